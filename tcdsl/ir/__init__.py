@@ -1,0 +1,1 @@
+"""The tensor IR: nodes, types, builtins, index algebra and printer."""

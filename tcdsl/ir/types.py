@@ -1,0 +1,80 @@
+"""Element types and how they combine.
+
+promote(Type.INT8, Type.FLOAT32)     ->  FLOAT32
+promote(Type.INDEX, Type.UINT32)     ->  UINT32
+"""
+
+from __future__ import annotations
+
+from enum import Enum
+
+
+class Type(Enum):
+    """A value is its name in .tc source (and in NumPy), except for the last two."""
+
+    BOOL = "bool"
+    INT8 = "int8"
+    INT16 = "int16"
+    INT32 = "int32"
+    INT64 = "int64"
+    UINT8 = "uint8"
+    UINT16 = "uint16"
+    UINT32 = "uint32"
+    UINT64 = "uint64"
+    FLOAT16 = "float16"
+    BFLOAT16 = "bfloat16"
+    FLOAT32 = "float32"
+    FLOAT64 = "float64"
+    NUM = "num"  # only until a call binds it; counts as a float
+    INDEX = "index"  # integer literals, indices, sizes and static scalars: exact, 64 bits
+    REAL = "real"  # floats made only of literals and integers: double precision
+
+    __hash__ = object.__hash__  # Enum's own is slow, and types are hashed for every node
+
+    def __init__(self, name: str) -> None:
+        self.is_float: bool = "float" in name or name in ("num", "real")
+        self.is_integer: bool = "int" in name or name == "index"
+        self.is_unsigned: bool = name.startswith("uint")
+        self.is_weak: bool = name in ("index", "real")
+        digits = "".join(filter(str.isdigit, name))
+        self.bits: int = int(digits) if digits else {"bool": 8, "num": 32}.get(name, 64)
+        self.bytes: int = self.bits // 8
+
+    @property
+    def limits(self) -> tuple[int, int]:
+        """The least and greatest value of an integer or bool type."""
+        if self is Type.BOOL:
+            return 0, 1
+        if self.is_unsigned:
+            return 0, 2**self.bits - 1
+        return -(2 ** (self.bits - 1)), 2 ** (self.bits - 1) - 1
+
+    @property
+    def arithmetic(self) -> Type:
+        """The type that arithmetic on this one runs in."""
+        if self.bits >= 32:
+            return self
+        return Type.FLOAT32 if self.is_float else Type.INT32
+
+
+def integer_type(bits: int, unsigned: bool = False) -> Type:
+    return Type(f"{'u' if unsigned else ''}int{bits}")
+
+
+def promote(a: Type, b: Type) -> Type:
+    """The type in which two values meet, before small integers widen for arithmetic."""
+    if a is b:
+        return a
+    if a.is_float != b.is_float:
+        return a if a.is_float else b
+    if a.is_float:
+        if Type.REAL in (a, b):
+            return b if a is Type.REAL else a
+        if Type.NUM in (a, b):
+            return Type.FLOAT64 if Type.FLOAT64 in (a, b) else Type.NUM
+        return Type.FLOAT64 if 64 in (a.bits, b.bits) else Type.FLOAT32
+    if Type.BOOL in (a, b):
+        return b if a is Type.BOOL else a
+    if Type.INDEX in (a, b):
+        return b if a is Type.INDEX else a
+    return integer_type(max(a.bits, b.bits), a.is_unsigned and b.is_unsigned)

@@ -1,0 +1,1 @@
+"""From specialised IR to loop IR: every decision about loops, tiles and memory."""
