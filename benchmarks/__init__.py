@@ -1,0 +1,1 @@
+"""tcdsl against its peers. `python -m benchmarks --help` lists the suites."""

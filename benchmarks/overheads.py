@@ -1,0 +1,117 @@
+"""What a kernel costs besides its arithmetic: compiling, scratch memory and the call; and matmul."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import os
+import subprocess
+import sys
+import tempfile
+import time
+import timeit
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+import tcdsl
+from benchmarks.harness import Case, Settings, compete, race
+from benchmarks.layers import LAYER_FILTERS, LAYERS, PASSES, Layer, random_arrays
+
+FILTERS = {"part": ("compile", "first-call", "call", "matmul"), **LAYER_FILTERS}
+
+SOURCE = """
+def add(float(N) A, float(N) B) -> (C) { C(i) = A(i) + B(i) }
+def matmul(num(M, K) A, num(K, N) B) -> (C) { C(m, n) +=! A(m, k) * B(k, n) }
+"""
+MB = 2**20
+OPENBLAS_PAUSE = 0.15  # seconds: its threads spin for far longer than PyTorch's
+
+
+def chosen_kernels(settings: Settings) -> Iterator[tuple[tuple[str, str, str], Layer]]:
+    for set_, layers in LAYERS.items():
+        for (name, layer), pass_ in itertools.product(layers.items(), PASSES):
+            if settings.wants(set=set_, layer=name, result=pass_):
+                yield (set_, name, pass_), layer
+
+
+def show_compiles(settings: Settings) -> None:
+    print("Compiling with an empty cache, in a process that has compiled before; scratch memory")
+    print(f"{'kernel':30}{'compile s':>10}{'workspace MB':>14}{'inputs + outputs MB':>21}")
+    tcdsl.compile(tcdsl.define(SOURCE).add, *random_arrays((3,), (3,)))
+    times = {}
+    for words, layer in chosen_kernels(settings):
+        name, pass_ = " ".join(words), words[-1]
+        arrays = layer.arrays("contiguous")
+        function, arguments = layer.function(pass_), layer.arguments(pass_, *arrays)
+        start = time.perf_counter()
+        kernel = tcdsl.compile(function, **arguments)
+        times[name] = time.perf_counter() - start
+        data = sum(array.nbytes for array in arrays)  # each pass reads two such arrays and writes the third
+        print(f"{name:30}{times[name]:10.2f}{kernel.workspace_bytes / MB:14.2f}{data / MB:21.2f}", flush=True)
+    show_slowest(times)
+
+
+def show_first_calls(settings: Settings) -> None:
+    print("The first call in a new process, after `import tcdsl`")
+    print(f"{'kernel':30}{'empty cache s':>14}{'next process s':>16}")
+    times = {}
+    for words, _ in chosen_kernels(settings):
+        name = " ".join(words)
+        with tempfile.TemporaryDirectory() as cache:
+            times[name], again = first_call(words, cache), first_call(words, cache)
+        print(f"{name:30}{times[name]:14.2f}{again:16.2f}", flush=True)
+    show_slowest(times)
+
+
+def first_call(words: tuple[str, ...], cache: str) -> float:
+    command = [sys.executable, "-m", "benchmarks.first_call", *words]
+    environment = {**os.environ, "TCDSL_CACHE_DIR": cache}
+    return float(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[1]))
+
+
+def show_slowest(times: dict[str, float]) -> None:
+    if times:
+        name = max(times, key=times.__getitem__)
+        print(f"slowest: {times[name]:.2f} s ({name})\n")
+
+
+def show_call(settings: Settings) -> bool:
+    add = tcdsl.define(SOURCE).add
+    A, B = random_arrays((16,), (16,))
+    contenders = {"Function": add, "Kernel": tcdsl.compile(add, A, B), "numpy.add": np.add}
+    if not all(np.array_equal(function(A, B), A + B) for function in contenders.values()):
+        print("adding two vectors: WRONG")
+        return False
+    calls = 200  # one call is too short for the clock
+    timers = [timeit.Timer(functools.partial(function, A, B)) for function in contenders.values()]
+    times = race([functools.partial(timer.timeit, calls) for timer in timers], settings.rounds)
+    print("Adding two vectors of 16 elements")
+    for name, seconds in zip(contenders, times, strict=True):
+        print(f"{name:30}{seconds / calls * 1e6:10.2f} µs")
+    print()
+    return True
+
+
+def matmuls() -> Iterator[Case]:
+    matmul = tcdsl.define(SOURCE).matmul
+    for dtype, (m, k, n) in itertools.product(["float32", "float64"], [(1024,) * 3, (1000, 1023, 517)]):
+        A, B = (array.astype(dtype) for array in random_arrays((m, k), (k, n)))
+        ours, peers = functools.partial(matmul, A, B), {"NumPy": functools.partial(np.matmul, A, B)}
+        yield Case(f"matmul {m}x{k}x{n} {dtype}", "matmul", ours, peers, 2 * m * k * n, dtype, OPENBLAS_PAUSE)
+
+
+def run(settings: Settings) -> bool:
+    all_right = True
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ["TCDSL_CACHE_DIR"] = cache
+        if settings.wants(part="compile"):
+            show_compiles(settings)
+        if settings.wants(part="first-call"):
+            show_first_calls(settings)
+        if settings.wants(part="call"):
+            all_right &= show_call(settings)
+        if settings.wants(part="matmul"):
+            all_right &= compete(matmuls(), settings)
+    return all_right
