@@ -1,0 +1,60 @@
+"""Installed outside the checkout, tcdsl finds its grammar and its library, and runs."""
+
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+
+PROGRAM = """
+import numpy as np
+import tcdsl
+from tcdsl.resources import folder
+
+print(tcdsl.__file__, folder("grammars"), folder("library"), sep="\\n")
+I, W = np.array([[[1.0, 2, 3]]]), np.array([[[1.0, 10]]])
+print(tcdsl.library("conv").conv1d(I, W, pad=1).ravel().tolist())
+"""
+
+
+def run(*command, cwd, **variables):
+    # Under a git hook, the GIT_ variables would point our git commands at the real repository.
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("GIT_")}
+    return subprocess.check_output(command, cwd=cwd, env=environment | variables, text=True, timeout=300)
+
+
+def as_wheel(project):
+    """Built by way of the source distribution, so that one is checked too."""
+    run(sys.executable, "-m", "build", "--no-isolation", cwd=project)
+    (wheel,) = (project / "dist").glob("*.whl")
+    return str(wheel)
+
+
+def as_git_url(project):
+    identity = ["-c", "user.name=test", "-c", "user.email=test@localhost"]
+    for command in [["init", "--quiet"], ["add", "."], [*identity, "commit", "--quiet", "--message=Copy"]]:
+        run("git", *command, cwd=project, GIT_CONFIG_GLOBAL=os.devnull)
+    return f"git+{project.as_uri()}"
+
+
+@pytest.mark.parametrize("package", [as_wheel, as_git_url])
+def test_installed_copy_runs(package, tmp_path):
+    project, site = tmp_path / "project", tmp_path / "site"
+    for name in ["tcdsl", "grammars", "library"]:
+        shutil.copytree(ROOT / name, project / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ["pyproject.toml", "README.md", ".gitignore"]:
+        shutil.copy(ROOT / name, project)
+    offline = ["--no-deps", "--no-index", "--no-build-isolation", "--no-cache-dir"]
+    run(sys.executable, "-m", "pip", "install", *offline, "--target", site, package(project), cwd=tmp_path)
+    shutil.rmtree(project)
+    assert {path.name for path in site.iterdir() if path.suffix != ".dist-info"} == {"bin", "tcdsl"}
+
+    variables = {"PYTHONPATH": str(site), "TCDSL_CACHE_DIR": str(tmp_path / "cache")}
+    *places, values = run(sys.executable, "-c", PROGRAM, cwd=tmp_path, **variables).splitlines()
+    assert [Path(place).resolve().parent for place in places] == [site.resolve() / "tcdsl"] * 3
+    assert values == "[10.0, 21.0, 32.0, 3.0]"
+    assert "d_W(" in run(site / "bin" / "tcdsl", "grad", "conv", "conv1d", cwd=tmp_path, **variables)
