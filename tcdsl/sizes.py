@@ -186,7 +186,7 @@ def _check_divisors(definition: Def, sizes: Mapping[str, int]) -> None:
 
 
 def _expressions(definition: Def) -> Iterator[Expr]:
-    for tensor in _all_tensors(definition):
+    for tensor in all_tensors(definition):
         yield from tensor.shape
     for statement in definition.statements:
         for index in statement.indices:
@@ -194,12 +194,12 @@ def _expressions(definition: Def) -> Iterator[Expr]:
         yield from (*statement.guards, *statement.subscripts, statement.value)
 
 
-def _all_tensors(definition: Def) -> list[Parameter | Tensor]:
+def all_tensors(definition: Def) -> list[Parameter | Tensor]:
     return [*definition.parameters, *definition.tensors.values()]
 
 
 def _check_tensors(definition: Def, sizes: Mapping[str, int]) -> None:
-    for tensor in _all_tensors(definition):
+    for tensor in all_tensors(definition):
         shape = shape_of(tensor, sizes)
         for axis, (dim, extent) in enumerate(zip(tensor.shape, shape, strict=True)):
             if extent < 0:

@@ -74,15 +74,20 @@ def convert(value: Value, type: Type) -> Value | None:
         least, greatest = type.limits
         if isinstance(value, float):
             return 0 if math.isnan(value) else int(min(max(value, least), greatest))
-        return (value - least) % 2**type.bits + least
-    if type.bits == 64:
+        return (value - least) % (1 << type.bits) + least
+    if type.bits == 64 or not math.isfinite(value):
         return float(value)
-    if type is not Type.FLOAT32 or (float(value) != value and isinstance(value, int)):
-        return None
+    if float(value) != value:
+        return None  # rounding a big integer to a double first might round it twice
     try:
-        return float(struct.unpack("<f", struct.pack("<f", value))[0])
+        packed = struct.pack("<f", value)
     except OverflowError:
         return math.copysign(math.inf, value)
+    single: float = struct.unpack("<f", packed)[0]
+    if type is Type.FLOAT32:
+        return single
+    # How to round to 16 bits is the kernel's business; small whole numbers need no rounding.
+    return single if value == int(value) and abs(value) <= 256 else None
 
 
 def apply(node: Expr, values: Sequence[Value]) -> Value | None:
