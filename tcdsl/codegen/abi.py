@@ -1,0 +1,48 @@
+"""How a CPU kernel is called: the contract between the printer and whoever runs its code.
+
+    struct call {
+        char *scratch;       // `scratch_bytes` of memory, aligned to 64
+        int64_t *error;      // ERROR_WORDS; after a failure: the site, the number of details, the details
+        void (*parallel_for)(void (*fn)(void *), void *job, unsigned threads, unsigned flags);
+        int64_t threads;     // 1 to MAX_THREADS; with 1, parallel_for may be null
+        void *arguments[];
+    };
+    int entry(const struct call *);  // 0 for success
+
+`parallel_for` (as GOMP_parallel) calls `fn(job)` at least once, from at most `threads` threads, and waits for
+those calls. A job starts with an int64_t: the number of calls that can be of use.
+"""
+
+from __future__ import annotations
+
+from tcdsl.schedule.loops import MAX_DETAILS, Block, For, If, Parallel, Section
+
+ENTRY = "tcdsl_kernel"
+SCRATCH, ERROR, PARALLEL_FOR, THREADS, ARGUMENTS = range(5)  # the words of a call
+ERROR_WORDS = 2 + MAX_DETAILS
+MAX_THREADS = 1024
+
+
+def padded(size: int) -> int:
+    """The room taken by the workspace or one worker's memory; prefetchers must not reach a neighbour's."""
+    unit = 4096 if size >= 4096 else 128
+    return -(-size // unit) * unit
+
+
+def scratch_bytes(workspace_bytes: int, private_bytes: int, workers: int) -> int:
+    """Scratch memory holds the workspace, then each worker's private memory."""
+    return padded(workspace_bytes) + workers * padded(private_bytes)
+
+
+def max_chunks(block: Block) -> int:
+    """The most workers that this code can keep busy."""
+    most = 1
+    for instruction in block:
+        match instruction:
+            case Parallel(chunks=chunks):
+                most = max(most, chunks)
+            case For(body=body) | Section(body=body):
+                most = max(most, max_chunks(body))
+            case If(_, then, otherwise):
+                most = max(most, max_chunks(then), max_chunks(otherwise))
+    return most

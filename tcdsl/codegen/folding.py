@@ -1,0 +1,147 @@
+"""Folds each Let that is used once into its use, so that printed code reads as formulas.
+
+t = X[i]; u = t * 2; Y[i] = u      ->      Y[i] = X[i] * 2
+
+A Let moves only within its block, and if it reads memory or a declared name, never past a write.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from tcdsl.schedule.loops import (
+    Address,
+    Assign,
+    Block,
+    Declare,
+    Fail,
+    For,
+    If,
+    Instruction,
+    Let,
+    Literal,
+    Load,
+    Name,
+    Operation,
+    Parallel,
+    Prefetch,
+    Section,
+    Shuffle,
+    Store,
+    Value,
+)
+
+_MAX_NODES = 16  # of a value that moves, so that lines stay short and shallow
+_MEMORY = None  # stands for every buffer, as scratch buffers may overlap
+
+
+def fold_lets(block: Block) -> Block:
+    uses: Counter[str] = Counter()
+    _count_uses(block, uses)
+    return _Folder(uses).fold(block)
+
+
+@dataclass(frozen=True)
+class _Movable:
+    place: int
+    value: Value
+    nodes: int
+    reads: frozenset[str | None]
+
+
+class _Folder:
+    """Folds one block."""
+
+    def __init__(self, uses: Counter[str]) -> None:
+        self.uses = uses
+        self.kept: dict[int, Instruction] = {}
+        self.movable: dict[str, _Movable] = {}
+        self.written: dict[str | None, int] = {}  # the place of the last write
+        self.barrier = -1  # the place of the last instruction with blocks, which may write anything
+        self.nodes = 0
+        self.reads: set[str | None] = set()
+
+    def fold(self, block: Block) -> Block:
+        for place, original in enumerate(block):
+            self.nodes, self.reads = 0, set()
+            instruction = _map_instruction(original, self.substitute, lambda b: _Folder(self.uses).fold(b))
+            self.kept[place] = instruction
+            match instruction:
+                case Let(Name(name), value) if self.uses[name] == 1 and self.nodes <= _MAX_NODES:
+                    self.movable[name] = _Movable(place, value, self.nodes, frozenset(self.reads))
+                case Assign(Name(name)):
+                    self.written[name] = place
+                case Store():
+                    self.written[_MEMORY] = place
+                case For() | If() | Parallel() | Section():
+                    self.barrier = place
+        return tuple(self.kept.values())
+
+    def substitute(self, value: Value) -> Value:
+        self.nodes += 1
+        if isinstance(value, Name):
+            let = self.movable.get(value.name)
+            if let is None or let.place < max(
+                self.barrier, *(self.written.get(x, -1) for x in let.reads), -1
+            ):
+                self.reads.add(value.name)
+                return value
+            del self.kept[let.place]
+            self.nodes += let.nodes - 1
+            self.reads |= let.reads
+            return let.value
+        if isinstance(value, Load):
+            self.reads.add(_MEMORY)
+        return _map_operands(value, self.substitute)
+
+
+def _count_uses(block: Block, uses: Counter[str]) -> Block:
+    def count(value: Value) -> Value:
+        if isinstance(value, Name):
+            uses[value.name] += 1
+        return _map_operands(value, count)
+
+    for instruction in block:
+        _map_instruction(instruction, count, lambda inner: _count_uses(inner, uses))
+    return block
+
+
+def _map_address(address: Address, f: Callable[[Value], Value]) -> Address:
+    return Address(address.buffer, f(address.offset), address.displacement)
+
+
+def _map_operands(value: Value, f: Callable[[Value], Value]) -> Value:
+    match value:
+        case Literal() | Name():
+            return value
+        case Operation(op, operands, type, lanes):
+            return Operation(op, tuple(map(f, operands)), type, lanes)
+        case Shuffle(first, second, picks):
+            return Shuffle(f(first), f(second), picks)
+        case Load(address, lanes, mask):
+            return Load(_map_address(address, f), lanes, mask and f(mask))
+
+
+def _map_instruction(
+    instruction: Instruction, f: Callable[[Value], Value], inner: Callable[[Block], Block]
+) -> Instruction:
+    """`f` of the instruction's own values, and `inner` of its blocks."""
+    match instruction:
+        case Let() | Declare() | Assign():
+            return replace(instruction, value=f(instruction.value))
+        case Store(address, value, mask):
+            return Store(_map_address(address, f), f(value), mask and f(mask))
+        case Prefetch(address, write):
+            return Prefetch(_map_address(address, f), write)
+        case For(variable, start, stop, step, body):
+            return For(variable, f(start), f(stop), step, inner(body))
+        case If(condition, then, otherwise):
+            return If(f(condition), inner(then), inner(otherwise))
+        case Parallel(variable, chunks, setup, body):
+            return Parallel(variable, chunks, inner(setup), inner(body))
+        case Fail(site, details):
+            return Fail(site, tuple(map(f, details)))
+        case Section(title, body):
+            return Section(title, inner(body))

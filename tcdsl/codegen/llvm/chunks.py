@@ -1,0 +1,99 @@
+"""The functions with which a kernel shares the chunks of a parallel loop among its workers.
+
+Each worker takes an id, works through its own share of consecutive chunks, and then helps with the others'
+shares. So the loop completes however many workers turn up, and however late.
+"""
+
+from __future__ import annotations
+
+from tcdsl.codegen import abi
+
+# A job is the words {workers, call, shares, arrivals}. A share is {next, end}, on a cache line of its own.
+
+RUN = f"""\
+define internal void @tcdsl.run(ptr %call, ptr %work, i64 %chunks) #0 {{
+entry:
+  %job = alloca [4 x i64], align 64
+  %threads.at = getelementptr i64, ptr %call, i64 {abi.THREADS}
+  %threads = load i64, ptr %threads.at
+  %enough = icmp ult i64 %threads, %chunks
+  %workers = select i1 %enough, i64 %threads, i64 %chunks
+  %shares = alloca [16 x i64], i64 %workers, align 64
+  store i64 %workers, ptr %job
+  %call.at = getelementptr i64, ptr %job, i64 1
+  store ptr %call, ptr %call.at
+  %shares.at = getelementptr i64, ptr %job, i64 2
+  store ptr %shares, ptr %shares.at
+  %arrivals = getelementptr i64, ptr %job, i64 3
+  store i64 0, ptr %arrivals
+  br label %divide
+divide:
+  %share = phi i64 [ 0, %entry ], [ %following, %divide ]
+  %start = phi i64 [ 0, %entry ], [ %end, %divide ]
+  %chunks.left = sub i64 %chunks, %start
+  %workers.left = sub i64 %workers, %share
+  %size = udiv i64 %chunks.left, %workers.left
+  %end = add i64 %start, %size
+  %next.at = getelementptr [16 x i64], ptr %shares, i64 %share
+  store i64 %start, ptr %next.at
+  %end.at = getelementptr i64, ptr %next.at, i64 1
+  store i64 %end, ptr %end.at
+  %following = add i64 %share, 1
+  %more = icmp ult i64 %following, %workers
+  br i1 %more, label %divide, label %divided
+divided:
+  %single = icmp eq i64 %workers, 1
+  br i1 %single, label %alone, label %together
+alone:
+  call void %work(ptr %job)
+  ret void
+together:
+  %parallel_for.at = getelementptr ptr, ptr %call, i64 {abi.PARALLEL_FOR}
+  %parallel_for = load ptr, ptr %parallel_for.at
+  ; Always all threads: OpenMP ends and restarts its threads when a team's size changes.
+  %team = trunc i64 %threads to i32
+  call void %parallel_for(ptr %work, ptr %job, i32 %team, i32 0)
+  ret void
+}}"""
+
+# Gives a chunk, or -1 when none is left. `%place` holds the share that this worker has got to.
+CLAIM = """\
+define internal i64 @tcdsl.claim(ptr %shares, i64 %workers, i64 %worker, ptr %place) #0 {
+entry:
+  %last = load i64, ptr %place
+  br label %try
+try:
+  %share = phi i64 [ %last, %entry ], [ %following, %empty ]
+  %next.at = getelementptr [16 x i64], ptr %shares, i64 %share
+  %chunk = atomicrmw add ptr %next.at, i64 1 monotonic
+  %end.at = getelementptr i64, ptr %next.at, i64 1
+  %end = load i64, ptr %end.at
+  %inside = icmp slt i64 %chunk, %end
+  br i1 %inside, label %found, label %empty
+found:
+  store i64 %share, ptr %place
+  ret i64 %chunk
+empty:
+  %after = add i64 %share, 1
+  %wraps = icmp eq i64 %after, %workers
+  %following = select i1 %wraps, i64 0, i64 %after
+  %home = icmp eq i64 %following, %worker
+  br i1 %home, label %none, label %try
+none:
+  ret i64 -1
+}"""
+
+# The start of a worker's function, which takes `%job`.
+ARRIVE = """\
+  %place = alloca i64
+  %workers = load i64, ptr %job
+  %call.at = getelementptr i64, ptr %job, i64 1
+  %call = load ptr, ptr %call.at
+  %shares.at = getelementptr i64, ptr %job, i64 2
+  %shares = load ptr, ptr %shares.at
+  %arrivals = getelementptr i64, ptr %job, i64 3
+  %worker = atomicrmw add ptr %arrivals, i64 1 monotonic
+  store i64 %worker, ptr %place
+  %needed = icmp ult i64 %worker, %workers"""
+
+NEXT_CHUNK = "call i64 @tcdsl.claim(ptr %shares, i64 %workers, i64 %worker, ptr %place)"

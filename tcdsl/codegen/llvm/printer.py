@@ -1,0 +1,214 @@
+"""A loop kernel as a module of LLVM IR: a function for the entry, each section and each parallel loop.
+
+print_llvm(kernel, cpu)   ->   'define i32 @"tcdsl_kernel"(ptr %call) #0 { ...'
+"""
+
+from __future__ import annotations
+
+from tcdsl.codegen import abi
+from tcdsl.codegen.llvm import chunks
+from tcdsl.codegen.llvm.builder import Builder, Module, Term, identifier, spell
+from tcdsl.codegen.llvm.casts import cast
+from tcdsl.codegen.llvm.values import Values
+from tcdsl.errors import CompilerBug, Error
+from tcdsl.ir.types import Type
+from tcdsl.schedule.loops import (
+    MAX_DETAILS,
+    Assign,
+    Block,
+    Declare,
+    Fail,
+    For,
+    If,
+    Instruction,
+    Let,
+    Literal,
+    LoopKernel,
+    Name,
+    Parallel,
+    Prefetch,
+    Section,
+    Store,
+    Value,
+)
+from tcdsl.schedule.target import Cpu
+
+
+def print_llvm(kernel: LoopKernel, cpu: Cpu, entry: str = abi.ENTRY) -> str:
+    """`entry` is the only symbol that other objects see; `abi` says how to call it."""
+    module = Module(cpu)
+    function = _Function(module, kernel, "", "kernel")
+    function.find_private("0")
+    function.block(kernel.body)
+    function.b.do("ret i32 0")
+    if entry in module.declarations or entry.startswith(("llvm.", "tcdsl.")) or not entry or "\0" in entry:
+        raise Error(f"the kernel cannot be called {entry!r}", hint="choose a name that the C library lacks")
+    quoted = "".join(chr(c) if 32 <= c < 127 and c not in b'"\\' else f"\\{c:02X}" for c in entry.encode())
+    function.b.finish(function.symbol, f'i32 @"{quoted}"(ptr %call)')
+    return module.text(kernel.name)
+
+
+class _Function:
+    def __init__(self, module: Module, kernel: LoopKernel, kind: str, title: str) -> None:
+        self.module = module
+        self.kernel = kernel
+        self.title = title
+        self.symbol = f"tcdsl.{identifier(title)}{kind}.{len(module.definitions)}"
+        module.definitions[self.symbol] = ""  # callers come before their callees in the text
+        self.b = Builder(module)
+        self.values = Values(self.b)
+        self.can_fail = False
+
+    def find_private(self, worker: str) -> None:
+        scratch = self.values.word(abi.SCRATCH, "scratch")
+        start, size = abi.padded(self.kernel.workspace_bytes), abi.padded(self.kernel.private_bytes)
+        first = self.b.at_entry("first", f"getelementptr i8, ptr {scratch}, i64 {start}")
+        self.b.prologue.append(f"  %private = getelementptr [{size} x i8], ptr {first}, i64 {worker}")
+
+    def block(self, block: Block) -> None:
+        with self.values.scope():
+            self.instructions(block)
+
+    def instructions(self, block: Block) -> None:
+        for instruction in block:
+            self.values.shared.clear()
+            self.b.stem = "t"
+            self.instruction(instruction)
+
+    def instruction(self, instruction: Instruction) -> None:
+        b, values = self.b, self.values
+        match instruction:
+            case Let(name, value):
+                values.terms[name.name] = self.named(name, value)
+            case Assign(name, value):
+                b.do(f"store {self.named(name, value).typed}, ptr {values.slots[name.name]}")
+            case Store(address, value, mask):
+                values.store(address, value, mask)
+            case Declare(name, value):
+                slot = b.at_entry(identifier(name.name), f"alloca {spell(name.type, name.lanes)}")
+                b.do(f"store {self.named(name, value).typed}, ptr {slot}")
+                values.slots[name.name] = slot
+            case Prefetch(address, write):
+                hints = [("i32", str(int(write))), ("i32", "3"), ("i32", "1")]  # keep near; data, not code
+                b.do(b.external("llvm.prefetch.p0", "void", [("ptr", values.pointer(address)), *hints]))
+            case For():
+                self.loop(instruction)
+            case If():
+                self.branch(instruction)
+            case Parallel():
+                self.parallel(instruction)
+            case Fail():
+                self.fail(instruction)
+            case Section():
+                self.section(instruction)
+
+    def named(self, name: Name, value: Value) -> Term:
+        self.b.stem = identifier(name.name)
+        term = self.values.term(value)
+        if term.type is not name.type or term.lanes != name.lanes:
+            raise CompilerBug(f"{name} is given {term.lanes} x {term.type.value}")
+        return term
+
+    def loop(self, loop: For) -> None:
+        b = self.b
+        start, stop = self.values.term(loop.start), self.values.term(loop.stop)
+        stem = b.fresh(identifier(loop.variable.name))
+        before, body, latch, after = b.block, f"{stem}.loop", f"{stem}.again", f"{stem}.done"
+        if start.number is None or stop.number is None:
+            b.do(f"br {b.compare('slt', start, stop).typed}, label %{body}, label %{after}")
+        elif start.number < stop.number:
+            b.do(f"br label %{body}")
+        else:
+            return
+        b.start(body)
+        b.do(f"%{stem} = phi i64 [ {start.text}, %{before} ], [ %{stem}.next, %{latch} ]")
+        self.values.terms[loop.variable.name] = Term(f"%{stem}", Type.INT64, 1)
+        self.block(loop.body)
+        b.do(f"br label %{latch}")
+        b.start(latch)
+        b.do(f"%{stem}.next = add nsw i64 %{stem}, {loop.step}")
+        b.do(f"%{stem}.more = icmp slt i64 %{stem}.next, {stop.text}")
+        b.do(f"br i1 %{stem}.more, label %{body}, label %{after}")
+        b.start(after)
+
+    def branch(self, branch: If) -> None:
+        b = self.b
+        condition = self.values.term(branch.condition)
+        stem = b.fresh("if")
+        then, after = f"{stem}.then", f"{stem}.done"
+        otherwise = f"{stem}.else" if branch.otherwise else after
+        b.do(f"br {condition.typed}, label %{then}, label %{otherwise}")
+        for label, block in (then, branch.then), (otherwise, branch.otherwise):
+            if label != after:
+                b.start(label)
+                self.block(block)
+                b.do(f"br label %{after}")
+        b.start(after)
+
+    def fail(self, fail: Fail) -> None:
+        if len(fail.details) > MAX_DETAILS:
+            raise CompilerBug(f"a failure has {len(fail.details)} details")
+        b = self.b
+        details = [cast(b, self.values.term(detail), Type.INT64).text for detail in fail.details]
+        error = self.values.word(abi.ERROR, "error")
+        for place, word in enumerate([fail.site, len(details), *details]):
+            b.do(f"store i64 {word}, ptr {b.register(f'getelementptr i64, ptr {error}, i64 {place}')}")
+        self.give_up(b.fresh("unreached"))
+
+    def give_up(self, following: str) -> None:
+        self.b.do("ret i32 1")
+        self.b.start(following)
+        self.can_fail = True
+
+    def section(self, section: Section) -> None:
+        inner = _Function(self.module, self.kernel, "", section.title)
+        inner.block(section.body)
+        inner.b.do("ret i32 0")
+        signature = f"i32 @{inner.symbol}(ptr %call, ptr %private)"
+        inner.b.finish(inner.symbol, f"internal {signature}")
+        b = self.b
+        status = b.emit(f"call {signature}", Type.INT32, 1)
+        if inner.can_fail:
+            failed, passed = b.fresh("failed"), b.fresh("passed")
+            b.do(f"br {b.compare('eq', status, 0).typed}, label %{passed}, label %{failed}")
+            b.start(failed)
+            self.give_up(passed)
+
+    def parallel(self, loop: Parallel) -> None:
+        if loop.chunks == 1:
+            self.block((*loop.setup, Let(loop.variable, Literal(0, Type.INT64)), *loop.body))
+        elif loop.chunks > 1:
+            worker = _Function(self.module, self.kernel, ".worker", self.title)
+            worker.work(loop)
+            self.module.definitions.update({"tcdsl.run": chunks.RUN, "tcdsl.claim": chunks.CLAIM})
+            self.b.do(f"call void @tcdsl.run(ptr %call, ptr @{worker.symbol}, i64 {loop.chunks})")
+
+    def work(self, loop: Parallel) -> None:
+        """A worker claims its first chunk before the setup, which a latecomer then skips."""
+        b = self.b
+        b.prologue.append(chunks.ARRIVE)
+        self.find_private("%worker")
+        b.do("br i1 %needed, label %arrive, label %leave")
+        b.start("arrive")
+        self.claim("%chunk.first", "setup")
+        b.start("setup")
+        self.instructions(loop.setup)
+        before, variable = b.block, f"%{b.fresh(identifier(loop.variable.name))}"
+        b.do("br label %chunk")
+        b.start("chunk")
+        b.do(f"{variable} = phi i64 [ %chunk.first, %{before} ], [ %chunk.next, %again ]")
+        self.values.terms[loop.variable.name] = Term(variable, Type.INT64, 1)
+        self.block(loop.body)
+        b.do("br label %again")
+        b.start("again")
+        self.claim("%chunk.next", "chunk")
+        b.start("leave")
+        b.do("ret void")
+        if self.can_fail:
+            raise CompilerBug("a parallel loop can fail")
+        b.finish(self.symbol, f"internal void @{self.symbol}(ptr %job)")
+
+    def claim(self, chunk: str, following: str) -> None:
+        self.b.do(f"{chunk} = {chunks.NEXT_CHUNK}")
+        self.b.do(f"{chunk}.found = icmp sge i64 {chunk}, 0")
+        self.b.do(f"br i1 {chunk}.found, label %{following}, label %leave")

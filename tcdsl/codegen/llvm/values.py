@@ -1,0 +1,194 @@
+"""Values and memory accesses of the loop IR as instructions of one function.
+
+Load(Address(X, i, 16), lanes=8)   ->   two getelementptr and a load of <8 x float>
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from tcdsl.codegen import abi
+from tcdsl.codegen.llvm.builder import Builder, Term, constant, identifier, spell, suffix
+from tcdsl.codegen.llvm.builtins import BUILTINS
+from tcdsl.codegen.llvm.casts import cast
+from tcdsl.codegen.llvm.operators import OPERATORS
+from tcdsl.errors import CompilerBug, Error
+from tcdsl.ir.types import Type
+from tcdsl.schedule.loops import Address, Buffer, Literal, Load, Name, Operation, Shuffle, Space, Value
+
+_LOWERINGS = {**OPERATORS, **BUILTINS}
+
+
+class Values:
+    """The names of one function, which has `%call` (see `abi`) and `%private`, its worker's memory."""
+
+    def __init__(self, builder: Builder) -> None:
+        self.b = builder
+        self.terms: dict[str, Term] = {}
+        self.slots: dict[str, str] = {}  # the stack slots of declared names
+        self.shared: dict[int, Term] = {}  # operands of the present instruction, by identity
+        self._words: dict[int, str] = {}
+        self._bases: dict[tuple[bool, int], str] = {}
+        self._pointers: dict[str, str] = {}
+
+    @contextmanager
+    def scope(self) -> Iterator[None]:
+        """Pointers made in a nested block are not at hand after it."""
+        outer = self._pointers
+        self._pointers = dict(outer)
+        yield
+        self._pointers = outer
+
+    def word(self, place: int, stem: str) -> str:
+        """A pointer held by the call."""
+        if place not in self._words:
+            field = self.b.at_entry("field", f"getelementptr ptr, ptr %call, i64 {place}")
+            self._words[place] = self.b.at_entry(stem, f"load ptr, ptr {field}")
+        return self._words[place]
+
+    def term(self, value: Value) -> Term:
+        if isinstance(value, Name):
+            if value.name in self.terms:
+                return self.terms[value.name]
+            if value.name not in self.slots:
+                raise CompilerBug(f"{value.name} is not bound in this section or parallel loop")
+            load = f"load {spell(value.type, value.lanes)}, ptr {self.slots[value.name]}"
+            return self.b.emit(load, value.type, value.lanes)
+        if isinstance(value, Literal):
+            return constant(value.value, value.type, value.lanes)
+        if id(value) not in self.shared:
+            self.shared[id(value)] = self._compute(value)
+        return self.shared[id(value)]
+
+    def _compute(self, value: Operation | Shuffle | Load) -> Term:
+        if isinstance(value, Load):
+            return self._load(value)
+        if isinstance(value, Shuffle):
+            return self._shuffle(self.term(value.first), self.term(value.second), value.picks)
+        operands = [self.term(operand) for operand in value.operands]
+        if value.op == "cast":
+            result = cast(self.b, operands[0], value.type)
+        elif value.op == "broadcast":
+            result = self.b.broadcast(operands[0], value.lanes)
+        else:
+            _check_operands(value.op, operands[1:] if value.op == "select" else operands)
+            result = _LOWERINGS[value.op](self.b, *operands)
+        if result.type is not value.type or result.lanes != value.lanes:
+            raise CompilerBug(f"{value.op} gives {_kind(result)}, not {_kind(value)}")
+        return result
+
+    def _shuffle(self, first: Term, second: Term, picks: Sequence[int]) -> Term:
+        if len(picks) == 1:
+            pick = max(picks[0], 0)
+            return (
+                self.b.extract(first, pick)
+                if pick < first.lanes
+                else self.b.extract(second, pick - first.lanes)
+            )
+        lanes = max(first.lanes, second.lanes, 2)
+        moved = [pick if pick < first.lanes else pick - first.lanes + lanes for pick in picks]
+        operands = f"{self._widen(first, lanes).typed}, {self._widen(second, lanes).typed}"
+        order = ", ".join("i32 poison" if pick < 0 else f"i32 {pick}" for pick in moved)
+        return self.b.emit(
+            f"shufflevector {operands}, <{len(picks)} x i32> <{order}>", first.type, len(picks)
+        )
+
+    def _widen(self, x: Term, lanes: int) -> Term:
+        if x.lanes == lanes:
+            return x
+        if x.lanes == 1:
+            return self.b.vector([x], lanes)
+        return self._shuffle(x, x, [*range(x.lanes)] + [-1] * (lanes - x.lanes))
+
+    def _base(self, buffer: Buffer) -> str:
+        stem = identifier(buffer.name)
+        if buffer.space is Space.ARGUMENT:
+            return self.word(abi.ARGUMENTS + buffer.position, stem)
+        is_private = buffer.space is Space.PRIVATE
+        key = (is_private, buffer.position)
+        if key not in self._bases:
+            memory = "%private" if is_private else self.word(abi.SCRATCH, "scratch")
+            self._bases[key] = self.b.at_entry(stem, f"getelementptr i8, ptr {memory}, i64 {buffer.position}")
+        return self._bases[key]
+
+    def _advance(self, pointer: str, type: Type, offset: Term) -> str:
+        if offset.number == 0 and offset.lanes == 1:
+            return pointer
+        # Never `inbounds`: the first lanes of a masked access may lie outside the buffer.
+        instruction = f"getelementptr {spell(type)}, ptr {pointer}, {offset.typed}"
+        if instruction not in self._pointers:
+            self._pointers[instruction] = self.b.register(instruction)
+        return self._pointers[instruction]
+
+    def pointer(self, address: Address) -> str:
+        """The displacement is a step of its own, which becomes part of the machine's addressing mode."""
+        offset = self.term(address.offset)
+        if not (offset.type is Type.INT32 and offset.lanes > 1):  # gathers are faster with narrow offsets
+            offset = cast(self.b, offset, Type.INT64)
+        steps = [offset, Term(str(address.displacement), Type.INT64, 1, address.displacement)]
+        pointer = self._base(address.buffer)
+        for step in steps if offset.lanes == 1 else reversed(steps):
+            pointer = self._advance(pointer, _stored(address.buffer.type), step)
+        return pointer
+
+    def _mask(self, mask: Value | None, lanes: int) -> Term:
+        return constant(True, Type.BOOL, lanes) if mask is None else self.b.broadcast(self.term(mask), lanes)
+
+    def _load(self, load: Load) -> Term:
+        type, lanes = _stored(load.type), load.lanes
+        spelled = spell(type, lanes)
+        pointer, mask = self.pointer(load.address), self._mask(load.mask, lanes)
+        is_gather = load.address.offset.lanes > 1
+        if mask.number and not is_gather:
+            instruction = f"load {spelled}, ptr {pointer}, align {type.bytes}"
+        else:
+            symbol, arguments = _masked("gather" if is_gather else "load", pointer, type, mask)
+            instruction = self.b.external(symbol, spelled, [*arguments, (spelled, "zeroinitializer")])
+        return cast(self.b, self.b.emit(instruction, type, lanes), load.type)
+
+    def store(self, address: Address, value: Value, mask: Value | None) -> None:
+        term = self.term(value)
+        if term.type is not address.buffer.type:
+            raise CompilerBug(
+                f"{_kind(term)} is stored in {address.buffer.name}: {address.buffer.type.value}"
+            )
+        term = cast(self.b, term, _stored(term.type))
+        pointer, active = self.pointer(address), self._mask(mask, term.lanes)
+        is_scatter = address.offset.lanes > 1
+        if active.number and not is_scatter:
+            self.b.do(f"store {term.typed}, ptr {pointer}, align {term.type.bytes}")
+        else:
+            symbol, arguments = _masked("scatter" if is_scatter else "store", pointer, term.type, active)
+            self.b.do(
+                self.b.external(symbol, "void", [(spell(term.type, term.lanes), term.text), *arguments])
+            )
+
+
+def _stored(type: Type) -> Type:
+    return Type.UINT8 if type is Type.BOOL else type
+
+
+def _masked(access: str, pointer: str, type: Type, mask: Term) -> tuple[str, list[tuple[str, str]]]:
+    """The intrinsic for a masked access, and its pointer and mask arguments."""
+    lanes = mask.lanes
+    if lanes == 1:
+        raise CompilerBug(f"a scalar {access} has a mask")
+    kind, ending = ("ptr", "p0") if access in ("load", "store") else (f"<{lanes} x ptr>", f"v{lanes}p0")
+    arguments = [(kind, f"align {type.bytes} {pointer}"), (spell(Type.BOOL, lanes), mask.text)]
+    return f"llvm.masked.{access}.{suffix(type, lanes)}.{ending}", arguments
+
+
+def _check_operands(op: str, operands: Sequence[Term]) -> None:
+    if op not in _LOWERINGS:
+        raise Error(f"{op} cannot be compiled for the CPU", hint='run this def with target="reference"')
+    first = operands[0]
+    if first.type.is_float and first.type.bits == 16 and op not in ("select", "detach"):
+        raise CompilerBug(f"{op} on {first.type.value}, which is only a storage type")
+    for other in operands[1:]:
+        if other.type is not first.type or other.lanes != first.lanes:
+            raise CompilerBug(f"{op} mixes {_kind(first)} with {_kind(other)}")
+
+
+def _kind(x: Term | Value) -> str:
+    return f"{x.lanes} x {x.type.value}"

@@ -1,0 +1,1 @@
+"""Running kernels: arrays, targets, the JIT and threads."""

@@ -1,0 +1,56 @@
+"""Object code loaded into this process and called on addresses.
+
+kernel = LoadedKernel(code, argument_count=2, workspace_bytes=0, private_bytes=0, max_chunks=1)
+kernel.run(X.ctypes.data, Y.ctypes.data)   ->   None, or (site, details) after a failed check
+"""
+
+from __future__ import annotations
+
+import ctypes
+import struct
+from collections.abc import Sequence
+
+from tcdsl.codegen import abi
+from tcdsl.runtime.jit import Library
+from tcdsl.runtime.pool import parallel_for
+from tcdsl.runtime.scratch import reserve
+from tcdsl.runtime.threads import get_num_threads
+
+# ctypes releases the GIL. With no argument types it passes a bytes object's address, at the least cost.
+_Entry = ctypes.CFUNCTYPE(ctypes.c_int)
+
+
+class LoadedKernel:
+    """A kernel's code, which is unloaded with this object. Several threads may run it at once."""
+
+    def __init__(
+        self,
+        object_code: bytes,
+        argument_count: int,
+        workspace_bytes: int,
+        private_bytes: int,
+        max_chunks: int,
+    ) -> None:
+        self._library = Library(object_code, [abi.ENTRY])
+        self._entry = _Entry(self._library.addresses[abi.ENTRY])
+        self._pack = struct.Struct(f"{abi.ARGUMENTS + argument_count}P").pack
+        self._shared_bytes = abi.padded(workspace_bytes)
+        self._worker_bytes = abi.padded(private_bytes)
+        self._max_chunks = max(max_chunks, 1)
+
+    @property
+    def scratch_bytes(self) -> int:
+        """What a call uses with the present number of threads."""
+        return self._shared_bytes + self._worker_bytes * min(get_num_threads(), self._max_chunks)
+
+    def run(self, *addresses: int) -> tuple[int, Sequence[int]] | None:
+        chunks = self._max_chunks
+        if chunks == 1 or (threads := get_num_threads()) == 1:
+            pool, threads, workers = 0, 1, 1
+        else:
+            pool, workers = parallel_for(), threads if threads < chunks else chunks
+        scratch = reserve(self._shared_bytes + self._worker_bytes * workers)
+        if self._entry(self._pack(scratch.address, scratch.error_address, pool, threads, *addresses)):
+            site, count, *details = scratch.error
+            return site, details[:count]
+        return None

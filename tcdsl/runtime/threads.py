@@ -1,0 +1,59 @@
+"""How many threads a kernel may use.
+
+set_num_threads(4); get_num_threads()   ->   4
+"""
+
+from __future__ import annotations
+
+import operator
+import os
+import re
+
+from tcdsl.codegen.abi import MAX_THREADS
+from tcdsl.errors import ArgumentError, Error
+
+_count: int | None = None
+
+
+class ThreadCountError(Error, ValueError):
+    """A number of threads that cannot be used."""
+
+
+def set_num_threads(n: int) -> None:
+    """Let kernels use `n` threads, the caller's among them. Results do not depend on it."""
+    global _count
+    if isinstance(n, bool) or not hasattr(n, "__index__"):
+        raise ArgumentError(f"the number of threads must be an integer, not {n!r}", hint="pass 1 or more")
+    count = operator.index(n)
+    if not 1 <= count <= MAX_THREADS:
+        raise ThreadCountError(f"cannot use {count} threads", hint=f"pass a number from 1 to {MAX_THREADS}")
+    _count = count
+
+
+def get_num_threads() -> int:
+    """The number set, else TCDSL_NUM_THREADS, else OMP_NUM_THREADS, else the cores this process may use."""
+    global _count
+    if _count is None:
+        _count = _default()
+    return _count
+
+
+def _default() -> int:
+    if text := os.environ.get("TCDSL_NUM_THREADS", "").strip():
+        if not 1 <= (count := _number(text)) <= MAX_THREADS:
+            hint = f"set it to a number from 1 to {MAX_THREADS}, or unset it"
+            raise ThreadCountError(f"TCDSL_NUM_THREADS is {text!r}, which is no number of threads", hint=hint)
+        return count
+    # OpenMP's variable may list a count for each level of nesting. Like OpenMP, pass over a bad value.
+    count = _number(os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip())
+    return min(count or _usable_cores(), MAX_THREADS)
+
+
+def _number(text: str) -> int:
+    return int(text) if re.fullmatch(r"\+?[0-9]{1,9}", text) else 0
+
+
+def _usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
