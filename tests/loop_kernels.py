@@ -34,8 +34,8 @@ def buffers(*arrays):
     return tuple(Buffer(f"A{k}", Type(a.dtype.name), Space.ARGUMENT, k, a.size) for k, a in enumerate(arrays))
 
 
-def kernel_of(arguments, body, workspace=0, private=0):
-    return LoopKernel("test", tuple(arguments), workspace, private, tuple(body))
+def kernel_of(arguments, body, workspace=0, private=0, name="test"):
+    return LoopKernel(name, tuple(arguments), workspace, private, tuple(body))
 
 
 def load(kernel, cpu=None):

@@ -13,8 +13,10 @@ import functools
 import math
 from collections.abc import Mapping
 
+from tcdsl.codegen.llvm import special
 from tcdsl.codegen.llvm.builder import Builder, Term, constant
 from tcdsl.codegen.llvm.casts import cast
+from tcdsl.codegen.llvm.libm import libm
 from tcdsl.codegen.llvm.operators import Lowering, is_signed
 from tcdsl.ir.types import Type
 
@@ -24,13 +26,11 @@ def _intrinsic(name: str) -> Lowering:
 
 
 def _library(name: str) -> Lowering:
-    def by_lane(b: Builder, *operands: Term) -> Term:
-        type, lanes = operands[0].type, operands[0].lanes
-        symbol = f"{name}f" if type is Type.FLOAT32 else name
-        results = [b.call(symbol, type, 1, *(b.extract(x, lane) for x in operands)) for lane in range(lanes)]
-        return results[0] if lanes == 1 else b.vector(results, lanes)
+    return lambda b, *operands: libm(b, name, *operands)
 
-    return lambda b, *xs: by_lane(b, *xs) if xs[0].lanes == 1 else b.outlined(name, by_lane, *xs)
+
+def _special(write: Lowering) -> Lowering:
+    return _in_float64(lambda b, x: b.outlined(write.__name__, write, x))
 
 
 def _in_float64(lower: Lowering) -> Lowering:
@@ -95,29 +95,6 @@ def _norm(b: Builder, *operands: Term) -> Term:
     return functools.reduce(lambda x, y: BUILTINS["hypot"](b, x, y), operands)
 
 
-def _normcdf(b: Builder, x: Term) -> Term:
-    return b.binary("fmul", BUILTINS["erfc"](b, b.binary("fmul", x, -math.sqrt(0.5))), 0.5)
-
-
-def _half_turns(b: Builder, x: Term) -> Term:
-    """`x` less the nearest even integer: exact, and from -1 to 1."""
-    turns = b.intrinsic("rint", b.binary("fmul", x, 0.5))
-    return b.binary("fsub", x, b.binary("fadd", turns, turns))
-
-
-def _sinpi(b: Builder, x: Term) -> Term:
-    rest = _half_turns(b, x)
-    mirrored = b.binary("fsub", b.intrinsic("copysign", 1, rest), rest)
-    rest = b.select(b.compare("ogt", b.intrinsic("fabs", rest), 0.5), mirrored, rest)
-    sine = BUILTINS["sin"](b, b.binary("fmul", rest, math.pi))
-    return b.select(b.compare("oeq", rest, 0), b.intrinsic("copysign", 0, x), sine)
-
-
-def _cospi(b: Builder, x: Term) -> Term:
-    rest = b.binary("fsub", 0.5, b.intrinsic("fabs", _half_turns(b, x)))
-    return BUILTINS["sin"](b, b.binary("fmul", rest, math.pi))
-
-
 _INTRINSICS = "ceil copysign fabs floor fma round sqrt trunc"
 _LIBRARY = """acos acosh asin asinh atan atan2 atanh cbrt cos cosh erf erfc exp exp2 expm1 fdim fmod hypot
     lgamma log log10 log1p log2 logb nextafter pow remainder sin sinh tan tanh tgamma"""
@@ -145,7 +122,13 @@ BUILTINS: Mapping[str, Lowering] = {
     "norm4d": _in_float64(_norm),
     "rnorm3d": _in_float64(_reciprocal(_norm)),
     "rnorm4d": _in_float64(_reciprocal(_norm)),
-    "normcdf": _in_float64(_normcdf),
-    "sinpi": _in_float64(_sinpi),
-    "cospi": _in_float64(_cospi),
+    "sinpi": _special(special.sinpi),
+    "cospi": _special(special.cospi),
+    "erfcx": _special(special.erfcx),
+    "erfinv": _special(special.erfinv),
+    "erfcinv": _special(special.erfcinv),
+    "normcdf": _special(special.normcdf),
+    "normcdfinv": _special(special.normcdfinv),
+    "cyl_bessel_i0": _special(special.bessel_i0),
+    "cyl_bessel_i1": _special(special.bessel_i1),
 }

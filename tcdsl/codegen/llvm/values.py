@@ -13,7 +13,7 @@ from tcdsl.codegen.llvm.builder import Builder, Term, constant, identifier, spel
 from tcdsl.codegen.llvm.builtins import BUILTINS
 from tcdsl.codegen.llvm.casts import cast
 from tcdsl.codegen.llvm.operators import OPERATORS
-from tcdsl.errors import CompilerBug, Error
+from tcdsl.errors import CompilerBug
 from tcdsl.ir.types import Type
 from tcdsl.schedule.loops import Address, Buffer, Literal, Load, Name, Operation, Shuffle, Space, Value
 
@@ -181,7 +181,7 @@ def _masked(access: str, pointer: str, type: Type, mask: Term) -> tuple[str, lis
 
 def _check_operands(op: str, operands: Sequence[Term]) -> None:
     if op not in _LOWERINGS:
-        raise Error(f"{op} cannot be compiled for the CPU", hint='run this def with target="reference"')
+        raise CompilerBug(f"there is no operation {op}")
     first = operands[0]
     if first.type.is_float and first.type.bits == 16 and op not in ("select", "detach"):
         raise CompilerBug(f"{op} on {first.type.value}, which is only a storage type")

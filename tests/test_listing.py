@@ -1,0 +1,107 @@
+"""The listing of loop IR, and the folding of Lets behind it."""
+
+import random
+
+import numpy as np
+import pytest
+from loop_kernels import buffers, index, kernel_of, op, run
+
+from tcdsl.codegen.folding import fold_lets
+from tcdsl.codegen.listing import print_loops
+from tcdsl.ir.types import Type
+from tcdsl.schedule.loops import (
+    Address,
+    Assign,
+    Buffer,
+    Declare,
+    Fail,
+    For,
+    If,
+    Let,
+    Literal,
+    Load,
+    Name,
+    Parallel,
+    Section,
+    Shuffle,
+    Space,
+    Store,
+)
+
+
+def test_listing():
+    X, Y = buffers(np.zeros(64, np.float32), np.zeros(4, np.float32))
+    T = Buffer("my tile", Type.FLOAT32, Space.PRIVATE, 64, 4)
+    c, k, at = index("c"), index("k"), index("at")
+    total, x = Name("total", Type.FLOAT32, 4), Name("x", Type.FLOAT32, 4)
+    step = (
+        Let(at, op("*", op("+", c, k), 4)),
+        Let(x, Load(Address(X, at, -1), 4, Literal((False, True, True, True), Type.BOOL, 4))),
+        Assign(total, op("-", total, op("-", op("*", x, x), 1.0))),
+    )
+    chunk = (
+        Declare(total, Load(Address(T, index(0)), 4)),
+        For(k, index(0), index(8), 2, step),
+        Store(Address(Y, c), Shuffle(total, total, (2,))),
+    )
+    setup = (Store(Address(T, index(0)), op("broadcast", Load(Address(X, index(1), 2)), lanes=4)),)
+    check = If(op("isnan", Load(Address(X, index(0)))), (Fail(1, (index(7),)),))
+    assert print_loops(kernel_of([X, Y], [check, Section("Y", (Parallel(c, 4, setup, chunk),))])) == (
+        "kernel test(float32[64] A0, float32[4] A1):\n"
+        '  private float32[4] "my tile" at byte 64\n'
+        "  if isnan(A0[0]):\n"
+        "    fail 1 (7)\n"
+        '  section "Y":\n'
+        "    parallel c in 0:4:\n"
+        "      once per worker:\n"
+        '        "my tile"[0 : 4] = x4(A0[3])\n'
+        '      float32x4 total = "my tile"[0 : 4]\n'
+        "      for k in 0:8 step 2:\n"
+        "        let x = A0[(c + k) * 4 - 1 : 4 if <0 1 1 1>]\n"
+        "        total = total - (x * x - 1.0)\n"
+        "      A1[c] = shuffle(total, <2>)\n"
+    )
+
+
+def random_block(rng, memory, variable, names, depth):
+    names, block = list(names), []
+
+    def operand():
+        recent = names.pop(-rng.randint(1, min(3, len(names)))) if names else index(3)
+        return rng.choice([recent, recent, variable, Load(Address(memory, index(rng.randrange(4))))])
+
+    for _ in range(16):
+        name, value = index(f"t{rng.random()}"), op(rng.choice("+-"), operand(), operand())
+        match rng.randrange(8):
+            case 0:
+                block.append(Assign(variable, value))
+            case 1:
+                block.append(Store(Address(memory, index(rng.randrange(4))), value))
+            case 2 if depth:
+                inner = random_block(rng, memory, variable, names, depth - 1)
+                block.append(For(name, index(0), op("%", value, 4), 1, inner))
+            case _:
+                block.append(Let(name, value))
+                names += [name]
+    return tuple(block)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_folding_keeps_results(seed):
+    plain, folded = np.array([3, 50, 700, 1100]), np.array([3, 50, 700, 1100])
+    (memory,), variable = buffers(plain), index("v")
+    block = (Declare(variable, index(1)), *random_block(random.Random(seed), memory, variable, [], 2))
+    block += (Store(Address(memory, index(0)), op("+", variable, Load(Address(memory, index(0))))),)
+    assert repr(fold_lets(block)).count("Let(") < repr(block).count("Let(")
+    run(block, plain)
+    run(fold_lets(block), folded)
+    assert plain.tolist() == folded.tolist()
+
+
+def test_a_long_chain_folds_into_short_lines():
+    (X,) = buffers(np.zeros(1, np.int64))
+    names = [index(f"t{k}") for k in range(3000)]
+    body = [Let(name, op("+", before, 1)) for before, name in zip([index(0), *names], names, strict=False)]
+    lines = print_loops(kernel_of([X], [*body, Store(Address(X, index(0)), names[-1])])).splitlines()
+    assert len(lines) < 500
+    assert max(map(len, lines)) < 110
