@@ -1,0 +1,45 @@
+"""A tensor-expression compiler: write the formula, get fast kernels and their gradients.
+
+dot = tcdsl.define("def dot(num(N) A, num(N) B) -> (S) { S +=! A(i) * B(i) }").dot
+dot([1, 2], [3, 4])                    ->  array(11.)
+tcdsl.grad(dot)([1, 2], [3, 4], 1)     ->  (array([3., 4.]), array([1., 2.]))
+"""
+
+from tcdsl.api.function import Function
+from tcdsl.api.gradient import grad
+from tcdsl.api.kernel import Kernel, compile
+from tcdsl.api.program import Program, define, library, load
+from tcdsl.api.spec import Spec
+from tcdsl.errors import (
+    ArgumentError,
+    BoundsError,
+    DeviceError,
+    DivisionError,
+    Error,
+    LimitError,
+    ShapeError,
+    SourceError,
+)
+from tcdsl.runtime.threads import get_num_threads, set_num_threads
+
+__all__ = [
+    "ArgumentError",
+    "BoundsError",
+    "DeviceError",
+    "DivisionError",
+    "Error",
+    "Function",
+    "Kernel",
+    "LimitError",
+    "Program",
+    "ShapeError",
+    "SourceError",
+    "Spec",
+    "compile",
+    "define",
+    "get_num_threads",
+    "grad",
+    "library",
+    "load",
+    "set_num_threads",
+]

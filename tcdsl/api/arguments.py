@@ -1,0 +1,86 @@
+"""From what the caller passed to what a kernel takes: an int for a static scalar, else an array of its type.
+
+def f(num(N) X, num a, int s):   convert(parameters, [x_float32, 2, 3])
+    ->  [x_float32, array(2., dtype=float32), 3], Type.FLOAT32
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tcdsl.api.literals import is_literal, to_array, to_integer
+from tcdsl.api.spec import Spec
+from tcdsl.errors import ArgumentError, Span
+from tcdsl.ir.dtypes import NDArray, type_of
+from tcdsl.ir.nodes import Parameter
+from tcdsl.ir.types import Type
+from tcdsl.runtime.arrays import addressable
+
+Argument: TypeAlias = NDArray | Spec | int
+
+
+def convert(
+    parameters: Sequence[Parameter], values: Sequence[Any], num: Type | None = None
+) -> tuple[list[Argument], Type]:
+    """The arguments, and the type of `num`, which they decide unless it is given."""
+    num = num or _find_num(parameters, values)
+    return [_convert(p, value, num) for p, value in zip(parameters, values, strict=True)], num
+
+
+def as_array(value: Any, name: str, span: Span | None) -> NDArray:
+    """A plain view of the caller's array. This is the one place that knows the kinds of array."""
+    kind = type(value)
+    if kind is np.ndarray:
+        return value  # type: ignore[no-any-return]
+    if isinstance(value, np.ndarray):
+        if hasattr(value, "mask"):
+            hint = f"say what the masked elements are, with {name}.filled(value)"
+            raise ArgumentError(
+                f"{name} is a masked array, and a kernel cannot see its mask", span, hint=hint
+            )
+        if (
+            kind.__array_ufunc__ is np.ndarray.__array_ufunc__
+        ):  # else it has its own arithmetic, such as units
+            return np.asarray(value)
+    hint = f"pass numpy.asarray({name})" if hasattr(value, "__array__") else "pass a NumPy array"
+    found = "None" if value is None else f"a {kind.__module__}.{kind.__qualname__}".replace(" builtins.", " ")
+    raise ArgumentError(f"{name} must be a NumPy array, but is {found}", span, hint=hint)
+
+
+def _convert(parameter: Parameter, value: Any, num: Type) -> Argument:
+    if parameter.static:
+        if isinstance(value, Spec):
+            message = f"{parameter.name} is static, so compiling needs its value"
+            raise ArgumentError(message, parameter.span, hint="pass an integer instead of a Spec")
+        return to_integer(value, parameter)
+    wanted = num if parameter.type is Type.NUM else parameter.type
+    if is_literal(value) or not (parameter.shape or hasattr(value, "dtype")):
+        return to_array(value, parameter, wanted)
+    array = value if isinstance(value, Spec) else as_array(value, parameter.name, parameter.span)
+    if type_of(array.dtype) is not wanted:
+        generic = parameter.type is Type.NUM
+        raise ArgumentError(
+            f"{parameter.name} must be {wanted.value}, but is {array.dtype}",
+            parameter.span,
+            f"num is {num.value} here, and all num arguments must agree" if generic else None,
+            f'convert it with {parameter.name}.astype("{wanted.value}")',
+        )
+    return array if isinstance(array, Spec) else addressable(array)
+
+
+def _find_num(parameters: Sequence[Parameter], values: Sequence[Any]) -> Type:
+    """Arrays decide; failing those NumPy scalars do, and Python's own numbers leave it float64."""
+    generic = [(p, value) for p, value in zip(parameters, values, strict=True) if p.type is Type.NUM]
+    for kinds in ((np.ndarray, Spec), (np.generic,)):
+        for parameter, value in generic:
+            if isinstance(value, kinds):
+                num = type_of(value.dtype)
+                if num is None or num is Type.BOOL:
+                    message = f"{parameter.name} must have an integer or floating type, but is {value.dtype}"
+                    hint = f'convert it, for example with {parameter.name}.astype("float32")'
+                    raise ArgumentError(message, parameter.span, hint=hint)
+                return num
+    return Type.FLOAT64

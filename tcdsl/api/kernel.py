@@ -1,0 +1,97 @@
+"""A Function compiled ahead of its call, for one target and one set of shapes.
+
+kernel = compile(f, Spec((8,), "float32"), stride=2)
+kernel(x); kernel.emit("llvm")
+"""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any
+
+from tcdsl.api.arguments import convert
+from tcdsl.api.dispatch import Dispatcher
+from tcdsl.api.executable import Plan, check_target
+from tcdsl.api.function import Function, check_function
+from tcdsl.api.origin import Origin
+from tcdsl.api.parameters import Parameters
+from tcdsl.errors import ArgumentError
+from tcdsl.ir.printer import print_def
+from tcdsl.stack import with_deep_stack
+
+
+class Kernel:
+    """A def fixed to shapes, types and static scalars. It takes the arguments that are not static.
+
+    Arrays in other strides than it was compiled for are not copied: they get code of their own.
+    """
+
+    def __init__(self, origin: Origin, plan: Plan) -> None:
+        parameters = origin.generic.parameters
+        sizes = dict(plan.sizes)
+        self._origin = origin
+        self._executable = Dispatcher(origin, plan.target).executable(plan)
+        self._executable.backend.build()
+        self._dispatcher = Dispatcher(origin, plan.target, self._executable)
+        self._statics = [(position, sizes[p.name]) for position, p in enumerate(parameters) if p.static]
+        self._parameters = Parameters(
+            origin.generic.name,
+            [p for p in parameters if not p.static],
+            [p.name for p in parameters if p.static],
+        )
+        self.__signature__: inspect.Signature = self._parameters.signature()
+
+    @property
+    def name(self) -> str:
+        return self._origin.generic.name
+
+    @property
+    def target(self) -> str:
+        return self._executable.plan.target
+
+    @property
+    def workspace_bytes(self) -> int:
+        """The scratch memory that a call uses besides inputs and outputs, at the present thread count."""
+        return self._executable.backend.workspace_bytes
+
+    def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+        values = list(self._parameters.bind(args, kwargs))
+        for position, value in self._statics:
+            values.insert(position, value)
+        return self._dispatcher.call(values, out)
+
+    @with_deep_stack
+    def emit(self, kind: str) -> str:
+        """The kernel at one stage of compilation: "ir", "concrete", "loops", "llvm" or "asm"."""
+        backend = self._executable.backend
+        if kind == "ir":
+            heading = f"# {self._sizes}\n" if self._sizes else ""
+            return heading + print_def(self._executable.definition)
+        if kind not in backend.kinds:
+            hint = f"it emits {', '.join(('ir', *backend.kinds))}"
+            raise ArgumentError(f"a kernel for the target {self.target} has no {kind!r} form", hint=hint)
+        return backend.emit(kind)
+
+    @property
+    def _sizes(self) -> str:
+        return ", ".join(f"{name}={value}" for name, value in self._executable.plan.sizes)
+
+    def __repr__(self) -> str:
+        return f"<tcdsl.Kernel {self.name}({self._sizes}) for {self.target}>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Machine code is not stored: "cpu" may mean another processor where this is loaded.
+        return Kernel, (self._origin, self._executable.plan)
+
+
+def compile(function: Function, /, *args: Any, target: str = "cpu", **kwargs: Any) -> Kernel:
+    """Compile `function` for these arguments, which are arrays, numbers or Specs.
+
+    `target` is "cpu" (this one), "cpu:<LLVM cpu name>" or "reference". Only running needs the device.
+    """
+    origin = check_function(function, "compile")._origin
+    if "out" in kwargs:
+        raise ArgumentError("tcdsl.compile takes no out=", hint="pass out= when calling the kernel")
+    dispatcher = Dispatcher(origin, check_target(target))
+    arguments, num = convert(origin.generic.parameters, function._parameters.bind(args, kwargs))
+    return Kernel(origin, dispatcher.specialise(arguments, num).plan)

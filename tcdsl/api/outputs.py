@@ -1,0 +1,80 @@
+"""The `out=` argument: checked in full before anything is written.
+
+check_out(executable, (y, None))   ->  [y, None]     None asks for a new array
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tcdsl.api.arguments import as_array
+from tcdsl.api.executable import Executable
+from tcdsl.errors import ArgumentError, ShapeError
+from tcdsl.ir.dtypes import NDArray, type_of
+from tcdsl.ir.nodes import Tensor
+from tcdsl.runtime.arrays import overlaps_itself
+
+
+def unpack(executable: Executable, out: Any) -> Sequence[Any]:
+    """One item for each output."""
+    names = executable.definition.outputs
+    given = (None,) * len(names) if out is None else out if isinstance(out, tuple) else (out,)
+    if len(given) != len(names):
+        raise ArgumentError(
+            f"{executable.definition.name} has {len(names)} output{'s' * (len(names) != 1)}, "
+            f"but out= has {len(given)}",
+            hint=f"pass out=({', '.join(names)}), a tuple" if len(names) > 1 else "pass one array",
+        )
+    return given
+
+
+def check_out(executable: Executable, given: Sequence[Any]) -> list[NDArray | None]:
+    arrays = [_check(executable, *pair) for pair in zip(executable.outputs, given, strict=True)]
+    present = [
+        (t.name, array) for t, array in zip(executable.outputs, arrays, strict=True) if array is not None
+    ]
+    for (first, a), (second, b) in itertools.combinations(present, 2):
+        if np.shares_memory(a, b):
+            message = f"the out= arrays for {first} and {second} share elements, which cannot hold both"
+            raise ArgumentError(message, hint="pass a separate array for each output")
+    return arrays
+
+
+def _check(executable: Executable, output: Tensor, value: Any) -> NDArray | None:
+    if value is None:
+        if output.name in executable.updated:
+            raise _needs_start(executable, output.name)
+        return None
+    array = as_array(value, "out", None)
+    shape = executable.shapes[output.name]
+    if type_of(array.dtype) is not output.type:
+        message = f"out= must be {output.type.value} to hold {output.name}, but is {array.dtype}"
+        raise ArgumentError(message, output.span, hint=_make_one(output, shape))
+    if array.shape != shape:
+        message = f"out= must have the shape {shape} to hold {output.name}, but has {array.shape}"
+        raise ShapeError(message, output.span, hint=_make_one(output, shape))
+    if overlaps_itself(array):
+        message = f"the out= array for {output.name} has elements that share memory, as a broadcast one does"
+        raise ArgumentError(message, hint=_make_one(output, shape))
+    if not array.flags.writeable:
+        raise ArgumentError(f"the out= array for {output.name} is read-only", hint=_make_one(output, shape))
+    return array
+
+
+def _make_one(output: Tensor, shape: tuple[int, ...]) -> str:
+    return f'pass an array such as numpy.zeros({shape}, "{output.type.value}")'
+
+
+def _needs_start(executable: Executable, name: str) -> ArgumentError:
+    statement = next(s for s in executable.definition.statements if s.target == name)
+    assert statement.reduction is not None
+    op = f"{statement.reduction.value}="
+    return ArgumentError(
+        f"{op} accumulates onto {name}, which has no starting values",
+        statement.span,
+        hint=f"write {op}! to start afresh, or pass the starting values as out=",
+    )

@@ -1,0 +1,80 @@
+"""Time a def on random data, beside this machine's measured peaks.
+
+tcdsl bench conv conv2d --size N=8,C=64,IY=56,IX=56,M=64,KY=3,KX=3,pad=1
+"""
+
+from __future__ import annotations
+
+import argparse
+import time
+from collections.abc import Mapping
+
+import numpy as np
+
+from tcdsl.api.kernel import compile
+from tcdsl.cli import options
+from tcdsl.ir.dtypes import NDArray, dtype_of
+from tcdsl.ir.nodes import Parameter, Tensor
+from tcdsl.ir.types import Type
+from tcdsl.runtime.arrays import allocator, dense_strides
+from tcdsl.runtime.threads import get_num_threads
+from tcdsl.sizes import shape_of
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_program(parser)
+    options.add_sizes(parser)
+    options.add_gradient(parser)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    from tcdsl import measure
+
+    function = options.choose(options.open_program(arguments.file), arguments)
+    definition = function._origin.bound(arguments.dtype)
+    sizes = options.all_sizes(definition, arguments.size)
+    random = np.random.default_rng(0)
+    inputs = [_sample(p, sizes, random) for p in definition.parameters if not p.static]
+    outputs = tuple(_zeros(definition.tensors[name], sizes) for name in definition.outputs)
+
+    start = time.perf_counter()
+    kernel = compile(function, *options.specs(definition, sizes))
+    compiling = time.perf_counter() - start
+    seconds = measure.best_time(lambda: kernel(*inputs, out=outputs))
+
+    flops = measure.count_flops(definition, sizes) / seconds
+    traffic = sum(array.nbytes for array in (*inputs, *outputs)) / seconds
+    type = max((t.type for t in definition.tensors.values()), key=lambda t: (t.is_float, t.bits))
+    threads = get_num_threads()
+    print(f"{function.name}({options.describe(sizes)}), {type.value}, {threads} thread{'s' * (threads != 1)}")
+    print(f"  compile  {_duration(compiling)}")
+    print(f"  time     {_duration(seconds)}")
+    print(f"  compute  {_rate(flops, measure.peak_flops(type), 'GFLOP/s')}")
+    print(f"  memory   {_rate(traffic, measure.peak_bandwidth(), 'GB/s')}")
+
+
+def _sample(parameter: Parameter, sizes: Mapping[str, int], random: np.random.Generator) -> NDArray:
+    shape, dtype = shape_of(parameter, sizes), dtype_of(parameter.type)
+    if parameter.default is not None:
+        return np.array(parameter.default, dtype)
+    if parameter.type is Type.BOOL:
+        return np.asarray(random.random(shape) < 0.5)
+    if parameter.type.is_integer:
+        return np.ones(shape, dtype)  # safe as a divisor, and as a subscript of all but a size-1 dimension
+    return np.asarray(random.random(shape, np.float32) + 0.5).astype(dtype)
+
+
+def _zeros(tensor: Tensor, sizes: Mapping[str, int]) -> NDArray:
+    shape = shape_of(tensor, sizes)
+    array = allocator(shape, dtype_of(tensor.type), dense_strides(shape))()
+    array[...] = 0
+    return array
+
+
+def _duration(seconds: float) -> str:
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
+    return f"{seconds * scale:8.2f} {unit}"
+
+
+def _rate(value: float, peak: float, unit: str) -> str:
+    return f"{value / 1e9:8.2f} {unit:8}{value / peak:4.0%} of the peak, {peak / 1e9:.1f} {unit}"

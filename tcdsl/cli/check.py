@@ -1,0 +1,88 @@
+"""Show inferred ranges, shapes and types; with sizes, prove the bounds.
+
+tcdsl check conv conv1d --size N=1,C=4,IX=32,M=8,KX=3
+"""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Iterator, Mapping
+
+from tcdsl.api.function import Function
+from tcdsl.cli import options
+from tcdsl.errors import ArgumentError
+from tcdsl.ir.nodes import Def, Expr, Statement, variables
+from tcdsl.ir.printer import print_expr
+from tcdsl.ir.types import Type
+from tcdsl.sizes import evaluate, size_names
+from tcdsl.stack import with_deep_stack
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_program(parser)
+    options.add_sizes(parser, dtype=None)
+
+
+def run(arguments: argparse.Namespace) -> None:
+    program = options.open_program(arguments.file)
+    if not len(program):
+        raise ArgumentError(
+            f"{arguments.file} has no def", hint="a def starts: def name(float(N) X) -> (Y) {"
+        )
+    if arguments.name is None and not arguments.size:
+        functions = [program[name] for name in program]
+    else:
+        functions = [options.choose(program, arguments)]
+    print("\n\n".join(_report(function, arguments) for function in functions))
+
+
+@with_deep_stack
+def _report(function: Function, arguments: argparse.Namespace) -> str:
+    definition = function._origin.generic
+    if arguments.dtype or arguments.size:
+        definition = function._origin.bound(arguments.dtype or Type.FLOAT32)
+    needs_sizes = size_names(definition) or any(p.static for p in definition.parameters)
+    if needs_sizes and not arguments.size:
+        return "\n".join([*_describe(definition, {}), "  bounds: give --size to prove them"])
+    sizes = options.all_sizes(definition, arguments.size)
+    bounds = _prove(function._origin.bound(arguments.dtype or Type.FLOAT32), sizes)
+    return "\n".join([*_describe(definition, sizes), f"  bounds: {bounds}"])
+
+
+def _describe(definition: Def, sizes: Mapping[str, int]) -> Iterator[str]:
+    yield f"def {definition.name}" + (f" with {options.describe(sizes)}" if sizes else "")
+    rows = [("static" if p.static else "input", p.type, p.shape, p.name) for p in definition.parameters]
+    for name, tensor in definition.tensors.items():
+        rows.append(
+            ("output" if name in definition.outputs else "temporary", tensor.type, tensor.shape, name)
+        )
+    for role, type, shape, name in rows:
+        dims = f"({', '.join(_formula(dim, sizes) for dim in shape)})" if shape else ""
+        yield f"  {role:10}{type.value}{dims} {name}"
+    for statement in definition.statements:
+        yield from _ranges(statement, sizes)
+
+
+def _ranges(statement: Statement, sizes: Mapping[str, int]) -> Iterator[str]:
+    line = f"line {statement.span.line}: " if statement.span else ""
+    left = f"({', '.join(map(print_expr, statement.subscripts))})" if statement.subscripts else ""
+    op = f"{statement.reduction.value}={'!' * statement.reset}" if statement.reduction else "="
+    yield f"  {line}{statement.target}{left} {op} ..."
+    kept = variables(*statement.subscripts)
+    for index in statement.indices:
+        start, stop = (_formula(bound, sizes) for bound in (index.start, index.stop))
+        yield f"    {index.name} in {start}:{stop}{'' if index.name in kept else ' (reduced)'}"
+
+
+def _formula(expr: Expr, sizes: Mapping[str, int]) -> str:
+    known = all(name in sizes for name in variables(expr))
+    return str(evaluate(expr, sizes)) if sizes and known else print_expr(expr)
+
+
+def _prove(definition: Def, sizes: Mapping[str, int]) -> str:
+    from tcdsl.passes.bounds import prove_bounds
+
+    count = sum(map(len, prove_bounds(definition, sizes)))
+    if not count:
+        return "every subscript is proved in bounds"
+    return f"proved, except for {count} check{'s' * (count != 1)} that the kernel makes as it runs"

@@ -1,0 +1,36 @@
+"""Print the kernel for given sizes.
+
+tcdsl emit-kernel conv conv1d --size N=1,C=4,IX=32,M=8,KX=3 --emit asm
+"""
+
+from __future__ import annotations
+
+import argparse
+
+from tcdsl.api.kernel import compile
+from tcdsl.cli import options
+from tcdsl.cli.files import replacing
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_program(parser)
+    options.add_sizes(parser)
+    options.add_gradient(parser)
+    parser.add_argument("--target", default="cpu", help="cpu (default), cpu:<LLVM cpu name> or reference")
+    parser.add_argument(
+        "--emit", choices=("ir", "concrete", "loops", "llvm", "asm"), help="the stage (default: llvm)"
+    )
+    parser.add_argument("-o", "--output", metavar="PATH", default="-", help="write to this file")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    function = options.choose(options.open_program(arguments.file), arguments)
+    definition = function._origin.bound(arguments.dtype)
+    sizes = options.all_sizes(definition, arguments.size)
+    kernel = compile(function, *options.specs(definition, sizes), target=arguments.target)
+    text = kernel.emit(arguments.emit or ("ir" if kernel.target == "reference" else "llvm")).rstrip("\n")
+    if arguments.output == "-":
+        print(text)
+    else:
+        with replacing(arguments.output) as stream:
+            stream.write(f"{text}\n".encode())

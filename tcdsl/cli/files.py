@@ -1,0 +1,93 @@
+"""Reading arrays without running any of their content, and writing files whole or not at all.
+
+read_arrays("in.npz")   ->  {"X": array}
+with replacing("out.npz") as stream: ...
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import secrets
+import shutil
+import tokenize
+import zipfile
+import zlib
+from collections.abc import Iterator, Mapping
+from typing import IO
+
+import numpy as np
+
+from tcdsl.errors import ArgumentError
+from tcdsl.ir.dtypes import NDArray
+
+_DAMAGED = (
+    ValueError,
+    EOFError,
+    OverflowError,
+    RuntimeError,  # an encrypted archive, or an unknown compression
+    SyntaxError,
+    TypeError,
+    tokenize.TokenError,
+    zipfile.BadZipFile,
+    zlib.error,
+)
+
+
+def read_arrays(path: str) -> NDArray | dict[str, NDArray]:
+    """The array of a .npy file, or the arrays of a .npz file by name."""
+    hint = "save numeric arrays with numpy.save or numpy.savez"
+    with open(path, "rb") as stream:
+        try:
+            magic = stream.peek(6)
+            if magic.startswith(b"\x93NUMPY"):
+                return np.lib.format.read_array(stream, allow_pickle=False)
+            if magic.startswith(b"PK"):
+                with zipfile.ZipFile(stream) as archive:
+                    return {
+                        name.removesuffix(".npy"): np.lib.format.read_array(
+                            archive.open(name), allow_pickle=False
+                        )
+                        for name in archive.namelist()
+                    }
+        except _DAMAGED as error:
+            if "pickle" in str(error):
+                raise ArgumentError(
+                    f"{path} holds pickled objects, which are never loaded", hint=hint
+                ) from None
+            raise ArgumentError(f"{path} is damaged", note=str(error), hint=hint) from None
+    raise ArgumentError(f"{path} is not a .npy or .npz file", hint=hint)
+
+
+def write_arrays(stream: IO[bytes], arrays: Mapping[str, NDArray]) -> None:
+    """As `numpy.savez`, whose own keywords are legal names for outputs."""
+    with zipfile.ZipFile(stream, "w") as archive:
+        for name, array in arrays.items():
+            with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
+                np.lib.format.write_array(member, array, allow_pickle=False)
+
+
+@contextlib.contextmanager
+def replacing(path: str) -> Iterator[IO[bytes]]:
+    """A stream whose content replaces `path` only if the block ends without an error."""
+    if os.path.exists(path) and not os.path.isfile(path):  # a device or a pipe must stay what it is
+        with open(path, "wb") as stream:
+            yield stream
+        return
+    final = os.path.realpath(path)
+    draft = os.path.join(os.path.dirname(final), f".tcdsl-{secrets.token_hex(8)}.tmp")
+    try:
+        if os.path.exists(final):
+            open(path, "ab").close()  # renaming would not notice that the file is read-only
+        with open(draft, "xb") as stream:
+            yield stream
+        if os.path.exists(final):
+            shutil.copymode(final, draft)
+        os.replace(draft, final)
+    except OSError as error:
+        if error.filename == draft:
+            error.filename = path
+        raise
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(draft)

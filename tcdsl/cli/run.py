@@ -1,0 +1,125 @@
+"""Run a def on .npy or .npz files, and store its outputs by name.
+
+tcdsl run conv conv2d I=images.npy W=filters.npy --size pad=1 -o out.npz
+"""
+
+from __future__ import annotations
+
+import argparse
+import contextlib
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from tcdsl.api.arguments import convert
+from tcdsl.api.kernel import compile
+from tcdsl.api.names import suggest
+from tcdsl.cli import options
+from tcdsl.cli.files import read_arrays, replacing, write_arrays
+from tcdsl.errors import ArgumentError, ShapeError
+from tcdsl.ir.dtypes import dtype_of
+from tcdsl.ir.nodes import Def, Parameter
+from tcdsl.ir.types import Type
+from tcdsl.sizes import bind_sizes, updated_outputs
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_program(parser)
+    parser.add_argument(
+        "inputs",
+        metavar="X=x.npy",
+        nargs="*",
+        help="an input and its file, a scalar and its value, or a .npz file of inputs by name",
+    )
+    options.add_sizes(parser, dtype=None)
+    parser.add_argument("--target", default="cpu", help="cpu (default), cpu:<LLVM cpu name> or reference")
+    parser.add_argument("-o", "--output", metavar="OUT.npz", required=True, help="where the outputs go")
+
+
+def run(arguments: argparse.Namespace) -> None:
+    if arguments.name is not None and not arguments.name.isidentifier():  # NAME was left out
+        arguments.inputs, arguments.name = [arguments.name, *arguments.inputs], None
+    function = options.choose(options.open_program(arguments.file), arguments)
+    generic = function._origin.generic
+    sizes = options.given_sizes(generic, arguments.size)
+    given = _read_inputs(generic, arguments.inputs, sizes)
+
+    values = [given.get(p.name, p.default) for p in generic.parameters]
+    typed = any(p.type is Type.NUM and isinstance(given.get(p.name), np.ndarray) for p in generic.parameters)
+    converted, num = convert(generic.parameters, values, arguments.dtype or (None if typed else Type.FLOAT32))
+    _check_sizes(function._origin.bound(num), converted, sizes)
+    starts = tuple(given.get(name) if name in updated_outputs(generic) else None for name in generic.outputs)
+
+    with replacing(arguments.output) as stream:
+        kernel = compile(function, *converted, target=arguments.target)
+        results = kernel(*(value for value in converted if not isinstance(value, int)), out=starts)
+        outputs = dict(
+            zip(generic.outputs, results if isinstance(results, tuple) else (results,), strict=True)
+        )
+        write_arrays(stream, outputs)
+    if os.path.isfile(arguments.output):  # else it may be standard output
+        for name, array in outputs.items():
+            print(f"{name}: {array.dtype} {array.shape}")
+
+
+def _read_inputs(definition: Def, items: list[str], sizes: Mapping[str, int]) -> dict[str, Any]:
+    """The inputs by name, and the starting values of outputs that accumulate."""
+    parameters = {p.name: p for p in definition.parameters}
+    types = {p.name: p.type for p in definition.parameters}
+    types |= {name: definition.tensors[name].type for name in updated_outputs(definition)}
+    shared: dict[str, Any] = {}
+    named: dict[str, Any] = {name: value for name, value in sizes.items() if name in parameters}
+    for item in items:
+        name, equals, text = item.partition("=")
+        if not (equals and name.isidentifier()):
+            arrays = read_arrays(item)
+            if not isinstance(arrays, dict):
+                raise argparse.ArgumentTypeError(f"say which input {item} is, as NAME={item}")
+            shared |= {name: array for name, array in arrays.items() if name in types}
+        elif name not in types:
+            raise ArgumentError(f"{definition.name} has no input {name}", hint=suggest(name, types, "inputs"))
+        elif name in named:
+            raise argparse.ArgumentTypeError(f"{name} is given twice")
+        else:
+            named[name] = _read_value(name, text, parameters.get(name))
+    given = {name: _restore_bfloat16(value, types[name]) for name, value in (shared | named).items()}
+    if missing := [p for p in definition.parameters if p.name not in given and p.default is None]:
+        raise ArgumentError(
+            f"{definition.name} is missing {', '.join(p.name for p in missing)}",
+            hint="add " + " ".join(f"{p.name}={'FILE.npy' if p.shape else 'VALUE'}" for p in missing),
+        )
+    return given
+
+
+def _read_value(name: str, text: str, parameter: Parameter | None) -> Any:
+    if parameter and not parameter.shape:
+        if text in ("true", "false"):
+            return text == "true"
+        for number in (int, float):
+            with contextlib.suppress(ValueError):
+                return number(text)
+    arrays = read_arrays(text)
+    if not isinstance(arrays, dict):
+        return arrays
+    if name not in arrays and len(arrays) != 1:
+        raise ArgumentError(f"{text} has no array named {name}", hint=suggest(name, arrays, "arrays"))
+    return arrays[name] if name in arrays else next(iter(arrays.values()))
+
+
+def _restore_bfloat16(value: Any, type: Type) -> Any:
+    """NumPy saves bfloat16 as two untyped bytes."""
+    if type in (Type.BFLOAT16, Type.NUM) and isinstance(value, np.ndarray) and value.dtype == np.dtype("V2"):
+        return value.view(dtype_of(Type.BFLOAT16))
+    return value
+
+
+def _check_sizes(definition: Def, converted: list[Any], given: Mapping[str, int]) -> None:
+    values = dict(zip((p.name for p in definition.parameters), converted, strict=True))
+    statics = {name: value for name, value in values.items() if isinstance(value, int)}
+    sizes = bind_sizes(definition, {name: np.shape(value) for name, value in values.items()}, statics)
+    for name, value in given.items():
+        if sizes[name] != value:
+            message = f"--size gives {name}={value}, but the inputs have {name}={sizes[name]}"
+            raise ShapeError(message, hint=f"leave {name} out of --size")

@@ -1,0 +1,38 @@
+"""The passes from a checked def to machine code, in order.
+
+program = fix(definition, sizes, strides)     symbolic Def   ->  Concrete
+loops = lower(program, cpu)                   Concrete       ->  LoopKernel
+code = assemble(loops, cpu)                   LoopKernel     ->  object code
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from tcdsl.codegen.llvm import print_llvm
+from tcdsl.ir.concrete import Concrete
+from tcdsl.ir.nodes import Def
+from tcdsl.passes.bounds import prove_bounds
+from tcdsl.passes.specialise import specialise
+from tcdsl.runtime.jit import compile_object
+from tcdsl.schedule.cpu import schedule
+from tcdsl.schedule.loops import LoopKernel
+from tcdsl.schedule.target import Cpu
+from tcdsl.stack import with_deep_stack
+
+
+@with_deep_stack
+def fix(definition: Def, sizes: Mapping[str, int], strides: Mapping[str, tuple[int, ...]]) -> Concrete:
+    """The part that is the same for every target."""
+    unproved = prove_bounds(definition, sizes)
+    return specialise(definition, sizes, strides, unproved)
+
+
+@with_deep_stack
+def lower(program: Concrete, cpu: Cpu) -> LoopKernel:
+    return schedule(program, cpu)
+
+
+@with_deep_stack
+def assemble(loops: LoopKernel, cpu: Cpu) -> bytes:
+    return compile_object(print_llvm(loops, cpu), cpu)

@@ -1,0 +1,181 @@
+"""Expressions, evaluated at a batch of points at once.
+
+Every operand is evaluated at every point, so that a shared one is evaluated once. A bad read or division
+only marks its points as faulty, and a lazy operator drops the faults of the arm that it does not take.
+
+Batch(statement, sizes, tensors, {"i": np.arange(3)}).evaluate(<X(i) * 2>)   ->  X[:3] * 2
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import reduce
+from typing import Any
+
+import numpy as np
+
+from tcdsl.errors import BoundsError, CompilerBug, DivisionError, Error
+from tcdsl.ir.dtypes import NDArray, dtype_of
+from tcdsl.ir.nodes import (
+    COMPARISONS,
+    CONNECTIVES,
+    Binary,
+    Call,
+    Cast,
+    Const,
+    Expr,
+    Padded,
+    Read,
+    Select,
+    Statement,
+    Unary,
+    Var,
+    walk,
+)
+from tcdsl.ir.printer import print_expr
+from tcdsl.ir.types import Type, promote
+from tcdsl.reference.conversions import cast, convert
+from tcdsl.reference.functions import call
+
+_OPERATORS: dict[str, Callable[[NDArray, NDArray], Any]] = {
+    "+": np.add,
+    "-": np.subtract,
+    "*": np.multiply,
+    "/": lambda a, b: a / b if a.dtype.kind == "f" else a // b,
+    "%": np.mod,
+    "<": np.less,
+    "<=": np.less_equal,
+    ">": np.greater,
+    ">=": np.greater_equal,
+    "==": np.equal,
+    "!=": np.not_equal,
+}
+
+# For each point, 0 or the number of the node that failed there; None if no point is faulty.
+Faults = NDArray | None
+
+
+@dataclass
+class Batch:
+    """Points of `statement`. Each array has an element for each point, or one for all of them."""
+
+    statement: Statement
+    sizes: Mapping[str, int]
+    tensors: Mapping[str, NDArray]
+    points: Mapping[str, NDArray]
+    _values: dict[Expr, NDArray] = field(default_factory=dict, init=False)
+    _faults: dict[Expr, Faults] = field(default_factory=dict, init=False)
+    _culprits: list[Read | Binary] = field(default_factory=list, init=False)
+
+    @property
+    def count(self) -> int:
+        return next((len(values) for values in self.points.values()), 1)
+
+    def where(self, condition: Expr) -> Batch:
+        keep = self.evaluate(condition)
+        points = {name: values[keep] for name, values in self.points.items()}
+        # A statement with no index has one point, which needs a coordinate to be dropped by.
+        return Batch(self.statement, self.sizes, self.tensors, points or {"": np.flatnonzero(keep)})
+
+    def evaluate(self, root: Expr) -> NDArray:
+        """The value at each point. Raises the error of the first faulty one."""
+        for node in walk(root):
+            if node not in self._values:
+                self._values[node], self._faults[node] = self._step(node)
+        faults = self._faults[root]
+        if faults is not None:
+            faults = np.broadcast_to(faults, self.count)
+            for point in np.flatnonzero(faults):
+                raise self._error(self._culprits[faults[point] - 1], int(point))
+        return np.broadcast_to(self._values[root], self.count)
+
+    def _step(self, node: Expr) -> tuple[NDArray, Faults]:
+        values = [self._values[operand] for operand in node.operands]
+        faults = [self._faults[operand] for operand in node.operands]
+        match node:
+            case Const(value, type):
+                stored = np.array([value], np.float64 if type.is_float else None)
+                return convert(stored, type), None
+            case Var(name):
+                return self.points[name] if name in self.points else np.array([self.sizes[name]]), None
+            case Read(tensor, _, type):
+                elements, inside = _gather(self.tensors[tensor], values)
+                return convert(elements, type), _first(*faults, self._blame(node, ~inside))
+            case Padded(tensor, _, element, _, type):
+                elements, inside = _gather(self.tensors[tensor], values[:-1])
+                elements = convert(convert(elements, element), type)
+                padded = np.where(inside, elements, convert(values[-1], type))
+                return padded, _first(*faults[:-1], _only(~inside, faults[-1]))
+            case Cast(_, type):
+                return convert(cast(values[0], type), type), faults[0]
+            case Unary(op, _, type):
+                return ~values[0] if op == "!" else -convert(values[0], type), faults[0]
+            case Select(type=type):
+                taken, then, otherwise = values
+                chosen = np.where(taken, convert(then, type), convert(otherwise, type))
+                return chosen, _first(faults[0], _only(taken, faults[1]), _only(~taken, faults[2]))
+            case Binary(op) if op in CONNECTIVES:
+                undecided = values[0] if op == "&&" else ~values[0]
+                return np.where(undecided, values[1], values[0]), _first(
+                    faults[0], _only(undecided, faults[1])
+                )
+            case Binary(op, left, right) if op in COMPARISONS:
+                common = promote(left.type, right.type)
+                if common.is_float:  # NumPy compares any two integers exactly
+                    values = [convert(value, common) for value in values]
+                return _OPERATORS[op](*values), _first(*faults)
+            case Binary(op, type=type):
+                a, b = (convert(value, type) for value in values)
+                if op in "/%" and not type.is_float:
+                    faults.append(self._blame(node, b == 0))
+                return _OPERATORS[op](a, b), _first(*faults)
+            case Call(function, _, type):
+                return call(function, values, type), _first(*faults)
+        raise CompilerBug(f"unknown expression {node}")
+
+    def _blame(self, node: Read | Binary, failed: NDArray) -> Faults:
+        if not failed.any():
+            return None
+        self._culprits.append(node)
+        return np.where(failed, len(self._culprits), 0)
+
+    def _error(self, node: Read | Binary, point: int) -> Error:
+        span = self.statement.spans.get(node, self.statement.span)
+        text = print_expr(node)
+        coordinates = ", ".join(f"{name}={values[point]}" for name, values in self.points.items() if name)
+        at = f"at {coordinates} " if coordinates else ""
+        if isinstance(node, Binary):
+            hint = "guard the division with ?: or an if clause"
+            return DivisionError(f"{text} divides by zero", span, f"{at}the divisor is 0", hint)
+        subscripts = [int(np.broadcast_to(self._values[s], self.count)[point]) for s in node.subscripts]
+        pairs = zip(subscripts, self.tensors[node.tensor].shape, strict=True)
+        subscript, size = next((s, size) for s, size in pairs if not 0 <= s < size)
+        return BoundsError(
+            f"{text} is {'before the start' if subscript < 0 else 'past the end'} of {node.tensor}",
+            span,
+            f"{at}the subscript is {subscript}; the size is {size}",
+            "narrow the range, or guard the subscript with an if clause",
+        )
+
+
+def _gather(tensor: NDArray, subscripts: Sequence[NDArray]) -> tuple[NDArray, NDArray]:
+    """The elements, arbitrary outside the tensor, and which of them are inside."""
+    inside = np.ones(1, np.bool_)
+    for subscript, size in zip(subscripts, tensor.shape, strict=True):
+        inside = inside & (subscript >= 0) & (subscript < size)
+    if tensor.size == 0:
+        return np.zeros(1, tensor.dtype), inside
+    if not inside.all():
+        subscripts = [np.where(inside, subscript, 0) for subscript in subscripts]
+    positions = tuple(subscript.astype(dtype_of(Type.INDEX), copy=False) for subscript in subscripts)
+    return np.atleast_1d(tensor[positions]), inside
+
+
+def _first(*faults: Faults) -> Faults:
+    present = [fault for fault in faults if fault is not None]
+    return reduce(lambda a, b: np.where(a != 0, a, b), present) if present else None
+
+
+def _only(taken: NDArray, faults: Faults) -> Faults:
+    return None if faults is None else np.where(taken, faults, 0)

@@ -1,0 +1,101 @@
+"""NumPy arrays as kernels see them: an address, and strides that count elements.
+
+element_strides(np.zeros((2, 3)).T)            ->  (1, 3)
+dense_strides((2, 3, 4), order=(0, 2, 1))      ->  (12, 1, 3)
+"""
+
+from __future__ import annotations
+
+import ctypes
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from tcdsl.ir.dtypes import NDArray
+
+ALIGNMENT = 64
+_ALIGN_FROM_BYTES = 16 << 10  # below this, aligning costs more than split vector stores do
+
+_word_at = ctypes.c_size_t.from_address
+_DATA_OFFSET = object.__basicsize__
+
+
+def address(array: NDArray) -> int:
+    # NumPy's ABI puts the pointer first after the object header; `array.ctypes.data` is ten times slower.
+    return _word_at(id(array) + _DATA_OFFSET).value
+
+
+def is_addressable(array: NDArray) -> bool:
+    """Can a kernel use this memory as it is?"""
+    return array.flags.aligned and array.dtype.isnative
+
+
+def addressable(array: NDArray) -> NDArray:
+    """The array, or a copy in the same dimension order if it is unaligned or byte-swapped."""
+    return array if is_addressable(array) else array.astype(array.dtype.newbyteorder("="), order="K")
+
+
+def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> tuple[int, ...]:
+    """Gapless strides for dimensions that lie in `order`, outermost first (default: row-major)."""
+    strides = [0] * len(shape)
+    step = 1
+    for axis in reversed(range(len(shape)) if order is None else order):
+        strides[axis] = step
+        step *= shape[axis] or 1
+    return tuple(strides) if order is None else _canonical(shape, strides)
+
+
+def element_strides(array: NDArray) -> tuple[int, ...]:
+    return _canonical(array.shape, [stride // array.itemsize for stride in array.strides])
+
+
+def _canonical(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
+    """Strides that are never stepped along become the row-major ones, so that such arrays share a kernel."""
+    plain = dense_strides(shape)
+    if 0 in shape:
+        return plain
+    return tuple([plain[axis] if size == 1 else strides[axis] for axis, size in enumerate(shape)])
+
+
+def dimension_order(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
+    """The dimensions from outermost to innermost. Size-1 and broadcast ones keep their places."""
+    moving = [axis for axis, size in enumerate(shape) if size > 1 and strides[axis] != 0]
+    by_stride = iter(sorted(moving, key=lambda axis: -abs(strides[axis])))
+    return tuple(next(by_stride) if axis in moving else axis for axis in range(len(shape)))
+
+
+def allocator(shape: tuple[int, ...], dtype: np.dtype[Any], strides: Sequence[int]) -> Callable[[], NDArray]:
+    """A function that makes an uninitialised array with these dense strides."""
+    size = math.prod(shape) * dtype.itemsize
+    if size < _ALIGN_FROM_BYTES and tuple(strides) == dense_strides(shape):
+        return partial(np.empty, shape, dtype)
+    byte_strides = tuple(stride * dtype.itemsize for stride in strides)
+
+    def allocate() -> NDArray:
+        try:
+            memory = np.empty(size + ALIGNMENT, np.uint8)
+        except MemoryError:
+            raise MemoryError(f"no memory for a {dtype} array of shape {shape} ({size:,} bytes)") from None
+        return np.ndarray(shape, dtype, memory, -address(memory) % ALIGNMENT, byte_strides)
+
+    return allocate
+
+
+def overlaps_itself(array: NDArray) -> bool:
+    """Do two elements share memory?"""
+    if array.flags.c_contiguous or array.flags.f_contiguous:
+        return False
+    dims = sorted((abs(s), size) for s, size in zip(array.strides, array.shape, strict=True) if size > 1)
+    span, nested = array.itemsize, True
+    for stride, size in dims:
+        nested &= stride >= span
+        span += stride * (size - 1)
+    if nested or array.nbytes > span:
+        return not nested
+    offsets = np.zeros(1, np.int64)
+    for stride, size in dims:
+        offsets = np.add.outer(offsets, stride * np.arange(size)).ravel()
+    return bool((np.diff(np.sort(offsets)) < array.itemsize).any())
