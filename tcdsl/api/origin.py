@@ -6,7 +6,9 @@ Origin(file, "f").bound(Type.INT8)   ->  the Def for int8
 
 from __future__ import annotations
 
+import contextlib
 import re
+import threading
 import warnings
 from collections.abc import Iterator, Mapping
 from typing import Any, TypeAlias
@@ -19,6 +21,8 @@ from tcdsl.stack import with_deep_stack
 
 # For an output: its dimensions from outermost to innermost, or the input whose order it follows.
 Orders: TypeAlias = Mapping[str, tuple[int, ...] | str]
+
+_filtering = threading.RLock()
 
 
 class Origin:
@@ -73,12 +77,19 @@ def _callees(definition: syntax.Def) -> Iterator[str]:
                 yield apply.callee.name
 
 
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    # Two threads that saved and restored the filters out of step would leave warnings off for good.
+    with _filtering, warnings.catch_warnings(action="ignore"):
+        yield
+
+
 @with_deep_stack
 def reparse(source: Source, name: str | None, orders: Orders, is_gradient: bool) -> Origin:
     """An Origin from text that was generated or seen before, so that its warnings would be noise.
 
     With no name, it is the last def.
     """
-    with warnings.catch_warnings(action="ignore"):
+    with quietly():
         file = parse(source)
         return Origin(file, check(file, name or list(file.defs)[-1]), orders, is_gradient)

@@ -7,14 +7,13 @@ list(program), program.f   ->  ["f"], a Function
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Iterator
 from functools import cache
 from typing import Any, BinaryIO
 
 from tcdsl.api.function import Function
 from tcdsl.api.names import UnknownName, suggest
-from tcdsl.api.origin import Origin, check
+from tcdsl.api.origin import Origin, check, quietly
 from tcdsl.errors import ArgumentError, Source
 from tcdsl.parser import decode, parse
 from tcdsl.resources import folder
@@ -64,7 +63,7 @@ def _functions(source: Source) -> dict[str, Function]:
 
 
 def _restore(source: Source) -> Program:
-    with warnings.catch_warnings(action="ignore"):
+    with quietly():
         return Program(source)
 
 
