@@ -10,14 +10,14 @@ import sys
 import tempfile
 import time
 import timeit
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
 
 import tcdsl
 from benchmarks.harness import Case, Settings, compete, race
-from benchmarks.layers import LAYER_FILTERS, LAYERS, PASSES, Layer, random_arrays
+from benchmarks.layers import LAYER_FILTERS, LAYERS, PASSES, Array, Layer, random_arrays
 
 FILTERS = {"part": ("compile", "first-call", "call", "matmul"), **LAYER_FILTERS}
 
@@ -80,7 +80,11 @@ def show_slowest(times: dict[str, float]) -> None:
 def show_call(settings: Settings) -> bool:
     add = tcdsl.define(SOURCE).add
     A, B = random_arrays((16,), (16,))
-    contenders = {"Function": add, "Kernel": tcdsl.compile(add, A, B), "numpy.add": np.add}
+    contenders: dict[str, Callable[..., Array]] = {
+        "Function": add,
+        "Kernel": tcdsl.compile(add, A, B),
+        "numpy.add": np.add,
+    }
     if not all(np.array_equal(function(A, B), A + B) for function in contenders.values()):
         print("adding two vectors: WRONG")
         return False

@@ -67,7 +67,7 @@ def _peak_flops(type: Type, threads: int) -> float:
     loads = [loops.Load(loops.Address(source, _int(0), i * lanes), lanes) for i in range(chains + 1)]
     updates = [loops.Assign(x, loops.Operation("muladd", (x, rate, x), type, lanes)) for x in values]
     row = _times(chunk, chains * lanes)
-    body = (
+    body: loops.Block = (
         loops.Let(rate, loads[chains]),
         *map(loops.Declare, values, loads),
         loops.For(step, _int(0), _int(steps), 1, tuple(updates)),
