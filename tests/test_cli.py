@@ -1,0 +1,201 @@
+"""The `tcdsl` command: what it prints and writes, and its exit status."""
+
+import io
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import tcdsl
+from tcdsl import cli, measure
+
+ROOT = Path(__file__).parent.parent
+BLUR = "def blur(num(N) X, num(K) W, int s = 1, num a = 1) -> (Y) {\n  Y(i) +=! a * X(s*i + k) * W(k)\n}\n"
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("blur.tc").write_text(BLUR)
+    Path("past.tc").write_text("def f(float(N) X) -> (Y) { Y(i) = X(i + 1) where i in 0:N }")
+    Path("lookup.tc").write_text("def f(float(N) X, int(M) P) -> (Y) { Y(i) = X(P(i)) }")
+    Path("bad.tc").write_text("def f(float(N) X) -> (Y) { Y(i) = }")
+    Path("empty.tc").write_text("")
+    np.save("x.npy", np.float32([1, 2, 3, 4]))
+    np.save("w.npy", np.float32([1, 10]))
+    np.save("p.npy", np.int32([0, 9]))
+    np.save("objects.npy", np.array([{}, 1], object))
+    Path("cut.npy").write_bytes(Path("x.npy").read_bytes()[:-3])
+    Path("cut.npz").write_bytes(b"PK\x03\x04")
+
+
+@pytest.fixture
+def command(capsys):
+    def run(line, status=0):
+        code = cli.main(line.split())
+        out, err = capsys.readouterr()
+        assert code == status, err
+        return err if status else out
+
+    return run
+
+
+def test_check(command, golden):
+    text = command("check blur.tc") + command("check blur.tc --size N=9 --size K=3,s=2")
+    golden("cli/check.txt", text)
+    assert "float32(4) Y" in text and "proved in bounds" in text
+    assert "1 check that the kernel makes" in command("check lookup.tc --size N=2,M=2")
+    assert command("check conv").count("def conv") == len(tcdsl.library("conv"))
+
+
+def test_grad_from_standard_input(command, monkeypatch):
+    monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(BLUR.encode())))
+    backward = tcdsl.define(command("grad - --wrt W")).blur_grad
+    assert backward([1, 2, 3], [0, 0], d_Y=[1, 10]).tolist() == [21, 32]
+
+
+def test_emit_kernel(command):
+    blur, specs = tcdsl.define(BLUR).blur, [tcdsl.Spec(n, "float64") for n in (9, 3)]
+    line = "emit-kernel blur.tc --size N=9,K=3 --dtype double"
+    assert command(line).strip() == tcdsl.compile(blur, *specs).emit("llvm").strip()
+    assert command(f"{line} --grad W --emit ir -o kernel.tc") == ""
+    assert tcdsl.load("kernel.tc").blur_grad._origin.generic.outputs == ("d_W",)
+    assert "fm" in command(f"{line} --grad --target cpu:haswell --emit asm")
+
+
+@pytest.mark.parametrize(
+    "inputs", ["X=x.npy W=w.npy --size s=2 a=0.5", "blur all.npz s=2 a=0.5", "X=all.npz W=w.npy s=2 a=.5"]
+)
+def test_run(command, inputs):
+    np.savez("all.npz", X=np.load("x.npy"), W=np.load("w.npy"), other=1)
+    assert command(f"run blur.tc {inputs} -o out.npz") == "Y: float32 (2,)\n"
+    assert np.load("out.npz")["Y"].tolist() == [10.5, 21.5]
+
+
+def test_run_with_starting_values_and_an_output_named_file(command):
+    Path("onto.tc").write_text("def f(float(N) X) -> (file) { file(i) += X(i) }")
+    command("run onto.tc X=x.npy file=x.npy -o out.npz")
+    assert np.load("out.npz")["file"].tolist() == [2, 4, 6, 8]
+
+
+def test_run_on_bfloat16(command):
+    np.save("b.npy", np.array([1, 2], ml_dtypes.bfloat16))
+    command("run blur.tc X=b.npy W=b.npy -o out.npz --target reference")
+    assert np.load("out.npz")["Y"].view(ml_dtypes.bfloat16).tolist() == [5]
+
+
+def test_a_failed_run_keeps_the_old_output(command):
+    Path("out.npz").write_text("mine")
+    before = sorted(os.listdir())
+    assert "9" in command("run lookup.tc X=x.npy P=p.npy -o out.npz", 1)
+    assert Path("out.npz").read_text() == "mine"
+    assert sorted(os.listdir()) == before
+
+
+def test_output_follows_a_link_and_keeps_permissions(command):
+    Path("real.tc").touch(0o600)
+    Path("link.tc").symlink_to("real.tc")
+    command("emit-kernel blur.tc --size N=4,K=2 --target reference -o link.tc")
+    assert Path("link.tc").is_symlink() and "def blur" in Path("real.tc").read_text()
+    assert Path("real.tc").stat().st_mode & 0o777 == 0o600
+
+
+def test_bench(command, monkeypatch):
+    monkeypatch.setattr(measure, "best_time", lambda call: call() is None or 1e-6)
+    monkeypatch.setattr(measure, "peak_flops", lambda type: 8e9)
+    monkeypatch.setattr(measure, "peak_bandwidth", lambda: 16e9)
+    Path("dot.tc").write_text("def dot(num(N) A, num(N) B) -> (S) { S +=! A(i) * B(i) }")
+    report = " ".join(command("bench dot.tc --size N=1000").split())
+    assert "2.00 GFLOP/s 25% of the peak" in report and "8.00 GB/s 50% of the peak" in report
+    assert "dot_grad" in command("bench dot.tc --size N=1000 --grad")
+
+
+@pytest.mark.parametrize(
+    ("line", "mentions"),
+    [
+        ("check nope.tc", "nope.tc: no such file"),
+        ("check .", "directory"),
+        ("check bad.tc", "bad.tc:1:35"),
+        ("check empty.tc", "no def"),
+        ("check past.tc --size N=4", "i=3"),
+        ("grad conv", "conv1d, conv2d"),
+        ("grad conv conv2", "did you mean conv2d"),
+        ("grad blur.tc --wrt Q", "Q"),
+        ("emit-kernel blur.tc", "needs a value for N, K"),
+        ("emit-kernel blur.tc --size n=4,Z=2", "named n, Z"),
+        ("emit-kernel blur.tc --size N=-4,K=2", "-4"),
+        ("emit-kernel blur.tc --size N=99999999999999999999,K=2", "64 bits"),
+        ("emit-kernel blur.tc --size N=4,K=2 --target cuda", "CUDA"),
+        ("emit-kernel blur.tc --size N=4,K=2 --target reference -o no/k.ll", "no/k.ll"),
+        ("bench blur.tc --size N=100000000000000000,K=2", "out of memory"),
+        ("run blur.tc X=x.npy -o o.npz", "W=FILE.npy"),
+        ("run blur.tc X=x.npy w=w.npy -o o.npz", "did you mean W"),
+        ("run blur.tc X=x.npy W=nope.npy -o o.npz", "nope.npy"),
+        ("run blur.tc X=x.npy W=objects.npy -o o.npz", "never loaded"),
+        ("run blur.tc X=x.npy W=cut.npy -o o.npz", "damaged"),
+        ("run blur.tc X=x.npy W=cut.npz -o o.npz", "damaged"),
+        ("run blur.tc X=x.npy W=blur.tc -o o.npz", "not a .npy"),
+        ("run blur.tc X=x.npy W=p.npy -o o.npz", "must be float32"),
+        ("run blur.tc X=x.npy W=w.npy --size N=5 -o o.npz", "the inputs have N=4"),
+    ],
+)
+def test_errors_in_the_program_or_data(command, line, mentions):
+    assert mentions in command(line, 1)
+    assert not Path("o.npz").exists()
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "",
+        "frobnicate",
+        "check",
+        "check blur.tc --size N",
+        "check blur.tc --size N=1.5",
+        "check blur.tc --size N=4,N=5",
+        "check blur.tc --dtype bool",
+        "emit-kernel blur.tc --emit exe",
+        "run blur.tc X=x.npy W=w.npy",
+        "run blur.tc x.npy -o o.npz",
+        "run blur.tc X=x.npy X=w.npy -o o.npz",
+    ],
+)
+def test_wrong_usage(command, line):
+    assert "usage: tcdsl" in command(line, 2)
+
+
+def test_help(command):
+    assert "emit-kernel" in command("--help")
+    assert "--size" in command("bench --help")
+
+
+def test_a_warning_is_one_plain_message():
+    Path("warns.tc").write_text("def f(float(N) A, float(M) B) -> (Y) { Y(i) = A(i) + B(i) }")
+    code = subprocess.run(
+        [sys.executable, "-m", "tcdsl", "check", "warns.tc"],
+        env={**os.environ, "PYTHONPATH": str(ROOT)},
+        capture_output=True,
+        text=True,
+    )
+    assert code.returncode == 0 and code.stderr.startswith("warning: warns.tc:1:")
+
+
+def test_interrupt(command, monkeypatch):
+    def interrupt(arguments):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(cli.check, "run", interrupt)
+    assert command("check blur.tc", 130) == ""
+
+
+def test_a_closed_pipe_is_quiet():
+    reader, writer = os.pipe()
+    os.close(reader)
+    line = [sys.executable, "-m", "tcdsl", "check", "conv"]
+    finished = subprocess.run(line, cwd=ROOT, stdout=writer, stderr=subprocess.PIPE)
+    os.close(writer)
+    assert (finished.returncode, finished.stderr) == (141, b"")
