@@ -1,0 +1,49 @@
+"""Syntax to IR: names, types and ranges.
+
+check(parse(Source("f.tc", "def f(float(N) X) -> (Y) { Y(i) = X(i + 2) }")), "f")
+->  a Def whose Y is float32 with the shape (N - 2,), and whose statement has i in 0:N - 2
+"""
+
+from __future__ import annotations
+
+import warnings
+import weakref
+
+from tcdsl.check.callgraph import Body, resolve_bodies
+from tcdsl.check.definition import check_definition
+from tcdsl.ir.nodes import Def
+from tcdsl.ir.types import Type
+from tcdsl.parser import syntax
+from tcdsl.stack import with_deep_stack
+
+__all__ = ["ExtentWarning", "check"]
+
+
+class ExtentWarning(UserWarning):
+    """An index runs over dimensions that may differ, and stops at the shortest."""
+
+
+_bodies: weakref.WeakKeyDictionary[syntax.File, dict[str, Body]] = weakref.WeakKeyDictionary()
+_checked: weakref.WeakKeyDictionary[syntax.File, dict[tuple[str, Type], tuple[Def, list[str]]]] = (
+    weakref.WeakKeyDictionary()
+)
+
+
+def check(file: syntax.File, name: str, num: Type = Type.NUM) -> Def:
+    """The def `name`, with `num` as the type of that name. Only the generic check warns."""
+    definition, cautions = with_deep_stack(_check)(file, name, num)
+    if num is Type.NUM:
+        for caution in cautions:
+            warnings.warn(caution, ExtentWarning, stacklevel=2)
+    return definition
+
+
+def _check(file: syntax.File, name: str, num: Type) -> tuple[Def, list[str]]:
+    if file not in _bodies:
+        _bodies[file] = resolve_bodies(file)
+    done = _checked.setdefault(file, {})
+    if (name, num) not in done:
+        done[name, num] = check_definition(
+            file, file.defs[name], _bodies[file][name], num, lambda *callee: _check(file, *callee)[0]
+        )
+    return done[name, num]

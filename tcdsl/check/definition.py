@@ -1,0 +1,84 @@
+"""One def to IR, item by item.
+
+A later statement can widen a tensor that earlier ones read. The def is then checked again with what was
+learnt, until no type changes.
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tcdsl.check.callgraph import MAX_STATEMENTS, Body, too_many_statements
+from tcdsl.check.inline import Callees, Names, inline_call
+from tcdsl.check.scope import Scope
+from tcdsl.check.signature import check_names, declare, declare_inputs
+from tcdsl.check.statements import check_assignment
+from tcdsl.check.statics import static_scalars
+from tcdsl.check.storage import Storage
+from tcdsl.errors import SourceError
+from tcdsl.ir.nodes import Def, Statement, Tensor, substitute
+from tcdsl.ir.types import Type
+from tcdsl.parser import syntax
+from tcdsl.spelling import did_you_mean
+
+
+def check_definition(
+    file: syntax.File, definition: syntax.Def, body: Body, num: Type, callees: Callees
+) -> tuple[Def, list[str]]:
+    """The def and its warnings."""
+    generic = any(parameter.type is Type.NUM for parameter in definition.parameters)
+    inputs = {num if parameter.type is Type.NUM else parameter.type for parameter in definition.parameters}
+    storage = Storage(next((type for type in (Type.FLOAT64, Type.NUM) if type in inputs), Type.FLOAT32))
+    statics = static_scalars(definition, body, lambda name: callees(name, Type.NUM))
+    outputs = tuple(_name(output).name for output in definition.outputs)
+    while True:
+        scope = Scope(file, num if generic else None, storage, statics, outputs)
+        checked = _check_once(scope, definition, body, callees)
+        if not scope.retyped:
+            return checked, scope.warnings
+
+
+def _name(output: syntax.Declaration | syntax.Name) -> syntax.Name:
+    return output if isinstance(output, syntax.Name) else output.name
+
+
+def _check_once(scope: Scope, definition: syntax.Def, body: Body, callees: Callees) -> Def:
+    check_names(scope, definition)
+    parameters = declare_inputs(scope, definition.parameters)
+    names = Names(definition)
+    statements: list[Statement] = []
+    for item in (*definition.outputs, *body):
+        match item:
+            case syntax.Declaration():
+                declare(scope, item)
+            case syntax.Assignment():
+                statements.append(check_assignment(scope, item))
+            case syntax.Call():
+                statements += inline_call(scope, item, callees, names)
+        if len(statements) > MAX_STATEMENTS:
+            raise too_many_statements(definition.name.name, scope.file.span(item))
+    _check_written(scope, definition)
+
+    entries = [scope.tensors[name] for name in dict.fromkeys(statement.target for statement in statements)]
+    tensors = {e.name: Tensor(e.name, e.type, e.shape, e.declared or e.inlined, e.span) for e in entries}
+    # A requirement may date from before a declared size got its value.
+    requirements = tuple(
+        replace(requirement, condition=substitute(requirement.condition, scope.sizes))
+        for requirement in scope.requirements.values()
+    )
+    name = definition.name.name
+    return Def(name, parameters, scope.outputs, tensors, tuple(statements), requirements, definition.span)
+
+
+def _check_written(scope: Scope, definition: syntax.Def) -> None:
+    written = {name for name, entry in scope.tensors.items() if entry.written}
+    for output in map(_name, definition.outputs):
+        if output.name not in written:
+            hint = did_you_mean(output.name, sorted(written - set(scope.outputs)))
+            raise scope.error(
+                output, f"the output {output.name} is never written", hint or "write it, or remove it"
+            )
+    for entry in scope.tensors.values():
+        if not entry.is_input and not entry.written:
+            message = f"{entry.name} is declared but never written"
+            raise SourceError(message, entry.span, hint="write it, or remove the declaration")

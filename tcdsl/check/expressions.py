@@ -1,0 +1,243 @@
+"""A syntax expression to a typed IR expression, with its names resolved and its lets substituted.
+
+0 <= i < N   ->   Binary("&&", Binary("<=", 0, i), Binary("<", i, N)), and `i` is noted as an index
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+
+from tcdsl.check.scope import Entry, Scope
+from tcdsl.errors import CompilerBug, SourceError, Span
+from tcdsl.ir import build
+from tcdsl.ir.builtins import BUILTINS
+from tcdsl.ir.nodes import CONNECTIVES, Const, Expr, Read, Var, reads
+from tcdsl.ir.types import Type
+from tcdsl.parser import syntax
+from tcdsl.parser.syntax import Node
+from tcdsl.spelling import did_you_mean
+
+
+def plural(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def describe_type(type: Type) -> str:
+    return {Type.INDEX: "an integer", Type.REAL: "a float"}.get(type, type.value)
+
+
+class Lowering:
+    """Lowers the expressions of one statement, signature or call."""
+
+    def __init__(self, scope: Scope, target: str | None = None) -> None:
+        self.scope = scope
+        self.target = target
+        self.lets: dict[str, Expr] = {}
+        self.later_lets: set[str] = set()
+        self.free: dict[str, syntax.Name] = {}  # names that are not in scope, at their first use
+        self.spans: dict[Expr, Span] = {}
+
+    def bind_lets(self, lets: Sequence[syntax.Let]) -> None:
+        self.later_lets = {let.name.name for let in lets}
+        for let in lets:
+            name = let.name.name
+            self.scope.claim(let.name, "expression")
+            if name in self.lets or name == self.target:
+                raise self.scope.error(let.name, f"{name} is defined twice", "rename one of them")
+            self.lets[name] = self.lower(let.value)
+
+    def locate(self, value: Expr, node: Node) -> Expr:
+        span = self.spans.get(value)
+        if span is None or node.start < span.start:
+            self.spans[value] = self.scope.file.span(node)
+        return value
+
+    def condition(self, node: Node) -> Expr:
+        value = self.lower(node)
+        if value.type is not Type.BOOL:
+            message = f"a condition must be bool, but this is {describe_type(value.type)}"
+            raise self.scope.error(node, message, "compare it with something: x != 0")
+        return value
+
+    def integer(self, node: Node, role: str) -> Expr:
+        value = self.lower(node)
+        if not value.type.is_integer:
+            message = f"a {role} must be an integer, but this is {describe_type(value.type)}"
+            raise self.scope.error(node, message, "convert it with int(...)")
+        return value
+
+    def static(self, node: Node, role: str, hint: str) -> Expr:
+        value = self.integer(node, role)
+        for read in reads(value):
+            raise self.scope.error(node, f"a {role} cannot depend on the data in {read.tensor}", hint)
+        return value
+
+    def lower(self, node: Node) -> Expr:
+        match node:
+            case syntax.Name():
+                return self._name(node)
+            case syntax.Apply():
+                return self._apply(node)
+            case syntax.Literal():
+                return self._literal(node)
+            case syntax.Group(inner):
+                return self.lower(inner)
+            case syntax.Chain():
+                return self._chain(node)
+            case syntax.Compare(operands, ops):
+                values = [self.lower(operand) for operand in operands]
+                links = map(build.binary, ops, values, values[1:])
+                return functools.reduce(functools.partial(build.binary, "&&"), links)
+            case syntax.Select(condition, then, otherwise):
+                return build.select(self.condition(condition), self.lower(then), self.lower(otherwise))
+            case syntax.Prefix("!", operand):
+                return build.unary("!", self.condition(operand))
+            case syntax.Prefix(_, operand):
+                return self._negate(operand)
+            case syntax.Padded():
+                return self._padded(node)
+            case syntax.Cast(type, (operand,)):
+                return build.cast(self.scope.bind_type(type, node), self.lower(operand))
+            case syntax.Cast(_, arguments):
+                message = f"a cast takes 1 value, not {len(arguments)}"
+                raise self.scope.error(
+                    node, message, "if this declares a tensor, finish the statement before it"
+                )
+            case syntax.Dim():
+                return self._dim(node)
+        raise CompilerBug(f"{node} is not an expression")
+
+    def _literal(self, node: syntax.Literal) -> Const:
+        text = node.text.lower()
+        if text in ("true", "false"):
+            return build.const(text == "true")
+        if text in ("inf", "nan"):
+            return build.const(float(text))
+        if text.startswith("0x") or text.isdigit():
+            digits = text.removeprefix("0x").lstrip("0") or "0"
+            if len(digits) > 20 or (value := int(digits, 10 if text.isdigit() else 16)) >= 2**64:
+                raise self.scope.error(
+                    node, "this integer does not fit in 64 bits", "write it as a float: 1e20"
+                )
+            return build.const(value)
+        if math.isinf(real := float(text.removesuffix("f"))):
+            raise self.scope.error(node, "this number is too large for float64", "write inf for infinity")
+        return build.const(real)
+
+    def _negate(self, node: Node) -> Expr:
+        value = self.lower(node)
+        if not isinstance(value, Const) or value.type is Type.BOOL:
+            return build.unary("-", value)
+        if value.type.is_integer and value.value > 2**63:
+            raise self.scope.error(node, "this integer does not fit in 64 bits", "write it as a float: -1e19")
+        return build.const(-value.value)
+
+    def _chain(self, node: syntax.Chain) -> Expr:
+        lower = self.condition if node.ops[0] in CONNECTIVES else self.lower
+        total = lower(node.operands[0])
+        for op, operand in zip(node.ops, node.operands[1:], strict=True):
+            total = build.binary(op, total, lower(operand))
+            if op in "/%":
+                self.locate(total, Node(start=node.start, end=operand.end))
+        return total
+
+    def _name(self, node: syntax.Name) -> Expr:
+        name, scope = node.name, self.scope
+        if name in self.lets:
+            return self.lets[name]
+        if name in scope.sizes:
+            return scope.sizes[name]
+        if name in scope.open_sizes:
+            return Var(name)
+        if name in self.later_lets:
+            hint = "a `where` name sees only the ones before it"
+            raise scope.error(node, f"{name} is used before it is defined", hint)
+        if name in scope.tensors or name in scope.outputs or name == self.target:
+            return self._read(node, (), node)
+        self.free.setdefault(name, node)
+        return Var(name)
+
+    def readable(self, name: syntax.Name) -> Entry:
+        entry = self.scope.tensors.get(name.name)
+        if entry is None or not (entry.is_input or entry.written):
+            hint = f"write {name.name} in an earlier statement"
+            raise self.scope.error(name, f"{name.name} is read before it is written", hint)
+        return entry
+
+    def _read(self, name: syntax.Name, subscripts: Sequence[Node], node: Node) -> Expr:
+        entry = self.readable(name)
+        self.check_subscript_count(entry, len(subscripts), node)
+        values = tuple([self.integer(subscript, "subscript") for subscript in subscripts])
+        return self.locate(Read(entry.name, values, entry.type), node)
+
+    def check_subscript_count(self, entry: Entry, count: int, node: Node) -> None:
+        if count != (rank := len(entry.shape)):
+            example = f"{entry.name}({', '.join('ijklmnopqrstuvwx'[:rank])})" if rank else entry.name
+            message = f"{entry.name} has rank {rank}, but is given {plural(count, 'subscript')}"
+            raise self.scope.error(node, message, f"write {example}")
+
+    def _apply(self, node: syntax.Apply) -> Expr:
+        name, arguments, scope = node.callee.name, node.arguments, self.scope
+        if name in scope.statics and not arguments:
+            return scope.sizes[name]
+        meaning = "a `where` name" if name in self.later_lets else scope.describe(name)
+        is_tensor = name in scope.tensors or name in scope.outputs
+        if meaning and name in BUILTINS:
+            entry = scope.tensors.get(name)
+            if not (entry and (entry.is_input or entry.written) and len(entry.shape) == len(arguments)):
+                raise scope.error(
+                    node.callee, f"{name} is {meaning} here, which hides the builtin", "rename it"
+                )
+        if is_tensor or (name == self.target and name not in BUILTINS):
+            return self._read(node.callee, arguments, node)
+        if meaning:
+            message = (
+                f"{name} is {'a scalar' if name in scope.statics else meaning}, so it takes no subscripts"
+            )
+            raise scope.error(node, message, f"for a product, write {name} * (...)")
+        if name not in BUILTINS:
+            raise self._unknown(node.callee)
+        if len(arguments) != (arity := BUILTINS[name].arity):
+            nested = (
+                f"nest them: {name}({name}(a, b), c)" if name in ("min", "max") and arguments[2:] else None
+            )
+            hint = nested or f"write {name}({', '.join('xyzw'[:arity])})"
+            raise scope.error(node, f"{name} takes {plural(arity, 'argument')}, not {len(arguments)}", hint)
+        return build.call(name, *[self.lower(argument) for argument in arguments])
+
+    def _unknown(self, node: syntax.Name) -> SourceError:
+        name, scope = node.name, self.scope
+        if name in scope.file.defs:
+            hint = f"call it on whole tensors, in a statement of its own: T = {name}(...)"
+            return scope.error(node, f"{name} is a def, and cannot be called inside an expression", hint)
+        hint = (
+            did_you_mean(name, scope.tensors)
+            or did_you_mean(name, [*BUILTINS, *scope.file.defs])
+            or f"the tensors so far are {', '.join(list(scope.tensors)[:20]) or 'none'}"
+        )
+        return scope.error(node, f"there is no tensor or builtin named {name}", hint)
+
+    def _padded(self, node: syntax.Padded) -> Expr:
+        read = self.lower(node.read)
+        if not isinstance(read, Read) or not read.subscripts:
+            message = "the left side of `??` must be a read of a tensor"
+            raise self.scope.error(node.read, message, "pad each read: (A(i) ?? 0) + (B(i) ?? 0)")
+        written = node.default.operand if isinstance(node.default, syntax.Prefix) else node.default
+        if not isinstance(written, syntax.Literal | syntax.Name | syntax.Dim | syntax.Group):
+            message = "the right side of `??` must be a literal, a name or an expression in brackets"
+            raise self.scope.error(written, message, "put brackets around it")
+        return self.locate(build.padded(read, self.lower(node.default)), node)
+
+    def _dim(self, node: syntax.Dim) -> Expr:
+        name, scope = node.tensor.name, self.scope
+        if name not in scope.tensors:
+            if name in scope.outputs or name == self.target:
+                raise scope.error(node, f"{name} has no shape yet", f"declare {name}, or write it first")
+            raise scope.error(node.tensor, f"{name} is not a tensor here", did_you_mean(name, scope.tensors))
+        shape = scope.tensors[name].shape
+        if len(node.axis) > 9 or int(node.axis) >= len(shape):
+            message = f"{name} has rank {len(shape)}, so it has no dimension {node.axis[:20]}"
+            raise scope.error(node, message, "dimensions count from 0")
+        return shape[int(node.axis)]

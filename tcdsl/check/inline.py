@@ -1,0 +1,260 @@
+"""A call statement to the callee's statements, in the caller's names and sizes.
+
+def square(float(M) A) -> (B) { B(i) = A(i) * A(i) }
+T = square(X)   ->   T(i) = X(i) * X(i) where i in 0:N
+"""
+
+from __future__ import annotations
+
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+
+from tcdsl.check.expressions import Lowering, describe_type, plural
+from tcdsl.check.renaming import map_statement
+from tcdsl.check.scope import Entry, Scope
+from tcdsl.check.statements import check_conversion
+from tcdsl.ir import build
+from tcdsl.ir.algebra import simplify
+from tcdsl.ir.builtins import BUILTINS
+from tcdsl.ir.excerpts import brief
+from tcdsl.ir.nodes import Const, Def, Expr, Index, Parameter, Read, Statement, Tensor, Var, reads, substitute
+from tcdsl.ir.types import Type
+from tcdsl.parser import syntax
+from tcdsl.spelling import did_you_mean
+
+Callees = Callable[[str, Type], Def]
+
+
+class Names:
+    """Names for inlined tensors and indices that mean nothing else anywhere in the caller."""
+
+    def __init__(self, definition: syntax.Def) -> None:
+        self.nodes = (*definition.parameters, *definition.outputs, *definition.body)
+        self.written: set[str] = set()  # by the user, in any role
+        self.generated: set[str] = set()
+        self.indices: dict[str, str] = {}
+        self.counts: Counter[str] = Counter()
+
+    def fresh(self, name: str) -> str:
+        if not self.written:
+            self.written = {n.name for n in syntax.descendants(*self.nodes) if isinstance(n, syntax.Name)}
+        stem = re.sub(r"(?<=.)_[0-9]+$", "", name)
+        while name in self.written or name in self.generated or name in BUILTINS:
+            self.counts[stem] += 1
+            name = f"{stem}_{self.counts[stem]}"
+        self.generated.add(name)
+        return name
+
+    def index(self, name: str) -> str:
+        if name not in self.indices:
+            self.indices[name] = self.fresh(name)
+        return self.indices[name]
+
+
+def inline_call(scope: Scope, node: syntax.Call, callees: Callees, names: Names) -> list[Statement]:
+    return _Call(scope, node, callees, names).inline()
+
+
+class _Call:
+    def __init__(self, scope: Scope, node: syntax.Call, callees: Callees, names: Names) -> None:
+        self.scope, self.node, self.names = scope, node, names
+        self.span = scope.file.span(node)
+        self.lowering = Lowering(scope)
+        self.values: dict[str, Expr] = {}  # the callee's sizes and scalars
+        self.tensors: dict[str, str] = {}
+        self.callee = callees(node.apply.callee.name, Type.NUM)
+        self._check_counts()
+        self.callee = callees(self.callee.name, self._num())
+
+    def inline(self) -> list[Statement]:
+        scope, callee = self.scope, self.callee
+        self._bind_arguments()
+        for requirement in callee.requirements:
+            condition = substitute(requirement.condition, self.values)
+            scope.require(condition, requirement.message, requirement.hint, requirement.span)
+
+        before: list[Statement] = []
+        after: list[Statement] = []
+        for target, output in zip(self.node.targets, callee.outputs, strict=True):
+            self._bind_result(target, callee.tensors[output], before, after)
+        for tensor in callee.tensors.values():
+            if tensor.name not in self.tensors:
+                self._add_temporary(tensor)
+
+        inlined = []
+        for statement in callee.statements:
+            indices = {index.name: self.names.index(index.name) for index in statement.indices}
+            mapped = map_statement(statement, self.values, self.tensors, indices)
+            inlined.append(replace(mapped, spans={**self.lowering.spans, **mapped.spans}))
+        return [*before, *inlined, *after]
+
+    def _check_counts(self) -> None:
+        callee, node = self.callee, self.node
+        given = len(node.apply.arguments)
+        missing = [parameter.name for parameter in callee.parameters[given:] if parameter.default is None]
+        if missing or given > len(callee.parameters):
+            takes = plural(len(callee.parameters), "argument")
+            hint = f"its inputs are ({', '.join(parameter.name for parameter in callee.parameters)})"
+            raise self.scope.error(node.apply, f"{callee.name} takes {takes}, not {given}", hint)
+        if len(node.targets) != len(callee.outputs):
+            message = f"{callee.name} has {plural(len(callee.outputs), 'output')}, not {len(node.targets)}"
+            raise self.scope.error(node, message, f"its outputs are ({', '.join(callee.outputs)})")
+        seen: set[str] = set()
+        for target in node.targets:
+            if target.name in seen:
+                raise self.scope.error(target, f"{target.name} takes two results", "rename one of them")
+            seen.add(target.name)
+
+    def _arguments(self) -> Iterable[tuple[Parameter, syntax.Node]]:
+        return zip(self.callee.parameters, self.node.apply.arguments, strict=False)
+
+    def _num(self) -> Type:
+        """The callee's `num`: the type of its first such tensor, or else of its scalars."""
+        generic = [(parameter, node) for parameter, node in self._arguments() if parameter.type is Type.NUM]
+        if not any(parameter.type is Type.NUM for parameter in self.callee.parameters):
+            return Type.NUM
+        generic.sort(key=lambda pair: not pair[0].shape)
+        for parameter, node in generic:
+            type = (self._tensor(parameter, node) if parameter.shape else self._scalar(node)).type
+            if type is Type.BOOL:
+                message = f"{parameter.name} of {self.callee.name} is num, but this is bool"
+                raise self.scope.error(node, message, "convert it to a number first")
+            if not type.is_weak:
+                return type
+        return self.scope.storage.default_float
+
+    def _tensor(self, parameter: Parameter, node: syntax.Node) -> Entry:
+        scope, rank = self.scope, len(parameter.shape)
+        name = syntax.ungrouped(node)
+        wanted = f"{parameter.name} of {self.callee.name} has rank {rank}"
+        if not isinstance(name, syntax.Name) or name.name in scope.sizes:
+            hint = "pass a whole tensor by name; compute it in a statement of its own first"
+            raise scope.error(node, f"{wanted}, but this is not a tensor", hint)
+        if not scope.describe(name.name):
+            hint = did_you_mean(name.name, scope.tensors) or "write it in an earlier statement"
+            raise scope.error(name, f"there is no tensor named {name.name}", hint)
+        entry = self.lowering.readable(name)
+        if len(entry.shape) != rank:
+            message = f"{wanted}, but {entry.name} has rank {len(entry.shape)}"
+            raise scope.error(node, message, "nothing is broadcast: pass a tensor of that rank")
+        return entry
+
+    def _scalar(self, node: syntax.Node) -> Expr:
+        value = self.lowering.lower(node)
+        for name, use in self.lowering.free.items():
+            hint = did_you_mean(name, [*self.scope.sizes, *self.scope.tensors]) or "a call has no indices"
+            raise self.scope.error(use, f"there is no size or scalar named {name}", hint)
+        self.scope.refuse_open(self.span, value)
+        return value
+
+    def _bind_arguments(self) -> None:
+        scope, callee = self.scope, self.callee
+        for parameter in callee.parameters[len(self.node.apply.arguments) :]:
+            assert parameter.default is not None
+            self._bind_scalar(parameter, build.const(parameter.default), self.node.apply)
+        dims = []
+        for parameter, node in self._arguments():
+            if not parameter.shape:
+                self._bind_scalar(parameter, self._scalar(node), node)
+                continue
+            entry = self._tensor(parameter, node)
+            if entry.type is not parameter.type and Type.NUM not in (entry.type, parameter.type):
+                raise scope.error(
+                    node,
+                    f"{parameter.name} of {callee.name} is {parameter.type.value}, "
+                    f"but {entry.name} is {entry.type.value}",
+                    f"cast {entry.name} in a statement of its own first",
+                )
+            self.tensors[parameter.name] = entry.name
+            dims += [(parameter, entry, node, axis) for axis in range(len(entry.shape))]
+        for parameter, entry, _, axis in dims:
+            if isinstance(dim := parameter.shape[axis], Var):
+                self.values.setdefault(dim.name, entry.shape[axis])
+        for parameter, entry, node, axis in dims:
+            dim, extent = parameter.shape[axis], entry.shape[axis]
+            wanted = substitute(dim, self.values)
+            if wanted is not extent:
+                formula = brief(dim) if wanted is dim else f"{brief(dim)} = {brief(wanted)}"
+                scope.require(
+                    build.binary("==", extent, wanted),
+                    f"dimension {axis} of {entry.name} is {brief(extent)}, "
+                    f"but {parameter.name} of {callee.name} needs {formula}",
+                    "the two must be equal: nothing is broadcast",
+                    scope.file.span(node),
+                )
+
+    def _bind_scalar(self, parameter: Parameter, value: Expr, node: syntax.Node) -> None:
+        scope, type, name = self.scope, parameter.type, f"{parameter.name} of {self.callee.name}"
+        if parameter.static and (value.type is not Type.INDEX or reads(value)):
+            problem = "depends on data" if reads(value) else f"is {describe_type(value.type)}"
+            hint = "pass a formula of integer literals, sizes and integer scalars"
+            raise scope.error(node, f"{name} is a static integer, but this {problem}", hint)
+        check_conversion(scope, node, value.type, name, type)
+        if (
+            isinstance(value, Const)
+            and type.is_integer
+            and not type.limits[0] <= value.value <= type.limits[1]
+        ):
+            raise scope.error(
+                node, f"{name} is {type.value}, which cannot hold {value.value}", "use a wider type"
+            )
+        exact = parameter.static or value.type is type
+        self.values[parameter.name] = value if exact else build.cast(type, value)
+
+    def _shape(self, tensor: Tensor) -> tuple[Expr, ...]:
+        return tuple(simplify(substitute(dim, self.values)) for dim in tensor.shape)
+
+    def _add_temporary(self, tensor: Tensor) -> Entry:
+        name = self.tensors[tensor.name] = self.names.fresh(tensor.name)
+        entry = Entry(name, tensor.type, self._shape(tensor), tensor.span, declared=True, written=True)
+        self.scope.tensors[name] = entry
+        return entry
+
+    def _bind_result(
+        self, target: syntax.Name, output: Tensor, before: list[Statement], after: list[Statement]
+    ) -> None:
+        """The callee writes straight into a new tensor of its own type, and otherwise into a copy."""
+        scope, name, shape = self.scope, target.name, self._shape(output)
+        entry = scope.writable(target)
+        if entry is None or not entry.declared:
+            scope.storage.record(name, Read(output.name, (), output.type), None)
+        if entry is None:
+            entry = scope.tensors[name] = Entry(name, scope.storage.type_of(name), shape, self.span)
+        elif len(entry.shape) != len(shape):
+            message = f"{name} has rank {len(entry.shape)}, but this result of {self.callee.name} has rank {len(shape)}"
+            raise scope.error(target, message, "take the result in a new tensor")
+        elif entry.declared:
+            check_conversion(scope, self.node.apply, output.type, name, entry.type)
+        else:
+            scope.retype(entry)
+        scope.agree(entry, shape, self.span)
+
+        direct = not entry.written and entry.type is output.type
+        first = next(statement for statement in self.callee.statements if statement.target == output.name)
+        accumulates = first.reduction is not None and not first.reset
+        if accumulates and not (entry.written or (direct and name in scope.outputs)):
+            assert first.reduction is not None
+            raise scope.error(
+                target,
+                f"{self.callee.name} accumulates onto {output.name}, but {name} has no value yet",
+                f"write {name} first, or write `{first.reduction.value}=!` in {self.callee.name}",
+            )
+        if direct:
+            self.tensors[output.name] = name
+            entry.inlined = True
+        else:
+            copy = self._add_temporary(output)
+            before += [self._copy(entry, copy)] if accumulates else []
+            after.append(self._copy(copy, entry))
+        entry.written = True
+
+    def _copy(self, source: Entry, target: Entry) -> Statement:
+        names = [self.names.index(f"i{axis}") for axis in range(len(target.shape))]
+        indices = tuple(
+            Index(name, build.const(0), size) for name, size in zip(names, target.shape, strict=True)
+        )
+        subscripts = tuple(map(Var, names))
+        value = Read(source.name, subscripts, source.type)
+        return Statement(target.name, subscripts, None, False, indices, (), value, self.span)

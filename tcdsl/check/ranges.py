@@ -1,0 +1,228 @@
+"""Range inference: rounds of solving subscripts for one index at a time, on symbolic sizes.
+
+Y(i) +=! X(s*i + k) * W(k)   ->   k in 0:K, then i in 0:(N - K)/s + 1
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from tcdsl.check.intervals import Ends, ends
+from tcdsl.check.protection import Use
+from tcdsl.check.scope import Scope
+from tcdsl.errors import SourceError, Span, render
+from tcdsl.ir import build
+from tcdsl.ir.algebra import Facts, Polynomial, polynomial
+from tcdsl.ir.excerpts import brief
+from tcdsl.ir.nodes import Binary, Expr, Index, Padded, Var, variables, walk
+from tcdsl.ir.types import Type
+from tcdsl.parser import syntax
+from tcdsl.spelling import did_you_mean
+
+_ZERO = build.const(0)
+
+
+@dataclass(frozen=True)
+class Problem:
+    indices: Mapping[str, syntax.Name]  # each with its first use
+    given: Mapping[str, Index]  # by a `where` or a declaration
+    left: Collection[str]  # the indices in the left subscripts
+    first_write: bool
+    uses: Sequence[Use]
+    spans: Mapping[Expr, Span]
+
+
+@dataclass(frozen=True)
+class _Limit:
+    """The range that one subscript allows, provided that `positive` are."""
+
+    use: Use
+    start: Expr
+    stop: Expr
+    positive: tuple[Expr, ...] = ()
+
+
+def infer_ranges(scope: Scope, problem: Problem) -> tuple[Index, ...]:
+    return _Inference(scope, problem).run()
+
+
+class _Inference:
+    def __init__(self, scope: Scope, problem: Problem) -> None:
+        self.scope = scope
+        self.problem = problem
+        self.solved: dict[str, Index] = {}
+        self.needs = {
+            name: [used for used in variables(index.start, index.stop) if used in problem.indices]
+            for name, index in problem.given.items()
+        }
+
+    def run(self) -> tuple[Index, ...]:
+        self._release_given()
+        while len(self.solved) < len(self.problem.indices):
+            limits = self._round()
+            if not limits:
+                raise self._stuck()
+            self.solved.update({name: self._intersect(name, found) for name, found in limits.items()})
+            self._release_given()
+
+        ordered: dict[str, Index] = {}
+
+        def place(name: str) -> None:
+            if name not in ordered:
+                for needed in self.needs.get(name, ()):
+                    place(needed)
+                ordered[name] = self.solved[name]
+
+        for name in self.problem.indices:
+            place(name)
+        return tuple(ordered.values())
+
+    def _release_given(self) -> None:
+        """Rule 1: a given range holds once the indices in its bounds are solved."""
+        while ready := [
+            name
+            for name, needs in self.needs.items()
+            if name not in self.solved and all(needed in self.solved for needed in needs)
+        ]:
+            self.solved.update({name: self.problem.given[name] for name in ready})
+
+    def _round(self) -> dict[str, list[_Limit]]:
+        plain: defaultdict[str, list[_Limit]] = defaultdict(list)
+        padded: defaultdict[str, list[_Limit]] = defaultdict(list)
+        for use in self.problem.uses:
+            match [name for name in use.indices if name not in self.solved]:
+                case [name] if name not in self.problem.given:
+                    if limit := self._limit(use, name):
+                        (padded if isinstance(use.read, Padded) else plain)[name].append(limit)
+        for name, limits in plain.items():
+            if name not in self.problem.left:  # rule 3
+                kept = [limit for limit in limits if limit.use.indices.isdisjoint(self.problem.left)]
+                if any(limit.use.indices == {name} for limit in limits):
+                    plain[name] = kept
+                elif name in padded and len(kept) < len(limits):
+                    plain[name] = kept + padded[name]
+        return plain or padded
+
+    def _limit(self, use: Use, name: str) -> _Limit | None:
+        size = self.scope.tensors[use.read.tensor].shape[use.axis]
+        if isinstance(use.subscript, Var):
+            return _Limit(use, _ZERO, size)
+        positive: list[Expr] = []
+        allowed = self._solve(
+            polynomial(use.subscript), name, (polynomial(0), polynomial(size) - 1), positive
+        )
+        return _Limit(use, allowed[0].expr, (allowed[1] + 1).expr, tuple(positive)) if allowed else None
+
+    def _solve(self, value: Polynomial, name: str, within: Ends, positive: list[Expr]) -> Ends | None:
+        """Rule 2: the ends of the largest range of `name` that keeps `value` within the ends `within`."""
+        holders = [atom for atom in value.atoms if name in variables(atom)]
+        if len(holders) != 1:
+            return None
+        factor, rest = value.split(holders[0])
+        solved = list(self.solved.values())
+        facts = Facts(self.scope.input_sizes, self.scope.positive, solved)
+        spread = ends(rest, solved, facts)
+        if spread is None or factor.mentions(self.problem.indices):
+            return None
+        low, high = within[0] - spread[0], within[1] - spread[1]
+        if facts.nonnegative(-factor):
+            factor, low, high = -factor, -high, -low
+        low, high = -(-low // factor), high // factor
+        # A size may be 0 where it has cancelled, as in X(W*i + j) with H*W elements.
+        divisors = [
+            node.right for node in walk(low.expr, high.expr) if isinstance(node, Binary) and node.op == "/"
+        ]
+        if factor.expr in divisors or not facts.nonnegative(factor):
+            positive.append(factor.expr)
+        match holders[0]:
+            case Var():
+                return low, high
+            case Binary("/", left, right, Type.INDEX):
+                numerator, divisor = polynomial(left), polynomial(right)
+                if divisor.terms and not divisor.mentions(self.problem.indices):
+                    if facts.nonnegative(-divisor):
+                        numerator, divisor = -numerator, -divisor
+                    if not facts.nonnegative(divisor):
+                        positive.append(divisor.expr)
+                    return self._solve(numerator, name, (low * divisor, (high + 1) * divisor - 1), positive)
+        return None
+
+    def _intersect(self, name: str, limits: Sequence[_Limit]) -> Index:
+        for limit in limits:
+            for value in limit.positive:
+                self.scope.require_positive(value, f"sets the step of {name}", self._span(limit))
+        self._warn_of_extents(name, limits)
+        starts = list(dict.fromkeys(limit.start for limit in limits))
+        stops = list(dict.fromkeys(limit.stop for limit in limits))
+        if name in self.problem.left:  # rule 4
+            if self.problem.first_write:
+                for limit in limits:
+                    self._require_origin(name, limit)
+                starts = []
+            starts = list(dict.fromkeys([_ZERO, *starts]))
+        facts = self.scope.facts
+        start = facts.maximum(*map(polynomial, starts)).expr if starts[1:] else starts[0]
+        stop = facts.minimum(*map(polynomial, stops)).expr if stops[1:] else stops[0]
+        return Index(name, start, stop)
+
+    def _span(self, limit: _Limit) -> Span | None:
+        return self.problem.spans.get(limit.use.read)
+
+    def _require_origin(self, name: str, limit: _Limit) -> None:
+        condition = build.binary("<=", limit.start, _ZERO)
+        if limit.start is _ZERO or self.scope.proves(condition):
+            return
+        span, start = self._span(limit), brief(limit.start)
+        read = brief(limit.use.read, span)
+        message = f"{read} makes {name} start at {start}, but a tensor starts at 0"
+        hint = (
+            f"add `where {name} in {start}:{brief(limit.stop)}` to leave zeros below, "
+            f"or give a `where` range from 0 and pad with a guard or `{read} ?? 0`"
+        )
+        if polynomial(limit.start).constant is not None:
+            raise SourceError(message, span, hint=hint)
+        self.scope.require(condition, message, hint, span)
+
+    def _warn_of_extents(self, name: str, limits: Sequence[_Limit]) -> None:
+        """Rule 7."""
+        extents: dict[Polynomial, _Limit] = {}
+        for limit in limits:
+            if isinstance(limit.use.subscript, Var):
+                extents.setdefault(polynomial(limit.stop), limit)
+        if len(extents) > 1:
+            found = list(extents.values())
+            listed = " and ".join(f"{brief(limit.stop)} in {limit.use.read.tensor}" for limit in found[:4])
+            message = f"{name} has the extent {listed}; the smaller wins"
+            hint = f"give the dimensions one size name, or give {name} a range with `where`"
+            self.scope.warnings.append(render(message, self._span(found[1]), hint=hint))
+
+    def _stuck(self) -> SourceError:
+        problem = self.problem
+        unsolved = [name for name in problem.indices if name not in self.solved]
+        free = [name for name in unsolved if name not in problem.given]
+        if not free:
+            return self.scope.error(
+                problem.indices[unsolved[0]],
+                f"the range of {unsolved[0]} depends on itself"
+                if len(unsolved) == 1
+                else f"the ranges of {', '.join(unsolved)} depend on a cycle of bounds",
+                "give one index a range that uses no other, and move the rest into an `if`",
+            )
+        counted = {name for use in problem.uses for name in use.indices}
+        # An index that no subscript limits is the likelier cause, and may be a misspelt name.
+        name = min(free, key=lambda name: (name in counted, name in problem.left))
+        spelling = did_you_mean(name, [*self.scope.sizes, *self.scope.tensors]) if len(name) > 1 else None
+        note = (
+            "its subscripts are not linear in it, or hold another index that has no range"
+            if name in counted
+            else "it is in no subscript that counts: guarded, padded and data-dependent ones do not"
+        )
+        hint = f"add `where {name} in a:b`"
+        return SourceError(
+            f"cannot infer the range of {name}",
+            self.scope.file.span(problem.indices[name]),
+            note,
+            f"{spelling} Otherwise {hint}" if spelling else hint,
+        )

@@ -1,0 +1,44 @@
+"""A statement with other expressions for its variables and scalars, and other names for its tensors.
+
+map_statement(Y(i) = a * X(i), {"a": 2}, {"X": "A"}, {"i": "j"})   ->   Y(j) = 2 * A(j)
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from types import MappingProxyType
+
+from tcdsl.ir.nodes import Expr, Index, Padded, Read, Statement, Var, walk
+from tcdsl.ir.printer import statement_expressions
+
+
+def map_statement(
+    statement: Statement,
+    values: Mapping[str, Expr],
+    tensors: Mapping[str, str] = MappingProxyType({}),
+    renamed_indices: Mapping[str, str] = MappingProxyType({}),
+) -> Statement:
+    indices = {index.name: renamed_indices.get(index.name, index.name) for index in statement.indices}
+    done: dict[Expr, Expr] = {}
+    for node in walk(*statement_expressions(statement)):
+        new = node.with_operands([done[operand] for operand in node.operands])
+        match new:
+            case Var(name) if name in indices:
+                new = Var(indices[name])
+            case Var(name) | Read(name, ()) if name in values:
+                new = values[name]
+            case Read(name, subscripts, type) if name in tensors:
+                new = Read(tensors[name], subscripts, type)
+            case Padded(name, subscripts, element, default, type) if name in tensors:
+                new = Padded(tensors[name], subscripts, element, default, type)
+        done[node] = new
+    return replace(
+        statement,
+        target=tensors.get(statement.target, statement.target),
+        subscripts=tuple(done[subscript] for subscript in statement.subscripts),
+        indices=tuple(Index(indices[i.name], done[i.start], done[i.stop]) for i in statement.indices),
+        guards=tuple(done[guard] for guard in statement.guards),
+        value=done[statement.value],
+        spans={done[node]: span for node, span in statement.spans.items() if node in done},
+    )

@@ -1,0 +1,152 @@
+"""What is known at one point of a def: its sizes and tensors, and what a call must still check."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from tcdsl.check.storage import Storage
+from tcdsl.errors import LimitError, SourceError, Span
+from tcdsl.ir import build
+from tcdsl.ir.algebra import Facts, polynomial
+from tcdsl.ir.excerpts import brief
+from tcdsl.ir.nodes import Binary, Const, Expr, Requirement, Var, substitute, variables
+from tcdsl.ir.types import Type
+from tcdsl.parser import syntax
+
+MAX_RANK = 16
+
+
+@dataclass
+class Entry:
+    """A tensor or run-time scalar that has a type and a shape: an input, or one declared or written."""
+
+    name: str
+    type: Type
+    shape: tuple[Expr, ...]
+    span: Span | None
+    is_input: bool = False
+    declared: bool = False
+    written: bool = False
+    inlined: bool = False  # a callee gave it its type and shape, which its statements alone may not
+
+
+@dataclass
+class Scope:
+    file: syntax.File
+    num: Type | None  # None if no input has that type
+    storage: Storage
+    statics: set[str]
+    outputs: tuple[str, ...]
+    tensors: dict[str, Entry] = field(default_factory=dict)
+    sizes: dict[str, Expr] = field(default_factory=dict)  # static scalars too
+    open_sizes: set[str] = field(default_factory=set)  # only declared so far: a first write will bind them
+    input_sizes: set[str] = field(default_factory=set)
+    positive: set[str] = field(default_factory=set)
+    requirements: dict[Expr, Requirement] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+    retyped: bool = False  # a tensor's type has grown since its first statement
+
+    @property
+    def facts(self) -> Facts:
+        return Facts(self.input_sizes, self.positive)
+
+    def error(self, node: syntax.Node, message: str, hint: str | None = None) -> SourceError:
+        return SourceError(message, self.file.span(node), hint=hint)
+
+    def describe(self, name: str) -> str | None:
+        """What `name` is, or None if it is free."""
+        if name in self.statics or (name in self.tensors and self.tensors[name].is_input):
+            return "an input"
+        if name in self.outputs:
+            return "an output"
+        if name in self.tensors:
+            return "a tensor"
+        return "a size" if name in self.sizes or name in self.open_sizes else None
+
+    def claim(self, name: syntax.Name, role: str) -> None:
+        if meaning := self.describe(name.name):
+            raise self.error(name, f"{name.name} is already {meaning}", f"give this {role} another name")
+
+    def bind_type(self, type: Type, node: syntax.Node) -> Type:
+        if type is not Type.NUM:
+            return type
+        if self.num is None:
+            raise self.error(
+                node, "num has no meaning here: no input has that type", "name a type, like float"
+            )
+        return self.num
+
+    def check_rank(self, name: syntax.Name, rank: int) -> None:
+        if rank > MAX_RANK:
+            message = f"{name.name} has rank {rank}; the limit is {MAX_RANK}"
+            raise LimitError(message, self.file.span(name), hint="merge some of its dimensions")
+
+    def writable(self, target: syntax.Name) -> Entry | None:
+        """The tensor that a statement is about to write, if it is declared or already written."""
+        name = target.name
+        match self.describe(name):
+            case "an input":
+                hint = f"write a tensor with another name, such as {name}_new"
+                raise self.error(target, f"{name} is an input, and inputs are never written", hint)
+            case "a size":
+                raise self.error(target, f"{name} is a size, so it cannot be written", "use another name")
+        return self.tensors.get(name)
+
+    def retype(self, entry: Entry) -> None:
+        type = self.storage.type_of(entry.name)
+        self.retyped |= type is not entry.type
+        entry.type = type
+
+    def require(self, condition: Expr, message: str, hint: str | None, span: Span | None) -> None:
+        if condition not in self.requirements and not self.proves(condition):
+            self.requirements[condition] = Requirement(condition, message, hint, span)
+
+    def require_positive(self, value: Expr, reason: str, span: Span | None) -> None:
+        condition = build.binary(">", value, build.const(0))
+        text = brief(value)
+        self.require(condition, f"{text} must be positive, as it {reason}", f"make {text} 1 or more", span)
+        if isinstance(value, Var):
+            self.positive.add(value.name)
+
+    def proves(self, condition: Expr) -> bool:
+        match condition:
+            case Const(value):
+                return bool(value)
+            case Binary("==", left, right):
+                return polynomial(left) == polynomial(right)
+            case Binary(">", greater, less) | Binary("<", less, greater):
+                return self.facts.nonnegative(polynomial(greater) - polynomial(less) - 1)
+            case Binary(">=", greater, less) | Binary("<=", less, greater):
+                return self.facts.nonnegative(polynomial(greater) - polynomial(less))
+        return False
+
+    def open_in(self, *roots: Expr) -> list[str]:
+        return [name for name in variables(*roots) if name in self.open_sizes] if self.open_sizes else []
+
+    def refuse_open(self, span: Span, *roots: Expr) -> None:
+        for name in self.open_in(*roots):
+            raise SourceError(
+                f"nothing gives the size {name} a value before it is needed here",
+                span,
+                hint=f"use {name} as a dimension of an input, or pass it: int {name}",
+            )
+
+    def agree(self, entry: Entry, extents: Sequence[Expr], span: Span) -> None:
+        """Give `entry` these extents: they bind its open sizes, and must equal its other dims."""
+        self.refuse_open(span, *extents)
+        for dim, extent in zip(entry.shape, extents, strict=True):
+            if isinstance(dim, Var) and dim.name in self.open_sizes:
+                self.open_sizes.remove(dim.name)
+                self.sizes[dim.name] = extent
+                for other in self.tensors.values():
+                    other.shape = tuple(substitute(size, {dim.name: extent}) for size in other.shape)
+        self.refuse_open(span, *entry.shape)
+        for axis, (dim, extent) in enumerate(zip(entry.shape, extents, strict=True)):
+            if dim is not extent:
+                self.require(
+                    build.binary("==", dim, extent),
+                    f"dimension {axis} of {entry.name} is {brief(dim)}, but {brief(extent)} is written to it",
+                    "the two must be equal",
+                    span,
+                )

@@ -1,0 +1,212 @@
+"""One assignment to a Statement. Its target enters the scope with a type and a shape.
+
+Y(i) +=! X(i + k) * W(k)   ->   i in 0:N - K + 1, k in 0:K, and Y is float32 with the shape (N - K + 1,)
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tcdsl.check.expressions import Lowering, describe_type
+from tcdsl.check.positive import require_positive_statics
+from tcdsl.check.protection import counted_uses
+from tcdsl.check.ranges import Problem, infer_ranges
+from tcdsl.check.renaming import map_statement
+from tcdsl.check.scope import Entry, Scope
+from tcdsl.check.writers import prove_one_writer
+from tcdsl.errors import LimitError
+from tcdsl.ir import build
+from tcdsl.ir.algebra import polynomial
+from tcdsl.ir.nodes import Expr, Index, Read, Reduction, Statement, Var, variables
+from tcdsl.ir.printer import type_name
+from tcdsl.ir.types import Type
+from tcdsl.parser import syntax
+from tcdsl.spelling import did_you_mean
+
+MAX_INDICES = 32
+
+
+def check_assignment(scope: Scope, node: syntax.Assignment) -> Statement:
+    return _Assignment(scope, node).check()
+
+
+def check_conversion(scope: Scope, node: syntax.Node, source: Type, name: str, type: Type) -> None:
+    """`num` may yet turn out to be an integer, so it is judged only once it is bound."""
+    if source.is_float and source is not Type.NUM and type.is_integer:
+        message = f"{name} is declared {type.value}, but this is {describe_type(source)}"
+        raise scope.error(node, message, f"float to integer needs a cast: {type_name(type)}(...)")
+
+
+class _Assignment:
+    def __init__(self, scope: Scope, node: syntax.Assignment) -> None:
+        self.scope, self.node, self.name = scope, node, node.target.name
+        self.span = scope.file.span(node)
+        self.entry = scope.writable(node.target)
+        self.first_write = self.entry is None or not self.entry.written
+        self.reduction = None if node.op == "=" else Reduction(node.op.rstrip("=!"))
+        self.left_nodes = node.subscripts or ()
+        scope.check_rank(node.target, len(self.left_nodes))
+
+        self.lowering = lowering = Lowering(scope, self.name)
+        if self.entry:
+            lowering.check_subscript_count(self.entry, len(self.left_nodes), node.target)
+        lowering.bind_lets([clause for clause in node.clauses if isinstance(clause, syntax.Let)])
+        self.subscripts = tuple(lowering.locate(lowering.integer(n, "subscript"), n) for n in self.left_nodes)
+        self.value = lowering.lower(node.value)
+        self.guards: list[Expr] = []
+        self.exists: list[Expr] = []
+        self.given: dict[str, Index] = {}
+        self.range_nodes: dict[str, syntax.Range] = {}
+        for clause in node.clauses:
+            match clause:
+                case syntax.Guard(condition):
+                    self.guards.append(lowering.condition(condition))
+                case syntax.Exists(value):
+                    self.exists.append(lowering.lower(value))
+                case syntax.Range():
+                    self._add_range(clause)
+        self.bounds = [bound for index in self.given.values() for bound in (index.start, index.stop)]
+        self.left = [name for name in variables(*self.subscripts) if name in lowering.free]
+
+    def check(self) -> Statement:
+        scope, node = self.scope, self.node
+        indices = self._indices()
+        self._check_operator(indices)
+        if self.entry is None:
+            self._check_bare_left()
+        elif self.first_write:
+            self._give_declared_ranges(self.entry)
+
+        written = Read(self.name, self.subscripts, self.entry.type if self.entry else self.value.type)
+        spans = {written: scope.file.span(node.target), **self.lowering.spans}
+        roots = [written, self.value, *self.guards, *self.exists, *self.bounds]
+        require_positive_statics(scope, roots, indices, spans)
+        guarded = [*(self.subscripts if self.first_write else [written]), self.value]
+        uses = counted_uses(self.guards, guarded, self.exists, indices)
+        ranges = infer_ranges(scope, Problem(indices, self.given, self.left, self.first_write, uses, spans))
+
+        statement = Statement(
+            self.name,
+            self.subscripts,
+            self.reduction,
+            node.op.endswith("!"),
+            ranges,
+            tuple(self.guards),
+            self.value,
+            self.span,
+            self.lowering.spans,
+        )
+        opened = scope.open_in(*roots)
+        self._store({index.name: index.stop for index in ranges})
+        if opened:
+            scope.refuse_open(self.span, *roots)
+            statement = map_statement(statement, {name: scope.sizes[name] for name in opened})
+        if self.reduction is None:
+            prove_one_writer(scope, statement)
+        return statement
+
+    def _add_range(self, clause: syntax.Range) -> None:
+        name = clause.index.name
+        self.scope.claim(clause.index, "index")
+        if name in self.lowering.lets or name == self.name:
+            raise self.scope.error(clause.index, f"{name} is defined twice", "rename one of them")
+        if name in self.given:
+            hint = "keep one, and turn the other into an `if`"
+            raise self.scope.error(clause.index, f"{name} has two ranges", hint)
+        hint = "give a range that covers every case, and narrow it with `if`"
+        start, stop = (self.lowering.static(bound, "bound", hint) for bound in (clause.low, clause.high))
+        self.given[name] = Index(name, start, stop)
+        self.range_nodes[name] = clause
+
+    def _indices(self) -> dict[str, syntax.Name]:
+        free = self.lowering.free
+        used = variables(*self.subscripts, self.value, *self.guards, *self.bounds)
+        indices = {name: free[name] for name in used if name in free}
+        if len(indices) > MAX_INDICES:
+            message = f"this statement has {len(indices)} indices; the limit is {MAX_INDICES}"
+            raise LimitError(message, self.span, hint="split it into several statements")
+        for name, clause in self.range_nodes.items():
+            if name not in indices:
+                spelling = did_you_mean(name, [index for index in indices if index not in self.given])
+                message = f"{name} has a range, but is used nowhere else"
+                raise self.scope.error(clause, message, spelling or "use it, or remove its range")
+        for name in variables(*self.exists):
+            if name in free and name not in indices:
+                message = f"{name} is used only in `exists`, which is not evaluated"
+                raise self.scope.error(
+                    free[name], message, "use it elsewhere, or put a constant in its place"
+                )
+        return indices
+
+    def _check_operator(self, indices: dict[str, syntax.Name]) -> None:
+        scope, op = self.scope, self.node.op
+        if self.reduction is None:
+            for name in indices:
+                if name not in self.left:
+                    hint = f"reduce over it with `+=!`, `*=!`, `min=!` or `max=!`, or add it to {self.name}'s subscripts"
+                    spelling = did_you_mean(name, [*scope.sizes, *scope.tensors]) if len(name) > 1 else None
+                    message = f"the index {name} is not on the left, so it needs a reduction"
+                    raise scope.error(indices[name], message, spelling or hint)
+        elif self.first_write and not op.endswith("!") and self.name not in scope.outputs:
+            message = f"{self.name} has no value yet for `{op}` to accumulate onto"
+            spelling = did_you_mean(self.name, [*scope.tensors, *scope.outputs])
+            hint = f"write `{op}!` to start afresh"
+            raise scope.error(self.node.target, message, f"{spelling} Otherwise {hint}" if spelling else hint)
+
+    def _index_name(self, subscript: Expr) -> str | None:
+        return subscript.name if isinstance(subscript, Var) and subscript.name in self.left else None
+
+    def _check_bare_left(self) -> None:
+        for subscript, node in zip(self.subscripts, self.left_nodes, strict=True):
+            self._check_shaping(subscript, node)
+
+    def _check_shaping(self, subscript: Expr, node: syntax.Node) -> None:
+        """`subscript` is to give a dimension its size."""
+        name = self._index_name(subscript)
+        hint = f"declare {self.name} with its sizes, as in float(N, M) {self.name}"
+        if name is None:
+            if isinstance(subscript, Var):
+                hint = (
+                    f"{subscript.name} is {self.scope.describe(subscript.name)}: rename the index, or {hint}"
+                )
+            raise self.scope.error(node, f"only a bare index can give {self.name} its shape", hint)
+        if name in self.given:
+            index = self.given[name]
+            for other in variables(index.start, index.stop):
+                if other in self.lowering.free:
+                    message = f"{name} gives {self.name} its shape, so its range cannot depend on {other}"
+                    raise self.scope.error(self.range_nodes[name], message, f"use an `if`, or {hint}")
+
+    def _give_declared_ranges(self, entry: Entry) -> None:
+        dims: dict[str, list[Expr]] = {}
+        for subscript, node, dim in zip(self.subscripts, self.left_nodes, entry.shape, strict=True):
+            name = self._index_name(subscript)
+            if self.scope.open_in(dim):
+                self._check_shaping(subscript, node)
+            elif name and name not in self.given:
+                dims.setdefault(name, []).append(dim)
+        for name, sizes in dims.items():
+            stop = self.scope.facts.minimum(*map(polynomial, sizes)).expr if sizes[1:] else sizes[0]
+            self.given[name] = Index(name, build.const(0), stop)
+
+    def _store(self, stops: dict[str, Expr]) -> None:
+        scope, entry = self.scope, self.entry
+        if entry is None or not entry.declared:
+            scope.storage.record(self.name, self.value, self.reduction)
+        if entry is None:
+            shape = self._extents(stops, self.subscripts)
+            span = scope.file.span(self.node.target)
+            entry = scope.tensors[self.name] = Entry(self.name, scope.storage.type_of(self.name), shape, span)
+        elif entry.declared:
+            check_conversion(scope, self.node.value, self.value.type, self.name, entry.type)
+            if scope.open_in(*entry.shape):
+                pairs = zip(self.subscripts, entry.shape, strict=True)
+                extents = self._extents(stops, [left if scope.open_in(dim) else dim for left, dim in pairs])
+                scope.agree(entry, extents, self.span)
+        else:
+            scope.retype(entry)
+        entry.written = True
+
+    def _extents(self, stops: dict[str, Expr], items: Sequence[Expr]) -> tuple[Expr, ...]:
+        """`items`, with each index replaced by the end of its range."""
+        return tuple(stops.get(item.name, item) if isinstance(item, Var) else item for item in items)

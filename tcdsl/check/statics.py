@@ -1,0 +1,104 @@
+"""Which integer scalars of a def are static: those in a subscript, range, dim or index guard.
+
+def f(float(N) X, int s, int scale) -> (Y) { Y(i) = scale * X(s*i) }   ->   {"s"}
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterable
+
+from tcdsl.check.callgraph import Body
+from tcdsl.ir.nodes import Def
+from tcdsl.parser import syntax
+from tcdsl.parser.syntax import Node, descendants
+
+
+def static_scalars(definition: syntax.Def, body: Body, callee: Callable[[str], Def]) -> set[str]:
+    scalars = {p.name.name for p in definition.parameters if p.type.is_integer and not p.dims}
+    if not scalars:
+        return set()
+    items = [*definition.parameters, *definition.outputs, *body]
+    dims = [dim for item in items if isinstance(item, syntax.Declaration) for dim in item.dims]
+    found = _names(dims)
+    fixed = found | scalars
+    tensors = {p.name.name for p in definition.parameters} - scalars
+    for item in body:
+        match item:
+            case syntax.Assignment(target):
+                found |= _Statement(item, fixed, tensors).static_names()
+                tensors.add(target.name)
+            case syntax.Call(targets, syntax.Apply(name, arguments)):
+                pairs = zip(callee(name.name).parameters, arguments, strict=False)
+                found |= _names(argument for parameter, argument in pairs if parameter.static)
+                found |= _names(_subscripts(descendants(*arguments), tensors))
+                tensors.update(target.name for target in targets)
+    return found & scalars
+
+
+def _names(roots: Iterable[Node]) -> set[str]:
+    return {node.name for node in descendants(*roots) if isinstance(node, syntax.Name)}
+
+
+def _subscripts(nodes: Iterable[Node], tensors: Collection[str]) -> list[Node]:
+    reads = (node for node in nodes if isinstance(node, syntax.Apply) and node.callee.name in tensors)
+    return [subscript for read in reads for subscript in read.arguments]
+
+
+class _Statement:
+    def __init__(self, statement: syntax.Assignment, fixed: Collection[str], tensors: Collection[str]):
+        self.statement = statement
+        self.fixed = fixed  # sizes and integer scalars
+        self.tensors = tensors
+        self.lets: dict[str, Node] = {}
+        self.let_contents: dict[str, set[str]] = {}
+        for clause in statement.clauses:
+            if isinstance(clause, syntax.Let):
+                self.let_contents[clause.name.name] = self._contents(clause.value)
+                self.lets[clause.name.name] = clause.value
+
+    def static_names(self) -> set[str]:
+        nodes = list(descendants(self.statement))
+        roots = [*(self.statement.subscripts or ()), *_subscripts(nodes, self.tensors)]
+        conditions: list[Node] = []
+        for node in nodes:
+            match node:
+                case syntax.Range(_, low, high):
+                    roots += [low, high]
+                case syntax.Guard(condition) | syntax.Select(condition):
+                    conditions.append(condition)
+                case syntax.Chain(operands, ("&&" | "||", *_)):
+                    conditions += operands
+        for node in self._through_lets(conditions):
+            if isinstance(node, syntax.Compare) and self._contents(node) == {"index"}:
+                roots.append(node)
+        return {node.name for node in self._through_lets(roots) if isinstance(node, syntax.Name)}
+
+    def _through_lets(self, roots: Iterable[Node]) -> set[Node]:
+        seen: set[Node] = set()
+        pending = list(roots)
+        while pending:
+            node = pending.pop()
+            if node not in seen:
+                seen.add(node)
+                if isinstance(node, syntax.Name) and node.name in self.lets:
+                    pending.append(self.lets[node.name])
+                pending += node.children
+        return seen
+
+    def _contents(self, root: Node) -> set[str]:
+        """Whether `root` holds an "index" outside its reads, and whether it holds "data"."""
+        contents: set[str] = set()
+        pending = [root]
+        while pending:
+            match pending.pop():
+                case syntax.Name(name) if name in self.let_contents:
+                    contents |= self.let_contents[name]
+                case syntax.Name(name) | syntax.Apply(syntax.Name(name)) if name in self.tensors:
+                    contents.add("data")
+                case syntax.Name(name) if name not in self.fixed:
+                    contents.add("index")
+                case syntax.Apply(_, arguments):
+                    pending += arguments
+                case node if not isinstance(node, syntax.Dim):
+                    pending += node.children
+        return contents

@@ -1,0 +1,57 @@
+"""Text to a syntax tree.
+
+file = parse(Source("f.tc", "def f(float(N) X) -> (Y) { Y(i) = X(i) }"))
+file.defs["f"].body[0].op   ->   "="
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import TYPE_CHECKING, Any
+
+from tcdsl import resources
+from tcdsl.errors import Source, SourceError, Span
+from tcdsl.parser import syntax
+from tcdsl.parser.builder import Builder
+from tcdsl.parser.mistakes import syntax_error
+from tcdsl.parser.text import check_limits, decode
+
+if TYPE_CHECKING:
+    import lark
+
+__all__ = ["decode", "parse"]
+
+
+@functools.cache
+def _parser() -> lark.Lark:
+    import lark
+
+    grammar = (resources.folder("grammars") / "tc.lark").read_text(encoding="utf-8")
+    return lark.Lark(grammar, parser="lalr", transformer=Builder(), maybe_placeholders=False)
+
+
+def parse(source: Source) -> syntax.File:
+    if source.text.startswith("\N{BYTE ORDER MARK}"):
+        source = Source(source.name, source.text[1:])
+    check_limits(source)
+    defs: dict[str, syntax.Def] = {}
+    for name, parameters, outputs, body, start, end in _run_parser(source):
+        if name.name in defs:
+            raise SourceError(
+                f"there is already a def named {name.name}, on line {defs[name.name].span.line}",
+                Span(source, name.start, name.end),
+                hint="rename one of them",
+            )
+        defs[name.name] = syntax.Def(name, parameters, outputs, body, Span(source, start, end))
+    return syntax.File(source, defs)
+
+
+def _run_parser(source: Source) -> Any:
+    from lark.exceptions import UnexpectedCharacters, UnexpectedToken
+
+    try:
+        return _parser().parse(source.text)
+    except (UnexpectedCharacters, UnexpectedToken) as error:
+        at_end = isinstance(error, UnexpectedToken) and error.token.type == "$END"
+        position = None if at_end else error.pos_in_stream
+        raise syntax_error(source, position, error.interactive_parser.accepts()) from None

@@ -1,0 +1,192 @@
+"""The syntax tree: what was written, with no meaning given to any name yet.
+
+Y(i) = a + b - 1   ->   Assignment(Name("Y"), (Name("i"),), "=", Chain((a, b, 1), ("+", "-")), ())
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from tcdsl.errors import Source, Span
+from tcdsl.ir.types import Type
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Node:
+    """Stands at the characters `start:end` of its file."""
+
+    start: int = field(kw_only=True)
+    end: int = field(kw_only=True)
+
+    @property
+    def children(self) -> Iterator[Node]:
+        for name in self.__match_args__:
+            value = getattr(self, name)
+            for item in value if isinstance(value, tuple) else (value,):
+                if isinstance(item, Node):
+                    yield item
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Literal(Node):
+    """A number, `inf`, `nan`, `true` or `false`."""
+
+    text: str
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Name(Node):
+    name: str
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Dim(Node):
+    """`tensor.axis`"""
+
+    tensor: Name
+    axis: str
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Apply(Node):
+    """A read, a builtin or a call of a def."""
+
+    callee: Name
+    arguments: tuple[Node, ...]
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Cast(Node):
+    type: Type
+    arguments: tuple[Node, ...]
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Group(Node):
+    """`(inner)`"""
+
+    inner: Node
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Prefix(Node):
+    op: str
+    operand: Node
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Padded(Node):
+    """`read ?? default`"""
+
+    read: Node
+    default: Node
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Chain(Node):
+    """Operators of one precedence, which apply from left to right."""
+
+    operands: tuple[Node, ...]
+    ops: tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Compare(Node):
+    """`a < b`, or `a <= b < c` and longer."""
+
+    operands: tuple[Node, ...]
+    ops: tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Select(Node):
+    condition: Node
+    then: Node
+    otherwise: Node
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Range(Node):
+    index: Name
+    low: Node
+    high: Node
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Let(Node):
+    name: Name
+    value: Node
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Exists(Node):
+    value: Node
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Guard(Node):
+    """`if condition`"""
+
+    condition: Node
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Assignment(Node):
+    target: Name
+    subscripts: tuple[Node, ...] | None  # None without brackets
+    op: str  # as written: "=", "+=", "max=!"
+    value: Node
+    clauses: tuple[Range | Let | Exists | Guard, ...]
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Call(Node):
+    """`A, B = f(X)`"""
+
+    targets: tuple[Name, ...]
+    apply: Apply
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Declaration(Node):
+    """An input, or an output or temporary with a type and shape. Only an input has a default."""
+
+    name: Name
+    type: Type
+    dims: tuple[Node, ...]
+    default: Node | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Def:
+    name: Name
+    parameters: tuple[Declaration, ...]
+    outputs: tuple[Declaration | Name, ...]
+    body: tuple[Assignment | Call | Declaration, ...]
+    span: Span
+
+
+@dataclass(frozen=True, eq=False)
+class File:
+    source: Source
+    defs: Mapping[str, Def]
+
+    def span(self, node: Node) -> Span:
+        return Span(self.source, node.start, node.end)
+
+
+def descendants(*roots: Node) -> Iterator[Node]:
+    """The roots and every node below them, in the order of the text."""
+    pending = list(reversed(roots))
+    while pending:
+        node = pending.pop()
+        yield node
+        if not isinstance(node, Name):
+            pending += reversed(list(node.children))
+
+
+def ungrouped(node: Node) -> Node:
+    while isinstance(node, Group):
+        node = node.inner
+    return node

@@ -1,0 +1,67 @@
+"""Bytes to source text, and the limits that can be checked before parsing.
+
+decode(b"\\xef\\xbb\\xbfdef f ...", "f.tc")   ->   Source("f.tc", "def f ...")
+"""
+
+from __future__ import annotations
+
+import codecs
+import re
+
+from tcdsl.errors import LimitError, Source, SourceError, Span
+
+MAX_SOURCE_BYTES = 2**20
+MAX_NESTING = 100
+
+_BRACKET_OR_COMMENT = re.compile(r"[()]|#[^\r\n]*")
+
+
+def decode(data: bytes, name: str) -> Source:
+    _check_size(len(data), name)
+    hint = "save the file as UTF-8"
+    if encoding := _wide_encoding(data):
+        raise SourceError(f"the text is in {encoding}, not UTF-8", Span(Source(name, ""), 0, 0), hint=hint)
+    data = data.removeprefix(codecs.BOM_UTF8)
+    try:
+        return Source(name, data.decode("utf-8"))
+    except UnicodeDecodeError as error:
+        at = len(data[: error.start].decode("utf-8"))
+        span = Span(Source(name, data.decode("utf-8", "replace")), at, at + 1)
+        raise SourceError(f"the byte 0x{data[error.start]:02X} is not UTF-8", span, hint=hint) from None
+
+
+def _wide_encoding(data: bytes) -> str | None:
+    """By the BOM, or else by the zeros between the first ASCII letters."""
+    zeros = tuple(byte == 0 for byte in data[:4])
+    if data.startswith((codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE)) or zeros.count(True) == 3:
+        return "UTF-32"
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "UTF-16"
+    return "UTF-16" if zeros in ((True, False) * 2, (False, True) * 2) else None
+
+
+def check_limits(source: Source) -> None:
+    _check_size(len(source.text[: MAX_SOURCE_BYTES + 1].encode("utf-8", "replace")), source.name)
+    open_brackets(source, len(source.text))
+
+
+def _check_size(size: int, name: str) -> None:
+    if size > MAX_SOURCE_BYTES:
+        raise LimitError(f"{name} is longer than the limit of 1 MiB", hint="split it into several files")
+
+
+def open_brackets(source: Source, end: int) -> list[int]:
+    """The positions of the brackets that are still open at `end`."""
+    opened: list[int] = []
+    for match in _BRACKET_OR_COMMENT.finditer(source.text, 0, end):
+        if match[0] == "(":
+            opened.append(match.start())
+            if len(opened) > MAX_NESTING:
+                raise LimitError(
+                    f"brackets are nested more than {MAX_NESTING} deep",
+                    Span(source, match.start(), match.end()),
+                    hint="name the inner parts with `where x = ...`",
+                )
+        elif match[0] == ")" and opened:
+            opened.pop()
+    return opened

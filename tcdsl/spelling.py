@@ -1,0 +1,15 @@
+"""Suggestions for misspelt names.
+
+did_you_mean("sqr", ["sqrt", "exp"])   ->   "did you mean sqrt?"
+"""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Iterable
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str | None:
+    by_lowercase = {name.lower(): name for name in known if name != word}
+    close = difflib.get_close_matches(word[:100].lower(), by_lowercase, n=1, cutoff=0.65)
+    return f"did you mean {by_lowercase[close[0]]}?" if close else None
