@@ -1,7 +1,5 @@
 """The listing of loop IR, and the folding of Lets behind it."""
 
-import random
-
 import numpy as np
 import pytest
 from loop_kernels import buffers, index, kernel_of, op, run
@@ -63,39 +61,27 @@ def test_listing():
     )
 
 
-def random_block(rng, memory, variable, names, depth):
-    names, block = list(names), []
-
-    def operand():
-        recent = names.pop(-rng.randint(1, min(3, len(names)))) if names else index(3)
-        return rng.choice([recent, recent, variable, Load(Address(memory, index(rng.randrange(4))))])
-
-    for _ in range(16):
-        name, value = index(f"t{rng.random()}"), op(rng.choice("+-"), operand(), operand())
-        match rng.randrange(8):
-            case 0:
-                block.append(Assign(variable, value))
-            case 1:
-                block.append(Store(Address(memory, index(rng.randrange(4))), value))
-            case 2 if depth:
-                inner = random_block(rng, memory, variable, names, depth - 1)
-                block.append(For(name, index(0), op("%", value, 4), 1, inner))
-            case _:
-                block.append(Let(name, value))
-                names += [name]
-    return tuple(block)
-
-
-@pytest.mark.parametrize("seed", range(12))
-def test_folding_keeps_results(seed):
-    plain, folded = np.array([3, 50, 700, 1100]), np.array([3, 50, 700, 1100])
-    (memory,), variable = buffers(plain), index("v")
-    block = (Declare(variable, index(1)), *random_block(random.Random(seed), memory, variable, [], 2))
-    block += (Store(Address(memory, index(0)), op("+", variable, Load(Address(memory, index(0))))),)
-    assert repr(fold_lets(block)).count("Let(") < repr(block).count("Let(")
-    run(block, plain)
-    run(fold_lets(block), folded)
-    assert plain.tolist() == folded.tolist()
+@pytest.mark.parametrize("in_memory", [True, False])
+@pytest.mark.parametrize("write", ["none", "plain", "in a loop", "in a branch", "after the use, in a loop"])
+def test_a_read_does_not_move_past_a_write(in_memory, write):
+    data = np.array([5, 0])
+    (X,) = buffers(data)
+    cell, result = Address(X, index(0)), Address(X, index(1))
+    variable, old, twice, k = map(index, ("v", "old", "twice", "k"))
+    change = Store(cell, index(9)) if in_memory else Assign(variable, index(9))
+    use = Store(result, twice)
+    rest = {
+        "none": (use,),
+        "plain": (change, use),
+        "in a loop": (For(k, index(0), index(2), 1, (change,)), use),
+        "in a branch": (If(op(">", variable, 0), (change,)), use),
+        "after the use, in a loop": (For(k, index(0), index(2), 1, (use, change)),),
+    }[write]
+    read = Let(old, Load(cell) if in_memory else variable)
+    folded = fold_lets((Declare(variable, index(5)), read, Let(twice, op("*", old, 2)), *rest))
+    run(folded, data)
+    assert data[1] == 10
+    assert sum(isinstance(instruction, Let) for instruction in folded) == (write != "none")
 
 
 def test_a_long_chain_folds_into_short_lines():
