@@ -1,0 +1,139 @@
+"""The normal form of a statement: a dense box of indices from 0, in which each element has one writer.
+
+Y(2*j + p) = result(sum over k of d_Y(j - k) * W(2*k + p))   where j - k >= 0, ...
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from tcdsl.ir.affine import TRUE, Form, Interval, expr_of, form_of, interval, simplify
+from tcdsl.ir.concrete import Abort, Array
+from tcdsl.ir.nodes import Binary, Call, Cast, Expr, Reduction
+from tcdsl.ir.types import Type
+
+
+@dataclass(frozen=True, eq=False)
+class Total(Expr):
+    """In a nest's `result`: what its reduction came to."""
+
+    type: Type
+
+
+@dataclass(frozen=True, eq=False)
+class Element(Expr):
+    """A read once layouts are fixed: `array[offset]` where all `bounds` are `>= 0`.
+
+    Elsewhere it is `fill`, or without one any value.
+    """
+
+    array: str
+    offset: Expr
+    bounds: tuple[Expr, ...]
+    fill: Expr | None
+    type: Type
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return (self.offset, *self.bounds, *([self.fill] if self.fill else []))
+
+    def with_operands(self, operands: Sequence[Expr]) -> Expr:
+        bounds = tuple(operands[1 : 1 + len(self.bounds)])
+        return Element(self.array, operands[0], bounds, operands[-1] if self.fill else None, self.type)
+
+
+@dataclass(frozen=True)
+class Nest:
+    """`target = result` for each point of the left indices; a target outside its array is skipped.
+
+    A point takes part if all `guards` are `>= 0` and `condition` holds. With a reduction, the others add
+    nothing; without one, they store nothing. Points that differ only in `ordered` indices may reach the
+    same element, so these run in order.
+    """
+
+    target: Expr  # a Read, or an Element once layouts are fixed
+    extents: Mapping[str, int]
+    value: Expr
+    result: Expr
+    reduction: Reduction | None = None
+    reduced: tuple[str, ...] = ()
+    guards: tuple[Form, ...] = ()
+    condition: Expr = TRUE
+    ordered: tuple[str, ...] = ()
+
+    @property
+    def left(self) -> tuple[str, ...]:
+        return tuple(index for index in self.extents if index not in self.reduced)
+
+    @property
+    def ranges(self) -> dict[str, Interval]:
+        return {index: (0, extent - 1) for index, extent in self.extents.items()}
+
+    @property
+    def volume(self) -> int:
+        return math.prod(self.extents.values())
+
+    @property
+    def inputs(self) -> tuple[Expr, ...]:
+        """Every expression that can read a tensor."""
+        return (self.value, self.condition, self.result, *self.target.operands)
+
+    def map(self, change: Callable[[Expr], Expr]) -> Nest:
+        return replace(
+            self,
+            target=change(self.target),
+            value=change(self.value),
+            result=change(self.result),
+            condition=change(self.condition),
+            guards=tuple(form_of(change(expr_of(guard))) for guard in self.guards),
+        )
+
+    def reindex(self, extents: Mapping[str, int], values: Mapping[str, Expr]) -> Nest:
+        """The nest over other indices, given what the old ones are in terms of them."""
+        ranges = {index: (0, extent - 1) for index, extent in extents.items()}
+        nest = self.map(lambda expr: simplify(expr, ranges, values))
+        return replace(
+            nest,
+            extents=extents,
+            guards=tuple(guard for guard in nest.guards if interval(guard, ranges)[0] < 0),
+            reduced=tuple(index for index in self.reduced if index in extents),
+            ordered=tuple(index for index in self.ordered if index in extents),
+        )
+
+
+@dataclass(frozen=True)
+class Program:
+    """A Concrete program in normal form."""
+
+    name: str
+    arrays: Mapping[str, Array]
+    arguments: tuple[str, ...]
+    steps: tuple[Nest | Abort, ...]
+
+
+def converted(value: Expr, type: Type) -> Expr:
+    return value if value.type is type else Cast(value, type)
+
+
+def assignment(target: Expr, extents: Mapping[str, int], value: Expr) -> Nest:
+    """The nest `target = value`."""
+    return Nest(target, extents, converted(value, target.type), Total(target.type))
+
+
+def combined(reduction: Reduction, a: Expr, b: Expr) -> Expr:
+    if a.type is Type.BOOL:
+        return Binary("||" if reduction in (Reduction.SUM, Reduction.MAX) else "&&", a, b, Type.BOOL)
+    if reduction in (Reduction.SUM, Reduction.PRODUCT):
+        return Binary(reduction.value, a, b, a.type)
+    return Call(reduction.value, (a, b), a.type)
+
+
+def fresh_name(name: str, taken: Mapping[str, object]) -> str:
+    """`name`, or `name'2` and so on: no user's name has an apostrophe."""
+    stem, count = name.split("'")[0], 1
+    while name in taken:
+        count += 1
+        name = f"{stem}'{count}"
+    return name

@@ -1,0 +1,161 @@
+"""A Concrete program to a Program of nests, with resets, updates and hazards made plain data flow.
+
+A statement that rewrites a whole tensor makes a new array; one that changes a part works in place.
+
+    Y(i) = X(i)   Y(i) = Y(N - 1 - i)      ->      Y'2(i) = X(i)   Y(i) = Y'2(N - 1 - i)
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from tcdsl.ir.affine import TRUE, at_least_zero, conjunction
+from tcdsl.ir.concrete import Abort, Array, Concrete, Role
+from tcdsl.ir.nest import Nest, Program, Total, assignment, combined, converted, fresh_name
+from tcdsl.ir.nodes import Const, Expr, Padded, Read, Reduction, Select, Statement, reads, rewrite
+from tcdsl.ir.types import Type
+from tcdsl.passes.factors import fuse_multiply_adds, hoist_factors
+from tcdsl.passes.normalise import covers, normalise, whole_array
+
+
+def to_nests(program: Concrete) -> Program:
+    versions = _Versions(program)
+    for step in program.steps:
+        if isinstance(step, Abort):
+            versions.steps.append(renamed(step, versions.current))
+        elif program.arrays[step.target].size:
+            versions.write(step)
+    return versions.finish()
+
+
+def rename_reads(expr: Expr, names: Mapping[str, str]) -> Expr:
+    def rule(node: Expr) -> Expr:
+        match node:
+            case Read(tensor, subscripts, type) if tensor in names:
+                return Read(names[tensor], subscripts, type)
+            case Padded(tensor, subscripts, element, default, type) if tensor in names:
+                return Padded(names[tensor], subscripts, element, default, type)
+        return node
+
+    return rewrite(expr, rule)
+
+
+def renamed(step: Nest | Abort, names: Mapping[str, str]) -> Nest | Abort:
+    if isinstance(step, Nest):
+        return step.map(lambda expr: rename_reads(expr, names))
+    details = tuple(rename_reads(detail, names) for detail in step.details)
+    return Abort(rename_reads(step.condition, names), step.site, details)
+
+
+def _element(array: Array, nest: Nest) -> Read:
+    """The element of `array` at the nest's left subscripts."""
+    return Read(array.name, nest.target.operands, array.type)
+
+
+class _Versions:
+    def __init__(self, program: Concrete) -> None:
+        self.program = program
+        self.arrays = {name: program.arrays[name] for name in program.arguments}
+        self.current = {name: name for name, array in self.arrays.items() if array.role is Role.UPDATED}
+        self.steps: list[Nest | Abort] = []
+
+    def new_array(self, like: Array, type: Type) -> Array:
+        array = Array(fresh_name(like.name, self.arrays), type, like.shape, Role.TEMPORARY)
+        self.arrays[array.name] = array
+        return array
+
+    def fill(self, array: Array, source: Array | Const) -> None:
+        target, extents = whole_array(array)
+        value = source if isinstance(source, Const) else whole_array(source)[0]
+        self.steps.append(assignment(target, extents, value))
+
+    def write(self, statement: Statement) -> None:
+        """Append the nests of one statement."""
+        tensor = self.program.arrays[statement.target]
+        before: Array | Const = (statement.reduction or Reduction.SUM).identity(statement.value.type)
+        if not statement.reset and tensor.name in self.current:
+            before = self.arrays[self.current[tensor.name]]
+        elif statement.reduction in (Reduction.MIN, Reduction.MAX) and not tensor.type.is_float:
+            before = _narrowed(statement.reduction.identity(tensor.type), statement.value.type)
+        nest = normalise(statement, tensor)
+        if nest is not None:
+            nest = nest.map(lambda expr: rename_reads(expr, self.current))
+            nest = hoist_factors(replace(nest, value=fuse_multiply_adds(nest.value)))
+            nest = replace(nest, condition=fuse_multiply_adds(nest.condition))
+        if nest is not None and covers(nest, tensor.shape):
+            after = self.new_array(tensor, tensor.type)
+            self.append(nest, before, after, is_whole=True)
+        else:
+            after = self.write_part(nest, tensor, before)
+        self.current[tensor.name] = after.name
+
+    def write_part(self, nest: Nest | None, tensor: Array, before: Array | Const) -> Array:
+        # A scatter accumulates in memory, which must not round after each term.
+        type = nest.value.type if nest and nest.ordered else tensor.type
+        if isinstance(before, Array) and type is tensor.type and not (nest and _sees_its_writes(nest, before)):
+            after = before
+        else:
+            after = self.new_array(tensor, type)
+            self.fill(after, before)
+        if nest is not None:
+            is_accumulating = isinstance(before, Array) or nest.ordered
+            self.append(nest, after if is_accumulating else before, after, is_whole=False)
+        if type is tensor.type:
+            return after
+        rounded = self.new_array(tensor, tensor.type)
+        self.fill(rounded, after)
+        return rounded
+
+    def append(self, nest: Nest, before: Array | Const, after: Array, is_whole: bool) -> None:
+        old = before if isinstance(before, Const) else _element(before, nest)
+        result = nest.result
+        if nest.reduction and old is not nest.reduction.identity(result.type):
+            result = combined(nest.reduction, converted(old, result.type), result)
+        nest = replace(nest, target=_element(after, nest), result=converted(result, after.type))
+        if nest.reduced or nest.ordered:
+            self.steps.append(nest)
+            return
+        taken = conjunction([*map(at_least_zero, nest.guards), nest.condition])
+        if nest.reduction:
+            term = _select(taken, nest.value, nest.reduction.identity(nest.value.type))
+            value = rewrite(nest.result, lambda node: term if isinstance(node, Total) else node)
+            self.steps.append(assignment(nest.target, nest.extents, value))
+        elif is_whole:
+            value = _select(taken, converted(nest.value, after.type), converted(old, after.type))
+            self.steps.append(assignment(nest.target, nest.extents, value))
+        else:
+            plain = assignment(nest.target, nest.extents, nest.value)
+            self.steps.append(replace(plain, guards=nest.guards, condition=nest.condition))
+
+    def finish(self) -> Program:
+        """Make each output's last version the caller's array."""
+        names = {}
+        for name in self.program.arguments:
+            last = self.current.get(name, name)
+            if last != name and self.arrays[name].role is Role.UPDATED:
+                self.fill(self.arrays[name], self.arrays[last])
+            elif last != name:
+                names[last] = name
+        arrays = {name: array for name, array in self.arrays.items() if name not in names}
+        steps = tuple(renamed(step, names) for step in self.steps)
+        return Program(self.program.name, arrays, self.program.arguments, steps)
+
+
+def _narrowed(identity: Const, type: Type) -> Const:
+    """The identity of a narrow integer target, as a value of the type that is accumulated."""
+    if type.is_float:
+        return Const(float(identity.value), type)
+    least, greatest = type.limits
+    value = min(max(int(identity.value), least), greatest)
+    return Const(bool(value) if type is Type.BOOL else value, type)
+
+
+def _select(condition: Expr, then: Expr, otherwise: Expr) -> Expr:
+    return then if condition is TRUE else Select(condition, then, otherwise, then.type)
+
+
+def _sees_its_writes(nest: Nest, array: Array) -> bool:
+    """Whether working in place could change what some point reads."""
+    own = None if nest.ordered else _element(array, nest)
+    return any(read.tensor == array.name and read is not own for read in reads(*nest.inputs))

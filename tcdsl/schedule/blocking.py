@@ -1,0 +1,196 @@
+"""Choose a nest's loop order and its blocks: pieces that fit the cache and are plenty for the threads.
+
+The search starts from one block and keeps halving the index that costs least. Nothing here depends on the
+number of threads, so neither do the results.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from tcdsl.ir.nest import Nest
+from tcdsl.ir.nodes import Reduction
+from tcdsl.schedule.operands import LINE_BYTES, Operand, find_axes, operand, operands
+from tcdsl.schedule.plan import Plan, Tile
+from tcdsl.schedule.target import Cpu
+from tcdsl.schedule.tiling import best_tiles, pack_cycles
+
+_MIN_PARALLEL_CYCLES = 50_000  # less work than this is not worth waking a thread for
+_MAX_CHUNKS = 4096
+_MAX_SPLITS = 64
+_CHUNK_CYCLES = 250
+_STAGE_CYCLES = 4000
+_FAR_BYTES_PER_CYCLE = 14
+_NEAR_BYTES_PER_CYCLE = 48
+_RUN_CYCLES = 12  # until the prefetcher has found a new stretch of memory
+_TYPICAL_WORKERS = 4
+
+# A float sum of more than _LONG_SUM terms adds at most _SUM_BLOCK of them in a row.
+_LONG_SUM = 8192
+_SUM_BLOCK = 512
+
+
+def best_plan(nest: Nest, cpu: Cpu, is_parallel: bool = True) -> Plan:
+    tiles = best_tiles(nest, cpu)
+    close = [tile for tile in tiles[:3] if tile.cycles <= 1.25 * tiles[0].cycles]
+    return min((plan_for(nest, tile, cpu, is_parallel) for tile in close), key=lambda plan: plan.cycles)
+
+
+def plan_for(nest: Nest, tile: Tile, cpu: Cpu, is_parallel: bool = True) -> Plan:
+    return _Search(nest, tile, cpu, is_parallel).run()
+
+
+def loop_order(nest: Nest, tile: Tile) -> tuple[str, ...]:
+    """Left indices, then reduced ones, each by falling stride in the largest arrays that are read in place."""
+    target = operand(nest.target, nest.extents)
+    read = operands(nest, nest.value, nest.condition)
+    laid_out = [source for source in read if source.expr in tile.packed and tile.lane in source.indices]
+    ranked = sorted([target, *read], key=lambda source: (source in laid_out, -source.distinct(nest.extents)))
+    if tile.packed:
+        ranked.insert(0, target)
+
+    def key(index: str) -> tuple[float, ...]:
+        strides = (-math.inf if index in s.hidden else -abs(s.strides.get(index, 0)) for s in ranked)
+        return (
+            index in nest.reduced,
+            index not in nest.ordered,
+            index == tile.lane and index in nest.reduced,
+            *strides,
+        )
+
+    order = sorted(nest.extents, key=key)
+    return (*nest.ordered, *order[len(nest.ordered) :])
+
+
+def whole_plan(nest: Nest, tile: Tile) -> Plan:
+    """The nest as one block."""
+    order = loop_order(nest, tile)
+    return Plan(tile, order, nest.extents, tuple(index for index in order if index not in nest.reduced))
+
+
+class _Search:
+    def __init__(self, nest: Nest, tile: Tile, cpu: Cpu, is_parallel: bool) -> None:
+        self.nest, self.tile, self.whole = nest, tile, whole_plan(nest, tile)
+        self.cache = 0.65 * min(cpu.l2_bytes, 2 << 20)
+        self.target = operand(nest.target, nest.extents)
+        self.operands = sorted(operands(nest, *nest.inputs), key=lambda source: -source.distinct(nest.extents))
+        self.operands = [source for n, source in enumerate(self.operands) if n < 6 or source.expr in tile.packed]
+        self.bytes = {s.expr: s.distinct(nest.extents) * s.element.type.bytes for s in (self.target, *self.operands)}
+        # Scratch memory stays within the size of what the nest reads and writes.
+        self.scratch_limit = 0.8 * sum(self.bytes.values()) + (1 << 20)
+        work = tile.cycles + sum(self.bytes.values()) / _NEAR_BYTES_PER_CYCLE
+        self.is_parallel = is_parallel and work >= _MIN_PARALLEL_CYCLES
+        self.packed_axes = {
+            s.expr: find_axes(s.element, nest.extents, tile.lane) for s in self.operands if s.expr in tile.packed
+        }
+        left = self.whole.block_order
+        stays = [tuple(sorted(left, key=lambda index: index not in source.indices)) for source in self.operands[:3]]
+        self.block_orders = list(dict.fromkeys([left, *stays]))
+        is_float_sum = nest.reduction is Reduction.SUM and nest.value.type.is_float
+        is_long = is_float_sum and math.prod(nest.extents[index] for index in nest.reduced) > _LONG_SUM
+        self.max_steps = _SUM_BLOCK if is_long else math.inf
+
+    def run(self) -> Plan:
+        best = current = self._costed(self.nest.extents)
+        setbacks = 0
+        while setbacks < 3 and (options := [self._costed(blocks) for blocks in self._halvings(current[1].blocks)]):
+            # Too large a block counts against it, but gently enough for the traffic to choose the way down.
+            current = min(options, key=lambda option: option[1].cycles * (1 + 0.05 * option[0]))
+            if (current[0], current[1].cycles) < (best[0], best[1].cycles):
+                best, setbacks = current, 0
+            elif not best[0]:
+                setbacks += 1 if self.is_parallel else 3
+        return best[1]
+
+    def _halvings(self, blocks: Mapping[str, int]) -> Iterator[dict[str, int]]:
+        for index, extent in self.nest.extents.items():
+            size = self.tile.size(index)
+            total, now = -(-extent // size), -(-blocks[index] // size)
+            if now > 1 and index not in self.nest.ordered:
+                half = -(-now // 2)
+                even = (n for n in range(half, max(now // 3, half - 64, 1) - 1, -1) if total % n == 0)
+                yield {**blocks, index: size * next(even, -(-total // -(-total // half)))}
+
+    def _traffic(self, source: Operand, blocks: Mapping[str, int]) -> float:
+        count, run = source.runs(blocks)
+        if self.bytes[source.expr] <= self.cache / 4:
+            return count * (run + LINE_BYTES / 2) / _NEAR_BYTES_PER_CYCLE
+        return count * ((run + LINE_BYTES) / _FAR_BYTES_PER_CYCLE + _RUN_CYCLES)
+
+    def _packed_size(self, source: Operand, blocks: Mapping[str, int]) -> int:
+        axes = self.packed_axes[source.expr]
+        sizes = {index: max(size, self.tile.size(index)) for index, size in blocks.items()}
+        return math.prod(min(axis.length(sizes), math.prod(sizes[index] for index in axis.weights)) for axis in axes)
+
+    def _costed(self, blocks: Mapping[str, int]) -> tuple[float, Plan]:
+        """How far the blocks are over the limits (in doublings), and the best plan with them."""
+        nest, tile = self.nest, self.tile
+        plan = replace(self.whole, blocks=blocks)
+        counts = {index: plan.count(nest, index) for index in nest.extents}
+        left_blocks, reduction_blocks = math.prod(counts[i] for i in nest.left), plan.reduction_blocks(nest)
+        outputs = math.prod(nest.extents[index] for index in nest.left)
+        total_bytes = outputs * nest.value.type.bytes
+        resident = 2 * total_bytes / left_blocks if reduction_blocks > 1 else 0.0
+        # For each operand: the cycles to fetch one block, and if packed, to fetch it from a shared copy instead.
+        fetch: list[tuple[float, float, float, float]] = []
+        for source in self.operands:
+            traffic = self._traffic(source, blocks)
+            if source.expr in tile.packed:
+                each = pack_cycles(source, tile.lane, tile.width, blocks)
+                size, whole = self._packed_size(source, blocks), self._packed_size(source, nest.extents)
+                size_bytes, whole_bytes = size * source.expr.type.bytes, whole * source.expr.type.bytes
+                once = (
+                    _STAGE_CYCLES
+                    + whole * each
+                    + self._traffic(source, nest.extents)
+                    + whole_bytes / _FAR_BYTES_PER_CYCLE
+                )
+                fetch.append((traffic + size * each + 50, size_bytes / _FAR_BYTES_PER_CYCLE, once, whole_bytes))
+                resident += size_bytes
+                continue
+            fetch.append((traffic, 0, 0, math.inf))
+            if math.prod(blocks.values()) > 2 * source.distinct(blocks):
+                count, run = source.runs(blocks)
+                resident += count * max(run, LINE_BYTES)
+        fixed = tile.cycles + left_blocks * (self._traffic(self.target, blocks) + reduction_blocks * _CHUNK_CYCLES)
+        if reduction_blocks > 1:
+            fixed += reduction_blocks * (outputs if tile.lane in nest.reduced else outputs / tile.width) * 3
+        options = []
+        for splits in self._split_choices(left_blocks, reduction_blocks, total_bytes):
+            for order in self.block_orders if splits == reduction_blocks else self.block_orders[:1]:
+                cycles, scratch, shared = fixed, 0.0, []
+                if splits > 1:
+                    scratch = splits * total_bytes
+                    cycles += _STAGE_CYCLES + 2 * scratch / _FAR_BYTES_PER_CYCLE
+                for source, (private, from_shared, once, size) in zip(self.operands, fetch, strict=True):
+                    fetches = left_blocks * reduction_blocks
+                    if splits == reduction_blocks:
+                        # A worker's next chunk finds the operand in place until one of its own indices moves on.
+                        moving = [n for n, i in enumerate(order) if i in source.indices and counts[i] > 1]
+                        keys = splits * math.prod(counts[index] for index in order[: max(moving, default=-1) + 1])
+                        fetches = min(fetches, keys + (_TYPICAL_WORKERS - 1) * self.is_parallel)
+                    is_shared = (
+                        once + fetches * from_shared < fetches * private and scratch + size <= self.scratch_limit
+                    )
+                    if is_shared and self.is_parallel:
+                        cycles, scratch = cycles + once + fetches * from_shared, scratch + size
+                        shared.append(source.expr)
+                    else:
+                        cycles += fetches * private
+                if self.is_parallel:
+                    cycles *= 1 + 1.2 / (left_blocks * splits) + (left_blocks * splits > _MAX_CHUNKS) * 0.02
+                options.append((cycles, splits, order, tuple(shared)))
+        cycles, splits, order, chosen = min(options, key=lambda option: option[0])
+        steps = math.prod(
+            -(-blocks[index] // (tile.size(index) if index == tile.lane else 1)) for index in nest.reduced
+        )
+        excess = max(0, math.log2(max(resident, 1) / self.cache)) + math.log2(max(1, steps / self.max_steps))
+        return excess, replace(plan, block_order=order, splits=splits, shared=chosen, cycles=cycles)
+
+    def _split_choices(self, left_blocks: int, reduction_blocks: int, total_bytes: int) -> list[int]:
+        if not self.is_parallel or self.nest.ordered or left_blocks >= 64:
+            return [1]
+        most = min(reduction_blocks, _MAX_SPLITS, int(self.scratch_limit // total_bytes))
+        return sorted({1, *(count for count in (2, 4, 8, 16, 32, most) if 1 < count <= most)})

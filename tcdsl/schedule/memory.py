@@ -1,0 +1,40 @@
+"""Scratch memory: buffers take the lowest free place, and give it back after their last use."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from tcdsl.ir.nest import fresh_name
+from tcdsl.ir.types import Type
+from tcdsl.schedule.loops import Buffer, Space
+
+_ALIGNMENT = 64
+
+
+class Memory:
+    def __init__(self, arguments: tuple[Buffer, ...], names: Iterable[str]) -> None:
+        self._names = dict.fromkeys(names)
+        self.buffers = {buffer.name: buffer for buffer in arguments}
+        self.peak = {Space.WORKSPACE: 0, Space.PRIVATE: 0}
+        self._live: dict[str, tuple[Space, int, int]] = {}
+
+    def new_name(self, like: str) -> str:
+        name = fresh_name(like, self._names)
+        self._names[name] = None
+        return name
+
+    def allocate(self, name: str, type: Type, size: int, space: Space) -> Buffer:
+        length = -(-size * type.bytes // _ALIGNMENT) * _ALIGNMENT
+        position = 0
+        for start, end in sorted((start, end) for where, start, end in self._live.values() if where is space):
+            if position + length <= start:
+                break
+            position = end
+        self._live[name] = (space, position, position + length)
+        self.peak[space] = max(self.peak[space], position + length)
+        self.buffers[name] = Buffer(name, type, space, position, size)
+        return self.buffers[name]
+
+    def release(self, *names: str) -> None:
+        for name in names:
+            del self._live[name]

@@ -1,0 +1,50 @@
+"""The choices that make up one nest's schedule on a CPU."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tcdsl.ir.nest import Nest
+from tcdsl.ir.nodes import Expr
+
+
+@dataclass(frozen=True)
+class Tile:
+    """The points that one step computes in registers.
+
+    `sizes` holds the lane index (a multiple of `width`), the unrolled left indices, and the reduced indices
+    that are unrolled whole.
+    """
+
+    lane: str | None
+    width: int
+    sizes: Mapping[str, int]
+    packed: tuple[Expr, ...] = ()  # operands that are read from a copy laid out for this tile
+    cycles: float = 0.0  # the estimate for the whole nest on one core, memory aside
+
+    def size(self, index: str) -> int:
+        return self.sizes.get(index, 1)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Chunks of work are the blocks of the left indices, times `splits` shares of the reduction's blocks."""
+
+    tile: Tile
+    order: tuple[str, ...]  # of the loops inside a block, outermost first
+    blocks: Mapping[str, int]  # a multiple of the tile's size, or the whole extent
+    block_order: tuple[str, ...]  # of the left indices, between chunks
+    splits: int = 1
+    shared: tuple[Expr, ...] = ()  # packed operands that are copied once for all, not block by block
+    cycles: float = 0.0
+
+    def count(self, nest: Nest, index: str) -> int:
+        return -(-nest.extents[index] // self.blocks[index])
+
+    def reduction_blocks(self, nest: Nest) -> int:
+        return math.prod(self.count(nest, index) for index in nest.reduced)
+
+    def chunks(self, nest: Nest) -> int:
+        return self.splits * math.prod(self.count(nest, index) for index in nest.left)

@@ -1,0 +1,306 @@
+"""The register tile: accumulators over a few vectors and rows, the reduction's loops, and the store.
+
+Guards become loop bounds. Those that differ inside the tile also become masks, in a second copy of the loops
+that only tiles at a border run.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from tcdsl.ir.affine import Form, coefficients, expr_of, hidden_indices, indices_of, is_linear, variable
+from tcdsl.ir.nest import Nest
+from tcdsl.ir.nodes import Binary, Reduction, Var
+from tcdsl.ir.types import Type
+from tcdsl.schedule.builder import ALWAYS, NEVER, Builder, Offset, fixed, lane_mask
+from tcdsl.schedule.evaluate import Evaluator, Point, lanes_non_negative, literal, machine_type
+from tcdsl.schedule.loops import Buffer, Name, Value
+from tcdsl.schedule.operands import operand, operands
+from tcdsl.schedule.plan import Tile
+from tcdsl.schedule.vectors import MAX_SHUFFLED_STRIDE, fold_lanes, power_of_two_above, transpose
+
+_BOOL_OPERATIONS = {Reduction.SUM: "or", Reduction.MAX: "or", Reduction.PRODUCT: "and", Reduction.MIN: "and"}
+
+
+def combine(code: Builder, reduction: Reduction, a: Value, b: Value) -> Value:
+    return code.op(_BOOL_OPERATIONS[reduction] if a.type is Type.BOOL else reduction.value, a, b)
+
+
+def store_index(nest: Nest, tile: Tile) -> str | None:
+    """The tile's index along which results are stored as vectors."""
+    if tile.lane is None:
+        return None
+    target = operand(nest.target, nest.extents)
+    near = {
+        index: abs(stride)
+        for index, stride in target.strides.items()
+        if tile.size(index) > 1 and abs(stride) <= MAX_SHUFFLED_STRIDE and index not in target.hidden
+    }
+    own = tile.lane if tile.lane in nest.left else None
+    return min(near, key=lambda index: (near[index], index != own), default=own)
+
+
+@dataclass(frozen=True)
+class _Place:
+    """Where in the reduction's loops the code is, and what is known there."""
+
+    origin: Mapping[str, Offset]
+    sizes: Mapping[str, int]
+    assumed: tuple[Form, ...] = ()
+    lane_stop: Offset | None = None  # where the lanes of a reduced index end, if only known at run time
+
+
+class TileWriter:
+    """Writes tiles of one nest. `absorbed` guards need no mask, as packing has made their terms neutral."""
+
+    def __init__(
+        self,
+        code: Builder,
+        buffers: Mapping[str, Buffer],
+        nest: Nest,
+        tile: Tile,
+        order: Sequence[str],
+        absorbed: Sequence[Form] = (),
+    ) -> None:
+        self.code, self.buffers, self.nest, self.tile = code, buffers, nest, tile
+        self.looped = [i for i in order if i in nest.reduced and i not in tile.sizes]
+        self.looped += [tile.lane] if tile.lane in nest.reduced else []
+        self.masked = [guard for guard in nest.guards if guard not in absorbed]
+        self.store_index = store_index(nest, tile)
+        read = operands(nest, nest.value, nest.condition)
+        bounds = [bound for source in read for bound in source.bounds if bound not in absorbed]
+        self.borders = [form for form in dict.fromkeys([*self.masked, *bounds]) if is_linear(form)]
+        # Visiting points in the order of the most numerous reused operand keeps only the others in registers.
+        reused = [source for source in read if any(tile.size(i) > 1 and i not in source.indices for i in tile.sizes)]
+        counts = {index: -(-size // self._step(index)) for index, size in tile.sizes.items()}
+        self.driver = max(reused, key=lambda source: source.distinct(counts)).strides if reused else {}
+
+    def _step(self, index: str) -> int:
+        return self.tile.width if index == self.tile.lane else 1
+
+    def _points(self, place: _Place, indices: Sequence[str]) -> Iterator[Point]:
+        lane, width = self.tile.lane, self.tile.width
+        for steps in itertools.product(*(range(0, place.sizes[index], self._step(index)) for index in indices)):
+            at = dict(zip(indices, steps, strict=True))
+            live: Value = ALWAYS
+            if lane in at and place.lane_stop is not None:
+                live = lanes_non_negative(self.code, place.lane_stop - place.origin[lane] - at[lane] - 1, -1, width)
+            elif lane in at:
+                live = lane_mask([at[lane] + number < place.sizes[lane] for number in range(width)])
+            yield Point(at, lane, width, live)
+
+    @functools.cached_property
+    def _held(self) -> list[str]:
+        """The indices that tell accumulators apart."""
+        return [i for i in self.tile.sizes if i not in self.nest.reduced or i == self.tile.lane]
+
+    def _key(self, point: Point) -> tuple[int, ...]:
+        return tuple(point.steps[index] for index in self._held)
+
+    def totals(
+        self,
+        origin: Mapping[str, Offset],
+        sizes: Mapping[str, int],
+        spans: Mapping[str, tuple[Offset, Offset]],
+    ) -> dict[tuple[int, ...], Value]:
+        """Reduce the tile at `origin` over `spans`, the start and stop of each reduced index."""
+        nest, code = self.nest, self.code
+        place = _Place({**origin, **{index: fixed(0) for index in nest.reduced}}, {**self.tile.sizes, **sizes})
+        start = literal((nest.reduction or Reduction.SUM).identity(nest.value.type))
+        start = replace(start, type=machine_type(start.type), lanes=self.tile.width)
+        accumulators = {self._key(point): code.declare("acc", start) for point in self._points(place, self._held)}
+        self._enter(place, -1, spans, accumulators)
+        return {key: code.pin(accumulator) for key, accumulator in accumulators.items()}
+
+    def _level(self, form: Form) -> int:
+        """The innermost of the reduction's loops that `form` depends on, or -1."""
+        indices = indices_of(expr_of(form))
+        return max((level for level, index in enumerate(self.looped) if index in indices), default=-1)
+
+    def _extremes(self, form: Form, place: _Place) -> tuple[Offset, Offset]:
+        """The least and greatest value of `form` over the tile."""
+        start = Evaluator(self.code, self.buffers, place.origin).offset(form, Point())
+        reaches = [c * (place.sizes.get(index, 1) - 1) for index, c in coefficients(form).items()]
+        return start + sum(r for r in reaches if r < 0), start + sum(r for r in reaches if r > 0)
+
+    def _enter(
+        self,
+        place: _Place,
+        level: int,
+        spans: Mapping[str, tuple[Offset, Offset]],
+        accumulators: Mapping[tuple[int, ...], Name],
+    ) -> None:
+        """Write what is inside the loop at `level`: skip empty tiles, and tell interior ones from the rest."""
+        code = self.code
+
+        def descend(place: _Place) -> None:
+            if level + 1 == len(self.looped):
+                self._accumulate(place, accumulators)
+            else:
+                self._loop(place, level + 1, spans, lambda p: self._enter(p, level + 1, spans, accumulators))
+
+        def choose(place: _Place) -> None:
+            tests = self._interior_tests(place, level)
+            if tests:
+                interior = replace(place, assumed=(*place.assumed, *tests))
+                code.branch(code.both(*tests.values()), lambda: descend(interior), lambda: descend(place))
+            else:
+                descend(place)
+
+        outside = [guard for guard in self.nest.guards if self.nest.reduction and self._level(guard) == level == -1]
+        usable = [guard for guard in outside if hidden_indices(guard).isdisjoint(place.sizes)]
+        is_live = code.both(*[code.non_negative(self._extremes(guard, place)[1]) for guard in usable])
+        exact = [guard for guard in usable if not self._varies(guard, place)]
+        code.branch(is_live, lambda: choose(replace(place, assumed=(*place.assumed, *exact))))
+
+    def _varies(self, form: Form, place: _Place, besides: str | None = None) -> bool:
+        return any(place.sizes.get(index, 1) > 1 for index in coefficients(form) if index != besides)
+
+    def _interior_tests(self, place: _Place, level: int) -> dict[Form, Value]:
+        """The run-time tests under which no mask is needed, if this is the level to make them at."""
+        pending = [form for form in self.borders if not any(known.implies(form) for known in place.assumed)]
+        if any(self._level(form) > level and self._needs_mask(form, place) for form in pending):
+            return {}
+        tests = {}
+        share = 1.0
+        for form in (form for form in pending if self._level(form) <= level):
+            least = self._extremes(form, place)[0]
+            low, high = self.code.interval(least)
+            if low < 0 <= high:
+                tests[form] = self.code.non_negative(least)
+                share *= (high + 1) / (high - low + 1)
+        return tests if share >= 0.25 else {}
+
+    def _needs_mask(self, form: Form, place: _Place) -> bool:
+        """Whether the loop bounds leave some of `form` to be decided inside the tile."""
+        is_bound = any(guard.implies(form) for guard in self.nest.guards)
+        return not is_bound or self._varies(form, place, besides=self.looped[self._level(form)])
+
+    def _loop(
+        self,
+        place: _Place,
+        level: int,
+        spans: Mapping[str, tuple[Offset, Offset]],
+        body: Callable[[_Place], None],
+    ) -> None:
+        code, index = self.code, self.looped[level]
+        start, stop = whole = spans[index]
+        for guard in self.nest.guards:
+            coefficient = guard[Var(index)]
+            if self._level(guard) != level or not hidden_indices(guard).isdisjoint([index, *place.sizes]):
+                continue
+            reach = code.divide(self._extremes(guard - variable(index) * coefficient, place)[1], abs(coefficient))
+            if coefficient > 0:
+                start = code.maximum(start, -reach)
+            else:
+                stop = code.minimum(stop, reach + 1)
+            if not self._varies(guard, place, besides=index):
+                place = replace(place, assumed=(*place.assumed, guard))
+
+        def run(at: Offset, size: int, lane_stop: Offset | None = None) -> None:
+            sizes = {**place.sizes, index: size} if index in place.sizes else place.sizes
+            body(_Place({**place.origin, index: at}, sizes, place.assumed, lane_stop))
+
+        size = self.tile.size(index)
+        if size == 1 or (start, stop) != whole:
+            with code.loop(index, start, stop, size) as at:
+                run(at, size, stop if size > 1 else None)
+        else:
+            tile_loop(code, index, start, stop, self.nest.extents[index], size, run)
+
+    def _accumulate(self, place: _Place, accumulators: Mapping[tuple[int, ...], Name]) -> None:
+        nest, code = self.nest, self.code
+        evaluator = Evaluator(code, self.buffers, place.origin, place.assumed)
+        points = list(self._points(place, list(self.tile.sizes)))
+        points.sort(key=lambda point: sum(self.driver.get(index, 0) * step for index, step in point.steps.items()))
+        current: dict[tuple[int, ...], Value] = {}
+        for point in points:
+            key = self._key(point)
+            if nest.reduction is None:
+                current[key] = code.spread(evaluator.value(nest.value, point), point.width)
+                continue
+            live = point.live if self.tile.lane in nest.reduced else ALWAYS
+            mask = code.both(live, *[evaluator.holds(guard, point) for guard in self.masked])
+            if mask == NEVER:
+                continue
+            mask = code.both(mask, evaluator.value(nest.condition, point))
+            old = current.get(key) or code.pin(accumulators[key])
+            match nest.value:
+                case Binary("*", left, right, type) if type.is_float and nest.reduction is Reduction.SUM:
+                    new = code.op("muladd", evaluator.value(left, point), evaluator.value(right, point), old)
+                case _:
+                    new = combine(code, nest.reduction, old, evaluator.value(nest.value, point))
+            current[key] = code.select(mask, new, old)
+        for key, value in current.items():
+            code.assign(accumulators[key], value)
+
+    def has_nan(self, totals: Mapping[tuple[int, ...], Value]) -> Value:
+        """True if a total is NaN, and at worst also if two of them are opposite infinities."""
+        level = list(totals.values())
+        while len(level) > 1:
+            level = [
+                functools.reduce(functools.partial(self.code.op, "+"), level[n : n + 2])
+                for n in range(0, len(level), 2)
+            ]
+        return self.code.any(self.code.op("isnan", level[0]))
+
+    def finish(
+        self, origin: Mapping[str, Offset], sizes: Mapping[str, int], totals: Mapping[tuple[int, ...], Value]
+    ) -> None:
+        """Store each result, turning the tile first if the target runs along another index than the lanes."""
+        nest, code = self.nest, self.code
+        evaluator = Evaluator(code, self.buffers, origin)
+        for point, total in self._results(_Place(origin, {**self.tile.sizes, **sizes}), totals):
+            mask: Value = ALWAYS
+            if nest.reduction is None:
+                guards = [evaluator.holds(guard, point) for guard in nest.guards]
+                mask = code.both(*guards, evaluator.value(nest.condition, point))
+            evaluator.store(nest.target, point, evaluator.value(nest.result, point, total), mask)
+
+    def _results(self, place: _Place, totals: Mapping[tuple[int, ...], Value]) -> Iterator[tuple[Point, Value]]:
+        code, lane, width, along = self.code, self.tile.lane, self.tile.width, self.store_index
+        if along == lane:
+            yield from ((point, totals[self._key(point)]) for point in self._points(place, self._held))
+            return
+        assert lane is not None
+        others = [index for index in self._held if index not in (lane, along)]
+        length = place.sizes[along] if along else 1
+        for base, first in itertools.product(self._points(place, others), range(0, length, width)):
+            count = min(width, length - first)
+            live = lane_mask([number < count for number in range(power_of_two_above(count))])
+            result = Point({**base.steps, **({along: first} if along else {})}, along, power_of_two_above(count), live)
+            rows = [{**base.steps, **({along: first + number} if along else {})} for number in range(count)]
+            vectors = {
+                step: [totals[self._key(Point({**row, lane: step}))] for row in rows]
+                for step in range(0, place.sizes[lane], width)
+            }
+            if (reduction := self.nest.reduction) and lane in self.nest.reduced:
+                merge = functools.partial(combine, code, reduction)
+                merged = [functools.reduce(merge, column) for column in zip(*vectors.values(), strict=True)]
+                yield result, fold_lanes(code, merged, merge)
+                continue
+            for step, group in vectors.items():
+                for number, column in enumerate(transpose(code, group, min(width, place.sizes[lane] - step))):
+                    yield replace(result, steps={**result.steps, lane: step + number}), column
+
+
+def tile_loop(
+    code: Builder,
+    index: str,
+    start: Offset,
+    stop: Offset,
+    extent: int,
+    size: int,
+    body: Callable[[Offset, int], None],
+) -> None:
+    """Call `body(first, count)` for the whole tiles in `start:stop`, then for the index's last, short one."""
+    whole = extent // size * size
+    if whole:
+        first, end = code.divide(start, size), code.divide(code.minimum(stop, fixed(whole)), size)
+        with code.loop(index, first, end) as number:
+            body(number * size, size)
+    if whole < extent:
+        code.branch(code.non_negative(stop - extent), lambda: body(fixed(whole), extent - whole))

@@ -1,0 +1,318 @@
+"""Choose a nest's register tile: the lanes, the unrolled indices, and which operands to pack.
+
+Every tile that fits the registers is costed at once, as rows of NumPy arrays, by a model of a core that starts
+two vector operations and two loads a cycle.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TypeAlias
+
+import numpy as np
+import numpy.typing as npt
+
+from tcdsl.ir.affine import Form, Ranges, coefficients, hidden_indices, indices_of, interval, is_linear
+from tcdsl.ir.cost import computed_nodes, cost, own_cost
+from tcdsl.ir.nest import Nest
+from tcdsl.ir.nodes import Binary, Reduction
+from tcdsl.ir.types import Type
+from tcdsl.schedule.operands import LINE_BYTES, Operand, absorbed_guards, find_axes, operand, operands
+from tcdsl.schedule.plan import Tile
+from tcdsl.schedule.target import Cpu
+from tcdsl.schedule.vectors import MAX_SHUFFLED_STRIDE, power_of_two_above
+
+Column: TypeAlias = npt.NDArray[np.float64]  # one number for each candidate tile
+
+_LATENCY = 4
+_ISSUE_WIDTH = 5
+_L2_BYTES_PER_CYCLE = 28
+_MAX_INSTRUCTIONS = 700  # in one step of a tile: bounds the compile time
+_CYCLES_PER_INSTRUCTION = 30  # charged once, so that small nests get small code
+_MAX_LANE_CHOICES = 5
+_MAX_ROW_CHOICES = 5
+_MAX_ROW_INDICES = 3
+_MAX_PACKED = 3
+_MAX_TAPS = 27
+
+
+def best_tiles(
+    nest: Nest, cpu: Cpu, outer: Ranges | None = None, may_pack: bool = True, max_accumulators: int = 64
+) -> list[Tile]:
+    """The best tile for each choice of lanes, the fastest first. `outer` has the ranges of enclosing loops."""
+    model = _Model(nest, cpu, {**(outer or {}), **nest.ranges}, may_pack, max_accumulators)
+    tiles = [min(model.tiles(lane), key=lambda tile: tile.cycles) for lane in model.lane_choices()]
+    return sorted(tiles, key=lambda tile: tile.cycles)
+
+
+def pack_cycles(source: Operand, lane: str | None, width: int, extents: Mapping[str, int]) -> float:
+    """The work of copying one element into a packed buffer."""
+    nearest = source.axes[0]
+    if nearest.stride > MAX_SHUFFLED_STRIDE or width == 1:
+        return 1.5
+    is_turned = lane in source.indices and lane not in nearest.weights
+    return (6 if is_turned else 3) * max(1, nearest.stride) / min(width, nearest.length(extents))
+
+
+@functools.cache
+def _balanced_sizes(extent: int, most: int) -> tuple[int, ...]:
+    """The tile sizes up to `most` that no smaller size matches in number of tiles."""
+    return tuple(sorted({-(-extent // -(-extent // size)) for size in range(1, min(extent, most) + 1)}))
+
+
+class _Model:
+    def __init__(self, nest: Nest, cpu: Cpu, ranges: Ranges, may_pack: bool, max_accumulators: int) -> None:
+        self.nest, self.cpu, self.ranges, self.may_pack = nest, cpu, ranges, may_pack
+        self.operands = operands(nest, nest.value, nest.condition)
+        self.target = operand(nest.target, nest.extents)
+        nodes = list(computed_nodes(nest.value, nest.condition))
+        widest = max([4, *(node.type.bytes for node in nodes if node.type is not Type.INDEX), nest.value.type.bytes])
+        self.element_bytes, self.full_width = widest, cpu.vector_bytes // widest
+        self.work: dict[frozenset[str], float] = {}
+        is_product = isinstance(nest.value, Binary) and nest.value.op == "*" and nest.reduction is Reduction.SUM
+        for node in nodes:
+            indices = frozenset(nest.extents) if is_product and node is nest.value else indices_of(node)
+            self.work[indices] = self.work.get(indices, 0) + own_cost(node)
+        if nest.reduction and not is_product:
+            steps = 1 if nest.reduction in (Reduction.SUM, Reduction.PRODUCT) else 2
+            self.work[frozenset(nest.extents)] = self.work.get(frozenset(nest.extents), 0) + steps
+        self.result_cost = cost(nest.result)
+        self.point_cost = max(1, sum(map(own_cost, nodes)) + len(self.operands) // 3)
+        self.temporaries = 1 if self.point_cost <= 2 else 2 if self.point_cost < 16 else 6
+        room = cpu.registers - 2 if nest.reduction else max(cpu.registers // 2, self.full_width)
+        self.max_accumulators = max(1, min(room, max_accumulators, _MAX_INSTRUCTIONS // self.point_cost))
+
+    def _nearest_stride(self, index: str) -> float:
+        strides = [abs(source.strides.get(index, 0)) for source in (self.target, *self.operands)]
+        return min(filter(None, strides), default=math.inf)
+
+    def lane_choices(self) -> list[str | None]:
+        extents = self.nest.extents
+        free = [index for index in extents if index not in self.nest.ordered]
+        near = [index for index in free if self._nearest_stride(index) <= MAX_SHUFFLED_STRIDE]
+        long = sorted((i for i in free if i not in near and extents[i] >= 8), key=lambda index: -extents[index])
+        chosen: list[str | None] = [*near, *(long if self.may_pack or not near else [])][:_MAX_LANE_CHOICES]
+        return chosen if max((extents[i] for i in chosen if i), default=0) >= 64 and near else [*chosen, None]
+
+    def _row_choices(self, lane: str | None) -> list[str]:
+        def gains_nothing(index: str) -> bool:
+            is_shared = any(
+                index not in source.indices or any(index in a.weights and len(a.weights) > 1 for a in source.axes)
+                for source in self.operands
+            )
+            return not is_shared and abs(self.target.strides.get(index, 0)) > MAX_SHUFFLED_STRIDE
+
+        free = [index for index in self.nest.left if index != lane and index not in self.nest.ordered]
+        free.sort(key=lambda index: (gains_nothing(index), self._nearest_stride(index)))
+        return [i for n, i in enumerate(free) if n < 2 or not gains_nothing(i)][:_MAX_ROW_CHOICES]
+
+    def _tap_choices(self, lane: str | None) -> list[tuple[str, ...]]:
+        """The sets of short reduced indices worth unrolling whole."""
+        extents = self.nest.extents
+        short = [index for index in self.nest.reduced if index != lane and extents[index] <= 8]
+        short = sorted(short, key=lambda index: (extents[index], self._nearest_stride(index)))[:3]
+        subsets = [taps for count in range(len(short) + 1) for taps in itertools.combinations(short, count)]
+        return [taps for taps in subsets if math.prod(extents[index] for index in taps) <= _MAX_TAPS]
+
+    def tiles(self, lane: str | None) -> Iterator[Tile]:
+        extents = self.nest.extents
+        width = min(self.full_width, power_of_two_above(extents[lane])) if lane else 1
+        units = {index: -(-extent // width) if index == lane else extent for index, extent in extents.items()}
+        indices = [*self._row_choices(lane), *([lane] if lane else [])]
+        table = np.ones((1, 0))
+        for index in indices:
+            sizes = _balanced_sizes(units[index], min(self.max_accumulators, 16 if index == lane else 32))
+            table = np.column_stack([np.repeat(table, len(sizes), axis=0), np.tile(sizes, len(table))])
+            is_few = (table > 1).sum(axis=1) <= _MAX_ROW_INDICES + (index == lane)
+            table = table[is_few & (table.prod(axis=1) <= self.max_accumulators)]
+        packable = [source for source in self.operands if self.may_pack and self._may_gain(source, lane)]
+        packable = sorted(packable, key=lambda source: -source.distinct(extents))[:_MAX_PACKED]
+        for taps in self._tap_choices(lane):
+            sizes_of = dict(zip(indices, table.T, strict=True))
+            sizes_of |= {index: np.full(len(table), float(extents[index])) for index in taps}
+            candidates = _Candidates(self, lane, width, units, sizes_of, len(table))
+            for count in range(len(packable) + 1) if candidates.fits.any() else ():
+                for packed in itertools.combinations(packable, count):
+                    cycles = candidates.cycles(packed)
+                    best = int(cycles.argmin())
+                    chosen = {i: int(size[best]) * (width if i == lane else 1) for i, size in sizes_of.items()}
+                    chosen = {index: size for index, size in chosen.items() if size > 1}
+                    yield Tile(lane, width, chosen, tuple(source.expr for source in packed), float(cycles[best]))
+
+    def _may_gain(self, source: Operand, lane: str | None) -> bool:
+        is_reused = self.nest.volume >= 2 * source.distinct(self.nest.extents)
+        is_scattered = lane in source.indices and source.strides.get(lane) != 1
+        return source.is_packable and (is_reused or is_scattered)
+
+
+class _Candidates:
+    """Tiles with the same lanes and unrolled reduction. `sizes` counts the lane index in vectors."""
+
+    def __init__(
+        self,
+        model: _Model,
+        lane: str | None,
+        width: int,
+        units: Mapping[str, int],
+        sizes: Mapping[str, Column],
+        count: int,
+    ) -> None:
+        self.model, self.nest, self.lane, self.width, self.sizes = model, model.nest, lane, width, sizes
+        nest = model.nest
+        self.one = np.ones(count)
+        tiles = {index: np.ceil(units[index] / size) for index, size in sizes.items()}
+        # Costs use the mean tile, which takes the short last one into account.
+        self.mean = {index: units[index] / tiles[index] for index in sizes}
+        held = [index for index in sizes if index not in nest.reduced or index == lane]
+        self.accumulators, self.points = self._product(self.mean, held), self._product(self.mean, sizes)
+        self.tiles = self._product(tiles, nest.left) * math.prod(nest.extents[i] for i in nest.left if i not in sizes)
+        trips = {index: self._trips(index) for index in nest.reduced if index not in sizes or index == lane}
+        self.steps = self._product(trips, trips)
+        self.loop_entries = self.steps / functools.reduce(np.maximum, trips.values(), self.one) if trips else 0.0
+        self.loads = {source.expr: self._distinct(source, self.mean) for source in model.operands}
+        self.arithmetic = sum((self._product(self.mean, on) * work for on, work in model.work.items()), 0 * self.one)
+        self.store = self._store_cycles()
+        points = self._product(sizes, sizes)
+        variants = self._product({i: 1 + (units[i] % size > 0) for i, size in sizes.items()}, sizes)
+        self.instructions = variants * (points * model.point_cost + self.store)
+        kept = [np.where((n := self._distinct(source, sizes)) < points, n, 0) for source in model.operands]
+        registers = self._product(sizes, held) + sum(kept) - functools.reduce(np.maximum, kept, 0) + model.temporaries
+        is_small = points * model.point_cost <= _MAX_INSTRUCTIONS
+        self.fits = (points == 1) | is_small & (registers <= model.cpu.registers + (0 if nest.reduction else 2))
+        self.bias = 1 + 0.012 * (variants - 1) + 0.0004 * points
+
+    def _product(self, columns: Mapping[str, Column], indices: Iterable[str]) -> Column:
+        return functools.reduce(np.multiply, [columns[index] for index in indices if index in columns], self.one)
+
+    def _span(self, index: str) -> Column:
+        """How far a tile reaches along an index."""
+        size = self.sizes.get(index, self.one) * (self.width if index == self.lane else 1)
+        return np.minimum(size, self.nest.extents.get(index, 1)) - 1
+
+    def _reach(self, form: Form, besides: str | None = None) -> Column:
+        return sum((abs(c) * self._span(i) for i, c in coefficients(form).items() if i != besides), 0 * self.one)
+
+    def _trips(self, index: str) -> Column:
+        """How often the loop of a reduced index runs, for a tile in the middle of the nest."""
+        ranges, extent = self.model.ranges, self.nest.extents[index]
+        start, stop = 0 * self.one, extent * self.one
+        for guard in filter(is_linear, self.nest.guards):
+            steps = coefficients(guard)
+            if index in steps:
+                middle = guard.constant + sum(c * sum(ranges[i]) / 2 for i, c in steps.items() if i != index)
+                reach = (middle + self._reach(guard, besides=index) / 2) / abs(steps[index])
+                start, stop = (
+                    (np.maximum(start, -reach), stop) if steps[index] > 0 else (start, np.minimum(stop, reach + 1))
+                )
+        trips = np.maximum(stop - start, 1)
+        return np.ceil(trips / self.width) / self.mean[index] if index == self.lane else trips
+
+    def _distinct(self, source: Operand, sizes: Mapping[str, Column]) -> Column:
+        """The number of different values of an operand in a tile."""
+        count = self._product(sizes, source.hidden)
+        for axis in source.axes:
+            rows = {index: abs(w) for index, w in axis.weights.items() if index in sizes and index != self.lane}
+            distinct = self._product(sizes, rows)
+            if len(rows) > 1:
+                distinct = np.minimum(distinct, 1 + sum(w * (sizes[index] - 1) for index, w in rows.items()))
+            count = count * distinct * (sizes[self.lane] if self.lane in axis.weights else 1)
+        return count
+
+    def _vector_store(self, stride: int, width: Column | int) -> Column | float:
+        return 1.0 if stride == 1 else 2.0 * abs(stride) if 0 < abs(stride) <= MAX_SHUFFLED_STRIDE else 2.0 * width
+
+    def _store_cycles(self) -> Column:
+        lane, width, target = self.lane, self.width, self.model.target
+        result = self.model.result_cost / 2
+        own = 0 if lane in target.hidden else target.strides.get(lane or "", 0)
+        if lane is None:
+            return self.accumulators * (1 + result)
+        if lane in self.nest.reduced:
+            cycles = self.accumulators / self.mean[lane] * (1.5 * math.log2(width) + 2 + result)
+        else:
+            cycles = self.accumulators * (self._vector_store(own, width) + result)
+        limit = min(abs(own) - 1, MAX_SHUFFLED_STRIDE) if own else MAX_SHUFFLED_STRIDE
+        near = [i for i in self.sizes if 0 < abs(target.strides.get(i, 0)) <= limit and i not in target.hidden]
+        for index in sorted(near, key=lambda index: -abs(target.strides[index])):
+            groups = self.accumulators / self.mean[index] * np.ceil(self.sizes[index] / width)
+            rounds = np.ceil(np.log2(np.minimum(self.sizes[index], width)))
+            store = 1.5 * self._vector_store(target.strides[index], width) + result
+            if lane in self.nest.reduced:
+                turned = 1.5 * self.accumulators + groups / self.mean[lane] * (
+                    1.5 * (math.log2(width) - rounds) + store
+                )
+            else:
+                turned = groups * (0.7 * rounds * 2**rounds + min(width, self.nest.extents[lane]) * store)
+            cycles = np.where(self.sizes[index] > 1, turned, cycles)
+        return cycles
+
+    def _mask_instructions(self, form: Form, users: Column) -> Column:
+        """The mean extra work per step of a constraint that only some tiles satisfy throughout."""
+        low, high = interval(form, self.model.ranges)
+        indices = [*coefficients(form), *hidden_indices(form)]
+        reach = self._reach(form)
+        share = np.minimum(1, (reach - low) / (high - low + 1)) if is_linear(form) else self.one
+        share = np.where(share > 0.5, 1, share)
+        scalar_cost = 1 if self.lane in indices else 2
+        work = share * (3 * self._product(self.mean, indices) + scalar_cost * users)
+        return np.where(reach >= high - low, 0 if self.model.cpu.has_masks else users, work)
+
+    def cycles(self, packed: tuple[Operand, ...]) -> Column:
+        nest, model, lane, width = self.nest, self.model, self.lane, self.width
+        absorbed = [guard for source in packed for guard in absorbed_guards(nest, source)]
+        load_cycles, load_count, l2_bytes, masks = (0 * self.one for _ in range(4))
+        arithmetic, slowdown, copies = self.arithmetic, self.one, 0.0
+        for guard in nest.guards:
+            if guard not in absorbed:
+                masks = masks + np.where(self._reach(guard) > 0, self._mask_instructions(guard, self.points), 0)
+        for source in model.operands:
+            loads, is_vector = self.loads[source.expr], lane in source.indices
+            stride = 0 if lane in source.hidden else abs(source.strides.get(lane or "", 0))
+            is_window = any(lane in axis.weights and len(axis.weights) > 1 for axis in source.axes)
+            footprint = source.distinct(nest.extents)
+            if source in packed:
+                each = 1.0 if is_window else 0.5
+                size = math.prod(axis.length(nest.extents) for axis in find_axes(source.element, nest.extents, lane))
+                copies += 300 + 1.5 * size * pack_cycles(source, lane, max(width, 4), nest.extents)
+                arithmetic = arithmetic - (loads if source.expr is not source.element else 0)
+            else:
+                each = 0.5 if not is_vector else float(stride) if 0 < stride <= MAX_SHUFFLED_STRIDE else 1.3 * width
+                arithmetic = arithmetic + (loads * stride if 1 < stride <= MAX_SHUFFLED_STRIDE else 0)
+                for bound in source.bounds:
+                    extra = self._mask_instructions(bound, loads * (1 if model.cpu.has_masks else width))
+                    masks = masks + (0 if bound in nest.guards else extra)
+                slowdown = slowdown * self._cache_penalty(source, is_vector)
+            load_cycles, load_count = load_cycles + loads * each, load_count + loads
+            if is_vector and footprint * model.element_bytes > model.cpu.l1_bytes // 2:
+                l2_bytes = l2_bytes + loads * width * model.element_bytes / (3 if is_window else 1)
+        limits = [
+            (arithmetic + masks / 2) / 2,
+            load_cycles,
+            (arithmetic + load_count + masks + 3) / _ISSUE_WIDTH,
+            l2_bytes / _L2_BYTES_PER_CYCLE,
+        ]
+        chain = _LATENCY * self.points / self.accumulators * np.minimum(1, self.steps / 8) if nest.reduction else 0
+        step = np.maximum(functools.reduce(np.maximum, limits), chain) + 0.08 * sum(limits) + masks / 8
+        tile = self.steps * step * slowdown + 4 * self.loop_entries + self.store + 4
+        total = self.tiles * tile * self.bias + copies + _CYCLES_PER_INSTRUCTION * self.instructions
+        return np.where(self.fits, total, np.inf)
+
+    def _cache_penalty(self, source: Operand, is_vector: bool) -> Column:
+        """What reading an operand in place loses to strides that the caches and prefetchers handle badly."""
+        nest, size = self.nest, source.element.type.bytes
+        footprint = source.distinct(nest.extents)
+        if footprint * size <= self.model.cpu.l1_bytes // 2:
+            return self.one
+        far = [index for index, stride in source.strides.items() if abs(stride) * size > LINE_BYTES]
+        streams = self._product(self.sizes, [index for index in far if index != self.lane])
+        if nest.volume < 32 * footprint:
+            return 1 + 0.01 * (streams - 1)
+        aliased = [index for index in far if source.strides[index] * size % 2048 == 0]
+        penalty = np.where(self._product(self.sizes, aliased) > 6, 1.15, 1.0)
+        if any(index in nest.reduced and nest.extents[index] >= 16 for index in aliased):
+            penalty = penalty * 1.15
+        is_walked_far = any(index in nest.reduced and nest.extents[index] >= 16 for index in far)
+        return penalty * (1.12 if is_vector and is_walked_far else 1.0)
