@@ -29,18 +29,14 @@ def size_names(definition: Def) -> tuple[str, ...]:
 def updated_outputs(definition: Def) -> tuple[str, ...]:
     """The outputs whose first statement accumulates onto the caller's `out=` array."""
     first = {statement.target: statement for statement in reversed(definition.statements)}
-    return tuple(
-        name for name in definition.outputs if first[name].reduction is not None and not first[name].reset
-    )
+    return tuple(name for name in definition.outputs if first[name].reduction is not None and not first[name].reset)
 
 
 def shape_of(tensor: Tensor | Parameter, sizes: Mapping[str, int]) -> tuple[int, ...]:
     return tuple(int(evaluate(dim, sizes, tensor.span)) for dim in tensor.shape)
 
 
-def bind_sizes(
-    definition: Def, shapes: Mapping[str, tuple[int, ...]], statics: Mapping[str, int]
-) -> dict[str, int]:
+def bind_sizes(definition: Def, shapes: Mapping[str, tuple[int, ...]], statics: Mapping[str, int]) -> dict[str, int]:
     """Every size name and static scalar of a call. A scalar that `shapes` leaves out has rank 0."""
     sizes = {p.name: _static_value(p, statics) for p in definition.parameters if p.static}
     origins = {name: f"{name} is given as {value}" for name, value in sizes.items()}
@@ -70,13 +66,10 @@ def bind_sizes(
         expected = evaluate(dim, sizes, parameter.span)
         if expected != shape[axis]:
             raise ShapeError(
-                f"dimension {axis} of {parameter.name} is {shape[axis]}, "
-                f"but must be {_formula(dim, expected)}",
+                f"dimension {axis} of {parameter.name} is {shape[axis]}, but must be {_formula(dim, expected)}",
                 parameter.span,
                 "\n".join([_describe(parameter, shape), *(origins[name] for name in variables(dim))]),
-                f"pass {parameter.name} with the shape {shape_of(parameter, sizes)}"
-                if expected >= 0
-                else None,
+                f"pass {parameter.name} with the shape {shape_of(parameter, sizes)}" if expected >= 0 else None,
             )
     _check_tensors(definition, sizes)
     return sizes

@@ -23,6 +23,7 @@ from tcdsl.sizes import evaluate
 
 # Questions put to isl for one def. Later ones are left to the kernel, which raises the same errors.
 _MAX_QUERIES = 200
+_COST_OF_A_HARD_QUERY = 50
 
 
 @dataclass(frozen=True)
@@ -150,6 +151,8 @@ class _Prover:
                     condition = fold.both(fold.binary(op, Var(index.name), bound), condition)
         box = {index.name: limits for index, limits in zip(scope.indices, scope.box, strict=True)}
         point = first_point(box, condition, path.root.may_wrap)
+        if point is Answer.TOO_HARD:
+            self._queries += _COST_OF_A_HARD_QUERY
         if isinstance(point, Answer):
             return point is Answer.NOWHERE
         raise obligation.fault().error(point, int(evaluate(obligation.value, point)))

@@ -117,9 +117,7 @@ class Lowering:
             case Select(condition, then, otherwise, Type.BOOL):
                 return fold.select(lowered[condition], lowered[then], lowered[otherwise])
             case Select(condition, then, otherwise, type):
-                return fold.select(
-                    lowered[condition], self.operand(then, type), self.operand(otherwise, type)
-                )
+                return fold.select(lowered[condition], self.operand(then, type), self.operand(otherwise, type))
             case Call():
                 return self._call(node)
         raise CompilerBug(f"cannot lower a {node.__class__.__name__}")
@@ -189,9 +187,7 @@ def _compare_integers(op: str, left: Expr, right: Expr) -> Expr:
             return fold.binary(op, fold.cast(left, type), fold.cast(right, type))
 
     # One side is a uint64. The other is below it when negative, and a uint64 otherwise.
-    signed, when_negative = (
-        (right, COMPARE[op](0, -1)) if left.type is Type.UINT64 else (left, COMPARE[op](-1, 0))
-    )
+    signed, when_negative = (right, COMPARE[op](0, -1)) if left.type is Type.UINT64 else (left, COMPARE[op](-1, 0))
     signed = fold.cast(signed, signed.type.arithmetic)
     negative = fold.binary("<", signed, fold.zero(signed.type))
     unsigned = fold.binary(op, fold.cast(left, Type.UINT64), fold.cast(right, Type.UINT64))

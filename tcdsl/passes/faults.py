@@ -68,9 +68,7 @@ def bad_read(statement: Statement, read: Read, axis: int, size: int) -> Fault:
     access, subscript = brief(read, span), read.subscripts[axis]
     hint = f"{_remedy(statement, subscript)}, or pad with {access} ?? 0"
     where = _dimension(read.tensor, axis, len(read.subscripts))
-    return OutOfBounds(
-        access, "reads", where, size, subscript.type is Type.UINT64, span or statement.span, hint
-    )
+    return OutOfBounds(access, "reads", where, size, subscript.type is Type.UINT64, span or statement.span, hint)
 
 
 def bad_write(statement: Statement, axis: int, size: int) -> Fault:

@@ -17,7 +17,7 @@ from tcdsl.ir.nodes import COMPARISONS, Binary, Call, Cast, Const, Expr, Select,
 from tcdsl.ir.types import Type
 
 # isl counts allocations and pivots. The second limit stops piecewise values from doubling at each node.
-_MAX_OPERATIONS = 200_000
+_MAX_OPERATIONS = 50_000
 _MAX_PIECES = 64
 
 _COMPARE = {"<": "lt_set", "<=": "le_set", ">": "gt_set", ">=": "ge_set", "==": "eq_set", "!=": "ne_set"}
@@ -25,7 +25,8 @@ _COMPARE = {"<": "lt_set", "<=": "le_set", ">": "gt_set", ">=": "ge_set", "==": 
 
 class Answer(Enum):
     NOWHERE = "the condition holds at no point"
-    UNKNOWN = "data decides, or the question is too hard"
+    UNKNOWN = "data, or something else that is not affine, decides"
+    TOO_HARD = "isl ran out of operations"
 
 
 def first_point(
@@ -43,8 +44,8 @@ def first_point(
             return Answer.UNKNOWN
         point = surely.lexmin().sample_point()
         return {name: point.get_coordinate_val(isl.dim_type.set, n).to_python() for n, name in enumerate(box)}
-    except isl.Error:  # out of operations
-        return Answer.UNKNOWN
+    except isl.Error:
+        return Answer.TOO_HARD
 
 
 class _Translation:
@@ -122,11 +123,7 @@ class _Translation:
             case Binary("/" | "%" as op, left, Const(divisor)):
                 dividend = values[left] if divisor > 0 else values[left].neg()
                 quotient = dividend.scale_down_val(self._number(abs(int(divisor)))).floor()
-                return (
-                    quotient
-                    if op == "/"
-                    else values[left].sub(quotient.scale_val(self._number(int(divisor))))
-                )
+                return quotient if op == "/" else values[left].sub(quotient.scale_val(self._number(int(divisor))))
             case Call("min" | "max" as function, arguments):
                 return reduce(getattr(isl.PwAff, function), [values[argument] for argument in arguments])
             case Call("abs", (argument,)):

@@ -182,6 +182,8 @@ class Knowledge:
             case Binary("%", left, right) if (divisors := self.interval(right))[0] > 0:
                 least, greatest = self.interval(left)
                 return 0, divisors[1] - 1 if least < 0 else min(greatest, divisors[1] - 1)
+            case Binary("%", _, right) if (divisors := self.interval(right))[1] < 0:
+                return divisors[0] + 1, 0
             case Select(_, then, otherwise):
                 return _hull((*self.interval(then), *self.interval(otherwise)))
             case Call("min" | "max" as function, arguments):

@@ -124,6 +124,4 @@ def _conditions(node: Expr, lowering: Lowering) -> Sequence[Expr]:
 def outside(subscript: Expr, size: int) -> Expr:
     if size == 0:
         return fold.TRUE
-    return fold.either(
-        fold.binary("<", subscript, fold.index(0)), fold.binary(">=", subscript, fold.index(size))
-    )
+    return fold.either(fold.binary("<", subscript, fold.index(0)), fold.binary(">=", subscript, fold.index(size)))

@@ -41,9 +41,7 @@ def group_checks(checks: Sequence[Check]) -> list[list[Check]]:
     return sorted(groups.values(), key=lambda group: len(group[0].scope.indices))
 
 
-def scan(
-    checks: Sequence[Check], temporary: str, site: int, span: Span | None
-) -> tuple[Statement, Abort, Site]:
+def scan(checks: Sequence[Check], temporary: str, site: int, span: Span | None) -> tuple[Statement, Abort, Site]:
     """Find the first failing point of `checks`, which have one scope, in the int64 scalar `temporary`."""
     scope = checks[0].scope
     extents = [greatest - least + 1 for least, greatest in scope.box]
@@ -59,9 +57,7 @@ def scan(
         offset = fold.binary("-", Var(index.name), fold.index(least))
         number = fold.binary("+", number, fold.binary("*", offset, fold.index(stride)))
         quotient = fold.binary("/", fold.cast(found, Type.INDEX), fold.index(stride))
-        point[index.name] = fold.binary(
-            "+", fold.binary("%", quotient, fold.index(extent)), fold.index(least)
-        )
+        point[index.name] = fold.binary("+", fold.binary("%", quotient, fold.index(extent)), fold.index(least))
 
     # A path that all checks share stays a guard of its own, which the scheduler can turn into loop bounds.
     shared = checks[0].path if all(check.path is checks[0].path for check in checks) else fold.TRUE
