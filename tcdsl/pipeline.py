@@ -13,7 +13,10 @@ from tcdsl.codegen.llvm import print_llvm
 from tcdsl.ir.concrete import Concrete
 from tcdsl.ir.nodes import Def
 from tcdsl.passes.bounds import prove_bounds
+from tcdsl.passes.flatten import flatten
+from tcdsl.passes.fuse import fuse
 from tcdsl.passes.specialise import specialise
+from tcdsl.passes.versions import to_nests
 from tcdsl.runtime.jit import compile_object
 from tcdsl.schedule.cpu import schedule
 from tcdsl.schedule.loops import LoopKernel
@@ -30,7 +33,7 @@ def fix(definition: Def, sizes: Mapping[str, int], strides: Mapping[str, tuple[i
 
 @with_deep_stack
 def lower(program: Concrete, cpu: Cpu) -> LoopKernel:
-    return schedule(program, cpu)
+    return schedule(flatten(fuse(to_nests(program))), cpu)
 
 
 @with_deep_stack

@@ -38,12 +38,8 @@ def as_array(value: Any, name: str, span: Span | None) -> NDArray:
     if isinstance(value, np.ndarray):
         if hasattr(value, "mask"):
             hint = f"say what the masked elements are, with {name}.filled(value)"
-            raise ArgumentError(
-                f"{name} is a masked array, and a kernel cannot see its mask", span, hint=hint
-            )
-        if (
-            kind.__array_ufunc__ is np.ndarray.__array_ufunc__
-        ):  # else it has its own arithmetic, such as units
+            raise ArgumentError(f"{name} is a masked array, and a kernel cannot see its mask", span, hint=hint)
+        if kind.__array_ufunc__ is np.ndarray.__array_ufunc__:  # else it has its own arithmetic, such as units
             return np.asarray(value)
     hint = f"pass numpy.asarray({name})" if hasattr(value, "__array__") else "pass a NumPy array"
     found = "None" if value is None else f"a {kind.__module__}.{kind.__qualname__}".replace(" builtins.", " ")

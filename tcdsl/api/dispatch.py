@@ -92,9 +92,7 @@ class Dispatcher:
         for parameter, argument in zip(parameters, arguments, strict=True):
             if isinstance(argument, Spec):
                 message = f"{parameter.name} is a Spec, which has no values to run on"
-                raise ArgumentError(
-                    message, parameter.span, hint="pass an array; a Spec is for tcdsl.compile"
-                )
+                raise ArgumentError(message, parameter.span, hint="pass an array; a Spec is for tcdsl.compile")
         key = self._key(arguments)
         return arguments, EXECUTABLES.get(key) or EXECUTABLES.put(key, self.specialise(arguments, num))
 
@@ -111,8 +109,7 @@ class Dispatcher:
             and not any(np.may_share_memory(array, other) for other in inputs)
         }
         strides = tuple(
-            (name, element_strides(direct[name]) if name in direct else own)
-            for name, own in dense.plan.strides
+            (name, element_strides(direct[name]) if name in direct else own) for name, own in dense.plan.strides
         )
         same = strides == dense.plan.strides
         executable = dense if same else self.executable(replace(dense.plan, strides=strides))
@@ -128,9 +125,7 @@ class Dispatcher:
         for array, buffer in zip(arrays, buffers, strict=True):
             if array is not None and array is not buffer:
                 array[...] = buffer
-        results = tuple(
-            [buffer if item is None else item for item, buffer in zip(given, buffers, strict=True)]
-        )
+        results = tuple([buffer if item is None else item for item, buffer in zip(given, buffers, strict=True)])
         return results[0] if len(results) == 1 else results
 
 

@@ -64,9 +64,7 @@ class Executable:
         self.shapes |= {t.name: shape_of(t, sizes) for t in self.outputs}
         self.updated = updated_outputs(definition)
         # These hold only for the plan that a call without out= gets, whose outputs are dense.
-        self.allocators = [
-            allocator(self.shapes[t.name], dtype_of(t.type), strides[t.name]) for t in self.outputs
-        ]
+        self.allocators = [allocator(self.shapes[t.name], dtype_of(t.type), strides[t.name]) for t in self.outputs]
 
     def run(self, values: Sequence[Any]) -> Any:
         if len(self.allocators) == 1:
@@ -81,9 +79,7 @@ class Executable:
 def check_target(target: object) -> str:
     family, colon, name = target.partition(":") if isinstance(target, str) else ("", "", "")
     if family == "cuda":
-        raise DeviceError(
-            f"the target {target} is not available: tcdsl has no CUDA back end", hint='use "cpu"'
-        )
+        raise DeviceError(f"the target {target} is not available: tcdsl has no CUDA back end", hint='use "cpu"')
     if target != "reference" and (family != "cpu" or (colon and not name)):
         hint = suggest(target, ("cpu", "cpu:<LLVM cpu name>", "reference"), "targets")
         raise ArgumentError(f"{target!r} is not a target", hint=hint)

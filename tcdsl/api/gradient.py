@@ -33,9 +33,7 @@ def _names(names: Names, role: str) -> tuple[str, ...] | None:
         return None
     listed = tuple(names) if isinstance(names, Iterable) and not isinstance(names, str) else (names,)
     if not all(isinstance(name, str) for name in listed):
-        raise ArgumentError(
-            f"{role} must be a name or a sequence of names", hint=f'for example {role}=("X", "W")'
-        )
+        raise ArgumentError(f"{role} must be a name or a sequence of names", hint=f'for example {role}=("X", "W")')
     return listed
 
 

@@ -34,9 +34,7 @@ class Interpreted:
     @with_deep_stack
     def run(self, values: Sequence[Any], outputs: Sequence[NDArray]) -> None:
         definition = self.definition
-        arrays = {
-            p.name: value for p, value in zip(definition.parameters, values, strict=True) if not p.static
-        }
+        arrays = {p.name: value for p, value in zip(definition.parameters, values, strict=True) if not p.static}
         named = dict(zip(definition.outputs, outputs, strict=True))
         arrays |= {name: named[name] for name in updated_outputs(definition)}
         for output, result in zip(outputs, interpret(definition, self.sizes, arrays), strict=True):

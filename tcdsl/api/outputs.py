@@ -25,8 +25,7 @@ def unpack(executable: Executable, out: Any) -> Sequence[Any]:
     given = (None,) * len(names) if out is None else out if isinstance(out, tuple) else (out,)
     if len(given) != len(names):
         raise ArgumentError(
-            f"{executable.definition.name} has {len(names)} output{'s' * (len(names) != 1)}, "
-            f"but out= has {len(given)}",
+            f"{executable.definition.name} has {len(names)} output{'s' * (len(names) != 1)}, but out= has {len(given)}",
             hint=f"pass out=({', '.join(names)}), a tuple" if len(names) > 1 else "pass one array",
         )
     return given
@@ -34,9 +33,7 @@ def unpack(executable: Executable, out: Any) -> Sequence[Any]:
 
 def check_out(executable: Executable, given: Sequence[Any]) -> list[NDArray | None]:
     arrays = [_check(executable, *pair) for pair in zip(executable.outputs, given, strict=True)]
-    present = [
-        (t.name, array) for t, array in zip(executable.outputs, arrays, strict=True) if array is not None
-    ]
+    present = [(t.name, array) for t, array in zip(executable.outputs, arrays, strict=True) if array is not None]
     for (first, a), (second, b) in itertools.combinations(present, 2):
         if np.shares_memory(a, b):
             message = f"the out= arrays for {first} and {second} share elements, which cannot hold both"

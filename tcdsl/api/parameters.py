@@ -49,9 +49,7 @@ class Parameters:
             values[position] = value
         for value in values:
             if value is _MISSING:
-                raise self._missing(
-                    [p for p, v in zip(self._parameters, values, strict=True) if v is _MISSING]
-                )
+                raise self._missing([p for p, v in zip(self._parameters, values, strict=True) if v is _MISSING])
         return values
 
     def signature(self) -> inspect.Signature:

@@ -26,9 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     program = options.open_program(arguments.file)
     if not len(program):
-        raise ArgumentError(
-            f"{arguments.file} has no def", hint="a def starts: def name(float(N) X) -> (Y) {"
-        )
+        raise ArgumentError(f"{arguments.file} has no def", hint="a def starts: def name(float(N) X) -> (Y) {")
     if arguments.name is None and not arguments.size:
         functions = [program[name] for name in program]
     else:
@@ -53,9 +51,7 @@ def _describe(definition: Def, sizes: Mapping[str, int]) -> Iterator[str]:
     yield f"def {definition.name}" + (f" with {options.describe(sizes)}" if sizes else "")
     rows = [("static" if p.static else "input", p.type, p.shape, p.name) for p in definition.parameters]
     for name, tensor in definition.tensors.items():
-        rows.append(
-            ("output" if name in definition.outputs else "temporary", tensor.type, tensor.shape, name)
-        )
+        rows.append(("output" if name in definition.outputs else "temporary", tensor.type, tensor.shape, name))
     for role, type, shape, name in rows:
         dims = f"({', '.join(_formula(dim, sizes) for dim in shape)})" if shape else ""
         yield f"  {role:10}{type.value}{dims} {name}"

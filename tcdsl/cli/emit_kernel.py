@@ -17,9 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_sizes(parser)
     options.add_gradient(parser)
     parser.add_argument("--target", default="cpu", help="cpu (default), cpu:<LLVM cpu name> or reference")
-    parser.add_argument(
-        "--emit", choices=("ir", "concrete", "loops", "llvm", "asm"), help="the stage (default: llvm)"
-    )
+    parser.add_argument("--emit", choices=("ir", "concrete", "loops", "llvm", "asm"), help="the stage (default: llvm)")
     parser.add_argument("-o", "--output", metavar="PATH", default="-", help="write to this file")
 
 

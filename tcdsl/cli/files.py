@@ -45,16 +45,12 @@ def read_arrays(path: str) -> NDArray | dict[str, NDArray]:
             if magic.startswith(b"PK"):
                 with zipfile.ZipFile(stream) as archive:
                     return {
-                        name.removesuffix(".npy"): np.lib.format.read_array(
-                            archive.open(name), allow_pickle=False
-                        )
+                        name.removesuffix(".npy"): np.lib.format.read_array(archive.open(name), allow_pickle=False)
                         for name in archive.namelist()
                     }
         except _DAMAGED as error:
             if "pickle" in str(error):
-                raise ArgumentError(
-                    f"{path} holds pickled objects, which are never loaded", hint=hint
-                ) from None
+                raise ArgumentError(f"{path} holds pickled objects, which are never loaded", hint=hint) from None
             raise ArgumentError(f"{path} is damaged", note=str(error), hint=hint) from None
     raise ArgumentError(f"{path} is not a .npy or .npz file", hint=hint)
 

@@ -13,12 +13,8 @@ from tcdsl.cli import options
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_program(parser)
-    parser.add_argument(
-        "--wrt", metavar="A,B", type=options.names, help="inputs (default: all floating ones)"
-    )
-    parser.add_argument(
-        "--of", metavar="Y,Z", type=options.names, help="outputs (default: all floating ones)"
-    )
+    parser.add_argument("--wrt", metavar="A,B", type=options.names, help="inputs (default: all floating ones)")
+    parser.add_argument("--of", metavar="Y,Z", type=options.names, help="outputs (default: all floating ones)")
 
 
 def run(arguments: argparse.Namespace) -> None:

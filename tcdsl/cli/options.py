@@ -41,9 +41,7 @@ def add_sizes(parser: argparse.ArgumentParser, dtype: Type | None = Type.FLOAT32
         help="sizes and static scalars; may be repeated",
     )
     default = dtype.value if dtype else "from the inputs, else float32"
-    parser.add_argument(
-        "--dtype", type=_numeric_type, default=dtype, help=f"the type of num (default: {default})"
-    )
+    parser.add_argument("--dtype", type=_numeric_type, default=dtype, help=f"the type of num (default: {default})")
 
 
 def add_gradient(parser: argparse.ArgumentParser) -> None:
@@ -135,9 +133,7 @@ def all_sizes(definition: Def, pairs: list[tuple[str, int]]) -> dict[str, int]:
 
 def specs(definition: Def, sizes: Mapping[str, int]) -> list[Spec | int]:
     """The arguments of `tcdsl.compile`, for a def whose `num` is bound."""
-    return [
-        sizes[p.name] if p.static else Spec(shape_of(p, sizes), p.type.value) for p in definition.parameters
-    ]
+    return [sizes[p.name] if p.static else Spec(shape_of(p, sizes), p.type.value) for p in definition.parameters]
 
 
 def describe(sizes: Mapping[str, int]) -> str:

@@ -55,9 +55,7 @@ def run(arguments: argparse.Namespace) -> None:
     with replacing(arguments.output) as stream:
         kernel = compile(function, *converted, target=arguments.target)
         results = kernel(*(value for value in converted if not isinstance(value, int)), out=starts)
-        outputs = dict(
-            zip(generic.outputs, results if isinstance(results, tuple) else (results,), strict=True)
-        )
+        outputs = dict(zip(generic.outputs, results if isinstance(results, tuple) else (results,), strict=True))
         write_arrays(stream, outputs)
     if os.path.isfile(arguments.output):  # else it may be standard output
         for name, array in outputs.items():

@@ -117,9 +117,7 @@ class Batch:
                 return chosen, _first(faults[0], _only(taken, faults[1]), _only(~taken, faults[2]))
             case Binary(op) if op in CONNECTIVES:
                 undecided = values[0] if op == "&&" else ~values[0]
-                return np.where(undecided, values[1], values[0]), _first(
-                    faults[0], _only(undecided, faults[1])
-                )
+                return np.where(undecided, values[1], values[0]), _first(faults[0], _only(undecided, faults[1]))
             case Binary(op, left, right) if op in COMPARISONS:
                 common = promote(left.type, right.type)
                 if common.is_float:  # NumPy compares any two integers exactly

@@ -27,9 +27,7 @@ _COMBINE: dict[Reduction, np.ufunc] = {
 }
 
 
-def interpret(
-    definition: Def, sizes: Mapping[str, int], arrays: Mapping[str, NDArray]
-) -> tuple[NDArray, ...]:
+def interpret(definition: Def, sizes: Mapping[str, int], arrays: Mapping[str, NDArray]) -> tuple[NDArray, ...]:
     """The outputs of a def whose `num` is bound.
 
     `sizes` has the sizes and static scalars. `arrays` has the other inputs, and the starting values of
@@ -46,9 +44,7 @@ def interpret(
     return tuple(tensors[name] for name in definition.outputs)
 
 
-def _run(
-    statement: Statement, type: Type, sizes: Mapping[str, int], tensors: Mapping[str, NDArray]
-) -> NDArray:
+def _run(statement: Statement, type: Type, sizes: Mapping[str, int], tensors: Mapping[str, NDArray]) -> NDArray:
     """The target's new contents."""
     old = tensors[statement.target]
     reduction = statement.reduction
