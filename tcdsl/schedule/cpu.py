@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import functools
 
-from tcdsl.ir.concrete import Abort, Concrete, Role
+from tcdsl.ir.concrete import Abort, Role
 from tcdsl.ir.nest import Element, Nest, Program
 from tcdsl.ir.nodes import walk
-from tcdsl.passes.flatten import flatten
-from tcdsl.passes.versions import to_nests
 from tcdsl.schedule.blocking import best_plan
 from tcdsl.schedule.builder import Builder
 from tcdsl.schedule.evaluate import Evaluator, Point
@@ -18,8 +16,7 @@ from tcdsl.schedule.stage import Context, write_nest
 from tcdsl.schedule.target import Cpu
 
 
-def schedule(concrete: Concrete, cpu: Cpu) -> LoopKernel:
-    program: Program = flatten(to_nests(concrete))
+def schedule(program: Program, cpu: Cpu) -> LoopKernel:
     given = [program.arrays[name] for name in program.arguments]
     arguments = tuple(Buffer(a.name, a.type, Space.ARGUMENT, position, a.size) for position, a in enumerate(given))
     code, memory = Builder(), Memory(arguments, program.arrays)

@@ -1,0 +1,159 @@
+"""Decide which values are stored: inline cheap maps, apply maps in a reduction's store, precompute costly factors.
+
+T(i) +=! A(i, k) * B(k)   Y(i) = max(T(i), 0)      ->      Y(i) = max(sum over k of A(i, k) * B(k), 0)
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from tcdsl.ir.affine import TRUE, indices_of, simplify
+from tcdsl.ir.concrete import Abort, Array, Role
+from tcdsl.ir.cost import cost
+from tcdsl.ir.nest import Nest, Program, Total, assignment, fresh_name
+from tcdsl.ir.nodes import Const, Expr, Padded, Read, Var, reads, rewrite, variables
+from tcdsl.ir.types import Type
+from tcdsl.passes.dataflow import changing_arrays, readers, remove_dead, remove_repeats, written
+from tcdsl.passes.normalise import covers
+
+_STORE_COST = 6  # of writing an element and fetching it again, in the units of ir.cost
+_MAX_INLINED_COST = 160
+_MAX_EPILOGUE_COST = 48
+_MIN_PRECOMPUTED_COST = 8
+
+
+def fuse(program: Program) -> Program:
+    program = remove_repeats(remove_dead(program))
+    return remove_dead(_precompute(_fuse_epilogues(remove_dead(_inline_maps(program)))))
+
+
+def _is_plain_map(nest: Nest) -> bool:
+    """Whether the nest is `target = value` at every point."""
+    return nest.reduction is None and not nest.guards and nest.condition is TRUE
+
+
+def _bare(subscripts: Sequence[Expr], shape: Sequence[int], extents: Mapping[str, int]) -> dict[str, int] | None:
+    """The axis of each index, if the subscripts are distinct indices that run over whole axes."""
+    axes = {s.name: axis for axis, s in enumerate(subscripts) if isinstance(s, Var) and extents[s.name] == shape[axis]}
+    fixed = sum(isinstance(s, Const) and size == 1 for s, size in zip(subscripts, shape, strict=True))
+    return axes if len(axes) + fixed == len(shape) else None
+
+
+def _is_movable(nest: Nest, program: Program, changing: set[str]) -> bool:
+    """Whether the nest's work may be done later instead, and its array never be made."""
+    arrays = [read.tensor for read in reads(nest.target, *nest.inputs)]
+    return program.arrays[written(nest)].role is Role.TEMPORARY and changing.isdisjoint(arrays)
+
+
+def _inline_maps(program: Program) -> Program:
+    steps, changing, uses = list(program.steps), changing_arrays(program), readers(program)
+    for position in range(len(steps)):
+        producer = steps[position]
+        if isinstance(producer, Abort) or not _is_plain_map(producer) or not _is_movable(producer, program, changing):
+            continue
+        array = program.arrays[written(producer)]
+        axes = _bare(producer.target.operands, array.shape, producer.extents)
+        consumers = {at: step for at, _ in uses[array.name] if isinstance(step := steps[at], Nest)}
+        if axes is None or any(at not in consumers or isinstance(read, Padded) for at, read in uses[array.name]):
+            continue
+        each = cost(producer.value)
+        evaluations = sum(_evaluations(consumers[at], read) for at, read in uses[array.name])
+        is_small = all(cost(*consumer.inputs) + each <= _MAX_INLINED_COST for consumer in consumers.values())
+        is_cheaper = evaluations * (each - 1) <= array.size * (each + _STORE_COST)
+        if each <= 1 or (is_small and is_cheaper):
+            for at, consumer in consumers.items():
+                steps[at] = _inlined(consumer, producer, axes)
+    return replace(program, steps=tuple(steps))
+
+
+def _evaluations(consumer: Nest, read: Expr) -> int:
+    """How often a read is evaluated, with a discount for the reuse inside a tile."""
+    own = math.prod(consumer.extents.get(index, 1) for index in indices_of(read))
+    if read not in reads(consumer.value, consumer.condition):
+        return max(own, math.prod(consumer.extents[index] for index in consumer.left) // 4)
+    return max(own, consumer.volume // 4)
+
+
+def _inlined(consumer: Nest, producer: Nest, axes: Mapping[str, int]) -> Nest:
+    name, ranges = written(producer), consumer.ranges
+
+    def rule(node: Expr) -> Expr:
+        if isinstance(node, Read) and node.tensor == name:
+            return simplify(producer.value, ranges, {index: node.subscripts[axis] for index, axis in axes.items()})
+        return node
+
+    return consumer.map(lambda expr: rewrite(expr, rule))
+
+
+def _fuse_epilogues(program: Program) -> Program:
+    steps, changing, uses = list(program.steps), changing_arrays(program), readers(program)
+    for position in range(len(steps)):
+        producer = steps[position]
+        if isinstance(producer, Abort) or not producer.reduced or not _is_movable(producer, program, changing):
+            continue
+        array = program.arrays[written(producer)]
+        if len(uses[array.name]) != 1 or not covers(producer, array.shape):
+            continue
+        at, read = uses[array.name][0]
+        consumer = steps[at]
+        if isinstance(consumer, Abort) or not _is_plain_map(consumer) or isinstance(read, Padded):
+            continue
+        axes = _bare(read.subscripts, array.shape, consumer.extents)
+        target = program.arrays[written(consumer)]
+        is_whole = axes is not None and axes.keys() == consumer.extents.keys() and covers(consumer, target.shape)
+        is_aligned = _bare(consumer.target.operands, target.shape, consumer.extents) is not None
+        if axes is None or not is_whole or not is_aligned or cost(consumer.value, producer.result) > _MAX_EPILOGUE_COST:
+            continue
+        values = {index: producer.target.operands[axis] for index, axis in axes.items()}
+        steps[at] = _with_epilogue(producer, consumer, values)
+    return replace(program, steps=tuple(steps))
+
+
+def _with_epilogue(producer: Nest, consumer: Nest, values: Mapping[str, Expr]) -> Nest:
+    own = Read(written(producer), producer.target.operands, producer.target.type)
+    value = simplify(consumer.value, producer.ranges, values)
+    result = rewrite(value, lambda node: producer.result if node is own else node)
+    return replace(producer, target=simplify(consumer.target, producer.ranges, values), result=result)
+
+
+def _precompute(program: Program) -> Program:
+    arrays = dict(program.arrays)
+    largest = max((array.size for array in arrays.values()), default=0)
+    steps: list[Nest | Abort] = []
+    for step in program.steps:
+        if isinstance(step, Nest):
+            stored: dict[Expr, Expr] = {}
+            for part in _costly_parts(step, largest):
+                extents = {index: step.extents[index] for index in variables(*reads(part), part)}
+                array = Array(fresh_name(written(step), arrays), part.type, tuple(extents.values()), Role.TEMPORARY)
+                arrays[array.name] = array
+                stored[part] = Read(array.name, tuple(map(Var, extents)), array.type)
+                steps.append(assignment(stored[part], extents, part))
+            step = replace(step, value=_replace_outermost(step.value, stored)) if stored else step
+        steps.append(step)
+    return replace(program, arrays=arrays, steps=tuple(steps))
+
+
+def _costly_parts(nest: Nest, max_size: int) -> list[Expr]:
+    """The largest parts of the value that are costly and that many points share."""
+    parts, seen, pending = [], set(), [nest.value]
+    while pending and nest.volume >= 1024:
+        node = pending.pop()
+        if node in seen or node.type is Type.INDEX or isinstance(node, Read | Padded | Total):
+            continue
+        seen.add(node)
+        size = math.prod(nest.extents[index] for index in indices_of(node))
+        if size > min(max_size, nest.volume // 4):
+            pending += node.operands
+        elif node.type.is_float and cost(node) >= _MIN_PRECOMPUTED_COST:
+            parts.append(node)
+    return parts
+
+
+def _replace_outermost(expr: Expr, replacements: dict[Expr, Expr]) -> Expr:
+    if expr not in replacements:
+        operands = [_replace_outermost(operand, replacements) for operand in expr.operands]
+        replacements[expr] = expr.with_operands(operands)
+    return replacements[expr]

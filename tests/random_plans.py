@@ -1,0 +1,38 @@
+"""Random but legal schedules, so that small shapes reach every path that the cost model keeps for large ones."""
+
+from dataclasses import replace
+
+from tcdsl.schedule.blocking import whole_plan
+from tcdsl.schedule.operands import operands
+from tcdsl.schedule.plan import Tile
+
+
+def random_plan(random, nest):
+    free = [index for index in nest.extents if index not in nest.ordered]
+    lane = random.choice([*free, *free, None])
+    width = random.choice([2, 4, 8, 16]) if lane else 1
+    sizes = {}
+    for index in random.sample(free, min(len(free), random.randint(0, 2))):
+        if index in nest.left:
+            sizes[index] = random.randint(2, min(nest.extents[index], 5))
+        elif nest.extents[index] <= 3:
+            sizes[index] = nest.extents[index]
+    if lane:
+        sizes[lane] = width * random.randint(1, min(2, -(-nest.extents[lane] // width)))
+    sources = operands(nest, nest.value, nest.condition)
+    packed = tuple(source.expr for source in sources if source.is_packable and random.random() < 0.5)
+    tile = Tile(lane, width, sizes, packed)
+    blocks = dict(nest.extents)
+    for index in free:
+        if random.random() < 0.4:
+            blocks[index] = min(blocks[index], tile.size(index) * random.randint(1, 3))
+    plan = whole_plan(nest, tile)
+    plan = replace(
+        plan,
+        blocks=blocks,
+        block_order=tuple(random.sample(plan.block_order, len(plan.block_order))),
+        shared=tuple(expr for expr in packed if random.random() < 0.3),
+    )
+    if nest.ordered or random.random() < 0.5:
+        return plan
+    return replace(plan, splits=random.randint(1, min(5, plan.reduction_blocks(nest))))
