@@ -9,7 +9,12 @@ import difflib
 from collections.abc import Iterable
 
 
-def did_you_mean(word: str, known: Iterable[str]) -> str | None:
+def closest(word: str, known: Iterable[str]) -> str | None:
     by_lowercase = {name.lower(): name for name in known if name != word}
     close = difflib.get_close_matches(word[:100].lower(), by_lowercase, n=1, cutoff=0.65)
-    return f"did you mean {by_lowercase[close[0]]}?" if close else None
+    return by_lowercase[close[0]] if close else None
+
+
+def did_you_mean(word: str, known: Iterable[str]) -> str | None:
+    close = closest(word, known)
+    return f"did you mean {close}?" if close else None

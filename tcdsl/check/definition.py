@@ -18,8 +18,9 @@ from tcdsl.check.storage import Storage
 from tcdsl.errors import SourceError
 from tcdsl.ir.nodes import Def, Statement, Tensor, substitute
 from tcdsl.ir.types import Type
+from tcdsl.ir.verify import verify
 from tcdsl.parser import syntax
-from tcdsl.spelling import did_you_mean
+from tcdsl.spelling import closest
 
 
 def check_definition(
@@ -35,6 +36,7 @@ def check_definition(
         scope = Scope(file, num if generic else None, storage, statics, outputs)
         checked = _check_once(scope, definition, body, callees)
         if not scope.retyped:
+            verify(checked)
             return checked, scope.warnings
 
 
@@ -74,10 +76,9 @@ def _check_written(scope: Scope, definition: syntax.Def) -> None:
     written = {name for name, entry in scope.tensors.items() if entry.written}
     for output in map(_name, definition.outputs):
         if output.name not in written:
-            hint = did_you_mean(output.name, sorted(written - set(scope.outputs)))
-            raise scope.error(
-                output, f"the output {output.name} is never written", hint or "write it, or remove it"
-            )
+            close = closest(output.name, sorted(written - set(scope.outputs)))
+            hint = f"{close} is written: is it the same tensor?" if close else "write it, or remove it"
+            raise scope.error(output, f"the output {output.name} is never written", hint)
     for entry in scope.tensors.values():
         if not entry.is_input and not entry.written:
             message = f"{entry.name} is declared but never written"

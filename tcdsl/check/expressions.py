@@ -102,9 +102,7 @@ class Lowering:
                 return build.cast(self.scope.bind_type(type, node), self.lower(operand))
             case syntax.Cast(_, arguments):
                 message = f"a cast takes 1 value, not {len(arguments)}"
-                raise self.scope.error(
-                    node, message, "if this declares a tensor, finish the statement before it"
-                )
+                raise self.scope.error(node, message, "if this declares a tensor, finish the statement before it")
             case syntax.Dim():
                 return self._dim(node)
         raise CompilerBug(f"{node} is not an expression")
@@ -118,9 +116,7 @@ class Lowering:
         if text.startswith("0x") or text.isdigit():
             digits = text.removeprefix("0x").lstrip("0") or "0"
             if len(digits) > 20 or (value := int(digits, 10 if text.isdigit() else 16)) >= 2**64:
-                raise self.scope.error(
-                    node, "this integer does not fit in 64 bits", "write it as a float: 1e20"
-                )
+                raise self.scope.error(node, "this integer does not fit in 64 bits", "write it as a float: 1e20")
             return build.const(value)
         if math.isinf(real := float(text.removesuffix("f"))):
             raise self.scope.error(node, "this number is too large for float64", "write inf for infinity")
@@ -187,22 +183,16 @@ class Lowering:
         if meaning and name in BUILTINS:
             entry = scope.tensors.get(name)
             if not (entry and (entry.is_input or entry.written) and len(entry.shape) == len(arguments)):
-                raise scope.error(
-                    node.callee, f"{name} is {meaning} here, which hides the builtin", "rename it"
-                )
+                raise scope.error(node.callee, f"{name} is {meaning} here, which hides the builtin", "rename it")
         if is_tensor or (name == self.target and name not in BUILTINS):
             return self._read(node.callee, arguments, node)
         if meaning:
-            message = (
-                f"{name} is {'a scalar' if name in scope.statics else meaning}, so it takes no subscripts"
-            )
+            message = f"{name} is {'a scalar' if name in scope.statics else meaning}, so it takes no subscripts"
             raise scope.error(node, message, f"for a product, write {name} * (...)")
         if name not in BUILTINS:
             raise self._unknown(node.callee)
         if len(arguments) != (arity := BUILTINS[name].arity):
-            nested = (
-                f"nest them: {name}({name}(a, b), c)" if name in ("min", "max") and arguments[2:] else None
-            )
+            nested = f"nest them: {name}({name}(a, b), c)" if name in ("min", "max") and arguments[2:] else None
             hint = nested or f"write {name}({', '.join('xyzw'[:arity])})"
             raise scope.error(node, f"{name} takes {plural(arity, 'argument')}, not {len(arguments)}", hint)
         return build.call(name, *[self.lower(argument) for argument in arguments])

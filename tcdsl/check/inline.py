@@ -192,14 +192,8 @@ class _Call:
             hint = "pass a formula of integer literals, sizes and integer scalars"
             raise scope.error(node, f"{name} is a static integer, but this {problem}", hint)
         check_conversion(scope, node, value.type, name, type)
-        if (
-            isinstance(value, Const)
-            and type.is_integer
-            and not type.limits[0] <= value.value <= type.limits[1]
-        ):
-            raise scope.error(
-                node, f"{name} is {type.value}, which cannot hold {value.value}", "use a wider type"
-            )
+        if isinstance(value, Const) and type.is_integer and not type.limits[0] <= value.value <= type.limits[1]:
+            raise scope.error(node, f"{name} is {type.value}, which cannot hold {value.value}", "use a wider type")
         exact = parameter.static or value.type is type
         self.values[parameter.name] = value if exact else build.cast(type, value)
 
@@ -223,7 +217,7 @@ class _Call:
         if entry is None:
             entry = scope.tensors[name] = Entry(name, scope.storage.type_of(name), shape, self.span)
         elif len(entry.shape) != len(shape):
-            message = f"{name} has rank {len(entry.shape)}, but this result of {self.callee.name} has rank {len(shape)}"
+            message = f"{name} has rank {len(entry.shape)}, but this result has rank {len(shape)}"
             raise scope.error(target, message, "take the result in a new tensor")
         elif entry.declared:
             check_conversion(scope, self.node.apply, output.type, name, entry.type)
@@ -252,9 +246,7 @@ class _Call:
 
     def _copy(self, source: Entry, target: Entry) -> Statement:
         names = [self.names.index(f"i{axis}") for axis in range(len(target.shape))]
-        indices = tuple(
-            Index(name, build.const(0), size) for name, size in zip(names, target.shape, strict=True)
-        )
+        indices = tuple(Index(name, build.const(0), size) for name, size in zip(names, target.shape, strict=True))
         subscripts = tuple(map(Var, names))
         value = Read(source.name, subscripts, source.type)
         return Statement(target.name, subscripts, None, False, indices, (), value, self.span)

@@ -38,9 +38,7 @@ class _Sweep:
     def __init__(self, index: Index, facts: Facts) -> None:
         self.names = [index.name]
         self.facts = facts
-        self.known: dict[Expr, Ends] = {
-            Var(index.name): (polynomial(index.start), polynomial(index.stop) - 1)
-        }
+        self.known: dict[Expr, Ends] = {Var(index.name): (polynomial(index.start), polynomial(index.stop) - 1)}
 
     def ends(self, value: Polynomial) -> Ends:
         low = high = polynomial(0)

@@ -110,9 +110,7 @@ class _Inference:
         if isinstance(use.subscript, Var):
             return _Limit(use, _ZERO, size)
         positive: list[Expr] = []
-        allowed = self._solve(
-            polynomial(use.subscript), name, (polynomial(0), polynomial(size) - 1), positive
-        )
+        allowed = self._solve(polynomial(use.subscript), name, (polynomial(0), polynomial(size) - 1), positive)
         return _Limit(use, allowed[0].expr, (allowed[1] + 1).expr, tuple(positive)) if allowed else None
 
     def _solve(self, value: Polynomial, name: str, within: Ends, positive: list[Expr]) -> Ends | None:
@@ -131,9 +129,7 @@ class _Inference:
             factor, low, high = -factor, -high, -low
         low, high = -(-low // factor), high // factor
         # A size may be 0 where it has cancelled, as in X(W*i + j) with H*W elements.
-        divisors = [
-            node.right for node in walk(low.expr, high.expr) if isinstance(node, Binary) and node.op == "/"
-        ]
+        divisors = [node.right for node in walk(low.expr, high.expr) if isinstance(node, Binary) and node.op == "/"]
         if factor.expr in divisors or not facts.nonnegative(factor):
             positive.append(factor.expr)
         match holders[0]:
@@ -156,21 +152,21 @@ class _Inference:
         self._warn_of_extents(name, limits)
         starts = list(dict.fromkeys(limit.start for limit in limits))
         stops = list(dict.fromkeys(limit.stop for limit in limits))
+        facts = self.scope.facts
+        stop = facts.minimum(*map(polynomial, stops)).expr if stops[1:] else stops[0]
         if name in self.problem.left:  # rule 4
             if self.problem.first_write:
                 for limit in limits:
-                    self._require_origin(name, limit)
+                    self._require_origin(name, limit, stop)
                 starts = []
             starts = list(dict.fromkeys([_ZERO, *starts]))
-        facts = self.scope.facts
         start = facts.maximum(*map(polynomial, starts)).expr if starts[1:] else starts[0]
-        stop = facts.minimum(*map(polynomial, stops)).expr if stops[1:] else stops[0]
         return Index(name, start, stop)
 
     def _span(self, limit: _Limit) -> Span | None:
         return self.problem.spans.get(limit.use.read)
 
-    def _require_origin(self, name: str, limit: _Limit) -> None:
+    def _require_origin(self, name: str, limit: _Limit, stop: Expr) -> None:
         condition = build.binary("<=", limit.start, _ZERO)
         if limit.start is _ZERO or self.scope.proves(condition):
             return
@@ -178,7 +174,7 @@ class _Inference:
         read = brief(limit.use.read, span)
         message = f"{read} makes {name} start at {start}, but a tensor starts at 0"
         hint = (
-            f"add `where {name} in {start}:{brief(limit.stop)}` to leave zeros below, "
+            f"add `where {name} in {start}:{brief(stop)}` to leave zeros below, "
             f"or give a `where` range from 0 and pad with a guard or `{read} ?? 0`"
         )
         if polynomial(limit.start).constant is not None:

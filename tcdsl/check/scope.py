@@ -72,9 +72,7 @@ class Scope:
         if type is not Type.NUM:
             return type
         if self.num is None:
-            raise self.error(
-                node, "num has no meaning here: no input has that type", "name a type, like float"
-            )
+            raise self.error(node, "num has no meaning here: no input has that type", "name a type, like float")
         return self.num
 
     def check_rank(self, name: syntax.Name, rank: int) -> None:

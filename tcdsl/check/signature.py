@@ -72,10 +72,7 @@ def _shape(scope: Scope, item: syntax.Declaration) -> tuple[Expr, ...]:
     lowering = Lowering(scope)
     shape = tuple(lowering.static(dim, "size", "pass the size as an integer scalar") for dim in item.dims)
     for name, node in lowering.free.items():
-        hint = (
-            did_you_mean(name, scope.sizes)
-            or f"let {name} stand alone as a dimension, or pass it: int {name}"
-        )
+        hint = did_you_mean(name, scope.sizes) or f"let {name} stand alone as a dimension, or pass it: int {name}"
         raise scope.error(node, f"nothing gives the size {name} a value", hint)
     require_positive_statics(scope, shape, (), lowering.spans)
     return shape

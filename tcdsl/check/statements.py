@@ -133,9 +133,7 @@ class _Assignment:
         for name in variables(*self.exists):
             if name in free and name not in indices:
                 message = f"{name} is used only in `exists`, which is not evaluated"
-                raise self.scope.error(
-                    free[name], message, "use it elsewhere, or put a constant in its place"
-                )
+                raise self.scope.error(free[name], message, "use it elsewhere, or put a constant in its place")
         return indices
 
     def _check_operator(self, indices: dict[str, syntax.Name]) -> None:
@@ -143,7 +141,7 @@ class _Assignment:
         if self.reduction is None:
             for name in indices:
                 if name not in self.left:
-                    hint = f"reduce over it with `+=!`, `*=!`, `min=!` or `max=!`, or add it to {self.name}'s subscripts"
+                    hint = "reduce over it with `+=!`, `*=!`, `min=!` or `max=!`, or add it to the left side"
                     spelling = did_you_mean(name, [*scope.sizes, *scope.tensors]) if len(name) > 1 else None
                     message = f"the index {name} is not on the left, so it needs a reduction"
                     raise scope.error(indices[name], message, spelling or hint)
@@ -166,9 +164,7 @@ class _Assignment:
         hint = f"declare {self.name} with its sizes, as in float(N, M) {self.name}"
         if name is None:
             if isinstance(subscript, Var):
-                hint = (
-                    f"{subscript.name} is {self.scope.describe(subscript.name)}: rename the index, or {hint}"
-                )
+                hint = f"{subscript.name} is {self.scope.describe(subscript.name)}: rename the index, or {hint}"
             raise self.scope.error(node, f"only a bare index can give {self.name} its shape", hint)
         if name in self.given:
             index = self.given[name]
@@ -182,6 +178,8 @@ class _Assignment:
         for subscript, node, dim in zip(self.subscripts, self.left_nodes, entry.shape, strict=True):
             name = self._index_name(subscript)
             if self.scope.open_in(dim):
+                if name is None:
+                    self.scope.refuse_open(self.scope.file.span(node), dim)
                 self._check_shaping(subscript, node)
             elif name and name not in self.given:
                 dims.setdefault(name, []).append(dim)

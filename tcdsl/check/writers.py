@@ -18,7 +18,7 @@ from tcdsl.check.scope import Scope
 from tcdsl.errors import SourceError
 from tcdsl.ir import build
 from tcdsl.ir.algebra import Facts, Polynomial, polynomial
-from tcdsl.ir.nodes import Binary, Expr, Statement, Var, variables, walk
+from tcdsl.ir.nodes import Binary, Expr, Statement, Var, reads, variables, walk
 from tcdsl.ir.types import Type
 
 _Terms = dict[Expr, Polynomial]  # the unknown atoms of a value, and their static factors
@@ -34,15 +34,12 @@ def prove_one_writer(scope: Scope, statement: Statement) -> None:
     while proof.unknown:
         if proof.step():
             continue
+        undetermined = ", ".join(proof.unknown)
         condition = proof.conditional_step()
-        if condition is None:
-            note = f"the left subscripts do not determine {', '.join(proof.unknown)}"
+        if condition is None or reads(condition):
+            note = f"the left subscripts do not determine {undetermined}"
             raise SourceError(message, statement.span, note, hint)
-        empty = [
-            build.binary("<=", i.stop, i.start)
-            for i in statement.indices
-            if not proof.varies(i.start, i.stop)
-        ]
+        empty = [build.binary("<=", i.stop, i.start) for i in statement.indices if not proof.varies(i.start, i.stop)]
         scope.require(_join("||", [condition, *empty]), message, hint, statement.span)
 
 
@@ -59,10 +56,6 @@ class _Proof:
         self.values = [polynomial(subscript) for subscript in statement.subscripts]  # and these are too
         self.values += _equalities(statement.guards)
         self.eliminated = False
-        for name in self.names:
-            width = self._width(polynomial(Var(name)))
-            if width is not None and self.facts.nonnegative(-width):
-                self.known.add(Var(name))
 
     @property
     def unknown(self) -> list[str]:
@@ -85,6 +78,11 @@ class _Proof:
             width = self._width(numerator)
             if quotient == {} or (width is not None and self.facts.nonnegative(divisor - width - 1)):
                 self.values.append(numerator)
+                return True
+        for variable in map(Var, self.unknown):
+            width = self._width(polynomial(variable))
+            if width is not None and self.facts.nonnegative(-width):
+                self.known.add(variable)
                 return True
         return self._eliminate()
 

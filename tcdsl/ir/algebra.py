@@ -101,9 +101,7 @@ class Polynomial:
 
     def __mul__(self, other: Polynomial | int) -> Polynomial:
         other = polynomial(other)
-        if min(len(self.terms), len(other.terms)) > 1 and (
-            len(self.terms) * len(other.terms) > _MAX_PRODUCT_TERMS
-        ):
+        if min(len(self.terms), len(other.terms)) > 1 and (len(self.terms) * len(other.terms) > _MAX_PRODUCT_TERMS):
             return self._opaque("*", other)
         terms: dict[Monomial, int] = {}
         for left, a in self.terms.items():
@@ -289,7 +287,7 @@ def _choices(function: str, value: Polynomial) -> list[Polynomial]:
 def _extremum(function: str, values: Iterable[Polynomial], facts: Facts) -> Polynomial:
     sign = 1 if function == "min" else -1
     kept: list[Polynomial] = []
-    for value in dict.fromkeys(choice for value in values for choice in _choices(function, value)):
+    for value in dict.fromkeys(choice for given in values for choice in _choices(function, given)):
         if not any(facts.nonnegative((value - other) * sign) for other in kept):
             kept = [other for other in kept if not facts.nonnegative((other - value) * sign)] + [value]
     if len(kept) == 1:

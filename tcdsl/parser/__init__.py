@@ -54,4 +54,5 @@ def _run_parser(source: Source) -> Any:
     except (UnexpectedCharacters, UnexpectedToken) as error:
         at_end = isinstance(error, UnexpectedToken) and error.token.type == "$END"
         position = None if at_end else error.pos_in_stream
-        raise syntax_error(source, position, error.interactive_parser.accepts()) from None
+        stopped: Any = error.interactive_parser
+        raise syntax_error(source, position, stopped.accepts()) from None

@@ -82,16 +82,14 @@ def syntax_error(source: Source, position: int | None, expected: Collection[str]
     found, span = match[0], Span(source, position, match.end())
     if not (found.isascii() and found.isprintable()):
         return _strange_character(found, span)
-    if foreign := _foreign_habit(source, position, before):
+    if foreign := _foreign_habit(span, before):
         return foreign
     if re.match(r"\.?[0-9]", found) and "NUMBER" in expected:
         product = re.fullmatch(r"([0-9.]+)([A-Za-z_]\w*)", found)
         hint = f"for a product, write {product[1]}*{product[2]}" if product and product[2] != "x" else None
-        return SourceError(
-            f"`{found[:40]}` is not a number", span, hint=hint or "write 12, 0x1F, 0.5 or 1e-3"
-        )
+        return SourceError(f"`{found[:40]}` is not a number", span, hint=hint or "write 12, 0x1F, 0.5 or 1e-3")
 
-    last = re.search(r"[A-Za-z_]\w*$", before[-100:])
+    last = re.search(r"(?:[A-Za-z_]\w*|[-+*/%<>=!&|?]+)$", before[-100:])
     previous = last[0] if last else before[-1:]
     previous_span = Span(source, len(before) - len(previous), len(before))
     if found in RESERVED and "NAME" in expected and "CLOSE_BRACE" not in expected and "PLUS" not in expected:
@@ -99,15 +97,13 @@ def syntax_error(source: Source, position: int | None, expected: Collection[str]
             return SourceError("`if` cannot start an expression", span, hint="write `cond ? a : b`")
         if found != "where" or "NUMBER" not in expected:
             return _reserved(found, span)
-    if previous in TYPES and "OPEN" in expected and "NAME" not in expected:
+    if previous in TYPES and "OPEN" in expected:
         return SourceError(
             f"`{previous}` is a type, and cannot be a name or a value",
             previous_span,
             hint=f"cast with {previous}(x), or choose another name",
         )
-    hint = _hint(found, previous, expected) or (
-        _unclosed(source, position) if "CLOSE" in expected and "PLUS" in expected else None
-    )
+    hint = _hint(found, previous, expected) or (_unclosed(source, position) if "CLOSE" in expected else None)
     return SourceError(f"expected {_describe(expected)}, but found `{found[:40]}`", span, hint=hint)
 
 
@@ -133,7 +129,11 @@ def _hint(found: str, previous: str, expected: Collection[str]) -> str | None:
     if "_EXISTS" in expected or (previous == "where" or "_IN" in expected):
         return "a clause is `i in a:b`, `x = expr`, `exists expr` or `if cond`, with commas only between them"
     if "REDUCTION" in expected:
-        return did_you_mean(previous, ["where"]) or "a statement is written `Y(i) = ...` or `Y(i) +=! ...`"
+        return did_you_mean(previous, ["where"]) or (
+            "a statement is written `Y(i) = ...` or `Y(i) +=! ...`; if none starts here, an operator is missing"
+        )
+    if "NUMBER" in expected and previous not in ("(", ","):
+        return "`+` cannot start an expression: remove it" if found == "+" else f"put a value after `{previous}`"
     if "COLON" in expected:
         return "a range is written `i in a:b`, and a choice `cond ? a : b`"
     if "CLOSE_BRACE" in expected:
@@ -158,12 +158,13 @@ def _reserved(word: str, span: Span) -> SourceError:
     return SourceError(f"`{word}` is a reserved word", span, hint=f"choose another name, such as {word}_")
 
 
-def _foreign_habit(source: Source, position: int, before: str) -> SourceError | None:
+def _foreign_habit(found: Span, before: str) -> SourceError | None:
+    source, position, end = found.source, found.start, found.end
     start = max(len(before) - 8, 0)
     for pattern, hint in _FOREIGN.items():
-        for match in re.compile(pattern).finditer(source.text, start, position + 8):
+        for match in re.compile(pattern).finditer(source.text, start, end + 8):
             is_previous_word = match.end() == len(before) and match[0].isalpha()
-            if match.start() <= position < match.end() or is_previous_word:
+            if (match.start() < end and position < match.end()) or is_previous_word:
                 span = Span(source, match.start(), match.end())
                 return SourceError(f"`{match[0]}` is not an operator of this language", span, hint=hint)
     return None

@@ -21,7 +21,8 @@ class Node:
 
     @property
     def children(self) -> Iterator[Node]:
-        for name in self.__match_args__:
+        names: tuple[str, ...] = self.__match_args__
+        for name in names:
             value = getattr(self, name)
             for item in value if isinstance(value, tuple) else (value,):
                 if isinstance(item, Node):
