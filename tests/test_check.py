@@ -153,7 +153,7 @@ def with_indices(count):
 
 
 def with_statements(count):
-    return f"def f() -> (Y) {{ {'Y = 1 ' * count} }}"
+    return f"def f() -> (Y) {{ {'Y = a <= b where a = 1, b = 2 == 2 ' * count} }}"
 
 
 @pytest.mark.parametrize(

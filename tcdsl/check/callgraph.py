@@ -7,12 +7,11 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from tcdsl.errors import LimitError, SourceError, Span
+from tcdsl.errors import SourceError
 from tcdsl.ir.builtins import BUILTINS
 from tcdsl.parser import syntax
+from tcdsl.parser.text import MAX_STATEMENTS, too_many_statements
 from tcdsl.spelling import did_you_mean
-
-MAX_STATEMENTS = 5000
 
 Body = tuple[syntax.Assignment | syntax.Call | syntax.Declaration, ...]
 
@@ -48,14 +47,6 @@ def resolve_bodies(file: syntax.File) -> dict[str, Body]:
     for name in bodies:
         count(name)
     return bodies
-
-
-def too_many_statements(name: str, span: Span) -> LimitError:
-    return LimitError(
-        f"{name} has more than {MAX_STATEMENTS:,} statements after inlining",
-        span,
-        hint="split it into defs that Python calls one after another",
-    )
 
 
 def _resolve(file: syntax.File, definition: syntax.Def) -> Body:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tcdsl.check.callgraph import MAX_STATEMENTS, Body, too_many_statements
+from tcdsl.check.callgraph import Body
 from tcdsl.check.inline import Callees, Names, inline_call
 from tcdsl.check.scope import Scope
 from tcdsl.check.signature import check_names, declare, declare_inputs
@@ -20,6 +20,7 @@ from tcdsl.ir.nodes import Def, Statement, Tensor, substitute
 from tcdsl.ir.types import Type
 from tcdsl.ir.verify import verify
 from tcdsl.parser import syntax
+from tcdsl.parser.text import MAX_STATEMENTS, too_many_statements
 from tcdsl.spelling import closest
 
 

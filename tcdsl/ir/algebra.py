@@ -25,6 +25,7 @@ Monomial = tuple[Expr, ...]  # a product of atoms, sorted
 _MAX_PRODUCT_TERMS = 256
 _MAX_DEGREE = 16
 _MAX_PROOF_STEPS = 400
+_MAX_COMPARED_CHOICES = 12  # of a min or max: each pair takes a proof
 
 _digests: weakref.WeakKeyDictionary[Expr, str] = weakref.WeakKeyDictionary()
 
@@ -286,14 +287,25 @@ def _choices(function: str, value: Polynomial) -> list[Polynomial]:
 
 def _extremum(function: str, values: Iterable[Polynomial], facts: Facts) -> Polynomial:
     sign = 1 if function == "min" else -1
-    kept: list[Polynomial] = []
-    for value in dict.fromkeys(choice for given in values for choice in _choices(function, given)):
-        if not any(facts.nonnegative((value - other) * sign) for other in kept):
-            kept = [other for other in kept if not facts.nonnegative((other - value) * sign)] + [value]
+    offsets: dict[Polynomial, int] = {}  # the winner among the values that differ by a constant
+    for value in (choice for given in values for choice in _choices(function, given)):
+        offset = value.terms.get((), 0)
+        offsets[value - offset] = sign * min(sign * offset, sign * offsets.get(value - offset, offset))
+    kept = [value + offset for value, offset in offsets.items()]
+    if facts is not NO_FACTS and len(kept) <= _MAX_COMPARED_CHOICES:
+        for value in list(kept):
+            if any(other is not value and facts.nonnegative((value - other) * sign) for other in kept):
+                kept.remove(value)
     if len(kept) == 1:
         return kept[0]
-    arguments = sorted((value.expr for value in kept), key=_term_order)
-    return Polynomial.atom(functools.reduce(lambda a, b: Call(function, (a, b), Type.INDEX), arguments))
+    return Polynomial.atom(_balanced(function, sorted((value.expr for value in kept), key=_term_order)))
+
+
+def _balanced(function: str, arguments: Sequence[Expr]) -> Expr:
+    if len(arguments) == 1:
+        return arguments[0]
+    half = (len(arguments) + 1) // 2
+    return Call(function, (_balanced(function, arguments[:half]), _balanced(function, arguments[half:])), Type.INDEX)
 
 
 @dataclass(frozen=True)
@@ -309,7 +321,7 @@ class Facts:
         value = polynomial(value)
         if value.constant is not None:
             return value.constant >= 0
-        return self is not NO_FACTS and _Proof(self).holds(value)
+        return _Proof(self).holds(value)
 
     def minimum(self, *values: Polynomial) -> Polynomial:
         return _extremum("min", values, self)

@@ -11,7 +11,7 @@ from collections.abc import Collection
 
 from tcdsl.errors import Source, SourceError, Span
 from tcdsl.parser.builder import TYPES
-from tcdsl.parser.text import open_brackets
+from tcdsl.parser.text import open_brackets, without_comments
 from tcdsl.spelling import did_you_mean
 
 RESERVED = frozenset({"def", "where", "in", "exists", "if", "inf", "nan", "true", "false", *TYPES})
@@ -19,7 +19,6 @@ RESERVED = frozenset({"def", "where", "in", "exists", "if", "inf", "nan", "true"
 _TOKEN = re.compile(
     r"\.?[0-9][A-Za-z0-9_.]*|[A-Za-z_][A-Za-z0-9_]*|<=>|->|&&|\|\||\?\?|[-+*/%]=!?|[<>=!]=|.", re.DOTALL
 )
-_FILLER = re.compile(r"#[^\r\n]*")
 
 _LOOKALIKES = {
     **dict.fromkeys("\N{MINUS SIGN}\N{EN DASH}\N{EM DASH}\N{HYPHEN}\N{NON-BREAKING HYPHEN}", "-"),
@@ -71,7 +70,7 @@ _EXPECTED = {
 def syntax_error(source: Source, position: int | None, expected: Collection[str]) -> SourceError:
     """`position` is that of the first token that cannot stand where it does, or None at the end."""
     text = source.text
-    before = _FILLER.sub(lambda comment: " " * len(comment[0]), text[:position]).rstrip()
+    before = without_comments(text[:position]).rstrip()
     if position is None:
         span = Span(source, max(len(before) - 1, 0), len(before))
         hint = _unclosed(source, len(text)) or ("end the def with `}`" if "CLOSE_BRACE" in expected else None)

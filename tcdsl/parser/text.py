@@ -6,14 +6,20 @@ decode(b"\\xef\\xbb\\xbfdef f ...", "f.tc")   ->   Source("f.tc", "def f ...")
 from __future__ import annotations
 
 import codecs
+import itertools
 import re
 
 from tcdsl.errors import LimitError, Source, SourceError, Span
 
 MAX_SOURCE_BYTES = 2**20
 MAX_NESTING = 100
+MAX_STATEMENTS = 5000
 
-_BRACKET_OR_COMMENT = re.compile(r"[()]|#[^\r\n]*")
+_COMMENT = re.compile(r"#[^\r\n]*")
+_BRACKET = re.compile(r"[()]")
+_BODY = re.compile(r"\{[^{}]*")
+# Only the last alternative is a statement's operator: the others are lets and comparisons.
+_EQUALS = re.compile(r"(?:\bwhere|,)\s*\w+\s*=(?!=)|[<>!=]=|(=)")
 
 
 def decode(data: bytes, name: str) -> Source:
@@ -43,6 +49,24 @@ def _wide_encoding(data: bytes) -> str | None:
 def check_limits(source: Source) -> None:
     _check_size(len(source.text[: MAX_SOURCE_BYTES + 1].encode("utf-8", "replace")), source.name)
     open_brackets(source, len(source.text))
+    # The checker counts exactly, but only after a parse, which takes seconds for a source this long.
+    for body in _BODY.finditer(without_comments(source.text)):
+        operators = (match for match in _EQUALS.finditer(body.string, *body.span()) if match[1])
+        for match in itertools.islice(operators, MAX_STATEMENTS, None):
+            raise too_many_statements("this def", Span(source, *match.span()))
+
+
+def too_many_statements(name: str, span: Span) -> LimitError:
+    return LimitError(
+        f"{name} has more than {MAX_STATEMENTS:,} statements, counting those of the defs that it calls",
+        span,
+        hint="split it into defs that Python calls one after another",
+    )
+
+
+def without_comments(text: str) -> str:
+    """Comments become spaces, so that positions stay."""
+    return _COMMENT.sub(lambda comment: " " * len(comment[0]), text)
 
 
 def _check_size(size: int, name: str) -> None:
@@ -53,7 +77,7 @@ def _check_size(size: int, name: str) -> None:
 def open_brackets(source: Source, end: int) -> list[int]:
     """The positions of the brackets that are still open at `end`."""
     opened: list[int] = []
-    for match in _BRACKET_OR_COMMENT.finditer(source.text, 0, end):
+    for match in _BRACKET.finditer(without_comments(source.text[:end])):
         if match[0] == "(":
             opened.append(match.start())
             if len(opened) > MAX_NESTING:
@@ -62,6 +86,6 @@ def open_brackets(source: Source, end: int) -> list[int]:
                     Span(source, match.start(), match.end()),
                     hint="name the inner parts with `where x = ...`",
                 )
-        elif match[0] == ")" and opened:
+        elif opened:
             opened.pop()
     return opened
