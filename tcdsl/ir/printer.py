@@ -8,11 +8,12 @@ from __future__ import annotations
 import itertools
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import IntEnum
 
 from tcdsl.errors import CompilerBug
+from tcdsl.ir.logic import continues
 from tcdsl.ir.nodes import (
     COMPARISONS,
     Binary,
@@ -36,6 +37,7 @@ from tcdsl.ir.types import Type
 
 WIDTH = 100
 _LONGEST_REPEATED = 36  # characters; a longer subexpression that is used twice gets a name
+_LONGEST_SIZE = 8  # characters; a longer size of an input is written as `X.0`
 _DEEPEST = 24  # brackets; a deeper subexpression gets a name
 
 _TYPE_NAMES = {
@@ -92,18 +94,28 @@ def _applied(name: str, arguments: Sequence[_Text]) -> _Text:
     return _Text(f"{name}({', '.join(argument.text for argument in arguments)})", _Level.ATOM, depth + 1)
 
 
+@dataclass(frozen=True)
+class _Context:
+    """What the enclosing def means for the text of a statement."""
+
+    taken: Collection[str] = ()
+    written: Collection[str] = ()  # of rank 0 they are read as `T()`, unlike scalar inputs
+    dims: Mapping[Expr, str] = field(default_factory=dict)  # short names, such as `X.0`, for long sizes
+    indent: str = ""
+
+
 class _Printer:
     """The texts of some expressions, and the lets that they need."""
 
-    def __init__(self, roots: Sequence[Expr], let_names: Iterator[str] | None, written: Collection[str]):
+    def __init__(self, roots: Sequence[Expr], let_names: Iterator[str] | None, context: _Context):
         self.lets: list[str] = []
-        self._written = written
+        self._written = context.written
         self._texts: dict[Expr, _Text] = {}
         nodes = list(walk(*roots))
         uses = Counter([*roots, *(operand for node in nodes for operand in node.operands)])
         uses.subtract(node.left.operands[1] for node in nodes if isinstance(node, Binary) and _chains(node))
         for node in nodes:
-            text = self._print(node)
+            text = _Text(context.dims[node]) if node in context.dims else self._print(node)
             repeated = uses[node] > 1 and len(text.text) > _LONGEST_REPEATED and node.operands
             if let_names and (repeated or text.depth > _DEEPEST):
                 name = next(let_names)
@@ -118,22 +130,6 @@ class _Printer:
 
     def text(self, node: Expr, level: _Level = _Level.SELECT) -> str:
         return self._texts[node].at(level).text
-
-    def conjunction(self, guards: Sequence[Expr]) -> str:
-        level = _Level.AND if len(guards) > 1 else _Level.SELECT
-        pieces = [self.text(guards[0], level)]
-        for before, guard in itertools.pairwise(guards):
-            tail = self._chain_tail(before, guard)
-            pieces.append(tail.text if tail else f" && {self.text(guard, level)}")
-        return "".join(pieces)
-
-    def _chain_tail(self, before: Expr, after: Expr) -> _Text | None:
-        """The ` < c` that continues `a <= b` with `b < c`."""
-        levels = {self._texts[before].level, self._texts[after].level}
-        if levels != {_Level.COMPARISON} or not _continues(before, after):
-            return None
-        assert isinstance(after, Binary)
-        return _join(_Level.COMPARISON, f" {after.op} ", self._texts[after.right].at(_Level.SUM))
 
     def _print(self, node: Expr) -> _Text:
         operands = [self._texts[operand] for operand in node.operands]
@@ -166,8 +162,10 @@ class _Printer:
         raise CompilerBug(f"cannot print a {node.__class__.__name__}")
 
     def _print_binary(self, node: Binary, left: _Text, right: _Text) -> _Text:
-        if node.op == "&&" and (tail := self._chain_tail(node.left, node.right)):
-            return _join(_Level.AND, left, tail)
+        if _chains(node) and left.level is right.level is _Level.COMPARISON:
+            assert isinstance(node.right, Binary)
+            last = self._texts[node.right.right].at(_Level.SUM)
+            return _join(_Level.COMPARISON, left, f" {node.right.op} ", last)
         level = _LEVELS[node.op]
         left, right = left.at(level + (level is _Level.COMPARISON)), right.at(level + 1)
         tight = node.op == "*" and node.type is Type.INDEX and not _is_quotient(node.left)
@@ -178,17 +176,8 @@ def _is_quotient(node: Expr) -> bool:
     return isinstance(node, Binary) and node.op in "/%"
 
 
-def _continues(before: Expr, after: Expr) -> bool:
-    match before, after:
-        case Binary("<" | "<=", _, middle), Binary("<" | "<=", start):
-            return middle is start
-        case Binary(">" | ">=", _, middle), Binary(">" | ">=", start):
-            return middle is start
-    return False
-
-
 def _chains(node: Binary) -> bool:
-    return node.op == "&&" and _continues(node.left, node.right)
+    return node.op == "&&" and continues(node.left, node.right)
 
 
 def _literal(value: bool | int | float) -> str:
@@ -217,27 +206,22 @@ def _let_names(*taken: Collection[str]) -> Iterator[str]:
 
 def print_expr(expr: Expr) -> str:
     """One line, which ends in `where` and lets if it would otherwise repeat much or nest deeply."""
-    printer = _Printer([expr], _let_names(_names_in([expr])), ())
+    printer = _Printer([expr], _let_names(_names_in([expr])), _Context())
     return printer.text(expr) + (f" where {', '.join(printer.lets)}" if printer.lets else "")
 
 
 def print_statement(statement: Statement) -> str:
     """One statement with all of its ranges, wrapped if it is long."""
-    return _print_statement(statement, (), (), (), "")
+    return _print_statement(statement, (), _Context())
 
 
-def _print_statement(
-    statement: Statement,
-    implied: Collection[Index],
-    taken: Collection[str],
-    written: Collection[str],
-    indent: str,
-) -> str:
+def _print_statement(statement: Statement, implied: Collection[Index], context: _Context) -> str:
+    indent = context.indent
     ranges = [index for index in statement.indices if index not in implied]
     bounds = [bound for index in ranges for bound in (index.start, index.stop)]
     roots = [*statement.subscripts, *bounds, *statement.guards, statement.value]
     own = _names_in(roots) | {statement.target, *(index.name for index in statement.indices)}
-    printer = _Printer(roots, _let_names(own, taken), written)
+    printer = _Printer(roots, _let_names(own, context.taken), context)
     operator = f"{statement.reduction.value if statement.reduction else ''}={'!' if statement.reset else ''}"
     subscripts = ", ".join(map(printer.text, statement.subscripts))
     head = f"{indent}{statement.target}({subscripts}) {operator} {printer.text(statement.value)}"
@@ -245,8 +229,7 @@ def _print_statement(
         f"{index.name} in {printer.text(index.start, _Level.SUM)}:{printer.text(index.stop, _Level.SUM)}"
         for index in ranges
     ]
-    if statement.guards:
-        clauses.append(f"if {printer.conjunction(statement.guards)}")
+    clauses += [f"if {printer.text(guard)}" for guard in statement.guards]
     if not clauses:
         return _wrap(head, indent + "    ")
     where = f"where {', '.join(clauses)}"
@@ -285,7 +268,7 @@ def _print_declaration(tensor: Tensor | Parameter) -> str:
     if isinstance(tensor, Parameter) and not tensor.shape:
         default = "" if tensor.default is None else f" = {_literal(tensor.default)}"
         return f"{type_name(tensor.type)} {tensor.name}{default}"
-    printer = _Printer(tensor.shape, None, ())
+    printer = _Printer(tensor.shape, None, _Context())
     return f"{type_name(tensor.type)}({', '.join(map(printer.text, tensor.shape))}) {tensor.name}"
 
 
@@ -311,6 +294,13 @@ def print_def(definition: Def) -> str:
     lines = [f"{head} {results}"]
     if len(lines[0]) > WIDTH:
         lines = [_wrap(head, "        "), _wrap(f"    {results}", "        ")]
+    dims = {
+        size: f"{parameter.name}.{axis}"
+        for parameter in reversed(definition.parameters)
+        for axis, size in enumerate(parameter.shape)
+        if size.operands and len(print_expr(size)) > _LONGEST_SIZE
+    }
+    context = _Context(taken, tensors, dims, "  ")
     seen: set[str] = set()
     for statement in definition.statements:
         tensor, implied = tensors[statement.target], set()
@@ -319,5 +309,5 @@ def print_def(definition: Def) -> str:
             if tensor.name not in definition.outputs:
                 lines.append(f"  {_print_declaration(tensor)}")
         seen.add(tensor.name)
-        lines.append(_print_statement(statement, implied, taken, tensors, "  "))
+        lines.append(_print_statement(statement, implied, context))
     return "\n".join([*lines, "}\n"])

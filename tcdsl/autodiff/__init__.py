@@ -1,0 +1,1 @@
+"""Differentiation, from one def to another."""

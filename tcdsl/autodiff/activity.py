@@ -1,0 +1,35 @@
+"""Which values vary with some tensors, in the sense that a derivative flows through them.
+
+varying(floor(X(i)) * A(i) + detach(X(i)), {"X"})   ->   {X(i)}
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from tcdsl.ir.builtins import BUILTINS
+from tcdsl.ir.nodes import Call, Expr, Padded, Read, Select, walk
+
+
+def varying(root: Expr, tensors: Collection[str]) -> set[Expr]:
+    found: set[Expr] = set()
+    for node in walk(root):
+        if not node.type.is_float:
+            continue
+        if (isinstance(node, Read | Padded) and node.tensor in tensors) or not found.isdisjoint(_inputs(node)):
+            found.add(node)
+    return found
+
+
+def _inputs(node: Expr) -> Collection[Expr]:
+    """The operands along which `node` has a slope."""
+    match node:
+        case Read():
+            return ()
+        case Padded(default=default):
+            return (default,)
+        case Select(_, then, otherwise):
+            return then, otherwise
+        case Call(function, arguments) if derivatives := BUILTINS[function].derivatives:
+            return [x for x, formula in zip(arguments, derivatives, strict=True) if formula != "0"]
+    return node.operands

@@ -1,0 +1,108 @@
+"""The slope of a reduction along each of its terms, with the helper tensors that it takes to know it.
+
+Y(i) max=! X(i + k)   ->   1 / Y_ties(i) where X(i + k) == Y(i)
+Y *=! X(k)            ->   Y / X(k), or the product of the other factors where X(k) is 0
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from tcdsl.autodiff.arithmetic import ONE, ZERO
+from tcdsl.autodiff.draft import Draft, unrounded
+from tcdsl.autodiff.steps import Step, write_step
+from tcdsl.check.renaming import map_statement
+from tcdsl.ir import build
+from tcdsl.ir.logic import all_of, any_of, negation
+from tcdsl.ir.nodes import Const, Expr, Padded, Read, Reduction, Select, Statement, Unary, Var, variables
+from tcdsl.ir.types import Type, promote
+
+
+@dataclass(frozen=True)
+class Ties:
+    """The tensors that hold a minimum or maximum before rounding, and how many terms equal it."""
+
+    best: str
+    count: str
+
+    def is_tied(self, value: Expr, subscripts: tuple[Expr, ...], draft: Draft) -> Expr:
+        """A NaN term is what makes the result NaN, so it counts as tied."""
+        equal = build.binary("==", value, draft.read(self.best, subscripts))
+        return any_of([equal, build.call("isnan", value)])
+
+
+def count_ties(step: Step, draft: Draft) -> Ties:
+    statement = step.statement
+    tensor = draft.tensors[statement.target]
+    type = statement.value.type if _is_stored(statement.value) else unrounded(statement.value.type)
+    best = _result_in(promote(type, tensor.type), step, draft)
+    ties = Ties(best, draft.declare(f"{tensor.name}_ties", Type.INT32, tensor.shape).name)
+    if step.onto:
+        whole = draft.everywhere(ties.count, statement.subscripts)
+        kept = ties.is_tied(draft.read(step.onto, whole.subscripts), whole.subscripts, draft)
+        draft.statements.append(replace(whole, value=build.select(kept, ONE, ZERO)))
+    tied = build.select(ties.is_tied(statement.value, statement.subscripts, draft), ONE, ZERO)
+    draft.statements.append(replace(statement, target=ties.count, reduction=Reduction.SUM, value=tied))
+    return ties
+
+
+def _is_stored(value: Expr) -> bool:
+    """Whether `value` is picked from tensors, with no arithmetic whose result its type would round."""
+    match value:
+        case Read():
+            return True
+        case Const(number, type):
+            return type.is_weak and (number == 0 or not math.isfinite(number))
+        case Unary("-", operand):
+            return _is_stored(operand)
+        case Padded(element=element, default=default):
+            return element is value.type and _is_stored(default) and _fits(default, value)
+        case Select(_, then, otherwise) if not isinstance(then, Select) and not isinstance(otherwise, Select):
+            return all(_is_stored(arm) and _fits(arm, value) for arm in (then, otherwise))
+    return False
+
+
+def _fits(part: Expr, whole: Expr) -> bool:
+    return part.type.is_weak or part.type is whole.type
+
+
+def _result_in(type: Type, step: Step, draft: Draft) -> str:
+    """A tensor of this type with the step's result."""
+    tensor = draft.tensors[step.statement.target]
+    if type is tensor.type:
+        return tensor.name
+    exact = draft.declare(f"{tensor.name}_exact", type, tensor.shape).name
+    write_step(replace(step, statement=replace(step.statement, target=exact)), draft)
+    return exact
+
+
+def other_factors(step: Step, draft: Draft) -> Expr:
+    """The product of all the factors but the one at hand. Both arms are right to every order."""
+    statement, factor = step.statement, step.statement.value
+    type = unrounded(promote(factor.type, draft.tensors[statement.target].type))
+    product = draft.read(_result_in(type, step, draft), statement.subscripts)
+    size = build.call("abs", factor)
+    divides = all_of([build.binary("<", ZERO, size), build.binary("<", size, build.const(math.inf))])
+    others = draft.per_point(f"{statement.target}_others", type, statement)
+    pairs = _pairs(replace(statement, guards=(*statement.guards, negation(divides))), statement, draft)
+    draft.statements.append(replace(pairs, target=others.tensor, subscripts=others.subscripts))
+    return build.select(divides, build.binary("/", product, factor), others)
+
+
+def _pairs(outer: Statement, statement: Statement, draft: Draft) -> Statement:
+    """At each point of `outer`, the other points of `statement` that reach the same element."""
+    taken = {index.name for index in statement.indices}
+    twins: dict[str, str] = {}
+    for index in statement.indices:
+        if Var(index.name) not in statement.subscripts or twins.keys() & set(variables(index.start, index.stop)):
+            twins[index.name] = draft.index_name(index.name, {*taken, *twins.values()})
+    inner = map_statement(statement, {}, renamed_indices=twins)
+    differs = any_of(build.binary("!=", Var(twin), Var(name)) for name, twin in twins.items())
+    subscripts = zip(inner.subscripts, statement.subscripts, strict=True)
+    same_element = [build.binary("==", a, b) for a, b in subscripts if a is not b]
+    return replace(
+        inner,
+        indices=(*outer.indices, *(index for index in inner.indices if index.name not in taken)),
+        guards=(all_of([*outer.guards, differs, *inner.guards, *same_element]),),
+    )

@@ -1,0 +1,82 @@
+"""Lazy conditions, taken apart and put together without changing their order of evaluation.
+
+conjuncts(!(i < 0 || i >= N))   ->   [i >= 0, i < N]
+all_of([p, 0 <= i, i < N])      ->   p && (0 <= i && i < N), which prints as a chain
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+from functools import reduce
+
+from tcdsl.ir import build
+from tcdsl.ir.nodes import Binary, Const, Expr, Unary
+
+TRUE, FALSE = build.const(True), build.const(False)
+
+_OPPOSITES = {"<": ">=", "<=": ">", ">": "<=", ">=": "<", "==": "!=", "!=": "=="}
+
+
+def negation(condition: Expr) -> Expr:
+    match condition:
+        case Const(value):
+            return build.const(not value)
+        case Unary("!", operand):
+            return operand
+        # With NaN, `!(a < b)` is not `a >= b`.
+        case Binary(op, left, right) if op in ("==", "!=") or (
+            op in _OPPOSITES and not left.type.is_float and not right.type.is_float
+        ):
+            return build.binary(_OPPOSITES[op], left, right)
+    return build.unary("!", condition)
+
+
+def conjuncts(*conditions: Expr) -> list[Expr]:
+    """The distinct parts that must all hold, from left to right."""
+    found: list[Expr] = []
+    pending = list(reversed(conditions))
+    seen: set[Expr] = {TRUE}
+    while pending:
+        condition = pending.pop()
+        match condition:
+            case _ if condition in seen:
+                pass
+            case Binary("&&", left, right):
+                pending += [right, left]
+            case Unary("!", Binary("||", left, right)):
+                pending += [negation(right), negation(left)]
+            case _:
+                found.append(condition)
+        seen.add(condition)
+    return found
+
+
+def continues(before: Expr, after: Expr) -> bool:
+    """Whether two comparisons read as one chain, such as `a <= b < c`."""
+    match before, after:
+        case Binary("<" | "<=", _, middle), Binary("<" | "<=", start):
+            return middle is start
+        case Binary(">" | ">=", _, middle), Binary(">" | ">=", start):
+            return middle is start
+    return False
+
+
+def all_of(conditions: Iterable[Expr]) -> Expr:
+    parts: list[Expr] = []
+    for condition in conjuncts(*conditions):
+        if parts and continues(parts[-1], condition):
+            parts[-1] = build.binary("&&", parts[-1], condition)
+        else:
+            parts.append(condition)
+    return reduce(lambda a, b: build.binary("&&", a, b), parts) if parts else TRUE
+
+
+def any_of(conditions: Iterable[Expr]) -> Expr:
+    parts = list(dict.fromkeys(conditions))
+    if TRUE in parts:
+        return TRUE
+    return reduce(lambda a, b: build.binary("||", a, b), parts) if parts else FALSE
+
+
+def within(start: Expr, value: Expr, stop: Expr) -> tuple[Expr, Expr]:
+    return build.binary("<=", start, value), build.binary("<", value, stop)
