@@ -156,8 +156,10 @@ class _Inference:
         stop = facts.minimum(*map(polynomial, stops)).expr if stops[1:] else stops[0]
         if name in self.problem.left:  # rule 4
             if self.problem.first_write:
-                for limit in limits:
-                    self._require_origin(name, limit, stop)
+                late = [limit for limit in limits if limit.start is not _ZERO]
+                stop_text = brief(stop) if late else ""
+                for limit in late:
+                    self._require_origin(name, limit, stop_text)
                 starts = []
             starts = list(dict.fromkeys([_ZERO, *starts]))
         start = facts.maximum(*map(polynomial, starts)).expr if starts[1:] else starts[0]
@@ -166,15 +168,15 @@ class _Inference:
     def _span(self, limit: _Limit) -> Span | None:
         return self.problem.spans.get(limit.use.read)
 
-    def _require_origin(self, name: str, limit: _Limit, stop: Expr) -> None:
+    def _require_origin(self, name: str, limit: _Limit, stop: str) -> None:
         condition = build.binary("<=", limit.start, _ZERO)
-        if limit.start is _ZERO or self.scope.proves(condition):
+        if self.scope.proves(condition):
             return
         span, start = self._span(limit), brief(limit.start)
         read = brief(limit.use.read, span)
         message = f"{read} makes {name} start at {start}, but a tensor starts at 0"
         hint = (
-            f"add `where {name} in {start}:{brief(stop)}` to leave zeros below, "
+            f"add `where {name} in {start}:{stop}` to leave zeros below, "
             f"or give a `where` range from 0 and pad with a guard or `{read} ?? 0`"
         )
         if polynomial(limit.start).constant is not None:
