@@ -45,8 +45,7 @@ def main() -> int:
 
     random = np.random.default_rng(0)
     I, W, d_O = (
-        random.standard_normal(shape, np.float32)
-        for shape in [(8, 64, 56, 56), (64, 64, 3, 3), (8, 64, 56, 56)]
+        random.standard_normal(shape, np.float32) for shape in [(8, 64, 56, 56), (64, 64, 3, 3), (8, 64, 56, 56)]
     )
     flops = 2 * d_O.size * W[0].size  # a multiply and an add for each output and tap, in all three
 
@@ -61,9 +60,7 @@ def main() -> int:
 
     # NumPy goes last, as its threads keep spinning after a call.
     expected = with_numpy(I, W, d_O)
-    errors = {
-        name: np.abs(results[name] - right).max() / np.abs(right).max() for name, right in expected.items()
-    }
+    errors = {name: np.abs(results[name] - right).max() / np.abs(right).max() for name, right in expected.items()}
 
     table = Table("", box=box.SIMPLE_HEAD)
     for title in ["first call", "best call", "GFLOP/s", "of peak", "error against NumPy"]:

@@ -131,9 +131,7 @@ def test_large_shapes_in_other_forms(name, dtype, layout):
 
 
 @compiled_targets
-@pytest.mark.parametrize(
-    ("inputs", "outputs"), [(1, 33), (7, 9), (8, 16), (15, 17), (17, 15), (31, 1), (33, 65)]
-)
+@pytest.mark.parametrize(("inputs", "outputs"), [(1, 33), (7, 9), (8, 16), (15, 17), (17, 15), (31, 1), (33, 65)])
 def test_channel_counts_around_the_vector_width(target, inputs, outputs):
     check(target, (2, inputs, 9, 17), (outputs, inputs, 3, 3), pad=1)
 
@@ -150,9 +148,7 @@ def test_broadcast_seed(target):
     tensors = [torch.tensor(array.copy(), dtype=torch.float64) for array in (I, W, d_O)]
     d_I, d_W = run(tcdsl.grad(CONV.conv2d), target, I, W, d_O=d_O, pad=1)
     assert_close(d_I, torch.nn.grad.conv2d_input(I.shape, *tensors[1:], padding=1).numpy(), "float32")
-    assert_close(
-        d_W, torch.nn.grad.conv2d_weight(tensors[0], W.shape, tensors[2], padding=1).numpy(), "float32"
-    )
+    assert_close(d_W, torch.nn.grad.conv2d_weight(tensors[0], W.shape, tensors[2], padding=1).numpy(), "float32")
 
 
 def check_border_guards(target, input, weight):
