@@ -38,7 +38,7 @@ from tcdsl.ir.types import Type
 WIDTH = 100
 _LONGEST_REPEATED = 36  # characters; a longer subexpression that is used twice gets a name
 _LONGEST_SIZE = 8  # characters; a longer size of an input is written as `X.0`
-_DEEPEST = 24  # brackets; a deeper subexpression gets a name
+_DEEPEST = 12  # brackets; a deeper subexpression gets a name
 
 _TYPE_NAMES = {
     Type.FLOAT16: "half",

@@ -21,6 +21,7 @@ from tcdsl.ir.nodes import Binary, Const, Expr, Index, Statement, Var, reads, re
 from tcdsl.ir.types import Type
 
 ZERO = build.const(0)
+_MAX_INDICES = 30  # splitting adds indices, and the language limits them
 
 
 def gather(
@@ -78,6 +79,8 @@ class _Solution:
     def apply(self, expr: Expr) -> Expr:
         if self.name not in variables(expr):
             return expr
+        if self.divisor.constant == 1 and isinstance(self.numerator.expr, Var):
+            return substitute(expr, {self.name: self.numerator.expr})  # as the user wrote it
         factor, rest = polynomial(expr).split(Var(self.name))
         value = (self.numerator // self.divisor).expr
         multiple = factor // self.divisor
@@ -132,7 +135,7 @@ class _Solver:
                 self.range_guards[f"#={len(self.range_guards)}"] = [build.binary("==", unknown.expr, known.expr)]
             elif division := next(self._divisions(unknown), None):
                 definition = self._split(division)
-                if definition is None:
+                if definition is None or len(self.open) > _MAX_INDICES:
                     return False
                 equations[:0] = [(known, unknown), definition]
             elif (more := self._eliminate_best(known, unknown)) is not None:
@@ -164,9 +167,11 @@ class _Solver:
         self.range_guards = {quotient: [], remainder: [], **self.range_guards}
 
         def as_index(node: Expr) -> Expr:
-            if isinstance(node, Binary) and node.op in "/%" and node.type is Type.INDEX:  # noqa: SIM102
-                if polynomial(node.right) == divisor and polynomial(node.left) == dividend:
-                    return Var(quotient if node.op == "/" else remainder)
+            match node:
+                case Binary("/" | "%" as op, left, right, Type.INDEX) if polynomial(right) == divisor:
+                    offset = polynomial(left) - dividend
+                    if (offset // divisor) * divisor == offset:
+                        return (_var(quotient) + offset // divisor).expr if op == "/" else Var(remainder)
             return node
 
         self._change(lambda expr: rewrite(expr, as_index), in_ranges=False)
@@ -280,7 +285,8 @@ class _Solver:
 
         def named(expr: Expr) -> Expr:
             renamed = substitute(expr, names)
-            return expr if renamed is expr else simplify(renamed)
+            # A normal form orders its terms by name.
+            return simplify(renamed) if renamed is not expr and simplify(expr) is expr else renamed
 
         def changed(expr: Expr) -> Expr:
             for change in self.changes:

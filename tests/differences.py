@@ -1,0 +1,59 @@
+"""Checks a gradient against central differences of the reference interpreter, in float64."""
+
+import numpy as np
+
+import tcdsl
+
+STEP = 1e-6
+
+
+def define(source):
+    """The def named f."""
+    return tcdsl.define(source).f
+
+
+def run(function, *args, target="reference"):
+    """The outputs, always as a tuple."""
+    parameters = function._origin.generic.parameters
+    varying = [arg for arg, parameter in zip(args, parameters, strict=True) if not parameter.static]
+    results = tcdsl.compile(function, *args, target=target)(*varying)
+    return results if isinstance(results, tuple) else (results,)
+
+
+def arguments(specs, rng):
+    """A tuple stands for a random array of that shape; anything else stands for itself."""
+    return [rng.uniform(0.5, 1.5, s) * rng.choice([-1, 1], s) if isinstance(s, tuple) else s for s in specs]
+
+
+def is_floating(value):
+    return np.asarray(value).dtype.kind == "f"
+
+
+def check_gradient(function, args, rng, order=1):
+    """Each input's gradient must predict the slope along random directions, for random seeds."""
+    args = [np.asarray(arg) if is_floating(arg) else arg for arg in args]
+
+    def outputs(values):
+        return [y for y in run(function, *values) if is_floating(y)]
+
+    seeds = [np.asarray(rng.normal(size=y.shape)) for y in outputs(args)]
+    backward = tcdsl.grad(function)
+    floating = [position for position, arg in enumerate(args) if is_floating(arg)]
+    for position, gradient in zip(floating, run(backward, *args, *seeds), strict=True):
+        assert gradient.shape == args[position].shape
+        for _ in range(2):
+            direction = rng.normal(size=gradient.shape)
+            ahead, behind = (
+                outputs([*args[:position], np.asarray(args[position] + h * direction), *args[position + 1 :]])
+                for h in (STEP, -STEP)
+            )
+            reached = [np.isfinite(y) for y in ahead]  # an empty max is -inf, and stays so
+            slope = sum(
+                np.sum(seed[where] * (a[where] - b[where]))
+                for seed, a, b, where in zip(seeds, ahead, behind, reached, strict=True)
+            ) / (2 * STEP)
+            np.testing.assert_allclose(
+                np.sum(gradient * direction), slope, rtol=1e-6, atol=1e-6, err_msg=backward.source
+            )
+    if order > 1:
+        check_gradient(backward, [*args, *seeds], rng, order - 1)
