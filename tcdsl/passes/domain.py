@@ -126,6 +126,12 @@ class Domain:
     def substitute(self, values: Mapping[str, Form]) -> None:
         """Remove indices by giving their values in terms of the others; their ranges become guards."""
         removed = {index: self.ranges.pop(index) for index in values}
+        self._change(values)
+        for index, (low, high) in removed.items():
+            self.require_guard(values[index] - low)
+            self.require_guard(-values[index] + high)
+
+    def _change(self, values: Mapping[str, Form]) -> None:
         exprs = {index: expr_of(value) for index, value in values.items()}
 
         def changed(form: Form) -> Form:
@@ -139,9 +145,6 @@ class Domain:
             self.require_guard(changed(guard))
         for condition in conditions:
             self.require(simplify(condition, self.ranges, exprs))
-        for index, (low, high) in removed.items():
-            self.require_guard(values[index] - low)
-            self.require_guard(-values[index] + high)
 
     def unit_indices(self, form: Form) -> list[str]:
         """The indices that `form == 0` can be solved for, the longest first."""
@@ -194,6 +197,11 @@ class Domain:
                     yield lower, gap.constant + 1
 
     def start_at_zero(self) -> None:
-        starts = {index: low for index, (low, _) in self.ranges.items() if low}
-        shifted = {index: self.add_index(index, 0, self.extent(index) - 1) for index in starts}
-        self.substitute({index: variable(shifted[index]) + low for index, low in starts.items()})
+        """Shift each range to start at 0, and give the indices back the user's names where these are free."""
+        ranges: dict[str, Interval] = {}
+        values = {}
+        for index, (low, high) in self.ranges.items():
+            name = fresh_name(index.split("'")[0], ranges)
+            ranges[name], values[index] = (0, high - low), variable(name) + low
+        self.ranges = ranges
+        self._change(values)

@@ -18,8 +18,9 @@ from tcdsl.schedule.target import Cpu
 from tcdsl.schedule.tiling import best_tiles, pack_cycles
 
 _MIN_PARALLEL_CYCLES = 50_000  # less work than this is not worth waking a thread for
-_MAX_CHUNKS = 4096
+_ENOUGH_CHUNKS = 96
 _MAX_SPLITS = 64
+_MAX_TILES_TRIED = 4
 _CHUNK_CYCLES = 250
 _STAGE_CYCLES = 4000
 _FAR_BYTES_PER_CYCLE = 14
@@ -34,7 +35,9 @@ _SUM_BLOCK = 512
 
 def best_plan(nest: Nest, cpu: Cpu, is_parallel: bool = True) -> Plan:
     tiles = best_tiles(nest, cpu)
-    close = [tile for tile in tiles[:3] if tile.cycles <= 1.25 * tiles[0].cycles]
+    # Memory traffic can overturn the tiles' order, but only between those that lay data out differently.
+    distinct = {(tile.lane, tile.packed): tile for tile in reversed(tiles) if tile.cycles <= 1.3 * tiles[0].cycles}
+    close = sorted(distinct.values(), key=lambda tile: tile.cycles)[:_MAX_TILES_TRIED]
     return min((plan_for(nest, tile, cpu, is_parallel) for tile in close), key=lambda plan: plan.cycles)
 
 
@@ -85,6 +88,12 @@ class _Search:
         self.packed_axes = {
             s.expr: find_axes(s.element, nest.extents, tile.lane) for s in self.operands if s.expr in tile.packed
         }
+        # Short indices that slide over an operand are split last: apart, their steps would fetch it again.
+        windows = [axis.weights for source in self.operands for axis in source.axes if axis.is_window(nest.extents)]
+        self.taps = {
+            i for weights in windows for i in weights if nest.extents[i] < max(nest.extents[j] for j in weights)
+        }
+        self.taps = {index for index in self.taps if nest.extents[index] <= 8}
         left = self.whole.block_order
         stays = [tuple(sorted(left, key=lambda index: index not in source.indices)) for source in self.operands[:3]]
         self.block_orders = list(dict.fromkeys([left, *stays]))
@@ -95,7 +104,11 @@ class _Search:
     def run(self) -> Plan:
         best = current = self._costed(self.nest.extents)
         setbacks = 0
-        while setbacks < 3 and (options := [self._costed(blocks) for blocks in self._halvings(current[1].blocks)]):
+        while setbacks < 3:
+            blocks = current[1].blocks
+            choices = [*self._halvings(blocks, taps=False)] or [*self._halvings(blocks, taps=True)]
+            if not (options := [*map(self._costed, choices)]):
+                break
             # Too large a block counts against it, but gently enough for the traffic to choose the way down.
             current = min(options, key=lambda option: option[1].cycles * (1 + 0.05 * option[0]))
             if (current[0], current[1].cycles) < (best[0], best[1].cycles):
@@ -104,11 +117,11 @@ class _Search:
                 setbacks += 1 if self.is_parallel else 3
         return best[1]
 
-    def _halvings(self, blocks: Mapping[str, int]) -> Iterator[dict[str, int]]:
+    def _halvings(self, blocks: Mapping[str, int], taps: bool) -> Iterator[dict[str, int]]:
         for index, extent in self.nest.extents.items():
             size = self.tile.size(index)
             total, now = -(-extent // size), -(-blocks[index] // size)
-            if now > 1 and index not in self.nest.ordered:
+            if now > 1 and index not in self.nest.ordered and (index in self.taps) == taps:
                 half = -(-now // 2)
                 even = (n for n in range(half, max(now // 3, half - 64, 1) - 1, -1) if total % n == 0)
                 yield {**blocks, index: size * next(even, -(-total // -(-total // half)))}
@@ -160,11 +173,11 @@ class _Search:
         options = []
         for splits in self._split_choices(left_blocks, reduction_blocks, total_bytes):
             for order in self.block_orders if splits == reduction_blocks else self.block_orders[:1]:
-                cycles, scratch, shared = fixed, 0.0, []
+                cycles, scratch, shared = float(fixed), 0.0, []
                 if splits > 1:
                     scratch = splits * total_bytes
                     cycles += _STAGE_CYCLES + 2 * scratch / _FAR_BYTES_PER_CYCLE
-                for source, (private, from_shared, once, size) in zip(self.operands, fetch, strict=True):
+                for source, (private, from_shared, once, room) in zip(self.operands, fetch, strict=True):
                     fetches = left_blocks * reduction_blocks
                     if splits == reduction_blocks:
                         # A worker's next chunk finds the operand in place until one of its own indices moves on.
@@ -172,15 +185,15 @@ class _Search:
                         keys = splits * math.prod(counts[index] for index in order[: max(moving, default=-1) + 1])
                         fetches = min(fetches, keys + (_TYPICAL_WORKERS - 1) * self.is_parallel)
                     is_shared = (
-                        once + fetches * from_shared < fetches * private and scratch + size <= self.scratch_limit
+                        once + fetches * from_shared < fetches * private and scratch + room <= self.scratch_limit
                     )
                     if is_shared and self.is_parallel:
-                        cycles, scratch = cycles + once + fetches * from_shared, scratch + size
+                        cycles, scratch = cycles + once + fetches * from_shared, scratch + room
                         shared.append(source.expr)
                     else:
                         cycles += fetches * private
                 if self.is_parallel:
-                    cycles *= 1 + 1.2 / (left_blocks * splits) + (left_blocks * splits > _MAX_CHUNKS) * 0.02
+                    cycles *= 1 + 1.2 / min(left_blocks * splits, _ENOUGH_CHUNKS)
                 options.append((cycles, splits, order, tuple(shared)))
         cycles, splits, order, chosen = min(options, key=lambda option: option[0])
         steps = math.prod(

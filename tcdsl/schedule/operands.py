@@ -31,6 +31,10 @@ class Axis:
     def distinct(self, sizes: Mapping[str, int]) -> int:
         return min(self.length(sizes), math.prod(sizes.get(index, 1) for index in self.weights))
 
+    def is_window(self, sizes: Mapping[str, int]) -> bool:
+        """Whether different points reach the same element."""
+        return self.length(sizes) < math.prod(sizes.get(index, 1) for index in self.weights)
+
 
 @dataclass(frozen=True)
 class Operand:
@@ -57,15 +61,20 @@ class Operand:
         count = math.prod(axis.distinct(sizes) for axis in self.axes)
         return count * math.prod(sizes.get(index, 1) for index in self.hidden)
 
-    def runs(self, sizes: Mapping[str, int]) -> tuple[int, int]:
-        """The number of separate stretches of memory that a box of indices touches, and each one's bytes."""
+    def runs(self, sizes: Mapping[str, int], gap: int = LINE_BYTES) -> tuple[int, int]:
+        """How many stretches of memory, more than `gap` bytes apart, a box touches, and each one's bytes."""
         size = self.element.type.bytes
         count, run = math.prod(sizes.get(index, 1) for index in self.hidden), 1
         for axis in self.axes:
-            if axis.stride <= run + LINE_BYTES // size and axis.length(sizes) <= LINE_BYTES * axis.distinct(sizes):
-                run += axis.stride * (axis.length(sizes) - 1)
-            else:
-                count *= axis.distinct(sizes)
+            apart = {}
+            for index, weight in axis.weights.items():
+                if axis.stride * abs(weight) <= run + gap // size and not apart:
+                    run += axis.stride * abs(weight) * (sizes.get(index, 1) - 1)
+                elif sizes.get(index, 1) > 1:
+                    apart[index] = weight
+            if apart:
+                unit = math.gcd(*apart.values())
+                count *= Axis({index: weight // unit for index, weight in apart.items()}, 0).distinct(sizes)
         return count, run * size
 
 
@@ -95,7 +104,7 @@ def _axis(columns: Mapping[str, list[int]], lane: str | None) -> Axis | None:
     if any(a * other[row] != b * first[row] for other in columns.values() for a, b in zip(first, other, strict=True)):
         return None
     unit = math.gcd(*(column[row] for column in columns.values()))
-    if lane in columns:
+    if lane and lane in columns:
         if abs(columns[lane][row]) != unit:
             return None
         unit = columns[lane][row]

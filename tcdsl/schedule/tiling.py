@@ -29,7 +29,7 @@ Column: TypeAlias = npt.NDArray[np.float64]  # one number for each candidate til
 
 _LATENCY = 4
 _ISSUE_WIDTH = 5
-_L2_BYTES_PER_CYCLE = 28
+_L2_BYTES_PER_CYCLE = 24
 _MAX_INSTRUCTIONS = 700  # in one step of a tile: bounds the compile time
 _CYCLES_PER_INSTRUCTION = 30  # charged once, so that small nests get small code
 _MAX_LANE_CHOICES = 5
@@ -37,14 +37,18 @@ _MAX_ROW_CHOICES = 5
 _MAX_ROW_INDICES = 3
 _MAX_PACKED = 3
 _MAX_TAPS = 27
+_PAGE_BYTES = 4096
 
 
 def best_tiles(
     nest: Nest, cpu: Cpu, outer: Ranges | None = None, may_pack: bool = True, max_accumulators: int = 64
 ) -> list[Tile]:
-    """The best tile for each choice of lanes, the fastest first. `outer` has the ranges of enclosing loops."""
+    """The best tile for each choice of lanes, taps and packing, the fastest first.
+
+    `outer` has the ranges of enclosing loops.
+    """
     model = _Model(nest, cpu, {**(outer or {}), **nest.ranges}, may_pack, max_accumulators)
-    tiles = [min(model.tiles(lane), key=lambda tile: tile.cycles) for lane in model.lane_choices()]
+    tiles = [tile for lane in model.lane_choices() for tile in model.tiles(lane) if tile.cycles < math.inf]
     return sorted(tiles, key=lambda tile: tile.cycles)
 
 
@@ -54,7 +58,8 @@ def pack_cycles(source: Operand, lane: str | None, width: int, extents: Mapping[
     if nearest.stride > MAX_SHUFFLED_STRIDE or width == 1:
         return 1.5
     is_turned = lane in source.indices and lane not in nearest.weights
-    return (6 if is_turned else 3) * max(1, nearest.stride) / min(width, nearest.length(extents))
+    run = source.runs(extents, gap=nearest.stride * source.element.type.bytes)[1] / source.element.type.bytes
+    return (8 if is_turned else 5) * max(1, nearest.stride) / min(width, run)
 
 
 @functools.cache
@@ -94,8 +99,8 @@ class _Model:
         free = [index for index in extents if index not in self.nest.ordered]
         near = [index for index in free if self._nearest_stride(index) <= MAX_SHUFFLED_STRIDE]
         long = sorted((i for i in free if i not in near and extents[i] >= 8), key=lambda index: -extents[index])
-        chosen: list[str | None] = [*near, *(long if self.may_pack or not near else [])][:_MAX_LANE_CHOICES]
-        return chosen if max((extents[i] for i in chosen if i), default=0) >= 64 and near else [*chosen, None]
+        chosen = [*near, *(long if self.may_pack or not near else [])][:_MAX_LANE_CHOICES]
+        return [*chosen] if near and max(extents[index] for index in chosen) >= 64 else [*chosen, None]
 
     def _row_choices(self, lane: str | None) -> list[str]:
         def gains_nothing(index: str) -> bool:
@@ -157,7 +162,7 @@ class _Candidates:
         lane: str | None,
         width: int,
         units: Mapping[str, int],
-        sizes: Mapping[str, Column],
+        sizes: dict[str, Column],
         count: int,
     ) -> None:
         self.model, self.nest, self.lane, self.width, self.sizes = model, model.nest, lane, width, sizes
@@ -176,10 +181,15 @@ class _Candidates:
         self.arithmetic = sum((self._product(self.mean, on) * work for on, work in model.work.items()), 0 * self.one)
         self.store = self._store_cycles()
         points = self._product(sizes, sizes)
-        variants = self._product({i: 1 + (units[i] % size > 0) for i, size in sizes.items()}, sizes)
+        variants = self._product({i: np.where(units[i] % size, 2.0, 1.0) for i, size in sizes.items()}, sizes)
         self.instructions = variants * (points * model.point_cost + self.store)
         kept = [np.where((n := self._distinct(source, sizes)) < points, n, 0) for source in model.operands]
-        registers = self._product(sizes, held) + sum(kept) - functools.reduce(np.maximum, kept, 0) + model.temporaries
+        registers = (
+            self._product(sizes, held)
+            + sum(kept)
+            - functools.reduce(np.maximum, kept, 0 * self.one)
+            + model.temporaries
+        )
         is_small = points * model.point_cost <= _MAX_INSTRUCTIONS
         self.fits = (points == 1) | is_small & (registers <= model.cpu.registers + (0 if nest.reduction else 2))
         self.bias = 1 + 0.012 * (variants - 1) + 0.0004 * points
@@ -218,7 +228,7 @@ class _Candidates:
             distinct = self._product(sizes, rows)
             if len(rows) > 1:
                 distinct = np.minimum(distinct, 1 + sum(w * (sizes[index] - 1) for index, w in rows.items()))
-            count = count * distinct * (sizes[self.lane] if self.lane in axis.weights else 1)
+            count = count * distinct * (sizes[self.lane] if self.lane and self.lane in axis.weights else 1)
         return count
 
     def _vector_store(self, stride: int, width: Column | int) -> Column | float:
@@ -271,10 +281,10 @@ class _Candidates:
         for source in model.operands:
             loads, is_vector = self.loads[source.expr], lane in source.indices
             stride = 0 if lane in source.hidden else abs(source.strides.get(lane or "", 0))
-            is_window = any(lane in axis.weights and len(axis.weights) > 1 for axis in source.axes)
+            windows = [axis for axis in source.axes if lane in axis.weights and axis.is_window(nest.extents)]
             footprint = source.distinct(nest.extents)
             if source in packed:
-                each = 1.0 if is_window else 0.5
+                each = 1.0 if windows and stride == 1 else 0.5
                 size = math.prod(axis.length(nest.extents) for axis in find_axes(source.element, nest.extents, lane))
                 copies += 300 + 1.5 * size * pack_cycles(source, lane, max(width, 4), nest.extents)
                 arithmetic = arithmetic - (loads if source.expr is not source.element else 0)
@@ -287,7 +297,10 @@ class _Candidates:
                 slowdown = slowdown * self._cache_penalty(source, is_vector)
             load_cycles, load_count = load_cycles + loads * each, load_count + loads
             if is_vector and footprint * model.element_bytes > model.cpu.l1_bytes // 2:
-                l2_bytes = l2_bytes + loads * width * model.element_bytes / (3 if is_window else 1)
+                # Neighbouring taps of a sliding window find their line in the first-level cache.
+                taps = [index for axis in windows for index in axis.weights if index != lane and stride == 1]
+                hits = self._product(self.sizes | {i: nest.extents[i] * self.one for i in nest.reduced}, taps)
+                l2_bytes = l2_bytes + loads * width * model.element_bytes / np.minimum(hits, 3)
         limits = [
             (arithmetic + masks / 2) / 2,
             load_cycles,
@@ -295,7 +308,7 @@ class _Candidates:
             l2_bytes / _L2_BYTES_PER_CYCLE,
         ]
         chain = _LATENCY * self.points / self.accumulators * np.minimum(1, self.steps / 8) if nest.reduction else 0
-        step = np.maximum(functools.reduce(np.maximum, limits), chain) + 0.08 * sum(limits) + masks / 8
+        step = np.maximum(functools.reduce(np.maximum, limits), chain) + 0.08 * sum(limits) + masks / 4
         tile = self.steps * step * slowdown + 4 * self.loop_entries + self.store + 4
         total = self.tiles * tile * self.bias + copies + _CYCLES_PER_INSTRUCTION * self.instructions
         return np.where(self.fits, total, np.inf)
@@ -309,9 +322,18 @@ class _Candidates:
         far = [index for index, stride in source.strides.items() if abs(stride) * size > LINE_BYTES]
         streams = self._product(self.sizes, [index for index in far if index != self.lane])
         if nest.volume < 32 * footprint:
-            return 1 + 0.01 * (streams - 1)
+            # Rows less than a page apart break up what would be one stream for the prefetcher.
+            near = [index for index in far if abs(source.strides[index]) * size < _PAGE_BYTES and index != self.lane]
+            run = (self._span(self.lane) + 1) * size if self.lane else size
+            breaks = [
+                np.where(abs(source.strides[index]) * size > run + LINE_BYTES, self._span(index), 0) for index in near
+            ]
+            return 1 + 0.01 * (streams - 1) + 0.08 * sum(breaks)
         aliased = [index for index in far if source.strides[index] * size % 2048 == 0]
-        penalty = np.where(self._product(self.sizes, aliased) > 6, 1.15, 1.0)
+        penalty = np.where(self._product(self.sizes, aliased) > 6, 1.15, 1.0) * (1 + 0.01 * (streams - 1))
+        # A copy also fetches far memory in order, ahead of the arithmetic that would wait for it.
+        if footprint * size > self.model.cpu.l2_bytes:
+            penalty = penalty * (1.06 if source.bounds else 1.02)
         if any(index in nest.reduced and nest.extents[index] >= 16 for index in aliased):
             penalty = penalty * 1.15
         is_walked_far = any(index in nest.reduced and nest.extents[index] >= 16 for index in far)
