@@ -40,6 +40,8 @@ ON_ONE = {
     "default_from_tensor": "Y(i) = (X(2*i - 3) ?? (X(i) * X(0))) * X(i) where i in 0:N",
     "nested_arms": "Y(i) = X(i) > 0 ? (i % 2 == 0 ? t * t : sin(t)) : i < 3 ? t : 1 where t = exp(X(i))",
     "shared_between_conditions": "Y(i) = (i < 3 ? t : 0) + (X(i) < 0 ? t * t : 1) where t = cos(X(i))",
+    "many_arms": """Y(i) = i < 1 ? t : i < 2 ? 2*t : i < 3 ? t*t : i < 4 ? -t : i < 5 ? t/3 : 0
+        where t = sqrt(5 - i + X(i)/4), i in 0:N""",
     "disjunction": "Y(i) = i < 1 || i > N - 2 ? X(i) : X(i - 1) * X(i + 1) where i in 0:N",
     "float_remainder": "Y(i) = (5 * X(i)) % X(N - 1 - i) + X(i) / X(0) where i in 0:3",
     "partial_first_write": "Y(i) = X(i) * X(i - 1) where i in 2:N",
@@ -105,7 +107,7 @@ PROGRAMS = {
         [(7,), 3],
     ),
     "lookup": (
-        "def f(double(V, D) E, int(N) P) -> (Y) { Y(i, d) +=! E(P(i), d + k) * E(i, k) where k in 0:2 }",
+        "def f(double(V, D) E, int(N) P) -> (Y) { Y(i, d) +=! E(P(i), d + k) * E(i, k) where i in 0:N, k in 0:2 }",
         [(5, 3), P],
     ),
     "padded_lookup": ("def f(double(V) E, int(N) P) -> (Y) { Y(i) = exp(E(P(i) - 1) ?? 0) }", [(3,), P]),
@@ -145,6 +147,17 @@ def test_third_order(name):
     source, specs = PROGRAMS[name]
     rng = np.random.default_rng(2)
     check_gradient(define(source), arguments(specs, rng), rng, order=3)
+
+
+@pytest.mark.parametrize("name", ["convolution", "adaptive_max", "dilation", "guarded_product", "scatter_max"])
+def test_compiled_gradients_agree_with_the_reference(name):
+    source, specs = PROGRAMS[name]
+    function, rng = define(source), np.random.default_rng(3)
+    args = arguments(specs, rng)
+    args += [rng.normal(size=y.shape) for y in run(function, *args)]
+    backward = tcdsl.grad(function)
+    for ours, expected in zip(run(backward, *args, target="cpu"), run(backward, *args), strict=True):
+        np.testing.assert_allclose(ours, expected, rtol=1e-10, atol=1e-12)
 
 
 @pytest.mark.parametrize("name", [name for name, case in CASES.items() if "grads" in case])

@@ -127,6 +127,7 @@ LONG = {
     "sum": lambda n: "Y(i) = " + " + ".join(f"X(i + {k})" for k in range(n)),
     "function_of_a_sum": lambda n: "Y(i) = sin(" + " + ".join(f"X(i + {k})" for k in range(n)) + ")",
     "product": lambda n: "Y(i) = " + " * ".join(f"X(i + {k})" for k in range(n)),
+    "arms": lambda n: "Y(i) = " + "".join(f"X(i) < {k / 40 - 1} ? sin(X(i) * {k}) : " for k in range(n)) + "0",
     "statements": lambda n: "Y(i) = X(i)" + "  Y(i) = sin(Y(i)) * X(i)" * n,
     "shared_lets": lambda n: f"Y(i) = x{n} where " + lets(n, "sin({x}) * cos({x}) + 0.1"),
     "branching_lets": lambda n: f"Y(i) = x{n} where " + lets(n, "({x} > 0.3 ? sin({x}) : 0) + max({x} / 9, 0.01)"),

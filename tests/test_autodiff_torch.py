@@ -73,9 +73,19 @@ def test_a_nan_maximum_passes_its_gradient_to_the_nan():
 
 
 @pytest.mark.parametrize("type", ["half", "num"])
-def test_ties_are_found_before_rounding(type):
+def test_ties_are_found_before_rounding(type, target):
     backward = tcdsl.grad(define(f"def f({type}(N) A, {type}(N) B) -> (Y) {{ Y max=! A(i) + B(i) }}"))
     a, b = np.array([1024, 1024], np.float16), np.array([0.125, 0.25], np.float16)  # both sums round to 1024
-    d_a, d_b = run(backward, a, b, np.array(3, np.float16))
+    d_a, d_b = run(backward, a, b, np.array(3, np.float16), target=target)
     assert d_a.dtype == np.float16
     assert d_a.tolist() == d_b.tolist() == [0, 3]
+
+
+@pytest.mark.parametrize("type", ["float", "num"])
+@pytest.mark.parametrize("term", ["A(i, k) * B(k) + A(i, k) * A(i, k)", "exp(A(i, k)) * B(k) - 0.1", "A(i, k) / 3"])
+def test_a_computed_maximum_is_always_found_again(type, term, target):
+    source = f"def f({type}(N, K) A, {type}(K) B, {type}(N, K) C) -> (Y) {{ Y(i) max=! {term} + C(i, k) }}"
+    rng = np.random.default_rng(0)
+    a, b, c, seed = (rng.normal(size=shape).astype(np.float32) for shape in [(200, 37), 37, (200, 37), 200])
+    (d_c,) = run(tcdsl.grad(define(source), wrt="C"), a, b, c, seed, target=target)
+    np.testing.assert_allclose(d_c.sum(1), seed, rtol=1e-6)

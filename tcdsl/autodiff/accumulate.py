@@ -17,7 +17,7 @@ from tcdsl.check.renaming import map_statement
 from tcdsl.ir import build
 from tcdsl.ir.algebra import polynomial
 from tcdsl.ir.logic import all_of, conjuncts
-from tcdsl.ir.nodes import Binary, Const, Expr, Reduction, Statement, Var, reads, variables, walk
+from tcdsl.ir.nodes import Binary, Const, Expr, Padded, Read, Reduction, Statement, Var, variables, walk
 from tcdsl.ir.printer import statement_expressions
 from tcdsl.passes.gather import always_holds, gather
 
@@ -50,10 +50,15 @@ def _data_guards_in_value(statement: Statement, shape: Sequence[Expr]) -> Statem
     pairs = zip(statement.subscripts, shape, strict=True)
     if not all(isinstance(left, Var) and stops.get(left) is size for left, size in pairs):
         return statement  # any guard may be what keeps the left side in bounds
+    data: set[Expr] = set()
+    for node in walk(*statement.guards):
+        if isinstance(node, Read | Padded) or not data.isdisjoint(node.operands):
+            data.add(node)
     on_indices: list[Expr] = []
     on_data: list[Expr] = []
     for guard in conjuncts(*statement.guards):
-        (on_data if reads(guard) or (on_data and _may_fail(guard)) else on_indices).append(guard)
+        uses_data = not data.isdisjoint([guard, *guard.operands])
+        (on_data if uses_data or (on_data and _may_fail(guard)) else on_indices).append(guard)
     guards = (all_of(on_indices),) if on_indices else ()
     return replace(statement, guards=guards, value=Guarded(tuple(on_data), statement.value).or_zero)
 

@@ -15,10 +15,13 @@ from tcdsl.autodiff.activity import varying
 from tcdsl.autodiff.arithmetic import ZERO, add, choose
 from tcdsl.autodiff.rules import Guarded, chain, formulas
 from tcdsl.errors import SourceError, Span
+from tcdsl.ir import build
 from tcdsl.ir.logic import TRUE, all_of, any_of, negation, within
 from tcdsl.ir.nodes import Call, Expr, Padded, Read, Select, walk
 
 Shapes = Callable[[str], Sequence[Expr]]
+
+_MOST_ALTERNATIVES = 4  # past this, each arm of a long `?:` chain would repeat the conditions before it
 
 
 def adjoints(
@@ -35,7 +38,7 @@ def adjoints(
         if isinstance(node, Read):
             shares += [(node, part) for part in reversed(_alternatives(parts))]
             continue
-        adjoint = _merge(parts)
+        adjoint = _joined(_alternatives(parts))
         if isinstance(node, Padded):
             pairs = zip(node.subscripts, shape(node.tensor), strict=True)
             inside = all_of(test for subscript, size in pairs for test in within(ZERO, subscript, size))
@@ -69,17 +72,19 @@ def _pass_down(
             yield operand, Guarded(adjoint.guards + part.guards, part.value)
 
 
-def _shared_guards(parts: Sequence[Guarded]) -> int:
-    columns = zip(*(part.guards for part in parts), strict=False)
-    shortest = min(len(part.guards) for part in parts)
-    return next((n for n, column in enumerate(columns) if len(set(column)) > 1), shortest)
+def _shared_guards(parts: Sequence[Guarded], known: int) -> int:
+    """How many leading guards all parts have in common, given that `known` of them are."""
+    first, count = parts[0].guards, known
+    while all(len(part.guards) > count and part.guards[count] is first[count] for part in parts):
+        count += 1
+    return count
 
 
-def _alternatives(parts: Sequence[Guarded]) -> list[Guarded]:
-    """The same sum in as few parts as can be had without an `||`."""
+def _alternatives(parts: Sequence[Guarded], known: int = 0) -> list[Guarded]:
+    """The same sum in a few parts. Guards that are plain conjunctions stay so, to become loop bounds."""
     if len(parts) == 1:
         return list(parts)
-    shared = _shared_guards(parts)
+    shared = _shared_guards(parts, known)
     prefix = parts[0].guards[:shared]
     branches: dict[Expr, list[Guarded]] = defaultdict(list)
     values = []  # those that need no guard besides the prefix
@@ -88,21 +93,28 @@ def _alternatives(parts: Sequence[Guarded]) -> list[Guarded]:
             values.append(part.value)
         else:
             branches[part.guards[shared]].append(part)
-    merged = {condition: _alternatives(branch) for condition, branch in branches.items()}
-    whole = {c: arm[0].value for c, arm in merged.items() if len(arm) == 1 and len(arm[0].guards) == shared + 1}
-    for condition in whole:
-        if condition in merged and (opposite := negation(condition)) in whole and opposite in merged:
-            values.append(choose(condition, whole[condition], whole[opposite]))
-            del merged[condition], merged[opposite]
-    rest = [part for branch in merged.values() for part in branch]
+    arms = {condition: _alternatives(branch, shared + 1) for condition, branch in branches.items()}
+    rest: list[Guarded] = []
+    while arms:
+        condition = next(iter(arms))
+        then, otherwise = arms.pop(condition), arms.pop(negation(condition), [])
+        both = then + otherwise
+        if otherwise and len(both) == 2 and all(len(part.guards) == shared + 1 for part in both):
+            values.append(choose(condition, then[0].value, otherwise[0].value))
+        elif otherwise and len(both) > _MOST_ALTERNATIVES:
+            a, b = _joined(then, shared + 1), _joined(otherwise, shared + 1)
+            reached = build.select(condition, all_of(a.guards[shared + 1 :]), all_of(b.guards[shared + 1 :]))
+            rest.append(Guarded((*prefix, reached), choose(condition, a.value, b.value)))
+        else:
+            rest += both
     return [Guarded(prefix, reduce(add, values)), *rest] if values else rest
 
 
-def _merge(parts: Sequence[Guarded]) -> Guarded:
-    parts = _alternatives(parts)
+def _joined(parts: Sequence[Guarded], known: int = 0) -> Guarded:
+    """The same sum in one part."""
     if len(parts) == 1:
         return parts[0]
-    shared = _shared_guards(parts)
+    shared = _shared_guards(parts, known)
     tails = [Guarded(part.guards[shared:], part.value) for part in parts]
     reached = any_of(all_of(tail.guards) for tail in tails)
     guards = parts[0].guards[:shared] + (() if reached is TRUE else (reached,))

@@ -36,9 +36,7 @@ def _row(*derivatives: str, typing: Typing = Typing.FLOAT) -> Builtin:
 def _symmetric(arity: int, formula: str, typing: Typing = Typing.FLOAT) -> Builtin:
     """In `formula`, {0} is the argument to differentiate by and {1} the next one."""
     names = ARGUMENT_NAMES[:arity]
-    return _row(
-        *(formula.format(name, names[(n + 1) % arity]) for n, name in enumerate(names)), typing=typing
-    )
+    return _row(*(formula.format(name, names[(n + 1) % arity]) for n, name in enumerate(names)), typing=typing)
 
 
 def _bessel_one(zeroth: str, sign: str) -> Builtin:

@@ -51,10 +51,10 @@ def _var(name: str) -> Polynomial:
     return Polynomial.atom(Var(name))
 
 
-def _map_index_expressions(root: Expr, change: Callable[[Expr], Expr]) -> Expr:
+def _map_index_expressions(roots: Sequence[Expr], change: Callable[[Expr], Expr]) -> list[Expr]:
     """Apply `change` to each largest INDEX subexpression."""
     done: dict[Expr, Expr] = {}
-    pending = [root]
+    pending = list(roots)
     while pending:
         node = pending[-1]
         if node in done:
@@ -65,7 +65,7 @@ def _map_index_expressions(root: Expr, change: Callable[[Expr], Expr]) -> Expr:
             pending += missing
         else:
             done[node] = node.with_operands([done[operand] for operand in node.operands])
-    return done[root]
+    return [done[root] for root in roots]
 
 
 @dataclass(frozen=True)
@@ -252,7 +252,7 @@ class _Solver:
 
     def _change(self, change: Callable[[Expr], Expr], in_ranges: bool = True) -> None:
         def changed(exprs: Sequence[Expr]) -> list[Expr]:
-            return [_map_index_expressions(expr, change) for expr in exprs]
+            return _map_index_expressions(exprs, change)
 
         self.changes.append(change)
         self.subscripts = changed(self.subscripts)
@@ -293,20 +293,17 @@ class _Solver:
                 expr = change(expr)
             return named(expr)
 
-        final = [
-            Index(names.get(i.name, i).name, *(_map_index_expressions(b, named) for b in (i.start, i.stop)))
-            for i in indices
-        ]
+        final = [Index(names.get(i.name, i).name, *_map_index_expressions([i.start, i.stop], named)) for i in indices]
         facts = replace(self.facts, indices=final)
         ranges = [guard for guards in self.range_guards.values() for guard in guards]
-        guards = conjuncts(*(_map_index_expressions(guard, named) for guard in [*ranges, *self.guards]))
+        guards = conjuncts(*_map_index_expressions([*ranges, *self.guards], named))
         needed = [guard for guard in guards if not always_holds(guard, facts)]
         return replace(
             self.statement,
-            subscripts=tuple(_map_index_expressions(subscript, named) for subscript in self.subscripts),
+            subscripts=tuple(_map_index_expressions(self.subscripts, named)),
             indices=tuple(final),
             guards=(all_of(needed),) if needed else (),
-            value=_map_index_expressions(self.statement.value, changed),
+            value=_map_index_expressions([self.statement.value], changed)[0],
         )
 
 
