@@ -199,3 +199,22 @@ def test_a_closed_pipe_is_quiet():
     finished = subprocess.run(line, cwd=ROOT, stdout=writer, stderr=subprocess.PIPE)
     os.close(writer)
     assert (finished.returncode, finished.stderr) == (141, b"")
+
+
+@pytest.mark.parametrize(
+    ("line", "victim"),
+    [
+        ("emit-kernel blur.tc --size N=8,K=3 -o ./blur.tc", "blur.tc"),
+        ("run blur.tc X=x.npy W=w.npy -o w.npy", "w.npy"),
+    ],
+)
+def test_an_output_never_replaces_an_input(line, victim, capsys):
+    before = Path(victim).read_bytes()
+    assert cli.main(line.split()) == 1
+    assert "is an input" in capsys.readouterr().err
+    assert Path(victim).read_bytes() == before
+
+
+def test_dtype_is_refused_where_it_could_not_apply(capsys):
+    assert cli.main(["check", "lookup.tc", "--dtype", "float64"]) == 1
+    assert "fixed types" in capsys.readouterr().err

@@ -107,9 +107,7 @@ def test_gather_and_scatter(cpu, type, offset_type):
 
 
 @pytest.mark.parametrize("type", SIZES, ids=str)
-@pytest.mark.parametrize(
-    ("first", "second", "lanes"), [(16, 16, 16), (8, 8, 16), (16, 4, 8), (1, 1, 2), (4, 8, 1)]
-)
+@pytest.mark.parametrize(("first", "second", "lanes"), [(16, 16, 16), (8, 8, 16), (16, 4, 8), (1, 1, 2), (4, 8, 1)])
 def test_shuffle(cpu, type, first, second, lanes):
     rng = np.random.default_rng(lanes)
     source, result = rng.integers(0, 5, first + second).astype(dtype(type)), np.zeros(lanes, dtype(type))
@@ -176,9 +174,7 @@ def test_shared_operands_are_printed_once():
     assert x[0] == 2.0**100
 
 
-@pytest.mark.parametrize(
-    "text", ["", "0", "call", "entry", "chunk", "exp", 'a"\n; @b\\', "größe", "x" * 5000]
-)
+@pytest.mark.parametrize("text", ["", "0", "call", "entry", "chunk", "exp", 'a"\n; @b\\', "größe", "x" * 5000])
 def test_names_stay_text(text):
     x = np.zeros(4, np.int64)
     X = Buffer(text, Type.INT64, Space.ARGUMENT, 0, 4)
@@ -199,16 +195,12 @@ def sines():
     x = np.zeros(64, np.float32)
     (X,) = buffers(x)
     place = Address(X, op("*", i, 16))
-    return kernel_of(
-        [X], [Section("sin", (Parallel(i, 4, (), (Store(place, op("sin", Load(place, 16))),)),))]
-    )
+    return kernel_of([X], [Section("sin", (Parallel(i, 4, (), (Store(place, op("sin", Load(place, 16))),)),))])
 
 
 def test_only_the_entry_is_visible():
     text = print_llvm(sines(), cpu_target("haswell"), entry='my "entry"')
-    assert re.findall(r"^define (?!internal).*", text, re.M) == [
-        'define i32 @"my \\22entry\\22"(ptr %call) #0 {'
-    ]
+    assert re.findall(r"^define (?!internal).*", text, re.M) == ['define i32 @"my \\22entry\\22"(ptr %call) #0 {']
     assert text == print_llvm(sines(), cpu_target("haswell"), entry='my "entry"')
     with pytest.raises(Error, match="cannot be called 'sinf'"):
         print_llvm(sines(), cpu_target("haswell"), entry="sinf")
@@ -234,9 +226,7 @@ def test_an_object_links_into_a_c_program(tmp_path):
 def test_code_is_freed_with_its_kernel():
     def executable_bytes():
         gc.collect()
-        spans = re.findall(
-            r"^(\w+)-(\w+) r.x. 00000000 00:00 0 *$", Path("/proc/self/maps").read_text(), re.M
-        )
+        spans = re.findall(r"^(\w+)-(\w+) r.x. 00000000 00:00 0 *$", Path("/proc/self/maps").read_text(), re.M)
         return sum(int(end, 16) - int(start, 16) for start, end in spans)
 
     before = executable_bytes()

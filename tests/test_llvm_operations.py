@@ -311,9 +311,7 @@ def norm(*operands):
     return np.hypot.reduce(operands)
 
 
-SAME_IN_NUMPY = (
-    "cbrt ceil cos cosh exp exp2 expm1 fabs floor log log10 log1p log2 sin sinh sqrt tan tanh trunc"
-)
+SAME_IN_NUMPY = "cbrt ceil cos cosh exp exp2 expm1 fabs floor log log10 log1p log2 sin sinh sqrt tan tanh trunc"
 ORACLES = {
     **{name: (1, getattr(np, name)) for name in SAME_IN_NUMPY.split()},
     **{f"a{name}": (1, getattr(np, f"arc{name}")) for name in ("cos", "cosh", "sin", "sinh", "tan", "tanh")},

@@ -30,5 +30,5 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.output == "-":
         print(text)
     else:
-        with replacing(arguments.output) as stream:
+        with replacing(arguments.output, [arguments.file]) as stream:
             stream.write(f"{text}\n".encode())

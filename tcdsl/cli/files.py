@@ -13,7 +13,7 @@ import shutil
 import tokenize
 import zipfile
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import IO
 
 import numpy as np
@@ -64,8 +64,10 @@ def write_arrays(stream: IO[bytes], arrays: Mapping[str, NDArray]) -> None:
 
 
 @contextlib.contextmanager
-def replacing(path: str) -> Iterator[IO[bytes]]:
-    """A stream whose content replaces `path` only if the block ends without an error."""
+def replacing(path: str, inputs: Iterable[str] = ()) -> Iterator[IO[bytes]]:
+    """A stream whose content replaces `path` only if the block ends without an error. `inputs` are never replaced."""
+    if os.path.isfile(path) and any(os.path.exists(name) and os.path.samefile(path, name) for name in inputs):
+        raise ArgumentError(f"{path} is an input of this command, and would be lost", hint="give -o another path")
     if os.path.exists(path) and not os.path.isfile(path):  # a device or a pipe must stay what it is
         with open(path, "wb") as stream:
             yield stream

@@ -96,6 +96,10 @@ def choose(program: Program, arguments: argparse.Namespace) -> Function:
         hint = f"name one after the file: {', '.join(program)}" if len(program) else "add one"
         raise ArgumentError(f"{arguments.file} has {len(program)} defs", hint=hint)
     function = program[next(iter(program)) if arguments.name is None else arguments.name]
+    types = {parameter.type for parameter in function._origin.generic.parameters}
+    if getattr(arguments, "dtype", None) not in (None, Type.FLOAT32, *types) and Type.NUM not in types:
+        hint = "declare its inputs as num, or leave --dtype out"
+        raise ArgumentError(f"--dtype sets the type of num, but {function.name} has fixed types", hint=hint)
     wrt = getattr(arguments, "grad", None)
     return function if wrt is None else grad(function, wrt or None)
 

@@ -52,7 +52,8 @@ def run(arguments: argparse.Namespace) -> None:
     _check_sizes(function._origin.bound(num), converted, sizes)
     starts = tuple(given.get(name) if name in updated_outputs(generic) else None for name in generic.outputs)
 
-    with replacing(arguments.output) as stream:
+    files = [arguments.file, *arguments.inputs, *(item.partition("=")[2] for item in arguments.inputs)]
+    with replacing(arguments.output, files) as stream:
         kernel = compile(function, *converted, target=arguments.target)
         results = kernel(*(value for value in converted if not isinstance(value, int)), out=starts)
         outputs = dict(zip(generic.outputs, results if isinstance(results, tuple) else (results,), strict=True))

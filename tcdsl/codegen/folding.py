@@ -83,9 +83,7 @@ class _Folder:
         self.nodes += 1
         if isinstance(value, Name):
             let = self.movable.get(value.name)
-            if let is None or let.place < max(
-                self.barrier, *(self.written.get(x, -1) for x in let.reads), -1
-            ):
+            if let is None or let.place < max(self.barrier, *(self.written.get(x, -1) for x in let.reads), -1):
                 self.reads.add(value.name)
                 return value
             del self.kept[let.place]

@@ -97,9 +97,7 @@ class _Printer:
                 case Prefetch(address, write):
                     yield f"{indent}prefetch {self.access(address, 1, None)}{' to write' * write}"
                 case For(variable, start, stop, step, body):
-                    span = f"{self.value(start, _SUM)}:{self.value(stop, _SUM)}" + f" step {step}" * (
-                        step > 1
-                    )
+                    span = f"{self.value(start, _SUM)}:{self.value(stop, _SUM)}" + f" step {step}" * (step > 1)
                     yield f"{indent}for {_name(variable.name)} in {span}:"
                     yield from self.block(body, deeper)
                 case If(condition, then, otherwise):

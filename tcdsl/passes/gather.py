@@ -10,6 +10,7 @@ A subscript that is constant, reads data or is not affine stays on the left as i
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -243,8 +244,8 @@ class _Solver:
 
     def solve_guards(self) -> None:
         """A guard such as `r == 0` leaves nothing to sum over."""
-        for position in range(len(self.guards)):
-            match self.guards[position]:
+        for guard in [*itertools.chain(*self.range_guards.values()), *self.guards]:
+            match guard:
                 case Binary("==", Var(name), Const(_, Type.INDEX) as value) if (
                     name in self.open and name.startswith("#") and self._can_go(name, ())
                 ):

@@ -66,7 +66,7 @@ class Operand:
         size = self.element.type.bytes
         count, run = math.prod(sizes.get(index, 1) for index in self.hidden), 1
         for axis in self.axes:
-            apart = {}
+            apart: dict[str, int] = {}
             for index, weight in axis.weights.items():
                 if axis.stride * abs(weight) <= run + gap // size and not apart:
                     run += axis.stride * abs(weight) * (sizes.get(index, 1) - 1)

@@ -181,9 +181,7 @@ class Builder:
         """A vector whose first lanes are `scalars`."""
         result = Term("poison", scalars[0].type, lanes)
         for lane, scalar in enumerate(scalars):
-            result = self.emit(
-                f"insertelement {result.typed}, {scalar.typed}, i32 {lane}", scalar.type, lanes
-            )
+            result = self.emit(f"insertelement {result.typed}, {scalar.typed}, i32 {lane}", scalar.type, lanes)
         return result
 
     def broadcast(self, x: Term, lanes: int) -> Term:
@@ -193,9 +191,7 @@ class Builder:
             return constant(x.number, x.type, lanes)
         first = self.vector([x], lanes)
         picks = f"<{lanes} x i32> zeroinitializer"
-        return self.emit(
-            f"shufflevector {first.typed}, {spell(x.type, lanes)} poison, {picks}", x.type, lanes
-        )
+        return self.emit(f"shufflevector {first.typed}, {spell(x.type, lanes)} poison, {picks}", x.type, lanes)
 
     def external(self, symbol: str, result: str, arguments: Sequence[tuple[str, str]]) -> str:
         """Declare a function, and give the text of a call to it with these (type, value) pairs."""

@@ -33,17 +33,13 @@ def cast(b: Builder, x: Term, type: Type) -> Term:
         return _saturate(b, x, type)
     if type.is_float:
         return b.convert("uitofp" if x.type.is_unsigned else "sitofp", x, type)
-    return b.convert(
-        "trunc" if type.bits < x.type.bits else "zext" if x.type.is_unsigned else "sext", x, type
-    )
+    return b.convert("trunc" if type.bits < x.type.bits else "zext" if x.type.is_unsigned else "sext", x, type)
 
 
 def _saturate(b: Builder, x: Term, type: Type) -> Term:
     opcode = "fptoui" if type.is_unsigned else "fptosi"
     if b.module.is_arm:
-        return b.call(
-            f"llvm.{opcode}.sat.{suffix(type, x.lanes)}.{suffix(x.type, x.lanes)}", type, x.lanes, x
-        )
+        return b.call(f"llvm.{opcode}.sat.{suffix(type, x.lanes)}.{suffix(x.type, x.lanes)}", type, x.lanes, x)
     # On x86 that intrinsic goes lane by lane.
     least, greatest = type.limits
     result = b.select(b.compare("ole", x, float(least)), least, b.convert(opcode, x, type))

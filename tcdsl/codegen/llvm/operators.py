@@ -85,9 +85,7 @@ def _divide_with_remainder(b: Builder, x: Term, y: Term) -> tuple[Term, Term]:
     quotient, rest = b.binary("sdiv", x, safe), b.binary("srem", x, safe)
     rounded_up = b.binary("and", b.compare("ne", rest, 0), b.compare("slt", b.binary("xor", rest, y), 0))
     quotient = b.select(rounded_up, b.binary("sub", quotient, 1), quotient)
-    return b.select(traps, b.binary("mul", x, y), quotient), b.select(
-        rounded_up, b.binary("add", rest, y), rest
-    )
+    return b.select(traps, b.binary("mul", x, y), quotient), b.select(rounded_up, b.binary("add", rest, y), rest)
 
 
 def _any(b: Builder, x: Term) -> Term:

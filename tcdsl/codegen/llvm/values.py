@@ -81,18 +81,12 @@ class Values:
     def _shuffle(self, first: Term, second: Term, picks: Sequence[int]) -> Term:
         if len(picks) == 1:
             pick = max(picks[0], 0)
-            return (
-                self.b.extract(first, pick)
-                if pick < first.lanes
-                else self.b.extract(second, pick - first.lanes)
-            )
+            return self.b.extract(first, pick) if pick < first.lanes else self.b.extract(second, pick - first.lanes)
         lanes = max(first.lanes, second.lanes, 2)
         moved = [pick if pick < first.lanes else pick - first.lanes + lanes for pick in picks]
         operands = f"{self._widen(first, lanes).typed}, {self._widen(second, lanes).typed}"
         order = ", ".join("i32 poison" if pick < 0 else f"i32 {pick}" for pick in moved)
-        return self.b.emit(
-            f"shufflevector {operands}, <{len(picks)} x i32> <{order}>", first.type, len(picks)
-        )
+        return self.b.emit(f"shufflevector {operands}, <{len(picks)} x i32> <{order}>", first.type, len(picks))
 
     def _widen(self, x: Term, lanes: int) -> Term:
         if x.lanes == lanes:
@@ -150,9 +144,7 @@ class Values:
     def store(self, address: Address, value: Value, mask: Value | None) -> None:
         term = self.term(value)
         if term.type is not address.buffer.type:
-            raise CompilerBug(
-                f"{_kind(term)} is stored in {address.buffer.name}: {address.buffer.type.value}"
-            )
+            raise CompilerBug(f"{_kind(term)} is stored in {address.buffer.name}: {address.buffer.type.value}")
         term = cast(self.b, term, _stored(term.type))
         pointer, active = self.pointer(address), self._mask(mask, term.lanes)
         is_scatter = address.offset.lanes > 1
@@ -160,9 +152,7 @@ class Values:
             self.b.do(f"store {term.typed}, ptr {pointer}, align {term.type.bytes}")
         else:
             symbol, arguments = _masked("scatter" if is_scatter else "store", pointer, term.type, active)
-            self.b.do(
-                self.b.external(symbol, "void", [(spell(term.type, term.lanes), term.text), *arguments])
-            )
+            self.b.do(self.b.external(symbol, "void", [(spell(term.type, term.lanes), term.text), *arguments]))
 
 
 def _stored(type: Type) -> Type:
