@@ -216,5 +216,5 @@ def test_an_output_never_replaces_an_input(line, victim, capsys):
 
 
 def test_dtype_is_refused_where_it_could_not_apply(capsys):
-    assert cli.main(["check", "lookup.tc", "--dtype", "float64"]) == 1
+    assert cli.main(["emit-kernel", "lookup.tc", "--size", "N=2,M=2", "--dtype", "float64"]) == 1
     assert "fixed types" in capsys.readouterr().err

@@ -207,6 +207,17 @@ def conjunction(conditions: Iterable[Expr]) -> Expr:
     return functools.reduce(lambda a, b: Binary("&&", a, b, Type.BOOL), terms) if terms else TRUE
 
 
+def conjuncts(condition: Expr) -> list[Expr]:
+    terms, pending = [], [condition]
+    while pending:
+        match node := pending.pop():
+            case Binary("&&", left, right, _):
+                pending += [right, left]
+            case _:
+                terms.append(node)
+    return terms
+
+
 def _divide(op: str, numerator: Form, divisor: int, ranges: Ranges) -> Form:
     whole = Affine({atom: c // divisor for atom, c in numerator.terms.items() if c % divisor == 0})
     rest = numerator - whole * divisor

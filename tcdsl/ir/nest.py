@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tcdsl.ir.affine import TRUE, Form, Interval, expr_of, form_of, interval, simplify
+from tcdsl.ir.affine import TRUE, Form, Interval, expr_of, form_of, indices_of, interval, simplify
 from tcdsl.ir.concrete import Abort, Array
 from tcdsl.ir.nodes import Binary, Call, Cast, Expr, Reduction
 from tcdsl.ir.types import Type
@@ -79,6 +79,10 @@ class Nest:
     def inputs(self) -> tuple[Expr, ...]:
         """Every expression that can read a tensor."""
         return (self.value, self.condition, self.result, *self.target.operands)
+
+    def is_outer(self, expr: Expr) -> bool:
+        """Whether the nest is a reduction, and `expr` is the same for all terms of one total."""
+        return self.reduction is not None and indices_of(expr).isdisjoint(self.reduced)
 
     def map(self, change: Callable[[Expr], Expr]) -> Nest:
         return replace(

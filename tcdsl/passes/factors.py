@@ -45,6 +45,9 @@ def factors(expr: Expr) -> list[Factor]:
             case Binary("/", left, right, type) if type.is_float:
                 found.append(("/", right))
                 pending.append(left)
+            case Unary("-", operand, type) if type.is_float:
+                found.append(("*", Const(-1.0, type)))
+                pending.append(operand)
             case _:
                 found.append(("*", node))
     return [("*", node) for node in pending] + found[::-1]
@@ -74,6 +77,9 @@ def hoist_factors(nest: Nest) -> Nest:
             result = Binary(op, result, operand, result.type)
         else:
             inside.append((op, operand))
+    if result is not nest.result:
+        # A negative factor would turn an empty sum into -0.
+        result = Binary("+", result, Const(0.0, result.type), result.type)
     value = _regrouped(inside, frozenset(nest.extents)) if inside else Const(1.0, nest.value.type)
     return replace(nest, value=value, result=result)
 

@@ -7,9 +7,10 @@ number of threads, so neither do the results.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
+from tcdsl.ir.affine import coefficients
 from tcdsl.ir.nest import Nest
 from tcdsl.ir.nodes import Reduction
 from tcdsl.schedule.operands import LINE_BYTES, Operand, find_axes, operand, operands
@@ -94,6 +95,9 @@ class _Search:
             i for weights in windows for i in weights if nest.extents[i] < max(nest.extents[j] for j in weights)
         }
         self.taps = {index for index in self.taps if nest.extents[index] <= 8}
+        # So are reduced indices that guards confine to a band, where most blocks would be empty.
+        signs = {(index, step > 0) for guard in nest.guards for index, step in coefficients(guard).items()}
+        self.taps |= {index for index in nest.reduced if {(index, True), (index, False)} <= signs}
         left = self.whole.block_order
         stays = [tuple(sorted(left, key=lambda index: index not in source.indices)) for source in self.operands[:3]]
         self.block_orders = list(dict.fromkeys([left, *stays]))
@@ -106,7 +110,9 @@ class _Search:
         setbacks = 0
         while setbacks < 3:
             blocks = current[1].blocks
-            choices = [*self._halvings(blocks, taps=False)] or [*self._halvings(blocks, taps=True)]
+            choices = [*self._halvings(blocks, taps=False)]
+            if not choices or self._steps(blocks, self.taps) > self.max_steps:
+                choices += self._halvings(blocks, taps=True)
             if not (options := [*map(self._costed, choices)]):
                 break
             # Too large a block counts against it, but gently enough for the traffic to choose the way down.
@@ -125,6 +131,11 @@ class _Search:
                 half = -(-now // 2)
                 even = (n for n in range(half, max(now // 3, half - 64, 1) - 1, -1) if total % n == 0)
                 yield {**blocks, index: size * next(even, -(-total // -(-total // half)))}
+
+    def _steps(self, blocks: Mapping[str, int], indices: Iterable[str]) -> int:
+        """How many terms an accumulator adds in one block, over the reduced ones of `indices`."""
+        lanes = {self.tile.lane: self.tile.size(self.tile.lane or "")}
+        return math.prod(-(-blocks[index] // lanes.get(index, 1)) for index in indices if index in self.nest.reduced)
 
     def _traffic(self, source: Operand, blocks: Mapping[str, int]) -> float:
         count, run = source.runs(blocks)
@@ -196,9 +207,7 @@ class _Search:
                     cycles *= 1 + 1.2 / min(left_blocks * splits, _ENOUGH_CHUNKS)
                 options.append((cycles, splits, order, tuple(shared)))
         cycles, splits, order, chosen = min(options, key=lambda option: option[0])
-        steps = math.prod(
-            -(-blocks[index] // (tile.size(index) if index == tile.lane else 1)) for index in nest.reduced
-        )
+        steps = self._steps(blocks, nest.reduced)
         excess = max(0, math.log2(max(resident, 1) / self.cache)) + math.log2(max(1, steps / self.max_steps))
         return excess, replace(plan, block_order=order, splits=splits, shared=chosen, cycles=cycles)
 

@@ -11,7 +11,17 @@ import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tcdsl.ir.affine import Form, coefficients, expr_of, hidden_indices, indices_of, is_linear, variable
+from tcdsl.ir.affine import (
+    Form,
+    coefficients,
+    conjunction,
+    conjuncts,
+    expr_of,
+    hidden_indices,
+    indices_of,
+    is_linear,
+    variable,
+)
 from tcdsl.ir.nest import Nest
 from tcdsl.ir.nodes import Binary, Reduction, Var
 from tcdsl.ir.types import Type
@@ -68,7 +78,11 @@ class TileWriter:
         self.code, self.buffers, self.nest, self.tile = code, buffers, nest, tile
         self.looped = [i for i in order if i in nest.reduced and i not in tile.sizes]
         self.looped += [tile.lane] if tile.lane in nest.reduced else []
-        self.masked = [guard for guard in nest.guards if guard not in absorbed]
+        # What holds or fails for a whole reduction is applied once, to its total.
+        self.masked = [guard for guard in nest.guards if guard not in absorbed and not nest.is_outer(expr_of(guard))]
+        terms = conjuncts(nest.condition)
+        self.condition = conjunction(term for term in terms if not nest.is_outer(term))
+        self.outer_condition = conjunction(term for term in terms if nest.is_outer(term))
         self.store_index = store_index(nest, tile)
         read = operands(nest, nest.value, nest.condition)
         bounds = [bound for source in read for bound in source.bounds if bound not in absorbed]
@@ -112,8 +126,22 @@ class TileWriter:
         start = literal((nest.reduction or Reduction.SUM).identity(nest.value.type))
         start = replace(start, type=machine_type(start.type), lanes=self.tile.width)
         accumulators = {self._key(point): code.declare("acc", start) for point in self._points(place, self._held)}
-        self._enter(place, -1, spans, accumulators)
-        return {key: code.pin(accumulator) for key, accumulator in accumulators.items()}
+        code.branch(self._is_wanted(place), lambda: self._enter(place, -1, spans, accumulators))
+        evaluator = Evaluator(code, self.buffers, place.origin)
+        outer = [guard for guard in nest.guards if nest.is_outer(expr_of(guard))]
+        totals = {}
+        for point in self._points(place, self._held):
+            masks = [evaluator.value(self.outer_condition, point), *(evaluator.holds(guard, point) for guard in outer)]
+            totals[self._key(point)] = code.select(code.both(*masks), code.pin(accumulators[self._key(point)]), start)
+        return totals
+
+    def _is_wanted(self, place: _Place) -> Value:
+        """Whether any point of the tile passes the outer condition."""
+        if not self.looped:
+            return ALWAYS
+        evaluator = Evaluator(self.code, self.buffers, place.origin)
+        masks = dict.fromkeys(evaluator.value(self.outer_condition, point) for point in self._points(place, self._held))
+        return self.code.any(functools.reduce(functools.partial(self.code.op, "or"), masks))
 
     def _level(self, form: Form) -> int:
         """The innermost of the reduction's loops that `form` depends on, or -1."""
@@ -226,7 +254,7 @@ class TileWriter:
             mask = code.both(live, *[evaluator.holds(guard, point) for guard in self.masked])
             if mask == NEVER:
                 continue
-            mask = code.both(mask, evaluator.value(nest.condition, point))
+            mask = code.both(mask, evaluator.value(self.condition, point))
             old = current.get(key) or code.pin(accumulators[key])
             match nest.value:
                 case Binary("*", left, right, type) if type.is_float and nest.reduction is Reduction.SUM:

@@ -15,7 +15,7 @@ from typing import TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from tcdsl.ir.affine import Form, Ranges, coefficients, hidden_indices, indices_of, interval, is_linear
+from tcdsl.ir.affine import Form, Ranges, coefficients, expr_of, hidden_indices, indices_of, interval, is_linear
 from tcdsl.ir.cost import computed_nodes, cost, own_cost
 from tcdsl.ir.nest import Nest
 from tcdsl.ir.nodes import Binary, Reduction
@@ -275,7 +275,8 @@ class _Candidates:
         absorbed = [guard for source in packed for guard in absorbed_guards(nest, source)]
         load_cycles, load_count, l2_bytes, masks = (0 * self.one for _ in range(4))
         arithmetic, slowdown, copies = self.arithmetic, self.one, 0.0
-        for guard in nest.guards:
+        inner_guards = [guard for guard in nest.guards if not nest.is_outer(expr_of(guard))]
+        for guard in inner_guards:
             if guard not in absorbed:
                 masks = masks + np.where(self._reach(guard) > 0, self._mask_instructions(guard, self.points), 0)
         for source in model.operands:
@@ -293,7 +294,7 @@ class _Candidates:
                 arithmetic = arithmetic + (loads * stride if 1 < stride <= MAX_SHUFFLED_STRIDE else 0)
                 for bound in source.bounds:
                     extra = self._mask_instructions(bound, loads * (1 if model.cpu.has_masks else width))
-                    masks = masks + (0 if bound in nest.guards else extra)
+                    masks = masks + (0 if bound in inner_guards else extra)
                 slowdown = slowdown * self._cache_penalty(source, is_vector)
             load_cycles, load_count = load_cycles + loads * each, load_count + loads
             if is_vector and footprint * model.element_bytes > model.cpu.l1_bytes // 2:
