@@ -103,3 +103,11 @@ def test_random_schedules(name, seed, monkeypatch):
     arrays = [argument for argument in arguments if isinstance(argument, np.ndarray)]
     expected = tcdsl.compile(function, *arguments, target="reference")(*arrays)
     np.testing.assert_allclose(function(*arguments), expected, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("columns", [1, 2, 50])
+def test_a_sum_of_a_hundred_million_terms_stays_accurate(columns):
+    total = tcdsl.define("def total(float(N, M) X) -> (S) { S(m) +=! X(n, m) }").total
+    rows = 10**8 // columns
+    tenths = np.broadcast_to(np.full(columns, 0.1, np.float32), (rows, columns))
+    np.testing.assert_allclose(total(tenths), rows * float(np.float32(0.1)), rtol=1e-5)

@@ -74,7 +74,9 @@ class _Model:
         self.operands = operands(nest, nest.value, nest.condition)
         self.target = operand(nest.target, nest.extents)
         nodes = list(computed_nodes(nest.value, nest.condition))
-        widest = max([4, *(node.type.bytes for node in nodes if node.type is not Type.INDEX), nest.value.type.bytes])
+        subscripts = set(walk(*(source.element.offset for source in self.operands)))
+        types = [node.type for node in nodes if node not in subscripts]
+        widest = max(4, *(type.bytes for type in types if type is not Type.INDEX), nest.value.type.bytes)
         self.element_bytes, self.full_width = widest, cpu.vector_bytes // widest
         self.work: dict[frozenset[str], float] = {}
         is_product = isinstance(nest.value, Binary) and nest.value.op == "*" and nest.reduction is Reduction.SUM
