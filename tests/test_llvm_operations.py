@@ -4,6 +4,7 @@ import itertools
 import math
 from fractions import Fraction
 
+import mpmath
 import numpy as np
 import pytest
 from loop_kernels import buffers, dtype, index, op, run
@@ -334,7 +335,7 @@ ORACLES = {
     "round": (1, lambda x: np.trunc(x) + np.where(abs(np.modf(x)[0]) >= 0.5, np.sign(x), 0)),
     "rsqrt": (1, lambda x: 1 / np.sqrt(x)),
     "rcbrt": (1, lambda x: 1 / np.cbrt(x)),
-    "normcdf": (1, lambda x: total(math.erfc)(-x * math.sqrt(0.5)) / 2),
+    "normcdf": (1, total(lambda x: float(mpmath.ncdf(min(max(x, -50), 50))))),
     "sinpi": (1, lambda x: by_quarter_turns(x, 0)),
     "cospi": (1, lambda x: by_quarter_turns(x, 1)),
     "sigmoid": (1, lambda x: np.where(x < -700, np.exp(x), torch_special("expit")(x))),

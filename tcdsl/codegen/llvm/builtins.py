@@ -1,10 +1,8 @@
 """The language's builtins as instructions: a row each. A lane's result never depends on the lane count.
 
 BUILTINS["sqrt"](builder, x)       # one intrinsic
-BUILTINS["tan"](builder, x)        # tanf or tan from the C library, lane by lane
-
-A row is any function from a builder and terms to a term, so inline vector code can take the place of a
-`_library` row; `Builder.outlined` keeps a long one from being printed at every use.
+BUILTINS["exp"](builder, x)        # a dozen or so vector instructions
+BUILTINS["asin"](builder, x)       # asinf or asin from the C library, lane by lane
 """
 
 from __future__ import annotations
@@ -13,9 +11,10 @@ import functools
 import math
 from collections.abc import Mapping
 
-from tcdsl.codegen.llvm import special
+from tcdsl.codegen.llvm import exponentials, logarithms, special, trigonometry
 from tcdsl.codegen.llvm.builder import Builder, Term, constant
 from tcdsl.codegen.llvm.casts import cast
+from tcdsl.codegen.llvm.lanes import inline
 from tcdsl.codegen.llvm.libm import libm
 from tcdsl.codegen.llvm.operators import Lowering, is_signed
 from tcdsl.ir.types import Type
@@ -86,23 +85,24 @@ def _isinf(b: Builder, x: Term) -> Term:
     return b.compare("oeq", b.intrinsic("fabs", x), math.inf)
 
 
-def _sigmoid(b: Builder, x: Term) -> Term:
-    small = BUILTINS["exp"](b, b.unary("fneg", b.intrinsic("fabs", x)))  # never overflows
-    return b.binary("fdiv", b.select(b.compare("olt", x, 0), small, 1), b.binary("fadd", small, 1))
-
-
 def _norm(b: Builder, *operands: Term) -> Term:
     return functools.reduce(lambda x, y: BUILTINS["hypot"](b, x, y), operands)
 
 
 _INTRINSICS = "ceil copysign fabs floor fma round sqrt trunc"
-_LIBRARY = """acos acosh asin asinh atan atan2 atanh cbrt cos cosh erf erfc exp exp2 expm1 fdim fmod hypot
-    lgamma log log10 log1p log2 logb nextafter pow remainder sin sinh tan tanh tgamma"""
+_LIBRARY = "acos acosh asin asinh atanh cbrt fdim fmod hypot lgamma logb nextafter remainder tgamma"
+_FORMULAS = {
+    exponentials: "cosh erf erfc exp exp10 exp2 expm1 normcdf sigmoid sinh tanh",
+    logarithms: "log log10 log1p log2",
+    trigonometry: "atan atan2 cos sin tan",
+}
 
 BUILTINS: Mapping[str, Lowering] = {
     **{name: _intrinsic(name) for name in _INTRINSICS.split()},
     **{name: _library(name) for name in _LIBRARY.split()},
     **{name: _in_float64(_library(name)) for name in ("j0", "j1", "y0", "y1")},
+    **{name: inline(getattr(module, name)) for module, names in _FORMULAS.items() for name in names.split()},
+    "pow": inline(logarithms.power),
     "min": _extreme("min", keeps_nan=True),
     "max": _extreme("max", keeps_nan=True),
     "fmin": _extreme("min", keeps_nan=False),
@@ -112,9 +112,7 @@ BUILTINS: Mapping[str, Lowering] = {
     "isnan": _isnan,
     "isinf": _isinf,
     "detach": lambda b, x: x,
-    "sigmoid": _sigmoid,
     "fdivide": lambda b, x, y: b.binary("fdiv", x, y),
-    "exp10": lambda b, x: BUILTINS["pow"](b, constant(10, x.type, x.lanes), x),
     "rsqrt": _reciprocal(_intrinsic("sqrt")),
     "rcbrt": _in_float64(_reciprocal(_library("cbrt"))),
     "rhypot": _in_float64(_reciprocal(_norm)),
@@ -127,7 +125,6 @@ BUILTINS: Mapping[str, Lowering] = {
     "erfcx": _special(special.erfcx),
     "erfinv": _special(special.erfinv),
     "erfcinv": _special(special.erfcinv),
-    "normcdf": _special(special.normcdf),
     "normcdfinv": _special(special.normcdfinv),
     "cyl_bessel_i0": _special(special.bessel_i0),
     "cyl_bessel_i1": _special(special.bessel_i1),

@@ -32,6 +32,8 @@ def cast(b: Builder, x: Term, type: Type) -> Term:
             return b.convert("fpext" if type is Type.FLOAT64 else "fptrunc", x, type)
         return _saturate(b, x, type)
     if type.is_float:
+        if x.type is Type.INT64 and x.lanes >= 4 and b.module.cpu.vector_bytes == 32:
+            return cast(b, _long_to_float64(b, x if type is Type.FLOAT64 else _to_odd_53_bits(b, x)), type)
         return b.convert("uitofp" if x.type.is_unsigned else "sitofp", x, type)
     return b.convert("trunc" if type.bits < x.type.bits else "zext" if x.type.is_unsigned else "sext", x, type)
 
@@ -47,15 +49,28 @@ def _saturate(b: Builder, x: Term, type: Type) -> Term:
     return b.select(b.compare("uno", x, x), 0, result)
 
 
+def _long_to_float64(b: Builder, x: Term) -> Term:
+    """AVX2 has no such instruction. Each half of `x` becomes the low bits of a float, and only their sum rounds."""
+    low = b.binary("or", b.binary("and", x, 2**32 - 1), (1023 + 52) << 52)
+    high = b.binary("xor", b.binary("lshr", x, 32), (1023 + 84) << 52 | 1 << 31)
+    upper = b.binary("fsub", b.convert("bitcast", high, Type.FLOAT64), 2.0**84 + 2.0**63 + 2.0**52)
+    return b.binary("fadd", upper, b.convert("bitcast", low, Type.FLOAT64))
+
+
+def _to_odd_53_bits(b: Builder, x: Term) -> Term:
+    """A 64-bit integer that a float64 holds exactly, and that rounds to any narrower float as `x` does."""
+    low = 2**11 - 1  # the bits that a float64 may have no room for
+    odd = b.binary("and", b.binary("or", x, b.binary("add", b.binary("and", x, low), low)), ~low)
+    size = x if x.type.is_unsigned else b.binary("add", x, 2**52)
+    return b.select(b.compare("ult", size, 2**53), x, odd)
+
+
 def _to_odd_float32(b: Builder, x: Term) -> Term:
     """An inexact result gets an odd last bit, so that rounding it again is like rounding `x` once."""
     if x.type is Type.FLOAT32 or x.type.bits < 32:
         return cast(b, x, Type.FLOAT32)
     if x.type in (Type.INT64, Type.UINT64):
-        low = 2**11 - 1  # the bits that a float64 may have no room for
-        odd = b.binary("and", b.binary("or", x, b.binary("add", b.binary("and", x, low), low)), ~low)
-        size = x if x.type.is_unsigned else b.binary("add", x, 2**52)
-        x = b.select(b.compare("ult", size, 2**53), x, odd)
+        x = _to_odd_53_bits(b, x)
     x = cast(b, x, Type.FLOAT64)
     nearest = cast(b, x, Type.FLOAT32)
     back = cast(b, nearest, Type.FLOAT64)

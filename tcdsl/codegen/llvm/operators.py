@@ -51,12 +51,35 @@ def _divide(b: Builder, x: Term, y: Term) -> Term:
     if divisor is None:
         return _divide_with_remainder(b, x, y)[0]
     if not is_signed(x.type):
-        return b.binary("udiv", x, y)
+        return _divide_unsigned(b, x, divisor, x.type.bits)
     if divisor.bit_count() == 1:
         return b.binary("ashr", x, divisor.bit_length() - 1)
     # For a negative x, x // d == ~(~x // d), and ~x is not negative.
     sign = b.binary("ashr", x, x.type.bits - 1)
-    return b.binary("xor", b.binary("udiv", b.binary("xor", x, sign), y), sign)
+    return b.binary("xor", _divide_unsigned(b, b.binary("xor", x, sign), divisor, x.type.bits - 1), sign)
+
+
+def _divide_unsigned(b: Builder, x: Term, divisor: int, bits: int) -> Term:
+    """For an `x` below 2^bits. LLVM multiplies by the reciprocal too, but 64-bit lanes one at a time."""
+    if x.type.bits < 64 or x.lanes < 4 or b.module.cpu.vector_bytes < 32 or divisor.bit_count() == 1:
+        return b.binary("udiv", x, divisor)
+    shift = divisor.bit_length()
+    reciprocal = (1 << (bits + shift)) // divisor + 1
+    high = _high_product(b, x, reciprocal % 2**64)
+    if bits == 64:  # the reciprocal has a 65th bit: this is (x + high) / 2 without overflow
+        high = b.binary("add", b.binary("lshr", b.binary("sub", x, high), 1), high)
+    return b.binary("lshr", high, shift - 1)
+
+
+def _high_product(b: Builder, x: Term, factor: int) -> Term:
+    """The upper 64 bits of an unsigned product, from four products of 32-bit halves."""
+    mask = 2**32 - 1
+    low, high = b.binary("and", x, mask), b.binary("lshr", x, 32)
+    carry = b.binary("lshr", b.binary("mul", low, factor & mask), 32)
+    first = b.binary("add", b.binary("mul", high, factor & mask), carry)
+    second = b.binary("add", b.binary("mul", low, factor >> 32), b.binary("and", first, mask))
+    carries = b.binary("add", b.binary("lshr", first, 32), b.binary("lshr", second, 32))
+    return b.binary("add", b.binary("mul", high, factor >> 32), carries)
 
 
 def _modulo(b: Builder, x: Term, y: Term) -> Term:

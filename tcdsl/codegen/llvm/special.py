@@ -22,10 +22,6 @@ def _polynomial(b: Builder, x: Term, coefficients: Sequence[float]) -> Term:
     return result
 
 
-def normcdf(b: Builder, x: Term) -> Term:
-    return b.binary("fmul", libm(b, "erfc", b.binary("fmul", x, -math.sqrt(0.5))), 0.5)
-
-
 def _half_turns(b: Builder, x: Term) -> Term:
     """`x` less the nearest even integer: exact, and from -1 to 1."""
     turns = b.intrinsic("rint", b.binary("fmul", x, 0.5))
