@@ -1,11 +1,12 @@
 """One def to IR, item by item.
 
-A later statement can widen a tensor that earlier ones read. The def is then checked again with what was
-learnt, until no type changes.
+A later statement can widen a tensor that earlier ones read. The types are then settled (see widening.py),
+and the def is checked again with them.
 """
 
 from __future__ import annotations
 
+import functools
 from dataclasses import replace
 
 from tcdsl.check.callgraph import Body
@@ -15,6 +16,7 @@ from tcdsl.check.signature import check_names, declare, declare_inputs
 from tcdsl.check.statements import check_assignment
 from tcdsl.check.statics import static_scalars
 from tcdsl.check.storage import Storage
+from tcdsl.check.widening import Checkpoint, Item, settle_types
 from tcdsl.errors import SourceError
 from tcdsl.ir.nodes import Def, Statement, Tensor, substitute
 from tcdsl.ir.types import Type
@@ -33,19 +35,31 @@ def check_definition(
     storage = Storage(next((type for type in (Type.FLOAT64, Type.NUM) if type in inputs), Type.FLOAT32))
     statics = static_scalars(definition, body, lambda name: callees(name, Type.NUM))
     outputs = tuple(_name(output).name for output in definition.outputs)
+    checkpoints: list[Checkpoint] | None = None  # most defs need one pass, so the first keeps none
     while True:
         scope = Scope(file, num if generic else None, storage, statics, outputs)
-        checked = _check_once(scope, definition, body, callees)
+        checked = _check_once(scope, definition, body, callees, checkpoints)
         if not scope.retyped:
             verify(checked)
             return checked, scope.warnings
+        if checkpoints:
+            settle_types(checkpoints, functools.partial(_check_item, callees=callees, names=Names(definition)))
+        checkpoints = []
 
 
 def _name(output: syntax.Declaration | syntax.Name) -> syntax.Name:
     return output if isinstance(output, syntax.Name) else output.name
 
 
-def _check_once(scope: Scope, definition: syntax.Def, body: Body, callees: Callees) -> Def:
+def _check_item(scope: Scope, item: Item, callees: Callees, names: Names) -> list[Statement]:
+    if isinstance(item, syntax.Call):
+        return inline_call(scope, item, callees, names)
+    return [check_assignment(scope, item)]
+
+
+def _check_once(
+    scope: Scope, definition: syntax.Def, body: Body, callees: Callees, checkpoints: list[Checkpoint] | None
+) -> Def:
     check_names(scope, definition)
     parameters = declare_inputs(scope, definition.parameters)
     names = Names(definition)
@@ -54,10 +68,10 @@ def _check_once(scope: Scope, definition: syntax.Def, body: Body, callees: Calle
         match item:
             case syntax.Declaration():
                 declare(scope, item)
-            case syntax.Assignment():
-                statements.append(check_assignment(scope, item))
-            case syntax.Call():
-                statements += inline_call(scope, item, callees, names)
+            case syntax.Assignment() | syntax.Call():
+                if checkpoints is not None:
+                    checkpoints.append(Checkpoint.before(item, scope))
+                statements += _check_item(scope, item, callees, names)
         if len(statements) > MAX_STATEMENTS:
             raise too_many_statements(definition.name.name, scope.file.span(item))
     _check_written(scope, definition)

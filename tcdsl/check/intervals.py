@@ -9,11 +9,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tcdsl.ir.algebra import Facts, Polynomial, polynomial
-from tcdsl.ir.nodes import Binary, Call, Expr, Index, Select, Var
+from tcdsl.ir.algebra import NO_FACTS, Facts, Polynomial, polynomial
+from tcdsl.ir.nodes import Binary, Call, Expr, Index, Select, Var, walk
 from tcdsl.ir.types import Type
 
 Ends = tuple[Polynomial, Polynomial]
+
+_MAX_PROVED_CHOICES = 5  # a proof splits into cases at each min, max and `?:`
 
 
 class _Unbounded(Exception):
@@ -67,18 +69,23 @@ class _Sweep:
             self.known[atom] = self._operation(atom)
         return self.known[atom]
 
+    def _facts_about(self, atom: Expr) -> Facts:
+        """Facts only shorten a min or max of bounds, which is not worth a proof at every level of a deep one."""
+        choices = sum(isinstance(node, Call | Select) for node in walk(atom))
+        return self.facts if choices <= _MAX_PROVED_CHOICES else NO_FACTS
+
     def _operation(self, atom: Expr) -> Ends:
-        facts = self.facts
+        facts = self._facts_about(atom)
         match atom:
             case Binary("*", left, right):
                 return self._product(self.ends(polynomial(left)), self.ends(polynomial(right)))
             case Binary(op, left, right) if not polynomial(right).mentions(self.names):
                 divisor = polynomial(right)
-                if divisor.terms and facts.nonnegative(divisor):
+                if divisor.terms and self.facts.nonnegative(divisor):
                     low, high = self.ends(polynomial(left))
                     if op == "/":
                         return low // divisor, high // divisor
-                    wraps = not facts.nonnegative(low)
+                    wraps = not self.facts.nonnegative(low)
                     return polynomial(0), divisor - 1 if wraps else facts.minimum(divisor - 1, high)
             case Call("min" | "max" as function, arguments):
                 choose = facts.minimum if function == "min" else facts.maximum

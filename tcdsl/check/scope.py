@@ -6,15 +6,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tcdsl.check.storage import Storage
-from tcdsl.errors import LimitError, SourceError, Span
+from tcdsl.errors import SourceError, Span
 from tcdsl.ir import build
 from tcdsl.ir.algebra import Facts, polynomial
 from tcdsl.ir.excerpts import brief
 from tcdsl.ir.nodes import Binary, Const, Expr, Requirement, Var, substitute, variables
 from tcdsl.ir.types import Type
 from tcdsl.parser import syntax
-
-MAX_RANK = 16
+from tcdsl.parser.text import MAX_RANK, rank_too_high
 
 
 @dataclass
@@ -77,8 +76,7 @@ class Scope:
 
     def check_rank(self, name: syntax.Name, rank: int) -> None:
         if rank > MAX_RANK:
-            message = f"{name.name} has rank {rank}; the limit is {MAX_RANK}"
-            raise LimitError(message, self.file.span(name), hint="merge some of its dimensions")
+            raise rank_too_high(name.name, rank, self.file.span(name))
 
     def writable(self, target: syntax.Name) -> Entry | None:
         """The tensor that a statement is about to write, if it is declared or already written."""

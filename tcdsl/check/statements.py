@@ -14,16 +14,14 @@ from tcdsl.check.ranges import Problem, infer_ranges
 from tcdsl.check.renaming import map_statement
 from tcdsl.check.scope import Entry, Scope
 from tcdsl.check.writers import prove_one_writer
-from tcdsl.errors import LimitError
 from tcdsl.ir import build
 from tcdsl.ir.algebra import polynomial
 from tcdsl.ir.nodes import Expr, Index, Read, Reduction, Statement, Var, variables
 from tcdsl.ir.printer import type_name
 from tcdsl.ir.types import Type
 from tcdsl.parser import syntax
+from tcdsl.parser.text import MAX_INDICES, too_many_indices
 from tcdsl.spelling import did_you_mean
-
-MAX_INDICES = 32
 
 
 def check_assignment(scope: Scope, node: syntax.Assignment) -> Statement:
@@ -123,8 +121,7 @@ class _Assignment:
         used = variables(*self.subscripts, self.value, *self.guards, *self.bounds)
         indices = {name: free[name] for name in used if name in free}
         if len(indices) > MAX_INDICES:
-            message = f"this statement has {len(indices)} indices; the limit is {MAX_INDICES}"
-            raise LimitError(message, self.span, hint="split it into several statements")
+            raise too_many_indices(len(indices), self.span)
         for name, clause in self.range_nodes.items():
             if name not in indices:
                 spelling = did_you_mean(name, [index for index in indices if index not in self.given])

@@ -2,6 +2,7 @@
 
 Y(2*i + k) = ... with k in 0:2   ->   proved
 Y(2*i + k) = ... with k in 0:K   ->   a requirement that the call checks
+Y(i, j + P(i)) = ...             ->   proved, if j's range is too short for the sum to wrap around
 Y(P(i)) = ...                    ->   an error
 
 An element fixes the value of each left subscript. From those the proof recovers one index after another.
@@ -18,7 +19,7 @@ from tcdsl.check.scope import Scope
 from tcdsl.errors import SourceError
 from tcdsl.ir import build
 from tcdsl.ir.algebra import Facts, Polynomial, polynomial
-from tcdsl.ir.nodes import Binary, Expr, Statement, Var, reads, variables, walk
+from tcdsl.ir.nodes import Binary, Expr, Statement, Unary, Var, reads, variables, walk
 from tcdsl.ir.types import Type
 
 _Terms = dict[Expr, Polynomial]  # the unknown atoms of a value, and their static factors
@@ -98,7 +99,33 @@ class _Proof:
             if width is not None and divisor.constant is None and not self.varies(divisor.expr):
                 self.values.append(numerator)
                 return build.binary("<", width.expr, divisor.expr)
+        for atom in [atom for value in self.values for atom in value.atoms if atom in self.known]:
+            if atom.type.is_integer and not atom.type.is_weak and (unshifted := self._unshifted(atom)):
+                value, bits = unshifted
+                if value not in self.values and (width := self._width(value)) is not None:
+                    self.values.append(value)
+                    return build.binary("<", width.expr, build.const(2 ** min(bits, 62)))
         return None
+
+    def _unshifted(self, total: Expr) -> tuple[Polynomial, int] | None:
+        """A sum of indices and known data, less the data; and the bits at which it wraps around."""
+        unknown, bits = self.unknown, total.type.bits
+        parts: dict[Expr, Polynomial | None] = {}
+        for node in walk(total):
+            a, b, *_ = *(parts[operand] for operand in node.operands), None, None
+            match node:
+                case _ if node.type is Type.INDEX:
+                    parts[node] = polynomial(node)
+                case _ if not Polynomial.atom(node).mentions(unknown):
+                    parts[node] = polynomial(0)
+                case Binary("+" | "-" as op) if node.type.is_integer and a is not None and b is not None:
+                    parts[node], bits = a + b if op == "+" else a - b, min(bits, node.type.bits)
+                case Unary("-") if node.type.is_integer and a is not None:
+                    parts[node], bits = -a, min(bits, node.type.bits)
+                case _:
+                    parts[node] = None
+        value = parts[total]
+        return None if value is None else (value, bits)
 
     def _terms(self, value: Polynomial) -> _Terms | None:
         unknown, terms = self.unknown, {}

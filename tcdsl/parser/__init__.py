@@ -14,12 +14,15 @@ from tcdsl.errors import Source, SourceError, Span
 from tcdsl.parser import syntax
 from tcdsl.parser.builder import Builder
 from tcdsl.parser.mistakes import syntax_error
+from tcdsl.parser.skim import skim
 from tcdsl.parser.text import check_limits, decode
 
 if TYPE_CHECKING:
     import lark
 
 __all__ = ["decode", "parse"]
+
+_LONG_SOURCE = 16 << 10  # characters: below this, the checker finds every limit soon enough
 
 
 @functools.cache
@@ -34,6 +37,8 @@ def parse(source: Source) -> syntax.File:
     if source.text.startswith("\N{BYTE ORDER MARK}"):
         source = Source(source.name, source.text[1:])
     check_limits(source)
+    if len(source.text) > _LONG_SOURCE:
+        skim(source)
     defs: dict[str, syntax.Def] = {}
     for name, parameters, outputs, body, start, end in _run_parser(source):
         if name.name in defs:

@@ -6,20 +6,18 @@ decode(b"\\xef\\xbb\\xbfdef f ...", "f.tc")   ->   Source("f.tc", "def f ...")
 from __future__ import annotations
 
 import codecs
-import itertools
 import re
 
 from tcdsl.errors import LimitError, Source, SourceError, Span
 
 MAX_SOURCE_BYTES = 2**20
 MAX_NESTING = 100
+MAX_RANK = 16
+MAX_INDICES = 32
 MAX_STATEMENTS = 5000
 
 _COMMENT = re.compile(r"#[^\r\n]*")
 _BRACKET = re.compile(r"[()]")
-_BODY = re.compile(r"\{[^{}]*")
-# Only the last alternative is a statement's operator: the others are lets and comparisons.
-_EQUALS = re.compile(r"(?:\bwhere|,)\s*\w+\s*=(?!=)|[<>!=]=|(=)")
 
 
 def decode(data: bytes, name: str) -> Source:
@@ -49,11 +47,15 @@ def _wide_encoding(data: bytes) -> str | None:
 def check_limits(source: Source) -> None:
     _check_size(len(source.text[: MAX_SOURCE_BYTES + 1].encode("utf-8", "replace")), source.name)
     open_brackets(source, len(source.text))
-    # The checker counts exactly, but only after a parse, which takes seconds for a source this long.
-    for body in _BODY.finditer(without_comments(source.text)):
-        operators = (match for match in _EQUALS.finditer(body.string, *body.span()) if match[1])
-        for match in itertools.islice(operators, MAX_STATEMENTS, None):
-            raise too_many_statements("this def", Span(source, *match.span()))
+
+
+def rank_too_high(name: str, rank: int, span: Span) -> LimitError:
+    return LimitError(f"{name} has rank {rank}; the limit is {MAX_RANK}", span, hint="merge some of its dimensions")
+
+
+def too_many_indices(count: int, span: Span) -> LimitError:
+    message = f"this statement has {count} indices; the limit is {MAX_INDICES}"
+    return LimitError(message, span, hint="split it into several statements")
 
 
 def too_many_statements(name: str, span: Span) -> LimitError:
