@@ -18,7 +18,7 @@ import numpy.typing as npt
 from tcdsl.ir.affine import Form, Ranges, coefficients, expr_of, hidden_indices, indices_of, interval, is_linear
 from tcdsl.ir.cost import computed_nodes, cost, own_cost
 from tcdsl.ir.nest import Nest
-from tcdsl.ir.nodes import Binary, Reduction
+from tcdsl.ir.nodes import Binary, Reduction, walk
 from tcdsl.ir.types import Type
 from tcdsl.schedule.operands import LINE_BYTES, Operand, absorbed_guards, find_axes, operand, operands
 from tcdsl.schedule.plan import Tile
