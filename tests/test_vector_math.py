@@ -100,7 +100,7 @@ INLINE = {
 
 def specials(dtype):
     info = np.finfo(dtype)
-    sizes = [0, info.smallest_subnormal, info.tiny, 1e-20, 0.5, 0.625, 1, 2, 3, 4, 2.5, info.max, np.inf]
+    sizes = [0, info.smallest_subnormal, info.tiny, 1e-20, 0.5, 0.75, 1, 2, 3, 4, 2.5, info.max, np.inf]
     sizes += [2.0**info.nmant + 1, 2.0 ** (info.nmant + 1) - 1, 2.0 ** (info.nmant + 1) + 2, 2.0**info.nmant - 0.5]
     sizes += [1 + info.eps, 1 - info.eps / 2]
     return np.array([*sizes, *(-float(x) for x in sizes), np.nan], dtype)
@@ -169,7 +169,7 @@ def test_error_in_ulps(name, dtype, cpu):
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("name", INLINE)
 def test_one_element_has_the_bits_of_a_vector(name, dtype):
-    arrays = [x[:: x.size // 300].copy() for x in problem(name, dtype)[0]]
+    arrays = [np.concatenate([x[:40], x[:: x.size // 300]]) for x in problem(name, dtype)[0]]
     one = compiled(call(name), [x[:1] for x in arrays], "cpu")
     singly = np.concatenate([one(*(x[i : i + 1] for x in arrays)) for i in range(arrays[0].size)])
     np.testing.assert_array_equal(singly, evaluate(call(name), *arrays))

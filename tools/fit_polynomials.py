@@ -47,8 +47,8 @@ def odd(function):
 
 
 def in_ulps(r):
-    """Floats below 1 are twice as dense."""
-    return abs(r) * (2 if r < 0 else 1)
+    """Floats below 1 are twice as dense. Rounding errors grow with |r|, and leave the fit less room."""
+    return abs(r) * (2 if r < 0 else 1) * (1 + abs(r))
 
 
 def tail(function, growth, slope, centre, end):
@@ -88,7 +88,7 @@ def fits(bits):
         "atanh": ("atanh(s) = s + s^3 P(s^2)", pick(0, 7), *odd(mp.atanh), 0, ratio),
         "atanh_short": ("the same, for float32 results", pick(0, 4), *odd(mp.atanh), 0, ratio),
         "atanh_long": ("atanh(s) = s + s^3 / 3 + s^5 P(s^2)", pick(0, 8), atanh_rest, lambda z: z * z, 0, ratio),
-        "tanh": ("tanh(x) = x + x^3 P(x^2)", pick(5, 11), *odd(mp.tanh), 0, mpf("0.625") ** 2),
+        "tanh": ("tanh(x) = x + x^3 P(x^2)", pick(7, 13), *odd(mp.tanh), 0, pick(1, 0.75**2)),
         "sinh": ("sinh(x) = x + x^3 P(x^2)", pick(4, 7), *odd(mp.sinh), 0, 1),
         "sin": ("sin(x) = x + x^3 P(x^2)", pick(3, 6), *odd(mp.sin), 0, eighth),
         "cos": ("cos(x) = 1 + x^2 P(x^2)", pick(4, 7), lambda z: (mp.cos(mp.sqrt(z)) - 1) / z, abs, 0, eighth),

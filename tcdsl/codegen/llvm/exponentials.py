@@ -8,7 +8,6 @@ from __future__ import annotations
 from dataclasses import dataclass
 from fractions import Fraction
 
-from tcdsl.codegen.llvm.builder import constant
 from tcdsl.codegen.llvm.lanes import (
     Lanes,
     at_least,
@@ -55,11 +54,8 @@ class _Exponent:
 
     def scale(self, x: Lanes) -> Lanes:
         """x 2^n, rounded once, for an n up to nearly twice the largest exponent. Both ways give the same bits."""
-        b, type, lanes = x.b, x.term.type, x.term.lanes
-        if type.bits * lanes == 512 and b.module.cpu.vector_bytes == 64:
-            symbol = f"llvm.x86.avx512.mask.scalef.{'ps' if x.is_single else 'pd'}.512"
-            all_lanes, usual_rounding = constant(-1, Type.INT16 if x.is_single else Type.INT8), constant(4, Type.INT32)
-            return Lanes(b, b.call(symbol, type, lanes, x.term, self.value().term, x.term, all_lanes, usual_rounding))
+        if x.fills_avx512:
+            return x.avx512("scalef", self.value(), x)
         bits = self.shifted.as_bits()
         half = bits >> 1
         return x * (half << x.fraction_bits).as_float() * ((bits - half) << x.fraction_bits).as_float()
@@ -103,10 +99,10 @@ def exp_of_sum(x: Lanes, extra: Lanes) -> Lanes:
     return exponent.scale(total + (lost + tail))
 
 
-def _exp2_within_limit(x: Lanes, fit: str = "exp2") -> Lanes:
+def _exp2_within_limit(x: Lanes) -> Lanes:
     exponent = _Exponent.nearest(x)
     r = x - exponent.value()
-    return exponent.scale(fma(polynomial(fit, r), r, 1))
+    return exponent.scale(fma(polynomial("exp2", r), r, 1))
 
 
 def exp2(x: Lanes) -> Lanes:
@@ -115,7 +111,10 @@ def exp2(x: Lanes) -> Lanes:
 
 def exp2_to_single(x: Lanes) -> Lanes:
     """Of a float64, as a float32."""
-    return _exp2_within_limit(clamp(x, 200), "exp2_short").to(Type.FLOAT32)
+    x = clamp(x, 200)
+    exponent = _Exponent.nearest(x)
+    r, power = x - exponent.value(), exponent.power()
+    return fma(polynomial("exp2_short", r), r * power, power).to(Type.FLOAT32)
 
 
 def exp10(x: Lanes) -> Lanes:
@@ -141,7 +140,7 @@ def sigmoid(x: Lanes) -> Lanes:
 def tanh(x: Lanes) -> Lanes:
     size = abs(x)
     far = 1 - 2 / (_exp2_within_limit(at_most(size, 20) * float(2 / LN2)) + 1)
-    return where(size < 0.625, odd_polynomial("tanh", size), far).intrinsic("copysign", x)
+    return where(size < (1 if x.is_single else 0.75), odd_polynomial("tanh", size), far).intrinsic("copysign", x)
 
 
 def _half_exp(size: Lanes) -> Lanes:

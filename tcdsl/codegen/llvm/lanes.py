@@ -83,6 +83,17 @@ class Lanes:
     def bias(self) -> int:
         return self.pick(127, 1023)
 
+    @property
+    def fills_avx512(self) -> bool:
+        return self.term.type.bits * self.term.lanes == 512 and self.b.module.cpu.vector_bytes == 64
+
+    def avx512(self, instruction: str, *others: Lanes | Term) -> Lanes:
+        """One of AVX-512's masked intrinsics, on all lanes and with the usual rounding."""
+        symbol = f"llvm.x86.avx512.mask.{instruction}.{'ps' if self.is_single else 'pd'}.512"
+        terms = [x.term if isinstance(x, Lanes) else x for x in (self, *others)]
+        terms += [constant(-1, Type.INT16 if self.is_single else Type.INT8), constant(4, Type.INT32)]
+        return Lanes(self.b, self.b.call(symbol, self.term.type, self.term.lanes, *terms))
+
     def as_bits(self) -> Lanes:
         return Lanes(self.b, self.b.convert("bitcast", self.term, Type.UINT32 if self.is_single else Type.UINT64))
 

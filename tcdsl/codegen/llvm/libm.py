@@ -19,4 +19,4 @@ def libm(b: Builder, name: str, *operands: Term) -> Term:
         results = [b.call(symbol, type, 1, *(b.extract(x, lane) for x in vectors)) for lane in range(lanes)]
         return b.vector(results, lanes)
 
-    return b.outlined(name, by_lane, *operands)
+    return b.outlined(f"libm.{name}", by_lane, *operands)

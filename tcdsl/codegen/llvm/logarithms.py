@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from fractions import Fraction
 
+from tcdsl.codegen.llvm.builder import constant
 from tcdsl.codegen.llvm.exponentials import LN2, LN10, exp2_to_single, exp_of_sum, ln2_pieces
 from tcdsl.codegen.llvm.lanes import (
     Lanes,
@@ -28,8 +29,13 @@ from tcdsl.ir.types import Type
 def _split(x: Lanes) -> tuple[Lanes, Lanes]:
     """n and f, of a positive, finite x."""
     width, bias = x.fraction_bits, x.bias
+    root_fraction = int((math.sqrt(2) - 1) * 2**width)
+    if x.fills_avx512:
+        n, mantissa = x.avx512("getexp", x), x.avx512("getmant", constant(0, Type.INT32), x)
+        small = mantissa < 1 + root_fraction / 2**width
+        return where(small, n, n + 1), where(small, mantissa, mantissa * 0.5) - 1
     subnormal = x < 2.0 ** (1 - bias)
-    root_half = ((bias - 1) << width) + int((math.sqrt(2) - 1) * 2**width)
+    root_half = ((bias - 1) << width) + root_fraction
     bits = where(subnormal, x * 2.0**width, x).as_bits() + ((bias << width) - root_half)
     # The exponent becomes the low bits of 2^width: few processors convert 64-bit integers in vectors.
     shifted = ((bits >> width) | ((bias + width) << width)).as_float()
@@ -47,6 +53,11 @@ def _excess(f: Lanes) -> Lanes:
 
 
 def _with_edges(x: Lanes, result: Lanes) -> Lanes:
+    if x.fills_avx512:
+        # From the right, a digit for each kind of x: two NaNs, zero, one, -inf, inf, negative, positive.
+        # 0 keeps the result, 2 and 3 give NaN, 4 gives -inf and 5 gives inf.
+        table = constant(0x03530422, Type.INT32 if x.is_single else Type.INT64, x.term.lanes)
+        return result.avx512("fixupimm", x, table, constant(0, Type.INT32))
     edge = where(x.equals(0), -math.inf, where(x < 0, math.nan, x))
     return where((x > 0) & (x < math.inf), result, edge)
 
