@@ -5,10 +5,12 @@ dot([1, 2], [3, 4])                    ->  array(11.)
 tcdsl.grad(dot)([1, 2], [3, 4], 1)     ->  (array([3., 4.]), array([1., 2.]))
 """
 
+from tcdsl.api.einsum import einsum, einsum_function
 from tcdsl.api.function import Function
-from tcdsl.api.gradient import grad
+from tcdsl.api.gradient import grad, jvp
 from tcdsl.api.kernel import Kernel, compile
 from tcdsl.api.program import Program, define, library, load
+from tcdsl.api.pullback import vjp
 from tcdsl.api.spec import Spec
 from tcdsl.errors import (
     ArgumentError,
@@ -37,9 +39,13 @@ __all__ = [
     "Spec",
     "compile",
     "define",
+    "einsum",
+    "einsum_function",
     "get_num_threads",
     "grad",
+    "jvp",
     "library",
     "load",
     "set_num_threads",
+    "vjp",
 ]

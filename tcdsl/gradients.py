@@ -1,4 +1,4 @@
-"""The .tc text of a def's gradient.
+"""The .tc text of a def's derivatives.
 
 def f(float(N) X) -> (Y) { Y(i) = sin(X(i)) }
 ->   def f_grad(float(N) X, float(N) d_Y) -> (float(N) d_X) { d_X(i) = d_Y(i) * cos(X(i)) }
@@ -8,7 +8,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from tcdsl.autodiff.forward import forward
 from tcdsl.autodiff.reverse import reverse
+from tcdsl.autodiff.saving import Tape
 from tcdsl.autodiff.source import derived_source
 from tcdsl.errors import ArgumentError, SourceError
 from tcdsl.ir.nodes import Def, Parameter, Tensor
@@ -18,10 +20,23 @@ from tcdsl.spelling import did_you_mean
 
 def gradient_source(definition: Def, wrt: Sequence[str] | None = None, of: Sequence[str] | None = None) -> str:
     """`wrt` defaults to every floating input, and `of` to every floating output."""
+    return derived_source(reverse(definition, *_choices(definition, wrt, of)), definition)
+
+
+def tangent_source(definition: Def, wrt: Sequence[str] | None = None, of: Sequence[str] | None = None) -> str:
+    return derived_source(forward(definition, *_choices(definition, wrt, of)), definition)
+
+
+def record(definition: Def, wrt: Sequence[str] | None = None, of: Sequence[str] | None = None) -> Tape:
+    """Both sweeps of the gradient, ready to be cut into a forward and a backward def."""
+    return Tape(definition, *_choices(definition, wrt, of))
+
+
+def _choices(definition: Def, wrt: Sequence[str] | None, of: Sequence[str] | None) -> tuple[list[str], list[str]]:
     _refuse_updates(definition)
     inputs = _chosen(definition, wrt, definition.parameters, "input")
     outputs = _chosen(definition, of, [definition.tensors[name] for name in definition.outputs], "output")
-    return derived_source(reverse(definition, inputs, outputs), definition)
+    return inputs, outputs
 
 
 def _refuse_updates(definition: Def) -> None:

@@ -119,6 +119,19 @@ def test_contributions_with_one_domain_are_one_statement():
     assert len(tcdsl.grad(define(source), wrt="X")._origin.generic.statements) == 1
 
 
+def test_a_stored_value_is_read_and_a_shared_factor_is_summed_once():
+    source = """def f(float(T, R) S, float(R, D) V) -> (Y) {
+      E(t, r) = exp(S(t, r))
+      total(t) +=! E(t, r)
+      Y(t, d) +=! E(t, r) / total(t) * V(r, d)
+    }"""
+    backward = tcdsl.grad(define(source))
+    assert backward.source.count("exp(") == 1
+    assert sum(len(statement.indices) == 3 for statement in backward._origin.generic.statements) == 2
+    rng = np.random.default_rng(0)
+    check_gradient(define(source.replace("float", "double")), arguments([(3, 4), (4, 2)], rng), rng, order=2)
+
+
 def lets(count, rule):
     return ", ".join(["x0 = X(i)", *(f"x{n + 1} = {rule.format(x=f'x{n}', n=n)}" for n in range(count))])
 

@@ -23,7 +23,7 @@ class Function:
         self._origin = origin
         self._parameters = Parameters(definition.name, definition.parameters)
         self._dispatcher = Dispatcher(origin, "cpu")
-        self._gradients: dict[object, Function] = {}
+        self._derived: dict[object, Any] = {}
         self.__name__ = definition.name
         self.__signature__: inspect.Signature = self._parameters.signature()
         self.__doc__ = f"{self.name}{self.__signature__}\n\n{origin.file.defs[self.name].span.text}"

@@ -1,18 +1,22 @@
-"""Gradients as Functions, made by parsing their printed source.
+"""Derivatives as Functions, made by parsing their printed source.
 
 grad(f, wrt=("A",))   for f(A, B) -> (Y) is f_grad(A, B, d_Y) -> (d_A)
+jvp(f, wrt=("A",))    is f_jvp(A, B, t_A) -> (t_Y)
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from typing import TypeVar
 
 from tcdsl.api.function import Function, check_function
 from tcdsl.api.origin import Origin, reparse
 from tcdsl.errors import ArgumentError, Source
+from tcdsl.ir.nodes import Def
 from tcdsl.stack import with_deep_stack
 
 Names = str | Iterable[str] | None
+T = TypeVar("T")
 
 
 def grad(function: Function, /, wrt: Names = None, of: Names = None) -> Function:
@@ -22,27 +26,58 @@ def grad(function: Function, /, wrt: Names = None, of: Names = None) -> Function
     input and every floating output.
     """
     origin = check_function(function, "grad")._origin
-    key = _names(wrt, "wrt"), _names(of, "of")
-    if key not in function._gradients:
-        function._gradients.setdefault(key, Function(_differentiate(origin, *key)))
-    return function._gradients[key]
+    chosen = names(wrt, "wrt"), names(of, "of")
+    return derived(function, ("grad", chosen), lambda: _gradient(origin, *chosen))
 
 
-def _names(names: Names, role: str) -> tuple[str, ...] | None:
-    if names is None:
+def jvp(function: Function, /, wrt: Names = None, of: Names = None) -> Function:
+    """The forward-mode derivative: it takes `function`'s arguments, then `t_<input>` for each of `wrt`.
+
+    It returns a tangent for each of `of`. The defaults are every floating input and every floating output.
+    """
+    origin = check_function(function, "jvp")._origin
+    chosen = names(wrt, "wrt"), names(of, "of")
+    return derived(function, ("jvp", chosen), lambda: _tangent(origin, *chosen))
+
+
+def derived(function: Function, key: object, make: Callable[[], T]) -> T:
+    """What `make` gives, made once for each function and key."""
+    if key not in function._derived:
+        function._derived.setdefault(key, with_deep_stack(make)())
+    result: T = function._derived[key]
+    return result
+
+
+def names(given: Names, role: str) -> tuple[str, ...] | None:
+    if given is None:
         return None
-    listed = tuple(names) if isinstance(names, Iterable) and not isinstance(names, str) else (names,)
+    listed = tuple(given) if isinstance(given, Iterable) and not isinstance(given, str) else (given,)
     if not all(isinstance(name, str) for name in listed):
         raise ArgumentError(f"{role} must be a name or a sequence of names", hint=f'for example {role}=("X", "W")')
     return listed
 
 
-@with_deep_stack
-def _differentiate(origin: Origin, wrt: tuple[str, ...] | None, of: tuple[str, ...] | None) -> Origin:
+def from_source(text: str, kind: str, primal: Def, orders: Sequence[tuple[int, ...] | str | None] = ()) -> Function:
+    """`orders` has the layouts of the first outputs. An input is named as in `primal`, and may have been renamed."""
+    parsed = reparse(Source(f"<{kind} of {primal.name}>", text), None, {}, True)
+    renamed = {old.name: new.name for old, new in zip(primal.parameters, parsed.generic.parameters, strict=False)}
+    layouts = {
+        output: renamed[order] if isinstance(order, str) else order
+        for output, order in zip(parsed.generic.outputs, orders, strict=False)
+        if order is not None
+    }
+    return Function(Origin(parsed.file, parsed.generic, layouts, True))
+
+
+def _gradient(origin: Origin, wrt: tuple[str, ...] | None, of: tuple[str, ...] | None) -> Function:
     from tcdsl.gradients import gradient_source
 
     primal = origin.generic
-    text = gradient_source(primal, wrt, of)
-    parsed = reparse(Source(f"<gradient of {primal.name}>", text), None, {}, True)
     inputs = [p.name for p in primal.parameters if p.type.is_float] if wrt is None else wrt
-    return Origin(parsed.file, parsed.generic, dict(zip(parsed.generic.outputs, inputs, strict=True)), True)
+    return from_source(gradient_source(primal, wrt, of), "gradient", primal, inputs)
+
+
+def _tangent(origin: Origin, wrt: tuple[str, ...] | None, of: tuple[str, ...] | None) -> Function:
+    from tcdsl.gradients import tangent_source
+
+    return from_source(tangent_source(origin.generic, wrt, of), "tangent", origin.generic)

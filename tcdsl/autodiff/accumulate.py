@@ -35,7 +35,7 @@ def accumulate(contributions: Sequence[Contribution], shape: Sequence[Expr], dra
     groups: dict[object, list[Statement]] = {}
     for contribution in contributions:
         gathered = gather(contribution.scatter, shape, draft.facts, contribution.large, draft.index_name)
-        statement = _without_idle_indices(_data_guards_in_value(gathered, shape), draft)
+        statement = without_idle_indices(_data_guards_in_value(gathered, shape), draft)
         groups.setdefault(_domain(statement), []).append(statement)
     sums = sorted(map(_one_statement, groups.values()), key=is_pointwise)
     if sums:
@@ -68,7 +68,7 @@ def _may_fail(guard: Expr) -> bool:
     return not all(isinstance(divisor, Const) and divisor.value for divisor in divisors)
 
 
-def _without_idle_indices(statement: Statement, draft: Draft) -> Statement:
+def without_idle_indices(statement: Statement, draft: Draft) -> Statement:
     """A sum over an index that nothing uses is a multiplication."""
     for index in reversed(statement.indices):
         if index.name not in variables(*statement_expressions(statement)):

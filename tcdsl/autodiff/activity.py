@@ -5,8 +5,10 @@ varying(floor(X(i)) * A(i) + detach(X(i)), {"X"})   ->   {X(i)}
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 
+from tcdsl.autodiff.draft import Draft
+from tcdsl.autodiff.steps import Step
 from tcdsl.ir.builtins import BUILTINS
 from tcdsl.ir.nodes import Call, Expr, Padded, Read, Select, walk
 
@@ -19,6 +21,25 @@ def varying(root: Expr, tensors: Collection[str]) -> set[Expr]:
         if (isinstance(node, Read | Padded) and node.tensor in tensors) or not found.isdisjoint(_inputs(node)):
             found.add(node)
     return found
+
+
+def varying_tensors(steps: Sequence[Step], inputs: Sequence[str], draft: Draft) -> set[str]:
+    found = set(inputs)
+    for step in steps:
+        target, value = step.statement.target, step.statement.value
+        if draft.tensors[target].type.is_float and (step.onto in found or value in varying(value, found)):
+            found.add(target)
+    return found
+
+
+def flowing(root: Expr, tensors: Collection[str]) -> list[Expr]:
+    """The varying nodes whose slope reaches `root`, operands first."""
+    active, reached = varying(root, tensors), {root}
+    nodes = [node for node in walk(root) if node in active]
+    for node in reversed(nodes):
+        if node in reached:
+            reached.update(_inputs(node))
+    return [node for node in nodes if node in reached]
 
 
 def _inputs(node: Expr) -> Collection[Expr]:

@@ -14,10 +14,10 @@ from functools import reduce
 from tcdsl.autodiff.activity import varying
 from tcdsl.autodiff.arithmetic import ZERO, add, choose
 from tcdsl.autodiff.rules import Guarded, chain, formulas
-from tcdsl.errors import SourceError, Span
+from tcdsl.errors import Span
 from tcdsl.ir import build
 from tcdsl.ir.logic import TRUE, all_of, any_of, negation, within
-from tcdsl.ir.nodes import Call, Expr, Padded, Read, Select, walk
+from tcdsl.ir.nodes import Expr, Padded, Read, Select, walk
 
 Shapes = Callable[[str], Sequence[Expr]]
 
@@ -62,12 +62,7 @@ def _pass_down(
         yield node.then, _under(adjoint, node.condition)
         yield node.otherwise, _under(adjoint, negation(node.condition))
         return
-    rules = formulas(node)
-    if rules is None:
-        assert isinstance(node, Call)
-        hint = f"to treat it as a constant, write detach({node.function}(...))"
-        raise SourceError(f"the derivative of {node.function} is not implemented", span, hint=hint)
-    for operand, formula in zip(node.operands, rules, strict=True):
+    for operand, formula in zip(node.operands, formulas(node, span), strict=True):
         if operand in active and (part := chain(node, formula, adjoint.value)):
             yield operand, Guarded(adjoint.guards + part.guards, part.value)
 

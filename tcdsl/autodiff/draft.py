@@ -25,6 +25,7 @@ class Draft:
         self.parameters = {parameter.name: parameter for parameter in primal.parameters}
         self.tensors = {name: replace(tensor, declared=True) for name, tensor in primal.tensors.items()}
         self.statements: list[Statement] = []
+        self.results: set[str] = set()  # the tensors that hold the primal's own values
         self.facts = _facts(primal)
         self._symbols = {*self.parameters, *self.tensors, *size_names(primal)}
         self._indices = {index.name for statement in primal.statements for index in statement.indices}
@@ -76,10 +77,11 @@ class Draft:
             subscripts.append((polynomial(Var(index.name)) - span[0]).expr)
         return self.read(self.declare(base, type, shape).name, subscripts)
 
-    def finish(self, name: str, outputs: Sequence[str]) -> Def:
+    def finish(self, name: str, outputs: Sequence[str], given: Collection[str] = ()) -> Def:
+        """The `given` tensors are read, but not written."""
         needed, kept = set(outputs), []
         for statement in reversed(self.statements):
-            if statement.target in needed:
+            if statement.target in needed and statement.target not in given:
                 kept.append(statement)
                 needed.update(read.tensor for read in reads(*statement_expressions(statement)))
         tensors = {statement.target: self.tensors[statement.target] for statement in reversed(kept)}

@@ -73,7 +73,16 @@ def _result_in(type: Type, step: Step, draft: Draft) -> str:
     if type is tensor.type:
         return tensor.name
     exact = draft.declare(f"{tensor.name}_exact", type, tensor.shape).name
-    write_step(replace(step, statement=replace(step.statement, target=exact)), draft)
+    unrounded_step = replace(step, statement=replace(step.statement, target=exact))
+    if step.statement.reduction is Reduction.PRODUCT:
+        write_step(unrounded_step, draft)
+        return exact
+    # Rounding keeps the order of values, so the rounded extreme needs no reduction of its own.
+    own = [at for at, statement in enumerate(draft.statements) if statement.target == tensor.name]
+    draft.statements, later = draft.statements[: own[0]], draft.statements[own[-1] + 1 :]
+    write_step(unrounded_step, draft)
+    whole = draft.everywhere(tensor.name, step.statement.subscripts)
+    draft.statements += [replace(whole, value=draft.read(exact, whole.subscripts)), *later]
     return exact
 
 

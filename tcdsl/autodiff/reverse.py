@@ -9,24 +9,30 @@ which gives a scatter; `accumulate` turns the scatters into gathers.
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tcdsl.autodiff.accumulate import Contribution, accumulate
-from tcdsl.autodiff.activity import varying
+from tcdsl.autodiff.activity import varying_tensors
 from tcdsl.autodiff.adjoint import adjoints
 from tcdsl.autodiff.arithmetic import ONE, multiply
 from tcdsl.autodiff.draft import Draft
+from tcdsl.autodiff.factors import invariant_factors
 from tcdsl.autodiff.reductions import count_ties, other_factors
 from tcdsl.autodiff.rules import Guarded
 from tcdsl.autodiff.steps import Step, is_pointwise, write_steps
 from tcdsl.ir import build
-from tcdsl.ir.nodes import Def, Expr, Parameter, Read, Reduction, Statement, variables
+from tcdsl.ir.nodes import Def, Expr, Parameter, Read, Reduction, Statement, rewrite, variables
 
 
 def reverse(definition: Def, wrt: Sequence[str], of: Sequence[str]) -> Def:
     """`wrt` are floating inputs and `of` floating outputs. Forward values are recomputed as needed."""
     draft = Draft(definition)
+    return draft.finish(f"{definition.name}_grad", write_gradients(definition, wrt, of, draft))
+
+
+def write_gradients(definition: Def, wrt: Sequence[str], of: Sequence[str], draft: Draft) -> list[str]:
+    """Add the seeds and both sweeps to `draft`, and return the gradients' names."""
     seeds = {}
     for tensor in (definition.tensors[name] for name in of):
         seeds[tensor.name] = name = draft.name(f"d_{tensor.name}")
@@ -35,7 +41,7 @@ def reverse(definition: Def, wrt: Sequence[str], of: Sequence[str]) -> Def:
     outputs = [draft.declare(f"d_{p.name}", p.type, p.shape).name for p in inputs]
 
     steps = write_steps(definition, draft)
-    sweep = _Sweep(draft, _varying_tensors(steps, wrt, draft))
+    sweep = _Sweep(draft, varying_tensors(steps, wrt, draft))
     for step in steps:
         if (name := step.statement.target) in seeds:
             whole = draft.everywhere(name, step.statement.subscripts)
@@ -44,16 +50,11 @@ def reverse(definition: Def, wrt: Sequence[str], of: Sequence[str]) -> Def:
         sweep.visit(step)
     for name, output in zip(wrt, outputs, strict=True):
         sweep.write(output, sweep.total(name) or [draft.everywhere(output)])
-    return draft.finish(f"{definition.name}_grad", outputs)
+    return outputs
 
 
-def _varying_tensors(steps: Sequence[Step], inputs: Sequence[str], draft: Draft) -> set[str]:
-    found = set(inputs)
-    for step in steps:
-        target, value = step.statement.target, step.statement.value
-        if draft.tensors[target].type.is_float and (step.onto in found or value in varying(value, found)):
-            found.add(target)
-    return found
+def _replaced(root: Expr, replacements: Mapping[Expr, Expr]) -> Expr:
+    return rewrite(root, lambda node: replacements.get(node, node)) if replacements else root
 
 
 class _Sweep:
@@ -81,9 +82,17 @@ class _Sweep:
         if statement.target not in self.received:
             return
         seed = self._seed_of_terms(step, self._gradient(statement.target))
-        shares = adjoints(statement.value, seed, self.varying, lambda n: draft.lookup(n).shape, statement.span)
-        for read, share in shares:
-            self.send(read.tensor, statement, share, read.subscripts)
+        factors = invariant_factors(statement, self.varying, draft)
+        self.varying.update(factor.target for factor in factors)
+        standing: dict[Expr, Expr] = {factor.value: draft.read(factor.target, factor.subscripts) for factor in factors}
+        restoring = {read: value for value, read in standing.items()}
+        value = _replaced(statement.value, standing)
+        for read, share in adjoints(value, seed, self.varying, lambda n: draft.lookup(n).shape, statement.span):
+            *guards, term = (_replaced(expr, restoring) for expr in (*share.guards, share.value))
+            at = [_replaced(subscript, restoring) for subscript in read.subscripts]
+            self.send(read.tensor, statement, Guarded(tuple(guards), term), at)
+        for factor in factors:
+            self.visit(Step(factor))
 
     def _gradient(self, name: str) -> str:
         """The tensor that holds a version's whole gradient. A mere copy of another is not made."""

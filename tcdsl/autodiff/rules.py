@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from tcdsl.autodiff import arithmetic
 from tcdsl.autodiff.arithmetic import ZERO, choose, literal
-from tcdsl.errors import CompilerBug
+from tcdsl.errors import CompilerBug, SourceError, Span
 from tcdsl.ir import build
 from tcdsl.ir.builtins import ARGUMENT_NAMES, BUILTINS
 from tcdsl.ir.logic import all_of, negation
@@ -47,8 +47,8 @@ class Guarded:
         return choose(all_of(self.guards), self.value, ZERO)
 
 
-def formulas(node: Expr) -> tuple[str, ...] | None:
-    """A formula for each operand of a float operation; None if they are not implemented."""
+def formulas(node: Expr, span: Span | None) -> tuple[str, ...]:
+    """A formula for each operand of a float operation."""
     match node:
         case Cast():
             return ("g",)
@@ -57,7 +57,10 @@ def formulas(node: Expr) -> tuple[str, ...] | None:
         case Binary(op):
             return _OPERATORS[op]
         case Call(function):
-            return BUILTINS[function].derivatives
+            if derivatives := BUILTINS[function].derivatives:
+                return derivatives
+            hint = f"to treat it as a constant, write detach({function}(...))"
+            raise SourceError(f"the derivative of {function} is not implemented", span, hint=hint)
     raise CompilerBug(f"a {node.__class__.__name__} has no derivative formula")
 
 

@@ -9,11 +9,12 @@ bool(s > 0 ? 0 : -1) required
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from tcdsl.autodiff.arithmetic import ZERO, literal
 from tcdsl.autodiff.draft import Draft
+from tcdsl.autodiff.reuse import reusing_stored
 from tcdsl.check import check
 from tcdsl.check.renaming import map_statement
 from tcdsl.errors import Source
@@ -25,7 +26,10 @@ from tcdsl.ir.types import Type
 from tcdsl.parser import parse
 
 
-def derived_source(derived: Def, primal: Def) -> str:
+def derived_source(derived: Def, primal: Def, saved: Collection[str] = ()) -> str:
+    """Past the primal's parameters, `derived` takes the forward values `saved`, and seeds or tangents."""
+    added = derived.parameters[len(primal.parameters) :]
+    derived = reusing_stored(derived, [parameter.name for parameter in added if parameter.name not in saved])
     conditions = _conditions(primal)
     statics = [parameter.name for parameter in primal.parameters if parameter.static]
     text = print_def(_with_builtins_visible(derived))

@@ -69,7 +69,7 @@ def write_steps(definition: Def, draft: Draft) -> list[Step]:
         version = name
         if remaining[name]:
             version = draft.declare(f"{name}_{totals[name] - remaining[name]}", tensor.type, tensor.shape).name
-        statement = _with_indices_used(replace(map_statement(original, {}, current), target=version))
+        statement = with_indices_used(replace(map_statement(original, {}, current), target=version))
         previous = None if statement.reset else current.get(name)
         for whole in _update(statement, previous, draft) if previous else [Step(statement)]:
             for step in _in_pieces(whole, draft):
@@ -80,13 +80,14 @@ def write_steps(definition: Def, draft: Draft) -> list[Step]:
 
 
 def write_step(step: Step, draft: Draft) -> None:
+    draft.results.add(step.statement.target)
     if step.onto:
         copy = draft.everywhere(step.statement.target, step.statement.subscripts)
         draft.statements.append(replace(copy, value=draft.read(step.onto, copy.subscripts)))
     draft.statements.append(step.statement)
 
 
-def _with_indices_used(statement: Statement) -> Statement:
+def with_indices_used(statement: Statement) -> Statement:
     """Inlining can leave an index that only counts terms, and the language wants each one used."""
     used = set(variables(*statement_expressions(statement)))
     idle = [build.binary("<=", i.start, Var(i.name)) for i in statement.indices if i.name not in used]
@@ -153,7 +154,7 @@ def _in_pieces(step: Step, draft: Draft) -> Iterator[Step]:
         done[node] = node.with_operands([done[operand] for operand in node.operands])
         found = [node] if isinstance(node, Read | Padded) else [read for x in node.operands for read in sources[x]]
         sources[node] = frozenset(list(dict.fromkeys(found))[: _READS_PER_PIECE + 1])
-    yield replace(step, statement=_with_indices_used(replace(statement, value=done[statement.value])))
+    yield replace(step, statement=with_indices_used(replace(statement, value=done[statement.value])))
 
 
 def _has_box(statement: Statement) -> bool:

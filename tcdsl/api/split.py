@@ -1,0 +1,72 @@
+"""A gradient as two Functions that share saved values, for `vjp` and for other libraries' autograd.
+
+parts = split(f, [(8, 3), (3,)], wrt="W")
+results = parts.forward(x, w)                                       f's outputs, then the other saved values
+parts.backward(x, w, *(results[n] for n in parts.saved), d_y)       what grad(f, wrt="W") gives
+
+Both are ordinary Functions, so each splits again, along any floating argument and any floating result.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from tcdsl.api.cache import Lru
+from tcdsl.api.function import Function
+from tcdsl.api.gradient import Names, derived, from_source, names
+from tcdsl.ir.nodes import reads
+from tcdsl.sizes import bind_sizes
+from tcdsl.stack import with_deep_stack
+
+if TYPE_CHECKING:
+    from tcdsl.autodiff.saving import Tape
+
+Shapes = Sequence[tuple[int, ...] | int]
+
+
+@dataclass(frozen=True)
+class Split:
+    forward: Function  # the function itself, unless more than its outputs is saved
+    backward: Function  # takes the function's arguments, the saved values, then the seeds
+    saved: tuple[int, ...]  # positions among forward's results
+    seeded: tuple[int, ...]  # the positions among forward's results that the seeds belong to
+    read: tuple[int, ...]  # the arguments whose elements backward reads; of other arrays it needs only the layout
+
+
+_SPLITS: Lru[Split] = Lru(1024)
+
+
+def split(function: Function, shapes: Shapes, wrt: Names = None, of: Names = None) -> Split:
+    """`shapes` has each argument's shape, or a static scalar's value. They decide only what is too large to save."""
+    chosen = names(wrt, "wrt"), names(of, "of")
+    key = (function, tuple(shapes), chosen)
+    return _SPLITS.get(key) or _SPLITS.put(key, _choose(function, shapes, *chosen))
+
+
+@with_deep_stack
+def _choose(function: Function, shapes: Shapes, wrt: tuple[str, ...] | None, of: tuple[str, ...] | None) -> Split:
+    from tcdsl.gradients import record
+
+    primal = function._origin.generic
+    tape = derived(function, ("tape", wrt, of), lambda: record(primal, wrt, of))
+    given = {parameter.name: shape for parameter, shape in zip(primal.parameters, shapes, strict=True)}
+    arrays = {name: shape for name, shape in given.items() if not isinstance(shape, int)}
+    statics = {name: value for name, value in given.items() if isinstance(value, int)}
+    saved = tape.worth_saving(bind_sizes(primal, arrays, statics))
+    return derived(function, ("split", tape.wrt, tape.of, saved), lambda: _cut(function, tape, saved))
+
+
+def _cut(function: Function, tape: Tape, saved: Sequence[str]) -> Split:
+    from tcdsl.ir.printer import statement_expressions
+
+    primal, results, forward = tape.primal, tape.results(saved), function
+    if results != primal.outputs:
+        orders = [function._origin.orders.get(name) for name in primal.outputs]
+        forward = from_source(tape.forward_source(saved), "forward pass", primal, orders)
+    backward = from_source(tape.backward_source(saved), "backward pass", primal, tape.wrt)
+    definition = backward._origin.generic
+    used = {read.tensor for statement in definition.statements for read in reads(*statement_expressions(statement))}
+    read = tuple(n for n, p in enumerate(definition.parameters[: len(primal.parameters)]) if p.name in used)
+    return Split(forward, backward, tuple(map(results.index, saved)), tuple(map(results.index, tape.of)), read)
