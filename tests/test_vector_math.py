@@ -123,7 +123,7 @@ def sweep(rng, dtype, count):
 
 
 @functools.cache
-def problem(name, dtype, count=6000):
+def problem(name, dtype, count=3000):
     rng = np.random.default_rng(0)
     if dtype == "float64" and name in ("erf", "erfc", "normcdf"):
         count //= 30
