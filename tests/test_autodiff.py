@@ -111,6 +111,10 @@ PROGRAMS = {
            }""",
         [(7,), 3],
     ),
+    "adaptive_product": (
+        "def f(double(N) X, int M) -> (double(M) Y) { Y(o) *=! X(k) where k in o*N / M:(o + 1)*N / M }",
+        [(7,), 3],
+    ),
     "lookup": (
         "def f(double(V, D) E, int(N) P) -> (Y) { Y(i, d) +=! E(P(i), d + k) * E(i, k) where i in 0:N, k in 0:2 }",
         [(5, 3), P],

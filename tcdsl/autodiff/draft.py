@@ -14,7 +14,7 @@ from tcdsl.autodiff.arithmetic import ZERO
 from tcdsl.check.intervals import ends
 from tcdsl.errors import SourceError
 from tcdsl.ir.algebra import Facts, polynomial
-from tcdsl.ir.nodes import Binary, Def, Expr, Index, Parameter, Read, Statement, Tensor, Var, reads
+from tcdsl.ir.nodes import Binary, Def, Expr, Index, Parameter, Read, Statement, Tensor, Var, reads, walk
 from tcdsl.ir.printer import statement_expressions
 from tcdsl.ir.types import Type
 from tcdsl.sizes import size_names
@@ -67,9 +67,14 @@ class Draft:
 
     def per_point(self, base: str, type: Type, statement: Statement) -> Read:
         """Declare a tensor with an element for each point of `statement`, and return that element."""
+        bounds = walk(*(bound for index in statement.indices for bound in (index.start, index.stop)))
+        divisors = [node.right for node in bounds if isinstance(node, Binary) and node.op in "/%"]
+        # A static scalar that divides must be positive.
+        statics = {x.name for x in divisors if isinstance(x, Var) and x.name in self.parameters}
+        facts = replace(self.facts, positive={*self.facts.positive, *statics})
         shape, subscripts = [], []
         for position, index in enumerate(statement.indices):
-            span = ends(polynomial(Var(index.name)), statement.indices[: position + 1], self.facts)
+            span = ends(polynomial(Var(index.name)), statement.indices[: position + 1], facts)
             if span is None:
                 hint = f"give {index.name} a range with simpler bounds, and narrow it with `if`"
                 raise SourceError(f"the gradient needs a bound for {index.name}", statement.span, hint=hint)
