@@ -9,19 +9,17 @@ from tcdsl.ir.nest import Element
 from tcdsl.ir.nodes import Binary, Call, Cast, Expr, Padded, Read, Select, Unary
 from tcdsl.ir.types import Type
 
-_CHEAP_BUILTINS = {
-    "muladd": 1,
-    "fma": 1,
-    "abs": 1,
-    "fabs": 1,
-    "floor": 1,
-    "ceil": 1,
-    "trunc": 1,
-    "min": 2,
-    "max": 2,
+_BUILTINS_BY_COST = {
+    1: "muladd fma abs fabs floor ceil trunc isnan copysign",
+    2: "min max fmin fmax isinf",
+    4: "sign round fdim",
+    10: "sqrt fdivide",
+    12: "exp exp2",
+    24: "rsqrt expm1 log log2 log10 log1p sigmoid tanh sinh cosh erf sin cos tan atan",
+    48: "exp10 erfc normcdf atan2 pow",
 }
-_CHEAP_BUILTINS |= {"fmin": 2, "fmax": 2, "isnan": 1, "isinf": 2, "sign": 3, "copysign": 1, "sqrt": 10}
-_OTHER_BUILTIN = 20
+_BUILTIN_COSTS = {name: cost for cost, names in _BUILTINS_BY_COST.items() for name in names.split()}
+_LIBRARY_CALL = 150  # the others are called lane by lane
 
 
 def own_cost(node: Expr) -> int:
@@ -30,7 +28,7 @@ def own_cost(node: Expr) -> int:
         case Binary("/" | "%", _, _, type):
             return 8 if type.is_float else 40
         case Call(function, _, _):
-            return _CHEAP_BUILTINS.get(function, _OTHER_BUILTIN)
+            return _BUILTIN_COSTS.get(function, _LIBRARY_CALL)
         case Binary() | Unary() | Select() | Cast():
             return 1
     return 0
