@@ -87,6 +87,9 @@ class _Sweep:
                         return low // divisor, high // divisor
                     wraps = not self.facts.nonnegative(low)
                     return polynomial(0), divisor - 1 if wraps else facts.minimum(divisor - 1, high)
+                if divisor.terms and op == "/":  # it rises or falls, as the divisor's sign decides
+                    quotients = [end // divisor for end in self.ends(polynomial(left))]
+                    return facts.minimum(*quotients), facts.maximum(*quotients)
             case Call("min" | "max" as function, arguments):
                 choose = facts.minimum if function == "min" else facts.maximum
                 a, b = (self.ends(polynomial(argument)) for argument in arguments)

@@ -129,6 +129,14 @@ class Values:
     def _mask(self, mask: Value | None, lanes: int) -> Term:
         return constant(True, Type.BOOL, lanes) if mask is None else self.b.broadcast(self.term(mask), lanes)
 
+    def _opaque(self, mask: Term) -> Term:
+        """The mask, behind a fence that keeps LLVM's x86 back end from its faulty rules for constant ones."""
+        b = self.b
+        if b.module.is_arm or mask.lanes == 1:
+            return mask
+        bits = b.convert("bitcast", b.convert("sext", mask, Type.INT32), Type.FLOAT32)
+        return b.compare("slt", b.convert("bitcast", b.intrinsic("arithmetic.fence", bits), Type.INT32), 0)
+
     def _load(self, load: Load) -> Term:
         type, lanes = _stored(load.type), load.lanes
         spelled = spell(type, lanes)
@@ -137,6 +145,9 @@ class Values:
         if mask.number and not is_gather:
             instruction = f"load {spelled}, ptr {pointer}, align {type.bytes}"
         else:
+            if not is_gather and not isinstance(load.mask, Literal) and self.b.module.cpu.vector_bytes == 32:
+                # AVX folds false lanes to any value without a sign bit, then takes all but 0 for true.
+                mask = self._opaque(mask)
             symbol, arguments = _masked("gather" if is_gather else "load", pointer, type, mask)
             instruction = self.b.external(symbol, spelled, [*arguments, (spelled, "zeroinitializer")])
         return cast(self.b, self.b.emit(instruction, type, lanes), load.type)
@@ -151,6 +162,10 @@ class Values:
         if active.number and not is_scatter:
             self.b.do(f"store {term.typed}, ptr {pointer}, align {term.type.bytes}")
         else:
+            is_narrow = term.type.bits < 64 and term.type is not Type.FLOAT32
+            if not is_scatter and is_narrow and self.b.module.cpu.vector_bytes == 64:
+                # With one live lane, AVX-512 stores a truncated value at its width before the truncation.
+                active = self._opaque(active)
             symbol, arguments = _masked("scatter" if is_scatter else "store", pointer, term.type, active)
             self.b.do(self.b.external(symbol, "void", [(spell(term.type, term.lanes), term.text), *arguments]))
 
