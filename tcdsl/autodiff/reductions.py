@@ -1,7 +1,7 @@
 """The slope of a reduction along each of its terms, with the helper tensors that it takes to know it.
 
 Y(i) max=! X(i + k)   ->   1 / Y_ties(i) where X(i + k) == Y(i)
-Y *=! X(k)            ->   Y / X(k), or the product of the other factors where X(k) is 0
+Y *=! X(k)            ->   Y / X(k), or the product of the other factors where X(k) is near 0
 """
 
 from __future__ import annotations
@@ -87,13 +87,18 @@ def _result_in(type: Type, step: Step, draft: Draft) -> str:
 
 
 def other_factors(step: Step, draft: Draft) -> Expr:
-    """The product of all the factors but the one at hand. Both arms are right to every order."""
+    """The product of all the factors but the one at hand. Both arms are right to every order.
+
+    Dividing is quick, but by a tiny or huge factor it meets underflow, overflow, and in the next derivative
+    cancellation. Those factors multiply the others out.
+    """
     statement, factor = step.statement, step.statement.value
-    type = unrounded(promote(factor.type, draft.tensors[statement.target].type))
-    product = draft.read(_result_in(type, step, draft), statement.subscripts)
+    product = draft.read(_result_in(Type.FLOAT64, step, draft), statement.subscripts)
     size = build.call("abs", factor)
-    divides = all_of([build.binary("<", ZERO, size), build.binary("<", size, build.const(math.inf))])
-    others = draft.per_point(f"{statement.target}_others", type, statement)
+    # Nothing cancels in a product of 0, which is what long ones with many small factors come to.
+    least = build.select(build.binary("==", product, ZERO), build.const(1e-3), build.const(0.25))
+    divides = all_of([build.binary("<", least, size), build.binary("<", size, build.const(1e9))])
+    others = draft.per_point(f"{statement.target}_others", Type.FLOAT64, statement)
     pairs = _pairs(replace(statement, guards=(*statement.guards, negation(divides))), statement, draft)
     draft.statements.append(replace(pairs, target=others.tensor, subscripts=others.subscripts))
     return build.select(divides, build.binary("/", product, factor), others)
