@@ -5,6 +5,7 @@ dot([1, 2], [3, 4])                    ->  array(11.)
 tcdsl.grad(dot)([1, 2], [3, 4], 1)     ->  (array([3., 4.]), array([1., 2.]))
 """
 
+from tcdsl import ops
 from tcdsl.api.einsum import einsum, einsum_function
 from tcdsl.api.function import Function
 from tcdsl.api.gradient import grad, jvp
@@ -46,6 +47,7 @@ __all__ = [
     "jvp",
     "library",
     "load",
+    "ops",
     "set_num_threads",
     "vjp",
 ]

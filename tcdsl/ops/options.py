@@ -1,0 +1,69 @@
+"""Operator options as plain Python integers, or a ShapeError that names the option.
+
+per_axis(2, "stride", 3, least=1)            ->  (2, 2, 2)
+sizes([1, 3, 8, 8], "input_size", 4)         ->  (1, 3, 8, 8)
+"""
+
+from __future__ import annotations
+
+import operator
+from typing import Any
+
+import numpy as np
+
+from tcdsl.errors import ShapeError
+from tcdsl.interop import kinds
+
+GREATEST = 2**31 - 1  # the formulas take options as `int`
+
+
+def integer(value: Any, name: str, least: int | None = 0) -> int:
+    number = value
+    if type(value) is not int:
+        try:
+            # PyTorch would take the only element of any tensor.
+            number = None if isinstance(value, bool) or getattr(value, "ndim", 0) else operator.index(value)
+        except TypeError:
+            number = None
+        if number is None:
+            raise ShapeError(f"{name} must be made of integers, but has {value!r}", hint="pass whole numbers")
+    least = -GREATEST if least is None else least
+    if not least <= number <= GREATEST:
+        bound = f"at least {least}" if number < least else f"at most {GREATEST}"
+        raise ShapeError(f"{name} must be {bound}, but is {number}")
+    return number  # type: ignore[no-any-return]
+
+
+def items(value: Any) -> tuple[Any, ...] | None:
+    """The items of a sequence or an array, or None for anything else."""
+    if isinstance(value, (tuple, list, range)):
+        return tuple(value)
+    if isinstance(value, (int, str)):
+        return None
+    if (kinds.is_torch(value) or isinstance(value, np.ndarray) or kinds.is_foreign(value)) and value.ndim:
+        return tuple(value.tolist())
+    return None
+
+
+def spread(value: Any, name: str, rank: int) -> tuple[Any, ...]:
+    """An unchecked item for each of `rank` axes, from one item, or a sequence of 1 or of `rank`."""
+    listed = items(value)
+    if listed is None:
+        return (value,) * rank
+    if len(listed) not in (1, rank):
+        message = f"{name} must have one value, or one for each of the {rank} spatial dimensions, but has {len(listed)}"
+        raise ShapeError(message, note=f"{name} is {listed}")
+    return listed if len(listed) == rank else listed * rank
+
+
+def per_axis(value: Any, name: str, rank: int, least: int = 0) -> tuple[int, ...]:
+    return tuple([integer(item, name, least) for item in spread(value, name, rank)])
+
+
+def sizes(value: Any, name: str, *lengths: int) -> tuple[int, ...]:
+    """A shape: a flat sequence whose length is one of `lengths`."""
+    listed = items(value)
+    if listed is None or len(listed) not in lengths:
+        wanted = " or ".join([str(length) for length in lengths])
+        raise ShapeError(f"{name} must be a flat sequence of {wanted} integers, but is {value!r}")
+    return tuple([integer(item, name) for item in listed])

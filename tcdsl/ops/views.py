@@ -1,0 +1,78 @@
+"""Views of a NumPy array or a PyTorch tensor with other axes. Nothing is copied, and autograd sees through them.
+
+x = as_array(given, "input")            NumPy's or PyTorch's, whatever was given
+y = permute(add_axes(x, 2, 1), (0, 2, 3, 1))
+like(y, given)                          of the given kind again
+"""
+
+from __future__ import annotations
+
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from tcdsl.errors import ArgumentError
+from tcdsl.interop import kinds
+
+Array: TypeAlias = Any
+
+_ndarray = np.ndarray
+
+
+def as_array(value: Any, name: str) -> Array:
+    """A NumPy array or a tensor as it is; a NumPy view of another DLPack array."""
+    if kinds.is_torch(value) or isinstance(value, _ndarray):
+        # A subclass such as numpy.matrix has its own idea of axes; those with more than values, a Function refuses.
+        return np.asarray(value) if isinstance(value, np.matrix) else value
+    if kinds.is_foreign(value):
+        return kinds.from_foreign(value, name)
+    found = "None" if value is None else f"a {type(value).__name__}"
+    raise ArgumentError(f"{name} must be an array, but is {found}", hint="pass a NumPy array or a PyTorch tensor")
+
+
+def like(result: Array, given: Any) -> Array:
+    """Undo `as_array`."""
+    if type(given) is _ndarray or kinds.is_torch(result) or not kinds.is_foreign(given):
+        return result
+    return kinds.to_kind_of(result, given)
+
+
+def permute(x: Array, order: tuple[int, ...]) -> Array:
+    return x.permute(order) if kinds.is_torch(x) else x.transpose(order)
+
+
+def add_axes(x: Array, axis: int, count: int = 1) -> Array:
+    """With `count` axes of size 1 before `axis`."""
+    return x.reshape((*x.shape[:axis], *(1,) * count, *x.shape[axis:])) if count else x
+
+
+def drop_axes(x: Array, axis: int, count: int = 1) -> Array:
+    """Without the `count` axes of size 1 that start at `axis`."""
+    return x.squeeze(tuple(range(axis, axis + count))) if count else x
+
+
+def split_axis(x: Array, axis: int, parts: int) -> Array:
+    """With `axis` as two: `parts`, and the size of each."""
+    return x.reshape((*x.shape[:axis], parts, x.shape[axis] // parts, *x.shape[axis + 1 :]))
+
+
+def channels_last_order(rank: int) -> tuple[int, ...]:
+    """The axes of (N, C, *spatial) from outermost to innermost in the channels-last format."""
+    return (0, *range(2, rank), 1)
+
+
+def is_channels_last(x: Array, batched: bool = True) -> bool:
+    """Do the strides of (N, C, *spatial), or of (C, *spatial), put the channels innermost?
+
+    Where sizes of 1 make both formats fit, the strides of those axes decide, as they do in PyTorch.
+    """
+    shape, strides = x.shape, x.stride() if kinds.is_torch(x) else x.strides
+    channels = int(batched)
+    first = span = abs(strides[channels])
+    if first == 0 or (shape[-1] > 1 and abs(strides[-1]) < first):
+        return False
+    for axis in range(len(shape) - 1, channels, -1):
+        if shape[axis] > 1 and abs(strides[axis]) < span * (shape[channels] if span == first else 1):
+            return False
+        span = max(span, abs(strides[axis]) * shape[axis])
+    return bool(span > first)
