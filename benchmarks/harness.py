@@ -6,18 +6,19 @@ all_right = compete([case], settings)
 
 from __future__ import annotations
 
+import itertools
 import math
 import statistics
 import time
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 import tcdsl
-from tcdsl.measure import best_time, peak_flops
+from tcdsl.measure import best_time, peak_bandwidth, peak_flops
 
 PAUSE = 0.02  # seconds, for the previous contender's threads to stop spinning
 TURN = 0.04  # seconds of calls in one round
@@ -32,6 +33,10 @@ class Settings:
     def wants(self, **words: str) -> bool:
         return all(word in self.chosen[kind] or not self.chosen[kind] for kind, word in words.items())
 
+    def combinations(self, filters: Mapping[str, Sequence[str]]) -> Iterator[tuple[str, ...]]:
+        """Each wanted choice of one word of every kind."""
+        return itertools.product(*([w for w in words if self.wants(**{kind: w})] for kind, words in filters.items()))
+
 
 @dataclass(frozen=True)
 class Case:
@@ -44,14 +49,15 @@ class Case:
     flops: int
     dtype: str = "float32"
     pause: float = PAUSE
+    traffic: int = 0  # bytes that must be read or written; give it where memory may be the limit
 
 
 def difference(ours: Any, theirs: Any) -> float:
     """The largest error as a share of the largest element; infinite if there is a NaN."""
     if isinstance(theirs, tuple | list):
         return max(difference(*pair) for pair in zip(ours, theirs, strict=True))
-    expected = np.asarray(theirs)
-    error = float(np.abs(ours.reshape(expected.shape) - expected).max() / np.abs(expected).max())
+    actual, expected = (np.asarray(x.detach() if hasattr(x, "detach") else x) for x in (ours, theirs))
+    error = float(np.abs(actual.reshape(expected.shape) - expected).max() / (np.abs(expected).max() or 1))
     return math.inf if math.isnan(error) else error
 
 
@@ -65,37 +71,53 @@ def race(contenders: Sequence[Callable[[], object]], rounds: int, pause: float =
     return best
 
 
+def disagreements(case: Case) -> list[str]:
+    """A phrase for each peer whose result is not ours."""
+    result = case.ours()
+    errors = {name: difference(result, peer()) for name, peer in case.peers.items()}
+    return [f"from {name} by {error:.1e}" for name, error in errors.items() if error > TOLERANCES[case.dtype]]
+
+
+def floor(case: Case, peaks: dict[str, str]) -> tuple[float, str]:
+    """The seconds that the case takes at the peak that limits it, and which that is. Notes the peaks in `peaks`."""
+    time.sleep(case.pause)
+    floors = [(case.flops / peak_flops(case.dtype), "FMA")]
+    peaks[f"FMA peak, {case.dtype}"] = f"{peak_flops(case.dtype) / 1e9:.0f} GFLOP/s"
+    if case.traffic:
+        floors.append((case.traffic / peak_bandwidth(), "copy"))
+        peaks["copy bandwidth"] = f"{peak_bandwidth() / 1e9:.0f} GB/s (data that fits in a cache can pass it)"
+    return max(floors)
+
+
 def compete(cases: Iterable[Case], settings: Settings) -> bool:
     """Check, time and print each case as it comes, then sum up each group. False if a value was wrong."""
     print(f"{tcdsl.get_num_threads()} threads, best of {settings.rounds} rounds; ratio = peer's time / ours")
-    print(f"{'case':40}{'ours ms':>9}{'peer ms':>9}{'ratio':>7}{'GFLOP/s':>9}{'of peak':>9}  peer")
+    print(f"{'case':44}{'ours ms':>9}{'peer ms':>9}{'ratio':>7}{'GFLOP/s':>9}{'of peak':>12}  peer")
     groups: defaultdict[str, list[tuple[float, float, str]]] = defaultdict(list)
-    peaks: dict[str, float] = {}
+    peaks: dict[str, str] = {}
     all_right = True
     for case in cases:
-        if case.dtype not in peaks:
-            time.sleep(case.pause)
-            peaks[case.dtype] = peak_flops(case.dtype)
-        result = case.ours()
-        error = max(difference(result, peer()) for peer in case.peers.values())
-        if error > TOLERANCES[case.dtype]:
-            print(f"{case.name:40}WRONG: differs by {error:.1e} of the largest element", flush=True)
+        least, limit = floor(case, peaks)
+        if wrong := disagreements(case):
+            print(f"{case.name:44}WRONG: differs {', '.join(wrong)} of the largest element", flush=True)
             all_right = False
             continue
         ours, *others = race([case.ours, *case.peers.values()], settings.rounds, case.pause)
         theirs, peer = min(zip(others, case.peers, strict=True))
-        ratio, speed = theirs / ours, case.flops / ours
-        share = speed / peaks[case.dtype]
+        ratio, share = theirs / ours, least / ours
         groups[case.group].append((ratio, share, case.name))
-        times = f"{ours * 1e3:9.3f}{theirs * 1e3:9.3f}"
-        print(f"{case.name:40}{times}{ratio:7.2f}{speed / 1e9:9.1f}{share:9.0%}  {peer}", flush=True)
+        times = f"{ours * 1e3:9.3f}{theirs * 1e3:9.3f}{ratio:7.2f}"
+        print(f"{case.name:44}{times}{case.flops / ours / 1e9:9.1f}{share:7.0%} {limit:4}  {peer}", flush=True)
 
-    print(f"\n{'geometric means':40}{'cases':>9}{'ratio':>9}{'of peak':>9}  worst")
+    if not peaks:
+        print("no case has all of these filter words")
+        return False
+    print(f"\n{'geometric means':44}{'cases':>9}{'ratio':>9}{'of peak':>9}  worst")
     for group, rows in groups.items():
         ratios, shares, _ = zip(*rows, strict=True)
         worst, _, name = min(rows)
         means = f"{statistics.geometric_mean(ratios):9.2f}{statistics.geometric_mean(shares):9.0%}"
-        print(f"{group:40}{len(rows):9}{means}  {worst:.2f} ({name})")
-    for dtype, peak in peaks.items():
-        print(f"measured FMA peak, {dtype}: {peak / 1e9:.0f} GFLOP/s")
+        print(f"{group:44}{len(rows):9}{means}  {worst:.2f} ({name})")
+    for name, peak in peaks.items():
+        print(f"measured {name}: {peak}")
     return all_right
