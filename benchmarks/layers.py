@@ -7,16 +7,17 @@ d_W = layer.call("d_W", *layer.arrays("contiguous"))()
 from __future__ import annotations
 
 import functools
+import inspect
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 import tcdsl
+from tcdsl.ops.conv_geometry import geometry
 
 Array = NDArray[np.float32]
 
@@ -68,32 +69,40 @@ class Layer:
         """I, W and d_O."""
         return random_arrays(self.input, self.weight, self.output, format=format)
 
-    def function(self, pass_: str) -> Any:
-        if self.transposed or self.groups > 1:
-            program = tcdsl.load(Path(__file__).with_name("conv.tc"))
-            forward = program.transposed if self.transposed else program.grouped
+    def call(self, pass_: str, I: Array, W: Array, d_O: Array) -> Callable[[], Array]:
+        """A whole call of `tcdsl.ops`, which like PyTorch's allocates a result in I's format."""
+        rank = len(self.input) - 2
+        conv = f"conv{rank}d"
+        calls: dict[str, tuple[str, tuple[Any, ...]]]
+        if self.transposed:
+            calls = {
+                "forward": (f"conv_transpose{rank}d", (I, W)),
+                "d_I": (conv, (d_O, W)),
+                "d_W": (f"{conv}_weight", (d_O, W.shape, I)),
+            }
         else:
-            forward = tcdsl.library("conv")[f"conv{len(self.input) - 2}d"]
-        return forward if pass_ == "forward" else tcdsl.grad(forward, wrt=(pass_.removeprefix("d_"),))
+            calls = {
+                "forward": (conv, (I, W)),
+                "d_I": (f"{conv}_input", (I.shape, W, d_O)),
+                "d_W": (f"{conv}_weight", (I, W.shape, d_O)),
+            }
+        name, arguments = calls[pass_]
+        options = {"stride": self.stride, "padding": self.pad, "dilation": self.dilation, "groups": self.groups}
+        return functools.partial(getattr(tcdsl.ops, name), *arguments, **options)
+
+    def function(self, pass_: str) -> tcdsl.Function:
+        """The layer's formula or its gradient, for `tcdsl.compile`."""
+        forward = tcdsl.library("conv")["transposed" if self.transposed else "grouped"]
+        return forward if pass_ == "forward" else tcdsl.grad(forward, wrt=pass_.removeprefix("d_"))
 
     def arguments(self, pass_: str, I: Array, W: Array, d_O: Array) -> dict[str, Any]:
-        arrays = {"I": self._by_group(I, 1), "W": self._by_group(W, 0)}
+        """What `function` takes, by name."""
+        options = (len(self.input) - 2, self.transposed, self.stride, self.pad, 0, self.dilation, self.groups, False)
+        shapes = geometry(self.input, self.weight, options)
+        values = [I.reshape(shapes.grouped_input), W.reshape(shapes.grouped_weight), *shapes.statics]
         if pass_ != "forward":
-            arrays["d_O"] = self._by_group(d_O, 1)
-        return {**arrays, "stride": self.stride, "pad": self.pad, "dilation": self.dilation}
-
-    def call(self, pass_: str, I: Array, W: Array, d_O: Array) -> Callable[[], Array]:
-        """A whole call through the public API that, like PyTorch's, allocates a result in I's format."""
-        call = functools.partial(self.function(pass_), **self.arguments(pass_, I, W, d_O))
-        if pass_ == "forward" and not I.flags.c_contiguous:
-            return lambda: call(out=self._by_group(empty(d_O.shape, "channels-last"), 1))
-        return call
-
-    def _by_group(self, array: Array, axis: int) -> Array:
-        """A view with the channels at `axis` split into groups."""
-        if self.groups == 1:
-            return array
-        return array.reshape(*array.shape[:axis], self.groups, -1, *array.shape[axis + 1 :])
+            values.append(d_O.reshape(shapes.grouped_result))
+        return dict(zip(inspect.signature(self.function(pass_)).parameters, values, strict=True))
 
 
 LAYERS = {

@@ -22,7 +22,7 @@ def integer(value: Any, name: str, least: int | None = 0) -> int:
     if type(value) is not int:
         try:
             # PyTorch would take the only element of any tensor.
-            number = None if isinstance(value, bool) or getattr(value, "ndim", 0) else operator.index(value)
+            number = None if isinstance(value, bool) or getattr(value, "shape", None) else operator.index(value)
         except TypeError:
             number = None
         if number is None:

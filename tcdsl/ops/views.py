@@ -7,6 +7,7 @@ like(y, given)                          of the given kind again
 
 from __future__ import annotations
 
+import sys
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -56,6 +57,21 @@ def split_axis(x: Array, axis: int, parts: int) -> Array:
     return x.reshape((*x.shape[:axis], parts, x.shape[axis] // parts, *x.shape[axis + 1 :]))
 
 
+def reshape_result(x: Array, shape: tuple[int, ...]) -> Array:
+    """A fresh result in a shape that its strides allow.
+
+    PyTorch is not told that it is a view: autograd would copy the whole gradient for an in-place `relu_` on one.
+    """
+    return sys.modules["torch"].ops.aten._unsafe_view.default(x, shape) if kinds.is_torch(x) else x.reshape(shape)
+
+
+def placeholder(example: Array, shape: tuple[int, ...]) -> Array:
+    """Zeros of `example`'s kind and type that take no memory, for a parameter of which only the shape matters."""
+    if kinds.is_torch(example):
+        return example.new_zeros(()).expand(shape)
+    return np.ndarray(shape, example.dtype, np.zeros(1, example.dtype), 0, (0,) * len(shape))
+
+
 def channels_last_order(rank: int) -> tuple[int, ...]:
     """The axes of (N, C, *spatial) from outermost to innermost in the channels-last format."""
     return (0, *range(2, rank), 1)
@@ -68,11 +84,8 @@ def is_channels_last(x: Array, batched: bool = True) -> bool:
     """
     shape, strides = x.shape, x.stride() if kinds.is_torch(x) else x.strides
     channels = int(batched)
-    first = span = abs(strides[channels])
-    if first == 0 or (shape[-1] > 1 and abs(strides[-1]) < first):
+    step = abs(strides[channels])
+    spatial = [abs(strides[axis]) for axis in range(channels + 1, len(shape)) if shape[axis] > 1]
+    if step == 0:
         return False
-    for axis in range(len(shape) - 1, channels, -1):
-        if shape[axis] > 1 and abs(strides[axis]) < span * (shape[channels] if span == first else 1):
-            return False
-        span = max(span, abs(strides[axis]) * shape[axis])
-    return bool(span > first)
+    return all(step <= other for other in spatial) if spatial else bool(step < abs(strides[-1]))

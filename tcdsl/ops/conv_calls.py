@@ -1,0 +1,117 @@
+"""Calling library/conv.tc: the caller's arrays are viewed with the formula's six axes, and the result viewed back.
+
+convolve(x, w, None, options)   x (N, 6, X) as (N, 2, 3, 1, 1, X)   ->  (N, 2, M, 1, 1, OX) as (N, 2*M, OX)
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tcdsl.api.function import Function
+from tcdsl.api.gradient import grad
+from tcdsl.api.origin import Origin
+from tcdsl.errors import ArgumentError, ShapeError
+from tcdsl.interop import kinds
+from tcdsl.ops import views
+from tcdsl.ops.conv_geometry import Axes, Geometry, Options, Shape, geometry, reorder
+from tcdsl.ops.formulas import formula, once
+from tcdsl.ops.options import sizes
+from tcdsl.ops.views import Array
+
+# Orders in memory, outermost first, of data (N, G, C, Z, Y, X) and of filters (G, M, C, Z, Y, X).
+_ROW_MAJOR = (0, 1, 2, 3, 4, 5)
+_DATA_CHANNELS_LAST = (0, 3, 4, 5, 1, 2)
+_FILTER_CHANNELS_LAST = (0, 1, 3, 4, 5, 2)
+_FILTER_TENSORFLOW = (3, 4, 5, 2, 0, 1)
+
+
+def convolve(input: Any, weight: Any, bias: Any, options: Options) -> Array:
+    x, w = views.as_array(input, "input"), views.as_array(weight, "weight")
+    b = None if bias is None else views.as_array(bias, "bias")
+    x, w, b = kinds.autocast("lower", x, w, b)
+    shapes = geometry(x.shape, w.shape, options)
+    _check_types(x, "input", w, "weight")
+    x, w = _inward(x, shapes.data_axes), _inward(w, shapes.weight_axes)
+    name = "transposed" if options[1] else "grouped"
+    arrays = [x.reshape(shapes.grouped_input), w.reshape(shapes.grouped_weight)]
+    if b is not None:
+        _check_types(x, "input", b, "bias")
+        if b.shape != (shapes.channels,):
+            message = f"bias must have the shape ({shapes.channels},), but has {tuple(b.shape)}"
+            raise ShapeError(message, hint="give one value for each output channel")
+        name += "_bias"
+        arrays.append(b.reshape(shapes.grouped_result[1:3]))
+    function = formula("conv", name, (("O", _DATA_CHANNELS_LAST),) if _is_channels_last(x, shapes) else ())
+    return _outward(function(*arrays, *shapes.statics), shapes.result, shapes.data_axes, input)
+
+
+def input_gradient(input_size: Any, weight: Any, grad_output: Any, options: Options) -> Array:
+    w, seed = views.as_array(weight, "weight"), views.as_array(grad_output, "grad_output")
+    rank = options[0] + 2
+    shapes = geometry(sizes(input_size, "input_size", rank - (seed.ndim == rank - 1)), w.shape, options)
+    _check_types(w, "weight", seed, "grad_output")
+    w, seed = _inward(w, shapes.weight_axes), _seed(seed, shapes, "input_size")
+    function = once(_gradient, "I", _DATA_CHANNELS_LAST if _is_channels_last(seed, shapes) else _ROW_MAJOR)
+    arrays = views.placeholder(w, shapes.grouped_input), w.reshape(shapes.grouped_weight)
+    result = function(*arrays, *shapes.statics, seed.reshape(shapes.grouped_result))
+    return _outward(result, shapes.input, shapes.data_axes, grad_output)
+
+
+def weight_gradient(input: Any, weight_size: Any, grad_output: Any, options: Options) -> Array:
+    x, seed = views.as_array(input, "input"), views.as_array(grad_output, "grad_output")
+    shapes = geometry(x.shape, sizes(weight_size, "weight_size", options[0] + 2), options)
+    _check_types(x, "input", seed, "grad_output")
+    x, seed = _inward(x, shapes.data_axes), _seed(seed, shapes, "weight_size")
+    order = _FILTER_CHANNELS_LAST if _is_channels_last(x, shapes) else _ROW_MAJOR
+    function = once(_gradient, "W", order if shapes.weight_axes.inward is None else _FILTER_TENSORFLOW)
+    arrays = x.reshape(shapes.grouped_input), views.placeholder(x, shapes.grouped_weight)
+    result = function(*arrays, *shapes.statics, seed.reshape(shapes.grouped_result))
+    return _outward(result, shapes.weight, shapes.weight_axes, input)
+
+
+def _gradient(wrt: str, order: Shape) -> Function:
+    derived = grad(formula("conv", "grouped"), wrt)._origin
+    # No longer marked as a gradient, so that it takes integers too.
+    return Function(Origin(derived.file, derived.generic, {f"d_{wrt}": order}))
+
+
+def _inward(x: Array, axes: Axes) -> Array:
+    return x if axes.inward is None else views.permute(x, axes.inward)
+
+
+def _outward(result: Array, shape: Shape, axes: Axes, given: Any) -> Array:
+    result = views.reshape_result(result, shape)
+    return views.like(result if axes.outward is None else views.permute(result, axes.outward), given)
+
+
+def _seed(seed: Array, shapes: Geometry, size_name: str) -> Array:
+    wanted = reorder(shapes.result, shapes.data_axes.outward)
+    if seed.shape != wanted:
+        input, weight = (
+            reorder(shapes.input, shapes.data_axes.outward),
+            reorder(shapes.weight, shapes.weight_axes.outward),
+        )
+        raise ShapeError(
+            f"grad_output must have the shape {wanted} of the convolution's result, but has {tuple(seed.shape)}",
+            note=f"the input's shape is {input} and the weight's is {weight}",
+            hint=f"pass the {size_name} and the options of the convolution that grad_output belongs to",
+        )
+    return _inward(seed, shapes.data_axes)
+
+
+def _is_channels_last(x: Array, shapes: Geometry) -> bool:
+    if shapes.data_axes.inward is not None and x.shape[int(shapes.batched)] == 1:
+        return True  # one channel fits either format, and TensorFlow's axes say which is meant
+    return views.is_channels_last(x, shapes.batched)
+
+
+def _check_types(first: Array, first_name: str, second: Array, second_name: str) -> None:
+    if first.dtype is not second.dtype and _type_name(first) != _type_name(second):
+        raise ArgumentError(
+            f"{first_name} is {_type_name(first)}, but {second_name} is {_type_name(second)}",
+            hint="convert one of them, so that the types agree",
+        )
+
+
+def _type_name(x: Array) -> str:
+    return str(x.dtype).removeprefix("torch.") if kinds.is_torch(x) else str(x.dtype.name)
