@@ -21,17 +21,31 @@ from tcdsl.runtime.arrays import addressable
 
 Argument: TypeAlias = NDArray | Spec | int
 
+_ASTYPE = 'astype("{}")'
+
 
 def convert(
-    parameters: Sequence[Parameter], values: Sequence[Any], num: Type | None = None
+    parameters: Sequence[Parameter], values: Sequence[Any], num: Type | None = None, cast: str = _ASTYPE
 ) -> tuple[list[Argument], Type]:
-    """The arguments, and the type of `num`, which they decide unless it is given."""
+    """The arguments, and the type of `num`, which they decide unless it is given. `cast` is for hints."""
     num = num or _find_num(parameters, values)
-    return [_convert(p, value, num) for p, value in zip(parameters, values, strict=True)], num
+    return [_convert(p, value, num, cast) for p, value in zip(parameters, values, strict=True)], num
+
+
+def convert_to_run(
+    parameters: Sequence[Parameter], values: Sequence[Any], num: Type | None = None, cast: str = _ASTYPE
+) -> tuple[list[Any], Type]:
+    """`convert`, for a call that needs values."""
+    arguments, num = convert(parameters, values, num, cast)
+    for parameter, argument in zip(parameters, arguments, strict=True):
+        if isinstance(argument, Spec):
+            message = f"{parameter.name} is a Spec, which has no values to run on"
+            raise ArgumentError(message, parameter.span, hint="pass an array; a Spec is for tcdsl.compile")
+    return arguments, num
 
 
 def as_array(value: Any, name: str, span: Span | None) -> NDArray:
-    """A plain view of the caller's array. This is the one place that knows the kinds of array."""
+    """A plain view of the caller's array."""
     kind = type(value)
     if kind is np.ndarray:
         return value  # type: ignore[no-any-return]
@@ -46,7 +60,7 @@ def as_array(value: Any, name: str, span: Span | None) -> NDArray:
     raise ArgumentError(f"{name} must be a NumPy array, but is {found}", span, hint=hint)
 
 
-def _convert(parameter: Parameter, value: Any, num: Type) -> Argument:
+def _convert(parameter: Parameter, value: Any, num: Type, cast: str) -> Argument:
     if parameter.static:
         if isinstance(value, Spec):
             message = f"{parameter.name} is static, so compiling needs its value"
@@ -62,7 +76,7 @@ def _convert(parameter: Parameter, value: Any, num: Type) -> Argument:
             f"{parameter.name} must be {wanted.value}, but is {array.dtype}",
             parameter.span,
             f"num is {num.value} here, and all num arguments must agree" if generic else None,
-            f'convert it with {parameter.name}.astype("{wanted.value}")',
+            f"convert it with {parameter.name}.{cast.format(wanted.value)}",
         )
     return array if isinstance(array, Spec) else addressable(array)
 

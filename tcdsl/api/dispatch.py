@@ -14,13 +14,13 @@ from typing import Any
 
 import numpy as np
 
-from tcdsl.api.arguments import Argument, convert
+from tcdsl.api.arguments import Argument, convert_to_run
 from tcdsl.api.cache import Lru
 from tcdsl.api.executable import Executable, Plan
 from tcdsl.api.origin import Origin
 from tcdsl.api.outputs import check_out, unpack
 from tcdsl.api.spec import Spec
-from tcdsl.errors import ArgumentError, ShapeError
+from tcdsl.errors import ShapeError
 from tcdsl.ir.dtypes import NDArray
 from tcdsl.ir.types import Type
 from tcdsl.runtime.arrays import dense_strides, dimension_order, element_strides, is_addressable
@@ -30,28 +30,33 @@ from tcdsl.stack import with_deep_stack
 # An executable has an entry under its plan, and one for each way in which it has been called.
 EXECUTABLES: Lru[Executable] = Lru(1024)
 
+Key = tuple[Any, ...]
+
 _ndarray = np.ndarray
 
 
 class Dispatcher:
-    """With `fixed`, it takes only that executable's shapes and types, though in any strides."""
+    """With `fixed`, it takes only that plan's shapes and types, though in any strides."""
 
-    def __init__(self, origin: Origin, target: str, fixed: Executable | None = None) -> None:
+    def __init__(self, origin: Origin, target: str, fixed: Plan | None = None) -> None:
         self._origin = origin
         self._target = target
-        self._fixed = fixed
+        self.fixed: Executable | None = None
+        if fixed:
+            self.fixed = self.executable(fixed)
+        self.num = fixed.num if fixed else None
 
-    def call(self, values: Sequence[Any], out: Any) -> Any:
-        executable = EXECUTABLES.get(self._key(values))
+    def call(self, values: Sequence[Any], out: Any, key: Key | None = None) -> Any:
+        executable = EXECUTABLES.get(key)
         if executable is None:
-            values, executable = self._prepare(values)
+            values, executable = self.prepare(values)
         if out is None and not executable.updated:
             return executable.run(values)
         return self._call_into(executable, values, out)
 
     @with_deep_stack
-    def specialise(self, arguments: Sequence[Argument], num: Type) -> Executable:
-        """The executable for converted arguments, with outputs in the def's own layouts."""
+    def plan(self, arguments: Sequence[Argument], num: Type) -> Plan:
+        """The plan for converted arguments, with outputs in the def's own layouts."""
         definition = self._origin.bound(num)
         statics, shapes, strides = {}, {}, {}
         for parameter, argument in zip(definition.parameters, arguments, strict=True):
@@ -61,44 +66,44 @@ class Dispatcher:
             else:
                 shapes[name] = argument.shape
                 strides[name] = _strides(argument)
-        if self._fixed:
-            _check_shapes(self._fixed, shapes)
+        if self.fixed:
+            _check_shapes(self.fixed, shapes)
         sizes = bind_sizes(definition, shapes, statics)
         for name in definition.outputs:
             order = self._origin.orders.get(name)
             if isinstance(order, str):
                 order = dimension_order(shapes[order], strides[order])
             strides[name] = dense_strides(shape_of(definition.tensors[name], sizes), order)
-        return self.executable(Plan(self._target, num, tuple(sizes.items()), tuple(strides.items())))
+        return Plan(self._target, num, tuple(sizes.items()), tuple(strides.items()))
 
+    @with_deep_stack
     def executable(self, plan: Plan) -> Executable:
-        if self._fixed and plan == self._fixed.plan:
-            return self._fixed
+        if self.fixed and plan == self.fixed.plan:
+            return self.fixed
         key = (self._origin, plan)
         return EXECUTABLES.get(key) or EXECUTABLES.put(key, Executable(self._origin.bound(plan.num), plan))
 
-    def _key(self, values: Sequence[Any]) -> tuple[Any, ...]:
+    def key(self, values: Sequence[Any]) -> Key | None:
+        """None unless all are plain NumPy arrays and ints."""
         key: list[Any] = [self]
         for value in values:
             if type(value) is _ndarray:
                 key += value.shape, value.strides, value.dtype, value.flags.aligned
+            elif type(value) is int:
+                key.append(value)
             else:
-                key.append(value if type(value) is int else None)
+                return None
         return tuple(key)
 
-    def _prepare(self, values: Sequence[Any]) -> tuple[list[Argument], Executable]:
-        parameters = self._origin.generic.parameters
-        arguments, num = convert(parameters, values, self._fixed.plan.num if self._fixed else None)
-        for parameter, argument in zip(parameters, arguments, strict=True):
-            if isinstance(argument, Spec):
-                message = f"{parameter.name} is a Spec, which has no values to run on"
-                raise ArgumentError(message, parameter.span, hint="pass an array; a Spec is for tcdsl.compile")
-        key = self._key(arguments)
-        return arguments, EXECUTABLES.get(key) or EXECUTABLES.put(key, self.specialise(arguments, num))
+    def prepare(self, values: Sequence[Any]) -> tuple[list[Argument], Executable]:
+        arguments, num = convert_to_run(self._origin.generic.parameters, values, self.num)
+        key = self.key(arguments)
+        assert key is not None
+        return arguments, EXECUTABLES.get(key) or EXECUTABLES.put(key, self.executable(self.plan(arguments, num)))
 
     def _call_into(self, dense: Executable, values: Sequence[Any], out: Any) -> Any:
         """Write straight into `out` where that is safe; elsewhere write to a new array and copy."""
-        given = unpack(dense, out)
+        given = unpack(dense.definition, out)
         arrays = check_out(dense, given)
         inputs = [value for value in values if type(value) is _ndarray]
         direct = {

@@ -7,22 +7,32 @@ f([1, 2, 3])   ->  array(6.)
 from __future__ import annotations
 
 import inspect
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
+
 from tcdsl.api.dispatch import Dispatcher
+from tcdsl.api.executable import Plan
 from tcdsl.api.origin import Orders, Origin
 from tcdsl.api.parameters import Parameters
 from tcdsl.errors import ArgumentError
+from tcdsl.interop import kinds
+from tcdsl.sizes import updated_outputs
+
+_ndarray = np.ndarray
 
 
 class Function:
     """A def. A call compiles it for the arguments' shapes, strides and types, once, and runs it."""
 
-    def __init__(self, origin: Origin) -> None:
+    def __init__(self, origin: Origin, target: str = "cpu", fixed: Plan | None = None) -> None:
         definition = origin.generic
         self._origin = origin
         self._parameters = Parameters(definition.name, definition.parameters)
-        self._dispatcher = Dispatcher(origin, "cpu")
+        self._target = target
+        self._dispatcher = Dispatcher(origin, target, fixed)
+        self._accumulates = bool(updated_outputs(definition))
         self._derived: dict[object, Any] = {}
         self.__name__ = definition.name
         self.__signature__: inspect.Signature = self._parameters.signature()
@@ -38,7 +48,21 @@ class Function:
         return self._origin.source
 
     def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
-        return self._dispatcher.call(self._parameters.bind(args, kwargs), out)
+        values = self._parameters.bind(args, kwargs)
+        key = self._dispatcher.key(values)
+        if key is not None and (out is None or type(out) is _ndarray):
+            return self._dispatcher.call(values, out, key)
+        if kinds.has_torch(values, out):
+            import tcdsl.interop.pytorch.entry as entry
+
+            return entry.call(self, values, out)
+        return self._call_converting(values, out)
+
+    def _call_converting(self, values: Sequence[Any], out: Any) -> Any:
+        views, example = kinds.foreign_views(self._origin.generic.parameters, values)
+        if example is None or out is not None:
+            return self._dispatcher.call(views, out)
+        return kinds.results_like(self._dispatcher.call(views, None), example)
 
     def __repr__(self) -> str:
         return f"<tcdsl.Function {self.name}{self.__signature__}>"

@@ -12,7 +12,6 @@ from typing import TypeVar
 from tcdsl.api.function import Function, check_function
 from tcdsl.api.origin import Origin, reparse
 from tcdsl.errors import ArgumentError, Source
-from tcdsl.ir.nodes import Def
 from tcdsl.stack import with_deep_stack
 
 Names = str | Iterable[str] | None
@@ -25,9 +24,9 @@ def grad(function: Function, /, wrt: Names = None, of: Names = None) -> Function
     It returns a gradient for each of `wrt`, laid out as that input is. The defaults are every floating
     input and every floating output.
     """
-    origin = check_function(function, "grad")._origin
+    check_function(function, "grad")
     chosen = names(wrt, "wrt"), names(of, "of")
-    return derived(function, ("grad", chosen), lambda: _gradient(origin, *chosen))
+    return derived(function, ("grad", chosen), lambda: _gradient(function, *chosen))
 
 
 def jvp(function: Function, /, wrt: Names = None, of: Names = None) -> Function:
@@ -35,9 +34,9 @@ def jvp(function: Function, /, wrt: Names = None, of: Names = None) -> Function:
 
     It returns a tangent for each of `of`. The defaults are every floating input and every floating output.
     """
-    origin = check_function(function, "jvp")._origin
+    check_function(function, "jvp")
     chosen = names(wrt, "wrt"), names(of, "of")
-    return derived(function, ("jvp", chosen), lambda: _tangent(origin, *chosen))
+    return derived(function, ("jvp", chosen), lambda: _tangent(function, *chosen))
 
 
 def derived(function: Function, key: object, make: Callable[[], T]) -> T:
@@ -57,8 +56,11 @@ def names(given: Names, role: str) -> tuple[str, ...] | None:
     return listed
 
 
-def from_source(text: str, kind: str, primal: Def, orders: Sequence[tuple[int, ...] | str | None] = ()) -> Function:
-    """`orders` has the layouts of the first outputs. An input is named as in `primal`, and may have been renamed."""
+def from_source(
+    text: str, kind: str, function: Function, orders: Sequence[tuple[int, ...] | str | None] = ()
+) -> Function:
+    """`orders` has the layouts of the first outputs. An input is named as in `function`; it may have been renamed."""
+    primal = function._origin.generic
     parsed = reparse(Source(f"<{kind} of {primal.name}>", text), None, {}, True)
     renamed = {old.name: new.name for old, new in zip(primal.parameters, parsed.generic.parameters, strict=False)}
     layouts = {
@@ -66,18 +68,18 @@ def from_source(text: str, kind: str, primal: Def, orders: Sequence[tuple[int, .
         for output, order in zip(parsed.generic.outputs, orders, strict=False)
         if order is not None
     }
-    return Function(Origin(parsed.file, parsed.generic, layouts, True))
+    return Function(Origin(parsed.file, parsed.generic, layouts, True), function._target)
 
 
-def _gradient(origin: Origin, wrt: tuple[str, ...] | None, of: tuple[str, ...] | None) -> Function:
+def _gradient(function: Function, wrt: tuple[str, ...] | None, of: tuple[str, ...] | None) -> Function:
     from tcdsl.gradients import gradient_source
 
-    primal = origin.generic
+    primal = function._origin.generic
     inputs = [p.name for p in primal.parameters if p.type.is_float] if wrt is None else wrt
-    return from_source(gradient_source(primal, wrt, of), "gradient", primal, inputs)
+    return from_source(gradient_source(primal, wrt, of), "gradient", function, inputs)
 
 
-def _tangent(origin: Origin, wrt: tuple[str, ...] | None, of: tuple[str, ...] | None) -> Function:
+def _tangent(function: Function, wrt: tuple[str, ...] | None, of: tuple[str, ...] | None) -> Function:
     from tcdsl.gradients import tangent_source
 
-    return from_source(tangent_source(origin.generic, wrt, of), "tangent", origin.generic)
+    return from_source(tangent_source(function._origin.generic, wrt, of), "tangent", function)

@@ -16,6 +16,7 @@ from tcdsl.api.function import Function, check_function
 from tcdsl.api.origin import Origin
 from tcdsl.api.parameters import Parameters
 from tcdsl.errors import ArgumentError
+from tcdsl.interop import kinds
 from tcdsl.ir.printer import print_def
 from tcdsl.stack import with_deep_stack
 
@@ -30,9 +31,9 @@ class Kernel:
         parameters = origin.generic.parameters
         sizes = dict(plan.sizes)
         self._origin = origin
-        self._executable = Dispatcher(origin, plan.target).executable(plan)
+        self._function = Function(origin, plan.target, plan)
+        self._executable = self._function._dispatcher.executable(plan)
         self._executable.backend.build()
-        self._dispatcher = Dispatcher(origin, plan.target, self._executable)
         self._statics = [(position, sizes[p.name]) for position, p in enumerate(parameters) if p.static]
         self._parameters = Parameters(
             origin.generic.name,
@@ -58,7 +59,7 @@ class Kernel:
         values = list(self._parameters.bind(args, kwargs))
         for position, value in self._statics:
             values.insert(position, value)
-        return self._dispatcher.call(values, out)
+        return self._function(*values, out=out)
 
     @with_deep_stack
     def emit(self, kind: str) -> str:
@@ -93,5 +94,9 @@ def compile(function: Function, /, *args: Any, target: str = "cpu", **kwargs: An
     if "out" in kwargs:
         raise ArgumentError("tcdsl.compile takes no out=", hint="pass out= when calling the kernel")
     dispatcher = Dispatcher(origin, check_target(target))
-    arguments, num = convert(origin.generic.parameters, function._parameters.bind(args, kwargs))
-    return Kernel(origin, dispatcher.specialise(arguments, num).plan)
+    parameters, values = origin.generic.parameters, function._parameters.bind(args, kwargs)
+    if kinds.has_torch(values, None):
+        from tcdsl.interop.pytorch.tensors import examples_of
+
+        values = examples_of(parameters, values)
+    return Kernel(origin, dispatcher.plan(*convert(parameters, kinds.foreign_views(parameters, values)[0])))

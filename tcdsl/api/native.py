@@ -61,7 +61,11 @@ class Native:
 
     def run(self, values: Sequence[Any], outputs: Sequence[NDArray]) -> None:
         arrays = map(values.__getitem__, self._inputs)
-        failure = (self._loaded or self._load()).run(*map(address, arrays), *map(address, outputs))
+        self.launch((*map(address, arrays), *map(address, outputs)))
+
+    def launch(self, addresses: Sequence[int]) -> None:
+        """`addresses` has one for each parameter that is not static, then one for each output."""
+        failure = (self._loaded or self._load()).run(*addresses)
         if failure is not None:
             site, details = failure
             raise self._program.sites[site](details)

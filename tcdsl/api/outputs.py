@@ -14,18 +14,18 @@ import numpy as np
 from tcdsl.api.arguments import as_array
 from tcdsl.api.executable import Executable
 from tcdsl.errors import ArgumentError, ShapeError
-from tcdsl.ir.dtypes import NDArray, type_of
-from tcdsl.ir.nodes import Tensor
+from tcdsl.ir.dtypes import NDArray
+from tcdsl.ir.nodes import Def, Tensor
 from tcdsl.runtime.arrays import overlaps_itself
 
 
-def unpack(executable: Executable, out: Any) -> Sequence[Any]:
+def unpack(definition: Def, out: Any) -> Sequence[Any]:
     """One item for each output."""
-    names = executable.definition.outputs
+    names = definition.outputs
     given = (None,) * len(names) if out is None else out if isinstance(out, tuple) else (out,)
     if len(given) != len(names):
         raise ArgumentError(
-            f"{executable.definition.name} has {len(names)} output{'s' * (len(names) != 1)}, but out= has {len(given)}",
+            f"{definition.name} has {len(names)} output{'s' * (len(names) != 1)}, but out= has {len(given)}",
             hint=f"pass out=({', '.join(names)}), a tuple" if len(names) > 1 else "pass one array",
         )
     return given
@@ -44,30 +44,35 @@ def check_out(executable: Executable, given: Sequence[Any]) -> list[NDArray | No
 def _check(executable: Executable, output: Tensor, value: Any) -> NDArray | None:
     if value is None:
         if output.name in executable.updated:
-            raise _needs_start(executable, output.name)
+            raise missing_start(executable.definition, output.name)
         return None
     array = as_array(value, "out", None)
     shape = executable.shapes[output.name]
-    if type_of(array.dtype) is not output.type:
-        message = f"out= must be {output.type.value} to hold {output.name}, but is {array.dtype}"
-        raise ArgumentError(message, output.span, hint=_make_one(output, shape))
-    if array.shape != shape:
-        message = f"out= must have the shape {shape} to hold {output.name}, but has {array.shape}"
-        raise ShapeError(message, output.span, hint=_make_one(output, shape))
+    check_fits(output, (output.type.value, shape), (array.dtype.name, array.shape))
     if overlaps_itself(array):
         message = f"the out= array for {output.name} has elements that share memory, as a broadcast one does"
-        raise ArgumentError(message, hint=_make_one(output, shape))
+        raise ArgumentError(message, hint=_make_one(output.type.value, shape))
     if not array.flags.writeable:
-        raise ArgumentError(f"the out= array for {output.name} is read-only", hint=_make_one(output, shape))
+        raise ArgumentError(f"the out= array for {output.name} is read-only", hint=_make_one(output.type.value, shape))
     return array
 
 
-def _make_one(output: Tensor, shape: tuple[int, ...]) -> str:
-    return f'pass an array such as numpy.zeros({shape}, "{output.type.value}")'
+def check_fits(output: Tensor, wanted: tuple[str, tuple[int, ...]], found: tuple[str, tuple[int, ...]]) -> None:
+    """Each pair is the name of a type, and a shape."""
+    if found[0] != wanted[0]:
+        message = f"out= must be {wanted[0]} to hold {output.name}, but is {found[0]}"
+        raise ArgumentError(message, output.span, hint=_make_one(*wanted))
+    if found[1] != wanted[1]:
+        message = f"out= must have the shape {wanted[1]} to hold {output.name}, but has {found[1]}"
+        raise ShapeError(message, output.span, hint=_make_one(*wanted))
 
 
-def _needs_start(executable: Executable, name: str) -> ArgumentError:
-    statement = next(s for s in executable.definition.statements if s.target == name)
+def _make_one(type: str, shape: tuple[int, ...]) -> str:
+    return f'pass an array such as numpy.zeros({shape}, "{type}")'
+
+
+def missing_start(definition: Def, name: str) -> ArgumentError:
+    statement = next(s for s in definition.statements if s.target == name)
     assert statement.reduction is not None
     op = f"{statement.reduction.value}="
     return ArgumentError(

@@ -64,8 +64,8 @@ def _cut(function: Function, tape: Tape, saved: Sequence[str]) -> Split:
     primal, results, forward = tape.primal, tape.results(saved), function
     if results != primal.outputs:
         orders = [function._origin.orders.get(name) for name in primal.outputs]
-        forward = from_source(tape.forward_source(saved), "forward pass", primal, orders)
-    backward = from_source(tape.backward_source(saved), "backward pass", primal, tape.wrt)
+        forward = from_source(tape.forward_source(saved), "forward pass", function, orders)
+    backward = from_source(tape.backward_source(saved), "backward pass", function, tape.wrt)
     definition = backward._origin.generic
     used = {read.tensor for statement in definition.statements for read in reads(*statement_expressions(statement))}
     read = tuple(n for n, p in enumerate(definition.parameters[: len(primal.parameters)]) if p.name in used)

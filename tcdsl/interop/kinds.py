@@ -7,12 +7,14 @@ to_kind_of(x + 1, jax_array)      a JAX array
 from __future__ import annotations
 
 import sys
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
 
 from tcdsl.errors import ArgumentError, DeviceError
 from tcdsl.ir.dtypes import NDArray
+from tcdsl.ir.nodes import Parameter
 
 _HOST_DEVICES = (1, 3)  # DLPack's kDLCPU and kDLCUDAHost
 
@@ -20,6 +22,17 @@ _HOST_DEVICES = (1, 3)  # DLPack's kDLCPU and kDLCUDAHost
 def is_torch(value: object) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
+
+
+def has_torch(values: Sequence[Any], out: Any) -> bool:
+    """Is there a tensor among a call's values, or in its `out=`?"""
+    torch = sys.modules.get("torch")
+    if torch is None:
+        return False
+    for value in values:
+        if isinstance(value, torch.Tensor):
+            return True
+    return out is not None and has_torch(out if isinstance(out, tuple) else (out,), None)
 
 
 def is_foreign(value: object) -> bool:
@@ -49,6 +62,24 @@ def to_kind_of(array: NDArray, example: Any) -> Any:
     library = sys.modules.get(type(example).__module__.partition(".")[0])
     from_dlpack = getattr(library, "from_dlpack", None)
     return from_dlpack(array) if from_dlpack else array
+
+
+def foreign_views(parameters: Sequence[Parameter], values: Sequence[Any]) -> tuple[list[Any], Any]:
+    """The values with NumPy views in place of DLPack arrays, and the first of those arrays, if any."""
+    views, example = list(values), None
+    for position, value in enumerate(values):
+        if is_foreign(value):
+            views[position] = from_foreign(value, parameters[position].name)
+            if example is None and not parameters[position].static:
+                example = value
+    return views, example
+
+
+def results_like(results: Any, example: Any) -> Any:
+    """`to_kind_of` for one array or a tuple of them."""
+    if isinstance(results, tuple):
+        return tuple([to_kind_of(array, example) for array in results])
+    return to_kind_of(results, example)
 
 
 def autocast(policy: Literal["lower", "float32", "widest"], *arrays: Any) -> tuple[Any, ...]:

@@ -1,0 +1,5 @@
+"""Functions called on PyTorch tensors. This package is imported when the first tensor is seen.
+
+`entry` takes a call. `autograd` records it, and `eager` runs it on the tensors' memory or, for tensors that are only
+being traced, `custom_op` makes it one node of a graph. `tensors` converts arguments and `shapes` predicts results.
+"""

@@ -1,0 +1,116 @@
+"""A kernel run straight on tensors' memory, with no regard to autograd.
+
+prepare(f, [x, w, 2]).run([x, w, 2])   ->  (y,)
+
+This is the one place that takes a tensor's address and allocates results. As with NumPy's arrays, only values that
+passed every check unchanged are remembered, so a hit needs no check.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tcdsl.api.cache import Lru
+from tcdsl.api.function import Function
+from tcdsl.api.native import Native
+from tcdsl.errors import ArgumentError
+from tcdsl.interop.pytorch.tensors import DTYPES, Tensor, Values, from_numpy, to_numpy
+
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
+_CPU = torch.device("cpu")
+_empty_strided = torch.empty_strided
+_modes = torch._C._len_torch_dispatch_stack
+_is_tracing = torch._C._is_tracing
+
+
+class Launch:
+    """A Function's code for tensors of one set of shapes, strides and types."""
+
+    def __init__(self, function: Function, values: Values) -> None:
+        self._function = function
+        self._executable = executable = function._dispatcher.prepare(views(function, values))[1]
+        strides = dict(executable.plan.strides)
+        self._inputs = [position for position, value in enumerate(values) if type(value) is not int]
+        self._outputs = [(executable.shapes[t.name], strides[t.name], DTYPES[t.type]) for t in executable.outputs]
+        backend = executable.backend
+        self._launch = backend.launch if isinstance(backend, Native) and not executable.updated else None
+        self.requires_grad = any(values[position].requires_grad for position in self._inputs)
+        self.recording: Any = None  # what autograd has worked out for such a call
+
+    def run(self, values: Values) -> tuple[Tensor, ...]:
+        try:
+            addresses = [values[position].data_ptr() for position in self._inputs]
+        except RuntimeError:
+            addresses = [0]
+        if self._launch is None or 0 in addresses:  # an empty tensor, or one without memory
+            results = self._function._dispatcher.call(views(self._function, values), None)
+            return tuple([from_numpy(y).clone() for y in (results if type(results) is tuple else (results,))])
+        outputs = []
+        for shape, strides, dtype in self._outputs:
+            outputs.append(output := _empty_strided(shape, strides, dtype=dtype, device=_CPU))
+            addresses.append(output.data_ptr())
+        self._launch(addresses)
+        return tuple(outputs)
+
+
+_LAUNCHES: Lru[Launch] = Lru(1024)
+
+
+def is_direct(values: Values) -> bool:
+    """Do the tensors hold their values, with nothing watching that must see the call as an operator?"""
+    plain = all(type(x) in _PLAIN and x.is_cpu if isinstance(x, torch.Tensor) else type(x) is int for x in values)
+    return plain and not _modes() and not _is_tracing()
+
+
+def find(function: Function, values: Values) -> Launch | None:
+    """The launch for values like these, if they are direct, need no converting and have been seen before."""
+    if _modes() or _is_tracing():
+        return None
+    try:
+        return _LAUNCHES.get(_key(function, values))
+    except RuntimeError:  # a tensor without strides
+        return None
+
+
+def prepare(function: Function, values: Values) -> Launch:
+    key = _key(function, values)
+    return _LAUNCHES.get(key) or _LAUNCHES.put(key, Launch(function, values))
+
+
+def _key(function: Function, values: Values) -> tuple[Any, ...]:
+    key: list[Any] = [function]
+    for x in values:
+        if type(x) in _PLAIN:
+            key += x.shape, x.stride(), x.dtype, x.requires_grad, x.is_cpu and not x.is_neg()
+        else:
+            key.append(x if type(x) is int else None)
+    return tuple(key)
+
+
+def views(function: Function, values: Values) -> list[Any]:
+    parameters = function._origin.generic.parameters
+    return [x if type(x) is int else view(x, p.name) for p, x in zip(parameters, values, strict=True)]
+
+
+def view(tensor: Tensor, name: str) -> Any:
+    if tensor._is_zerotensor():
+        tensor = tensor.clone()
+    try:
+        if tensor.data_ptr() or not tensor.numel():
+            return to_numpy(tensor)
+    except RuntimeError:
+        pass
+    hint = "pass a dense tensor that holds its values; for batches of gradients, use torch.func.vmap or jacrev"
+    raise ArgumentError(f"{name} is a tensor without memory of its own", hint=hint)
+
+
+def run_into(function: Function, values: Values, given: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
+    """`given` has a tensor to fill, or None, for each output."""
+    arrays = tuple([None if tensor is None else view(tensor, "out") for tensor in given])
+    results = function._dispatcher.call(views(function, values), arrays)
+    torch.autograd.graph.increment_version([tensor for tensor in given if tensor is not None])
+    pairs = zip(given, results if len(given) > 1 else (results,), strict=True)
+    return tuple([from_numpy(result) if tensor is None else tensor for tensor, result in pairs])

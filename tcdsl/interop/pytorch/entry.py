@@ -1,0 +1,79 @@
+"""A call that has a tensor among its values or in `out=`.
+
+call(f, [x, w, 2], out=None)   ->  y
+
+`torch.compile` reads the Python of `call` and stops at `dynamo.call_in_graph`.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from tcdsl.api.function import Function
+from tcdsl.api.outputs import check_fits, missing_start, unpack
+from tcdsl.errors import ArgumentError
+from tcdsl.interop.pytorch import autograd, custom_op, eager
+from tcdsl.interop.pytorch.tensors import TYPES, Tensor, Values, check_tensor, normalise
+from tcdsl.sizes import updated_outputs
+
+_is_dynamo_compiling = torch.compiler.is_dynamo_compiling
+
+
+def call(function: Function, values: Values, out: Any) -> Any:
+    if _is_dynamo_compiling():
+        from tcdsl.interop.pytorch.dynamo import call_in_graph, describe
+
+        results = call_in_graph(describe(function), out, *values)
+        if out is not None:  # the graph returns what it has written to as new tensors
+            given = out if isinstance(out, tuple) else (out,)
+            results = tuple([results[n] if given[n] is None else given[n] for n in range(len(given))])
+    elif out is None and not function._accumulates:
+        results = autograd.apply(function, values)
+    else:
+        results = call_into(function, values, out)
+    return results[0] if len(results) == 1 else results
+
+
+def call_into(function: Function, values: Values, out: Any) -> tuple[Tensor, ...]:
+    definition = function._origin.generic
+    given, values = unpack(definition, out), normalise(function, values)
+    present = [tensor for tensor in given if tensor is not None]
+    for tensor in present:
+        _check_out(tensor)
+    _refuse_gradients(function, [*values, *present])
+    if eager.is_direct([*values, *present]) and not autograd.is_transformed():
+        return eager.run_into(function, values, given)
+
+    starts = [given[definition.outputs.index(name)] for name in updated_outputs(definition)]
+    for name, start in zip(updated_outputs(definition), starts, strict=True):
+        if start is None:
+            raise missing_start(definition, name)
+    results = custom_op.call(function, values, starts) if starts else autograd.apply(function, values)
+    for name, tensor, result in zip(definition.outputs, given, results, strict=True):
+        if tensor is not None:
+            found = TYPES[tensor.dtype].value, tuple(tensor.shape)
+            check_fits(definition.tensors[name], (TYPES[result.dtype].value, tuple(result.shape)), found)
+    return tuple([y if tensor is None else tensor.copy_(y) for tensor, y in zip(given, results, strict=True)])
+
+
+def _check_out(tensor: Any) -> None:
+    if not isinstance(tensor, torch.Tensor):
+        message = f"out= must be a tensor in a call with tensors, but is a {type(tensor).__name__}"
+        raise ArgumentError(message, hint="pass a tensor; torch.from_numpy gives one that shares an array's memory")
+    check_tensor(tensor, "out")
+    if tensor.is_neg() or tensor._is_zerotensor():
+        raise ArgumentError("out= is a tensor whose memory does not hold its values", hint="pass out.clone()")
+    if tensor.is_inference() and not torch.is_inference_mode_enabled():
+        raise ArgumentError("out= was made in inference mode, and can be changed only there", hint="pass out.clone()")
+
+
+def _refuse_gradients(function: Function, values: Values) -> None:
+    tensors = [value for value in values if isinstance(value, torch.Tensor)]
+    has_tangent = any(torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors)
+    if has_tangent or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
+        raise ArgumentError(
+            f"{function.name} cannot be differentiated with out=, but a tensor in this call requires grad",
+            hint="leave out= out, or call it under torch.no_grad()",
+        )

@@ -1,0 +1,131 @@
+"""Tensors to and from NumPy, and a call's values in the one form that the rest of this package takes.
+
+def f(num(N) X, num a, int s):   normalise(f, [x_float32, 2, 3])   ->  [x_float32, tensor(2.), 3]
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cache
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+
+from tcdsl.api.arguments import convert_to_run
+from tcdsl.api.function import Function
+from tcdsl.api.spec import Spec
+from tcdsl.errors import ArgumentError, DeviceError
+from tcdsl.interop import kinds
+from tcdsl.ir.dtypes import STORED_TYPES, NDArray, dtype_of, type_of
+from tcdsl.ir.nodes import Parameter
+from tcdsl.ir.types import Type
+
+Tensor: TypeAlias = Any
+Values: TypeAlias = Sequence[Any]  # once normalised: an int for each static scalar, else a tensor of the right type
+
+DTYPES = {type: getattr(torch, name) for name, type in STORED_TYPES.items()}
+TYPES = {dtype: type for type, dtype in DTYPES.items()}
+
+_SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+
+
+def to_numpy(tensor: Tensor) -> NDArray:
+    """A view of a CPU tensor."""
+    if tensor.dtype is torch.bfloat16:
+        tensor = tensor.detach().view(torch.int16)
+        return to_numpy(tensor).view(dtype_of(Type.BFLOAT16))
+    # Unlike `Tensor.numpy`, DLPack leaves the storage resizable.
+    return np.from_dlpack(tensor.detach())
+
+
+def from_numpy(array: NDArray) -> Tensor:
+    if type_of(array.dtype) is Type.BFLOAT16:
+        return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(array)
+
+
+def check_tensor(tensor: Tensor, name: str) -> None:
+    if tensor.layout is not torch.strided or tensor.is_nested:
+        kind = "nested" if tensor.is_nested else str(tensor.layout).removeprefix("torch.")
+        hint = "pass its parts one by one" if tensor.is_nested else f"pass {name}.to_dense()"
+        raise ArgumentError(f"{name} is a {kind} tensor, but must be a dense one", hint=hint)
+    if tensor.dtype not in TYPES:
+        hint = "pass a tensor of bools, integers or real floats"
+        raise ArgumentError(f"{name} is {tensor.dtype}, which is not one of tcdsl's types", hint=hint)
+    if not (tensor.is_cpu or tensor.is_meta):
+        raise DeviceError(f"{name} is on {tensor.device}, where tcdsl cannot run", hint=f"pass {name}.cpu()")
+
+
+def normalise(function: Function, values: Values) -> list[Any]:
+    """Checks everything but the shapes. A tensor is replaced only by an operation that autograd follows."""
+    parameters = function._origin.generic.parameters
+    values = [_unwrap(parameter, value) for parameter, value in zip(parameters, values, strict=True)]
+    device = _device(parameters, values)
+    if torch.is_autocast_enabled("cpu"):
+        values = _autocast(parameters, values, function._dispatcher.num)
+    arguments, num = convert_to_run(parameters, list(map(_stand_in, values)), function._dispatcher.num, "to(torch.{})")
+    for position, (parameter, value, argument) in enumerate(zip(parameters, values, arguments, strict=True)):
+        if isinstance(value, _SYMBOLS):
+            if not parameter.static:
+                dtype = DTYPES[num if parameter.type is Type.NUM else parameter.type]
+                values[position] = torch.scalar_tensor(value, dtype=dtype, device=device)
+        elif isinstance(argument, int):
+            values[position] = argument
+        elif not isinstance(value, torch.Tensor):
+            # A copy, since autograd would not notice a later change to the caller's array.
+            values[position] = from_numpy(argument.copy(order="K")).to(device)
+    return values
+
+
+def examples_of(parameters: Sequence[Parameter], values: Values) -> list[Any]:
+    """The values as `tcdsl.compile` takes them: a view of each tensor, or a Spec for one on the meta device."""
+    examples = [_unwrap(parameter, value) for parameter, value in zip(parameters, values, strict=True)]
+    for position, x in enumerate(examples):
+        if isinstance(x, torch.Tensor):
+            examples[position] = Spec(x.shape, TYPES[x.dtype].value) if x.is_meta else to_numpy(x)
+    return examples
+
+
+def _unwrap(parameter: Parameter, value: Any) -> Any:
+    if not isinstance(value, torch.Tensor):
+        return kinds.from_foreign(value, parameter.name) if kinds.is_foreign(value) else value
+    check_tensor(value, parameter.name)
+    if parameter.static:
+        return value.tolist()
+    return value.clone() if value.is_neg() or value._is_zerotensor() else value  # their memory is not their values
+
+
+def _device(parameters: Sequence[Parameter], values: Values) -> Any:
+    devices = {x.device: p.name for p, x in zip(parameters, values, strict=True) if isinstance(x, torch.Tensor)}
+    if len(devices) > 1:
+        places = " and ".join(f"{name} is on {device}" for device, name in devices.items())
+        raise DeviceError(f"the arguments are on different devices: {places}", hint="move them to one")
+    return next(iter(devices), "cpu")
+
+
+def _autocast(parameters: Sequence[Parameter], values: list[Any], num: Type | None) -> list[Any]:
+    floating = [
+        (position, parameter.type)
+        for position, (parameter, value) in enumerate(zip(parameters, values, strict=True))
+        if isinstance(value, torch.Tensor) and value.is_floating_point() and parameter.type.is_float
+    ]
+    generic = {values[position].dtype for position, type in floating if type is Type.NUM}
+    widest = next(iter(generic)) if len(generic) == 1 else torch.float64 if torch.float64 in generic else torch.float32
+    for position, type in floating:
+        values[position] = values[position].to(DTYPES.get(type) or (DTYPES[num] if num else widest))
+    return values
+
+
+def _stand_in(value: Any) -> Any:
+    """Something that the checks on NumPy's arguments judge as they should judge `value`."""
+    if isinstance(value, torch.Tensor):
+        return _empty(TYPES[value.dtype])
+    if isinstance(value, _SYMBOLS):
+        return value.node.pytype()
+    return value
+
+
+@cache
+def _empty(type: Type) -> NDArray:
+    return np.empty(0, dtype_of(type))
