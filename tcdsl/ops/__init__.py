@@ -5,6 +5,14 @@ ops.conv2d(images, filters, bias, stride=2, padding=1)
 A wrapper checks its options and makes views. All arithmetic is in a formula, and every gradient is derived.
 """
 
+from tcdsl.ops.adaptive_pool import (
+    adaptive_avg_pool1d,
+    adaptive_avg_pool2d,
+    adaptive_avg_pool3d,
+    adaptive_max_pool1d,
+    adaptive_max_pool2d,
+    adaptive_max_pool3d,
+)
 from tcdsl.ops.conv import (
     conv1d,
     conv1d_input,
@@ -19,8 +27,18 @@ from tcdsl.ops.conv import (
     conv_transpose2d,
     conv_transpose3d,
 )
+from tcdsl.ops.pool import avg_pool1d, avg_pool2d, avg_pool3d, max_pool1d, max_pool2d, max_pool3d
 
 __all__ = [
+    "adaptive_avg_pool1d",
+    "adaptive_avg_pool2d",
+    "adaptive_avg_pool3d",
+    "adaptive_max_pool1d",
+    "adaptive_max_pool2d",
+    "adaptive_max_pool3d",
+    "avg_pool1d",
+    "avg_pool2d",
+    "avg_pool3d",
     "conv1d",
     "conv1d_input",
     "conv1d_weight",
@@ -33,4 +51,7 @@ __all__ = [
     "conv_transpose1d",
     "conv_transpose2d",
     "conv_transpose3d",
+    "max_pool1d",
+    "max_pool2d",
+    "max_pool3d",
 ]

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tcdsl.errors import ShapeError
+from tcdsl.errors import ArgumentError, ShapeError
 from tcdsl.interop import kinds
 
 GREATEST = 2**31 - 1  # the formulas take options as `int`
@@ -67,3 +67,15 @@ def sizes(value: Any, name: str, *lengths: int) -> tuple[int, ...]:
         wanted = " or ".join([str(length) for length in lengths])
         raise ShapeError(f"{name} must be a flat sequence of {wanted} integers, but is {value!r}")
     return tuple([integer(item, name) for item in listed])
+
+
+def flag(value: Any, name: str) -> bool:
+    if not isinstance(value, (bool, np.bool_)):
+        raise ArgumentError(f"{name} must be True or False, but is {value!r}")
+    return bool(value)
+
+
+def real(value: Any, name: str) -> float:
+    if not isinstance(value, (int, float, np.integer, np.floating)):
+        raise ArgumentError(f"{name} must be a number, but is {value!r}")
+    return float(value)

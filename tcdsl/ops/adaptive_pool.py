@@ -1,0 +1,68 @@
+"""Average and max pooling to a given size, from library/adaptive_pool.tc.
+
+adaptive_avg_pool2d(images, (7, None))      7 rows, and as many columns as the input has
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from tcdsl.errors import LimitError, ShapeError
+from tcdsl.ops import dtypes, options, planes
+from tcdsl.ops.views import Array
+
+
+def adaptive_avg_pool1d(input: Array, output_size: Any) -> Array:
+    """The means of `output_size` windows, as `torch.nn.functional.adaptive_avg_pool1d`."""
+    return _average(1, input, output_size)
+
+
+def adaptive_avg_pool2d(input: Array, output_size: Any) -> Array:
+    """The means of `output_size` windows, as `torch.nn.functional.adaptive_avg_pool2d`."""
+    return _average(2, input, output_size)
+
+
+def adaptive_avg_pool3d(input: Array, output_size: Any) -> Array:
+    """The means of `output_size` windows, as `torch.nn.functional.adaptive_avg_pool3d`."""
+    return _average(3, input, output_size)
+
+
+def adaptive_max_pool1d(input: Array, output_size: Any, return_indices: bool = False) -> Any:
+    """The maxima of `output_size` windows, as `torch.nn.functional.adaptive_max_pool1d`."""
+    return _maximum(1, input, output_size, return_indices)
+
+
+def adaptive_max_pool2d(input: Array, output_size: Any, return_indices: bool = False) -> Any:
+    """The maxima of `output_size` windows, as `torch.nn.functional.adaptive_max_pool2d`."""
+    return _maximum(2, input, output_size, return_indices)
+
+
+def adaptive_max_pool3d(input: Array, output_size: Any, return_indices: bool = False) -> Any:
+    """The maxima of `output_size` windows, as `torch.nn.functional.adaptive_max_pool3d`."""
+    return _maximum(3, input, output_size, return_indices)
+
+
+def _average(rank: int, input: Array, output_size: Any) -> Array:
+    x = planes.checked(input, f"adaptive_avg_pool{rank}d", rank, dtypes.FLOATS, needs_channels=rank == 3)
+    return planes.pool("adaptive_pool", "adaptive_avg_pool", x, input, _size(x, rank, output_size), ())
+
+
+def _maximum(rank: int, input: Array, output_size: Any, return_indices: bool) -> Any:
+    x = planes.checked(input, f"adaptive_max_pool{rank}d", rank, dtypes.FLOATS)
+    if math.prod(x.shape[-rank:]) > options.GREATEST:
+        message = f"adaptive_max_pool{rank}d takes at most {options.GREATEST} cells a channel"
+        raise LimitError(message, note=f"the input's shape is {tuple(x.shape)}")
+    indices = options.flag(return_indices, "return_indices")
+    return planes.pool("adaptive_pool", "adaptive_max_pool", x, input, _size(x, rank, output_size), (), indices)
+
+
+def _size(x: Array, rank: int, output_size: Any) -> tuple[int, ...]:
+    listed = options.items(output_size)
+    if listed is None:
+        return (options.integer(output_size, "output_size"),) * rank
+    if len(listed) != rank:
+        message = f"output_size must be an integer or a sequence of {rank}, but is {listed}"
+        raise ShapeError(message, note=f"the input's shape is {tuple(x.shape)}")
+    pairs = zip(listed, x.shape[-rank:], strict=True)
+    return tuple([own if item is None else options.integer(item, "output_size") for item, own in pairs])

@@ -1,0 +1,66 @@
+"""The element types of NumPy arrays and PyTorch tensors, under one set of names.
+
+name(x)                                    ->  "bfloat16"
+require(x, "softmax's input", FLOATS)      an ArgumentError for any other type
+cast(x, "float32")
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import Any
+
+import numpy as np
+
+from tcdsl.errors import ArgumentError
+from tcdsl.interop import kinds
+from tcdsl.ir.dtypes import dtype_of
+from tcdsl.ir.types import Type
+from tcdsl.ops.views import Array
+
+HALVES = ("float16", "bfloat16")
+FLOATS = (*HALVES, "float32", "float64")
+NUMBERS = (*FLOATS, "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64")
+
+
+def name(x: Array) -> str:
+    return str(x.dtype).removeprefix("torch.")
+
+
+def require(x: Array, what: str, allowed: tuple[str, ...]) -> str:
+    """The name of the type, which must be one of `allowed`."""
+    found = name(x)
+    if found not in allowed:
+        raise ArgumentError(f"{what} must be {_either(allowed)}, but is {found}", hint="convert it")
+    return found
+
+
+def named(dtype: Any, what: str, allowed: tuple[str, ...]) -> str:
+    """The name of a type of PyTorch's or NumPy's, which must be one of `allowed`."""
+    found = str(dtype).removeprefix("torch.")
+    if found not in allowed:
+        try:
+            found = np.dtype(dtype).name
+        except TypeError:
+            found = repr(dtype)
+    if found not in allowed:
+        raise ArgumentError(f"{what} must be {_either(allowed)}, but is {found}")
+    return found
+
+
+def cast(x: Array, dtype: str) -> Array:
+    if kinds.is_torch(x):
+        return x.to(getattr(sys.modules["torch"], dtype))
+    return x.astype(dtype_of(Type(dtype)), copy=False)
+
+
+def filled(example: Array, shape: tuple[int, ...], value: int, dtype: str) -> Array:
+    """A constant array of the example's kind, on its device. It stands in for an argument that was left out."""
+    if kinds.is_torch(example):
+        torch = sys.modules["torch"]
+        return torch.full(shape, value, dtype=getattr(torch, dtype), device=example.device)
+    return np.full(shape, value, dtype_of(Type(dtype)))
+
+
+def _either(names: tuple[str, ...]) -> str:
+    return names[0] if len(names) == 1 else f"{', '.join(names[:-1])} or {names[-1]}"

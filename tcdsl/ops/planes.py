@@ -1,0 +1,55 @@
+"""What all pools share: an input of any rank goes to a 3-D formula, and the results come back in its rank and format.
+
+x = checked(given, "max_pool2d", 2, dtypes.NUMBERS)     (N, C, H, W) or (C, H, W)
+pool("pool", "max_pool", x, given, 2, statics)          the def sees (N, C, 1, H, W)
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from tcdsl.errors import ShapeError
+from tcdsl.interop import kinds
+from tcdsl.ops import dtypes, views
+from tcdsl.ops.formulas import formula
+from tcdsl.ops.views import Array
+
+_CHANNELS_LAST = views.channels_last_order(5)
+
+
+def checked(given: Any, operator: str, rank: int, types: tuple[str, ...], needs_channels: bool = True) -> Array:
+    x = views.as_array(given, "input")
+    shape = tuple(x.shape)
+    if x.ndim not in (rank + 1, rank + 2):
+        raise ShapeError(f"{operator} takes an input of {rank + 1} or {rank + 2} dimensions, but its shape is {shape}")
+    if any(size == 0 for size in shape[-rank - needs_channels :]):
+        what = "spatial or channel" if needs_channels else "spatial"
+        raise ShapeError(f"{operator} takes no empty {what} dimension, but the input's shape is {shape}")
+    dtypes.require(x, f"the input of {operator}", types)
+    # Of the pools, autocast lists only the 3-D ones.
+    return kinds.autocast("float32", x)[0] if rank == 3 else x
+
+
+def in_3d(values: tuple[int, ...], missing: int = 1) -> tuple[int, ...]:
+    return (missing,) * (3 - len(values)) + values
+
+
+def pool(
+    file: str, name: str, x: Array, given: Any, size: tuple[int, ...], options: tuple[int, ...], indices: bool = False
+) -> Any:
+    """Run a def on `x`, the output's `size` and the `options`; with `indices`, the variant that gives those too."""
+    rank = len(size)
+    batched = x.ndim == rank + 2
+    outputs = ("O", "At") if indices else ("O",)
+    orders = tuple([(output, _CHANNELS_LAST) for output in outputs]) if views.is_channels_last(x, batched) else ()
+    function = formula(file, f"{name}_with_indices" if indices else name, orders)
+    volume = views.add_axes(views.add_axes(x, 0, not batched), 2, 3 - rank)
+    # The formulas divide by the output's sizes, so an empty result is cut from one that is not.
+    results = function(volume, *in_3d(tuple([max(length, 1) for length in size])), *options)
+    restored = []
+    for result in results if indices else (results,):
+        result = views.reshape_result(result, (*x.shape[:-rank], *result.shape[-rank:]))
+        if any(length == 0 for length in size):
+            result = result[(..., *[slice(length) for length in size])]
+        restored.append(views.like(result, given))
+    return tuple(restored) if indices else restored[0]
