@@ -20,6 +20,8 @@ bench: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks conv
 	$(BIN)/python -m benchmarks guards
 	$(BIN)/python -m benchmarks overheads
+	$(BIN)/python -m benchmarks pooling
+	$(BIN)/python -m benchmarks resnet
 
 # pip, not python: a failed `venv` leaves the interpreter behind.
 $(BIN)/pip:

@@ -11,11 +11,14 @@ import importlib
 import os
 import sys
 
-# Each is a module with FILTERS, the words that choose its cases, and run(settings) -> bool.
+# To add a suite, list a module that has FILTERS, the words that choose its cases by kind, and
+# run(settings) -> bool, which as a rule hands Cases to harness.compete. pooling.py is a short one.
 SUITES = {
     "conv": "convolutions and their two gradients, against PyTorch",
     "guards": "handwritten and derived gradients with border guards, against PyTorch",
     "overheads": "compile time, workspace, the cost of a call, and matmul against NumPy",
+    "pooling": "adaptive average pooling and its gradient, against PyTorch",
+    "resnet": "a training step of a ResNet-18 on tcdsl.ops, against PyTorch; `layers` breaks it down",
 }
 
 
