@@ -138,6 +138,8 @@ def _result_channels(channels: int, weight: Shape, groups: int, transposed: bool
     if weight[0] == 0 or weight[0] % groups:
         side = "input" if transposed else "output"
         raise ShapeError(f"weight has {weight[0]} {side} channels, which is not a positive multiple of groups={groups}")
+    if made == 0:
+        raise ShapeError("weight has no output channels")
     if channels != taken:
         raise ShapeError(f"with groups={groups}, weight takes {taken} channels, but input has {channels}")
     return made
