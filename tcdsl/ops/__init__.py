@@ -13,6 +13,7 @@ from tcdsl.ops.adaptive_pool import (
     adaptive_max_pool2d,
     adaptive_max_pool3d,
 )
+from tcdsl.ops.attention import scaled_dot_product_attention
 from tcdsl.ops.conv import (
     conv1d,
     conv1d_input,
@@ -27,7 +28,10 @@ from tcdsl.ops.conv import (
     conv_transpose2d,
     conv_transpose3d,
 )
+from tcdsl.ops.linear import embedding, linear
+from tcdsl.ops.norm import group_norm, layer_norm
 from tcdsl.ops.pool import avg_pool1d, avg_pool2d, avg_pool3d, max_pool1d, max_pool2d, max_pool3d
+from tcdsl.ops.softmax import log_softmax, softmax
 
 __all__ = [
     "adaptive_avg_pool1d",
@@ -51,7 +55,14 @@ __all__ = [
     "conv_transpose1d",
     "conv_transpose2d",
     "conv_transpose3d",
+    "embedding",
+    "group_norm",
+    "layer_norm",
+    "linear",
+    "log_softmax",
     "max_pool1d",
     "max_pool2d",
     "max_pool3d",
+    "scaled_dot_product_attention",
+    "softmax",
 ]

@@ -26,8 +26,7 @@ def checked(given: Any, operator: str, rank: int, types: tuple[str, ...], needs_
         what = "spatial or channel" if needs_channels else "spatial"
         raise ShapeError(f"{operator} takes no empty {what} dimension, but the input's shape is {shape}")
     dtypes.require(x, f"the input of {operator}", types)
-    # Of the pools, autocast lists only the 3-D ones.
-    return kinds.autocast("float32", x)[0] if rank == 3 else x
+    return x
 
 
 def in_3d(values: tuple[int, ...], missing: int = 1) -> tuple[int, ...]:
@@ -39,6 +38,8 @@ def pool(
 ) -> Any:
     """Run a def on `x`, the output's `size` and the `options`; with `indices`, the variant that gives those too."""
     rank = len(size)
+    if rank == 3 and not (name == "max_pool" and indices):  # the pools that PyTorch's autocast lists
+        (x,) = kinds.autocast("float32", x)
     batched = x.ndim == rank + 2
     outputs = ("O", "At") if indices else ("O",)
     orders = tuple([(output, _CHANNELS_LAST) for output in outputs]) if views.is_channels_last(x, batched) else ()

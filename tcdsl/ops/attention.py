@@ -1,0 +1,102 @@
+"""Scaled dot-product attention, from library/attention.tc.
+
+scaled_dot_product_attention(query, key, value, is_causal=True)
+"""
+
+from __future__ import annotations
+
+import math
+
+from tcdsl.errors import ArgumentError, ShapeError
+from tcdsl.interop import kinds
+from tcdsl.ops import broadcasting, dtypes, options, views
+from tcdsl.ops.views import Array
+
+_ONE = (1, 1, 1, 1)
+
+
+def scaled_dot_product_attention(
+    query: Array,
+    key: Array,
+    value: Array,
+    attn_mask: Array | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Array:
+    """`softmax(scale * query @ key.mT + attn_mask) @ value`, as its namesake in `torch.nn.functional`.
+
+    Dropout is not supported.
+    """
+    q, k, v = views.as_array(query, "query"), views.as_array(key, "key"), views.as_array(value, "value")
+    mask = None if attn_mask is None else views.as_array(attn_mask, "attn_mask")
+    q, k, v, mask = kinds.autocast("lower", q, k, v, mask)
+    if options.real(dropout_p, "dropout_p") != 0:
+        raise ArgumentError(f"attention does not support dropout, but dropout_p is {dropout_p}", hint="pass 0")
+    causal = 1 if options.flag(is_causal, "is_causal") else 0
+    dtype = common = dtypes.require(q, "query", dtypes.FLOATS)
+    dtypes.require(k, "key, like query,", (dtype,))
+    dtypes.require(v, "value, like query,", (dtype,))
+    scores, leading = _leading_shapes(q, k, v, options.flag(enable_gqa, "enable_gqa"))
+    factor = 1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else options.real(scale, "scale")
+    batch, heads = leading[:-1], leading[-1] if leading else 1
+
+    keep = bias = None
+    if mask is not None:
+        mask_type = dtypes.require(mask, "attn_mask", ("bool", dtype) + (() if dtype == "float32" else ("float32",)))
+        if not broadcasting.fits(mask, (*scores, q.shape[-2], k.shape[-2])):
+            message = f"attn_mask must broadcast to the scores' shape {(*scores, q.shape[-2], k.shape[-2])}"
+            raise ShapeError(f"{message}, but its shape is {tuple(mask.shape)}")
+        mask = broadcasting.merge_leading(mask, batch, 3)
+        if mask_type == "bool":
+            keep = mask
+        else:
+            common = mask_type if dtype in dtypes.HALVES else dtype  # a half type could not hold a float32 mask
+            bias = dtypes.cast(mask, common)
+    keys, values = _as_heads(dtypes.cast(k, common), batch), _as_heads(dtypes.cast(v, common), batch)
+    y = dtypes.formula_for(common, "attention", "attention")(
+        _as_heads(dtypes.cast(q, common), batch, heads),
+        keys,
+        values,
+        dtypes.filled(q, _ONE, 1, "bool") if keep is None else keep,
+        dtypes.filled(q, _ONE, 0, common) if bias is None else bias,
+        factor,
+        causal,
+        heads // keys.shape[1] if heads else 1,
+        heads // values.shape[1] if heads else 1,
+    )
+    return views.like(dtypes.cast(views.reshape_result(y, (*leading, q.shape[-2], v.shape[-1])), dtype), query)
+
+
+def _leading_shapes(q: Array, k: Array, v: Array, enable_gqa: bool) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """The axes before the last two: of the scores, and of the result."""
+    least = 3 if enable_gqa else 2
+    if min(q.ndim, k.ndim, v.ndim) < least:
+        raise _misfit(f"query, key and value must have at least {least} dimensions", q, k, v)
+    if q.shape[-1] != k.shape[-1]:
+        raise _misfit("query and key must have the same last dimension", q, k, v)
+    if k.shape[-2] != v.shape[-2]:
+        raise _misfit("key and value must have the same length", q, k, v)
+    shapes = [tuple(x.shape[:-2]) for x in (q, k, v)]
+    if enable_gqa:
+        heads = q.shape[-3]
+        if any(shape[-1] != heads and (shape[-1] == 0 or heads % shape[-1]) for shape in shapes):
+            raise _misfit("with enable_gqa, the heads of key and value must divide those of query", q, k, v)
+        shapes = [(*shape[:-1], heads) for shape in shapes]
+    scores, leading = broadcasting.common_shape(*shapes[:2]), broadcasting.common_shape(*shapes)
+    if scores is None or leading is None:
+        hint = None if enable_gqa else "if heads of query share a key, pass enable_gqa=True"
+        raise _misfit("the leading dimensions of query, key and value must broadcast together", q, k, v, hint)
+    return scores, leading
+
+
+def _misfit(message: str, q: Array, k: Array, v: Array, hint: str | None = None) -> ShapeError:
+    shapes = f"their shapes are {tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}"
+    return ShapeError(message, note=shapes, hint=hint)
+
+
+def _as_heads(x: Array, batch: tuple[int, ...], heads: int | None = None) -> Array:
+    """As (N, heads, length, features); without `heads`, it keeps its own."""
+    x = broadcasting.merge_leading(x, batch, 3)
+    return broadcasting.expand(x, (math.prod(batch), x.shape[1] if heads is None else heads, *x.shape[2:]))

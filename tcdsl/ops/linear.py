@@ -1,0 +1,74 @@
+"""Layers that hold a matrix, from library/linear.tc.
+
+linear(features, weight, bias)
+embedding(tokens, table, padding_idx=0)
+"""
+
+from __future__ import annotations
+
+import math
+
+from tcdsl.errors import ArgumentError, ShapeError
+from tcdsl.interop import kinds
+from tcdsl.ops import broadcasting, dtypes, options, views
+from tcdsl.ops.formulas import formula
+from tcdsl.ops.views import Array
+
+
+def linear(input: Array, weight: Array, bias: Array | None = None) -> Array:
+    """`input @ weight.T + bias`, as `torch.nn.functional.linear`."""
+    x, w = views.as_array(input, "input"), views.as_array(weight, "weight")
+    x, w, b = kinds.autocast("lower", x, w, None if bias is None else views.as_array(bias, "bias"))
+    dtype = dtypes.require(x, "the input of linear", dtypes.NUMBERS)
+    dtypes.require(w, "weight, like the input,", (dtype,))
+    if x.ndim == 0 or w.ndim not in (1, 2) or x.shape[-1] != w.shape[-1]:
+        message = "linear takes an input (*, in_features) and a weight (out_features, in_features)"
+        raise ShapeError(f"{message}, but their shapes are {tuple(x.shape)} and {tuple(w.shape)}")
+    leading, features = tuple(x.shape[:-1]), tuple(w.shape[:-1])
+    rows, matrix = x.reshape((math.prod(leading), x.shape[-1])), views.add_axes(w, 0, 2 - w.ndim)
+    if b is None:
+        y = formula("linear", "linear")(rows, matrix)
+    else:
+        dtypes.require(b, "bias, like the input,", (dtype,))
+        if not broadcasting.fits(b, (*(leading or (1,)), *features)):
+            message = f"bias must broadcast to the result's shape {(*leading, *features)}"
+            raise ShapeError(f"{message}, but its shape is {tuple(b.shape)}")
+        b = broadcasting.merge_leading(views.add_axes(b, b.ndim, 2 - w.ndim), leading or (1,), 1)
+        y = formula("linear", "linear_bias")(rows, matrix, broadcasting.expand(b, (b.shape[0], matrix.shape[0])))
+    return views.like(views.reshape_result(y, (*leading, *features)), input)
+
+
+def embedding(
+    input: Array,
+    weight: Array,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Array:
+    """The rows of `weight` that `input` numbers, as `torch.nn.functional.embedding`.
+
+    `max_norm`, which rewrites `weight`, and `sparse` are not supported.
+    """
+    ids, table = views.as_array(input, "input"), views.as_array(weight, "weight")
+    if max_norm is not None:
+        message = "embedding does not support max_norm, which would rewrite weight"
+        raise ArgumentError(message, hint="rescale the rows before the call")
+    if options.flag(sparse, "sparse"):
+        raise ArgumentError("embedding does not support sparse=True", hint="leave it out for a dense gradient")
+    options.real(norm_type, "norm_type")
+    dtypes.require(ids, "the input of embedding", ("int32", "int64"))
+    dtype = dtypes.require(table, "weight", dtypes.NUMBERS)
+    if table.ndim != 2:
+        raise ShapeError(f"weight must be (num_embeddings, embedding_dim), but its shape is {tuple(table.shape)}")
+    count, padding = table.shape[0], -1
+    if padding_idx is not None:
+        padding = options.integer(padding_idx, "padding_idx", least=None)
+        if not -count <= padding < count:
+            raise ShapeError(f"padding_idx must number one of the {count} rows of weight, but is {padding}")
+        padding %= count
+    averages = options.flag(scale_grad_by_freq, "scale_grad_by_freq") and dtype in dtypes.FLOATS
+    function = formula("linear", "embedding_by_frequency" if averages else "embedding")
+    y = function(dtypes.cast(ids, "int64").reshape((math.prod(ids.shape),)), table, padding)
+    return views.like(views.reshape_result(y, (*ids.shape, table.shape[1])), weight)

@@ -1,0 +1,81 @@
+"""Layer and group normalisation, from library/norm.tc.
+
+layer_norm(tokens, (768,), weight, bias)
+group_norm(images, 32)
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from tcdsl.errors import ShapeError
+from tcdsl.ops import dtypes, options, views
+from tcdsl.ops.views import Array
+
+_CHANNELS_LAST = (("Y", (0, 3, 1, 2)),)
+
+
+def layer_norm(
+    input: Array, normalized_shape: Any, weight: Array | None = None, bias: Array | None = None, eps: float = 1e-5
+) -> Array:
+    """Normalise over the last dimensions, as `torch.nn.functional.layer_norm`."""
+    x = views.as_array(input, "input")
+    listed = options.items(normalized_shape)
+    if not listed:
+        raise ShapeError(f"normalized_shape must be a flat sequence of integers, but is {normalized_shape!r}")
+    shape = options.sizes(listed, "normalized_shape", len(listed))
+    if tuple(x.shape[-len(shape) :]) != shape:
+        raise ShapeError(f"the input's shape must end in normalized_shape {shape}, but is {tuple(x.shape)}")
+    grouped = (math.prod(x.shape[: -len(shape)]), 1, math.prod(shape), 1)
+    return views.like(_normalise("layer_norm", x, grouped, weight, bias, shape, eps, False), input)
+
+
+def group_norm(
+    input: Array, num_groups: int, weight: Array | None = None, bias: Array | None = None, eps: float = 1e-5
+) -> Array:
+    """Normalise each group of a sample's channels, as `torch.nn.functional.group_norm`."""
+    x = views.as_array(input, "input")
+    shape = tuple(x.shape)
+    if x.ndim < 2:
+        raise ShapeError(f"group_norm takes an input (N, C, *), but its shape is {shape}")
+    groups = options.integer(num_groups, "num_groups", least=1)
+    if shape[1] % groups:
+        raise ShapeError(f"num_groups must divide the channels, but is {groups} and the input's shape is {shape}")
+    if math.prod(shape) == groups:
+        message = f"group_norm needs more than 1 value in a group, but num_groups is {groups}"
+        raise ShapeError(f"{message} and the input's shape is {shape}")
+    grouped = (shape[0], groups, shape[1] // groups, math.prod(shape[2:]))
+    channels_last = x.ndim > 2 and views.is_channels_last(x)
+    return views.like(_normalise("group_norm", x, grouped, weight, bias, shape[1:2], eps, channels_last), input)
+
+
+def _normalise(
+    operator: str,
+    x: Array,
+    grouped: tuple[int, int, int, int],
+    weight: Array | None,
+    bias: Array | None,
+    affine_shape: tuple[int, ...],
+    eps: float,
+    channels_last: bool,
+) -> Array:
+    dtype = dtypes.require(x, f"the input of {operator}", dtypes.FLOATS)
+    # Half inputs may have float32 parameters, which is what autocast leaves them with.
+    allowed = (dtype, "float32") if dtype in dtypes.HALVES else (dtype,)
+    given = {}
+    for name, value in (("weight", weight), ("bias", bias)):
+        if value is not None:
+            given[name] = parameter = views.as_array(value, name)
+            allowed = (dtypes.require(parameter, name, allowed),)
+            if tuple(parameter.shape) != affine_shape:
+                message = f"{name} must have the shape {affine_shape}, but has {tuple(parameter.shape)}"
+                raise ShapeError(message, note=f"the input's shape is {tuple(x.shape)}")
+    common = allowed[0]
+    affine = [
+        given[name].reshape(grouped[1:3]) if name in given else dtypes.filled(x, grouped[1:3], default, common)
+        for name, default in (("weight", 1), ("bias", 0))
+    ]
+    function = dtypes.formula_for(common, "norm", "group_norm", _CHANNELS_LAST if channels_last else ())
+    y = function(dtypes.cast(x, common).reshape(grouped), *affine, options.real(eps, "eps"))
+    return dtypes.cast(views.reshape_result(y, tuple(x.shape)), dtype)

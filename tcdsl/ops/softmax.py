@@ -1,0 +1,44 @@
+"""Softmax and its logarithm, from library/softmax.tc.
+
+softmax(scores, dim=-1)
+"""
+
+from __future__ import annotations
+
+import math
+import warnings
+from typing import Any
+
+from tcdsl.errors import ShapeError
+from tcdsl.ops import dtypes, options, views
+from tcdsl.ops.views import Array
+
+
+def softmax(input: Array, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None) -> Array:
+    """`exp(input) / sum(exp(input))` along `dim`, as `torch.nn.functional.softmax`."""
+    return _along("softmax", input, dim, _stacklevel, dtype)
+
+
+def log_softmax(input: Array, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None) -> Array:
+    """The logarithm of `softmax`, without underflow, as `torch.nn.functional.log_softmax`."""
+    return _along("log_softmax", input, dim, _stacklevel, dtype)
+
+
+def _along(name: str, input: Array, dim: int | None, stacklevel: int, dtype: Any) -> Array:
+    x = views.as_array(input, "input")
+    if dtype is not None:
+        dtypes.require(x, f"the input of {name}", (*dtypes.NUMBERS, "bool"))
+        x = dtypes.cast(x, dtypes.named(dtype, "dtype", dtypes.FLOATS))
+    dtypes.require(x, f"the input of {name}", dtypes.FLOATS)
+    if dim is None:
+        dim = 0 if x.ndim in (0, 1, 3) else 1
+        warnings.warn(f"{name} without dim is deprecated, as in PyTorch: pass dim={dim}", stacklevel=stacklevel)
+    shape = tuple(x.shape) or (1,)
+    axis = options.integer(dim, "dim", least=None)
+    if not -len(shape) <= axis < len(shape):
+        message = f"dim must be from {-len(shape)} to {len(shape) - 1}, but is {axis}"
+        raise ShapeError(message, note=f"the input's shape is {tuple(x.shape)}")
+    axis %= len(shape)
+    function = dtypes.formula_for(dtypes.name(x), "softmax", name)
+    y = function(x.reshape((math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :]))))
+    return views.like(views.reshape_result(y, tuple(x.shape)), input)
