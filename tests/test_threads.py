@@ -32,6 +32,8 @@ on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.fixture(autouse=True)
 def default_threads(monkeypatch):
     monkeypatch.setattr(threads, "_count", None)
+    monkeypatch.setattr(threads, "_fallback", None)
+    monkeypatch.setattr(threads, "torch_threads", lambda: 0)  # as if no other test had imported PyTorch
     monkeypatch.delenv("TCDSL_NUM_THREADS", raising=False)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
 

@@ -18,6 +18,7 @@ import numpy as np
 from tcdsl.api.function import Function
 from tcdsl.api.program import define
 from tcdsl.errors import ArgumentError, ShapeError, Source, Span
+from tcdsl.interop.untraced import is_compiling
 from tcdsl.ir.dtypes import STORED_TYPES, dtype_of, type_of
 from tcdsl.ir.types import Type, promote
 
@@ -29,6 +30,11 @@ _TOKEN = re.compile(r"\.\.\.|->|\S")
 
 def einsum(spec: str, /, *arrays: Any, out: Any = None) -> Any:
     """`numpy.einsum(spec, *arrays)`, as one compiled def."""
+    if is_compiling():
+        from tcdsl.interop.pytorch.dynamo import einsum_in_graph
+
+        result = einsum_in_graph(spec, out, *arrays)
+        return result if out is None else out
     return einsum_function(spec, *arrays)(*arrays, out=out)
 
 

@@ -12,6 +12,7 @@ from typing import TypeVar
 from tcdsl.api.function import Function, check_function
 from tcdsl.api.origin import Origin, reparse
 from tcdsl.errors import ArgumentError, Source
+from tcdsl.interop.untraced import is_compiling, once
 from tcdsl.stack import with_deep_stack
 
 Names = str | Iterable[str] | None
@@ -26,6 +27,8 @@ def grad(function: Function, /, wrt: Names = None, of: Names = None) -> Function
     """
     check_function(function, "grad")
     chosen = names(wrt, "wrt"), names(of, "of")
+    if is_compiling():
+        return once(grad, function, *chosen)
     return derived(function, ("grad", chosen), lambda: _gradient(function, *chosen))
 
 
@@ -36,6 +39,8 @@ def jvp(function: Function, /, wrt: Names = None, of: Names = None) -> Function:
     """
     check_function(function, "jvp")
     chosen = names(wrt, "wrt"), names(of, "of")
+    if is_compiling():
+        return once(jvp, function, *chosen)
     return derived(function, ("jvp", chosen), lambda: _tangent(function, *chosen))
 
 

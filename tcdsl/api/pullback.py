@@ -11,11 +11,11 @@ from typing import Any
 
 import numpy as np
 
-from tcdsl.api.arguments import convert
+from tcdsl.api.arguments import convert_to_run
 from tcdsl.api.function import Function, check_function
 from tcdsl.api.split import split
 from tcdsl.errors import ArgumentError, BoundsError, DivisionError
-from tcdsl.ir.dtypes import NDArray
+from tcdsl.interop import kinds
 
 
 def vjp(function: Function, /, *args: Any, out: Any = None, **kwargs: Any) -> tuple[Any, Callable[..., Any]]:
@@ -25,14 +25,22 @@ def vjp(function: Function, /, *args: Any, out: Any = None, **kwargs: Any) -> tu
     has its own copy of what it needs, so the arguments and outputs may change, and it may be called again.
     """
     definition = check_function(function, "vjp")._origin.generic
-    arguments, num = convert(definition.parameters, function._parameters.bind(args, kwargs))
+    values = function._parameters.bind(args, kwargs)
+    if kinds.has_torch(values, out):
+        from tcdsl.interop.pytorch.tensors import normalise, num_of
+
+        arguments, example = normalise(function, values), None
+        num = num_of(function, arguments)
+    else:
+        views, example = kinds.foreign_views(definition.parameters, values)
+        arguments, num = convert_to_run(definition.parameters, views)
     if not num.is_float:
         message = f"num is {num.value} in this call of {function.name}, and {num.value} values have no gradient"
         raise ArgumentError(message, hint="pass floating arrays for the num arguments")
     parts = split(function, [value if isinstance(value, int) else value.shape for value in arguments])
-    kept = [_copy(x) if n in parts.read and isinstance(x, np.ndarray) else x for n, x in enumerate(arguments)]
+    kept = [_copy(x) if n in parts.read and not isinstance(x, int) else x for n, x in enumerate(arguments)]
     results, count = _run(parts.forward, function, arguments, out), len(definition.outputs)
-    kept += [_copy(np.asarray(results[n])) if n < count else results[n] for n in parts.saved]
+    kept += [_copy(results[n]) if n < count else results[n] for n in parts.saved]
     seeded = [definition.outputs[n] for n in parts.seeded]
 
     def pullback(*seeds: Any) -> Any:
@@ -42,9 +50,11 @@ def vjp(function: Function, /, *args: Any, out: Any = None, **kwargs: Any) -> tu
                 f"but got {len(seeds)}",
                 hint=f"call pullback({', '.join(f'd_{name}' for name in seeded)})",
             )
-        return parts.backward(*kept, *seeds)
+        gradients = parts.backward(*kept, *seeds)
+        return gradients if example is None else kinds.results_like(gradients, example)
 
-    return results[0] if count == 1 else results[:count], pullback
+    outputs = results[0] if count == 1 else results[:count]
+    return outputs if example is None or out is not None else kinds.results_like(outputs, example), pullback
 
 
 def _run(forward: Function, function: Function, arguments: Sequence[Any], out: Any) -> tuple[Any, ...]:
@@ -62,8 +72,11 @@ def _run(forward: Function, function: Function, arguments: Sequence[Any], out: A
     raise fault
 
 
-def _copy(array: NDArray) -> NDArray:
-    """In the same dimension order. What is broadcast stays so."""
+def _copy(array: Any) -> Any:
+    """In the same dimension order. A NumPy array that is broadcast stays so."""
+    if kinds.is_torch(array):
+        return array.clone()
+    array = np.asarray(array)
     if all(array.strides):
         return array.copy(order="K")
     distinct = array[tuple(slice(None) if stride else slice(1) for stride in array.strides)]

@@ -12,9 +12,10 @@ from tcdsl.api.gradient import grad
 from tcdsl.api.origin import Origin
 from tcdsl.errors import ArgumentError, ShapeError
 from tcdsl.interop import kinds
+from tcdsl.interop.untraced import once
 from tcdsl.ops import views
 from tcdsl.ops.conv_geometry import Axes, Geometry, Options, Shape, geometry, reorder
-from tcdsl.ops.formulas import formula, once
+from tcdsl.ops.formulas import formula
 from tcdsl.ops.options import sizes
 from tcdsl.ops.views import Array
 

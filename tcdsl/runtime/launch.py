@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 from tcdsl.codegen import abi
 from tcdsl.runtime.jit import Library
+from tcdsl.runtime.openmp import shared_parallel_for, torch_threads
 from tcdsl.runtime.pool import parallel_for
 from tcdsl.runtime.scratch import reserve
 from tcdsl.runtime.threads import get_num_threads
@@ -48,7 +49,9 @@ class LoadedKernel:
         if chunks == 1 or (threads := get_num_threads()) == 1:
             pool, threads, workers = 0, 1, 1
         else:
-            pool, workers = parallel_for(), threads if threads < chunks else chunks
+            # With another count than PyTorch's, OpenMP would end and start workers at every change of hands.
+            pool = (threads == torch_threads() and shared_parallel_for()) or parallel_for()
+            workers = threads if threads < chunks else chunks
         scratch = reserve(self._shared_bytes + self._worker_bytes * workers)
         if self._entry(self._pack(scratch.address, scratch.error_address, pool, threads, *addresses)):
             site, count, *details = scratch.error

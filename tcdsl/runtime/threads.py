@@ -11,8 +11,10 @@ import re
 
 from tcdsl.codegen.abi import MAX_THREADS
 from tcdsl.errors import ArgumentError, Error
+from tcdsl.runtime.openmp import torch_threads
 
-_count: int | None = None
+_count: int | None = None  # the number that the user gave to tcdsl
+_fallback: int | None = None
 
 
 class ThreadCountError(Error, ValueError):
@@ -31,19 +33,23 @@ def set_num_threads(n: int) -> None:
 
 
 def get_num_threads() -> int:
-    """The number set, else TCDSL_NUM_THREADS, else OMP_NUM_THREADS, else the cores this process may use."""
-    global _count
-    if _count is None:
-        _count = _default()
-    return _count
+    """The number set, else TCDSL_NUM_THREADS, else PyTorch's if it is loaded, else OMP_NUM_THREADS, else the cores."""
+    global _count, _fallback
+    if _count is None and _fallback is None:
+        _count, _fallback = _from_variable(), _default()
+    return _count or min(torch_threads(), MAX_THREADS) or _fallback or 1
 
 
-def _default() -> int:
+def _from_variable() -> int | None:
     if text := os.environ.get("TCDSL_NUM_THREADS", "").strip():
         if not 1 <= (count := _number(text)) <= MAX_THREADS:
             hint = f"set it to a number from 1 to {MAX_THREADS}, or unset it"
             raise ThreadCountError(f"TCDSL_NUM_THREADS is {text!r}, which is no number of threads", hint=hint)
         return count
+    return None
+
+
+def _default() -> int:
     # OpenMP's variable may list a count for each level of nesting. Like OpenMP, pass over a bad value.
     count = _number(os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip())
     return min(count or _usable_cores(), MAX_THREADS)

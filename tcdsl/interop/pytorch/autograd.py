@@ -18,10 +18,9 @@ from tcdsl.api.function import Function
 from tcdsl.api.gradient import grad, jvp
 from tcdsl.api.split import Split, split
 from tcdsl.errors import BoundsError, DivisionError
-from tcdsl.interop.pytorch import custom_op, eager
+from tcdsl.interop.pytorch import batching, custom_op, eager
 from tcdsl.interop.pytorch.shapes import empty_results, examples
-from tcdsl.interop.pytorch.tensors import TYPES, Tensor, Values, normalise
-from tcdsl.ir.types import Type
+from tcdsl.interop.pytorch.tensors import Tensor, Values, normalise, num_of
 from tcdsl.runtime.arrays import dimension_order
 
 _in_transform = torch._C._are_functorch_transforms_active
@@ -34,19 +33,22 @@ def is_transformed() -> bool:
 
 
 def apply(function: Function, values: Values) -> tuple[Tensor, ...]:
+    results: tuple[Tensor, ...]
     if is_transformed():
         values = normalise(function, values)
         recording = _Recording(function, values, keeps_all=True)
-        results: tuple[Tensor, ...] = _Transformable.apply(recording, *values)
+        results = TcdslTransformable.apply(recording, *values)
         return results[: recording.count]
     launch = eager.find(function, values)
     if launch is None:
         values = normalise(function, values)
+        if batching.has_old_batches(values):
+            return batching.over_old_batches(apply, function, values)
         if not eager.is_direct(values):
             if not (_is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in values)):
                 return custom_op.call(function, values)
             recording = _Recording(function, values)
-            results = _Node.apply(recording, *values)
+            results = TcdslCall.apply(recording, *values)
             return results[: recording.count]
         launch = eager.prepare(function, values)
     if not (launch.requires_grad and _is_grad_enabled()):
@@ -63,22 +65,22 @@ class _Recording:
     """How calls with these shapes, and these arguments requiring grad, are run and differentiated."""
 
     def __init__(self, function: Function, values: Values, keeps_all: bool = False, splits: bool = True) -> None:
+        """Under a transform, other arguments than those that require grad now may need one later: `keeps_all`."""
         definition = function._origin.generic
         self.function = self.forward = function
         self.count = len(definition.outputs)
         self.launch: eager.Launch | None = None
         self.needs = tuple([getattr(x, "requires_grad", False) for x in values])
         self.parts: Split | None = None
-        if function._dispatcher.fixed:  # the halves take any shape
+        if function._dispatcher.fixed:  # a Kernel refuses other shapes, which its two halves would take
             empty_results(function, values)
         if splits and any(self.needs) and _is_grad_enabled() and _floating(function, values):
             self.parts = split(function, examples(values), _inputs(function, self.needs))
             self.forward = self.parts.forward
         tensors = [position for position, x in enumerate(values) if isinstance(x, torch.Tensor)]
         # With one floating result, the backward pass is always the planned one, and what it does not read can go.
-        read = (
-            self.parts.read if self.parts and not keeps_all and len(_floating(self.forward, values)) == 1 else tensors
-        )
+        is_settled = not keeps_all and len(_floating(self.forward, values)) == 1
+        read = self.parts.read if self.parts and is_settled else tensors
         self.kept = [position for position in tensors if position in read]
         self.saved = self.parts.saved if self.parts else ()
         self.statics = [None if isinstance(x, torch.Tensor) else x for x in values]
@@ -136,12 +138,11 @@ def _inputs(function: Function, chosen: Sequence[bool]) -> list[str]:
 def _floating(function: Function, values: Values) -> list[int]:
     """The positions of the outputs that have a derivative."""
     definition = function._origin.generic
-    generic = [TYPES[x.dtype] for p, x in zip(definition.parameters, values, strict=True) if p.type is Type.NUM]
-    tensors = function._origin.bound(generic[0] if generic else Type.FLOAT64).tensors
+    tensors = function._origin.bound(num_of(function, values)).tensors
     return [n for n, name in enumerate(definition.outputs) if tensors[name].type.is_float]
 
 
-class _Node(torch.autograd.Function):  # type: ignore[misc]
+class TcdslCall(torch.autograd.Function):  # type: ignore[misc]
     @staticmethod
     def forward(ctx: Any, recording: _Recording, *values: Any) -> tuple[Tensor, ...]:
         results = recording.run(values)
@@ -154,10 +155,10 @@ class _Node(torch.autograd.Function):  # type: ignore[misc]
 
 
 # `Function.apply` only adds microseconds of preparation for transforms, which do not come this way.
-_apply_node = super(torch.autograd.Function, _Node).apply
+_apply_node = super(torch.autograd.Function, TcdslCall).apply
 
 
-class _Transformable(_Node):
+class TcdslTransformable(TcdslCall):
     """The form that transforms need, which is several times slower to call."""
 
     @staticmethod
@@ -184,15 +185,7 @@ class _Transformable(_Node):
 
     @staticmethod
     def vmap(info: Any, in_dims: tuple[int | None, ...], recording: _Recording, *values: Any) -> tuple[Any, ...]:
-        """One call for each item of the batch."""
-        size, forward = info.batch_size, recording.forward
-        pairs = list(zip(values, in_dims[1:], strict=True))
-        if size == 0:
-            item = [x if dim is None else x.new_empty(x.shape[:dim] + x.shape[dim + 1 :]) for x, dim in pairs]
-            results = tuple([y.new_empty((0, *y.shape)) for y in empty_results(forward, item)])
-        else:
-            items = zip(*[[x] * size if dim is None else x.unbind(dim) for x, dim in pairs], strict=True)
-            results = tuple(map(torch.stack, zip(*[apply(forward, item) for item in items], strict=True)))
+        results = batching.over_items(apply, recording.forward, values, in_dims[1:], info.batch_size)
         return results, (0,) * len(results)
 
 

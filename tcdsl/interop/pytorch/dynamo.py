@@ -9,8 +9,11 @@ from typing import Any
 
 import torch
 
+from tcdsl.api.einsum import einsum_function
 from tcdsl.api.function import Function
-from tcdsl.interop.pytorch import autograd, custom_op, entry
+from tcdsl.api.spec import Spec
+from tcdsl.interop.pytorch import custom_op, entry
+from tcdsl.interop.pytorch.shapes import examples
 from tcdsl.interop.pytorch.tensors import Tensor
 
 
@@ -21,7 +24,14 @@ def describe(function: Function) -> str:
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def call_in_graph(description: str, out: Any, *values: Any) -> tuple[Tensor, ...]:
-    function = custom_op.described(description)
-    if out is None and not function._accumulates:
-        return autograd.apply(function, values)
-    return entry.call_into(function, values, out)
+    return entry.results_of(custom_op.described(description), values, out)
+
+
+@torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
+def einsum_in_graph(spec: str, out: Any, *arrays: Any) -> Tensor:
+    """Sizes that are symbols only choose the order of the contractions, so their present values will do."""
+    operands = [
+        Spec(examples([x])[0], str(x.dtype).removeprefix("torch.")) if isinstance(x, torch.Tensor) else x
+        for x in arrays
+    ]
+    return entry.results_of(einsum_function(spec, *operands), arrays, out)[0]

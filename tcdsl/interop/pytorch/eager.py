@@ -22,6 +22,7 @@ from tcdsl.interop.pytorch.tensors import DTYPES, Tensor, Values, from_numpy, to
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _CPU = torch.device("cpu")
 _empty_strided = torch.empty_strided
+_has_storage = torch._C._has_storage
 _modes = torch._C._len_torch_dispatch_stack
 _is_tracing = torch._C._is_tracing
 
@@ -41,10 +42,7 @@ class Launch:
         self.recording: Any = None  # what autograd has worked out for such a call
 
     def run(self, values: Values) -> tuple[Tensor, ...]:
-        try:
-            addresses = [values[position].data_ptr() for position in self._inputs]
-        except RuntimeError:
-            addresses = [0]
+        addresses = [values[position].data_ptr() for position in self._inputs]
         if self._launch is None or 0 in addresses:  # an empty tensor, or one without memory
             results = self._function._dispatcher.call(views(self._function, values), None)
             return tuple([from_numpy(y).clone() for y in (results if type(results) is tuple else (results,))])
@@ -84,7 +82,7 @@ def _key(function: Function, values: Values) -> tuple[Any, ...]:
     key: list[Any] = [function]
     for x in values:
         if type(x) in _PLAIN:
-            key += x.shape, x.stride(), x.dtype, x.requires_grad, x.is_cpu and not x.is_neg()
+            key += x.shape, x.stride(), x.dtype, x.requires_grad, x.is_cpu and _has_storage(x) and not x.is_neg()
         else:
             key.append(x if type(x) is int else None)
     return tuple(key)
@@ -98,13 +96,9 @@ def views(function: Function, values: Values) -> list[Any]:
 def view(tensor: Tensor, name: str) -> Any:
     if tensor._is_zerotensor():
         tensor = tensor.clone()
-    try:
-        if tensor.data_ptr() or not tensor.numel():
-            return to_numpy(tensor)
-    except RuntimeError:
-        pass
-    hint = "pass a dense tensor that holds its values; for batches of gradients, use torch.func.vmap or jacrev"
-    raise ArgumentError(f"{name} is a tensor without memory of its own", hint=hint)
+    if not _has_storage(tensor) or (tensor.numel() and not tensor.data_ptr()):
+        raise ArgumentError(f"{name} is a tensor without memory of its own", hint="pass one that holds its values")
+    return to_numpy(tensor)
 
 
 def run_into(function: Function, values: Values, given: Sequence[Tensor | None]) -> tuple[Tensor, ...]:

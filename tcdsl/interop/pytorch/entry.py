@@ -29,14 +29,14 @@ def call(function: Function, values: Values, out: Any) -> Any:
         if out is not None:  # the graph returns what it has written to as new tensors
             given = out if isinstance(out, tuple) else (out,)
             results = tuple([results[n] if given[n] is None else given[n] for n in range(len(given))])
-    elif out is None and not function._accumulates:
-        results = autograd.apply(function, values)
     else:
-        results = call_into(function, values, out)
+        results = results_of(function, values, out)
     return results[0] if len(results) == 1 else results
 
 
-def call_into(function: Function, values: Values, out: Any) -> tuple[Tensor, ...]:
+def results_of(function: Function, values: Values, out: Any) -> tuple[Tensor, ...]:
+    if out is None and not function._accumulates:
+        return autograd.apply(function, values)
     definition = function._origin.generic
     given, values = unpack(definition, out), normalise(function, values)
     present = [tensor for tensor in given if tensor is not None]
@@ -75,5 +75,5 @@ def _refuse_gradients(function: Function, values: Values) -> None:
     if has_tangent or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
         raise ArgumentError(
             f"{function.name} cannot be differentiated with out=, but a tensor in this call requires grad",
-            hint="leave out= out, or call it under torch.no_grad()",
+            hint="drop out=, or call it under torch.no_grad()",
         )

@@ -14,7 +14,7 @@ import torch
 
 from tcdsl.api.function import Function
 from tcdsl.api.spec import Spec
-from tcdsl.interop.pytorch.tensors import DTYPES, TYPES, Tensor, Values
+from tcdsl.interop.pytorch.tensors import DTYPES, Tensor, Values, num_of
 from tcdsl.ir.nodes import Binary, Call, Expr, Select, Unary, Var, variables
 from tcdsl.ir.types import Type
 from tcdsl.runtime.arrays import dense_strides, dimension_order
@@ -51,8 +51,7 @@ def empty_results(function: Function, values: Values) -> list[Tensor]:
     origin = function._origin
     named = {parameter.name: value for parameter, value in zip(origin.generic.parameters, values, strict=True)}
     tensors = {name: value for name, value in named.items() if isinstance(value, torch.Tensor)}
-    generic = [TYPES[tensors[p.name].dtype] for p in origin.generic.parameters if p.type is Type.NUM]
-    num = generic[0] if generic else Type.FLOAT64
+    num = num_of(function, values)
     # The example must fit the def. Other sizes that the symbols take are checked when the graph runs.
     specs = [shape if isinstance(shape, int) else Spec(shape, num.value) for shape in examples(values)]
     function._dispatcher.plan(specs, num)

@@ -24,7 +24,7 @@ from tcdsl.ir.types import Type
 Tensor: TypeAlias = Any
 Values: TypeAlias = Sequence[Any]  # once normalised: an int for each static scalar, else a tensor of the right type
 
-DTYPES = {type: getattr(torch, name) for name, type in STORED_TYPES.items()}
+DTYPES: dict[Type, Any] = {type: getattr(torch, name) for name, type in STORED_TYPES.items()}
 TYPES = {dtype: type for type, dtype in DTYPES.items()}
 
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -78,6 +78,12 @@ def normalise(function: Function, values: Values) -> list[Any]:
     return values
 
 
+def num_of(function: Function, values: Values) -> Type:
+    """The type of `num` for normalised values."""
+    pairs = zip(function._origin.generic.parameters, values, strict=True)
+    return next((TYPES[x.dtype] for parameter, x in pairs if parameter.type is Type.NUM), Type.FLOAT64)
+
+
 def examples_of(parameters: Sequence[Parameter], values: Values) -> list[Any]:
     """The values as `tcdsl.compile` takes them: a view of each tensor, or a Spec for one on the meta device."""
     examples = [_unwrap(parameter, value) for parameter, value in zip(parameters, values, strict=True)]
@@ -90,6 +96,7 @@ def examples_of(parameters: Sequence[Parameter], values: Values) -> list[Any]:
 def _unwrap(parameter: Parameter, value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
         return kinds.from_foreign(value, parameter.name) if kinds.is_foreign(value) else value
+    value = torch._C._functorch.unwrap_if_dead(value)  # left by a transform that has ended, as torch.func.vjp's has
     check_tensor(value, parameter.name)
     if parameter.static:
         return value.tolist()

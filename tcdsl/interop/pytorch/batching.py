@@ -1,0 +1,49 @@
+"""A call under `vmap`, as one call for each item of the batch.
+
+over_items(apply, f, [xs, w], (0, None), 8)   ->  (ys,), stacked along dimension 0
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from tcdsl.api.function import Function
+from tcdsl.interop.pytorch.shapes import empty_results
+from tcdsl.interop.pytorch.tensors import Tensor, Values
+
+Apply = Callable[[Function, Values], tuple[Tensor, ...]]
+
+_is_old_batch = torch._C._functorch.is_legacy_batchedtensor
+
+
+def over_items(
+    apply: Apply, function: Function, values: Values, dims: Sequence[int | None], size: int
+) -> tuple[Tensor, ...]:
+    """`dims` has the dimension that holds each value's batch, or None."""
+    pairs = list(zip(values, dims, strict=True))
+    if size == 0:
+        item = [x if dim is None else x.new_empty(x.shape[:dim] + x.shape[dim + 1 :]) for x, dim in pairs]
+        return tuple([y.new_empty((0, *y.shape)) for y in empty_results(function, item)])
+    items = zip(*[[x] * size if dim is None else x.unbind(dim) for x, dim in pairs], strict=True)
+    return tuple(map(torch.stack, zip(*[apply(function, item) for item in items], strict=True)))
+
+
+def has_old_batches(values: Values) -> bool:
+    """`is_grads_batched=True` and `vectorize=True` still use the vmap before `torch.func`, which takes no rules."""
+    return any(isinstance(x, torch.Tensor) and _is_old_batch(x) for x in values)
+
+
+def over_old_batches(apply: Apply, function: Function, values: Values) -> tuple[Tensor, ...]:
+    level = torch._C._vmapmode_decrement_nesting() + 1
+    try:
+        dims = [0 if has_old_batches([x]) else None for x in values]
+        # One that is batched only by an outer vmap gets a dimension of size 1.
+        bare = {n: torch._remove_batch_dim(values[n], level, 1, 0) for n, dim in enumerate(dims) if dim is not None}
+        (size,) = torch.broadcast_shapes(*[x.shape[:1] for x in bare.values()])
+        whole = [bare[n].expand(size, *x.shape) if n in bare else x for n, x in enumerate(values)]
+        results = over_items(apply, function, whole, dims, size)
+    finally:
+        torch._C._vmapmode_increment_nesting()
+    return tuple([torch._add_batch_dim(y, 0, level) for y in results])

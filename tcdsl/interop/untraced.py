@@ -1,0 +1,43 @@
+"""Making a Function inside code that `torch.compile` reads, without it reading the compiler too.
+
+once(make, "conv", 2)   ->  what make("conv", 2) gave when it was first asked for
+"""
+
+from __future__ import annotations
+
+import sys
+import types
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+T = TypeVar("T")
+
+# Attributes rather than a dict: a tracer copies a dict when it first meets it, and would miss later entries.
+_made = types.ModuleType("made")
+_names: dict[tuple[Any, ...], str] = {}
+
+
+def is_compiling() -> bool:
+    """Is `torch.compile` reading this call, rather than Python running it?"""
+    compiler = sys.modules.get("torch.compiler")
+    return compiler is not None and compiler.is_dynamo_compiling()
+
+
+def once(make: Callable[..., T], *constants: Any) -> T:
+    """`make(*constants)`, which is kept for good and is never traced."""
+    made: T = getattr(_made, _name_of(make, *constants))
+    return made
+
+
+def _name_of(*key: Any) -> str:
+    name = _names.get(key)
+    if name is None:
+        made = key[0](*key[1:])
+        name = f"made_{id(made)}"
+        setattr(_made, name, made)
+        name = _names.setdefault(key, name)
+    return name
+
+
+# This is what `torch.compiler.assume_constant_result` does, without importing PyTorch.
+_name_of._dynamo_marked_constant = True  # type: ignore[attr-defined]
