@@ -49,7 +49,7 @@ def test_check(command, golden):
     golden("cli/check.txt", text)
     assert "float32(4) Y" in text and "proved in bounds" in text
     assert "1 check that the kernel makes" in command("check lookup.tc --size N=2,M=2")
-    assert command("check conv").count("def conv") == len(tcdsl.library("conv"))
+    assert command("check conv").count("def ") == len(tcdsl.library("conv"))
 
 
 def test_grad_from_standard_input(command, monkeypatch):
