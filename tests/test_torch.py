@@ -81,7 +81,9 @@ def test_three_orders_with_run_time_and_static_scalars():
 
 def test_gradcheck():
     inputs = randn(3, 4), randn(4), randn()
-    assert torch.autograd.gradcheck(PROGRAM.layer, inputs, check_forward_ad=True, check_batched_grad=True)
+    assert torch.autograd.gradcheck(
+        PROGRAM.layer, inputs, check_forward_ad=True, check_batched_grad=True, check_batched_forward_grad=True
+    )
     assert torch.autograd.gradgradcheck(PROGRAM.layer, inputs, check_fwd_over_rev=True)
     assert torch.autograd.gradgradcheck(PROGRAM.product, inputs[:2])
 

@@ -11,6 +11,7 @@ import torch
 from test_torch import PROGRAM, layer, randn
 from torch._dynamo.testing import CompileCounterWithBackend
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 import tcdsl
 from tcdsl.interop.pytorch import custom_op
@@ -72,12 +73,22 @@ def test_grad_and_einsum_inside():
     assert_same(compiled(ours, dynamic=True), lambda x, w: (x @ w) @ x, randn(3, 4), randn(4))
 
 
+def test_the_library_inside():
+    ours = compiled(lambda x, w: tcdsl.library("conv").conv2d(x, w, pad=1))
+    assert_close(ours(x := randn(1, 2, 3, 3), w := randn(2, 2, 3, 3)), torch.conv2d(x, w, padding=1))
+
+
 def test_transforms_inside():
     def per_sample(f):
         return torch.vmap(torch.func.grad(lambda w, x: f(x, w).sum()), (None, 0))
 
     x, w = randn(2, 3, 4, grad=False), randn(4, grad=False)
     assert_close(compiled(per_sample(PROGRAM.layer))(w, x), per_sample(layer)(w, x))
+
+
+def test_checkpointing_inside():
+    ours = compiled(lambda x, w: checkpoint(lambda x, w: PROGRAM.layer(x, w), x, w, use_reentrant=False))
+    assert_same(ours, layer, randn(3, 4), randn(4))
 
 
 def test_autocast_and_out_inside():

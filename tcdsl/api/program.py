@@ -15,6 +15,7 @@ from tcdsl.api.function import Function
 from tcdsl.api.names import UnknownName, suggest
 from tcdsl.api.origin import Origin, check, quietly
 from tcdsl.errors import ArgumentError, Source
+from tcdsl.interop.untraced import is_compiling, once
 from tcdsl.parser import decode, parse
 from tcdsl.resources import folder
 from tcdsl.stack import with_deep_stack
@@ -95,6 +96,8 @@ def library_names() -> list[str]:
 
 def library(name: str) -> Program:
     """One of the files that come with tcdsl: "conv" is library/conv.tc."""
+    if is_compiling():
+        return once(library, name)
     if name not in (names := library_names()):
         raise UnknownName(f"the library has no file {name}", hint=suggest(name, names, "files"))
     return _library(name)

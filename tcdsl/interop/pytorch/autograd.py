@@ -8,7 +8,7 @@ that the forward pass saves are further outputs of its node, which is how a seco
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -33,32 +33,27 @@ def is_transformed() -> bool:
 
 
 def apply(function: Function, values: Values) -> tuple[Tensor, ...]:
-    results: tuple[Tensor, ...]
-    if is_transformed():
-        values = normalise(function, values)
-        recording = _Recording(function, values, keeps_all=True)
-        results = TcdslTransformable.apply(recording, *values)
-        return results[: recording.count]
-    launch = eager.find(function, values)
+    transformed = is_transformed()
+    launch = None if transformed else eager.find(function, values)
     if launch is None:
         values = normalise(function, values)
         if batching.has_old_batches(values):
             return batching.over_old_batches(apply, function, values)
+        if transformed:
+            return _Recording(function, values, keeps_all=True).record(TcdslTransformable.apply, values)
         if not eager.is_direct(values):
-            if not (_is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in values)):
-                return custom_op.call(function, values)
-            recording = _Recording(function, values)
-            results = TcdslCall.apply(recording, *values)
-            return results[: recording.count]
+            if _is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in values):
+                return _Recording(function, values).record(TcdslCall.apply, values)
+            return custom_op.call(function, values)
         launch = eager.prepare(function, values)
     if not (launch.requires_grad and _is_grad_enabled()):
         return launch.run(values)
-    if launch.recording is None:
+    recording: _Recording | None = launch.recording
+    if recording is None:
         recording = _Recording(function, values)
         recording.launch = eager.prepare(recording.forward, values)
         launch.recording = recording
-    results = _apply_node(launch.recording, *values)
-    return results[: launch.recording.count]
+    return recording.record(_apply_node, values)
 
 
 class _Recording:
@@ -89,6 +84,9 @@ class _Recording:
             for position, x in enumerate(values)
             if position in tensors and position not in read
         ]
+
+    def record(self, node: Callable[..., tuple[Tensor, ...]], values: Values) -> tuple[Tensor, ...]:
+        return node(self, *values)[: self.count]
 
     def run(self, values: Values) -> tuple[Tensor, ...]:
         try:
