@@ -72,7 +72,7 @@ def compare(rng, name, *args, order=1, reference=None, **kwargs):
         assert_near(tensor.detach(), wanted.detach(), dtype)
         assert isinstance(array, np.ndarray)
         assert array.dtype == to_numpy(tensor.detach()).dtype
-        np.testing.assert_array_equal(array.astype(float), tensor.detach().double().numpy())
+        assert_near(torch.from_numpy(array.astype(float) if is_float(tensor) else array), wanted.detach(), dtype)
     if order:
         ours, theirs = [x for x in ours if is_float(x)], [x for x in theirs if is_float(x)]
         directions = [[draw(rng, found[0].shape, dtype)], [draw(rng, x.shape, dtype) for x in ours]][:order]

@@ -84,7 +84,14 @@ def test_layer_norm(seed):
     shape = (*sizes(rng, rng.randint(0, 1)), rng.randint(5, 40))
     x = draw(rng, (*sizes(rng, rng.randint(0, 2)), *shape), dtype) + 3
     weight, bias = maybe(rng, draw(rng, shape, dtype)), maybe(rng, draw(rng, shape, dtype))
-    compare(rng, "layer_norm", x, shape, weight, bias, order=order, eps=rng.choice([1e-5, 1e-12, 0.3]))
+
+    def reference(x, shape, weight, bias, eps):
+        # PyTorch's second gradient fails on a bias without a weight.
+        return F.layer_norm(x, shape, x.new_ones(shape) if weight is None else weight, bias, eps)
+
+    compare(
+        rng, "layer_norm", x, shape, weight, bias, order=order, reference=reference, eps=rng.choice([1e-5, 1e-12, 0.3])
+    )
 
 
 @pytest.mark.parametrize("seed", seeds(5))
@@ -189,6 +196,12 @@ def test_half_types_take_float32_parameters():
     x = draw(rng, (2, 4, 5), torch.float16)
     compare(rng, "group_norm", x, 2, draw(rng, (4,)), draw(rng, (4,)))
     compare(rng, ATTENTION, x, x, x, draw(rng, (4, 4)) * 1e6, order=0)
+
+
+def test_byte_swapped_arrays():
+    x = draw(random.Random(0), (2, 5))
+    swapped = x.numpy().astype(">f4")
+    np.testing.assert_allclose(ops.linear(swapped, x.numpy()), F.linear(x, x), rtol=1e-5)
 
 
 def test_group_norm_keeps_the_memory_format():

@@ -29,7 +29,7 @@ NUMBERS = (*FLOATS, "int8", "int16", "int32", "int64", "uint8", "uint16", "uint3
 
 
 def name(x: Array) -> str:
-    return str(x.dtype).removeprefix("torch.")
+    return str(x.dtype).removeprefix("torch.") if kinds.is_torch(x) else str(x.dtype.name)
 
 
 def require(x: Array, what: str, allowed: tuple[str, ...]) -> str:
