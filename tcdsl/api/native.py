@@ -13,7 +13,7 @@ from tcdsl import pipeline
 from tcdsl.codegen import abi
 from tcdsl.codegen.listing import print_loops
 from tcdsl.codegen.llvm import print_llvm
-from tcdsl.errors import DeviceError
+from tcdsl.errors import DeviceError, Error
 from tcdsl.ir.concrete import Concrete
 from tcdsl.ir.concrete_printer import print_concrete
 from tcdsl.ir.dtypes import NDArray
@@ -61,14 +61,16 @@ class Native:
 
     def run(self, values: Sequence[Any], outputs: Sequence[NDArray]) -> None:
         arrays = map(values.__getitem__, self._inputs)
-        self.launch((*map(address, arrays), *map(address, outputs)))
+        if failure := (self._loaded or self._load()).run(*map(address, arrays), *map(address, outputs)):
+            raise self._error(*failure)
 
     def launch(self, addresses: Sequence[int]) -> None:
         """`addresses` has one for each parameter that is not static, then one for each output."""
-        failure = (self._loaded or self._load()).run(*addresses)
-        if failure is not None:
-            site, details = failure
-            raise self._program.sites[site](details)
+        if failure := (self._loaded or self._load()).run(*addresses):
+            raise self._error(*failure)
+
+    def _error(self, site: int, details: Sequence[int]) -> Error:
+        return self._program.sites[site](details)
 
     def emit(self, kind: str) -> str:
         if kind == "concrete":
