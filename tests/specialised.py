@@ -120,7 +120,7 @@ def _verify(step):
     assert all(condition.type is Type.BOOL for condition in conditions)
     assert all(integer.type is Type.INDEX for integer in integers)
     for node in walk(*roots):
-        assert node.type not in (Type.NUM, Type.REAL)
+        assert not node.type.is_generic and node.type is not Type.REAL
         match node:
             case Const(value, type):
                 assert value.__class__ is (float if type.is_float else bool if type is Type.BOOL else int)

@@ -67,7 +67,7 @@ def test_the_type_of_an_undeclared_tensor(body, type):
 
 def test_num_is_bound_by_each_check():
     text = "def f(num(N) X) -> (Y, Z) { Y +=! X(i)  Z = 0.5 }"
-    for num, types in [("num", "num num"), ("int8", "int32 float32"), ("float64", "float64 float64")]:
+    for num, types in [("num", "num num_float"), ("int8", "int32 float32"), ("float64", "float64 float64")]:
         assert [t.type.value for t in checked(text, Type(num)).tensors.values()] == types.split()
     text = "def f(num(N) X) -> (int(N) Y) { Y(i) = X(i) }"
     assert checked(text, Type.INT8).tensors["Y"].type is checked(text).tensors["Y"].type is Type.INT32

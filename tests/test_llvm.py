@@ -41,7 +41,7 @@ from tcdsl.schedule.loops import (
     Store,
 )
 
-TYPES = [t for t in Type if not t.is_weak and t is not Type.NUM]
+TYPES = [t for t in Type if not t.is_weak and not t.is_generic]
 SIZES = [Type.BOOL, Type.INT8, Type.BFLOAT16, Type.FLOAT32, Type.INT64]
 ZERO, i, j = index(0), index("i"), index("j")
 

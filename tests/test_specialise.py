@@ -16,7 +16,7 @@ from tcdsl.ir.types import Type
 from tcdsl.passes.bounds import prove_bounds
 from tcdsl.passes.specialise import specialise
 
-TYPES = [type for type in Type if not type.is_weak and type is not Type.NUM]
+TYPES = [type for type in Type if not type.is_weak and not type.is_generic]
 INTEGERS = [type for type in TYPES if not type.is_float]
 
 

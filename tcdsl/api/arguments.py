@@ -66,7 +66,7 @@ def _convert(parameter: Parameter, value: Any, num: Type, cast: str) -> Argument
             message = f"{parameter.name} is static, so compiling needs its value"
             raise ArgumentError(message, parameter.span, hint="pass an integer instead of a Spec")
         return to_integer(value, parameter)
-    wanted = num if parameter.type is Type.NUM else parameter.type
+    wanted = parameter.type.given(num)
     if is_literal(value) or not (parameter.shape or hasattr(value, "dtype")):
         return to_array(value, parameter, wanted)
     array = value if isinstance(value, Spec) else as_array(value, parameter.name, parameter.span)

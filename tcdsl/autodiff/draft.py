@@ -101,8 +101,3 @@ def _facts(definition: Def) -> Facts:
                 positive.add(name)
     dims = [size for parameter in definition.parameters for size in parameter.shape]
     return Facts({size.name for size in dims if isinstance(size, Var)}, positive)
-
-
-def unrounded(type: Type) -> Type:
-    """A type that holds the arithmetic of `type` exactly. `num` may turn out to be any float."""
-    return Type.FLOAT64 if type is Type.NUM else type.arithmetic

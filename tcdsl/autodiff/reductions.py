@@ -10,7 +10,7 @@ import math
 from dataclasses import dataclass, replace
 
 from tcdsl.autodiff.arithmetic import ONE, ZERO
-from tcdsl.autodiff.draft import Draft, unrounded
+from tcdsl.autodiff.draft import Draft
 from tcdsl.autodiff.steps import Step, write_step
 from tcdsl.check.renaming import map_statement
 from tcdsl.ir import build
@@ -35,7 +35,7 @@ class Ties:
 def count_ties(step: Step, draft: Draft) -> Ties:
     statement = step.statement
     tensor = draft.tensors[statement.target]
-    type = statement.value.type if _is_stored(statement.value) else unrounded(statement.value.type)
+    type = statement.value.type if _is_stored(statement.value) else statement.value.type.arithmetic
     best = _result_in(promote(type, tensor.type), step, draft)
     ties = Ties(best, draft.declare(f"{tensor.name}_ties", Type.INT32, tensor.shape).name)
     if step.onto:

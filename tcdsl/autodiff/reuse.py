@@ -36,7 +36,7 @@ def reusing_stored(definition: Def, seeds: Collection[str]) -> Def:
                 statement = replace(original, value=_with_reads(original, stored))
         statements.append(statement)
         # A half, which `num` may be, would round the value.
-        is_exact = type is original.value.type and type in (Type.FLOAT32, Type.FLOAT64)
+        is_exact = type is original.value.type and type in (Type.FLOAT32, Type.FLOAT64, Type.NUM_FLOAT)
         if is_exact and original.reduction is None and is_pointwise(original) and last[original.target] is original:
             read = Read(original.target, original.subscripts, type)
             for value, guards in _formulas(original):

@@ -19,7 +19,7 @@ from tcdsl.check.storage import Storage
 from tcdsl.check.widening import Checkpoint, Item, settle_types
 from tcdsl.errors import SourceError
 from tcdsl.ir.nodes import Def, Statement, Tensor, substitute
-from tcdsl.ir.types import Type
+from tcdsl.ir.types import Type, promote
 from tcdsl.ir.verify import verify
 from tcdsl.parser import syntax
 from tcdsl.parser.text import MAX_STATEMENTS, too_many_statements
@@ -31,8 +31,8 @@ def check_definition(
 ) -> tuple[Def, list[str]]:
     """The def and its warnings."""
     generic = any(parameter.type is Type.NUM for parameter in definition.parameters)
-    inputs = {num if parameter.type is Type.NUM else parameter.type for parameter in definition.parameters}
-    storage = Storage(next((type for type in (Type.FLOAT64, Type.NUM) if type in inputs), Type.FLOAT32))
+    inputs = [parameter.type.given(num) for parameter in definition.parameters]
+    storage = Storage(functools.reduce(promote, inputs, Type.FLOAT32))
     statics = static_scalars(definition, body, lambda name: callees(name, Type.NUM))
     outputs = tuple(_name(output).name for output in definition.outputs)
     checkpoints: list[Checkpoint] | None = None  # most defs need one pass, so the first keeps none

@@ -160,7 +160,7 @@ class _Call:
                 self._bind_scalar(parameter, self._scalar(node), node)
                 continue
             entry = self._tensor(parameter, node)
-            if entry.type is not parameter.type and Type.NUM not in (entry.type, parameter.type):
+            if entry.type is not parameter.type and not (entry.type.is_generic or parameter.type.is_generic):
                 raise scope.error(
                     node,
                     f"{parameter.name} of {callee.name} is {parameter.type.value}, "

@@ -68,11 +68,12 @@ class Scope:
             raise self.error(name, f"{name.name} is already {meaning}", f"give this {role} another name")
 
     def bind_type(self, type: Type, node: syntax.Node) -> Type:
-        if type is not Type.NUM:
+        if not type.is_generic:
             return type
         if self.num is None:
-            raise self.error(node, "num has no meaning here: no input has that type", "name a type, like float")
-        return self.num
+            which = "that type" if type is Type.NUM else "the type num"
+            raise self.error(node, f"{type.value} has no meaning here: no input has {which}", "name a type, like float")
+        return type.given(self.num)
 
     def check_rank(self, name: syntax.Name, rank: int) -> None:
         if rank > MAX_RANK:

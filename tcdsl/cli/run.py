@@ -109,7 +109,7 @@ def _read_value(name: str, text: str, parameter: Parameter | None) -> Any:
 
 def _restore_bfloat16(value: Any, type: Type) -> Any:
     """NumPy saves bfloat16 as two untyped bytes."""
-    if type in (Type.BFLOAT16, Type.NUM) and isinstance(value, np.ndarray) and value.dtype == np.dtype("V2"):
+    if type in (Type.BFLOAT16, Type.NUM, Type.NUM_BFLOAT16) and isinstance(value, np.ndarray) and value.dtype == "V2":
         return value.view(dtype_of(Type.BFLOAT16))
     return value
 

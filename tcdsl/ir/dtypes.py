@@ -15,7 +15,7 @@ from tcdsl.ir.types import Type
 
 NDArray: TypeAlias = np.ndarray[Any, np.dtype[Any]]
 
-STORED_TYPES = {type.value: type for type in Type if not type.is_weak and type is not Type.NUM}
+STORED_TYPES = {type.value: type for type in Type if not type.is_weak and not type.is_generic}
 
 
 @cache

@@ -2,11 +2,13 @@
 
 promote(Type.INT8, Type.FLOAT32)     ->  FLOAT32
 promote(Type.INDEX, Type.UINT32)     ->  UINT32
+promote(Type.NUM, Type.FLOAT32)      ->  NUM_FLOAT, which is float32 unless `num` is float64
 """
 
 from __future__ import annotations
 
 from enum import Enum
+from functools import reduce
 
 
 class Type(Enum):
@@ -26,18 +28,22 @@ class Type(Enum):
     FLOAT32 = "float32"
     FLOAT64 = "float64"
     NUM = "num"  # only until a call binds it; counts as a float
+    NUM_FLOAT = "num_float"  # these three: the type in which `num` meets that float
+    NUM_HALF = "num_half"
+    NUM_BFLOAT16 = "num_bfloat16"
     INDEX = "index"  # integer literals, indices, sizes and static scalars: exact, 64 bits
     REAL = "real"  # floats made only of literals and integers: double precision
 
     __hash__ = object.__hash__  # Enum's own is slow, and types are hashed for every node
 
     def __init__(self, name: str) -> None:
-        self.is_float: bool = "float" in name or name in ("num", "real")
+        self.is_generic: bool = name.startswith("num")
+        self.is_float: bool = "float" in name or name == "real" or self.is_generic
         self.is_integer: bool = "int" in name or name == "index"
         self.is_unsigned: bool = name.startswith("uint")
         self.is_weak: bool = name in ("index", "real")
         digits = "".join(filter(str.isdigit, name))
-        self.bits: int = int(digits) if digits else {"bool": 8, "num": 32}.get(name, 64)
+        self.bits: int = 32 if self.is_generic else int(digits) if digits else 8 if name == "bool" else 64
         self.bytes: int = self.bits // 8
 
     @property
@@ -52,9 +58,21 @@ class Type(Enum):
     @property
     def arithmetic(self) -> Type:
         """The type that arithmetic on this one runs in."""
+        if self.is_generic:
+            return Type.NUM_FLOAT
         if self.bits >= 32:
             return self
         return Type.FLOAT32 if self.is_float else Type.INT32
+
+    def given(self, num: Type) -> Type:
+        """What this type is when `num` has that type."""
+        if self is Type.NUM:
+            return num
+        return promote(num, _FLOORS[self]) if self.is_generic else self
+
+
+_FLOORS = {Type.NUM_FLOAT: Type.FLOAT32, Type.NUM_HALF: Type.FLOAT16, Type.NUM_BFLOAT16: Type.BFLOAT16}
+_WITH_NUM = {floor: generic for generic, floor in _FLOORS.items()}
 
 
 def integer_type(bits: int, unsigned: bool = False) -> Type:
@@ -70,8 +88,9 @@ def promote(a: Type, b: Type) -> Type:
     if a.is_float:
         if Type.REAL in (a, b):
             return b if a is Type.REAL else a
-        if Type.NUM in (a, b):
-            return Type.FLOAT64 if Type.FLOAT64 in (a, b) else Type.NUM
+        if a.is_generic or b.is_generic:
+            floor = reduce(promote, [_FLOORS.get(type, type) for type in (a, b) if type is not Type.NUM])
+            return _WITH_NUM.get(floor, floor)
         return Type.FLOAT64 if 64 in (a.bits, b.bits) else Type.FLOAT32
     if Type.BOOL in (a, b):
         return b if a is Type.BOOL else a

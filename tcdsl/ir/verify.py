@@ -118,7 +118,7 @@ def _node_faults(node: Expr, known: Collection[str], readable: _Readable) -> Ite
                 return
             yield from _subscript_faults(readable[name], subscripts)
             # Until `num` is bound, it may be passed to an inlined def as any type.
-            if element is not readable[name].type and Type.NUM not in (element, readable[name].type):
+            if element is not readable[name].type and not (element.is_generic or readable[name].type.is_generic):
                 yield f"{name} is read as {element.value}"
         case Call(function, arguments):
             if function not in BUILTINS or BUILTINS[function].arity != len(arguments):

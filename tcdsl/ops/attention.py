@@ -10,6 +10,7 @@ import math
 from tcdsl.errors import ArgumentError, ShapeError
 from tcdsl.interop import kinds
 from tcdsl.ops import broadcasting, dtypes, options, views
+from tcdsl.ops.formulas import formula
 from tcdsl.ops.views import Array
 
 _ONE = (1, 1, 1, 1)
@@ -55,7 +56,7 @@ def scaled_dot_product_attention(
             common = mask_type if dtype in dtypes.HALVES else dtype  # a half type could not hold a float32 mask
             bias = dtypes.cast(mask, common)
     keys, values = _as_heads(dtypes.cast(k, common), batch), _as_heads(dtypes.cast(v, common), batch)
-    y = dtypes.formula_for(common, "attention", "attention")(
+    y = formula("attention", "attention")(
         _as_heads(dtypes.cast(q, common), batch, heads),
         keys,
         values,

@@ -13,7 +13,7 @@ from tcdsl.api.origin import Origin
 from tcdsl.errors import ArgumentError, ShapeError
 from tcdsl.interop import kinds
 from tcdsl.interop.untraced import once
-from tcdsl.ops import views
+from tcdsl.ops import dtypes, views
 from tcdsl.ops.conv_geometry import Axes, Geometry, Options, Shape, geometry, reorder
 from tcdsl.ops.formulas import formula
 from tcdsl.ops.options import sizes
@@ -107,12 +107,8 @@ def _is_channels_last(x: Array, shapes: Geometry) -> bool:
 
 
 def _check_types(first: Array, first_name: str, second: Array, second_name: str) -> None:
-    if first.dtype is not second.dtype and _type_name(first) != _type_name(second):
+    if first.dtype is not second.dtype and dtypes.name(first) != dtypes.name(second):
         raise ArgumentError(
-            f"{first_name} is {_type_name(first)}, but {second_name} is {_type_name(second)}",
+            f"{first_name} is {dtypes.name(first)}, but {second_name} is {dtypes.name(second)}",
             hint="convert one of them, so that the types agree",
         )
-
-
-def _type_name(x: Array) -> str:
-    return str(x.dtype).removeprefix("torch.") if kinds.is_torch(x) else str(x.dtype.name)

@@ -7,20 +7,15 @@ cast(x, "float32")
 
 from __future__ import annotations
 
-import re
 import sys
 from typing import Any
 
 import numpy as np
 
-from tcdsl.api.function import Function
-from tcdsl.api.program import define, library
 from tcdsl.errors import ArgumentError
 from tcdsl.interop import kinds
-from tcdsl.interop.untraced import once
 from tcdsl.ir.dtypes import dtype_of
 from tcdsl.ir.types import Type
-from tcdsl.ops.formulas import Orders, formula
 from tcdsl.ops.views import Array
 
 HALVES = ("float16", "bfloat16")
@@ -65,19 +60,6 @@ def filled(example: Array, shape: tuple[int, ...], value: int, dtype: str) -> Ar
         torch = sys.modules["torch"]
         return torch.full(shape, value, dtype=getattr(torch, dtype), device=example.device)
     return np.full(shape, value, dtype_of(Type(dtype)))
-
-
-def formula_for(dtype: str, file: str, name: str, orders: Orders = ()) -> Function:
-    """A def whose temporaries are wider than a half `num`.
-
-    A derived def would declare them as `num`, and round them, so for half types `num` is spelled out first.
-    """
-    return once(_spelled_out, dtype, file, name, orders) if dtype in HALVES else formula(file, name, orders)
-
-
-def _spelled_out(dtype: str, file: str, name: str, orders: Orders) -> Function:
-    source = re.sub(r"\bnum\b", dtype, library(file)[name].source)
-    return define(source, f"<{name} for {dtype}>")[name]._with_orders(dict(orders))
 
 
 def _either(names: tuple[str, ...]) -> str:

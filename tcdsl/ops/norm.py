@@ -11,6 +11,7 @@ from typing import Any
 
 from tcdsl.errors import ShapeError
 from tcdsl.ops import dtypes, options, views
+from tcdsl.ops.formulas import formula
 from tcdsl.ops.views import Array
 
 _CHANNELS_LAST = (("Y", (0, 3, 1, 2)),)
@@ -76,6 +77,6 @@ def _normalise(
         given[name].reshape(grouped[1:3]) if name in given else dtypes.filled(x, grouped[1:3], default, common)
         for name, default in (("weight", 1), ("bias", 0))
     ]
-    function = dtypes.formula_for(common, "norm", "group_norm", _CHANNELS_LAST if channels_last else ())
+    function = formula("norm", "group_norm", _CHANNELS_LAST if channels_last else ())
     y = function(dtypes.cast(x, common).reshape(grouped), *affine, options.real(eps, "eps"))
     return dtypes.cast(views.reshape_result(y, tuple(x.shape)), dtype)

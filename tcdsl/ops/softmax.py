@@ -11,6 +11,7 @@ from typing import Any
 
 from tcdsl.errors import ShapeError
 from tcdsl.ops import dtypes, options, views
+from tcdsl.ops.formulas import formula
 from tcdsl.ops.views import Array
 
 
@@ -39,6 +40,6 @@ def _along(name: str, input: Array, dim: int | None, stacklevel: int, dtype: Any
         message = f"dim must be from {-len(shape)} to {len(shape) - 1}, but is {axis}"
         raise ShapeError(message, note=f"the input's shape is {tuple(x.shape)}")
     axis %= len(shape)
-    function = dtypes.formula_for(dtypes.name(x), "softmax", name)
+    function = formula("softmax", name)
     y = function(x.reshape((math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :]))))
     return views.like(views.reshape_result(y, tuple(x.shape)), input)

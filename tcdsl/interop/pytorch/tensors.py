@@ -14,6 +14,7 @@ import torch
 
 from tcdsl.api.arguments import convert_to_run
 from tcdsl.api.function import Function
+from tcdsl.api.gradient import derived
 from tcdsl.api.spec import Spec
 from tcdsl.errors import ArgumentError, DeviceError
 from tcdsl.interop import kinds
@@ -28,6 +29,7 @@ DTYPES: dict[Type, Any] = {type: getattr(torch, name) for name, type in STORED_T
 TYPES = {dtype: type for type, dtype in DTYPES.items()}
 
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_CPU = torch.device("cpu")
 
 
 def to_numpy(tensor: Tensor) -> NDArray:
@@ -46,10 +48,7 @@ def from_numpy(array: NDArray) -> Tensor:
 
 
 def check_tensor(tensor: Tensor, name: str) -> None:
-    if tensor.layout is not torch.strided or tensor.is_nested:
-        kind = "nested" if tensor.is_nested else str(tensor.layout).removeprefix("torch.")
-        hint = "pass its parts one by one" if tensor.is_nested else f"pass {name}.to_dense()"
-        raise ArgumentError(f"{name} is a {kind} tensor, but must be a dense one", hint=hint)
+    kinds.check_dense(tensor, name)
     if tensor.dtype not in TYPES:
         hint = "pass a tensor of bools, integers or real floats"
         raise ArgumentError(f"{name} is {tensor.dtype}, which is not one of tcdsl's types", hint=hint)
@@ -68,7 +67,7 @@ def normalise(function: Function, values: Values) -> list[Any]:
     for position, (parameter, value, argument) in enumerate(zip(parameters, values, arguments, strict=True)):
         if isinstance(value, _SYMBOLS):
             if not parameter.static:
-                dtype = DTYPES[num if parameter.type is Type.NUM else parameter.type]
+                dtype = DTYPES[parameter.type.given(num)]
                 values[position] = torch.scalar_tensor(value, dtype=dtype, device=device)
         elif isinstance(argument, int):
             values[position] = argument
@@ -76,6 +75,30 @@ def normalise(function: Function, values: Values) -> list[Any]:
             # A copy, since autograd would not notice a later change to the caller's array.
             values[position] = from_numpy(argument.copy(order="K")).to(device)
     return values
+
+
+def with_boxed_scalars(function: Function, values: Values) -> Values:
+    """A short cut to what `normalise` makes of ordinary numbers for float32 and float64 scalars. It checks nothing."""
+    scalars = function._derived.get("float scalars")
+    if scalars is None:
+        scalars = derived(function, "float scalars", lambda: _float_scalars(function))
+    for position, dtype, leader in scalars:
+        value = values[position]
+        if type(value) in (float, int) and -1e15 < value < 1e15:
+            dtype = dtype or getattr(values[leader], "dtype", None)
+            if dtype is torch.float32 or dtype is torch.float64:
+                values = list(values)
+                values[position] = torch.scalar_tensor(float(value), dtype=dtype, device=_CPU)
+    return values
+
+
+def _float_scalars(function: Function) -> list[tuple[int, Any, int]]:
+    """For each: its position, its declared type if it has one, and the position of an array that decides `num`."""
+    numbered = list(enumerate(function._origin.generic.parameters))
+    leader = next((n for n, p in numbered if p.type is Type.NUM and p.shape), None)
+    return [
+        (n, DTYPES.get(p.type), n if leader is None else leader) for n, p in numbered if p.type.is_float and not p.shape
+    ]
 
 
 def num_of(function: Function, values: Values) -> Type:
@@ -120,7 +143,7 @@ def _autocast(parameters: Sequence[Parameter], values: list[Any], num: Type | No
     generic = {values[position].dtype for position, type in floating if type is Type.NUM}
     widest = next(iter(generic)) if len(generic) == 1 else torch.float64 if torch.float64 in generic else torch.float32
     for position, type in floating:
-        values[position] = values[position].to(DTYPES.get(type) or (DTYPES[num] if num else widest))
+        values[position] = values[position].to(DTYPES[type.given(num or TYPES[widest])])
     return values
 
 
