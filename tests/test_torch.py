@@ -281,3 +281,26 @@ def _total(function):
 def test_transforms(transform):
     x, w = randn(3, 4, grad=False), randn(4, grad=False)
     assert_close(transform(PROGRAM.layer)(x, w), transform(layer)(x, w))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_python_number_is_converted_alike_on_every_call(dtype):
+    x, w = randn(3, 4, dtype=dtype), randn(4, dtype=dtype)
+    for value in (0.1, 0.1, 3, -1e20, True):
+        assert torch.equal(PROGRAM.layer(x, w, value), PROGRAM.layer(x, w, torch.tensor(value, dtype=dtype)))
+    with pytest.raises(tcdsl.ArgumentError, match="too large"):
+        PROGRAM.layer(x, w, 10**400)
+
+
+@pytest.mark.parametrize(
+    ("call", "name"),
+    [
+        (lambda x: tcdsl.ops.conv1d(x.to_dense(), x), "weight"),
+        (lambda x: tcdsl.ops.max_pool1d(x, 2), "input"),
+        (lambda x: tcdsl.ops.softmax(x, 0), "input"),
+        (lambda x: tcdsl.ops.scaled_dot_product_attention(x, x, x), "query"),
+    ],
+)
+def test_operators_refuse_sparse_tensors(call, name):
+    with pytest.raises(tcdsl.ArgumentError, match=f"{name} is a sparse_coo tensor"):
+        call(torch.ones(2, 2, 2).to_sparse())

@@ -35,6 +35,13 @@ def has_torch(values: Sequence[Any], out: Any) -> bool:
     return out is not None and has_torch(out if isinstance(out, tuple) else (out,), None)
 
 
+def check_dense(tensor: Any, name: str) -> None:
+    if tensor.is_nested or tensor.layout != sys.modules["torch"].strided:
+        kind = "nested" if tensor.is_nested else str(tensor.layout).removeprefix("torch.").lstrip("_")
+        hint = "pass its parts one by one" if tensor.is_nested else f"pass {name}.to_dense()"
+        raise ArgumentError(f"{name} is a {kind} tensor, but must be a dense one", hint=hint)
+
+
 def is_foreign(value: object) -> bool:
     """Is it a DLPack array that is neither NumPy's nor PyTorch's?"""
     return not isinstance(value, np.ndarray) and not is_torch(value) and hasattr(value, "__dlpack__")

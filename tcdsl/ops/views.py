@@ -22,7 +22,10 @@ _ndarray = np.ndarray
 
 def as_array(value: Any, name: str) -> Array:
     """A NumPy array or a tensor as it is; a NumPy view of another DLPack array."""
-    if kinds.is_torch(value) or isinstance(value, _ndarray):
+    if kinds.is_torch(value):
+        kinds.check_dense(value, name)
+        return value
+    if isinstance(value, _ndarray):
         # A subclass such as numpy.matrix has its own idea of axes; those with more than values, a Function refuses.
         return np.asarray(value) if isinstance(value, np.matrix) else value
     if kinds.is_foreign(value):

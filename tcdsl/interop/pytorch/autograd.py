@@ -20,7 +20,7 @@ from tcdsl.api.split import Split, split
 from tcdsl.errors import BoundsError, DivisionError
 from tcdsl.interop.pytorch import batching, custom_op, eager
 from tcdsl.interop.pytorch.shapes import empty_results, examples
-from tcdsl.interop.pytorch.tensors import Tensor, Values, normalise, num_of
+from tcdsl.interop.pytorch.tensors import Tensor, Values, normalise, num_of, with_boxed_scalars
 from tcdsl.runtime.arrays import dimension_order
 
 _in_transform = torch._C._are_functorch_transforms_active
@@ -34,8 +34,11 @@ def is_transformed() -> bool:
 
 def apply(function: Function, values: Values) -> tuple[Tensor, ...]:
     transformed = is_transformed()
-    launch = None if transformed else eager.find(function, values)
-    if launch is None:
+    boxed = values if transformed else with_boxed_scalars(function, values)
+    launch = None if transformed else eager.find(function, boxed)
+    if launch is not None:
+        values = boxed
+    else:
         values = normalise(function, values)
         if batching.has_old_batches(values):
             return batching.over_old_batches(apply, function, values)

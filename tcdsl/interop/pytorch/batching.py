@@ -1,17 +1,20 @@
-"""A call under `vmap`, as one call for each item of the batch.
+"""A call under `vmap`, as one call of the def with a batch index added.
 
 over_items(apply, f, [xs, w], (0, None), 8)   ->  (ys,), stacked along dimension 0
 """
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 
 import torch
 
 from tcdsl.api.function import Function
+from tcdsl.errors import BoundsError, DivisionError, LimitError
+from tcdsl.interop.batched import batched
 from tcdsl.interop.pytorch.shapes import empty_results
-from tcdsl.interop.pytorch.tensors import Tensor, Values
+from tcdsl.interop.pytorch.tensors import Tensor, Values, num_of
 
 Apply = Callable[[Function, Values], tuple[Tensor, ...]]
 
@@ -23,9 +26,16 @@ def over_items(
 ) -> tuple[Tensor, ...]:
     """`dims` has the dimension that holds each value's batch, or None."""
     pairs = list(zip(values, dims, strict=True))
+    item = [x if dim is None else x.new_empty(()).expand(x.shape[:dim] + x.shape[dim + 1 :]) for x, dim in pairs]
+    results = empty_results(function, item)  # checks the shapes as the user's def has them
     if size == 0:
-        item = [x if dim is None else x.new_empty(x.shape[:dim] + x.shape[dim + 1 :]) for x, dim in pairs]
-        return tuple([y.new_empty((0, *y.shape)) for y in empty_results(function, item)])
+        return tuple([y.new_empty((0, *y.shape)) for y in results])
+    parameters = function._origin.generic.parameters
+    inputs = tuple([p.name for p, dim in zip(parameters, dims, strict=True) if dim is not None])
+    # Item by item, a def at the limits still fits them, and an error points at the user's source.
+    with contextlib.suppress(BoundsError, DivisionError, LimitError):
+        whole = batched(function, inputs, num_of(function, values))
+        return apply(whole, [x if dim is None else x.movedim(dim, 0) for x, dim in pairs])
     items = zip(*[[x] * size if dim is None else x.unbind(dim) for x, dim in pairs], strict=True)
     return tuple(map(torch.stack, zip(*[apply(function, item) for item in items], strict=True)))
 

@@ -1,0 +1,94 @@
+"""A def with one more index, which runs it on every item of a batch in one kernel.
+
+batched(f, ("X",), Type.FLOAT32)   for f(num(N) X, num a) -> (S) { S +=! a * X(i) }
+    ->  f(float(BATCH, N) X, float a) -> (S) { S(item) +=! a * X(item, i) }
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from tcdsl.api.function import Function
+from tcdsl.api.gradient import derived, from_source
+from tcdsl.autodiff.source import derived_source
+from tcdsl.ir.nodes import Const, Def, Expr, Index, Padded, Read, Statement, Var, reads, rewrite, variables
+from tcdsl.ir.printer import statement_expressions
+from tcdsl.ir.types import Type
+
+
+def batched(function: Function, inputs: tuple[str, ...], num: Type) -> Function:
+    """`inputs`, and every output, have the batch as their first dimension."""
+    return derived(function, ("batched", inputs, num), lambda: _batched(function, inputs, num))
+
+
+def _batched(function: Function, inputs: Sequence[str], num: Type) -> Function:
+    origin = function._origin
+    definition = origin.bound(num)
+    orders = [origin.orders.get(name) for name in definition.outputs]
+    shifted = [(0, *[axis + 1 for axis in order]) if isinstance(order, tuple) else None for order in orders]
+    return from_source(derived_source(_with_batch(definition, inputs), definition), "vmap", function, shifted)
+
+
+def _with_batch(definition: Def, inputs: Sequence[str]) -> Def:
+    varying = _varying(definition, inputs)
+    taken = _names(definition)
+    size, item = _unused("BATCH", taken), _unused("item", taken)
+    index = Index(item.name, Const(0, Type.INDEX), size)
+    return replace(
+        definition,
+        parameters=tuple(
+            replace(p, shape=(size, *p.shape), default=None) if p.name in varying else p for p in definition.parameters
+        ),
+        tensors={
+            name: replace(t, shape=(size, *t.shape)) if name in varying else t for name, t in definition.tensors.items()
+        },
+        statements=tuple(_for_each(s, index, varying) if s.target in varying else s for s in definition.statements),
+    )
+
+
+def _varying(definition: Def, inputs: Sequence[str]) -> set[str]:
+    """The tensors that get the batch dimension. The other temporaries are computed once."""
+    sources = [(s.target, {read.tensor for read in reads(*statement_expressions(s))}) for s in definition.statements]
+    varying = {*inputs, *definition.outputs}
+    while added := {target for target, names in sources if names & varying} - varying:
+        varying |= added
+    return varying
+
+
+def _for_each(statement: Statement, index: Index, varying: Collection[str]) -> Statement:
+    item = Var(index.name)
+
+    def subscripted(node: Expr) -> Expr:
+        if isinstance(node, Read | Padded) and node.tensor in varying:
+            if isinstance(node, Read):
+                return Read(node.tensor, (item, *node.subscripts), node.type)
+            return node.with_operands((item, *node.operands))
+        return node
+
+    def at_item(expr: Expr) -> Expr:
+        return rewrite(expr, subscripted)
+
+    return replace(
+        statement,
+        subscripts=(item, *map(at_item, statement.subscripts)),
+        indices=(index, *[Index(i.name, at_item(i.start), at_item(i.stop)) for i in statement.indices]),
+        guards=tuple(map(at_item, statement.guards)),
+        value=at_item(statement.value),
+    )
+
+
+def _names(definition: Def) -> set[str]:
+    parameters, statements = definition.parameters, definition.statements
+    return {
+        *definition.tensors,
+        *[parameter.name for parameter in parameters],
+        *variables(*[size for parameter in parameters for size in parameter.shape]),
+        *[index.name for statement in statements for index in statement.indices],
+    }
+
+
+def _unused(name: str, taken: Collection[str]) -> Var:
+    while name in taken:
+        name += "_"
+    return Var(name)
