@@ -1,5 +1,8 @@
 """`vmap` runs one kernel for a batch, with the results of PyTorch's operators or of a call for each item."""
 
+import os
+
+import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
@@ -8,6 +11,8 @@ from torch.testing import assert_close
 import tcdsl
 from tcdsl import ops
 from tcdsl.api.native import Native
+from tcdsl.interop.pytorch.tensors import from_numpy
+from tests.random_programs import random_case
 
 PROGRAM = tcdsl.define("""
 def shared(num(BATCH) X, num(BATCH) W, num a = 2) -> (Y, S) {
@@ -77,3 +82,29 @@ def test_vectorized_jacobian(strategy):
         return torch.autograd.functional.jacobian(conv, inputs, vectorize=True, strategy=strategy)
 
     assert_close(jacobian(ops.conv1d), jacobian(F.conv1d))
+
+
+@pytest.mark.filterwarnings("ignore::tcdsl.check.ExtentWarning")
+@pytest.mark.parametrize("seed", range(int(os.environ.get("TCDSL_TEST_PROGRAMS", "200")) // 10))
+def test_random_programs(seed):
+    case = random_case(seed)
+    function, first = tcdsl.define(case.source).f, list(case.arguments.values())
+    arrays = [n for n, x in enumerate(first) if isinstance(x, np.ndarray)]
+    chosen = arrays[seed % 2 :: 2] or arrays
+    second = [np.flip(x).copy() if n in chosen else x for n, x in enumerate(first)]
+    second = [np.asarray(x) if n in arrays else x for n, x in enumerate(second)]
+    if not chosen or function._accumulates:
+        pytest.skip("nothing to batch")
+    values = [from_numpy(np.stack([x, second[n]])) if n in chosen else x for n, x in enumerate(first)]
+    mapped = torch.vmap(function, tuple([0 if n in chosen else None for n in range(len(first))]))
+    reference = tcdsl.compile(function, *first, target="reference")
+    varying = [n for n, p in enumerate(function._origin.generic.parameters) if not p.static]
+    try:
+        items = [reference(*[item[n] for n in varying]) for item in (first, second)]
+    except (tcdsl.BoundsError, tcdsl.DivisionError):
+        with pytest.raises((tcdsl.BoundsError, tcdsl.DivisionError)):
+            mapped(*values)
+        return
+    results = mapped(*values)
+    results, *items = [y if isinstance(y, tuple) else (y,) for y in (results, *items)]
+    assert_close(results, [from_numpy(np.stack(pair)) for pair in zip(*items, strict=True)], equal_nan=True)
