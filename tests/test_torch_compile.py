@@ -38,6 +38,7 @@ def assert_same(ours, theirs, *arguments):
     assert_close(torch.autograd.grad(y, inputs, seed), torch.autograd.grad(expected, inputs, seed))
 
 
+@pytest.mark.filterwarnings("error:.*autograd kernel was not registered")
 @pytest.mark.parametrize(("name", "statics"), [("layer", [2]), ("product", [])])
 def test_opcheck(name, statics):
     tensors = [randn(4, 3).T.detach().requires_grad_(), randn(4), randn()][: 2 + len(statics)]

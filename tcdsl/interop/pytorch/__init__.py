@@ -3,3 +3,5 @@
 `entry` takes a call. `autograd` records it, and `eager` runs it on the tensors' memory or, for tensors that are only
 being traced, `custom_op` makes it one node of a graph. `tensors` converts arguments and `shapes` predicts results.
 """
+
+from tcdsl.interop.pytorch import autograd  # noqa: F401  The operator must never exist without its derivative.
