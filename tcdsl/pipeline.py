@@ -15,6 +15,7 @@ from tcdsl.ir.nodes import Def
 from tcdsl.passes.bounds import prove_bounds
 from tcdsl.passes.flatten import flatten
 from tcdsl.passes.fuse import fuse
+from tcdsl.passes.groups import form_groups
 from tcdsl.passes.specialise import specialise
 from tcdsl.passes.versions import to_nests
 from tcdsl.runtime.jit import compile_object
@@ -33,7 +34,7 @@ def fix(definition: Def, sizes: Mapping[str, int], strides: Mapping[str, tuple[i
 
 @with_deep_stack
 def lower(program: Concrete, cpu: Cpu) -> LoopKernel:
-    return schedule(flatten(fuse(to_nests(program))), cpu)
+    return schedule(flatten(form_groups(fuse(to_nests(program)), cpu.l2_bytes)), cpu)
 
 
 @with_deep_stack

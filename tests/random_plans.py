@@ -3,12 +3,12 @@
 from dataclasses import replace
 
 from tcdsl.schedule.blocking import whole_plan
-from tcdsl.schedule.operands import operands
+from tcdsl.schedule.operands import is_fresh, operands
 from tcdsl.schedule.plan import Tile
 
 
 def random_plan(random, nest):
-    free = [index for index in nest.extents if index not in nest.ordered]
+    free = nest.free
     lane = random.choice([*free, *free, None])
     width = random.choice([2, 4, 8, 16]) if lane else 1
     sizes = {}
@@ -22,17 +22,17 @@ def random_plan(random, nest):
     sources = operands(nest, nest.value, nest.condition)
     packed = tuple(source.expr for source in sources if source.is_packable and random.random() < 0.5)
     tile = Tile(lane, width, sizes, packed)
-    blocks = dict(nest.extents)
+    plan = whole_plan(nest, tile)
+    blocks = dict(plan.blocks)
     for index in free:
         if random.random() < 0.4:
             blocks[index] = min(blocks[index], tile.size(index) * random.randint(1, 3))
-    plan = whole_plan(nest, tile)
     plan = replace(
         plan,
         blocks=blocks,
         block_order=tuple(random.sample(plan.block_order, len(plan.block_order))),
-        shared=tuple(expr for expr in packed if random.random() < 0.3),
+        shared=tuple(s.expr for s in sources if s.expr in packed and not is_fresh(nest, s) and random.random() < 0.3),
     )
-    if nest.ordered or random.random() < 0.5:
+    if nest.ordered or nest.group or random.random() < 0.5:
         return plan
     return replace(plan, splits=random.randint(1, min(5, plan.reduction_blocks(nest))))

@@ -23,6 +23,16 @@ def triangle(float(A, A) X, float(A, C) Z) -> (Y) { Y(i, j) +=! k <= i ? X(i, k)
 def band(float(H, B) X, float(H, B) Z, int p) -> (float(H, p + 2) Y) {
   Y(t, r) +=! X(t, b) * Z(t - r, b) / sqrt(B) where if r <= t
 }
+def long_band(float(A, 40) X, float(40, B) Z, int s, int p) -> (float(40, B) Y) {
+  Y(i, b) +=! X(0, k) * Z(k, b) where k in 0:40, if 0 <= s*i - k + p < 23
+}
+def long_triangle(float(21, 21) X, float(21, C) Z) -> (Y) { Y(i, j) max=! X(i, k) + Z(k, j) where if k >= i }
+def shared_part(float(A, 40) X, float(40) V, float(9) F, int p) -> (float(A, 40) Y) {
+  Y(a, x) +=! (X(a, x + k - p) ?? 1) / (abs(V(x + k - p) ?? 3) + 1) * F(k)
+}
+def guarded_part(float(A, 40) X, float(9) F, int p) -> (float(A, 40) Y) {
+  Y(a, x) +=! sqrt(abs(X(a, x - k + p)) * abs(X(a, x - k + p))) * F(k) where if 0 <= x - k + p < 40
+}
 def padded(float(A, H, W) X, float(B, A, K, L) F, int s, int p) -> (float(B, H / s, W / s) Y) {
   Y(b, y, x) +=! (X(a, s*y + i - p, s*x + j - p) ?? 0) * F(b, a, i, j)
 }
@@ -82,7 +92,7 @@ def random_arguments(function, rng, specials):
         if parameter.static:
             yield rng.randint(1, 3)
             continue
-        shape = [sizes[size.name] for size in parameter.shape]
+        shape = [sizes[size.name] if hasattr(size, "name") else size.value for size in parameter.shape]
         order = rng.sample(range(len(shape)), len(shape))
         # Small integers keep sums exact in any order.
         values = numbers.integers(-3, 4, [shape[axis] for axis in order]).astype(float)

@@ -64,6 +64,10 @@ def _cut(function: Function, tape: Tape, saved: Sequence[str]) -> Split:
     primal, results, forward = tape.primal, tape.results(saved), function
     if results != primal.outputs:
         orders = [function._origin.orders.get(name) for name in primal.outputs]
+        # A saved value is used beside the output or input that has its shape, so it takes that layout.
+        layouts = {p.shape: p.name for p in reversed(primal.parameters) if not p.static}
+        shapes = {primal.tensors[name].shape: order for name, order in zip(primal.outputs, orders, strict=True)}
+        orders += [{**layouts, **shapes}.get(tape.shape(name)) for name in results[len(orders) :]]
         forward = from_source(tape.forward_source(saved), "forward pass", function, orders)
     backward = from_source(tape.backward_source(saved), "backward pass", function, tape.wrt)
     definition = backward._origin.generic

@@ -15,7 +15,7 @@ from tcdsl.autodiff.draft import Draft
 from tcdsl.autodiff.reverse import write_gradients
 from tcdsl.autodiff.source import derived_source
 from tcdsl.autodiff.steps import is_pointwise
-from tcdsl.ir.nodes import Def, Parameter, Reduction, Tensor, reads
+from tcdsl.ir.nodes import Def, Expr, Parameter, Reduction, Tensor, reads
 from tcdsl.ir.printer import statement_expressions
 from tcdsl.sizes import shape_of
 
@@ -64,6 +64,9 @@ class Tape:
             elif drifts or (tensor.type.is_float and reduction in (Reduction.SUM, Reduction.PRODUCT)):
                 drifting.add(name)
         return available
+
+    def shape(self, name: str) -> tuple[Expr, ...]:
+        return self._draft.tensors[name].shape
 
     def results(self, saved: Sequence[str]) -> tuple[str, ...]:
         """What the forward def returns: the primal's outputs come first."""

@@ -27,6 +27,7 @@ class Role(Enum):
     OUTPUT = "output"
     UPDATED = "updated"  # an output whose first statement accumulates onto the caller's values
     TEMPORARY = "temporary"
+    PRIVATE = "private"  # one block of a temporary inside a group of nests; each worker has its own
 
 
 @dataclass(frozen=True)

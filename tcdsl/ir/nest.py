@@ -44,6 +44,18 @@ class Element(Expr):
         return Element(self.array, operands[0], bounds, operands[-1] if self.fill else None, self.type)
 
 
+@dataclass(frozen=True, eq=False)
+class Group:
+    """Consecutive nests that take turns: all run for one point of `indices` before the next point.
+
+    These are left indices of each nest. `run` consecutive values of the last one go to one worker, in order.
+    """
+
+    indices: tuple[str, ...]
+    run: int
+    written: frozenset[str]  # the nests' targets
+
+
 @dataclass(frozen=True)
 class Nest:
     """`target = result` for each point of the left indices; a target outside its array is skipped.
@@ -62,6 +74,17 @@ class Nest:
     guards: tuple[Form, ...] = ()
     condition: Expr = TRUE
     ordered: tuple[str, ...] = ()
+    group: Group | None = None
+
+    @property
+    def bound(self) -> tuple[str, ...]:
+        """The indices that the group's loops run over."""
+        return self.group.indices if self.group else ()
+
+    @property
+    def free(self) -> tuple[str, ...]:
+        """The indices that a schedule may cut and reorder."""
+        return tuple(index for index in self.extents if index not in (*self.bound, *self.ordered))
 
     @property
     def left(self) -> tuple[str, ...]:

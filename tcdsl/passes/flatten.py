@@ -27,21 +27,25 @@ from tcdsl.ir.concrete import Abort, Array
 from tcdsl.ir.nest import Element, Nest, Program, converted
 from tcdsl.ir.nodes import Cast, Const, Expr, Padded, Read, Select, reads, rewrite
 from tcdsl.ir.types import Type
+from tcdsl.passes.dataflow import written
+
+_VECTOR = 16  # an axis shorter than this makes poor lanes
 
 
 def flatten(program: Program) -> Program:
     arrays = dict(program.arrays)
+    nests = [step for step in program.steps if isinstance(step, Nest)]
+    # A fill suits any layout, so another writer gets to choose.
+    for nest in sorted(nests, key=lambda nest: isinstance(nest.value, Const)):
+        if (target := arrays[written(nest)]).strides is None:
+            arrays[target.name] = replace(target, strides=_layout(target, nest, arrays))
     steps: list[Nest | Abort] = []
     for step in program.steps:
         if isinstance(step, Abort):
             details = tuple(_elements(detail, arrays, {}) for detail in step.details)
             steps.append(Abort(_elements(step.condition, arrays, {}), step.site, details))
-            continue
-        assert isinstance(step.target, Read)
-        target = arrays[step.target.tensor]
-        if target.strides is None:
-            arrays[target.name] = replace(target, strides=_layout(target, step, arrays))
-        steps.append(merge_indices(_flat_nest(step, arrays)))
+        else:
+            steps.append(merge_indices(_flat_nest(step, arrays)))
     return replace(program, arrays=arrays, steps=tuple(steps))
 
 
@@ -56,9 +60,12 @@ def _offset(read: Read | Padded, array: Array) -> Form:
 
 
 def _layout(array: Array, writer: Nest, arrays: Mapping[str, Array]) -> tuple[int, ...]:
-    """Row-major, except that the axes which the largest operand shares keep that operand's order."""
+    """Row-major, except that the axes which the largest operand shares keep that operand's order.
+
+    A short axis stays innermost only if it is so in that operand too.
+    """
     order = list(range(len(array.shape)))
-    sources = [read for read in reads(writer.value) if arrays[read.tensor].strides is not None]
+    sources = [read for read in reads(writer.value, writer.condition) if arrays[read.tensor].strides is not None]
     if sources:
         largest = max(sources, key=lambda read: arrays[read.tensor].size)
         steps = coefficients(_offset(largest, arrays[largest.tensor]))
@@ -67,6 +74,10 @@ def _layout(array: Array, writer: Nest, arrays: Mapping[str, Array]) -> tuple[in
         by_pitch = sorted(shared, key=lambda axis: -pitch[axis])
         if by_pitch != shared or len(shared) == len(order):
             order = [by_pitch.pop(0) if pitch[axis] else axis for axis in order]
+        if long := [axis for axis in order if array.shape[axis] >= _VECTOR]:
+            inner = order[order.index(long[-1]) :]
+            taken = {0, *(pitch[axis] for axis in long)}
+            order[-len(inner) :] = sorted(inner, key=lambda axis: axis in long or pitch[axis] not in taken)
     strides, stride = [0] * len(order), 1
     for axis in reversed(order):
         strides[axis], stride = stride, stride * array.shape[axis]
@@ -133,8 +144,8 @@ def merge_indices(nest: Nest) -> Nest:
     while True:
         forms = _forms(nest)
         columns = [coefficients(form) for form in forms]
-        fixed = frozenset(nest.ordered).union(*map(hidden_indices, forms))
-        for outer, inner in itertools.permutations([i for i in nest.extents if i not in fixed], 2):
+        hidden = frozenset().union(*map(hidden_indices, forms))
+        for outer, inner in itertools.permutations([i for i in nest.free if i not in hidden], 2):
             run = nest.extents[inner]
             is_alike = (outer in nest.reduced) == (inner in nest.reduced)
             if is_alike and all(column.get(outer, 0) == run * column.get(inner, 0) for column in columns):

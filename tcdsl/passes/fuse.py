@@ -1,4 +1,4 @@
-"""Decide which values are stored: inline cheap maps, apply maps in a reduction's store, precompute costly factors.
+"""Decide which values are stored: inline cheap maps, and apply maps in a reduction's store.
 
 T(i) +=! A(i, k) * B(k)   Y(i) = max(T(i), 0)      ->      Y(i) = max(sum over k of A(i, k) * B(k), 0)
 """
@@ -10,23 +10,22 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tcdsl.ir.affine import TRUE, indices_of, simplify
-from tcdsl.ir.concrete import Abort, Array, Role
+from tcdsl.ir.concrete import Abort, Role
 from tcdsl.ir.cost import cost
-from tcdsl.ir.nest import Nest, Program, Total, assignment, fresh_name
-from tcdsl.ir.nodes import Const, Expr, Padded, Read, Var, reads, rewrite, variables
-from tcdsl.ir.types import Type
+from tcdsl.ir.nest import Nest, Program
+from tcdsl.ir.nodes import Const, Expr, Padded, Read, Var, reads, rewrite
 from tcdsl.passes.dataflow import changing_arrays, readers, remove_dead, remove_repeats, written
 from tcdsl.passes.normalise import covers
+from tcdsl.passes.precompute import precompute
 
 _STORE_COST = 6  # of writing an element and fetching it again, in the units of ir.cost
 _MAX_INLINED_COST = 160
 _MAX_EPILOGUE_COST = 48
-_MIN_PRECOMPUTED_COST = 8
 
 
 def fuse(program: Program) -> Program:
     program = remove_repeats(remove_dead(program))
-    return remove_dead(_precompute(_fuse_epilogues(remove_dead(_inline_maps(program)))))
+    return remove_repeats(remove_dead(precompute(_fuse_epilogues(remove_dead(_inline_maps(program))))))
 
 
 def _is_plain_map(nest: Nest) -> bool:
@@ -116,44 +115,3 @@ def _with_epilogue(producer: Nest, consumer: Nest, values: Mapping[str, Expr]) -
     value = simplify(consumer.value, producer.ranges, values)
     result = rewrite(value, lambda node: producer.result if node is own else node)
     return replace(producer, target=simplify(consumer.target, producer.ranges, values), result=result)
-
-
-def _precompute(program: Program) -> Program:
-    arrays = dict(program.arrays)
-    largest = max((array.size for array in arrays.values()), default=0)
-    steps: list[Nest | Abort] = []
-    for step in program.steps:
-        if isinstance(step, Nest):
-            stored: dict[Expr, Expr] = {}
-            for part in _costly_parts(step, largest):
-                extents = {index: step.extents[index] for index in variables(*reads(part), part)}
-                array = Array(fresh_name(written(step), arrays), part.type, tuple(extents.values()), Role.TEMPORARY)
-                arrays[array.name] = array
-                stored[part] = Read(array.name, tuple(map(Var, extents)), array.type)
-                steps.append(assignment(stored[part], extents, part))
-            step = replace(step, value=_replace_outermost(step.value, stored)) if stored else step
-        steps.append(step)
-    return replace(program, arrays=arrays, steps=tuple(steps))
-
-
-def _costly_parts(nest: Nest, max_size: int) -> list[Expr]:
-    """The largest parts of the value that are costly and that many points share."""
-    parts, seen, pending = [], set(), [nest.value]
-    while pending and nest.volume >= 1024:
-        node = pending.pop()
-        if node in seen or node.type is Type.INDEX or isinstance(node, Read | Padded | Total):
-            continue
-        seen.add(node)
-        size = math.prod(nest.extents[index] for index in indices_of(node))
-        if size > min(max_size, nest.volume // 4):
-            pending += node.operands
-        elif node.type.is_float and cost(node) >= _MIN_PRECOMPUTED_COST:
-            parts.append(node)
-    return parts
-
-
-def _replace_outermost(expr: Expr, replacements: dict[Expr, Expr]) -> Expr:
-    if expr not in replacements:
-        operands = [_replace_outermost(operand, replacements) for operand in expr.operands]
-        replacements[expr] = expr.with_operands(operands)
-    return replacements[expr]

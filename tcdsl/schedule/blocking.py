@@ -10,10 +10,10 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
-from tcdsl.ir.affine import coefficients
 from tcdsl.ir.nest import Nest
 from tcdsl.ir.nodes import Reduction
-from tcdsl.schedule.operands import LINE_BYTES, Operand, find_axes, operand, operands
+from tcdsl.schedule.bands import banded_indices, trips
+from tcdsl.schedule.operands import LINE_BYTES, Operand, find_axes, is_fresh, operand, operands
 from tcdsl.schedule.plan import Plan, Tile
 from tcdsl.schedule.target import Cpu
 from tcdsl.schedule.tiling import best_tiles, pack_cycles
@@ -34,16 +34,16 @@ _LONG_SUM = 8192
 _SUM_BLOCK = 512
 
 
-def best_plan(nest: Nest, cpu: Cpu, is_parallel: bool = True) -> Plan:
+def best_plan(nest: Nest, cpu: Cpu) -> Plan:
     tiles = best_tiles(nest, cpu)
     # Memory traffic can overturn the tiles' order, but only between those that lay data out differently.
     distinct = {(tile.lane, tile.packed): tile for tile in reversed(tiles) if tile.cycles <= 1.3 * tiles[0].cycles}
     close = sorted(distinct.values(), key=lambda tile: tile.cycles)[:_MAX_TILES_TRIED]
-    return min((plan_for(nest, tile, cpu, is_parallel) for tile in close), key=lambda plan: plan.cycles)
+    return min((plan_for(nest, tile, cpu) for tile in close), key=lambda plan: plan.cycles)
 
 
-def plan_for(nest: Nest, tile: Tile, cpu: Cpu, is_parallel: bool = True) -> Plan:
-    return _Search(nest, tile, cpu, is_parallel).run()
+def plan_for(nest: Nest, tile: Tile, cpu: Cpu) -> Plan:
+    return _Search(nest, tile, cpu).run()
 
 
 def loop_order(nest: Nest, tile: Tile) -> tuple[str, ...]:
@@ -57,25 +57,20 @@ def loop_order(nest: Nest, tile: Tile) -> tuple[str, ...]:
 
     def key(index: str) -> tuple[float, ...]:
         strides = (-math.inf if index in s.hidden else -abs(s.strides.get(index, 0)) for s in ranked)
-        return (
-            index in nest.reduced,
-            index not in nest.ordered,
-            index == tile.lane and index in nest.reduced,
-            *strides,
-        )
+        return (index in nest.reduced, index == tile.lane and index in nest.reduced, *strides)
 
-    order = sorted(nest.extents, key=key)
-    return (*nest.ordered, *order[len(nest.ordered) :])
+    return (*nest.bound, *nest.ordered, *sorted(nest.free, key=key))
 
 
 def whole_plan(nest: Nest, tile: Tile) -> Plan:
-    """The nest as one block."""
+    """The nest as one block, or as one for each turn of its group."""
     order = loop_order(nest, tile)
-    return Plan(tile, order, nest.extents, tuple(index for index in order if index not in nest.reduced))
+    blocks = {**nest.extents, **dict.fromkeys(nest.bound, 1)}
+    return Plan(tile, order, blocks, tuple(index for index in order if index not in nest.reduced))
 
 
 class _Search:
-    def __init__(self, nest: Nest, tile: Tile, cpu: Cpu, is_parallel: bool) -> None:
+    def __init__(self, nest: Nest, tile: Tile, cpu: Cpu) -> None:
         self.nest, self.tile, self.whole = nest, tile, whole_plan(nest, tile)
         self.cache = 0.65 * min(cpu.l2_bytes, 2 << 20)
         self.target = operand(nest.target, nest.extents)
@@ -85,7 +80,7 @@ class _Search:
         # Scratch memory stays within the size of what the nest reads and writes.
         self.scratch_limit = 0.8 * sum(self.bytes.values()) + (1 << 20)
         work = tile.cycles + sum(self.bytes.values()) / _NEAR_BYTES_PER_CYCLE
-        self.is_parallel = is_parallel and work >= _MIN_PARALLEL_CYCLES
+        self.is_parallel = nest.group is None and work >= _MIN_PARALLEL_CYCLES
         self.packed_axes = {
             s.expr: find_axes(s.element, nest.extents, tile.lane) for s in self.operands if s.expr in tile.packed
         }
@@ -96,24 +91,24 @@ class _Search:
         }
         self.taps = {index for index in self.taps if nest.extents[index] <= 8}
         # So are reduced indices that guards confine to a band, where most blocks would be empty.
-        signs = {(index, step > 0) for guard in nest.guards for index, step in coefficients(guard).items()}
-        self.taps |= {index for index in nest.reduced if {(index, True), (index, False)} <= signs}
+        self.banded = banded_indices(nest)
+        self.taps |= self.banded
         left = self.whole.block_order
-        stays = [tuple(sorted(left, key=lambda index: index not in source.indices)) for source in self.operands[:3]]
+        stays = [tuple(sorted(left, key=lambda i: i not in (*nest.bound, *s.indices))) for s in self.operands[:3]]
         self.block_orders = list(dict.fromkeys([left, *stays]))
         is_float_sum = nest.reduction is Reduction.SUM and nest.value.type.is_float
-        is_long = is_float_sum and math.prod(nest.extents[index] for index in nest.reduced) > _LONG_SUM
+        terms = self._reached(dict.fromkeys(nest.left, 1) | {index: nest.extents[index] for index in nest.reduced})
+        is_long = is_float_sum and math.prod(terms.values()) > _LONG_SUM
         self.max_steps = _SUM_BLOCK if is_long else math.inf
 
     def run(self) -> Plan:
-        best = current = self._costed(self.nest.extents)
+        best = current = self._costed(self.whole.blocks)
         setbacks = 0
         while setbacks < 3:
-            blocks = current[1].blocks
-            choices = [*self._halvings(blocks, taps=False)]
-            if not choices or self._steps(blocks, self.taps) > self.max_steps:
-                choices += self._halvings(blocks, taps=True)
-            if not (options := [*map(self._costed, choices)]):
+            options = self._options(*current, taps=False)
+            if not options or self._steps(current[1].blocks, self.taps) > self.max_steps:
+                options += self._options(*current, taps=True)
+            if not options:
                 break
             # Too large a block counts against it, but gently enough for the traffic to choose the way down.
             current = min(options, key=lambda option: option[1].cycles * (1 + 0.05 * option[0]))
@@ -123,23 +118,38 @@ class _Search:
                 setbacks += 1 if self.is_parallel else 3
         return best[1]
 
+    def _options(self, excess: float, plan: Plan, taps: bool) -> list[tuple[float, Plan]]:
+        """The next steps down. While a block is too large, only those that could help with that."""
+        options = [*map(self._costed, self._halvings(plan.blocks, taps))]
+        is_stuck = excess > 0 and not taps and all(option[0] > excess - 0.02 for option in options)
+        return [] if is_stuck and any(self._halvings(plan.blocks, taps=True)) else options
+
     def _halvings(self, blocks: Mapping[str, int], taps: bool) -> Iterator[dict[str, int]]:
         for index, extent in self.nest.extents.items():
             size = self.tile.size(index)
             total, now = -(-extent // size), -(-blocks[index] // size)
-            if now > 1 and index not in self.nest.ordered and (index in self.taps) == taps:
+            if now > 1 and index in self.nest.free and (index in self.taps) == taps:
                 half = -(-now // 2)
                 even = (n for n in range(half, max(now // 3, half - 64, 1) - 1, -1) if total % n == 0)
                 yield {**blocks, index: size * next(even, -(-total // -(-total // half)))}
 
+    def _reached(self, blocks: Mapping[str, int]) -> dict[str, int]:
+        """The blocks without the parts that guards keep the loops out of."""
+        nest, reached = self.nest, dict(blocks)
+        for index in self.banded:
+            count = trips(nest, nest.ranges, index, lambda other: blocks[other] - 1)
+            reached[index] = min(blocks[index], math.ceil(count))
+        return reached
+
     def _steps(self, blocks: Mapping[str, int], indices: Iterable[str]) -> int:
         """How many terms an accumulator adds in one block, over the reduced ones of `indices`."""
         lanes = {self.tile.lane: self.tile.size(self.tile.lane or "")}
+        blocks = self._reached({**blocks, **{index: self.tile.size(index) for index in self.nest.left}})
         return math.prod(-(-blocks[index] // lanes.get(index, 1)) for index in indices if index in self.nest.reduced)
 
     def _traffic(self, source: Operand, blocks: Mapping[str, int]) -> float:
         count, run = source.runs(blocks)
-        if self.bytes[source.expr] <= self.cache / 4:
+        if self.bytes[source.expr] <= self.cache / 4 or is_fresh(self.nest, source):
             return count * (run + LINE_BYTES / 2) / _NEAR_BYTES_PER_CYCLE
         return count * ((run + LINE_BYTES) / _FAR_BYTES_PER_CYCLE + _RUN_CYCLES)
 
@@ -159,8 +169,11 @@ class _Search:
         resident = 2 * total_bytes / left_blocks if reduction_blocks > 1 else 0.0
         # For each operand: the cycles to fetch one block, and if packed, to fetch it from a shared copy instead.
         fetch: list[tuple[float, float, float, float]] = []
+        reached = self._reached(blocks)
+        each_total = self._reached({**blocks, **dict.fromkeys(nest.left, 1)})
+        points = math.prod(blocks[index] for index in nest.left) * math.prod(each_total.values())
         for source in self.operands:
-            traffic = self._traffic(source, blocks)
+            traffic = self._traffic(source, blocks if source.expr in tile.packed else reached)
             if source.expr in tile.packed:
                 each = pack_cycles(source, tile.lane, tile.width, blocks)
                 size, whole = self._packed_size(source, blocks), self._packed_size(source, nest.extents)
@@ -175,8 +188,8 @@ class _Search:
                 resident += size_bytes
                 continue
             fetch.append((traffic, 0, 0, math.inf))
-            if math.prod(blocks.values()) > 2 * source.distinct(blocks):
-                count, run = source.runs(blocks)
+            if points > 2 * source.distinct(reached):
+                count, run = source.runs(reached)
                 resident += count * max(run, LINE_BYTES)
         fixed = tile.cycles + left_blocks * (self._traffic(self.target, blocks) + reduction_blocks * _CHUNK_CYCLES)
         if reduction_blocks > 1:
@@ -192,13 +205,14 @@ class _Search:
                     fetches = left_blocks * reduction_blocks
                     if splits == reduction_blocks:
                         # A worker's next chunk finds the operand in place until one of its own indices moves on.
-                        moving = [n for n, i in enumerate(order) if i in source.indices and counts[i] > 1]
+                        own = (*source.indices, *(nest.bound if is_fresh(nest, source) else ()))
+                        moving = [n for n, i in enumerate(order) if i in own and counts[i] > 1]
                         keys = splits * math.prod(counts[index] for index in order[: max(moving, default=-1) + 1])
                         fetches = min(fetches, keys + (_TYPICAL_WORKERS - 1) * self.is_parallel)
                     is_shared = (
                         once + fetches * from_shared < fetches * private and scratch + room <= self.scratch_limit
                     )
-                    if is_shared and self.is_parallel:
+                    if is_shared and (self.is_parallel or (nest.group and not is_fresh(nest, source))):
                         cycles, scratch = cycles + once + fetches * from_shared, scratch + room
                         shared.append(source.expr)
                     else:

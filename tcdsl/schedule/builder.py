@@ -77,6 +77,7 @@ class Builder:
         self._depths: dict[str, int] = {}
         self._ranges: dict[str, Interval] = {}
         self._numbers = itertools.count()
+        self._settled: tuple[int, str] | None = None
 
     def name(self, hint: str, type: Type, lanes: int = 1, span: Interval | None = None) -> Name:
         """A new name that belongs to the open scope."""
@@ -101,6 +102,21 @@ class Builder:
         yield self._scopes[-1].body
         self._scopes.pop()
         self._scopes[-1].loads.clear()
+
+    @contextmanager
+    def inline(self, isolated: bool = False) -> Iterator[None]:
+        """A scope whose instructions join the open block."""
+        with self.scope(isolated) as body:
+            yield
+        self._scopes[-1].body += body
+
+    @contextmanager
+    def writing_only(self, buffer: str) -> Iterator[None]:
+        """A scope in which the other buffers that are read stay as they are, so their loads can leave its loops."""
+        with self.inline():
+            self._settled = (len(self._scopes) - 1, buffer)
+            yield
+            self._settled = None
 
     @contextmanager
     def loop(self, hint: str, start: Offset, stop: Offset, step: int = 1) -> Iterator[Offset]:
@@ -141,16 +157,18 @@ class Builder:
         self.emit(Let(name, value))
         return name
 
-    def _pure(self, value: Operation | Shuffle, operands: Sequence[Value]) -> Name:
+    def _pure(self, value: Operation | Shuffle | Load, operands: Sequence[Value], floor: int = 0) -> Name:
         # repr keeps 0.0 and -0.0 apart.
         names = [operand.name if isinstance(operand, Name) else repr(operand) for operand in operands]
-        key = (value.op if isinstance(value, Operation) else value.picks, value.type, value.lanes, *names)
-        needed = max(self._depths.get(name, 0) for name in names)
+        kind = value.op if isinstance(value, Operation) else value.picks if isinstance(value, Shuffle) else value
+        key = (kind, value.type, value.lanes, *names)
+        needed = max(floor, *(self._depths.get(name, 0) for name in names))
         for scope in self._scopes[needed:]:
             if key in scope.values:
                 return scope.values[key]
         depth = max(needed, self._scopes[-1].floor)
-        name = self._scopes[depth].values[key] = self.name("t", value.type, value.lanes)
+        hint = value.address.buffer.name if isinstance(value, Load) else "t"
+        name = self._scopes[depth].values[key] = self.name(hint, value.type, value.lanes)
         self._depths[name.name] = depth
         self._scopes[depth].body.append(Let(name, value))
         return name
@@ -197,8 +215,8 @@ class Builder:
             return first
         return self._pure(Shuffle(first, second, tuple(picks)), (first, second))
 
-    def load(self, address: Address, lanes: int = 1, mask: Value = ALWAYS) -> Value:
-        """Masked-off lanes give 0."""
+    def load(self, address: Address, lanes: int = 1, mask: Value = ALWAYS, is_safe: bool = False) -> Value:
+        """Masked-off lanes give 0. A safe load stays inside its buffer whichever branches lead to it."""
         zero = Literal(0.0 if address.buffer.type.is_float else 0, address.buffer.type)
         if mask == NEVER:
             return zero
@@ -207,6 +225,8 @@ class Builder:
             place = self.scalar(offset_of(address.offset) + address.displacement)
             return self.select(mask, self.load(Address(address.buffer, self.select(mask, place, integer(0)))), zero)
         load = Load(address, lanes, None if mask == ALWAYS else self.spread(mask, lanes))
+        if is_safe and self._settled and self._settled[1] != address.buffer.name:
+            return self._pure(load, (address.offset, load.mask or ALWAYS), self._settled[0])
         loads = self._scopes[-1].loads
         if load not in loads:
             loads[load] = self.pin(load, address.buffer.name)

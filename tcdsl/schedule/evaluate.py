@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 from tcdsl.errors import CompilerBug
-from tcdsl.ir.affine import Affine, Form, form_of, indices_of, inequality
+from tcdsl.ir.affine import Affine, Form, form_of, indices_of, inequality, is_linear
 from tcdsl.ir.nest import Element, Total
 from tcdsl.ir.nodes import Binary, Call, Cast, Const, Expr, Select, Unary, Var
 from tcdsl.ir.types import Type
@@ -147,6 +147,9 @@ class Evaluator:
         position, mask = self._position(form_of(element.offset), point), self._mask(element, point)
         if position.varying is not None:
             value = code.load(Address(buffer, self._lanes(position, point)), point.width, mask)
+        elif position.stride in (0, 1) and not element.bounds and is_linear(form_of(element.offset)):
+            lanes = point.width if position.stride else 1
+            value = code.load(code.address(buffer, position.start), lanes, mask if lanes > 1 else ALWAYS, is_safe=True)
         elif position.stride:
             value = load_strided(code, buffer, position.start, position.stride, point.width, mask)
         elif mask.lanes == 1:

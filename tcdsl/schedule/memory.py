@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
+from typing import TypeVar
 
+from tcdsl.ir.concrete import Array
 from tcdsl.ir.nest import fresh_name
 from tcdsl.ir.types import Type
 from tcdsl.schedule.loops import Buffer, Space
 
 _ALIGNMENT = 64
+
+Step = TypeVar("Step")
 
 
 class Memory:
@@ -34,6 +38,16 @@ class Memory:
         self.peak[space] = max(self.peak[space], position + length)
         self.buffers[name] = Buffer(name, type, space, position, size)
         return self.buffers[name]
+
+    def holding(self, steps: Sequence[Step], used: Sequence[Sequence[Array]], space: Space) -> Iterator[Step]:
+        """Each step in turn, with memory for the arrays that it uses."""
+        last_use = {array.name: number for number, arrays in enumerate(used) for array in arrays}
+        for number, step in enumerate(steps):
+            for array in used[number]:
+                if array.name not in self._live:
+                    self.allocate(array.name, array.type, array.size, space)
+            yield step
+            self.release(*{array.name for array in used[number] if last_use[array.name] == number})
 
     def release(self, *names: str) -> None:
         for name in names:

@@ -127,6 +127,16 @@ def operands(nest: Nest, *roots: Expr) -> list[Operand]:
     return [operand(e, nest.extents, None if e in others or e in roots else casts.get(e)) for e in elements]
 
 
+def is_fresh(nest: Nest, source: Operand) -> bool:
+    """Whether the nest's group writes the operand, just before each turn of the nest."""
+    return nest.group is not None and source.element.array in nest.group.written
+
+
+def refills(nest: Nest, source: Operand) -> int:
+    """How many times the same cells of an operand get new values while the nest runs."""
+    return math.prod(nest.extents[i] for i in nest.bound if i not in source.indices) if is_fresh(nest, source) else 1
+
+
 def neutral_fill(nest: Nest, operand: Operand) -> Const | None:
     """A value of the operand that makes the nest's term add nothing, or else NaN."""
     if nest.reduction is None or operand.element.fill is not None:

@@ -16,7 +16,7 @@ from tcdsl.schedule.builder import Builder, Offset, fixed, integer, offset_of
 from tcdsl.schedule.evaluate import machine_type
 from tcdsl.schedule.loops import Address, Buffer, If, Literal, Name, Parallel, Space, Value
 from tcdsl.schedule.memory import Memory
-from tcdsl.schedule.operands import absorbed_guards, operands
+from tcdsl.schedule.operands import Operand, absorbed_guards, is_fresh, operands
 from tcdsl.schedule.packing import Pack, block_number, pack, tile_number
 from tcdsl.schedule.plan import Plan
 from tcdsl.schedule.target import Cpu
@@ -36,68 +36,32 @@ class Context:
     cpu: Cpu
 
 
-def write_nest(context: Context, nest: Nest, plan: Plan, outer: Origin | None = None) -> None:
-    """Write all that a nest needs. `outer` binds the variables of enclosing loops."""
-    code, memory, cpu = context.code, context.memory, context.cpu
-    scratch: list[str] = []
+def write_nest(context: Context, nest: Nest, plan: Plan) -> None:
+    """Write a nest that is in no group, with its chunks spread over the workers."""
+    stage = Stage(context, nest, plan)
+    stage.write(lambda: parallel(context.code, plan.chunks(nest), stage.declare_keys, stage.write_chunk))
+    stage.release()
 
-    def allocate(name: str, type: Type, size: int, space: Space) -> Buffer:
-        scratch.append(name)
-        return memory.allocate(name, type, size, space)
 
-    assert isinstance(nest.target, Element)
-    packs, absorbed, may_spoil = [], [], False
-    for source in operands(nest, nest.value, nest.condition):
-        if source.expr in plan.tile.packed:
-            packed = pack(nest, plan, source, memory.new_name(source.element.array))
-            is_shared = source.expr in plan.shared
-            allocate(
-                packed.element.array,
-                source.expr.type,
-                packed.size,
-                Space.WORKSPACE if is_shared else Space.PRIVATE,
-            )
-            if is_shared:
-                write_nest(
-                    context,
-                    packed.copy,
-                    plan_for(packed.copy, best_tiles(packed.copy, cpu, may_pack=False)[0], cpu),
-                )
-            packs.append(packed)
-            guards = [
-                g for g in absorbed_guards(nest, source) if not coefficients(g).keys().isdisjoint(plan.tile.sizes)
-            ]
-            absorbed += guards
-            may_spoil |= bool(guards) and nest.value.type.is_float and nest.value is not source.expr
-    copies = {packed.source.expr: packed.element for packed in packs}
-    value, condition = (rewrite(expr, lambda node: copies.get(node, node)) for expr in (nest.value, nest.condition))
-    main = replace(nest, value=value, condition=condition)
-    merge = None
-    if plan.splits > 1:
-        size = plan.splits * math.prod(nest.extents[index] for index in nest.left)
-        main, merge = _split(
-            main,
-            plan,
-            allocate(memory.new_name(nest.target.array), machine_type(nest.value.type), size, Space.WORKSPACE),
-        )
-    stage = _Stage(context, main, plan, TileWriter(code, memory.buffers, main, plan.tile, plan.order, absorbed))
-    stage.packs = [packed for packed in packs if packed.source.expr not in plan.shared]
-    if (rounds := -(-plan.reduction_blocks(nest) // plan.splits)) > 1:
-        is_long = rounds > _MAX_NARROW_BLOCKS and nest.reduction is Reduction.SUM and nest.value.type.is_float
-        type = Type.FLOAT64 if is_long else machine_type(nest.value.type)
-        stage.partials = allocate(memory.new_name(nest.target.array), type, stage.block_totals(), Space.PRIVATE)
-    if may_spoil:
-        stage.spoiled = Address(allocate(memory.new_name("spoiled"), Type.INT32, 1, Space.WORKSPACE), integer(0))
-        code.store(stage.spoiled, Literal(0, Type.INT32))
-    stage.write(outer or {})
-    if merge:
-        write_nest(context, merge, best_plan(merge, cpu))
-    if stage.spoiled:
-        # A padding zero may have met an infinity. Only then is the nest run again, with masks.
-        exact = plan_for(nest, best_tiles(nest, cpu, may_pack=False, max_accumulators=2)[0], cpu)
-        is_spoiled = code.op("!=", code.load(stage.spoiled), Literal(0, Type.INT32))
-        code.branch(is_spoiled, lambda: write_nest(context, nest, exact))
-    memory.release(*scratch)
+def write_inside(context: Context, nest: Nest, plan: Plan, outer: Origin) -> None:
+    """Write a nest for one worker. `outer` binds the variables of the enclosing loops."""
+    stage = Stage(context, nest, plan)
+    stage.declare_keys()
+    stage.write_turn(outer)
+    stage.release()
+
+
+def parallel(code: Builder, chunks: int, setup: Callable[[], object], body: Callable[[Offset], object]) -> None:
+    if chunks == 1:
+        setup()
+        body(fixed(0))
+        return
+    with code.scope(isolated=True) as once:
+        setup()
+        with code.scope() as each:
+            chunk = code.name("chunk", Type.INT64, span=(0, chunks - 1))
+            body(offset_of(chunk))
+    code.emit(Parallel(chunk, chunks, tuple(once), tuple(each)))
 
 
 def _split(nest: Nest, plan: Plan, buffer: Buffer) -> tuple[Nest, Nest]:
@@ -114,56 +78,115 @@ def _split(nest: Nest, plan: Plan, buffer: Buffer) -> tuple[Nest, Nest]:
     return replace(nest, target=share, result=Total(share.type)), merge_indices(merge)
 
 
-class _Stage:
-    def __init__(self, context: Context, nest: Nest, plan: Plan, writer: TileWriter) -> None:
-        self.context, self.code, self.nest, self.plan, self.writer = context, context.code, nest, plan, writer
-        self.packs: list[Pack] = []
+class Stage:
+    """Making one takes the nest's scratch memory and writes the copies that all workers share."""
+
+    def __init__(self, context: Context, nest: Nest, plan: Plan) -> None:
+        assert isinstance(nest.target, Element)
+        self.context, self.code, self.original, self.plan = context, context.code, nest, plan
+        self.scratch: list[str] = []
+        self.keys: list[Name] = []  # for each private copy, the number of the block that it holds
+        sources = [source for source in operands(nest, nest.value, nest.condition) if source.expr in plan.tile.packed]
+        packs = [self._pack(source) for source in sources]
+        self.packs = [packed for packed in packs if packed.source.expr not in plan.shared]
+        copies = {packed.source.expr: packed.element for packed in packs}
+        value, condition = (rewrite(expr, lambda node: copies.get(node, node)) for expr in (nest.value, nest.condition))
+        self.nest = replace(nest, value=value, condition=condition)
+        self.merge = None
+        name, type = nest.target.array, machine_type(nest.value.type)
+        if plan.splits > 1:
+            size = plan.splits * math.prod(nest.extents[index] for index in nest.left)
+            self.nest, self.merge = _split(self.nest, plan, self._allocate(name, type, size, Space.WORKSPACE))
+        absorbed = {
+            source.expr: [g for g in absorbed_guards(nest, source) if coefficients(g).keys() & plan.tile.sizes.keys()]
+            for source in sources
+        }
+        guards = [guard for own in absorbed.values() for guard in own]
+        self.writer = TileWriter(self.code, context.memory.buffers, self.nest, plan.tile, plan.order, guards)
         self.partials: Buffer | None = None  # the totals of a block, between blocks of the reduction
+        if (rounds := -(-plan.reduction_blocks(nest) // plan.splits)) > 1:
+            is_long = rounds > _MAX_NARROW_BLOCKS and nest.reduction is Reduction.SUM and type.is_float
+            self.partials = self._allocate(name, Type.FLOAT64 if is_long else type, self._block_totals(), Space.PRIVATE)
         self.spoiled: Address | None = None
+        if type.is_float and any(own and expr is not nest.value for expr, own in absorbed.items()):
+            space = Space.PRIVATE if nest.group else Space.WORKSPACE
+            self.spoiled = Address(self._allocate("spoiled", Type.INT32, 1, space), integer(0))
+
+    def _allocate(self, like: str, type: Type, size: int, space: Space) -> Buffer:
+        self.scratch.append(self.context.memory.new_name(like))
+        return self.context.memory.allocate(self.scratch[-1], type, size, space)
+
+    def release(self) -> None:
+        self.context.memory.release(*self.scratch)
+
+    def _pack(self, source: Operand) -> Pack:
+        memory, cpu = self.context.memory, self.context.cpu
+        self.scratch.append(memory.new_name(source.element.array))
+        packed = pack(self.original, self.plan, source, self.scratch[-1])
+        is_shared = source.expr in self.plan.shared
+        memory.allocate(
+            self.scratch[-1], source.expr.type, packed.size, Space.WORKSPACE if is_shared else Space.PRIVATE
+        )
+        if is_shared:
+            tile = best_tiles(packed.copy, cpu, may_pack=False)[0]
+            write_nest(self.context, packed.copy, plan_for(packed.copy, tile, cpu))
+        return packed
 
     def _tile_vectors(self) -> int:
         tile = self.plan.tile
         return math.prod(n for i, n in tile.sizes.items() if i not in self.nest.reduced or i == tile.lane)
 
-    def block_totals(self) -> int:
+    def _block_totals(self) -> int:
         tiles = math.prod(-(-self.plan.blocks[index] // self.plan.tile.size(index)) for index in self.nest.left)
         return tiles * self._tile_vectors()
 
-    def write(self, outer: Origin) -> None:
-        code, chunks = self.code, self.plan.chunks(self.nest)
-        if chunks == 1:
-            self._chunk(fixed(0), outer, self._declare_keys())
-        elif outer:
-            keys = self._declare_keys()
-            with code.loop("chunk", fixed(0), fixed(chunks)) as number:
-                self._chunk(number, outer, keys)
-        else:
-            with code.scope(isolated=True) as setup:
-                keys = self._declare_keys()
-                with code.scope() as body:
-                    chunk = code.name("chunk", Type.INT64, span=(0, chunks - 1))
-                    self._chunk(offset_of(chunk), outer, keys)
-            code.emit(Parallel(chunk, chunks, tuple(setup), tuple(body)))
+    def declare_keys(self) -> None:
+        self.keys = [self.code.declare("packed", integer(-1)) for _ in self.packs]
 
-    def _declare_keys(self) -> list[Name]:
-        """For each packed buffer, the number of the block that it holds."""
-        return [self.code.declare("packed", integer(-1)) for _ in self.packs]
+    def write(self, write_chunks: Callable[[], None], outer: Origin | None = None) -> None:
+        """The chunks, and what has to follow them."""
+        code, context, nest = self.code, self.context, self.original
+        if self.spoiled:
+            code.store(self.spoiled, Literal(0, Type.INT32))
+        write_chunks()
+        if self.merge:
+            write_nest(context, self.merge, best_plan(self.merge, context.cpu))
+        if self.spoiled:
+            # A padding zero may have met an infinity. Only then is the nest run again, with masks.
+            exact = plan_for(nest, best_tiles(nest, context.cpu, may_pack=False, max_accumulators=2)[0], context.cpu)
+            code.branch(
+                code.op("!=", code.load(self.spoiled), Literal(0, Type.INT32)),
+                lambda: (
+                    write_nest(context, nest, exact) if outer is None else write_inside(context, nest, exact, outer)
+                ),
+            )
 
-    def _chunk(self, chunk: Offset, outer: Origin, keys: Sequence[Name]) -> None:
-        code, nest, plan = self.code, self.nest, self.plan
-        split, *numbers = code.digits(chunk, [plan.splits, *(plan.count(nest, index) for index in plan.block_order)])
+    def write_turn(self, outer: Origin) -> None:
+        """All the chunks for one value of the enclosing loops' variables."""
+        code, nest = self.code, self.nest
+        for packed, key in zip(self.packs, self.keys, strict=True):
+            if is_fresh(nest, packed.source):
+                code.assign(key, integer(-1))
+
+        def write_chunks() -> None:
+            count = self.plan.chunks(nest) // math.prod(nest.extents[index] for index in nest.bound)
+            with code.loop("chunk", fixed(0), fixed(count)) as chunk:
+                self.write_chunk(chunk, outer)
+
+        self.write(write_chunks, outer)
+
+    def write_chunk(self, chunk: Offset, outer: Origin | None = None) -> None:
+        code, nest, plan, outer = self.code, self.nest, self.plan, outer or {}
+        left = [index for index in plan.block_order if index not in nest.bound]
+        split, *numbers = code.digits(chunk, [plan.splits, *(plan.count(nest, index) for index in left)])
         reduced = [index for index in plan.order if index in nest.reduced]
         rounds = plan.reduction_blocks(nest)
         first, stop = code.divide(split * rounds, plan.splits), code.divide((split + 1) * rounds, plan.splits)
         with code.loop("block", first, stop) as number:
             numbers += code.digits(number, [plan.count(nest, index) for index in reduced])
-            blocks = dict(zip([*plan.block_order, *reduced], numbers, strict=True))
-            origin = {
-                **outer,
-                _SPLIT: split,
-                **{block_number(index): value for index, value in blocks.items()},
-            }
-            for packed, key in zip(self.packs, keys, strict=True):
+            blocks = {index: outer[index] for index in nest.bound} | dict(zip([*left, *reduced], numbers, strict=True))
+            origin = {**outer, _SPLIT: split, **{block_number(index): value for index, value in blocks.items()}}
+            for packed, key in zip(self.packs, self.keys, strict=True):
                 self._fill(packed, key, origin)
             spans = {}
             for index, value in blocks.items():
@@ -182,7 +205,9 @@ class _Stage:
                     ends = code.non_negative(first - number), code.non_negative(number + 1 - stop)
                     self._carry(slot, totals, *ends, lambda totals: self.writer.finish(origin, sizes, totals))
 
-            self._tiles([index for index in plan.order if index not in nest.reduced], origin, {}, spans, tile)
+            assert isinstance(nest.target, Element)
+            with code.writing_only(nest.target.array):
+                self._tiles([index for index in plan.order if index not in nest.reduced], origin, {}, spans, tile)
 
     def _fill(self, packed: Pack, key: Name, origin: Origin) -> None:
         code, cpu = self.code, self.context.cpu
@@ -192,7 +217,7 @@ class _Stage:
 
         def copy() -> None:
             tile = best_tiles(packed.copy, cpu, packed.outer, may_pack=False)[0]
-            write_nest(self.context, packed.copy, whole_plan(packed.copy, tile), origin)
+            write_inside(self.context, packed.copy, whole_plan(packed.copy, tile), origin)
             code.assign(key, code.scalar(wanted))
 
         code.branch(code.op("==", code.pin(key), code.scalar(wanted)), lambda: None, copy)

@@ -25,13 +25,14 @@ from tcdsl.ir.affine import (
 from tcdsl.ir.nest import Nest
 from tcdsl.ir.nodes import Binary, Reduction, Var
 from tcdsl.ir.types import Type
-from tcdsl.schedule.builder import ALWAYS, NEVER, Builder, Offset, fixed, lane_mask
+from tcdsl.schedule.builder import ALWAYS, NEVER, Builder, Offset, fixed, integer, lane_mask, offset_of
 from tcdsl.schedule.evaluate import Evaluator, Point, lanes_non_negative, literal, machine_type
 from tcdsl.schedule.loops import Buffer, Name, Value
 from tcdsl.schedule.operands import operand, operands
 from tcdsl.schedule.plan import Tile
 from tcdsl.schedule.vectors import MAX_SHUFFLED_STRIDE, fold_lanes, power_of_two_above, transpose
 
+MIN_PEELED_EXTENT = 16  # a reduction's loop of this length runs its border steps apart from the rest
 _BOOL_OPERATIONS = {Reduction.SUM: "or", Reduction.MAX: "or", Reduction.PRODUCT: "and", Reduction.MIN: "and"}
 
 
@@ -61,6 +62,7 @@ class _Place:
     sizes: Mapping[str, int]
     assumed: tuple[Form, ...] = ()
     lane_stop: Offset | None = None  # where the lanes of a reduced index end, if only known at run time
+    is_border: bool = False  # some mask is surely needed
 
 
 class TileWriter:
@@ -84,6 +86,7 @@ class TileWriter:
         self.condition = conjunction(term for term in terms if not nest.is_outer(term))
         self.outer_condition = conjunction(term for term in terms if nest.is_outer(term))
         self.store_index = store_index(nest, tile)
+        self.each_step: Callable[[], None] | None = None
         read = operands(nest, nest.value, nest.condition)
         bounds = [bound for source in read for bound in source.bounds if bound not in absorbed]
         self.borders = [form for form in dict.fromkeys([*self.masked, *bounds]) if is_linear(form)]
@@ -171,7 +174,7 @@ class TileWriter:
                 self._loop(place, level + 1, spans, lambda p: self._enter(p, level + 1, spans, accumulators))
 
         def choose(place: _Place) -> None:
-            tests = self._interior_tests(place, level)
+            tests = {} if place.is_border else self._interior_tests(place, level)
             if tests:
                 interior = replace(place, assumed=(*place.assumed, *tests))
                 code.branch(code.both(*tests.values()), lambda: descend(interior), lambda: descend(place))
@@ -233,14 +236,41 @@ class TileWriter:
             body(_Place({**place.origin, index: at}, sizes, place.assumed, lane_stop))
 
         size = self.tile.size(index)
-        if size == 1 or (start, stop) != whole:
+        if size == 1 and (inside := self._inside(place, level, start, stop)):
+            first, end, forms = inside
+            with code.loop(index, first, end) as at:
+                body(_Place({**place.origin, index: at}, place.sizes, (*place.assumed, *forms)))
+            # One more loop takes the borders on both sides, by jumping over what is done.
+            with code.loop(index, start, stop - end + first) as at:
+                jump = code.select(code.non_negative(at - first), code.scalar(end - first), integer(0))
+                at = code.within(code.scalar(at + offset_of(jump)), 0, self.nest.extents[index] - 1)
+                body(_Place({**place.origin, index: at}, place.sizes, place.assumed, is_border=True))
+        elif size == 1 or (start, stop) != whole:
             with code.loop(index, start, stop, size) as at:
                 run(at, size, stop if size > 1 else None)
         else:
             tile_loop(code, index, start, stop, self.nest.extents[index], size, run)
 
+    def _inside(
+        self, place: _Place, level: int, start: Offset, stop: Offset
+    ) -> tuple[Offset, Offset, list[Form]] | None:
+        """The stretch of a long loop where guards that differ inside the tile hold throughout, and those guards."""
+        code, index = self.code, self.looped[level]
+        forms = [form for form in self.masked if form in self.borders and self._level(form) == level]
+        forms = [form for form in forms if self._varies(form, place, besides=index)]
+        if not forms or self.nest.extents[index] < MIN_PEELED_EXTENT:
+            return None
+        first, end = start, stop
+        for form in forms:
+            step = form[Var(index)]
+            slack = code.divide(self._extremes(form - variable(index) * step, place)[0], abs(step))
+            first, end = (code.maximum(first, -slack), end) if step > 0 else (first, code.minimum(end, slack + 1))
+        return first, code.maximum(first, end), forms
+
     def _accumulate(self, place: _Place, accumulators: Mapping[tuple[int, ...], Name]) -> None:
         nest, code = self.nest, self.code
+        if self.each_step:
+            self.each_step()
         evaluator = Evaluator(code, self.buffers, place.origin, place.assumed)
         points = list(self._points(place, list(self.tile.sizes)))
         points.sort(key=lambda point: sum(self.driver.get(index, 0) * step for index, step in point.steps.items()))

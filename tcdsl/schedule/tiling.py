@@ -20,9 +20,11 @@ from tcdsl.ir.cost import computed_nodes, cost, own_cost
 from tcdsl.ir.nest import Nest
 from tcdsl.ir.nodes import Binary, Reduction, walk
 from tcdsl.ir.types import Type
-from tcdsl.schedule.operands import LINE_BYTES, Operand, absorbed_guards, find_axes, operand, operands
+from tcdsl.schedule.bands import banded_indices, trips
+from tcdsl.schedule.operands import LINE_BYTES, Operand, absorbed_guards, find_axes, operand, operands, refills
 from tcdsl.schedule.plan import Tile
 from tcdsl.schedule.target import Cpu
+from tcdsl.schedule.tile import MIN_PEELED_EXTENT
 from tcdsl.schedule.vectors import MAX_SHUFFLED_STRIDE, power_of_two_above
 
 Column: TypeAlias = npt.NDArray[np.float64]  # one number for each candidate tile
@@ -73,6 +75,7 @@ class _Model:
         self.nest, self.cpu, self.ranges, self.may_pack = nest, cpu, ranges, may_pack
         self.operands = operands(nest, nest.value, nest.condition)
         self.target = operand(nest.target, nest.extents)
+        self.banded = {index for index in banded_indices(nest) if nest.extents[index] >= MIN_PEELED_EXTENT}
         nodes = list(computed_nodes(nest.value, nest.condition))
         subscripts = set(walk(*(source.element.offset for source in self.operands)))
         types = [node.type for node in nodes if node not in subscripts]
@@ -98,7 +101,7 @@ class _Model:
 
     def lane_choices(self) -> list[str | None]:
         extents = self.nest.extents
-        free = [index for index in extents if index not in self.nest.ordered]
+        free = self.nest.free
         near = [index for index in free if self._nearest_stride(index) <= MAX_SHUFFLED_STRIDE]
         long = sorted((i for i in free if i not in near and extents[i] >= 8), key=lambda index: -extents[index])
         chosen = [*near, *(long if self.may_pack or not near else [])][:_MAX_LANE_CHOICES]
@@ -112,7 +115,7 @@ class _Model:
             )
             return not is_shared and abs(self.target.strides.get(index, 0)) > MAX_SHUFFLED_STRIDE
 
-        free = [index for index in self.nest.left if index != lane and index not in self.nest.ordered]
+        free = [index for index in self.nest.left if index != lane and index in self.nest.free]
         free.sort(key=lambda index: (gains_nothing(index), self._nearest_stride(index)))
         return [i for n, i in enumerate(free) if n < 2 or not gains_nothing(i)][:_MAX_ROW_CHOICES]
 
@@ -150,7 +153,7 @@ class _Model:
                     yield Tile(lane, width, chosen, tuple(source.expr for source in packed), float(cycles[best]))
 
     def _may_gain(self, source: Operand, lane: str | None) -> bool:
-        is_reused = self.nest.volume >= 2 * source.distinct(self.nest.extents)
+        is_reused = self.nest.volume >= 2 * source.distinct(self.nest.extents) * refills(self.nest, source)
         is_scattered = lane in source.indices and source.strides.get(lane) != 1
         return source.is_packable and (is_reused or is_scattered)
 
@@ -176,9 +179,10 @@ class _Candidates:
         held = [index for index in sizes if index not in nest.reduced or index == lane]
         self.accumulators, self.points = self._product(self.mean, held), self._product(self.mean, sizes)
         self.tiles = self._product(tiles, nest.left) * math.prod(nest.extents[i] for i in nest.left if i not in sizes)
-        trips = {index: self._trips(index) for index in nest.reduced if index not in sizes or index == lane}
-        self.steps = self._product(trips, trips)
-        self.loop_entries = self.steps / functools.reduce(np.maximum, trips.values(), self.one) if trips else 0.0
+        self.loops = {index: self._trips(index) for index in nest.reduced if index not in sizes or index == lane}
+        self.steps = self._product(self.loops, self.loops)
+        longest = functools.reduce(np.maximum, self.loops.values(), self.one)
+        self.loop_entries = self.steps / longest if self.loops else 0.0
         self.loads = {source.expr: self._distinct(source, self.mean) for source in model.operands}
         self.arithmetic = sum((self._product(self.mean, on) * work for on, work in model.work.items()), 0 * self.one)
         self.store = self._store_cycles()
@@ -204,23 +208,13 @@ class _Candidates:
         size = self.sizes.get(index, self.one) * (self.width if index == self.lane else 1)
         return np.minimum(size, self.nest.extents.get(index, 1)) - 1
 
-    def _reach(self, form: Form, besides: str | None = None) -> Column:
-        return sum((abs(c) * self._span(i) for i, c in coefficients(form).items() if i != besides), 0 * self.one)
+    def _reach(self, form: Form) -> Column:
+        return sum((abs(c) * self._span(index) for index, c in coefficients(form).items()), 0 * self.one)
 
     def _trips(self, index: str) -> Column:
         """How often the loop of a reduced index runs, for a tile in the middle of the nest."""
-        ranges, extent = self.model.ranges, self.nest.extents[index]
-        start, stop = 0 * self.one, extent * self.one
-        for guard in filter(is_linear, self.nest.guards):
-            steps = coefficients(guard)
-            if index in steps:
-                middle = guard.constant + sum(c * sum(ranges[i]) / 2 for i, c in steps.items() if i != index)
-                reach = (middle + self._reach(guard, besides=index) / 2) / abs(steps[index])
-                start, stop = (
-                    (np.maximum(start, -reach), stop) if steps[index] > 0 else (start, np.minimum(stop, reach + 1))
-                )
-        trips = np.maximum(stop - start, 1)
-        return np.ceil(trips / self.width) / self.mean[index] if index == self.lane else trips
+        count: Column = self.one * trips(self.nest, self.model.ranges, index, self._span)
+        return np.ceil(count / self.width) / self.mean[index] if index == self.lane else count
 
     def _distinct(self, source: Operand, sizes: Mapping[str, Column]) -> Column:
         """The number of different values of an operand in a tile."""
@@ -268,6 +262,9 @@ class _Candidates:
         reach = self._reach(form)
         share = np.minimum(1, (reach - low) / (high - low + 1)) if is_linear(form) else self.one
         share = np.where(share > 0.5, 1, share)
+        for index, step in coefficients(form).items() if form in self.nest.guards else ():
+            if index in self.loops and index != self.lane and self.nest.extents[index] >= MIN_PEELED_EXTENT:
+                share = np.minimum(share, reach / abs(step) / self.loops[index])
         scalar_cost = 1 if self.lane in indices else 2
         work = share * (3 * self._product(self.mean, indices) + scalar_cost * users)
         return np.where(reach >= high - low, 0 if self.model.cpu.has_masks else users, work)
@@ -289,6 +286,12 @@ class _Candidates:
             if source in packed:
                 each = 1.0 if windows and stride == 1 else 0.5
                 size = math.prod(axis.length(nest.extents) for axis in find_axes(source.element, nest.extents, lane))
+                size *= refills(nest, source)
+                if banded := model.banded & source.indices:
+                    # A band cannot be cut into blocks, so the copy for even one tile holds all of it.
+                    sizes = [nest.extents[i] if i in banded else self._span(i) + 1 for i in source.indices]
+                    panel = functools.reduce(np.multiply, sizes, self.one) * model.element_bytes
+                    slowdown = slowdown * np.maximum(1, panel / (model.cpu.l2_bytes / 4)) ** 2
                 copies += 300 + 1.5 * size * pack_cycles(source, lane, max(width, 4), nest.extents)
                 arithmetic = arithmetic - (loads if source.expr is not source.element else 0)
             else:
@@ -311,10 +314,19 @@ class _Candidates:
             l2_bytes / _L2_BYTES_PER_CYCLE,
         ]
         chain = _LATENCY * self.points / self.accumulators * np.minimum(1, self.steps / 8) if nest.reduction else 0
-        step = np.maximum(functools.reduce(np.maximum, limits), chain) + 0.08 * sum(limits) + masks / 4
-        tile = self.steps * step * slowdown + 4 * self.loop_entries + self.store + 4
+        step = np.maximum(functools.reduce(np.maximum, limits), chain) + 0.08 * (sum(limits) + chain) + masks / 4
+        tile = self._live_share() * self.steps * step * slowdown + 4 * self.loop_entries + self.store + 4
         total = self.tiles * tile * self.bias + copies + _CYCLES_PER_INSTRUCTION * self.instructions
         return np.where(self.fits, total, np.inf)
+
+    def _live_share(self) -> Column:
+        """The share of the tiles that guards on the left indices do not skip."""
+        share = self.one
+        for guard in self.nest.guards:
+            if is_linear(guard) and self.nest.is_outer(expr_of(guard)):
+                low, high = interval(guard, self.model.ranges)
+                share = share * np.minimum(1, (high + 1 + self._reach(guard)) / (high - low + 1))
+        return share
 
     def _cache_penalty(self, source: Operand, is_vector: bool) -> Column:
         """What reading an operand in place loses to strides that the caches and prefetchers handle badly."""

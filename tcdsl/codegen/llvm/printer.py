@@ -89,7 +89,7 @@ class _Function:
                 b.do(f"store {self.named(name, value).typed}, ptr {slot}")
                 values.slots[name.name] = slot
             case Prefetch(address, write):
-                hints = [("i32", str(int(write))), ("i32", "3"), ("i32", "1")]  # keep near; data, not code
+                hints = [("i32", str(int(write))), ("i32", "2"), ("i32", "1")]  # the second level; data, not code
                 b.do(b.external("llvm.prefetch.p0", "void", [("ptr", values.pointer(address)), *hints]))
             case For():
                 self.loop(instruction)

@@ -1,0 +1,88 @@
+"""Fetch the rows of a group's next turn while this turn computes.
+
+A turn reads far memory only in its first nest, and writes it only in its last, so the processor's own
+prefetchers would stand idle in between. Instead, each step of the busy nests asks for a few lines.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from tcdsl.ir.affine import Form, form_of, interval, is_linear, total, variable
+from tcdsl.ir.nest import Nest
+from tcdsl.schedule.builder import Builder, Offset, integer, offset_of
+from tcdsl.schedule.evaluate import Evaluator, Point
+from tcdsl.schedule.loops import Buffer, Prefetch
+from tcdsl.schedule.operands import LINE_BYTES, operand, operands
+from tcdsl.schedule.plan import Plan
+
+_MAX_STREAMS = 4
+_MIN_CYCLES_PER_LINE = 7  # with less arithmetic there is nothing to hide the fetching behind
+_MIN_SHARE = 0.1  # of a turn's time, for a nest to take part
+_LINES_PER_STEP = (0.2, 16)  # with fewer, memory is not what the nest waits for
+
+
+@dataclass(frozen=True)
+class _Stream:
+    """The stretch of an array that the next turn uses."""
+
+    array: str
+    start: Form
+    length: int
+    lines: float
+    is_written: bool
+
+
+class Lookahead:
+    def __init__(self, nests: Sequence[Nest], plans: Sequence[Plan], far_bytes: int) -> None:
+        streams = {stream.array: stream for nest in reversed(nests) for stream in _streams(nest, far_bytes)}
+        self.streams = sorted(streams.values(), key=lambda stream: -stream.lines)[:_MAX_STREAMS]
+        self.steps = [_steps(nest, plan) for nest, plan in zip(nests, plans, strict=True)]
+        cycles = [plan.tile.cycles for plan in plans]
+        turns = math.prod(nests[0].extents[index] for index in nests[0].bound)
+        if sum(cycles) < _MIN_CYCLES_PER_LINE * turns * sum(stream.lines for stream in self.streams):
+            self.streams = []
+        busy = [own if own >= _MIN_SHARE * sum(cycles) else 0 for own in cycles]
+        self.shares = [own / (sum(busy) or 1) for own in busy]
+
+    def step_writer(
+        self, member: int, code: Builder, buffers: Mapping[str, Buffer], outer: Mapping[str, Offset]
+    ) -> Callable[[], None] | None:
+        """What each step of this member adds. Call it where the member's turn begins."""
+        before, each = sum(self.shares[:member]), self.shares[member] / self.steps[member]
+        streams = [s for s in self.streams if _LINES_PER_STEP[0] <= s.lines * each <= _LINES_PER_STEP[1]]
+        if not streams:
+            return None
+        starts = [Evaluator(code, buffers, outer).offset(stream.start, Point()) for stream in streams]
+        counter = code.declare("ahead", integer(0))
+
+        def write() -> None:
+            step = offset_of(code.pin(counter))
+            code.assign(counter, code.scalar(step + 1))
+            for stream, start in zip(streams, starts, strict=True):
+                buffer = buffers[stream.array]
+                first = start + int(before * stream.length) + step * math.ceil(each * stream.length)
+                for line in range(math.ceil(each * stream.lines)):
+                    address = code.address(buffer, first + line * (LINE_BYTES // buffer.type.bytes))
+                    code.emit(Prefetch(address, stream.is_written))
+
+        return write
+
+
+def _steps(nest: Nest, plan: Plan) -> int:
+    return math.prod(-(-nest.extents[index] // plan.tile.size(index)) for index in nest.free)
+
+
+def _streams(nest: Nest, far_bytes: int) -> Iterator[_Stream]:
+    turn = {**nest.extents, **dict.fromkeys(nest.bound, 1)}
+    target = operand(nest.target, nest.extents)
+    for source in (*operands(nest, *nest.inputs), target) if nest.bound else ():
+        offset, size = form_of(source.element.offset), source.element.type.bytes
+        count, run = source.runs(turn)
+        is_far = source.distinct(nest.extents) * size >= far_bytes
+        if is_far and count == 1 and is_linear(offset) and nest.bound[-1] in source.strides:
+            moving = total(variable(index) * source.strides.get(index, 0) for index in nest.bound)
+            start = moving + interval(offset - moving, nest.ranges)[0] + source.strides[nest.bound[-1]]
+            yield _Stream(source.element.array, start, run // size, run / LINE_BYTES, source is target)
