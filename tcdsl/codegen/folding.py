@@ -14,15 +14,22 @@ from dataclasses import dataclass, replace
 from tcdsl.schedule.loops import (
     Address,
     Assign,
+    Atomic,
+    Barrier,
     Block,
     Declare,
+    DeclareFragment,
+    Exchange,
     Fail,
     For,
     If,
     Instruction,
+    Launch,
     Let,
     Literal,
     Load,
+    MoveFragment,
+    MultiplyFragments,
     Name,
     Operation,
     Parallel,
@@ -73,9 +80,9 @@ class _Folder:
                     self.movable[name] = _Movable(place, value, self.nodes, frozenset(self.reads))
                 case Assign(Name(name)):
                     self.written[name] = place
-                case Store():
+                case Store() | Atomic() | Barrier() | MoveFragment():
                     self.written[_MEMORY] = place
-                case For() | If() | Parallel() | Section():
+                case For() | If() | Parallel() | Section() | Launch():
                     self.barrier = place
         return tuple(self.kept.values())
 
@@ -127,19 +134,25 @@ def _map_instruction(
 ) -> Instruction:
     """`f` of the instruction's own values, and `inner` of its blocks."""
     match instruction:
-        case Let() | Declare() | Assign():
+        case Let() | Declare() | Assign() | Exchange():
             return replace(instruction, value=f(instruction.value))
         case Store(address, value, mask):
             return Store(_map_address(address, f), f(value), mask and f(mask))
         case Prefetch(address, write):
             return Prefetch(_map_address(address, f), write)
-        case For(variable, start, stop, step, body):
-            return For(variable, f(start), f(stop), step, inner(body))
+        case For(variable, start, stop, step, body, unroll):
+            return For(variable, f(start), f(stop), step, inner(body), unroll)
         case If(condition, then, otherwise):
             return If(f(condition), inner(then), inner(otherwise))
         case Parallel(variable, chunks, setup, body):
             return Parallel(variable, chunks, inner(setup), inner(body))
         case Fail(site, details):
             return Fail(site, tuple(map(f, details)))
-        case Section(title, body):
-            return Section(title, inner(body))
+        case Section() | Launch():
+            return replace(instruction, body=inner(instruction.body))
+        case Atomic(address, op, value):
+            return Atomic(_map_address(address, f), op, f(value))
+        case MoveFragment():
+            return replace(instruction, address=_map_address(instruction.address, f))
+        case Barrier() | DeclareFragment() | MultiplyFragments():
+            return instruction

@@ -17,16 +17,23 @@ from tcdsl.codegen.folding import fold_lets
 from tcdsl.schedule.loops import (
     Address,
     Assign,
+    Atomic,
+    Barrier,
     Block,
     Buffer,
     Declare,
+    DeclareFragment,
+    Exchange,
     Fail,
     For,
     If,
+    Launch,
     Let,
     Literal,
     Load,
     LoopKernel,
+    MoveFragment,
+    MultiplyFragments,
     Name,
     Operation,
     Parallel,
@@ -117,6 +124,22 @@ class _Printer:
                 case Section(title, body):
                     yield f"{indent}section {json.dumps(title)}:"
                     yield from self.block(body, deeper)
+                case Launch(number, blocks, thread, threads, body):
+                    yield f"{indent}launch {_name(number.name)} in 0:{blocks}, {_name(thread.name)} in 0:{threads}:"
+                    yield from self.block(body, deeper)
+                case Barrier(is_warp):
+                    yield f"{indent}{'warp ' * is_warp}barrier"
+                case Exchange(name, value, distance):
+                    yield f"{indent}let {_name(name.name)} = exchange({self.value(value)}, {distance})"
+                case Atomic(address, op, value):
+                    yield f"{indent}atomic {self.access(address, 1, None)} {op}= {self.value(value)}"
+                case DeclareFragment(fragment):
+                    yield f"{indent}{fragment.type.value} fragment {_name(fragment.name)}"
+                case MoveFragment(fragment, address, pitch, is_store):
+                    sides = [_name(fragment.name), f"matrix({self.access(address, 1, None)}, {pitch})"]
+                    yield indent + " = ".join(reversed(sides) if is_store else sides)
+                case MultiplyFragments(accumulator, a, b):
+                    yield f"{indent}{_name(accumulator.name)} += {_name(a.name)} @ {_name(b.name)}"
 
     def access(self, address: Address, lanes: int, mask: Value | None) -> str:
         if address.buffer.space is not Space.ARGUMENT:

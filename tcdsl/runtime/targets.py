@@ -10,13 +10,14 @@ import ctypes
 import difflib
 import functools
 import platform
+import re
 import sys
 from collections.abc import Set
 from dataclasses import dataclass
 from pathlib import Path
 
 from tcdsl.errors import DeviceError, Error
-from tcdsl.schedule.target import Cpu
+from tcdsl.schedule.target import Cpu, Gpu
 
 _KIB = 1024
 
@@ -158,3 +159,12 @@ def _darwin_caches() -> dict[int, int]:
         1: setting("hw.perflevel0.l1dcachesize") or setting("hw.l1dcachesize"),
         2: shared_l2 or setting("hw.l2cachesize"),
     }
+
+
+def gpu_target(name: str | None) -> Gpu:
+    """`name` is an architecture such as "sm_90". Code for the default, sm_80, suits all later ones."""
+    if name is None:
+        return Gpu(80)
+    if not re.fullmatch(r"sm_[1-9][0-9]{1,2}", name) or int(name[3:]) < 75:
+        raise Error(f"unknown GPU architecture {name!r}: give sm_75 or a later one, such as sm_80 or sm_90")
+    return Gpu(int(name[3:]))

@@ -119,7 +119,7 @@ class Builder:
             self._settled = None
 
     @contextmanager
-    def loop(self, hint: str, start: Offset, stop: Offset, step: int = 1) -> Iterator[Offset]:
+    def loop(self, hint: str, start: Offset, stop: Offset, step: int = 1, unroll: int | None = None) -> Iterator[Offset]:
         """The loop's variable, or a constant if the loop runs exactly once."""
         (low, _), (_, high) = self.interval(start), self.interval(stop)
         if not (count := stop - start).terms and 0 < count.constant <= step:
@@ -130,7 +130,7 @@ class Builder:
             last = high - 1 if start.terms else low + (high - 1 - low) // step * step
             variable = self.name(hint, Type.INT64, span=(low, max(low, last)))
             yield offset_of(variable)
-        self.emit(For(variable, first, end, step, tuple(body)))
+        self.emit(For(variable, first, end, step, tuple(body), unroll))
 
     def branch(
         self, condition: Value, then: Callable[[], object], otherwise: Callable[[], object] | None = None

@@ -3,6 +3,9 @@
 parallel y in 0:56:
   for k in 0:9:
     acc = fma(X[y + k], W[16 * k : 16], acc)
+
+A GPU kernel has a Launch where a CPU kernel has a Parallel. There a vector is only moved: loaded or stored at an
+address aligned to its size, chosen by a scalar, made by `pack` and taken apart by a Shuffle. A mask is a scalar.
 """
 
 from __future__ import annotations
@@ -18,6 +21,7 @@ class Space(Enum):
     ARGUMENT = "argument"  # `position` is its place among the kernel's pointers
     WORKSPACE = "workspace"  # `position` is a byte offset into scratch memory that all workers share
     PRIVATE = "private"  # `position` is a byte offset into the running worker's own scratch memory
+    SHARED = "shared"  # `position` is a byte offset into the shared memory of a GPU's thread block
 
 
 @dataclass(frozen=True)
@@ -60,6 +64,7 @@ class Operation:
     cast                     as the language's cast, between any two types
     muladd                   a * b + c on floats, fused exactly where the target has FMA
     broadcast                a scalar to all lanes
+    pack                     on a GPU: a vector of its scalar operands
     any                      a scalar: is any lane true?
     min, exp, ...            the builtins of `ir.builtins`
     """
@@ -101,7 +106,7 @@ class Address:
 
 @dataclass(frozen=True)
 class Load:
-    """Lanes where `mask` is false touch no memory and give 0. A scalar load has no mask."""
+    """Lanes where `mask` is false touch no memory and give 0. On a CPU, a scalar load has no mask."""
 
     address: Address
     lanes: int = 1
@@ -161,6 +166,7 @@ class For:
     stop: Value
     step: int
     body: Block
+    unroll: int | None = None  # a hint for a GPU: this many steps at a time
 
 
 @dataclass(frozen=True)
@@ -200,7 +206,90 @@ class Section:
     body: Block
 
 
-Instruction: TypeAlias = Let | Declare | Assign | Store | Prefetch | For | If | Parallel | Fail | Section
+@dataclass(frozen=True)
+class Launch:
+    """Run `body` on a GPU for each `thread` in `0:threads` of each `block` in `0:blocks`, and wait for all.
+
+    No name from outside is visible. Launches do not nest, and a GPU kernel has no code outside them.
+    """
+
+    block: Name
+    blocks: int
+    thread: Name
+    threads: int
+    body: Block
+    resident: int = 1  # registers are rationed so that this many blocks fit on a multiprocessor
+
+
+@dataclass(frozen=True)
+class Barrier:
+    """Wait for all threads of the block, or of the warp, and see what they stored."""
+
+    is_warp: bool = False
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """Bind `name` to the scalar `value` of the thread whose number is this one's xor `distance`.
+
+    The whole warp takes part.
+    """
+
+    name: Name
+    value: Value
+    distance: int
+
+
+@dataclass(frozen=True)
+class Atomic:
+    """`address = op(address, value)` in one step, for `+ * min max` and, on bools, `and or`."""
+
+    address: Address
+    op: str
+    value: Value
+
+
+@dataclass(frozen=True)
+class Fragment:
+    """A matrix that a warp holds for the tensor cores: `a` is m x k, `b` is k x n and `accumulator` is m x n."""
+
+    name: str
+    role: str
+    type: Type
+    is_row_major: bool = True  # in the memory that it is loaded from or stored to
+    shape: tuple[int, int, int] = (16, 16, 16)  # m, n, k
+
+
+@dataclass(frozen=True)
+class DeclareFragment:
+    """An accumulator starts at zero."""
+
+    fragment: Fragment
+
+
+@dataclass(frozen=True)
+class MoveFragment:
+    """Load or store a matrix whose rows, or columns, are `pitch` elements apart. It is aligned to 32 bytes."""
+
+    fragment: Fragment
+    address: Address
+    pitch: int
+    is_store: bool = False
+
+
+@dataclass(frozen=True)
+class MultiplyFragments:
+    """`accumulator += a @ b`."""
+
+    accumulator: Fragment
+    a: Fragment
+    b: Fragment
+
+
+GpuInstruction: TypeAlias = Launch | Barrier | Exchange | Atomic | DeclareFragment | MoveFragment | MultiplyFragments
+Instruction: TypeAlias = (
+    Let | Declare | Assign | Store | Prefetch | For | If | Parallel | Fail | Section | GpuInstruction
+)
 Block: TypeAlias = tuple[Instruction, ...]
 
 MAX_DETAILS = 40

@@ -19,7 +19,7 @@ class Memory:
     def __init__(self, arguments: tuple[Buffer, ...], names: Iterable[str]) -> None:
         self._names = dict.fromkeys(names)
         self.buffers = {buffer.name: buffer for buffer in arguments}
-        self.peak = {Space.WORKSPACE: 0, Space.PRIVATE: 0}
+        self.peak = dict.fromkeys(Space, 0)
         self._live: dict[str, tuple[Space, int, int]] = {}
 
     def new_name(self, like: str) -> str:

@@ -1,0 +1,141 @@
+"""Writes the loop IR of a GPU, and holds what all its schedules need.
+
+with code.launch(blocks=4, threads=256) as (block, thread):
+    code.store(code.address(y, block * 256 + thread), Literal(0.0, Type.FLOAT32))
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+from tcdsl.ir.affine import Affine
+from tcdsl.ir.types import Type
+from tcdsl.schedule.builder import ALWAYS, NEVER, Builder, Offset, fixed, integer, offset_of
+from tcdsl.schedule.loops import (
+    Address,
+    Barrier,
+    Buffer,
+    DeclareFragment,
+    Exchange,
+    Fragment,
+    Launch,
+    Literal,
+    Load,
+    Operation,
+    Space,
+    Value,
+)
+from tcdsl.schedule.memory import Memory
+from tcdsl.schedule.target import Gpu
+
+MAX_BLOCKS = 2**31 - 1
+VECTOR_BYTES = 16
+
+
+class GpuBuilder(Builder):
+    @contextmanager
+    def launch(self, blocks: int, threads: int, resident: int = 1) -> Iterator[tuple[Offset, Offset]]:
+        """The numbers of the block and of the thread in it. Blocks beyond the grid's limit take turns."""
+        grid = min(blocks, MAX_BLOCKS)
+        with self.scope(isolated=True) as body:
+            block = self.name("block", Type.INT64, span=(0, grid - 1))
+            thread = self.name("thread", Type.INT64, span=(0, threads - 1))
+            own = self.within(thread, 0, threads - 1)
+            if grid == blocks:
+                yield self.within(block, 0, grid - 1), own
+            else:
+                with self.loop("block", offset_of(block), fixed(blocks), grid) as turn:
+                    yield turn, own
+                    self.barrier()
+        self.emit(Launch(block, grid, thread, threads, tuple(body), resident))
+
+    def barrier(self, is_warp: bool = False) -> None:
+        self._scopes[-1].loads.clear()
+        self.emit(Barrier(is_warp))
+
+    def exchange(self, value: Value, distance: int) -> Value:
+        name = self.name("other", value.type)
+        self.emit(Exchange(name, value, distance))
+        return name
+
+    def fragment(
+        self, role: str, type: Type, is_row_major: bool = True, shape: tuple[int, int, int] = (16, 16, 16)
+    ) -> Fragment:
+        fragment = Fragment(self.name(role, type).name, role, type, is_row_major, shape)
+        self.emit(DeclareFragment(fragment))
+        return fragment
+
+    def pack(self, values: Sequence[Value]) -> Value:
+        if len(values) == 1:
+            return values[0]
+        return self._pure(Operation("pack", tuple(values), values[0].type, len(values)), values)
+
+    def lane(self, vector: Value, number: int) -> Value:
+        if isinstance(vector, Literal):
+            return Literal(vector.value, vector.type)
+        return self.shuffle(vector, vector, (number,))
+
+    def load(self, address: Address, lanes: int = 1, mask: Value = ALWAYS, is_safe: bool = False) -> Value:
+        """All lanes are 0, and no memory is touched, unless the scalar `mask` is true."""
+        if mask == ALWAYS:
+            return super().load(address, lanes, mask, is_safe)
+        if mask == NEVER:
+            return Literal(0.0 if address.buffer.type.is_float else 0, address.buffer.type, lanes)
+        load, loads = Load(address, lanes, mask), self._scopes[-1].loads
+        if load not in loads:
+            loads[load] = self.pin(load, address.buffer.name)
+        return loads[load]
+
+    def store(self, address: Address, value: Value, mask: Value = ALWAYS) -> None:
+        self.branch(mask, lambda: Builder.store(self, address, value))
+
+    def non_negative(self, offset: Offset) -> Value:
+        """In lowest terms, so that the lanes of an aligned vector get one and the same mask."""
+        offset = offset.primitive()
+        if not offset.terms or any(coefficient > 0 for coefficient in offset.terms.values()):
+            return super().non_negative(offset)
+        low, high = self.interval(offset)
+        if low >= 0 or high < 0:
+            return ALWAYS if low >= 0 else NEVER
+        return self.op("<", self.scalar(-Affine(offset.terms)), integer(offset.constant + 1))
+
+    def digits(self, number: Offset, radices: Sequence[int]) -> list[Offset]:
+        """By `%`, whose range a printer can see. Every digit is below its radix, whatever the number."""
+        digits = []
+        for radix in reversed(radices):
+            whole = Affine({name: c // radix for name, c in number.terms.items() if c % radix == 0})
+            rest = number - whole * radix
+            quotient = self.divide(rest, radix)
+            if quotient.terms:
+                digits.append(self.within(self.op("%", self.scalar(rest), integer(radix)), 0, radix - 1))
+            else:
+                digits.append(rest - quotient * radix)
+            number = whole + quotient
+        return digits[::-1]
+
+
+@dataclass(frozen=True)
+class Context:
+    code: GpuBuilder
+    memory: Memory
+    gpu: Gpu
+    aligned: bool  # whether the address of every argument is a multiple of VECTOR_BYTES
+    _scratch: list[str] = field(default_factory=list)
+
+    def scratch(self, like: str, type: Type, size: int, space: Space) -> Buffer:
+        """A new buffer, in the workspace or in shared memory, that lasts until `release`."""
+        self._scratch.append(self.memory.new_name(like))
+        return self.memory.allocate(self._scratch[-1], type, size, space)
+
+    def release(self) -> None:
+        self.memory.release(*self._scratch)
+        self._scratch.clear()
+
+    def widest(self, buffer: Buffer) -> int:
+        """The most lanes of a vector that starts at a multiple of its length, and so lies wholly in the buffer."""
+        if buffer.space is Space.ARGUMENT and not self.aligned:
+            return 1
+        return math.gcd(VECTOR_BYTES // buffer.type.bytes, buffer.size)
