@@ -30,6 +30,9 @@ def long_triangle(float(21, 21) X, float(21, C) Z) -> (Y) { Y(i, j) max=! X(i, k
 def shared_part(float(A, 40) X, float(40) V, float(9) F, int p) -> (float(A, 40) Y) {
   Y(a, x) +=! (X(a, x + k - p) ?? 1) / (abs(V(x + k - p) ?? 3) + 1) * F(k)
 }
+def lazy_part(float(A, 40) X, float(9) F) -> (float(A, 40) Y) {
+  Y(a, x) +=! (x + k < 40 ? sqrt(X(a, x + k) * X(a, x + k)) : 5) * F(k)
+}
 def guarded_part(float(A, 40) X, float(9) F, int p) -> (float(A, 40) Y) {
   Y(a, x) +=! sqrt(abs(X(a, x - k + p)) * abs(X(a, x - k + p))) * F(k) where if 0 <= x - k + p < 40
 }

@@ -53,7 +53,7 @@ def factors(expr: Expr) -> list[Factor]:
     return [("*", node) for node in pending] + found[::-1]
 
 
-def _product(terms: list[Factor]) -> Expr:
+def product(terms: list[Factor]) -> Expr:
     first = next((term for term in terms if term[0] == "*"), None)
     rest = list(terms)
     if first:
@@ -92,8 +92,8 @@ def _regrouped(terms: list[Factor], everything: frozenset[str]) -> Expr:
         groups.setdefault(min(homes, key=len, default=own), []).append(term)
     merged: list[Factor] = []
     for group in groups.values():
-        merged += [("*", _product(group))] if group[0][0] == "*" else group
-    return _product(merged)
+        merged += [("*", product(group))] if group[0][0] == "*" else group
+    return product(merged)
 
 
 def _keeps_zero(op: str, operand: Expr, nest: Nest) -> bool:

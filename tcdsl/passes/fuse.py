@@ -15,6 +15,7 @@ from tcdsl.ir.cost import cost
 from tcdsl.ir.nest import Nest, Program
 from tcdsl.ir.nodes import Const, Expr, Padded, Read, Var, reads, rewrite
 from tcdsl.passes.dataflow import changing_arrays, readers, remove_dead, remove_repeats, written
+from tcdsl.passes.factorise import factorise
 from tcdsl.passes.normalise import covers
 from tcdsl.passes.precompute import precompute
 
@@ -24,8 +25,9 @@ _MAX_EPILOGUE_COST = 48
 
 
 def fuse(program: Program) -> Program:
-    program = remove_repeats(remove_dead(program))
-    return remove_repeats(remove_dead(precompute(_fuse_epilogues(remove_dead(_inline_maps(program))))))
+    program = remove_dead(_inline_maps(remove_repeats(remove_dead(program))))
+    program = remove_dead(_fuse_epilogues(factorise(program)))
+    return remove_repeats(precompute(program))
 
 
 def _is_plain_map(nest: Nest) -> bool:

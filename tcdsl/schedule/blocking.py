@@ -28,6 +28,7 @@ _FAR_BYTES_PER_CYCLE = 14
 _NEAR_BYTES_PER_CYCLE = 48
 _RUN_CYCLES = 12  # until the prefetcher has found a new stretch of memory
 _TYPICAL_WORKERS = 4
+_MANY_WORKERS = 64
 
 # A float sum of more than _LONG_SUM terms adds at most _SUM_BLOCK of them in a row.
 _LONG_SUM = 8192
@@ -81,6 +82,7 @@ class _Search:
         self.scratch_limit = 0.8 * sum(self.bytes.values()) + (1 << 20)
         work = tile.cycles + sum(self.bytes.values()) / _NEAR_BYTES_PER_CYCLE
         self.is_parallel = nest.group is None and work >= _MIN_PARALLEL_CYCLES
+        self.min_chunks = _MANY_WORKERS if work >= _MANY_WORKERS * _MIN_PARALLEL_CYCLES else 1
         self.packed_axes = {
             s.expr: find_axes(s.element, nest.extents, tile.lane) for s in self.operands if s.expr in tile.packed
         }
@@ -105,10 +107,11 @@ class _Search:
         best = current = self._costed(self.whole.blocks)
         setbacks = 0
         while setbacks < 3:
-            options = self._options(*current, taps=False)
-            if not options or self._steps(current[1].blocks, self.taps) > self.max_steps:
-                options += self._options(*current, taps=True)
-            if not options:
+            blocks = current[1].blocks
+            choices = [*self._halvings(blocks, taps=False)]
+            if not choices or self._steps(blocks, self.taps) > self.max_steps:
+                choices += self._halvings(blocks, taps=True)
+            if not (options := [*map(self._costed, choices)]):
                 break
             # Too large a block counts against it, but gently enough for the traffic to choose the way down.
             current = min(options, key=lambda option: option[1].cycles * (1 + 0.05 * option[0]))
@@ -117,12 +120,6 @@ class _Search:
             elif not best[0]:
                 setbacks += 1 if self.is_parallel else 3
         return best[1]
-
-    def _options(self, excess: float, plan: Plan, taps: bool) -> list[tuple[float, Plan]]:
-        """The next steps down. While a block is too large, only those that could help with that."""
-        options = [*map(self._costed, self._halvings(plan.blocks, taps))]
-        is_stuck = excess > 0 and not taps and all(option[0] > excess - 0.02 for option in options)
-        return [] if is_stuck and any(self._halvings(plan.blocks, taps=True)) else options
 
     def _halvings(self, blocks: Mapping[str, int], taps: bool) -> Iterator[dict[str, int]]:
         for index, extent in self.nest.extents.items():
@@ -218,7 +215,8 @@ class _Search:
                     else:
                         cycles += fetches * private
                 if self.is_parallel:
-                    cycles *= 1 + 1.2 / min(left_blocks * splits, _ENOUGH_CHUNKS)
+                    chunks = left_blocks * splits
+                    cycles *= 1 + 1.2 / min(chunks, _ENOUGH_CHUNKS) + 0.06 * (chunks < self.min_chunks)
                 options.append((cycles, splits, order, tuple(shared)))
         cycles, splits, order, chosen = min(options, key=lambda option: option[0])
         steps = self._steps(blocks, nest.reduced)
@@ -226,7 +224,7 @@ class _Search:
         return excess, replace(plan, block_order=order, splits=splits, shared=chosen, cycles=cycles)
 
     def _split_choices(self, left_blocks: int, reduction_blocks: int, total_bytes: int) -> list[int]:
-        if not self.is_parallel or self.nest.ordered or left_blocks >= 64:
+        if not self.is_parallel or self.nest.ordered or left_blocks >= _MANY_WORKERS:
             return [1]
         most = min(reduction_blocks, _MAX_SPLITS, int(self.scratch_limit // total_bytes))
         return sorted({1, *(count for count in (2, 4, 8, 16, 32, most) if 1 < count <= most)})

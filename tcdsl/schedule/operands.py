@@ -14,8 +14,14 @@ from tcdsl.ir.affine import Form, coefficients, form_of, hidden_indices, indices
 from tcdsl.ir.cost import computed_nodes
 from tcdsl.ir.nest import Element, Nest
 from tcdsl.ir.nodes import Binary, Cast, Const, Expr, Reduction, Unary, Var
+from tcdsl.ir.types import Type
 
 LINE_BYTES = 64
+
+
+def is_aliasing(stride: int, type: Type) -> bool:
+    """Whether rows this far apart fall in few of the cache's sets."""
+    return stride * type.bytes % 1024 == 0
 
 
 @dataclass(frozen=True)
@@ -89,7 +95,9 @@ def find_axes(element: Element, sizes: Mapping[str, int], lane: str | None = Non
             axis = _axis({**group, index: columns[index]}, lane)
             before = _axis(group, lane)
             # The lane index joins others only to save memory: alone, it can be laid out tile by tile.
-            if axis and before and axis.length(sizes) + (lane in axis.weights) <= before.length(sizes) * sizes[index]:
+            # So does one whose stride a copy should pad.
+            gain = axis is not None and (lane in axis.weights or is_aliasing(columns[index][0], element.type))
+            if axis and before and axis.length(sizes) + gain <= before.length(sizes) * sizes[index]:
                 group[index] = columns[index]
                 break
         else:

@@ -12,11 +12,8 @@ from tcdsl.ir.affine import Affine, Form, Interval, coefficients, expr_of, form_
 from tcdsl.ir.nest import Element, Nest, assignment, converted
 from tcdsl.ir.nodes import Reduction, Var
 from tcdsl.passes.flatten import merge_indices, undecided, with_default
-from tcdsl.schedule.operands import LINE_BYTES, Axis, Operand, absorbed_guards, find_axes, neutral_fill
+from tcdsl.schedule.operands import LINE_BYTES, Axis, Operand, absorbed_guards, find_axes, is_aliasing, neutral_fill
 from tcdsl.schedule.plan import Plan
-
-# Strides that are multiples of this many bytes map neighbouring rows to few cache sets.
-_ALIASING_BYTES = 1024
 
 
 def block_number(index: str) -> str:
@@ -74,7 +71,7 @@ def pack(nest: Nest, plan: Plan, source: Operand, name: str) -> Pack:
         if is_panel and axis is lane_axis:
             extents["panel"] = -(-length // extents[cell])
             at += variable("panel") * extents[cell]
-        elif not is_panel and stride * source.expr.type.bytes % _ALIASING_BYTES == 0:
+        elif not is_panel and is_aliasing(stride, source.expr.type):
             stride += LINE_BYTES // source.expr.type.bytes
         index, weight = next(iter(axis.weights.items()))
         copied = [form + at * (old[Var(index)] // weight) for form, old in zip(copied, originals, strict=True)]

@@ -93,6 +93,8 @@ class _Model:
         self.point_cost = max(1, sum(map(own_cost, nodes)) + len(self.operands) // 3)
         self.temporaries = 1 if self.point_cost <= 2 else 2 if self.point_cost < 16 else 6
         room = cpu.registers - 2 if nest.reduction else max(cpu.registers // 2, self.full_width)
+        if cpu.vector_bytes == 16:  # there, a broadcast operand takes a register of its own while it waits
+            room = min(room, cpu.registers * 3 // 4)
         self.max_accumulators = max(1, min(room, max_accumulators, _MAX_INSTRUCTIONS // self.point_cost))
 
     def _nearest_stride(self, index: str) -> float:
@@ -352,4 +354,4 @@ class _Candidates:
         if any(index in nest.reduced and nest.extents[index] >= 16 for index in aliased):
             penalty = penalty * 1.15
         is_walked_far = any(index in nest.reduced and nest.extents[index] >= 16 for index in far)
-        return penalty * (1.12 if is_vector and is_walked_far else 1.0)
+        return penalty * (1.0 if not is_walked_far else 1.12 if is_vector else 1.06)
