@@ -1,0 +1,28 @@
+"""Fixtures for the CUDA tests, which run on the simulator, or on a real GPU under `make test-gpu`."""
+
+import pytest
+from toolchain import ON_GPU, require_compiler, require_nvrtc
+
+from tcdsl.api.function import Function
+
+
+def _run_on_gpu(function, /, *args, arch=None, **kwargs):
+    """The GPU at hand decides the architecture."""
+    return Function(function._origin, "cuda")(*args, **kwargs)
+
+
+@pytest.fixture(scope="session")
+def run():
+    """`run(function, *args, arch="sm_80", **kwargs)` is like calling the Function."""
+    if ON_GPU:
+        return _run_on_gpu
+    require_compiler()
+    from simulator import run_simulated
+
+    return run_simulated
+
+
+@pytest.fixture(scope="session")
+def nvrtc():
+    """For tests that compile to a cubin."""
+    require_nvrtc()
