@@ -124,3 +124,19 @@ def test_a_sum_of_a_hundred_million_terms_stays_accurate(columns):
     rows = 10**8 // columns
     tenths = np.broadcast_to(np.full(columns, 0.1, np.float32), (rows, columns))
     np.testing.assert_allclose(total(tenths), rows * float(np.float32(0.1)), rtol=1e-5)
+
+
+@pytest.mark.parametrize("pad", [1, 3, 9])
+@pytest.mark.parametrize("infinite", ["X", "F", "d_Y", None])
+def test_padding_is_skipped_but_still_spoils_an_infinite_factor(infinite, pad):
+    source = """def f(float(C, H, W) X, float(M, C, 3, 3) F, int p) -> (float(M, H + 2*p - 2, W + 2*p - 2) Y) {
+      Y(m, y, x) +=! (X(c, y + i - p, x + j - p) ?? 0) * F(m, c, i, j)
+    }"""
+    forward, numbers = tcdsl.define(source).f, np.random.default_rng(0)
+    shapes = {"X": (8, 7, 10), "F": (16, 8, 3, 3), "d_Y": (16, 5 + 2 * pad, 8 + 2 * pad)}
+    arrays = {name: numbers.integers(1, 4, shape).astype(np.float32) for name, shape in shapes.items()}
+    if infinite:
+        arrays[infinite].flat[0] = np.inf
+    for function, given in (forward, {"X": arrays["X"], "F": arrays["F"]}), (tcdsl.grad(forward, "F"), arrays):
+        expected = tcdsl.compile(function, **given, p=pad, target="reference")(**given)
+        np.testing.assert_array_equal(function(**given, p=pad), expected)

@@ -60,7 +60,8 @@ def _splits(nest: Nest, arrays: Mapping[str, Array], max_size: int) -> Iterator[
         outside = [term for term in terms if term not in inside]
         needed = guarded.union(*(indices_of(operand) for _, operand in outside))
         summed = tuple(index for index in nest.reduced if index not in needed)
-        if inside and 0 < len(summed) < len(nest.reduced):
+        # A plain product is left whole: a register tile does more for it.
+        if inside and (outside or len(inside) == 1) and 0 < len(summed) < len(nest.reduced):
             part = Part.of(product(inside), nest, arrays, summed)
             count = math.prod(nest.extents[index] for index in summed)
             work = part.size * (count * max(1, len(inside) - 1) + _STORE_COST) + nest.volume / count * len(outside)

@@ -5,19 +5,47 @@ i in 0:1000, k in 0:1000, if 0 <= i - k < 8      ->      k takes 8 values for on
 
 from __future__ import annotations
 
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from tcdsl.ir.affine import Ranges, coefficients, is_linear
+from tcdsl.ir.affine import Form, Ranges, coefficients, is_linear
 from tcdsl.ir.nest import Nest
+
+_MAX_COUNTED = 20_000
 
 
 def banded_indices(nest: Nest) -> set[str]:
-    """The reduced indices that guards bound on both sides."""
+    """The reduced indices that guards confine to a narrow, moving stretch."""
     signs = {(index, step > 0) for guard in nest.guards for index, step in coefficients(guard).items()}
-    return {index for index in nest.reduced if {(index, True), (index, False)} <= signs}
+    bounded = [index for index in nest.reduced if {(index, True), (index, False)} <= signs]
+    return {index for index in bounded if 2 * trips(nest, nest.ranges, index, lambda _: 0) <= nest.extents[index]}
+
+
+def parallel_guards(guards: Iterable[Form]) -> list[list[Form]]:
+    """The guards, with those together that bound the same sum of indices."""
+    bands: list[list[Form]] = []
+    for guard in guards:
+        band = next((band for band in bands if band[0].terms in (guard.terms, (-guard).terms)), None)
+        if band is None:
+            bands.append([guard])
+        else:
+            band.append(guard)
+    return bands
+
+
+def live_share(nest: Nest, band: Sequence[Form]) -> float:
+    """The share of the points that pass linear, parallel guards; 1 if there are too many to count."""
+    steps = coefficients(band[0])
+    if math.prod(nest.extents[index] for index in steps) > _MAX_COUNTED:
+        return 1.0
+    sums = np.zeros(1)
+    for index, step in steps.items():
+        sums = np.add.outer(sums, np.arange(nest.extents[index]) * float(step)).ravel()
+    passes = [(sums if guard.terms == band[0].terms else -sums) + guard.constant >= 0 for guard in band]
+    return float(np.all(passes, axis=0).mean())
 
 
 def trips(nest: Nest, ranges: Ranges, index: str, span: Callable[[str], Any]) -> Any:

@@ -29,6 +29,7 @@ _NEAR_BYTES_PER_CYCLE = 48
 _RUN_CYCLES = 12  # until the prefetcher has found a new stretch of memory
 _TYPICAL_WORKERS = 4
 _MANY_WORKERS = 64
+_LARGE_CYCLES = 6_000_000  # from here on, a nest should have a chunk for each of many workers
 
 # A float sum of more than _LONG_SUM terms adds at most _SUM_BLOCK of them in a row.
 _LONG_SUM = 8192
@@ -82,7 +83,7 @@ class _Search:
         self.scratch_limit = 0.8 * sum(self.bytes.values()) + (1 << 20)
         work = tile.cycles + sum(self.bytes.values()) / _NEAR_BYTES_PER_CYCLE
         self.is_parallel = nest.group is None and work >= _MIN_PARALLEL_CYCLES
-        self.min_chunks = _MANY_WORKERS if work >= _MANY_WORKERS * _MIN_PARALLEL_CYCLES else 1
+        self.min_chunks = _MANY_WORKERS if work >= _LARGE_CYCLES else 1
         self.packed_axes = {
             s.expr: find_axes(s.element, nest.extents, tile.lane) for s in self.operands if s.expr in tile.packed
         }

@@ -119,7 +119,9 @@ class Builder:
             self._settled = None
 
     @contextmanager
-    def loop(self, hint: str, start: Offset, stop: Offset, step: int = 1, unroll: int | None = None) -> Iterator[Offset]:
+    def loop(
+        self, hint: str, start: Offset, stop: Offset, step: int = 1, unroll: int | None = None
+    ) -> Iterator[Offset]:
         """The loop's variable, or a constant if the loop runs exactly once."""
         (low, _), (_, high) = self.interval(start), self.interval(stop)
         if not (count := stop - start).terms and 0 < count.constant <= step:

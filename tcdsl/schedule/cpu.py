@@ -15,6 +15,7 @@ from tcdsl.schedule.builder import Builder, Offset, fixed
 from tcdsl.schedule.evaluate import Evaluator, Point
 from tcdsl.schedule.loops import Buffer, Fail, LoopKernel, Section, Space
 from tcdsl.schedule.memory import Memory
+from tcdsl.schedule.padding import without_padding
 from tcdsl.schedule.prefetch import Lookahead
 from tcdsl.schedule.stage import Context, Stage, parallel, write_nest
 from tcdsl.schedule.target import Cpu
@@ -47,7 +48,8 @@ def _write_part(context: Context, program: Program, part: Sequence[Nest | Abort]
     if isinstance(first, Abort):
         _write_abort(context, first)
     elif first.group is None:
-        write_nest(context, first, best_plan(first, context.cpu))
+        lean = without_padding(first)
+        write_nest(context, lean or first, best_plan(lean or first, context.cpu), exact=first if lean else None)
     else:
         _write_group(context, program, first.group, [nest for nest in part if isinstance(nest, Nest)])
 

@@ -163,11 +163,14 @@ def neutral_fill(nest: Nest, operand: Operand) -> Const | None:
     return None
 
 
+def is_update(nest: Nest) -> bool:
+    assert isinstance(nest.target, Element)
+    return any(isinstance(n, Element) and n.array == nest.target.array for n in computed_nodes(*nest.inputs))
+
+
 def absorbed_guards(nest: Nest, operand: Operand) -> list[Form]:
     """The guards that a packed copy of the operand can stand in for, by holding its neutral fill."""
-    assert isinstance(nest.target, Element)
     # A NaN is put right by running the nest again, which an update in place does not survive.
-    is_update = any(isinstance(n, Element) and n.array == nest.target.array for n in computed_nodes(*nest.inputs))
-    if is_update or neutral_fill(nest, operand) is None:
+    if is_update(nest) or neutral_fill(nest, operand) is None:
         return []
     return [guard for guard in nest.guards if guard in operand.bounds]

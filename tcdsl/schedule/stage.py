@@ -36,9 +36,12 @@ class Context:
     cpu: Cpu
 
 
-def write_nest(context: Context, nest: Nest, plan: Plan) -> None:
-    """Write a nest that is in no group, with its chunks spread over the workers."""
-    stage = Stage(context, nest, plan)
+def write_nest(context: Context, nest: Nest, plan: Plan, exact: Nest | None = None) -> None:
+    """Write a nest that is in no group, with its chunks spread over the workers.
+
+    `exact` is what the nest stands for, if the two can differ where totals are not finite.
+    """
+    stage = Stage(context, nest, plan, exact)
     stage.write(lambda: parallel(context.code, plan.chunks(nest), stage.declare_keys, stage.write_chunk))
     stage.release()
 
@@ -81,13 +84,13 @@ def _split(nest: Nest, plan: Plan, buffer: Buffer) -> tuple[Nest, Nest]:
 class Stage:
     """Making one takes the nest's scratch memory and writes the copies that all workers share."""
 
-    def __init__(self, context: Context, nest: Nest, plan: Plan) -> None:
+    def __init__(self, context: Context, nest: Nest, plan: Plan, exact: Nest | None = None) -> None:
         assert isinstance(nest.target, Element)
-        self.context, self.code, self.original, self.plan = context, context.code, nest, plan
+        self.context, self.code, self.exact, self.plan = context, context.code, exact or nest, plan
         self.scratch: list[str] = []
         self.keys: list[Name] = []  # for each private copy, the number of the block that it holds
         sources = [source for source in operands(nest, nest.value, nest.condition) if source.expr in plan.tile.packed]
-        packs = [self._pack(source) for source in sources]
+        packs = [self._pack(nest, source) for source in sources]
         self.packs = [packed for packed in packs if packed.source.expr not in plan.shared]
         copies = {packed.source.expr: packed.element for packed in packs}
         value, condition = (rewrite(expr, lambda node: copies.get(node, node)) for expr in (nest.value, nest.condition))
@@ -108,7 +111,7 @@ class Stage:
             is_long = rounds > _MAX_NARROW_BLOCKS and nest.reduction is Reduction.SUM and type.is_float
             self.partials = self._allocate(name, Type.FLOAT64 if is_long else type, self._block_totals(), Space.PRIVATE)
         self.spoiled: Address | None = None
-        if type.is_float and any(own and expr is not nest.value for expr, own in absorbed.items()):
+        if exact or (type.is_float and any(own and expr is not nest.value for expr, own in absorbed.items())):
             space = Space.PRIVATE if nest.group else Space.WORKSPACE
             self.spoiled = Address(self._allocate("spoiled", Type.INT32, 1, space), integer(0))
 
@@ -119,10 +122,10 @@ class Stage:
     def release(self) -> None:
         self.context.memory.release(*self.scratch)
 
-    def _pack(self, source: Operand) -> Pack:
+    def _pack(self, nest: Nest, source: Operand) -> Pack:
         memory, cpu = self.context.memory, self.context.cpu
         self.scratch.append(memory.new_name(source.element.array))
-        packed = pack(self.original, self.plan, source, self.scratch[-1])
+        packed = pack(nest, self.plan, source, self.scratch[-1])
         is_shared = source.expr in self.plan.shared
         memory.allocate(
             self.scratch[-1], source.expr.type, packed.size, Space.WORKSPACE if is_shared else Space.PRIVATE
@@ -145,14 +148,14 @@ class Stage:
 
     def write(self, write_chunks: Callable[[], None], outer: Origin | None = None) -> None:
         """The chunks, and what has to follow them."""
-        code, context, nest = self.code, self.context, self.original
+        code, context, nest = self.code, self.context, self.exact
         if self.spoiled:
             code.store(self.spoiled, Literal(0, Type.INT32))
         write_chunks()
         if self.merge:
             write_nest(context, self.merge, best_plan(self.merge, context.cpu))
         if self.spoiled:
-            # A padding zero may have met an infinity. Only then is the nest run again, with masks.
+            # A padding zero may have met an infinity, or missed one. Only then is the nest run again, with masks.
             exact = plan_for(nest, best_tiles(nest, context.cpu, may_pack=False, max_accumulators=2)[0], context.cpu)
             code.branch(
                 code.op("!=", code.load(self.spoiled), Literal(0, Type.INT32)),
@@ -198,7 +201,7 @@ class Stage:
                 totals = self.writer.totals(origin, sizes, spans)
                 if self.spoiled:
                     spoiled = self.spoiled
-                    code.branch(self.writer.has_nan(totals), lambda: code.store(spoiled, Literal(1, Type.INT32)))
+                    code.branch(self.writer.is_not_finite(totals), lambda: code.store(spoiled, Literal(1, Type.INT32)))
                 if slot is None:
                     self.writer.finish(origin, sizes, totals)
                 else:

@@ -82,6 +82,7 @@ class TileWriter:
         self.looped += [tile.lane] if tile.lane in nest.reduced else []
         # What holds or fails for a whole reduction is applied once, to its total.
         self.masked = [guard for guard in nest.guards if guard not in absorbed and not nest.is_outer(expr_of(guard))]
+        self.absorbed = absorbed
         terms = conjuncts(nest.condition)
         self.condition = conjunction(term for term in terms if not nest.is_outer(term))
         self.outer_condition = conjunction(term for term in terms if nest.is_outer(term))
@@ -280,6 +281,8 @@ class TileWriter:
             if nest.reduction is None:
                 current[key] = code.spread(evaluator.value(nest.value, point), point.width)
                 continue
+            if any(self._surely_fails(guard, evaluator, point) for guard in self.absorbed):
+                continue
             live = point.live if self.tile.lane in nest.reduced else ALWAYS
             mask = code.both(live, *[evaluator.holds(guard, point) for guard in self.masked])
             if mask == NEVER:
@@ -295,15 +298,19 @@ class TileWriter:
         for key, value in current.items():
             code.assign(accumulators[key], value)
 
-    def has_nan(self, totals: Mapping[tuple[int, ...], Value]) -> Value:
-        """True if a total is NaN, and at worst also if two of them are opposite infinities."""
+    def _surely_fails(self, guard: Form, evaluator: Evaluator, point: Point) -> bool:
+        across_lanes = max(0, coefficients(guard).get(point.lane or "", 0) * (point.width - 1))
+        return self.code.interval(evaluator.offset(guard, point))[1] + across_lanes < 0
+
+    def is_not_finite(self, totals: Mapping[tuple[int, ...], Value]) -> Value:
+        """True if a total is NaN or infinite, and at worst also if their sum overflows."""
         level = list(totals.values())
         while len(level) > 1:
             level = [
                 functools.reduce(functools.partial(self.code.op, "+"), level[n : n + 2])
                 for n in range(0, len(level), 2)
             ]
-        return self.code.any(self.code.op("isnan", level[0]))
+        return self.code.any(self.code.op("isnan", self.code.op("-", level[0], level[0])))
 
     def finish(
         self, origin: Mapping[str, Offset], sizes: Mapping[str, int], totals: Mapping[tuple[int, ...], Value]

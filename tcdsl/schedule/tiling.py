@@ -20,7 +20,7 @@ from tcdsl.ir.cost import computed_nodes, cost, own_cost
 from tcdsl.ir.nest import Nest
 from tcdsl.ir.nodes import Binary, Reduction, walk
 from tcdsl.ir.types import Type
-from tcdsl.schedule.bands import banded_indices, trips
+from tcdsl.schedule.bands import banded_indices, live_share, parallel_guards, trips
 from tcdsl.schedule.operands import LINE_BYTES, Operand, absorbed_guards, find_axes, operand, operands, refills
 from tcdsl.schedule.plan import Tile
 from tcdsl.schedule.target import Cpu
@@ -40,6 +40,7 @@ _MAX_ROW_INDICES = 3
 _MAX_PACKED = 3
 _MAX_TAPS = 27
 _PAGE_BYTES = 4096
+_MIN_BORDER_SHARE = 0.7  # a guard that more points pass cuts only the edges
 
 
 def best_tiles(
@@ -75,6 +76,9 @@ class _Model:
         self.nest, self.cpu, self.ranges, self.may_pack = nest, cpu, ranges, may_pack
         self.operands = operands(nest, nest.value, nest.condition)
         self.target = operand(nest.target, nest.extents)
+        inner = [g for g in nest.guards if is_linear(g) and not nest.is_outer(expr_of(g)) and nest.reduction]
+        shares = [(list(coefficients(band[0])), live_share(nest, band)) for band in parallel_guards(inner)]
+        self.borders = [(indices, live) for indices, live in shares if _MIN_BORDER_SHARE <= live < 1]
         self.banded = {index for index in banded_indices(nest) if nest.extents[index] >= MIN_PEELED_EXTENT}
         nodes = list(computed_nodes(nest.value, nest.condition))
         subscripts = set(walk(*(source.element.offset for source in self.operands)))
@@ -322,8 +326,15 @@ class _Candidates:
         return np.where(self.fits, total, np.inf)
 
     def _live_share(self) -> Column:
-        """The share of the tiles that guards on the left indices do not skip."""
+        """The share of the steps that guards do not skip, beyond what `_trips` has found."""
         share = self.one
+        for indices, live in self.model.borders:
+            # Loop bounds skip single points, and a tile that holds all of a border leaves its points out.
+            spans = [(self._span(index), self.nest.extents[index] - 1) for index in indices]
+            is_whole = [self.loops[i] == self.nest.extents[i] for i in indices if i in self.loops]
+            is_looped = np.all([*is_whole, *(span == 0 for span, _ in spans)], axis=0)
+            is_unrolled = np.all([span == whole for span, whole in spans], axis=0) & (self.lane not in indices)
+            share = share * np.where(is_looped | is_unrolled, live, 1)
         for guard in self.nest.guards:
             if is_linear(guard) and self.nest.is_outer(expr_of(guard)):
                 low, high = interval(guard, self.model.ranges)
