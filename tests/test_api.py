@@ -344,7 +344,7 @@ def test_compiling_needs_no_device(program):
         kernel(X)
 
 
-@pytest.mark.parametrize("name", ["cuda", "cuda:sm_90", "gpu", "cpu:", "cpu:haswel", None])
+@pytest.mark.parametrize("name", ["cuda:", "gpu", "cpu:", "cpu:haswel", None])
 def test_unusable_targets(program, name):
     with pytest.raises(tcdsl.Error, match=str(name).removeprefix("cpu:") or "cpu:"):
         tcdsl.compile(program.flip, X, target=name)

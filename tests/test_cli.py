@@ -129,7 +129,7 @@ def test_bench(command, monkeypatch):
         ("emit-kernel blur.tc --size n=4,Z=2", "named n, Z"),
         ("emit-kernel blur.tc --size N=-4,K=2", "-4"),
         ("emit-kernel blur.tc --size N=99999999999999999999,K=2", "64 bits"),
-        ("emit-kernel blur.tc --size N=4,K=2 --target cuda", "CUDA"),
+        ("emit-kernel blur.tc --size N=4,K=2 --target cuda:sm_60", "sm_60"),
         ("emit-kernel blur.tc --size N=4,K=2 --target reference -o no/k.ll", "no/k.ll"),
         ("bench blur.tc --size N=100000000000000000,K=2", "out of memory"),
         ("run blur.tc X=x.npy -o o.npz", "W=FILE.npy"),

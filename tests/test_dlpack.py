@@ -28,7 +28,7 @@ def test_a_library_that_cannot_make_arrays_gets_numpys():
 
 
 def test_an_array_on_another_device():
-    with pytest.raises(tcdsl.DeviceError, match="W is not in the CPU's memory"):
+    with pytest.raises(tcdsl.DeviceError, match="W is in neither the CPU's nor a CUDA GPU's memory"):
         product(X, Bare(W, device=10))
 
 

@@ -14,12 +14,13 @@ import numpy as np
 from tcdsl.api.literals import is_literal, to_array, to_integer
 from tcdsl.api.spec import Spec
 from tcdsl.errors import ArgumentError, Span
+from tcdsl.interop.gpu.array import DeviceArray
 from tcdsl.ir.dtypes import NDArray, type_of
 from tcdsl.ir.nodes import Parameter
 from tcdsl.ir.types import Type
 from tcdsl.runtime.arrays import addressable
 
-Argument: TypeAlias = NDArray | Spec | int
+Argument: TypeAlias = NDArray | DeviceArray | Spec | int
 
 _ASTYPE = 'astype("{}")'
 
@@ -69,7 +70,7 @@ def _convert(parameter: Parameter, value: Any, num: Type, cast: str) -> Argument
     wanted = parameter.type.given(num)
     if is_literal(value) or not (parameter.shape or hasattr(value, "dtype")):
         return to_array(value, parameter, wanted)
-    array = value if isinstance(value, Spec) else as_array(value, parameter.name, parameter.span)
+    array = value if isinstance(value, Spec | DeviceArray) else as_array(value, parameter.name, parameter.span)
     if type_of(array.dtype) is not wanted:
         generic = parameter.type is Type.NUM
         raise ArgumentError(
@@ -78,13 +79,13 @@ def _convert(parameter: Parameter, value: Any, num: Type, cast: str) -> Argument
             f"num is {num.value} here, and all num arguments must agree" if generic else None,
             f"convert it with {parameter.name}.{cast.format(wanted.value)}",
         )
-    return array if isinstance(array, Spec) else addressable(array)
+    return array if isinstance(array, Spec | DeviceArray) else addressable(array)
 
 
 def _find_num(parameters: Sequence[Parameter], values: Sequence[Any]) -> Type:
     """Arrays decide; failing those NumPy scalars do, and Python's own numbers leave it float64."""
     generic = [(p, value) for p, value in zip(parameters, values, strict=True) if p.type is Type.NUM]
-    for kinds in ((np.ndarray, Spec), (np.generic,)):
+    for kinds in ((np.ndarray, DeviceArray, Spec), (np.generic,)):
         for parameter, value in generic:
             if isinstance(value, kinds):
                 num = type_of(value.dtype)

@@ -20,10 +20,11 @@ from tcdsl.api.executable import Executable, Plan
 from tcdsl.api.origin import Origin
 from tcdsl.api.outputs import check_out, unpack
 from tcdsl.api.spec import Spec
-from tcdsl.errors import ShapeError
+from tcdsl.errors import DeviceError, ShapeError
+from tcdsl.interop.gpu.array import DeviceArray, Place, common_place, layout_of
 from tcdsl.ir.dtypes import NDArray
 from tcdsl.ir.types import Type
-from tcdsl.runtime.arrays import dense_strides, dimension_order, element_strides, is_addressable
+from tcdsl.runtime.arrays import compact, dense_strides, dimension_order, element_strides, is_addressable
 from tcdsl.sizes import bind_sizes, shape_of
 from tcdsl.stack import with_deep_stack
 
@@ -41,6 +42,7 @@ class Dispatcher:
     def __init__(self, origin: Origin, target: str, fixed: Plan | None = None) -> None:
         self._origin = origin
         self._target = target
+        self._is_cuda = target.startswith("cuda")
         self.fixed: Executable | None = None
         if fixed:
             self.fixed = self.executable(fixed)
@@ -49,13 +51,26 @@ class Dispatcher:
     def call(self, values: Sequence[Any], out: Any, key: Key | None = None) -> Any:
         executable = EXECUTABLES.get(key)
         if executable is None:
-            values, executable = self.prepare(values)
+            place = None if key else self.place(values, out)
+            values, executable = self.prepare(values, place)
+            if place:
+                return self._call_into(executable, values, out, place)
         if out is None and not executable.updated:
             return executable.run(values)
         return self._call_into(executable, values, out)
 
+    def place(self, values: Sequence[Any], out: Any = None) -> Place | None:
+        """The GPU that the arrays are on, if they are on one."""
+        parameters = self._origin.generic.parameters
+        named = [(p.name, value) for p, value in zip(parameters, values, strict=True) if not p.static]
+        place = common_place(named + [("out=", item) for item in (out if isinstance(out, tuple) else (out,))])
+        if place and not self._is_cuda and (self.fixed or self._target != "cpu"):
+            message = f"the arguments are on cuda:{place.device}, but this kernel was compiled for {self._target}"
+            raise DeviceError(message, hint='compile it with target="cuda", or move them to the CPU')
+        return place
+
     @with_deep_stack
-    def plan(self, arguments: Sequence[Argument], num: Type) -> Plan:
+    def plan(self, arguments: Sequence[Argument], num: Type, on_gpu: bool = False) -> Plan:
         """The plan for converted arguments, with outputs in the def's own layouts."""
         definition = self._origin.bound(num)
         statics, shapes, strides = {}, {}, {}
@@ -74,7 +89,8 @@ class Dispatcher:
             if isinstance(order, str):
                 order = dimension_order(shapes[order], strides[order])
             strides[name] = dense_strides(shape_of(definition.tensors[name], sizes), order)
-        return Plan(self._target, num, tuple(sizes.items()), tuple(strides.items()))
+        target = "cuda" if on_gpu and not self._is_cuda else self._target
+        return Plan(target, num, tuple(sizes.items()), tuple(strides.items()))
 
     @with_deep_stack
     def executable(self, plan: Plan) -> Executable:
@@ -95,23 +111,28 @@ class Dispatcher:
                 return None
         return tuple(key)
 
-    def prepare(self, values: Sequence[Any]) -> tuple[list[Argument], Executable]:
+    def prepare(self, values: Sequence[Any], place: Place | None = None) -> tuple[list[Argument], Executable]:
         arguments, num = convert_to_run(self._origin.generic.parameters, values, self.num)
-        key = self.key(arguments)
+        key: Key | None
+        if place:
+            key = (self, "cuda", *[x if type(x) is int else (x.shape, x.strides, x.dtype) for x in arguments])
+        else:
+            if self._is_cuda:  # gaps would be copied to the GPU too
+                arguments = [x if type(x) is int else compact(x) for x in arguments]
+            key = self.key(arguments)
         assert key is not None
-        return arguments, EXECUTABLES.get(key) or EXECUTABLES.put(key, self.executable(self.plan(arguments, num)))
+        executable = EXECUTABLES.get(key)
+        return arguments, executable or EXECUTABLES.put(key, self.executable(self.plan(arguments, num, bool(place))))
 
-    def _call_into(self, dense: Executable, values: Sequence[Any], out: Any) -> Any:
+    def _call_into(self, dense: Executable, values: Sequence[Any], out: Any, place: Place | None = None) -> Any:
         """Write straight into `out` where that is safe; elsewhere write to a new array and copy."""
         given = unpack(dense.definition, out)
         arrays = check_out(dense, given)
-        inputs = [value for value in values if type(value) is _ndarray]
+        is_copied_back = self._is_cuda and not place
         direct = {
             output.name: array
             for output, array in zip(dense.outputs, arrays, strict=True)
-            if array is not None
-            and is_addressable(array)
-            and not any(np.may_share_memory(array, other) for other in inputs)
+            if array is not None and not is_copied_back and _can_write(layout_of(array), values)
         }
         strides = tuple(
             (name, element_strides(direct[name]) if name in direct else own) for name, own in dense.plan.strides
@@ -122,7 +143,7 @@ class Dispatcher:
             executable, direct = dense, {}
 
         buffers = []
-        for output, array, allocate in zip(dense.outputs, arrays, dense.allocators, strict=True):
+        for output, array, allocate in zip(dense.outputs, arrays, dense.allocators_on(place), strict=True):
             buffers.append(direct[output.name] if output.name in direct else allocate())
             if output.name in dense.updated and output.name not in direct:
                 buffers[-1][...] = array
@@ -134,7 +155,12 @@ class Dispatcher:
         return results[0] if len(results) == 1 else results
 
 
-def _strides(array: NDArray | Spec) -> tuple[int, ...]:
+def _can_write(array: NDArray, values: Sequence[Any]) -> bool:
+    inputs = [layout_of(value) for value in values if type(value) is not int]
+    return is_addressable(array) and not any(np.may_share_memory(array, other) for other in inputs)
+
+
+def _strides(array: NDArray | DeviceArray | Spec) -> tuple[int, ...]:
     return dense_strides(array.shape) if isinstance(array, Spec) else element_strides(array)
 
 

@@ -18,6 +18,7 @@ import numpy as np
 from tcdsl.api.function import Function
 from tcdsl.api.program import define
 from tcdsl.errors import ArgumentError, ShapeError, Source, Span
+from tcdsl.interop import kinds
 from tcdsl.interop.untraced import is_compiling
 from tcdsl.ir.dtypes import STORED_TYPES, dtype_of, type_of
 from tcdsl.ir.types import Type, promote
@@ -48,6 +49,8 @@ def einsum_function(spec: str, /, *arrays: Any) -> Function:
 
 def _describe(array: Any, position: int) -> Operand:
     """All that is ever read of an operand. Numbers and lists have the shape and type that NumPy gives them."""
+    if not hasattr(array, "dtype") and kinds.is_foreign(array):
+        array = kinds.from_foreign(array, f"operand {position} of einsum")
     if not (hasattr(array, "shape") and hasattr(array, "dtype")):
         try:
             array = np.asarray(array)

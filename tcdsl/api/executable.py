@@ -5,13 +5,15 @@ Executable(definition, plan).run([x, w, 2])   ->  the outputs, newly allocated
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, Protocol
 
 from tcdsl.api.names import suggest
-from tcdsl.errors import ArgumentError, DeviceError
-from tcdsl.ir.dtypes import NDArray, dtype_of
+from tcdsl.errors import ArgumentError
+from tcdsl.interop.gpu.array import Place
+from tcdsl.ir.dtypes import dtype_of
 from tcdsl.ir.nodes import Def
 from tcdsl.ir.types import Type
 from tcdsl.runtime.arrays import allocator
@@ -36,7 +38,7 @@ class Backend(Protocol):
     def build(self) -> None:
         """Compile now, which needs no device."""
 
-    def run(self, values: Sequence[Any], outputs: Sequence[NDArray]) -> None:
+    def run(self, values: Sequence[Any], outputs: Sequence[Any]) -> None:
         """`values` has one for each parameter; static scalars are ints."""
 
     def emit(self, kind: str) -> str: ...
@@ -64,7 +66,11 @@ class Executable:
         self.shapes |= {t.name: shape_of(t, sizes) for t in self.outputs}
         self.updated = updated_outputs(definition)
         # These hold only for the plan that a call without out= gets, whose outputs are dense.
-        self.allocators = [allocator(self.shapes[t.name], dtype_of(t.type), strides[t.name]) for t in self.outputs]
+        self._layouts = [(self.shapes[t.name], strides[t.name], dtype_of(t.type)) for t in self.outputs]
+        self.allocators = [allocator(shape, dtype, steps) for shape, steps, dtype in self._layouts]
+
+    def allocators_on(self, place: Place | None) -> Sequence[Callable[[], Any]]:
+        return self.allocators if place is None else [partial(place.empty, *layout) for layout in self._layouts]
 
     def run(self, values: Sequence[Any]) -> Any:
         if len(self.allocators) == 1:
@@ -78,10 +84,8 @@ class Executable:
 
 def check_target(target: object) -> str:
     family, colon, name = target.partition(":") if isinstance(target, str) else ("", "", "")
-    if family == "cuda":
-        raise DeviceError(f"the target {target} is not available: tcdsl has no CUDA back end", hint='use "cpu"')
-    if target != "reference" and (family != "cpu" or (colon and not name)):
-        hint = suggest(target, ("cpu", "cpu:<LLVM cpu name>", "reference"), "targets")
+    if target != "reference" and (family not in ("cpu", "cuda") or (colon and not name)):
+        hint = suggest(target, ("cpu", "cpu:<LLVM cpu name>", "cuda", "cuda:sm_90", "reference"), "targets")
         raise ArgumentError(f"{target!r} is not a target", hint=hint)
     return str(target)
 
@@ -92,6 +96,11 @@ def _backend(target: str, definition: Def, sizes: Mapping[str, int], strides: St
         from tcdsl.api.interpreted import Interpreted
 
         return Interpreted(definition, sizes)
+    family, _, name = target.partition(":")
+    if family == "cuda":
+        from tcdsl.api.cuda import Cuda
+
+        return Cuda(definition, sizes, strides, name or None)
     from tcdsl.api.native import Native
 
-    return Native(definition, sizes, strides, target.partition(":")[2] or None)
+    return Native(definition, sizes, strides, name or None)

@@ -18,6 +18,7 @@ from tcdsl.api.origin import Orders, Origin
 from tcdsl.api.parameters import Parameters
 from tcdsl.errors import ArgumentError
 from tcdsl.interop import kinds
+from tcdsl.interop.gpu.array import DeviceArray
 from tcdsl.sizes import updated_outputs
 
 _ndarray = np.ndarray
@@ -60,9 +61,19 @@ class Function:
 
     def _call_converting(self, values: Sequence[Any], out: Any) -> Any:
         views, example = kinds.foreign_views(self._origin.generic.parameters, values)
-        if example is None or out is not None:
-            return self._dispatcher.call(views, out)
-        return kinds.results_like(self._dispatcher.call(views, None), example)
+        if out is None:
+            results = self._dispatcher.call(views, None)
+            return results if example is None else kinds.results_like(results, example)
+        given = out if isinstance(out, tuple) else (out,)
+        targets = tuple(map(kinds.gpu_view, given))
+        results = self._dispatcher.call(views, targets)
+        # New outputs beside those given are of the same kind.
+        example = next((item for item, target in zip(given, targets, strict=True) if item is not target), example)
+        filled = [
+            item if item is not None else kinds.to_kind_of(y, example) if isinstance(y, DeviceArray) else y
+            for item, y in zip(given, results if len(given) > 1 else (results,), strict=True)
+        ]
+        return tuple(filled) if len(filled) > 1 else filled[0]
 
     def __repr__(self) -> str:
         return f"<tcdsl.Function {self.name}{self.__signature__}>"

@@ -17,8 +17,16 @@ from tcdsl.api.origin import Origin
 from tcdsl.api.parameters import Parameters
 from tcdsl.errors import ArgumentError
 from tcdsl.interop import kinds
+from tcdsl.interop.gpu.array import DeviceArray
 from tcdsl.ir.printer import print_def
 from tcdsl.stack import with_deep_stack
+
+
+class _Default(str):
+    """Tells a target that was left out from the same one spelled out."""
+
+
+_CPU_OR_THEIRS = _Default("cpu")
 
 
 class Kernel:
@@ -63,7 +71,10 @@ class Kernel:
 
     @with_deep_stack
     def emit(self, kind: str) -> str:
-        """The kernel at one stage of compilation: "ir", "concrete", "loops", "llvm" or "asm"."""
+        """The kernel at one stage of compilation.
+
+        "ir", "concrete" or "loops"; for a CPU "llvm" or "asm"; for a GPU "cuda", "ptx" or "resources".
+        """
         backend = self._executable.backend
         if kind == "ir":
             heading = f"# {self._sizes}\n" if self._sizes else ""
@@ -85,10 +96,11 @@ class Kernel:
         return Kernel, (self._origin, self._executable.plan)
 
 
-def compile(function: Function, /, *args: Any, target: str = "cpu", **kwargs: Any) -> Kernel:
+def compile(function: Function, /, *args: Any, target: str = _CPU_OR_THEIRS, **kwargs: Any) -> Kernel:
     """Compile `function` for these arguments, which are arrays, numbers or Specs.
 
-    `target` is "cpu" (this one), "cpu:<LLVM cpu name>" or "reference". Only running needs the device.
+    `target` is "cpu" (this one), "cpu:<LLVM cpu name>", "cuda", "cuda:sm_90" or "reference". Left out, it is "cuda"
+    for arrays on a GPU. Only running needs the device.
     """
     origin = check_function(function, "compile")._origin
     if "out" in kwargs:
@@ -99,4 +111,6 @@ def compile(function: Function, /, *args: Any, target: str = "cpu", **kwargs: An
         from tcdsl.interop.pytorch.tensors import examples_of
 
         values = examples_of(parameters, values)
-    return Kernel(origin, dispatcher.plan(*convert(parameters, kinds.foreign_views(parameters, values)[0])))
+    views = kinds.foreign_views(parameters, values)[0]
+    on_gpu = target is _CPU_OR_THEIRS and any(isinstance(view, DeviceArray) for view in views)
+    return Kernel(origin, dispatcher.plan(*convert(parameters, views), on_gpu))

@@ -14,6 +14,7 @@ import numpy as np
 from tcdsl.api.arguments import as_array
 from tcdsl.api.executable import Executable
 from tcdsl.errors import ArgumentError, ShapeError
+from tcdsl.interop.gpu.array import DeviceArray, layout_of
 from tcdsl.ir.dtypes import NDArray
 from tcdsl.ir.nodes import Def, Tensor
 from tcdsl.runtime.arrays import overlaps_itself
@@ -31,28 +32,29 @@ def unpack(definition: Def, out: Any) -> Sequence[Any]:
     return given
 
 
-def check_out(executable: Executable, given: Sequence[Any]) -> list[NDArray | None]:
+def check_out(executable: Executable, given: Sequence[Any]) -> list[Any]:
     arrays = [_check(executable, *pair) for pair in zip(executable.outputs, given, strict=True)]
     present = [(t.name, array) for t, array in zip(executable.outputs, arrays, strict=True) if array is not None]
     for (first, a), (second, b) in itertools.combinations(present, 2):
-        if np.shares_memory(a, b):
+        if np.shares_memory(layout_of(a), layout_of(b)):
             message = f"the out= arrays for {first} and {second} share elements, which cannot hold both"
             raise ArgumentError(message, hint="pass a separate array for each output")
     return arrays
 
 
-def _check(executable: Executable, output: Tensor, value: Any) -> NDArray | None:
+def _check(executable: Executable, output: Tensor, value: Any) -> NDArray | DeviceArray | None:
     if value is None:
         if output.name in executable.updated:
             raise missing_start(executable.definition, output.name)
         return None
-    array = as_array(value, "out", None)
+    array = value if isinstance(value, DeviceArray) else as_array(value, "out", None)
+    layout = layout_of(array)
     shape = executable.shapes[output.name]
     check_fits(output, (output.type.value, shape), (array.dtype.name, array.shape))
-    if overlaps_itself(array):
+    if overlaps_itself(layout):
         message = f"the out= array for {output.name} has elements that share memory, as a broadcast one does"
         raise ArgumentError(message, hint=_make_one(output.type.value, shape))
-    if not array.flags.writeable:
+    if not layout.flags.writeable:
         raise ArgumentError(f"the out= array for {output.name} is read-only", hint=_make_one(output.type.value, shape))
     return array
 

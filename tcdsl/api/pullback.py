@@ -16,6 +16,7 @@ from tcdsl.api.function import Function, check_function
 from tcdsl.api.split import split
 from tcdsl.errors import ArgumentError, BoundsError, DivisionError
 from tcdsl.interop import kinds
+from tcdsl.interop.gpu.array import DeviceArray
 
 
 def vjp(function: Function, /, *args: Any, out: Any = None, **kwargs: Any) -> tuple[Any, Callable[..., Any]]:
@@ -33,7 +34,10 @@ def vjp(function: Function, /, *args: Any, out: Any = None, **kwargs: Any) -> tu
         num = num_of(function, arguments)
     else:
         views, example = kinds.foreign_views(definition.parameters, values)
+        place = function._dispatcher.place(views)
         arguments, num = convert_to_run(definition.parameters, views)
+        if place:  # what was a list
+            arguments = [place.upload(x) if isinstance(x, np.ndarray) and x.ndim else x for x in arguments]
     if not num.is_float:
         message = f"num is {num.value} in this call of {function.name}, and {num.value} values have no gradient"
         raise ArgumentError(message, hint="pass floating arrays for the num arguments")
@@ -76,6 +80,9 @@ def _copy(array: Any) -> Any:
     """In the same dimension order. A NumPy array that is broadcast stays so."""
     if kinds.is_torch(array):
         return array.clone()
+    array = kinds.gpu_view(array)
+    if isinstance(array, DeviceArray):
+        return array.astype(array.dtype)
     array = np.asarray(array)
     if all(array.strides):
         return array.copy(order="K")

@@ -11,13 +11,18 @@ from tcdsl.api.kernel import compile
 from tcdsl.cli import options
 from tcdsl.cli.files import replacing
 
+_KINDS = ("ir", "concrete", "loops", "llvm", "asm", "cuda", "ptx", "resources")
+_DEFAULT_KINDS = {"cpu": "llvm", "cuda": "cuda", "reference": "ir"}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_program(parser)
     options.add_sizes(parser)
     options.add_gradient(parser)
-    parser.add_argument("--target", default="cpu", help="cpu (default), cpu:<LLVM cpu name> or reference")
-    parser.add_argument("--emit", choices=("ir", "concrete", "loops", "llvm", "asm"), help="the stage (default: llvm)")
+    parser.add_argument(
+        "--target", default="cpu", help="cpu (default), cpu:<LLVM cpu name>, cuda, cuda:sm_XX or reference"
+    )
+    parser.add_argument("--emit", choices=_KINDS, help="the stage (default: llvm for cpu, cuda for cuda)")
     parser.add_argument("-o", "--output", metavar="PATH", default="-", help="write to this file")
 
 
@@ -26,7 +31,7 @@ def run(arguments: argparse.Namespace) -> None:
     definition = function._origin.bound(arguments.dtype)
     sizes = options.all_sizes(definition, arguments.size)
     kernel = compile(function, *options.specs(definition, sizes), target=arguments.target)
-    text = kernel.emit(arguments.emit or ("ir" if kernel.target == "reference" else "llvm")).rstrip("\n")
+    text = kernel.emit(arguments.emit or _DEFAULT_KINDS[kernel.target.partition(":")[0]]).rstrip("\n")
     if arguments.output == "-":
         print(text)
     else:

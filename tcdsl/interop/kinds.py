@@ -13,10 +13,11 @@ from typing import Any, Literal
 import numpy as np
 
 from tcdsl.errors import ArgumentError, DeviceError
-from tcdsl.ir.dtypes import NDArray
+from tcdsl.interop.gpu.array import DeviceArray
 from tcdsl.ir.nodes import Parameter
 
 _HOST_DEVICES = (1, 3)  # DLPack's kDLCPU and kDLCUDAHost
+_GPU_DEVICES = (2, 13)  # kDLCUDA and kDLCUDAManaged
 
 
 def is_torch(value: object) -> bool:
@@ -43,27 +44,42 @@ def check_dense(tensor: Any, name: str) -> None:
 
 
 def is_foreign(value: object) -> bool:
-    """Is it a DLPack array that is neither NumPy's nor PyTorch's?"""
-    return not isinstance(value, np.ndarray) and not is_torch(value) and hasattr(value, "__dlpack__")
+    """Is it a DLPack or CUDA array that is neither NumPy's nor PyTorch's?"""
+    if isinstance(value, np.ndarray) or is_torch(value):
+        return False
+    return hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__")
 
 
-def from_foreign(value: Any, name: str = "an argument") -> NDArray:
-    """A NumPy view of a DLPack array."""
+def from_foreign(value: Any, name: str = "an argument") -> Any:
+    """A view of such an array: NumPy's, or a DeviceArray if it is on a GPU."""
+    if isinstance(value, DeviceArray):
+        return value
     try:
-        device = int(value.__dlpack_device__()[0])
+        device = int(value.__dlpack_device__()[0]) if hasattr(value, "__dlpack__") else _GPU_DEVICES[0]
+        if device in _GPU_DEVICES:
+            from tcdsl.interop.gpu.foreign import from_gpu
+
+            return from_gpu(value)
         if device in _HOST_DEVICES:
             # NumPy's DLPack import has no bfloat16, but those who have the type convert to that of ml_dtypes.
             is_bfloat16 = str(getattr(value, "dtype", "")) == "bfloat16" and hasattr(value, "__array__")
             return np.asarray(value) if is_bfloat16 else np.from_dlpack(value)
-    except (AttributeError, BufferError, RuntimeError, TypeError, ValueError) as error:
+    except DeviceError:
+        raise
+    except (AttributeError, BufferError, KeyError, RuntimeError, TypeError, ValueError) as error:
         message = f"{name} is a {type(value).__name__} whose memory cannot be read through DLPack"
         hint = "pass an array of real numbers that holds its values, not a traced or deleted one"
         raise ArgumentError(message, note=str(error), hint=hint) from None
-    raise DeviceError(f"{name} is not in the CPU's memory (DLPack device type {device})", hint="move it to the CPU")
+    message = f"{name} is in neither the CPU's nor a CUDA GPU's memory (DLPack device type {device})"
+    raise DeviceError(message, hint="move it to the CPU")
 
 
-def to_kind_of(array: NDArray, example: Any) -> Any:
+def to_kind_of(array: Any, example: Any) -> Any:
     """`array` as an array of `example`'s library, or unchanged if that library offers no way to make one."""
+    if isinstance(array, DeviceArray):
+        from tcdsl.interop.gpu.foreign import to_library
+
+        return to_library(array, example)
     if hasattr(example, "__array_namespace__"):
         return example.__array_namespace__().asarray(array, device=getattr(example, "device", None))
     library = sys.modules.get(type(example).__module__.partition(".")[0])
@@ -72,14 +88,22 @@ def to_kind_of(array: NDArray, example: Any) -> Any:
 
 
 def foreign_views(parameters: Sequence[Parameter], values: Sequence[Any]) -> tuple[list[Any], Any]:
-    """The values with NumPy views in place of DLPack arrays, and the first of those arrays, if any."""
+    """The values with views in place of foreign arrays, and the first of those arrays, if any."""
     views, example = list(values), None
     for position, value in enumerate(values):
         if is_foreign(value):
             views[position] = from_foreign(value, parameters[position].name)
-            if example is None and not parameters[position].static:
+            if parameters[position].static:
+                views[position] = np.asarray(views[position])
+            elif example is None:
                 example = value
     return views, example
+
+
+def gpu_view(value: Any) -> Any:
+    """An item of `out=`, as a DeviceArray if it is on a GPU."""
+    view = from_foreign(value, "out") if is_foreign(value) else None
+    return view if isinstance(view, DeviceArray) else value
 
 
 def results_like(results: Any, example: Any) -> Any:
@@ -89,17 +113,21 @@ def results_like(results: Any, example: Any) -> Any:
     return to_kind_of(results, example)
 
 
-def autocast(policy: Literal["lower", "float32", "widest"], *arrays: Any) -> tuple[Any, ...]:
+def autocast(policy: Literal["lower", "float32", "widest"], *arrays: Any, only: str | None = None) -> tuple[Any, ...]:
     """The arrays as PyTorch's autocast gives them to an operator with this policy; unchanged when it is off.
 
     Like PyTorch, it converts only floating tensors other than float64. Anything else, None too, passes through.
+    `only` is "cpu" or "cuda" for an operator that PyTorch lists for just that type of device.
     """
     torch = sys.modules.get("torch")
-    if torch is None or not torch.is_autocast_enabled("cpu"):
+    if torch is None or not (torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")):
+        return arrays
+    device = "cuda" if any(is_torch(x) and x.is_cuda for x in arrays) else "cpu"
+    if only not in (None, device) or not torch.is_autocast_enabled(device):
         return arrays
     eligible = [is_torch(x) and x.is_floating_point() and x.dtype != torch.float64 for x in arrays]
     dtypes = [x.dtype for x, chosen in zip(arrays, eligible, strict=True) if chosen]
     if policy == "widest" and all(dtype == dtypes[0] for dtype in dtypes):
         return arrays
-    dtype = torch.get_autocast_dtype("cpu") if policy == "lower" else torch.float32
+    dtype = torch.get_autocast_dtype(device) if policy == "lower" else torch.float32
     return tuple([x.to(dtype) if chosen else x for x, chosen in zip(arrays, eligible, strict=True)])

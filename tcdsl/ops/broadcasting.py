@@ -11,6 +11,7 @@ import math
 import numpy as np
 
 from tcdsl.interop import kinds
+from tcdsl.interop.gpu.array import DeviceArray
 from tcdsl.ops.views import Array, add_axes
 
 
@@ -33,6 +34,8 @@ def fits(x: Array, shape: tuple[int, ...]) -> bool:
 def expand(x: Array, shape: tuple[int, ...]) -> Array:
     if tuple(x.shape) == shape:
         return x
+    if isinstance(x, DeviceArray):
+        return x.broadcast_to(shape)
     return x.expand(shape) if kinds.is_torch(x) else np.broadcast_to(x, shape)
 
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from tcdsl.errors import ArgumentError
 from tcdsl.interop import kinds
+from tcdsl.interop.gpu.array import DeviceArray
 from tcdsl.ir.dtypes import dtype_of
 from tcdsl.ir.types import Type
 from tcdsl.ops.views import Array
@@ -59,6 +60,8 @@ def filled(example: Array, shape: tuple[int, ...], value: int, dtype: str) -> Ar
     if kinds.is_torch(example):
         torch = sys.modules["torch"]
         return torch.full(shape, value, dtype=getattr(torch, dtype), device=example.device)
+    if isinstance(example, DeviceArray):
+        return example.place.upload(np.full((), value, dtype_of(Type(dtype)))).broadcast_to(shape)
     return np.full(shape, value, dtype_of(Type(dtype)))
 
 

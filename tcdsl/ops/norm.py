@@ -10,6 +10,7 @@ import math
 from typing import Any
 
 from tcdsl.errors import ShapeError
+from tcdsl.interop import kinds
 from tcdsl.ops import dtypes, options, views
 from tcdsl.ops.formulas import formula
 from tcdsl.ops.views import Array
@@ -61,8 +62,9 @@ def _normalise(
     eps: float,
     channels_last: bool,
 ) -> Array:
+    x, weight, bias = kinds.autocast("float32", x, weight, bias, only="cuda")
     dtype = dtypes.require(x, f"the input of {operator}", dtypes.FLOATS)
-    # Half inputs may have float32 parameters, which is what autocast leaves them with.
+    # Half inputs may have float32 parameters, which is what the CPU's autocast leaves them with.
     allowed = (dtype, "float32") if dtype in dtypes.HALVES else (dtype,)
     given = {}
     for name, value in (("weight", weight), ("bias", bias)):

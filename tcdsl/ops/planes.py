@@ -38,8 +38,8 @@ def pool(
 ) -> Any:
     """Run a def on `x`, the output's `size` and the `options`; with `indices`, the variant that gives those too."""
     rank = len(size)
-    if rank == 3 and not (name == "max_pool" and indices):  # the pools that PyTorch's autocast lists
-        (x,) = kinds.autocast("float32", x)
+    if rank == 3 and not (name == "max_pool" and indices):  # the pools that PyTorch's autocast lists for the CPU
+        (x,) = kinds.autocast("float32", x, only="cpu")
     batched = x.ndim == rank + 2
     outputs = ("O", "At") if indices else ("O",)
     orders = tuple([(output, _CHANNELS_LAST) for output in outputs]) if views.is_channels_last(x, batched) else ()

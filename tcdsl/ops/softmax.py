@@ -10,6 +10,7 @@ import warnings
 from typing import Any
 
 from tcdsl.errors import ShapeError
+from tcdsl.interop import kinds
 from tcdsl.ops import dtypes, options, views
 from tcdsl.ops.formulas import formula
 from tcdsl.ops.views import Array
@@ -30,6 +31,8 @@ def _along(name: str, input: Array, dim: int | None, stacklevel: int, dtype: Any
     if dtype is not None:
         dtypes.require(x, f"the input of {name}", (*dtypes.NUMBERS, "bool"))
         x = dtypes.cast(x, dtypes.named(dtype, "dtype", dtypes.FLOATS))
+    else:
+        (x,) = kinds.autocast("float32", x, only="cuda")
     dtypes.require(x, f"the input of {name}", dtypes.FLOATS)
     if dim is None:
         dim = 0 if x.ndim in (0, 1, 3) else 1

@@ -14,6 +14,7 @@ import numpy as np
 
 from tcdsl.errors import ArgumentError
 from tcdsl.interop import kinds
+from tcdsl.interop.gpu.array import DeviceArray
 
 Array: TypeAlias = Any
 
@@ -21,7 +22,7 @@ _ndarray = np.ndarray
 
 
 def as_array(value: Any, name: str) -> Array:
-    """A NumPy array or a tensor as it is; a NumPy view of another DLPack array."""
+    """A NumPy array or a tensor as it is; of another array, a NumPy view or a DeviceArray."""
     if kinds.is_torch(value):
         kinds.check_dense(value, name)
         return value
@@ -72,6 +73,8 @@ def placeholder(example: Array, shape: tuple[int, ...]) -> Array:
     """Zeros of `example`'s kind and type that take no memory, for a parameter of which only the shape matters."""
     if kinds.is_torch(example):
         return example.new_zeros(()).expand(shape)
+    if isinstance(example, DeviceArray):
+        return example.place.upload(np.zeros((), example.dtype)).broadcast_to(shape)
     return np.ndarray(shape, example.dtype, np.zeros(1, example.dtype), 0, (0,) * len(shape))
 
 

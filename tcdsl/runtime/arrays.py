@@ -10,7 +10,7 @@ import ctypes
 import math
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -21,6 +21,17 @@ _ALIGN_FROM_BYTES = 16 << 10  # below this, aligning costs more than split vecto
 
 _word_at = ctypes.c_size_t.from_address
 _DATA_OFFSET = object.__basicsize__
+
+
+class Strided(Protocol):
+    """An array in any memory. Its strides count bytes."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+    @property
+    def strides(self) -> tuple[int, ...]: ...
+    @property
+    def itemsize(self) -> int: ...
 
 
 def address(array: NDArray) -> int:
@@ -48,7 +59,22 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> t
     return tuple(strides) if order is None else _canonical(shape, strides)
 
 
-def element_strides(array: NDArray) -> tuple[int, ...]:
+def extent(array: NDArray) -> tuple[NDArray, int]:
+    """The bytes from the lowest element to the highest, gaps included, and the offset of the first element in them."""
+    if not array.size:
+        return np.empty(0, np.uint8), 0
+    low, high = np.lib.array_utils.byte_bounds(array)
+    lowest = array[(*[slice(None, None, -1 if stride < 0 else 1) for stride in array.strides], None)]
+    data = np.lib.stride_tricks.as_strided(lowest.view(np.uint8), (high - low,), (1,))
+    return data, address(array) - low
+
+
+def compact(array: NDArray) -> NDArray:
+    """The array, or a copy in the same dimension order if its extent is mostly gaps."""
+    return array.copy(order="K") if extent(array)[0].size > 2 * array.nbytes + 4096 else array
+
+
+def element_strides(array: Strided) -> tuple[int, ...]:
     return _canonical(array.shape, [stride // array.itemsize for stride in array.strides])
 
 

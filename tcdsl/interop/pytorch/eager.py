@@ -8,8 +8,9 @@ passed every check unchanged are remembered, so a hit needs no check.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
@@ -17,7 +18,11 @@ from tcdsl.api.cache import Lru
 from tcdsl.api.function import Function
 from tcdsl.api.native import Native
 from tcdsl.errors import ArgumentError
-from tcdsl.interop.pytorch.tensors import DTYPES, Tensor, Values, from_numpy, to_numpy
+from tcdsl.interop.gpu.array import DeviceArray
+from tcdsl.interop.pytorch.tensors import DTYPES, Tensor, Values, from_numpy, to_array
+
+if TYPE_CHECKING:
+    from tcdsl.api.cuda import Cuda
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _CPU = torch.device("cpu")
@@ -32,12 +37,19 @@ class Launch:
 
     def __init__(self, function: Function, values: Values) -> None:
         self._function = function
-        self._executable = executable = function._dispatcher.prepare(views(function, values))[1]
+        arrays = views(function, values)
+        place = function._dispatcher.place(arrays)
+        self._executable = executable = function._dispatcher.prepare(arrays, place)[1]
+        self._device = torch.device("cuda", place.device) if place else _CPU
         strides = dict(executable.plan.strides)
         self._inputs = [position for position, value in enumerate(values) if type(value) is not int]
         self._outputs = [(executable.shapes[t.name], strides[t.name], DTYPES[t.type]) for t in executable.outputs]
         backend = executable.backend
-        self._launch = backend.launch if isinstance(backend, Native) and not executable.updated else None
+        self._launch: Callable[[Sequence[int]], None] | None = None
+        if isinstance(backend, Native) and not executable.updated:
+            self._launch = backend.launch
+        elif place and not executable.updated:
+            self._launch = partial(cast("Cuda", backend).launch, place=place)
         self.requires_grad = any(values[position].requires_grad for position in self._inputs)
         self.recording: Any = None  # what autograd has worked out for such a call
 
@@ -45,10 +57,10 @@ class Launch:
         addresses = [values[position].data_ptr() for position in self._inputs]
         if self._launch is None or 0 in addresses:  # an empty tensor, or one without memory
             results = self._function._dispatcher.call(views(self._function, values), None)
-            return tuple([from_numpy(y).clone() for y in (results if type(results) is tuple else (results,))])
+            return tuple(map(_to_tensor, results if type(results) is tuple else (results,)))
         outputs = []
         for shape, strides, dtype in self._outputs:
-            outputs.append(output := _empty_strided(shape, strides, dtype=dtype, device=_CPU))
+            outputs.append(output := _empty_strided(shape, strides, dtype=dtype, device=self._device))
             addresses.append(output.data_ptr())
         self._launch(addresses)
         return tuple(outputs)
@@ -59,7 +71,9 @@ _LAUNCHES: Lru[Launch] = Lru(1024)
 
 def is_direct(values: Values) -> bool:
     """Do the tensors hold their values, with nothing watching that must see the call as an operator?"""
-    plain = all(type(x) in _PLAIN and x.is_cpu if isinstance(x, torch.Tensor) else type(x) is int for x in values)
+    plain = all(
+        type(x) in _PLAIN and (x.is_cpu or x.is_cuda) if isinstance(x, torch.Tensor) else type(x) is int for x in values
+    )
     return plain and not _modes() and not _is_tracing()
 
 
@@ -82,7 +96,8 @@ def _key(function: Function, values: Values) -> tuple[Any, ...]:
     key: list[Any] = [function]
     for x in values:
         if type(x) in _PLAIN:
-            key += x.shape, x.stride(), x.dtype, x.requires_grad, x.is_cpu and _has_storage(x) and not x.is_neg()
+            device = -1 if x.is_cpu else x.get_device() if x.is_cuda else None
+            key += x.shape, x.stride(), x.dtype, x.requires_grad, device, _has_storage(x) and not x.is_neg()
         else:
             key.append(x if type(x) is int else None)
     return tuple(key)
@@ -98,7 +113,12 @@ def view(tensor: Tensor, name: str) -> Any:
         tensor = tensor.clone()
     if not _has_storage(tensor) or (tensor.numel() and not tensor.data_ptr()):
         raise ArgumentError(f"{name} is a tensor without memory of its own", hint="pass one that holds its values")
-    return to_numpy(tensor)
+    return to_array(tensor)
+
+
+def _to_tensor(result: Any) -> Tensor:
+    """One that owns its memory, like the result of any operator."""
+    return result.owner if isinstance(result, DeviceArray) else from_numpy(result).clone()
 
 
 def run_into(function: Function, values: Values, given: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
@@ -107,4 +127,4 @@ def run_into(function: Function, values: Values, given: Sequence[Tensor | None])
     results = function._dispatcher.call(views(function, values), arrays)
     torch.autograd.graph.increment_version([tensor for tensor in given if tensor is not None])
     pairs = zip(given, results if len(given) > 1 else (results,), strict=True)
-    return tuple([from_numpy(result) if tensor is None else tensor for tensor, result in pairs])
+    return tuple([_to_tensor(result) if tensor is None else tensor for tensor, result in pairs])

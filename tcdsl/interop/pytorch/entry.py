@@ -38,10 +38,11 @@ def results_of(function: Function, values: Values, out: Any) -> tuple[Tensor, ..
     if out is None and not function._accumulates:
         return autograd.apply(function, values)
     definition = function._origin.generic
-    given, values = unpack(definition, out), normalise(function, values)
+    given = unpack(definition, out)
     present = [tensor for tensor in given if tensor is not None]
     for tensor in present:
         _check_out(tensor)
+    values = normalise(function, values, present)
     _refuse_gradients(function, [*values, *present])
     if eager.is_direct([*values, *present]) and not autograd.is_transformed():
         return eager.run_into(function, values, given)

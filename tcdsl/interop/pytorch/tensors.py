@@ -18,6 +18,8 @@ from tcdsl.api.gradient import derived
 from tcdsl.api.spec import Spec
 from tcdsl.errors import ArgumentError, DeviceError
 from tcdsl.interop import kinds
+from tcdsl.interop.gpu.array import DeviceArray, on_different_devices
+from tcdsl.interop.pytorch.cuda import to_device_array
 from tcdsl.ir.dtypes import STORED_TYPES, NDArray, dtype_of, type_of
 from tcdsl.ir.nodes import Parameter
 from tcdsl.ir.types import Type
@@ -30,6 +32,10 @@ TYPES = {dtype: type for type, dtype in DTYPES.items()}
 
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _CPU = torch.device("cpu")
+
+
+def to_array(tensor: Tensor) -> NDArray | DeviceArray:
+    return to_device_array(tensor) if tensor.is_cuda else to_numpy(tensor)
 
 
 def to_numpy(tensor: Tensor) -> NDArray:
@@ -52,16 +58,16 @@ def check_tensor(tensor: Tensor, name: str) -> None:
     if tensor.dtype not in TYPES:
         hint = "pass a tensor of bools, integers or real floats"
         raise ArgumentError(f"{name} is {tensor.dtype}, which is not one of tcdsl's types", hint=hint)
-    if not (tensor.is_cpu or tensor.is_meta):
+    if not (tensor.is_cpu or tensor.is_cuda or tensor.is_meta):
         raise DeviceError(f"{name} is on {tensor.device}, where tcdsl cannot run", hint=f"pass {name}.cpu()")
 
 
-def normalise(function: Function, values: Values) -> list[Any]:
+def normalise(function: Function, values: Values, out: Sequence[Tensor] = ()) -> list[Any]:
     """Checks everything but the shapes. A tensor is replaced only by an operation that autograd follows."""
     parameters = function._origin.generic.parameters
     values = [_unwrap(parameter, value) for parameter, value in zip(parameters, values, strict=True)]
-    device = _device(parameters, values)
-    if torch.is_autocast_enabled("cpu"):
+    device = _device(parameters, values, out)
+    if torch.is_autocast_enabled("cuda" if device.type == "cuda" else "cpu"):
         values = _autocast(parameters, values, function._dispatcher.num)
     arguments, num = convert_to_run(parameters, list(map(_stand_in, values)), function._dispatcher.num, "to(torch.{})")
     for position, (parameter, value, argument) in enumerate(zip(parameters, values, arguments, strict=True)):
@@ -71,6 +77,9 @@ def normalise(function: Function, values: Values) -> list[Any]:
                 values[position] = torch.scalar_tensor(value, dtype=dtype, device=device)
         elif isinstance(argument, int):
             values[position] = argument
+        elif not isinstance(value, torch.Tensor) and device.type == "cuda" and not argument.ndim:
+            # Filling takes no copy from the host, which would wait for the stream.
+            values[position] = torch.full((), argument.item(), dtype=DTYPES[parameter.type.given(num)], device=device)
         elif not isinstance(value, torch.Tensor):
             # A copy, since autograd would not notice a later change to the caller's array.
             values[position] = from_numpy(argument.copy(order="K")).to(device)
@@ -88,7 +97,8 @@ def with_boxed_scalars(function: Function, values: Values) -> Values:
             dtype = dtype or getattr(values[leader], "dtype", None)
             if dtype is torch.float32 or dtype is torch.float64:
                 values = list(values)
-                values[position] = torch.scalar_tensor(float(value), dtype=dtype, device=_CPU)
+                device = next((x.device for x in values if isinstance(x, torch.Tensor) and x.is_cuda), _CPU)
+                values[position] = torch.scalar_tensor(float(value), dtype=dtype, device=device)
     return values
 
 
@@ -112,13 +122,16 @@ def examples_of(parameters: Sequence[Parameter], values: Values) -> list[Any]:
     examples = [_unwrap(parameter, value) for parameter, value in zip(parameters, values, strict=True)]
     for position, x in enumerate(examples):
         if isinstance(x, torch.Tensor):
-            examples[position] = Spec(x.shape, TYPES[x.dtype].value) if x.is_meta else to_numpy(x)
+            examples[position] = Spec(x.shape, TYPES[x.dtype].value) if x.is_meta else to_array(x)
     return examples
 
 
 def _unwrap(parameter: Parameter, value: Any) -> Any:
     if not isinstance(value, torch.Tensor):
-        return kinds.from_foreign(value, parameter.name) if kinds.is_foreign(value) else value
+        view = kinds.from_foreign(value, parameter.name) if kinds.is_foreign(value) else value
+        if not isinstance(view, DeviceArray):
+            return view
+        value = torch.from_dlpack(value if hasattr(value, "__dlpack__") else view)
     value = torch._C._functorch.unwrap_if_dead(value)  # left by a transform that has ended, as torch.func.vjp's has
     check_tensor(value, parameter.name)
     if parameter.static:
@@ -126,12 +139,15 @@ def _unwrap(parameter: Parameter, value: Any) -> Any:
     return value.clone() if value.is_neg() or value._is_zerotensor() else value  # their memory is not their values
 
 
-def _device(parameters: Sequence[Parameter], values: Values) -> Any:
-    devices = {x.device: p.name for p, x in zip(parameters, values, strict=True) if isinstance(x, torch.Tensor)}
+def _device(parameters: Sequence[Parameter], values: Values, out: Sequence[Tensor]) -> Any:
+    named = [(p.name, x) for p, x in zip(parameters, values, strict=True)] + [("out=", tensor) for tensor in out]
+    devices = {x.device: name for name, x in named if isinstance(x, torch.Tensor)}
+    on_host = [name for name, x in named if isinstance(x, np.ndarray) and x.ndim]
+    if on_host and any(device.type == "cuda" for device in devices):
+        devices[_CPU] = on_host[0]
     if len(devices) > 1:
-        places = " and ".join(f"{name} is on {device}" for device, name in devices.items())
-        raise DeviceError(f"the arguments are on different devices: {places}", hint="move them to one")
-    return next(iter(devices), "cpu")
+        raise on_different_devices(devices)
+    return next(iter(devices), _CPU)
 
 
 def _autocast(parameters: Sequence[Parameter], values: list[Any], num: Type | None) -> list[Any]:

@@ -1,0 +1,39 @@
+"""CUDA tensors as DeviceArrays, whose calls use PyTorch's current stream and its caching allocator.
+
+to_device_array(x).place   ->  TorchPlace(device=0)
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from tcdsl.interop.gpu.array import DeviceArray, Place
+from tcdsl.ir.dtypes import STORED_TYPES, dtype_of
+
+
+@dataclass(frozen=True)
+class TorchPlace(Place):
+    is_asynchronous = True
+
+    def stream(self) -> int:
+        # What PyTorch's own generated code calls; `torch.cuda.current_stream` takes microseconds.
+        return int(torch._C._cuda_getCurrentRawStream(self.device))
+
+    def allocate(self, size: int) -> tuple[int, Any]:
+        tensor = torch.empty_strided((size,), (1,), dtype=torch.uint8, device=torch.device("cuda", self.device))
+        return tensor.data_ptr(), tensor
+
+    def empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any]) -> DeviceArray:
+        """The owner is a tensor of this shape."""
+        device = torch.device("cuda", self.device)
+        return to_device_array(torch.empty_strided(shape, strides, dtype=getattr(torch, dtype.name), device=device))
+
+
+def to_device_array(tensor: Any) -> DeviceArray:
+    dtype = dtype_of(STORED_TYPES[str(tensor.dtype).removeprefix("torch.")])
+    strides = tuple([stride * dtype.itemsize for stride in tensor.stride()])
+    return DeviceArray(tensor.data_ptr(), tuple(tensor.shape), strides, dtype, TorchPlace(tensor.get_device()), tensor)

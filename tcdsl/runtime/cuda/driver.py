@@ -1,0 +1,226 @@
+"""A GPU and its streams, through pycuda. Each use pushes the primary context, which PyTorch and CuPy use too.
+
+memory = Memory(open_device(0), 1024)
+with open_device(0).queue(stream_handle) as queue:
+    queue.upload(memory.address, data)
+"""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import os
+from typing import Any
+
+from tcdsl.errors import DeviceError
+
+_DEFAULT_STREAMS = (0, 1)  # null, and CU_STREAM_LEGACY
+_NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING
+_DEVICE_ORDINAL = 9  # CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+_SPAWN = 'start workers with multiprocessing.get_context("spawn"), or fork before the first use of a GPU'
+
+_devices: dict[int, Device] = {}
+_forked = False
+
+
+class Device:
+    """`with device:` makes its context current in this thread, and turns pycuda's errors into ours."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+        self.pycuda = pycuda = _pycuda()
+        try:
+            handle = pycuda.Device(number)
+            self.name: str = handle.name()
+            major, minor = handle.compute_capability()
+            self.shared_bytes: int = handle.get_attribute(pycuda.device_attribute.MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)
+            self._context = _immortal(handle.retain_primary_context())
+        except pycuda.Error as error:
+            raise DeviceError(f"GPU {number} cannot be opened", note=str(error)) from None
+        self.arch: int = 10 * major + minor
+        self._queues: dict[int, Queue] = {}
+
+    def __str__(self) -> str:
+        return f"GPU {self.number} ({self.name}, sm_{self.arch})"
+
+    def __enter__(self) -> None:
+        _check_not_forked()
+        try:
+            self._context.push()
+        except self.pycuda.Error as error:
+            raise self.translate(error) from None
+
+    def __exit__(self, kind: object = None, error: BaseException | None = None, traceback: object = None) -> None:
+        self._context.pop()
+        if error is not None and isinstance(error, self.pycuda.Error):
+            raise self.translate(error) from None
+
+    def translate(self, error: BaseException) -> Exception:
+        if isinstance(error, self.pycuda.MemoryError):
+            return MemoryError(f"{self} is out of memory: {error}")
+        return DeviceError(f"the CUDA driver failed on {self}", note=str(error))
+
+    def queue(self, stream: int) -> Queue:
+        """`stream` is the handle of any library's stream on this device."""
+        return self._queues.get(stream) or self._queues.setdefault(stream, Queue(self, stream))
+
+    def synchronise(self) -> None:
+        """Wait for all streams."""
+        with self:
+            self._context.synchronize()
+
+
+class Queue:
+    """What is done inside `with queue:` comes after the earlier work of a stream, and before its later work.
+
+    pycuda can launch only on the default stream and on its own. So beside any other there runs one of its own, and
+    events tie the two together on entry and on exit.
+    """
+
+    def __init__(self, device: Device, handle: int) -> None:
+        self._device, self._pycuda, self._handle = device, device.pycuda, handle
+        self.stream: Any = None
+        if handle not in _DEFAULT_STREAMS:
+            with device:
+                self.stream = _immortal(self._pycuda.Stream(_NON_BLOCKING))
+                untimed = self._pycuda.event_flags.DISABLE_TIMING
+                self._entered, self._left = (_immortal(self._pycuda.Event(untimed)) for _ in range(2))
+
+    def __enter__(self) -> Queue:
+        self._device.__enter__()
+        if self.stream is not None:
+            try:
+                _order(self._handle, self._entered.handle, self.stream.handle)
+            except BaseException:
+                self._device.__exit__()
+                raise
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        try:
+            if self.stream is not None:
+                _order(self.stream.handle, self._left.handle, self._handle)
+        finally:
+            self._device.__exit__(kind, error)
+
+    def zero(self, address: int, size: int) -> None:
+        self._pycuda.memset_d32_async(address, 0, size // 4, self.stream)
+
+    def store(self, address: int, value: bytes) -> None:
+        """A few bytes, padded to 32-bit words. They travel with the command, so unlike a copy this never waits."""
+        for start in range(0, len(value), 4):
+            word = int.from_bytes(value[start : start + 4], "little")
+            self._pycuda.memset_d32_async(address + start, word, 1, self.stream)
+
+    def upload(self, address: int, data: Any) -> None:
+        """`data` is a contiguous buffer in pageable memory, which the driver has read when this returns."""
+        self._pycuda.memcpy_htod_async(address, data, self.stream)
+
+    def download(self, data: Any, address: int) -> None:
+        """It waits for the earlier work."""
+        if self.stream is None:
+            self._pycuda.memcpy_dtoh(data, address)
+        else:
+            self._pycuda.memcpy_dtoh_async(data, address, self.stream)
+            self.stream.synchronize()
+
+
+class Resource:
+    """Owns pycuda objects, which are freed only if their context is current in the thread that drops them."""
+
+    def __init__(self, device: Device) -> None:
+        self.device = device
+        self._owned: list[Any] = []
+
+    def __del__(self) -> None:
+        if _forked:  # they are the parent's
+            _immortal(self._owned)
+        elif self._owned:
+            try:
+                with self.device:
+                    self._owned.clear()
+            except DeviceError:  # the context is broken, which the call that broke it has reported
+                _immortal(self._owned)
+
+
+class Memory(Resource):
+    """Uninitialised memory, aligned to 256 bytes, which is freed with this object."""
+
+    def __init__(self, device: Device, size: int) -> None:
+        super().__init__(device)
+        try:
+            with device:
+                self._owned.append(device.pycuda.mem_alloc(max(size, 1)))
+        except (MemoryError, OverflowError):
+            raise MemoryError(f"no memory for {size:,} bytes on {device}") from None
+        self.address = int(self._owned[0])
+
+
+def open_device(number: int) -> Device:
+    _check_not_forked()
+    return _devices.get(number) or _devices.setdefault(number, Device(number))
+
+
+def device_of(address: int) -> int:
+    """The number of the GPU that holds this memory."""
+    number = ctypes.c_int()
+    with open_device(0):
+        _call("cuPointerGetAttribute", ctypes.addressof(number), _DEVICE_ORDINAL, address)
+    return number.value
+
+
+@functools.cache
+def _pycuda() -> Any:
+    try:
+        import pycuda.driver as pycuda
+    except ImportError as error:
+        if (error.name or "").partition(".")[0] == "pycuda" and isinstance(error, ModuleNotFoundError):
+            message = "running on a GPU needs pycuda, which is not installed"
+            raise DeviceError(message, hint='pip install "tcdsl[cuda]"; emit("cuda") works without it') from None
+        message = "running on a GPU needs NVIDIA's driver, and pycuda cannot load it"
+        raise DeviceError(message, note=str(error), hint="install a driver for CUDA 13, version 580 or later") from None
+    try:
+        pycuda.init()
+        problem = None if pycuda.Device.count() else "it lists no device"
+    except pycuda.Error as error:
+        problem = str(error)
+    if problem:
+        hint = f"check nvidia-smi and CUDA_VISIBLE_DEVICES; if this process is a fork, {_SPAWN}"
+        raise DeviceError("the CUDA driver finds no GPU", note=problem, hint=hint)
+    os.register_at_fork(after_in_child=_note_fork)
+    return pycuda
+
+
+def _note_fork() -> None:
+    global _forked
+    _forked = True
+
+
+def _check_not_forked() -> None:
+    if _forked:
+        raise DeviceError("CUDA cannot be used after a fork from a process that had used it", hint=_SPAWN)
+
+
+def _immortal(value: Any) -> Any:
+    """Left for the driver to free with the process: at exit or after a fork, pycuda's clean-up is not safe."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
+    return value
+
+
+def _order(first: int, event: int, second: int) -> None:
+    """The stream `second` waits for all that `first` has been given."""
+    _call("cuEventRecord", event, first)
+    _call("cuStreamWaitEvent", second, event, 0)
+
+
+def _call(name: str, *arguments: int) -> None:
+    if status := _function(name, len(arguments))(*arguments):
+        raise DeviceError(f"the CUDA driver failed in {name} with the error {status}")
+
+
+@functools.cache
+def _function(name: str, count: int) -> Any:
+    """One of the driver's functions on raw handles, which pycuda does not offer. Every argument fits a register."""
+    function = ctypes.CDLL("libcuda.so.1")[name]
+    function.argtypes = [ctypes.c_void_p] * count
+    return function

@@ -1,0 +1,77 @@
+"""CUDA C loaded onto one GPU and launched on addresses.
+
+loaded = LoadedModule(module, open_device(0))
+with loaded.device.queue(0) as queue:
+    loaded.run(queue, [x, y], scratch)   ->   None, or (site, details) after a failed check
+"""
+
+from __future__ import annotations
+
+import array
+from collections.abc import Sequence
+
+from tcdsl.codegen import abi
+from tcdsl.codegen.cuda import CudaModule, Entry
+from tcdsl.errors import DeviceError
+from tcdsl.runtime.cuda.driver import Device, Queue, Resource
+from tcdsl.runtime.cuda.nvrtc import compile_cuda
+from tcdsl.schedule.loops import Space
+
+_ERROR_BYTES = 8 * abi.ERROR_WORDS
+
+
+def scratch_bytes(module: CudaModule) -> int:
+    """Scratch memory holds the workspace, then the error record if an entry can fail."""
+    can_fail = any(entry.can_fail for entry in module.entries)
+    return _error_offset(module) + _ERROR_BYTES if can_fail else module.workspace_bytes
+
+
+def _error_offset(module: CudaModule) -> int:
+    return -(-module.workspace_bytes // 8) * 8
+
+
+class LoadedModule(Resource):
+    """A module's entries, which are unloaded with this object. Several threads may run them at once."""
+
+    def __init__(self, module: CudaModule, device: Device) -> None:
+        super().__init__(device)
+        self.scratch_bytes = scratch_bytes(module)
+        self._error_offset = _error_offset(module)
+        self._can_fail = any(entry.can_fail for entry in module.entries)
+        self._entries = [(entry, self._sources(entry)) for entry in module.entries]
+        if not module.entries:
+            return
+        binary = compile_cuda(module.source, device.arch)
+        for entry in module.entries:
+            needed = entry.shared_bytes + binary.usage[entry.symbol].shared_bytes
+            if needed > device.shared_bytes:
+                message = f"the kernel needs {needed} bytes of shared memory, but {device} has {device.shared_bytes}"
+                raise DeviceError(message, hint='compile with target="cuda", which fits the GPU that runs it')
+        pycuda = device.pycuda
+        with device:
+            # Each function keeps the module alive. Only `_owned` may hold them, so that they go inside the context.
+            self._owned += map(pycuda.module_from_buffer(binary.cubin).get_function, [e.symbol for e in module.entries])
+            for function, (entry, sources) in zip(self._owned, self._entries, strict=True):
+                function.prepare("P" * len(sources))
+                if entry.shared_bytes:
+                    function.set_attribute(pycuda.function_attribute.MAX_DYNAMIC_SHARED_SIZE_BYTES, entry.shared_bytes)
+
+    def _sources(self, entry: Entry) -> list[tuple[int, int]]:
+        """For each parameter: which address it starts from, the last being the scratch memory's, and an offset."""
+        sources = [(p.position, 0) if p.space is Space.ARGUMENT else (-1, p.position) for p in entry.pointers]
+        return sources + [(-1, self._error_offset)] * entry.can_fail
+
+    def run(self, queue: Queue, addresses: Sequence[int], scratch: int) -> tuple[int, Sequence[int]] | None:
+        """It returns before the GPU is done, unless the module has run-time checks."""
+        if self._can_fail:
+            queue.zero(scratch + self._error_offset, _ERROR_BYTES)
+        bases, stream = (*addresses, scratch), queue.stream
+        for function, (entry, sources) in zip(self._owned, self._entries, strict=True):
+            pointers = [bases[base] + offset for base, offset in sources]
+            function.prepared_async_call(entry.grid, entry.block, stream, *pointers, shared_size=entry.shared_bytes)
+        if self._can_fail:
+            record = array.array("q", bytes(_ERROR_BYTES))
+            queue.download(record, scratch + self._error_offset)
+            if record[0]:
+                return record[0] - 1, record[2 : 2 + record[1]].tolist()
+        return None
