@@ -15,6 +15,7 @@ import sys
 # run(settings) -> bool, which as a rule hands Cases to harness.compete. pooling.py is a short one.
 SUITES = {
     "conv": "convolutions and their two gradients, against PyTorch",
+    "gpu": "convolutions, pooling and custom formulas on a CUDA GPU, against cuDNN and torch.compile",
     "guards": "handwritten and derived gradients with border guards, against PyTorch",
     "overheads": "compile time, workspace, the cost of a call, and matmul against NumPy",
     "pooling": "adaptive average pooling and its gradient, against PyTorch",

@@ -10,14 +10,14 @@ from typing import Any
 import torch
 
 from benchmarks.harness import Case, Settings, compete
-from benchmarks.layers import FORMATS, LAYER_FILTERS, LAYERS, PASSES, Array, Layer
+from benchmarks.layers import FORMATS, LAYER_FILTERS, LAYERS, PASSES, Layer
 
 FILTERS = {**LAYER_FILTERS, "format": FORMATS}
 
 
-def torch_call(layer: Layer, pass_: str, *arrays: Array) -> Callable[[], Any]:
+def torch_call(layer: Layer, pass_: str, *arrays: Any) -> Callable[[], Any]:
     """`pass_` is one of PASSES, or "both" for the two gradients in one call."""
-    I, W, d_O = map(torch.from_numpy, arrays)
+    I, W, d_O = map(torch.as_tensor, arrays)
     rank = I.ndim - 2
     stride, padding, dilation = [layer.stride] * rank, [layer.pad] * rank, [layer.dilation] * rank
     if pass_ == "forward":

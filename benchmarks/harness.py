@@ -52,22 +52,44 @@ class Case:
     traffic: int = 0  # bytes that must be read or written; give it where memory may be the limit
 
 
+class Machine:
+    """How calls are timed, and what limits them: here, on the CPU."""
+
+    def __str__(self) -> str:
+        return f"{tcdsl.get_num_threads()} threads"
+
+    def time(self, call: Callable[[], object]) -> float:
+        """The seconds of one call, from one turn."""
+        return best_time(call, TURN, calls=2)
+
+    def peak_flops(self, dtype: str) -> float:
+        return peak_flops(dtype)
+
+    def peak_bandwidth(self) -> float:
+        return peak_bandwidth()
+
+
+CPU = Machine()
+
+
 def difference(ours: Any, theirs: Any) -> float:
     """The largest error as a share of the largest element; infinite if there is a NaN."""
     if isinstance(theirs, tuple | list):
         return max(difference(*pair) for pair in zip(ours, theirs, strict=True))
-    actual, expected = (np.asarray(x.detach() if hasattr(x, "detach") else x) for x in (ours, theirs))
+    actual, expected = (np.asarray(x.detach().cpu() if hasattr(x, "detach") else x) for x in (ours, theirs))
     error = float(np.abs(actual.reshape(expected.shape) - expected).max() / (np.abs(expected).max() or 1))
     return math.inf if math.isnan(error) else error
 
 
-def race(contenders: Sequence[Callable[[], object]], rounds: int, pause: float = PAUSE) -> list[float]:
+def race(
+    contenders: Sequence[Callable[[], object]], rounds: int, pause: float = PAUSE, machine: Machine = CPU
+) -> list[float]:
     """Each contender's best time. They take turns, so a slow spell of the machine falls on all alike."""
     best = [math.inf] * len(contenders)
     for _ in range(rounds):
         for place, contender in enumerate(contenders):
             time.sleep(pause)
-            best[place] = min(best[place], best_time(contender, TURN, calls=2))
+            best[place] = min(best[place], machine.time(contender))
     return best
 
 
@@ -78,31 +100,31 @@ def disagreements(case: Case) -> list[str]:
     return [f"from {name} by {error:.1e}" for name, error in errors.items() if error > TOLERANCES[case.dtype]]
 
 
-def floor(case: Case, peaks: dict[str, str]) -> tuple[float, str]:
+def floor(case: Case, peaks: dict[str, str], machine: Machine = CPU) -> tuple[float, str]:
     """The seconds that the case takes at the peak that limits it, and which that is. Notes the peaks in `peaks`."""
     time.sleep(case.pause)
-    floors = [(case.flops / peak_flops(case.dtype), "FMA")]
-    peaks[f"FMA peak, {case.dtype}"] = f"{peak_flops(case.dtype) / 1e9:.0f} GFLOP/s"
+    floors = [(case.flops / machine.peak_flops(case.dtype), "FMA")]
+    peaks[f"FMA peak, {case.dtype}"] = f"{machine.peak_flops(case.dtype) / 1e9:.0f} GFLOP/s"
     if case.traffic:
-        floors.append((case.traffic / peak_bandwidth(), "copy"))
-        peaks["copy bandwidth"] = f"{peak_bandwidth() / 1e9:.0f} GB/s (data that fits in a cache can pass it)"
+        floors.append((case.traffic / machine.peak_bandwidth(), "copy"))
+        peaks["copy bandwidth"] = f"{machine.peak_bandwidth() / 1e9:.0f} GB/s (data that fits in a cache can pass it)"
     return max(floors)
 
 
-def compete(cases: Iterable[Case], settings: Settings) -> bool:
+def compete(cases: Iterable[Case], settings: Settings, machine: Machine = CPU) -> bool:
     """Check, time and print each case as it comes, then sum up each group. False if a value was wrong."""
-    print(f"{tcdsl.get_num_threads()} threads, best of {settings.rounds} rounds; ratio = peer's time / ours")
+    print(f"{machine}, best of {settings.rounds} rounds; ratio = peer's time / ours")
     print(f"{'case':44}{'ours ms':>9}{'peer ms':>9}{'ratio':>7}{'GFLOP/s':>9}{'of peak':>12}  peer")
     groups: defaultdict[str, list[tuple[float, float, str]]] = defaultdict(list)
     peaks: dict[str, str] = {}
     all_right = True
     for case in cases:
-        least, limit = floor(case, peaks)
+        least, limit = floor(case, peaks, machine)
         if wrong := disagreements(case):
             print(f"{case.name:44}WRONG: differs {', '.join(wrong)} of the largest element", flush=True)
             all_right = False
             continue
-        ours, *others = race([case.ours, *case.peers.values()], settings.rounds, case.pause)
+        ours, *others = race([case.ours, *case.peers.values()], settings.rounds, case.pause, machine)
         theirs, peer = min(zip(others, case.peers, strict=True))
         ratio, share = theirs / ours, least / ours
         groups[case.group].append((ratio, share, case.name))

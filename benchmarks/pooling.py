@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -27,12 +27,13 @@ def call(operators: Any, result: str, X: torch.Tensor, d_Y: torch.Tensor) -> Cal
     return functools.partial(torch.autograd.grad, pool(X), X, d_Y, retain_graph=True)
 
 
-def cases(settings: Settings) -> Iterator[Case]:
-    for format, size, result in settings.combinations(FILTERS):
-        X, d_Y = map(torch.from_numpy, random_arrays(INPUT, (*INPUT[:2], *SIZES[size]), format=format))
-        ours, peers = call(ops, result, X, d_Y), {"PyTorch": call(torch.nn.functional, result, X, d_Y)}
-        yield Case(f"{size} {result} {format}", format, ours, peers, math.prod(INPUT), traffic=X.nbytes + d_Y.nbytes)
+def case(format: str, size: str, result: str, device: str = "cpu") -> Case:
+    arrays = random_arrays(INPUT, (*INPUT[:2], *SIZES[size]), format=format)
+    X, d_Y = (torch.from_numpy(array).to(device) for array in arrays)
+    ours, peers = call(ops, result, X, d_Y), {"PyTorch": call(torch.nn.functional, result, X, d_Y)}
+    name, traffic = f"{size} {result} {format}", X.nbytes + d_Y.nbytes
+    return Case(name, f"pooling {format}", ours, peers, math.prod(INPUT), traffic=traffic)
 
 
 def run(settings: Settings) -> bool:
-    return compete(cases(settings), settings)
+    return compete((case(*words) for words in settings.combinations(FILTERS)), settings)
