@@ -12,6 +12,7 @@ from collections.abc import Mapping
 from tcdsl.codegen.llvm import print_llvm
 from tcdsl.ir.concrete import Concrete
 from tcdsl.ir.nodes import Def
+from tcdsl.passes.block_groups import form_block_groups, write_out_short_reductions
 from tcdsl.passes.bounds import prove_bounds
 from tcdsl.passes.flatten import flatten
 from tcdsl.passes.fuse import fuse
@@ -20,8 +21,9 @@ from tcdsl.passes.specialise import specialise
 from tcdsl.passes.versions import to_nests
 from tcdsl.runtime.jit import compile_object
 from tcdsl.schedule.cpu import schedule
+from tcdsl.schedule.gpu.kernel import schedule_for_gpu
 from tcdsl.schedule.loops import LoopKernel
-from tcdsl.schedule.target import Cpu
+from tcdsl.schedule.target import Cpu, Gpu
 from tcdsl.stack import with_deep_stack
 
 
@@ -35,6 +37,13 @@ def fix(definition: Def, sizes: Mapping[str, int], strides: Mapping[str, tuple[i
 @with_deep_stack
 def lower(program: Concrete, cpu: Cpu) -> LoopKernel:
     return schedule(flatten(form_groups(fuse(to_nests(program)), cpu.l2_bytes)), cpu)
+
+
+@with_deep_stack
+def lower_for_gpu(program: Concrete, gpu: Gpu, aligned: bool = True) -> LoopKernel:
+    """`aligned` says that the address of every argument is a multiple of 16."""
+    nests = fuse(write_out_short_reductions(to_nests(program)))
+    return schedule_for_gpu(flatten(form_block_groups(nests, gpu.multiprocessors)), gpu, aligned)
 
 
 @with_deep_stack

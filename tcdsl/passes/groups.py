@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tcdsl.ir.affine import expr_of, indices_of, number, variable
@@ -22,7 +22,7 @@ from tcdsl.passes.dataflow import changing_arrays, inputs, written
 from tcdsl.passes.normalise import whole_array
 from tcdsl.passes.rows import RowFinder, Rows
 
-_LOOKAHEAD = 64  # steps
+LOOKAHEAD = 64  # steps
 _ENOUGH_CHUNKS = 64
 _MIN_CHUNKS = 32
 _MIN_RUN_BYTES = 512  # of consecutive memory, for the prefetcher
@@ -31,7 +31,7 @@ _MAX_NARROW_RUN = 16  # a float32 sum of more blocks than this is carried in flo
 
 
 @dataclass(frozen=True)
-class _Cut:
+class Cut:
     """`count` blocks of `size` rows, from `start`. A `run` of blocks adds to the same partial results."""
 
     rows: Rows
@@ -50,13 +50,13 @@ class _Cut:
         return -(-self.count // self.run)
 
 
-def form_groups(program: Program, cache_bytes: int) -> Program:
+def form_groups(program: Program, cache_bytes: int, searcher: Callable[..., Search] | None = None) -> Program:
     arrays, changing = dict(program.arrays), changing_arrays(program)
     uses = Counter(name for step in program.steps for name in {read.tensor for read in reads(*inputs(step))})
     done: list[Nest | Abort] = []
     pending = list(program.steps)
     while pending:
-        search = _Search(pending, arrays, changing, uses, cache_bytes)
+        search = (searcher or Search)(pending, arrays, changing, uses, cache_bytes)
         if not (cuts := search.best_cuts()):
             done.append(pending.pop(0))
             continue
@@ -67,15 +67,15 @@ def form_groups(program: Program, cache_bytes: int) -> Program:
     return replace(program, arrays=arrays, steps=tuple(done))
 
 
-def _touched(nest: Nest) -> list[Read | Padded]:
+def touched(nest: Nest) -> list[Read | Padded]:
     return list(reads(nest.target, *nest.inputs))
 
 
-def _reduced_cuts(cuts: Sequence[_Cut], position: int, nest: Nest) -> list[_Cut]:
+def _reduced_cuts(cuts: Sequence[Cut], position: int, nest: Nest) -> list[Cut]:
     return [cut for cut in cuts if cut.rows.indices[position] in nest.reduced]
 
 
-class _Search:
+class Search:
     """The best group that starts with the first of `steps`."""
 
     def __init__(
@@ -99,8 +99,8 @@ class _Search:
         given = [array.name for array in self.arrays.values() if array.role not in (Role.TEMPORARY, Role.PRIVATE)]
         return self._bytes(name) >= max(8 * self.cache, 4 * sum(map(self._bytes, given)))
 
-    def _reuse(self, nest: Nest) -> float:
-        return nest.volume / max(1, *(self.arrays[access.tensor].size for access in _touched(nest)))
+    def reuse(self, nest: Nest) -> float:
+        return nest.volume / max(1, *(self.arrays[access.tensor].size for access in touched(nest)))
 
     def members(self, rows: Rows) -> dict[int, Nest]:
         return {at: step for at in sorted(rows.indices) if isinstance(step := self.steps[at], Nest)}
@@ -112,19 +112,19 @@ class _Search:
         names = [written(nest) for nest in members]
         return {n for n in names if self.arrays[n].role is Role.TEMPORARY and inside[n] == self.uses[n]}
 
-    def best_cuts(self) -> list[_Cut]:
+    def best_cuts(self) -> list[Cut]:
         first = self.steps[0]
-        if isinstance(first, Abort) or not any(self._is_large(access.tensor) for access in _touched(first)):
+        if isinstance(first, Abort) or not any(self._is_large(access.tensor) for access in touched(first)):
             return []
         unsettled = self.changing & {written(step) for step in self.steps if isinstance(step, Nest)}
-        if any(access.tensor in unsettled for access in _touched(first)):
+        if any(access.tensor in unsettled for access in touched(first)):
             return []
-        finder = RowFinder(self.steps[:_LOOKAHEAD], unsettled, self._is_large)
+        finder = RowFinder(self.steps[:LOOKAHEAD], unsettled, self._is_large)
         options = [self._with_runs(cuts) for cuts in self._options(finder, first) if cuts]
         gain, cuts = max(options, key=lambda option: option[0], default=(0, []))
         return cuts if gain > 0 else []
 
-    def _options(self, finder: RowFinder, first: Nest) -> Iterator[list[_Cut]]:
+    def _options(self, finder: RowFinder, first: Nest) -> Iterator[list[Cut]]:
         for index in first.extents:
             for may_reduce in (True, False):
                 rows = finder.follow(index, lambda at, own: self._may_join(at, own, may_reduce))  # noqa: B023
@@ -138,10 +138,10 @@ class _Search:
     def _may_join(self, position: int, index: str, may_reduce: bool) -> bool:
         nest = self.steps[position]
         assert isinstance(nest, Nest)
-        names = [access.tensor for access in _touched(nest)]
+        names = [access.tensor for access in touched(nest)]
         if index in nest.reduced and not (may_reduce and any(map(self._is_large, names))):
             return False
-        return self._reuse(nest) < _MAX_REUSE or any(map(self._is_huge, names))
+        return self.reuse(nest) < _MAX_REUSE or any(map(self._is_huge, names))
 
     def _least_block(self, rows: Rows, most: float = math.inf) -> int:
         """Fewer rows than this would cost a member its register tile, or memory its long runs.
@@ -150,21 +150,21 @@ class _Search:
         """
         least = 1
         for position, nest in self.members(rows).items():
-            shared = [a for a in _touched(nest) if rows.indices[position] not in indices_of(a)]
+            shared = [a for a in touched(nest) if rows.indices[position] not in indices_of(a)]
             share = max((self.arrays[access.tensor].size for access in shared), default=0) * rows.extent / nest.volume
-            least = max(least, math.ceil(min(1, share) * max(min(8, most), min(48, self._reuse(nest)))))
+            least = max(least, math.ceil(min(1, share) * max(min(8, most), min(48, self.reuse(nest)))))
         for name, axis in rows.axes.items():
             array = self.arrays[name]
             if array.strides and array.strides[axis] and self._is_large(name):
                 least = max(least, -(-_MIN_RUN_BYTES // abs(array.strides[axis] * array.type.bytes)))
         return least
 
-    def _cuts(self, dimensions: Sequence[Rows]) -> list[_Cut]:
+    def _cuts(self, dimensions: Sequence[Rows]) -> list[Cut]:
         """Single rows along the first dimensions and blocks along the last, until a block is small."""
         counts = self._touches(dimensions[0])
         held = float(sum(self._bytes(name) for name in dimensions[0].axes if counts[name] > 1))
         is_huge = any(map(self._is_huge, self.private(dimensions[0])))
-        cuts: list[_Cut] = []
+        cuts: list[Cut] = []
         for rows in dimensions:
             if any(rows.indices.items() & cut.rows.indices.items() for cut in cuts):
                 continue
@@ -172,10 +172,10 @@ class _Search:
             fitting = self.cache / row_bytes
             least = max(1, min(self._least_block(rows, fitting / 2), int(4 * fitting)))
             wanted = min(int(fitting / 32), rows.extent * chunks // _ENOUGH_CHUNKS)
-            size = _divisor_near(rows.extent, least, max(least, wanted))
+            size = divisor_near(rows.extent, least, max(least, wanted))
             if size >= rows.extent:
                 continue
-            cuts.append(_Cut(rows, size, rows.extent // size))
+            cuts.append(Cut(rows, size, rows.extent // size))
             held = row_bytes * size
             if size > 1 or (held <= self.cache / 4 and chunks * rows.extent >= _ENOUGH_CHUNKS):
                 break
@@ -183,9 +183,9 @@ class _Search:
         return cuts if is_good or is_huge else []
 
     def _touches(self, rows: Rows) -> Counter[str]:
-        return Counter(name for nest in self.members(rows).values() for name in {a.tensor for a in _touched(nest)})
+        return Counter(name for nest in self.members(rows).values() for name in {a.tensor for a in touched(nest)})
 
-    def _with_runs(self, cuts: Sequence[_Cut]) -> tuple[float, list[_Cut]]:
+    def _with_runs(self, cuts: Sequence[Cut]) -> tuple[float, list[Cut]]:
         """The bytes of far memory that are no longer moved, and the cuts with as many partial results as pay."""
         *outer, last = cuts
         members, private, counts = self.members(last.rows), self.private(last.rows), self._touches(last.rows)
@@ -205,7 +205,7 @@ class _Search:
         return saved - 3 * partials, list(cuts)
 
 
-def _divisor_near(extent: int, least: int, wanted: int) -> int:
+def divisor_near(extent: int, least: int, wanted: int) -> int:
     """A block size that leaves no rest if there is one nearby, as a rest needs code of its own."""
     sizes = [*range(wanted, max(least * 2 // 3, wanted // 2), -1), *range(wanted + 1, 3 * wanted // 2 + 1)]
     return next((size for size in sizes if extent % size == 0), wanted)
@@ -215,7 +215,7 @@ class _Writer:
     """The steps that replace a group's members."""
 
     def __init__(
-        self, members: Mapping[int, Nest], arrays: dict[str, Array], private: set[str], cuts: Sequence[_Cut]
+        self, members: Mapping[int, Nest], arrays: dict[str, Array], private: set[str], cuts: Sequence[Cut]
     ) -> None:
         self.members, self.arrays, self.private, self.cuts = members, arrays, private, cuts
         self.partials = {at: self._partials(at) for at, nest in members.items() if _reduced_cuts(cuts, at, nest)}
@@ -229,7 +229,7 @@ class _Writer:
         steps = [self._reset(position) for position in self.partials]
         steps += self._group(self.cuts)
         if rest := last.rows.extent % last.size:
-            steps += self._group([*self.cuts[:-1], _Cut(last.rows, rest, 1, last.size * last.count)])
+            steps += self._group([*self.cuts[:-1], Cut(last.rows, rest, 1, last.size * last.count)])
         return steps + [self._merge(position) for position in self.partials]
 
     def _partials(self, position: int) -> Array:
@@ -256,13 +256,13 @@ class _Writer:
         extents = {**slots, **{index: nest.extents[index] for index in nest.left}}
         return _without_unit_indices(Nest(nest.target, extents, share, result, nest.reduction, tuple(slots)))
 
-    def _group(self, cuts: Sequence[_Cut]) -> list[Nest]:
+    def _group(self, cuts: Sequence[Cut]) -> list[Nest]:
         nests = [self._member(position, cuts) for position in self.members]
         looped = tuple(cut.index for cut in cuts if cut.count > 1)
         group = Group(looped, cuts[-1].run, frozenset(map(written, nests)))
         return [replace(nest, group=group) for nest in nests]
 
-    def _member(self, position: int, cuts: Sequence[_Cut]) -> Nest:
+    def _member(self, position: int, cuts: Sequence[Cut]) -> Nest:
         nest = self.members[position]
         if array := self.partials.get(position):
             assert nest.reduction is not None

@@ -36,8 +36,21 @@ MIN_PEELED_EXTENT = 16  # a reduction's loop of this length runs its border step
 _BOOL_OPERATIONS = {Reduction.SUM: "or", Reduction.MAX: "or", Reduction.PRODUCT: "and", Reduction.MIN: "and"}
 
 
+def combining(reduction: Reduction, type: Type) -> str:
+    return _BOOL_OPERATIONS[reduction] if type is Type.BOOL else reduction.value
+
+
 def combine(code: Builder, reduction: Reduction, a: Value, b: Value) -> Value:
-    return code.op(_BOOL_OPERATIONS[reduction] if a.type is Type.BOOL else reduction.value, a, b)
+    return code.op(combining(reduction, a.type), a, b)
+
+
+def accumulated(evaluator: Evaluator, nest: Nest, point: Point, old: Value) -> Value:
+    """The total `old` with the term at `point`."""
+    assert nest.reduction is not None
+    match nest.value:
+        case Binary("*", left, right, type) if type.is_float and nest.reduction is Reduction.SUM:
+            return evaluator.code.op("muladd", evaluator.value(left, point), evaluator.value(right, point), old)
+    return combine(evaluator.code, nest.reduction, old, evaluator.value(nest.value, point))
 
 
 def store_index(nest: Nest, tile: Tile) -> str | None:
@@ -289,12 +302,7 @@ class TileWriter:
                 continue
             mask = code.both(mask, evaluator.value(self.condition, point))
             old = current.get(key) or code.pin(accumulators[key])
-            match nest.value:
-                case Binary("*", left, right, type) if type.is_float and nest.reduction is Reduction.SUM:
-                    new = code.op("muladd", evaluator.value(left, point), evaluator.value(right, point), old)
-                case _:
-                    new = combine(code, nest.reduction, old, evaluator.value(nest.value, point))
-            current[key] = code.select(mask, new, old)
+            current[key] = code.select(mask, accumulated(evaluator, nest, point, old), old)
         for key, value in current.items():
             code.assign(accumulators[key], value)
 

@@ -123,6 +123,7 @@ class Context:
     memory: Memory
     gpu: Gpu
     aligned: bool  # whether the address of every argument is a multiple of VECTOR_BYTES
+    dense: frozenset[str] = frozenset()  # the arrays whose elements fill their memory, from offset 0
     _scratch: list[str] = field(default_factory=list)
 
     def scratch(self, like: str, type: Type, size: int, space: Space) -> Buffer:
@@ -133,6 +134,14 @@ class Context:
     def release(self) -> None:
         self.memory.release(*self._scratch)
         self._scratch.clear()
+
+    @contextmanager
+    def briefly(self) -> Iterator[None]:
+        """The scratch buffers made inside give their memory back at the end."""
+        earlier = len(self._scratch)
+        yield
+        self.memory.release(*self._scratch[earlier:])
+        del self._scratch[earlier:]
 
     def widest(self, buffer: Buffer) -> int:
         """The most lanes of a vector that starts at a multiple of its length, and so lies wholly in the buffer."""

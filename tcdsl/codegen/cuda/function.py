@@ -1,0 +1,183 @@
+"""The instructions of one launch as the lines of a C function's body.
+
+Store(Address(Y, i, 4), x)   ->   Y[i + 4] = x;
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from tcdsl.codegen.cuda.names import Names
+from tcdsl.codegen.cuda.operations import OPERATIONS
+from tcdsl.codegen.cuda.terms import (
+    ATOM,
+    C_TYPES,
+    FROM_FLOAT,
+    OR,
+    SELECT,
+    SUM,
+    UNARY,
+    Term,
+    constant,
+    narrowest,
+    spell,
+)
+from tcdsl.errors import CompilerBug
+from tcdsl.ir.affine import Interval
+from tcdsl.ir.types import Type
+from tcdsl.schedule import loops
+from tcdsl.schedule.builder import lane_values
+from tcdsl.schedule.loops import Address, Block, Buffer, Fragment, Literal, Load, Name, Operation, Shuffle, Value
+
+_WMMA = "nvcuda::wmma"
+
+
+class Function:
+    """`arguments` get the first choice of names. After `lines`, `buffers` holds those that were used."""
+
+    def __init__(self, arguments: tuple[Buffer, ...]) -> None:
+        self._names = Names()
+        self._arguments = {buffer: self._names.new(buffer.name) for buffer in arguments}
+        self._terms: dict[str, Term] = {}
+        self.buffers: dict[Buffer, str] = {}
+        self.written: set[Buffer] = set()
+        self.read: set[Buffer] = set()
+        self.can_fail = False
+
+    def bind(self, name: Name, span: Interval | None = None) -> str:
+        """The name's declaration, without a value."""
+        type = narrowest(name.type, span if name.lanes == 1 else None)
+        self._terms[name.name] = term = Term(self._names.new(name.name), type, ATOM, span)
+        return f"{spell(type, name.lanes)} {term.text}"
+
+    def lines(self, block: Block, indent: str) -> Iterator[str]:
+        deeper = indent + "  "
+        for instruction in block:
+            match instruction:
+                case loops.For():
+                    if instruction.unroll:
+                        yield f"{indent}#pragma unroll {instruction.unroll}"
+                    yield f"{indent}for ({self._loop(instruction)}) {{"
+                    yield from self.lines(instruction.body, deeper)
+                    yield f"{indent}}}"
+                case loops.If(condition, then, otherwise):
+                    yield f"{indent}if ({self._term(condition).text}) {{"
+                    yield from self.lines(then, deeper)
+                    if otherwise:
+                        yield f"{indent}}} else {{"
+                        yield from self.lines(otherwise, deeper)
+                    yield f"{indent}}}"
+                case loops.Fail(site, details):
+                    self.can_fail = True
+                    words = [str(site + 1), str(len(details)), *(self._term(detail).text for detail in details)]
+                    yield f"{indent}if (error[0] != 0) return;"
+                    yield from (f"{indent}error[{place}] = {word};" for place, word in enumerate(words))
+                case _:
+                    yield f"{indent}{self._statement(instruction)};"
+
+    def _loop(self, loop: loops.For) -> str:
+        start, stop = self._term(loop.start), self._term(loop.stop)
+        # The span includes the step that ends the loop, which the variable's type must hold too.
+        span = (start.limits[0], min(max(start.limits[1], stop.limits[1] - 1 + loop.step), 2**63 - 1))
+        declaration, name = self.bind(loop.variable, span), self._term(loop.variable).text
+        advance = f"{name}++" if loop.step == 1 else f"{name} += {loop.step}"
+        return f"{declaration} = {start.text}; {name} < {stop.at(SUM)}; {advance}"
+
+    def _statement(self, instruction: loops.Instruction) -> str:
+        match instruction:
+            case loops.Let(name, value):
+                term = self._term(value)
+                return f"const {self.bind(name, term.limits if name.type.is_integer else None)} = {term.text}"
+            case loops.Declare(name, value):
+                return f"{self.bind(name)} = {self._term(value).text}"
+            case loops.Assign(name, value):
+                return f"{self._term(name).text} = {self._term(value).text}"
+            case loops.Store(address, value, None):
+                return f"{self._access(address, value.lanes, is_write=True).text} = {self._term(value).text}"
+            case loops.Barrier(is_warp):
+                return "__syncwarp()" if is_warp else "__syncthreads()"
+            case loops.Exchange(name, value, distance):
+                sent = OPERATIONS["cast"](name.type.arithmetic, self._term(value)).to(name.type.arithmetic)
+                got = Term(f"__shfl_xor_sync(0xffffffff, {sent.text}, {distance})", sent.type)
+                return f"const {self.bind(name)} = {OPERATIONS['cast'](name.type, got).text}"
+            case loops.Atomic(address, op, value):
+                return _atomic(self._access(address, 1, is_write=True), op, self._term(value).to(value.type))
+            case loops.DeclareFragment(fragment):
+                return self._declare_fragment(fragment)
+            case loops.MoveFragment(fragment, address, pitch, is_store):
+                name_text, place = self._terms[fragment.name].text, f"&{self._access(address, 1, is_store).text}"
+                order = f", {_WMMA}::mem_{_order(fragment)}" * (fragment.role == "accumulator")
+                sides = (
+                    f"store_matrix_sync({place}, {name_text}" if is_store else f"load_matrix_sync({name_text}, {place}"
+                )
+                return f"{_WMMA}::{sides}, {pitch}{order})"
+            case loops.MultiplyFragments(total, a, b):
+                return f"{_WMMA}::mma_sync({', '.join(self._terms[x.name].text for x in (total, a, b, total))})"
+        raise CompilerBug(f"a GPU cannot run this {instruction.__class__.__name__}")
+
+    def _declare_fragment(self, fragment: Fragment) -> str:
+        name = self._names.new(fragment.name)
+        self._terms[fragment.name] = Term(name, fragment.type)
+        shape = ", ".join([*map(str, fragment.shape), C_TYPES[fragment.type]])
+        if fragment.role != "accumulator":
+            return f"{_WMMA}::fragment<{_WMMA}::matrix_{fragment.role}, {shape}, {_WMMA}::{_order(fragment)}> {name}"
+        zero = constant(0, fragment.type).text
+        return f"{_WMMA}::fragment<{_WMMA}::accumulator, {shape}> {name}; {_WMMA}::fill_fragment({name}, {zero})"
+
+    def _access(self, address: Address, lanes: int, is_write: bool = False) -> Term:
+        buffer, offset = address.buffer, self._term(address.offset)
+        if buffer not in self.buffers:
+            self.buffers[buffer] = self._arguments.get(buffer) or self._names.new(buffer.name)
+        (self.written if is_write else self.read).add(buffer)
+        if address.displacement:
+            step = constant(address.displacement, Type.INT64)
+            offset = step if offset.text == "0" else OPERATIONS["+"](Type.INT64, offset, step)
+        element = f"{self.buffers[buffer]}[{offset.text}]"
+        if lanes == 1:
+            return Term(element, buffer.type)
+        return Term(f"*({'const ' * (not is_write)}{spell(buffer.type, lanes)} *)&{element}", buffer.type, UNARY)
+
+    def _term(self, value: Value) -> Term:
+        match value:
+            case Name(name):
+                return self._terms[name]
+            case Literal(_, type, lanes):
+                terms = [constant(number, type) for number in lane_values(value)]
+                return terms[0] if lanes == 1 else _pack(type, terms)
+            case Load(address, lanes, None):
+                return self._access(address, lanes)
+            case Load(address, lanes, mask) if mask is not None:
+                is_plain = lanes == 1 and value.type not in FROM_FLOAT
+                zero = constant(0, value.type).text if is_plain else f"{spell(value.type, lanes)}{{}}"
+                text = f"{self._term(mask).at(OR)} ? {self._access(address, lanes).text} : {zero}"
+                return Term(text, value.type, SELECT)
+            case Shuffle(first, _, (pick,)):
+                return Term(f"{self._term(first).at(ATOM)}.at[{pick}]", value.type)
+            case Operation("pack", operands, type):
+                return _pack(type, [self._term(operand) for operand in operands])
+            case Operation("broadcast", (operand,), type, lanes):
+                scalar = self._term(operand)
+                # The condition of a choice between vectors stays a scalar.
+                return scalar if type is Type.BOOL else _pack(type, [scalar] * lanes)
+            case Operation(op, operands, type, lanes) if lanes == 1 or op == "select":
+                return OPERATIONS[op](type, *map(self._term, operands))
+        raise CompilerBug("a GPU only moves vectors, and computes with scalars")
+
+
+def _order(fragment: Fragment) -> str:
+    return "row_major" if fragment.is_row_major else "col_major"
+
+
+def _pack(type: Type, terms: list[Term]) -> Term:
+    return Term(f"{spell(type, len(terms))}{{{{{', '.join(term.to(type).text for term in terms)}}}}}", type)
+
+
+def _atomic(cell: Term, op: str, x: Term) -> str:
+    word = Type.UINT64 if x.type.bits == 64 else Type.UINT32
+    if op == "+" and x.type is Type.INT64:
+        return f"atomicAdd(({C_TYPES[word]} *)&{cell.text}, {x.to(word).text})"
+    if op == "+" or (op in ("min", "max") and x.type.is_integer):
+        return f"atomic{'Add' if op == '+' else op.title()}(&{cell.text}, {x.text})"
+    type, combined = C_TYPES[x.type], OPERATIONS[op](x.type, Term("a", x.type), Term("b", x.type))
+    combine = f"[]({type} a, {type} b) {{ return {combined.text}; }}"
+    return f"atomic_update<{C_TYPES[word]}>(&{cell.text}, {x.text}, {combine})"

@@ -1,0 +1,159 @@
+"""The loop IR's operators, builtins and casts as C expressions: a row each. None is undefined for any input.
+
+OPERATIONS["/"](Type.INT64, a, b)   ->   `a / 56` if `a` cannot be negative, or else `floor_div(a, 56)`
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import TypeAlias
+
+from tcdsl.codegen.cuda.terms import (
+    AND,
+    ATOM,
+    C_TYPES,
+    COMPARISON,
+    FROM_FLOAT,
+    OR,
+    PRODUCT,
+    SELECT,
+    SUM,
+    TO_FLOAT,
+    UNARY,
+    Term,
+    call,
+    constant,
+    fits,
+    infix,
+    narrowest,
+)
+from tcdsl.ir.affine import Interval
+from tcdsl.ir.builtins import BUILTINS
+from tcdsl.ir.types import Type
+
+Lowering: TypeAlias = Callable[..., Term]  # (the result's type, *operands) -> result
+
+
+def _helper(name: str) -> Lowering:
+    return lambda type, *operands: call(name, type, *(operand.to(type) for operand in operands))
+
+
+def _math(name: str) -> Lowering:
+    return lambda type, *operands: call(name + "f" * (type is Type.FLOAT32), type, *operands)
+
+
+def _widest(*terms: Term) -> Type:
+    return max((term.type for term in terms), key=lambda type: type.bits)
+
+
+def _arithmetic(op: str, helper: str, ends: Callable[[int, int], int]) -> Lowering:
+    def lower(type: Type, a: Term, b: Term) -> Term:
+        if type.is_integer and type.bits >= 32:
+            corners = [ends(x, y) for x in a.limits for y in b.limits]
+            if fits(span := (min(corners), max(corners)), type):
+                a = a if fits(span, _widest(a, b)) else a.to(type)
+                if op == "+" and b.limits[0] == b.limits[1] and -(2**31) < b.limits[0] < 0:
+                    return infix(a, "-", constant(-b.limits[0], b.type), SUM, _widest(a, b), span)
+                return infix(a, op, b, PRODUCT if op == "*" else SUM, _widest(a, b), span)
+        return _helper(helper)(type, a, b)
+
+    return lower
+
+
+_add = _arithmetic("+", "add", lambda x, y: x + y)
+_subtract = _arithmetic("-", "sub", lambda x, y: x - y)
+_multiply = _arithmetic("*", "mul", lambda x, y: x * y)
+
+
+def _divide(type: Type, a: Term, b: Term) -> Term:
+    if type.is_float:
+        return infix(a, "/", b, PRODUCT, type)
+    if b.limits[0] <= 0:
+        return _helper("floor_div")(type, a, b)
+    corners = [x // y for x in a.limits for y in b.limits]
+    return _by_positive("/", "floor_div", a, b, (min(corners), max(corners)))
+
+
+def _modulo(type: Type, a: Term, b: Term) -> Term:
+    if type.is_float or b.limits[0] <= 0:
+        return _helper("float_mod" if type.is_float else "floor_mod")(type, a, b)
+    return _by_positive("%", "floor_mod", a, b, (0, b.limits[1] - 1))
+
+
+def _by_positive(op: str, helper: str, a: Term, b: Term, span: Interval) -> Term:
+    # A 64-bit division costs several times what a 32-bit one does.
+    a, b = (term.to(narrowest(term.type, term.span)) for term in (a, b))
+    if a.limits[0] >= 0:
+        return infix(a, op, b, PRODUCT, _widest(a, b), span)
+    return replace(_helper(helper)(_widest(a, b), a, b), span=span)
+
+
+def _negate(type: Type, x: Term) -> Term:
+    return Term(f"-{x.at(ATOM)}", type, UNARY) if type.is_float else _subtract(type, constant(0, type), x)
+
+
+def _extreme(helper: str, pick: Callable[[int, int], int]) -> Lowering:
+    def lower(type: Type, a: Term, b: Term) -> Term:
+        span = None if type.is_float else (pick(a.limits[0], b.limits[0]), pick(a.limits[1], b.limits[1]))
+        return replace(_helper(helper)(_widest(a, b), a, b), span=span)
+
+    return lower
+
+
+def _select(type: Type, condition: Term, a: Term, b: Term) -> Term:
+    span = (min(a.limits[0], b.limits[0]), max(a.limits[1], b.limits[1])) if type.is_integer else None
+    return Term(f"{condition.at(OR)} ? {a.at(OR)} : {b.at(OR)}", _widest(a, b), SELECT, span)
+
+
+def _infix(op: str, precedence: int) -> Lowering:
+    return lambda type, a, b: infix(a, op, b, precedence, type)
+
+
+def _cast(type: Type, x: Term) -> Term:
+    if x.type is type:
+        return x
+    if x.type in TO_FLOAT:
+        return _cast(type, call(TO_FLOAT[x.type], Type.FLOAT32, x))
+    if type is Type.BOOL:
+        return infix(x, "!=", constant(0, x.type), COMPARISON, type)
+    if type in FROM_FLOAT:
+        if x.type is Type.FLOAT32 or x.type.bits < 32:
+            return call(FROM_FLOAT[type], type, x.to(Type.FLOAT32))
+        exact = call("odd_double", Type.FLOAT64, x) if x.type.is_integer and x.type.bits == 64 else x
+        return call(FROM_FLOAT[type], type, call("odd_float", Type.FLOAT32, exact))
+    if type.is_float:
+        return replace(x.to(type), span=None)
+    if x.type.is_float:
+        return call(f"saturate<{C_TYPES[type]}>", type, x, *(constant(end, type) for end in type.limits))
+    span = x.limits if fits(x.limits, type) else None
+    return replace(x.to(narrowest(type, span)), span=span)
+
+
+OPERATIONS: Mapping[str, Lowering] = {
+    **{name: _math(name) for name in BUILTINS},  # CUDA has them all by these names, but for the rows below
+    **{op: _infix(op, COMPARISON) for op in ("<", "<=", ">", ">=", "==", "!=")},
+    "+": _add,
+    "-": _subtract,
+    "*": _multiply,
+    "/": _divide,
+    "%": _modulo,
+    "neg": _negate,
+    "and": _infix("&&", AND),
+    "or": _infix("||", OR),
+    "not": lambda type, x: Term(f"!{x.at(UNARY)}", type, UNARY),
+    "select": _select,
+    "cast": _cast,
+    "muladd": lambda type, a, b, c: (
+        _math("fma")(type, a, b, c) if type.is_float else _add(type, _multiply(type, a, b), c)
+    ),
+    "min": _extreme("minimum", min),
+    "max": _extreme("maximum", max),
+    "abs": lambda type, x: (_math("fabs") if type.is_float else _helper("magnitude"))(type, x),
+    "sign": _helper("sign"),
+    "sigmoid": _helper("sigmoid"),
+    "isnan": lambda type, x: call("is_nan", type, x),
+    "isinf": lambda type, x: call("is_inf", type, x),
+    "detach": lambda type, x: x,
+    "fdivide": _divide,
+}

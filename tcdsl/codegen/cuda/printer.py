@@ -1,0 +1,102 @@
+"""A loop kernel as one self-contained file of CUDA C, with a `__global__` function for each launch.
+
+// grid 4, block 256
+extern "C" __global__ void __launch_bounds__(256, 1) scale_0_Y(const float *__restrict__ X, float *__restrict__ Y)
+"""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Iterator, Mapping
+
+from tcdsl.codegen.cuda.function import Function
+from tcdsl.codegen.cuda.helpers import definitions
+from tcdsl.codegen.cuda.module import CudaModule, Entry, Pointer
+from tcdsl.codegen.cuda.names import plain
+from tcdsl.codegen.cuda.terms import C_TYPES
+from tcdsl.codegen.folding import fold_lets
+from tcdsl.errors import CompilerBug
+from tcdsl.schedule.loops import Block, Buffer, Launch, LoopKernel, Section, Space
+from tcdsl.schedule.target import STATIC_SHARED_BYTES, Gpu
+from tcdsl.stack import with_deep_stack
+
+_HEADERS = {"__half": "cuda_fp16.h", "__nv_bfloat16": "cuda_bf16.h", "nvcuda": "mma.h"}
+_MAX_TITLE = 40
+
+
+@with_deep_stack
+def print_cuda(loops: LoopKernel, gpu: Gpu, prefix: str = "") -> CudaModule:
+    """All symbols start with `prefix` and the kernel's name, so several modules can share a file."""
+    stem = plain(prefix + loops.name)
+    entries, functions = [], []
+    for number, (title, launch) in enumerate(_launches(fold_lets(loops.body), "")):
+        entry, text = _function(f"{stem}_{number}_{plain(title)[:_MAX_TITLE]}", launch, loops.arguments, stem)
+        entries.append(entry)
+        functions.append(text)
+    code = "\n\n".join(functions)
+    parts = [f"// {stem} for {gpu.name}: launch the kernels in order, with {loops.workspace_bytes} bytes of workspace."]
+    if includes := [f"#include <{header}>" for word, header in _HEADERS.items() if re.search(rf"{word}(2|\b)", code)]:
+        parts.append("\n".join(includes))
+    if helpers := definitions(code):
+        parts.append("\n".join([f"namespace {stem}_helpers {{", *helpers, "}"]))
+    return CudaModule("\n\n".join([*parts, *functions]) + "\n", tuple(entries), loops.workspace_bytes)
+
+
+def _launches(block: Block, title: str) -> Iterator[tuple[str, Launch]]:
+    for instruction in block:
+        if isinstance(instruction, Section):
+            yield from _launches(instruction.body, instruction.title)
+        elif isinstance(instruction, Launch):
+            yield title, instruction
+        else:
+            raise CompilerBug(f"a {instruction.__class__.__name__} stands outside any launch")
+
+
+def _function(symbol: str, launch: Launch, arguments: tuple[Buffer, ...], stem: str) -> tuple[Entry, str]:
+    function = Function(arguments)
+    places = ((launch.block, launch.blocks, "blockIdx"), (launch.thread, launch.threads, "threadIdx"))
+    bound = [(function.bind(name, (0, count - 1)), source) for name, count, source in places]
+    body = "\n".join(function.lines(launch.body, "  "))
+    words = set(re.findall(r"\w+", body))
+    shared, dynamic_bytes = _shared({b: name for b, name in function.buffers.items() if b.space is Space.SHARED})
+    start = [f"using namespace {stem}_helpers;"] * bool(definitions(body)) + shared
+    start += [f"const {declared} = {source}.x;" for declared, source in bound if declared.split()[-1] in words]
+
+    buffers = [buffer for buffer in function.buffers if buffer.space is not Space.SHARED]
+    buffers.sort(key=lambda buffer: (buffer.space.value, buffer.position))
+    parameters = [_parameter(function, buffer) for buffer in buffers] + ["long long *error"] * function.can_fail
+    notes = [f"grid {launch.blocks}", f"block {launch.threads}"]
+    notes += [f"{dynamic_bytes} bytes of dynamic shared memory"] * bool(dynamic_bytes)
+    notes += [f"{function.buffers[b]} at workspace + {b.position}" for b in buffers if b.space is Space.WORKSPACE]
+    lines = [
+        f"// {', '.join(notes)}",
+        f'extern "C" __global__ void __launch_bounds__({launch.threads}, {launch.resident}) {symbol}(',
+        f"    {', '.join(parameters)}) {{",
+        *(f"  {line}" for line in start),
+        body,
+        "}",
+    ]
+    pointers = tuple(Pointer(buffer.space, buffer.position) for buffer in buffers)
+    entry = Entry(symbol, (launch.blocks, 1, 1), (launch.threads, 1, 1), dynamic_bytes, pointers, function.can_fail)
+    return entry, "\n".join(lines)
+
+
+def _parameter(function: Function, buffer: Buffer) -> str:
+    is_written = buffer in function.written
+    # A compiler may move a load through a restricted pointer above the barrier that waits for another thread's store.
+    restrict = "" if is_written and buffer in function.read else "__restrict__ "
+    return f"{'const ' * (not is_written)}{C_TYPES[buffer.type]} *{restrict}{function.buffers[buffer]}"
+
+
+def _shared(names: Mapping[Buffer, str]) -> tuple[list[str], int]:
+    """The declarations of the shared buffers, and the bytes that the launch has to ask for."""
+    spans = sorted((buffer.position, buffer.position + buffer.size * buffer.type.bytes) for buffer in names)
+    end = max((stop for _, stop in spans), default=0)
+    if end <= STATIC_SHARED_BYTES and all(a[1] <= b[0] for a, b in itertools.pairwise(spans)):
+        return [f"__shared__ __align__(64) {C_TYPES[b.type]} {name}[{b.size}];" for b, name in names.items()], 0
+    lines = ["extern __shared__ __align__(128) unsigned char shared_memory[];"]
+    for buffer, name in names.items():
+        type = C_TYPES[buffer.type]
+        lines.append(f"{type} *const {name} = ({type} *)(shared_memory + {buffer.position});")
+    return lines, end

@@ -1,0 +1,113 @@
+"""Keeps row-wise chains on a GPU's chip: a thread block takes each row through all their nests.
+
+top(n) max=! X(n, d)   E(n, d) = exp(X(n, d) - top(n))   ...      ->      one launch; top and E in shared memory
+
+A reduction of a few terms needs no such help. It is written out as a map, which `fuse` can then inline.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+from tcdsl.ir.affine import TRUE, number, simplify
+from tcdsl.ir.concrete import Abort, Role, row_major
+from tcdsl.ir.nest import Nest, Program, Total, assignment, combined
+from tcdsl.ir.nodes import Binary, Call, Expr, Reduction, rewrite
+from tcdsl.passes.dataflow import written
+from tcdsl.passes.groups import LOOKAHEAD, Cut, Search, divisor_near, form_groups, touched
+from tcdsl.passes.rows import RowFinder, Rows
+
+_MAX_WRITTEN_OUT = 4
+_MAX_REUSE = 8  # a nest that uses each element more often than this needs its own tiles
+_LINE_BYTES = 128
+_LEAST_POINTS, _FEW_POINTS, _MOST_POINTS = 512, 8192, 2**17  # of a turn
+_PRIVATE_BYTES = 24 * 1024  # larger temporaries stay in the workspace, where the cache holds a turn's part
+
+
+def write_out_short_reductions(program: Program) -> Program:
+    def is_short(nest: Nest) -> bool:
+        is_plain = not (nest.guards or nest.ordered) and nest.condition is TRUE
+        terms = math.prod(nest.extents[index] for index in nest.reduced)
+        return is_plain and 1 < terms <= _MAX_WRITTEN_OUT and program.arrays[written(nest)].role is Role.TEMPORARY
+
+    steps = [_written_out(step) if isinstance(step, Nest) and is_short(step) else step for step in program.steps]
+    return replace(program, steps=tuple(steps))
+
+
+def _written_out(nest: Nest) -> Nest:
+    assert nest.reduction is not None
+    total: Expr = nest.reduction.identity(nest.value.type)
+    for point in itertools.product(*(range(nest.extents[index]) for index in nest.reduced)):
+        match term := simplify(nest.value, nest.ranges, dict(zip(nest.reduced, map(number, point), strict=True))):
+            case Binary("*", left, right, type) if type.is_float and nest.reduction is Reduction.SUM:
+                total = Call("muladd", (left, right, total), type)
+            case _:
+                total = combined(nest.reduction, total, term)
+    value = rewrite(nest.result, lambda node: total if isinstance(node, Total) else node)
+    return assignment(nest.target, {index: nest.extents[index] for index in nest.left}, value)
+
+
+def form_block_groups(program: Program, enough_blocks: int) -> Program:
+    return form_groups(program, _PRIVATE_BYTES, functools.partial(_BlockSearch, enough_blocks=enough_blocks))
+
+
+class _BlockSearch(Search):
+    def __init__(self, *arguments: Any, enough_blocks: int) -> None:
+        super().__init__(*arguments)
+        self.enough_blocks = enough_blocks
+        self.cuts: list[Cut] = []
+
+    def best_cuts(self) -> list[Cut]:
+        first = self.steps[0]
+        unsettled = self.changing & {written(step) for step in self.steps if isinstance(step, Nest)}
+        if isinstance(first, Abort) or any(access.tensor in unsettled for access in touched(first)):
+            return []
+        finder = RowFinder(self.steps[:LOOKAHEAD], unsettled, lambda name: True)
+        found = [rows for index in first.left if (rows := finder.follow(index, self._is_light))]
+        for rows in sorted(found, key=lambda rows: -len(rows.indices)):
+            members = self.members(rows)
+            if len(members) > 1 and any(nest.reduced for nest in members.values()):
+                self.cuts = self._block_cuts([other for other in found if other.indices.keys() == members.keys()])
+                if self.cuts:
+                    break
+        return self.cuts
+
+    def _is_light(self, position: int, index: str) -> bool:
+        nest = self.steps[position]
+        return isinstance(nest, Nest) and index in nest.left and self.reuse(nest) < _MAX_REUSE
+
+    def _pitch(self, rows: Rows) -> int:
+        """The fewest bytes between two rows of a large array."""
+        arrays = [self.arrays[name] for name in rows.axes]
+        largest = max(array.size for array in arrays)
+        large = [array for array in arrays if 4 * array.size >= largest]
+        laid_out = [array for array in large if array.strides] or large
+        pitches = [abs((a.strides or row_major(a.shape))[rows.axes[a.name]]) * a.type.bytes for a in laid_out]
+        return min(filter(None, pitches), default=_LINE_BYTES)
+
+    def _block_cuts(self, dimensions: Sequence[Rows]) -> list[Cut]:
+        """Single rows along the outer dimensions, and along the next as many as keep a block busy and coalesced."""
+        points = max(nest.volume for nest in self.members(dimensions[0]).values())
+        cuts: list[Cut] = []
+        for rows in sorted(dimensions, key=self._pitch, reverse=True):
+            if any(rows.indices.items() & cut.rows.indices.items() for cut in cuts):
+                continue
+            each = max(1, points // rows.extent)
+            least = max(-(-_LINE_BYTES // self._pitch(rows)), -(-_LEAST_POINTS // each))
+            if (size := divisor_near(rows.extent, least, least)) < rows.extent:
+                cuts.append(Cut(rows, size, rows.extent // size))
+                points = each * size
+        is_parallel = math.prod(cut.count for cut in cuts) >= self.enough_blocks
+        return cuts if points <= (_MOST_POINTS if is_parallel else _FEW_POINTS) else []
+
+    def private(self, rows: Rows) -> set[str]:
+        """The smallest of the temporaries that only members use, as many as fit in shared memory."""
+        rows_in_turn, all_rows = math.prod(c.size for c in self.cuts), math.prod(c.rows.extent for c in self.cuts)
+        names = sorted(super().private(rows), key=lambda name: (self._bytes(name), name))
+        totals = itertools.accumulate(self._bytes(name) * rows_in_turn // all_rows for name in names)
+        return {name for name, total in zip(names, totals, strict=True) if total <= self.cache}

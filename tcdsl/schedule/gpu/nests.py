@@ -1,0 +1,83 @@
+"""The launches of any nest, or group of nests, that is not written as a matrix product.
+
+A reduction with few outputs takes two: blocks leave their shares in the workspace, and these are merged in order.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+
+from tcdsl.ir.affine import expr_of, total, variable
+from tcdsl.ir.nest import Element, Nest, Total, combined
+from tcdsl.ir.nodes import Expr, walk
+from tcdsl.passes.flatten import merge_indices
+from tcdsl.schedule.builder import fixed
+from tcdsl.schedule.evaluate import machine_type
+from tcdsl.schedule.gpu.builder import Context
+from tcdsl.schedule.gpu.plan import THREADS, Plan, best_plan
+from tcdsl.schedule.gpu.tile import SPLIT, TileWriter
+from tcdsl.schedule.gpu.transpose import write_transpose
+from tcdsl.schedule.loops import Space
+from tcdsl.schedule.target import WARP
+from tcdsl.schedule.vectors import power_of_two_above
+
+_GROUP_POINTS = 8  # of each thread, in a group's largest nest
+
+
+def write_plain(context: Context, nest: Nest) -> None:
+    if write_transpose(context, nest):
+        return
+    code, addend = context.code, _atomic_addend(nest)
+    serial = () if addend else nest.ordered
+    plan = best_plan(context, nest, [index for index in nest.left if index not in serial])
+    nest, merge = _split(context, nest, plan) if plan.splits > 1 else (nest, None)
+    writer = TileWriter(context, nest, plan, addend)
+    with code.launch(plan.splits * writer.rounds, plan.threads) as (block, thread), ExitStack() as loops:
+        split, round = code.digits(block, [plan.splits, writer.rounds])
+        outer = {i: loops.enter_context(code.loop(i, fixed(0), fixed(nest.extents[i]), unroll=1)) for i in serial}
+        writer.write(round, thread, {SPLIT: split, **outer})
+    if merge:
+        write_plain(context, merge)
+
+
+def write_group(context: Context, nests: Sequence[Nest]) -> None:
+    """A block takes one turn through all the nests."""
+    code, indices = context.code, nests[0].bound
+    counts = [nests[0].extents[index] for index in indices]
+    points = max(nest.volume for nest in nests) // math.prod(counts)
+    threads = min(THREADS, max(WARP, power_of_two_above(-(-points // _GROUP_POINTS))))
+    with code.launch(math.prod(counts), threads) as (block, thread):
+        outer = dict(zip(indices, code.digits(block, counts), strict=True))
+        for number, nest in enumerate(nests):
+            if number:
+                code.barrier()
+            plan = best_plan(context, nest, [index for index in nest.left if index not in indices], threads)
+            writer = TileWriter(context, nest, plan)
+            unroll = writer.rounds if writer.rounds <= 2 and not nest.reduced else 1
+            with code.inline(), code.loop("round", fixed(0), fixed(writer.rounds), unroll=unroll) as round:
+                writer.write(round, thread, outer)
+            context.release()
+
+
+def _atomic_addend(nest: Nest) -> Expr | None:
+    """What a scatter to addresses that depend on data merges into its target. Other scatters keep their order."""
+    is_indirect = any(isinstance(node, Element) for node in walk(*nest.target.operands))
+    if not (nest.reduction and nest.ordered and is_indirect and nest.target.type.bits >= 32 and nest.result.operands):
+        return None
+    addend = nest.result.operands[-1]
+    return addend if nest.result is combined(nest.reduction, nest.target, addend) else None
+
+
+def _split(context: Context, nest: Nest, plan: Plan) -> tuple[Nest, Nest]:
+    """A nest that leaves each block's share of the reduction in the workspace, and one that merges the shares."""
+    assert isinstance(nest.target, Element)
+    extents = {SPLIT: plan.splits, **{index: nest.extents[index] for index in reversed(plan.left)}}
+    sizes = list(extents.values())
+    buffer = context.scratch(nest.target.array, machine_type(nest.value.type), math.prod(sizes), Space.WORKSPACE)
+    offset = total(variable(index) * math.prod(sizes[n + 1 :]) for n, index in enumerate(extents))
+    share = Element(buffer.name, expr_of(offset), (), None, nest.value.type)
+    merge = Nest(nest.target, extents, share, nest.result, nest.reduction, (SPLIT,))
+    return replace(nest, target=share, result=Total(share.type)), merge_indices(merge)

@@ -1,0 +1,180 @@
+"""Chooses how threads share a nest, by counting the cache lines that a warp's accesses touch.
+
+Y(n) +=! X(n, d)      ->      4 values of d in a vector, 32 threads along d, 8 rows in a block
+Y(d) +=! X(n, d)      ->      4 values of d in a vector, 32 threads along d, 8 along n, and n split between blocks
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from tcdsl.ir.affine import hidden_indices
+from tcdsl.ir.cost import cost
+from tcdsl.ir.nest import Nest
+from tcdsl.ir.nodes import Reduction
+from tcdsl.schedule.gpu.builder import Context
+from tcdsl.schedule.gpu.vectors import vector_of
+from tcdsl.schedule.operands import Operand, operand, operands
+from tcdsl.schedule.target import WARP
+from tcdsl.schedule.vectors import power_of_two_above
+
+THREADS = 256
+_LONG_SUM, _MAX_IN_A_ROW = 8192, 512  # a float sum of more terms than the first adds at most the second in a row
+_MAX_WINDOW, _MAX_WINDOW_SIDE = 32, 7  # short reduced indices are unrolled whole
+_MAX_POINTS, _MAX_WORK = 128, 1536  # of a tile, and of those times the cost of each
+_MAX_TOTAL_BYTES, _MAX_LOADED_BYTES = 128, 256  # of a tile's registers
+_MIN_STEPS = 4  # of each thread, below which sharing a reduction costs more than it gives
+_MIN_SPLIT_STEPS = 32  # of each thread, below which a second launch does
+_LINE, _SECTOR = 128, 32
+_FAR = 1021  # stands for the stride of an index that reaches an address through data or a division
+
+
+@dataclass(frozen=True)
+class Plan:
+    """A thread computes a `tile` of points at a time. A `team` in each of `splits` blocks shares a tile's reduction."""
+
+    tile: Mapping[str, int]  # sizes divide extents
+    left: tuple[str, ...]  # neighbouring tiles differ in the first
+    reduced: tuple[str, ...]  # from the fastest to the slowest
+    threads: int
+    team: int = 1  # a power of two
+    is_team_inner: bool = False  # whether neighbouring threads are in one team
+    splits: int = 1
+
+    def counts(self, nest: Nest, indices: Sequence[str]) -> list[int]:
+        return [nest.extents[index] // self.tile.get(index, 1) for index in indices]
+
+    def shared(self, nest: Nest) -> tuple[str, ...]:
+        """The reduced indices whose steps are dealt to the teams, the fastest first. Each thread runs all the others."""
+        if self.team * self.splits == 1:
+            return ()
+        taken: list[str] = []
+        for index in self.reduced if self.is_team_inner else reversed(self.reduced):
+            if math.prod(self.counts(nest, taken)) < 8 * self.team * self.splits:
+                taken.append(index)
+        return tuple(index for index in self.reduced if index in taken and self.counts(nest, [index]) != [1])
+
+
+def best_plan(context: Context, nest: Nest, left: Sequence[str], threads: int | None = None) -> Plan:
+    """`left` are the indices to spread over threads. With `threads`, one block of that many runs the whole nest."""
+    return _Planner(context, nest, left, threads).best()
+
+
+class _Planner:
+    def __init__(self, context: Context, nest: Nest, left: Sequence[str], threads: int | None) -> None:
+        self.context, self.nest, self.left, self.threads = context, nest, left, threads
+        self.inner = operands(nest, nest.value, nest.condition)
+        self.outer = [operand(nest.target, nest.extents), *operands(nest, nest.result)]
+        self.by_size = sorted([*self.inner, *self.outer], key=lambda source: -source.distinct(nest.extents))
+        self.work = cost(nest.value, nest.condition) + len(nest.guards) + 1
+        self.final_work = cost(nest.result)
+        self.wanted = threads or context.gpu.threads
+        self.reduced = _by_stride(nest.reduced, self.by_size)
+        hidden = frozenset().union(*map(hidden_indices, nest.guards), *(source.hidden for source in self.by_size))
+        self.tiled = [index for index in (*self.reduced, *([] if nest.ordered else left)) if index not in hidden]
+
+    def best(self) -> Plan:
+        orders = dict.fromkeys(
+            _by_stride(self.left, sources) for sources in ([*self.outer, *self.by_size], self.by_size)
+        )
+        least_teams = (1, 8, WARP) if self.reduced and not self.nest.ordered else (1,)
+        found = [self._grown(order, least) for order in orders for least in least_teams]
+        return min(found, key=lambda option: option[0])[1]
+
+    def _grown(self, order: tuple[str, ...], least_team: int) -> tuple[float, Plan]:
+        """Change one side of the tile at a time, for as long as that helps."""
+        window: dict[str, int] = {}
+        for index in self.reduced:
+            larger = {**window, index: self.nest.extents[index]}
+            is_short = larger[index] <= _MAX_WINDOW_SIDE and math.prod(larger.values()) <= _MAX_WINDOW
+            if index in self.tiled and is_short and self._fits(larger):
+                window = larger
+        plan = self._plan(window, order, least_team)
+        best = self._time(plan), plan
+        while True:
+            plans = [self._plan(tile, order, least_team) for tile in self._changes(best[1].tile) if self._fits(tile)]
+            option = min(((self._time(plan), plan) for plan in plans), key=lambda option: option[0], default=best)
+            if option[0] > 0.97 * best[0]:
+                return best
+            best = option
+
+    def _changes(self, tile: Mapping[str, int]) -> Iterator[dict[str, int]]:
+        for index in self.tiled:
+            for size in (2, 3, 4, 5, 7, 8, 9, 16):
+                if size > tile.get(index, 1) and self.nest.extents[index] % size == 0:
+                    yield {**tile, index: size}
+
+    def _totals(self, tile: Mapping[str, int]) -> int:
+        return math.prod(tile.get(index, 1) for index in self.left)
+
+    def _fits(self, tile: Mapping[str, int]) -> bool:
+        points, totals = math.prod(tile.values()), self._totals(tile)
+        loaded = sum(source.distinct(tile) * max(2, source.element.type.bytes) for source in self.inner)
+        return (
+            points <= _MAX_POINTS
+            and (points * self.work + totals * self.final_work) * max(4, self.nest.value.type.bytes) <= 4 * _MAX_WORK
+            and totals * max(4, self.nest.value.type.bytes) <= _MAX_TOTAL_BYTES
+            and loaded <= _MAX_LOADED_BYTES
+        )
+
+    def _plan(self, tile: Mapping[str, int], order: tuple[str, ...], least_team: int) -> Plan:
+        nest, most = self.nest, self.threads or THREADS
+        alone = Plan(tile, order, self.reduced, most)
+        tiles, steps = (math.prod(alone.counts(nest, indices)) for indices in (order, self.reduced))
+        sharers = max(1, min(self.wanted // tiles, steps // (1 if self.threads else _MIN_STEPS)))
+        terms = math.prod(nest.extents[index] for index in nest.reduced)
+        is_long = terms > _LONG_SUM and nest.reduction is Reduction.SUM and nest.value.type.is_float
+        needed = -(-terms // _MAX_IN_A_ROW) if is_long else 1
+        sharers = 1 if nest.ordered else max(sharers, needed)
+        room = most if least_team > 1 else most // min(WARP, power_of_two_above(tiles))
+        team = min(room, power_of_two_above(steps), max(least_team, 1 << sharers.bit_length() - 1))
+        splits = min(sharers // team, steps // (team * 2 * _MIN_STEPS)) if steps >= team * _MIN_SPLIT_STEPS else 1
+        splits = 1 if self.threads or nest.ordered else max(splits, -(-needed // team))
+        threads = self.threads or min(most, max(WARP, power_of_two_above(tiles) * team))
+        return Plan(tile, order, self.reduced, threads, team, least_team > 1, splits)
+
+    def _time(self, plan: Plan) -> float:
+        """In cycles of the first-level cache, which serves a warp one line at a time."""
+        nest, sharers, totals = self.nest, plan.team * plan.splits, self._totals(plan.tile)
+        shared = plan.shared(nest)
+        dealt = math.prod(plan.counts(nest, shared))
+        steps = -(-dealt // sharers) * (math.prod(plan.counts(nest, plan.reduced)) // dealt)
+        inside = min(WARP, plan.team if plan.is_team_inner else plan.threads // plan.team)
+        left = _spread(plan, nest, plan.left, WARP // inside if plan.is_team_inner else inside)
+        along = _spread(plan, nest, shared, inside if plan.is_team_inner else WARP // inside)
+        step = sum(self._lines(source, plan, [*left, *along]) for source in self.inner)
+        step += math.prod(plan.tile.values()) * self.work / 4 + 1 + len(shared)
+        finish = 2 * sum(self._lines(source, plan, left) for source in self.outer) + totals * self.final_work / 4
+        each = steps * step + finish + 4 + len(plan.left) + 2 * totals * (plan.team.bit_length() - 1)
+        count = math.prod(plan.counts(nest, plan.left)) * sharers
+        # A thread with many loads in flight makes up for some missing threads.
+        return each * max(count, self.wanted / (1 if self.threads else 4))
+
+    def _lines(self, source: Operand, plan: Plan, warp: Sequence[tuple[str, int]]) -> float:
+        """The cost of a warp's accesses to one operand. `warp` says how many tiles it spans along each index."""
+        size, width = source.element.type.bytes, vector_of(self.context, source.element, plan.tile)[1]
+        places = {0}
+        for index, count in warp:
+            pitch = _stride(source, index) * plan.tile.get(index, 1) * size
+            places = {place + number * pitch for place in places for number in range(count)} if pitch else places
+        lines, sectors = (len({place // unit for place in places}) for unit in (_LINE, _SECTOR))
+        return source.distinct(plan.tile) / width * max(1, (lines + sectors * _SECTOR / _LINE) / 2)
+
+
+def _spread(plan: Plan, nest: Nest, indices: Sequence[str], threads: int) -> list[tuple[str, int]]:
+    spans = []
+    for index, count in zip(indices, plan.counts(nest, indices), strict=True):
+        spans.append((index, min(count, threads)))
+        threads = -(-threads // count)
+    return spans
+
+
+def _stride(source: Operand, index: str) -> int:
+    return abs(source.strides.get(index, 0)) or (_FAR if index in source.hidden else 0)
+
+
+def _by_stride(indices: Sequence[str], sources: Sequence[Operand]) -> tuple[str, ...]:
+    """In the order of the first operand's strides, and where that has none, of the next one's."""
+    return tuple(sorted(reversed(indices), key=lambda index: [_stride(x, index) or math.inf for x in sources]))

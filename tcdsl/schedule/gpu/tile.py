@@ -1,0 +1,191 @@
+"""What one thread does for a planned nest: its share of a tile's reduction, the team's merge, and the store.
+
+Guards become loop bounds, and masks as well where they differ inside the tile. The order of all additions is fixed.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TypeAlias
+
+from tcdsl.ir.affine import Form, coefficients, expr_of, form_of, hidden_indices, indices_of, variable
+from tcdsl.ir.nest import Element, Nest
+from tcdsl.ir.nodes import Expr, Var
+from tcdsl.schedule.builder import ALWAYS, NEVER, Offset, fixed
+from tcdsl.schedule.evaluate import Point, literal
+from tcdsl.schedule.gpu.builder import Context
+from tcdsl.schedule.gpu.plan import Plan
+from tcdsl.schedule.gpu.vectors import TileEvaluator
+from tcdsl.schedule.loops import Atomic, Name, Space, Value
+from tcdsl.schedule.target import WARP
+from tcdsl.schedule.tile import accumulated, combine, combining
+
+SPLIT = "@split"
+_UNROLLED_POINTS = 16  # a loop is unrolled to about this many, so that several loads are in flight
+
+Origin: TypeAlias = Mapping[str, Offset]
+
+
+class TileWriter:
+    """With an `addend`, that is merged into the target atomically, in place of storing the nest's result."""
+
+    def __init__(self, context: Context, nest: Nest, plan: Plan, addend: Expr | None = None) -> None:
+        self.context, self.code, self.nest, self.plan, self.addend = context, context.code, nest, plan, addend
+        self.slots = plan.threads // plan.team  # the tiles that a block works on at once
+        self.tiles = math.prod(plan.counts(nest, plan.left))
+        self.rounds = -(-self.tiles // self.slots)
+        self.held = list(self._points(plan.left))
+        self.shared = plan.shared(nest)
+        own = [i for i in reversed(plan.reduced) if i not in self.shared and plan.counts(nest, [i]) != [1]]
+        self.loops = [*([self.shared] if self.shared else []), *((index,) for index in own)]
+
+    def _points(self, indices: Sequence[str]) -> Iterator[Point]:
+        tiled = [index for index in reversed(indices) if index in self.plan.tile]
+        for steps in itertools.product(*(range(self.plan.tile[index]) for index in tiled)):
+            yield Point(dict(zip(tiled, steps, strict=True)))
+
+    def _evaluator(self, origin: Origin, assumed: tuple[Form, ...] = ()) -> TileEvaluator:
+        return TileEvaluator(self.context, self.nest, self.plan.tile, origin, assumed)
+
+    def _origin(self, number: Offset, indices: Sequence[str]) -> dict[str, Offset]:
+        digits = self.code.digits(number, self.plan.counts(self.nest, indices)[::-1])
+        return {index: digit * self.plan.tile.get(index, 1) for index, digit in zip(indices, digits[::-1], strict=True)}
+
+    def _taken(self, evaluator: TileEvaluator, point: Point) -> Value:
+        guards = [evaluator.holds(guard, point) for guard in self.nest.guards]
+        return self.code.both(*guards, evaluator.value(self.nest.condition, point))
+
+    def write(self, round: Offset, thread: Offset, outer: Origin) -> None:
+        """All threads of a block come here together, for each `round` in `0:rounds`."""
+        code, nest, plan = self.code, self.nest, self.plan
+        if plan.is_team_inner:
+            slot, member = code.digits(thread, [self.slots, plan.team])
+        else:
+            member, slot = code.digits(thread, [plan.team, self.slots])
+        number = round * self.slots + slot
+        is_live = code.non_negative(-number + self.tiles - 1)
+        origin = {**outer, **self._origin(number, plan.left), **dict.fromkeys(nest.reduced, fixed(0))}
+        if nest.reduction is None:
+            code.branch(is_live, lambda: self._finish(origin, None))
+            return
+        totals = [code.declare("total", literal(nest.reduction.identity(nest.value.type))) for _ in self.held]
+        sharer = member + outer.get(SPLIT, fixed(0)) * plan.team
+        code.branch(is_live, lambda: self._reduce(0, origin, (), sharer, totals))
+        merged = self._merge_warp([code.pin(total, "total") for total in totals])
+        is_leader = code.both(is_live, code.non_negative(-member))
+        if plan.team > self._members_in_warp():
+            self._merge_block(merged, slot, member, is_leader, origin)
+        else:
+            code.branch(is_leader, lambda: self._finish(origin, merged))
+
+    def _reduce(
+        self, level: int, origin: Origin, assumed: tuple[Form, ...], sharer: Offset, totals: list[Name]
+    ) -> None:
+        if level == len(self.loops):
+            self._accumulate(self._evaluator(origin, assumed), totals)
+            return
+        plan, indices = self.plan, self.loops[level]
+        count = math.prod(plan.counts(self.nest, indices))
+        start, stop = fixed(0), fixed(count)
+        if len(indices) == 1:
+            start, stop, known = self._bounds(level, origin, stop)
+            assumed += known
+        first, step = (sharer, plan.team * plan.splits) if indices is self.shared else (fixed(0), 1)
+        is_innermost = level == len(self.loops) - 1
+        unroll = max(1, min(4, _UNROLLED_POINTS // math.prod(plan.tile.values()))) if is_innermost else 1
+        with self.code.loop(indices[0], start + first, stop, step, unroll) as at:
+            if len(indices) == 1:
+                inner = {indices[0]: at * plan.tile.get(indices[0], 1)}
+            else:
+                inner = self._origin(at, indices)
+            self._reduce(level + 1, {**origin, **inner}, assumed, sharer, totals)
+
+    def _bounds(self, level: int, origin: Origin, stop: Offset) -> tuple[Offset, Offset, tuple[Form, ...]]:
+        """The steps of a loop in which some point passes the guards, and the guards that all points then pass."""
+        code, tile, (index,) = self.code, self.plan.tile, self.loops[level]
+        later = [other for indices in self.loops[level + 1 :] for other in indices]
+        start, known = fixed(0), []
+        for guard in self.nest.guards:
+            slope = guard[Var(index)]
+            if not slope or indices_of(expr_of(guard)) & {*later} or hidden_indices(guard) & {index, *tile}:
+                continue
+            reaches = [c * (tile.get(other, 1) - 1) for other, c in coefficients(guard).items()]
+            rest = self._evaluator(origin).offset(guard - variable(index) * slope, Point())
+            reach = code.divide(rest + sum(r for r in reaches if r > 0), abs(slope) * tile.get(index, 1))
+            start, stop = (code.maximum(start, -reach), stop) if slope > 0 else (start, code.minimum(stop, reach + 1))
+            known += [] if any(reaches) else [guard]
+        return code.minimum(start, fixed(self.nest.extents[index])), stop, tuple(known)
+
+    def _accumulate(self, evaluator: TileEvaluator, totals: list[Name]) -> None:
+        code = self.code
+        values: list[Value] = [code.pin(total, "total") for total in totals]
+        for step in self._points(self.plan.reduced):
+            for number, held in enumerate(self.held):
+                point = Point({**held.steps, **step.steps})
+                if (mask := self._taken(evaluator, point)) != NEVER:
+                    new = accumulated(evaluator, self.nest, point, values[number])
+                    values[number] = code.select(mask, new, values[number])
+        for total, value in zip(totals, values, strict=True):
+            code.assign(total, value)
+
+    def _combine(self, a: Value, b: Value) -> Value:
+        assert self.nest.reduction is not None
+        return combine(self.code, self.nest.reduction, a, b)
+
+    def _members_in_warp(self) -> int:
+        return min(self.plan.team, WARP if self.plan.is_team_inner else max(1, WARP // self.slots))
+
+    def _merge_warp(self, values: Sequence[Value]) -> Sequence[Value]:
+        for power in range(self._members_in_warp().bit_length() - 1):
+            distance = (1 if self.plan.is_team_inner else self.slots) << power
+            values = [self._combine(value, self.code.exchange(value, distance)) for value in values]
+        return values
+
+    def _merge_block(
+        self, values: Sequence[Value], slot: Offset, member: Offset, is_leader: Value, origin: Origin
+    ) -> None:
+        """Each warp leaves its part in shared memory, and the team's first thread merges them."""
+        code, parts = self.code, self.plan.team // self._members_in_warp()
+        buffer = self.context.scratch("parts", values[0].type, parts * len(values) * self.slots, Space.SHARED)
+        own, rank = code.digits(member, [parts, self._members_in_warp()])
+
+        def cell(part: Offset, number: int) -> Offset:
+            return (part * len(values) + number) * self.slots + slot
+
+        def leave() -> None:
+            for number, value in enumerate(values):
+                code.store(code.address(buffer, cell(own, number)), value)
+
+        def merged(number: int) -> Value:
+            found = [code.load(code.address(buffer, cell(fixed(part), number))) for part in range(parts)]
+            return functools.reduce(self._combine, found)
+
+        code.branch(code.non_negative(-rank), leave)
+        code.barrier()
+        code.branch(is_leader, lambda: self._finish(origin, [merged(number) for number in range(len(values))]))
+        if self.nest.group and self.rounds > 1:
+            code.barrier()
+
+    def _finish(self, origin: Origin, totals: Sequence[Value] | None) -> None:
+        code, nest, evaluator = self.code, self.nest, self._evaluator(origin)
+        assert isinstance(nest.target, Element)
+        masks = [ALWAYS if totals else self._taken(evaluator, point) for point in self.held]
+        totals = totals or [evaluator.value(nest.value, point) for point in self.held]
+        results = [
+            (point, evaluator.value(self.addend or nest.result, point, total), mask)
+            for point, total, mask in zip(self.held, totals, masks, strict=True)
+        ]
+        if self.addend is None:
+            evaluator.store_all(nest.target, results)
+            return
+        assert nest.reduction is not None
+        [(point, value, _)] = results
+        address = code.address(
+            evaluator.buffers[nest.target.array], evaluator.offset(form_of(nest.target.offset), point)
+        )
+        matters = code.op("!=", value, literal(nest.reduction.identity(value.type)))
+        atomic = Atomic(address, combining(nest.reduction, value.type), value)
+        code.branch(code.both(evaluator.inside(nest.target, point), matters), lambda: code.emit(atomic))

@@ -1,0 +1,82 @@
+"""Evaluates a thread's tile point by point, moving neighbouring elements as one aligned vector.
+
+X[4*i], X[4*i + 1], X[4*i + 2], X[4*i + 3]      ->      the lanes of X[4*i : 4]
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+
+from tcdsl.ir.affine import Form, coefficients, form_of, hidden_indices, indices_of
+from tcdsl.ir.nest import Element, Nest
+from tcdsl.ir.nodes import Const
+from tcdsl.schedule.builder import Offset
+from tcdsl.schedule.evaluate import Evaluator, Point, literal
+from tcdsl.schedule.gpu.builder import Context
+from tcdsl.schedule.loops import Value
+
+
+def vector_of(context: Context, element: Element, tile: Mapping[str, int]) -> tuple[str | None, int]:
+    """The index along which a tile's elements are neighbours, and how many of them alignment lets move at once."""
+    form = form_of(element.offset)
+    strides, hidden = coefficients(form), hidden_indices(form)
+    along = [index for index, size in tile.items() if size > 1 and strides.get(index) == 1 and index not in hidden]
+    if not along:
+        return None, 1
+    index = max(along, key=tile.__getitem__)
+    steps = [c * tile.get(getattr(atom, "name", ""), 1) for atom, c in form.terms.items()]
+    return index, math.gcd(context.widest(context.memory.buffers[element.array]), *steps)
+
+
+class TileEvaluator(Evaluator):
+    """`origin` is a multiple of `tile` along each index."""
+
+    def __init__(
+        self,
+        context: Context,
+        nest: Nest,
+        tile: Mapping[str, int],
+        origin: Mapping[str, Offset],
+        assumed: tuple[Form, ...] = (),
+    ) -> None:
+        super().__init__(context.code, context.memory.buffers, origin, assumed)
+        assert isinstance(nest.target, Element)
+        self.context, self.tile = context, tile
+        self.changing = nest.group.written if nest.group else {nest.target.array}
+
+    def _load(self, element: Element, point: Point) -> Value:
+        code = self.context.code
+        index, width = vector_of(self.context, element, self.tile)
+        start = self.offset(form_of(element.offset), point)
+        if index is None or (width := math.gcd(width, *start.terms.values())) == 1:
+            return super()._load(element, point)
+        lane = start.constant % width
+        is_own = lane == point.steps[index] % width and not any(index in indices_of(b) for b in element.bounds)
+        # Lanes that the tile does not ask for must exist, and no other thread may be writing them.
+        if not is_own and (element.array in self.changing or element.array not in self.context.dense):
+            return super()._load(element, point)
+        mask = self._mask(element, point)
+        value = code.lane(code.load(code.address(self.buffers[element.array], start - lane), width, mask), lane)
+        if isinstance(element.fill, Const) and repr(float(element.fill.value)) != "0.0":
+            return code.select(mask, value, literal(element.fill))
+        return value
+
+    def store_all(self, target: Element, results: Sequence[tuple[Point, Value, Value]]) -> None:
+        """Store each point's value where its mask holds."""
+        code, buffer = self.context.code, self.buffers[target.array]
+        width = vector_of(self.context, target, self.tile)[1]
+        runs: dict[tuple[Offset, Value], dict[int, Value]] = {}
+        for point, value, mask in results:
+            place = self.offset(form_of(target.offset), point)
+            lane = place.constant % math.gcd(width, *place.terms.values())
+            runs.setdefault((place - lane, code.both(mask, self._mask(target, point))), {})[lane] = value
+        for (start, mask), lanes in runs.items():
+            if len(lanes) == width:
+                code.store(code.address(buffer, start), code.pack([lanes[n] for n in range(width)]), mask)
+            else:
+                for lane, value in lanes.items():
+                    code.store(code.address(buffer, start + lane), value, mask)
+
+    def inside(self, target: Element, point: Point) -> Value:
+        return self._mask(target, point)
