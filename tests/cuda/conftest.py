@@ -22,6 +22,31 @@ def run():
     return run_simulated
 
 
+@pytest.fixture
+def stand_in():
+    """The stand-in Driver, which answers only during this test."""
+    if ON_GPU:
+        pytest.skip("this test looks inside the stand-in driver")
+    from stand_in import install
+
+    driver = install()
+    driver.active = True
+    yield driver
+    driver.finish()
+
+
+@pytest.fixture
+def gpu(request):
+    """A GPU for pycuda to find: the real one, or the stand-in."""
+    if not ON_GPU:
+        request.getfixturevalue("stand_in")
+
+
+def pytest_collection_modifyitems(items):
+    # A library cannot be unloaded, so the stand-in is loaded only after all other tests.
+    items.sort(key=lambda item: not {"gpu", "stand_in"}.isdisjoint(getattr(item, "fixturenames", ())))
+
+
 @pytest.fixture(scope="session")
 def nvrtc():
     """For tests that compile to a cubin."""

@@ -37,7 +37,7 @@ _SCALAR_BYTES |= {"int": 4, "unsigned": 4, "float": 4}
 _KERNEL = re.compile(
     r"__global__\s+(?:void\s+)?(?:__launch_bounds__\(\s*(\d+)[^)]*\)\s*)?(?:void\s+)?(\w+)\s*\((.*?)\)", re.S
 )
-_SHARED = re.compile(r"([^;{}]*\b__shared__\b[^;\[]*?)(\w+)\s*[\[;]")
+_SHARED = re.compile(r"([^;{}]*\b__shared__\b[^;\[]*?)(\w+\s*(?:\[[^;]*)?);")
 _launching = threading.Lock()
 _seeds = itertools.count(int(os.environ.get("TCDSL_TEST_SEED", "0")))
 
@@ -111,18 +111,19 @@ class Twin:
             self.parameter_counts[symbol] = parameters.count("*")
             self.thread_limits[symbol] = int(bound or MAX_THREADS)
         self._dynamic = set()
-        for declaration, name in _SHARED.findall(code):
-            self._alignments[name] = min(_declared_alignment(declaration), self._alignments.get(name, 128))
-            if "extern" in declaration.split():
-                self._dynamic.add(name)
+        for declaration, names in _SHARED.findall(code):
+            for name in re.findall(r"(?:^|,)\s*(\w+)", names):
+                self._alignments[name] = min(_declared_alignment(declaration), self._alignments.get(name, 128))
+                if "extern" in declaration.split():
+                    self._dynamic.add(name)
         flags = [*_FLAGS, "-include", _header(), "-shared", "-nostdlib", "-Wl,--wrap=__tls_get_addr", _runtime()]
         self._path = compiled("kernel.cu", f"{source}\n{self._entrances()}", flags)
         self._library = ctypes.CDLL(str(self._path))
         self._shared = list(self._shared_variables()) if self._alignments else []
 
     def _entrances(self):
-        lines = ['extern "C" char __ehdr_start[], _end[];', "#pragma GCC visibility push(default)"]
-        lines.append("char* sim_image[] = {__ehdr_start, _end};")
+        lines = ['extern "C" __attribute__((visibility("hidden"))) char __ehdr_start[], _end[];']
+        lines += ["#pragma GCC visibility push(default)", "char* sim_image[] = {__ehdr_start, _end};"]
         for name in sorted(self._dynamic):
             lines.append(rf'asm(".pushsection .tbss,\"awT\",@nobits; {name}: .zero 1; .size {name}, 1; .popsection");')
         for symbol, count in self.parameter_counts.items():
