@@ -24,11 +24,9 @@ from types import SimpleNamespace
 
 import numpy as np
 from machine import SET, SHARED_BYTES, STATIC_SHARED_BYTES, UNSET, Memory, twin_of
-from toolchain import compiled, missing, require_compiler, require_nvrtc, require_packages, tool
+from toolchain import HOST, compiled, missing, require_compiler, require_nvrtc, require_packages, tool
 
 from tcdsl.runtime.cuda import launch
-
-MAX_ARGUMENTS = 11
 
 
 class Status(IntEnum):
@@ -352,18 +350,8 @@ def library():
     (extension,) = Path(importlib.util.find_spec("pycuda").origin).parent.glob("_driver.*.so")
     names = set(re.findall(r"U (cu[A-Z]\w+)", tool("nm", "--dynamic", "--undefined-only", extension)))
     names |= {name for name in vars(Driver) if name.startswith("cu")}
-    words = [f"w{k}" for k in range(MAX_ARGUMENTS)]
-    text = f"""
-        extern "C" {{
-        int (*stand_in_call)(const char*, const long*);
-        int stand_in_idle = {Status.NO_DEVICE:d};
-        #define F(name) int name(long {", long ".join(words)}) {{ \\
-            long words[] = {{{", ".join(words)}}}; \\
-            return stand_in_call ? stand_in_call(#name, words) : stand_in_idle; }}
-        {" ".join(f"F({name})" for name in sorted(names))}
-        }}
-    """
-    return compiled("stand_in.cpp", text, ["-shared", "-fPIC", "-nostdlib", "-Wl,-soname,libcuda.so.1"])
+    text = '#include "forwarding.h"\n' + "".join(f"FORWARD({name})\n" for name in sorted(names))
+    return compiled("stand_in.cpp", text, ["-shared", "-fPIC", f"-I{HOST}", "-Wl,-soname,libcuda.so.1"])
 
 
 @functools.cache
