@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench cuda-tools wheels test-gpu bench-gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
@@ -22,6 +22,24 @@ bench: $(VENV)/.installed-dev
 	$(BIN)/python -m benchmarks overheads
 	$(BIN)/python -m benchmarks pooling
 	$(BIN)/python -m benchmarks resnet
+
+# NVRTC and pycuda, without which `make test` skips the tests that compile and launch CUDA. It needs g++, but no GPU.
+cuda-tools: $(VENV)/.installed-dev build/pycuda/.built
+	$(BIN)/python -m pip install --quiet --find-links build/pycuda --only-binary pycuda --editable '.[cuda]'
+
+build/pycuda/.built: tools/build_pycuda.py
+	$(PYTHON) tools/build_pycuda.py --quick build/pycuda
+	@touch $@
+
+# For a GPU machine with no network: run `make wheels` elsewhere with the same version of Python, and copy build/wheels.
+wheels:
+	$(PYTHON) tools/gpu_machine.py wheels
+
+test-gpu:
+	$(PYTHON) tools/gpu_machine.py test $(ARGS)
+
+bench-gpu:
+	$(PYTHON) tools/gpu_machine.py bench $(ARGS)
 
 # pip, not python: a failed `venv` leaves the interpreter behind.
 $(BIN)/pip:

@@ -42,6 +42,15 @@ def gpu(request):
         request.getfixturevalue("stand_in")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report(collector):
+    """PyTorch is too large to bring to a GPU machine that lacks it, so there the files that need it are skipped."""
+    report = yield
+    if ON_GPU and report.failed and "No module named 'torch'" in str(report.longrepr):
+        report.outcome, report.longrepr = "skipped", (str(collector.path), 1, "Skipped: PyTorch is not installed")
+    return report
+
+
 def pytest_collection_modifyitems(items):
     # A library cannot be unloaded, so the stand-in is loaded only after all other tests.
     items.sort(key=lambda item: not {"gpu", "stand_in"}.isdisjoint(getattr(item, "fixturenames", ())))
