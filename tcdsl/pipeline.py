@@ -42,7 +42,7 @@ def lower(program: Concrete, cpu: Cpu) -> LoopKernel:
 @with_deep_stack
 def lower_for_gpu(program: Concrete, gpu: Gpu, aligned: bool = True) -> LoopKernel:
     """`aligned` says that the address of every argument is a multiple of 16."""
-    nests = fuse(write_out_short_reductions(to_nests(program)))
+    nests = fuse(write_out_short_reductions(to_nests(program)), gpu.store_cost)
     return schedule_for_gpu(flatten(form_block_groups(nests, gpu.multiprocessors)), gpu, aligned)
 
 

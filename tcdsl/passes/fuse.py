@@ -24,8 +24,8 @@ _MAX_INLINED_COST = 160
 _MAX_EPILOGUE_COST = 48
 
 
-def fuse(program: Program) -> Program:
-    program = remove_dead(_inline_maps(remove_repeats(remove_dead(program))))
+def fuse(program: Program, store_cost: int = _STORE_COST) -> Program:
+    program = remove_dead(_inline_maps(remove_repeats(remove_dead(program)), store_cost))
     program = remove_dead(_fuse_epilogues(factorise(program)))
     return remove_repeats(precompute(program))
 
@@ -48,7 +48,7 @@ def _is_movable(nest: Nest, program: Program, changing: set[str]) -> bool:
     return program.arrays[written(nest)].role is Role.TEMPORARY and changing.isdisjoint(arrays)
 
 
-def _inline_maps(program: Program) -> Program:
+def _inline_maps(program: Program, store_cost: int) -> Program:
     steps, changing, uses = list(program.steps), changing_arrays(program), readers(program)
     for position in range(len(steps)):
         producer = steps[position]
@@ -62,7 +62,7 @@ def _inline_maps(program: Program) -> Program:
         each = cost(producer.value)
         evaluations = sum(_evaluations(consumers[at], read) for at, read in uses[array.name])
         is_small = all(cost(*consumer.inputs) + each <= _MAX_INLINED_COST for consumer in consumers.values())
-        is_cheaper = evaluations * (each - 1) <= array.size * (each + _STORE_COST)
+        is_cheaper = evaluations * (each - 1) <= array.size * (each + store_cost)
         if each <= 1 or (is_small and is_cheaper):
             for at, consumer in consumers.items():
                 steps[at] = _inlined(consumer, producer, axes)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Gpu:
     """Everything follows from the architecture, so all cards of one get the same code and the same bits."""
 
     arch: int  # 80 for sm_80
+    store_cost: ClassVar[int] = 40  # about the operations that take as long as writing a float and fetching it again
 
     @property
     def name(self) -> str:

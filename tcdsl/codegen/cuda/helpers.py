@@ -37,7 +37,7 @@ HELPERS: Mapping[str, str] = {
     "floor_mod": f"{_T} T floor_mod(T a, T b) {{ return b == 0 ? b : sub(a, mul(floor_div(a, b), b)); }}",
     "float_mod": _both_floats(f"""{_F} real float_mod(real a, real b) {{
   const real rest = fmod$(a, b);
-  return rest == 0 ? copysign$(0, b) : (rest < 0) != (b < 0) ? rest + b : rest;
+  return rest == 0 ? copysign$((real)0, b) : (rest < 0) != (b < 0) ? rest + b : rest;
 }}"""),
     "minimum": f"{_T} T minimum(T a, T b) {{ return a < b || a != a ? a : b; }}",
     "maximum": f"{_T} T maximum(T a, T b) {{ return a > b || a != a ? a : b; }}",

@@ -104,16 +104,16 @@ class GpuBuilder(Builder):
 
     def digits(self, number: Offset, radices: Sequence[int]) -> list[Offset]:
         """By `%`, whose range a printer can see. Every digit is below its radix, whatever the number."""
-        digits = []
+        digits: list[Offset] = []
         for radix in reversed(radices):
-            whole = Affine({name: c // radix for name, c in number.terms.items() if c % radix == 0})
-            rest = number - whole * radix
-            quotient = self.divide(rest, radix)
-            if quotient.terms:
-                digits.append(self.within(self.op("%", self.scalar(rest), integer(radix)), 0, radix - 1))
+            rest = Affine({name: c for name, c in number.terms.items() if c % radix}, number.constant)
+            low, high = self.interval(rest)
+            if low // radix == high // radix:
+                digits.append(rest - low // radix * radix)
             else:
-                digits.append(rest - quotient * radix)
-            number = whole + quotient
+                digits.append(self.within(self.op("%", self.scalar(rest), integer(radix)), 0, radix - 1))
+            if len(digits) < len(radices):
+                number = self.divide(number - rest, radix) + self.divide(rest, radix)
         return digits[::-1]
 
 

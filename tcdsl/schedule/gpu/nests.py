@@ -57,7 +57,7 @@ def write_group(context: Context, nests: Sequence[Nest]) -> None:
             plan = best_plan(context, nest, [index for index in nest.left if index not in indices], threads)
             writer = TileWriter(context, nest, plan)
             unroll = writer.rounds if writer.rounds <= 2 and not nest.reduced else 1
-            with code.inline(), code.loop("round", fixed(0), fixed(writer.rounds), unroll=unroll) as round:
+            with code.inline(), code.loop("turn", fixed(0), fixed(writer.rounds), unroll=unroll) as round:
                 writer.write(round, thread, outer)
             context.release()
 

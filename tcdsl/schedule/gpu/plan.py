@@ -14,7 +14,7 @@ from tcdsl.ir.affine import hidden_indices
 from tcdsl.ir.cost import cost
 from tcdsl.ir.nest import Nest
 from tcdsl.ir.nodes import Reduction
-from tcdsl.schedule.gpu.builder import Context
+from tcdsl.schedule.gpu.builder import VECTOR_BYTES, Context
 from tcdsl.schedule.gpu.vectors import vector_of
 from tcdsl.schedule.operands import Operand, operand, operands
 from tcdsl.schedule.target import WARP
@@ -24,7 +24,7 @@ THREADS = 256
 _LONG_SUM, _MAX_IN_A_ROW = 8192, 512  # a float sum of more terms than the first adds at most the second in a row
 _MAX_WINDOW, _MAX_WINDOW_SIDE = 32, 7  # short reduced indices are unrolled whole
 _MAX_POINTS, _MAX_WORK = 128, 1536  # of a tile, and of those times the cost of each
-_MAX_TOTAL_BYTES, _MAX_LOADED_BYTES = 128, 256  # of a tile's registers
+_MAX_TOTAL_BYTES, _MAX_LOADED_BYTES = 128, 400  # of a tile's registers
 _MIN_STEPS = 4  # of each thread, below which sharing a reduction costs more than it gives
 _MIN_SPLIT_STEPS = 32  # of each thread, below which a second launch does
 _LINE, _SECTOR = 128, 32
@@ -47,7 +47,7 @@ class Plan:
         return [nest.extents[index] // self.tile.get(index, 1) for index in indices]
 
     def shared(self, nest: Nest) -> tuple[str, ...]:
-        """The reduced indices whose steps are dealt to the teams, the fastest first. Each thread runs all the others."""
+        """The reduced indices whose steps are dealt to the teams, the fastest first. A thread runs all others."""
         if self.team * self.splits == 1:
             return ()
         taken: list[str] = []
@@ -80,18 +80,26 @@ class _Planner:
             _by_stride(self.left, sources) for sources in ([*self.outer, *self.by_size], self.by_size)
         )
         least_teams = (1, 8, WARP) if self.reduced and not self.nest.ordered else (1,)
-        found = [self._grown(order, least) for order in orders for least in least_teams]
+        found = [
+            self._grown(order, least, tile) for order in orders for least in least_teams for tile in self._seeds(order)
+        ]
         return min(found, key=lambda option: option[0])[1]
 
-    def _grown(self, order: tuple[str, ...], least_team: int) -> tuple[float, Plan]:
+    def _seeds(self, order: tuple[str, ...]) -> Iterator[dict[str, int]]:
+        """Short reduced indices unrolled whole, without and with a vector of outputs, which may pay only later."""
+        vectors = [{index: 4} for index in order[:1] if index in self.tiled and self.nest.extents[index] % 4 == 0]
+        for tile in ({}, *filter(self._fits, vectors)):
+            window = 1
+            for index in self.reduced:
+                extent = self.nest.extents[index]
+                is_short = extent <= _MAX_WINDOW_SIDE and window * extent <= _MAX_WINDOW
+                if index in self.tiled and is_short and self._fits({**tile, index: extent}):
+                    tile, window = {**tile, index: extent}, window * extent
+            yield tile
+
+    def _grown(self, order: tuple[str, ...], least_team: int, seed: Mapping[str, int]) -> tuple[float, Plan]:
         """Change one side of the tile at a time, for as long as that helps."""
-        window: dict[str, int] = {}
-        for index in self.reduced:
-            larger = {**window, index: self.nest.extents[index]}
-            is_short = larger[index] <= _MAX_WINDOW_SIDE and math.prod(larger.values()) <= _MAX_WINDOW
-            if index in self.tiled and is_short and self._fits(larger):
-                window = larger
-        plan = self._plan(window, order, least_team)
+        plan = self._plan(seed, order, least_team)
         best = self._time(plan), plan
         while True:
             plans = [self._plan(tile, order, least_team) for tile in self._changes(best[1].tile) if self._fits(tile)]
@@ -103,8 +111,19 @@ class _Planner:
     def _changes(self, tile: Mapping[str, int]) -> Iterator[dict[str, int]]:
         for index in self.tiled:
             for size in (2, 3, 4, 5, 7, 8, 9, 16):
+                if index in self.reduced and not self._saves_loads(tile, index, size):
+                    continue
                 if size > tile.get(index, 1) and self.nest.extents[index] % size == 0:
                     yield {**tile, index: size}
+
+    def _saves_loads(self, tile: Mapping[str, int], index: str, size: int) -> bool:
+        """Whether steps of a reduced index share a vector or a window. If not, unrolling its loop does as well."""
+        longer = {**tile, index: size}
+        return any(
+            (source.strides.get(index) == 1 and size * source.element.type.bytes <= VECTOR_BYTES)
+            or (index in source.indices and source.distinct(longer) < size * source.distinct({**tile, index: 1}))
+            for source in self.inner
+        )
 
     def _totals(self, tile: Mapping[str, int]) -> int:
         return math.prod(tile.get(index, 1) for index in self.left)
@@ -131,7 +150,7 @@ class _Planner:
         room = most if least_team > 1 else most // min(WARP, power_of_two_above(tiles))
         team = min(room, power_of_two_above(steps), max(least_team, 1 << sharers.bit_length() - 1))
         splits = min(sharers // team, steps // (team * 2 * _MIN_STEPS)) if steps >= team * _MIN_SPLIT_STEPS else 1
-        splits = 1 if self.threads or nest.ordered else max(splits, -(-needed // team))
+        splits = 1 if self.threads or nest.ordered else max(splits if splits > 2 else 1, -(-needed // team))
         threads = self.threads or min(most, max(WARP, power_of_two_above(tiles) * team))
         return Plan(tile, order, self.reduced, threads, team, least_team > 1, splits)
 
@@ -150,7 +169,7 @@ class _Planner:
         each = steps * step + finish + 4 + len(plan.left) + 2 * totals * (plan.team.bit_length() - 1)
         count = math.prod(plan.counts(nest, plan.left)) * sharers
         # A thread with many loads in flight makes up for some missing threads.
-        return each * max(count, self.wanted / (1 if self.threads else 4))
+        return each * max(count, self.wanted / (1 if self.threads else 2))
 
     def _lines(self, source: Operand, plan: Plan, warp: Sequence[tuple[str, int]]) -> float:
         """The cost of a warp's accesses to one operand. `warp` says how many tiles it spans along each index."""
@@ -160,7 +179,8 @@ class _Planner:
             pitch = _stride(source, index) * plan.tile.get(index, 1) * size
             places = {place + number * pitch for place in places for number in range(count)} if pitch else places
         lines, sectors = (len({place // unit for place in places}) for unit in (_LINE, _SECTOR))
-        return source.distinct(plan.tile) / width * max(1, (lines + sectors * _SECTOR / _LINE) / 2)
+        masking = len(source.bounds) / 8
+        return source.distinct(plan.tile) / width * (max(1, (lines + sectors * _SECTOR / _LINE) / 2) + masking)
 
 
 def _spread(plan: Plan, nest: Nest, indices: Sequence[str], threads: int) -> list[tuple[str, int]]:
@@ -177,4 +197,4 @@ def _stride(source: Operand, index: str) -> int:
 
 def _by_stride(indices: Sequence[str], sources: Sequence[Operand]) -> tuple[str, ...]:
     """In the order of the first operand's strides, and where that has none, of the next one's."""
-    return tuple(sorted(reversed(indices), key=lambda index: [_stride(x, index) or math.inf for x in sources]))
+    return tuple(sorted(indices[::-1], key=lambda index: [_stride(x, index) or math.inf for x in sources]))

@@ -97,10 +97,7 @@ class TileWriter:
         is_innermost = level == len(self.loops) - 1
         unroll = max(1, min(4, _UNROLLED_POINTS // math.prod(plan.tile.values()))) if is_innermost else 1
         with self.code.loop(indices[0], start + first, stop, step, unroll) as at:
-            if len(indices) == 1:
-                inner = {indices[0]: at * plan.tile.get(indices[0], 1)}
-            else:
-                inner = self._origin(at, indices)
+            inner = self._origin(at, indices) if indices[1:] else {indices[0]: at * plan.tile.get(indices[0], 1)}
             self._reduce(level + 1, {**origin, **inner}, assumed, sharer, totals)
 
     def _bounds(self, level: int, origin: Origin, stop: Offset) -> tuple[Offset, Offset, tuple[Form, ...]]:
