@@ -22,7 +22,7 @@ import build_pycuda
 ROOT = Path(__file__).resolve().parents[1]
 WHEELS, ENVIRONMENT = ROOT / "build" / "wheels", ROOT / "build" / "gpu"
 VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
-HOST_ONLY = ["--ignore=tests/cuda/test_simulator.py", "--ignore=tests/cuda/test_stand_in.py"]
+HOST_ONLY = [f"--ignore=tests/cuda/test_{name}.py" for name in ("planted", "simulator", "stand_in")]
 SHOW_GPU = """
 import sys, tcdsl
 from tcdsl.runtime.cuda.driver import open_device
