@@ -22,8 +22,10 @@ from tcdsl.schedule.loops import (
     Exchange,
     Fragment,
     Launch,
+    Let,
     Literal,
     Load,
+    Name,
     Operation,
     Space,
     Value,
@@ -67,6 +69,19 @@ class GpuBuilder(Builder):
         fragment = Fragment(self.name(role, type).name, role, type, is_row_major, shape)
         self.emit(DeclareFragment(fragment))
         return fragment
+
+    def named(self, hint: str, offset: Offset) -> Offset:
+        """`offset`, by way of a name for people to read."""
+        value = self.scalar(offset - offset.constant)
+        if not isinstance(value, Name):
+            return offset
+        depth = max(self._depths[value.name], self._scopes[-1].floor)
+        scope = self._scopes[depth]
+        if (hint, value) not in scope.values:
+            name = scope.values[hint, value] = self.name(hint, value.type, span=self.interval(offset - offset.constant))
+            self._depths[name.name] = depth
+            scope.body.append(Let(name, value))
+        return offset_of(scope.values[hint, value]) + offset.constant
 
     def pack(self, values: Sequence[Value]) -> Value:
         if len(values) == 1:

@@ -1,0 +1,77 @@
+"""Contractions as implicit matrix products: each block keeps one tile of the result and walks through the depth.
+
+    for step:  fetch this step;  accumulate the one before, from one slot;  put this one in the other;  barrier
+
+With too few tiles to fill the GPU, or a long sum, blocks take parts of the depth, and a second launch merges
+their totals in a fixed order.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+from tcdsl.ir.affine import expr_of, variable
+from tcdsl.ir.nest import Element, Nest, Total, fresh_name
+from tcdsl.schedule.gpu.builder import VECTOR_BYTES, Context
+from tcdsl.schedule.gpu.contraction_block import Block
+from tcdsl.schedule.gpu.contraction_form import COLUMNS, ROWS, Contraction, as_contraction, merged
+from tcdsl.schedule.gpu.contraction_plan import candidate_plans
+from tcdsl.schedule.gpu.contraction_results import write_results
+from tcdsl.schedule.gpu.contraction_tiles import RegisterTile, TensorTile
+from tcdsl.schedule.gpu.nests import write_plain
+from tcdsl.schedule.gpu.staging import Stage
+from tcdsl.schedule.loops import Space
+
+
+def write_contraction(context: Context, nest: Nest) -> bool:
+    """False, with nothing written, for a nest that tiles would not help."""
+    form = as_contraction(nest)
+    if form is None or not (candidates := candidate_plans(context, form)):
+        return False
+    plan = min(candidates, key=candidates.__getitem__)
+    assert isinstance(nest.target, Element)
+    code, type = context.code, nest.value.type
+    target, result, merge = nest.target, nest.result, None
+    part = fresh_name("part", nest.extents)
+    if plan.splits > 1:
+        target, result = _partials(context, form, nest.target.array, part, plan.splits), Total(type)
+        extents = {part: plan.splits, **{index: nest.extents[index] for index in nest.left}}
+        merge = Nest(nest.target, extents, target, nest.result, nest.reduction, (part,))
+
+    blocks = plan.splits * form.batch.size * math.prod(plan.tile_counts(form))
+    with code.launch(blocks, plan.threads) as (number, thread):
+        block = Block(context, form, plan, number, thread)
+        with context.briefly():
+            stages = [Stage(block, source, copy) for source, copy in zip(form.sources, plan.copies, strict=True)]
+            tile = TensorTile(block, stages) if plan.half_type else RegisterTile(block, stages)
+            _write_steps(block, stages, tile)
+        with context.briefly():
+            # The totals take the place of the staged tiles.
+            pitch = plan.tile[COLUMNS] + VECTOR_BYTES // type.bytes
+            totals = context.scratch("totals", type, plan.tile[ROWS] * pitch, Space.SHARED)
+            tile.put(totals, pitch)
+            code.barrier()
+            write_results(block, totals, pitch, target, result, {part: block.split})
+    if merge:
+        write_plain(context, merge)
+    return True
+
+
+def _partials(context: Context, form: Contraction, name: str, part: str, splits: int) -> Element:
+    nest = form.nest
+    order = merged(nest, (*form.batch.indices, *form.sides[ROWS].indices, *form.sides[COLUMNS].indices))
+    buffer = context.scratch(f"{name}_parts", nest.value.type, splits * order.size, Space.WORKSPACE)
+    return Element(buffer.name, expr_of(variable(part) * order.size + order.number), (), None, buffer.type)
+
+
+def _write_steps(block: Block, stages: Sequence[Stage], tile: RegisterTile | TensorTile) -> None:
+    """The branches also stop the compiler from putting the loads off until the arithmetic is nearly done."""
+    code = block.code
+    with code.loop("step", block.start, block.stop + 1, unroll=1) as step:
+        slot = code.named("slot", code.digits(step, [2])[0])
+        code.branch(code.non_negative(block.stop - step - 1), lambda: [stage.fetch(step) for stage in stages])
+        code.branch(code.non_negative(step - block.start - 1), lambda: tile.accumulate(step - 1, -slot + 1))
+        for stage in stages:
+            stage.put(step, slot)
+        code.barrier()

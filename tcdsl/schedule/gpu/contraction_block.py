@@ -1,0 +1,189 @@
+"""Where a thread block is in a contraction: its tile, and the steps through the depth that its guards leave.
+
+For `Y(i, j) +=! L(i, k) * X(k, j) where if k <= i`, the block of rows 64 to 127 takes the steps of k in 0:128.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping
+from typing import TypeAlias
+
+from tcdsl.ir.affine import Affine, Form, coefficients, form_of, is_linear, variable
+from tcdsl.ir.nest import Element
+from tcdsl.ir.nodes import Expr
+from tcdsl.schedule.builder import ALWAYS, NEVER, Offset, fixed, integer, offset_of
+from tcdsl.schedule.evaluate import Evaluator, Point
+from tcdsl.schedule.gpu.builder import Context, GpuBuilder
+from tcdsl.schedule.gpu.contraction_form import Contraction, Merged, strides_of
+from tcdsl.schedule.gpu.contraction_plan import Plan
+from tcdsl.schedule.loops import Address, Value
+
+Origin: TypeAlias = dict[str, Offset]
+
+
+def decode(code: GpuBuilder, group: Merged, number: Offset) -> Origin:
+    """The indices at `number`, as differences of quotients: where a read runs on across them, these cancel."""
+    origin = {}
+    for index, extent in zip(group.indices[:0:-1], group.extents[:0:-1], strict=True):
+        quotient = _divide(code, number, extent)
+        origin[index], number = number - quotient * extent, quotient
+    return {**origin, **dict.fromkeys(group.indices[:1], number)}
+
+
+def _divide(code: GpuBuilder, number: Offset, divisor: int) -> Offset:
+    """Leave out the terms that cannot carry, so that neighbouring numbers share one division."""
+    for unit in sorted({math.gcd(divisor, c) for c in number.terms.values()} - {1}, reverse=True):
+        whole = Affine({name: c // unit for name, c in number.terms.items() if c % unit == 0})
+        low, high = code.interval(number - whole * unit)
+        if low // unit == high // unit:
+            return code.divide(whole + low // unit, divisor // unit)
+    return code.divide(number, divisor)
+
+
+def locate(evaluator: Evaluator, element: Element) -> tuple[Address, Value]:
+    """Where an element is, and whether that is inside its array."""
+    mask = evaluator.code.both(*[evaluator.holds(form_of(bound), Point()) for bound in element.bounds])
+    offset = evaluator.offset(form_of(element.offset), Point())
+    return evaluator.code.address(evaluator.buffers[element.array], offset), mask
+
+
+class Substituting(Evaluator):
+    """Takes the values of some expressions as given."""
+
+    code: GpuBuilder
+    known: Mapping[Expr, Value] = {}
+
+    def holds(self, form: Form, point: Point) -> Value:
+        """On the indices by name, and with one sum for both ends of a range."""
+        if not is_linear(form) or not form.terms or any(assumed.implies(form) for assumed in self.assumed):
+            return super().holds(form, point)
+        code = self.code
+        terms = [code.named(index, self.origin[index]) * c for index, c in sorted(coefficients(form).items())]
+        offset = sum(terms, fixed(form.constant))
+        low, high = code.interval(offset)
+        if low >= 0 or high < 0:
+            return ALWAYS if low >= 0 else NEVER
+        moving = offset - offset.constant
+        if next(iter(moving.terms.values())) > 0:
+            return code.op(">=", code.scalar(moving), integer(-offset.constant))
+        return code.op("<=", code.scalar(-moving), integer(offset.constant))
+
+    def value(self, expr: Expr, point: Point, total: Value | None = None) -> Value:
+        return self.known[expr] if expr in self.known else super().value(expr, point, total)
+
+
+class Block:
+    """The block takes the steps in `start:stop`. At each of them the `assumed` guards hold."""
+
+    def __init__(self, context: Context, form: Contraction, plan: Plan, number: Offset, thread: Offset) -> None:
+        self.context, self.code, self.form, self.plan, self.thread = context, context.code, form, plan, thread
+        radices = [plan.splits, *form.batch.extents, *plan.tile_counts(form)]
+        split, *batch, row, column = self.code.digits(number, radices)
+        self.split = self.code.named("part", split)
+        self.batch = {index: self.code.named(index, at) for index, at in zip(form.batch.indices, batch, strict=True)}
+        tiles = self.code.named("tile_row", row), self.code.named("tile_column", column)
+        self.corner = [tile * length for tile, length in zip(tiles, plan.tile, strict=True)]
+        self.assumed: tuple[Form, ...] = ()
+        self._loops, is_wanted = self._bounded_loops()
+        steps = functools.reduce(self._times, (count for _, count in self._loops.values()))
+        steps = self._choose(is_wanted, steps)
+        self.start, self.stop = (
+            self.code.divide(self._times(steps, part), plan.splits) for part in (self.split, self.split + 1)
+        )
+
+    @property
+    def tail(self) -> list[Form]:
+        """The guard, if one is needed, against the part of a last step that is beyond the tiled indices."""
+        tiled = self.plan.tiled
+        return [-variable(tiled.indices[0]) + tiled.extents[0] - 1] if tiled.size % self.plan.depth else []
+
+    def evaluator(self, origin: Origin, known: Mapping[Expr, Value] | None = None) -> Evaluator:
+        evaluator = Substituting(self.code, self.context.memory.buffers, {**self.batch, **origin}, self.assumed)
+        evaluator.known = known or {}
+        return evaluator
+
+    def across(self, side: int, place: Offset, width: int = 1) -> Origin:
+        """The indices at the tile's `place`th vector. Beyond the edge the last one stands in, so reads need no mask."""
+        group = self.form.sides[side]
+        number = self.code.divide(self.corner[side], width) + place
+        return decode(self.code, group, self.code.minimum(number, fixed(group.size // width - 1)) * width)
+
+    def down(self, step: Offset) -> tuple[Origin, Offset]:
+        """The indices that are fixed throughout a step, and the number of the tiled ones where it begins."""
+        code, origin = self.code, {}
+        for place, (index, (first, count)) in reversed(list(enumerate(self._loops.items()))):
+            if place == 0:
+                digit = step
+            elif count.terms:
+                divisor = code.maximum(count, fixed(1))
+                operands = code.scalar(step), code.scalar(divisor)
+                digit = code.within(code.op("%", *operands), 0, code.interval(divisor)[1] - 1)
+                step = code.within(code.op("/", *operands), 0, code.interval(step)[1])
+            else:
+                radix = max(1, count.constant)
+                digit, step = code.digits(step, [radix])[0], code.divide(step, radix)
+            origin[index] = code.named("tile_depth" if index in self.plan.tiled.indices else index, first + digit)
+        base = origin.pop(self.plan.tiled.indices[0]) * self.plan.depth
+        return origin, base
+
+    def _bounded_loops(self) -> tuple[dict[str, tuple[Offset, Offset]], Value]:
+        """The first value and the count of each loop, outermost first, and whether the tile has any term at all."""
+        code, nest, tiled, depth = self.code, self.form.nest, self.plan.tiled, self.plan.depth
+        top, weight = tiled.indices[0], tiled.weights[tiled.indices[0]]
+        box = self._box()
+
+        def greatest(form: Form) -> Offset:
+            return sum((box[i][c > 0] * c for i, c in coefficients(form).items()), fixed(form.constant))
+
+        guards = [guard for guard in nest.guards if is_linear(guard)]
+        loops = {}
+        for index in sorted((i for i in nest.reduced if i not in tiled.indices[1:]), key=self._stride, reverse=True):
+            first, stop = fixed(0), fixed(nest.extents[index])
+            for guard in guards:
+                if slope := coefficients(guard).get(index):
+                    rest = guard - variable(index) * slope
+                    reach = code.divide(greatest(rest), abs(slope))
+                    if slope > 0:
+                        first = code.maximum(first, -reach)
+                    else:
+                        stop = code.minimum(stop, reach + 1)
+                    if index != top and coefficients(rest).keys() <= self.batch.keys():
+                        self.assumed += (guard,)
+            if index == top:
+                first, stop = code.divide(first * weight, depth), code.divide(stop * weight + depth - 1, depth)
+            loops[index] = first, code.maximum(stop - first, fixed(0))
+        outer = [guard for guard in guards if coefficients(guard).keys().isdisjoint(nest.reduced)]
+        return loops, code.both(*[code.non_negative(greatest(guard)) for guard in outer])
+
+    def _box(self) -> dict[str, tuple[Offset, Offset]]:
+        """The least and greatest value of each index in this block."""
+        box = {index: (fixed(0), fixed(extent - 1)) for index, extent in self.form.nest.extents.items()}
+        guarded = {index for guard in self.form.nest.guards for index in coefficients(guard)}
+        for side, corner, length in zip(self.form.sides, self.corner, self.plan.tile, strict=True):
+            if (top := side.indices[0]) in guarded:
+                low, high = (self.code.divide(end, side.weights[top]) for end in (corner, corner + length - 1))
+                box[top] = low, high
+        return box | {index: (value, value) for index, value in self.batch.items()}
+
+    def _stride(self, index: str) -> int:
+        """How far one step of the index's loop moves in memory."""
+        tiled = self.plan.tiled
+        moved, factor = (tiled.indices[-1], self.plan.depth) if index in tiled.indices else (index, 1)
+        elements = [element for source in self.form.sources for element in source.elements]
+        return factor * max(abs(strides_of(element).get(moved, 0)) for element in elements)
+
+    def _times(self, a: Offset, b: Offset) -> Offset:
+        code = self.code
+        if not a.terms or not b.terms:
+            return a * b.constant if a.terms else b * a.constant
+        return code.within(code.op("*", code.scalar(a), code.scalar(b)), 0, code.interval(a)[1] * code.interval(b)[1])
+
+    def _choose(self, is_wanted: Value, steps: Offset) -> Offset:
+        whole = self.code.scalar(steps)
+        chosen = self.code.select(is_wanted, whole, integer(0))
+        if chosen is whole:
+            return steps
+        self.code.within(chosen, 0, self.code.interval(steps)[1])
+        return offset_of(chosen)

@@ -1,0 +1,230 @@
+"""Sees a nest as a matrix product, by which reads use which indices.
+
+    O[n, m, x] = sum over c, k of I[n, c, x + k] * W[m, c, k]      ->      rows m, columns n x, depth c k
+
+The parts of the value that lack the columns, or the rows, are computed once for a tile: they are its sources.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from tcdsl.ir.affine import (
+    TRUE,
+    Form,
+    at_least_zero,
+    coefficients,
+    conjunction,
+    conjuncts,
+    expr_of,
+    form_of,
+    indices_of,
+    is_linear,
+    total,
+    variable,
+)
+from tcdsl.ir.nest import Element, Nest
+from tcdsl.ir.nodes import Binary, Cast, Const, Expr, Reduction, Select, rewrite, walk
+from tcdsl.ir.types import Type
+
+ROWS, COLUMNS = 0, 1
+
+# Below these, a tile shares too little to pay for its barriers.
+_MIN_SIDE = 4
+_MIN_DEPTH = 8
+_MIN_VOLUME = 4096
+_MAX_SOURCES = 4
+
+
+@dataclass(frozen=True)
+class Merged:
+    """Indices counted as one number, the last of them fastest."""
+
+    indices: tuple[str, ...]
+    extents: tuple[int, ...]
+
+    @functools.cached_property
+    def size(self) -> int:
+        return math.prod(self.extents)
+
+    @functools.cached_property
+    def weights(self) -> dict[str, int]:
+        return {index: math.prod(self.extents[place + 1 :]) for place, index in enumerate(self.indices)}
+
+    @property
+    def number(self) -> Form:
+        return total(variable(index) * weight for index, weight in self.weights.items())
+
+
+def merged(nest: Nest, indices: Iterable[str]) -> Merged:
+    names = tuple(indices)
+    return Merged(names, tuple(nest.extents[index] for index in names))
+
+
+@dataclass(frozen=True)
+class Source:
+    """A matrix with one side of the tile and the depth. It holds 0 wherever a guard or its condition fails."""
+
+    expr: Expr
+    side: int
+    guards: tuple[Form, ...] = ()
+    condition: Expr = TRUE
+
+    @functools.cached_property
+    def elements(self) -> list[Element]:
+        return elements_of(self.expr, self.condition)
+
+    @property
+    def name(self) -> str:
+        return next((element.array for element in self.elements), "mask")
+
+
+@dataclass(frozen=True)
+class Contraction:
+    nest: Nest
+    batch: Merged
+    sides: tuple[Merged, Merged]  # the target runs along the columns, if along either
+    reduction: Reduction
+    sources: tuple[Source, ...]
+    term: Expr | None = None  # over the sources and `held`; None in a sum of the two sources' products
+    held: tuple[Expr, ...] = ()  # the parts of the term that are the same at every depth
+
+    @property
+    def outputs(self) -> int:
+        return self.batch.size * self.sides[ROWS].size * self.sides[COLUMNS].size
+
+    @property
+    def may_spoil(self) -> bool:
+        """Whether the 0 that stands for a failed guard can meet an infinity from the other side."""
+        masks = {(source.guards, source.condition) for source in self.sources}
+        return len(masks) > 1 and self.nest.value.type.is_float
+
+    @property
+    def half_type(self) -> Type | None:
+        """The 16-bit type of both factors, if they are nothing more than that."""
+        types = {source.expr.operand.type if isinstance(source.expr, Cast) else None for source in self.sources}
+        is_plain = self.term is None and self.nest.value.type is Type.FLOAT32
+        return types.pop() if is_plain and types in ({Type.FLOAT16}, {Type.BFLOAT16}) else None
+
+
+def elements_of(*roots: Expr) -> list[Element]:
+    return [node for node in walk(*roots) if isinstance(node, Element)]
+
+
+def strides_of(element: Element) -> dict[str, int]:
+    return coefficients(form_of(element.offset))
+
+
+def by_falling_stride(indices: Iterable[str], strides: Mapping[str, int]) -> list[str]:
+    return sorted(indices, key=lambda index: -abs(strides.get(index, math.inf)))
+
+
+def tests_of(nest: Nest, is_outer: bool) -> list[Expr]:
+    """The guards and conditions that hold or fail for a whole total, or else the others."""
+    tests = [*map(at_least_zero, nest.guards), *conjuncts(nest.condition)]
+    return [test for test in tests if test is not TRUE and nest.is_outer(test) == is_outer]
+
+
+def as_contraction(nest: Nest) -> Contraction | None:
+    """None if no two reads span a matrix that is worth its tiles."""
+    assert isinstance(nest.target, Element)
+    reads = elements_of(nest.value, nest.condition)
+    if nest.reduction is None or nest.ordered or nest.group or any(read.array == nest.target.array for read in reads):
+        return None
+    if merged(nest, nest.reduced).size < _MIN_DEPTH or nest.volume < _MIN_VOLUME or not _fits(nest.value.type):
+        return None
+    moving = [read for read in reads if not nest.is_outer(read)][: 2 * _MAX_SOURCES]
+    pairs = [_sides(nest, first, second) for first, second in itertools.combinations(moving, 2)]
+    for sides in sorted(pairs, key=lambda sides: -min(side.size for side in sides)):
+        if min(side.size for side in sides) >= _MIN_SIDE:
+            batch = merged(nest, (i for i in nest.left if all(i not in side.indices for side in sides)))
+            if found := _product(nest, batch, sides) or _general(nest, nest.reduction, batch, sides):
+                return found
+    return None
+
+
+def _fits(type: Type) -> bool:
+    return type is not Type.INDEX and type.bytes >= 4
+
+
+def _sides(nest: Nest, first: Element, second: Element) -> tuple[Merged, Merged]:
+    assert isinstance(nest.target, Element)
+    stored = strides_of(nest.target)
+
+    def side(own: Element, other: Element) -> Merged:
+        indices = [index for index in nest.left if index in indices_of(own) - indices_of(other)]
+        strides = strides_of(own)
+        is_near = any(abs(strides.get(index, 0)) == 1 for index in indices)
+        return merged(nest, by_falling_stride(indices, strides if is_near else stored))
+
+    def nearest(side: Merged) -> float:
+        return min((abs(stored.get(index, math.inf)) for index in side.indices), default=math.inf)
+
+    columns, rows = sorted((side(first, second), side(second, first)), key=nearest)
+    return rows, columns
+
+
+def _homes(expr: Expr, sides: Sequence[Merged]) -> list[int]:
+    """The sides that can compute `expr` alone."""
+    return [side for side in (ROWS, COLUMNS) if indices_of(expr).isdisjoint(sides[1 - side].indices)]
+
+
+def _product(nest: Nest, batch: Merged, sides: tuple[Merged, Merged]) -> Contraction | None:
+    if nest.reduction is not Reduction.SUM or not isinstance(nest.value, Binary) or nest.value.op != "*":
+        return None
+    factors = sorted(nest.value.operands, key=lambda factor: _homes(factor, sides))
+    tests = tests_of(nest, is_outer=False)
+    if [_homes(factor, sides) for factor in factors] != [[ROWS], [COLUMNS]] or not all(_homes(t, sides) for t in tests):
+        return None
+    linear = {at_least_zero(guard): guard for guard in nest.guards if is_linear(guard)}
+    sources = []
+    for side, factor in enumerate(factors):
+        own = [test for test in tests if side in _homes(test, sides)]
+        guards = tuple(linear[test] for test in own if test in linear)
+        sources.append(Source(factor, side, guards, conjunction(test for test in own if test not in linear)))
+    return Contraction(nest, batch, sides, Reduction.SUM, tuple(sources))
+
+
+def _general(nest: Nest, reduction: Reduction, batch: Merged, sides: tuple[Merged, Merged]) -> Contraction | None:
+    """No value is neutral in an arbitrary term, so its guards are staged as flags."""
+    tests = sorted(tests_of(nest, is_outer=False), key=lambda test: _homes(test, sides))
+    term = nest.value
+    for _, alike in itertools.groupby(tests, key=lambda test: _homes(test, sides)):
+        term = Select(conjunction(alike), term, reduction.identity(term.type), term.type)
+    held: list[Expr] = []
+    staged: dict[Expr, Source] = {}
+    pending, seen = [term], set()
+    while pending:
+        if (node := pending.pop()) in seen or isinstance(node, Const):
+            continue
+        seen.add(node)
+        if node.type is Type.INDEX:
+            return None
+        if nest.is_outer(node):
+            held.append(node)
+        elif homes := _homes(node, sides):
+            staged[node] = Source(Cast(node, Type.INT32) if node.type is Type.BOOL else node, homes[0])
+        elif isinstance(node, Element):
+            return None
+        else:
+            pending += reversed(node.operands)
+    sources = tuple(dict.fromkeys(staged.values()))
+    if len(sources) + len(held) > _MAX_SOURCES or not all(_fits(source.expr.type) for source in sources):
+        return None
+    return Contraction(nest, batch, sides, reduction, sources, term, tuple(held))
+
+
+def with_bounds(expr: Expr, bounds: Sequence[Form]) -> Expr:
+    """`expr`, reading no memory unless all of `bounds` are `>= 0`."""
+
+    def rule(node: Expr) -> Expr:
+        if not isinstance(node, Element):
+            return node
+        extended = tuple(dict.fromkeys((*node.bounds, *map(expr_of, bounds))))
+        return Element(node.array, node.offset, extended, node.fill, node.type)
+
+    return rewrite(expr, rule)

@@ -1,0 +1,255 @@
+"""Chooses a contraction's tiles, the order of its depth and its split, by estimating a multiprocessor's cycles.
+
+candidate_plans(context, matmul)   ->  {tiles of 128 x 64, 8 x 8 for each thread, 16 deep, in 2 parts: 91000, ...}
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from tcdsl.ir.affine import expr_of, form_of, indices_of, is_linear
+from tcdsl.ir.cost import cost
+from tcdsl.ir.nest import Element
+from tcdsl.ir.nodes import Const, Expr, Reduction, rewrite
+from tcdsl.ir.types import Type
+from tcdsl.schedule.gpu.builder import VECTOR_BYTES, Context
+from tcdsl.schedule.gpu.contraction_form import (
+    COLUMNS,
+    ROWS,
+    Contraction,
+    Merged,
+    Source,
+    by_falling_stride,
+    elements_of,
+    merged,
+    strides_of,
+)
+from tcdsl.schedule.target import WARP
+
+FRAGMENT = 16  # the tensor cores multiply square matrices of this size
+
+_SIDES = (4, 8, 16, 32, 64, 128, 256)
+_SPLITS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 28, 32, 40, 48, 56, 64, 96, 128, 192, 256, 384, 512)
+_MAX_RUN = 8192  # a float32 accumulator takes no more terms than this
+_MAX_REGISTERS = 168  # as estimated; the compiler needs the rest of a thread's 255
+_SECTOR_BYTES = 32
+_LINE_BYTES = 128
+_MEMORY_LATENCY = 600
+_LAUNCH_CYCLES = 4000
+_CACHE_BYTES_PER_CYCLE = 24  # from the second-level cache to one multiprocessor
+
+
+@dataclass(frozen=True)
+class Copy:
+    """How a block's threads fetch a source: `across` neighbours take `width` neighbouring values each."""
+
+    is_along_depth: bool
+    width: int
+    across: int
+
+
+@dataclass(frozen=True)
+class Plan:
+    tile: tuple[int, int]
+    share: tuple[int, int]  # of the tile, for one thread; with tensor cores, for one warp
+    depth: int
+    tiled: Merged  # the reduced indices that run inside a tile; the others are the same throughout it
+    half_type: Type | None  # what the tensor cores multiply, if they do
+    copies: tuple[Copy, ...] = ()
+    splits: int = 1
+
+    @property
+    def grid(self) -> tuple[int, int]:
+        """How the tile is dealt out to threads, or to warps."""
+        return self.tile[ROWS] // self.share[ROWS], self.tile[COLUMNS] // self.share[COLUMNS]
+
+    @property
+    def threads(self) -> int:
+        return math.prod(self.grid) * (WARP if self.half_type else 1)
+
+    def tile_counts(self, form: Contraction) -> list[int]:
+        return [-(-side.size // length) for side, length in zip(form.sides, self.tile, strict=True)]
+
+    def staged_type(self, source: Source) -> Type:
+        return self.half_type or source.expr.type
+
+
+def vector_width(context: Context, along: Merged, expr: Expr, *tests: Expr) -> int:
+    """How many neighbours in `along` are one aligned vector in each element of `expr`, and pass the same tests."""
+    elements = elements_of(expr, *tests)
+    if not elements or any(not is_linear(form_of(e.offset)) or not has_zero_fill(e) for e in elements):
+        return 1
+    around = [rewrite(root, lambda n: Const(0, n.type) if isinstance(n, Element) else n) for root in (expr, *tests)]
+    varying = frozenset().union(*map(indices_of, [*around, *(bound for e in elements for bound in e.bounds)]))
+    weights, width = along.weights, VECTOR_BYTES
+    for element in elements:
+        strides, length = strides_of(element), 1
+        for index, extent in zip(along.indices[::-1], along.extents[::-1], strict=True):
+            if index in varying or strides.get(index) != weights[index]:
+                break
+            length *= extent
+            del strides[index]
+        widest = context.widest(context.memory.buffers[element.array])
+        width = math.gcd(width, widest, length, form_of(element.offset).constant, *strides.values())
+    return width
+
+
+def has_zero_fill(element: Element) -> bool:
+    """Whether the 0 that a masked load gives will do outside the element's bounds."""
+    return element.fill is None or (isinstance(element.fill, Const) and repr(float(element.fill.value)) == "0.0")
+
+
+def candidate_plans(context: Context, form: Contraction) -> dict[Plan, float]:
+    """The plans that fit the GPU, with their cycles."""
+    # Many tiles fetch alike.
+    width = functools.cache(lambda s, along: vector_width(context, along, s.expr, s.condition, *map(expr_of, s.guards)))
+    fetch = functools.cache(functools.partial(_best_copy, form, width))
+    timed: dict[Plan, float] = {}
+    for plan in _shapes(context, form):
+        fetches = [
+            fetch(source, plan.tiled, plan.tile[source.side], plan.depth, plan.threads, plan.half_type)
+            for source in form.sources
+        ]
+        timed.update(_splits(context, form, plan, fetches))
+    return timed
+
+
+def _shapes(context: Context, form: Contraction) -> Iterator[Plan]:
+    half = form.half_type
+    if min(side.size for side in form.sides) < FRAGMENT // 2 or (half is Type.BFLOAT16 and context.gpu.arch < 80):
+        half = None
+    shares, depths = ((16, 32, 64), (16, 32)) if half else ((4, 8), (8, 16))
+    lengths = [[n for n in _SIDES if n < 2 * side.size or n <= 32] for side in form.sides]
+    orders = _depth_orders(form)
+    for rows, columns, high, wide in itertools.product(*lengths, shares, shares):
+        if high <= rows and wide <= columns:
+            for depth, tiled in itertools.product(depths, orders):
+                if 2 * WARP <= (plan := Plan((rows, columns), (high, wide), depth, tiled, half)).threads <= 8 * WARP:
+                    yield plan
+
+
+def _depth_orders(form: Contraction) -> list[Merged]:
+    """Each reduced index alone, and the nearest few in the memory of each read."""
+    nest = form.nest
+    # Kept outside the tile, an index that only the batch restricts has its empty steps skipped.
+    free = {*form.batch.indices, *nest.reduced}
+    restricted = {i for guard in nest.guards if (used := indices_of(expr_of(guard))) <= free for i in used}
+    usable = [index for index in nest.reduced if index not in restricted] or list(nest.reduced)
+    orders = [by_falling_stride(usable, strides_of(e)) for source in form.sources for e in source.elements[:1]]
+    choices = [[index] for index in usable] + [order[start:] for order in orders for start in range(len(order))]
+    return list(dict.fromkeys(merged(nest, choice) for choice in choices))
+
+
+@dataclass(frozen=True)
+class _Fetch:
+    """What one source costs at each step."""
+
+    copy: Copy
+    instructions: float  # of each thread
+    registers: float
+    lines: float  # of the whole block: the first-level cache serves one in a cycle
+    bytes: float
+
+
+def _best_copy(
+    form: Contraction,
+    widths: Callable[[Source, Merged], int],
+    source: Source,
+    tiled: Merged,
+    length: int,
+    depth: int,
+    threads: int,
+    half: Type | None,
+) -> _Fetch:
+    side, size = form.sides[source.side], (half or source.expr.type).bytes
+    bounds = {*(bound for element in source.elements for bound in element.bounds), *map(expr_of, source.guards)}
+    tests = [bound for bound in bounds if not indices_of(bound).isdisjoint(tiled.indices)]
+    is_decoded = len(tiled.indices) > 1 and tiled.extents[-1] % depth != 0
+    fetches = []
+    for is_along_depth in (False, True):
+        fast, slow = (tiled, side) if is_along_depth else (side, tiled)
+        run = depth if is_along_depth else length
+        width = min(widths(source, fast), run, VECTOR_BYTES // size)
+        if is_along_depth:
+            # A warp that turns one sector of each row meets no bank twice in the padded tile.
+            across = run // width if half else _SECTOR_BYTES // size // width
+        else:
+            across = min(run // width, WARP if is_decoded else threads)
+        down = min(threads // across, length * depth // run)
+        counts = (run // width // across, length * depth // run // down)
+        depths, places = counts if is_along_depth else counts[::-1]
+        loads = depths * places
+        turning = width if is_along_depth and not half else 1
+        instructions = loads * (2 + turning + len(tests) + cost(source.expr)) + places * (len(bounds) - len(tests))
+        instructions += depths * 4 * len(tiled.indices) * is_decoded
+        words = max(1, width * size // 4) * len(source.elements[:2])
+        registers = loads * max(1, words) + places * (2 + len(bounds) / 2) * max(1, len(source.elements))
+        warps = loads * across * down / WARP
+        lines, sectors = (
+            warps * sum(_touched(element, fast, slow, width, across, unit) for element in source.elements)
+            for unit in (_LINE_BYTES, _SECTOR_BYTES)
+        )
+        copy = Copy(is_along_depth, width, across)
+        fetches.append(_Fetch(copy, instructions, registers, lines + warps * turning, sectors * _SECTOR_BYTES))
+    return min(fetches, key=lambda f: f.instructions * threads / WARP / 4 + f.lines + f.bytes / _CACHE_BYTES_PER_CYCLE)
+
+
+@functools.lru_cache(maxsize=4096)
+def _touched(element: Element, fast: Merged, slow: Merged, width: int, across: int, unit: int) -> int:
+    """How many stretches of `unit` bytes the first warp's load touches."""
+    strides = strides_of(element)
+
+    def offsets(group: Merged, numbers: range) -> list[int]:
+        digits = list(zip(group.indices, group.weights.values(), group.extents, strict=True))
+        return [sum(n // weight % extent * strides.get(i, 0) for i, weight, extent in digits) for n in numbers]
+
+    near, far = offsets(fast, range(0, min(across, WARP) * width, width)), offsets(slow, range(-(-WARP // across)))
+    return len({(a + b) * element.type.bytes // unit for a in near for b in far})
+
+
+def _splits(context: Context, form: Contraction, plan: Plan, fetches: list[_Fetch]) -> Iterator[tuple[Plan, float]]:
+    """The plan with its best split and its cycles, unless a multiprocessor cannot hold it."""
+    gpu, nest = context.gpu, form.nest
+    warps, area, words = plan.threads // WARP, math.prod(plan.tile), nest.value.type.bytes // 4
+    staged = sum((plan.tile[s.side] + 8) * (plan.depth + 8) * plan.staged_type(s).bytes for s in form.sources)
+    shared = max(2 * staged, plan.tile[ROWS] * (plan.tile[COLUMNS] + 4) * 4 * words)
+    read = sum(plan.share[s.side] * plan.staged_type(s).bytes for s in form.sources) * plan.depth
+    if plan.half_type:
+        arithmetic, reads, operands = area * plan.depth / 256, warps * read / _LINE_BYTES, sum(plan.share) / 2
+    else:
+        each = 1 if form.term is None else 1 + cost(form.term) - cost(*form.held, *(s.expr for s in form.sources))
+        if each > 16 and max(plan.share) > 4:
+            return
+        arithmetic, reads = area * plan.depth * words * max(1, each) / WARP, warps * read / 8
+        operands = read / plan.depth / 2
+    registers = area / plan.threads * words * (1 + len(form.held)) + operands + sum(f.registers for f in fetches)
+    if registers > _MAX_REGISTERS or shared > gpu.shared_bytes:
+        return
+    issued = (arithmetic + reads / 2 + warps * (16 + sum(fetch.instructions for fetch in fetches))) / 4
+    fetched = sum(fetch.bytes for fetch in fetches) / _CACHE_BYTES_PER_CYCLE
+    # Until sm_86 a float instruction holds its unit for two cycles, in which others can issue.
+    busy = max(issued, arithmetic / 2) if gpu.arch < 86 and not plan.half_type else issued
+    step = max(busy, reads + sum(fetch.lines for fetch in fetches), fetched) + (issued + fetched) / 8
+    fit = max(1, min(2**16 // int(plan.threads * (registers + 32)), gpu.shared_bytes // shared, 16))
+    steps = merged(nest, nest.reduced).size // plan.tiled.size * -(-plan.tiled.size // plan.depth)
+    outputs, processors = form.outputs, gpu.multiprocessors
+    tiles = form.batch.size * math.prod(plan.tile_counts(form))
+
+    def cycles(splits: int) -> float:
+        blocks = -(-tiles * splits // processors)
+        resident = min(blocks, fit)
+        # Few warps cannot fill each other's stalls, nor a short step the wait for memory.
+        turn = max(resident * step * (1 + 2 / (resident * warps)), _MEMORY_LATENCY)
+        run = blocks / resident * (-(-steps // splits) * turn + 2 * _MEMORY_LATENCY) + blocks * area / 6
+        merge = 2 * splits * outputs * 4 * words / processors / _CACHE_BYTES_PER_CYCLE
+        return run + (_LAUNCH_CYCLES + merge if splits > 1 else 0)
+
+    is_rounded = form.reduction is Reduction.SUM and nest.value.type is Type.FLOAT32
+    fewest = -(-steps * plan.depth // _MAX_RUN) if is_rounded else 1
+    most = min(steps // 4, 4 * fit * processors // tiles)
+    best = min([fewest, *(splits for splits in _SPLITS if fewest < splits <= most)], key=cycles)
+    yield replace(plan, copies=tuple(fetch.copy for fetch in fetches), splits=best), cycles(best)

@@ -1,0 +1,81 @@
+"""Stores a tile's results from its totals in shared memory, with neighbouring threads on neighbouring columns.
+
+write_results(block, totals, pitch, nest.target, nest.result)
+"""
+
+from __future__ import annotations
+
+import functools
+
+from tcdsl.ir.affine import at_least_zero, conjunction
+from tcdsl.ir.nest import Element
+from tcdsl.ir.nodes import Expr, Select
+from tcdsl.schedule.builder import Offset, fixed
+from tcdsl.schedule.evaluate import Point, literal
+from tcdsl.schedule.gpu.builder import VECTOR_BYTES
+from tcdsl.schedule.gpu.contraction_block import Block, Origin, decode, locate
+from tcdsl.schedule.gpu.contraction_form import COLUMNS, ROWS, tests_of, with_bounds
+from tcdsl.schedule.gpu.contraction_plan import vector_width
+from tcdsl.schedule.loops import Buffer, Value
+from tcdsl.schedule.tile import combine
+
+
+def write_results(block: Block, totals: Buffer, pitch: int, target: Element, result: Expr, outer: Origin) -> None:
+    """`outer` has the indices of `target` that the nest lacks."""
+    code, form, plan = block.code, block.form, block.plan
+    rows, columns = form.sides
+    width = min(vector_width(block.context, columns, target), VECTOR_BYTES // totals.type.bytes)
+    across = min(plan.tile[COLUMNS] // width, plan.threads)
+    first_row, first_column = code.digits(block.thread, [plan.threads // across, across])
+    row_stop = code.minimum(fixed(plan.tile[ROWS]), -block.corner[ROWS] + rows.size)
+    left = -code.divide(block.corner[COLUMNS], width) + columns.size // width
+    column_stop = code.minimum(fixed(plan.tile[COLUMNS] // width), left)
+    passes = conjunction(tests_of(form.nest, is_outer=True))
+    nothing = literal(form.reduction.identity(totals.type))
+
+    with (
+        code.loop("column", first_column, column_stop, across) as vector,
+        code.loop("row", first_row, row_stop, plan.threads // across) as row,
+    ):
+        place = row * pitch + vector * width
+        line = outer | decode(code, rows, block.corner[ROWS] + row)
+
+        def origin(lane: Offset) -> Origin:
+            return line | decode(code, columns, block.corner[COLUMNS] + vector * width + lane)
+
+        def read() -> list[Value]:
+            values = code.load(code.address(totals, place), width)
+            return [code.lane(values, lane) for lane in range(width)]
+
+        def repair() -> None:
+            with code.inline(isolated=True), code.loop("lane", fixed(0), fixed(width), unroll=1) as lane:
+                code.store(code.address(totals, place + lane), _exact_total(block, origin(lane)))
+
+        if form.may_spoil:
+            code.branch(code.op("isnan", functools.reduce(functools.partial(code.op, "+"), read())), repair)
+        evaluators = [block.evaluator(origin(fixed(lane))) for lane in range(width)]
+        results = []
+        for evaluator, total in zip(evaluators, read(), strict=True):
+            evaluator.assumed = ()  # they are known at the steps, and this block may have had none
+            results.append(
+                evaluator.value(result, Point(), code.select(evaluator.value(passes, Point()), total, nothing))
+            )
+        address, mask = locate(evaluators[0], target)
+        code.store(address, code.pack(results), mask)
+
+
+def _exact_total(block: Block, origin: Origin) -> Value:
+    """One total, term by term from memory, leaving out those whose guards fail rather than multiplying them by 0."""
+    code, form, plan, nest = block.code, block.form, block.plan, block.form.nest
+    nothing = form.reduction.identity(nest.value.type)
+    test = conjunction([*map(at_least_zero, block.tail), *tests_of(nest, is_outer=False)])
+    term = with_bounds(Select(test, nest.value, nothing, nothing.type), block.tail)
+    total = code.declare("exact", literal(nothing))
+    with (
+        code.loop("step", block.start, block.stop, unroll=1) as step,
+        code.loop("depth", fixed(0), fixed(plan.depth), unroll=1) as depth,
+    ):
+        fixed_indices, base = block.down(step)
+        evaluator = block.evaluator(origin | fixed_indices | decode(code, plan.tiled, base + depth))
+        code.assign(total, combine(code, form.reduction, code.pin(total), evaluator.value(term, Point())))
+    return code.pin(total)
