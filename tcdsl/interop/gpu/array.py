@@ -148,10 +148,9 @@ class DeviceArray:
         dense.download_into(result)
         return result if dtype is None else result.astype(dtype)
 
-    # Only the results of calls that have waited for the GPU leave by these, so no stream needs ordering.
-
     @property
     def __cuda_array_interface__(self) -> dict[str, Any]:
+        """It names no stream, since a call that returns this class has waited for the GPU."""
         data = self.address if math.prod(self.shape) else 0, not self.writeable
         return {"data": data, "shape": self.shape, "strides": self.strides, "typestr": self.dtype.str, "version": 3}
 
@@ -165,7 +164,9 @@ class DeviceArray:
 
         if dl_device is not None and tuple(dl_device) != self.__dlpack_device__():
             raise BufferError(f"the array is on GPU {self.place.device}, and cannot be exported to another device")
-        return to_capsule(self.astype(self.dtype) if copy else self)
+        exported = self.astype(self.dtype) if copy else self
+        open_device(self.place.device).synchronise()  # so any stream may read it
+        return to_capsule(exported)
 
 
 def layout_of(array: NDArray | DeviceArray) -> NDArray:

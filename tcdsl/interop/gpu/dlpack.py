@@ -7,6 +7,7 @@ to_capsule(array)                    ->  what `__dlpack__` returns
 from __future__ import annotations
 
 import ctypes
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -79,7 +80,7 @@ def from_producer(producer: Any, place: Place) -> DeviceArray:
 
 def to_capsule(array: DeviceArray) -> Any:
     """NumPy's capsule for the same addresses, relabelled. Its deleter is native, so it is safe in any thread."""
-    capsule = array.layout().view(np.dtype(f"u{array.itemsize}")).__dlpack__()
+    capsule = replace(array, writeable=True).layout().view(np.dtype(f"u{array.itemsize}")).__dlpack__()
     tensor = _Tensor.from_address(_pointer_of(capsule, b"dltensor"))
     tensor.device_type, tensor.device_id = array.__dlpack_device__()
     tensor.code = _CODES[array.dtype.name.rstrip("0123456789")]

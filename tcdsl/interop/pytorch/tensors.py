@@ -131,6 +131,8 @@ def _unwrap(parameter: Parameter, value: Any) -> Any:
         view = kinds.from_foreign(value, parameter.name) if kinds.is_foreign(value) else value
         if not isinstance(view, DeviceArray):
             return view
+        if min(view.strides, default=0) < 0:  # which a tensor cannot have
+            value = view.astype(view.dtype)
         value = torch.from_dlpack(value if hasattr(value, "__dlpack__") else view)
     value = torch._C._functorch.unwrap_if_dead(value)  # left by a transform that has ended, as torch.func.vjp's has
     check_tensor(value, parameter.name)

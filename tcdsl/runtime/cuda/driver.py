@@ -16,6 +16,7 @@ from tcdsl.errors import DeviceError
 
 _DEFAULT_STREAMS = (0, 1)  # null, and CU_STREAM_LEGACY
 _NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING
+_UNTIMED = 2  # CU_EVENT_DISABLE_TIMING
 _DEVICE_ORDINAL = 9  # CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
 _SPAWN = 'start workers with multiprocessing.get_context("spawn"), or fork before the first use of a GPU'
 
@@ -83,14 +84,13 @@ class Queue:
         if handle not in _DEFAULT_STREAMS:
             with device:
                 self.stream = _immortal(self._pycuda.Stream(_NON_BLOCKING))
-                untimed = self._pycuda.event_flags.DISABLE_TIMING
-                self._entered, self._left = (_immortal(self._pycuda.Event(untimed)) for _ in range(2))
+                self._entered, self._left = _new_event(), _new_event()
 
     def __enter__(self) -> Queue:
         self._device.__enter__()
         if self.stream is not None:
             try:
-                _order(self._handle, self._entered.handle, self.stream.handle)
+                _order(self._handle, self._entered, self.stream.handle)
             except BaseException:
                 self._device.__exit__()
                 raise
@@ -99,7 +99,7 @@ class Queue:
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         try:
             if self.stream is not None:
-                _order(self.stream.handle, self._left.handle, self._handle)
+                _order(self.stream.handle, self._left, self._handle)
         finally:
             self._device.__exit__(kind, error)
 
@@ -205,6 +205,12 @@ def _immortal(value: Any) -> Any:
     """Left for the driver to free with the process: at exit or after a fork, pycuda's clean-up is not safe."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(value))
     return value
+
+
+def _new_event() -> int:
+    handle = ctypes.c_size_t()
+    _call("cuEventCreate", ctypes.addressof(handle), _UNTIMED)
+    return handle.value
 
 
 def _order(first: int, event: int, second: int) -> None:

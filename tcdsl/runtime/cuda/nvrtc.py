@@ -17,7 +17,7 @@ from tcdsl.errors import CompilerBug, DeviceError
 
 _INSTALL = 'pip install "tcdsl[nvrtc]" to compile, or "tcdsl[cuda]" to run as well'
 
-# Each header, and the library whose package has it. mma.h includes crt/mma.h.
+# Each header, and the package that has it. mma.h includes crt/mma.h.
 _HEADERS = {"cuda_fp16.h": "nvidia-cuda-runtime", "crt/mma.h": "nvidia-cuda-crt"}
 
 
@@ -49,7 +49,7 @@ def compile_cuda(source: str, arch: int) -> Binary:
     # NVRTC's own cache would start the driver, which a later fork cannot survive, and would drop the log.
     options = [f"--gpu-architecture=sm_{arch}", "--std=c++17", "--ptxas-options=-v", "--no-cache"]
     if re.search(r"^#include", source, re.MULTILINE):
-        options += [f"--include-path={folder}" for folder in include_folders()]
+        options.append(f"--include-path={_include_folder()}")
     program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
@@ -62,17 +62,16 @@ def compile_cuda(source: str, arch: int) -> Binary:
 
 
 @functools.cache
-def include_folders() -> tuple[Path, ...]:
+def _include_folder() -> Path:
     """Where CUDA's headers are: in NVIDIA's Python packages, or else in an installed toolkit."""
     _nvrtc()
     from cuda.pathfinder import find_nvidia_header_directory
 
-    found = [find_nvidia_header_directory(library) for library in ("cudart", "nvcc")]
-    folders = tuple(dict.fromkeys(Path(folder) for folder in found if folder))
+    folder = find_nvidia_header_directory("cudart")
     for header, package in _HEADERS.items():
-        if not any((folder / header).is_file() for folder in folders):
+        if not folder or not Path(folder, header).is_file():
             raise DeviceError(f"CUDA's header {header}, from {package}, is not installed", hint=_INSTALL)
-    return folders
+    return Path(folder)
 
 
 @functools.cache

@@ -1,0 +1,222 @@
+"""Functions and `ops` on PyTorch's CUDA tensors. On the stand-in driver, CPU tensors are made to pass for them."""
+
+import contextlib
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from device_arrays import adopt, disown
+from toolchain import ON_GPU
+from torch._subclasses import FakeTensorMode
+from torch.testing import assert_close
+
+import tcdsl
+from tcdsl import ops
+from tcdsl.interop.pytorch import custom_op, eager
+
+program = tcdsl.define("""
+def scale(num(N) X, num a) -> (Y) { Y(i) = a * X(i) }
+def onto(float(N) X) -> (float(N) Y) { Y(i) += X(N - 1 - i) }
+def layer(float(N, K) X, float(K) W) -> (Y) { S(n) +=! X(n, k) * W(k)   Y(n) = tanh(S(n)) }
+""")
+needs_real_gpu = pytest.mark.skipif(not ON_GPU, reason="it needs a real GPU")
+
+
+def layer(x, w):
+    return torch.tanh(x @ w)
+
+
+def pass_for_cuda(driver, patch):
+    """Every tensor says that it is on cuda:0, and the driver takes its memory. PyTorch's own kernels are the CPU's."""
+    data_ptr, device = torch.Tensor.data_ptr, torch.device("cuda", 0)
+
+    def on_cpu(function):
+        def call(*args, **options):
+            assert options.pop("device", device) == device
+            return function(*[x for x in args if not isinstance(x, torch.device)], **options)
+
+        return call
+
+    for name, value in {"is_cuda": True, "is_cpu": False, "device": device}.items():
+        patch.setattr(torch.Tensor, name, property(lambda tensor, value=value: value))
+    patch.setattr(torch.Tensor, "get_device", lambda tensor: 0)
+    patch.setattr(torch.Tensor, "data_ptr", lambda tensor: adopt(driver, tensor) or data_ptr(tensor))
+    patch.setattr(torch.Tensor, "to", on_cpu(torch.Tensor.to))
+    for name in ("empty_strided", "empty_permuted", "full", "scalar_tensor"):
+        patch.setattr(torch, name, on_cpu(getattr(torch, name)))
+    patch.setattr(eager, "_empty_strided", torch.empty_strided)
+    patch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda number: 0, raising=False)
+
+
+@pytest.fixture
+def randn(gpu, request, monkeypatch):
+    generator = torch.Generator().manual_seed(0)
+    if ON_GPU and not torch.cuda.is_available():
+        pytest.skip("this PyTorch is not built for CUDA")
+    if ON_GPU:
+        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+        yield lambda *shape: torch.randn(shape, generator=generator).cuda()
+        return
+    driver = request.getfixturevalue("stand_in")
+    with monkeypatch.context() as patch:
+        pass_for_cuda(driver, patch)
+        yield lambda *shape: torch.randn(shape, generator=generator)
+    disown(driver)
+    assert any(entry[0] == "launch" for entry in driver.log)
+
+
+def close(ours, theirs):
+    pairs = zip(ours, theirs, strict=True) if isinstance(ours, tuple) else [(ours, theirs)]
+    for a, b in pairs:
+        assert (a.device, a.dtype, a.shape) == (b.device, b.dtype, b.shape)
+        assert np.allclose(a.tolist(), b.tolist(), rtol=1e-4, atol=1e-5)
+
+
+@contextlib.contextmanager
+def autocast():
+    """`torch.autocast("cuda")` turns itself off where there is no GPU."""
+    torch.set_autocast_enabled("cuda", True)
+    try:
+        yield
+    finally:
+        torch.set_autocast_enabled("cuda", False)
+
+
+def test_numbers_lists_views_and_empty_tensors(randn):
+    x = randn(9)
+    for view, a in ((x, 2), (x, 3.5), (x[1::2], 2), (x.long(), -3), (x.bfloat16(), 2), (x[:0], 2)):
+        close(program.scale(view, a), a * view)
+    close(program.layer(x.view(3, 3), [1, 2, 3]), layer(x.view(3, 3), x.new_tensor([1, 2, 3])))
+    assert tcdsl.compile(program.scale, x, 2).target == "cuda"
+    with pytest.raises(tcdsl.DeviceError, match="X is on cuda:0 and W is on cpu"):
+        program.layer(x.view(3, 3), np.ones(3, np.float32))
+
+
+def test_a_repeated_call_only_launches_on_the_current_stream(stand_in, randn, monkeypatch):
+    x, stream = randn(9), stand_in.new_stream()
+    program.scale(x, 2)
+    stand_in.log.clear()
+    program.scale(x, 3)
+    assert [entry[:3] for entry in stand_in.log] == [("launch", 0, 0)]
+    with monkeypatch.context() as patch:
+        patch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda number: stream)
+        program.scale(x, 3)
+    assert [entry[0] for entry in stand_in.log[1:]] == ["record", "wait", "launch", "record", "wait"]
+    assert stand_in.log[1][2] == stand_in.log[-1][1] == stream
+
+
+def test_out_may_overlap(randn):
+    x = randn(9)
+    expected, version = x + x.flip(0), x._version
+    assert program.onto(x, out=x) is x
+    close(x, expected)
+    assert x._version > version
+
+
+def test_autograd_to_second_order_and_vjp(randn):
+    x, w, seed = randn(5, 3).requires_grad_(), randn(3).requires_grad_(), randn(5)
+
+    def derivatives(function):
+        d_x, d_w = torch.autograd.grad(function(x, w), (x, w), seed, create_graph=True)
+        return d_x, d_w, *torch.autograd.grad(d_w.square().sum(), (x, w))
+
+    close(derivatives(program.layer), derivatives(layer))
+    close(tcdsl.vjp(program.layer, x.detach(), w.detach())[1](seed), derivatives(layer)[:2])
+
+
+def test_the_operator_that_compiled_graphs_hold(randn):
+    x, w = randn(5, 3), randn(3)
+    close(custom_op.call(program.layer, [x, w])[0], layer(x, w))
+    close(custom_op.call(program.onto, [w], [x[0]])[0], x[0] + w.flip(0))
+
+
+def test_vmap_and_einsum(randn):
+    xs, w = randn(4, 5, 3), randn(3)
+    close(torch.vmap(program.layer, (0, None))(xs, w), layer(xs, w))
+    close(tcdsl.einsum("bij,j->ib", xs, w), (xs @ w).T)
+
+
+def test_operators_train_and_check_their_indices(randn):
+    x, w = randn(2, 3, 6, 6).contiguous(memory_format=torch.channels_last), randn(4, 3, 3, 3).requires_grad_()
+
+    def step(library):
+        y = library.layer_norm(library.max_pool2d(library.conv2d(x, w, padding=1), 2), (3,))
+        return y, *torch.autograd.grad(y, w, y.detach().cos())
+
+    close(step(ops), step(F))
+    with pytest.raises(tcdsl.BoundsError):
+        ops.embedding(x.new_tensor([0, 5]).long(), randn(5, 2))
+
+
+def test_autocast_follows_the_lists_for_cuda(randn):
+    x, w = randn(2, 4), randn(3, 4)
+    with autocast():
+        y = ops.linear(x, w)
+        results = y, ops.softmax(y, 1), ops.layer_norm(y, (3,)), program.layer(y, x[0, :3])
+        pooled = ops.avg_pool3d(y.view(1, 1, 2, 3), 1)
+    assert [result.dtype for result in results] == [torch.float16, *[torch.float32] * 3]
+    assert pooled.dtype == torch.float16
+    close(results[1], y.float().softmax(1))
+
+
+def test_tracing_keeps_the_device():
+    with FakeTensorMode():
+        x = torch.empty(5, 3, device="cuda:1")
+        y = program.layer(x, torch.empty(3, device="cuda:1"))
+        assert (y.device, y.shape) == (x.device, (5,))
+        assert program.scale(y, 2).device == x.device
+        with pytest.raises(tcdsl.DeviceError, match="X is on cuda:1 and W is on cpu"):
+            program.layer(x, torch.empty(3))
+        with pytest.raises(tcdsl.DeviceError, match="X is on cuda:1 and out= is on cpu"):
+            program.scale(y, 2, out=torch.empty(5))
+
+
+def test_cpu_tensors_visit_the_gpu_for_a_cuda_kernel(gpu):
+    x, w = torch.linspace(-1, 1, 15).view(5, 3), torch.ones(3, requires_grad=True)
+    y = tcdsl.compile(program.layer, x, w, target="cuda")(x, w)
+    assert_close(y, layer(x, w))
+    assert_close(torch.autograd.grad(y.sum(), w), torch.autograd.grad(layer(x, w).sum(), w))
+
+
+@needs_real_gpu
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_torch_compile(randn, mode):
+    x, w = randn(5, 3), randn(3).requires_grad_()
+    loss = torch.compile(lambda x, w: program.scale(program.layer(x, w), 2).sum(), fullgraph=True, mode=mode)
+    for _ in range(4):
+        close(torch.autograd.grad(loss(x, w), w), torch.autograd.grad(2 * layer(x, w).sum(), w))
+
+
+@needs_real_gpu
+def test_a_busy_stream_and_the_caching_allocator(randn):
+    with torch.cuda.stream(torch.cuda.Stream()):
+        x = torch.zeros(2**24, device="cuda")
+        before = torch.cuda.memory_allocated()
+        for _ in range(200):
+            x = program.scale(x + 1, 1)
+        assert torch.cuda.memory_allocated() == before
+        assert bool((x == 200).all())
+
+
+@needs_real_gpu
+def test_a_cuda_graph(randn):
+    x, graph = randn(1000), torch.cuda.CUDAGraph()
+    program.scale(x, 2)
+    with torch.cuda.graph(graph):
+        y = program.scale(x, 2)
+    x += 1
+    graph.replay()
+    close(y, 2 * x)
+
+
+@needs_real_gpu
+def test_every_gpu_and_a_cupy_array_beside_a_tensor(randn):
+    for number in range(torch.cuda.device_count()):
+        x = randn(9).to(number)
+        close(program.scale(x, 2), 2 * x)
+        assert torch.cuda.current_device() == 0
+    x, w = randn(5, 3), randn(3)
+    theirs = pytest.importorskip("cupy").asarray(w)
+    close(program.layer(x, theirs), layer(x, w))
+    close(program.layer(x, theirs[::-1]), layer(x, w.flip(0)))
