@@ -50,6 +50,20 @@ def fold_lets(block: Block) -> Block:
     return _Folder(uses).fold(block)
 
 
+def drop_unused(block: Block) -> Block:
+    """Without the Lets that nothing needs."""
+    uses: Counter[str] = Counter()
+
+    def swept(block: Block) -> Block:
+        kept = []
+        for instruction in reversed(block):
+            if not isinstance(instruction, Let) or uses[instruction.name.name]:
+                kept.append(_map_instruction(instruction, _counter(uses), swept))
+        return tuple(reversed(kept))
+
+    return swept(block)
+
+
 @dataclass(frozen=True)
 class _Movable:
     place: int
@@ -102,14 +116,18 @@ class _Folder:
         return _map_operands(value, self.substitute)
 
 
-def _count_uses(block: Block, uses: Counter[str]) -> Block:
+def _counter(uses: Counter[str]) -> Callable[[Value], Value]:
     def count(value: Value) -> Value:
         if isinstance(value, Name):
             uses[value.name] += 1
         return _map_operands(value, count)
 
+    return count
+
+
+def _count_uses(block: Block, uses: Counter[str]) -> Block:
     for instruction in block:
-        _map_instruction(instruction, count, lambda inner: _count_uses(inner, uses))
+        _map_instruction(instruction, _counter(uses), lambda inner: _count_uses(inner, uses))
     return block
 
 

@@ -30,6 +30,7 @@ from tcdsl.schedule.builder import lane_values
 from tcdsl.schedule.loops import Address, Block, Buffer, Fragment, Literal, Load, Name, Operation, Shuffle, Value
 
 _WMMA = "nvcuda::wmma"
+_SHORT = 60  # characters; longer lanes get a line each
 
 
 class Function:
@@ -73,7 +74,7 @@ class Function:
                     yield f"{indent}if (error[0] != 0) return;"
                     yield from (f"{indent}error[{place}] = {word};" for place, word in enumerate(words))
                 case _:
-                    yield f"{indent}{self._statement(instruction)};"
+                    yield f"{indent}{self._statement(instruction)};".replace("\n", f"\n{deeper}  ")
 
     def _loop(self, loop: loops.For) -> str:
         start, stop = self._term(loop.start), self._term(loop.stop)
@@ -169,7 +170,9 @@ def _order(fragment: Fragment) -> str:
 
 
 def _pack(type: Type, terms: list[Term]) -> Term:
-    return Term(f"{spell(type, len(terms))}{{{{{', '.join(term.to(type).text for term in terms)}}}}}", type)
+    texts = [term.to(type).text for term in terms]
+    lanes = ", ".join(texts) if sum(map(len, texts)) <= _SHORT else "\n" + ",\n".join(texts)
+    return Term(spell(type, len(terms)) + "{{" + lanes + "}}", type)
 
 
 def _atomic(cell: Term, op: str, x: Term) -> str:

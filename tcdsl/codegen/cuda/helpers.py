@@ -26,7 +26,9 @@ def _both_floats(text: str) -> str:
 
 
 HELPERS: Mapping[str, str] = {
-    "Pack": "template <typename T, int N> struct alignas(sizeof(T) * N) Pack { T at[N]; };",
+    "Pack": """template <typename T, int N, int = sizeof(T)> struct alignas(sizeof(T) * N) Pack { T at[N]; };
+// Without the words, the compiler takes 16-bit lanes apart and together again whenever they move.
+template <typename T, int N> struct alignas(2 * N) Pack<T, N, 2> { union { T at[N]; unsigned words[N / 2]; }; };""",
     "add": _arithmetic("add", "+"),
     "sub": _arithmetic("sub", "-"),
     "mul": _arithmetic("mul", "*"),

@@ -15,13 +15,13 @@ from tcdsl.codegen.cuda.helpers import definitions
 from tcdsl.codegen.cuda.module import CudaModule, Entry, Pointer
 from tcdsl.codegen.cuda.names import plain
 from tcdsl.codegen.cuda.terms import C_TYPES
-from tcdsl.codegen.folding import fold_lets
+from tcdsl.codegen.folding import drop_unused, fold_lets
 from tcdsl.errors import CompilerBug
 from tcdsl.schedule.loops import Block, Buffer, Launch, LoopKernel, Section, Space
 from tcdsl.schedule.target import STATIC_SHARED_BYTES, Gpu
 from tcdsl.stack import with_deep_stack
 
-_HEADERS = {"__half": "cuda_fp16.h", "__nv_bfloat16": "cuda_bf16.h", "nvcuda": "mma.h"}
+_HEADERS = {"cuda_fp16.h": r"__\w*half", "cuda_bf16.h": r"__\w*bfloat16", "mma.h": "nvcuda::"}  # and what needs them
 _MAX_TITLE = 40
 
 
@@ -30,13 +30,13 @@ def print_cuda(loops: LoopKernel, gpu: Gpu, prefix: str = "") -> CudaModule:
     """All symbols start with `prefix` and the kernel's name, so several modules can share a file."""
     stem = plain(prefix + loops.name)
     entries, functions = [], []
-    for number, (title, launch) in enumerate(_launches(fold_lets(loops.body), "")):
+    for number, (title, launch) in enumerate(_launches(fold_lets(drop_unused(loops.body)), "")):
         entry, text = _function(f"{stem}_{number}_{plain(title)[:_MAX_TITLE]}", launch, loops.arguments, stem)
         entries.append(entry)
         functions.append(text)
     code = "\n\n".join(functions)
     parts = [f"// {stem} for {gpu.name}: launch the kernels in order, with {loops.workspace_bytes} bytes of workspace."]
-    if includes := [f"#include <{header}>" for word, header in _HEADERS.items() if re.search(rf"{word}(2|\b)", code)]:
+    if includes := [f"#include <{header}>" for header, use in _HEADERS.items() if re.search(use, code)]:
         parts.append("\n".join(includes))
     if helpers := definitions(code):
         parts.append("\n".join([f"namespace {stem}_helpers {{", *helpers, "}"]))

@@ -72,16 +72,16 @@ class GpuBuilder(Builder):
 
     def named(self, hint: str, offset: Offset) -> Offset:
         """`offset`, by way of a name for people to read."""
-        value = self.scalar(offset - offset.constant)
-        if not isinstance(value, Name):
+        value = self.scalar(offset)
+        if not isinstance(value, Name) or value.name.rpartition(".")[0] == hint:
             return offset
         depth = max(self._depths[value.name], self._scopes[-1].floor)
         scope = self._scopes[depth]
         if (hint, value) not in scope.values:
-            name = scope.values[hint, value] = self.name(hint, value.type, span=self.interval(offset - offset.constant))
+            name = scope.values[hint, value] = self.name(hint, value.type, span=self.interval(offset))
             self._depths[name.name] = depth
             scope.body.append(Let(name, value))
-        return offset_of(scope.values[hint, value]) + offset.constant
+        return offset_of(scope.values[hint, value])
 
     def pack(self, values: Sequence[Value]) -> Value:
         if len(values) == 1:

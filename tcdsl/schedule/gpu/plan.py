@@ -197,4 +197,5 @@ def _stride(source: Operand, index: str) -> int:
 
 def _by_stride(indices: Sequence[str], sources: Sequence[Operand]) -> tuple[str, ...]:
     """In the order of the first operand's strides, and where that has none, of the next one's."""
-    return tuple(sorted(indices[::-1], key=lambda index: [_stride(x, index) or math.inf for x in sources]))
+    keys = {index: ([_stride(x, index) or math.inf for x in sources], -place) for place, index in enumerate(indices)}
+    return tuple(sorted(indices, key=keys.__getitem__))

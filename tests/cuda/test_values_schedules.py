@@ -1,0 +1,102 @@
+"""Each kind of GPU schedule, on ragged shapes and on aligned ones, against the reference interpreter."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import tcdsl
+from tcdsl.schedule.target import Gpu
+from tests.test_cases import call, last_def
+
+WORKLOADS = tcdsl.load(Path(__file__).parents[2] / "benchmarks" / "workloads.tc")
+FORMULAS = tcdsl.define("""
+def transposing(num(B, N, M) X, num(B, M, N) Z) -> (Y) { Y(b, i, j) = X(b, i, j) + 2 * (Z(b, j - 1, i) ?? 3) }
+def rows(num(N, D) X) -> (S, Top) { S(n) +=! X(n, d)  Top(n) max=! X(n, d) }
+def columns(num(N, D) X) -> (S) { S(d) +=! X(n, d) * X(n, d) }
+def channels(num(N, C, S) X) -> (Y) { Y(c) +=! X(n, c, s) }
+def total(num(N) X) -> (S) { S +=! X(i) }
+def prefix(num(B, N) X) -> (num(B, N) Y) { Y(b, i) +=! X(b, j) where if j <= i }
+def depthwise(num(N, C, H, W) X, num(C, 3, 3) K, int s) -> (num(N, C, H / s, W / s) Y) {
+  Y(n, c, h, w) +=! (X(n, c, s*h + i - 1, s*w + j - 1) ?? 0) * K(c, i, j)
+}
+def squares(num(B, N) X) -> (num(B, N*N) Y) { Y(b, i*j) +=! X(b, i) * X(b, j) }
+""")
+POOL, ADAPTIVE = tcdsl.library("pool"), tcdsl.library("adaptive_pool")
+
+# A tuple is the shape of an array, and a number a scalar.
+CALLS = {
+    "transposing": (FORMULAS.transposing, (2, 37, 45), (2, 45, 37)),
+    "short rows": (FORMULAS.rows, (75, 12)),
+    "long rows": (FORMULAS.rows, (3, 9001)),
+    "columns": (FORMULAS.columns, (1100, 72)),
+    "few columns": (FORMULAS.columns, (9000, 3)),
+    "channels": (FORMULAS.channels, (9, 5, 196)),
+    "prefix": (FORMULAS.prefix, (3, 140)),
+    "depthwise": (FORMULAS.depthwise, (2, 3, 12, 16), (3, 3, 3), 1),
+    "strided depthwise": (FORMULAS.depthwise, (2, 3, 14, 24), (3, 3, 3), 2),
+    "ordered scatter": (FORMULAS.squares, (40, 9)),
+    "max pool": (POOL.max_pool, (2, 3, 1, 13, 16), 1, 7, 8, 1, 3, 3, 1, 2, 2, 0, 1, 1, 1, 1, 1),
+    "average pool": (POOL.avg_pool, (2, 3, 5, 9, 11), 3, 5, 4, 2, 3, 4, 2, 2, 3, 1, 1, 1, 0, 0),
+    "adaptive average pool": (ADAPTIVE.adaptive_avg_pool, (2, 3, 1, 23, 17), 1, 5, 4),
+    "adaptive max pool": (ADAPTIVE.adaptive_max_pool, (2, 3, 1, 23, 17), 1, 5, 4),
+    "softmax": (tcdsl.library("softmax").softmax, (37, 100, 1)),
+    "softmax of a middle axis": (tcdsl.library("softmax").log_softmax, (3, 21, 70)),
+    "group norm": (tcdsl.library("norm").group_norm, (3, 2, 5, 132), (2, 5), (2, 5), 1e-5),
+    "layer norm": (WORKLOADS.layer_norm, (5, 1100), (1100,), (1100,)),
+    "gaussian sum": (WORKLOADS.gaussian_sum, (36, 3), (200, 3), (200,)),
+    "dilation": (WORKLOADS.dilation, (2, 2, 12, 16), (2, 5, 5)),
+    "cost volume": (WORKLOADS.cost_volume, (2, 6, 5, 12), (2, 6, 5, 12), 2),
+    "window attention": (WORKLOADS.window_attention, (2, 40, 8), (2, 40, 8), (2, 40, 8), 12),
+}
+
+
+def assert_matches(run, function, arguments):
+    expected, actual = call(function, arguments, "reference"), run(function, *arguments)
+    for a, e in zip(actual if isinstance(actual, tuple) else (actual,), expected, strict=True):
+        np.testing.assert_allclose(a, e, rtol=0, atol=1e-5 * np.abs(e).max())
+    return expected
+
+
+@pytest.mark.parametrize("threads", [None, 16], ids=["large GPU", "tiny GPU"])
+@pytest.mark.parametrize("name", CALLS)
+def test_a_formula_and_its_gradient(name, threads, run, monkeypatch):
+    """On a tiny GPU, small shapes get the tiles that large ones do on a real one."""
+    if threads:
+        monkeypatch.setattr(Gpu, "threads", threads)
+    rng = np.random.default_rng(0)
+    function, *given = CALLS[name]
+    function = tcdsl.define(function.source)[function.name] if threads else function  # a new one has no kernels yet
+    arguments = [rng.standard_normal(x, np.float32) if isinstance(x, tuple) else x for x in given]
+    seeds = [rng.standard_normal(y.shape, np.float32) for y in assert_matches(run, function, arguments)]
+    assert_matches(run, tcdsl.grad(function), [*arguments, *seeds])
+
+
+@pytest.mark.parametrize("name", ["depthwise", "columns", "layer norm"])
+def test_arrays_that_are_not_aligned(name, run):
+    rng = np.random.default_rng(0)
+    function, *given = CALLS[name]
+    shifted = [rng.standard_normal(np.prod(x) + 1, np.float32)[1:].reshape(x) if x != 1 else x for x in given]
+    assert_matches(run, function, shifted)
+
+
+def test_a_long_sum_keeps_its_precision(run, monkeypatch):
+    """As many terms for each thread that the GPU can run as 10^8 are on a real one."""
+    monkeypatch.setattr(Gpu, "threads", 256)
+    x = np.full(2**20, 0.1, np.float32)
+    assert run(FORMULAS.total, x) == pytest.approx(x.sum(dtype=np.float64), rel=1e-5)
+
+
+def test_offsets_beyond_32_bits(run):
+    memory = np.zeros(2**31 + 2**20, np.int8)
+    view = np.lib.stride_tricks.as_strided(memory, (3, 40), (2**30 + 16, 1))
+    view[...] = np.random.default_rng(0).integers(-9, 9, view.shape)
+    function = last_def("def f(int8(N, D) X) -> (Y) { Y(d) +=! int(X(n, d)) * n }")
+    np.testing.assert_array_equal(run(function, view), np.arange(3) @ view)
+
+
+def test_blocks_beyond_the_limit_of_a_grid_take_turns(run, monkeypatch):
+    monkeypatch.setattr("tcdsl.schedule.gpu.builder.MAX_BLOCKS", 3)
+    function = WORKLOADS.layer_norm
+    rng = np.random.default_rng(1)
+    assert_matches(run, function, [rng.standard_normal(x, np.float32) for x in [(8, 600), (600,), (600,)]])
