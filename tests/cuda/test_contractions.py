@@ -109,6 +109,14 @@ def test_unaligned_arguments_get_no_vectors(run, plans):
     assert {copy.width for copy in plans[-1].copies} == {1}
 
 
+def test_offsets_beyond_32_bits(run, plans):
+    a, b = arrays((24, 20), (20, 36), dtype=np.int8)
+    spread = np.zeros((24, 100_000_000), np.int8)[:, :20]
+    spread[...] = a
+    assert_close(run(define(MATMUL), spread, b), a.astype(np.int32) @ b)
+    assert plans
+
+
 def test_a_long_sum_is_split_and_accurate(run, plans):
     a, b = np.full((4, 40_000), 0.1, np.float32), np.ones((40_000, 4), np.float32)
     np.testing.assert_allclose(run(define(MATMUL), a, b), 4000, rtol=1e-5)  # one accumulator is 4e-4 off
@@ -171,10 +179,18 @@ def formula(name):
 
 
 @pytest.mark.parametrize("seed", DRAWS)
-@pytest.mark.parametrize("name", FORMULAS)
-def test_formula(run, plans, name, seed):
+@pytest.mark.parametrize(
+    "name, dtype",
+    [
+        *[(name, np.float32) for name in FORMULAS],
+        ("condition", np.float16),
+        ("tropical", np.int32),
+        ("held", np.float64),
+    ],
+)
+def test_formula(run, plans, name, dtype, seed):
     plans.draw(f"{seed} {name}")
-    check(run, formula(name), *arrays((133, 44), (44, 76)))
+    check(run, formula(name), *arrays((133, 44), (44, 76), dtype=dtype))
     assert plans
 
 

@@ -69,9 +69,9 @@ def _write_steps(block: Block, stages: Sequence[Stage], tile: RegisterTile | Ten
     """The branches also stop the compiler from putting the loads off until the arithmetic is nearly done."""
     code = block.code
     with code.loop("step", block.start, block.stop + 1, unroll=1) as step:
-        slot = code.named("slot", code.digits(step, [2])[0])
+        slot, other = (code.named(name, code.digits(step + n, [2])[0]) for n, name in enumerate(("slot", "other")))
         code.branch(code.non_negative(block.stop - step - 1), lambda: [stage.fetch(step) for stage in stages])
-        code.branch(code.non_negative(step - block.start - 1), lambda: tile.accumulate(step - 1, -slot + 1))
+        code.branch(code.non_negative(step - block.start - 1), lambda: tile.accumulate(step - 1, other))
         for stage in stages:
             stage.put(step, slot)
         code.barrier()

@@ -122,7 +122,7 @@ def _shapes(context: Context, form: Contraction) -> Iterator[Plan]:
     half = form.half_type
     if min(side.size for side in form.sides) < FRAGMENT // 2 or (half is Type.BFLOAT16 and context.gpu.arch < 80):
         half = None
-    shares, depths = ((16, 32, 64), (16, 32)) if half else ((4, 8), (8, 16))
+    shares, depths = ((16, 32, 64), (16, 32, 64)) if half else ((4, 8), (8, 16))
     lengths = [[n for n in _SIDES if n < 2 * side.size or n <= 32] for side in form.sides]
     orders = _depth_orders(form)
     for rows, columns, high, wide in itertools.product(*lengths, shares, shares):
@@ -176,7 +176,7 @@ def _best_copy(
         width = min(widths(source, fast), run, VECTOR_BYTES // size)
         if is_along_depth:
             # A warp that turns one sector of each row meets no bank twice in the padded tile.
-            across = run // width if half else _SECTOR_BYTES // size // width
+            across = min(run // width, WARP) if half else _SECTOR_BYTES // size // width
         else:
             across = min(run // width, WARP if is_decoded else threads)
         down = min(threads // across, length * depth // run)

@@ -1,6 +1,6 @@
 """Stores a tile's results from its totals in shared memory, with neighbouring threads on neighbouring columns.
 
-write_results(block, totals, pitch, nest.target, nest.result)
+write_results(block, totals, pitch, nest.target, nest.result, {})
 """
 
 from __future__ import annotations
@@ -54,12 +54,10 @@ def write_results(block: Block, totals: Buffer, pitch: int, target: Element, res
         if form.may_spoil:
             code.branch(code.op("isnan", functools.reduce(functools.partial(code.op, "+"), read())), repair)
         evaluators = [block.evaluator(origin(fixed(lane))) for lane in range(width)]
-        results = []
-        for evaluator, total in zip(evaluators, read(), strict=True):
-            evaluator.assumed = ()  # they are known at the steps, and this block may have had none
-            results.append(
-                evaluator.value(result, Point(), code.select(evaluator.value(passes, Point()), total, nothing))
-            )
+        results = [
+            evaluator.value(result, Point(), code.select(evaluator.value(passes, Point()), total, nothing))
+            for evaluator, total in zip(evaluators, read(), strict=True)
+        ]
         address, mask = locate(evaluators[0], target)
         code.store(address, code.pack(results), mask)
 
