@@ -112,13 +112,17 @@ def program() -> tcdsl.Program:
     return tcdsl.load(Path(__file__).with_name("workloads.tc"))
 
 
-def gradient_of(formula: Formula, statics: list[int]) -> Formula:
-    """A function of the tensors and the seed, in a form that `torch.compile` takes whole."""
+def gradient_of(formula: Formula, statics: list[int], is_compiled: bool = False) -> Formula:
+    """A function of the tensors and the seed. A compiler takes `torch.func` whole; eagerly, autograd costs less."""
 
-    def gradient(*tensors: Tensor) -> Tensor:
+    def traceable(*tensors: Tensor) -> Tensor:
         return torch.func.vjp(lambda *inputs: formula(*inputs, *statics), *tensors[:-1])[1](tensors[-1])
 
-    return gradient
+    def eager(*tensors: Tensor) -> Tensor:
+        inputs = [x.detach().requires_grad_() for x in tensors[:-1]]
+        return torch.autograd.grad(formula(*inputs, *statics), inputs, tensors[-1])
+
+    return traceable if is_compiled else eager
 
 
 @dataclass(frozen=True)
@@ -145,17 +149,18 @@ class Workload:
     def case(self, result: str, device: str = "cpu", compiles: bool = True) -> Case:
         """`result` is one of RESULTS. A gradient's time includes the forward work that it needs."""
         tensors, statics, seed = self.arguments(device)
-        function, formulas = program()[self.name], list(self.formulas)
+        function, formulas, to_compile = program()[self.name], list(self.formulas), self.formulas[-1]
         ours = theirs = [*tensors, *statics]
         traffic = sum(x.nbytes for x in tensors)
         if result == "gradient":
             function, formulas = tcdsl.grad(function), [gradient_of(formula, statics) for formula in formulas]
+            to_compile = gradient_of(to_compile, statics, is_compiled=True)
             ours, theirs, traffic = [*ours, seed], [*tensors, seed], 2 * traffic
         titles = [" by ".join(["eager", *formula.__name__.split("_by_")[1:]]) for formula in self.formulas]
         peers = dict(zip(titles, formulas, strict=True))
         if compiles:
             torch.compiler.reset()  # all gradients are one piece of code, of which it keeps only a few versions
-            peers["torch.compile"] = torch.compile(formulas[-1], fullgraph=True, dynamic=False)
+            peers["torch.compile"] = torch.compile(to_compile, fullgraph=True, dynamic=False)
         return Case(
             f"{self.name} {result}",
             f"formulas {result}",

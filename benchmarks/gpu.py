@@ -17,7 +17,7 @@ from benchmarks import conv, formulas, pooling
 from benchmarks.harness import Case, Machine, Settings, compete
 from benchmarks.layers import FORMATS, LAYERS, PASSES
 
-BUDGET = 520
+BUDGET = 480  # seconds, which leaves two minutes for the slowest compilation
 TURN = 0.003  # seconds of calls between two events
 
 _LAYERS = {name: (set_, layer) for set_ in ("dense", "other") for name, layer in LAYERS[set_].items()}

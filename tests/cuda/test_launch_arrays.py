@@ -120,9 +120,11 @@ def test_derivatives_einsum_and_lists(cupy):
     on_device = cupy.asarray(x)
     expected = seed + seed * np.exp(x) * w, seed + seed * np.exp(x)
     d_y = cupy.asarray(seed)
-    _, pullback = tcdsl.vjp(program.both, on_device, w)
+    products = cupy.asarray(0 * x)
+    _, pullback = tcdsl.vjp(program.both, on_device, w, out=(None, products))
+    program.count(8, out=products)
     direct = tcdsl.grad(program.both)(on_device, w, d_y, d_y)
-    program.count(8, out=on_device)  # the pullback has its own copy
+    program.count(8, out=on_device)  # the pullback has its own copies
     for gradients in (direct, pullback(d_y, d_y)):
         assert all(np.allclose(ours.get(), right, atol=1e-6) for ours, right in zip(gradients, expected, strict=True))
     assert np.allclose(tcdsl.einsum("ij,j", cupy.asarray(X), d_y).get(), X @ seed, atol=1e-5)
