@@ -6,11 +6,12 @@ Y(d) +=! X(n, d)      ->      4 values of d in a vector, 32 threads along d, 8 a
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from tcdsl.ir.affine import hidden_indices
+from tcdsl.ir.affine import coefficients, hidden_indices
 from tcdsl.ir.cost import cost
 from tcdsl.ir.nest import Nest
 from tcdsl.ir.nodes import Reduction
@@ -70,15 +71,17 @@ class _Planner:
         self.by_size = sorted([*self.inner, *self.outer], key=lambda source: -source.distinct(nest.extents))
         self.work = cost(nest.value, nest.condition) + len(nest.guards) + 1
         self.final_work = cost(nest.result)
+        # Two guards that keep a form in a narrow range: its coefficients, and the width of that range.
+        pairs = itertools.combinations(nest.guards, 2)
+        self.bands = [(coefficients(a), (a + b).constant) for a, b in pairs if not (a + b).terms]
         self.wanted = threads or context.gpu.threads
         self.reduced = _by_stride(nest.reduced, self.by_size)
         hidden = frozenset().union(*map(hidden_indices, nest.guards), *(source.hidden for source in self.by_size))
         self.tiled = [index for index in (*self.reduced, *([] if nest.ordered else left)) if index not in hidden]
 
     def best(self) -> Plan:
-        orders = dict.fromkeys(
-            _by_stride(self.left, sources) for sources in ([*self.outer, *self.by_size], self.by_size)
-        )
+        # As the target lies in memory, as the largest operand does, and as the formula names them.
+        orders = dict.fromkeys(_by_stride(self.left, x) for x in ([*self.outer, *self.by_size], self.by_size, []))
         least_teams = (1, 8, WARP) if self.reduced and not self.nest.ordered else (1,)
         found = [
             self._grown(order, least, tile) for order in orders for least in least_teams for tile in self._seeds(order)
@@ -138,12 +141,24 @@ class _Planner:
             and loaded <= _MAX_LOADED_BYTES
         )
 
+    def _steps(self, tile: Mapping[str, int], indices: Sequence[str]) -> int:
+        """How often loops over these reduced indices run, once guards have become their bounds."""
+        steps = 1
+        for index in indices:
+            counts = [self.nest.extents[index] // tile.get(index, 1)]
+            for slopes, width in self.bands:
+                if slopes.keys() & self.reduced == {index}:
+                    reach = width + sum(abs(slope) * (tile.get(other, 1) - 1) for other, slope in slopes.items())
+                    counts.append(max(0, reach) // (abs(slopes[index]) * tile.get(index, 1)) + 1)
+            steps *= min(counts)
+        return steps
+
     def _plan(self, tile: Mapping[str, int], order: tuple[str, ...], least_team: int) -> Plan:
         nest, most = self.nest, self.threads or THREADS
         alone = Plan(tile, order, self.reduced, most)
-        tiles, steps = (math.prod(alone.counts(nest, indices)) for indices in (order, self.reduced))
+        tiles, steps = math.prod(alone.counts(nest, order)), self._steps(tile, self.reduced)
         sharers = max(1, min(self.wanted // tiles, steps // (1 if self.threads else _MIN_STEPS)))
-        terms = math.prod(nest.extents[index] for index in nest.reduced)
+        terms = self._steps({}, self.reduced)
         is_long = terms > _LONG_SUM and nest.reduction is Reduction.SUM and nest.value.type.is_float
         needed = -(-terms // _MAX_IN_A_ROW) if is_long else 1
         sharers = 1 if nest.ordered else max(sharers, needed)
@@ -158,8 +173,8 @@ class _Planner:
         """In cycles of the first-level cache, which serves a warp one line at a time."""
         nest, sharers, totals = self.nest, plan.team * plan.splits, self._totals(plan.tile)
         shared = plan.shared(nest)
-        dealt = math.prod(plan.counts(nest, shared))
-        steps = -(-dealt // sharers) * (math.prod(plan.counts(nest, plan.reduced)) // dealt)
+        dealt = math.prod(plan.counts(nest, shared)) if len(shared) > 1 else self._steps(plan.tile, shared)
+        steps = -(-dealt // sharers) * self._steps(plan.tile, [index for index in plan.reduced if index not in shared])
         inside = min(WARP, plan.team if plan.is_team_inner else plan.threads // plan.team)
         left = _spread(plan, nest, plan.left, WARP // inside if plan.is_team_inner else inside)
         along = _spread(plan, nest, shared, inside if plan.is_team_inner else WARP // inside)
