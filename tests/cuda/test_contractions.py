@@ -14,7 +14,8 @@ import pytest
 import torch
 
 import tcdsl
-from benchmarks.layers import FORMATS, PASSES, Layer
+from benchmarks.layers import FORMATS, LAYERS, PASSES, Layer, empty
+from tcdsl.runtime.cuda.nvrtc import compile_cuda
 from tcdsl.schedule.gpu import contraction
 from tcdsl.schedule.gpu.contraction_plan import candidate_plans
 
@@ -123,7 +124,7 @@ def test_a_long_sum_is_split_and_accurate(run, plans):
     assert plans[0].splits > 4
 
 
-LAYERS = {
+SMALL_LAYERS = {
     "padded": Layer((2, 24, 9, 7), (20, 24, 3, 3), pad=1),
     "strided": Layer((2, 12, 11, 12), (16, 12, 3, 4), stride=2, pad=1),
     "grouped": Layer((3, 16, 37), (24, 8, 5), pad=3, dilation=2, groups=2),
@@ -154,11 +155,30 @@ def check_layer(run, layer, pass_, *given):
     ],
 )
 def test_convolution(run, plans, name, format, dtype, pass_, seed):
-    layer = LAYERS[name]
+    layer = SMALL_LAYERS[name]
     given = [array.astype(dtype) for array in layer.arrays(format)]
     plans.draw(f"{seed} {format} {pass_} {dtype.__name__}")
     check_layer(run, layer, pass_, *given)
     assert plans
+
+
+@pytest.mark.parametrize("pass_", PASSES)
+@pytest.mark.parametrize(
+    "layer, format, dtype, arch",
+    [
+        (LAYERS["dense"]["early"], "channels-last", np.float32, 90),
+        (LAYERS["dense"]["volume"], "channels-last", np.float32, 80),
+        (LAYERS["dense"]["strided"], "channels-last", np.float16, 80),
+        (LAYERS["ragged"]["volume"], "contiguous", np.float32, 80),
+        (LAYERS["ragged"]["strided"], "contiguous", np.float16, 90),
+    ],
+)
+def test_large_tiles_do_not_spill(nvrtc, layer, format, dtype, arch, pass_):
+    given = [np.empty_like(empty(shape, format), dtype) for shape in (layer.input, layer.weight, layer.output)]
+    kernel = tcdsl.compile(layer.function(pass_), **layer.arguments(pass_, *given), target=f"cuda:sm_{arch}")
+    binary = compile_cuda(kernel.emit("cuda"), arch)
+    assert {used.spill_bytes for used in binary.usage.values()} == {0}
+    assert ("wmma.mma" in binary.ptx) == (dtype is np.float16)
 
 
 FORMULAS = {

@@ -13,6 +13,7 @@ from collections.abc import Sequence
 
 from tcdsl.ir.affine import expr_of, variable
 from tcdsl.ir.nest import Element, Nest, Total, fresh_name
+from tcdsl.schedule.builder import Offset
 from tcdsl.schedule.gpu.builder import VECTOR_BYTES, Context
 from tcdsl.schedule.gpu.contraction_block import Block
 from tcdsl.schedule.gpu.contraction_form import COLUMNS, ROWS, Contraction, as_contraction, merged
@@ -68,9 +69,14 @@ def _partials(context: Context, form: Contraction, name: str, part: str, splits:
 def _write_steps(block: Block, stages: Sequence[Stage], tile: RegisterTile | TensorTile) -> None:
     """The branches also stop the compiler from putting the loads off until the arithmetic is nearly done."""
     code = block.code
+
+    def fetch(step: Offset) -> None:
+        for stage in stages:
+            stage.fetch(step)
+
     with code.loop("step", block.start, block.stop + 1, unroll=1) as step:
         slot, other = (code.named(name, code.digits(step + n, [2])[0]) for n, name in enumerate(("slot", "other")))
-        code.branch(code.non_negative(block.stop - step - 1), lambda: [stage.fetch(step) for stage in stages])
+        code.branch(code.non_negative(block.stop - step - 1), lambda: fetch(step))
         code.branch(code.non_negative(step - block.start - 1), lambda: tile.accumulate(step - 1, other))
         for stage in stages:
             stage.put(step, slot)

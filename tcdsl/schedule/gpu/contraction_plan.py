@@ -224,16 +224,15 @@ def _splits(context: Context, form: Contraction, plan: Plan, fetches: list[_Fetc
         each = 1 if form.term is None else 1 + cost(form.term) - cost(*form.held, *(s.expr for s in form.sources))
         if each > 16 and max(plan.share) > 4:
             return
-        arithmetic, reads = area * plan.depth * words * max(1, each) / WARP, warps * read / 8
+        lanes = WARP if gpu.arch >= 86 else WARP // 2  # of a scheduler's float unit
+        arithmetic, reads = area * plan.depth * words * max(1, each) / lanes, warps * read / 8
         operands = read / plan.depth / 2
     registers = area / plan.threads * words * (1 + len(form.held)) + operands + sum(f.registers for f in fetches)
     if registers > _MAX_REGISTERS or shared > gpu.shared_bytes:
         return
     issued = (arithmetic + reads / 2 + warps * (16 + sum(fetch.instructions for fetch in fetches))) / 4
     fetched = sum(fetch.bytes for fetch in fetches) / _CACHE_BYTES_PER_CYCLE
-    # Until sm_86 a float instruction holds its unit for two cycles, in which others can issue.
-    busy = max(issued, arithmetic / 2) if gpu.arch < 86 and not plan.half_type else issued
-    step = max(busy, reads + sum(fetch.lines for fetch in fetches), fetched) + (issued + fetched) / 8
+    step = max(issued, reads + sum(fetch.lines for fetch in fetches), fetched) + (issued + fetched) / 8
     fit = max(1, min(2**16 // int(plan.threads * (registers + 32)), gpu.shared_bytes // shared, 16))
     steps = merged(nest, nest.reduced).size // plan.tiled.size * -(-plan.tiled.size // plan.depth)
     outputs, processors = form.outputs, gpu.multiprocessors

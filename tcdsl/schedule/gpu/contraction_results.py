@@ -69,10 +69,9 @@ def _exact_total(block: Block, origin: Origin) -> Value:
     test = conjunction([*map(at_least_zero, block.tail), *tests_of(nest, is_outer=False)])
     term = with_bounds(Select(test, nest.value, nothing, nothing.type), block.tail)
     total = code.declare("exact", literal(nothing))
-    with (
-        code.loop("step", block.start, block.stop, unroll=1) as step,
-        code.loop("depth", fixed(0), fixed(plan.depth), unroll=1) as depth,
-    ):
+    # One loop: with one for the steps and one inside it, CUDA 13.0's compiler crashes on some strides.
+    with code.loop("term", block.start * plan.depth, block.stop * plan.depth, unroll=1) as number:
+        step, depth = code.divide(number, plan.depth), code.digits(number, [plan.depth])[0]
         fixed_indices, base = block.down(step)
         evaluator = block.evaluator(origin | fixed_indices | decode(code, plan.tiled, base + depth))
         code.assign(total, combine(code, form.reduction, code.pin(total), evaluator.value(term, Point())))
