@@ -1,5 +1,7 @@
-"""Fixtures for the whole suite: golden files, and the targets that programs run on."""
+"""Fixtures for the whole suite: a cache of its own, golden files, and the targets that programs run on."""
 
+import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,28 @@ GOLDEN = Path(__file__).parent / "golden"
 
 def pytest_addoption(parser):
     parser.addoption("--update-golden", action="store_true", help="rewrite the files under tests/golden")
+
+
+def pytest_configure(config):
+    """Tests patch the passes, so no compiled code is kept, unless TCDSL_TEST_CACHE names a folder to keep it in."""
+    folder = tempfile.TemporaryDirectory(prefix="tcdsl-tests-")
+    config.add_cleanup(folder.cleanup)
+    kept = os.environ.get("TCDSL_TEST_CACHE")
+    os.environ.update(TCDSL_CACHE_DIR=kept or folder.name, TCDSL_CACHE_MB="" if kept else "0")
+
+
+@pytest.fixture(autouse=True)
+def _no_cached_code_under_patches(request):
+    if "monkeypatch" in request.fixturenames:
+        request.getfixturevalue("monkeypatch").setenv("TCDSL_CACHE_MB", "0")
+
+
+@pytest.fixture
+def cache_folder(tmp_path, monkeypatch):
+    """An empty cache that is switched on, for this process and those that it starts."""
+    monkeypatch.setenv("TCDSL_CACHE_DIR", str(tmp_path / "cache"))
+    monkeypatch.delenv("TCDSL_CACHE_MB", raising=False)
+    return tmp_path / "cache"
 
 
 @pytest.fixture
