@@ -20,7 +20,7 @@ from tcdsl.passes.groups import form_groups
 from tcdsl.passes.specialise import specialise
 from tcdsl.passes.versions import to_nests
 from tcdsl.runtime.jit import compile_object
-from tcdsl.schedule.cpu import schedule
+from tcdsl.schedule.cpu import Planner, schedule
 from tcdsl.schedule.gpu.kernel import schedule_for_gpu
 from tcdsl.schedule.loops import LoopKernel
 from tcdsl.schedule.target import Cpu, Gpu
@@ -35,8 +35,8 @@ def fix(definition: Def, sizes: Mapping[str, int], strides: Mapping[str, tuple[i
 
 
 @with_deep_stack
-def lower(program: Concrete, cpu: Cpu) -> LoopKernel:
-    return schedule(flatten(form_groups(fuse(to_nests(program)), cpu.l2_bytes)), cpu)
+def lower(program: Concrete, cpu: Cpu, planner: Planner | None = None) -> LoopKernel:
+    return schedule(flatten(form_groups(fuse(to_nests(program)), cpu.l2_bytes)), cpu, planner)
 
 
 @with_deep_stack

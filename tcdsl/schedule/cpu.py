@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import TypeAlias
 
 from tcdsl.ir.concrete import Abort, Role
 from tcdsl.ir.nest import Group, Nest, Program
@@ -13,40 +14,48 @@ from tcdsl.schedule.builder import Builder, Offset, fixed
 from tcdsl.schedule.loops import LoopKernel, Section, Space
 from tcdsl.schedule.memory import Memory
 from tcdsl.schedule.padding import without_padding
+from tcdsl.schedule.plan import Plan
 from tcdsl.schedule.prefetch import Lookahead
 from tcdsl.schedule.stage import Context, Stage, parallel, write_nest
 from tcdsl.schedule.steps import argument_buffers, in_role, parts_in_turn, title_of, write_abort
 from tcdsl.schedule.target import Cpu
 
+Planner: TypeAlias = Callable[[Nest, Cpu], Plan | None]  # None leaves a nest to the cost model
 
-def schedule(program: Program, cpu: Cpu) -> LoopKernel:
+
+def schedule(program: Program, cpu: Cpu, planner: Planner | None = None) -> LoopKernel:
+    def plan(nest: Nest) -> Plan:
+        return (planner(nest, cpu) if planner else None) or best_plan(nest, cpu)
+
     arguments = argument_buffers(program)
     code, memory = Builder(), Memory(arguments, program.arrays)
     context = Context(code, memory, cpu)
     sections = []
     for part in parts_in_turn(program, memory):
-        write = functools.partial(_write_part, context, program, part)
+        write = functools.partial(_write_part, context, program, part, plan)
         sections.append(Section(title_of(part), code.block(write, isolated=True)))
     return LoopKernel(
         program.name, arguments, memory.peak[Space.WORKSPACE], memory.peak[Space.PRIVATE], tuple(sections)
     )
 
 
-def _write_part(context: Context, program: Program, part: Sequence[Nest | Abort]) -> None:
+def _write_part(context: Context, program: Program, part: Sequence[Nest | Abort], plan: Callable[[Nest], Plan]) -> None:
     first = part[0]
     if isinstance(first, Abort):
         write_abort(context.code, context.memory.buffers, first)
     elif first.group is None:
         lean = without_padding(first)
-        write_nest(context, lean or first, best_plan(lean or first, context.cpu), exact=first if lean else None)
+        write_nest(context, lean or first, plan(lean or first), exact=first if lean else None)
     else:
-        _write_group(context, program, first.group, [nest for nest in part if isinstance(nest, Nest)])
+        _write_group(context, program, first.group, [nest for nest in part if isinstance(nest, Nest)], plan)
 
 
-def _write_group(context: Context, program: Program, group: Group, nests: Sequence[Nest]) -> None:
+def _write_group(
+    context: Context, program: Program, group: Group, nests: Sequence[Nest], plan: Callable[[Nest], Plan]
+) -> None:
     code = context.code
     # Packed copies last from turn to turn, so they take their memory before the temporaries, which share theirs.
-    stages = [Stage(context, nest, best_plan(nest, context.cpu)) for nest in nests]
+    stages = [Stage(context, nest, plan(nest)) for nest in nests]
     lookahead = Lookahead(nests, [stage.plan for stage in stages], context.cpu.l2_bytes)
     *extents, last = [nests[0].extents[index] for index in group.indices] or [1]
     counts = [*extents, -(-last // group.run)]
