@@ -171,3 +171,33 @@ def accepts(name):
     except tcdsl.Error:
         return False
     return True
+
+
+def test_isinf_cannot_fuse_with_the_last_product_of_its_argument(nvrtc):
+    """A plain `x - x` would become the product's rounding error, which is not 0."""
+    ptx = compile_cuda(text_of(last_def("def f(float(N) X) -> (Y) { Y(i) = isinf(exp(X(i))) }"), (1,)), 80).ptx
+    assert not re.search(r"\bsub\.f32\s+%\w+, (%\w+), \1;", ptx)
+
+
+def test_a_long_map_of_prime_length_moves_vectors():
+    text = text_of(last_def("def f(num(N) X) -> (Y) { Y(i) = 2 * X(i) }"), (10**7 + 19,))
+    assert re.search(r"Pack<float, 4> \*\)&X\[", text)
+    assert re.search(r"Pack<float, 4> \*\)&Y\[", text)
+
+
+@pytest.mark.parametrize(
+    ("source", "shapes"),
+    [
+        ("(float(M, K) A, float(K, N) B) -> (Y) { Y(i, j) +=! A(i, k) * B(k, j) }", [(70001, 40000), (40000, 70000)]),
+        ("(float(N) A, float(K) B) -> (Y) { Y(i) +=! A(i + k) * B(k) }", [(2**31,), (10**5,)]),
+    ],
+)
+def test_long_sums_with_huge_results_need_no_huge_workspace(source, shapes):
+    function = last_def(f"def f{source}")
+    assert tcdsl.compile(function, *(Spec(x, "float32") for x in shapes), target="cuda").workspace_bytes <= 2**30
+
+
+def test_negative_strides_are_subtracted():
+    text = text_of(last_def("def f(float(N, M) X) -> (float(N, M) Y) { Y(i, j) = X(N - 1 - i, j) }"), (37, 53))
+    assert re.search(r" - .* \* 53", text)
+    assert "* -" not in text

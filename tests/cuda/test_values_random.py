@@ -36,6 +36,7 @@ def vary_schedules(seed, monkeypatch):
         monkeypatch.setattr(Gpu, "threads", 4)
         monkeypatch.setattr("tcdsl.passes.block_groups._LEAST_POINTS", 4)
         monkeypatch.setattr("tcdsl.passes.block_groups._LINE_BYTES", 4)
+        monkeypatch.setattr("tcdsl.schedule.gpu.nests._PEELED_MULTIPLE", 2)
     if seed % 4 > 1:
         monkeypatch.setattr("tests.random_programs.EXTENTS", [1, 2, 3, 4, 4, 8, 8, 12, 16, 20, 32, 64])
 

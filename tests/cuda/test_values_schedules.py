@@ -100,3 +100,21 @@ def test_blocks_beyond_the_limit_of_a_grid_take_turns(run, monkeypatch):
     function = WORKLOADS.layer_norm
     rng = np.random.default_rng(1)
     assert_matches(run, function, [rng.standard_normal(x, np.float32) for x in [(8, 600), (600,), (600,)]])
+
+
+@pytest.mark.parametrize(
+    ("body", "shape"),
+    [
+        ("Y(i, j) = 2 * X(i, j) + j", (1, 1009)),
+        ("Y(i, j) = X(i, j) - (X(i, j + 1) ?? 3) + (X(i, j - 3) ?? 0)", (1, 1013)),
+        ("Y(i, j) = X(i, j) * X(0, j) + i", (67, 131)),
+        ("Y(i, j) +=! X(i, j - k) * k where k in 0:3, if j >= k", (1, 1031)),
+    ],
+)
+@pytest.mark.parametrize("type", ["float32", "int16"])
+def test_prime_extents_run_as_a_tiled_bulk_and_a_rest(body, shape, type, run, monkeypatch):
+    monkeypatch.setattr(Gpu, "threads", 16)
+    function = last_def(f"def f({type}(N, M) X) -> (float(N, M) Y) {{ {body} }}")
+    x = np.random.default_rng(0).integers(-99, 99, shape).astype(type)
+    assert tcdsl.compile(function, x, target="cuda").emit("cuda").count("__global__") == 2
+    assert_matches(run, function, [x])

@@ -46,7 +46,7 @@ template <typename T, int N> struct alignas(2 * N) Pack<T, N, 2> { union { T at[
     "magnitude": f"{_T} T magnitude(T x) {{ return x < 0 ? sub((T)0, x) : x; }}",
     "sign": f"{_T} T sign(T x) {{ return x > 0 ? (T)1 : x < 0 ? (T)-1 : x == 0 ? (T)0 : x; }}",
     "is_nan": f"{_T} bool is_nan(T x) {{ return x != x; }}",
-    "is_inf": f"{_T} bool is_inf(T x) {{ return x == x && x - x != 0; }}",
+    "is_inf": f"{_T} bool is_inf(T x) {{ return x == x && sub(x, x) != 0; }}",
     "sigmoid": _both_floats(f"""{_F} real sigmoid(real x) {{
   const real e = exp$(-fabs$(x));
   return (x < 0 ? e : 1) / add(e, (real)1);

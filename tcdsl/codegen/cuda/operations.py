@@ -53,12 +53,24 @@ def _arithmetic(op: str, helper: str, ends: Callable[[int, int], int]) -> Loweri
             corners = [ends(x, y) for x in a.limits for y in b.limits]
             if fits(span := (min(corners), max(corners)), type):
                 a = a if fits(span, _widest(a, b)) else a.to(type)
-                if op == "+" and b.limits[0] == b.limits[1] and -(2**31) < b.limits[0] < 0:
-                    return infix(a, "-", constant(-b.limits[0], b.type), SUM, _widest(a, b), span)
-                return infix(a, op, b, PRODUCT if op == "*" else SUM, _widest(a, b), span)
+                opposite = _opposite(b)
+                if op == "+" and opposite:
+                    return infix(a, "-", opposite, SUM, _widest(a, b), span)
+                result = infix(a, op, b, PRODUCT if op == "*" else SUM, _widest(a, b), span)
+                if op == "*" and opposite and fits((-span[1], -span[0]), result.type):
+                    product = a if opposite.text == "1" else infix(a, op, opposite, PRODUCT, result.type)
+                    return replace(result, opposite=product)
+                return result
         return _helper(helper)(type, a, b)
 
     return lower
+
+
+def _opposite(term: Term) -> Term | None:
+    """For `a - b * 2` in place of `a + b * -2`, on which CUDA 13.0's compiler has been seen to crash."""
+    low, high = term.limits
+    is_negative_int = term.type is Type.INT32 and -(2**31) < low == high < 0
+    return constant(-low, term.type) if is_negative_int else term.opposite
 
 
 _add = _arithmetic("+", "add", lambda x, y: x + y)

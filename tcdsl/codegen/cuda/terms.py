@@ -40,6 +40,7 @@ class Term:
     type: Type  # in C
     precedence: int = ATOM
     span: Interval | None = None
+    opposite: Term | None = None  # its negation, if that reads better
 
     @property
     def limits(self) -> Interval:

@@ -6,7 +6,6 @@ with code.launch(blocks=4, threads=256) as (block, thread):
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -35,6 +34,7 @@ from tcdsl.schedule.target import Gpu
 
 MAX_BLOCKS = 2**31 - 1
 VECTOR_BYTES = 16
+_MAX_PARTS_BYTES = 2**30
 
 
 class GpuBuilder(Builder):
@@ -158,8 +158,16 @@ class Context:
         self.memory.release(*self._scratch[earlier:])
         del self._scratch[earlier:]
 
-    def widest(self, buffer: Buffer) -> int:
-        """The most lanes of a vector that starts at a multiple of its length, and so lies wholly in the buffer."""
+    def widest(self, buffer: Buffer, used: int | None = None) -> int:
+        """The most lanes of aligned vectors that cover the first `used` elements, or all, and lie in the buffer."""
         if buffer.space is Space.ARGUMENT and not self.aligned:
             return 1
-        return math.gcd(VECTOR_BYTES // buffer.type.bytes, buffer.size)
+        width = VECTOR_BYTES // buffer.type.bytes
+        while min(used or buffer.size, buffer.size) > buffer.size // width * width:
+            width //= 2
+        return width
+
+
+def most_parts(totals: int, type: Type) -> int:
+    """How many parts a long sum may be cut into for its precision alone. Each holds a copy of all totals."""
+    return max(1, _MAX_PARTS_BYTES // (totals * type.arithmetic.bytes))

@@ -16,7 +16,7 @@ from tcdsl.ir.cost import cost
 from tcdsl.ir.nest import Element
 from tcdsl.ir.nodes import Const, Expr, Reduction, rewrite
 from tcdsl.ir.types import Type
-from tcdsl.schedule.gpu.builder import VECTOR_BYTES, Context
+from tcdsl.schedule.gpu.builder import VECTOR_BYTES, Context, most_parts
 from tcdsl.schedule.gpu.contraction_form import (
     COLUMNS,
     ROWS,
@@ -34,7 +34,7 @@ FRAGMENT = 16  # the tensor cores multiply square matrices of this size
 
 _SIDES = (4, 8, 16, 32, 64, 128, 256)
 _SPLITS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 28, 32, 40, 48, 56, 64, 96, 128, 192, 256, 384, 512)
-_MAX_RUN = 8192  # a float32 accumulator takes no more terms than this
+_MAX_RUN = 8192  # a float32 accumulator takes no more terms than this, if there is room for the parts
 _MAX_REGISTERS = 168  # as estimated; the compiler needs the rest of a thread's 255
 _SECTOR_BYTES = 32
 _LINE_BYTES = 128
@@ -248,7 +248,7 @@ def _splits(context: Context, form: Contraction, plan: Plan, fetches: list[_Fetc
         return run + (_LAUNCH_CYCLES + merge if splits > 1 else 0)
 
     is_rounded = form.reduction is Reduction.SUM and nest.value.type is Type.FLOAT32
-    fewest = -(-steps * plan.depth // _MAX_RUN) if is_rounded else 1
+    fewest = min(-(-steps * plan.depth // _MAX_RUN), most_parts(outputs, nest.value.type)) if is_rounded else 1
     most = min(steps // 4, 4 * fit * processors // tiles)
     best = min([fewest, *(splits for splits in _SPLITS if fewest < splits <= most)], key=cycles)
     yield replace(plan, copies=tuple(fetch.copy for fetch in fetches), splits=best), cycles(best)

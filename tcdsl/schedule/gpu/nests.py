@@ -1,6 +1,7 @@
 """The launches of any nest, or group of nests, that is not written as a matrix product.
 
 A reduction with few outputs takes two: blocks leave their shares in the workspace, and these are merged in order.
+So does a large nest whose extents no tile divides: one for the bulk and one for the rest.
 """
 
 from __future__ import annotations
@@ -25,6 +26,7 @@ from tcdsl.schedule.target import WARP
 from tcdsl.schedule.vectors import power_of_two_above
 
 _GROUP_POINTS = 8  # of each thread, in a group's largest nest
+_PEELED_MULTIPLE = 16  # the longest side of a tile
 
 
 def write_plain(context: Context, nest: Nest) -> None:
@@ -33,6 +35,10 @@ def write_plain(context: Context, nest: Nest) -> None:
     code, addend = context.code, _atomic_addend(nest)
     serial = () if addend else nest.ordered
     plan = best_plan(context, nest, [index for index in nest.left if index not in serial])
+    if pieces := _peeled(context, nest, plan):
+        for piece in pieces:
+            write_plain(context, piece)
+        return
     nest, merge = _split(context, nest, plan) if plan.splits > 1 else (nest, None)
     writer = TileWriter(context, nest, plan, addend)
     with code.launch(plan.splits * writer.rounds, plan.threads) as (block, thread), ExitStack() as loops:
@@ -62,6 +68,21 @@ def write_group(context: Context, nests: Sequence[Nest]) -> None:
             context.release()
 
 
+def _peeled(context: Context, nest: Nest, plan: Plan) -> list[Nest]:
+    """A large nest whose extents no tile divides, as one that tiles do divide and a small rest. Otherwise nothing."""
+    is_large = math.prod(nest.extents[index] for index in nest.left) >= 4 * context.gpu.threads
+    long = [index for index in plan.left if nest.extents[index] >= 4 * _PEELED_MULTIPLE]
+    if nest.ordered or not is_large or not long or not plan.tile.keys().isdisjoint(nest.left):
+        return []
+    index = long[-1]  # the slowest, along which a tile keeps a warp's accesses together
+    rest = nest.extents[index] % _PEELED_MULTIPLE
+    start = nest.extents[index] - rest
+    bulk = nest.reindex({**nest.extents, index: start}, {})
+    if not rest or index not in best_plan(context, bulk, bulk.left).tile:
+        return []
+    return [bulk, nest.reindex({**nest.extents, index: rest}, {index: expr_of(variable(index) + start)})]
+
+
 def _atomic_addend(nest: Nest) -> Expr | None:
     """What a scatter to addresses that depend on data merges into its target. Other scatters keep their order."""
     is_indirect = any(isinstance(node, Element) for node in walk(*nest.target.operands))
@@ -80,4 +101,5 @@ def _split(context: Context, nest: Nest, plan: Plan) -> tuple[Nest, Nest]:
     offset = total(variable(index) * math.prod(sizes[n + 1 :]) for n, index in enumerate(extents))
     share = Element(buffer.name, expr_of(offset), (), None, nest.value.type)
     merge = Nest(nest.target, extents, share, nest.result, nest.reduction, (SPLIT,))
-    return replace(nest, target=share, result=Total(share.type)), merge_indices(merge)
+    first = replace(nest, target=share, extents={**extents, **nest.extents}, result=Total(share.type))
+    return first, merge_indices(merge)

@@ -15,7 +15,7 @@ from tcdsl.ir.affine import coefficients, hidden_indices
 from tcdsl.ir.cost import cost
 from tcdsl.ir.nest import Nest
 from tcdsl.ir.nodes import Reduction
-from tcdsl.schedule.gpu.builder import VECTOR_BYTES, Context
+from tcdsl.schedule.gpu.builder import VECTOR_BYTES, Context, most_parts
 from tcdsl.schedule.gpu.vectors import vector_of
 from tcdsl.schedule.operands import Operand, operand, operands
 from tcdsl.schedule.target import WARP
@@ -165,7 +165,8 @@ class _Planner:
         room = most if least_team > 1 else most // min(WARP, power_of_two_above(tiles))
         team = min(room, power_of_two_above(steps), max(least_team, 1 << sharers.bit_length() - 1))
         splits = min(sharers // team, steps // (team * 2 * _MIN_STEPS)) if steps >= team * _MIN_SPLIT_STEPS else 1
-        splits = 1 if self.threads or nest.ordered else max(splits if splits > 2 else 1, -(-needed // team))
+        fewest = min(-(-needed // team), most_parts(tiles * self._totals(tile), nest.value.type))
+        splits = 1 if self.threads or nest.ordered else max(splits if splits > 2 else 1, fewest)
         threads = self.threads or min(most, max(WARP, power_of_two_above(tiles) * team))
         return Plan(tile, order, self.reduced, threads, team, least_team > 1, splits)
 
@@ -188,7 +189,7 @@ class _Planner:
 
     def _lines(self, source: Operand, plan: Plan, warp: Sequence[tuple[str, int]]) -> float:
         """The cost of a warp's accesses to one operand. `warp` says how many tiles it spans along each index."""
-        size, width = source.element.type.bytes, vector_of(self.context, source.element, plan.tile)[1]
+        size, width = source.element.type.bytes, vector_of(self.context, self.nest, source.element, plan.tile)[1]
         places = {0}
         for index, count in warp:
             pitch = _stride(source, index) * plan.tile.get(index, 1) * size

@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
-from tcdsl.ir.affine import Form, coefficients, form_of, hidden_indices, indices_of
+from tcdsl.ir.affine import Form, coefficients, form_of, hidden_indices, indices_of, interval, is_linear
 from tcdsl.ir.nest import Element, Nest
 from tcdsl.ir.nodes import Const
 from tcdsl.schedule.builder import Offset
@@ -17,7 +17,7 @@ from tcdsl.schedule.gpu.builder import Context
 from tcdsl.schedule.loops import Value
 
 
-def vector_of(context: Context, element: Element, tile: Mapping[str, int]) -> tuple[str | None, int]:
+def vector_of(context: Context, nest: Nest, element: Element, tile: Mapping[str, int]) -> tuple[str | None, int]:
     """The index along which a tile's elements are neighbours, and how many of them alignment lets move at once."""
     form = form_of(element.offset)
     strides, hidden = coefficients(form), hidden_indices(form)
@@ -26,7 +26,8 @@ def vector_of(context: Context, element: Element, tile: Mapping[str, int]) -> tu
         return None, 1
     index = max(along, key=tile.__getitem__)
     steps = [c * tile.get(getattr(atom, "name", ""), 1) for atom, c in form.terms.items()]
-    return index, math.gcd(context.widest(context.memory.buffers[element.array]), *steps)
+    used = interval(form, nest.ranges)[1] + 1 if is_linear(form) else None
+    return index, math.gcd(context.widest(context.memory.buffers[element.array], used), *steps)
 
 
 class TileEvaluator(Evaluator):
@@ -42,12 +43,12 @@ class TileEvaluator(Evaluator):
     ) -> None:
         super().__init__(context.code, context.memory.buffers, origin, assumed)
         assert isinstance(nest.target, Element)
-        self.context, self.tile = context, tile
+        self.context, self.nest, self.tile = context, nest, tile
         self.changing = nest.group.written if nest.group else {nest.target.array}
 
     def _load(self, element: Element, point: Point) -> Value:
         code = self.context.code
-        index, width = vector_of(self.context, element, self.tile)
+        index, width = vector_of(self.context, self.nest, element, self.tile)
         start = self.offset(form_of(element.offset), point)
         if index is None or (width := math.gcd(width, *start.terms.values())) == 1:
             return super()._load(element, point)
@@ -65,7 +66,7 @@ class TileEvaluator(Evaluator):
     def store_all(self, target: Element, results: Sequence[tuple[Point, Value, Value]]) -> None:
         """Store each point's value where its mask holds."""
         code, buffer = self.context.code, self.buffers[target.array]
-        width = vector_of(self.context, target, self.tile)[1]
+        width = vector_of(self.context, self.nest, target, self.tile)[1]
         runs: dict[tuple[Offset, Value], dict[int, Value]] = {}
         for point, value, mask in results:
             place = self.offset(form_of(target.offset), point)
