@@ -1,0 +1,60 @@
+"""Tuning: measure a kernel's schedules on this machine, and keep the fastest for later calls and processes.
+
+kernel = autotune(conv, I, W, stride=2, seconds=10)
+conv(I, W, stride=2)   ->  runs the tuned code too
+"""
+
+from __future__ import annotations
+
+import numbers
+import time
+from typing import TYPE_CHECKING, Any
+
+from tcdsl.api.function import Function
+from tcdsl.api.kernel import _CPU_OR_THEIRS, Kernel, plan_call
+from tcdsl.errors import ArgumentError, Error
+
+if TYPE_CHECKING:
+    from tcdsl.tuning.session import Session
+
+MAX_SECONDS = 1e7
+
+
+class BudgetError(Error, ValueError):
+    """A number of seconds that cannot be used."""
+
+
+def autotune(
+    function: Function, /, *args: Any, seconds: float = 30, target: str = _CPU_OR_THEIRS, **kwargs: Any
+) -> Kernel:
+    """Search for at most `seconds` for a faster schedule of `function` on these arguments, and return its Kernel.
+
+    Arguments and `target` are as for `compile`, and are never written. Each better schedule is stored at once,
+    so Ctrl-C keeps the best so far. Only CPU kernels can be tuned.
+    """
+    session = prepare(function, args, kwargs, seconds, target)
+    session.run()
+    return Kernel(function._origin, session.executable.plan)
+
+
+def prepare(
+    function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], seconds: object, target: str = _CPU_OR_THEIRS
+) -> Session:
+    """The time starts to run here."""
+    deadline = time.perf_counter() + check_seconds(seconds)
+    plan, arguments = plan_call(function, args, kwargs, target, "autotune")
+    if not plan.target.startswith("cpu"):
+        message = f"tcdsl.autotune searches the schedules of CPU kernels, but the target is {plan.target}"
+        raise ArgumentError(message, hint="use tcdsl.compile, which gives that target's one schedule")
+    from tcdsl.tuning.session import Session
+
+    return Session(function._dispatcher.executable(plan), arguments, deadline)
+
+
+def check_seconds(seconds: object) -> float:
+    hint = "give the time that the search may take, such as 30"
+    if isinstance(seconds, bool) or not isinstance(seconds, numbers.Real):
+        raise ArgumentError(f"seconds must be a number, not {seconds!r}", hint=hint)
+    if seconds < 0 or not seconds <= MAX_SECONDS:
+        raise BudgetError(f"seconds must be from 0 to {MAX_SECONDS:,.0f}, not {seconds}", hint=hint)
+    return float(seconds)

@@ -1,0 +1,58 @@
+"""Search for a faster schedule of a def at these sizes, and keep it for later runs.
+
+tcdsl tune conv conv2d --size N=8,C=64,IY=56,IX=56,M=64,KY=3,KX=3,pad=1 --seconds 60
+"""
+
+from __future__ import annotations
+
+import argparse
+from typing import TYPE_CHECKING
+
+from tcdsl.api.autotune import MAX_SECONDS, check_seconds, prepare
+from tcdsl.cli import options
+from tcdsl.cli.bench import _duration
+
+if TYPE_CHECKING:
+    from tcdsl.tuning.search import Outcome
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    options.add_program(parser)
+    options.add_sizes(parser)
+    options.add_gradient(parser)
+    parser.add_argument("--seconds", metavar="S", type=_seconds, default=30, help="the time to take (default: 30)")
+
+
+def _seconds(text: str) -> float:
+    try:
+        return check_seconds(float(text))
+    except ValueError:
+        raise argparse.ArgumentTypeError(f"expected a number from 0 to {MAX_SECONDS:,.0f}, but got {text!r}") from None
+
+
+def run(arguments: argparse.Namespace) -> None:
+    function = options.choose(options.open_program(arguments.file), arguments)
+    definition = function._origin.bound(arguments.dtype)
+    sizes = options.all_sizes(definition, arguments.size)
+    session = prepare(function, tuple(options.specs(definition, sizes)), {}, arguments.seconds)
+    heading = f"{function.name}({options.describe(sizes)})"
+    try:
+        session.run()
+    except KeyboardInterrupt:
+        _report(f"{heading}, interrupted", session.outcome)
+        raise
+    _report(heading, session.outcome)
+
+
+def _report(heading: str, outcome: Outcome) -> None:
+    print(heading)
+    if outcome.default_seconds is None or not (outcome.tried or outcome.is_exhausted):
+        print("  there was no time to try a schedule; give more --seconds")
+        return
+    dropped = f", {outcome.wrong} dropped for other values" if outcome.wrong else ""
+    print(f"  tried    {outcome.tried:8} schedule{'s' * (outcome.tried != 1)}{dropped}")
+    print(f"  default  {_duration(outcome.default_seconds)}")
+    if outcome.plans:
+        print(f"  tuned    {_duration(outcome.default_seconds * outcome.share)}, {1 / outcome.share:.2f} times as fast")
+    else:
+        print("  none was measurably faster")

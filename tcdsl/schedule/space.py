@@ -1,0 +1,217 @@
+"""The plans that a nest can have: which are legal, which the cost model would try next, and a plan's neighbours.
+
+alternatives(nest, cpu)            ->  the model's plans for other tiles, likeliest first
+mutate(nest, plan, cpu, random)    ->  a plan that differs in one choice, which `is_legal` must still judge
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from random import Random
+
+from tcdsl.ir.cost import cost
+from tcdsl.ir.nest import Nest
+from tcdsl.ir.nodes import Expr
+from tcdsl.schedule.blocking import _MAX_SPLITS, _Search, plan_for
+from tcdsl.schedule.operands import is_fresh, operands
+from tcdsl.schedule.plan import Plan, Tile
+from tcdsl.schedule.target import Cpu
+from tcdsl.schedule.tiling import best_tiles
+
+_MAX_INSTRUCTIONS = 3000  # in one step of a tile: bounds the compile time
+_MAX_ESTIMATE = 3  # times the best tile's cycles; the model is seldom further out
+
+
+def is_legal(nest: Nest, plan: Plan, cpu: Cpu) -> bool:
+    """Whether the plan gives right and accurate code in bounded memory. Nothing is assumed of its values."""
+    return (
+        _is_legal_tile(nest, plan.tile, cpu)
+        and _has_legal_orders(nest, plan)
+        and _has_legal_blocks(nest, plan)
+        and _is_subset(plan.shared, _shareable(nest, plan.tile))
+        and 1 <= plan.splits <= _most_splits(nest, plan)
+        and _is_within_limits(nest, plan, cpu)
+    )
+
+
+def packable(nest: Nest) -> list[Expr]:
+    return [source.expr for source in operands(nest, nest.value, nest.condition) if source.is_packable]
+
+
+def _shareable(nest: Nest, tile: Tile) -> list[Expr]:
+    return [
+        s.expr for s in operands(nest, nest.value, nest.condition) if s.expr in tile.packed and not is_fresh(nest, s)
+    ]
+
+
+def _most_splits(nest: Nest, plan: Plan) -> int:
+    return 1 if nest.ordered or nest.group else min(_MAX_SPLITS, plan.reduction_blocks(nest))
+
+
+def _is_subset(items: Sequence[object], allowed: Sequence[object]) -> bool:
+    return len(set(items)) == len(items) and set(items) <= set(allowed)
+
+
+def _is_legal_tile(nest: Nest, tile: Tile, cpu: Cpu) -> bool:
+    widths = [2**n for n in range(1, (cpu.vector_bytes // 4).bit_length())] if tile.lane is not None else [1]
+    if tile.width not in widths or not (tile.lane is None or tile.lane in tile.sizes) or not 0 <= tile.cycles < 1e40:
+        return False
+    for index, size in tile.sizes.items():
+        step = _step(tile, index)
+        if index not in nest.free or size < 2 or size % step or size >= nest.extents[index] + step:
+            return False
+        if index in nest.reduced and index != tile.lane and size != nest.extents[index]:
+            return False
+    vectors = {index: size // _step(tile, index) for index, size in tile.sizes.items()}
+    accumulators = math.prod(n for index, n in vectors.items() if index in nest.left or index == tile.lane)
+    points = math.prod(vectors.values())
+    is_small = points == 1 or points * max(1, cost(nest.value, nest.condition)) <= _MAX_INSTRUCTIONS
+    return is_small and accumulators <= cpu.registers - 2 and _is_subset(tile.packed, packable(nest))
+
+
+def _step(tile: Tile, index: str) -> int:
+    return tile.width if index == tile.lane else 1
+
+
+def _has_legal_orders(nest: Nest, plan: Plan) -> bool:
+    outer = (*nest.bound, *nest.ordered)
+    return (
+        sorted(plan.order) == sorted(nest.extents)
+        and plan.order[: len(outer)] == outer
+        and sorted(plan.order[: len(nest.left)]) == sorted(plan.block_order) == sorted(nest.left)
+    )
+
+
+def _has_legal_blocks(nest: Nest, plan: Plan) -> bool:
+    def is_legal_block(index: str, size: int) -> bool:
+        extent = nest.extents[index]
+        if index not in nest.free:
+            return size == (1 if index in nest.bound else extent)
+        return size == extent or (0 < size < extent and size % plan.tile.size(index) == 0)
+
+    return plan.blocks.keys() == nest.extents.keys() and all(is_legal_block(*item) for item in plan.blocks.items())
+
+
+def _is_within_limits(nest: Nest, plan: Plan, cpu: Cpu) -> bool:
+    """The scheduler's own rules for long sums and scratch memory."""
+    rules, size = _Search(nest, plan.tile, cpu), nest.value.type.bytes
+    shared = plan.splits * size * math.prod(nest.extents[index] for index in nest.left) if plan.splits > 1 else 0
+    has_partials = plan.reduction_blocks(nest) > plan.splits
+    private = size * math.prod(plan.blocks[index] for index in nest.left) if has_partials else 0
+    for source in rules.operands:
+        if source.expr in plan.shared:
+            shared += rules._packed_size(source, nest.extents) * source.expr.type.bytes
+        elif source.expr in plan.tile.packed:
+            private += rules._packed_size(source, plan.blocks) * source.expr.type.bytes
+    is_accurate = rules._steps(plan.blocks, nest.reduced) <= rules.max_steps
+    return is_accurate and shared <= rules.scratch_limit and private <= 2 * rules.cache
+
+
+def alternatives(nest: Nest, cpu: Cpu) -> Iterator[Plan]:
+    """Each choice of lanes and packing comes once before any comes again with other unrolled indices."""
+    tiles = best_tiles(nest, cpu)
+    seen: dict[object, int] = {}
+    ranked = []
+    for tile in tiles:
+        if tile.cycles <= _MAX_ESTIMATE * tiles[0].cycles:
+            rank = seen[tile.lane, tile.packed] = seen.get((tile.lane, tile.packed), -1) + 1
+            ranked.append((tile.cycles * 1.25**rank, tile))
+    for _, tile in sorted(ranked, key=lambda item: item[0]):
+        yield plan_for(nest, tile, cpu)
+
+
+def mutate(nest: Nest, plan: Plan, cpu: Cpu, random: Random) -> Plan:
+    """It may also be the same plan, where the nest does not offer the choice that was drawn."""
+    if not nest.free:
+        return plan
+    change = random.choices(list(_MUTATIONS), list(_MUTATIONS.values()))[0]
+    changed = change(nest, plan, random)
+    if changed.tile != plan.tile and _is_legal_tile(nest, changed.tile, cpu) and random.random() < 0.4:
+        return plan_for(nest, changed.tile, cpu)
+    return _repaired(nest, changed)
+
+
+def _repaired(nest: Nest, plan: Plan) -> Plan:
+    """With the choices that depend on others brought back in line."""
+    blocks = dict(plan.blocks)
+    for index, size in plan.tile.sizes.items():
+        blocks[index] = min(nest.extents[index], -(-blocks[index] // size) * size)
+    plan = replace(plan, blocks=blocks, shared=tuple(expr for expr in plan.shared if expr in plan.tile.packed))
+    return replace(plan, splits=min(plan.splits, _most_splits(nest, plan)))
+
+
+def _nearby(count: int, total: int, random: Random) -> int:
+    """A size from a quarter to four times `count`, evened out over the pieces that it cuts `total` into."""
+    wanted = min(total, max(1, round(count * 2 ** random.uniform(-2, 2))))
+    return -(-total // -(-total // wanted))
+
+
+def _resize_tile(nest: Nest, plan: Plan, random: Random) -> Plan:
+    tile, sizes = plan.tile, dict(plan.tile.sizes)
+    # Two at once, since in a full tile one index can only grow at another's expense.
+    for index in random.choices([*nest.free, *sizes, *sizes], k=random.randint(1, 2)):
+        step, extent = _step(tile, index), nest.extents[index]
+        if index in nest.reduced and index != tile.lane:
+            sizes[index] = 1 if sizes.get(index, 1) > 1 or extent > 8 else extent
+        else:
+            sizes[index] = step * _nearby(sizes.get(index, 1) // step, -(-extent // step), random)
+    return replace(plan, tile=replace(tile, sizes={index: size for index, size in sizes.items() if size > 1}))
+
+
+def _resize_blocks(nest: Nest, plan: Plan, random: Random) -> Plan:
+    blocks = dict(plan.blocks)
+    for index in random.choices(nest.free, k=random.randint(1, 2)):
+        size, extent = plan.tile.size(index), nest.extents[index]
+        blocks[index] = min(extent, size * _nearby(-(-blocks[index] // size), -(-extent // size), random))
+    changed = replace(plan, blocks=blocks)
+    return (
+        replace(changed, splits=_most_splits(nest, changed)) if 1 < plan.splits == _most_splits(nest, plan) else changed
+    )
+
+
+def _toggled(chosen: tuple[Expr, ...], allowed: Sequence[Expr], random: Random) -> tuple[Expr, ...]:
+    flipped = random.choice(allowed) if allowed else None
+    return tuple(expr for expr in allowed if (expr in chosen) != (expr is flipped))
+
+
+def _toggle_packing(nest: Nest, plan: Plan, random: Random) -> Plan:
+    return replace(plan, tile=replace(plan.tile, packed=_toggled(plan.tile.packed, packable(nest), random)))
+
+
+def _toggle_sharing(nest: Nest, plan: Plan, random: Random) -> Plan:
+    return replace(plan, shared=_toggled(plan.shared, _shareable(nest, plan.tile), random))
+
+
+def _swapped(order: tuple[str, ...], among: Sequence[str], random: Random) -> tuple[str, ...]:
+    if len(among) < 2:
+        return order
+    a, b = random.sample(among, 2)
+    return tuple({a: b, b: a}.get(index, index) for index in order)
+
+
+def _reorder_loops(nest: Nest, plan: Plan, random: Random) -> Plan:
+    side = random.choice([nest.left, nest.reduced])
+    looped = [index for index in side if index in nest.free and plan.blocks[index] > plan.tile.size(index)]
+    return replace(plan, order=_swapped(plan.order, looped, random))
+
+
+def _reorder_blocks(nest: Nest, plan: Plan, random: Random) -> Plan:
+    cut = [index for index in nest.left if index in nest.free and plan.count(nest, index) > 1]
+    return replace(plan, block_order=_swapped(plan.block_order, cut, random))
+
+
+def _resplit(nest: Nest, plan: Plan, random: Random) -> Plan:
+    return replace(plan, splits=_nearby(plan.splits, _most_splits(nest, plan), random))
+
+
+_MUTATIONS: dict[Callable[[Nest, Plan, Random], Plan], int] = {
+    _resize_tile: 8,
+    _resize_blocks: 5,
+    _toggle_packing: 2,
+    _toggle_sharing: 2,
+    _reorder_loops: 3,
+    _reorder_blocks: 2,
+    _resplit: 2,
+}

@@ -1,0 +1,123 @@
+"""The data that candidates run on: the caller's inputs, which are only read, and outputs of the tuner's own.
+
+trial = Trial(executable, [x, Spec((8,), "float32"), 2]); trial.adopt(default)
+trial.agrees(candidate), trial.seconds(candidate, calls=10)   ->  True, 0.0012
+"""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+
+import numpy as np
+
+from tcdsl.api.arguments import Argument
+from tcdsl.api.executable import Executable
+from tcdsl.api.spec import Spec
+from tcdsl.errors import Error
+from tcdsl.ir.dtypes import NDArray, dtype_of
+from tcdsl.ir.nodes import Parameter
+from tcdsl.ir.types import Type
+from tcdsl.runtime.arrays import address, allocator, dense_strides, element_strides
+from tcdsl.runtime.launch import LoadedKernel
+
+# How far two orders of the same sums may differ, relative to an element plus the output's mean magnitude.
+_TOLERANCES = {Type.FLOAT64: 1e-9, Type.FLOAT32: 1e-4, Type.FLOAT16: 4e-3, Type.BFLOAT16: 3e-2}
+_SLICE = 1 << 20  # elements compared at a time, to bound the memory
+
+
+class Trial:
+    def __init__(self, executable: Executable, arguments: Sequence[Argument]) -> None:
+        definition = executable.definition
+        self._executable = executable
+        self._given = [(p, x) for p, x in zip(definition.parameters, arguments, strict=True) if not p.static]
+        self._outputs = [allocate() for allocate in executable.allocators]
+        self._updated = [
+            y for t, y in zip(executable.outputs, self._outputs, strict=True) if t.name in executable.updated
+        ]
+        types = [item.type for item in (*definition.parameters, *definition.tensors.values())]
+        self._tolerance = max((_TOLERANCES.get(type, 0.0) for type in types), default=0.0)
+        self._inputs: list[NDArray] = []
+        self._expected: list[NDArray] = []
+
+    def adopt(self, default: LoadedKernel, error: Callable[[int, Sequence[int]], Error]) -> None:
+        """Find inputs that pass the kernel's run-time checks, and take its results as the right ones."""
+        for inputs in self._possible_inputs():
+            self._inputs = inputs
+            if not (failure := self._run_afresh(default)):
+                self._expected = [y.copy(order="K") for y in self._outputs]
+                return
+        assert failure is not None
+        problem = error(*failure)
+        if any(isinstance(x, Spec) for _, x in self._given):
+            message = f"{self._executable.definition.name} fails on the data that was made up for tuning it"
+            raise Error(message, note=str(problem), hint="call tcdsl.autotune with arrays of real values")
+        raise problem
+
+    def _possible_inputs(self) -> Iterator[list[NDArray]]:
+        """Integers may be subscripts or divisors, so their range narrows from the longest dimension down."""
+        lengths = {length for shape in self._executable.shapes.values() for length in shape if length > 1}
+        spans = [*((0, length) for length in sorted(lengths, reverse=True)), (1, 2), (0, 1)]
+        is_guessed = any(isinstance(x, Spec) and p.type.is_integer for p, x in self._given)
+        for span in spans if is_guessed else spans[:1]:
+            yield [_input(p, x, span, seed, vary=True) for seed, (p, x) in enumerate(self._given)]
+        yield [_input(p, x, (1, 2), seed, vary=False) for seed, (p, x) in enumerate(self._given)]
+
+    def _run_afresh(self, kernel: LoadedKernel) -> tuple[int, Sequence[int]] | None:
+        for y in self._outputs:
+            y[...] = 77  # so that an element which is not written does not keep the last kernel's value
+        return kernel.run(*self._prepared())
+
+    def _prepared(self) -> list[int]:
+        for y in self._updated:
+            y[...] = 1
+        return [*map(address, self._inputs), *map(address, self._outputs)]
+
+    def agrees(self, kernel: LoadedKernel) -> bool:
+        if self._run_afresh(kernel):
+            return False
+        return all(_is_close(*pair, self._tolerance) for pair in zip(self._outputs, self._expected, strict=True))
+
+    def seconds(self, kernel: LoadedKernel, calls: int) -> float:
+        """The mean time of so many calls."""
+        addresses, run = self._prepared(), kernel.run
+        start = time.perf_counter()
+        for _ in range(calls):
+            run(*addresses)
+        return (time.perf_counter() - start) / calls
+
+
+def _input(parameter: Parameter, given: Argument, span: tuple[int, int], seed: int, vary: bool) -> NDArray:
+    """With `vary`, a float array of one repeated value is replaced too: it would hide a wrong subscript."""
+    if isinstance(given, np.ndarray):
+        is_plain = vary and parameter.type.is_float and given.size > 1 and bool((given == given.flat[0]).all())
+        if not is_plain or element_strides(array := np.empty_like(given)) != element_strides(given):
+            return given
+    else:
+        assert isinstance(given, Spec)
+        array = allocator(given.shape, dtype_of(parameter.type), dense_strides(given.shape))()
+    random = np.random.default_rng(seed)
+    if parameter.default is not None:
+        array[...] = parameter.default
+    elif parameter.type.is_integer:
+        array[...] = random.integers(span[0], min(span[1], np.iinfo(array.dtype).max), array.shape, array.dtype)
+    else:
+        values = random.random(array.shape, np.float32)
+        array[...] = values < 0.5 if parameter.type is Type.BOOL else values * 0.9 + 0.1
+    return array
+
+
+def _is_close(found: NDArray, expected: NDArray, tolerance: float) -> bool:
+    found, expected = found.ravel("K"), expected.ravel("K")
+    if np.array_equal(found, expected):
+        return True
+    if expected.dtype.kind in "biu":
+        return False
+    wide = np.float64 if expected.itemsize == 8 else np.float32
+    with np.errstate(all="ignore"):
+        for start in range(0, expected.size, _SLICE):
+            a, b = (y[start : start + _SLICE].astype(wide, copy=False) for y in (found, expected))
+            scale = float(np.abs(b).sum(where=np.isfinite(b), dtype=np.float64) / b.size)
+            if not np.allclose(a, b, tolerance, tolerance * scale, equal_nan=True):
+                return False
+    return True
