@@ -13,6 +13,7 @@ import pytest
 from loop_kernels import buffers, call, dtype, index, kernel_of, load, op, run
 
 from tcdsl.codegen import abi
+from tcdsl.codegen.abi import MAX_DETAILS
 from tcdsl.codegen.llvm import print_llvm
 from tcdsl.errors import CompilerBug, Error
 from tcdsl.ir.types import Type
@@ -21,7 +22,6 @@ from tcdsl.runtime.jit import assembly, compile_object
 from tcdsl.runtime.pool import pool_llvm
 from tcdsl.runtime.targets import cpu_target, runs_here
 from tcdsl.schedule.loops import (
-    MAX_DETAILS,
     Address,
     Assign,
     Buffer,

@@ -8,6 +8,8 @@ passed every check unchanged are remembered that way, so a hit needs no check.
 
 from __future__ import annotations
 
+import sys
+import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -20,7 +22,7 @@ from tcdsl.api.executable import Executable, Plan
 from tcdsl.api.origin import Origin
 from tcdsl.api.outputs import check_out, unpack
 from tcdsl.api.spec import Spec
-from tcdsl.errors import DeviceError, ShapeError
+from tcdsl.errors import DeviceError, ShapeError, render
 from tcdsl.interop.gpu.array import DeviceArray, Place, common_place, layout_of
 from tcdsl.ir.dtypes import NDArray
 from tcdsl.ir.types import Type
@@ -31,9 +33,15 @@ from tcdsl.stack import with_deep_stack
 # An executable has an entry under its plan, and one for each way in which it has been called.
 EXECUTABLES: Lru[Executable] = Lru(1024)
 
+MANY_VERSIONS = 200  # more than the layers of a large network ask of one def
+
 Key = tuple[Any, ...]
 
 _ndarray = np.ndarray
+
+
+class RecompileWarning(UserWarning):
+    """A def is being compiled for very many shapes."""
 
 
 class Dispatcher:
@@ -97,7 +105,12 @@ class Dispatcher:
         if self.fixed and plan == self.fixed.plan:
             return self.fixed
         key = (self._origin, plan)
-        return EXECUTABLES.get(key) or EXECUTABLES.put(key, Executable(self._origin.bound(plan.num), plan))
+        executable = EXECUTABLES.get(key)
+        if executable is None:
+            executable = EXECUTABLES.put(key, Executable(self._origin.bound(plan.num), plan, self._origin.source))
+            if next(self._origin.versions) == MANY_VERSIONS:
+                _warn_of_recompiling(self._origin.generic.name)
+        return executable
 
     def key(self, values: Sequence[Any]) -> Key | None:
         """None unless all are plain NumPy arrays and ints."""
@@ -153,6 +166,17 @@ class Dispatcher:
                 array[...] = buffer
         results = tuple([buffer if item is None else item for item, buffer in zip(given, buffers, strict=True)])
         return results[0] if len(results) == 1 else results
+
+
+def _warn_of_recompiling(name: str) -> None:
+    message = render(
+        f"{name} has been compiled {MANY_VERSIONS} times, as each new shape, layout or static scalar recompiles it",
+        hint="pad or crop the arguments to a few shapes",
+    )
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith("tcdsl."):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, RecompileWarning, stacklevel=level)
 
 
 def _can_write(array: NDArray, values: Sequence[Any]) -> bool:

@@ -11,6 +11,7 @@ from functools import partial
 from typing import Any, Protocol
 
 from tcdsl.api.names import suggest
+from tcdsl.api.native import Native
 from tcdsl.errors import ArgumentError
 from tcdsl.interop.gpu.array import Place
 from tcdsl.ir.dtypes import dtype_of
@@ -56,11 +57,12 @@ class Backend(Protocol):
 
 
 class Executable:
-    def __init__(self, definition: Def, plan: Plan) -> None:
+    def __init__(self, definition: Def, plan: Plan, source: str = "") -> None:
+        """Tuning records are found by `source`, the def's text."""
         sizes, strides = dict(plan.sizes), dict(plan.strides)
         self.definition = definition
         self.plan = plan
-        self.backend = _backend(plan.target, definition, sizes, strides)
+        self.backend = _backend(plan.target, definition, sizes, strides, source)
         self.outputs = [definition.tensors[name] for name in definition.outputs]
         self.shapes = {p.name: shape_of(p, sizes) for p in definition.parameters}
         self.shapes |= {t.name: shape_of(t, sizes) for t in self.outputs}
@@ -90,8 +92,8 @@ def check_target(target: object) -> str:
     return str(target)
 
 
-def _backend(target: str, definition: Def, sizes: Mapping[str, int], strides: Strides) -> Backend:
-    # Each back end is imported on first use, to keep `import tcdsl` fast.
+def _backend(target: str, definition: Def, sizes: Mapping[str, int], strides: Strides, source: str) -> Backend:
+    # The other back ends are imported on first use, to keep `import tcdsl` fast.
     if target == "reference":
         from tcdsl.api.interpreted import Interpreted
 
@@ -101,6 +103,4 @@ def _backend(target: str, definition: Def, sizes: Mapping[str, int], strides: St
         from tcdsl.api.cuda import Cuda
 
         return Cuda(definition, sizes, strides, name or None)
-    from tcdsl.api.native import Native
-
-    return Native(definition, sizes, strides, name or None)
+    return Native(definition, sizes, strides, name or None, source)

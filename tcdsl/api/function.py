@@ -37,7 +37,7 @@ class Function:
         self._derived: dict[object, Any] = {}
         self.__name__ = definition.name
         self.__signature__: inspect.Signature = self._parameters.signature()
-        self.__doc__ = f"{self.name}{self.__signature__}\n\n{origin.file.defs[self.name].span.text}"
+        self.__doc__ = f"{self.name}{self.__signature__}\n\n{origin.file.text(self.name)}"
 
     @property
     def name(self) -> str:

@@ -13,6 +13,7 @@ from tcdsl.api.function import Function, check_function
 from tcdsl.api.origin import Origin, reparse
 from tcdsl.errors import ArgumentError, Source
 from tcdsl.interop.untraced import is_compiling, once
+from tcdsl.runtime.disk_cache import remembered_data
 from tcdsl.stack import with_deep_stack
 
 Names = str | Iterable[str] | None
@@ -77,14 +78,21 @@ def from_source(
 
 
 def _gradient(function: Function, wrt: tuple[str, ...] | None, of: tuple[str, ...] | None) -> Function:
-    from tcdsl.gradients import gradient_source
-
     primal = function._origin.generic
+
+    def derive() -> str:
+        from tcdsl.gradients import gradient_source
+
+        return gradient_source(primal, wrt, of)
+
     inputs = [p.name for p in primal.parameters if p.type.is_float] if wrt is None else wrt
-    return from_source(gradient_source(primal, wrt, of), "gradient", function, inputs)
+    return from_source(remembered_data(("grad", function._origin.key, wrt, of), derive), "gradient", function, inputs)
 
 
 def _tangent(function: Function, wrt: tuple[str, ...] | None, of: tuple[str, ...] | None) -> Function:
-    from tcdsl.gradients import tangent_source
+    def derive() -> str:
+        from tcdsl.gradients import tangent_source
 
-    return from_source(tangent_source(function._origin.generic, wrt, of), "tangent", function)
+        return tangent_source(function._origin.generic, wrt, of)
+
+    return from_source(remembered_data(("jvp", function._origin.key, wrt, of), derive), "tangent", function)

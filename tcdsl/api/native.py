@@ -1,29 +1,35 @@
 """The CPU targets: the pipeline's stages for one plan, each run when it is first needed.
 
-Native(definition, sizes, strides, "haswell").emit("asm")
+Native(definition, sizes, strides, "haswell", source).emit("asm")
+
+Code that is found in the disk cache is loaded without importing the passes, so they are imported where they run.
 """
 
 from __future__ import annotations
 
+import os
+import weakref
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import astuple, dataclass, field
+from typing import TYPE_CHECKING, Any
 
-from tcdsl import pipeline
+from tcdsl.api.plain import to_plain
 from tcdsl.codegen import abi
-from tcdsl.codegen.listing import print_loops
-from tcdsl.codegen.llvm import print_llvm
 from tcdsl.errors import DeviceError, Error
-from tcdsl.ir.concrete import Concrete
-from tcdsl.ir.concrete_printer import print_concrete
 from tcdsl.ir.dtypes import NDArray
 from tcdsl.ir.nodes import Def
+from tcdsl.runtime import disk_cache, jit
 from tcdsl.runtime.arrays import address
-from tcdsl.runtime.jit import assembly
 from tcdsl.runtime.launch import LoadedKernel
+from tcdsl.runtime.store import TUNING, digest
 from tcdsl.runtime.targets import cpu_target, runs_here
 from tcdsl.runtime.threads import get_num_threads
+from tcdsl.schedule.target import Cpu
 from tcdsl.stack import with_deep_stack
+
+if TYPE_CHECKING:
+    from tcdsl.ir.concrete import Concrete
+    from tcdsl.schedule.loops import LoopKernel
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,16 @@ class MachineCode:
     workspace_bytes: int
     private_bytes: int
     max_chunks: int
+
+    @staticmethod
+    def of(loops: LoopKernel, cpu: Cpu) -> MachineCode:
+        from tcdsl import pipeline
+
+        sizes = len(loops.arguments), loops.workspace_bytes, loops.private_bytes, abi.max_chunks(loops.body)
+        return MachineCode(pipeline.assemble(loops, cpu), *sizes)
+
+    def load(self) -> LoadedKernel:
+        return LoadedKernel(*astuple(self))
 
 
 class Native:
@@ -48,13 +64,36 @@ class Native:
         sizes: Mapping[str, int],
         strides: Mapping[str, tuple[int, ...]],
         cpu: str | None,
+        source: str,
     ) -> None:
-        self._cpu = cpu_target(cpu)
-        self._program: Concrete = pipeline.fix(definition, sizes, strides)
+        self.cpu = cpu_target(cpu)
+        self._definition, self._sizes, self._strides = definition, sizes, strides
         self._inputs = [position for position, p in enumerate(definition.parameters) if not p.static]
+        self._program: Concrete | None = None
+        # Records outlive the compiler, so their key holds only what the user chose, and must never change.
+        types = [parameter.type.value for parameter in definition.parameters]
+        self.tuning_key = digest(source, types, sorted(sizes.items()), sorted(strides.items()), self.cpu.name)
+        self.retune(TUNING.read(self.tuning_key) if os.path.isdir(TUNING.folder) else None)
+        _LIVE[id(self)] = self
+
+    @property
+    def program(self) -> Concrete:
+        if self._program is None:
+            from tcdsl import pipeline
+
+            self._program = pipeline.fix(self._definition, self._sizes, self._strides)
+        return self._program
+
+    def retune(self, record: bytes | None) -> None:
+        """Follow this tuning record from the next call on."""
+        self.tuning = record
         self._code: MachineCode | None = None
         self._loaded: LoadedKernel | None = None
-        self.may_stop_midway = bool(self._program.sites)
+        if disk_cache.is_on() and (payload := disk_cache.recall(self._code_key())):
+            (self.may_stop_midway, *sizes), object_code = disk_cache.detach(payload)
+            self._code = MachineCode(object_code, *sizes)
+        else:
+            self.may_stop_midway = bool(self.program.sites)
 
     def build(self) -> None:
         self._machine_code()
@@ -70,16 +109,20 @@ class Native:
             raise self._error(*failure)
 
     def _error(self, site: int, details: Sequence[int]) -> Error:
-        return self._program.sites[site](details)
+        return self.program.sites[site](details)
 
     def emit(self, kind: str) -> str:
+        from tcdsl.codegen.listing import print_loops
+        from tcdsl.codegen.llvm import print_llvm
+        from tcdsl.ir.concrete_printer import print_concrete
+
         if kind == "concrete":
-            return print_concrete(self._program)
-        loops = pipeline.lower(self._program, self._cpu)
+            return print_concrete(self.program)
+        loops = self._lower()
         if kind == "loops":
             return print_loops(loops)
-        llvm = print_llvm(loops, self._cpu)
-        return llvm if kind == "llvm" else assembly(llvm, self._cpu)
+        llvm = print_llvm(loops, self.cpu)
+        return llvm if kind == "llvm" else jit.assembly(llvm, self.cpu)
 
     @property
     def workspace_bytes(self) -> int:
@@ -87,27 +130,41 @@ class Native:
         workers = max(1, min(get_num_threads(), code.max_chunks))
         return abi.padded(code.workspace_bytes) + abi.padded(code.private_bytes) * workers
 
+    def _lower(self) -> LoopKernel:
+        from tcdsl import pipeline
+        from tcdsl.tuning.records import planner_of, read_record
+
+        return pipeline.lower(self.program, self.cpu, planner_of(read_record(self.tuning)) if self.tuning else None)
+
+    def _code_key(self) -> object:
+        definition = to_plain(self._definition, with_spans=False)
+        return "kernel", jit.version(), self.cpu, definition, self._sizes, self._strides, self.tuning
+
     @with_deep_stack
     def _machine_code(self) -> MachineCode:
-        if self._code is None:
-            loops = pipeline.lower(self._program, self._cpu)
-            self._code = MachineCode(
-                pipeline.assemble(loops, self._cpu),
-                len(loops.arguments),
-                loops.workspace_bytes,
-                loops.private_bytes,
-                abi.max_chunks(loops.body),
-            )
-        return self._code
+        code = self._code
+        if code is None:
+            self._code = code = MachineCode.of(self._lower(), self.cpu)
+            if disk_cache.is_on():
+                object_code, *sizes = astuple(code)
+                disk_cache.keep(self._code_key(), disk_cache.attach([self.may_stop_midway, *sizes], object_code))
+        return code
 
     def _load(self) -> LoadedKernel:
-        if not runs_here(self._cpu):
+        if not runs_here(self.cpu):
             raise DeviceError(
-                f"this machine's {cpu_target(None).name} cannot run code for {self._cpu.name}",
+                f"this machine's {cpu_target(None).name} cannot run code for {self.cpu.name}",
                 hint='compile with target="cpu" to run here; emit() works for any target',
             )
-        code = self._machine_code()
-        self._loaded = LoadedKernel(
-            code.object_code, code.argument_count, code.workspace_bytes, code.private_bytes, code.max_chunks
-        )
-        return self._loaded
+        self._loaded = loaded = self._machine_code().load()
+        return loaded
+
+
+_LIVE: weakref.WeakValueDictionary[int, Native] = weakref.WeakValueDictionary()
+
+
+def retune(key: str, record: bytes | None) -> None:
+    """Give a new tuning record to every kernel of this process that it is for."""
+    for reference in _LIVE.valuerefs():
+        if (native := reference()) and native.tuning_key == key and native.tuning != record:
+            native.retune(record)

@@ -11,14 +11,14 @@ from collections.abc import Iterator
 from functools import cache
 from typing import Any, BinaryIO
 
+from tcdsl.api.checked_file import CheckedFile
 from tcdsl.api.function import Function
 from tcdsl.api.names import UnknownName, suggest
-from tcdsl.api.origin import Origin, check, quietly
+from tcdsl.api.origin import Origin
 from tcdsl.errors import ArgumentError, Source
 from tcdsl.interop.untraced import is_compiling, once
-from tcdsl.parser import decode, parse
+from tcdsl.parser import decode
 from tcdsl.resources import folder
-from tcdsl.stack import with_deep_stack
 
 _READ_LIMIT = 8 << 20  # well past the limit on a source, so that an endless file is refused too
 
@@ -28,9 +28,14 @@ class Program:
 
     __slots__ = ("__functions", "__source", "__weakref__")
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Source, warns: bool = True) -> None:
+        file = CheckedFile(source)
         self.__source = source
-        self.__functions = _functions(source)
+        self.__functions: dict[str, Function] = {}
+        for name in file.names:
+            self.__functions[name] = Function(Origin(file, file.generic(name), {}))
+            if warns:
+                file.warn(name)
 
     def __getitem__(self, name: str) -> Function:
         if name not in self.__functions:
@@ -57,15 +62,8 @@ class Program:
         return _restore, (self.__source,)
 
 
-@with_deep_stack
-def _functions(source: Source) -> dict[str, Function]:
-    file = parse(source)
-    return {name: Function(Origin(file, check(file, name), {})) for name in file.defs}
-
-
 def _restore(source: Source) -> Program:
-    with quietly():
-        return Program(source)
+    return Program(source, warns=False)
 
 
 def define(source: str | bytes, name: str = "<source>") -> Program:

@@ -11,12 +11,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from tcdsl.api.cache import Lru
 from tcdsl.api.function import Function
 from tcdsl.api.gradient import Names, derived, from_source, names
 from tcdsl.ir.nodes import reads
+from tcdsl.runtime.disk_cache import remembered_data
 from tcdsl.sizes import bind_sizes
 from tcdsl.stack import with_deep_stack
 
@@ -47,30 +48,50 @@ def split(function: Function, shapes: Shapes, wrt: Names = None, of: Names = Non
 
 @with_deep_stack
 def _choose(function: Function, shapes: Shapes, wrt: tuple[str, ...] | None, of: tuple[str, ...] | None) -> Split:
-    from tcdsl.gradients import record
-
-    primal = function._origin.generic
-    tape = derived(function, ("tape", wrt, of), lambda: record(primal, wrt, of))
-    given = {parameter.name: shape for parameter, shape in zip(primal.parameters, shapes, strict=True)}
+    origin = function._origin
+    given = {parameter.name: shape for parameter, shape in zip(origin.generic.parameters, shapes, strict=True)}
     arrays = {name: shape for name, shape in given.items() if not isinstance(shape, int)}
     statics = {name: value for name, value in given.items() if isinstance(value, int)}
-    saved = tape.worth_saving(bind_sizes(primal, arrays, statics))
-    return derived(function, ("split", tape.wrt, tape.of, saved), lambda: _cut(function, tape, saved))
+
+    def tape() -> Tape:
+        from tcdsl.gradients import record
+
+        return derived(function, ("tape", wrt, of), lambda: record(origin.generic, wrt, of))
+
+    def decide() -> list[tuple[str, ...]]:
+        return [tape().wrt, tape().of, tape().worth_saving(bind_sizes(origin.generic, arrays, statics))]
+
+    choice = tuple(map(tuple, remembered_data(("saved", origin.key, wrt, of, given), decide)))
+
+    def cut() -> Split:
+        key = "split", origin.key, origin.orders, choice
+        return _cut(function, choice, remembered_data(key, lambda: _sources(function, tape(), choice[2])))
+
+    return derived(function, ("split", choice), cut)
 
 
-def _cut(function: Function, tape: Tape, saved: Sequence[str]) -> Split:
+def _sources(function: Function, tape: Tape, saved: Sequence[str]) -> list[Any]:
+    """The forward def's results, their orders and its text if it is not the function itself; the backward def's."""
+    primal, results = tape.primal, tape.results(saved)
+    orders = [function._origin.orders.get(name) for name in primal.outputs]
+    # A saved value is used beside the output or input that has its shape, so it takes that layout.
+    layouts = {p.shape: p.name for p in reversed(primal.parameters) if not p.static}
+    shapes = {primal.tensors[name].shape: order for name, order in zip(primal.outputs, orders, strict=True)}
+    orders += [{**layouts, **shapes}.get(tape.shape(name)) for name in results[len(orders) :]]
+    forward = None if results == primal.outputs else tape.forward_source(saved)
+    return [results, orders, forward, tape.backward_source(saved)]
+
+
+def _cut(function: Function, choice: Sequence[tuple[str, ...]], sources: Sequence[Any]) -> Split:
     from tcdsl.ir.printer import statement_expressions
 
-    primal, results, forward = tape.primal, tape.results(saved), function
-    if results != primal.outputs:
-        orders = [function._origin.orders.get(name) for name in primal.outputs]
-        # A saved value is used beside the output or input that has its shape, so it takes that layout.
-        layouts = {p.shape: p.name for p in reversed(primal.parameters) if not p.static}
-        shapes = {primal.tensors[name].shape: order for name, order in zip(primal.outputs, orders, strict=True)}
-        orders += [{**layouts, **shapes}.get(tape.shape(name)) for name in results[len(orders) :]]
-        forward = from_source(tape.forward_source(saved), "forward pass", function, orders)
-    backward = from_source(tape.backward_source(saved), "backward pass", function, tape.wrt)
+    (wrt, of, saved), (results, orders, forward_source, backward_source) = choice, sources
+    primal, forward = function._origin.generic, function
+    if forward_source:
+        orders = [tuple(order) if isinstance(order, list) else order for order in orders]
+        forward = from_source(forward_source, "forward pass", function, orders)
+    backward = from_source(backward_source, "backward pass", function, wrt)
     definition = backward._origin.generic
     used = {read.tensor for statement in definition.statements for read in reads(*statement_expressions(statement))}
     read = tuple(n for n, p in enumerate(definition.parameters[: len(primal.parameters)]) if p.name in used)
-    return Split(forward, backward, tuple(map(results.index, saved)), tuple(map(results.index, tape.of)), read)
+    return Split(forward, backward, tuple(map(results.index, saved)), tuple(map(results.index, of)), read)

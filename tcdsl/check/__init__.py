@@ -16,7 +16,7 @@ from tcdsl.ir.types import Type
 from tcdsl.parser import syntax
 from tcdsl.stack import with_deep_stack
 
-__all__ = ["ExtentWarning", "check"]
+__all__ = ["ExtentWarning", "check", "check_quietly"]
 
 
 class ExtentWarning(UserWarning):
@@ -31,11 +31,16 @@ _checked: weakref.WeakKeyDictionary[syntax.File, dict[tuple[str, Type], tuple[De
 
 def check(file: syntax.File, name: str, num: Type = Type.NUM) -> Def:
     """The def `name`, with `num` as the type of that name. Only the generic check warns."""
-    definition, cautions = with_deep_stack(_check)(file, name, num)
+    definition, cautions = check_quietly(file, name, num)
     if num is Type.NUM:
         for caution in cautions:
             warnings.warn(caution, ExtentWarning, stacklevel=2)
     return definition
+
+
+def check_quietly(file: syntax.File, name: str, num: Type) -> tuple[Def, list[str]]:
+    """The def, and the text of its warnings."""
+    return with_deep_stack(_check)(file, name, num)
 
 
 def _check(file: syntax.File, name: str, num: Type) -> tuple[Def, list[str]]:

@@ -15,10 +15,14 @@ those calls. A job starts with an int64_t: the number of calls that can be of us
 
 from __future__ import annotations
 
-from tcdsl.schedule.loops import MAX_DETAILS, Block, For, If, Parallel, Section
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from tcdsl.schedule.loops import Block
 
 ENTRY = "tcdsl_kernel"
 SCRATCH, ERROR, PARALLEL_FOR, THREADS, ARGUMENTS = range(5)  # the words of a call
+MAX_DETAILS = 40
 ERROR_WORDS = 2 + MAX_DETAILS
 MAX_THREADS = 1024
 
@@ -36,6 +40,8 @@ def scratch_bytes(workspace_bytes: int, private_bytes: int, workers: int) -> int
 
 def max_chunks(block: Block) -> int:
     """The most workers that this code can keep busy."""
+    from tcdsl.schedule.loops import For, If, Parallel, Section  # calling a kernel needs no loop IR
+
     most = 1
     for instruction in block:
         match instruction:

@@ -11,16 +11,14 @@ from typing import TYPE_CHECKING, Any
 
 from tcdsl import resources
 from tcdsl.errors import Source, SourceError, Span
-from tcdsl.parser import syntax
-from tcdsl.parser.builder import Builder
-from tcdsl.parser.mistakes import syntax_error
-from tcdsl.parser.skim import skim
 from tcdsl.parser.text import check_limits, decode
 
 if TYPE_CHECKING:
     import lark
 
-__all__ = ["decode", "parse"]
+    from tcdsl.parser import syntax
+
+__all__ = ["decode", "parse", "without_mark"]
 
 _LONG_SOURCE = 16 << 10  # characters: below this, the checker finds every limit soon enough
 
@@ -29,13 +27,23 @@ _LONG_SOURCE = 16 << 10  # characters: below this, the checker finds every limit
 def _parser() -> lark.Lark:
     import lark
 
+    from tcdsl.parser.builder import Builder
+
     grammar = (resources.folder("grammars") / "tc.lark").read_text(encoding="utf-8")
     return lark.Lark(grammar, parser="lalr", transformer=Builder(), maybe_placeholders=False)
 
 
+def without_mark(source: Source) -> Source:
+    """The source that spans refer to."""
+    return Source(source.name, source.text.removeprefix("\ufeff"))
+
+
 def parse(source: Source) -> syntax.File:
-    if source.text.startswith("\N{BYTE ORDER MARK}"):
-        source = Source(source.name, source.text[1:])
+    # Imported here, as a process that finds its defs in the disk cache never parses.
+    from tcdsl.parser import syntax
+    from tcdsl.parser.skim import skim
+
+    source = without_mark(source)
     check_limits(source)
     if len(source.text) > _LONG_SOURCE:
         skim(source)
@@ -53,6 +61,8 @@ def parse(source: Source) -> syntax.File:
 
 def _run_parser(source: Source) -> Any:
     from lark.exceptions import UnexpectedCharacters, UnexpectedToken
+
+    from tcdsl.parser.mistakes import syntax_error
 
     try:
         return _parser().parse(source.text)

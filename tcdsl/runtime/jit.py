@@ -31,6 +31,13 @@ def compile_object(llvm: str, cpu: Cpu) -> bytes:
         return bytes(machine.emit_object(module))
 
 
+def version() -> object:
+    """What decides object code besides its text and its processor."""
+    import llvmlite
+
+    return llvmlite.__version__, _binding().llvm_version_info
+
+
 def assembly(llvm: str, cpu: Cpu) -> str:
     with _prepared(llvm, cpu) as (machine, module):
         return str(machine.emit_assembly(module))
@@ -59,8 +66,8 @@ def _unload(tracker: Any) -> None:
 def _binding() -> Any:
     import llvmlite.binding as binding
 
-    binding.initialize_all_targets()
-    binding.initialize_all_asmprinters()
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
     return binding
 
 
@@ -72,6 +79,8 @@ def _linker() -> Any:
 
 @functools.cache
 def _machine(triple: str, name: str, features: str) -> Any:
+    _binding().initialize_all_targets()
+    _binding().initialize_all_asmprinters()
     target = _binding().Target.from_triple(triple)
     return target.create_target_machine(cpu=name, features=features, opt=2, reloc="pic", codemodel="small")
 

@@ -11,7 +11,7 @@ import os
 from pathlib import Path
 from string import Template
 
-from tcdsl.runtime import jit
+from tcdsl.runtime import disk_cache, jit
 from tcdsl.runtime.targets import cpu_target
 from tcdsl.schedule.target import Cpu
 
@@ -36,7 +36,7 @@ def parallel_for() -> int:
 def _library() -> jit.Library:
     """The cache keeps it loaded for good, as its threads never end."""
     host = cpu_target(None)
-    code = jit.compile_object(pool_llvm(host), host)
+    code = disk_cache.remembered(("pool", jit.version(), host), lambda: jit.compile_object(pool_llvm(host), host))
     library = jit.Library(code, ["tcdsl_parallel_for", "tcdsl_reset_pool"])
     reset = ctypes.CFUNCTYPE(None)(library.addresses["tcdsl_reset_pool"])
     reset()

@@ -11,7 +11,6 @@ from __future__ import annotations
 
 import contextlib
 import errno
-import functools
 import hashlib
 import os
 import re
@@ -20,20 +19,15 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+import platformdirs
+
 _OURS = re.compile(r"[0-9a-f]{40}\.tcdsl(\.[0-9a-f]{16}\.part)?")
 
 
 def cache_folder() -> Path:
     """TCDSL_CACHE_DIR, else the platform's folder for a user's caches."""
     given = os.environ.get("TCDSL_CACHE_DIR")
-    return Path(os.path.expanduser(given)) if given else _default_folder()
-
-
-@functools.cache
-def _default_folder() -> Path:
-    import platformdirs
-
-    return Path(platformdirs.user_cache_dir("tcdsl"))
+    return Path(os.path.expanduser(given) if given else platformdirs.user_cache_dir("tcdsl"))
 
 
 def digest(*parts: object) -> str:

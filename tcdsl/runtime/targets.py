@@ -7,7 +7,6 @@ cpu_target("haswell").registers    ->  16
 from __future__ import annotations
 
 import ctypes
-import difflib
 import functools
 import platform
 import re
@@ -73,6 +72,8 @@ def cpu_target(name: str | None = None) -> Cpu:
     if name is None:
         return _host()
     if name not in _NAMED:
+        import difflib
+
         close = difflib.get_close_matches(name.lower(), _NAMED, n=1)
         raise Error(
             f"unknown CPU {name!r}",

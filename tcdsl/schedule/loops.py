@@ -292,8 +292,6 @@ Instruction: TypeAlias = (
 )
 Block: TypeAlias = tuple[Instruction, ...]
 
-MAX_DETAILS = 40
-
 
 @dataclass(frozen=True)
 class LoopKernel:

@@ -13,7 +13,6 @@ from tcdsl.codegen.llvm.values import Values
 from tcdsl.errors import CompilerBug, Error
 from tcdsl.ir.types import Type
 from tcdsl.schedule.loops import (
-    MAX_DETAILS,
     Assign,
     Block,
     Declare,
@@ -146,7 +145,7 @@ class _Function:
         b.start(after)
 
     def fail(self, fail: Fail) -> None:
-        if len(fail.details) > MAX_DETAILS:
+        if len(fail.details) > abi.MAX_DETAILS:
             raise CompilerBug(f"a failure has {len(fail.details)} details")
         b = self.b
         details = [cast(b, self.values.term(detail), Type.INT64).text for detail in fail.details]

@@ -9,11 +9,12 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import astuple, dataclass, field
 from pathlib import Path
 from typing import Any
 
 from tcdsl.errors import CompilerBug, DeviceError
+from tcdsl.runtime import disk_cache
 
 _INSTALL = 'pip install "tcdsl[nvrtc]" to compile, or "tcdsl[cuda]" to run as well'
 
@@ -40,6 +41,18 @@ class Binary:
 
 def compile_cuda(source: str, arch: int) -> Binary:
     """`arch` is 80 for sm_80. Raises DeviceError if NVRTC is missing or does not know the architecture."""
+
+    def make() -> bytes:
+        binary = _compile(source, arch)
+        usage = {symbol: astuple(counts) for symbol, counts in binary.usage.items()}
+        return disk_cache.attach([binary.ptx, usage], binary.cubin)
+
+    key = "cubin", _nvrtc().nvrtcVersion()[1:], arch, source
+    (ptx, usage), cubin = disk_cache.detach(disk_cache.remembered(key, make))
+    return Binary(cubin, ptx, {symbol: Usage(*counts) for symbol, counts in usage.items()})
+
+
+def _compile(source: str, arch: int) -> Binary:
     nvrtc = _nvrtc()
     known = _checked(nvrtc.nvrtcGetSupportedArchs())
     if arch not in known:
