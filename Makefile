@@ -16,12 +16,9 @@ lint: $(VENV)/.installed-dev
 	$(BIN)/mypy --strict
 	$(BIN)/lint-imports --no-logo
 
+# Rewrites docs/performance.*. One suite alone: make bench SUITE=formulas
 bench: $(VENV)/.installed-dev
-	$(BIN)/python -m benchmarks conv
-	$(BIN)/python -m benchmarks guards
-	$(BIN)/python -m benchmarks overheads
-	$(BIN)/python -m benchmarks pooling
-	$(BIN)/python -m benchmarks resnet
+	$(BIN)/python -m benchmarks $(or $(SUITE),all) --save
 
 # NVRTC and pycuda, without which `make test` skips the tests that compile and launch CUDA. It needs g++, but no GPU.
 cuda-tools: $(VENV)/.installed-dev build/pycuda/.built

@@ -1,76 +1,112 @@
-"""Run one benchmark suite. The exit status is 1 if any result differs from the peer's.
+"""Run benchmarks. The exit status is 1 if any result differs from the peer's.
 
 python -m benchmarks conv dense ragged contiguous
 python -m benchmarks conv --quick early strided d_W
+python -m benchmarks formulas dilation --save    # and update docs/performance.*
 """
 
 from __future__ import annotations
 
 import argparse
 import importlib
-import os
+import subprocess
 import sys
+
+from benchmarks import results
+from benchmarks.environment import describe_setup, restart_with_fair_environment
 
 # To add a suite, list a module that has FILTERS, the words that choose its cases by kind, and
 # run(settings) -> bool, which as a rule hands Cases to harness.compete. pooling.py is a short one.
-SUITES = {
+# report.py says how its figures are shown.
+CPU_SUITES = {
     "conv": "convolutions and their two gradients, against PyTorch",
-    "gpu": "convolutions, pooling and custom formulas on a CUDA GPU, against cuDNN and torch.compile",
     "guards": "handwritten and derived gradients with border guards, against PyTorch",
-    "overheads": "compile time, workspace, the cost of a call, and matmul against NumPy",
     "pooling": "adaptive average pooling and its gradient, against PyTorch",
+    "formulas": "formulas that no library has, against the fastest of PyTorch eager, torch.compile and jax.jit",
+    "extras": "more such formulas, on ragged sizes",
     "resnet": "a training step of a ResNet-18 on tcdsl.ops, against PyTorch; `layers` breaks it down",
+    "scaling": "all threads against one, chunk counts, and a triangular product against a full one",
+    "overheads": "compile time, workspace, the cost of a call, and matmul against NumPy",
+}
+COMMANDS = {
+    **CPU_SUITES,
+    "gpu": "convolutions, pooling and custom formulas on a CUDA GPU, against cuDNN and torch.compile",
+    "all": "each suite but gpu, with --save",
+    "report": "only redraw the tables and the chart from docs/performance.json",
 }
 
 
-def restart_with_fair_environment(threads: int | None) -> None:
-    """Peers are at their best without page faults and with their own choice of BLAS kernel.
-
-    glibc and OpenBLAS read these settings only at start-up.
-    """
-    wanted = {k: v for k, v in os.environ.items() if k not in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")}
-    wanted |= dict.fromkeys(["MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"], str(2**32))
-    if threads is None:
-        import tcdsl
-
-        threads = tcdsl.get_num_threads()
-    for library in ["TCDSL", "OMP", "MKL", "OPENBLAS"]:
-        wanted[f"{library}_NUM_THREADS"] = str(threads)
-    if wanted != dict(os.environ):
-        os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], wanted)
+def run_all(rounds: int) -> bool:
+    """Each suite has a process of its own, so that it meets no other's threads or memory."""
+    failed = []
+    for suite in CPU_SUITES:
+        print(f"\n== {suite}: {CPU_SUITES[suite]}", flush=True)
+        if subprocess.call([sys.executable, "-m", "benchmarks", suite, "--save", "--rounds", str(rounds)]):
+            failed.append(suite)
+    if failed:
+        print(f"\nfailed, and keep their earlier figures: {', '.join(failed)}")
+    return not failed
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(
-        prog="python -m benchmarks",
-        description=__doc__,
-        epilog="suites:\n" + "\n".join(f"  {name:12}{about}" for name, about in SUITES.items()),
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-    )
-    parser.add_argument("suite", choices=SUITES)
-    parser.add_argument("filters", nargs="*", default=[], help="only these cases; --list shows the words")
-    parser.add_argument("--list", action="store_true", help="show the suite's filter words")
-    parser.add_argument("--quick", action="store_true", help="the same as --rounds 4")
-    parser.add_argument("--rounds", type=int, default=20, help="turns that each contender takes (default 20)")
-    parser.add_argument("--threads", type=int, help="for every contender (default: all cores)")
-    options = parser.parse_intermixed_args()
-    if options.rounds < 1 or (options.threads is not None and options.threads < 1):
-        parser.error("--rounds and --threads must be at least 1")
-    restart_with_fair_environment(options.threads)
-
+def run_suite(parser: argparse.ArgumentParser, options: argparse.Namespace) -> bool:
     from benchmarks.harness import Settings
 
     suite = importlib.import_module(f"benchmarks.{options.suite}")
     listing = "\n".join(f"  {kind}: {' '.join(words)}" for kind, words in suite.FILTERS.items())
     if options.list:
         print(listing)
-        return 0
+        return True
     for word in options.filters:
         if not any(word in words for words in suite.FILTERS.values()):
             parser.error(f"{word!r} is no filter of {options.suite}; the words are\n{listing}")
     chosen = {kind: set(words) & set(options.filters) for kind, words in suite.FILTERS.items()}
-    return 0 if suite.run(Settings(chosen, 4 if options.quick else options.rounds)) else 1
+    measured = results.Results(describe_setup() if options.save else "", options.rounds)
+    if not suite.run(Settings(chosen, options.rounds, measured)):
+        return False
+    if options.save:
+        try:
+            results.save(results.FILE, options.suite, measured, is_partial=bool(options.filters))
+        except results.MismatchError as error:
+            sys.exit(str(error))
+        return redraw()
+    return True
+
+
+def redraw() -> bool:
+    from benchmarks import report
+
+    if not (suites := results.load(results.FILE)):
+        sys.exit(f"{results.FILE} has no figures yet; run a suite with --save")
+    report.write(suites, results.FILE.with_suffix(".md"))
+    return True
+
+
+def main() -> bool:
+    parser = argparse.ArgumentParser(
+        prog="python -m benchmarks",
+        description=__doc__,
+        epilog="suites:\n" + "\n".join(f"  {name:12}{about}" for name, about in COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("suite", choices=COMMANDS)
+    parser.add_argument("filters", nargs="*", default=[], help="only these cases; --list shows the words")
+    parser.add_argument("--list", action="store_true", help="show the suite's filter words")
+    parser.add_argument("--rounds", type=int, default=6, help="turns that each contender takes (default 6)")
+    parser.add_argument("--quick", action="store_const", const=4, dest="rounds", help="the same as --rounds 4")
+    parser.add_argument("--threads", type=int, help="for every contender (default: all cores)")
+    parser.add_argument("--save", action="store_true", help="merge the figures into docs/performance.json, and report")
+    options = parser.parse_intermixed_args()
+    if options.rounds < 1 or (options.threads is not None and options.threads < 1):
+        parser.error("--rounds and --threads must be at least 1")
+    if options.suite in ("all", "report") and (options.filters or options.list):
+        parser.error(f"{options.suite} has no filter words")
+    if options.suite == "gpu" and options.save:
+        parser.error("--save is for the CPU suites")
+    if options.suite == "report":
+        return redraw()
+    restart_with_fair_environment(options.threads)
+    return run_all(options.rounds) if options.suite == "all" else run_suite(parser, options)
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(0 if main() else 1)

@@ -1,29 +1,20 @@
-"""The defs of workloads.tc, each with its sizes and the ways that a skilled user would write it in PyTorch.
+"""The defs of workloads.tc against the fastest of PyTorch eager, `torch.compile` and `jax.jit`.
 
-workload = WORKLOADS["dilation"]
-case = workload.case("gradient", "cuda")   ours, against PyTorch eager and torch.compile
+Here are their sizes and the ways that a skilled user would write them in PyTorch; jax_formulas.py has those for JAX.
 """
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias
 
 import torch
 import torch.nn.functional as F
 
-import tcdsl
-from benchmarks.harness import Case
-from tcdsl.measure import count_flops
-from tcdsl.sizes import shape_of
+from benchmarks.harness import Settings, compete
+from benchmarks.workload import RESULTS, Tensor, Workload
 
-Tensor: TypeAlias = Any
-Formula: TypeAlias = Callable[..., Tensor]
-
-RESULTS = ("forward", "gradient")
+SOURCE = Path(__file__).with_name("workloads.tc")
 
 
 def conv_bias_relu(X: Tensor, K: Tensor, B: Tensor) -> Tensor:
@@ -107,90 +98,34 @@ def gaussian_sum_by_broadcasting(X: Tensor, Z: Tensor, V: Tensor) -> Tensor:
     return (torch.exp(-distances) * V).sum(1)
 
 
-@functools.cache
-def program() -> tcdsl.Program:
-    return tcdsl.load(Path(__file__).with_name("workloads.tc"))
-
-
-def gradient_of(formula: Formula, statics: list[int], is_compiled: bool = False) -> Formula:
-    """A function of the tensors and the seed. A compiler takes `torch.func` whole; eagerly, autograd costs less."""
-
-    def traceable(*tensors: Tensor) -> Tensor:
-        return torch.func.vjp(lambda *inputs: formula(*inputs, *statics), *tensors[:-1])[1](tensors[-1])
-
-    def eager(*tensors: Tensor) -> Tensor:
-        inputs = [x.detach().requires_grad_() for x in tensors[:-1]]
-        return torch.autograd.grad(formula(*inputs, *statics), inputs, tensors[-1])
-
-    return traceable if is_compiled else eager
-
-
-@dataclass(frozen=True)
-class Workload:
-    name: str
-    sizes: Mapping[str, int]  # and static scalars
-    formulas: tuple[Formula, ...]  # each runs eagerly; the last, which suits a compiler best, is compiled too
-    has_kinks: bool = False  # rounding could put a value on either side of one, and so change the gradient
-
-    def arguments(self, device: str) -> tuple[list[Tensor], list[int], Tensor]:
-        """The tensors, the static scalars that follow them, and a seed."""
-        definition = program()[self.name]._origin.generic
-        generator = torch.Generator().manual_seed(0)
-        arrays: list[Any] = [parameter for parameter in definition.parameters if not parameter.static]
-        *tensors, seed = (
-            torch.randn(shape_of(tensor, self.sizes), generator=generator).to(device)
-            for tensor in (*arrays, definition.tensors["Y"])
-        )
-        if self.has_kinks:  # odd sixteenths have exact products and sums, and the last tensor keeps those off zero
-            tensors = [(x * 8).floor() / 8 + 1 / 16 for x in tensors]
-            tensors[-1] += 1 / 512
-        return tensors, [self.sizes[p.name] for p in definition.parameters if p.static], seed
-
-    def case(self, result: str, device: str = "cpu", compiles: bool = True) -> Case:
-        """`result` is one of RESULTS. A gradient's time includes the forward work that it needs."""
-        tensors, statics, seed = self.arguments(device)
-        function, formulas, to_compile = program()[self.name], list(self.formulas), self.formulas[-1]
-        ours = theirs = [*tensors, *statics]
-        traffic = sum(x.nbytes for x in tensors)
-        if result == "gradient":
-            function, formulas = tcdsl.grad(function), [gradient_of(formula, statics) for formula in formulas]
-            to_compile = gradient_of(to_compile, statics, is_compiled=True)
-            ours, theirs, traffic = [*ours, seed], [*tensors, seed], 2 * traffic
-        titles = [" by ".join(["eager", *formula.__name__.split("_by_")[1:]]) for formula in self.formulas]
-        peers = dict(zip(titles, formulas, strict=True))
-        if compiles:
-            torch.compiler.reset()  # all gradients are one piece of code, of which it keeps only a few versions
-            peers["torch.compile"] = torch.compile(to_compile, fullgraph=True, dynamic=False)
-        return Case(
-            f"{self.name} {result}",
-            f"formulas {result}",
-            functools.partial(function, *ours),
-            {title: functools.partial(peer, *theirs) for title, peer in peers.items()},
-            count_flops(function._origin.generic, self.sizes),
-            traffic=traffic + seed.nbytes,
-        )
-
-
+_workload = functools.partial(Workload, SOURCE)
 WORKLOADS = {
     workload.name: workload
     for workload in (
-        Workload("conv_bias_relu", {"N": 8, "C": 64, "H": 56, "W": 56, "M": 64}, (conv_bias_relu,), has_kinks=True),
-        Workload(
+        _workload("conv_bias_relu", {"N": 8, "C": 64, "H": 56, "W": 56, "M": 64}, (conv_bias_relu,), has_kinks=True),
+        _workload(
             "cost_volume", {"N": 4, "C": 64, "H": 48, "W": 64, "R": 4}, (cost_volume_by_bands, cost_volume_by_slices)
         ),
-        Workload(
+        _workload(
             "locally_connected",
             {"N": 16, "C": 16, "H": 18, "W": 18, "OH": 16, "OW": 16, "M": 32, "K": 3},
             (locally_connected,),
         ),
-        Workload("window_attention", {"B": 8, "T": 1024, "D": 64, "R": 64}, (window_attention,)),
-        Workload("lower_matmul", {"N": 1024, "M": 1024}, (lower_matmul,)),
-        Workload("l1_distances", {"N": 512, "M": 512, "D": 128}, (l1_distances_by_cdist, l1_distances_by_broadcasting)),
-        Workload("dilation", {"N": 4, "C": 32, "H": 64, "W": 64, "K": 5}, (dilation,)),
-        Workload("small_matmuls", {"B": 500, "N": 26, "M": 26, "K": 72}, (small_matmuls,)),
-        Workload("layer_norm", {"N": 4096, "D": 768}, (layer_norm,)),
-        Workload(
+        _workload("window_attention", {"B": 8, "T": 1024, "D": 64, "R": 64}, (window_attention,)),
+        _workload("lower_matmul", {"N": 1024, "M": 1024}, (lower_matmul,)),
+        _workload(
+            "l1_distances", {"N": 512, "M": 512, "D": 128}, (l1_distances_by_cdist, l1_distances_by_broadcasting)
+        ),
+        _workload("dilation", {"N": 4, "C": 32, "H": 64, "W": 64, "K": 5}, (dilation,)),
+        _workload("small_matmuls", {"B": 500, "N": 26, "M": 26, "K": 72}, (small_matmuls,)),
+        _workload("layer_norm", {"N": 4096, "D": 768}, (layer_norm,)),
+        _workload(
             "gaussian_sum", {"N": 4096, "M": 4096, "D": 3}, (gaussian_sum_by_products, gaussian_sum_by_broadcasting)
         ),
     )
 }
+FILTERS = {"name": tuple(WORKLOADS), "result": RESULTS}
+
+
+def run(settings: Settings) -> bool:
+    return compete((WORKLOADS[name].case(result) for name, result in settings.combinations(FILTERS)), settings)

@@ -16,6 +16,7 @@ import torch
 from benchmarks import conv, formulas, pooling
 from benchmarks.harness import Case, Machine, Settings, compete
 from benchmarks.layers import FORMATS, LAYERS, PASSES
+from benchmarks.workload import RESULTS
 
 BUDGET = 480  # seconds, which leaves two minutes for the slowest compilation
 TURN = 0.003  # seconds of calls between two events
@@ -75,10 +76,10 @@ def makers(settings: Settings) -> Iterator[Callable[[str], Case]]:
     for format, name, result in itertools.product(FORMATS, _LAYERS, PASSES):
         if settings.wants(part="conv", name=name, result=result, format=format):
             yield functools.partial(convolution, name, result, format)
-    for format, name, result in itertools.product(FORMATS, pooling.SIZES, formulas.RESULTS):
+    for format, name, result in itertools.product(FORMATS, pooling.SIZES, RESULTS):
         if settings.wants(part="pooling", name=name, result=result, format=format):
             yield functools.partial(pooling.case, format, name, result)
-    for result, (name, workload) in itertools.product(formulas.RESULTS, formulas.WORKLOADS.items()):
+    for result, (name, workload) in itertools.product(RESULTS, formulas.WORKLOADS.items()):
         if settings.wants(part="formulas", name=name, result=result, format="contiguous"):
             yield functools.partial(workload.case, result)
 

@@ -10,18 +10,19 @@ import itertools
 import math
 import statistics
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 import tcdsl
-from tcdsl.measure import best_time, peak_bandwidth, peak_flops
+from benchmarks.results import Results, Timing
+from tcdsl import measure
 
 PAUSE = 0.02  # seconds, for the previous contender's threads to stop spinning
-TURN = 0.04  # seconds of calls in one round
+TURN = 0.03  # seconds of calls in one round
+HOPELESS = 3  # after two rounds, a peer this many times slower than the best one takes no more turns
 TOLERANCES = {"float32": 1e-4, "float64": 1e-12}  # of the largest element; both sides round long sums
 
 
@@ -29,6 +30,11 @@ TOLERANCES = {"float32": 1e-4, "float64": 1e-12}  # of the largest element; both
 class Settings:
     chosen: Mapping[str, set[str]]  # filter words by kind; a kind with none allows all
     rounds: int
+    results: Results = field(default_factory=Results)  # filled as the suite runs
+
+    def note(self, name: str, value: float, unit: str = "") -> None:
+        """Keep a figure that is not a ratio to a peer. `name` is its row in docs/performance.md."""
+        self.results.figures[name] = (value, unit)
 
     def wants(self, **words: str) -> bool:
         return all(word in self.chosen[kind] or not self.chosen[kind] for kind, word in words.items())
@@ -40,7 +46,7 @@ class Settings:
 
 @dataclass(frozen=True)
 class Case:
-    """Each call returns an array or a sequence of them. The ratio is taken against the fastest peer."""
+    """Each call returns an array or a sequence of them. The first peer judges values; the fastest sets the ratio."""
 
     name: str
     group: str  # the cases that share a geometric mean
@@ -52,6 +58,16 @@ class Case:
     traffic: int = 0  # bytes that must be read or written; give it where memory may be the limit
 
 
+def best_reading(peak: Callable[[], float]) -> float:
+    """One reading can fall in a slow spell, and would then flatter every share of that peak."""
+    readings = []
+    for _ in range(3):
+        measure._peak_flops.cache_clear()
+        measure._peak_bandwidth.cache_clear()
+        readings.append(peak())
+    return max(readings)
+
+
 class Machine:
     """How calls are timed, and what limits them: here, on the CPU."""
 
@@ -60,13 +76,13 @@ class Machine:
 
     def time(self, call: Callable[[], object]) -> float:
         """The seconds of one call, from one turn."""
-        return best_time(call, TURN, calls=2)
+        return measure.best_time(call, TURN, calls=2)
 
     def peak_flops(self, dtype: str) -> float:
-        return peak_flops(dtype)
+        return best_reading(lambda: measure.peak_flops(dtype))
 
     def peak_bandwidth(self) -> float:
-        return peak_bandwidth()
+        return best_reading(measure.peak_bandwidth)
 
 
 CPU = Machine()
@@ -93,53 +109,79 @@ def race(
     return best
 
 
-def disagreements(case: Case) -> list[str]:
-    """A phrase for each peer whose result is not ours."""
+def disagreements(case: Case) -> dict[str, float]:
+    """The peers whose result is not ours, and by how much."""
     result = case.ours()
     errors = {name: difference(result, peer()) for name, peer in case.peers.items()}
-    return [f"from {name} by {error:.1e}" for name, error in errors.items() if error > TOLERANCES[case.dtype]]
+    return {name: error for name, error in errors.items() if error > TOLERANCES[case.dtype]}
 
 
-def floor(case: Case, peaks: dict[str, str], machine: Machine = CPU) -> tuple[float, str]:
+def right_peers(case: Case) -> dict[str, Callable[[], Any]]:
+    """The peers that agree with us, or none if the judge does not. Says what is wrong."""
+    wrong = disagreements(case)
+    if (judge := next(iter(case.peers))) in wrong:
+        print(f"{case.name:44}WRONG: differs from {judge} by {wrong[judge]:.1e} of the largest element", flush=True)
+        return {}
+    for name, error in wrong.items():
+        print(f"{case.name:44}{name} is left out: it differs from {judge} and from us by {error:.1e}", flush=True)
+    return {name: peer for name, peer in case.peers.items() if name not in wrong}
+
+
+def race_peers(
+    case: Case, peers: Mapping[str, Callable[[], Any]], rounds: int, machine: Machine
+) -> tuple[float, dict[str, float]]:
+    """Our best time, and each peer's."""
+    ours, *firsts = race([case.ours, *peers.values()], min(rounds, 2), case.pause, machine)
+    times = dict(zip(peers, firsts, strict=True))
+    close = [name for name in peers if times[name] < HOPELESS * min(firsts)]
+    again, *lasts = race([case.ours, *(peers[name] for name in close)], rounds - 2, case.pause, machine)
+    return min(ours, again), times | {name: min(times[name], last) for name, last in zip(close, lasts, strict=True)}
+
+
+def floor(case: Case, peaks: dict[str, float], machine: Machine = CPU) -> tuple[float, str]:
     """The seconds that the case takes at the peak that limits it, and which that is. Notes the peaks in `peaks`."""
-    time.sleep(case.pause)
-    floors = [(case.flops / machine.peak_flops(case.dtype), "FMA")]
-    peaks[f"FMA peak, {case.dtype}"] = f"{machine.peak_flops(case.dtype) / 1e9:.0f} GFLOP/s"
+    if case.dtype not in peaks:
+        time.sleep(case.pause)
+        peaks[case.dtype] = machine.peak_flops(case.dtype)
+    floors = [(case.flops / peaks[case.dtype], "FMA")]
     if case.traffic:
-        floors.append((case.traffic / machine.peak_bandwidth(), "copy"))
-        peaks["copy bandwidth"] = f"{machine.peak_bandwidth() / 1e9:.0f} GB/s (data that fits in a cache can pass it)"
+        peaks["copy"] = peaks.get("copy") or machine.peak_bandwidth()
+        floors.append((case.traffic / peaks["copy"], "copy"))
     return max(floors)
 
 
+def describe_peak(kind: str, rate: float) -> str:
+    return f"copy bandwidth {rate / 1e9:.0f} GB/s" if kind == "copy" else f"{kind} FMA peak {rate / 1e9:.0f} GFLOP/s"
+
+
+def summarise(timings: Mapping[str, Timing]) -> tuple[float, float, str]:
+    """The geometric means of the ratios and of the shares of peak, and the name of the worst case."""
+    ratio = statistics.geometric_mean(timing.ratio for timing in timings.values())
+    share = statistics.geometric_mean(timing.share for timing in timings.values())
+    return ratio, share, min(timings, key=lambda name: timings[name].ratio)
+
+
 def compete(cases: Iterable[Case], settings: Settings, machine: Machine = CPU) -> bool:
-    """Check, time and print each case as it comes, then sum up each group. False if a value was wrong."""
+    """Check, time, print and keep each case as it comes, then sum up each group. False if a value was wrong."""
     print(f"{machine}, best of {settings.rounds} rounds; ratio = peer's time / ours")
     print(f"{'case':44}{'ours ms':>9}{'peer ms':>9}{'ratio':>7}{'GFLOP/s':>9}{'of peak':>12}  peer")
-    groups: defaultdict[str, list[tuple[float, float, str]]] = defaultdict(list)
-    peaks: dict[str, str] = {}
-    all_right = True
+    results, all_right = settings.results, True
     for case in cases:
-        least, limit = floor(case, peaks, machine)
-        if wrong := disagreements(case):
-            print(f"{case.name:44}WRONG: differs {', '.join(wrong)} of the largest element", flush=True)
+        least, limit = floor(case, results.peaks, machine)
+        if not (peers := right_peers(case)):
             all_right = False
             continue
-        ours, *others = race([case.ours, *case.peers.values()], settings.rounds, case.pause, machine)
-        theirs, peer = min(zip(others, case.peers, strict=True))
-        ratio, share = theirs / ours, least / ours
-        groups[case.group].append((ratio, share, case.name))
-        times = f"{ours * 1e3:9.3f}{theirs * 1e3:9.3f}{ratio:7.2f}"
-        print(f"{case.name:44}{times}{case.flops / ours / 1e9:9.1f}{share:7.0%} {limit:4}  {peer}", flush=True)
+        ours, others = race_peers(case, peers, settings.rounds, machine)
+        timing = results.timings[case.name] = Timing(case.group, ours, others, least / ours, limit)
+        times = f"{ours * 1e3:9.3f}{others[timing.peer] * 1e3:9.3f}{timing.ratio:7.2f}{case.flops / ours / 1e9:9.1f}"
+        print(f"{case.name:44}{times}{timing.share:7.0%} {limit:4}  {timing.peer}", flush=True)
 
-    if not peaks:
+    if not results.peaks:
         print("no case has all of these filter words")
         return False
     print(f"\n{'geometric means':44}{'cases':>9}{'ratio':>9}{'of peak':>9}  worst")
-    for group, rows in groups.items():
-        ratios, shares, _ = zip(*rows, strict=True)
-        worst, _, name = min(rows)
-        means = f"{statistics.geometric_mean(ratios):9.2f}{statistics.geometric_mean(shares):9.0%}"
-        print(f"{group:44}{len(rows):9}{means}  {worst:.2f} ({name})")
-    for name, peak in peaks.items():
-        print(f"measured {name}: {peak}")
+    for group, timings in results.groups().items():
+        ratio, share, worst = summarise(timings)
+        print(f"{group:44}{len(timings):9}{ratio:9.2f}{share:9.0%}  {timings[worst].ratio:.2f} ({worst})")
+    print("measured:", ", ".join(itertools.starmap(describe_peak, results.peaks.items())))
     return all_right

@@ -4,9 +4,11 @@ import dataclasses
 
 import pytest
 
-from benchmarks import formulas, gpu
+from benchmarks import extras, formulas, gpu, scaling
 from benchmarks.harness import Settings, disagreements
+from benchmarks.workload import RESULTS, load
 
+WORKLOADS = formulas.WORKLOADS | extras.WORKLOADS
 SMALL = {
     "conv_bias_relu": {"N": 2, "C": 3, "H": 5, "W": 6, "M": 4},
     "cost_volume": {"N": 2, "C": 3, "H": 5, "W": 6, "R": 2},
@@ -18,14 +20,25 @@ SMALL = {
     "small_matmuls": {"B": 2, "N": 3, "M": 4, "K": 5},
     "layer_norm": {"N": 5, "D": 7},
     "gaussian_sum": {"N": 5, "M": 7, "D": 3},
+    "min_plus": {"N": 5, "K": 6, "M": 7},
+    "pixel_filter": {"N": 2, "C": 3, "HX": 6, "WX": 7, "H": 4, "W": 5, "K": 3},
+    "conv4d": {"N": 2, "C": 3, "T": 4, "D": 3, "H": 5, "W": 6, "M": 4, "K": 2},
+    "stencil3d": {"D": 3, "H": 4, "W": 5},
+    "distillation_loss": {"N": 5, "V": 7},
+    "bilateral_filter": {"C": 2, "H": 6, "W": 7, "K": 3},
+    "additive_scores": {"B": 2, "N": 3, "M": 4, "D": 5},
+    "gravity": {"N": 7, "D": 3},
 }
 
 
-@pytest.mark.parametrize("result", formulas.RESULTS)
-@pytest.mark.parametrize("name", list(formulas.program()))
+@pytest.mark.parametrize("result", RESULTS)
+@pytest.mark.parametrize("name", [*load(formulas.SOURCE), *load(extras.SOURCE)])
 def test_each_formulation_agrees_with_its_def(name, result):
-    workload = dataclasses.replace(formulas.WORKLOADS[name], sizes=SMALL[name])
-    assert disagreements(workload.case(result, compiles=False)) == []
+    workload = dataclasses.replace(WORKLOADS[name], sizes=SMALL[name])
+    case = workload.case(result, compiles=False)
+    # A JAX gradient is made from the same formulation, and takes far longer to compile.
+    jitted = workload.jax_peers(result) if result == "forward" or name == "window_attention" else {}
+    assert disagreements(dataclasses.replace(case, peers={**case.peers, **jitted})) == {}
 
 
 def test_the_gpu_suite_has_every_workload_and_builds_its_cases():
@@ -33,4 +46,11 @@ def test_the_gpu_suite_has_every_workload_and_builds_its_cases():
     assert len(list(gpu.makers(Settings(chosen, 1)))) == 13 * 3 * 2 + 3 * 2 * 2 + 10 * 2
     chosen |= {"name": {"single", "1x1"}, "result": {"d_W", "gradient"}, "format": {"channels-last"}}
     cases = list(gpu.cases(Settings(chosen, 1), "cpu"))
-    assert [(case.name.split()[0], disagreements(case)) for case in cases] == [("single", []), ("1x1", [])]
+    assert [(case.name.split()[0], disagreements(case)) for case in cases] == [("single", {}), ("1x1", {})]
+
+
+def test_the_main_stage_is_the_one_with_the_most_arithmetic():
+    (call,) = scaling.calls(Settings({"name": {"single"}, "result": {"forward"}}, 1))
+    assert scaling.main_chunks(call, [("Other", 500), ("W, O", 70), ("I", 3)]) == 70
+    found = scaling.stages(call.kernel)
+    assert scaling.main_chunks(call, found) == max(chunks for _, chunks in found) > 1

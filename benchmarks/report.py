@@ -1,0 +1,122 @@
+"""Saved results to the tables of docs/performance.md and the chart beside it.
+
+write(results.load(results.FILE), Path("docs/performance.md"))
+"""
+
+from __future__ import annotations
+
+import itertools
+import statistics
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from benchmarks import chart
+from benchmarks.harness import describe_peak, summarise
+from benchmarks.results import Results, Timing
+
+START, END = "<!-- `python -m benchmarks report` writes from here -->", "<!-- to here -->"
+BEST_PEER = "best of three"
+
+
+@dataclass(frozen=True)
+class View:
+    """How a suite's timings are shown."""
+
+    title: str
+    peer: str
+    about: str
+    column_words: int  # the last words of a case's name choose its column, and the others its row
+
+
+VIEWS = {
+    "conv": View("Convolutions", "PyTorch", "[layers.py](../benchmarks/layers.py) has the shapes.", 2),
+    "guards": View("Gradients with border guards", "PyTorch", "One call gives both gradients of a convolution.", 1),
+    "pooling": View("Adaptive average pooling", "PyTorch", "The input is 8×256×56×56.", 2),  # noqa: RUF001
+    "formulas": View("Custom formulas", BEST_PEER, "The defs of [workloads.tc](../benchmarks/workloads.tc).", 1),
+    "extras": View("More formulas, ragged sizes", BEST_PEER, "The defs of [extras.tc](../benchmarks/extras.tc).", 1),
+    "overheads": View("Matrix products", "NumPy", "NumPy calls OpenBLAS.", 1),
+    "resnet": View("ResNet-18 training step", "PyTorch", "Eight images; convolutions and pools are `tcdsl.ops`.", 1),
+}
+
+
+def table(heads: Sequence[str], rows: Iterable[Sequence[object]]) -> str:
+    return "\n".join(f"| {' | '.join(map(str, row))} |" for row in [heads, ["---"] * len(heads), *rows])
+
+
+def times(ratio: float) -> str:
+    """A loss is bold."""
+    text = f"{ratio:.2f}\N{MULTIPLICATION SIGN}"
+    return f"**{text}**" if round(ratio, 2) < 1 else text
+
+
+def setup(suites: Mapping[str, Results]) -> str:
+    lines = []
+    for described in dict.fromkeys(results.setup for results in suites.values()):
+        runs = {name: results for name, results in suites.items() if results.setup == described}
+        kinds = dict.fromkeys(kind for results in runs.values() for kind in results.peaks)
+        peaks = [describe_peak(k, statistics.median(r.peaks[k] for r in runs.values() if k in r.peaks)) for k in kinds]
+        which = "" if len(runs) == len(suites) else f" ({', '.join(runs)})"
+        rounds = min(results.rounds for results in runs.values())
+        lines.append(f"**Hardware{which}:** {described}.\nMeasured: {', '.join(peaks)}. Best of {rounds} rounds.")
+    return "\n\n".join(lines)
+
+
+def mean_row(timings: Mapping[str, Timing]) -> list[object]:
+    ratio, share, worst = summarise(timings)
+    return [len(timings), times(ratio), f"{times(timings[worst].ratio)} ({worst})", f"{share:.0%}"]
+
+
+def summary(shown: Mapping[View, Results]) -> str:
+    rows = []
+    for view, results in shown.items():
+        losses = sum(round(timing.ratio, 2) < 1 for timing in results.timings.values())
+        rows.append([view.title, view.peer, *mean_row(results.timings), losses])
+    return table(["Suite", "Peer", "Cases", "Geometric mean", "Worst", "Share of peak", "Losses"], rows)
+
+
+def details(view: View, results: Results) -> str:
+    cells: dict[str, dict[str, str]] = {}
+    for name, timing in results.timings.items():
+        row, *column = name.rsplit(" ", view.column_words)
+        cell = f"{times(timing.ratio)} ({timing.share:.0%}{' copy' if timing.limit == 'copy' else ''})"
+        if view.peer == BEST_PEER:
+            cell += f", {timing.ours * 1e3:.3g} ms, against {timing.peer}"
+        cells.setdefault(row, {})[" ".join(column)] = cell
+    columns = list(dict.fromkeys(itertools.chain(*cells.values())))
+    rows = [[name, *(row.get(column, "") for column in columns)] for name, row in cells.items()]
+    means = [f"{group} {times(summarise(timings)[0])}" for group, timings in results.groups().items()]
+    about = view.about + (f"\nGeometric means: {', '.join(means)}." if len(means) > 1 else "")
+    return f"## {view.title}\n\n{about}\n\n{table(['', *columns], rows)}"
+
+
+def figures(results: Results) -> str:
+    rows = [[name, f"{float(f'{value:.3g}'):g} {unit}".strip()] for name, (value, unit) in results.figures.items()]
+    return table(["What", "Figure"], rows) if rows else ""
+
+
+def scaling(results: Results) -> str:
+    rows = [[group, *mean_row(timings)[:3]] for group, timings in results.groups().items()]
+    speedups = table(["All threads against one", "Kernels", "Geometric mean", "Worst"], rows) if rows else ""
+    return "\n\n".join(filter(None, ["## Scaling", speedups, figures(results)]))
+
+
+def write(suites: Mapping[str, Results], page: Path) -> None:
+    """Replace what stands between the page's markers, and draw the chart that it shows."""
+    before, start, rest = page.read_text(encoding="utf-8").partition(START)
+    _, end, after = rest.partition(END)
+    if not end:
+        raise SystemExit(f"{page} needs the lines {START} and {END}")
+    shown = {view: suites[name] for name, view in VIEWS.items() if name in suites and suites[name].timings}
+    parts = [setup(suites)]
+    if shown:
+        picture = page.with_suffix(".svg")
+        rows = {f"{view.title}\nagainst {view.peer}": results.timings for view, results in shown.items()}
+        chart.draw({label: [timing.ratio for timing in row.values()] for label, row in rows.items()}, picture)
+        parts += [f"![The ratio of every case, by suite]({picture.name})", summary(shown)]
+        parts += itertools.starmap(details, shown.items())
+    if "scaling" in suites:
+        parts.append(scaling(suites["scaling"]))
+    if "overheads" in suites and suites["overheads"].figures:
+        parts += ["## Overheads", figures(suites["overheads"])]
+    page.write_text(before + "\n\n".join([start, *parts, end]) + after, encoding="utf-8")

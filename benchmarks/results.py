@@ -1,0 +1,74 @@
+"""What a run of one suite measured, and the JSON file that holds the latest run of each.
+
+save(FILE, "conv", results, is_partial=False)
+load(FILE)["conv"].timings["dense early forward contiguous"].ratio
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import json
+from dataclasses import dataclass, field
+from pathlib import Path
+
+FILE = Path(__file__).parents[1] / "docs" / "performance.json"
+
+
+@dataclass(frozen=True)
+class Timing:
+    group: str  # the cases that share a geometric mean
+    ours: float  # seconds
+    peers: dict[str, float]  # seconds of those whose values were right
+    share: float  # of the peak that limits the case
+    limit: str  # "FMA" or "copy"
+
+    @property
+    def peer(self) -> str:
+        return min(self.peers, key=self.peers.__getitem__)
+
+    @property
+    def ratio(self) -> float:
+        return self.peers[self.peer] / self.ours
+
+
+@dataclass
+class Results:
+    setup: str = ""  # the hardware, the threads and the peers' versions
+    rounds: int = 0
+    peaks: dict[str, float] = field(default_factory=dict)  # per second: FLOPs by type, and bytes under "copy"
+    timings: dict[str, Timing] = field(default_factory=dict)
+    figures: dict[str, tuple[float, str]] = field(default_factory=dict)  # a value and its unit
+
+    def groups(self) -> dict[str, dict[str, Timing]]:
+        groups: dict[str, dict[str, Timing]] = {}
+        for name, timing in self.timings.items():
+            groups.setdefault(timing.group, {})[name] = timing
+        return groups
+
+
+class MismatchError(Exception):
+    """Figures from two machines would share a suite."""
+
+
+def load(path: Path) -> dict[str, Results]:
+    suites = json.loads(path.read_text(encoding="utf-8")) if path.exists() else {}
+    for suite in suites.values():
+        suite["timings"] = {name: Timing(**timing) for name, timing in suite["timings"].items()}
+        suite["figures"] = {name: tuple(figure) for name, figure in suite["figures"].items()}
+    return {name: Results(**suite) for name, suite in suites.items()}
+
+
+def save(path: Path, suite: str, results: Results, is_partial: bool) -> None:
+    """Other suites stay. So do this one's other cases, after a run of only some."""
+    suites = load(path)
+    if is_partial and (old := suites.get(suite)):
+        if old.setup != results.setup:
+            raise MismatchError(f"not saved: the other cases of {suite} ran on {old.setup}; run the whole suite")
+        merged = old.peaks | results.peaks, old.timings | results.timings, old.figures | results.figures
+        results = Results(old.setup, min(old.rounds, results.rounds), *merged)
+    suites[suite] = results
+    exact = json.dumps({name: dataclasses.asdict(each) for name, each in suites.items()})
+    rounded = json.loads(exact, parse_float=lambda text: float(f"{float(text):.4g}"))
+    draft = path.with_suffix(".draft")
+    draft.write_text(json.dumps(rounded, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
+    draft.replace(path)
