@@ -16,6 +16,7 @@ from tcdsl.schedule.blocking import best_plan
 from tcdsl.schedule.plan import Plan
 from tcdsl.schedule.space import alternatives, is_legal, mutate
 from tcdsl.schedule.target import Cpu
+from tcdsl.stack import with_deep_stack
 from tcdsl.tuning.records import Plans, decode, encode
 
 _DRAWS = 60  # a nest is done when this many in a row give nothing new
@@ -54,10 +55,12 @@ class _Explorer:
 
 
 class Proposals:
+    @with_deep_stack
     def __init__(self, nests: Mapping[str, Nest], cpu: Cpu) -> None:
         self._explorers = {name: _Explorer(nest, cpu) for name, nest in nests.items()}
         self._random = Random()  # unseeded, so that tuning again tries other plans
 
+    @with_deep_stack
     def next(self, best: Plans, share: float) -> tuple[str, dict[str, Any]] | None:
         """A nest and a new plan for it, or None when all are done. `best` takes `share` of the default's time."""
         while explorers := self._explorers:
@@ -68,6 +71,7 @@ class Proposals:
             del explorers[name]
         return None
 
+    @with_deep_stack
     def report(self, name: str, data: dict[str, Any], share: float) -> None:
         own = self._explorers[name]
         if plan := decode(data, own.nest, own.cpu):

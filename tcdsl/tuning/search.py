@@ -20,18 +20,30 @@ from tcdsl.ir.nest import Nest
 from tcdsl.runtime.launch import LoadedKernel
 from tcdsl.schedule.cpu import Planner
 from tcdsl.schedule.target import Cpu
+from tcdsl.stack import with_deep_stack
 from tcdsl.tuning.proposals import Proposals
 from tcdsl.tuning.records import Plans, decode, nest_name, planner_of
 from tcdsl.tuning.trial import Trial
 
 _SAMPLE_SECONDS = 0.002  # a short kernel is timed over this many seconds of calls
 _HOPELESS = 1.6  # times the best, in each of two rounds
-_HEAT_ROUNDS, _FINAL_ROUNDS = 5, 15
-_MARGIN = 0.98  # a win takes at most this share of its rivals' time,
-_WON_ROUNDS = 12  # and less than theirs in so many rounds of the final, which chance does once in 57
+_MARGIN = 0.98  # a win takes at most this share of its rivals' time
+_LONG_SECONDS = 0.03
 _SLOW_CANDIDATE = 4  # how much longer than the default an unknown kernel is expected to take, at worst
 
 clock = time.perf_counter
+
+
+@dataclass(frozen=True)
+class _Rounds:
+    """Chance alone wins so many rounds of the final about once in 60, and must also win the heat and the margin."""
+
+    heat: int
+    final: int
+    to_win: int
+
+
+_MANY, _FEW = _Rounds(5, 15, 12), _Rounds(2, 6, 6)  # for short kernels, and for long ones
 
 
 @dataclass
@@ -54,7 +66,7 @@ class Search:
         self._native, self._trial, self._deadline = native, trial, deadline
         self._nests: dict[str, Nest] = {}
         self._compiling = self._checking = self._sampling = 0.0  # the seconds that each is expected to take
-        self._calls = 1
+        self._calls, self._rounds = 1, _MANY
 
     def run(self, earlier: Plans, keep: Callable[[Plans], None], show: Callable[[], None]) -> None:
         """`earlier` is the last search's result. `keep` gets each better one, so stopping loses nothing."""
@@ -70,7 +82,7 @@ class Search:
             proposals = Proposals(self._nests, self._native.cpu)
             while True:
                 show()
-                self._afford(self._compiling + self._checking + 2 * _HEAT_ROUNDS * self._sampling)
+                self._afford(self._compiling + self._checking + 2 * self._rounds.heat * self._sampling)
                 if (proposal := proposals.next(self.outcome.plans, self.outcome.share)) is None:
                     self.outcome.is_exhausted = True
                     return
@@ -83,12 +95,13 @@ class Search:
         except _OutOfTime:
             pass
 
+    @with_deep_stack
     def _fits(self, name: str, data: object) -> bool:
         return name in self._nests and decode(data, self._nests[name], self._native.cpu) is not None
 
     def _afford(self, seconds: float) -> None:
         """One more compile is kept in hand, for the kernel that is returned."""
-        if clock() + seconds + self._compiling > self._deadline:
+        if clock() + seconds + self._compiling >= self._deadline:
             raise _OutOfTime
 
     def _compile(self, planner: Planner) -> LoadedKernel:
@@ -111,6 +124,7 @@ class Search:
         self._checking = _SLOW_CANDIDATE * once + min(clock() - start, 10 * once)
         self._calls = max(1, round(_SAMPLE_SECONDS / once))
         self._sampling = once * self._calls
+        self._rounds = _MANY if once < _LONG_SECONDS else _FEW
         self.outcome.default_seconds = once
 
     def _checked(self, plans: Plans) -> LoadedKernel | None:
@@ -136,7 +150,7 @@ class Search:
         if kernel is None:
             return math.inf
         ratios: list[float] = []
-        while len(ratios) < _HEAT_ROUNDS and not (len(ratios) >= 2 and min(ratios) > _HOPELESS):
+        while len(ratios) < self._rounds.heat and not (len(ratios) >= 2 and min(ratios) > _HOPELESS):
             pair = [kernel, self._best] if len(ratios) % 2 else [self._best, kernel]
             self._afford((1 + min(ratios, default=_SLOW_CANDIDATE)) * self._sampling)
             times = {id(runner): self._trial.seconds(runner, self._calls) for runner in pair}
@@ -147,15 +161,16 @@ class Search:
         rounds = self._race([kernel, self._best, self._default] if outcome.plans else [kernel, self._default])
         against = [[times[0] / times[n] for times in rounds] for n in (1, -1)]
         share = statistics.median(against[-1])
-        if all(statistics.median(own) <= _MARGIN and sum(r < 1 for r in own) >= _WON_ROUNDS for own in against):
+        wins = min(sum(ratio < 1 for ratio in own) for own in against)
+        if wins >= self._rounds.to_win and max(map(statistics.median, against)) <= _MARGIN:
             self._best, outcome.plans, outcome.share = kernel, plans, share
         return share
 
     def _race(self, kernels: Sequence[LoadedKernel]) -> list[list[float]]:
         """Each round's times. The last kernel is the default, and the order turns round every time."""
         rounds = []
-        for number in range(_FINAL_ROUNDS):
-            self._afford((_FINAL_ROUNDS - number) * len(kernels) * self._sampling)
+        for number in range(self._rounds.final):
+            self._afford((self._rounds.final - number) * len(kernels) * self._sampling)
             step = -1 if number % 2 else 1
             rounds.append([self._trial.seconds(kernel, self._calls) for kernel in kernels[::step]][::step])
             self._sampling = min(self._sampling, rounds[-1][-1] * self._calls)

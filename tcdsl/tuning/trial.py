@@ -20,6 +20,7 @@ from tcdsl.ir.nodes import Parameter
 from tcdsl.ir.types import Type
 from tcdsl.runtime.arrays import address, allocator, dense_strides, element_strides
 from tcdsl.runtime.launch import LoadedKernel
+from tcdsl.sizes import all_tensors
 
 # How far two orders of the same sums may differ, relative to an element plus the output's mean magnitude.
 _TOLERANCES = {Type.FLOAT64: 1e-9, Type.FLOAT32: 1e-4, Type.FLOAT16: 4e-3, Type.BFLOAT16: 3e-2}
@@ -35,7 +36,7 @@ class Trial:
         self._updated = [
             y for t, y in zip(executable.outputs, self._outputs, strict=True) if t.name in executable.updated
         ]
-        types = [item.type for item in (*definition.parameters, *definition.tensors.values())]
+        types = [tensor.type for tensor in all_tensors(definition)]
         self._tolerance = max((_TOLERANCES.get(type, 0.0) for type in types), default=0.0)
         self._inputs: list[NDArray] = []
         self._expected: list[NDArray] = []
