@@ -17,8 +17,10 @@ from tcdsl.passes.bounds import prove_bounds
 from tcdsl.passes.flatten import flatten
 from tcdsl.passes.fuse import fuse
 from tcdsl.passes.groups import form_groups
+from tcdsl.passes.scatters import spread_scatters
 from tcdsl.passes.specialise import specialise
 from tcdsl.passes.versions import to_nests
+from tcdsl.passes.windows import straighten_windows
 from tcdsl.runtime.jit import compile_object
 from tcdsl.schedule.cpu import Planner, schedule
 from tcdsl.schedule.gpu.kernel import schedule_for_gpu
@@ -36,13 +38,14 @@ def fix(definition: Def, sizes: Mapping[str, int], strides: Mapping[str, tuple[i
 
 @with_deep_stack
 def lower(program: Concrete, cpu: Cpu, planner: Planner | None = None) -> LoopKernel:
-    return schedule(flatten(form_groups(fuse(to_nests(program)), cpu.l2_bytes)), cpu, planner)
+    nests = spread_scatters(fuse(to_nests(straighten_windows(program))))
+    return schedule(flatten(form_groups(nests, cpu.l2_bytes)), cpu, planner)
 
 
 @with_deep_stack
 def lower_for_gpu(program: Concrete, gpu: Gpu, aligned: bool = True) -> LoopKernel:
     """`aligned` says that the address of every argument is a multiple of 16."""
-    nests = fuse(write_out_short_reductions(to_nests(program)), gpu.store_cost)
+    nests = fuse(write_out_short_reductions(to_nests(straighten_windows(program))), gpu.store_cost)
     return schedule_for_gpu(flatten(form_block_groups(nests, gpu.multiprocessors)), gpu, aligned)
 
 

@@ -163,7 +163,6 @@ class Search:
         """Single rows along the first dimensions and blocks along the last, until a block is small."""
         counts = self._touches(dimensions[0])
         held = float(sum(self._bytes(name) for name in dimensions[0].axes if counts[name] > 1))
-        is_huge = any(map(self._is_huge, self.private(dimensions[0])))
         cuts: list[Cut] = []
         for rows in dimensions:
             if any(rows.indices.items() & cut.rows.indices.items() for cut in cuts):
@@ -179,8 +178,9 @@ class Search:
             held = row_bytes * size
             if size > 1 or (held <= self.cache / 4 and chunks * rows.extent >= _ENOUGH_CHUNKS):
                 break
-        is_good = held <= self.cache and math.prod(cut.count for cut in cuts) >= _MIN_CHUNKS
-        return cuts if is_good or is_huge else []
+        is_huge = any(map(self._is_huge, self.private(dimensions[0])))
+        is_spread = math.prod(cut.count for cut in cuts) >= _MIN_CHUNKS / (2 if is_huge else 1)
+        return cuts if is_spread and (held <= self.cache or is_huge) else []
 
     def _touches(self, rows: Rows) -> Counter[str]:
         return Counter(name for nest in self.members(rows).values() for name in {a.tensor for a in touched(nest)})

@@ -80,6 +80,8 @@ class _Model:
         shares = [(list(coefficients(band[0])), live_share(nest, band)) for band in parallel_guards(inner)]
         self.borders = [(indices, live) for indices, live in shares if _MIN_BORDER_SHARE <= live < 1]
         self.banded = {index for index in banded_indices(nest) if nest.extents[index] >= MIN_PEELED_EXTENT}
+        # An index that moves a scatter's cell is better spent on threads than on scattered lanes.
+        self.free = [index for index in nest.free if not (nest.ordered and index in self.target.hidden)]
         nodes = list(computed_nodes(nest.value, nest.condition))
         subscripts = set(walk(*(source.element.offset for source in self.operands)))
         types = [node.type for node in nodes if node not in subscripts]
@@ -107,7 +109,7 @@ class _Model:
 
     def lane_choices(self) -> list[str | None]:
         extents = self.nest.extents
-        free = self.nest.free
+        free = self.free
         near = [index for index in free if self._nearest_stride(index) <= MAX_SHUFFLED_STRIDE]
         long = sorted((i for i in free if i not in near and extents[i] >= 8), key=lambda index: -extents[index])
         chosen = [*near, *(long if self.may_pack or not near else [])][:_MAX_LANE_CHOICES]
@@ -121,7 +123,7 @@ class _Model:
             )
             return not is_shared and abs(self.target.strides.get(index, 0)) > MAX_SHUFFLED_STRIDE
 
-        free = [index for index in self.nest.left if index != lane and index in self.nest.free]
+        free = [index for index in self.nest.left if index != lane and index in self.free]
         free.sort(key=lambda index: (gains_nothing(index), self._nearest_stride(index)))
         return [i for n, i in enumerate(free) if n < 2 or not gains_nothing(i)][:_MAX_ROW_CHOICES]
 
