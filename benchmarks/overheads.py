@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import compileall
 import functools
 import itertools
 import os
@@ -12,6 +13,7 @@ import time
 import timeit
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 
@@ -19,7 +21,7 @@ import tcdsl
 from benchmarks.harness import Case, Settings, compete, race
 from benchmarks.layers import LAYER_FILTERS, LAYERS, PASSES, Array, Layer, random_arrays
 
-FILTERS = {"part": ("compile", "first-call", "call", "matmul"), **LAYER_FILTERS}
+FILTERS = {"part": ("compile", "first-call", "import", "call", "matmul"), **LAYER_FILTERS}
 
 SOURCE = """
 def add(float(N) A, float(N) B) -> (C) { C(i) = A(i) + B(i) }
@@ -37,7 +39,7 @@ def chosen_kernels(settings: Settings) -> Iterator[tuple[tuple[str, str, str], L
 
 
 def show_compiles(settings: Settings) -> None:
-    print("Compiling with an empty cache, in a process that has compiled before; scratch memory")
+    print("Compiling with no disk cache, in a process that has compiled before; scratch memory")
     print(f"{'kernel':30}{'compile s':>10}{'workspace MB':>14}{'inputs + outputs MB':>21}")
     tcdsl.compile(tcdsl.define(SOURCE).add, *random_arrays((3,), (3,)))
     times = {}
@@ -45,36 +47,57 @@ def show_compiles(settings: Settings) -> None:
         name, pass_ = " ".join(words), words[-1]
         arrays = layer.arrays("contiguous")
         function, arguments = layer.function(pass_), layer.arguments(pass_, *arrays)
+        function = function._with_orders({})  # a copy, in case another suite has compiled this one
         start = time.perf_counter()
         kernel = tcdsl.compile(function, **arguments)
         times[name] = time.perf_counter() - start
         data = sum(array.nbytes for array in arrays)  # each pass reads two such arrays and writes the third
         print(f"{name:30}{times[name]:10.2f}{kernel.workspace_bytes / MB:14.2f}{data / MB:21.2f}", flush=True)
-    show_slowest(times)
+        if words[1:] == ("volume", "forward"):
+            settings.note(f"workspace of {name}", kernel.workspace_bytes / MB, "MB")
+    show_slowest(settings, "compiling a convolution kernel", times, "s")
 
 
 def show_first_calls(settings: Settings) -> None:
-    print("The first call in a new process, after `import tcdsl`")
-    print(f"{'kernel':30}{'empty cache s':>14}{'next process s':>16}")
-    times = {}
+    print("The first call in a new process, after `import tcdsl`, with the kernel's own run time")
+    print(f"{'kernel':30}{'empty cache ms':>15}{'warm cache ms':>15}{'second call ms':>16}")
+    cold, warm = {}, {}
     for words, _ in chosen_kernels(settings):
-        name = " ".join(words)
-        with tempfile.TemporaryDirectory() as cache:
-            times[name], again = first_call(words, cache), first_call(words, cache)
-        print(f"{name:30}{times[name]:14.2f}{again:16.2f}", flush=True)
-    show_slowest(times)
+        if words[1] == "early" or settings.chosen["layer"]:  # each takes seconds, and they differ little
+            name = " ".join(words)
+            with tempfile.TemporaryDirectory() as cache:
+                cold[name] = first_call(words, cache)[1]
+                _, warm[name], again = min((first_call(words, cache) for _ in range(3)), key=lambda times: times[1])
+            print(f"{name:30}{cold[name]:15.0f}{warm[name]:15.0f}{again:16.1f}", flush=True)
+    show_slowest(settings, "first call in a new process, empty cache", cold, "ms")
+    show_slowest(settings, "first call in a new process, warm cache", warm, "ms")
 
 
-def first_call(words: tuple[str, ...], cache: str) -> float:
+def show_import(settings: Settings) -> None:
+    with tempfile.TemporaryDirectory() as cache:
+        milliseconds = min(first_call((), cache)[0] for _ in range(5))
+    print(f"import tcdsl, after NumPy: {milliseconds:.0f} ms\n")
+    settings.note("import tcdsl, after NumPy", milliseconds, "ms")
+
+
+def first_call(words: tuple[str, ...], cache: str) -> list[float]:
+    # An installed package has bytecode, whether or not this checkout may keep any.
+    compile_bytecode()
     command = [sys.executable, "-m", "benchmarks.first_call", *words]
-    environment = {**os.environ, "TCDSL_CACHE_DIR": cache}
-    return float(subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[1]))
+    environment = {**os.environ, "TCDSL_CACHE_DIR": cache, "TCDSL_CACHE_MB": ""}
+    return list(map(float, subprocess.check_output(command, env=environment, cwd=Path(__file__).parents[1]).split()))
 
 
-def show_slowest(times: dict[str, float]) -> None:
+@functools.cache
+def compile_bytecode() -> None:
+    compileall.compile_dir(Path(tcdsl.__file__).parent, quiet=2)
+
+
+def show_slowest(settings: Settings, what: str, times: dict[str, float], unit: str) -> None:
     if times:
         name = max(times, key=times.__getitem__)
-        print(f"slowest: {times[name]:.2f} s ({name})\n")
+        print(f"{what}, slowest: {times[name]:.3g} {unit} ({name})\n")
+        settings.note(f"{what}, slowest of {len(times)}", times[name], unit)
 
 
 def show_call(settings: Settings) -> bool:
@@ -94,6 +117,7 @@ def show_call(settings: Settings) -> bool:
     print("Adding two vectors of 16 elements")
     for name, seconds in zip(contenders, times, strict=True):
         print(f"{name:30}{seconds / calls * 1e6:10.2f} µs")
+        settings.note(f"adding two vectors of 16 elements, {name}", seconds / calls * 1e6, "µs")
     print()
     return True
 
@@ -108,14 +132,15 @@ def matmuls() -> Iterator[Case]:
 
 def run(settings: Settings) -> bool:
     all_right = True
-    with tempfile.TemporaryDirectory() as cache:
-        os.environ["TCDSL_CACHE_DIR"] = cache
-        if settings.wants(part="compile"):
+    if settings.wants(part="compile"):
+        with mock.patch.dict(os.environ, TCDSL_CACHE_MB="0"):
             show_compiles(settings)
-        if settings.wants(part="first-call"):
-            show_first_calls(settings)
-        if settings.wants(part="call"):
-            all_right &= show_call(settings)
-        if settings.wants(part="matmul"):
-            all_right &= compete(matmuls(), settings)
+    if settings.wants(part="first-call"):
+        show_first_calls(settings)
+    if settings.wants(part="import"):
+        show_import(settings)
+    if settings.wants(part="call"):
+        all_right &= show_call(settings)
+    if settings.wants(part="matmul"):
+        all_right &= compete(matmuls(), settings)
     return all_right

@@ -40,7 +40,8 @@ class Lru(Generic[T]):
     def put(self, key: Hashable, value: T) -> T:
         """Returns the value now stored, which is another thread's if that came first."""
         stored = self._entries.setdefault(key, _Entry(value, next(self._clock)))
-        while len(entries := self._entries.copy()) > self.capacity:
+        while len(self._entries) > self.capacity:
+            entries = self._entries.copy()
             oldest, _ = min(entries.items(), key=lambda item: item[1].last_use)
             self._entries.pop(oldest, None)
         return stored.value

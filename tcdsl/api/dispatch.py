@@ -57,6 +57,8 @@ class Dispatcher:
         self.num = fixed.num if fixed else None
 
     def call(self, values: Sequence[Any], out: Any, key: Key | None = None) -> Any:
+        if out is not None and key:
+            return self._call_with_out(values, out, key)
         executable = EXECUTABLES.get(key)
         if executable is None:
             place = None if key else self.place(values, out)
@@ -137,7 +139,21 @@ class Dispatcher:
         executable = EXECUTABLES.get(key)
         return arguments, executable or EXECUTABLES.put(key, self.executable(self.plan(arguments, num, bool(place))))
 
-    def _call_into(self, dense: Executable, values: Sequence[Any], out: Any, place: Place | None = None) -> Any:
+    def _call_with_out(self, values: Sequence[Any], out: NDArray, key: Key) -> Any:
+        """For one NumPy array. If one like it has been written straight into, only its address needs a check."""
+        out_key = key, out.shape, out.strides, out.dtype, out.flags.behaved
+        executable = EXECUTABLES.get(out_key)
+        if executable and _is_apart(out, values):
+            executable.backend.run(values, (out,))
+            return out
+        if executable := EXECUTABLES.get(key):
+            return self._call_into(executable, values, out, out_key=out_key)
+        values, executable = self.prepare(values)
+        return self._call_into(executable, values, out)
+
+    def _call_into(
+        self, dense: Executable, values: Sequence[Any], out: Any, place: Place | None = None, out_key: Key | None = None
+    ) -> Any:
         """Write straight into `out` where that is safe; elsewhere write to a new array and copy."""
         given = unpack(dense.definition, out)
         arrays = check_out(dense, given)
@@ -154,6 +170,8 @@ class Dispatcher:
         executable = dense if same else self.executable(replace(dense.plan, strides=strides))
         if executable.backend.may_stop_midway:
             executable, direct = dense, {}
+        if direct and out_key:
+            EXECUTABLES.put(out_key, executable)
 
         buffers = []
         for output, array, allocate in zip(dense.outputs, arrays, dense.allocators_on(place), strict=True):
@@ -180,8 +198,17 @@ def _warn_of_recompiling(name: str) -> None:
 
 
 def _can_write(array: NDArray, values: Sequence[Any]) -> bool:
-    inputs = [layout_of(value) for value in values if type(value) is not int]
-    return is_addressable(array) and not any(np.may_share_memory(array, other) for other in inputs)
+    return is_addressable(array) and _is_apart(array, [layout_of(x) for x in values if type(x) is not int])
+
+
+def _is_apart(array: NDArray, values: Sequence[Any]) -> bool:
+    is_owner = array.flags.owndata  # two owners are apart, which is quicker to see
+    for value in values:
+        if type(value) is int or (is_owner and value is not array and value.flags.owndata):
+            continue
+        if np.may_share_memory(array, value):
+            return False
+    return True
 
 
 def _strides(array: NDArray | DeviceArray | Spec) -> tuple[int, ...]:

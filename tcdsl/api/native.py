@@ -99,8 +99,12 @@ class Native:
         self._machine_code()
 
     def run(self, values: Sequence[Any], outputs: Sequence[NDArray]) -> None:
-        arrays = map(values.__getitem__, self._inputs)
-        if failure := (self._loaded or self._load()).run(*map(address, arrays), *map(address, outputs)):
+        addresses = []  # in loops, which cost less than comprehensions do
+        for position in self._inputs:
+            addresses.append(address(values[position]))
+        for array in outputs:
+            addresses.append(address(array))
+        if failure := (self._loaded or self._load()).run(*addresses):
             raise self._error(*failure)
 
     def launch(self, addresses: Sequence[int]) -> None:

@@ -23,6 +23,8 @@ lock = threading.RLock()
 os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
 
 _library_numbers = itertools.count()
+# A linker keeps 8 KB for every library that it ever held, so each takes only so many, and goes with the last of them.
+_LIBRARIES_PER_LINKER = 32
 
 
 def compile_object(llvm: str, cpu: Cpu) -> bytes:
@@ -51,15 +53,18 @@ class Library:
             builder = _binding().JITLibraryBuilder().add_object_img(object_code).add_current_process()
             for symbol in symbols:
                 builder.export_symbol(symbol)
-            tracker = builder.link(_linker(), f"tcdsl.{next(_library_numbers)}")
+            number = next(_library_numbers)
+            linker = _linker(number // _LIBRARIES_PER_LINKER)
+            tracker = builder.link(linker, f"tcdsl.{number}")
         self.addresses: dict[str, int] = {symbol: tracker[symbol] for symbol in symbols}
         # Not at exit, when other threads may still be running the code.
-        weakref.finalize(self, _unload, tracker).atexit = False
+        weakref.finalize(self, _unload, tracker, [linker]).atexit = False
 
 
-def _unload(tracker: Any) -> None:
+def _unload(tracker: Any, linkers: list[Any]) -> None:
     with lock:
         tracker.close()
+        linkers.clear()
 
 
 @functools.cache
@@ -71,8 +76,8 @@ def _binding() -> Any:
     return binding
 
 
-@functools.cache
-def _linker() -> Any:
+@functools.lru_cache(maxsize=1)
+def _linker(generation: int) -> Any:
     # JITLink keeps a library's sections together, as the small code model needs.
     return _binding().create_lljit_compiler(use_jit_link=True, suppress_errors=True)
 
