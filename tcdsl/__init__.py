@@ -6,6 +6,8 @@ tcdsl.grad(dot)([1, 2], [3, 4], 1)     ->  (array([3., 4.]), array([1., 2.]))
 """
 
 from tcdsl import ops
+from tcdsl.api.autotune import autotune
+from tcdsl.api.dispatch import RecompileWarning
 from tcdsl.api.einsum import einsum, einsum_function
 from tcdsl.api.function import Function
 from tcdsl.api.gradient import grad, jvp
@@ -35,9 +37,11 @@ __all__ = [
     "Kernel",
     "LimitError",
     "Program",
+    "RecompileWarning",
     "ShapeError",
     "SourceError",
     "Spec",
+    "autotune",
     "compile",
     "define",
     "einsum",

@@ -62,15 +62,19 @@ class Machine:
 
 @pytest.fixture(autouse=True)
 def machine(cache_folder, monkeypatch):
-    machine, load = Machine(), MachineCode.load
+    machine, load, of = Machine(), MachineCode.load, MachineCode.of
 
-    def slow_load(code):
+    def slow_compile(*args):
         machine.now += 1
+        return of(*args)
+
+    def noted_load(code):
         machine.kernels.append(load(code))
         return machine.kernels[-1]
 
     monkeypatch.setenv("TCDSL_CACHE_MB", "0")
-    monkeypatch.setattr(MachineCode, "load", slow_load)
+    monkeypatch.setattr(MachineCode, "load", noted_load)
+    monkeypatch.setattr(MachineCode, "of", slow_compile)
     monkeypatch.setattr(autotune, "time", SimpleNamespace(perf_counter=machine.clock))
     monkeypatch.setattr(search, "clock", machine.clock)
     monkeypatch.setattr(Trial, "seconds", lambda _, kernel, calls: machine.seconds(kernel, calls))
@@ -135,11 +139,11 @@ def test_noise_does_not_beat_the_default(kind, machine):
     assert kernel.emit("loops") == loops()
 
 
-@pytest.mark.parametrize(("seconds", "each"), [(0, 0.01), (2, 0.01), (5, 0.01), (8, 0.2), (8, 3)])
+@pytest.mark.parametrize(("seconds", "each"), [(0, 0.01), (1.5, 0.01), (3, 0.01), (5, 0.01), (8, 0.2), (8, 3)])
 def test_nothing_starts_that_would_overrun(seconds, each, machine):
     machine.speed = lambda n: each * 0.9**n
     kernel = tcdsl.autotune(matmul(), A, B, seconds=seconds)
-    assert machine.now + bool(records()) <= seconds  # a winner is compiled once more
+    assert machine.now <= max(1, seconds)  # the default is compiled in any case
     np.testing.assert_allclose(kernel(A, B), A @ B, atol=1e-5)
 
 
@@ -147,7 +151,13 @@ def test_nothing_starts_that_would_overrun(seconds, each, machine):
 def test_a_fast_candidate_with_other_values_is_dropped(given, machine, monkeypatch):
     wrong = tcdsl.compile(tcdsl.define(MATMUL.replace("A(i, k)", "A(11 - i, k)")).matmul, A, B)
     code, of = wrong._executable.backend._machine_code(), MachineCode.of
-    monkeypatch.setattr(MachineCode, "of", lambda *args: code if machine.kernels else of(*args))
+
+    def miscompile(*args):
+        right = of(*args)
+        return code if machine.kernels else right
+
+    monkeypatch.setattr(MachineCode, "of", miscompile)
+    machine.reset()
     tcdsl.autotune(matmul(), given, B, seconds=6)
     assert len(machine.kernels) > 2
     assert records() == []

@@ -9,7 +9,7 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
-from tcdsl.api.arguments import convert
+from tcdsl.api.arguments import Argument, convert
 from tcdsl.api.dispatch import Dispatcher
 from tcdsl.api.executable import Plan, check_target
 from tcdsl.api.function import Function, check_function
@@ -102,9 +102,17 @@ def compile(function: Function, /, *args: Any, target: str = _CPU_OR_THEIRS, **k
     `target` is "cpu" (this one), "cpu:<LLVM cpu name>", "cuda", "cuda:sm_90" or "reference". Left out, it is "cuda"
     for arrays on a GPU. Only running needs the device.
     """
-    origin = check_function(function, "compile")._origin
+    plan, _ = plan_call(function, args, kwargs, target, "compile")
+    return Kernel(function._origin, plan)
+
+
+def plan_call(
+    function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], target: str, caller: str
+) -> tuple[Plan, list[Argument]]:
+    """What a kernel for these arguments is fixed to, and the arguments as it takes them."""
+    origin = check_function(function, caller)._origin
     if "out" in kwargs:
-        raise ArgumentError("tcdsl.compile takes no out=", hint="pass out= when calling the kernel")
+        raise ArgumentError(f"tcdsl.{caller} takes no out=", hint="pass out= when calling the kernel")
     dispatcher = Dispatcher(origin, check_target(target))
     parameters, values = origin.generic.parameters, function._parameters.bind(args, kwargs)
     if kinds.has_torch(values, None):
@@ -113,4 +121,5 @@ def compile(function: Function, /, *args: Any, target: str = _CPU_OR_THEIRS, **k
         values = examples_of(parameters, values)
     views = kinds.foreign_views(parameters, values)[0]
     on_gpu = target is _CPU_OR_THEIRS and any(isinstance(view, DeviceArray) for view in views)
-    return Kernel(origin, dispatcher.plan(*convert(parameters, views), on_gpu))
+    arguments, num = convert(parameters, views)
+    return dispatcher.plan(arguments, num, on_gpu), arguments

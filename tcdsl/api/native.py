@@ -95,6 +95,11 @@ class Native:
         else:
             self.may_stop_midway = bool(self.program.sites)
 
+    def offer_default(self, code: MachineCode) -> None:
+        """Code that the tuner has compiled with no record, which saves compiling it again."""
+        if self.tuning is None:
+            self._code = code
+
     def build(self) -> None:
         self._machine_code()
 

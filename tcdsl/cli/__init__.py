@@ -13,7 +13,7 @@ import warnings
 from collections.abc import Sequence
 from types import ModuleType
 
-from tcdsl.cli import bench, check, emit_kernel, grad, run
+from tcdsl.cli import bench, cache, check, emit_kernel, grad, run, tune
 from tcdsl.errors import Error
 
 _COMMANDS: dict[str, ModuleType] = {
@@ -22,6 +22,8 @@ _COMMANDS: dict[str, ModuleType] = {
     "grad": grad,
     "run": run,
     "bench": bench,
+    "tune": tune,
+    "cache": cache,
 }
 
 _INTERRUPTED, _PIPE_CLOSED = 130, 141  # what a shell reports for SIGINT and SIGPIPE

@@ -22,7 +22,7 @@ def progress_bar(name: str, seconds: float) -> Iterator[Callable[[str], None]]:
     columns = [
         TextColumn("tuning {task.description}", markup=False),
         BarColumn(),
-        TextColumn("{task.completed:.0f}/{task.total:g} s  {task.fields[status]}", markup=False),
+        TextColumn("{task.completed:.0f}/{task.total:.0f} s  {task.fields[status]}", markup=False),
     ]
     start = time.perf_counter()
     # A thread that redraws the bar would disturb the timings.

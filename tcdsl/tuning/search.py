@@ -104,18 +104,20 @@ class Search:
         if clock() + seconds + self._compiling >= self._deadline:
             raise _OutOfTime
 
-    def _compile(self, planner: Planner) -> LoadedKernel:
+    def _compile(self, planner: Planner) -> MachineCode:
         start, cpu = clock(), self._native.cpu
-        kernel = MachineCode.of(pipeline.lower(self._native.program, cpu, planner), cpu).load()
+        code = MachineCode.of(pipeline.lower(self._native.program, cpu, planner), cpu)
         self._compiling = max(0.9 * self._compiling, 1.25 * (clock() - start))
-        return kernel
+        return code
 
     def _measure_default(self) -> None:
         def note(nest: Nest, _: Cpu) -> None:
             self._nests.setdefault(nest_name(nest), nest)
 
         self._afford(0)
-        self._default = self._best = self._compile(note)
+        code = self._compile(note)
+        self._native.offer_default(code)
+        self._default = self._best = code.load()
         self._afford(0)
         start = clock()
         self._trial.adopt(self._default, lambda site, details: self._native.program.sites[site](details))
@@ -129,7 +131,7 @@ class Search:
 
     def _checked(self, plans: Plans) -> LoadedKernel | None:
         self._afford(self._compiling + self._checking)
-        kernel = self._compile(planner_of(plans))
+        kernel = self._compile(planner_of(plans)).load()
         self._afford(self._checking)
         self.outcome.tried += 1
         if self._trial.agrees(kernel):
