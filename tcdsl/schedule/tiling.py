@@ -333,10 +333,10 @@ class _Candidates:
         for indices, live in self.model.borders:
             # Loop bounds skip single points, and a tile that holds all of a border leaves its points out.
             spans = [(self._span(index), self.nest.extents[index] - 1) for index in indices]
-            is_whole = [self.loops[i] == self.nest.extents[i] for i in indices if i in self.loops]
-            is_looped = np.all([*is_whole, *(span == 0 for span, _ in spans)], axis=0)
+            is_looped = np.all([span == 0 for span, _ in spans], axis=0)
+            counted = self._product({i: self.loops[i] / self.nest.extents[i] for i in self.loops}, indices)
             is_unrolled = np.all([span == whole for span, whole in spans], axis=0) & (self.lane not in indices)
-            share = share * np.where(is_looped | is_unrolled, live, 1)
+            share = share * np.where(is_unrolled, live, np.where(is_looped, live / counted, 1))
         for guard in self.nest.guards:
             if is_linear(guard) and self.nest.is_outer(expr_of(guard)):
                 low, high = interval(guard, self.model.ranges)
