@@ -85,8 +85,7 @@ def on_one_thread(call: Callable[[], Any]) -> Any:
 
 def against_one_thread(call: Call) -> Case:
     peers = {"one thread": functools.partial(on_one_thread, call)}
-    # Our own threads have no other library's to wait for.
-    return Case(call.name, call.group, call, peers, sum(flops for flops, _ in call.flops()), pause=0.0)
+    return Case(call.name, call.group, call, peers, sum(flops for flops, _ in call.flops()))
 
 
 def stages(kernel: tcdsl.Kernel) -> list[tuple[str, int]]:
