@@ -167,17 +167,17 @@ def compete(cases: Iterable[Case], settings: Settings, machine: Machine = CPU) -
     print(f"{'case':44}{'ours ms':>9}{'peer ms':>9}{'ratio':>7}{'GFLOP/s':>9}{'of peak':>12}  peer")
     results, all_right = settings.results, True
     for case in cases:
-        least, limit = floor(case, results.peaks, machine)
         if not (peers := right_peers(case)):
             all_right = False
             continue
         ours, others = race_peers(case, peers, settings.rounds, machine)
+        least, limit = floor(case, results.peaks, machine)  # before any race, a peak can read half its value
         timing = results.timings[case.name] = Timing(case.group, ours, others, least / ours, limit)
         times = f"{ours * 1e3:9.3f}{others[timing.peer] * 1e3:9.3f}{timing.ratio:7.2f}{case.flops / ours / 1e9:9.1f}"
         print(f"{case.name:44}{times}{timing.share:7.0%} {limit:4}  {timing.peer}", flush=True)
 
-    if not results.peaks:
-        print("no case has all of these filter words")
+    if not results.timings:
+        print("no case has all of these filter words" if all_right else "no case was right")
         return False
     print(f"\n{'geometric means':44}{'cases':>9}{'ratio':>9}{'of peak':>9}  worst")
     for group, timings in results.groups().items():
