@@ -36,6 +36,7 @@ def lazy_part(float(A, 40) X, float(9) F) -> (float(A, 40) Y) {
 def guarded_part(float(A, 40) X, float(9) F, int p) -> (float(A, 40) Y) {
   Y(a, x) +=! sqrt(abs(X(a, x - k + p)) * abs(X(a, x - k + p))) * F(k) where if 0 <= x - k + p < 40
 }
+def overlapped(float(101, B) X, float(B, C) Z) -> (Y) { Y(a, c) +=! X(a, b) * Z(b, c) }
 def padded(float(A, H, W) X, float(B, A, K, L) F, int s, int p) -> (float(B, H / s, W / s) Y) {
   Y(b, y, x) +=! (X(a, s*y + i - p, s*x + j - p) ?? 0) * F(b, a, i, j)
 }

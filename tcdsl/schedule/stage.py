@@ -16,13 +16,14 @@ from tcdsl.schedule.builder import Builder, Offset, fixed, integer, offset_of
 from tcdsl.schedule.evaluate import machine_type
 from tcdsl.schedule.loops import Address, Buffer, If, Literal, Name, Parallel, Space, Value
 from tcdsl.schedule.memory import Memory
-from tcdsl.schedule.operands import Operand, absorbed_guards, is_fresh, operands
+from tcdsl.schedule.operands import Operand, absorbed_guards, is_fresh, is_update, operands
 from tcdsl.schedule.packing import Pack, block_number, pack, tile_number
 from tcdsl.schedule.plan import Plan
 from tcdsl.schedule.target import Cpu
 from tcdsl.schedule.tile import TileWriter, combine, tile_loop
 from tcdsl.schedule.tiling import best_tiles
 
+_MAX_OVERLAP = 0.02
 _SPLIT = "@split"
 _MAX_NARROW_BLOCKS = 16  # a float32 sum of more blocks than this is carried in float64
 
@@ -242,7 +243,18 @@ class Stage:
             at = {**origin, index: start, tile_number(index): self.code.divide(start, size)}
             self._tiles(indices[1:], at, {**sizes, index: count} if size > 1 else sizes, spans, body)
 
-        tile_loop(self.code, index, *spans[index], self.nest.extents[index], size, inner)
+        extent = self.nest.extents[index]
+        if self._may_overlap(index):
+            with self.code.loop(index, fixed(0), fixed(-(-extent // size))) as number:
+                inner(self.code.minimum(number * size, fixed(extent - size)), size)
+        else:
+            tile_loop(self.code, index, *spans[index], extent, size, inner)
+
+    def _may_overlap(self, index: str) -> bool:
+        """Whether the last tile should redo a few points of the one before, rather than have code of its own."""
+        extent, tile = self.nest.extents[index], self.plan.tile
+        is_small = 0 < -extent % tile.size(index) <= _MAX_OVERLAP * extent
+        return is_small and index != tile.lane and self.plan.blocks[index] >= extent and not is_update(self.nest)
 
     def _carry(
         self,

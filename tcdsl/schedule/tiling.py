@@ -40,7 +40,7 @@ _MAX_ROW_INDICES = 3
 _MAX_PACKED = 3
 _MAX_TAPS = 27
 _PAGE_BYTES = 4096
-_MIN_BORDER_SHARE = 0.7  # a guard that more points pass cuts only the edges
+_MIN_BORDER_SHARE = 0.6  # a guard that more points pass cuts only the edges
 
 
 def best_tiles(
@@ -112,7 +112,8 @@ class _Model:
         free = self.free
         near = [index for index in free if self._nearest_stride(index) <= MAX_SHUFFLED_STRIDE]
         long = sorted((i for i in free if i not in near and extents[i] >= 8), key=lambda index: -extents[index])
-        chosen = [*near, *(long if self.may_pack or not near else [])][:_MAX_LANE_CHOICES]
+        chosen = sorted([*near, *(long if self.may_pack or not near else [])], key=lambda index: extents[index] < 4)
+        chosen = chosen[:_MAX_LANE_CHOICES]
         return [*chosen] if near and max(extents[index] for index in chosen) >= 64 else [*chosen, None]
 
     def _row_choices(self, lane: str | None) -> list[str]:
@@ -206,7 +207,9 @@ class _Candidates:
         )
         is_small = points * model.point_cost <= _MAX_INSTRUCTIONS
         self.fits = (points == 1) | is_small & (registers <= model.cpu.registers + (0 if nest.reduction else 2))
-        self.bias = 1 + 0.012 * (variants - 1) + 0.0004 * points
+        # LLVM keeps a register or two to itself where it has whole vectors to choose from.
+        is_tight = all(lane in source.indices for source in model.operands) & (registers > model.cpu.registers - 3)
+        self.bias = 1 + 0.012 * (variants - 1) + 0.0004 * points + 0.1 * is_tight * bool(nest.reduction)
 
     def _product(self, columns: Mapping[str, Column], indices: Iterable[str]) -> Column:
         return functools.reduce(np.multiply, [columns[index] for index in indices if index in columns], self.one)
