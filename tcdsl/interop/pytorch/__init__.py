@@ -4,4 +4,8 @@
 being traced, `custom_op` makes it one node of a graph. `tensors` converts arguments and `shapes` predicts results.
 """
 
-from tcdsl.interop.pytorch import autograd  # noqa: F401  The operator must never exist without its derivative.
+from tcdsl.interop.pytorch import requirements
+
+requirements.check()
+
+from tcdsl.interop.pytorch import autograd  # noqa: E402, F401  The operator must never exist without its derivative.

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cache
+from types import SimpleNamespace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -44,7 +45,12 @@ def to_numpy(tensor: Tensor) -> NDArray:
         tensor = tensor.detach().view(torch.int16)
         return to_numpy(tensor).view(dtype_of(Type.BFLOAT16))
     # Unlike `Tensor.numpy`, DLPack leaves the storage resizable.
-    return np.from_dlpack(tensor.detach())
+    array = np.from_dlpack(tensor.detach())
+    if array.flags.writeable:
+        return array
+    # With NumPy before 2.2.5 or PyTorch before 2.9, every view is read-only, and so would be refused as out=.
+    interface = {**array.__array_interface__, "data": (array.ctypes.data, False)}
+    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=array))
 
 
 def from_numpy(array: NDArray) -> Tensor:

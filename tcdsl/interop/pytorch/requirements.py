@@ -1,0 +1,49 @@
+"""What this package needs of PyTorch, checked before it is used. Most of it is private, so a release may drop it.
+
+check()   raises   Error: tcdsl cannot work with PyTorch 2.7.0
+"""
+
+from __future__ import annotations
+
+from functools import reduce
+
+import torch
+
+from tcdsl.errors import Error
+
+OLDEST, TESTED = "2.8", "2.13"
+
+NEEDED = [
+    "Tag.needs_exact_strides",  # the last of them to appear
+    "Tensor._is_zerotensor",
+    "_C._are_functorch_transforms_active",
+    "_C._functorch.is_legacy_batchedtensor",
+    "_C._functorch.unwrap_if_dead",
+    "_C._has_storage",
+    "_C._is_tracing",
+    "_C._len_torch_dispatch_stack",
+    "_C._vmapmode_decrement_nesting",
+    "_C._vmapmode_increment_nesting",
+    "_add_batch_dim",
+    "_remove_batch_dim",
+    "autograd.forward_ad._current_level",
+]
+NEEDED_FOR_CUDA = ["_C._cuda_getCurrentRawStream"]
+
+
+def check() -> None:
+    names = NEEDED + NEEDED_FOR_CUDA if torch.backends.cuda.is_built() else NEEDED
+    if missing := [f"torch.{name}" for name in names if not _exists(name)]:
+        raise Error(
+            f"tcdsl cannot work with PyTorch {torch.__version__}",
+            note=f"it has no {', '.join(missing)}",
+            hint=f"use PyTorch {OLDEST} or later ({TESTED} is tested), or pass NumPy arrays",
+        )
+
+
+def _exists(name: str) -> bool:
+    try:
+        reduce(getattr, name.split("."), torch)
+    except AttributeError:
+        return False
+    return True
