@@ -261,6 +261,20 @@ def test_the_style_guides_example():
     ]
 
 
+@pytest.mark.parametrize(
+    ("statement", "remedy"),
+    [
+        ("Y(i) = X(i + 2) where i in 0:N, if i < N - 1", "tighten the condition"),
+        ("Y(i) = i > 0 ? X(i - 2) : 0 where i in 0:N", "tighten the condition"),
+        ("Y(i) = X(i - 1) where i in 0:N", "narrow the range of i"),
+        ("Y(i) +=! X(i + 1) where i in 0:N, k in 0:3, if k != 1", "drop the range of i"),
+    ],
+)
+def test_dropping_a_range_is_advised_only_where_inference_would_use_the_subscript(statement, remedy):
+    with pytest.raises(BoundsError, match=f"help: {remedy}"):
+        concrete(checked(f"def f(float(N) X) -> (Y) {{ {statement} }}"), N=8)
+
+
 ERRORS = {
     "before_the_start": "Y(i) = X(i - 1)",
     "dimension": "T(a, b) = X(a) * X(b)\n  Y(i) = T(i, N-i)",

@@ -112,6 +112,20 @@ def test_bench(command, monkeypatch):
     report = " ".join(command("bench dot.tc --size N=1000").split())
     assert "2.00 GFLOP/s 25% of the peak" in report and "8.00 GB/s 50% of the peak" in report
     assert "dot_grad" in command("bench dot.tc --size N=1000 --grad")
+    report = " ".join(command("bench dot.tc --size N=8000").split())
+    assert "16.00 GFLOP/s above the peak" in report and "64.00 GB/s above the peak" in report and "%" not in report
+
+
+@pytest.mark.parametrize(
+    ("line", "mentions"),
+    [
+        ("emit-kernel blur.tc --size N=4 K=2", "--size N=8,C=64"),
+        ("emit-kernel blur.tc --size N=4,K=2,a=0.5", "data, not a size"),
+        ("grad blur.tc --wrt X W", "commas"),
+    ],
+)
+def test_slips_in_lists(command, line, mentions):
+    assert mentions in command(line, 2).splitlines()[-1]
 
 
 @pytest.mark.parametrize(

@@ -19,6 +19,16 @@ from tcdsl.parser import syntax
 from tcdsl.parser.syntax import Node
 from tcdsl.spelling import did_you_mean
 
+# Functions of array libraries that the language has no need of.
+_WRITTEN_OTHERWISE = {
+    "sum": "sum in a statement of its own: S(i) +=! X(i, j)",
+    "prod": "multiply in a statement of its own: P(i) *=! X(i, j)",
+    "mean": "sum in a statement of its own, and divide by the size: M(i) +=! X(i, j) / X.1",
+    "relu": "write max(x, 0)",
+    "clip": "write min(max(x, low), high)",
+    "clamp": "write min(max(x, low), high)",
+}
+
 
 def plural(count: int, noun: str) -> str:
     return f"{count} {noun}{'s' * (count != 1)}"
@@ -204,6 +214,7 @@ class Lowering:
             return scope.error(node, f"{name} is a def, and cannot be called inside an expression", hint)
         hint = (
             did_you_mean(name, scope.tensors)
+            or _WRITTEN_OTHERWISE.get(name)
             or did_you_mean(name, [*BUILTINS, *scope.file.defs])
             or f"the tensors so far are {', '.join(list(scope.tensors)[:20]) or 'none'}"
         )

@@ -140,6 +140,8 @@ class _Assignment:
                 if name not in self.left:
                     hint = "reduce over it with `+=!`, `*=!`, `min=!` or `max=!`, or add it to the left side"
                     spelling = did_you_mean(name, [*scope.sizes, *scope.tensors]) if len(name) > 1 else None
+                    if name == "pi":
+                        hint = "there are no named constants: add the clause `where pi = 3.141592653589793`"
                     message = f"the index {name} is not on the left, so it needs a reduction"
                     raise scope.error(indices[name], message, spelling or hint)
         elif self.first_write and not op.endswith("!") and self.name not in scope.outputs:

@@ -20,6 +20,10 @@ from tcdsl.runtime.arrays import allocator, dense_strides
 from tcdsl.runtime.threads import get_num_threads
 from tcdsl.sizes import shape_of
 
+# Why a rate can pass its peak.
+_SPARED = "the kernel does fewer operations than the formula has"
+_CACHED = "the arrays fit in cache, or are not read whole"
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_program(parser)
@@ -49,8 +53,8 @@ def run(arguments: argparse.Namespace) -> None:
     print(f"{function.name}({options.describe(sizes)}), {type.value}, {threads} thread{'s' * (threads != 1)}")
     print(f"  compile  {_duration(compiling)}")
     print(f"  time     {_duration(seconds)}")
-    print(f"  compute  {_rate(flops, measure.peak_flops(type), 'GFLOP/s')}")
-    print(f"  memory   {_rate(traffic, measure.peak_bandwidth(), 'GB/s')}")
+    print(f"  compute  {_rate(flops, measure.peak_flops(type), 'GFLOP/s', _SPARED)}")
+    print(f"  memory   {_rate(traffic, measure.peak_bandwidth(), 'GB/s', _CACHED)}")
 
 
 def _sample(parameter: Parameter, sizes: Mapping[str, int], random: np.random.Generator) -> NDArray:
@@ -76,5 +80,6 @@ def _duration(seconds: float) -> str:
     return f"{seconds * scale:8.2f} {unit}"
 
 
-def _rate(value: float, peak: float, unit: str) -> str:
-    return f"{value / 1e9:8.2f} {unit:8}{value / peak:4.0%} of the peak, {peak / 1e9:.1f} {unit}"
+def _rate(value: float, peak: float, unit: str, if_above: str) -> str:
+    rate, limit = f"{value / 1e9:8.2f} {unit:8}", f"the peak, {peak / 1e9:.1f} {unit}"
+    return f"{rate} above {limit}: {if_above}" if value > peak else f"{rate}{value / peak:4.0%} of {limit}"

@@ -65,7 +65,8 @@ def names(text: str) -> tuple[str, ...]:
 def _sizes(text: str) -> list[tuple[str, int]]:
     matches = [re.fullmatch(r"\s*(\w+)\s*=\s*([-+]?[0-9]{1,30})\s*", item) for item in text.split(",")]
     if not all(matches):
-        raise argparse.ArgumentTypeError(f"expected names with integers such as N=8,C=64, but got {text!r}")
+        reason = "; a floating scalar is data, not a size" if re.search(r"=\s*[-+]?\d*\.\d", text) else ""
+        raise argparse.ArgumentTypeError(f"expected names with integers such as N=8,C=64, but got {text!r}{reason}")
     return [(match[1], int(match[2])) for match in matches if match]
 
 
@@ -95,6 +96,8 @@ def choose(program: Program, arguments: argparse.Namespace) -> Function:
     if arguments.name is None and len(program) != 1:
         hint = f"name one after the file: {', '.join(program)}" if len(program) else "add one"
         raise ArgumentError(f"{arguments.file} has {len(program)} defs", hint=hint)
+    if arguments.name is not None and arguments.name not in list(program):
+        _refuse_stray_word(arguments.name, program)
     function = program[next(iter(program)) if arguments.name is None else arguments.name]
     types = {parameter.type for parameter in function._origin.generic.parameters}
     if getattr(arguments, "dtype", None) not in (None, Type.FLOAT32, *types) and Type.NUM not in types:
@@ -102,6 +105,14 @@ def choose(program: Program, arguments: argparse.Namespace) -> Function:
         raise ArgumentError(f"--dtype sets the type of num, but {function.name} has fixed types", hint=hint)
     wrt = getattr(arguments, "grad", None)
     return function if wrt is None else grad(function, wrt or None)
+
+
+def _refuse_stray_word(word: str, program: Program) -> None:
+    """A space in a list, as in `--size N=8 C=64` or `--wrt A B`, leaves a word where NAME goes."""
+    if "=" in word:
+        raise argparse.ArgumentTypeError(f"{word} is not the name of a def; sizes are written --size N=8,C=64")
+    if any(p.name == word for name in program for p in program[name]._origin.generic.parameters):
+        raise argparse.ArgumentTypeError(f"{word} is an input, not a def; join inputs with commas: A,{word}")
 
 
 def given_sizes(definition: Def, pairs: list[tuple[str, int]]) -> dict[str, int]:
@@ -115,8 +126,7 @@ def given_sizes(definition: Def, pairs: list[tuple[str, int]]) -> dict[str, int]
     if unknown := [name for name in sizes if name not in known]:
         raise ShapeError(
             f"{definition.name} has no size or static scalar named {', '.join(unknown)}",
-            note=f"it has {', '.join(known) or 'none'}",
-            hint=suggest(unknown[0], known, "names"),
+            hint=suggest(unknown[0], known, "sizes and static scalars"),
         )
     return {name: to_integer(n, statics[name]) if name in statics else n for name, n in sizes.items()}
 

@@ -96,6 +96,8 @@ def syntax_error(source: Source, position: int | None, expected: Collection[str]
             return SourceError("`if` cannot start an expression", span, hint="write `cond ? a : b`")
         if found != "where" or "NUMBER" not in expected:
             return _reserved(found, span)
+    if previous == "return":
+        return SourceError("there is no `return`", previous_span, hint="a def returns the outputs listed after `->`")
     if previous in TYPES and "OPEN" in expected:
         return SourceError(
             f"`{previous}` is a type, and cannot be a name or a value",
@@ -138,7 +140,7 @@ def _hint(found: str, previous: str, expected: Collection[str]) -> str | None:
     if "CLOSE_BRACE" in expected:
         return {
             "def": "end the def before this one with `}`",
-            "if": "a guard is a clause: `where if cond`, or `, if cond` after another clause",
+            "if": "a guard is a clause: `where if cond`, or `, if cond` after another; a choice is `cond ? a : b`",
             ")": "this bracket closes nothing: remove it",
             "??": "only a read can be padded; to pad with another, write A(i) ?? (B(i) ?? 0)",
             "=": "compare with `==`; otherwise the statement before this one is incomplete",

@@ -12,9 +12,10 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from tcdsl.check.protection import counted_uses
 from tcdsl.errors import BoundsError, DivisionError, Error, Span
 from tcdsl.ir.excerpts import brief
-from tcdsl.ir.nodes import Binary, Expr, Read, Statement, reads, variables
+from tcdsl.ir.nodes import Binary, Read, Statement, reads, variables
 from tcdsl.ir.types import Type
 
 
@@ -26,14 +27,16 @@ class OutOfBounds:
     size: int
     is_uint64: bool
     span: Span | None
-    hint: str
+    hints: tuple[str, str]  # for a subscript past the end, and for one before the start
 
     def error(self, point: Mapping[str, int], subscript: int) -> Error:
         if self.is_uint64:
             subscript %= 2**64
         side = "before the start" if subscript < 0 else "past the end"
         note = f"{_at(point)}the subscript is {subscript}; the size is {self.size}"
-        return BoundsError(f"{self.access} {self.verb} {side} of {self.where}", self.span, note, self.hint)
+        return BoundsError(
+            f"{self.access} {self.verb} {side} of {self.where}", self.span, note, self.hints[subscript < 0]
+        )
 
 
 @dataclass(frozen=True)
@@ -66,9 +69,10 @@ class Site:
 def bad_read(statement: Statement, read: Read, axis: int, size: int) -> Fault:
     span = statement.spans.get(read)
     access, subscript = brief(read, span), read.subscripts[axis]
-    hint = f"{_remedy(statement, subscript)}, or pad with {access} ?? 0"
+    past, before = (f"{remedy}, or pad with {access} ?? 0" for remedy in _remedies(statement, read, axis))
     where = _dimension(read.tensor, axis, len(read.subscripts))
-    return OutOfBounds(access, "reads", where, size, subscript.type is Type.UINT64, span or statement.span, hint)
+    is_uint64 = subscript.type is Type.UINT64
+    return OutOfBounds(access, "reads", where, size, is_uint64, span or statement.span, (past, before))
 
 
 def bad_write(statement: Statement, axis: int, size: int) -> Fault:
@@ -78,7 +82,7 @@ def bad_write(statement: Statement, axis: int, size: int) -> Fault:
     hint = f"make {target} large enough, or skip these points with the clause {guard}"
     where = _dimension(target, axis, len(statement.subscripts))
     span = statement.spans.get(subscript, statement.span)
-    return OutOfBounds(access, "writes", where, size, subscript.type is Type.UINT64, span, hint)
+    return OutOfBounds(access, "writes", where, size, subscript.type is Type.UINT64, span, (hint, hint))
 
 
 def bad_division(statement: Statement, division: Binary) -> Fault:
@@ -86,15 +90,22 @@ def bad_division(statement: Statement, division: Binary) -> Fault:
     return ZeroDivisor(brief(division, span), brief(division.right), span or statement.span)
 
 
-def _remedy(statement: Statement, subscript: Expr) -> str:
-    if sources := dict.fromkeys(read.tensor for read in reversed(reads(subscript))):
-        return f"check the values of {' and '.join(list(sources)[:3])}"
+def _remedies(statement: Statement, read: Read, axis: int) -> tuple[str, str]:
+    subscript = read.subscripts[axis]
+    if sources := dict.fromkeys(inner.tensor for inner in reversed(reads(subscript))):
+        return (f"check the values of {' and '.join(list(sources)[:3])}",) * 2
+    indices = [index.name for index in statement.indices]
+    moving = [name for name in variables(subscript) if name in indices]
+    uses = counted_uses(statement.guards, [statement.value], [], indices)
+    if moving and not any((use.read, use.axis) == (read, axis) for use in uses):
+        # Range inference passes over this subscript, so dropping a range would not help.
+        return ("tighten the condition that guards the read",) * 2
     # The IR does not record which ranges were inferred, but the source shows it.
     text = statement.span.text if statement.span else ""
-    for name in variables(subscript):
+    for name in moving:
         if re.search(rf"\b{re.escape(name)}\s+in\b", text):
-            return f"drop the range of {name} to have it inferred"
-    return "check the sizes, guard the read with a condition"
+            return f"drop the range of {name} to have it inferred", f"narrow the range of {name}"
+    return ("check the sizes, guard the read with a condition",) * 2
 
 
 def _dimension(tensor: str, axis: int, rank: int) -> str:
