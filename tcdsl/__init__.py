@@ -27,6 +27,8 @@ from tcdsl.errors import (
 )
 from tcdsl.runtime.threads import get_num_threads, set_num_threads
 
+__version__ = "0.1.0"
+
 __all__ = [
     "ArgumentError",
     "BoundsError",
