@@ -11,6 +11,7 @@ from collections.abc import Mapping
 
 from tcdsl.codegen.llvm import print_llvm
 from tcdsl.ir.concrete import Concrete
+from tcdsl.ir.nest import Program
 from tcdsl.ir.nodes import Def
 from tcdsl.passes.block_groups import form_block_groups, write_out_short_reductions
 from tcdsl.passes.bounds import prove_bounds
@@ -28,6 +29,8 @@ from tcdsl.schedule.loops import LoopKernel
 from tcdsl.schedule.target import Cpu, Gpu
 from tcdsl.stack import with_deep_stack
 
+Stages = dict[str, Program]  # filled in for a caller that wants to see what the passes did
+
 
 @with_deep_stack
 def fix(definition: Def, sizes: Mapping[str, int], strides: Mapping[str, tuple[int, ...]]) -> Concrete:
@@ -37,16 +40,22 @@ def fix(definition: Def, sizes: Mapping[str, int], strides: Mapping[str, tuple[i
 
 
 @with_deep_stack
-def lower(program: Concrete, cpu: Cpu, planner: Planner | None = None) -> LoopKernel:
-    nests = spread_scatters(fuse(to_nests(straighten_windows(program))))
-    return schedule(flatten(form_groups(nests, cpu.l2_bytes)), cpu, planner)
+def lower(program: Concrete, cpu: Cpu, planner: Planner | None = None, stages: Stages | None = None) -> LoopKernel:
+    stages = {} if stages is None else stages
+    stages["normal"] = nests = to_nests(straighten_windows(program))
+    stages["fused"] = nests = fuse(nests)
+    stages["grouped"] = nests = form_groups(spread_scatters(nests), cpu.l2_bytes)
+    return schedule(flatten(nests), cpu, planner)
 
 
 @with_deep_stack
-def lower_for_gpu(program: Concrete, gpu: Gpu, aligned: bool = True) -> LoopKernel:
+def lower_for_gpu(program: Concrete, gpu: Gpu, aligned: bool = True, stages: Stages | None = None) -> LoopKernel:
     """`aligned` says that the address of every argument is a multiple of 16."""
-    nests = fuse(write_out_short_reductions(to_nests(straighten_windows(program))), gpu.store_cost)
-    return schedule_for_gpu(flatten(form_block_groups(nests, gpu.multiprocessors)), gpu, aligned)
+    stages = {} if stages is None else stages
+    stages["normal"] = nests = write_out_short_reductions(to_nests(straighten_windows(program)))
+    stages["fused"] = nests = fuse(nests, gpu.store_cost)
+    stages["grouped"] = nests = form_block_groups(nests, gpu.multiprocessors)
+    return schedule_for_gpu(flatten(nests), gpu, aligned)
 
 
 @with_deep_stack

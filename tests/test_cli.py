@@ -48,8 +48,14 @@ def test_check(command, golden):
     text = command("check blur.tc") + command("check blur.tc --size N=9 --size K=3,s=2")
     golden("cli/check.txt", text)
     assert "float32(4) Y" in text and "proved in bounds" in text
-    assert "1 check that the kernel makes" in command("check lookup.tc --size N=2,M=2")
+    text = command("check lookup.tc --size N=2,M=2")
+    assert "1 check that the kernel makes" in text and "X(P(i)) stays inside X (line 1)" in text
     assert command("check conv").count("def ") == len(tcdsl.library("conv"))
+
+
+def test_check_shows_ranges_that_follow_other_indices_and_guards(command):
+    Path("tail.tc").write_text("def f(float(N) X) -> (Y) { Y(i) +=! X(k) where i in 0:N, k in i:N - i, if X(k) > 0 }")
+    assert "    i in 0:9\n    k in i:9 - i (reduced)\n    if X(k) > 0\n" in command("check tail.tc --size N=9")
 
 
 def test_grad_from_standard_input(command, monkeypatch):

@@ -21,10 +21,10 @@ from tcdsl.runtime.arrays import element_strides
 from tcdsl.runtime.cuda.driver import open_device
 from tcdsl.runtime.cuda.launch import LoadedModule, scratch_bytes
 from tcdsl.runtime.cuda.nvrtc import compile_cuda
+from tcdsl.runtime.forks import compiler_entry
 from tcdsl.runtime.targets import gpu_target
 from tcdsl.schedule.target import Gpu
 from tcdsl.sizes import updated_outputs
-from tcdsl.stack import with_deep_stack
 
 _OLDEST = 75
 
@@ -106,11 +106,16 @@ class Cuda:
             )
         return "".join(lines)
 
+    def explain(self) -> str:
+        from tcdsl.explain import explain_gpu
+
+        return explain_gpu(self._program, self._gpu)
+
     @property
     def workspace_bytes(self) -> int:
         return scratch_bytes(self.module())
 
-    @with_deep_stack
+    @compiler_entry
     def module(self, gpu: Gpu | None = None, aligned: bool = True) -> CudaModule:
         key = gpu or self._gpu, aligned
         if key not in self._modules:

@@ -44,6 +44,8 @@ class Backend(Protocol):
 
     def emit(self, kind: str) -> str: ...
 
+    def explain(self) -> str: ...
+
     @property
     def kinds(self) -> tuple[str, ...]:
         """What `emit` accepts."""

@@ -6,6 +6,7 @@ f([1, 2, 3])   ->  array(6.)
 
 from __future__ import annotations
 
+import functools
 import inspect
 from collections.abc import Sequence
 from typing import Any
@@ -78,8 +79,13 @@ class Function:
     def __repr__(self) -> str:
         return f"<tcdsl.Function {self.name}{self.__signature__}>"
 
+    def _repr_html_(self) -> str:
+        from tcdsl.highlight import as_html
+
+        return as_html(self.source)
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return Function, (self._origin,)
+        return _restore, (self._origin,)
 
     def _with_orders(self, orders: Orders) -> Function:
         """The same def, returning the named outputs with their dimensions in other orders in memory."""
@@ -89,6 +95,12 @@ class Function:
             rank = len(origin.generic.tensors[name].shape)
             assert ranks[order] == rank if isinstance(order, str) else sorted(order) == list(range(rank))
         return Function(Origin(origin.file, origin.generic, {**origin.orders, **orders}, origin.is_gradient))
+
+
+@functools.lru_cache(maxsize=128)
+def _restore(origin: Origin) -> Function:
+    """Copies are one Function, so that they share its derivatives."""
+    return Function(origin)
 
 
 def check_function(value: object, caller: str) -> Function:

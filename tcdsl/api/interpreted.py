@@ -13,8 +13,8 @@ from typing import Any
 from tcdsl.ir.dtypes import NDArray
 from tcdsl.ir.nodes import Def
 from tcdsl.reference import interpret
+from tcdsl.runtime.forks import compiler_entry
 from tcdsl.sizes import shape_of, updated_outputs
-from tcdsl.stack import with_deep_stack
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,13 @@ class Interpreted:
     def emit(self, kind: str) -> str:
         raise ValueError(kind)
 
-    @with_deep_stack
+    def explain(self) -> str:
+        return (
+            "target: reference\n"
+            "slow: each statement is interpreted as written, with nothing fused, tiled, vectorised or threaded\n"
+        )
+
+    @compiler_entry
     def run(self, values: Sequence[Any], outputs: Sequence[NDArray]) -> None:
         definition = self.definition
         arrays = {p.name: value for p, value in zip(definition.parameters, values, strict=True) if not p.static}

@@ -1,7 +1,7 @@
 """A Function compiled ahead of its call, for one target and one set of shapes.
 
 kernel = compile(f, Spec((8,), "float32"), stride=2)
-kernel(x); kernel.emit("llvm")
+kernel(x); kernel.emit("llvm"); kernel.explain()
 """
 
 from __future__ import annotations
@@ -83,6 +83,11 @@ class Kernel:
             hint = f"it emits {', '.join(('ir', *backend.kinds))}"
             raise ArgumentError(f"a kernel for the target {self.target} has no {kind!r} form", hint=hint)
         return backend.emit(kind)
+
+    @with_deep_stack
+    def explain(self) -> str:
+        """A few lines on what was fused, tiled, vectorised and threaded. Slow paths are marked "slow:"."""
+        return f"{self.name}({self._sizes})\n{self._executable.backend.explain()}"
 
     @property
     def _sizes(self) -> str:

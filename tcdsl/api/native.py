@@ -20,15 +20,16 @@ from tcdsl.ir.dtypes import NDArray
 from tcdsl.ir.nodes import Def
 from tcdsl.runtime import disk_cache, jit
 from tcdsl.runtime.arrays import address
+from tcdsl.runtime.forks import compiler_entry
 from tcdsl.runtime.launch import LoadedKernel
 from tcdsl.runtime.store import TUNING, digest
 from tcdsl.runtime.targets import cpu_target, runs_here
 from tcdsl.runtime.threads import get_num_threads
 from tcdsl.schedule.target import Cpu
-from tcdsl.stack import with_deep_stack
 
 if TYPE_CHECKING:
     from tcdsl.ir.concrete import Concrete
+    from tcdsl.schedule.cpu import Planner
     from tcdsl.schedule.loops import LoopKernel
 
 
@@ -133,6 +134,11 @@ class Native:
         llvm = print_llvm(loops, self.cpu)
         return llvm if kind == "llvm" else jit.assembly(llvm, self.cpu)
 
+    def explain(self) -> str:
+        from tcdsl.explain import explain_cpu
+
+        return explain_cpu(self.program, self.cpu, self._planner())
+
     @property
     def workspace_bytes(self) -> int:
         code = self._machine_code()
@@ -141,15 +147,19 @@ class Native:
 
     def _lower(self) -> LoopKernel:
         from tcdsl import pipeline
+
+        return pipeline.lower(self.program, self.cpu, self._planner())
+
+    def _planner(self) -> Planner | None:
         from tcdsl.tuning.records import planner_of, read_record
 
-        return pipeline.lower(self.program, self.cpu, planner_of(read_record(self.tuning)) if self.tuning else None)
+        return planner_of(read_record(self.tuning)) if self.tuning else None
 
     def _code_key(self) -> object:
         definition = to_plain(self._definition, with_spans=False)
         return "kernel", jit.version(), self.cpu, definition, self._sizes, self._strides, self.tuning
 
-    @with_deep_stack
+    @compiler_entry
     def _machine_code(self) -> MachineCode:
         code = self._code
         if code is None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, BinaryIO
 
 from tcdsl.api.checked_file import CheckedFile
@@ -58,10 +58,16 @@ class Program:
     def __repr__(self) -> str:
         return f"<tcdsl.Program {self.__source.name}: {', '.join(self)}>"
 
+    def _repr_html_(self) -> str:
+        from tcdsl.highlight import as_html
+
+        return as_html(self.__source.text)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _restore, (self.__source,)
 
 
+@lru_cache(maxsize=128)
 def _restore(source: Source) -> Program:
     return Program(source, warns=False)
 

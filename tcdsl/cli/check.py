@@ -11,7 +11,8 @@ from collections.abc import Iterator, Mapping
 from tcdsl.api.function import Function
 from tcdsl.cli import options
 from tcdsl.errors import ArgumentError
-from tcdsl.ir.nodes import Def, Expr, Statement, variables
+from tcdsl.ir.excerpts import brief
+from tcdsl.ir.nodes import Const, Def, Expr, Statement, substitute, variables
 from tcdsl.ir.printer import print_expr
 from tcdsl.ir.types import Type
 from tcdsl.sizes import evaluate, size_names
@@ -44,41 +45,51 @@ def _report(function: Function, arguments: argparse.Namespace) -> str:
         return "\n".join([*_describe(definition, {}), "  bounds: give --size to prove them"])
     sizes = options.all_sizes(definition, arguments.size)
     bounds = _prove(function._origin.bound(arguments.dtype or Type.FLOAT32), sizes)
-    return "\n".join([*_describe(definition, sizes), f"  bounds: {bounds}"])
+    return "\n".join([*_describe(definition, sizes), *bounds])
 
 
 def _describe(definition: Def, sizes: Mapping[str, int]) -> Iterator[str]:
-    yield f"def {definition.name}" + (f" with {options.describe(sizes)}" if sizes else "")
+    yield _code(f"def {definition.name}") + (f" with {options.describe(sizes)}" if sizes else "")
     rows = [("static" if p.static else "input", p.type, p.shape, p.name) for p in definition.parameters]
     for name, tensor in definition.tensors.items():
         rows.append(("output" if name in definition.outputs else "temporary", tensor.type, tensor.shape, name))
     for role, type, shape, name in rows:
         dims = f"({', '.join(_formula(dim, sizes) for dim in shape)})" if shape else ""
-        yield f"  {role:10}{type.value}{dims} {name}"
+        yield f"  {role:10}" + _code(f"{type.value}{dims} {name}")
     for statement in definition.statements:
         yield from _ranges(statement, sizes)
 
 
 def _ranges(statement: Statement, sizes: Mapping[str, int]) -> Iterator[str]:
     line = f"line {statement.span.line}: " if statement.span else ""
-    left = f"({', '.join(map(print_expr, statement.subscripts))})" if statement.subscripts else ""
+    left = f"({', '.join(map(brief, statement.subscripts))})" if statement.subscripts else ""
     op = f"{statement.reduction.value}={'!' * statement.reset}" if statement.reduction else "="
-    yield f"  {line}{statement.target}{left} {op} ..."
+    yield f"  {line}" + _code(f"{statement.target}{left} {op} {brief(statement.value)}")
     kept = variables(*statement.subscripts)
     for index in statement.indices:
         start, stop = (_formula(bound, sizes) for bound in (index.start, index.stop))
-        yield f"    {index.name} in {start}:{stop}{'' if index.name in kept else ' (reduced)'}"
+        yield _code(f"    {index.name} in {start}:{stop}") + ("" if index.name in kept else " (reduced)")
+    for guard in statement.guards:
+        yield _code(f"    if {brief(guard)}")
+
+
+def _code(text: str) -> str:
+    from tcdsl.highlight import for_terminal
+
+    return for_terminal(text)
 
 
 def _formula(expr: Expr, sizes: Mapping[str, int]) -> str:
-    known = all(name in sizes for name in variables(expr))
-    return str(evaluate(expr, sizes)) if sizes and known else print_expr(expr)
+    if sizes and all(name in sizes for name in variables(expr)):
+        return str(evaluate(expr, sizes))
+    return print_expr(substitute(expr, {name: Const(size, Type.INDEX) for name, size in sizes.items()}))
 
 
-def _prove(definition: Def, sizes: Mapping[str, int]) -> str:
+def _prove(definition: Def, sizes: Mapping[str, int]) -> list[str]:
+    from tcdsl.explain.words import checked, counted
     from tcdsl.passes.bounds import prove_bounds
 
-    count = sum(map(len, prove_bounds(definition, sizes)))
-    if not count:
-        return "every subscript is proved in bounds"
-    return f"proved, except for {count} check{'s' * (count != 1)} that the kernel makes as it runs"
+    left = [f"    {checked(check.fault)}" for checks in prove_bounds(definition, sizes) for check in checks]
+    if not left:
+        return ["  bounds: every subscript is proved in bounds"]
+    return [f"  bounds: proved, except for {counted(len(left), 'check')} that the kernel makes as it runs", *left]

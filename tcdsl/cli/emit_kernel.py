@@ -11,7 +11,7 @@ from tcdsl.api.kernel import compile
 from tcdsl.cli import options
 from tcdsl.cli.files import replacing
 
-_KINDS = ("ir", "concrete", "loops", "llvm", "asm", "cuda", "ptx", "resources")
+_KINDS = ("ir", "concrete", "loops", "llvm", "asm", "cuda", "ptx", "resources", "explain")
 _DEFAULT_KINDS = {"cpu": "llvm", "cuda": "cuda", "reference": "ir"}
 
 
@@ -22,7 +22,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--target", default="cpu", help="cpu (default), cpu:<LLVM cpu name>, cuda, cuda:sm_XX or reference"
     )
-    parser.add_argument("--emit", choices=_KINDS, help="the stage (default: llvm for cpu, cuda for cuda)")
+    parser.add_argument(
+        "--emit", choices=_KINDS, help="a stage (default: llvm for cpu, cuda for cuda), or the choices in words"
+    )
     parser.add_argument("-o", "--output", metavar="PATH", default="-", help="write to this file")
 
 
@@ -31,7 +33,8 @@ def run(arguments: argparse.Namespace) -> None:
     definition = function._origin.bound(arguments.dtype)
     sizes = options.all_sizes(definition, arguments.size)
     kernel = compile(function, *options.specs(definition, sizes), target=arguments.target)
-    text = kernel.emit(arguments.emit or _DEFAULT_KINDS[kernel.target.partition(":")[0]]).rstrip("\n")
+    kind = arguments.emit or _DEFAULT_KINDS[kernel.target.partition(":")[0]]
+    text = (kernel.explain() if kind == "explain" else kernel.emit(kind)).rstrip("\n")
     if arguments.output == "-":
         print(text)
     else:

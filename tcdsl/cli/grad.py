@@ -18,5 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
+    from tcdsl.highlight import for_terminal
+
     function = options.choose(options.open_program(arguments.file), arguments)
-    print(grad(function, arguments.wrt, arguments.of).source, end="")
+    print(for_terminal(grad(function, arguments.wrt, arguments.of).source), end="")

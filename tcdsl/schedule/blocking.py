@@ -64,6 +64,10 @@ def loop_order(nest: Nest, tile: Tile) -> tuple[str, ...]:
     return (*nest.bound, *nest.ordered, *sorted(nest.free, key=key))
 
 
+def is_worth_threads(nest: Nest, tile: Tile, cpu: Cpu) -> bool:
+    return _Search(nest, tile, cpu).is_parallel
+
+
 def whole_plan(nest: Nest, tile: Tile) -> Plan:
     """The nest as one block, or as one for each turn of its group."""
     order = loop_order(nest, tile)

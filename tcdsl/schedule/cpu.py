@@ -24,8 +24,11 @@ Planner: TypeAlias = Callable[[Nest, Cpu], Plan | None]  # None leaves a nest to
 
 
 def schedule(program: Program, cpu: Cpu, planner: Planner | None = None) -> LoopKernel:
+    plans: list[tuple[Nest, Plan]] = []
+
     def plan(nest: Nest) -> Plan:
-        return (planner(nest, cpu) if planner else None) or best_plan(nest, cpu)
+        plans.append((nest, (planner(nest, cpu) if planner else None) or best_plan(nest, cpu)))
+        return plans[-1][1]
 
     arguments = argument_buffers(program)
     code, memory = Builder(), Memory(arguments, program.arrays)
@@ -33,7 +36,8 @@ def schedule(program: Program, cpu: Cpu, planner: Planner | None = None) -> Loop
     sections = []
     for part in parts_in_turn(program, memory):
         write = functools.partial(_write_part, context, program, part, plan)
-        sections.append(Section(title_of(part), code.block(write, isolated=True)))
+        sections.append(Section(title_of(part), code.block(write, isolated=True), tuple(plans)))
+        plans.clear()
     return LoopKernel(
         program.name, arguments, memory.peak[Space.WORKSPACE], memory.peak[Space.PRIVATE], tuple(sections)
     )

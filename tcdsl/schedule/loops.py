@@ -10,10 +10,11 @@ address aligned to its size, chosen by a scalar, made by `pack` and taken apart 
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from enum import Enum
 from typing import TypeAlias
 
+from tcdsl.ir.nest import Nest
 from tcdsl.ir.types import Type
 
 
@@ -204,6 +205,7 @@ class Section:
 
     title: str
     body: Block
+    plans: tuple[tuple[Nest, object], ...] = field(default=(), compare=False, repr=False)  # kept for `explain`
 
 
 @dataclass(frozen=True)

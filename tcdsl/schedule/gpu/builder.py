@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from tcdsl.ir.affine import Affine
+from tcdsl.ir.nest import Nest
 from tcdsl.ir.types import Type
 from tcdsl.schedule.builder import ALWAYS, NEVER, Builder, Offset, fixed, integer, offset_of
 from tcdsl.schedule.loops import (
@@ -139,6 +140,7 @@ class Context:
     gpu: Gpu
     aligned: bool  # whether the address of every argument is a multiple of VECTOR_BYTES
     dense: frozenset[str] = frozenset()  # the arrays whose elements fill their memory, from offset 0
+    plans: list[tuple[Nest, object]] = field(default_factory=list)  # those of the present section
     _scratch: list[str] = field(default_factory=list)
 
     def scratch(self, like: str, type: Type, size: int, space: Space) -> Buffer:

@@ -31,6 +31,7 @@ def write_contraction(context: Context, nest: Nest) -> bool:
     if form is None or not (candidates := candidate_plans(context, form)):
         return False
     plan = min(candidates, key=candidates.__getitem__)
+    context.plans.append((nest, (form, plan)))
     assert isinstance(nest.target, Element)
     code, type = context.code, nest.value.type
     target, result, merge = nest.target, nest.result, None

@@ -25,7 +25,8 @@ def schedule_for_gpu(program: Program, gpu: Gpu, aligned: bool) -> LoopKernel:
         with code.scope(isolated=True) as body:
             _write_part(context, program, part)
         context.release()
-        sections.append(Section(title_of(part), tuple(body)))
+        sections.append(Section(title_of(part), tuple(body), tuple(context.plans)))
+        context.plans.clear()
     return LoopKernel(program.name, arguments, memory.peak[Space.WORKSPACE], 0, tuple(sections))
 
 

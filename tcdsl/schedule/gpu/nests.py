@@ -39,6 +39,7 @@ def write_plain(context: Context, nest: Nest) -> None:
         for piece in pieces:
             write_plain(context, piece)
         return
+    context.plans.append((nest, plan))
     nest, merge = _split(context, nest, plan) if plan.splits > 1 else (nest, None)
     writer = TileWriter(context, nest, plan, addend)
     with code.launch(plan.splits * writer.rounds, plan.threads) as (block, thread), ExitStack() as loops:
@@ -61,6 +62,7 @@ def write_group(context: Context, nests: Sequence[Nest]) -> None:
             if number:
                 code.barrier()
             plan = best_plan(context, nest, [index for index in nest.left if index not in indices], threads)
+            context.plans.append((nest, plan))
             writer = TileWriter(context, nest, plan)
             unroll = writer.rounds if writer.rounds <= 2 and not nest.reduced else 1
             with code.inline(), code.loop("turn", fixed(0), fixed(writer.rounds), unroll=unroll) as round:

@@ -43,6 +43,7 @@ def _unit_index(nest: Nest, source: Operand) -> str | None:
 
 def _write(context: Context, nest: Nest, sides: Mapping[str, str], turned: list[Element]) -> None:
     code = context.code
+    context.plans.append((nest, sides))
     copies: dict[Expr, Expr] = {}
     for element in turned:
         buffer = context.scratch(element.array, element.type, WARP * (WARP + 1), Space.SHARED)

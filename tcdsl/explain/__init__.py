@@ -1,0 +1,72 @@
+"""A few plain lines on what the compiler chose for a kernel, read from the passes' results and the plans.
+
+explain_cpu(program, cpu, None)   ->  "target: cpu:haswell, ...\\nY: sum over k\\n  8 lanes along j; ..."
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator, Sequence
+
+from tcdsl import pipeline
+from tcdsl.explain import cpu as on_cpu
+from tcdsl.explain import gpu as on_gpu
+from tcdsl.explain.fusion import describe_fusion
+from tcdsl.explain.words import Part, checked, listed
+from tcdsl.ir.concrete import Abort, Concrete, Role
+from tcdsl.ir.nest import Nest
+from tcdsl.ir.nodes import reads
+from tcdsl.passes.dataflow import written
+from tcdsl.passes.faults import Site
+from tcdsl.schedule.cpu import Planner
+from tcdsl.schedule.loops import LoopKernel, Section
+from tcdsl.schedule.target import Cpu, Gpu
+
+
+def explain_cpu(program: Concrete, cpu: Cpu, planner: Planner | None) -> str:
+    stages = pipeline.Stages()
+    loops = pipeline.lower(program, cpu, planner, stages)
+    heading = f"target: cpu:{cpu.name}, with {8 * cpu.vector_bytes}-bit vectors"
+    return _report(heading, program, stages, loops, lambda part: on_cpu.describe(part, cpu, planner))
+
+
+def explain_gpu(program: Concrete, gpu: Gpu) -> str:
+    stages = pipeline.Stages()
+    loops = pipeline.lower_for_gpu(program, gpu, stages=stages)
+    return _report(f"target: cuda:{gpu.name}", program, stages, loops, on_gpu.describe)
+
+
+def _report(
+    heading: str,
+    program: Concrete,
+    stages: pipeline.Stages,
+    loops: LoopKernel,
+    describe: Callable[[Part], Iterator[str]],
+) -> str:
+    scans = {read.tensor for step in program.steps if isinstance(step, Abort) for read in reads(step.condition)}
+    lines = [heading, *describe_fusion(stages["normal"], stages["fused"])]
+    for site in program.sites:
+        assert isinstance(site, Site)
+        lines += dict.fromkeys(f"slow: an extra pass checks that {checked(fault)}" for fault in site.faults)
+    private = {name for name, array in stages["grouped"].arrays.items() if array.role is Role.PRIVATE}
+    previous: list[str] = []
+    for nests, section in _parts(stages["grouped"].steps, loops):
+        targets = [written(nest) for nest in nests]
+        if nests[0].group and targets == previous:
+            lines.append("  and the same for the rows that are left over")
+        elif not scans.issuperset(targets):
+            lines += describe(Part(nests, section, [name for name in dict.fromkeys(targets) if name in private]))
+        previous = targets if nests[0].group else []
+    if made := dict.fromkeys(re.findall(r"\b([^\W\d]\w*)'\d+", "\n".join(lines))):
+        lines.append(f"(a name with ' is a version, copy or part of {listed(made, 'or')})")
+    return "\n".join(lines) + "\n"
+
+
+def _parts(steps: Sequence[Nest | Abort], loops: LoopKernel) -> Iterator[tuple[list[Nest], Section]]:
+    """The nests of each section, as they were before they were flattened."""
+    pending = iter(steps)
+    for section in loops.body:
+        assert isinstance(section, Section)
+        if isinstance(first := next(pending), Nest):
+            rest = [next(pending) for _ in section.plans[1:]] if first.group else []
+            yield [first, *(step for step in rest if isinstance(step, Nest))], section

@@ -1,0 +1,113 @@
+"""One part of a CPU kernel in words: lanes, tile, copies and threads, then what makes it slow.
+
+Y: sum over k
+  16 lanes along j; tile i:6 x j:64; B packed; 64 chunks for the threads, cut along i, j
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Iterator
+
+from tcdsl.codegen.llvm import print_llvm, trigonometry
+from tcdsl.explain.words import Names, Part, address_source, arrays_in, counted, listed, ordered_scatter
+from tcdsl.ir.affine import indices_of
+from tcdsl.ir.nest import Nest, Total
+from tcdsl.ir.nodes import Binary, Call, Expr, walk
+from tcdsl.ir.types import Type
+from tcdsl.schedule.blocking import is_worth_threads
+from tcdsl.schedule.cpu import Planner
+from tcdsl.schedule.loops import Address, Buffer, Literal, Load, LoopKernel, Operation, Space, Store
+from tcdsl.schedule.operands import Operand, operand, operands
+from tcdsl.schedule.plan import Plan
+from tcdsl.schedule.target import Cpu
+from tcdsl.schedule.vectors import MAX_SHUFFLED_STRIDE
+
+_FEW_POINTS = 64  # no schedule makes a difference to a nest with fewer
+
+
+def describe(part: Part, cpu: Cpu, planner: Planner | None) -> Iterator[str]:
+    if group := part.nests[0].group:
+        *extents, last = [part.nests[0].extents[index] for index in group.indices] or [1]
+        chunks = counted(math.prod(extents) * -(-last // group.run), "chunk")
+        yield part.group_heading(f"in {chunks} for the threads", "cache")
+    apart = {address.buffer.name for address in part.find(Address) if address.offset.lanes > 1}
+    for nest, (flat, plan) in zip(part.nests, part.section.plans, strict=True):
+        assert isinstance(plan, Plan)
+        names = Names(nest, flat)
+        is_tuned = planner is not None and planner(flat, cpu) is not None
+        choices = [*_choices(flat, plan, names, cpu), *["tuned"] * is_tuned]
+        reasons = [*_serial(flat, plan, names, cpu, is_tuned), *_lane_by_lane(flat, plan, names, cpu, apart)]
+        yield from names.entry(choices, reasons if flat.volume >= _FEW_POINTS else ())
+
+
+def _choices(nest: Nest, plan: Plan, names: Names, cpu: Cpu) -> Iterator[str]:
+    tile = plan.tile
+    yield f"{tile.width} lanes along {names(tile.lane)}" if tile.lane else "no lanes"
+    if math.prod(tile.sizes.values()) > tile.width:
+        yield f"tile {names.sizes({index: tile.sizes[index] for index in nest.extents if index in tile.sizes})}"
+    if private := arrays_in(*(expr for expr in tile.packed if expr not in plan.shared)):
+        yield f"{listed(private)} packed block by block"
+    if plan.shared:
+        yield f"{listed(arrays_in(*plan.shared))} packed once"
+    if nest.group:
+        return
+    if (chunks := plan.chunks(nest)) > 1:
+        cuts = [names(index) for index in nest.left if plan.count(nest, index) > 1]
+        shares = [f"the reduction ({plan.splits} shares)"] * (plan.splits > 1)
+        yield f"{chunks} chunks for the threads, cut along {listed([*cuts, *shares])}"
+    else:
+        yield "one thread" if is_worth_threads(nest, tile, cpu) else "one thread, as there is little work"
+
+
+def _serial(nest: Nest, plan: Plan, names: Names, cpu: Cpu, is_tuned: bool) -> Iterator[str]:
+    if nest.ordered:
+        yield ordered_scatter(nest, names)
+    judge = "the tuning record" if is_tuned else "the cost model"
+    if plan.tile.lane is None:
+        why = f"{judge} finds vectors along {names(*nest.free)} no faster" if nest.free else "no other index is left"
+        yield f"slow: no lanes, as {why}"
+    if not nest.group and plan.chunks(nest) == 1 and is_worth_threads(nest, plan.tile, cpu):
+        why = f"{judge} finds no cut of {names(*nest.free)} that pays" if nest.free else "no other index is left"
+        yield f"slow: one thread, as {why}"
+
+
+def _lane_by_lane(nest: Nest, plan: Plan, names: Names, cpu: Cpu, apart: set[str]) -> Iterator[str]:
+    """`apart` has the arrays that the code reaches with an address for each lane. Others may be turned in registers."""
+    if (lane := plan.tile.lane) is None:
+        return
+    for source in operands(nest, *nest.inputs):
+        is_gathered = source.element.array in apart and source.expr not in plan.tile.packed
+        if is_gathered and (why := _why_apart(source, lane, names)):
+            yield f"slow: {source.element.array} is gathered lane by lane, as {why}"
+    target = operand(nest.target, nest.extents)
+    if target.element.array in apart and (why := _why_apart(target, lane, names)):
+        yield f"slow: {target.element.array} is stored lane by lane, as {why}"
+    calls = {
+        node.function if isinstance(node, Call) else node.op: len(node.operands)
+        for node in walk(nest.value, nest.condition, nest.result)
+        if isinstance(node, Call | Binary) and node.type.is_float and _is_vector(node, nest, lane)
+    }
+    if slow := [name for name, arity in calls.items() if _calls_the_library(name, arity, cpu)]:
+        yield f"slow: the C library is called lane by lane for {listed(slow)}"
+
+
+def _is_vector(node: Expr, nest: Nest, lane: str) -> bool:
+    return lane in indices_of(node) or (lane in nest.left and any(isinstance(part, Total) for part in walk(node)))
+
+
+def _why_apart(source: Operand, lane: str, names: Names) -> str | None:
+    if lane in source.hidden:
+        return f"its addresses {address_source(source.element)}"
+    stride = abs(source.strides.get(lane, 0))
+    return f"a step of {names(lane)} is {stride} elements" if stride > MAX_SHUFFLED_STRIDE else None
+
+
+@functools.cache
+def _calls_the_library(op: str, arity: int, cpu: Cpu) -> bool:
+    """Asks the printer. LLVM makes `frem` a call, and the trigonometry calls the library for huge arguments only."""
+    address = Address(Buffer("x", Type.FLOAT32, Space.ARGUMENT, 0, 4), Literal(0, Type.INT64))
+    store = Store(address, Operation(op, (Load(address, 4),) * arity, Type.FLOAT32, 4))
+    text = print_llvm(LoopKernel("probe", (address.buffer,), 0, 0, (store,)), cpu)
+    return (".libm." in text or " frem " in text) and not hasattr(trigonometry, op)

@@ -1,0 +1,77 @@
+"""One part of a GPU kernel in words: its launches, how threads share each nest, and what makes it slow.
+
+Y: sum over k
+  a matrix product of (i) by (j); tiles of 128 x 64, 16 deep, staged in shared memory; 8 x 8 for each thread
+  128 blocks of 128 threads
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+from tcdsl.explain.words import Names, Part, address_source, counted, listed, ordered_scatter
+from tcdsl.ir.nest import Nest
+from tcdsl.schedule.gpu import contraction_plan, plan
+from tcdsl.schedule.gpu.contraction_form import Contraction
+from tcdsl.schedule.loops import Address, Atomic, Launch, Load, Space, Store
+from tcdsl.schedule.operands import operands
+from tcdsl.schedule.target import WARP
+
+_MANY_POINTS = 1 << 16  # for one block alone
+
+
+def describe(part: Part) -> Iterator[str]:
+    launches = list(part.find(Launch))
+    shapes = ", then ".join(f"{counted(x.blocks, 'block')} of {counted(x.threads, 'thread')}" for x in launches)
+    if is_group := bool(part.nests[0].group):
+        yield part.group_heading(f"in one launch of {shapes}", "shared memory")
+    # Further plans of a single nest are for its ragged edge, or for merging its shares.
+    for nest, (flat, chosen) in zip(part.nests, part.section.plans, strict=False):
+        names = Names(nest, flat)
+        notes = [] if is_group else [f"{shapes}{_vectors(part)}"]
+        yield from names.entry(_choices(flat, chosen, names), [*notes, *_slow_paths(part, flat, names)])
+        if not is_group and nest.volume >= _MANY_POINTS and all(launch.blocks == 1 for launch in launches):
+            yield "  slow: one block, as too few points are independent"
+
+
+def _choices(nest: Nest, chosen: object, names: Names) -> Iterator[str]:
+    match chosen:
+        case (Contraction() as form, contraction_plan.Plan() as tiles):
+            rows, columns = (f"({names(*side.indices)})" for side in form.sides)
+            yield f"a matrix product of {rows} by {columns}"
+            yield f"tiles of {tiles.tile[0]} x {tiles.tile[1]}, {tiles.depth} deep, staged in shared memory"
+            owner = f"warp, on tensor cores in {tiles.half_type.value}" if tiles.half_type else "thread"
+            yield f"{tiles.share[0]} x {tiles.share[1]} for each {owner}"
+            yield from _shares(tiles.splits)
+        case plan.Plan():
+            tile = {index: size for index, size in chosen.tile.items() if size > 1}
+            yield f"tile {names.sizes(tile)} for each thread" if tile else "one point at a time for each thread"
+            if chosen.team > 1:
+                yield f"teams of {chosen.team} threads share a reduction"
+            yield from _shares(chosen.splits)
+        case _:
+            assert isinstance(chosen, Mapping)
+            read, write = names(chosen["@read"]), names(chosen["@write"])
+            yield f"read along {read} and written along {write}, turned in shared memory in squares of {WARP} x {WARP}"
+
+
+def _shares(splits: int) -> Iterator[str]:
+    if splits > 1:
+        yield f"the reduction is cut into {splits} shares, which another launch merges"
+
+
+def _vectors(part: Part) -> str:
+    moves: list[tuple[Address, int]] = [(load.address, load.lanes) for load in part.find(Load)]
+    moves += [(store.address, store.value.lanes) for store in part.find(Store)]
+    wide = sorted({at.buffer.name for at, lanes in moves if lanes > 1 and at.buffer.space is Space.ARGUMENT})
+    return f"; vector accesses to {listed(wide)}" if wide else ""
+
+
+def _slow_paths(part: Part, nest: Nest, names: Names) -> Iterator[str]:
+    if nest.ordered and any(part.find(Atomic)):
+        yield "slow: points can reach the same element, so it is updated by atomics, in no fixed order"
+    elif nest.ordered:
+        yield ordered_scatter(nest, names)
+    for source in operands(nest, *nest.inputs):
+        if source.hidden:
+            yield f"slow: {source.element.array} is gathered, as its addresses {address_source(source.element)}"

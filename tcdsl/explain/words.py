@@ -1,0 +1,130 @@
+"""What the descriptions of all targets share: the user's names for a flat nest's indices, and common phrases.
+
+Names(nest, flat).sizes({"w": 16, "m": 4})   ->  "h*w:16 x m:4", where h and w were merged into one index
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields, is_dataclass
+from typing import TypeVar
+
+from tcdsl.ir.nest import Element, Nest
+from tcdsl.ir.nodes import Const, Expr, Reduction, walk
+from tcdsl.passes.dataflow import written
+from tcdsl.passes.faults import Fault, OutOfBounds
+from tcdsl.schedule.loops import Section
+
+REDUCTIONS = {Reduction.SUM: "sum", Reduction.PRODUCT: "product", Reduction.MIN: "minimum", Reduction.MAX: "maximum"}
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Part:
+    """One nest or group, not yet flattened, and the code that was written for it."""
+
+    nests: Sequence[Nest]
+    section: Section
+    private: Sequence[str]  # the temporaries that exist only a block at a time
+
+    def find(self, kind: type[T]) -> Iterator[T]:
+        """The instructions or values of one kind in the code."""
+        pending: list[object] = [self.section.body]
+        seen = set()
+        while pending:
+            if id(node := pending.pop()) in seen:
+                continue
+            seen.add(id(node))
+            if isinstance(node, kind):
+                yield node
+            if isinstance(node, tuple):
+                pending += reversed(node)
+            elif is_dataclass(node):
+                pending += [getattr(node, field.name) for field in fields(node)]
+
+    def group_heading(self, how: str, where: str) -> str:
+        members = listed(dict.fromkeys(map(written, self.nests)))
+        kept = f"; {listed(self.private)} {'stay' if self.private[1:] else 'stays'} in {where}" if self.private else ""
+        rows = ", ".join(dict.fromkeys(index.partition("@")[0] for index in self.nests[0].bound)) or "rows"
+        return f"fused: {members} take turns on blocks of {rows}, {how}{kept}"
+
+
+class Names:
+    """A flat nest has one index for each run of the user's that are neighbours in memory."""
+
+    def __init__(self, nest: Nest, flat: Nest) -> None:
+        self._nest = nest
+        self._merged: dict[str, list[str]] = {}
+        order = list(nest.extents)
+        lost = [index for index in order if index not in flat.extents]
+        for index in (index for index in order if flat.extents.get(index, 0) > nest.extents[index]):
+            alike = [other for other in lost if (other in nest.reduced) == (index in nest.reduced)]
+            alike.sort(key=lambda other: (order.index(index) - order.index(other)) % len(order))
+            runs = (run for count in range(len(alike), 0, -1) for run in itertools.combinations(alike, count))
+            ratio = flat.extents[index] // nest.extents[index]
+            run = next((run for run in runs if math.prod(nest.extents[other] for other in run) == ratio), ())
+            lost = [other for other in lost if other not in run]
+            self._merged[index] = sorted([*run, index], key=order.index)
+
+    def __call__(self, *indices: str) -> str:
+        # The compiler's own indices start with @.
+        return ", ".join("*".join(self._merged.get(index, [index])).replace("@", "") for index in indices)
+
+    def sizes(self, sizes: Mapping[str, int]) -> str:
+        return " x ".join(f"{self(index)}:{size}" for index, size in sizes.items())
+
+    def entry(self, choices: Iterable[str], notes: Iterable[str]) -> Iterator[str]:
+        """A nest's lines. A member of a group gets only one, besides its notes."""
+        if self._nest.group:
+            yield f"  {'; '.join([self._heading(), *choices])}"
+        else:
+            yield from (self._heading(), f"  {'; '.join(choices)}")
+        yield from (f"{'    ' if self._nest.group else '  '}{note}" for note in dict.fromkeys(notes))
+
+    def _heading(self) -> str:
+        nest, name = self._nest, written(self._nest)
+        if nest.reduction and nest.ordered:
+            return f"{name}: scattered {REDUCTIONS[nest.reduction]}"
+        if nest.reduction and nest.reduced:
+            return f"{name}: {REDUCTIONS[nest.reduction]} over {', '.join(nest.reduced).replace('@', '')}"
+        return f"{name}: {'fill' if isinstance(nest.value, Const) else 'map'}"
+
+
+def stem(name: str) -> str:
+    return name.partition("'")[0]
+
+
+def listed(names: Iterable[str], joint: str = "and") -> str:
+    *most, last = names
+    return f"{', '.join(most)} {joint} {last}" if most else last
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
+
+
+def arrays_in(*roots: Expr) -> list[str]:
+    return list(dict.fromkeys(node.array for node in walk(*roots) if isinstance(node, Element)))
+
+
+def address_source(element: Element) -> str:
+    """Why an address is not a linear function of the indices."""
+    sources = arrays_in(element.offset)
+    return f"depend on the values of {listed(sources)}" if sources else "are not linear in the indices"
+
+
+def ordered_scatter(flat: Nest, names: Names) -> str:
+    return f"slow: points can reach the same element, so {names(*flat.ordered)} must run in order"
+
+
+def checked(fault: Fault) -> str:
+    """What a run-time check makes sure of."""
+    claim = (
+        f"{fault.access} stays inside {fault.where}"
+        if isinstance(fault, OutOfBounds)
+        else f"{fault.division} does not divide by zero"
+    )
+    return claim + (f" (line {fault.span.line})" if fault.span else "")
