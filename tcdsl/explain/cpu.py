@@ -66,10 +66,10 @@ def _serial(nest: Nest, plan: Plan, names: Names, cpu: Cpu, is_tuned: bool) -> I
         yield ordered_scatter(nest, names)
     judge = "the tuning record" if is_tuned else "the cost model"
     if plan.tile.lane is None:
-        why = f"{judge} finds vectors along {names(*nest.free)} no faster" if nest.free else "no other index is left"
+        why = f"{judge} chose none along {names(*nest.free)}" if nest.free else "no other index is left"
         yield f"slow: no lanes, as {why}"
     if not nest.group and plan.chunks(nest) == 1 and is_worth_threads(nest, plan.tile, cpu):
-        why = f"{judge} finds no cut of {names(*nest.free)} that pays" if nest.free else "no other index is left"
+        why = f"{judge} chose no cut along {names(*nest.free)}" if nest.free else "no other index is left"
         yield f"slow: one thread, as {why}"
 
 
