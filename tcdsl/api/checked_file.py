@@ -17,14 +17,15 @@ from tcdsl.ir.nodes import Def
 from tcdsl.ir.types import Type
 from tcdsl.parser import parse, without_mark
 from tcdsl.runtime import disk_cache
+from tcdsl.runtime.forks import compiler_entry
 from tcdsl.runtime.store import digest
-from tcdsl.stack import with_deep_stack
 
 if TYPE_CHECKING:
     from tcdsl.parser import syntax
 
 
 class CheckedFile:
+    @compiler_entry
     def __init__(self, source: Source) -> None:
         self.source = source
         self.key = digest(source.name, source.text)  # warnings quote the name
@@ -69,6 +70,7 @@ class CheckedFile:
             self._checked.setdefault((name, num), self._recall_or_check(name, num))
         return self._checked[name, num]
 
+    @compiler_entry
     def _recall_or_check(self, name: str, num: Type) -> tuple[Def, list[str]]:
         key = "def", self.key, name, num.value
         if payload := disk_cache.recall(key):
@@ -81,7 +83,7 @@ class CheckedFile:
             disk_cache.keep(key, json.dumps([to_plain(definition), cautions]).encode())
         return definition, cautions
 
-    @with_deep_stack
+    @compiler_entry
     def _parsed(self) -> syntax.File:
         if self._syntax is None:
             self._syntax = parse(self.source)

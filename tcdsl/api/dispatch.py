@@ -27,8 +27,8 @@ from tcdsl.interop.gpu.array import DeviceArray, Place, common_place, layout_of
 from tcdsl.ir.dtypes import NDArray
 from tcdsl.ir.types import Type
 from tcdsl.runtime.arrays import compact, dense_strides, dimension_order, element_strides, is_addressable
+from tcdsl.runtime.forks import compiler_entry
 from tcdsl.sizes import bind_sizes, shape_of
-from tcdsl.stack import with_deep_stack
 
 # An executable has an entry under its plan, and one for each way in which it has been called.
 EXECUTABLES: Lru[Executable] = Lru(1024)
@@ -79,7 +79,7 @@ class Dispatcher:
             raise DeviceError(message, hint='compile it with target="cuda", or move them to the CPU')
         return place
 
-    @with_deep_stack
+    @compiler_entry
     def plan(self, arguments: Sequence[Argument], num: Type, on_gpu: bool = False) -> Plan:
         """The plan for converted arguments, with outputs in the def's own layouts."""
         definition = self._origin.bound(num)
@@ -102,7 +102,7 @@ class Dispatcher:
         target = "cuda" if on_gpu and not self._is_cuda else self._target
         return Plan(target, num, tuple(sizes.items()), tuple(strides.items()))
 
-    @with_deep_stack
+    @compiler_entry
     def executable(self, plan: Plan) -> Executable:
         if self.fixed and plan == self.fixed.plan:
             return self.fixed

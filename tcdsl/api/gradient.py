@@ -14,7 +14,7 @@ from tcdsl.api.origin import Origin, reparse
 from tcdsl.errors import ArgumentError, Source
 from tcdsl.interop.untraced import is_compiling, once
 from tcdsl.runtime.disk_cache import remembered_data
-from tcdsl.stack import with_deep_stack
+from tcdsl.runtime.forks import compiler_entry
 
 Names = str | Iterable[str] | None
 T = TypeVar("T")
@@ -48,7 +48,7 @@ def jvp(function: Function, /, wrt: Names = None, of: Names = None) -> Function:
 def derived(function: Function, key: object, make: Callable[[], T]) -> T:
     """What `make` gives, made once for each function and key."""
     if key not in function._derived:
-        function._derived.setdefault(key, with_deep_stack(make)())
+        function._derived.setdefault(key, compiler_entry(make)())
     result: T = function._derived[key]
     return result
 

@@ -6,6 +6,7 @@ reparse(source, "f", {}, False).bound(Type.INT8)   ->  the Def for int8
 
 from __future__ import annotations
 
+import functools
 import itertools
 import re
 from collections.abc import Mapping
@@ -31,7 +32,7 @@ class Origin:
         self._bound: dict[Type, Def] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return reparse, (self.file.source, self.generic.name, self.orders, self.is_gradient)
+        return _restore, (self.file.source, self.generic.name, tuple(self.orders.items()), self.is_gradient)
 
     def __deepcopy__(self, memo: object) -> Origin:
         return self
@@ -59,3 +60,9 @@ def reparse(source: Source, name: str | None, orders: Orders, is_gradient: bool)
     """
     file = CheckedFile(source)
     return Origin(file, file.generic(name or file.names[-1]), orders, is_gradient)
+
+
+@functools.lru_cache(maxsize=128)
+def _restore(source: Source, name: str, orders: tuple[Any, ...], is_gradient: bool) -> Origin:
+    """A worker gets its Function anew with every task. Code is found by Origin, so equal ones must be the same."""
+    return reparse(source, name, dict(orders), is_gradient)

@@ -18,8 +18,8 @@ from tcdsl.api.function import Function
 from tcdsl.api.gradient import Names, derived, from_source, names
 from tcdsl.ir.nodes import reads
 from tcdsl.runtime.disk_cache import remembered_data
+from tcdsl.runtime.forks import compiler_entry
 from tcdsl.sizes import bind_sizes
-from tcdsl.stack import with_deep_stack
 
 if TYPE_CHECKING:
     from tcdsl.autodiff.saving import Tape
@@ -46,7 +46,7 @@ def split(function: Function, shapes: Shapes, wrt: Names = None, of: Names = Non
     return _SPLITS.get(key) or _SPLITS.put(key, _choose(function, shapes, *chosen))
 
 
-@with_deep_stack
+@compiler_entry
 def _choose(function: Function, shapes: Shapes, wrt: tuple[str, ...] | None, of: tuple[str, ...] | None) -> Split:
     origin = function._origin
     given = {parameter.name: shape for parameter, shape in zip(origin.generic.parameters, shapes, strict=True)}

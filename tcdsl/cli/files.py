@@ -7,6 +7,7 @@ with replacing("out.npz") as stream: ...
 from __future__ import annotations
 
 import contextlib
+import errno
 import os
 import secrets
 import shutil
@@ -20,6 +21,8 @@ import numpy as np
 
 from tcdsl.errors import ArgumentError
 from tcdsl.ir.dtypes import NDArray
+
+_OPEN_FILES = "/proc/self/fd"
 
 _DAMAGED = (
     ValueError,
@@ -77,15 +80,31 @@ def replacing(path: str, inputs: Iterable[str] = ()) -> Iterator[IO[bytes]]:
     try:
         if os.path.exists(final):
             open(path, "ab").close()  # renaming would not notice that the file is read-only
-        with open(draft, "xb") as stream:
+        with _drafting(draft) as stream:
             yield stream
         if os.path.exists(final):
             shutil.copymode(final, draft)
         os.replace(draft, final)
     except OSError as error:
-        if error.filename == draft:
+        if error.filename == draft or error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             error.filename = path
         raise
     finally:
         with contextlib.suppress(OSError):
             os.unlink(draft)
+
+
+@contextlib.contextmanager
+def _drafting(path: str) -> Iterator[IO[bytes]]:
+    """On Linux the file has no name until it is whole, so that even a killed command leaves nothing behind."""
+    nameless = None
+    if hasattr(os, "O_TMPFILE") and os.path.isdir(_OPEN_FILES):
+        with contextlib.suppress(OSError):  # not every file system can
+            nameless = os.open(os.path.dirname(path), os.O_TMPFILE | os.O_WRONLY, 0o666)
+    with open(path, "xb") if nameless is None else open(nameless, "wb") as stream:
+        yield stream
+        stream.flush()
+        os.fsync(stream.fileno())  # else a power cut could keep the new name and lose the content
+        if nameless is not None:
+            # The path is absolute; only when it is given a descriptor does Python follow the link.
+            os.link(f"{_OPEN_FILES}/{nameless}", path, src_dir_fd=nameless)

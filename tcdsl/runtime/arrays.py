@@ -34,6 +34,10 @@ class Strided(Protocol):
     def itemsize(self) -> int: ...
 
 
+def no_memory(shape: tuple[int, ...], dtype: Any) -> str:
+    return f"no memory for a {dtype} array of shape {shape} ({math.prod(shape) * dtype.itemsize:,} bytes)"
+
+
 def address(array: NDArray) -> int:
     word: int = _after_header[id(array) >> 3]
     return word
@@ -104,7 +108,7 @@ def allocator(shape: tuple[int, ...], dtype: np.dtype[Any], strides: Sequence[in
         try:
             memory = np.empty(size + ALIGNMENT, np.uint8)
         except MemoryError:
-            raise MemoryError(f"no memory for a {dtype} array of shape {shape} ({size:,} bytes)") from None
+            raise MemoryError(no_memory(shape, dtype)) from None
         return np.ndarray(shape, dtype, memory, -address(memory) % ALIGNMENT, byte_strides)
 
     return allocate

@@ -20,6 +20,7 @@ from tcdsl.api.native import Native
 from tcdsl.errors import ArgumentError
 from tcdsl.interop.gpu.array import DeviceArray
 from tcdsl.interop.pytorch.tensors import DTYPES, Tensor, Values, from_numpy, to_array
+from tcdsl.runtime.arrays import no_memory
 
 if TYPE_CHECKING:
     from tcdsl.api.cuda import Cuda
@@ -32,6 +33,10 @@ _modes = torch._C._len_torch_dispatch_stack
 _is_tracing = torch._C._is_tracing
 
 
+class OutOfMemoryError(MemoryError, RuntimeError):
+    """Handlers written for PyTorch's own operators expect a RuntimeError."""
+
+
 class Launch:
     """A Function's code for tensors of one set of shapes, strides and types."""
 
@@ -42,28 +47,42 @@ class Launch:
         self._executable = executable = function._dispatcher.prepare(arrays, place)[1]
         self._device = torch.device("cuda", place.device) if place else _CPU
         strides = dict(executable.plan.strides)
-        self._inputs = [position for position, value in enumerate(values) if type(value) is not int]
+        self._inputs = [(position, x.itemsize) for position, x in enumerate(values) if type(x) is not int]
+        # An unaligned tensor is copied, and the code is for the strides of the copy.
+        self.is_aligned = not any(values[position].data_ptr() % itemsize for position, itemsize in self._inputs)
         self._outputs = [(executable.shapes[t.name], strides[t.name], DTYPES[t.type]) for t in executable.outputs]
         backend = executable.backend
         self._launch: Callable[[Sequence[int]], None] | None = None
-        if isinstance(backend, Native) and not executable.updated:
+        if isinstance(backend, Native) and self.is_aligned and not executable.updated:
             self._launch = backend.launch
         elif place and not executable.updated:
             self._launch = partial(cast("Cuda", backend).launch, place=place)
-        self.requires_grad = any(values[position].requires_grad for position in self._inputs)
+        self.requires_grad = any(values[position].requires_grad for position, _ in self._inputs)
         self.recording: Any = None  # what autograd has worked out for such a call
 
     def run(self, values: Values) -> tuple[Tensor, ...]:
-        addresses = [values[position].data_ptr() for position in self._inputs]
-        if self._launch is None or 0 in addresses:  # an empty tensor, or one without memory
-            results = self._function._dispatcher.call(views(self._function, values), None)
-            return tuple(map(_to_tensor, results if type(results) is tuple else (results,)))
+        if self._launch is None:
+            return self._run_on_views(values)
+        addresses = []
+        for position, itemsize in self._inputs:
+            addresses.append(address := values[position].data_ptr())
+            if not address or address % itemsize:  # an empty tensor, one without memory, or an unaligned one
+                return self._run_on_views(values)
         outputs = []
         for shape, strides, dtype in self._outputs:
-            outputs.append(output := _empty_strided(shape, strides, dtype=dtype, device=self._device))
+            try:
+                outputs.append(output := _empty_strided(shape, strides, dtype=dtype, device=self._device))
+            except RuntimeError:
+                if self._device is not _CPU:  # torch.OutOfMemoryError, which users know
+                    raise
+                raise OutOfMemoryError(no_memory(shape, dtype)) from None
             addresses.append(output.data_ptr())
         self._launch(addresses)
         return tuple(outputs)
+
+    def _run_on_views(self, values: Values) -> tuple[Tensor, ...]:
+        results = self._function._dispatcher.call(views(self._function, values), None)
+        return tuple(map(_to_tensor, results if type(results) is tuple else (results,)))
 
 
 _LAUNCHES: Lru[Launch] = Lru(1024)
@@ -89,7 +108,8 @@ def find(function: Function, values: Values) -> Launch | None:
 
 def prepare(function: Function, values: Values) -> Launch:
     key = _key(function, values)
-    return _LAUNCHES.get(key) or _LAUNCHES.put(key, Launch(function, values))
+    launch = _LAUNCHES.get(key) or Launch(function, values)
+    return _LAUNCHES.put(key, launch) if launch.is_aligned else launch
 
 
 def _key(function: Function, values: Values) -> tuple[Any, ...]:
