@@ -13,17 +13,18 @@ from tcdsl.codegen.llvm import print_llvm
 from tcdsl.ir.concrete import Concrete
 from tcdsl.ir.nest import Program
 from tcdsl.ir.nodes import Def
-from tcdsl.passes.block_groups import form_block_groups, write_out_short_reductions
+from tcdsl.passes.block_groups import form_block_groups
 from tcdsl.passes.bounds import prove_bounds
 from tcdsl.passes.flatten import flatten
 from tcdsl.passes.fuse import fuse
 from tcdsl.passes.groups import form_groups
 from tcdsl.passes.scatters import spread_scatters
+from tcdsl.passes.short_reductions import write_out_short_reductions
 from tcdsl.passes.specialise import specialise
 from tcdsl.passes.versions import to_nests
 from tcdsl.passes.windows import straighten_windows
 from tcdsl.runtime.jit import compile_object
-from tcdsl.schedule.cpu import Planner, schedule
+from tcdsl.schedule.cpu.kernel import Planner, schedule
 from tcdsl.schedule.gpu.kernel import schedule_for_gpu
 from tcdsl.schedule.loops import LoopKernel
 from tcdsl.schedule.target import Cpu, Gpu

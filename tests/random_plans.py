@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from tcdsl.schedule.blocking import whole_plan
+from tcdsl.schedule.cpu.blocking import whole_plan
+from tcdsl.schedule.cpu.plan import Tile
 from tcdsl.schedule.operands import is_fresh, operands
-from tcdsl.schedule.plan import Tile
 
 
 def random_plan(random, nest):

@@ -7,7 +7,7 @@ import pytest
 
 import tcdsl
 from tcdsl import Spec, cli
-from tcdsl.schedule.blocking import best_plan
+from tcdsl.schedule.cpu.blocking import best_plan
 from tcdsl.tuning import records
 
 CPU, GPU = "cpu:haswell", "cuda:sm_80"

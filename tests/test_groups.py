@@ -7,9 +7,8 @@ import numpy as np
 import pytest
 
 import tcdsl
-from tcdsl import pipeline
-from tcdsl.passes import groups
-from tcdsl.schedule import cpu
+from tcdsl.schedule.cpu import kernel as cpu_kernel
+from tests.eager_passes import make_passes_eager
 from tests.random_plans import random_plan
 
 ROUNDS = int(os.environ.get("TCDSL_TEST_ROUNDS", "2"))
@@ -57,32 +56,17 @@ def looked_up(double(A, B) X, int(A) P) -> (L, Y) {
 """)
 
 
-@pytest.fixture
-def formed(monkeypatch):
-    """Make small arrays count as large. Gives the groups that have been formed."""
-    found = []
-
-    def form_groups(program, _):
-        program = groups.form_groups(program, cache_bytes=found.pop(0))
-        found.extend(step.group for step in program.steps if getattr(step, "group", None))
-        return program
-
-    monkeypatch.setattr(pipeline, "form_groups", form_groups)
-    for name, value in {"_ENOUGH_CHUNKS": 3, "_MIN_CHUNKS": 2, "_MIN_RUN_BYTES": 1, "_MAX_NARROW_RUN": 2}.items():
-        monkeypatch.setattr(groups, name, value)
-    return found
-
-
 @pytest.mark.parametrize("seed", range(ROUNDS))
 @pytest.mark.parametrize("gradient", [False, True])
 @pytest.mark.parametrize("name", list(PROGRAM))
-def test_groups_keep_the_values(name, gradient, seed, formed, monkeypatch):
+def test_groups_keep_the_values(name, gradient, seed, monkeypatch):
     rng = random.Random(f"{name}{seed}")
+    make_passes_eager(monkeypatch, rng)
     if seed % 2:
-        monkeypatch.setattr(cpu, "best_plan", lambda nest, _: random_plan(rng, nest))
+        monkeypatch.setattr(cpu_kernel, "best_plan", lambda nest, _: random_plan(rng, nest))
     function = tcdsl.define(PROGRAM[name].source)[name]
     numbers = np.random.default_rng(seed)
-    sizes = {"A": rng.randint(29, 41), "B": rng.randint(29, 37), "C": rng.randint(2, 9)}
+    sizes = {"A": rng.randint(9, 23), "B": rng.randint(9, 19), "C": rng.randint(2, 9)}
     arguments = []
     for parameter in function._origin.generic.parameters:
         shape = [sizes[size.name] if hasattr(size, "name") else size.value for size in parameter.shape]
@@ -93,9 +77,10 @@ def test_groups_keep_the_values(name, gradient, seed, formed, monkeypatch):
         arguments += [numbers.standard_normal(y.shape) for y in (outputs if isinstance(outputs, tuple) else [outputs])]
         function = tcdsl.grad(function)
     expected = tcdsl.compile(function, *arguments, target="reference")(*arguments)
-    formed.append(rng.choice([4096, 6000]))
-    found = function(*arguments)
-    assert formed or name == "transposed"
+    kernel = tcdsl.compile(function, *arguments)
+    titles = [line for line in kernel.emit("loops").splitlines() if "section" in line]
+    assert any("," in title for title in titles) or name == "transposed", "no group was formed"
+    found = kernel(*arguments)
     for ours, theirs in zip(found, expected, strict=True) if isinstance(found, tuple) else [(found, expected)]:
         np.testing.assert_allclose(ours, theirs, rtol=1e-9, atol=1e-10)
 

@@ -13,9 +13,10 @@ import tcdsl
 from tcdsl.ir.dtypes import dtype_of
 from tcdsl.ir.printer import print_def
 from tcdsl.runtime.targets import cpu_target, runs_here
-from tcdsl.schedule import cpu
+from tcdsl.schedule.cpu import kernel as cpu_kernel
 from tcdsl.sizes import shape_of
 from tests.checking import checked
+from tests.eager_passes import make_passes_eager
 from tests.guard_pages import Placed, random_strides
 from tests.random_plans import random_plan
 from tests.random_programs import random_case, random_values
@@ -64,10 +65,12 @@ def assert_same(actual, expected, case):
 
 
 def choose_back_end(seed, monkeypatch):
-    """Seeds take turns at each target, with its own plans and with random ones."""
+    """Seeds take turns at each target, at its own plans and random ones, and at the passes for large arrays."""
+    if seed // 4 % 2:
+        make_passes_eager(monkeypatch, random.Random(seed))
     if seed // 2 % 2:
         rng = random.Random(seed)
-        monkeypatch.setattr(cpu, "best_plan", lambda nest, _: random_plan(rng, nest))
+        monkeypatch.setattr(cpu_kernel, "best_plan", lambda nest, _: random_plan(rng, nest))
     return TARGETS[seed % len(TARGETS)]
 
 

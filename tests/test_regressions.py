@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import tcdsl
-from tcdsl.schedule import cpu
-from tcdsl.schedule.blocking import whole_plan
-from tcdsl.schedule.plan import Tile
+from tcdsl.schedule.cpu import kernel as cpu_kernel
+from tcdsl.schedule.cpu.blocking import whole_plan
+from tcdsl.schedule.cpu.plan import Tile
 from tests.guard_pages import Placed
 
 
@@ -29,7 +29,7 @@ def test_lanes_of_a_run_time_mask_that_are_always_false_read_nothing(target, mon
         lane = min(nest.extents, key=lambda index: nest.extents[index] != 3)
         return whole_plan(nest, Tile(lane, 16, {lane: 16}, ()))
 
-    monkeypatch.setattr(cpu, "best_plan", plan)
+    monkeypatch.setattr(cpu_kernel, "best_plan", plan)
     source = """def f(float(5, 5) X) -> (float(31) Y) {
       Y(3*i) += X(-i / 3 + 4, -i / 3 + 4) where i in 0:4, if i != 0
     }"""

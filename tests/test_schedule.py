@@ -8,7 +8,7 @@ import pytest
 
 import tcdsl
 from tcdsl.ir.dtypes import dtype_of
-from tcdsl.schedule import cpu
+from tcdsl.schedule.cpu import kernel as cpu_kernel
 from tests.random_plans import random_plan
 
 ROUNDS = int(os.environ.get("TCDSL_TEST_ROUNDS", "3"))
@@ -111,7 +111,7 @@ def random_arguments(function, rng, specials):
 @pytest.mark.parametrize("name", list(PROGRAM))
 def test_random_schedules(name, seed, monkeypatch):
     rng = random.Random(f"{name}{seed}")
-    monkeypatch.setattr(cpu, "best_plan", lambda nest, _: random_plan(rng, nest))
+    monkeypatch.setattr(cpu_kernel, "best_plan", lambda nest, _: random_plan(rng, nest))
     function = tcdsl.define(PROGRAM[name].source)[name]
     arguments = list(random_arguments(function, rng, specials=seed % 3 == 2))
     arrays = [argument for argument in arguments if isinstance(argument, np.ndarray)]

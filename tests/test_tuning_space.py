@@ -12,8 +12,8 @@ import tcdsl
 from tcdsl import pipeline
 from tcdsl.api.native import retune
 from tcdsl.passes import groups
-from tcdsl.schedule.blocking import best_plan
-from tcdsl.schedule.space import alternatives, is_legal, mutate
+from tcdsl.schedule.cpu.blocking import best_plan
+from tcdsl.schedule.cpu.space import alternatives, is_legal, mutate
 from tcdsl.tuning.records import decode, encode, nest_name, write_record
 from tests.test_schedule import PROGRAM, random_arguments
 

@@ -29,7 +29,7 @@ from tcdsl.schedule.target import Cpu
 
 if TYPE_CHECKING:
     from tcdsl.ir.concrete import Concrete
-    from tcdsl.schedule.cpu import Planner
+    from tcdsl.schedule.cpu.kernel import Planner
     from tcdsl.schedule.loops import LoopKernel
 
 

@@ -18,7 +18,7 @@ from tcdsl.ir.nest import Nest
 from tcdsl.ir.nodes import reads
 from tcdsl.passes.dataflow import written
 from tcdsl.passes.faults import Site
-from tcdsl.schedule.cpu import Planner
+from tcdsl.schedule.cpu.kernel import Planner
 from tcdsl.schedule.loops import LoopKernel, Section
 from tcdsl.schedule.target import Cpu, Gpu
 

@@ -16,11 +16,11 @@ from tcdsl.ir.affine import indices_of
 from tcdsl.ir.nest import Nest, Total
 from tcdsl.ir.nodes import Binary, Call, Expr, walk
 from tcdsl.ir.types import Type
-from tcdsl.schedule.blocking import is_worth_threads
-from tcdsl.schedule.cpu import Planner
+from tcdsl.schedule.cpu.blocking import is_worth_threads
+from tcdsl.schedule.cpu.kernel import Planner
+from tcdsl.schedule.cpu.plan import Plan
 from tcdsl.schedule.loops import Address, Buffer, Literal, Load, LoopKernel, Operation, Space, Store
 from tcdsl.schedule.operands import Operand, operand, operands
-from tcdsl.schedule.plan import Plan
 from tcdsl.schedule.target import Cpu
 from tcdsl.schedule.vectors import MAX_SHUFFLED_STRIDE
 

@@ -13,13 +13,16 @@ Its statements differ from a Def's in these ways:
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from typing import TypeVar
 
 from tcdsl.errors import Error
 from tcdsl.ir.nodes import Expr, Statement
 from tcdsl.ir.types import Type
+
+Step = TypeVar("Step")
 
 
 class Role(Enum):
@@ -61,6 +64,11 @@ class Concrete:
     arguments: tuple[str, ...]  # the kernel's pointers: inputs that are not static, then outputs
     steps: tuple[Statement | Abort, ...]
     sites: tuple[Callable[[Sequence[int]], Error], ...] = ()  # the error for each Abort's details
+
+
+def expand(steps: Iterable[Step | Abort], replacements: Callable[[Step], Iterable[Step]]) -> tuple[Step | Abort, ...]:
+    """The steps with each one's replacements in its place. Aborts stay."""
+    return tuple(new for step in steps for new in ([step] if isinstance(step, Abort) else replacements(step)))
 
 
 def row_major(shape: Sequence[int]) -> tuple[int, ...]:

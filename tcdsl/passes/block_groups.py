@@ -1,8 +1,6 @@
 """Keeps row-wise chains on a GPU's chip: a thread block takes each row through all their nests.
 
 top(n) max=! X(n, d)   E(n, d) = exp(X(n, d) - top(n))   ...      ->      one launch; top and E in shared memory
-
-A reduction of a few terms needs no such help. It is written out as a map, which `fuse` can then inline.
 """
 
 from __future__ import annotations
@@ -11,45 +9,19 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
-from tcdsl.ir.affine import TRUE, number, simplify
-from tcdsl.ir.concrete import Abort, Role, row_major
-from tcdsl.ir.nest import Nest, Program, Total, assignment, combined
-from tcdsl.ir.nodes import Binary, Call, Expr, Reduction, rewrite
+from tcdsl.ir.concrete import Abort, row_major
+from tcdsl.ir.nest import Nest, Program
+from tcdsl.passes.cuts import LOOKAHEAD, Cut, Search, divisor_near, touched
 from tcdsl.passes.dataflow import written
-from tcdsl.passes.groups import LOOKAHEAD, Cut, Search, divisor_near, form_groups, touched
+from tcdsl.passes.groups import form_groups
 from tcdsl.passes.rows import RowFinder, Rows
 
-_MAX_WRITTEN_OUT = 4
 _MAX_REUSE = 8  # a nest that uses each element more often than this needs its own tiles
 _LINE_BYTES = 128
 _LEAST_POINTS, _FEW_POINTS, _MOST_POINTS = 512, 8192, 2**17  # of a turn
 _PRIVATE_BYTES = 24 * 1024  # larger temporaries stay in the workspace, where the cache holds a turn's part
-
-
-def write_out_short_reductions(program: Program) -> Program:
-    def is_short(nest: Nest) -> bool:
-        is_plain = not (nest.guards or nest.ordered) and nest.condition is TRUE
-        terms = math.prod(nest.extents[index] for index in nest.reduced)
-        return is_plain and 1 < terms <= _MAX_WRITTEN_OUT and program.arrays[written(nest)].role is Role.TEMPORARY
-
-    steps = [_written_out(step) if isinstance(step, Nest) and is_short(step) else step for step in program.steps]
-    return replace(program, steps=tuple(steps))
-
-
-def _written_out(nest: Nest) -> Nest:
-    assert nest.reduction is not None
-    total: Expr = nest.reduction.identity(nest.value.type)
-    for point in itertools.product(*(range(nest.extents[index]) for index in nest.reduced)):
-        match term := simplify(nest.value, nest.ranges, dict(zip(nest.reduced, map(number, point), strict=True))):
-            case Binary("*", left, right, type) if type.is_float and nest.reduction is Reduction.SUM:
-                total = Call("muladd", (left, right, total), type)
-            case _:
-                total = combined(nest.reduction, total, term)
-    value = rewrite(nest.result, lambda node: total if isinstance(node, Total) else node)
-    return assignment(nest.target, {index: nest.extents[index] for index in nest.left}, value)
 
 
 def form_block_groups(program: Program, enough_blocks: int) -> Program:

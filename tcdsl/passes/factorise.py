@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from tcdsl.ir.affine import expr_of, indices_of
-from tcdsl.ir.concrete import Abort, Array
+from tcdsl.ir.concrete import Array, expand
 from tcdsl.ir.nest import Nest, Program
 from tcdsl.ir.nodes import Reduction
 from tcdsl.passes.factors import Factor, factors, product
@@ -47,8 +47,7 @@ def factorise(program: Program) -> Program:
         else:
             yield nest
 
-    steps = [new for step in program.steps for new in ([step] if isinstance(step, Abort) else expanded(step))]
-    return replace(program, arrays=arrays, steps=tuple(steps))
+    return replace(program, steps=expand(program.steps, expanded), arrays=arrays)
 
 
 def _splits(nest: Nest, arrays: Mapping[str, Array], max_size: int) -> Iterator[_Split]:

@@ -8,46 +8,20 @@ A member that reduces over the rows adds to one of a few partial results, which 
 
 from __future__ import annotations
 
-import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
-from tcdsl.ir.affine import expr_of, indices_of, number, variable
+from tcdsl.ir.affine import expr_of, number, variable
 from tcdsl.ir.concrete import Abort, Array, Role
 from tcdsl.ir.nest import Group, Nest, Program, Total, assignment, combined, converted, fresh_name
 from tcdsl.ir.nodes import Binary, Expr, Padded, Read, Reduction, Var, reads, rewrite
 from tcdsl.ir.types import Type
+from tcdsl.passes.cuts import Cut, Search, reduced_cuts
 from tcdsl.passes.dataflow import changing_arrays, inputs, written
 from tcdsl.passes.normalise import whole_array
-from tcdsl.passes.rows import RowFinder, Rows
 
-LOOKAHEAD = 64  # steps
-_ENOUGH_CHUNKS = 64
-_MIN_CHUNKS = 32
-_MIN_RUN_BYTES = 512  # of consecutive memory, for the prefetcher
-_MAX_REUSE = 128  # a nest that uses each element more often than this hardly waits for memory
 _MAX_NARROW_RUN = 16  # a float32 sum of more blocks than this is carried in float64
-
-
-@dataclass(frozen=True)
-class Cut:
-    """`count` blocks of `size` rows, from `start`. A `run` of blocks adds to the same partial results."""
-
-    rows: Rows
-    size: int
-    count: int
-    start: int = 0
-    run: int = 1
-
-    @property
-    def index(self) -> str:
-        """The index that counts the blocks."""
-        return f"{self.rows.indices[0]}@rows"
-
-    @property
-    def slots(self) -> int:
-        return -(-self.count // self.run)
 
 
 def form_groups(program: Program, cache_bytes: int, searcher: Callable[..., Search] | None = None) -> Program:
@@ -67,150 +41,6 @@ def form_groups(program: Program, cache_bytes: int, searcher: Callable[..., Sear
     return replace(program, arrays=arrays, steps=tuple(done))
 
 
-def touched(nest: Nest) -> list[Read | Padded]:
-    return list(reads(nest.target, *nest.inputs))
-
-
-def _reduced_cuts(cuts: Sequence[Cut], position: int, nest: Nest) -> list[Cut]:
-    return [cut for cut in cuts if cut.rows.indices[position] in nest.reduced]
-
-
-class Search:
-    """The best group that starts with the first of `steps`."""
-
-    def __init__(
-        self,
-        steps: Sequence[Nest | Abort],
-        arrays: Mapping[str, Array],
-        changing: set[str],
-        uses: Mapping[str, int],
-        cache_bytes: int,
-    ) -> None:
-        self.steps, self.arrays, self.changing, self.uses, self.cache = steps, arrays, changing, uses, cache_bytes
-
-    def _bytes(self, name: str) -> int:
-        return self.arrays[name].size * self.arrays[name].type.bytes
-
-    def _is_large(self, name: str) -> bool:
-        return self._bytes(name) >= self.cache
-
-    def _is_huge(self, name: str) -> bool:
-        """Whether a temporary dwarfs the arguments, so that memory matters more than speed."""
-        given = [array.name for array in self.arrays.values() if array.role not in (Role.TEMPORARY, Role.PRIVATE)]
-        return self._bytes(name) >= max(8 * self.cache, 4 * sum(map(self._bytes, given)))
-
-    def reuse(self, nest: Nest) -> float:
-        return nest.volume / max(1, *(self.arrays[access.tensor].size for access in touched(nest)))
-
-    def members(self, rows: Rows) -> dict[int, Nest]:
-        return {at: step for at in sorted(rows.indices) if isinstance(step := self.steps[at], Nest)}
-
-    def private(self, rows: Rows) -> set[str]:
-        """The temporaries that only members use."""
-        members = self.members(rows).values()
-        inside = Counter(name for nest in members for name in {read.tensor for read in reads(*nest.inputs)})
-        names = [written(nest) for nest in members]
-        return {n for n in names if self.arrays[n].role is Role.TEMPORARY and inside[n] == self.uses[n]}
-
-    def best_cuts(self) -> list[Cut]:
-        first = self.steps[0]
-        if isinstance(first, Abort) or not any(self._is_large(access.tensor) for access in touched(first)):
-            return []
-        unsettled = self.changing & {written(step) for step in self.steps if isinstance(step, Nest)}
-        if any(access.tensor in unsettled for access in touched(first)):
-            return []
-        finder = RowFinder(self.steps[:LOOKAHEAD], unsettled, self._is_large)
-        options = [self._with_runs(cuts) for cuts in self._options(finder, first) if cuts]
-        gain, cuts = max(options, key=lambda option: option[0], default=(0, []))
-        return cuts if gain > 0 else []
-
-    def _options(self, finder: RowFinder, first: Nest) -> Iterator[list[Cut]]:
-        for index in first.extents:
-            for may_reduce in (True, False):
-                rows = finder.follow(index, lambda at, own: self._may_join(at, own, may_reduce))  # noqa: B023
-                if rows and len(rows.indices) > 1:
-                    members = rows.indices.keys()
-                    others = [finder.follow(other, lambda at, _: at in members) for other in first.extents]  # noqa: B023
-                    alike = [other for other in others if other and other.indices.keys() == members]
-                    in_order = [rows if other.indices[0] == index else other for other in alike]
-                    yield self._cuts(sorted(in_order, key=lambda other: self._least_block(other) > 1))
-
-    def _may_join(self, position: int, index: str, may_reduce: bool) -> bool:
-        nest = self.steps[position]
-        assert isinstance(nest, Nest)
-        names = [access.tensor for access in touched(nest)]
-        if index in nest.reduced and not (may_reduce and any(map(self._is_large, names))):
-            return False
-        return self.reuse(nest) < _MAX_REUSE or any(map(self._is_huge, names))
-
-    def _least_block(self, rows: Rows, most: float = math.inf) -> int:
-        """Fewer rows than this would cost a member its register tile, or memory its long runs.
-
-        What all rows share is also best fetched for several at once, if that many fit: `most` do.
-        """
-        least = 1
-        for position, nest in self.members(rows).items():
-            shared = [a for a in touched(nest) if rows.indices[position] not in indices_of(a)]
-            share = max((self.arrays[access.tensor].size for access in shared), default=0) * rows.extent / nest.volume
-            least = max(least, math.ceil(min(1, share) * max(min(8, most), min(48, self.reuse(nest)))))
-        for name, axis in rows.axes.items():
-            array = self.arrays[name]
-            if array.strides and array.strides[axis] and self._is_large(name):
-                least = max(least, -(-_MIN_RUN_BYTES // abs(array.strides[axis] * array.type.bytes)))
-        return least
-
-    def _cuts(self, dimensions: Sequence[Rows]) -> list[Cut]:
-        """Single rows along the first dimensions and blocks along the last, until a block is small."""
-        counts = self._touches(dimensions[0])
-        held = float(sum(self._bytes(name) for name in dimensions[0].axes if counts[name] > 1))
-        cuts: list[Cut] = []
-        for rows in dimensions:
-            if any(rows.indices.items() & cut.rows.indices.items() for cut in cuts):
-                continue
-            row_bytes, chunks = max(1, held / rows.extent), math.prod(cut.count for cut in cuts)
-            fitting = self.cache / row_bytes
-            least = max(1, min(self._least_block(rows, fitting / 2), int(4 * fitting)))
-            wanted = min(int(fitting / 32), rows.extent * chunks // _ENOUGH_CHUNKS)
-            size = divisor_near(rows.extent, least, max(least, wanted))
-            if size >= rows.extent:
-                continue
-            cuts.append(Cut(rows, size, rows.extent // size))
-            held = row_bytes * size
-            if size > 1 or (held <= self.cache / 4 and chunks * rows.extent >= _ENOUGH_CHUNKS):
-                break
-        is_huge = any(map(self._is_huge, self.private(dimensions[0])))
-        is_spread = math.prod(cut.count for cut in cuts) >= _MIN_CHUNKS / (2 if is_huge else 1)
-        return cuts if is_spread and (held <= self.cache or is_huge) else []
-
-    def _touches(self, rows: Rows) -> Counter[str]:
-        return Counter(name for nest in self.members(rows).values() for name in {a.tensor for a in touched(nest)})
-
-    def _with_runs(self, cuts: Sequence[Cut]) -> tuple[float, list[Cut]]:
-        """The bytes of far memory that are no longer moved, and the cuts with as many partial results as pay."""
-        *outer, last = cuts
-        members, private, counts = self.members(last.rows), self.private(last.rows), self._touches(last.rows)
-        large = [name for name in cuts[0].rows.axes if self._is_large(name)]
-        saved = sum(self._bytes(name) * (counts[name] - 1 + (name in private)) for name in large)
-        is_reduced = any(_reduced_cuts([last], *member) for member in members.items())
-        for share in (1, 2, 4, 8):
-            slots = -(-_ENOUGH_CHUNKS // (share * math.prod(cut.count for cut in outer)))
-            cuts = [*outer, replace(last, run=-(-last.count // slots) if is_reduced else 1)]
-            partials = sum(
-                math.prod(cut.slots for cut in over) * self._bytes(written(nest))
-                for position, nest in members.items()
-                if (over := _reduced_cuts(cuts, position, nest))
-            )
-            if partials <= max(4 * self.cache, saved / 32):
-                break
-        return saved - 3 * partials, list(cuts)
-
-
-def divisor_near(extent: int, least: int, wanted: int) -> int:
-    """A block size that leaves no rest if there is one nearby, as a rest needs code of its own."""
-    sizes = [*range(wanted, max(least * 2 // 3, wanted // 2), -1), *range(wanted + 1, 3 * wanted // 2 + 1)]
-    return next((size for size in sizes if extent % size == 0), wanted)
-
-
 class _Writer:
     """The steps that replace a group's members."""
 
@@ -218,7 +48,7 @@ class _Writer:
         self, members: Mapping[int, Nest], arrays: dict[str, Array], private: set[str], cuts: Sequence[Cut]
     ) -> None:
         self.members, self.arrays, self.private, self.cuts = members, arrays, private, cuts
-        self.partials = {at: self._partials(at) for at, nest in members.items() if _reduced_cuts(cuts, at, nest)}
+        self.partials = {at: self._partials(at) for at, nest in members.items() if reduced_cuts(cuts, at, nest)}
         for name in private:
             sizes = {cut.rows.axes[name]: cut.size for cut in cuts}
             shape = tuple(sizes.get(axis, size) for axis, size in enumerate(arrays[name].shape))
@@ -234,7 +64,7 @@ class _Writer:
 
     def _partials(self, position: int) -> Array:
         nest = self.members[position]
-        slots = [cut.slots for cut in _reduced_cuts(self.cuts, position, nest)]
+        slots = [cut.slots for cut in reduced_cuts(self.cuts, position, nest)]
         is_long = self.cuts[-1].run > _MAX_NARROW_RUN and nest.reduction is Reduction.SUM and nest.value.type.is_float
         shape = (*slots, *(nest.extents[index] for index in nest.left))
         type = Type.FLOAT64 if is_long else Type.INT64 if nest.value.type is Type.INDEX else nest.value.type
@@ -266,7 +96,7 @@ class _Writer:
         nest = self.members[position]
         if array := self.partials.get(position):
             assert nest.reduction is not None
-            over = _reduced_cuts(cuts, position, nest)
+            over = reduced_cuts(cuts, position, nest)
             slots = [Binary("/", Var(cut.index), number(cut.run), Type.INDEX) for cut in over]
             share = Read(array.name, (*slots, *map(Var, nest.left)), array.type)
             result = combined(nest.reduction, share, converted(Total(nest.value.type), array.type))

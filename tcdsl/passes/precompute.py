@@ -10,7 +10,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from tcdsl.ir.affine import indices_of
-from tcdsl.ir.concrete import Abort, Array
+from tcdsl.ir.concrete import Array, expand
 from tcdsl.ir.cost import cost
 from tcdsl.ir.nest import Nest, Program, Total
 from tcdsl.ir.nodes import Expr, Padded, Read
@@ -33,8 +33,7 @@ def precompute(program: Program) -> Program:
             yield from expanded(writer)
         yield replace(nest, value=replace_outermost(nest.value, stored)) if stored else nest
 
-    steps = [new for step in program.steps for new in ([step] if isinstance(step, Abort) else expanded(step))]
-    return replace(program, arrays=arrays, steps=tuple(steps))
+    return replace(program, steps=expand(program.steps, expanded), arrays=arrays)
 
 
 def _costly_parts(nest: Nest, arrays: Mapping[str, Array], max_size: int) -> list[Part]:

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tcdsl.ir.affine import expr_of, variable
-from tcdsl.ir.concrete import Abort, Array, Role, row_major
+from tcdsl.ir.concrete import Array, Role, expand, row_major
 from tcdsl.ir.nest import Nest, Program, Total, assignment, combined, fresh_name
 from tcdsl.ir.nodes import Expr, Read, Var, rewrite
 from tcdsl.passes.dataflow import written
@@ -37,8 +37,7 @@ def spread_scatters(program: Program) -> Program:
                 steps.append(assignment(*whole_array(target), whole_array(turned)[0]))
                 target = turned
             arrays[target.name] = replace(target, strides=strides)
-    spread = [new for step in steps for new in ([step] if isinstance(step, Abort) else _in_shares(step, arrays))]
-    return replace(program, arrays=arrays, steps=tuple(spread))
+    return replace(program, steps=expand(steps, lambda nest: _in_shares(nest, arrays)), arrays=arrays)
 
 
 def _is_large_scatter(nest: Nest) -> bool:

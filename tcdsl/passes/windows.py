@@ -26,7 +26,7 @@ from tcdsl.ir.affine import (
     simplify,
     variable,
 )
-from tcdsl.ir.concrete import Abort, Array, Concrete, Role
+from tcdsl.ir.concrete import Array, Concrete, Role, expand
 from tcdsl.ir.nest import fresh_name
 from tcdsl.ir.nodes import Binary, Const, Expr, Index, Padded, Read, Statement, Var, reads, variables, walk
 from tcdsl.ir.types import Type
@@ -83,8 +83,7 @@ def straighten_windows(program: Concrete) -> Concrete:
         else:
             yield statement
 
-    steps = [new for step in program.steps for new in ([step] if isinstance(step, Abort) else expanded(step))]
-    return replace(program, arrays=arrays, steps=tuple(steps))
+    return replace(program, steps=expand(program.steps, expanded), arrays=arrays)
 
 
 def _box(statement: Statement) -> Ranges:

@@ -12,9 +12,9 @@ from random import Random
 from typing import Any
 
 from tcdsl.ir.nest import Nest
-from tcdsl.schedule.blocking import best_plan
-from tcdsl.schedule.plan import Plan
-from tcdsl.schedule.space import alternatives, is_legal, mutate
+from tcdsl.schedule.cpu.blocking import best_plan
+from tcdsl.schedule.cpu.plan import Plan
+from tcdsl.schedule.cpu.space import alternatives, is_legal, mutate
 from tcdsl.schedule.target import Cpu
 from tcdsl.stack import with_deep_stack
 from tcdsl.tuning.records import Plans, decode, encode

@@ -14,10 +14,10 @@ from typing import Any, TypeAlias, TypeVar
 
 from tcdsl.ir.nest import Element, Nest, fresh_name
 from tcdsl.ir.nodes import Expr
-from tcdsl.schedule.cpu import Planner
+from tcdsl.schedule.cpu.kernel import Planner
+from tcdsl.schedule.cpu.plan import Plan, Tile
+from tcdsl.schedule.cpu.space import is_legal
 from tcdsl.schedule.operands import operands
-from tcdsl.schedule.plan import Plan, Tile
-from tcdsl.schedule.space import is_legal
 from tcdsl.schedule.target import Cpu
 
 FORMAT = 1

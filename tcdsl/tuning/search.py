@@ -18,7 +18,7 @@ from tcdsl import pipeline
 from tcdsl.api.native import MachineCode, Native
 from tcdsl.ir.nest import Nest
 from tcdsl.runtime.launch import LoadedKernel
-from tcdsl.schedule.cpu import Planner
+from tcdsl.schedule.cpu.kernel import Planner
 from tcdsl.schedule.target import Cpu
 from tcdsl.stack import with_deep_stack
 from tcdsl.tuning.proposals import Proposals

@@ -17,7 +17,7 @@ from tcdsl.schedule.gpu.contraction_block import Block, Origin, decode, locate
 from tcdsl.schedule.gpu.contraction_form import COLUMNS, ROWS, tests_of, with_bounds
 from tcdsl.schedule.gpu.contraction_plan import vector_width
 from tcdsl.schedule.loops import Buffer, Value
-from tcdsl.schedule.tile import combine
+from tcdsl.schedule.reductions import combine
 
 
 def write_results(block: Block, totals: Buffer, pitch: int, target: Element, result: Expr, outer: Origin) -> None:

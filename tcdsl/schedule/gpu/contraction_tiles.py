@@ -19,8 +19,8 @@ from tcdsl.schedule.gpu.contraction_form import COLUMNS, ROWS
 from tcdsl.schedule.gpu.contraction_plan import FRAGMENT
 from tcdsl.schedule.gpu.staging import Stage
 from tcdsl.schedule.loops import Buffer, Fragment, Literal, MoveFragment, MultiplyFragments, Operation, Value
+from tcdsl.schedule.reductions import combine
 from tcdsl.schedule.target import WARP
-from tcdsl.schedule.tile import combine
 
 _RUN = 4  # a thread's rows, and its columns, come in runs of this length
 _WARP_COLUMNS = 8  # a warp of 4 x 8 threads reads each side's runs from all banks at once

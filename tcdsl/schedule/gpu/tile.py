@@ -20,8 +20,8 @@ from tcdsl.schedule.gpu.builder import Context
 from tcdsl.schedule.gpu.plan import Plan
 from tcdsl.schedule.gpu.vectors import TileEvaluator
 from tcdsl.schedule.loops import Atomic, Name, Space, Value
+from tcdsl.schedule.reductions import accumulated, combine, combining
 from tcdsl.schedule.target import WARP
-from tcdsl.schedule.tile import accumulated, combine, combining
 
 SPLIT = "@split"
 _UNROLLED_POINTS = 16  # a loop is unrolled to about this many, so that several loads are in flight

@@ -12,15 +12,16 @@ from dataclasses import replace
 
 from tcdsl.ir.nest import Nest
 from tcdsl.ir.nodes import Reduction
-from tcdsl.schedule.bands import banded_indices, trips
+from tcdsl.schedule.cpu.bands import banded_indices, trips
+from tcdsl.schedule.cpu.plan import Plan, Tile
+from tcdsl.schedule.cpu.tile_costs import pack_cycles
+from tcdsl.schedule.cpu.tiling import best_tiles
 from tcdsl.schedule.operands import LINE_BYTES, Operand, find_axes, is_fresh, operand, operands
-from tcdsl.schedule.plan import Plan, Tile
 from tcdsl.schedule.target import Cpu
-from tcdsl.schedule.tiling import best_tiles, pack_cycles
 
 _MIN_PARALLEL_CYCLES = 50_000  # less work than this is not worth waking a thread for
 _ENOUGH_CHUNKS = 96
-_MAX_SPLITS = 64
+MAX_SPLITS = 64
 _MAX_TILES_TRIED = 4
 _CHUNK_CYCLES = 250
 _STAGE_CYCLES = 4000
@@ -46,6 +47,11 @@ def best_plan(nest: Nest, cpu: Cpu) -> Plan:
 
 def plan_for(nest: Nest, tile: Tile, cpu: Cpu) -> Plan:
     return _Search(nest, tile, cpu).run()
+
+
+def is_within_limits(nest: Nest, plan: Plan, cpu: Cpu) -> bool:
+    """Whether a plan from elsewhere keeps to the rules for long sums and scratch memory."""
+    return _Search(nest, plan.tile, cpu).allows(plan)
 
 
 def loop_order(nest: Nest, tile: Tile) -> tuple[str, ...]:
@@ -125,6 +131,19 @@ class _Search:
             elif not best[0]:
                 setbacks += 1 if self.is_parallel else 3
         return best[1]
+
+    def allows(self, plan: Plan) -> bool:
+        nest, size = self.nest, self.nest.value.type.bytes
+        shared = plan.splits * size * math.prod(nest.extents[index] for index in nest.left) if plan.splits > 1 else 0
+        has_partials = plan.reduction_blocks(nest) > plan.splits
+        private = size * math.prod(plan.blocks[index] for index in nest.left) if has_partials else 0
+        for source in self.operands:
+            if source.expr in plan.shared:
+                shared += self._packed_size(source, nest.extents) * source.expr.type.bytes
+            elif source.expr in plan.tile.packed:
+                private += self._packed_size(source, plan.blocks) * source.expr.type.bytes
+        is_accurate = self._steps(plan.blocks, nest.reduced) <= self.max_steps
+        return is_accurate and shared <= self.scratch_limit and private <= 2 * self.cache
 
     def _halvings(self, blocks: Mapping[str, int], taps: bool) -> Iterator[dict[str, int]]:
         for index, extent in self.nest.extents.items():
@@ -231,5 +250,5 @@ class _Search:
     def _split_choices(self, left_blocks: int, reduction_blocks: int, total_bytes: int) -> list[int]:
         if not self.is_parallel or self.nest.ordered or left_blocks >= _MANY_WORKERS:
             return [1]
-        most = min(reduction_blocks, _MAX_SPLITS, int(self.scratch_limit // total_bytes))
+        most = min(reduction_blocks, MAX_SPLITS, int(self.scratch_limit // total_bytes))
         return sorted({1, *(count for count in (2, 4, 8, 16, 32, most) if 1 < count <= most)})

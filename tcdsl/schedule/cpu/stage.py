@@ -11,17 +11,18 @@ from tcdsl.ir.nest import Element, Nest, Total
 from tcdsl.ir.nodes import Reduction, rewrite
 from tcdsl.ir.types import Type
 from tcdsl.passes.flatten import merge_indices
-from tcdsl.schedule.blocking import best_plan, plan_for, whole_plan
 from tcdsl.schedule.builder import Builder, Offset, fixed, integer, offset_of
+from tcdsl.schedule.cpu.blocking import best_plan, plan_for, whole_plan
+from tcdsl.schedule.cpu.packing import Pack, block_number, pack, tile_number
+from tcdsl.schedule.cpu.plan import Plan
+from tcdsl.schedule.cpu.tile import TileWriter, tile_loop
+from tcdsl.schedule.cpu.tiling import best_tiles
 from tcdsl.schedule.evaluate import machine_type
 from tcdsl.schedule.loops import Address, Buffer, If, Literal, Name, Parallel, Space, Value
 from tcdsl.schedule.memory import Memory
 from tcdsl.schedule.operands import Operand, absorbed_guards, is_fresh, is_update, operands
-from tcdsl.schedule.packing import Pack, block_number, pack, tile_number
-from tcdsl.schedule.plan import Plan
+from tcdsl.schedule.reductions import combine
 from tcdsl.schedule.target import Cpu
-from tcdsl.schedule.tile import TileWriter, combine, tile_loop
-from tcdsl.schedule.tiling import best_tiles
 
 _MAX_OVERLAP = 0.02
 _SPLIT = "@split"

@@ -9,14 +9,14 @@ from typing import TypeAlias
 
 from tcdsl.ir.concrete import Abort, Role
 from tcdsl.ir.nest import Group, Nest, Program
-from tcdsl.schedule.blocking import best_plan
 from tcdsl.schedule.builder import Builder, Offset, fixed
+from tcdsl.schedule.cpu.blocking import best_plan
+from tcdsl.schedule.cpu.padding import without_padding
+from tcdsl.schedule.cpu.plan import Plan
+from tcdsl.schedule.cpu.prefetch import Lookahead
+from tcdsl.schedule.cpu.stage import Context, Stage, parallel, write_nest
 from tcdsl.schedule.loops import LoopKernel, Section, Space
 from tcdsl.schedule.memory import Memory
-from tcdsl.schedule.padding import without_padding
-from tcdsl.schedule.plan import Plan
-from tcdsl.schedule.prefetch import Lookahead
-from tcdsl.schedule.stage import Context, Stage, parallel, write_nest
 from tcdsl.schedule.steps import argument_buffers, in_role, parts_in_turn, title_of, write_abort
 from tcdsl.schedule.target import Cpu
 

@@ -14,11 +14,11 @@ from random import Random
 from tcdsl.ir.cost import cost
 from tcdsl.ir.nest import Nest
 from tcdsl.ir.nodes import Expr
-from tcdsl.schedule.blocking import _MAX_SPLITS, _Search, plan_for
+from tcdsl.schedule.cpu.blocking import MAX_SPLITS, is_within_limits, plan_for
+from tcdsl.schedule.cpu.plan import Plan, Tile
+from tcdsl.schedule.cpu.tiling import best_tiles
 from tcdsl.schedule.operands import is_fresh, operands
-from tcdsl.schedule.plan import Plan, Tile
 from tcdsl.schedule.target import Cpu
-from tcdsl.schedule.tiling import best_tiles
 
 _MAX_INSTRUCTIONS = 3000  # in one step of a tile: bounds the compile time
 _MAX_ESTIMATE = 3  # times the best tile's cycles; the model is seldom further out
@@ -32,7 +32,7 @@ def is_legal(nest: Nest, plan: Plan, cpu: Cpu) -> bool:
         and _has_legal_blocks(nest, plan)
         and _is_subset(plan.shared, _shareable(nest, plan.tile))
         and 1 <= plan.splits <= _most_splits(nest, plan)
-        and _is_within_limits(nest, plan, cpu)
+        and is_within_limits(nest, plan, cpu)
     )
 
 
@@ -47,7 +47,7 @@ def _shareable(nest: Nest, tile: Tile) -> list[Expr]:
 
 
 def _most_splits(nest: Nest, plan: Plan) -> int:
-    return 1 if nest.ordered or nest.group else min(_MAX_SPLITS, plan.reduction_blocks(nest))
+    return 1 if nest.ordered or nest.group else min(MAX_SPLITS, plan.reduction_blocks(nest))
 
 
 def _is_subset(items: Sequence[object], allowed: Sequence[object]) -> bool:
@@ -92,21 +92,6 @@ def _has_legal_blocks(nest: Nest, plan: Plan) -> bool:
         return size == extent or (0 < size < extent and size % plan.tile.size(index) == 0)
 
     return plan.blocks.keys() == nest.extents.keys() and all(is_legal_block(*item) for item in plan.blocks.items())
-
-
-def _is_within_limits(nest: Nest, plan: Plan, cpu: Cpu) -> bool:
-    """The scheduler's own rules for long sums and scratch memory."""
-    rules, size = _Search(nest, plan.tile, cpu), nest.value.type.bytes
-    shared = plan.splits * size * math.prod(nest.extents[index] for index in nest.left) if plan.splits > 1 else 0
-    has_partials = plan.reduction_blocks(nest) > plan.splits
-    private = size * math.prod(plan.blocks[index] for index in nest.left) if has_partials else 0
-    for source in rules.operands:
-        if source.expr in plan.shared:
-            shared += rules._packed_size(source, nest.extents) * source.expr.type.bytes
-        elif source.expr in plan.tile.packed:
-            private += rules._packed_size(source, plan.blocks) * source.expr.type.bytes
-    is_accurate = rules._steps(plan.blocks, nest.reduced) <= rules.max_steps
-    return is_accurate and shared <= rules.scratch_limit and private <= 2 * rules.cache
 
 
 def alternatives(nest: Nest, cpu: Cpu) -> Iterator[Plan]:

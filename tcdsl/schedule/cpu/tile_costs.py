@@ -1,15 +1,13 @@
-"""Choose a nest's register tile: the lanes, the unrolled indices, and which operands to pack.
+"""The cycles that a nest takes with each of many register tiles, costed at once as rows of NumPy arrays.
 
-Every tile that fits the registers is costed at once, as rows of NumPy arrays, by a model of a core that starts
-two vector operations and two loads a cycle.
+The model is of a core that starts two vector operations and two loads a cycle.
 """
 
 from __future__ import annotations
 
 import functools
-import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import TypeAlias
 
 import numpy as np
@@ -20,12 +18,11 @@ from tcdsl.ir.cost import computed_nodes, cost, own_cost
 from tcdsl.ir.nest import Nest
 from tcdsl.ir.nodes import Binary, Reduction, walk
 from tcdsl.ir.types import Type
-from tcdsl.schedule.bands import banded_indices, live_share, parallel_guards, trips
+from tcdsl.schedule.cpu.bands import banded_indices, live_share, parallel_guards, trips
+from tcdsl.schedule.cpu.tile import MIN_PEELED_EXTENT
 from tcdsl.schedule.operands import LINE_BYTES, Operand, absorbed_guards, find_axes, operand, operands, refills
-from tcdsl.schedule.plan import Tile
 from tcdsl.schedule.target import Cpu
-from tcdsl.schedule.tile import MIN_PEELED_EXTENT
-from tcdsl.schedule.vectors import MAX_SHUFFLED_STRIDE, power_of_two_above
+from tcdsl.schedule.vectors import MAX_SHUFFLED_STRIDE
 
 Column: TypeAlias = npt.NDArray[np.float64]  # one number for each candidate tile
 
@@ -34,25 +31,8 @@ _ISSUE_WIDTH = 5
 _L2_BYTES_PER_CYCLE = 24
 _MAX_INSTRUCTIONS = 700  # in one step of a tile: bounds the compile time
 _CYCLES_PER_INSTRUCTION = 30  # charged once, so that small nests get small code
-_MAX_LANE_CHOICES = 5
-_MAX_ROW_CHOICES = 5
-_MAX_ROW_INDICES = 3
-_MAX_PACKED = 3
-_MAX_TAPS = 27
 _PAGE_BYTES = 4096
 _MIN_BORDER_SHARE = 0.6  # a guard that more points pass cuts only the edges
-
-
-def best_tiles(
-    nest: Nest, cpu: Cpu, outer: Ranges | None = None, may_pack: bool = True, max_accumulators: int = 64
-) -> list[Tile]:
-    """The best tile for each choice of lanes, taps and packing, the fastest first.
-
-    `outer` has the ranges of enclosing loops.
-    """
-    model = _Model(nest, cpu, {**(outer or {}), **nest.ranges}, may_pack, max_accumulators)
-    tiles = [tile for lane in model.lane_choices() for tile in model.tiles(lane) if tile.cycles < math.inf]
-    return sorted(tiles, key=lambda tile: tile.cycles)
 
 
 def pack_cycles(source: Operand, lane: str | None, width: int, extents: Mapping[str, int]) -> float:
@@ -65,15 +45,11 @@ def pack_cycles(source: Operand, lane: str | None, width: int, extents: Mapping[
     return (8 if is_turned else 5) * max(1, nearest.stride) / min(width, run)
 
 
-@functools.cache
-def _balanced_sizes(extent: int, most: int) -> tuple[int, ...]:
-    """The tile sizes up to `most` that no smaller size matches in number of tiles."""
-    return tuple(sorted({-(-extent // -(-extent // size)) for size in range(1, min(extent, most) + 1)}))
+class Model:
+    """What all of a nest's tiles have in common."""
 
-
-class _Model:
-    def __init__(self, nest: Nest, cpu: Cpu, ranges: Ranges, may_pack: bool, max_accumulators: int) -> None:
-        self.nest, self.cpu, self.ranges, self.may_pack = nest, cpu, ranges, may_pack
+    def __init__(self, nest: Nest, cpu: Cpu, ranges: Ranges, max_accumulators: int) -> None:
+        self.nest, self.cpu, self.ranges = nest, cpu, ranges
         self.operands = operands(nest, nest.value, nest.condition)
         self.target = operand(nest.target, nest.extents)
         inner = [g for g in nest.guards if is_linear(g) and not nest.is_outer(expr_of(g)) and nest.reduction]
@@ -103,76 +79,13 @@ class _Model:
             room = min(room, cpu.registers * 3 // 4)
         self.max_accumulators = max(1, min(room, max_accumulators, _MAX_INSTRUCTIONS // self.point_cost))
 
-    def _nearest_stride(self, index: str) -> float:
-        strides = [abs(source.strides.get(index, 0)) for source in (self.target, *self.operands)]
-        return min(filter(None, strides), default=math.inf)
 
-    def lane_choices(self) -> list[str | None]:
-        extents = self.nest.extents
-        free = self.free
-        near = [index for index in free if self._nearest_stride(index) <= MAX_SHUFFLED_STRIDE]
-        long = sorted((i for i in free if i not in near and extents[i] >= 8), key=lambda index: -extents[index])
-        chosen = sorted([*near, *(long if self.may_pack or not near else [])], key=lambda index: extents[index] < 4)
-        chosen = chosen[:_MAX_LANE_CHOICES]
-        return [*chosen] if near and max(extents[index] for index in chosen) >= 64 else [*chosen, None]
-
-    def _row_choices(self, lane: str | None) -> list[str]:
-        def gains_nothing(index: str) -> bool:
-            is_shared = any(
-                index not in source.indices or any(index in a.weights and len(a.weights) > 1 for a in source.axes)
-                for source in self.operands
-            )
-            return not is_shared and abs(self.target.strides.get(index, 0)) > MAX_SHUFFLED_STRIDE
-
-        free = [index for index in self.nest.left if index != lane and index in self.free]
-        free.sort(key=lambda index: (gains_nothing(index), self._nearest_stride(index)))
-        return [i for n, i in enumerate(free) if n < 2 or not gains_nothing(i)][:_MAX_ROW_CHOICES]
-
-    def _tap_choices(self, lane: str | None) -> list[tuple[str, ...]]:
-        """The sets of short reduced indices worth unrolling whole."""
-        extents = self.nest.extents
-        short = [index for index in self.nest.reduced if index != lane and extents[index] <= 8]
-        short = sorted(short, key=lambda index: (extents[index], self._nearest_stride(index)))[:3]
-        subsets = [taps for count in range(len(short) + 1) for taps in itertools.combinations(short, count)]
-        return [taps for taps in subsets if math.prod(extents[index] for index in taps) <= _MAX_TAPS]
-
-    def tiles(self, lane: str | None) -> Iterator[Tile]:
-        extents = self.nest.extents
-        width = min(self.full_width, power_of_two_above(extents[lane])) if lane else 1
-        units = {index: -(-extent // width) if index == lane else extent for index, extent in extents.items()}
-        indices = [*self._row_choices(lane), *([lane] if lane else [])]
-        table = np.ones((1, 0))
-        for index in indices:
-            sizes = _balanced_sizes(units[index], min(self.max_accumulators, 16 if index == lane else 32))
-            table = np.column_stack([np.repeat(table, len(sizes), axis=0), np.tile(sizes, len(table))])
-            is_few = (table > 1).sum(axis=1) <= _MAX_ROW_INDICES + (index == lane)
-            table = table[is_few & (table.prod(axis=1) <= self.max_accumulators)]
-        packable = [source for source in self.operands if self.may_pack and self._may_gain(source, lane)]
-        packable = sorted(packable, key=lambda source: -source.distinct(extents))[:_MAX_PACKED]
-        for taps in self._tap_choices(lane):
-            sizes_of = dict(zip(indices, table.T, strict=True))
-            sizes_of |= {index: np.full(len(table), float(extents[index])) for index in taps}
-            candidates = _Candidates(self, lane, width, units, sizes_of, len(table))
-            for count in range(len(packable) + 1) if candidates.fits.any() else ():
-                for packed in itertools.combinations(packable, count):
-                    cycles = candidates.cycles(packed)
-                    best = int(cycles.argmin())
-                    chosen = {i: int(size[best]) * (width if i == lane else 1) for i, size in sizes_of.items()}
-                    chosen = {index: size for index, size in chosen.items() if size > 1}
-                    yield Tile(lane, width, chosen, tuple(source.expr for source in packed), float(cycles[best]))
-
-    def _may_gain(self, source: Operand, lane: str | None) -> bool:
-        is_reused = self.nest.volume >= 2 * source.distinct(self.nest.extents) * refills(self.nest, source)
-        is_scattered = lane in source.indices and source.strides.get(lane) != 1
-        return source.is_packable and (is_reused or is_scattered)
-
-
-class _Candidates:
+class Candidates:
     """Tiles with the same lanes and unrolled reduction. `sizes` counts the lane index in vectors."""
 
     def __init__(
         self,
-        model: _Model,
+        model: Model,
         lane: str | None,
         width: int,
         units: Mapping[str, int],

@@ -14,7 +14,7 @@ from dataclasses import replace
 from tcdsl.ir.affine import TRUE, Affine, Form, coefficients, indices_of, interval, is_linear
 from tcdsl.ir.nest import Element, Nest, converted
 from tcdsl.ir.nodes import Binary, Const, Reduction, Var
-from tcdsl.schedule.bands import live_share, parallel_guards
+from tcdsl.schedule.cpu.bands import live_share, parallel_guards
 from tcdsl.schedule.operands import is_update, operands
 
 _MIN_TERMS = 64  # of each total, to pay for checking it

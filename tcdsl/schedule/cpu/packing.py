@@ -12,8 +12,8 @@ from tcdsl.ir.affine import Affine, Form, Interval, coefficients, expr_of, form_
 from tcdsl.ir.nest import Element, Nest, assignment, converted
 from tcdsl.ir.nodes import Reduction, Var
 from tcdsl.passes.flatten import merge_indices, undecided, with_default
+from tcdsl.schedule.cpu.plan import Plan
 from tcdsl.schedule.operands import LINE_BYTES, Axis, Operand, absorbed_guards, find_axes, is_aliasing, neutral_fill
-from tcdsl.schedule.plan import Plan
 
 
 def block_number(index: str) -> str:

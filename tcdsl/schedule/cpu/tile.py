@@ -23,34 +23,16 @@ from tcdsl.ir.affine import (
     variable,
 )
 from tcdsl.ir.nest import Nest
-from tcdsl.ir.nodes import Binary, Reduction, Var
-from tcdsl.ir.types import Type
+from tcdsl.ir.nodes import Reduction, Var
 from tcdsl.schedule.builder import ALWAYS, NEVER, Builder, Offset, fixed, integer, lane_mask, offset_of
+from tcdsl.schedule.cpu.plan import Tile
 from tcdsl.schedule.evaluate import Evaluator, Point, lanes_non_negative, literal, machine_type
 from tcdsl.schedule.loops import Buffer, Name, Value
 from tcdsl.schedule.operands import operand, operands
-from tcdsl.schedule.plan import Tile
+from tcdsl.schedule.reductions import accumulated, combine
 from tcdsl.schedule.vectors import MAX_SHUFFLED_STRIDE, fold_lanes, power_of_two_above, transpose
 
 MIN_PEELED_EXTENT = 16  # a reduction's loop of this length runs its border steps apart from the rest
-_BOOL_OPERATIONS = {Reduction.SUM: "or", Reduction.MAX: "or", Reduction.PRODUCT: "and", Reduction.MIN: "and"}
-
-
-def combining(reduction: Reduction, type: Type) -> str:
-    return _BOOL_OPERATIONS[reduction] if type is Type.BOOL else reduction.value
-
-
-def combine(code: Builder, reduction: Reduction, a: Value, b: Value) -> Value:
-    return code.op(combining(reduction, a.type), a, b)
-
-
-def accumulated(evaluator: Evaluator, nest: Nest, point: Point, old: Value) -> Value:
-    """The total `old` with the term at `point`."""
-    assert nest.reduction is not None
-    match nest.value:
-        case Binary("*", left, right, type) if type.is_float and nest.reduction is Reduction.SUM:
-            return evaluator.code.op("muladd", evaluator.value(left, point), evaluator.value(right, point), old)
-    return combine(evaluator.code, nest.reduction, old, evaluator.value(nest.value, point))
 
 
 def store_index(nest: Nest, tile: Tile) -> str | None:

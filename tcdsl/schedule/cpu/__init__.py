@@ -1,0 +1,1 @@
+"""Schedules for a CPU: register tiles, packed copies, cache blocks and chunks for threads."""
