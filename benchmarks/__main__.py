@@ -26,6 +26,7 @@ CPU_SUITES = {
     "extras": "more such formulas, on ragged sizes",
     "resnet": "a training step of a ResNet-18 on tcdsl.ops, against PyTorch; `layers` breaks it down",
     "scaling": "all threads against one, chunk counts, and a triangular product against a full one",
+    "growth": "time and memory at ten times the batch, against the work",
     "overheads": "compile time, workspace, the cost of a call, and matmul against NumPy",
 }
 COMMANDS = {

@@ -117,6 +117,9 @@ def write(suites: Mapping[str, Results], page: Path) -> None:
         parts += itertools.starmap(details, shown.items())
     if "scaling" in suites:
         parts.append(scaling(suites["scaling"]))
+    if "growth" in suites and suites["growth"].figures:
+        about = "At 1, time or peak memory grows just as the arithmetic does."
+        parts += ["## Ten times the batch", about, figures(suites["growth"])]
     if "overheads" in suites and suites["overheads"].figures:
         parts += ["## Overheads", figures(suites["overheads"])]
     page.write_text(before + "\n\n".join([start, *parts, end]) + after, encoding="utf-8")

@@ -14,8 +14,8 @@ from typing import Any
 import tcdsl
 from benchmarks import extras, formulas, pooling
 from benchmarks.harness import Case, Settings, compete, race
-from benchmarks.layers import LAYERS, PASSES, random_arrays
-from benchmarks.workload import RESULTS
+from benchmarks.layers import LAYERS, PASSES, Layer, random_arrays
+from benchmarks.workload import RESULTS, Workload
 from tcdsl.measure import count_flops
 
 MANY_THREADS = 64
@@ -54,24 +54,32 @@ class Call:
         ]
 
 
+def layer_call(name: str, layer: Layer, pass_: str) -> Call:
+    arguments = layer.arguments(pass_, *layer.arrays("contiguous"))
+    return Call(f"{name} {pass_}", "convolutions", layer.function(pass_), named=arguments)
+
+
+def pooling_call(name: str, result: str, batch: int = pooling.INPUT[0]) -> Call:
+    planes, size = (batch, pooling.INPUT[1], 1), pooling.SIZES[name]
+    pool = tcdsl.library("adaptive_pool").adaptive_avg_pool
+    X, d_Y = random_arrays((*planes, *pooling.INPUT[2:]), (*planes, *size))
+    function, seeds = (pool, ()) if result == "forward" else (tcdsl.grad(pool), (d_Y,))
+    return Call(f"{name} {result}", "pooling", function, (X, 1, *size, *seeds))
+
+
+def workload_call(workload: Workload, result: str) -> Call:
+    tensors, statics, seed = workload.arguments("cpu")
+    values = (*tensors, *statics) if result == "forward" else (*tensors, *statics, seed)
+    return Call(f"{workload.name} {result}", "formulas", workload.function(result), values)
+
+
 def calls(settings: Settings) -> Iterator[Call]:
     for name, pass_ in settings.combinations({"name": tuple(_LAYERS), "result": PASSES}):
-        layer = _LAYERS[name]
-        arguments = layer.arguments(pass_, *layer.arrays("contiguous"))
-        yield Call(f"{name} {pass_}", "convolutions", layer.function(pass_), named=arguments)
+        yield layer_call(name, _LAYERS[name], pass_)
     for name, result in settings.combinations({"name": tuple(pooling.SIZES), "result": RESULTS}):
-        planes, pool, size = (
-            (*pooling.INPUT[:2], 1),
-            tcdsl.library("adaptive_pool").adaptive_avg_pool,
-            pooling.SIZES[name],
-        )
-        X, d_Y = random_arrays((*planes, *pooling.INPUT[2:]), (*planes, *size))
-        function, seeds = (pool, ()) if result == "forward" else (tcdsl.grad(pool), (d_Y,))
-        yield Call(f"{name} {result}", "pooling", function, (X, 1, *size, *seeds))
+        yield pooling_call(name, result)
     for name, result in settings.combinations({"name": tuple(_WORKLOADS), "result": RESULTS}):
-        tensors, statics, seed = _WORKLOADS[name].arguments("cpu")
-        values = (*tensors, *statics) if result == "forward" else (*tensors, *statics, seed)
-        yield Call(f"{name} {result}", "formulas", _WORKLOADS[name].function(result), values)
+        yield workload_call(_WORKLOADS[name], result)
 
 
 def on_one_thread(call: Callable[[], Any]) -> Any:
