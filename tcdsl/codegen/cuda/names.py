@@ -10,17 +10,20 @@ import re
 from tcdsl.codegen.cuda.helpers import HELPERS
 from tcdsl.ir.builtins import BUILTINS
 
-_WORDS = """
+_KEYWORDS = """
     alignas alignof and and_eq asm auto bitand bitor bool break case catch char class co_await co_return co_yield compl
     concept const const_cast consteval constexpr constinit continue decltype default delete do double dynamic_cast else
     enum explicit export extern false float for friend goto if inline int long mutable namespace new noexcept not not_eq
     nullptr operator or or_eq private protected public register reinterpret_cast requires restrict return short signed
     sizeof static static_assert static_cast struct switch template this thread_local throw true try typedef typeid
     typename typeof union unsigned using virtual void volatile while xor xor_eq
+"""
+KEYWORDS = frozenset(_KEYWORDS.split())  # of C and C++
+_WORDS = """
     threadIdx blockIdx blockDim gridDim warpSize atomicAdd atomicMin atomicMax nvcuda wmma error shared_memory
     assert complex errno i386 linux math_errhandling sched_priority stderr stdin stdout unix
 """
-_TAKEN = frozenset([*_WORDS.split(), *HELPERS, *BUILTINS, *(f"{name}f" for name in BUILTINS)])
+_TAKEN = frozenset([*KEYWORDS, *_WORDS.split(), *HELPERS, *BUILTINS, *(f"{name}f" for name in BUILTINS)])
 _LIKE_A_MACRO = re.compile(r"[A-Z][A-Z0-9]{2}[A-Z0-9_]*|[A-Z]{2}_.*|[A-Z]_[A-Za-z0-9]{2}.*|M_E|[FRWX]_OK|(cuda|SNAN).*")
 _LIKE_A_TYPE = re.compile(r"char(8|16|32)_t|wchar_t|(sa|si|st|sigev)_.*")
 

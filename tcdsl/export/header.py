@@ -1,0 +1,88 @@
+"""The header of an exported kernel: its formula, sizes, shapes and failures as comments, then its declarations.
+
+header(interface, "haswell", usage, failures, declarations)   ->   '/* conv2d, exported by tcdsl for haswell ...'
+"""
+
+from __future__ import annotations
+
+import re
+import textwrap
+from collections.abc import Mapping, Sequence
+
+from tcdsl.export.interface import Interface, Status, parameter_name, status_of
+from tcdsl.ir.concrete import Array, Role
+from tcdsl.passes.faults import Fault, OutOfBounds
+
+_WIDTH = 112
+
+
+def header(interface: Interface, target: str, usage: str, failures: Mapping[Status, str], declarations: str) -> bytes:
+    """`failures` has the causes of the statuses that the target adds."""
+    guard = f"TCDSL_EXPORTED_{interface.name}_H"
+    sizes = ", ".join(f"{name}={value}" for name, value in interface.sizes.items())
+    paragraphs = [
+        f"{interface.name}, exported by tcdsl for {target}. Export it again rather than edit it.",
+        textwrap.indent(interface.source.strip("\n"), "    "),
+        textwrap.fill(f"Fixed sizes and static scalars: {sizes or 'none'}.", _WIDTH),
+        "Each argument points at a dense row-major array:\n"
+        + _table([_describe(interface, array) for array in interface.arrays]),
+        "The result is TCDSL_OK, which is 0, or one of these, after which the outputs may hold anything:\n"
+        + _table(_failure_rows(interface, failures)),
+        textwrap.fill(" ".join(usage.split()), _WIDTH),
+    ]
+    statuses = "\n".join(f"#define TCDSL_{status.name} {status.value}" for status in Status)
+    parts = [
+        comment("\n\n".join(paragraphs)),
+        f"#ifndef {guard}\n#define {guard}",
+        "#include <stdbool.h>\n#include <stdint.h>",
+        statuses,
+        '#ifdef __cplusplus\nextern "C" {\n#endif',
+        declarations,
+        "#ifdef __cplusplus\n}\n#endif",
+        "#endif\n",
+    ]
+    return "\n\n".join(parts).encode("ascii")
+
+
+def prototype(name: str, parameters: Sequence[str]) -> str:
+    line = f"int {name}({', '.join(parameters)})"
+    return line if len(line) <= _WIDTH else f"int {name}(\n    " + ",\n    ".join(parameters) + ")"
+
+
+def comment(text: str) -> str:
+    """Any text as an ASCII comment that no compiler warns of."""
+    lines = []
+    for line in text.split("\n"):
+        line = re.sub(r"[^ -~]", lambda match: match[0].encode("unicode_escape").decode(), line.expandtabs().rstrip())
+        line = re.sub(r"(?<=\*)(?=/)|(?<=/)(?=\*)|(?<=\?\?)(?=[=/'()!<>-])", " ", line)  # delimiters and trigraphs
+        lines.append(f" * {line}{'.' * line.endswith(chr(92))}".rstrip())  # a last backslash would join two lines
+    return "\n".join(["/*", *lines, " */"])
+
+
+def _describe(interface: Interface, array: Array) -> tuple[str, ...]:
+    default = next((p.default for p in interface.definition.parameters if p.name == array.name), None)
+    notes = {
+        "each element's bits in a uint16_t": array.type.is_float and array.type.bits == 16,
+        "empty, so it may be NULL": array.size == 0,
+        f"the formula's default is {str(default).lower()}": default is not None,
+        "accumulates onto the values that it holds": array.role is Role.UPDATED,
+    }
+    shape = "".join(f"[{size}]" for size in array.shape) or "one value"
+    return parameter_name(array), array.type.value, shape, "; ".join(note for note, holds in notes.items() if holds)
+
+
+def _failure_rows(interface: Interface, failures: Mapping[Status, str]) -> list[tuple[str, ...]]:
+    checks = [(status_of(fault), _cause(fault)) for site in interface.sites for fault in site.faults]
+    pointer = Status.ERROR_POINTER, "a pointer is NULL or misaligned, or an output overlaps another argument"
+    return [(f"TCDSL_{status.name}", cause) for status, cause in sorted({*checks, pointer, *failures.items()})]
+
+
+def _cause(fault: Fault) -> str:
+    if isinstance(fault, OutOfBounds):
+        return f"{fault.access} {fault.verb} outside {fault.where}"
+    return f"{fault.division} divides an integer by zero"
+
+
+def _table(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("    " + "  ".join(map(str.ljust, row, widths)) for row in rows)

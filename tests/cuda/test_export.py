@@ -1,0 +1,186 @@
+"""Exported CUDA: nvcc builds it, and its launcher, built by g++, drives its kernels on the simulator."""
+
+import ctypes
+import re
+import shutil
+from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_size_t, c_uint, c_void_p
+
+import numpy as np
+import pytest
+from machine import READ_ONLY, SET, UNSET, Memory, twin_of
+from toolchain import compiled, require_compiler, tool
+
+from tcdsl.cli import main
+
+SOURCE = """
+def layer(float(N, K) X, float(K, M) W, float gain) -> (Y) {
+  H(n, m) +=! X(n, k) * W(k, m)
+  Y(n, m) = gain * tanh(H(n, m))
+}
+def take(float(N) X, int(M) P, int(M) D) -> (Y) { Y(i) = X(P(i) / D(i)) }
+def twice(num(N) stream) -> (workspace) { workspace(i) = 2 * stream(i) }
+"""
+OK, BOUNDS, DIVISION, MEMORY, BAD_POINTER, _, DEVICE = range(7)
+
+# The few calls of CUDA's runtime that a launcher makes. A kernel is its name, and the GPU's memory is the host's.
+RUNTIME = """
+#include <stddef.h>
+#include <string.h>
+enum cudaError_t { cudaSuccess, cudaErrorMemoryAllocation = 2, cudaErrorUnknown = 999 };
+enum { cudaMemcpyDeviceToHost = 2, cudaFuncAttributeMaxDynamicSharedMemorySize = 8 };
+typedef struct CUstream_st *cudaStream_t;
+struct dim3 { unsigned at[3]; dim3(unsigned x, unsigned y, unsigned z) : at{x, y, z} {} };
+void *(*on_allocate)(size_t);
+void (*on_free)(void *);
+int (*on_launch)(const void *, unsigned *, unsigned *, void **, size_t, void *);
+cudaError_t cudaMalloc(void **at, size_t size) {
+  return (*at = on_allocate(size)) ? cudaSuccess : cudaErrorMemoryAllocation;
+}
+cudaError_t cudaFree(void *at) { return on_free(at), cudaSuccess; }
+cudaError_t cudaMemsetAsync(void *at, int byte, size_t size, cudaStream_t) {
+  return memset(at, byte, size), cudaSuccess;
+}
+cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t size, int, cudaStream_t) {
+  return memcpy(to, from, size), cudaSuccess;
+}
+cudaError_t cudaStreamSynchronize(cudaStream_t) { return cudaSuccess; }
+cudaError_t cudaFuncSetAttribute(const void *, int, int) { return cudaSuccess; }
+cudaError_t cudaLaunchKernel(const void *kernel, dim3 grid, dim3 block, void **values, size_t shared, cudaStream_t on) {
+  return (cudaError_t)on_launch(kernel, grid.at, block.at, values, shared, on);
+}
+"""
+HOOKS = {
+    "on_allocate": CFUNCTYPE(c_void_p, c_size_t),
+    "on_free": CFUNCTYPE(None, c_void_p),
+    "on_launch": CFUNCTYPE(c_int, c_char_p, *[POINTER(c_uint)] * 2, POINTER(POINTER(c_void_p)), c_size_t, c_void_p),
+}
+
+
+def export(folder, *arguments):
+    (folder / "source.tc").write_text(SOURCE)
+    assert main(["export", str(folder / "source.tc"), "--target", "cuda", "-o", str(folder), *arguments]) == 0
+
+
+class Simulated:
+    """The exported functions of `name`, on simulated memory."""
+
+    def __init__(self, folder, name):
+        require_compiler()
+        header = (folder / f"{name}.h").read_text()
+        device, host = (folder / f"{name}.cu").read_text().split("#include <cuda_runtime.h>")
+        self.twin = twin_of(device)
+        kernels = "".join(f'const char {symbol}[] = "{symbol}";\n' for symbol in self.twin.parameter_counts)
+        text = RUNTIME + kernels + host.replace(f'#include "{name}.h"', header)
+        self.library = ctypes.CDLL(str(compiled("launcher.cpp", text, ["-shared", "-fPIC", "-Wall", "-Werror"])))
+        self.workspace_bytes = int(re.search(r"_WORKSPACE_BYTES (\d+)", header)[1])
+        self.memories, self.launches, self.findings = {}, [], []
+        self.is_full = self.is_broken = False
+        self.hooks = {hook: kind(getattr(self, hook)) for hook, kind in HOOKS.items()}
+        for hook, callback in self.hooks.items():
+            c_void_p.in_dll(self.library, hook).value = ctypes.cast(callback, c_void_p).value
+
+    def on_allocate(self, size):
+        if self.is_full:
+            return None
+        memory = Memory("the workspace", size, SET)  # the simulator does not see the launcher clear the error record
+        memory.bytes[:] = 0xFF
+        self.memories[memory.address] = memory
+        return memory.address
+
+    def on_free(self, address):
+        del self.memories[address]
+
+    def on_launch(self, symbol, grid, block, values, shared_bytes, stream):
+        symbol = symbol.decode()
+        self.launches.append((symbol, stream))
+        if self.is_broken:
+            return 999
+        addresses = [values[k][0] for k in range(self.twin.parameter_counts[symbol])]
+        try:
+            self.twin.launch(symbol, grid[:3], block[:3], shared_bytes, addresses, list(self.memories.values()))
+        except AssertionError as finding:  # it cannot pass through C
+            self.findings.append(finding)
+        return 0
+
+    def array(self, values, state=READ_ONLY, skew=0):
+        memory = Memory(f"array {len(self.memories)}", values.nbytes, state, skew)
+        self.memories[memory.address] = memory
+        array = memory.bytes.view(values.dtype).reshape(values.shape)
+        if state != UNSET:
+            array[...] = values
+        return array
+
+    def call(self, name, *arguments):
+        addresses = [a.ctypes.data if isinstance(a, np.ndarray) else a for a in arguments]
+        status = self.library[name](*map(c_void_p, addresses))
+        assert self.findings == []
+        return status
+
+
+@pytest.mark.parametrize("skew", [0, 4])
+def test_a_gradient(tmp_path, skew):
+    export(tmp_path, "layer", "--size", "N=24,K=16,M=12", "--grad")
+    gpu, rng = Simulated(tmp_path, "layer_grad"), np.random.default_rng(0)
+    X, W, gain, d_Y = (rng.uniform(-1, 1, shape).astype(np.float32) for shape in [(24, 16), (16, 12), 1, (24, 12)])
+    inputs = [gpu.array(values, skew=skew) for values in (X, W, gain, d_Y)]
+    outputs = [gpu.array(values, UNSET, skew) for values in (X, W, gain)]
+    assert gpu.call("layer_grad", *inputs, *outputs) == OK
+    squashed = np.tanh(X.astype(float) @ W)
+    d_H = d_Y * gain * (1 - squashed**2)
+    for found, expected in zip(outputs, [d_H @ W.T, X.T @ d_H, (d_Y * squashed).sum()], strict=True):
+        np.testing.assert_allclose(found, expected, rtol=0, atol=1e-5 * np.abs(expected).max())
+    assert len(gpu.memories) == 7  # the workspace was freed
+
+
+def test_alignment_chooses_the_kernels(tmp_path):
+    export(tmp_path, "twice", "--size", "N=262144")
+    gpu, X = Simulated(tmp_path, "twice"), np.random.default_rng(1).random(262144, np.float32)
+    for skew, kind in (0, "tcdsl_aligned"), (8, "tcdsl_any"):
+        Y = gpu.array(X, UNSET, skew)
+        assert gpu.call("twice", gpu.array(X), Y) == OK
+        assert gpu.launches[-1][0].startswith(kind)
+        np.testing.assert_array_equal(Y, 2 * X)
+
+
+def test_a_stream_and_failures(tmp_path):
+    export(tmp_path, "take", "--size", "N=4,M=3")
+    gpu, stream = Simulated(tmp_path, "take"), 0x1230
+    X, P, D = gpu.array(np.float32([10, 11, 12, 13])), gpu.array(np.int32([6, 4, 0])), gpu.array(np.int32([2, 1, 1]))
+    Y, workspace = gpu.array(np.empty(3, np.float32), UNSET), gpu.on_allocate(gpu.workspace_bytes)
+    for divisors, status in ([2, 1, 1], BOUNDS), ([0, 2, 1], DIVISION), ([2, 2, 1], OK):
+        D[:] = divisors
+        assert gpu.call("take_async", X, P, D, Y, workspace, stream) == OK
+        assert gpu.call("take_wait", workspace, stream) == status
+    assert Y.tolist() == [13, 12, 10]
+    assert {on for _, on in gpu.launches} == {stream}
+
+    gpu.launches.clear()
+    for bad in (None, P, D, Y), (X, P, D, X[1:]), (X.ctypes.data + 2, P, D, Y):
+        assert gpu.call("take", *bad) == BAD_POINTER
+    for bad in None, workspace + 16:
+        assert gpu.call("take_async", X, P, D, Y, bad, stream) == BAD_POINTER
+    assert gpu.launches == []
+    gpu.is_broken = True
+    assert (gpu.call("take", X, P, D, Y), len(gpu.launches)) == (DEVICE, 1)
+    gpu.is_full = True
+    assert gpu.call("take", X, P, D, Y) == MEMORY
+    assert len(gpu.memories) == 5
+
+
+@pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not installed")
+def test_nvcc_builds_several_kernels_into_a_c_program(tmp_path):
+    export(tmp_path, "take", "--size", "N=4,M=3")
+    export(tmp_path, "twice", "--size", "N=262144", "--dtype", "half")
+    export(tmp_path, "twice", "--size", "N=0", "--name", "empty")
+    (tmp_path / "caller.c").write_text("""
+        #include "empty.h"
+        #include "take.h"
+        #include "twice.h"
+        int main(void) {
+          return empty_async(0, 0, 0, 0) != TCDSL_OK || take_async(0, 0, 0, 0, 0, 0) != TCDSL_ERROR_POINTER ||
+                 twice_async(0, 0, 0, 0) != TCDSL_ERROR_POINTER;
+        }
+    """)
+    files = "take.cu", "twice.cu", "empty.cu", "caller.c"
+    tool("nvcc", "-arch=sm_80", "-Werror=all-warnings", "-Xcompiler=-Wall,-Werror", *files, directory=tmp_path)
+    assert tool(tmp_path / "a.out") == ""  # none of these calls needs a GPU
