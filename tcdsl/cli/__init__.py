@@ -13,7 +13,8 @@ import warnings
 from collections.abc import Sequence
 from types import ModuleType
 
-from tcdsl.cli import bench, cache, check, emit_kernel, grad, run, tune
+from tcdsl import __version__
+from tcdsl.cli import bench, cache, check, emit_kernel, export, grad, run, tune
 from tcdsl.errors import Error
 
 _COMMANDS: dict[str, ModuleType] = {
@@ -23,6 +24,7 @@ _COMMANDS: dict[str, ModuleType] = {
     "run": run,
     "bench": bench,
     "tune": tune,
+    "export": export,
     "cache": cache,
 }
 
@@ -63,7 +65,7 @@ def _discard_output() -> None:
 
 def _dispatch(argv: list[str]) -> int:
     parser = argparse.ArgumentParser(prog="tcdsl", description="Compile, differentiate and run .tc files.")
-    parser.add_argument("--version", action=_Version, nargs=0, help="show the version and exit")
+    parser.add_argument("--version", action="version", version=f"tcdsl {__version__}")
     commands = parser.add_subparsers(metavar="COMMAND", required=True)
     for name, module in _COMMANDS.items():
         summary = str(module.__doc__).splitlines()[0]
@@ -83,14 +85,3 @@ def _dispatch(argv: list[str]) -> int:
     except SystemExit as exit:
         return int(exit.code or 0)
     return 0
-
-
-class _Version(argparse.Action):
-    def __call__(self, parser: argparse.ArgumentParser, *_: object, **__: object) -> None:
-        from importlib import metadata
-
-        try:
-            print(f"tcdsl {metadata.version('tcdsl')}")
-        except metadata.PackageNotFoundError:
-            print("tcdsl (not installed)")
-        parser.exit()
