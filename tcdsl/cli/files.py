@@ -86,7 +86,8 @@ def replacing(path: str, inputs: Iterable[str] = ()) -> Iterator[IO[bytes]]:
             shutil.copymode(final, draft)
         os.replace(draft, final)
     except OSError as error:
-        if error.filename == draft or error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        is_full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        if error.filename == draft or (is_full and error.filename is None):
             error.filename = path
         raise
     finally:
