@@ -39,6 +39,39 @@ def test_a_clamped_window_slides_over_a_padded_copy():
     assert kernel.emit("loops").count("section") == 2
 
 
+@pytest.mark.parametrize(
+    ("term", "expected"),
+    [
+        ("exp(X(i) ?? (Z(i + k - N)))", np.exp),
+        ("exp(i < N ? X(i) : Z(i + k - N))", np.exp),
+        ("sin(X(i) ?? (2 * Z(i + k - N) - Z(i + k - N)))", np.sin),
+    ],
+)
+def test_a_stored_part_covers_the_points_where_its_fallback_is_out_of_bounds(term, expected):
+    source = f"""def f(double(N) X, double(K) Z, double(C, K) W) -> (Y) {{
+      Y(c, i) +=! {term} * W(c, k) where i in 0:N + 1
+    }}"""
+    random = np.random.default_rng(0)
+    X, Z, W = (random.standard_normal(shape) for shape in (40, 5, (16, 5)))
+    chosen = np.column_stack([np.tile(X, (5, 1)), Z])
+    np.testing.assert_allclose(tcdsl.define(source).f(X, Z, W), W @ expected(chosen), rtol=1e-10, atol=1e-10)
+
+
+def test_an_output_that_two_scatters_write_is_turned_once():
+    function = tcdsl.define("""def f(int(N, C) X, int(N) P) -> (int(C, 3000) Y) {
+      Y(c, P(n)) +=! X(n, c)
+      Y(c, 2999 - P(n)) += 2 * X(n, c)
+    }""").f
+    random = np.random.default_rng(0)
+    X, P = random.integers(-999, 999, (5003, 17), np.int32), random.integers(0, 3000, 5003, np.int32)
+    expected = np.zeros((3000, 17), np.int32)
+    np.add.at(expected, P, X)
+    np.add.at(expected, 2999 - P, 2 * X)
+    kernel = tcdsl.compile(function, X, P)
+    np.testing.assert_array_equal(kernel(X, P), expected.T)
+    assert kernel.emit("loops").count("section") == 8  # two scatters with a scan and a check each, a fill, one copy
+
+
 @pytest.mark.parametrize(("op", "at"), [("+=", np.add.at), ("max=", np.maximum.at)])
 @pytest.mark.parametrize(("points", "channels", "bins"), [(100_003, 1, 50), (9001, 17, 30), (5003, 17, 3000)])
 @pytest.mark.parametrize("is_turned", [False, True])

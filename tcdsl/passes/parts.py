@@ -59,7 +59,7 @@ class Part:
 def _by_subscript(value: Expr, nest: Nest, arrays: Mapping[str, Array], summed: tuple[str, ...]) -> Part | None:
     axes: dict[Expr, Interval] = {}
     # Without a choice in it, the part is wanted only where its plain reads are in bounds.
-    may_clip = not any(node.type is Type.BOOL for node in walk(value))
+    may_clip = not any(map(_is_choice, walk(value)))
     for read in reads(value):
         for subscript, size in zip(read.subscripts, arrays[read.tensor].shape, strict=True):
             if not is_linear(form_of(subscript)):
@@ -75,6 +75,11 @@ def _by_subscript(value: Expr, nest: Nest, arrays: Mapping[str, Array], summed: 
     if unexplained or all(isinstance(axis, Var) for axis in axes) or any(low >= high for low, high in axes.values()):
         return None
     return Part(value, nest, summed, axes)
+
+
+def _is_choice(node: Expr) -> bool:
+    """Whether the node can leave a read unused: a condition does, and so does `??` with reads on its right."""
+    return node.type is Type.BOOL or (isinstance(node, Padded) and any(reads(node.default)))
 
 
 def replace_outermost(expr: Expr, replacements: dict[Expr, Expr]) -> Expr:

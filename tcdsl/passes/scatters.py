@@ -28,7 +28,8 @@ _CHUNK_POINTS = 64  # of the free indices: less than this is no chunk of its own
 def spread_scatters(program: Program) -> Program:
     arrays = dict(program.arrays)
     steps = list(program.steps)
-    for nest in program.steps:
+    for position in range(len(steps)):
+        nest = steps[position]  # as renamed so far, so that an output is turned only once
         if isinstance(nest, Nest) and _is_large_scatter(nest) and (strides := _lanes_innermost(nest, arrays)):
             target = arrays[written(nest)]
             if target.role is Role.OUTPUT:
