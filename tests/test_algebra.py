@@ -9,7 +9,8 @@ from checking import checked
 
 from tcdsl.check.intervals import ends
 from tcdsl.ir import build
-from tcdsl.ir.algebra import Facts, coefficient, is_nonnegative, polynomial, simplify
+from tcdsl.ir.algebra import linear, polynomial, simplify
+from tcdsl.ir.facts import Facts
 from tcdsl.ir.nodes import Binary, Call, Const, Index, Unary, Var
 from tcdsl.ir.printer import print_expr
 
@@ -122,14 +123,14 @@ def test_normal_forms(text, simple):
     "text", ["N - 1 - i", "N - N/2", "N - (N + 1)/2", "s - 1 - i % s", "i - i/s*s", "N - min(N, M)", "s*N - N"]
 )
 def test_provable(text):
-    assert is_nonnegative(expression(text), ["N", "M"], ["s"], INDICES[:1])
+    assert Facts(["N", "M"], ["s"], INDICES[:1]).nonnegative(expression(text))
 
 
 def test_coefficients():
-    assert coefficient(expression("s*(i + 1) - k"), "i") is Var("s")
-    assert coefficient(expression("N"), "i") is build.const(0)
-    assert coefficient(expression("i*i"), "i") is None
-    assert coefficient(expression("i + i/2"), "i") is None
+    assert linear(expression("s*(i + 1) - k"), "i") == (polynomial(Var("s")), polynomial(expression("s - k")))
+    assert linear(expression("N"), "i") == (polynomial(0), polynomial(Var("N")))
+    assert linear(expression("i*i"), "i") is None
+    assert linear(expression("i + i/2"), "i") is None
 
 
 def test_repeated_squaring_stays_small():

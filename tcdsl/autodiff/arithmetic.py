@@ -6,22 +6,13 @@ add(a, a)                        ->   2 * a
 
 from __future__ import annotations
 
-import operator
-
 from tcdsl.ir import build
+from tcdsl.ir.evaluate import COMPARE
 from tcdsl.ir.logic import FALSE, TRUE, negation
 from tcdsl.ir.nodes import Binary, Const, Expr, Unary
 
 ZERO, ONE = build.const(0), build.const(1)
 
-_COMPARE = {
-    "<": operator.lt,
-    "<=": operator.le,
-    ">": operator.gt,
-    ">=": operator.ge,
-    "==": operator.eq,
-    "!=": operator.ne,
-}
 _EXACT = 2**31  # literals up to here fold without overflow
 
 
@@ -91,7 +82,7 @@ def divide(a: Expr, b: Expr) -> Expr:
 
 def compare(op: str, a: Expr, b: Expr) -> Expr:
     x, y = literal(a), literal(b)
-    return build.binary(op, a, b) if x is None or y is None else build.const(_COMPARE[op](x, y))
+    return build.binary(op, a, b) if x is None or y is None else build.const(COMPARE[op](x, y))
 
 
 def either(a: Expr, b: Expr) -> Expr:

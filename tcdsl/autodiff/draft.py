@@ -13,7 +13,8 @@ from dataclasses import replace
 from tcdsl.autodiff.arithmetic import ZERO
 from tcdsl.check.intervals import ends
 from tcdsl.errors import SourceError
-from tcdsl.ir.algebra import Facts, polynomial
+from tcdsl.ir.algebra import polynomial
+from tcdsl.ir.facts import Facts
 from tcdsl.ir.nodes import Binary, Def, Expr, Index, Parameter, Read, Statement, Tensor, Var, reads, walk
 from tcdsl.ir.printer import statement_expressions
 from tcdsl.ir.types import Type

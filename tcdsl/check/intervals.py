@@ -9,7 +9,8 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tcdsl.ir.algebra import NO_FACTS, Facts, Polynomial, polynomial
+from tcdsl.ir.algebra import Polynomial, polynomial
+from tcdsl.ir.facts import NO_FACTS, Facts
 from tcdsl.ir.nodes import Binary, Call, Expr, Index, Select, Var, walk
 from tcdsl.ir.types import Type
 

@@ -14,8 +14,9 @@ from tcdsl.check.protection import Use
 from tcdsl.check.scope import Scope
 from tcdsl.errors import SourceError, Span, render
 from tcdsl.ir import build
-from tcdsl.ir.algebra import Facts, Polynomial, polynomial
+from tcdsl.ir.algebra import Polynomial, polynomial
 from tcdsl.ir.excerpts import brief
+from tcdsl.ir.facts import Facts
 from tcdsl.ir.nodes import Binary, Expr, Index, Padded, Var, variables, walk
 from tcdsl.ir.types import Type
 from tcdsl.parser import syntax

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field
 from tcdsl.check.storage import Storage
 from tcdsl.errors import SourceError, Span
 from tcdsl.ir import build
-from tcdsl.ir.algebra import Facts, polynomial
+from tcdsl.ir.algebra import polynomial
 from tcdsl.ir.excerpts import brief
+from tcdsl.ir.facts import Facts
 from tcdsl.ir.nodes import Binary, Const, Expr, Requirement, Var, substitute, variables
 from tcdsl.ir.types import Type
 from tcdsl.parser import syntax

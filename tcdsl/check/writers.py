@@ -18,7 +18,8 @@ from tcdsl.check.intervals import ends
 from tcdsl.check.scope import Scope
 from tcdsl.errors import SourceError
 from tcdsl.ir import build
-from tcdsl.ir.algebra import Facts, Polynomial, polynomial
+from tcdsl.ir.algebra import Polynomial, polynomial
+from tcdsl.ir.facts import Facts
 from tcdsl.ir.nodes import Binary, Expr, Statement, Unary, Var, reads, variables, walk
 from tcdsl.ir.types import Type
 

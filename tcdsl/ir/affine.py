@@ -9,10 +9,10 @@ from __future__ import annotations
 
 import functools
 import math
-import operator
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Generic, TypeAlias, TypeVar
 
+from tcdsl.ir.evaluate import COMPARE
 from tcdsl.ir.nodes import Binary, Call, Cast, Const, Expr, Padded, Read, Select, Unary, Var, rewrite, walk
 from tcdsl.ir.types import Type
 
@@ -228,9 +228,6 @@ def _divide(op: str, numerator: Form, divisor: int, ranges: Ranges) -> Form:
     return whole + atom if op == "/" else atom
 
 
-_COMPARE = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
-
-
 def simplify(expr: Expr, ranges: Ranges, values: Mapping[str, Expr] | None = None) -> Expr:
     """Substitute `values` for indices, put index arithmetic in its one form, and decide what `ranges` can."""
 
@@ -251,8 +248,8 @@ def simplify(expr: Expr, ranges: Ranges, values: Mapping[str, Expr] | None = Non
                     return left if (low >= 0) == (function == "max") else right
             case Binary(op, left, right, Type.BOOL) if left.type is Type.INDEX:
                 low, high = span(left, right)
-                if op in _COMPARE and _COMPARE[op](low, 0) == _COMPARE[op](high, 0):
-                    return Const(_COMPARE[op](low, 0), Type.BOOL)
+                if op in ("<", "<=", ">", ">=") and COMPARE[op](low, 0) == COMPARE[op](high, 0):
+                    return Const(COMPARE[op](low, 0), Type.BOOL)
                 if op in ("==", "!=") and (low == high or low > 0 or high < 0):
                     return Const((low == 0) == (op == "=="), Type.BOOL)
             case Binary("&&" | "||" as op, Const(known, _), other, _) | Binary(

@@ -1,8 +1,7 @@
 """Integer polynomials with floor division, `%`, min and max, over symbolic sizes.
 
 simplify((2*i + 4) / 2 - i)            ->  2
-coefficient(s*i + k, "i")              ->  s
-is_nonnegative(N - 1 - i, sizes=["N"], indices=[i in 0:N])  ->  True
+linear(s*i + k, "i")                   ->  s, k
 
 Only INDEX arithmetic is looked into: any other node is an opaque atom. Divisors are taken to be non-zero.
 """
@@ -10,13 +9,11 @@ Only INDEX arithmetic is looked into: any other node is an opaque atom. Divisors
 from __future__ import annotations
 
 import functools
-import hashlib
 import math
-import weakref
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
-from tcdsl.ir.nodes import Binary, Call, Const, Expr, Index, Select, Unary, Var, variables, walk
+from tcdsl.ir.atom_order import factor_order, term_order
+from tcdsl.ir.nodes import Binary, Call, Const, Expr, Unary, Var, variables
 from tcdsl.ir.types import Type
 
 Monomial = tuple[Expr, ...]  # a product of atoms, sorted
@@ -24,35 +21,7 @@ Monomial = tuple[Expr, ...]  # a product of atoms, sorted
 # A product past these stays one atom, since a chain of lets can square a polynomial again and again.
 _MAX_PRODUCT_TERMS = 256
 _MAX_DEGREE = 16
-_MAX_PROOF_STEPS = 400
 _MAX_COMPARED_CHOICES = 12  # of a min or max: each pair takes a proof
-
-_digests: weakref.WeakKeyDictionary[Expr, str] = weakref.WeakKeyDictionary()
-
-
-def _digest(root: Expr) -> str:
-    """A fingerprint that is the same in every process, unlike a node's hash."""
-    pending = [root]
-    while pending:
-        node = pending[-1]
-        if missing := [operand for operand in node.operands if operand not in _digests]:
-            pending += missing
-            continue
-        pending.pop()
-        label = [getattr(node, field, None) for field in ("op", "function", "tensor", "name", "value")]
-        text = repr((label, node.type.value, [_digests[operand] for operand in node.operands]))
-        _digests[node] = hashlib.blake2b(text.encode(), digest_size=8).hexdigest()
-    return _digests[root]
-
-
-def _term_order(atom: Expr) -> tuple[int, str]:
-    return (0, atom.name) if isinstance(atom, Var) else (1, _digests.get(atom) or _digest(atom))
-
-
-def _factor_order(atom: Expr) -> tuple[int, int, str]:
-    """Sizes and long names come first, as in `N*i` and `stride*i`."""
-    kind, name = _term_order(atom)
-    return kind, -len(name), name
 
 
 def _literal(value: int) -> Expr:
@@ -109,7 +78,7 @@ class Polynomial:
             for right, b in other.terms.items():
                 if len(left) + len(right) > _MAX_DEGREE or abs(a * b) >= 2**63:
                     return self._opaque("*", other)
-                monomial = tuple(sorted(left + right, key=_factor_order)) if left and right else left + right
+                monomial = tuple(sorted(left + right, key=factor_order)) if left and right else left + right
                 terms[monomial] = terms.get(monomial, 0) + a * b
         return Polynomial({monomial: factor for monomial, factor in terms.items() if factor})
 
@@ -181,7 +150,7 @@ class Polynomial:
 
         def order(term: tuple[Monomial, int]) -> tuple[object, ...]:
             monomial, factor = term
-            return not monomial, factor < 0, -len(monomial), [_term_order(atom) for atom in monomial]
+            return not monomial, factor < 0, -len(monomial), [term_order(atom) for atom in monomial]
 
         ordered = sorted(terms.items(), key=order)
         if ordered and ordered[0][1] < 0 < ordered[-1][1]:
@@ -272,7 +241,7 @@ def _combine(node: Expr, operands: Sequence[Polynomial]) -> Polynomial:
         case Binary("%"), [a, b]:
             return a % b
         case Call(function), [_, _]:
-            return _extremum(function, operands, NO_FACTS)
+            return extremum(function, operands)
     return Polynomial.atom(node)
 
 
@@ -285,20 +254,23 @@ def _choices(function: str, value: Polynomial) -> list[Polynomial]:
     return [value]
 
 
-def _extremum(function: str, values: Iterable[Polynomial], facts: Facts) -> Polynomial:
+def extremum(
+    function: str, values: Iterable[Polynomial], nonnegative: Callable[[Polynomial], bool] | None = None
+) -> Polynomial:
+    """The "min" or "max" of the values, without those that a constant or a proof by `nonnegative` rules out."""
     sign = 1 if function == "min" else -1
     offsets: dict[Polynomial, int] = {}  # the winner among the values that differ by a constant
     for value in (choice for given in values for choice in _choices(function, given)):
         offset = value.terms.get((), 0)
         offsets[value - offset] = sign * min(sign * offset, sign * offsets.get(value - offset, offset))
     kept = [value + offset for value, offset in offsets.items()]
-    if facts is not NO_FACTS and len(kept) <= _MAX_COMPARED_CHOICES:
+    if nonnegative and len(kept) <= _MAX_COMPARED_CHOICES:
         for value in list(kept):
-            if any(other is not value and facts.nonnegative((value - other) * sign) for other in kept):
+            if any(other is not value and nonnegative((value - other) * sign) for other in kept):
                 kept.remove(value)
     if len(kept) == 1:
         return kept[0]
-    return Polynomial.atom(_balanced(function, sorted((value.expr for value in kept), key=_term_order)))
+    return Polynomial.atom(_balanced(function, sorted((value.expr for value in kept), key=term_order)))
 
 
 def _balanced(function: str, arguments: Sequence[Expr]) -> Expr:
@@ -306,104 +278,6 @@ def _balanced(function: str, arguments: Sequence[Expr]) -> Expr:
         return arguments[0]
     half = (len(arguments) + 1) // 2
     return Call(function, (_balanced(function, arguments[:half]), _balanced(function, arguments[half:])), Type.INDEX)
-
-
-@dataclass(frozen=True)
-class Facts:
-    """What is known: `sizes` are at least 0, `positive` names at least 1, `indices` inside their ranges."""
-
-    sizes: Collection[str] = ()
-    positive: Collection[str] = ()
-    indices: Sequence[Index] = ()  # a range may use the indices before it
-
-    def nonnegative(self, value: Expr | Polynomial) -> bool:
-        """True if proved; False says nothing."""
-        value = polynomial(value)
-        if value.constant is not None:
-            return value.constant >= 0
-        return _Proof(self).holds(value)
-
-    def minimum(self, *values: Polynomial) -> Polynomial:
-        return _extremum("min", values, self)
-
-    def maximum(self, *values: Polynomial) -> Polynomial:
-        return _extremum("max", values, self)
-
-
-NO_FACTS = Facts()
-
-
-class _Proof:
-    """Shows `value >= 0` by replacing one atom after another with a bound of it, in a bounded search."""
-
-    def __init__(self, facts: Facts) -> None:
-        self.facts = facts
-        self.ranges = {index.name: index for index in facts.indices}
-        self.steps = 0
-
-    def holds(self, value: Polynomial) -> bool:
-        if value.constant is not None:
-            return value.constant >= 0
-        self.steps += 1
-        if self.steps > _MAX_PROOF_STEPS:
-            return False
-        atoms = value.atoms
-        if compound := [atom for atom in atoms if not isinstance(atom, Var)]:
-            outermost = [node for node in walk(*compound) if node in compound][-1]
-            return self._holds_without(value, outermost)
-        for name in reversed(self.ranges):
-            if Var(name) in atoms:
-                return self._holds_without(value, Var(name))
-        return self._holds_by_signs(value)
-
-    def _holds_by_signs(self, value: Polynomial) -> bool:
-        """With each variable counted from its least value, no coefficient may be negative."""
-        shifted = polynomial(0)
-        for monomial, factor in value.terms.items():
-            term = polynomial(factor)
-            for name in (atom.name for atom in monomial if isinstance(atom, Var)):
-                if name not in self.facts.positive and name not in self.facts.sizes:
-                    return False
-                term *= Polynomial.atom(Var(name)) + int(name in self.facts.positive)
-            shifted += term
-        plain = all(isinstance(atom, Var) for atom in shifted.atoms)
-        return plain and all(factor >= 0 for factor in shifted.terms.values())
-
-    def _holds_without(self, value: Polynomial, atom: Expr) -> bool:
-        factor, rest = value.split(atom)
-        for sign in (1, -1):
-            if self.holds(factor * sign):
-                for bound, scale in self._bounds(atom, lower=sign > 0):
-                    # An integer above -1 is at least 0, hence the slack of `scale - 1`.
-                    if self.holds(factor * bound + (rest + 1) * scale - 1):
-                        return True
-                break
-        match atom:
-            case Call("min" | "max", (a, b), Type.INDEX) | Select(_, a, b, Type.INDEX):
-                return all(self.holds(factor * polynomial(case) + rest) for case in (a, b))
-        return False
-
-    def _bounds(self, atom: Expr, lower: bool) -> Iterator[tuple[Polynomial, Polynomial]]:
-        """Pairs of a bound of `atom * scale` and a positive `scale`."""
-        one = polynomial(1)
-        match atom:
-            case Var(name):
-                index = self.ranges[name]
-                yield polynomial(index.start) if lower else polynomial(index.stop) - 1, one
-            case Call("min" | "max" as function, arguments, Type.INDEX) if lower == (function == "max"):
-                yield from ((polynomial(argument), one) for argument in arguments)
-            case Call("abs", _, Type.INDEX) if lower:
-                yield polynomial(0), one
-            case Binary("/" | "%" as op, left, right, Type.INDEX):
-                numerator, divisor = polynomial(left), polynomial(right)
-                if not self.holds(divisor):
-                    return
-                if op == "%":
-                    yield polynomial(0) if lower else divisor - 1, one
-                else:
-                    yield numerator - divisor + 1 if lower else numerator, divisor
-                if self.holds(numerator):
-                    yield polynomial(0) if lower else numerator, one
 
 
 def simplify(expr: Expr) -> Expr:
@@ -415,15 +289,3 @@ def linear(expr: Expr | Polynomial, name: str) -> tuple[Polynomial, Polynomial] 
     """`factor` and `rest`, both free of `name`, such that `expr` is `factor * name + rest`."""
     factor, rest = polynomial(expr).split(Var(name))
     return None if factor.mentions([name]) or rest.mentions([name]) else (factor, rest)
-
-
-def coefficient(expr: Expr, name: str) -> Expr | None:
-    """The factor of `name` in `expr` (0 if it is absent), or None if `expr` is not linear in it."""
-    parts = linear(expr, name)
-    return parts[0].expr if parts else None
-
-
-def is_nonnegative(
-    expr: Expr, sizes: Collection[str] = (), positive: Collection[str] = (), indices: Sequence[Index] = ()
-) -> bool:
-    return Facts(sizes, positive, indices).nonnegative(expr)

@@ -10,11 +10,9 @@ from collections.abc import Iterable
 from functools import reduce
 
 from tcdsl.ir import build
-from tcdsl.ir.nodes import Binary, Const, Expr, Unary
+from tcdsl.ir.nodes import OPPOSITE, Binary, Const, Expr, Unary
 
 TRUE, FALSE = build.const(True), build.const(False)
-
-_OPPOSITES = {"<": ">=", "<=": ">", ">": "<=", ">=": "<", "==": "!=", "!=": "=="}
 
 
 def negation(condition: Expr) -> Expr:
@@ -25,9 +23,9 @@ def negation(condition: Expr) -> Expr:
             return operand
         # With NaN, `!(a < b)` is not `a >= b`.
         case Binary(op, left, right) if op in ("==", "!=") or (
-            op in _OPPOSITES and not left.type.is_float and not right.type.is_float
+            op in OPPOSITE and not left.type.is_float and not right.type.is_float
         ):
-            return build.binary(_OPPOSITES[op], left, right)
+            return build.binary(OPPOSITE[op], left, right)
     return build.unary("!", condition)
 
 

@@ -127,6 +127,7 @@ class Unary(Expr):
 
 ARITHMETIC = ("+", "-", "*", "/", "%")
 COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
+OPPOSITE = {"<": ">=", "<=": ">", ">": "<=", ">=": "<", "==": "!=", "!=": "=="}  # a NaN fails both of an order's pair
 CONNECTIVES = ("&&", "||")
 
 

@@ -27,10 +27,9 @@ from tcdsl.ir.affine import (
     variable,
 )
 from tcdsl.ir.nest import fresh_name
-from tcdsl.ir.nodes import Binary, Call, Const, Expr, Unary, Var
+from tcdsl.ir.nodes import OPPOSITE, Binary, Call, Const, Expr, Unary, Var
 from tcdsl.ir.types import Type
 
-_OPPOSITE = {"<": ">=", "<=": ">", ">": "<=", ">=": "<", "==": "!=", "!=": "=="}
 _TIGHTENING_ROUNDS = 8
 
 
@@ -44,8 +43,8 @@ def negation(condition: Expr) -> Expr:
             return operand
         case Binary("||", left, right, _):
             return Binary("&&", negation(left), negation(right), Type.BOOL)
-        case Binary(op, left, right, _) if op in _OPPOSITE and left.type is Type.INDEX:
-            return Binary(_OPPOSITE[op], left, right, Type.BOOL)
+        case Binary(op, left, right, _) if op in OPPOSITE and left.type is Type.INDEX:
+            return Binary(OPPOSITE[op], left, right, Type.BOOL)
     return Unary("!", condition, Type.BOOL)
 
 

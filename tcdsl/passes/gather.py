@@ -16,7 +16,8 @@ from dataclasses import dataclass, replace
 
 from tcdsl.check.intervals import ends
 from tcdsl.ir import build
-from tcdsl.ir.algebra import Facts, Polynomial, linear, polynomial, simplify
+from tcdsl.ir.algebra import Polynomial, linear, polynomial, simplify
+from tcdsl.ir.facts import Facts
 from tcdsl.ir.logic import all_of, conjuncts, within
 from tcdsl.ir.nodes import Binary, Const, Expr, Index, Statement, Var, reads, rewrite, substitute, variables, walk
 from tcdsl.ir.types import Type

@@ -12,13 +12,12 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
-from tcdsl.ir.nodes import COMPARISONS, Binary, Call, Cast, Const, Expr, Index, Select, Unary, Var
+from tcdsl.ir.nodes import COMPARISONS, OPPOSITE, Binary, Call, Cast, Const, Expr, Index, Select, Unary, Var
 from tcdsl.ir.types import Type
 
 Interval = tuple[int, int]  # both ends included
 
 _MAX_RELATIONS = 64
-_OPPOSITE = {"<": ">=", "<=": ">", ">": "<=", ">=": "<", "==": "!=", "!=": "=="}
 
 
 @dataclass(frozen=True)
@@ -71,7 +70,7 @@ class Knowledge:
                 return self.assuming(operand, not holds)
             case Binary(op, left, right) if op in COMPARISONS and left.type.is_integer:
                 guarded = replace(self, _unguarded=self._unguarded or self)
-                return guarded._comparing(op if holds else _OPPOSITE[op], left, right)
+                return guarded._comparing(op if holds else OPPOSITE[op], left, right)
         return self
 
     def interval(self, expr: Expr) -> Interval:
