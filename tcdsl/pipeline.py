@@ -1,8 +1,11 @@
-"""The passes from a checked def to machine code, in order.
+"""From text to machine code. What depends on the sizes of a call is here, with its passes in order.
 
-program = fix(definition, sizes, strides)     symbolic Def   ->  Concrete
-loops = lower(program, cpu)                   Concrete       ->  LoopKernel
-code = assemble(loops, cpu)                   LoopKernel     ->  object code
+.tc text      parser.parse, check.check       ->  Def           sizes are symbols
+Def           gradients.gradient_source       ->  .tc text      a derivative starts again from the top
+Def           fix                             ->  Concrete      sizes, strides and types are fixed
+Concrete      lower, or lower_for_gpu         ->  LoopKernel    by way of a Program of nests
+LoopKernel    assemble                        ->  object code   for a CPU, through LLVM
+LoopKernel    print_cuda, nvrtc.compile_cuda  ->  cubin         for a GPU, through CUDA C
 """
 
 from __future__ import annotations
@@ -15,9 +18,12 @@ from tcdsl.ir.nest import Program
 from tcdsl.ir.nodes import Def
 from tcdsl.passes.block_groups import form_block_groups
 from tcdsl.passes.bounds import prove_bounds
+from tcdsl.passes.dataflow import remove_dead, remove_repeats
+from tcdsl.passes.factorise import factorise
 from tcdsl.passes.flatten import flatten
-from tcdsl.passes.fuse import fuse
+from tcdsl.passes.fuse import fuse_epilogues, inline_maps
 from tcdsl.passes.groups import form_groups
+from tcdsl.passes.precompute import precompute
 from tcdsl.passes.scatters import spread_scatters
 from tcdsl.passes.short_reductions import write_out_short_reductions
 from tcdsl.passes.specialise import specialise
@@ -35,28 +41,44 @@ Stages = dict[str, Program]  # filled in for a caller that wants to see what the
 
 @with_deep_stack
 def fix(definition: Def, sizes: Mapping[str, int], strides: Mapping[str, tuple[int, ...]]) -> Concrete:
-    """The part that is the same for every target."""
-    unproved = prove_bounds(definition, sizes)
-    return specialise(definition, sizes, strides, unproved)
+    unproved = prove_bounds(definition, sizes)  # refute a subscript, prove it, or leave it to run time
+    return specialise(definition, sizes, strides, unproved)  # numbers for sizes; explicit conversions and checks
 
 
 @with_deep_stack
 def lower(program: Concrete, cpu: Cpu, planner: Planner | None = None, stages: Stages | None = None) -> LoopKernel:
     stages = {} if stages is None else stages
-    stages["normal"] = nests = to_nests(straighten_windows(program))
-    stages["fused"] = nests = fuse(nests)
-    stages["grouped"] = nests = form_groups(spread_scatters(nests), cpu.l2_bytes)
-    return schedule(flatten(nests), cpu, planner)
+    stages["normal"] = nests = _normalise(program)
+    stages["fused"] = nests = _fuse(nests, cpu.store_cost)
+    nests = spread_scatters(nests)  # lanes and threads for points that collide
+    stages["grouped"] = nests = form_groups(nests, cpu.l2_bytes)  # nests that share rows take turns in the cache
+    nests = flatten(nests)  # layouts for temporaries; subscripts become offsets
+    return schedule(nests, cpu, planner)  # register tiles, blocks, packed copies and chunks for the threads
 
 
 @with_deep_stack
 def lower_for_gpu(program: Concrete, gpu: Gpu, aligned: bool = True, stages: Stages | None = None) -> LoopKernel:
     """`aligned` says that the address of every argument is a multiple of 16."""
     stages = {} if stages is None else stages
-    stages["normal"] = nests = write_out_short_reductions(to_nests(straighten_windows(program)))
-    stages["fused"] = nests = fuse(nests, gpu.store_cost)
-    stages["grouped"] = nests = form_block_groups(nests, gpu.multiprocessors)
-    return schedule_for_gpu(flatten(nests), gpu, aligned)
+    stages["normal"] = nests = write_out_short_reductions(_normalise(program))  # as maps, they can be inlined
+    stages["fused"] = nests = _fuse(nests, gpu.store_cost)
+    stages["grouped"] = nests = form_block_groups(nests, gpu.multiprocessors)  # a row stays in shared memory
+    nests = flatten(nests)
+    return schedule_for_gpu(nests, gpu, aligned)  # launches, thread blocks and tiles
+
+
+def _normalise(program: Concrete) -> Program:
+    program = straighten_windows(program)  # a clamped, mirrored or wrapped window slides over a plain copy
+    return to_nests(program)  # dense boxes of indices, with one writer for each element
+
+
+def _fuse(nests: Program, store_cost: int) -> Program:
+    """Decide which values are stored."""
+    nests = remove_repeats(remove_dead(nests))  # what is computed twice, or never read
+    nests = remove_dead(inline_maps(nests, store_cost))  # a cheap map moves into its readers
+    nests = factorise(nests)  # a sum of products goes index by index
+    nests = remove_dead(fuse_epilogues(nests))  # a map of a reduction's result moves into its store
+    return remove_repeats(precompute(nests))  # a costly part that many points share gets an array
 
 
 @with_deep_stack

@@ -1,4 +1,4 @@
-"""What `fuse` did, found by comparing a program's arrays before and after it.
+"""What the fusing passes did, found by comparing a program's arrays before and after them.
 
 T(i) +=! A(i, k) * B(k)   Y(i) = max(T(i), 0)      ->      "fused: Y is an epilogue of the sum T, which is never stored"
 """

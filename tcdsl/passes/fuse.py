@@ -1,4 +1,4 @@
-"""Decide which values are stored: inline cheap maps, and apply maps in a reduction's store.
+"""Inline cheap maps, and apply maps in a reduction's store. What is then unread is left for `remove_dead`.
 
 T(i) +=! A(i, k) * B(k)   Y(i) = max(T(i), 0)      ->      Y(i) = max(sum over k of A(i, k) * B(k), 0)
 """
@@ -14,20 +14,11 @@ from tcdsl.ir.concrete import Abort, Role
 from tcdsl.ir.cost import cost
 from tcdsl.ir.nest import Nest, Program
 from tcdsl.ir.nodes import Const, Expr, Padded, Read, Var, reads, rewrite
-from tcdsl.passes.dataflow import changing_arrays, readers, remove_dead, remove_repeats, written
-from tcdsl.passes.factorise import factorise
+from tcdsl.passes.dataflow import changing_arrays, readers, written
 from tcdsl.passes.normalise import covers
-from tcdsl.passes.precompute import precompute
 
-_STORE_COST = 6  # of writing an element and fetching it again, in the units of ir.cost
 _MAX_INLINED_COST = 160
 _MAX_EPILOGUE_COST = 48
-
-
-def fuse(program: Program, store_cost: int = _STORE_COST) -> Program:
-    program = remove_dead(_inline_maps(remove_repeats(remove_dead(program)), store_cost))
-    program = remove_dead(_fuse_epilogues(factorise(program)))
-    return remove_repeats(precompute(program))
 
 
 def _is_plain_map(nest: Nest) -> bool:
@@ -48,7 +39,8 @@ def _is_movable(nest: Nest, program: Program, changing: set[str]) -> bool:
     return program.arrays[written(nest)].role is Role.TEMPORARY and changing.isdisjoint(arrays)
 
 
-def _inline_maps(program: Program, store_cost: int) -> Program:
+def inline_maps(program: Program, store_cost: int) -> Program:
+    """`store_cost` is that of writing an element and fetching it again, in the units of ir.cost."""
     steps, changing, uses = list(program.steps), changing_arrays(program), readers(program)
     for position in range(len(steps)):
         producer = steps[position]
@@ -88,7 +80,7 @@ def _inlined(consumer: Nest, producer: Nest, axes: Mapping[str, int]) -> Nest:
     return consumer.map(lambda expr: rewrite(expr, rule))
 
 
-def _fuse_epilogues(program: Program) -> Program:
+def fuse_epilogues(program: Program) -> Program:
     steps, changing, uses = list(program.steps), changing_arrays(program), readers(program)
     for position in range(len(steps)):
         producer = steps[position]

@@ -1,4 +1,4 @@
-"""Write a reduction of a few terms out as a map, which `fuse` can then inline.
+"""Write a reduction of a few terms out as a map, which can then be inlined.
 
 D(i) +=! X(i, k) * X(i, k) where k in 0:2      ->      D(i) = X(i, 0) * X(i, 0) + X(i, 1) * X(i, 1)
 """

@@ -17,6 +17,7 @@ class Cpu:
     has_masks: bool  # masked vector loads and stores are single instructions
     l1_bytes: int
     l2_bytes: int
+    store_cost: ClassVar[int] = 6  # about the operations that take as long as writing a float and fetching it again
 
 
 WARP = 32
@@ -28,7 +29,7 @@ class Gpu:
     """Everything follows from the architecture, so all cards of one get the same code and the same bits."""
 
     arch: int  # 80 for sm_80
-    store_cost: ClassVar[int] = 40  # about the operations that take as long as writing a float and fetching it again
+    store_cost: ClassVar[int] = 40  # as for a Cpu
 
     @property
     def name(self) -> str:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 from tcdsl.ir.nest import Nest
 from tcdsl.ir.nodes import Reduction
@@ -81,6 +81,18 @@ def whole_plan(nest: Nest, tile: Tile) -> Plan:
     return Plan(tile, order, blocks, tuple(index for index in order if index not in nest.reduced))
 
 
+@dataclass(frozen=True)
+class _Fetch:
+    """What one block of an operand costs. A packed operand could instead come from a copy that all workers share."""
+
+    source: Operand
+    cycles: float
+    resident: float  # the bytes that should stay in the cache while the block runs
+    cycles_from_copy: float = 0
+    copy_cycles: float = 0
+    copy_bytes: float = math.inf
+
+
 class _Search:
     def __init__(self, nest: Nest, tile: Tile, cpu: Cpu) -> None:
         self.nest, self.tile, self.whole = nest, tile, whole_plan(nest, tile)
@@ -89,6 +101,8 @@ class _Search:
         self.operands = sorted(operands(nest, *nest.inputs), key=lambda source: -source.distinct(nest.extents))
         self.operands = [source for n, source in enumerate(self.operands) if n < 6 or source.expr in tile.packed]
         self.bytes = {s.expr: s.distinct(nest.extents) * s.element.type.bytes for s in (self.target, *self.operands)}
+        self.outputs = math.prod(nest.extents[index] for index in nest.left)
+        self.total_bytes = self.outputs * nest.value.type.bytes
         # Scratch memory stays within the size of what the nest reads and writes.
         self.scratch_limit = 0.8 * sum(self.bytes.values()) + (1 << 20)
         work = tile.cycles + sum(self.bytes.values()) / _NEAR_BYTES_PER_CYCLE
@@ -134,7 +148,7 @@ class _Search:
 
     def allows(self, plan: Plan) -> bool:
         nest, size = self.nest, self.nest.value.type.bytes
-        shared = plan.splits * size * math.prod(nest.extents[index] for index in nest.left) if plan.splits > 1 else 0
+        shared = plan.splits * self.total_bytes if plan.splits > 1 else 0
         has_partials = plan.reduction_blocks(nest) > plan.splits
         private = size * math.prod(plan.blocks[index] for index in nest.left) if has_partials else 0
         for source in self.operands:
@@ -185,70 +199,79 @@ class _Search:
         plan = replace(self.whole, blocks=blocks)
         counts = {index: plan.count(nest, index) for index in nest.extents}
         left_blocks, reduction_blocks = math.prod(counts[i] for i in nest.left), plan.reduction_blocks(nest)
-        outputs = math.prod(nest.extents[index] for index in nest.left)
-        total_bytes = outputs * nest.value.type.bytes
-        resident = 2 * total_bytes / left_blocks if reduction_blocks > 1 else 0.0
-        # For each operand: the cycles to fetch one block, and if packed, to fetch it from a shared copy instead.
-        fetch: list[tuple[float, float, float, float]] = []
-        reached = self._reached(blocks)
-        each_total = self._reached({**blocks, **dict.fromkeys(nest.left, 1)})
-        points = math.prod(blocks[index] for index in nest.left) * math.prod(each_total.values())
-        for source in self.operands:
-            traffic = self._traffic(source, blocks if source.expr in tile.packed else reached)
-            if source.expr in tile.packed:
-                each = pack_cycles(source, tile.lane, tile.width, blocks)
-                size, whole = self._packed_size(source, blocks), self._packed_size(source, nest.extents)
-                size_bytes, whole_bytes = size * source.expr.type.bytes, whole * source.expr.type.bytes
-                once = (
-                    _STAGE_CYCLES
-                    + whole * each
-                    + self._traffic(source, nest.extents)
-                    + whole_bytes / _FAR_BYTES_PER_CYCLE
-                )
-                fetch.append((traffic + size * each + 50, size_bytes / _FAR_BYTES_PER_CYCLE, once, whole_bytes))
-                resident += size_bytes
-                continue
-            fetch.append((traffic, 0, 0, math.inf))
-            if points > 2 * source.distinct(reached):
-                count, run = source.runs(reached)
-                resident += count * max(run, LINE_BYTES)
+        fetches = self._fetches(blocks)
         fixed = tile.cycles + left_blocks * (self._traffic(self.target, blocks) + reduction_blocks * _CHUNK_CYCLES)
+        resident = 0.0
         if reduction_blocks > 1:
-            fixed += reduction_blocks * (outputs if tile.lane in nest.reduced else outputs / tile.width) * 3
-        options = []
-        for splits in self._split_choices(left_blocks, reduction_blocks, total_bytes):
-            for order in self.block_orders if splits == reduction_blocks else self.block_orders[:1]:
-                cycles, scratch, shared = float(fixed), 0.0, []
-                if splits > 1:
-                    scratch = splits * total_bytes
-                    cycles += _STAGE_CYCLES + 2 * scratch / _FAR_BYTES_PER_CYCLE
-                for source, (private, from_shared, once, room) in zip(self.operands, fetch, strict=True):
-                    fetches = left_blocks * reduction_blocks
-                    if splits == reduction_blocks:
-                        # A worker's next chunk finds the operand in place until one of its own indices moves on.
-                        own = (*source.indices, *(nest.bound if is_fresh(nest, source) else ()))
-                        moving = [n for n, i in enumerate(order) if i in own and counts[i] > 1]
-                        keys = splits * math.prod(counts[index] for index in order[: max(moving, default=-1) + 1])
-                        fetches = min(fetches, keys + (_TYPICAL_WORKERS - 1) * self.is_parallel)
-                    is_shared = (
-                        once + fetches * from_shared < fetches * private and scratch + room <= self.scratch_limit
-                    )
-                    if is_shared and (self.is_parallel or (nest.group and not is_fresh(nest, source))):
-                        cycles, scratch = cycles + once + fetches * from_shared, scratch + room
-                        shared.append(source.expr)
-                    else:
-                        cycles += fetches * private
-                if self.is_parallel:
-                    chunks = left_blocks * splits
-                    cycles *= 1 + 1.2 / min(chunks, _ENOUGH_CHUNKS) + 0.06 * (chunks < self.min_chunks)
-                options.append((cycles, splits, order, tuple(shared)))
-        cycles, splits, order, chosen = min(options, key=lambda option: option[0])
+            fixed += reduction_blocks * (self.outputs if tile.lane in nest.reduced else self.outputs / tile.width) * 3
+            resident = 2 * self.total_bytes / left_blocks
+        resident = sum((fetch.resident for fetch in fetches), resident)
+        options = [
+            self._shared_out(replace(plan, block_order=order, splits=splits, cycles=float(fixed)), counts, fetches)
+            for splits in self._split_choices(left_blocks, reduction_blocks)
+            for order in (self.block_orders if splits == reduction_blocks else self.block_orders[:1])
+        ]
         steps = self._steps(blocks, nest.reduced)
         excess = max(0, math.log2(max(resident, 1) / self.cache)) + math.log2(max(1, steps / self.max_steps))
-        return excess, replace(plan, block_order=order, splits=splits, shared=chosen, cycles=cycles)
+        return excess, min(options, key=lambda option: option.cycles)
 
-    def _split_choices(self, left_blocks: int, reduction_blocks: int, total_bytes: int) -> list[int]:
+    def _fetches(self, blocks: Mapping[str, int]) -> list[_Fetch]:
+        reached = self._reached(blocks)
+        each_total = self._reached({**blocks, **dict.fromkeys(self.nest.left, 1)})
+        points = math.prod(blocks[index] for index in self.nest.left) * math.prod(each_total.values())
+        return [
+            self._packed_fetch(source, blocks)
+            if source.expr in self.tile.packed
+            else self._direct_fetch(source, reached, points)
+            for source in self.operands
+        ]
+
+    def _direct_fetch(self, source: Operand, reached: Mapping[str, int], points: int) -> _Fetch:
+        count, run = source.runs(reached)
+        is_reused = points > 2 * source.distinct(reached)
+        return _Fetch(source, self._traffic(source, reached), count * max(run, LINE_BYTES) if is_reused else 0)
+
+    def _packed_fetch(self, source: Operand, blocks: Mapping[str, int]) -> _Fetch:
+        extents, each = self.nest.extents, pack_cycles(source, self.tile.lane, self.tile.width, blocks)
+        size, whole = self._packed_size(source, blocks), self._packed_size(source, extents)
+        size_bytes, whole_bytes = size * source.expr.type.bytes, whole * source.expr.type.bytes
+        once = _STAGE_CYCLES + whole * each + self._traffic(source, extents) + whole_bytes / _FAR_BYTES_PER_CYCLE
+        cycles = self._traffic(source, blocks) + size * each + 50
+        return _Fetch(source, cycles, size_bytes, size_bytes / _FAR_BYTES_PER_CYCLE, once, whole_bytes)
+
+    def _shared_out(self, plan: Plan, counts: Mapping[str, int], fetches: Iterable[_Fetch]) -> Plan:
+        """The plan with the shared copies that pay, and the cycles of its fetches, splits and idle workers added."""
+        cycles, scratch, shared = plan.cycles, 0.0, []
+        if plan.splits > 1:
+            scratch = plan.splits * self.total_bytes
+            cycles += _STAGE_CYCLES + 2 * scratch / _FAR_BYTES_PER_CYCLE
+        for fetch in fetches:
+            times = self._times_fetched(fetch.source, plan, counts)
+            pays = fetch.copy_cycles + times * fetch.cycles_from_copy < times * fetch.cycles
+            may_share = self.is_parallel or (self.nest.group and not is_fresh(self.nest, fetch.source))
+            if pays and may_share and scratch + fetch.copy_bytes <= self.scratch_limit:
+                cycles = cycles + fetch.copy_cycles + times * fetch.cycles_from_copy
+                scratch += fetch.copy_bytes
+                shared.append(fetch.source.expr)
+            else:
+                cycles += times * fetch.cycles
+        if self.is_parallel:
+            chunks = plan.splits * math.prod(counts[index] for index in plan.block_order)
+            cycles *= 1 + 1.2 / min(chunks, _ENOUGH_CHUNKS) + 0.06 * (chunks < self.min_chunks)
+        return replace(plan, shared=tuple(shared), cycles=cycles)
+
+    def _times_fetched(self, source: Operand, plan: Plan, counts: Mapping[str, int]) -> int:
+        nest, order, every_block = self.nest, plan.block_order, math.prod(counts.values())
+        if plan.splits != math.prod(counts[index] for index in nest.reduced):
+            return every_block
+        # A worker's next chunk finds the operand in place until one of its own indices moves on.
+        own = (*source.indices, *(nest.bound if is_fresh(nest, source) else ()))
+        moving = [n for n, index in enumerate(order) if index in own and counts[index] > 1]
+        keys = plan.splits * math.prod(counts[index] for index in order[: max(moving, default=-1) + 1])
+        return min(every_block, keys + (_TYPICAL_WORKERS - 1) * self.is_parallel)
+
+    def _split_choices(self, left_blocks: int, reduction_blocks: int) -> list[int]:
         if not self.is_parallel or self.nest.ordered or left_blocks >= _MANY_WORKERS:
             return [1]
-        most = min(reduction_blocks, MAX_SPLITS, int(self.scratch_limit // total_bytes))
+        most = min(reduction_blocks, MAX_SPLITS, int(self.scratch_limit // self.total_bytes))
         return sorted({1, *(count for count in (2, 4, 8, 16, 32, most) if 1 < count <= most)})
