@@ -6,7 +6,7 @@ all_of([p, 0 <= i, i < N])      ->   p && (0 <= i && i < N), which prints as a c
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from functools import reduce
 
 from tcdsl.ir import build
@@ -29,7 +29,7 @@ def negation(condition: Expr) -> Expr:
     return build.unary("!", condition)
 
 
-def conjuncts(*conditions: Expr) -> list[Expr]:
+def conjuncts(*conditions: Expr, negate: Callable[[Expr], Expr] = negation) -> list[Expr]:
     """The distinct parts that must all hold, from left to right."""
     found: list[Expr] = []
     pending = list(reversed(conditions))
@@ -42,7 +42,7 @@ def conjuncts(*conditions: Expr) -> list[Expr]:
             case Binary("&&", left, right):
                 pending += [right, left]
             case Unary("!", Binary("||", left, right)):
-                pending += [negation(right), negation(left)]
+                pending += [negate(right), negate(left)]
             case _:
                 found.append(condition)
         seen.add(condition)

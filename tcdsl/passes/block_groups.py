@@ -13,10 +13,9 @@ from typing import Any
 
 from tcdsl.ir.concrete import Abort, row_major
 from tcdsl.ir.nest import Nest, Program
-from tcdsl.passes.cuts import LOOKAHEAD, Cut, Search, divisor_near, touched
-from tcdsl.passes.dataflow import written
+from tcdsl.passes.cuts import Cut, Search, divisor_near
 from tcdsl.passes.groups import form_groups
-from tcdsl.passes.rows import RowFinder, Rows
+from tcdsl.passes.rows import Rows
 
 _MAX_REUSE = 8  # a nest that uses each element more often than this needs its own tiles
 _LINE_BYTES = 128
@@ -36,10 +35,8 @@ class _BlockSearch(Search):
 
     def best_cuts(self) -> list[Cut]:
         first = self.steps[0]
-        unsettled = self.changing & {written(step) for step in self.steps if isinstance(step, Nest)}
-        if isinstance(first, Abort) or any(access.tensor in unsettled for access in touched(first)):
+        if isinstance(first, Abort) or not (finder := self.finder(first, lambda name: True)):
             return []
-        finder = RowFinder(self.steps[:LOOKAHEAD], unsettled, lambda name: True)
         found = [rows for index in first.left if (rows := finder.follow(index, self._is_light))]
         for rows in sorted(found, key=lambda rows: -len(rows.indices)):
             members = self.members(rows)
@@ -67,7 +64,7 @@ class _BlockSearch(Search):
         points = max(nest.volume for nest in self.members(dimensions[0]).values())
         cuts: list[Cut] = []
         for rows in sorted(dimensions, key=self._pitch, reverse=True):
-            if any(rows.indices.items() & cut.rows.indices.items() for cut in cuts):
+            if any(rows.shares_an_index(cut.rows) for cut in cuts):
                 continue
             each = max(1, points // rows.extent)
             least = max(-(-_LINE_BYTES // self._pitch(rows)), -(-_LEAST_POINTS // each))

@@ -13,11 +13,12 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 
+from tcdsl.ir.affine import Interval
 from tcdsl.ir.nodes import Binary, Const, Def, Expr, Index, Padded, Read, Statement, Var, variables, walk
 from tcdsl.passes import fold
 from tcdsl.passes.conversions import Lowering
 from tcdsl.passes.faults import Fault, bad_division, bad_read, bad_write
-from tcdsl.passes.intervals import Interval, Knowledge
+from tcdsl.passes.intervals import Knowledge
 from tcdsl.passes.paths import Path, find_paths, outside
 from tcdsl.sizes import evaluate
 

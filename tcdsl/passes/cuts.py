@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tcdsl.ir.affine import indices_of
@@ -18,7 +18,7 @@ from tcdsl.ir.nodes import Padded, Read, reads
 from tcdsl.passes.dataflow import written
 from tcdsl.passes.rows import RowFinder, Rows
 
-LOOKAHEAD = 64  # steps
+_LOOKAHEAD = 64  # steps
 _ENOUGH_CHUNKS = 64
 _MIN_CHUNKS = 32
 _MIN_RUN_BYTES = 512  # of consecutive memory, for the prefetcher
@@ -90,14 +90,19 @@ class Search:
         names = [written(nest) for nest in members]
         return {n for n in names if self.arrays[n].role is Role.TEMPORARY and inside[n] == self.uses[n]}
 
+    def finder(self, first: Nest, is_large: Callable[[str], bool]) -> RowFinder | None:
+        """None if the first step touches an array that is still to change, and so cannot start a group."""
+        unsettled = self.changing & {written(step) for step in self.steps if isinstance(step, Nest)}
+        if any(access.tensor in unsettled for access in touched(first)):
+            return None
+        return RowFinder(self.steps[:_LOOKAHEAD], unsettled, is_large)
+
     def best_cuts(self) -> list[Cut]:
         first = self.steps[0]
         if isinstance(first, Abort) or not any(self._is_large(access.tensor) for access in touched(first)):
             return []
-        unsettled = self.changing & {written(step) for step in self.steps if isinstance(step, Nest)}
-        if any(access.tensor in unsettled for access in touched(first)):
+        if not (finder := self.finder(first, self._is_large)):
             return []
-        finder = RowFinder(self.steps[:LOOKAHEAD], unsettled, self._is_large)
         options = [self._with_runs(cuts) for cuts in self._options(finder, first) if cuts]
         gain, cuts = max(options, key=lambda option: option[0], default=(0, []))
         return cuts if gain > 0 else []
@@ -146,7 +151,7 @@ class Search:
         held = float(sum(self._bytes(name) for name in dimensions[0].axes if counts[name] > 1))
         cuts: list[Cut] = []
         for rows in dimensions:
-            if any(rows.indices.items() & cut.rows.indices.items() for cut in cuts):
+            if any(rows.shares_an_index(cut.rows) for cut in cuts):
                 continue
             row_bytes, chunks = max(1, held / rows.extent), math.prod(cut.count for cut in cuts)
             fitting = self.cache / row_bytes

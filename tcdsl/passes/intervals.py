@@ -12,10 +12,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
+from tcdsl.ir.affine import Interval
 from tcdsl.ir.nodes import COMPARISONS, OPPOSITE, Binary, Call, Cast, Const, Expr, Index, Select, Unary, Var
 from tcdsl.ir.types import Type
-
-Interval = tuple[int, int]  # both ends included
 
 _MAX_RELATIONS = 64
 

@@ -8,11 +8,12 @@ A node that several places share gets one disjunction, so the work stays linear 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from tcdsl.ir.nodes import Binary, Expr, Padded, Select, Statement, Unary, walk
+from tcdsl.ir.logic import conjuncts
+from tcdsl.ir.nodes import Binary, Expr, Padded, Select, Statement, walk
 from tcdsl.passes import fold
 from tcdsl.passes.conversions import Lowering
 from tcdsl.passes.intervals import Knowledge
@@ -35,7 +36,7 @@ class Path:
 
     def assuming(self, condition: Expr) -> Path:
         path = self
-        for conjunct in _conjuncts(condition):
+        for conjunct in conjuncts(condition, negate=fold.negation):
             if conjunct not in path._children:
                 whole = fold.both(path.condition, conjunct)
                 path._children[conjunct] = Path(self.root, path, conjunct, whole, path.depth + 1)
@@ -55,23 +56,6 @@ class Path:
         if are_opposite or common in (self, other):
             return common
         return common.assuming(fold.either(self.condition, other.condition))
-
-
-def _conjuncts(condition: Expr) -> Iterator[Expr]:
-    seen: set[Expr] = {fold.TRUE}
-    stack = [condition]
-    while stack:
-        node = stack.pop()
-        if node in seen:
-            continue
-        seen.add(node)
-        match node:
-            case Binary("&&", left, right):
-                stack += [right, left]
-            case Unary("!", Binary("||", left, right)):
-                stack += [fold.negation(right), fold.negation(left)]
-            case _:
-                yield node
 
 
 def find_paths(

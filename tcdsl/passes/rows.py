@@ -24,6 +24,9 @@ class Rows:
     axes: dict[str, int] = field(default_factory=dict)  # of the arrays that members touch
     earlier: list[int] = field(default_factory=list)  # other steps, which can run before all members
 
+    def shares_an_index(self, other: Rows) -> bool:
+        return bool(self.indices.items() & other.indices.items())
+
 
 class RowFinder:
     """`steps[0]` is always a member. Steps that touch an `unsettled` array keep their order, after the members."""

@@ -89,12 +89,18 @@ def pack(nest: Nest, plan: Plan, source: Operand, name: str) -> Pack:
     ranges = {**outer, **{cell: (0, extent - 1) for cell, extent in extents.items()}}
     old, type = source.element, source.expr.type
     element = Element(old.array, expr_of(copied[0]), undecided([*copied[1:], *edges], ranges), old.fill, old.type)
-    neutral = neutral_fill(nest, source) if absorbed_guards(nest, source) else None
-    value = converted(element, type) if old.fill else with_default(element, neutral or Reduction.SUM.identity(type))
-    copy = assignment(Element(name, expr_of(written), (), None, type), dict(reversed(extents.items())), value)
-    zero = {cell: expr_of(Affine()) for cell, extent in extents.items() if extent == 1}
-    copy = merge_indices(copy.reindex({cell: n for cell, n in copy.extents.items() if n > 1}, zero))
+    copy = _copy(nest, source, element, Element(name, expr_of(written), (), None, type), extents)
     return Pack(source, copy, outer, Element(name, expr_of(read), tuple(map(expr_of, kept)), None, type), stride)
+
+
+def _copy(nest: Nest, source: Operand, element: Element, target: Element, extents: dict[str, int]) -> Nest:
+    """The nest `target = element`, with padding that changes no total. `extents` has the innermost first."""
+    type = target.type
+    neutral = neutral_fill(nest, source) if absorbed_guards(nest, source) else None
+    value = converted(element, type) if element.fill else with_default(element, neutral or Reduction.SUM.identity(type))
+    copy = assignment(target, dict(reversed(extents.items())), value)
+    zero = {cell: expr_of(Affine()) for cell, extent in extents.items() if extent == 1}
+    return merge_indices(copy.reindex({cell: n for cell, n in copy.extents.items() if n > 1}, zero))
 
 
 def _never_read(nest: Nest, plan: Plan, source: Operand, axis: Axis) -> list[Form]:
