@@ -88,6 +88,14 @@ def test_run_with_starting_values_and_an_output_named_file(command):
     assert np.load("out.npz")["file"].tolist() == [2, 4, 6, 8]
 
 
+def test_run_to_a_npy_file(command):
+    assert command("run blur.tc X=x.npy W=w.npy -o y.npy") == "Y: float32 (3,)\n"
+    assert np.load("y.npy").tolist() == [21, 32, 43]
+    Path("two.tc").write_text("def f(float(N) X) -> (A, B) { A(i) = X(i)\n B +=! X(i) }")
+    assert "can hold one array, but f gives A, B" in command("run two.tc X=x.npy -o y.npy", 1)
+    assert np.load("y.npy").tolist() == [21, 32, 43]
+
+
 def test_run_on_bfloat16(command):
     np.save("b.npy", np.array([1, 2], ml_dtypes.bfloat16))
     command("run blur.tc X=b.npy W=b.npy -o out.npz --target reference")
@@ -128,6 +136,10 @@ def test_bench(command, monkeypatch):
         ("emit-kernel blur.tc --size N=4 K=2", "--size N=8,C=64"),
         ("emit-kernel blur.tc --size N=4,K=2,a=0.5", "data, not a size"),
         ("grad blur.tc --wrt X W", "commas"),
+        ("bench --grad blur.tc --size N=4,K=2", "put FILE and NAME before"),
+        ("export --grad conv conv1d -o out", "put FILE before --grad"),
+        ("tune conv --grad conv1d", "put NAME before --grad"),
+        ("emit-kernel blur.tc --grad blur", "put NAME before --grad"),
     ],
 )
 def test_slips_in_lists(command, line, mentions):

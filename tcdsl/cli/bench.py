@@ -34,7 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from tcdsl import measure
 
-    function = options.choose(options.open_program(arguments.file), arguments)
+    function = options.open_function(arguments)
     definition = function._origin.bound(arguments.dtype)
     sizes = options.all_sizes(definition, arguments.size)
     random = np.random.default_rng(0)
@@ -51,8 +51,8 @@ def run(arguments: argparse.Namespace) -> None:
     type = max((t.type for t in definition.tensors.values()), key=lambda t: (t.is_float, t.bits))
     threads = get_num_threads()
     print(f"{function.name}({options.describe(sizes)}), {type.value}, {threads} thread{'s' * (threads != 1)}")
-    print(f"  compile  {_duration(compiling)}")
-    print(f"  time     {_duration(seconds)}")
+    print(f"  compile  {duration(compiling)}")
+    print(f"  time     {duration(seconds)}")
     print(f"  compute  {_rate(flops, measure.peak_flops(type), 'GFLOP/s', _SPARED)}")
     print(f"  memory   {_rate(traffic, measure.peak_bandwidth(), 'GB/s', _CACHED)}")
 
@@ -75,7 +75,7 @@ def _zeros(tensor: Tensor, sizes: Mapping[str, int]) -> NDArray:
     return array
 
 
-def _duration(seconds: float) -> str:
+def duration(seconds: float) -> str:
     scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "us")
     return f"{seconds * scale:8.2f} {unit}"
 

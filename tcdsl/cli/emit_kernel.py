@@ -29,7 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    function = options.choose(options.open_program(arguments.file), arguments)
+    function = options.open_function(arguments)
     definition = function._origin.bound(arguments.dtype)
     sizes = options.all_sizes(definition, arguments.size)
     kernel = compile(function, *options.specs(definition, sizes), target=arguments.target)

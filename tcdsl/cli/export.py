@@ -33,7 +33,7 @@ def run(arguments: argparse.Namespace) -> None:
     folder = arguments.output
     if not folder or (os.path.exists(folder) and not os.path.isdir(folder)):
         raise ArgumentError(f"{folder!r} is not a folder", hint="give -o a folder for the two files")
-    function = options.choose(options.open_program(arguments.file), arguments)
+    function = options.open_function(arguments)
     definition = function._origin.bound(arguments.dtype)
     specs = options.specs(definition, options.all_sizes(definition, arguments.size))
     name = function.name if arguments.symbol is None else arguments.symbol

@@ -15,7 +15,8 @@ import tokenize
 import zipfile
 import zlib
 from collections.abc import Iterable, Iterator, Mapping
-from typing import IO
+from types import SimpleNamespace
+from typing import IO, cast
 
 import numpy as np
 
@@ -58,12 +59,17 @@ def read_arrays(path: str) -> NDArray | dict[str, NDArray]:
     raise ArgumentError(f"{path} is not a .npy or .npz file", hint=hint)
 
 
+def write_array(stream: IO[bytes], array: NDArray) -> None:
+    """As `numpy.save`. Given a real file, NumPy would go round `stream`, fail on a pipe and lose a write's errno."""
+    np.lib.format.write_array(cast("IO[bytes]", SimpleNamespace(write=stream.write)), array, allow_pickle=False)
+
+
 def write_arrays(stream: IO[bytes], arrays: Mapping[str, NDArray]) -> None:
     """As `numpy.savez`, whose own keywords are legal names for outputs."""
     with zipfile.ZipFile(stream, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
-                np.lib.format.write_array(member, array, allow_pickle=False)
+                write_array(member, array)
 
 
 @contextlib.contextmanager

@@ -20,5 +20,5 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from tcdsl.highlight import for_terminal
 
-    function = options.choose(options.open_program(arguments.file), arguments)
+    function = options.open_function(arguments)
     print(for_terminal(grad(function, arguments.wrt, arguments.of).source), end="")

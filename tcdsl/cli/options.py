@@ -9,7 +9,7 @@ import argparse
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 
 from tcdsl.api.function import Function
 from tcdsl.api.gradient import grad
@@ -51,14 +51,15 @@ def add_gradient(parser: argparse.ArgumentParser) -> None:
         type=names,
         nargs="?",
         const=(),
-        help="use the gradient, for these inputs or for all floating ones",
+        help="use the gradient, for these inputs or for all floating ones; it goes after FILE and NAME",
     )
 
 
 def names(text: str) -> tuple[str, ...]:
     listed = tuple(name.strip() for name in text.split(","))
-    if not all(listed):
-        raise argparse.ArgumentTypeError(f"expected names such as A,B, but got {text!r}")
+    if not all(name.isidentifier() for name in listed):
+        advice = "; put FILE and NAME before this option" if text == "-" or os.path.exists(text) else ""
+        raise argparse.ArgumentTypeError(f"expected names such as A,B, but got {text!r}{advice}")
     return listed
 
 
@@ -91,6 +92,27 @@ def open_program(file: str) -> Program:
     return load(file)
 
 
+def open_function(arguments: argparse.Namespace) -> Function:
+    """The def that FILE and NAME give, or its gradient under --grad."""
+    if not os.path.exists(arguments.file) and arguments.file not in ("-", *library_names()):
+        _refuse_as_inputs(arguments, "FILE", library_names())
+    program = open_program(arguments.file)
+    if arguments.name is None:
+        _refuse_as_inputs(arguments, "NAME", set(program) - _input_names(program))
+    return choose(program, arguments)
+
+
+def _refuse_as_inputs(arguments: argparse.Namespace, meant: str, words: Container[str]) -> None:
+    """--grad takes the next word as its list, even where that was meant as FILE or NAME."""
+    match getattr(arguments, "grad", None):
+        case (word,) if word in words:
+            raise argparse.ArgumentTypeError(f"--grad took {word} as a list of inputs; put {meant} before --grad")
+
+
+def _input_names(program: Program) -> set[str]:
+    return {p.name for name in program for p in program[name]._origin.generic.parameters}
+
+
 def choose(program: Program, arguments: argparse.Namespace) -> Function:
     """The def that NAME gives, or its gradient under --grad."""
     if arguments.name is None and len(program) != 1:
@@ -111,7 +133,7 @@ def _refuse_stray_word(word: str, program: Program) -> None:
     """A space in a list, as in `--size N=8 C=64` or `--wrt A B`, leaves a word where NAME goes."""
     if "=" in word:
         raise argparse.ArgumentTypeError(f"{word} is not the name of a def; sizes are written --size N=8,C=64")
-    if any(p.name == word for name in program for p in program[name]._origin.generic.parameters):
+    if word in _input_names(program):
         raise argparse.ArgumentTypeError(f"{word} is an input, not a def; join inputs with commas: A,{word}")
 
 

@@ -17,7 +17,7 @@ from tcdsl.api.arguments import convert
 from tcdsl.api.kernel import compile
 from tcdsl.api.names import suggest
 from tcdsl.cli import options
-from tcdsl.cli.files import read_arrays, replacing, write_arrays
+from tcdsl.cli.files import read_arrays, replacing, write_array, write_arrays
 from tcdsl.errors import ArgumentError, ShapeError
 from tcdsl.ir.dtypes import dtype_of
 from tcdsl.ir.nodes import Def, Parameter
@@ -37,14 +37,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--target", default="cpu", help="cpu (default), cpu:<LLVM cpu name>, cuda, cuda:sm_XX or reference"
     )
-    parser.add_argument("-o", "--output", metavar="OUT.npz", required=True, help="where the outputs go")
+    parser.add_argument("-o", "--output", metavar="OUT.npz", required=True, help="or OUT.npy, for a single output")
 
 
 def run(arguments: argparse.Namespace) -> None:
     if arguments.name is not None and not arguments.name.isidentifier():  # NAME was left out
         arguments.inputs, arguments.name = [arguments.name, *arguments.inputs], None
-    function = options.choose(options.open_program(arguments.file), arguments)
+    function = options.open_function(arguments)
     generic = function._origin.generic
+    is_one_array = arguments.output.lower().endswith(".npy")
+    if is_one_array and len(generic.outputs) > 1:
+        message = f"{arguments.output} can hold one array, but {generic.name} gives {', '.join(generic.outputs)}"
+        raise ArgumentError(message, hint="give -o a .npz file")
     sizes = options.given_sizes(generic, arguments.size)
     given = _read_inputs(generic, arguments.inputs, sizes)
 
@@ -59,7 +63,10 @@ def run(arguments: argparse.Namespace) -> None:
         kernel = compile(function, *converted, target=arguments.target)
         results = kernel(*(value for value in converted if not isinstance(value, int)), out=starts)
         outputs = dict(zip(generic.outputs, results if isinstance(results, tuple) else (results,), strict=True))
-        write_arrays(stream, outputs)
+        if is_one_array:
+            write_array(stream, results)
+        else:
+            write_arrays(stream, outputs)
     if os.path.isfile(arguments.output):  # else it may be standard output
         for name, array in outputs.items():
             print(f"{name}: {array.dtype} {array.shape}")

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from tcdsl.api.autotune import MAX_SECONDS, check_seconds, prepare
 from tcdsl.cli import options
-from tcdsl.cli.bench import _duration
+from tcdsl.cli.bench import duration
 
 if TYPE_CHECKING:
     from tcdsl.tuning.search import Outcome
@@ -31,7 +31,7 @@ def _seconds(text: str) -> float:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    function = options.choose(options.open_program(arguments.file), arguments)
+    function = options.open_function(arguments)
     definition = function._origin.bound(arguments.dtype)
     sizes = options.all_sizes(definition, arguments.size)
     session = prepare(function, tuple(options.specs(definition, sizes)), {}, arguments.seconds)
@@ -51,8 +51,8 @@ def _report(heading: str, outcome: Outcome) -> None:
         return
     dropped = f", {outcome.wrong} dropped for other values" if outcome.wrong else ""
     print(f"  tried    {outcome.tried:8} schedule{'s' * (outcome.tried != 1)}{dropped}")
-    print(f"  default  {_duration(outcome.default_seconds)}")
+    print(f"  default  {duration(outcome.default_seconds)}")
     if outcome.plans:
-        print(f"  tuned    {_duration(outcome.default_seconds * outcome.share)}, {1 / outcome.share:.2f} times as fast")
+        print(f"  tuned    {duration(outcome.default_seconds * outcome.share)}, {1 / outcome.share:.2f} times as fast")
     else:
         print("  none was measurably faster")
