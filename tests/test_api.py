@@ -387,3 +387,11 @@ def test_threads_share_a_small_cache(program, monkeypatch):
             assert_same(y, x[::-1])
     assert len(dispatch.EXECUTABLES) <= 4
     assert kernel(X).tolist() == [3, 2, 1]
+
+
+@pytest.mark.parametrize("name", ["emit", "explain", "workspace_bytes"])
+def test_a_function_points_to_compile_for_what_only_kernels_have(name):
+    f = tcdsl.define("def f(float(N) X) -> (Y) { Y(i) = X(i) }").f
+    with pytest.raises(AttributeError, match=rf"tcdsl\.compile\(f, \*args\)\.{name}"):
+        getattr(f, name)
+    assert not hasattr(f, name)

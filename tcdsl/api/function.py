@@ -9,12 +9,13 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from tcdsl.api.dispatch import Dispatcher
 from tcdsl.api.executable import Plan
+from tcdsl.api.names import UnknownName
 from tcdsl.api.origin import Orders, Origin
 from tcdsl.api.parameters import Parameters
 from tcdsl.errors import ArgumentError
@@ -23,6 +24,14 @@ from tcdsl.interop.gpu.array import DeviceArray
 from tcdsl.sizes import updated_outputs
 
 _ndarray = np.ndarray
+
+
+def _only_on_kernels(name: str) -> property:
+    def refuse(function: Function) -> NoReturn:
+        hint = f"use tcdsl.compile({function.name}, *args).{name}"
+        raise UnknownName(f"a Function has no {name}: its code depends on the arguments' shapes", hint=hint)
+
+    return property(refuse, doc=f"Only a Kernel, which `tcdsl.compile` gives, has `{name}`.")
 
 
 class Function:
@@ -48,6 +57,11 @@ class Function:
     def source(self) -> str:
         """Text that `tcdsl.define` accepts: this def, and those that it calls."""
         return self._origin.source
+
+    # Not `__getattr__`, which would slow down every other attribute of a call.
+    emit = _only_on_kernels("emit")
+    explain = _only_on_kernels("explain")
+    workspace_bytes = _only_on_kernels("workspace_bytes")
 
     def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         values = self._parameters.bind(args, kwargs)

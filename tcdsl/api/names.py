@@ -12,7 +12,7 @@ from tcdsl.spelling import did_you_mean
 
 
 class UnknownName(Error, AttributeError, KeyError):
-    """No def or library file has this name."""
+    """No def, library file or attribute has this name."""
 
     __str__ = Error.__str__  # KeyError's would quote the message
 
