@@ -11,7 +11,7 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from tcdsl.api.function import Function
-from tcdsl.api.kernel import _CPU_OR_THEIRS, Kernel, plan_call
+from tcdsl.api.kernel import CPU_OR_THEIRS, Kernel, plan_call
 from tcdsl.errors import ArgumentError, Error
 
 if TYPE_CHECKING:
@@ -25,7 +25,7 @@ class BudgetError(Error, ValueError):
 
 
 def autotune(
-    function: Function, /, *args: Any, seconds: float = 30, target: str = _CPU_OR_THEIRS, **kwargs: Any
+    function: Function, /, *args: Any, seconds: float = 30, target: str = CPU_OR_THEIRS, **kwargs: Any
 ) -> Kernel:
     """Search for at most `seconds` for a faster schedule of `function` on these arguments, and return its Kernel.
 
@@ -38,7 +38,7 @@ def autotune(
 
 
 def prepare(
-    function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], seconds: object, target: str = _CPU_OR_THEIRS
+    function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], seconds: object, target: str = CPU_OR_THEIRS
 ) -> Session:
     """The time starts to run here."""
     deadline = time.perf_counter() + check_seconds(seconds)

@@ -26,7 +26,7 @@ class _Default(str):
     """Tells a target that was left out from the same one spelled out."""
 
 
-_CPU_OR_THEIRS = _Default("cpu")
+CPU_OR_THEIRS = _Default("cpu")
 
 
 class Kernel:
@@ -101,7 +101,7 @@ class Kernel:
         return Kernel, (self._origin, self._executable.plan)
 
 
-def compile(function: Function, /, *args: Any, target: str = _CPU_OR_THEIRS, **kwargs: Any) -> Kernel:
+def compile(function: Function, /, *args: Any, target: str = CPU_OR_THEIRS, **kwargs: Any) -> Kernel:
     """Compile `function` for these arguments, which are arrays, numbers or Specs.
 
     `target` is "cpu" (this one), "cpu:<LLVM cpu name>", "cuda", "cuda:sm_90" or "reference". Left out, it is "cuda"
@@ -125,6 +125,6 @@ def plan_call(
 
         values = examples_of(parameters, values)
     views = kinds.foreign_views(parameters, values)[0]
-    on_gpu = target is _CPU_OR_THEIRS and any(isinstance(view, DeviceArray) for view in views)
+    on_gpu = target is CPU_OR_THEIRS and any(isinstance(view, DeviceArray) for view in views)
     arguments, num = convert(parameters, views)
     return dispatcher.plan(arguments, num, on_gpu), arguments

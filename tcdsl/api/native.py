@@ -111,14 +111,15 @@ class Native:
         for array in outputs:
             addresses.append(address(array))
         if failure := (self._loaded or self._load()).run(*addresses):
-            raise self._error(*failure)
+            raise self.error(*failure)
 
     def launch(self, addresses: Sequence[int]) -> None:
         """`addresses` has one for each parameter that is not static, then one for each output."""
         if failure := (self._loaded or self._load()).run(*addresses):
-            raise self._error(*failure)
+            raise self.error(*failure)
 
-    def _error(self, site: int, details: Sequence[int]) -> Error:
+    def error(self, site: int, details: Sequence[int]) -> Error:
+        """What a run-time check that failed has to say."""
         return self.program.sites[site](details)
 
     def emit(self, kind: str) -> str:
@@ -128,7 +129,7 @@ class Native:
 
         if kind == "concrete":
             return print_concrete(self.program)
-        loops = self._lower()
+        loops = self.lower()
         if kind == "loops":
             return print_loops(loops)
         llvm = print_llvm(loops, self.cpu)
@@ -145,7 +146,8 @@ class Native:
         workers = max(1, min(get_num_threads(), code.max_chunks))
         return abi.padded(code.workspace_bytes) + abi.padded(code.private_bytes) * workers
 
-    def _lower(self) -> LoopKernel:
+    def lower(self) -> LoopKernel:
+        """The loops, in the tuned schedule if there is one."""
         from tcdsl import pipeline
 
         return pipeline.lower(self.program, self.cpu, self._planner())
@@ -163,7 +165,7 @@ class Native:
     def _machine_code(self) -> MachineCode:
         code = self._code
         if code is None:
-            self._code = code = MachineCode.of(self._lower(), self.cpu)
+            self._code = code = MachineCode.of(self.lower(), self.cpu)
             if disk_cache.is_on():
                 object_code, *sizes = astuple(code)
                 disk_cache.keep(self._code_key(), disk_cache.attach([self.may_stop_midway, *sizes], object_code))

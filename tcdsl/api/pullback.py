@@ -13,6 +13,7 @@ import numpy as np
 
 from tcdsl.api.arguments import convert_to_run
 from tcdsl.api.function import Function, check_function
+from tcdsl.api.outputs import unpack
 from tcdsl.api.split import split
 from tcdsl.errors import ArgumentError, BoundsError, DivisionError
 from tcdsl.interop import kinds
@@ -62,12 +63,11 @@ def vjp(function: Function, /, *args: Any, out: Any = None, **kwargs: Any) -> tu
 
 
 def _run(forward: Function, function: Function, arguments: Sequence[Any], out: Any) -> tuple[Any, ...]:
-    count = len(function._origin.generic.outputs)
-    given = (None,) * count if out is None else out if isinstance(out, tuple) else (out,)
-    if forward is function or len(given) != count:  # the call itself refuses a wrong count
+    given = unpack(function._origin.generic, out)
+    if forward is function:
         results = function(*arguments, out=out)
-        return tuple(results) if count > 1 else (results,)
-    extra = (None,) * (len(forward._origin.generic.outputs) - count)
+        return tuple(results) if len(given) > 1 else (results,)
+    extra = (None,) * (len(forward._origin.generic.outputs) - len(given))
     try:
         return tuple(forward(*arguments, out=None if out is None else (*given, *extra)))
     except (BoundsError, DivisionError) as error:

@@ -37,4 +37,4 @@ def export(function: Function, arguments: Sequence[Spec | int], target: str, nam
         return cuda_files(Interface(name, origin.source, definition, sizes, program), gpu_target(model or None))
     native = Dispatcher(origin, plan.target).executable(plan).backend  # it knows the tuned schedule, if there is one
     assert isinstance(native, Native)
-    return cpu_files(Interface(name, origin.source, definition, sizes, native.program), native._lower(), native.cpu)
+    return cpu_files(Interface(name, origin.source, definition, sizes, native.program), native.lower(), native.cpu)

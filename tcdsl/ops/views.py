@@ -51,16 +51,6 @@ def add_axes(x: Array, axis: int, count: int = 1) -> Array:
     return x.reshape((*x.shape[:axis], *(1,) * count, *x.shape[axis:])) if count else x
 
 
-def drop_axes(x: Array, axis: int, count: int = 1) -> Array:
-    """Without the `count` axes of size 1 that start at `axis`."""
-    return x.squeeze(tuple(range(axis, axis + count))) if count else x
-
-
-def split_axis(x: Array, axis: int, parts: int) -> Array:
-    """With `axis` as two: `parts`, and the size of each."""
-    return x.reshape((*x.shape[:axis], parts, x.shape[axis] // parts, *x.shape[axis + 1 :]))
-
-
 def reshape_result(x: Array, shape: tuple[int, ...]) -> Array:
     """A fresh result in a shape that its strides allow.
 

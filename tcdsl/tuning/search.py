@@ -120,7 +120,7 @@ class Search:
         self._default = self._best = code.load()
         self._afford(0)
         start = clock()
-        self._trial.adopt(self._default, lambda site, details: self._native.program.sites[site](details))
+        self._trial.adopt(self._default, self._native.error)
         self._afford(clock() - start)
         once = self._trial.seconds(self._default, 1)
         self._checking = _SLOW_CANDIDATE * once + min(clock() - start, 10 * once)

@@ -15,23 +15,19 @@ import torch
 from tcdsl.api.function import Function
 from tcdsl.api.spec import Spec
 from tcdsl.interop.pytorch.tensors import DTYPES, Tensor, Values, num_of
+from tcdsl.ir.evaluate import COMPARE
 from tcdsl.ir.nodes import Binary, Call, Expr, Select, Unary, Var, variables
 from tcdsl.ir.types import Type
 from tcdsl.runtime.arrays import dense_strides, dimension_order
 from tcdsl.sizes import evaluate
 
 _OPERATORS: dict[str, Callable[..., Any]] = {
+    **COMPARE,
     "+": operator.add,
     "-": operator.sub,
     "*": operator.mul,
     "/": operator.floordiv,
     "%": operator.mod,
-    "<": operator.lt,
-    "<=": operator.le,
-    ">": operator.gt,
-    ">=": operator.ge,
-    "==": operator.eq,
-    "!=": operator.ne,
     "min": torch.sym_min,
     "max": torch.sym_max,
 }
