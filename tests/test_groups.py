@@ -97,3 +97,13 @@ def test_a_long_sum_over_rows_stays_accurate():
     source = "def f(float(N, D) X) -> (top, S) { top(n) max=! X(n, d)  S(d) +=! X(n, d) * top(n) }"
     _, sums = tcdsl.define(source).f(np.full((2_000_003, 16), 0.1, np.float32))
     np.testing.assert_allclose(sums, 2_000_003 * float(np.float32(0.1)) ** 2, rtol=1e-5)
+
+
+def test_left_over_rows_that_a_guard_rules_out():
+    function = tcdsl.define("""def f(double(N, D) X) -> (Y) {
+      top(n) max=! X(n, d)
+      Y(n) +=! exp(X(n, d) - top(n)) where n in 0:N, if n < 500
+    }""").f
+    X = np.random.default_rng(0).standard_normal((4099, 128))
+    expected = np.exp(X - X.max(axis=1, keepdims=True)).sum(axis=1) * (np.arange(len(X)) < 500)
+    np.testing.assert_allclose(function(X), expected, rtol=1e-12)

@@ -184,7 +184,7 @@ class Candidates:
         low, high = interval(form, self.model.ranges)
         indices = [*coefficients(form), *hidden_indices(form)]
         reach = self._reach(form)
-        share = np.minimum(1, (reach - low) / (high - low + 1)) if is_linear(form) else self.one
+        share = np.clip((reach - low) / (high - low + 1), 0, 1) if is_linear(form) else self.one
         share = np.where(share > 0.5, 1, share)
         for index, step in coefficients(form).items() if form in self.nest.guards else ():
             if index in self.loops and index != self.lane and self.nest.extents[index] >= MIN_PEELED_EXTENT:
@@ -256,7 +256,7 @@ class Candidates:
         for guard in self.nest.guards:
             if is_linear(guard) and self.nest.is_outer(expr_of(guard)):
                 low, high = interval(guard, self.model.ranges)
-                share = share * np.minimum(1, (high + 1 + self._reach(guard)) / (high - low + 1))
+                share = share * np.clip((high + 1 + self._reach(guard)) / (high - low + 1), 0, 1)
         return share
 
     def _cache_penalty(self, source: Operand, is_vector: bool) -> Column:
