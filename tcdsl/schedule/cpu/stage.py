@@ -158,7 +158,7 @@ class Stage:
             write_nest(context, self.merge, best_plan(self.merge, context.cpu))
         if self.spoiled:
             # A padding zero may have met an infinity, or missed one. Only then is the nest run again, with masks.
-            exact = plan_for(nest, best_tiles(nest, context.cpu, may_pack=False, max_accumulators=2)[0], context.cpu)
+            exact = plan_for(nest, best_tiles(nest, context.cpu, may_pack=False, is_small=True)[0], context.cpu)
             code.branch(
                 code.op("!=", code.load(self.spoiled), Literal(0, Type.INT32)),
                 lambda: (

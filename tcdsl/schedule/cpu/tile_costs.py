@@ -152,7 +152,7 @@ class Candidates:
         return count
 
     def _vector_store(self, stride: int, width: Column | int) -> Column | float:
-        return 1.0 if stride == 1 else 2.0 * abs(stride) if 0 < abs(stride) <= MAX_SHUFFLED_STRIDE else 2.0 * width
+        return 1.0 if stride == 1 else 2.0 * abs(stride) if 0 < abs(stride) <= MAX_SHUFFLED_STRIDE else 6.0 * width
 
     def _store_cycles(self) -> Column:
         lane, width, target = self.lane, self.width, self.model.target

@@ -28,13 +28,13 @@ _MAX_TAPS = 27
 
 
 def best_tiles(
-    nest: Nest, cpu: Cpu, outer: Ranges | None = None, may_pack: bool = True, max_accumulators: int = 64
+    nest: Nest, cpu: Cpu, outer: Ranges | None = None, may_pack: bool = True, is_small: bool = False
 ) -> list[Tile]:
     """The best tile for each choice of lanes, taps and packing, the fastest first.
 
-    `outer` has the ranges of enclosing loops.
+    `outer` has the ranges of enclosing loops. `is_small` asks for little code rather than speed.
     """
-    model = _Choices(nest, cpu, {**(outer or {}), **nest.ranges}, may_pack, max_accumulators)
+    model = _Choices(nest, cpu, {**(outer or {}), **nest.ranges}, may_pack, is_small)
     tiles = [tile for lane in model.lane_choices() for tile in model.tiles(lane) if tile.cycles < math.inf]
     return sorted(tiles, key=lambda tile: tile.cycles)
 
@@ -46,9 +46,9 @@ def _balanced_sizes(extent: int, most: int) -> tuple[int, ...]:
 
 
 class _Choices(Model):
-    def __init__(self, nest: Nest, cpu: Cpu, ranges: Ranges, may_pack: bool, max_accumulators: int) -> None:
-        super().__init__(nest, cpu, ranges, max_accumulators)
-        self.may_pack = may_pack
+    def __init__(self, nest: Nest, cpu: Cpu, ranges: Ranges, may_pack: bool, is_small: bool) -> None:
+        super().__init__(nest, cpu, ranges, max_accumulators=2 if is_small else 64)
+        self.may_pack, self.max_taps = may_pack, 1 if is_small else _MAX_TAPS
 
     def _nearest_stride(self, index: str) -> float:
         strides = [abs(source.strides.get(index, 0)) for source in (self.target, *self.operands)]
@@ -80,7 +80,7 @@ class _Choices(Model):
         short = [index for index in self.nest.reduced if index != lane and extents[index] <= 8]
         short = sorted(short, key=lambda index: (extents[index], self._nearest_stride(index)))[:3]
         subsets = [taps for count in range(len(short) + 1) for taps in itertools.combinations(short, count)]
-        return [taps for taps in subsets if math.prod(extents[index] for index in taps) <= _MAX_TAPS]
+        return [taps for taps in subsets if math.prod(extents[index] for index in taps) <= self.max_taps]
 
     def tiles(self, lane: str | None) -> Iterator[Tile]:
         extents = self.nest.extents
