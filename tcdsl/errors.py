@@ -7,6 +7,8 @@ blur.tc:2:10: X(i + k) reads past the end of X
 
 from __future__ import annotations
 
+import functools
+import re
 from dataclasses import dataclass, field
 
 
@@ -16,6 +18,11 @@ class Source:
 
     name: str
     text: str = field(repr=False)
+
+    @functools.cached_property
+    def lines(self) -> str:
+        """The text at the same offsets, with every line ending in a line feed."""
+        return re.sub(r"\r(?!\n)", "\n", self.text)
 
 
 @dataclass(frozen=True)
@@ -28,11 +35,11 @@ class Span:
 
     @property
     def line(self) -> int:
-        return self.source.text.count("\n", 0, self.start) + 1
+        return self.source.lines.count("\n", 0, self.start) + 1
 
     @property
     def column(self) -> int:
-        return self.start - self.source.text.rfind("\n", 0, self.start)
+        return self.start - self.source.lines.rfind("\n", 0, self.start)
 
     @property
     def text(self) -> str:
@@ -40,7 +47,7 @@ class Span:
 
     def excerpt(self, width: int = 120) -> list[str]:
         """The span's first line, cut to about `width` characters, and carets under it."""
-        text = self.source.text
+        text = self.source.lines
         line_start = self.start - self.column + 1
         line_end = text.find("\n", self.start)
         line_end = len(text) if line_end < 0 else line_end

@@ -87,3 +87,10 @@ def test_a_shift_that_may_collide_is_refused(left):
 def test_a_shift_that_wraps_around_is_refused():
     with pytest.raises(tcdsl.ShapeError, match="two points"):
         tcdsl.define(SHIFTED.format("i, 4294967296*j + P(i)")).f([[1, 2]], [0])
+
+
+@pytest.mark.parametrize("ending", ["\n", "\r\n", "\r"])
+def test_lines_are_counted_whatever_they_end_in(ending):
+    with pytest.raises(tcdsl.SourceError) as raised:
+        tcdsl.define(ending.join(["# a comment", "def f(float(N) X) -> (Y) {", "  Y(i) = Z(i)", "}"]))
+    assert (raised.value.line, raised.value.column) == (3, 10)
