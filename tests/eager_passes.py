@@ -1,11 +1,12 @@
 """Make the passes that wait for large arrays act on small ones, which the reference interpreter can check."""
 
-from tcdsl.passes import cuts, factorise, groups, precompute, scatters, windows
+from tcdsl.ir import nest
+from tcdsl.passes import cuts, factorise, precompute, scatters, windows
 from tcdsl.schedule.cpu import padding
 
 _THRESHOLDS = {
     cuts: {"_ENOUGH_CHUNKS": 3, "_MIN_CHUNKS": 2, "_MIN_RUN_BYTES": 1},
-    groups: {"_MAX_NARROW_RUN": 2},
+    nest: {"_MAX_NARROW_BLOCKS": 2},
     factorise: {"_MIN_VOLUME": 1, "_MAX_WORK": 4, "_STORE_COST": 0},
     precompute: {"_MIN_VOLUME": 8, "_MIN_COST": 2},
     scatters: {"_MIN_POINTS": 2, "_MIN_LANES": 2, "_POINTS_PER_CELL": 1},

@@ -14,6 +14,8 @@ from tcdsl.ir.concrete import Abort, Array
 from tcdsl.ir.nodes import Binary, Call, Cast, Expr, Reduction
 from tcdsl.ir.types import Type
 
+_MAX_NARROW_BLOCKS = 16
+
 
 @dataclass(frozen=True, eq=False)
 class Total(Expr):
@@ -102,6 +104,10 @@ class Nest:
     def inputs(self) -> tuple[Expr, ...]:
         """Every expression that can read a tensor."""
         return (self.value, self.condition, self.result, *self.target.operands)
+
+    def needs_wide_carry(self, blocks: int) -> bool:
+        """Whether adding up the totals of this many blocks, one after another, has to be done in float64."""
+        return blocks > _MAX_NARROW_BLOCKS and self.reduction is Reduction.SUM and self.value.type.is_float
 
     def is_outer(self, expr: Expr) -> bool:
         """Whether the nest is a reduction, and `expr` is the same for all terms of one total."""

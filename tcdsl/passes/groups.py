@@ -15,13 +15,11 @@ from dataclasses import replace
 from tcdsl.ir.affine import expr_of, number, variable
 from tcdsl.ir.concrete import Abort, Array, Role
 from tcdsl.ir.nest import Group, Nest, Program, Total, assignment, combined, converted, fresh_name
-from tcdsl.ir.nodes import Binary, Expr, Padded, Read, Reduction, Var, reads, rewrite
+from tcdsl.ir.nodes import Binary, Expr, Padded, Read, Var, reads, rewrite
 from tcdsl.ir.types import Type
 from tcdsl.passes.cuts import Cut, Search, reduced_cuts
 from tcdsl.passes.dataflow import changing_arrays, inputs, written
 from tcdsl.passes.normalise import whole_array
-
-_MAX_NARROW_RUN = 16  # a float32 sum of more blocks than this is carried in float64
 
 
 def form_groups(program: Program, cache_bytes: int, searcher: Callable[..., Search] | None = None) -> Program:
@@ -65,7 +63,7 @@ class _Writer:
     def _partials(self, position: int) -> Array:
         nest = self.members[position]
         slots = [cut.slots for cut in reduced_cuts(self.cuts, position, nest)]
-        is_long = self.cuts[-1].run > _MAX_NARROW_RUN and nest.reduction is Reduction.SUM and nest.value.type.is_float
+        is_long = nest.needs_wide_carry(self.cuts[-1].run)
         shape = (*slots, *(nest.extents[index] for index in nest.left))
         type = Type.FLOAT64 if is_long else Type.INT64 if nest.value.type is Type.INDEX else nest.value.type
         array = Array(fresh_name(written(nest), self.arrays), type, shape, Role.TEMPORARY)

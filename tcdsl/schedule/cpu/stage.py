@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 
 from tcdsl.ir.affine import coefficients, expr_of, total, variable
 from tcdsl.ir.nest import Element, Nest, Total
-from tcdsl.ir.nodes import Reduction, rewrite
+from tcdsl.ir.nodes import rewrite
 from tcdsl.ir.types import Type
 from tcdsl.passes.flatten import merge_indices
 from tcdsl.schedule.builder import Builder, Offset, fixed, integer, offset_of
@@ -26,7 +26,6 @@ from tcdsl.schedule.target import Cpu
 
 _MAX_OVERLAP = 0.02
 _SPLIT = "@split"
-_MAX_NARROW_BLOCKS = 16  # a float32 sum of more blocks than this is carried in float64
 
 Origin = Mapping[str, Offset]
 
@@ -110,7 +109,7 @@ class Stage:
         self.writer = TileWriter(self.code, context.memory.buffers, self.nest, plan.tile, plan.order, guards)
         self.partials: Buffer | None = None  # the totals of a block, between blocks of the reduction
         if (rounds := -(-plan.reduction_blocks(nest) // plan.splits)) > 1:
-            is_long = rounds > _MAX_NARROW_BLOCKS and nest.reduction is Reduction.SUM and type.is_float
+            is_long = nest.needs_wide_carry(rounds)
             self.partials = self._allocate(name, Type.FLOAT64 if is_long else type, self._block_totals(), Space.PRIVATE)
         self.spoiled: Address | None = None
         if exact or (type.is_float and any(own and expr is not nest.value for expr, own in absorbed.items())):
