@@ -12,6 +12,7 @@ from tcdsl.autodiff.forward import forward
 from tcdsl.autodiff.reverse import reverse
 from tcdsl.autodiff.saving import Tape
 from tcdsl.autodiff.source import derived_source
+from tcdsl.check.halves import widen_half_temporaries
 from tcdsl.errors import ArgumentError, SourceError
 from tcdsl.ir.nodes import Def, Parameter, Tensor
 from tcdsl.sizes import updated_outputs
@@ -20,16 +21,16 @@ from tcdsl.spelling import did_you_mean
 
 def gradient_source(definition: Def, wrt: Sequence[str] | None = None, of: Sequence[str] | None = None) -> str:
     """`wrt` defaults to every floating input, and `of` to every floating output."""
-    return derived_source(reverse(definition, *_choices(definition, wrt, of)), definition)
+    return derived_source(reverse(widen_half_temporaries(definition), *_choices(definition, wrt, of)), definition)
 
 
 def tangent_source(definition: Def, wrt: Sequence[str] | None = None, of: Sequence[str] | None = None) -> str:
-    return derived_source(forward(definition, *_choices(definition, wrt, of)), definition)
+    return derived_source(forward(widen_half_temporaries(definition), *_choices(definition, wrt, of)), definition)
 
 
 def record(definition: Def, wrt: Sequence[str] | None = None, of: Sequence[str] | None = None) -> Tape:
     """Both sweeps of the gradient, ready to be cut into a forward and a backward def."""
-    return Tape(definition, *_choices(definition, wrt, of))
+    return Tape(widen_half_temporaries(definition), *_choices(definition, wrt, of))
 
 
 def _choices(definition: Def, wrt: Sequence[str] | None, of: Sequence[str] | None) -> tuple[list[str], list[str]]:

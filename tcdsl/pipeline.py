@@ -12,6 +12,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from tcdsl.check.halves import widen_half_temporaries
 from tcdsl.codegen.llvm import print_llvm
 from tcdsl.ir.concrete import Concrete
 from tcdsl.ir.nest import Program
@@ -41,6 +42,7 @@ Stages = dict[str, Program]  # filled in for a caller that wants to see what the
 
 @with_deep_stack
 def fix(definition: Def, sizes: Mapping[str, int], strides: Mapping[str, tuple[int, ...]]) -> Concrete:
+    definition = widen_half_temporaries(definition)  # an undeclared float16 temporary is stored as float32
     unproved = prove_bounds(definition, sizes)  # refute a subscript, prove it, or leave it to run time
     return specialise(definition, sizes, strides, unproved)  # numbers for sizes; explicit conversions and checks
 

@@ -7,6 +7,7 @@ and the def is checked again with them.
 from __future__ import annotations
 
 import functools
+from collections import Counter
 from dataclasses import replace
 
 from tcdsl.check.callgraph import Body
@@ -16,7 +17,7 @@ from tcdsl.check.signature import check_names, declare, declare_inputs
 from tcdsl.check.statements import check_assignment
 from tcdsl.check.statics import static_scalars
 from tcdsl.check.storage import Storage
-from tcdsl.check.widening import Checkpoint, Item, settle_types
+from tcdsl.check.widening import Checkpoint, Item, settle_types, targets
 from tcdsl.errors import SourceError
 from tcdsl.ir.nodes import Def, Statement, Tensor, substitute
 from tcdsl.ir.types import Type, promote
@@ -35,9 +36,11 @@ def check_definition(
     storage = Storage(functools.reduce(promote, inputs, Type.FLOAT32))
     statics = static_scalars(definition, body, lambda name: callees(name, Type.NUM))
     outputs = tuple(_name(output).name for output in definition.outputs)
+    writes = Counter(name.name for item in body if not isinstance(item, syntax.Declaration) for name in targets(item))
+    rewritten = {name for name, count in writes.items() if count > 1}
     checkpoints: list[Checkpoint] | None = None  # most defs need one pass, so the first keeps none
     while True:
-        scope = Scope(file, num if generic else None, storage, statics, outputs)
+        scope = Scope(file, num if generic else None, storage, statics, outputs, rewritten)
         checked = _check_once(scope, definition, body, callees, checkpoints)
         if not scope.retyped:
             verify(checked)

@@ -57,6 +57,11 @@ def inline_call(scope: Scope, node: syntax.Call, callees: Callees, names: Names)
     return _Call(scope, node, callees, names).inline()
 
 
+def _needs_declaring(tensor: Tensor) -> bool:
+    """Whether a callee's tensor counts as declared in the caller. For a 16-bit type, that would round its values."""
+    return tensor.declared or not tensor.type.may_be_half
+
+
 class _Call:
     def __init__(self, scope: Scope, node: syntax.Call, callees: Callees, names: Names) -> None:
         self.scope, self.node, self.names = scope, node, names
@@ -202,7 +207,9 @@ class _Call:
 
     def _add_temporary(self, tensor: Tensor) -> Entry:
         name = self.tensors[tensor.name] = self.names.fresh(tensor.name)
-        entry = Entry(name, tensor.type, self._shape(tensor), tensor.span, declared=True, written=True)
+        entry = Entry(
+            name, tensor.type, self._shape(tensor), tensor.span, written=True, inlined=_needs_declaring(tensor)
+        )
         self.scope.tensors[name] = entry
         return entry
 
@@ -225,7 +232,10 @@ class _Call:
             scope.retype(entry)
         scope.agree(entry, shape, self.span)
 
-        direct = not entry.written and entry.type is output.type
+        # The callee's declaration rounds its own result, and not what the caller writes there afterwards.
+        is_unrounded = output.type.may_be_half and not entry.declared and name not in scope.outputs
+        rounds_too_much = is_unrounded and output.declared and name in scope.rewritten
+        direct = not entry.written and entry.type is output.type and not rounds_too_much
         first = next(statement for statement in self.callee.statements if statement.target == output.name)
         accumulates = first.reduction is not None and not first.reset
         if accumulates and not (entry.written or (direct and name in scope.outputs)):
@@ -237,7 +247,7 @@ class _Call:
             )
         if direct:
             self.tensors[output.name] = name
-            entry.inlined = True
+            entry.inlined = _needs_declaring(output)
         else:
             copy = self._add_temporary(output)
             before += [self._copy(entry, copy)] if accumulates else []

@@ -38,6 +38,7 @@ class Scope:
     storage: Storage
     statics: set[str]
     outputs: tuple[str, ...]
+    rewritten: set[str]  # the tensors that several statements write
     tensors: dict[str, Entry] = field(default_factory=dict)
     sizes: dict[str, Expr] = field(default_factory=dict)  # static scalars too
     open_sizes: set[str] = field(default_factory=set)  # only declared so far: a first write will bind them

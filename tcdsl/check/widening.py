@@ -20,6 +20,10 @@ from tcdsl.parser import syntax
 Item = syntax.Assignment | syntax.Call
 
 
+def targets(item: Item) -> Sequence[syntax.Name]:
+    return item.targets if isinstance(item, syntax.Call) else (item.target,)
+
+
 @dataclass(frozen=True)
 class Checkpoint:
     """A statement, with as much of the scope before it as it can see."""
@@ -64,8 +68,7 @@ def settle_types(checkpoints: Sequence[Checkpoint], check: Callable[[Scope, Item
         for entry in scope.tensors.values():
             if not entry.declared:
                 scope.retype(entry)
-        targets = item.targets if isinstance(item, syntax.Call) else (item.target,)
-        types = {t.name: scope.storage.type_of(t.name) for t in targets if t.name in readers}
+        types = {t.name: scope.storage.type_of(t.name) for t in targets(item) if t.name in readers}
         with contextlib.suppress(SourceError):  # if the final types are at fault too, the next check says so
             check(scope, item)
         for name, type in types.items():

@@ -302,3 +302,8 @@ class Def:
     statements: tuple[Statement, ...]
     requirements: tuple[Requirement, ...] = ()
     span: Span | None = field(default=None, compare=False)
+
+    def holds_unrounded(self, name: str) -> bool:
+        """Whether a written tensor has its 16-bit type only for promotion, and keeps its values in float32."""
+        tensor = self.tensors[name]
+        return tensor.type.may_be_half and not tensor.declared and name not in self.outputs

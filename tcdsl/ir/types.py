@@ -64,6 +64,11 @@ class Type(Enum):
             return self
         return Type.FLOAT32 if self.is_float else Type.INT32
 
+    @property
+    def may_be_half(self) -> bool:
+        """Whether this is a 16-bit float, or can be one once `num` is bound."""
+        return self.is_float and self.arithmetic is not self
+
     def given(self, num: Type) -> Type:
         """What this type is when `num` has that type."""
         if self is Type.NUM:

@@ -34,13 +34,15 @@ def interpret(definition: Def, sizes: Mapping[str, int], arrays: Mapping[str, ND
     outputs that accumulate onto out=. None of them is changed.
     """
     tensors = dict(arrays)
+    types = {
+        name: Type.FLOAT32 if definition.holds_unrounded(name) else t.type for name, t in definition.tensors.items()
+    }
     for name, tensor in definition.tensors.items():
         if name not in tensors:
-            tensors[name] = np.zeros(shape_of(tensor, sizes), dtype_of(tensor.type))
+            tensors[name] = np.zeros(shape_of(tensor, sizes), dtype_of(types[name]))
     with np.errstate(all="ignore"):
         for statement in definition.statements:
-            type = definition.tensors[statement.target].type
-            tensors[statement.target] = _run(statement, type, sizes, tensors)
+            tensors[statement.target] = _run(statement, types[statement.target], sizes, tensors)
     return tuple(tensors[name] for name in definition.outputs)
 
 
