@@ -5,6 +5,7 @@ i + k < N ? X(i + k) * W(k) : 0   ->   W's k counts; X's i + k is protected by t
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
@@ -128,6 +129,7 @@ class _Statement:
         return self.limited[condition, holds]
 
 
+@functools.lru_cache(maxsize=1024)  # lets share their quotients
 def _slope(value: Polynomial, index: Names) -> int:
     """1 if `value` rises with the index, -1 if it falls, else 0. Strides and divisors count as positive."""
     signs = set()

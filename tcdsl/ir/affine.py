@@ -208,13 +208,16 @@ def conjunction(conditions: Iterable[Expr]) -> Expr:
 
 
 def conjuncts(condition: Expr) -> list[Expr]:
-    terms, pending = [], [condition]
+    terms, pending, seen = [], [condition], set()
     while pending:
         match node := pending.pop():
+            case _ if node in seen:
+                pass
             case Binary("&&", left, right, _):
                 pending += [right, left]
             case _:
                 terms.append(node)
+        seen.add(node)
     return terms
 
 

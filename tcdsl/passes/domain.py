@@ -5,6 +5,8 @@ i in 0:8, if i % 2 == 0      --substitute i = 2*q + r, solve-->      q in 0:4
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
@@ -31,12 +33,14 @@ from tcdsl.ir.nodes import OPPOSITE, Binary, Call, Const, Expr, Unary, Var
 from tcdsl.ir.types import Type
 
 _TIGHTENING_ROUNDS = 8
+_MAX_CASES = 32  # of one guard: each min or max in a sum doubles them
 
 
 class EmptyDomain(Exception):
     """No point satisfies the constraints."""
 
 
+@functools.lru_cache(maxsize=1024)  # lets share their conditions
 def negation(condition: Expr) -> Expr:
     match condition:
         case Unary("!", operand, _):
@@ -98,9 +102,11 @@ class Domain:
         return name
 
     def require(self, condition: Expr) -> None:
-        pending = [condition]
+        pending, seen = [condition], set()
         while pending:
             match condition := pending.pop():
+                case _ if condition in seen:
+                    pass
                 case Binary("&&", left, right, _):
                     pending += [right, left]
                 case Unary("!", operand, _) if negation(operand) is not condition:
@@ -113,9 +119,11 @@ class Domain:
                     raise EmptyDomain
                 case _ if condition is not TRUE and condition not in self.conditions:
                     self.conditions.append(condition)
+            seen.add(condition)
 
     def require_guard(self, form: Form) -> None:
-        for guard in _linearised(form):
+        cases = list(itertools.islice(_linearised(form), _MAX_CASES + 1))
+        for guard in cases if len(cases) <= _MAX_CASES else [form.primitive()]:
             low, high = interval(guard, self.ranges)
             if high < 0:
                 raise EmptyDomain

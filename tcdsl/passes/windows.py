@@ -134,9 +134,11 @@ def _pivot(moving: Form, original: Ranges) -> str:
 
 def _sums(subscripts: Sequence[Expr]) -> Iterator[Form]:
     """The sums of two or more indices in the subscripts."""
-    for subscript in subscripts:
-        form = form_of(subscript)
-        if len(steps := coefficients(form)) > 1:
-            yield Affine({Var(index): step for index, step in steps.items()})
-        for atom in form.terms:
-            yield from _sums(atom.operands)
+    pending, seen = list(reversed(subscripts)), set()
+    while pending:
+        if (subscript := pending.pop()) not in seen:
+            seen.add(subscript)
+            form = form_of(subscript)
+            if len(steps := coefficients(form)) > 1:
+                yield Affine({Var(index): step for index, step in steps.items()})
+            pending += reversed([operand for atom in form.terms for operand in atom.operands])
