@@ -16,6 +16,9 @@ from pathlib import Path
 
 import pytest
 
+from tcdsl.errors import DeviceError
+from tcdsl.runtime.cuda.toolkit import include_folders
+
 HOST = Path(__file__).parent / "host"
 CACHE = Path(__file__).parents[2] / "build" / "cuda-tests"
 ON_GPU = os.environ.get("TCDSL_TEST_GPU") == "1"
@@ -45,7 +48,10 @@ def require_packages(*names):
 
 
 def require_nvrtc():
-    require_packages("cuda-bindings", "nvidia-cuda-nvrtc", "nvidia-cuda-runtime", "nvidia-cuda-crt")
+    try:
+        include_folders()
+    except DeviceError as error:
+        missing(f"run `make cuda-tools`: {error}")
 
 
 def tool(*command, directory=None):

@@ -6,20 +6,14 @@ binary.cubin, binary.ptx, binary.usage["conv_0"].registers
 
 from __future__ import annotations
 
-import functools
 import re
 from collections.abc import Mapping
 from dataclasses import astuple, dataclass, field
-from pathlib import Path
 from typing import Any
 
 from tcdsl.errors import CompilerBug, DeviceError
 from tcdsl.runtime import disk_cache
-
-_INSTALL = 'pip install "tcdsl[nvrtc]" to compile, or "tcdsl[cuda]" to run as well'
-
-# Each header, and the package that has it. mma.h includes crt/mma.h.
-_HEADERS = {"cuda_fp16.h": "nvidia-cuda-runtime", "crt/mma.h": "nvidia-cuda-crt"}
+from tcdsl.runtime.cuda.toolkit import include_folders, load_nvrtc, nvrtc_version
 
 
 @dataclass(frozen=True)
@@ -47,22 +41,23 @@ def compile_cuda(source: str, arch: int) -> Binary:
         usage = {symbol: astuple(counts) for symbol, counts in binary.usage.items()}
         return disk_cache.attach([binary.ptx, usage], binary.cubin)
 
-    key = "cubin", _nvrtc().nvrtcVersion()[1:], arch, source
+    key = "cubin", nvrtc_version(), arch, source
     (ptx, usage), cubin = disk_cache.detach(disk_cache.remembered(key, make))
     return Binary(cubin, ptx, {symbol: Usage(*counts) for symbol, counts in usage.items()})
 
 
 def _compile(source: str, arch: int) -> Binary:
-    nvrtc = _nvrtc()
+    nvrtc = load_nvrtc()
     known = _checked(nvrtc.nvrtcGetSupportedArchs())
     if arch not in known:
-        version = ".".join(map(str, nvrtc.nvrtcVersion()[1:]))
+        version = ".".join(map(str, nvrtc_version()))
         note = f"it knows {', '.join(f'sm_{number}' for number in known)}"
         raise DeviceError(f"NVRTC {version} cannot compile for sm_{arch}", note=note)
-    # NVRTC's own cache would start the driver, which a later fork cannot survive, and would drop the log.
-    options = [f"--gpu-architecture=sm_{arch}", "--std=c++17", "--ptxas-options=-v", "--no-cache"]
+    options = [f"--gpu-architecture=sm_{arch}", "--std=c++17", "--ptxas-options=-v"]
+    if nvrtc_version() >= (12, 9):  # its own cache would drop the log, and start the driver, which no fork survives
+        options.append("--no-cache")
     if re.search(r"^#include", source, re.MULTILINE):
-        options.append(f"--include-path={_include_folder()}")
+        options += [f"--include-path={folder}" for folder in include_folders()]
     program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
@@ -74,31 +69,6 @@ def _compile(source: str, arch: int) -> Binary:
         nvrtc.nvrtcDestroyProgram(program)
 
 
-@functools.cache
-def _include_folder() -> Path:
-    """Where CUDA's headers are: in NVIDIA's Python packages, or else in an installed toolkit."""
-    _nvrtc()
-    from cuda.pathfinder import find_nvidia_header_directory
-
-    folder = find_nvidia_header_directory("cudart")
-    for header, package in _HEADERS.items():
-        if not folder or not Path(folder, header).is_file():
-            raise DeviceError(f"CUDA's header {header}, from {package}, is not installed", hint=_INSTALL)
-    return Path(folder)
-
-
-@functools.cache
-def _nvrtc() -> Any:
-    try:
-        from cuda.bindings import nvrtc
-
-        nvrtc.nvrtcVersion()  # loads the library
-    except (ImportError, OSError, RuntimeError) as error:
-        message = "compiling CUDA C needs NVRTC, which is not installed"
-        raise DeviceError(message, note=str(error).partition("\n")[0], hint=_INSTALL) from None
-    return nvrtc
-
-
 def _checked(results: tuple[Any, ...]) -> Any:
     if results[0]:
         raise DeviceError(f"NVRTC failed with {results[0].name}")
@@ -106,8 +76,8 @@ def _checked(results: tuple[Any, ...]) -> Any:
 
 
 def _fetch(program: Any, what: str) -> bytes:
-    buffer = bytearray(_checked(getattr(_nvrtc(), f"nvrtcGet{what}Size")(program)))
-    _checked(getattr(_nvrtc(), f"nvrtcGet{what}")(program, buffer))
+    buffer = bytearray(_checked(getattr(load_nvrtc(), f"nvrtcGet{what}Size")(program)))
+    _checked(getattr(load_nvrtc(), f"nvrtcGet{what}")(program, buffer))
     return bytes(buffer)
 
 
