@@ -105,23 +105,28 @@ class _Simulated:
             raise self._program.sites[site](details)
 
 
-class _SimulatingDispatcher(Dispatcher):
-    def __init__(self, origin, gpu):
+class _Dispatcher(Dispatcher):
+    def __init__(self, origin, make_backend):
         super().__init__(origin, "reference")
-        self._gpu = gpu
+        self._make_backend = make_backend
 
     @with_deep_stack
     def executable(self, plan):
         executable = Executable(self._origin.bound(plan.num), plan)
-        executable.backend = _Simulated(executable, self._gpu)
+        executable.backend = self._make_backend(executable)
         return executable
+
+
+def with_backend(origin, make_backend):
+    """A Function that gives NumPy's arrays, as they lie in memory, to the back end `make_backend(executable)`."""
+    function = Function(origin)
+    function._dispatcher = _Dispatcher(origin, make_backend)
+    return function
 
 
 @functools.lru_cache(256)
 def _simulating(origin, arch):
-    function = Function(origin)
-    function._dispatcher = _SimulatingDispatcher(origin, gpu_target(arch))
-    return function
+    return with_backend(origin, functools.partial(_Simulated, gpu=gpu_target(arch)))
 
 
 def run_simulated(function, /, *args, arch="sm_80", **kwargs):

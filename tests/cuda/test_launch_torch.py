@@ -161,14 +161,16 @@ def test_autocast_follows_the_lists_for_cuda(randn):
 
 
 def test_tracing_keeps_the_device():
+    # Where there are GPUs, even a fake tensor starts a context on its device, which must exist.
+    device = f"cuda:{torch.cuda.device_count() - 1 if torch.cuda.is_available() else 1}"
     with FakeTensorMode():
-        x = torch.empty(5, 3, device="cuda:1")
-        y = program.layer(x, torch.empty(3, device="cuda:1"))
+        x = torch.empty(5, 3, device=device)
+        y = program.layer(x, torch.empty(3, device=device))
         assert (y.device, y.shape) == (x.device, (5,))
         assert program.scale(y, 2).device == x.device
-        with pytest.raises(tcdsl.DeviceError, match="X is on cuda:1 and W is on cpu"):
+        with pytest.raises(tcdsl.DeviceError, match=f"X is on {device} and W is on cpu"):
             program.layer(x, torch.empty(3))
-        with pytest.raises(tcdsl.DeviceError, match="X is on cuda:1 and out= is on cpu"):
+        with pytest.raises(tcdsl.DeviceError, match=f"X is on {device} and out= is on cpu"):
             program.scale(y, 2, out=torch.empty(5))
 
 
