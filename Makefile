@@ -1,8 +1,11 @@
 PYTHON ?= python3
+# The GPU machine's version of Python, as found on this one.
+GPU_PYTHON ?= $(if $(filter file,$(origin PYTHON)),python3.12,$(PYTHON))
+MINUTES ?= 10
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench cuda-tools wheels test-gpu bench-gpu
+.PHONY: demo test lint bench cuda-tools wheels gpu test-gpu bench-gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
@@ -28,15 +31,19 @@ build/pycuda/.built: tools/build_pycuda.py
 	$(PYTHON) tools/build_pycuda.py --quick build/pycuda
 	@touch $@
 
-# For a GPU machine with no network: run `make wheels` elsewhere with the same version of Python, and copy build/wheels.
+# The kit for a GPU machine with no network: build it here, and copy build/wheels there.
 wheels:
-	$(PYTHON) tools/gpu_machine.py wheels
+	$(PYTHON) tools/gpu_kit.py --python $(GPU_PYTHON) $(ALSO)
+
+# On the GPU machine: the tests, then the benchmark. These three each end within MINUTES.
+gpu:
+	$(PYTHON) tools/gpu_machine.py --minutes $(MINUTES) both
 
 test-gpu:
-	$(PYTHON) tools/gpu_machine.py test $(ARGS)
+	$(PYTHON) tools/gpu_machine.py --minutes $(MINUTES) test $(ARGS)
 
 bench-gpu:
-	$(PYTHON) tools/gpu_machine.py bench $(ARGS)
+	$(PYTHON) tools/gpu_machine.py --minutes $(MINUTES) bench $(ARGS)
 
 # pip, not python: a failed `venv` leaves the interpreter behind.
 $(BIN)/pip:

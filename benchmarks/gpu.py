@@ -1,6 +1,7 @@
 """Convolutions against cuDNN, adaptive pooling against PyTorch, and custom formulas against `torch.compile`, on a GPU.
 
-All is float32 with TF32 off. No case is started after BUDGET seconds; those left out are counted.
+All is float32 with TF32 off. No case is started after BUDGET seconds; those left out are counted. The three parts
+alternate, so a run that is cut short has the first cases of each.
 """
 
 from __future__ import annotations
@@ -8,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import itertools
+import os
 import time
 from collections.abc import Callable, Iterator
 
@@ -18,7 +20,7 @@ from benchmarks.harness import Case, Machine, Settings, compete
 from benchmarks.layers import FORMATS, LAYERS, PASSES
 from benchmarks.workload import RESULTS
 
-BUDGET = 480  # seconds, which leaves two minutes for the slowest compilation
+BUDGET = float(os.environ.get("TCDSL_BENCH_SECONDS", "480"))  # tools/gpu_machine.py sets it from the time left
 TURN = 0.003  # seconds of calls between two events
 
 _LAYERS = {name: (set_, layer) for set_ in ("dense", "other") for name, layer in LAYERS[set_].items()}
@@ -73,22 +75,41 @@ def convolution(name: str, result: str, format: str, device: str) -> Case:
 
 def makers(settings: Settings) -> Iterator[Callable[[str], Case]]:
     """For each wanted case, a function of the device."""
-    for format, name, result in itertools.product(FORMATS, _LAYERS, PASSES):
-        if settings.wants(part="conv", name=name, result=result, format=format):
-            yield functools.partial(convolution, name, result, format)
-    for format, name, result in itertools.product(FORMATS, pooling.SIZES, RESULTS):
-        if settings.wants(part="pooling", name=name, result=result, format=format):
-            yield functools.partial(pooling.case, format, name, result)
-    for result, (name, workload) in itertools.product(RESULTS, formulas.WORKLOADS.items()):
-        if settings.wants(part="formulas", name=name, result=result, format="contiguous"):
-            yield functools.partial(workload.case, result)
+    layers = [
+        functools.partial(convolution, name, result, format)
+        for format, name, result in itertools.product(FORMATS, _LAYERS, PASSES)
+        if settings.wants(part="conv", name=name, result=result, format=format)
+    ]
+    pools = [
+        functools.partial(pooling.case, format, name, result)
+        for format, name, result in itertools.product(FORMATS, pooling.SIZES, RESULTS)
+        if settings.wants(part="pooling", name=name, result=result, format=format)
+    ]
+    workloads = [
+        functools.partial(workload.case, result)
+        for result, (name, workload) in itertools.product(RESULTS, formulas.WORKLOADS.items())
+        if settings.wants(part="formulas", name=name, result=result, format="contiguous")
+    ]
+    shares = [(done / len(part), maker) for part in (layers, pools, workloads) for done, maker in enumerate(part)]
+    return (maker for _, maker in sorted(shares, key=lambda pair: pair[0]))
 
 
-def cases(settings: Settings, device: str) -> Iterator[Case]:
+def cases(settings: Settings, device: str, failed: list[str]) -> Iterator[Case]:
+    """A case that raises at its first calls is added to `failed`, and does not cost the rest their turn."""
     deadline = time.monotonic() + BUDGET
     waiting = list(makers(settings))
     while waiting and time.monotonic() < deadline:
-        yield dataclasses.replace(waiting.pop(0)(device), pause=0.0)
+        name = "making a case"
+        try:
+            case = waiting.pop(0)(device)
+            for contender, call in {"ours": case.ours, **case.peers}.items():
+                name = f"{case.name}, {contender}"
+                call()
+        except Exception as error:
+            print(f"{name:43} FAILED: {type(error).__name__}: {str(error)[:500]}", flush=True)
+            failed.append(name)
+        else:
+            yield dataclasses.replace(case, pause=0.0)
     if waiting:
         print(f"out of time: the last {len(waiting)} cases were left out; choose them with filter words")
 
@@ -99,4 +120,5 @@ def run(settings: Settings) -> bool:
         return False
     torch.backends.cudnn.benchmark = True
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
-    return compete(cases(settings, "cuda"), settings, Gpu())
+    failed: list[str] = []
+    return compete(cases(settings, "cuda", failed), settings, Gpu()) and not failed

@@ -5,8 +5,8 @@ import dataclasses
 import pytest
 
 from benchmarks import extras, formulas, gpu, scaling
-from benchmarks.harness import Settings, disagreements
-from benchmarks.workload import RESULTS, load
+from benchmarks.harness import Case, Settings, disagreements
+from benchmarks.workload import RESULTS, Workload, load
 
 WORKLOADS = formulas.WORKLOADS | extras.WORKLOADS
 SMALL = {
@@ -45,8 +45,24 @@ def test_the_gpu_suite_has_every_workload_and_builds_its_cases():
     chosen = {kind: set() for kind in gpu.FILTERS}
     assert len(list(gpu.makers(Settings(chosen, 1)))) == 13 * 3 * 2 + 3 * 2 * 2 + 10 * 2
     chosen |= {"name": {"single", "1x1"}, "result": {"d_W", "gradient"}, "format": {"channels-last"}}
-    cases = list(gpu.cases(Settings(chosen, 1), "cpu"))
+    cases = list(gpu.cases(Settings(chosen, 1), "cpu", []))
     assert [(case.name.split()[0], disagreements(case)) for case in cases] == [("single", {}), ("1x1", {})]
+
+
+def test_the_gpu_suite_starts_with_each_part_and_outlasts_a_broken_case(monkeypatch, capsys):
+    def broken():
+        raise MemoryError("too large")
+
+    def making(part, ours):
+        return lambda *arguments: Case(part, part, ours, {"peer": int}, 1)
+
+    monkeypatch.setattr(gpu, "convolution", making("conv", int))
+    monkeypatch.setattr(gpu.pooling, "case", making("pooling", broken))
+    monkeypatch.setattr(Workload, "case", making("formula", int))
+    failed = []
+    names = [case.name for case in gpu.cases(Settings({kind: set() for kind in gpu.FILTERS}, 1), "cpu", failed)]
+    assert (names[:2], len(names), failed) == (["conv", "formula"], 78 + 20, ["pooling, ours"] * 12)
+    assert "FAILED: MemoryError: too large" in capsys.readouterr().out
 
 
 def test_the_main_stage_is_the_one_with_the_most_arithmetic():

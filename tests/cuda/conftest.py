@@ -1,21 +1,24 @@
 """Fixtures for the CUDA tests, which run on the simulator, or on a real GPU under `make test-gpu`."""
 
+import os
+
 import pytest
 from toolchain import ON_GPU, require_compiler, require_nvrtc
 
-from tcdsl.api.function import Function
+from tcdsl.errors import DeviceError
+from tcdsl.runtime.cuda.driver import open_device
 
-
-def _run_on_gpu(function, /, *args, arch=None, **kwargs):
-    """The GPU at hand decides the architecture."""
-    return Function(function._origin, "cuda")(*args, **kwargs)
+# On a GPU, time may run out. The ways of launching come first, and files that are not listed come last.
+BY_IMPORTANCE = ["launch", "launch_torch", "launch_arrays", "values_schedules", "contractions", "values_language"]
 
 
 @pytest.fixture(scope="session")
 def run():
     """`run(function, *args, arch="sm_80", **kwargs)` is like calling the Function."""
     if ON_GPU:
-        return _run_on_gpu
+        from real_gpu import run_on_gpu
+
+        return run_on_gpu
     require_compiler()
     from simulator import run_simulated
 
@@ -25,8 +28,6 @@ def run():
 @pytest.fixture
 def stand_in():
     """The stand-in Driver, which answers only during this test."""
-    if ON_GPU:
-        pytest.skip("this test looks inside the stand-in driver")
     from stand_in import install
 
     driver = install()
@@ -51,9 +52,37 @@ def pytest_make_collect_report(collector):
     return report
 
 
-def pytest_collection_modifyitems(items):
-    # A library cannot be unloaded, so the stand-in is loaded only after all other tests.
-    items.sort(key=lambda item: not {"gpu", "stand_in"}.isdisjoint(getattr(item, "fixturenames", ())))
+def _uses(item, *fixtures):
+    return not set(fixtures).isdisjoint(getattr(item, "fixturenames", ()))
+
+
+def pytest_collection_modifyitems(config, items):
+    if not ON_GPU:
+        # A library cannot be unloaded, so the stand-in is loaded only after all other tests.
+        items.sort(key=lambda item: _uses(item, "gpu", "stand_in"))
+        return
+    wanted = {item: _uses(item, "gpu", "run") and not _uses(item, "stand_in") for item in items}
+    config.hook.pytest_deselected(items=[item for item in items if not wanted[item]])
+    ranks = {f"test_{name}.py": rank for rank, name in enumerate(BY_IMPORTANCE)}
+    items[:] = sorted(filter(wanted.get, items), key=lambda item: ranks.get(item.path.name, len(ranks)))
+
+
+def pytest_runtest_logreport(report):
+    """On a GPU, a failure is shown at once, as the run may not live to give its summary."""
+    if ON_GPU and report.failed and "PYTEST_XDIST_WORKER" not in os.environ:
+        crash = getattr(report.longrepr, "reprcrash", None)
+        print(f"\nFAILED {report.nodeid}: {str(crash.message if crash else report.longrepr)[:300]}", flush=True)
+
+
+@pytest.fixture(autouse=True)
+def _end_a_worker_with_a_broken_context():
+    """After a fault in a kernel, every call of that process fails. pytest-xdist starts another in its place."""
+    yield
+    if ON_GPU and "PYTEST_XDIST_WORKER" in os.environ:
+        try:
+            open_device(0).synchronise()
+        except DeviceError:
+            os._exit(1)
 
 
 @pytest.fixture(scope="session")

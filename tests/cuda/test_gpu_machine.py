@@ -1,0 +1,94 @@
+"""What `make gpu` relies on: packages in several folders, its checks and time limit, and the `run` fixture there."""
+
+import importlib
+import os
+import subprocess
+import sys
+import time
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+from real_gpu import run_on_gpu
+
+import tcdsl
+from tcdsl.api.cuda import Cuda
+from tcdsl.runtime.cuda.toolkit import include_folders
+
+ROOT = Path(__file__).parents[2]
+twice = tcdsl.define("def twice(float(N, M) X) -> (Y) { Y(i, j) = 2 * X(i, j) }").twice
+
+
+@pytest.fixture
+def gpu_machine(monkeypatch, tmp_path):
+    monkeypatch.syspath_prepend(ROOT / "tools")
+    module = importlib.import_module("gpu_machine")
+    monkeypatch.setattr(module, "WHEELS", tmp_path)
+    monkeypatch.setattr(module, "UNPACKED", tmp_path / "unpacked")
+    return module
+
+
+def test_nvrtc_and_each_header_may_be_in_any_folder_of_the_path(nvrtc, tmp_path):
+    """With -S, a virtual environment's packages are no longer the interpreter's own."""
+    runtime, crt = (tmp_path / name / "nvidia/cu13/include" for name in ("runtime", "crt"))
+    runtime.mkdir(parents=True), crt.mkdir(parents=True)
+    for folder in include_folders():
+        for path in Path(folder).iterdir():
+            ((crt if path.name == "crt" else runtime) / path.name).symlink_to(path)
+    script = """
+from tcdsl.runtime.cuda import nvrtc, toolkit
+nvrtc.compile_cuda("#include <mma.h>", 80)
+print(*toolkit.include_folders())
+"""
+    paths = os.pathsep.join(map(str, [tmp_path / "runtime", tmp_path / "crt", ROOT, *sys.path]))
+    environment = os.environ | {"PYTHONPATH": paths}
+    done = subprocess.run([sys.executable, "-S", "-c", script], env=environment, capture_output=True, text=True)
+    assert (done.stdout.split(), done.stderr) == ([str(runtime), str(crt)], "")
+
+
+def test_a_kit_for_another_python_is_refused(gpu_machine, tmp_path):
+    with zipfile.ZipFile(tmp_path / "pure-1-py3-none-any.whl", "w") as wheel:
+        wheel.writestr("pure.py", "")
+    gpu_machine.unpack_kit()
+    assert (tmp_path / "unpacked/pure.py").exists()
+    (tmp_path / "pycuda-1-cp39-cp39-linux_x86_64.whl").touch()
+    with pytest.raises(SystemExit, match=r"cp39.* is not for Python 3.*GPU_PYTHON="):
+        gpu_machine.unpack_kit()
+
+
+def test_all_missing_packages_are_named_and_another_version_only_warns(gpu_machine, monkeypatch, capsys):
+    monkeypatch.setattr(gpu_machine, "requirements", lambda: ["absent-a", "numpy<1", "absent-b>=2", "rich"])
+    with pytest.raises(SystemExit, match='make wheels ALSO="absent-a absent-b"'):
+        gpu_machine.check_packages()
+    assert capsys.readouterr().out == f"warning: numpy<1 is needed, and this Python has {np.__version__}\n"
+
+
+def test_a_stage_that_ignores_the_interrupt_is_killed_and_has_printed(gpu_machine, monkeypatch, capfd):
+    monkeypatch.setattr(gpu_machine, "GRACE", 0.1)
+    script = "import signal, time; signal.signal(signal.SIGINT, signal.SIG_IGN); print('so far'); time.sleep(600)"
+    assert gpu_machine.run_until(time.monotonic() + 2, ["-S", "-c", script]) is None
+    assert capfd.readouterr().out == "so far\n"
+    assert gpu_machine.run_until(time.monotonic() + 60, ["-S", "-c", "raise SystemExit(3)"]) == 3
+
+
+def test_the_gpu_gets_arrays_with_their_gaps_and_misalignment(gpu, monkeypatch):
+    launches, launch = [], Cuda.launch
+
+    def watched(backend, addresses, *rest, **options):
+        launches.append((addresses[0] % 16, backend.emit("cuda")))
+        launch(backend, addresses, *rest, **options)
+
+    monkeypatch.setattr(Cuda, "launch", watched)
+    x = np.random.default_rng(0).standard_normal((3, 7776), np.float32)[::-1, 1:9]
+    assert np.array_equal(run_on_gpu(twice, x), 2 * x)
+    ((skew, text),) = launches
+    assert skew == x.ctypes.data % 16 != 0
+    assert "7776" in text
+
+
+def test_a_write_beside_an_output_shows(gpu, monkeypatch):
+    launch = Cuda.launch
+    monkeypatch.setattr(Cuda, "launch", lambda self, at, *rest, **_: launch(self, [at[0], at[1] + 4], *rest))
+    with pytest.raises(AssertionError, match="wrote outside its outputs"):
+        run_on_gpu(twice, np.ones((3, 8), np.float32))
