@@ -119,7 +119,7 @@ class Dispatcher:
         key: list[Any] = [self]
         for value in values:
             if type(value) is _ndarray:
-                key += value.shape, value.strides, value.dtype, value.flags.aligned
+                key += value.shape, value.strides, value.dtype
             elif type(value) is int:
                 key.append(value)
             else:
@@ -141,7 +141,7 @@ class Dispatcher:
 
     def _call_with_out(self, values: Sequence[Any], out: NDArray, key: Key) -> Any:
         """For one NumPy array. If one like it has been written straight into, only its address needs a check."""
-        out_key = key, out.shape, out.strides, out.dtype, out.flags.behaved
+        out_key = key, out.shape, out.strides, out.dtype, out.flags.writeable
         executable = EXECUTABLES.get(out_key)
         if executable and _is_apart(out, values):
             executable.backend.run(values, (out,))

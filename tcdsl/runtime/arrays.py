@@ -44,12 +44,15 @@ def address(array: NDArray) -> int:
 
 
 def is_addressable(array: NDArray) -> bool:
-    """Can a kernel use this memory as it is?"""
-    return array.flags.aligned and array.dtype.isnative
+    """Can a kernel use this memory as it is? Any address will do, but strides must count whole elements."""
+    if array.flags.aligned:
+        return array.dtype.isnative
+    axes = zip(array.strides, array.shape, strict=True)
+    return array.dtype.isnative and not any(stride % array.itemsize for stride, size in axes if size > 1)
 
 
 def addressable(array: NDArray) -> NDArray:
-    """The array, or a copy in the same dimension order if it is unaligned or byte-swapped."""
+    """The array, or a copy in the same dimension order if a kernel cannot use it."""
     return array if is_addressable(array) else array.astype(array.dtype.newbyteorder("="), order="K")
 
 

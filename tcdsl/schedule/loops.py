@@ -27,7 +27,7 @@ class Space(Enum):
 
 @dataclass(frozen=True)
 class Buffer:
-    """Memory. Arguments are aligned to their element, scratch buffers to 64 bytes."""
+    """Memory. Scratch buffers are aligned to 64 bytes. Arguments are aligned to their element only on a GPU."""
 
     name: str
     type: Type

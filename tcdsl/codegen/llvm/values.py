@@ -143,12 +143,12 @@ class Values:
         pointer, mask = self.pointer(load.address), self._mask(load.mask, lanes)
         is_gather = load.address.offset.lanes > 1
         if mask.number and not is_gather:
-            instruction = f"load {spelled}, ptr {pointer}, align {type.bytes}"
+            instruction = f"load {spelled}, ptr {pointer}, align {_alignment(load.address)}"
         else:
             if not is_gather and not isinstance(load.mask, Literal) and self.b.module.cpu.vector_bytes == 32:
                 # AVX folds false lanes to any value without a sign bit, then takes all but 0 for true.
                 mask = self._opaque(mask)
-            symbol, arguments = _masked("gather" if is_gather else "load", pointer, type, mask)
+            symbol, arguments = _masked("gather" if is_gather else "load", pointer, load.address, mask)
             instruction = self.b.external(symbol, spelled, [*arguments, (spelled, "zeroinitializer")])
         return cast(self.b, self.b.emit(instruction, type, lanes), load.type)
 
@@ -160,13 +160,13 @@ class Values:
         pointer, active = self.pointer(address), self._mask(mask, term.lanes)
         is_scatter = address.offset.lanes > 1
         if active.number and not is_scatter:
-            self.b.do(f"store {term.typed}, ptr {pointer}, align {term.type.bytes}")
+            self.b.do(f"store {term.typed}, ptr {pointer}, align {_alignment(address)}")
         else:
             is_narrow = term.type.bits < 64 and term.type is not Type.FLOAT32
             if not is_scatter and is_narrow and self.b.module.cpu.vector_bytes == 64:
                 # With one live lane, AVX-512 stores a truncated value at its width before the truncation.
                 active = self._opaque(active)
-            symbol, arguments = _masked("scatter" if is_scatter else "store", pointer, term.type, active)
+            symbol, arguments = _masked("scatter" if is_scatter else "store", pointer, address, active)
             self.b.do(self.b.external(symbol, "void", [(spell(term.type, term.lanes), term.text), *arguments]))
 
 
@@ -174,13 +174,17 @@ def _stored(type: Type) -> Type:
     return Type.UINT8 if type is Type.BOOL else type
 
 
-def _masked(access: str, pointer: str, type: Type, mask: Term) -> tuple[str, list[tuple[str, str]]]:
+def _alignment(address: Address) -> int:
+    return 1 if address.buffer.space is Space.ARGUMENT else address.buffer.type.bytes
+
+
+def _masked(access: str, pointer: str, address: Address, mask: Term) -> tuple[str, list[tuple[str, str]]]:
     """The intrinsic for a masked access, and its pointer and mask arguments."""
-    lanes = mask.lanes
+    type, lanes = _stored(address.buffer.type), mask.lanes
     if lanes == 1:
         raise CompilerBug(f"a scalar {access} has a mask")
     kind, ending = ("ptr", "p0") if access in ("load", "store") else (f"<{lanes} x ptr>", f"v{lanes}p0")
-    arguments = [(kind, f"align {type.bytes} {pointer}"), (spell(Type.BOOL, lanes), mask.text)]
+    arguments = [(kind, f"align {_alignment(address)} {pointer}"), (spell(Type.BOOL, lanes), mask.text)]
     return f"llvm.masked.{access}.{suffix(type, lanes)}.{ending}", arguments
 
 

@@ -47,13 +47,12 @@ class Launch:
         self._executable = executable = function._dispatcher.prepare(arrays, place)[1]
         self._device = torch.device("cuda", place.device) if place else _CPU
         strides = dict(executable.plan.strides)
-        self._inputs = [(position, x.itemsize) for position, x in enumerate(values) if type(x) is not int]
-        # An unaligned tensor is copied, and the code is for the strides of the copy.
-        self.is_aligned = not any(values[position].data_ptr() % itemsize for position, itemsize in self._inputs)
+        # Each tensor's position, and the alignment that it needs.
+        self._inputs = [(n, x.itemsize if place else 1) for n, x in enumerate(values) if type(x) is not int]
         self._outputs = [(executable.shapes[t.name], strides[t.name], DTYPES[t.type]) for t in executable.outputs]
         backend = executable.backend
         self._launch: Callable[[Sequence[int]], None] | None = None
-        if isinstance(backend, Native) and self.is_aligned and not executable.updated:
+        if isinstance(backend, Native) and not executable.updated:
             self._launch = backend.launch
         elif place and not executable.updated:
             self._launch = partial(cast("Cuda", backend).launch, place=place)
@@ -64,9 +63,9 @@ class Launch:
         if self._launch is None:
             return self._run_on_views(values)
         addresses = []
-        for position, itemsize in self._inputs:
+        for position, alignment in self._inputs:
             addresses.append(address := values[position].data_ptr())
-            if not address or address % itemsize:  # an empty tensor, one without memory, or an unaligned one
+            if not address or address % alignment:  # an empty tensor, one without memory, or an unaligned one
                 return self._run_on_views(values)
         outputs = []
         for shape, strides, dtype in self._outputs:
@@ -108,8 +107,7 @@ def find(function: Function, values: Values) -> Launch | None:
 
 def prepare(function: Function, values: Values) -> Launch:
     key = _key(function, values)
-    launch = _LAUNCHES.get(key) or Launch(function, values)
-    return _LAUNCHES.put(key, launch) if launch.is_aligned else launch
+    return _LAUNCHES.get(key) or _LAUNCHES.put(key, Launch(function, values))
 
 
 def _key(function: Function, values: Values) -> tuple[Any, ...]:

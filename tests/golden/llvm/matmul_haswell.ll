@@ -45,20 +45,20 @@ k_9.11.loop:
   %t_10.12 = load <8 x float>, ptr %acc_1.2
   %t_12.13 = add i64 %t_11.10, %k_9.11
   %A_13.16 = getelementptr float, ptr %A.15, i64 %t_12.13
-  %A_13.17 = load float, ptr %A_13.16, align 4
+  %A_13.17 = load float, ptr %A_13.16, align 1
   %t_14.18 = mul i64 %k_9.11, 16
   %B_15.21 = getelementptr float, ptr %B.20, i64 %t_14.18
-  %B_15.22 = load <8 x float>, ptr %B_15.21, align 4
+  %B_15.22 = load <8 x float>, ptr %B_15.21, align 1
   %t_16.23 = insertelement <8 x float> poison, float %A_13.17, i32 0
   %t_16.24 = shufflevector <8 x float> %t_16.23, <8 x float> poison, <8 x i32> zeroinitializer
   %t_17.25 = call <8 x float> @llvm.fma.v8f32(<8 x float> %t_16.24, <8 x float> %B_15.22, <8 x float> %t_10.12)
   %t_18.26 = load <8 x float>, ptr %acc_2.3
   %B_19.27 = getelementptr float, ptr %B_15.21, i64 8
-  %B_19.28 = load <8 x float>, ptr %B_19.27, align 4
+  %B_19.28 = load <8 x float>, ptr %B_19.27, align 1
   %t_20.29 = call <8 x float> @llvm.fma.v8f32(<8 x float> %t_16.24, <8 x float> %B_19.28, <8 x float> %t_18.26)
   %t_21.30 = load <8 x float>, ptr %acc_3.4
   %A_22.31 = getelementptr float, ptr %A_13.16, i64 40
-  %A_22.32 = load float, ptr %A_22.31, align 4
+  %A_22.32 = load float, ptr %A_22.31, align 1
   %t_23.33 = insertelement <8 x float> poison, float %A_22.32, i32 0
   %t_23.34 = shufflevector <8 x float> %t_23.33, <8 x float> poison, <8 x i32> zeroinitializer
   %t_24.35 = call <8 x float> @llvm.fma.v8f32(<8 x float> %t_23.34, <8 x float> %B_15.22, <8 x float> %t_21.30)
@@ -66,7 +66,7 @@ k_9.11.loop:
   %t_26.37 = call <8 x float> @llvm.fma.v8f32(<8 x float> %t_23.34, <8 x float> %B_19.28, <8 x float> %t_25.36)
   %t_27.38 = load <8 x float>, ptr %acc_5.6
   %A_28.39 = getelementptr float, ptr %A_13.16, i64 80
-  %A_28.40 = load float, ptr %A_28.39, align 4
+  %A_28.40 = load float, ptr %A_28.39, align 1
   %t_29.41 = insertelement <8 x float> poison, float %A_28.40, i32 0
   %t_29.42 = shufflevector <8 x float> %t_29.41, <8 x float> poison, <8 x i32> zeroinitializer
   %t_30.43 = call <8 x float> @llvm.fma.v8f32(<8 x float> %t_29.42, <8 x float> %B_15.22, <8 x float> %t_27.38)
@@ -74,7 +74,7 @@ k_9.11.loop:
   %t_32.45 = call <8 x float> @llvm.fma.v8f32(<8 x float> %t_29.42, <8 x float> %B_19.28, <8 x float> %t_31.44)
   %t_33.46 = load <8 x float>, ptr %acc_7.8
   %A_34.47 = getelementptr float, ptr %A_13.16, i64 120
-  %A_34.48 = load float, ptr %A_34.47, align 4
+  %A_34.48 = load float, ptr %A_34.47, align 1
   %t_35.49 = insertelement <8 x float> poison, float %A_34.48, i32 0
   %t_35.50 = shufflevector <8 x float> %t_35.49, <8 x float> poison, <8 x i32> zeroinitializer
   %t_36.51 = call <8 x float> @llvm.fma.v8f32(<8 x float> %t_35.50, <8 x float> %B_15.22, <8 x float> %t_33.46)
@@ -104,21 +104,21 @@ k_9.11.done:
   %t_46.61 = load <8 x float>, ptr %acc_8.9
   %t_47.62 = mul i64 %n_0.1, 64
   %t.65 = getelementptr float, ptr %C.64, i64 %t_47.62
-  store <8 x float> %t_39.54, ptr %t.65, align 4
+  store <8 x float> %t_39.54, ptr %t.65, align 1
   %t.66 = getelementptr float, ptr %t.65, i64 8
-  store <8 x float> %t_40.55, ptr %t.66, align 4
+  store <8 x float> %t_40.55, ptr %t.66, align 1
   %t.67 = getelementptr float, ptr %t.65, i64 16
-  store <8 x float> %t_41.56, ptr %t.67, align 4
+  store <8 x float> %t_41.56, ptr %t.67, align 1
   %t.68 = getelementptr float, ptr %t.65, i64 24
-  store <8 x float> %t_42.57, ptr %t.68, align 4
+  store <8 x float> %t_42.57, ptr %t.68, align 1
   %t.69 = getelementptr float, ptr %t.65, i64 32
-  store <8 x float> %t_43.58, ptr %t.69, align 4
+  store <8 x float> %t_43.58, ptr %t.69, align 1
   %t.70 = getelementptr float, ptr %t.65, i64 40
-  store <8 x float> %t_44.59, ptr %t.70, align 4
+  store <8 x float> %t_44.59, ptr %t.70, align 1
   %t.71 = getelementptr float, ptr %t.65, i64 48
-  store <8 x float> %t_45.60, ptr %t.71, align 4
+  store <8 x float> %t_45.60, ptr %t.71, align 1
   %t.72 = getelementptr float, ptr %t.65, i64 56
-  store <8 x float> %t_46.61, ptr %t.72, align 4
+  store <8 x float> %t_46.61, ptr %t.72, align 1
   br label %n_0.1.again
 n_0.1.again:
   %n_0.1.next = add nsw i64 %n_0.1, 1
