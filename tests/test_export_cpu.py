@@ -11,6 +11,7 @@ import pytest
 from exporting import build, execute, export
 
 import tcdsl
+from tcdsl.runtime.quota import quota_cores
 
 SOURCE = """
 def layer(float(N, K) X, float(K, M) W, float gain) -> (Y) {
@@ -120,7 +121,7 @@ def test_kernels_share_one_pool_of_the_size_asked_for(caller, variables, expecte
 
 
 def test_the_default_is_the_usable_cores(caller):
-    cores = str(len(os.sched_getaffinity(0)))
+    cores = str(min(len(os.sched_getaffinity(0)), quota_cores() or 1024))
     assert execute(caller, "count", data=DATA) == execute(caller, "count", data=DATA, TCDSL_NUM_THREADS=cores)
 
 

@@ -34,6 +34,8 @@ def default_threads(monkeypatch):
     monkeypatch.setattr(threads, "_count", None)
     monkeypatch.setattr(threads, "_fallback", None)
     monkeypatch.setattr(threads, "torch_threads", lambda: 0)  # as if no other test had imported PyTorch
+    monkeypatch.setattr(threads, "_rationed", {})
+    monkeypatch.setattr(threads, "quota_cores", lambda: None)
     monkeypatch.delenv("TCDSL_NUM_THREADS", raising=False)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
 

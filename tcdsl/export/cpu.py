@@ -1,4 +1,4 @@
-"""A loop kernel as a header and an object file, which also holds the thread pool and `runtime.ll`.
+"""A loop kernel as a header and an object file, which also holds the thread pool, `runtime.ll` and `quota.ll`.
 
 cpu_files(interface, loops, cpu)   ->   {"conv2d.h": b"...", "conv2d.o": b"\\x7fELF..."}
 
@@ -9,6 +9,7 @@ linker merges, so all kernels of a program share one pool and each thread's scra
 from __future__ import annotations
 
 import hashlib
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,6 +19,7 @@ from tcdsl.codegen import abi
 from tcdsl.codegen.llvm import print_llvm
 from tcdsl.export.header import header, prototype
 from tcdsl.export.interface import Interface, Status
+from tcdsl.runtime import quota
 from tcdsl.runtime.jit import compile_object
 from tcdsl.runtime.pool import pool_llvm
 from tcdsl.runtime.scratch import MAX_KEPT_BYTES
@@ -63,8 +65,9 @@ def cpu_files(interface: Interface, loops: LoopKernel, cpu: Cpu) -> dict[str, by
 
 
 def _runtime(cpu: Cpu) -> str:
-    """The pool and `runtime.ll`, with names that no C function can have."""
-    own = Template(Path(__file__).with_name("runtime.ll").read_text(encoding="utf-8")).substitute(
+    """The code around the kernel, with names that no C function can have."""
+    parts = [Path(__file__).with_name(name).read_text(encoding="utf-8") for name in ("runtime.ll", "quota.ll")]
+    own = Template("".join(parts)).substitute(
         _APPLE if "apple" in cpu.triple else _LINUX,
         **{status.name: status.value for status in Status},
         **{word: getattr(abi, word) for word in ("SCRATCH", "ERROR", "PARALLEL_FOR", "THREADS", "ARGUMENTS")},
@@ -72,6 +75,10 @@ def _runtime(cpu: Cpu) -> str:
         MAX_THREADS=abi.MAX_THREADS,
         MAX_KEPT_BYTES=MAX_KEPT_BYTES,
         ENTRY=abi.ENTRY,
+        groups_path=_string(f"{quota.PROCESS}/cgroup"),
+        mounts_path=_string(f"{quota.PROCESS}/mountinfo"),
+        usual_v1=_string(f"{quota.USUAL_MOUNT}/cpu"),
+        usual_v2=_string(quota.USUAL_MOUNT),
     )
     text = re.sub(r"(?m)^target triple.*", "", pool_llvm(cpu)) + own
     # Objects share variables only if they agree on how to use them.
@@ -98,6 +105,11 @@ def _entry(interface: Interface, shared: int, private: int, chunks: int) -> str:
     tables = "ptr @tcdsl.bytes, ptr @tcdsl.alignments, ptr @tcdsl.statuses"
     lines += [f"  %status = call i32 @tcdsl.runtime.launch(ptr %call, {tables}, {numbers})", "  ret i32 %status", "}"]
     return "\n".join(lines)
+
+
+def _string(text: str) -> str:
+    data = os.fsencode(text) + b"\0"
+    return f"[{len(data)} x i8] [{', '.join(f'i8 {byte}' for byte in data)}]"
 
 
 def _constant(symbol: str, words: Sequence[int]) -> str:

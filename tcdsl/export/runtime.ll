@@ -172,12 +172,17 @@ affinity:
   %usable.wide = call i1024 @llvm.ctpop.i1024(i1024 %bits)
   %usable = trunc i1024 %usable.wide to i64
   %known = icmp eq i32 %refused, 0
-  br i1 %known, label %limit, label %online
+  br i1 %known, label %ration, label %online
 online:
   %all = call i64 @sysconf(i32 $online_cores)
+  br label %ration
+ration:
+  %cores = phi i64 [ %usable, %affinity ], [ %all, %online ]
+  %quota = call i64 @quota_cores()
+  %allowed = call i64 @llvm.umin.i64(i64 %cores, i64 %quota)
   br label %limit
 limit:
-  %count = phi i64 [ %theirs, %openmp ], [ %usable, %affinity ], [ %all, %online ]
+  %count = phi i64 [ %theirs, %openmp ], [ %allowed, %ration ]
   %positive = call i64 @llvm.smax.i64(i64 %count, i64 1)
   %limited = call i64 @llvm.umin.i64(i64 %positive, i64 $MAX_THREADS)
   ret i64 %limited

@@ -12,9 +12,11 @@ import re
 from tcdsl.codegen.abi import MAX_THREADS
 from tcdsl.errors import ArgumentError, Error
 from tcdsl.runtime.openmp import torch_threads
+from tcdsl.runtime.quota import quota_cores
 
 _count: int | None = None  # the number that the user gave to tcdsl
 _fallback: int | None = None
+_rationed: dict[int, int] = {}  # what to use instead of the numbers that PyTorch picks by itself
 
 
 class ThreadCountError(Error, ValueError):
@@ -33,11 +35,17 @@ def set_num_threads(n: int) -> None:
 
 
 def get_num_threads() -> int:
-    """The number set, else TCDSL_NUM_THREADS, else PyTorch's if it is loaded, else OMP_NUM_THREADS, else the cores."""
-    global _count, _fallback
+    """The number set, else TCDSL_NUM_THREADS, else PyTorch's if it is loaded, else OMP_NUM_THREADS, else the cores.
+
+    A number that nobody chose stays within the CPU quota of the process's container.
+    """
+    global _count, _fallback, _rationed
     if _count is None and _fallback is None:
-        _count, _fallback = _from_variable(), _default()
-    return _count or min(torch_threads(), MAX_THREADS) or _fallback or 1
+        _count, (_fallback, _rationed) = _from_variable(), _defaults()
+    if _count:
+        return _count
+    theirs = torch_threads()
+    return _rationed.get(theirs) or (theirs if theirs < MAX_THREADS else MAX_THREADS) or _fallback or 1
 
 
 def _from_variable() -> int | None:
@@ -49,10 +57,14 @@ def _from_variable() -> int | None:
     return None
 
 
-def _default() -> int:
+def _defaults() -> tuple[int, dict[int, int]]:
     # OpenMP's variable may list a count for each level of nesting. Like OpenMP, pass over a bad value.
-    count = _number(os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip())
-    return min(count or _usable_cores(), MAX_THREADS)
+    if count := _number(os.environ.get("OMP_NUM_THREADS", "").split(",")[0].strip()):
+        return min(count, MAX_THREADS), {}
+    usable, limit = _usable_cores(), min(quota_cores() or MAX_THREADS, MAX_THREADS)
+    # PyTorch knows of no quota. It counts the cores, with or without their second hardware threads.
+    unchosen = [cores // share for cores in (usable, os.cpu_count() or 1) for share in (1, 2)]
+    return min(usable, limit), {count: limit for count in unchosen if count > limit}
 
 
 def _number(text: str) -> int:
