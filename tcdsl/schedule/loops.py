@@ -271,7 +271,7 @@ class DeclareFragment:
 
 @dataclass(frozen=True)
 class MoveFragment:
-    """Load or store a matrix whose rows, or columns, are `pitch` elements apart. It is aligned to 32 bytes."""
+    """Load or store a matrix whose rows, or columns, are `pitch` elements apart. Each is aligned to 32 bytes."""
 
     fragment: Fragment
     address: Address

@@ -94,6 +94,7 @@ PLANTED = {
         0,
         "misaligned",
     ),
+    "matrix pitch": (f"{FRAGMENT} if (t < 32) store_matrix_sync(S, c, «24¦20», mem_row_major);", 0, "stride"),
     "matrix race": (f"{FRAGMENT} store_matrix_sync(S «+ t / 32 * 256¦», c, 16, mem_row_major);", 0, "race"),
     "matrix by half a warp": (f"{FRAGMENT} if (t < «32¦16») store_matrix_sync(S, c, 16, mem_row_major);", 0, "lane 16"),
 }

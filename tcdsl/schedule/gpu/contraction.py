@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from tcdsl.ir.affine import expr_of, variable
 from tcdsl.ir.nest import Element, Nest, Total, fresh_name
 from tcdsl.schedule.builder import Offset
-from tcdsl.schedule.gpu.builder import VECTOR_BYTES, Context
+from tcdsl.schedule.gpu.builder import Context
 from tcdsl.schedule.gpu.contraction_block import Block
 from tcdsl.schedule.gpu.contraction_form import COLUMNS, ROWS, Contraction, as_contraction, merged
 from tcdsl.schedule.gpu.contraction_plan import candidate_plans
@@ -50,7 +50,7 @@ def write_contraction(context: Context, nest: Nest) -> bool:
             _write_steps(block, stages, tile)
         with context.briefly():
             # The totals take the place of the staged tiles.
-            pitch = plan.tile[COLUMNS] + VECTOR_BYTES // type.bytes
+            pitch = plan.tile[COLUMNS] + plan.padding(type)
             totals = context.scratch("totals", type, plan.tile[ROWS] * pitch, Space.SHARED)
             tile.put(totals, pitch)
             code.barrier()

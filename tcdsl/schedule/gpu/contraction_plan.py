@@ -31,6 +31,7 @@ from tcdsl.schedule.gpu.contraction_form import (
 from tcdsl.schedule.target import WARP
 
 FRAGMENT = 16  # the tensor cores multiply square matrices of this size
+_FRAGMENT_BYTES = 32  # a thread's share of one. PTX wants each of its rows aligned to this, though CUDA C asks only 16
 
 _SIDES = (4, 8, 16, 32, 64, 128, 256)
 _SPLITS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 28, 32, 40, 48, 56, 64, 96, 128, 192, 256, 384, 512)
@@ -73,6 +74,10 @@ class Plan:
 
     def tile_counts(self, form: Contraction) -> list[int]:
         return [-(-side.size // length) for side, length in zip(form.sides, self.tile, strict=True)]
+
+    def padding(self, type: Type) -> int:
+        """The elements after each line of a tile in shared memory, which move the next one to other banks."""
+        return (_FRAGMENT_BYTES if self.half_type else VECTOR_BYTES) // type.bytes
 
     def staged_type(self, source: Source) -> Type:
         return self.half_type or source.expr.type
@@ -215,8 +220,9 @@ def _splits(context: Context, form: Contraction, plan: Plan, fetches: list[_Fetc
     """The plan with its best split and its cycles, unless a multiprocessor cannot hold it."""
     gpu, nest = context.gpu, form.nest
     warps, area, words = plan.threads // WARP, math.prod(plan.tile), nest.value.type.bytes // 4
-    staged = sum((plan.tile[s.side] + 8) * (plan.depth + 8) * plan.staged_type(s).bytes for s in form.sources)
-    shared = max(2 * staged, plan.tile[ROWS] * (plan.tile[COLUMNS] + 4) * 4 * words)
+    pad = plan.padding(Type.FLOAT16)  # the widest that a staged type has
+    staged = sum((plan.tile[s.side] + pad) * (plan.depth + pad) * plan.staged_type(s).bytes for s in form.sources)
+    shared = max(2 * staged, plan.tile[ROWS] * (plan.tile[COLUMNS] + plan.padding(Type.FLOAT32)) * 4 * words)
     read = sum(plan.share[s.side] * plan.staged_type(s).bytes for s in form.sources) * plan.depth
     if plan.half_type:
         arithmetic, reads, operands = area * plan.depth / 256, warps * read / _LINE_BYTES, sum(plan.share) / 2

@@ -14,7 +14,6 @@ from tcdsl.ir.nest import Element
 from tcdsl.ir.nodes import Cast, Expr, Reduction, Select
 from tcdsl.schedule.builder import Offset
 from tcdsl.schedule.evaluate import Evaluator, Point
-from tcdsl.schedule.gpu.builder import VECTOR_BYTES
 from tcdsl.schedule.gpu.contraction_block import Block, Origin, decode, locate
 from tcdsl.schedule.gpu.contraction_form import Source, elements_of, with_bounds
 from tcdsl.schedule.gpu.contraction_plan import Copy, has_zero_fill
@@ -30,7 +29,7 @@ class Stage:
         type, length = plan.staged_type(source), plan.tile[source.side]
         self.is_depth_last = copy.is_along_depth and plan.half_type is not None
         lines, run = (length, plan.depth) if self.is_depth_last else (plan.depth, length)
-        self.pitch = run + VECTOR_BYTES // type.bytes  # the padding moves each line to other banks
+        self.pitch = run + plan.padding(type)
         self._size = lines * self.pitch
         self.buffer = block.context.scratch(f"{source.name}_tile", type, 2 * self._size, Space.SHARED)
         self._expr = self._masked()

@@ -99,7 +99,7 @@ void sim_move_matrix(Fragment f, void* memory, unsigned stride, bool by_columns,
     NOTE_PLACE();
     int size = f.fraction ? 2 : 4;
     if (uint64_t(memory) % 32) fail("misaligned: a tensor-core matrix must start at a multiple of 32 bytes");
-    if (stride * size % 16) fail("misaligned: a tensor-core matrix's stride must be a multiple of 16 bytes");
+    if (stride * size % 32) fail("misaligned: a tensor-core matrix's stride must be a multiple of 32 bytes");
     Move move = {memory, stride};
     meet(~0u, &move, [](void** offers) {
         require_whole_warp(offers);
