@@ -14,7 +14,7 @@ from real_gpu import run_on_gpu
 
 import tcdsl
 from tcdsl.api.cuda import Cuda
-from tcdsl.runtime.cuda.toolkit import include_folders
+from tcdsl.runtime.cuda import toolkit
 
 ROOT = Path(__file__).parents[2]
 twice = tcdsl.define("def twice(float(N, M) X) -> (Y) { Y(i, j) = 2 * X(i, j) }").twice
@@ -33,7 +33,7 @@ def test_nvrtc_and_each_header_may_be_in_any_folder_of_the_path(nvrtc, tmp_path)
     """With -S, a virtual environment's packages are no longer the interpreter's own."""
     runtime, crt = (tmp_path / name / "nvidia/cu13/include" for name in ("runtime", "crt"))
     runtime.mkdir(parents=True), crt.mkdir(parents=True)
-    for folder in include_folders():
+    for folder in toolkit.include_folders():
         for path in Path(folder).iterdir():
             ((crt if path.name == "crt" else runtime) / path.name).symlink_to(path)
     script = """
@@ -45,6 +45,24 @@ print(*toolkit.include_folders())
     environment = os.environ | {"PYTHONPATH": paths}
     done = subprocess.run([sys.executable, "-S", "-c", script], env=environment, capture_output=True, text=True)
     assert (done.stdout.split(), done.stderr) == ([str(runtime), str(crt)], "")
+
+
+@pytest.mark.parametrize(("bindings", "has_crt_12", "chosen"), [(12, True, 12), (12, False, 13), (13, True, 13)])
+def test_of_two_releases_a_complete_one_that_suits_the_bindings_is_taken(
+    bindings, has_crt_12, chosen, tmp_path, monkeypatch
+):
+    """A build of PyTorch for CUDA 12 brings all of that release but crt/mma.h."""
+    files = ["cu13/lib/libnvrtc.so.13", "cu13/include/cuda_fp16.h", "cu13/include/crt/mma.h"]
+    files += ["cuda_nvrtc/lib/libnvrtc.so.12", "cuda_runtime/include/cuda_fp16.h"]
+    for name in files + ["cuda_nvcc/include/crt/mma.h"] * has_crt_12:
+        (tmp_path / "nvidia" / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / "nvidia" / name).touch()
+    loaded = []
+    with monkeypatch.context() as patch:
+        patch.setattr(sys, "path", [str(tmp_path)])
+        patch.setattr("ctypes.CDLL", loaded.append)
+        toolkit._load_packaged_library(bindings)
+    assert [Path(path).name for path in loaded] == [f"libnvrtc.so.{chosen}"]
 
 
 def test_a_kit_for_another_python_is_refused(gpu_machine, tmp_path):
