@@ -14,7 +14,7 @@ from tcdsl import pipeline
 from tcdsl.codegen.cuda import CudaModule, print_cuda
 from tcdsl.codegen.listing import print_loops
 from tcdsl.errors import DeviceError
-from tcdsl.interop.gpu.array import DeviceArray, Place
+from tcdsl.interop.gpu.array import HOST_PLACE, DeviceArray, Place
 from tcdsl.ir.concrete_printer import print_concrete
 from tcdsl.ir.nodes import Def
 from tcdsl.runtime.arrays import element_strides
@@ -41,6 +41,7 @@ class Cuda:
         strides: Mapping[str, tuple[int, ...]],
         arch: str | None,
     ) -> None:
+        self._name = definition.name
         self._gpu = gpu_target(arch)
         self._is_named = arch is not None
         self._program = pipeline.fix(definition, sizes, strides)
@@ -57,7 +58,7 @@ class Cuda:
         """NumPy's arrays are copied to the GPU and back. As outputs, they have no gaps."""
         inputs = [values[position] for position in self._inputs]
         places = list(dict.fromkeys([x.place for x in (*outputs, *inputs) if isinstance(x, DeviceArray)]))
-        place = places[0] if places else Place(0)
+        place = places[0] if places else HOST_PLACE.get() or Place(0)
         device = open_device(place.device)
         arrays = [x if isinstance(x, DeviceArray) else place.upload(x) for x in inputs]
         for y, is_updated in zip(outputs, self._updated, strict=True):
@@ -78,6 +79,8 @@ class Cuda:
             low_bits |= address
         key = place.device, not low_bits & 15
         loaded = self._loaded.get(key) or self._loaded.setdefault(key, self._load(*key))
+        if not loaded.is_reproducible:
+            place.admit_atomics(self._name)
         scratch, _owner = place.allocate(loaded.scratch_bytes) if loaded.scratch_bytes else (0, None)
         with loaded.device.queue(place.stream()) as queue:
             failure = loaded.run(queue, addresses, scratch)

@@ -123,7 +123,7 @@ def adopt(driver, tensor):
         memory = Memory("a tensor", size, SET)
         memory.address = address
         memory.bytes = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
-        driver.allocations[address] = types.SimpleNamespace(device=0, memory=memory, storage=storage)
+        driver.allocations[address] = types.SimpleNamespace(device=0, context=None, memory=memory, storage=storage)
 
 
 def disown(driver):

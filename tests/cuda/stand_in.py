@@ -46,7 +46,7 @@ class Status(IntEnum):
 
 _NAMES = {int(status): ctypes.create_string_buffer(status.name.lower().replace("_", " ").encode()) for status in Status}
 # What a test leaves behind may be collected after it.
-_ALWAYS = re.compile(r"cu(GetError|CtxPush|CtxPop|\w*(Free|Unload|Destroy|Release))")
+_ALWAYS = re.compile(r"cu(GetError|CtxPush|CtxPop|CtxDetach|\w*(Free|Unload|Destroy|Release))")
 
 
 class _Refused(Exception):
@@ -73,7 +73,7 @@ def _elf_at(address):
 
 class _Contexts(threading.local):
     def __init__(self):
-        self.stack = []  # of device numbers
+        self.stack = []  # of handles. A primary context's is its device's number plus 1
 
 
 class Driver:
@@ -83,6 +83,9 @@ class Driver:
         self.active = True
         self.archs = [80, 90]
         self.memory_limit = 1 << 30
+        self.version = 13000
+        self.capturing = set()  # the streams whose work goes into a graph
+        self.other_contexts = {}
         self.allocations, self.modules, self.streams, self.events = {}, {}, {}, {}
         self.log, self.faults = [], []
         self._sources, self._functions = {}, {}
@@ -108,6 +111,7 @@ class Driver:
         """End a test: stop answering, undo its settings, and raise what went wrong in its kernels."""
         fresh, faults = Driver(), self.faults
         self.active, self.archs, self.memory_limit = False, fresh.archs, fresh.memory_limit
+        self.version, self.capturing = fresh.version, set()
         self.log, self.faults = [], []
         if faults:
             raise faults[0]
@@ -125,9 +129,14 @@ class Driver:
         return handle
 
     @property
-    def _device(self):
+    def _context(self):
         _require(self._contexts.stack, Status.INVALID_CONTEXT)
         return self._contexts.stack[-1]
+
+    @property
+    def _device(self):
+        other = self.other_contexts.get(self._context)
+        return other.device if other else self._context - 1
 
     def _own(self, table, handle):
         """An object of the current context."""
@@ -165,6 +174,9 @@ class Driver:
     def cuGetErrorString(self, status: c_int, out):
         _put(out, ctypes.addressof(_NAMES[status]))
 
+    def cuDriverGetVersion(self, out):
+        _put(out, self.version, c_int)
+
     def cuDeviceGetCount(self, out):
         _put(out, len(self.archs), c_int)
 
@@ -196,19 +208,27 @@ class Driver:
     def cuDevicePrimaryCtxRelease(self):
         pass
 
+    def cuCtxCreate(self, out, parameters, flags, device: c_int):
+        self.cuCtxPushCurrent(self._add(self.other_contexts, device=device))
+        _put(out, self._context)
+
+    def cuCtxDetach(self):
+        pass
+
     def cuCtxPushCurrent(self, context):
         _require(context, Status.INVALID_CONTEXT)
-        self._contexts.stack.append(context - 1)
+        self._contexts.stack.append(context)
 
     def cuCtxPopCurrent(self, out):
-        _put(out, self._device + 1)
+        _put(out, self._context)
         self._contexts.stack.pop()
 
     def cuCtxGetDevice(self, out):
         _put(out, self._device, c_int)
 
     def cuCtxSynchronize(self):
-        self.log.append(("synchronize device", self._device))
+        is_primary = self._context not in self.other_contexts
+        self.log.append(("synchronize device", self._device) if is_primary else ("synchronize context", self._context))
 
     def cuStreamCreate(self, out):
         _put(out, self.new_stream(self._device))
@@ -218,6 +238,9 @@ class Driver:
 
     def cuStreamSynchronize(self, stream):
         self.log.append(("synchronize", self._stream(stream)))
+
+    def cuStreamIsCapturing(self, stream, out):
+        _put(out, self._stream(stream) in self.capturing, c_int)
 
     def cuStreamWaitEvent(self, stream, event):
         _require(event in self.events, Status.INVALID_HANDLE)  # it may be another device's
@@ -243,7 +266,7 @@ class Driver:
         used = sum(allocation.memory.bytes.size for allocation in list(self.allocations.values()))
         _require(used + size <= self.memory_limit, Status.OUT_OF_MEMORY)
         memory = Memory(f"an allocation of {size} bytes", size, UNSET)
-        self.allocations[memory.address] = SimpleNamespace(device=device, memory=memory)
+        self.allocations[memory.address] = SimpleNamespace(device=device, context=self._context, memory=memory)
         _put(out, memory.address)
 
     def cuMemFree(self, address):
@@ -251,9 +274,9 @@ class Driver:
         del self.allocations[address]
 
     def cuPointerGetAttribute(self, out, attribute: c_int, address):
-        _require(attribute == 9, Status.NOT_SUPPORTED)  # DEVICE_ORDINAL
+        _require(attribute in (1, 9), Status.NOT_SUPPORTED)  # CONTEXT, DEVICE_ORDINAL
         _require(allocation := self._allocation_at(address), Status.INVALID_VALUE)
-        _put(out, allocation.device, c_int)
+        _put(out, *((allocation.context,) if attribute == 1 else (allocation.device, c_int)))
 
     def cuMemcpyHtoDAsync(self, address, host, size, stream):
         self.log.append(("upload", self._stream(stream), size))

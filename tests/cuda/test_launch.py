@@ -85,6 +85,36 @@ def test_no_driver_and_no_gpu(stand_in):
     assert all(part in printed for part in ("needs NVIDIA's driver", "libcuda.so.1", "finds no GPU", "is too old"))
 
 
+def test_a_driver_older_than_nvrtc_is_named(stand_in, monkeypatch):
+    monkeypatch.setattr("tcdsl.runtime.cuda.launch.nvrtc_version", lambda: (13, 2))
+    kernel = on_gpu(tcdsl.define(SOURCE).scale, X, 2)
+    stand_in.version = 12080
+    with pytest.raises(tcdsl.DeviceError, match=r"(?s)driver is for CUDA 12\.8.*NVRTC 13\.2.*580.*tcdsl\[cuda12\]"):
+        kernel(X, 2)
+    stand_in.version = 13000  # within a major release, a driver loads a newer compiler's machine code
+    assert np.array_equal(kernel(X, 2), 2 * X)
+
+
+def test_an_array_of_another_context_is_waited_for(stand_in):
+    printed = python("""
+        import stand_in
+        driver = stand_in.install()
+        import pycuda.autoinit, pycuda.driver as cuda, pycuda.gpuarray as gpuarray
+        gpuarray.splay = lambda size: (None, None)  # the launch shape of pycuda's own kernels, none of which runs
+        theirs, out = gpuarray.to_gpu(x), gpuarray.to_gpu(0 * x)
+        def waits(*args, **options):
+            driver.log.clear()
+            result = scale(*args, **options)
+            before = driver.log[: [entry[0] for entry in driver.log].index("launch")]
+            print(before.count(("synchronize context", pycuda.autoinit.context.handle)))
+            assert cuda.Context.get_current() == pycuda.autoinit.context
+            return result
+        waits(waits(waits(theirs, 2), 2), 3, out=out)
+        print(out.get().sum())
+    """)
+    assert printed.split() == ["1", "0", "1", "72.0"]
+
+
 def test_a_fork_is_refused_and_harms_nothing(stand_in):
     printed = python("""
         import stand_in

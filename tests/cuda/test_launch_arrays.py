@@ -2,6 +2,8 @@
 
 import gc
 import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -11,12 +13,15 @@ from toolchain import ON_GPU
 
 import tcdsl
 from tcdsl import ops
+from tcdsl.api import dispatch
+from tcdsl.api.cache import Lru
 
 program = tcdsl.define("""
 def scale(num(N, M) X, num a) -> (Y) { Y(i, j) = a * X(i, j) }
 def flip(float(N) X) -> (Y) { Y(i) = X(N - 1 - i) where i in 0:N }
 def onto(float(N) X) -> (float(N) Y) { Y(i) += X(N - 1 - i) }
 def both(float(N) X, float(N) W) -> (S, P) { S(i) = X(i) + W(i)   P(i) = exp(X(i)) * W(i) }
+def lookup(float(N) T, int(M) P) -> (Y) { Y(i) = T(P(i)) }
 def count(int n) -> (float(n) Y) { Y(i) = i }
 """)
 
@@ -86,6 +91,68 @@ def test_a_call_uses_the_stream_and_pool_of_its_device_and_never_waits(stand_in,
     assert (first, waits, second, resumes) == (theirs, ("wait", ours, before), ours, ("wait", theirs, after))
     assert (device, y.device.id, sorted(cupy.allocated)) == (1, 1, [8, X.nbytes])
     assert np.array_equal(y.get(), 2 * X)
+
+
+def test_threads_share_nothing_on_their_own_default_streams(stand_in, cupy):
+    """The handle 2 is another stream in each thread, so a shared event would wait for the wrong one."""
+    cupy.streams[0], x, together = 2, cupy.asarray(V), threading.Barrier(3)
+    program.flip(x)
+    stand_in.log.clear()
+
+    def work(_):
+        together.wait(60)
+        results = [program.flip(x) for _ in range(2)]
+        together.wait(60)
+        return results
+
+    with ThreadPoolExecutor(3) as pool:
+        results = [y for pair in pool.map(work, range(3)) for y in pair]
+    assert all(np.array_equal(y.get(), V[::-1]) for y in results)
+    events = {entry[1] for entry in stand_in.log if entry[0] == "record"}
+    streams = {entry[2] for entry in stand_in.log if entry[0] == "launch"}
+    assert (len(events), len(streams)) == (6, 3)
+
+
+@pytest.mark.parametrize("is_captured", [False, True])
+def test_eviction_unloads_a_module_unless_a_graph_holds_it(stand_in, cupy, monkeypatch, is_captured):
+    monkeypatch.setattr(dispatch, "EXECUTABLES", Lru(2))
+    cupy.streams[0] = stream = stand_in.new_stream()
+    x, before = cupy.asarray(V), set(stand_in.modules)
+    program.flip(x)
+    (module,) = set(stand_in.modules) - before
+    stand_in.capturing = {stream} if is_captured else set()
+    program.flip(x)
+    stand_in.capturing = set()
+    program.flip(V)
+    gc.collect()
+    assert (module in stand_in.modules) == is_captured
+
+
+def test_what_a_graph_cannot_hold_is_refused_before_it_is_queued(stand_in, cupy):
+    cupy.streams[0] = stream = stand_in.new_stream()
+    x, places = cupy.asarray(V), cupy.asarray(np.int32([3, 1]))
+    stand_in.log.clear()
+    stand_in.capturing = {stream}
+    with pytest.raises(tcdsl.DeviceError, match=r"run-time checks.*CUDA graph"):
+        program.lookup(x, places)
+    with pytest.raises(tcdsl.DeviceError, match=r"copy from the host.*CUDA graph"):
+        program.both(x, V.tolist())
+    assert set(commands(stand_in)) == {"record", "wait"}
+    assert np.array_equal(program.scale(cupy.asarray(X), 2).get(), 2 * X)
+
+
+@pytest.mark.skipif(not ON_GPU, reason="it needs a real GPU")
+def test_a_busy_per_thread_stream_in_each_thread(cupy):
+    def work(step):
+        with cupy.cuda.Stream.ptds:
+            x = cupy.zeros((2048, 2048), "float32")
+            for _ in range(100):
+                x += step
+                x = program.scale(x, 1)
+            return bool((x == 100 * step).all())
+
+    with ThreadPoolExecutor(4) as pool:
+        assert all(pool.map(work, range(1, 5)))
 
 
 @pytest.mark.skipif(not ON_GPU, reason="it needs a real GPU")

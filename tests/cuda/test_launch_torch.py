@@ -1,6 +1,7 @@
 """Functions and `ops` on PyTorch's CUDA tensors. On the stand-in driver, CPU tensors are made to pass for them."""
 
 import contextlib
+import gc
 
 import numpy as np
 import pytest
@@ -13,12 +14,18 @@ from torch.testing import assert_close
 
 import tcdsl
 from tcdsl import ops
+from tcdsl.api import dispatch
 from tcdsl.interop.pytorch import custom_op, eager
 
 program = tcdsl.define("""
 def scale(num(N) X, num a) -> (Y) { Y(i) = a * X(i) }
 def onto(float(N) X) -> (float(N) Y) { Y(i) += X(N - 1 - i) }
 def layer(float(N, K) X, float(K) W) -> (Y) { S(n) +=! X(n, k) * W(k)   Y(n) = tanh(S(n)) }
+def bins(num(N) X, int64(N) P) -> (num(4) H) { H(P(i)) +=! X(i) }
+def bins_onto(float(N) X, int64(N) P) -> (float(4) H) { H(P(i)) += X(i) }
+def products(float(N) X, int64(N) P) -> (float(4) H) { H(P(i)) *=! X(i) }
+def peaks(float(N) X, int64(N) P) -> (float(4) H) { H(P(i)) max=! X(i) }
+def take(float(N) X, int64(M) P) -> (Y) { Y(i) = X(P(i)) }
 """)
 needs_real_gpu = pytest.mark.skipif(not ON_GPU, reason="it needs a real GPU")
 
@@ -160,6 +167,66 @@ def test_autocast_follows_the_lists_for_cuda(randn):
     close(results[1], y.float().softmax(1))
 
 
+@contextlib.contextmanager
+def deterministic(warn_only=False):
+    torch.use_deterministic_algorithms(True, warn_only=warn_only)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+def refused(name):
+    return pytest.raises(RuntimeError, match=f"{name}.* does not have a deterministic implementation, but you set")
+
+
+def test_atomic_float_scatters_are_refused_while_pytorch_asks_for_determinism(randn):
+    x = randn(9)
+    places, out = x.new_tensor([0, 1, 2, 3, 3, 3, 0, 1, 0]).long(), x.new_ones(4)
+    expected = x.new_zeros(4).index_add(0, places, x)
+    close(program.bins(x, places), expected)  # so the call is one that has been seen
+    with deterministic():
+        for function, values in (program.bins, x), (program.bins, x.double()), (program.products, x):
+            with refused(function.name):
+                function(values, places)
+        with refused("bins_onto"):
+            program.bins_onto(x, places, out=out)
+        with refused("bins"):
+            custom_op.call(program.bins, [x, places])
+        counts, peaks = program.bins(places, places), program.peaks(x, places)
+    assert (out.tolist(), counts.tolist()) == ([1] * 4, [0, 2, 2, 9])
+    close(peaks, x.new_zeros(4).scatter_reduce(0, places, x, "amax", include_self=False))
+    with deterministic(warn_only=True), pytest.warns(UserWarning, match="deterministic.*warn_only=True"):
+        result = program.bins(x, places)
+    close(result, expected)
+
+
+def test_the_gradient_of_a_lookup_is_refused_and_that_of_a_window_is_not(randn):
+    x, image = randn(4).requires_grad_(), randn(1, 1, 4, 4).requires_grad_()
+    places, seed = x.new_tensor([3, 3, 0]).long(), randn(3)
+    with deterministic():
+        y = program.take(x, places)
+        with refused("take"):
+            torch.autograd.grad(y, x, seed)
+        ours = torch.autograd.grad(ops.max_pool2d(image, 3, 1).sum(), image)
+    close(ours, torch.autograd.grad(F.max_pool2d(image, 3, 1).sum(), image))
+
+
+def test_determinism_covers_tensors_that_visit_the_gpu_and_no_other_arrays(gpu):
+    x, places = torch.arange(4.0, requires_grad=True), torch.tensor([3, 3, 0, 1])
+    bins, take = (tcdsl.compile(function, x, places, target="cuda") for function in (program.bins, program.take))
+    with deterministic():
+        for call in bins, torch.compile(lambda *args: bins(*args), backend="aot_eager", fullgraph=True):
+            with refused("bins"):
+                call(x, places)
+        with refused("bins"):
+            bins(x.detach(), places, out=torch.empty(4))
+        y = torch.compile(lambda *args: take(*args), backend="aot_eager", fullgraph=True)(x, places)
+        with refused("take"):
+            y.sum().backward()
+        assert bins(x.detach().numpy(), places.numpy()).tolist() == program.bins(x, places).tolist() == [2, 3, 0, 1]
+
+
 def test_tracing_keeps_the_device():
     # Where there are GPUs, even a fake tensor starts a context on its device, which must exist.
     device = f"cuda:{torch.cuda.device_count() - 1 if torch.cuda.is_available() else 1}"
@@ -202,11 +269,14 @@ def test_a_busy_stream_and_the_caching_allocator(randn):
 
 
 @needs_real_gpu
-def test_a_cuda_graph(randn):
+def test_a_cuda_graph_outlives_the_caches(randn):
     x, graph = randn(1000), torch.cuda.CUDAGraph()
     program.scale(x, 2)
     with torch.cuda.graph(graph):
         y = program.scale(x, 2)
+    for cache in eager._LAUNCHES, dispatch.EXECUTABLES:
+        cache._entries.clear()
+    gc.collect()
     x += 1
     graph.replay()
     close(y, 2 * x)

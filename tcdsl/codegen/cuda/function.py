@@ -44,6 +44,7 @@ class Function:
         self.written: set[Buffer] = set()
         self.read: set[Buffer] = set()
         self.can_fail = False
+        self.is_reproducible = True
 
     def bind(self, name: Name, span: Interval | None = None) -> str:
         """The name's declaration, without a value."""
@@ -102,6 +103,7 @@ class Function:
                 got = Term(f"__shfl_xor_sync(0xffffffff, {sent.text}, {distance})", sent.type)
                 return f"const {self.bind(name)} = {OPERATIONS['cast'](name.type, got).text}"
             case loops.Atomic(address, op, value):
+                self.is_reproducible &= not (value.type.is_float and op in ("+", "*"))
                 return _atomic(self._access(address, 1, is_write=True), op, self._term(value).to(value.type))
             case loops.DeclareFragment(fragment):
                 return self._declare_fragment(fragment)

@@ -30,6 +30,7 @@ class Entry:
     shared_bytes: int  # dynamic only
     pointers: tuple[Pointer, ...]
     can_fail: bool
+    is_reproducible: bool = True  # or else atomics round a sum or a product in an order that varies
 
 
 @dataclass(frozen=True)

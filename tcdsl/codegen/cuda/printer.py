@@ -78,7 +78,8 @@ def _function(symbol: str, launch: Launch, arguments: tuple[Buffer, ...], stem: 
         "}",
     ]
     pointers = tuple(Pointer(buffer.space, buffer.position) for buffer in buffers)
-    entry = Entry(symbol, (launch.blocks, 1, 1), (launch.threads, 1, 1), dynamic_bytes, pointers, function.can_fail)
+    grid, block = (launch.blocks, 1, 1), (launch.threads, 1, 1)
+    entry = Entry(symbol, grid, block, dynamic_bytes, pointers, function.can_fail, function.is_reproducible)
     return entry, "\n".join(lines)
 
 

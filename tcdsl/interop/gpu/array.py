@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable
+from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
 from typing import Any, ClassVar
@@ -34,6 +35,9 @@ class Place:
     def stream(self) -> int:
         return 0
 
+    def admit_atomics(self, name: str) -> None:
+        """Raises if the caller's library forbids the def `name`, whose last bits vary from run to run."""
+
     def allocate(self, size: int) -> tuple[int, Any]:
         """An address that is aligned to 256 bytes, and the object that keeps it valid."""
         memory = Memory(open_device(self.device), size)
@@ -55,6 +59,10 @@ class Place:
             else:
                 queue.upload(address, data)
         return DeviceArray(address + offset, array.shape, array.strides, array.dtype, self, owner)
+
+
+# Where a CUDA Kernel takes arrays of the host, if not to `Place(0)`. A library sets it around a call on its own.
+HOST_PLACE: ContextVar[Place | None] = ContextVar("HOST_PLACE", default=None)
 
 
 class _Layout(np.ndarray[Any, Any]):

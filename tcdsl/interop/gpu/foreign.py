@@ -47,6 +47,8 @@ def from_gpu(value: Any) -> DeviceArray:
         array.writeable = array.writeable or _says_writeable(value)
     else:
         array = _from_interface(value)
+    if array.address and not isinstance(array.place, CupyPlace):
+        open_device(array.place.device).wait_for_owner(array.address)
     size = array.itemsize
     if not array.dtype.isnative or array.address % size or any(stride % size for stride in array.strides):
         raise BufferError("its elements are byte-swapped, or not aligned to their size")

@@ -5,18 +5,39 @@ to_device_array(x).place   ->  TorchPlace(device=0)
 
 from __future__ import annotations
 
+import warnings
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
+from tcdsl.errors import DeviceError, render
 from tcdsl.interop.gpu.array import DeviceArray, Place
 from tcdsl.ir.dtypes import STORED_TYPES, dtype_of
 
 
 @dataclass(frozen=True)
-class TorchPlace(Place):
+class VisitingPlace(Place):
+    """For CPU tensors that a CUDA Kernel copies to the GPU. PyTorch's settings hold, but not its stream."""
+
+    def admit_atomics(self, name: str) -> None:
+        if not torch.are_deterministic_algorithms_enabled():
+            return
+        warns = torch.is_deterministic_algorithms_warn_only_enabled()
+        # In PyTorch's own words, which users' handlers and warning filters match.
+        message = (
+            f"{name} on a GPU does not have a deterministic implementation, "
+            f"but you set 'torch.use_deterministic_algorithms(True{', warn_only=True' * warns})'"
+        )
+        note = "it scatters floats to addresses that depend on data, by atomics, in no fixed order"
+        if not warns:
+            raise DeviceError(message, note=note, hint="run it on the CPU, or allow it with warn_only=True")
+        warnings.warn(render(message, note=note), stacklevel=1)
+
+
+@dataclass(frozen=True)
+class TorchPlace(VisitingPlace):
     is_asynchronous = True
 
     def stream(self) -> int:

@@ -18,7 +18,8 @@ from tcdsl.api.cache import Lru
 from tcdsl.api.function import Function
 from tcdsl.api.native import Native
 from tcdsl.errors import ArgumentError
-from tcdsl.interop.gpu.array import DeviceArray
+from tcdsl.interop.gpu.array import HOST_PLACE, DeviceArray
+from tcdsl.interop.pytorch.cuda import VisitingPlace
 from tcdsl.interop.pytorch.tensors import DTYPES, Tensor, Values, from_numpy, to_array
 from tcdsl.runtime.arrays import no_memory
 
@@ -27,6 +28,7 @@ if TYPE_CHECKING:
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _CPU = torch.device("cpu")
+_VISITING = VisitingPlace(0)
 _empty_strided = torch.empty_strided
 _has_storage = torch._C._has_storage
 _modes = torch._C._len_torch_dispatch_stack
@@ -80,7 +82,7 @@ class Launch:
         return tuple(outputs)
 
     def _run_on_views(self, values: Values) -> tuple[Tensor, ...]:
-        results = self._function._dispatcher.call(views(self._function, values), None)
+        results = _call_on_views(self._function, values, None)
         return tuple(map(_to_tensor, results if type(results) is tuple else (results,)))
 
 
@@ -134,6 +136,14 @@ def view(tensor: Tensor, name: str) -> Any:
     return to_array(tensor)
 
 
+def _call_on_views(function: Function, values: Values, out: Any) -> Any:
+    token = HOST_PLACE.set(_VISITING)
+    try:
+        return function._dispatcher.call(views(function, values), out)
+    finally:
+        HOST_PLACE.reset(token)
+
+
 def _to_tensor(result: Any) -> Tensor:
     """One that owns its memory, like the result of any operator."""
     return result.owner if isinstance(result, DeviceArray) else from_numpy(result).clone()
@@ -142,7 +152,7 @@ def _to_tensor(result: Any) -> Tensor:
 def run_into(function: Function, values: Values, given: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
     """`given` has a tensor to fill, or None, for each output."""
     arrays = tuple([None if tensor is None else view(tensor, "out") for tensor in given])
-    results = function._dispatcher.call(views(function, values), arrays)
+    results = _call_on_views(function, values, arrays)
     torch.autograd.graph.increment_version([tensor for tensor in given if tensor is not None])
     pairs = zip(given, results if len(given) > 1 else (results,), strict=True)
     return tuple([_to_tensor(result) if tensor is None else tensor for tensor, result in pairs])

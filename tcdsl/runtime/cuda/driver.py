@@ -10,14 +10,20 @@ from __future__ import annotations
 import ctypes
 import functools
 import os
+import threading
 from typing import Any
 
 from tcdsl.errors import DeviceError
 
 _DEFAULT_STREAMS = (0, 1)  # null, and CU_STREAM_LEGACY
+_PER_THREAD_STREAM = 2  # CU_STREAM_PER_THREAD
 _NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING
 _UNTIMED = 2  # CU_EVENT_DISABLE_TIMING
+_CONTEXT = 1  # CU_POINTER_ATTRIBUTE_CONTEXT
 _DEVICE_ORDINAL = 9  # CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+_NEWER_DRIVER = (
+    'install a driver for CUDA 13 (version 580 or later), or for one of CUDA 12, pip install "tcdsl[cuda12]"'
+)
 _SPAWN = 'start workers with multiprocessing.get_context("spawn"), or fork before the first use of a GPU'
 
 _devices: dict[int, Device] = {}
@@ -39,7 +45,7 @@ class Device:
         except pycuda.Error as error:
             raise DeviceError(f"GPU {number} cannot be opened", note=str(error)) from None
         self.arch: int = 10 * major + minor
-        self._queues: dict[int, Queue] = {}
+        self._queues: dict[int | tuple[int, int], Queue] = {}
 
     def __str__(self) -> str:
         return f"GPU {self.number} ({self.name}, sm_{self.arch})"
@@ -63,12 +69,34 @@ class Device:
 
     def queue(self, stream: int) -> Queue:
         """`stream` is the handle of any library's stream on this device."""
-        return self._queues.get(stream) or self._queues.setdefault(stream, Queue(self, stream))
+        # This handle is another stream in each thread. A new thread may get the number, and queue, of one that ended.
+        key = (stream, threading.get_ident()) if stream == _PER_THREAD_STREAM else stream
+        return self._queues.get(key) or self._queues.setdefault(key, Queue(self, stream))
 
     def synchronise(self) -> None:
         """Wait for all streams."""
         with self:
             self._context.synchronize()
+
+    def wait_for_owner(self, address: int) -> None:
+        """Wait for the context that made this memory, if it is another one, whose work no stream of ours follows."""
+        owner = ctypes.c_size_t()
+        with self:
+            # A pool's memory has no context, and an empty array may have any address. Both leave 0.
+            _function("cuPointerGetAttribute", 3)(ctypes.addressof(owner), _CONTEXT, address)
+            if owner.value not in (0, self._context.handle):
+                _call("cuCtxPushCurrent_v2", owner.value)
+                try:
+                    _call("cuCtxSynchronize")
+                finally:
+                    _call("cuCtxPopCurrent_v2", ctypes.addressof(owner))
+
+    def check_driver(self, nvrtc: tuple[int, int]) -> None:
+        """A driver loads the machine code of any compiler of its own major release, or of an earlier one."""
+        major, rest = divmod(self.pycuda.get_driver_version(), 1000)
+        if major < nvrtc[0]:
+            message = f"the driver is for CUDA {major}.{rest // 10}, too old for code from NVRTC {nvrtc[0]}.{nvrtc[1]}"
+            raise DeviceError(message, hint=_NEWER_DRIVER)
 
 
 class Queue:
@@ -103,6 +131,14 @@ class Queue:
         finally:
             self._device.__exit__(kind, error)
 
+    def is_capturing(self) -> bool:
+        """Does the work go into a CUDA graph, to be run later? That of the default stream cannot."""
+        if self.stream is None:
+            return False
+        status = ctypes.c_int()
+        _call("cuStreamIsCapturing", self._handle, ctypes.addressof(status))
+        return bool(status.value)
+
     def zero(self, address: int, size: int) -> None:
         self._pycuda.memset_d32_async(address, 0, size // 4, self.stream)
 
@@ -114,6 +150,9 @@ class Queue:
 
     def upload(self, address: int, data: Any) -> None:
         """`data` is a contiguous buffer in pageable memory, which the driver has read when this returns."""
+        if self.is_capturing():  # the graph would read the buffer long after it is gone
+            hint = "put lists and NumPy's arrays on the GPU before the capture"
+            raise DeviceError("a copy from the host cannot be captured in a CUDA graph", hint=hint)
         self._pycuda.memcpy_htod_async(address, data, self.stream)
 
     def download(self, data: Any, address: int) -> None:
@@ -178,7 +217,7 @@ def _pycuda() -> Any:
             message = "running on a GPU needs pycuda, which is not installed"
             raise DeviceError(message, hint='pip install "tcdsl[cuda]"; emit("cuda") works without it') from None
         message = "running on a GPU needs NVIDIA's driver, and pycuda cannot load it"
-        raise DeviceError(message, note=str(error), hint="install a driver for CUDA 13, version 580 or later") from None
+        raise DeviceError(message, note=str(error), hint=_NEWER_DRIVER) from None
     try:
         pycuda.init()
         problem = None if pycuda.Device.count() else "it lists no device"

@@ -15,9 +15,13 @@ from tcdsl.codegen.cuda import CudaModule, Entry
 from tcdsl.errors import DeviceError
 from tcdsl.runtime.cuda.driver import Device, Queue, Resource
 from tcdsl.runtime.cuda.nvrtc import compile_cuda
+from tcdsl.runtime.cuda.toolkit import nvrtc_version
 from tcdsl.schedule.loops import Space
 
 _ERROR_BYTES = 8 * abi.ERROR_WORDS
+
+# Nothing says when a CUDA graph is gone, so the modules that one has captured stay loaded.
+_captured: set[LoadedModule] = set()
 
 
 def scratch_bytes(module: CudaModule) -> int:
@@ -36,11 +40,13 @@ class LoadedModule(Resource):
     def __init__(self, module: CudaModule, device: Device) -> None:
         super().__init__(device)
         self.scratch_bytes = scratch_bytes(module)
+        self.is_reproducible = all(entry.is_reproducible for entry in module.entries)
         self._error_offset = _error_offset(module)
         self._can_fail = any(entry.can_fail for entry in module.entries)
         self._entries = [(entry, self._sources(entry)) for entry in module.entries]
         if not module.entries:
             return
+        device.check_driver(nvrtc_version())
         binary = compile_cuda(module.source, device.arch)
         for entry in module.entries:
             needed = entry.shared_bytes + binary.usage[entry.symbol].shared_bytes
@@ -63,6 +69,11 @@ class LoadedModule(Resource):
 
     def run(self, queue: Queue, addresses: Sequence[int], scratch: int) -> tuple[int, Sequence[int]] | None:
         """It returns before the GPU is done, unless the module has run-time checks."""
+        if queue.is_capturing():
+            if self._can_fail:
+                message = "a kernel with run-time checks waits for the GPU, so it cannot be captured in a CUDA graph"
+                raise DeviceError(message, hint="call it outside the capture, or give its lookups a default with ??")
+            _captured.add(self)
         if self._can_fail:
             queue.zero(scratch + self._error_offset, _ERROR_BYTES)
         bases, stream = (*addresses, scratch), queue.stream
