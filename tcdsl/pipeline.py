@@ -4,6 +4,7 @@
 Def           gradients.gradient_source       ->  .tc text      a derivative starts again from the top
 Def           fix                             ->  Concrete      sizes, strides and types are fixed
 Concrete      lower, or lower_for_gpu         ->  LoopKernel    by way of a Program of nests
+LoopKernel    polls.with_polls                ->  LoopKernel    that Ctrl-C can stop; not for an export
 LoopKernel    assemble                        ->  object code   for a CPU, through LLVM
 LoopKernel    print_cuda, nvrtc.compile_cuda  ->  cubin         for a GPU, through CUDA C
 """

@@ -42,13 +42,16 @@ class MachineCode:
     workspace_bytes: int
     private_bytes: int
     max_chunks: int
+    polls: bool
 
     @staticmethod
     def of(loops: LoopKernel, cpu: Cpu) -> MachineCode:
         from tcdsl import pipeline
+        from tcdsl.schedule.cpu.polls import with_polls
 
+        polling = with_polls(loops)
         sizes = len(loops.arguments), loops.workspace_bytes, loops.private_bytes, abi.max_chunks(loops.body)
-        return MachineCode(pipeline.assemble(loops, cpu), *sizes)
+        return MachineCode(pipeline.assemble(polling, cpu), *sizes, polls=polling is not loops)
 
     def load(self) -> LoadedKernel:
         return LoadedKernel(*astuple(self))
@@ -126,13 +129,14 @@ class Native:
         from tcdsl.codegen.listing import print_loops
         from tcdsl.codegen.llvm import print_llvm
         from tcdsl.ir.concrete_printer import print_concrete
+        from tcdsl.schedule.cpu.polls import with_polls
 
         if kind == "concrete":
             return print_concrete(self.program)
         loops = self.lower()
         if kind == "loops":
             return print_loops(loops)
-        llvm = print_llvm(loops, self.cpu)
+        llvm = print_llvm(with_polls(loops), self.cpu)
         return llvm if kind == "llvm" else jit.assembly(llvm, self.cpu)
 
     def explain(self) -> str:

@@ -11,6 +11,13 @@
 
 `parallel_for` (as GOMP_parallel) calls `fn(job)` at least once, from at most `threads` threads, and waits for
 those calls. A job starts with an int64_t: the number of calls that can be of use.
+
+A kernel that polls reads one more word, `error[WATCH]`. It is null, or points to
+
+    struct watch { int (*look)(struct watch *, void *job); ... };
+
+Any worker calls `look`, and stops unless it gives 0; once it has not, it never does. `job` is null, except from a
+worker that leaves a job with long chunks. A kernel that stops has failed, and records nothing.
 """
 
 from __future__ import annotations
@@ -24,6 +31,8 @@ ENTRY = "tcdsl_kernel"
 SCRATCH, ERROR, PARALLEL_FOR, THREADS, ARGUMENTS = range(5)  # the words of a call
 MAX_DETAILS = 40
 ERROR_WORDS = 2 + MAX_DETAILS
+WATCH = ERROR_WORDS
+ARRIVALS, DEPARTURES = 3, 4  # the words of a job that count its workers; `look` keeps the second
 MAX_THREADS = 1024
 
 

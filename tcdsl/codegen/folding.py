@@ -33,6 +33,7 @@ from tcdsl.schedule.loops import (
     Name,
     Operation,
     Parallel,
+    Poll,
     Prefetch,
     Section,
     Shuffle,
@@ -158,12 +159,12 @@ def _map_instruction(
             return Store(_map_address(address, f), f(value), mask and f(mask))
         case Prefetch(address, write):
             return Prefetch(_map_address(address, f), write)
-        case For(variable, start, stop, step, body, unroll):
-            return For(variable, f(start), f(stop), step, inner(body), unroll)
+        case For(start=start, stop=stop, body=body):
+            return replace(instruction, start=f(start), stop=f(stop), body=inner(body))
         case If(condition, then, otherwise):
             return If(f(condition), inner(then), inner(otherwise))
-        case Parallel(variable, chunks, setup, body):
-            return Parallel(variable, chunks, inner(setup), inner(body))
+        case Parallel(setup=setup, body=body):
+            return replace(instruction, setup=inner(setup), body=inner(body))
         case Fail(site, details):
             return Fail(site, tuple(map(f, details)))
         case Section() | Launch():
@@ -172,5 +173,5 @@ def _map_instruction(
             return Atomic(_map_address(address, f), op, f(value))
         case MoveFragment():
             return replace(instruction, address=_map_address(instruction.address, f))
-        case Barrier() | DeclareFragment() | MultiplyFragments():
+        case Poll() | Barrier() | DeclareFragment() | MultiplyFragments():
             return instruction

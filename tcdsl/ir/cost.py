@@ -19,16 +19,24 @@ _BUILTINS_BY_COST = {
     48: "exp10 erfc normcdf atan2 pow",
 }
 _BUILTIN_COSTS = {name: cost for cost, names in _BUILTINS_BY_COST.items() for name in names.split()}
-_LIBRARY_CALL = 150  # the others are called lane by lane
+LIBRARY_CALL = 150  # the others are called lane by lane
+
+
+def builtin_cost(name: str) -> int:
+    return _BUILTIN_COSTS.get(name, LIBRARY_CALL)
+
+
+def division_cost(type: Type) -> int:
+    return 8 if type.is_float else 40
 
 
 def own_cost(node: Expr) -> int:
     """The cost of one node, its operands and any memory access aside."""
     match node:
         case Binary("/" | "%", _, _, type):
-            return 8 if type.is_float else 40
+            return division_cost(type)
         case Call(function, _, _):
-            return _BUILTIN_COSTS.get(function, _LIBRARY_CALL)
+            return builtin_cost(function)
         case Binary() | Unary() | Select() | Cast():
             return 1
     return 0

@@ -7,14 +7,16 @@ kernel.run(X.ctypes.data, Y.ctypes.data)   ->   None, or (site, details) after a
 from __future__ import annotations
 
 import ctypes
+import functools
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tcdsl.codegen import abi
 from tcdsl.runtime.jit import Library
 from tcdsl.runtime.openmp import shared_parallel_for, torch_threads
 from tcdsl.runtime.pool import parallel_for
 from tcdsl.runtime.scratch import reserve
+from tcdsl.runtime.signals import handles_signals, run_watched
 from tcdsl.runtime.threads import get_num_threads
 
 # ctypes releases the GIL. With no argument types it passes a bytes object's address, at the least cost.
@@ -31,9 +33,13 @@ class LoadedKernel:
         workspace_bytes: int,
         private_bytes: int,
         max_chunks: int,
+        polls: bool = False,
     ) -> None:
         self._library = Library(object_code, [abi.ENTRY])
-        self._entry = _Entry(self._library.addresses[abi.ENTRY])
+        address = self._library.addresses[abi.ENTRY]
+        self._entry: Callable[[bytes], int] = _Entry(address)
+        if polls:
+            self._entry = functools.partial(_run_polling, self._entry, address)
         self._pack = struct.Struct(f"{abi.ARGUMENTS + argument_count}P").pack
         self._shared_bytes = abi.padded(workspace_bytes)
         self._worker_bytes = abi.padded(private_bytes)
@@ -57,3 +63,7 @@ class LoadedKernel:
             site, count, *details = scratch.error
             return site, details[:count]
         return None
+
+
+def _run_polling(entry: Callable[[bytes], int], address: int, call: bytes) -> int:
+    return run_watched(address, call) if handles_signals() else entry(call)

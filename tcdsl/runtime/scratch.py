@@ -10,7 +10,7 @@ import ctypes
 import mmap
 import threading
 
-from tcdsl.codegen.abi import ERROR_WORDS
+from tcdsl.codegen.abi import WATCH
 
 MAX_KEPT_BYTES = 256 << 20
 _HUGE_PAGE = 2 << 20
@@ -33,7 +33,7 @@ class Scratch:
             with contextlib.suppress(OSError):  # only advice, which a system may not take
                 self._pages.madvise(mmap.MADV_HUGEPAGE)
         self.address = -(-ctypes.addressof(ctypes.c_char.from_buffer(self._pages)) // unit) * unit
-        self.error = (ctypes.c_int64 * ERROR_WORDS)()
+        self.error = (ctypes.c_int64 * (WATCH + 1))()
         self.error_address = ctypes.addressof(self.error)
 
 
@@ -52,3 +52,9 @@ def reserve(size: int) -> Scratch:
         if size <= MAX_KEPT_BYTES:
             _kept.scratch = scratch
     return scratch
+
+
+def swap_kept(scratch: Scratch | None) -> Scratch | None:
+    """Keep this block for the thread's next calls, and give the one that was kept."""
+    kept, _kept.scratch = _kept.scratch, scratch
+    return kept

@@ -38,6 +38,7 @@ Offset: TypeAlias = Affine[Name]  # over scalar INT64 names
 ALWAYS = Literal(True, Type.BOOL)
 NEVER = Literal(False, Type.BOOL)
 _PREDICATES = frozenset(("<", "<=", ">", ">=", "==", "!=", "isnan", "isinf"))
+_MAX_BOUNDS = 24  # enough for a block, an extent and two guards at each end of a loop
 
 
 def integer(value: int) -> Literal:
@@ -63,6 +64,13 @@ def lane_mask(lanes: Sequence[bool]) -> Literal:
     return ALWAYS if all(lanes) else Literal(tuple(lanes), Type.BOOL, len(lanes)) if any(lanes) else NEVER
 
 
+def _quotient(offset: Offset, divisor: int) -> Offset | None:
+    """Rounded down, if that is affine."""
+    if any(coefficient % divisor for coefficient in offset.terms.values()):
+        return None
+    return Affine({name: c // divisor for name, c in offset.terms.items()}, offset.constant // divisor)
+
+
 @dataclass
 class _Scope:
     floor: int  # values are not hoisted above this depth
@@ -76,6 +84,7 @@ class Builder:
         self._scopes = [_Scope(0)]
         self._depths: dict[str, int] = {}
         self._ranges: dict[str, Interval] = {}
+        self._limits: dict[tuple[str, bool], list[Offset]] = {}  # what a name is at most (True) or at least
         self._numbers = itertools.count()
         self._settled: tuple[int, str] | None = None
 
@@ -132,7 +141,8 @@ class Builder:
             last = high - 1 if start.terms else low + (high - 1 - low) // step * step
             variable = self.name(hint, Type.INT64, span=(low, max(low, last)))
             yield offset_of(variable)
-        self.emit(For(variable, first, end, step, tuple(body), unroll))
+        longest = min(self.interval(limit)[1] for limit in self._bounds(count, is_upper=True))
+        self.emit(For(variable, first, end, step, tuple(body), unroll, max(0, -(-longest // step))))
 
     def branch(
         self, condition: Value, then: Callable[[], object], otherwise: Callable[[], object] | None = None
@@ -244,6 +254,20 @@ class Builder:
     def interval(self, offset: Offset) -> Interval:
         return offset.interval(lambda name: self._ranges.get(name.name, Type.INT64.limits))
 
+    def _bounds(self, offset: Offset, is_upper: bool) -> list[Offset]:
+        """`offset` and some bounds on it. Unlike intervals, those of a block's two ends differ by its length."""
+        bounds = [offset]
+        for name, factor in offset.terms.items():
+            if limits := self._limits.get((name.name, is_upper == (factor > 0))):
+                changes = [(limit - offset_of(name)) * factor for limit in limits]
+                bounds += [bound + change for bound in bounds for change in changes][: _MAX_BOUNDS - len(bounds)]
+        return bounds
+
+    def _limited(self, value: Value, is_upper: bool, *limits: Offset) -> Value:
+        if isinstance(value, Name):
+            self._limits[value.name, is_upper] = [bound for limit in limits for bound in self._bounds(limit, is_upper)]
+        return value
+
     def within(self, value: Value, low: int, high: int) -> Offset:
         """`value`, which is known to lie in `low..high` wherever it is computed."""
         if low == high:
@@ -272,12 +296,16 @@ class Builder:
         return self.op(">=", self.scalar(offset - offset.constant), integer(-offset.constant))
 
     def divide(self, offset: Offset, divisor: int) -> Offset:
-        if all(coefficient % divisor == 0 for coefficient in offset.terms.values()):
-            return Affine({name: c // divisor for name, c in offset.terms.items()}, offset.constant // divisor)
+        if (exact := _quotient(offset, divisor)) is not None:
+            return exact
         low, high = self.interval(offset)
         if low // divisor == high // divisor:
             return fixed(low // divisor)
-        return self.within(self.op("/", self.scalar(offset), integer(divisor)), low // divisor, high // divisor)
+        value = self.op("/", self.scalar(offset), integer(divisor))
+        for is_upper in True, False:
+            quotients = [_quotient(bound, divisor) for bound in self._bounds(offset, is_upper)]
+            self._limited(value, is_upper, *[quotient for quotient in quotients if quotient is not None])
+        return self.within(value, low // divisor, high // divisor)
 
     def digits(self, number: Offset, radices: Sequence[int]) -> list[Offset]:
         """`number` in a mixed radix, the most significant digit first."""
@@ -294,11 +322,11 @@ class Builder:
         if low >= 0 or high <= 0:
             return b if low >= 0 else a
         ends = [min(pair) for pair in zip(self.interval(a), self.interval(b), strict=True)]
-        return self.within(self.op("min", self.scalar(a), self.scalar(b)), *ends)
+        return self.within(self._limited(self.op("min", self.scalar(a), self.scalar(b)), True, a, b), *ends)
 
     def maximum(self, a: Offset, b: Offset) -> Offset:
         low, high = self.interval(a - b)
         if low >= 0 or high <= 0:
             return a if low >= 0 else b
         ends = [max(pair) for pair in zip(self.interval(a), self.interval(b), strict=True)]
-        return self.within(self.op("max", self.scalar(a), self.scalar(b)), *ends)
+        return self.within(self._limited(self.op("max", self.scalar(a), self.scalar(b)), False, a, b), *ends)

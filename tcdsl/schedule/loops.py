@@ -168,6 +168,7 @@ class For:
     step: int
     body: Block
     unroll: int | None = None  # a hint for a GPU: this many steps at a time
+    max_trips: int = field(default=2**63, compare=False, repr=False)
 
 
 @dataclass(frozen=True)
@@ -189,6 +190,12 @@ class Parallel:
     chunks: int
     setup: Block
     body: Block
+    has_long_chunks: bool = False  # so a worker that runs out of chunks goes on polling until the others have too
+
+
+@dataclass(frozen=True)
+class Poll:
+    """Ask the caller whether to stop. If so, a worker leaves its Parallel, and other code leaves the kernel."""
 
 
 @dataclass(frozen=True)
@@ -290,7 +297,7 @@ class MultiplyFragments:
 
 GpuInstruction: TypeAlias = Launch | Barrier | Exchange | Atomic | DeclareFragment | MoveFragment | MultiplyFragments
 Instruction: TypeAlias = (
-    Let | Declare | Assign | Store | Prefetch | For | If | Parallel | Fail | Section | GpuInstruction
+    Let | Declare | Assign | Store | Prefetch | For | If | Parallel | Poll | Fail | Section | GpuInstruction
 )
 Block: TypeAlias = tuple[Instruction, ...]
 

@@ -8,12 +8,12 @@ from __future__ import annotations
 
 from tcdsl.codegen import abi
 
-# A job is the words {workers, call, shares, arrivals}. A share is {next, end}, on a cache line of its own.
+# A job is the words {workers, call, shares, arrivals, departures}. A share is {next, end}, on a cache line of its own.
 
 RUN = f"""\
 define internal void @tcdsl.run(ptr %call, ptr %work, i64 %chunks) #0 {{
 entry:
-  %job = alloca [4 x i64], align 64
+  %job = alloca [5 x i64], align 64
   %threads.at = getelementptr i64, ptr %call, i64 {abi.THREADS}
   %threads = load i64, ptr %threads.at
   %enough = icmp ult i64 %threads, %chunks
@@ -24,8 +24,10 @@ entry:
   store ptr %call, ptr %call.at
   %shares.at = getelementptr i64, ptr %job, i64 2
   store ptr %shares, ptr %shares.at
-  %arrivals = getelementptr i64, ptr %job, i64 3
+  %arrivals = getelementptr i64, ptr %job, i64 {abi.ARRIVALS}
   store i64 0, ptr %arrivals
+  %departures = getelementptr i64, ptr %job, i64 {abi.DEPARTURES}
+  store i64 0, ptr %departures
   br label %divide
 divide:
   %share = phi i64 [ 0, %entry ], [ %following, %divide ]
@@ -84,16 +86,34 @@ none:
 }"""
 
 # The start of a worker's function, which takes `%job`.
-ARRIVE = """\
+ARRIVE = f"""\
   %place = alloca i64
   %workers = load i64, ptr %job
   %call.at = getelementptr i64, ptr %job, i64 1
   %call = load ptr, ptr %call.at
   %shares.at = getelementptr i64, ptr %job, i64 2
   %shares = load ptr, ptr %shares.at
-  %arrivals = getelementptr i64, ptr %job, i64 3
+  %arrivals = getelementptr i64, ptr %job, i64 {abi.ARRIVALS}
   %worker = atomicrmw add ptr %arrivals, i64 1 monotonic
   store i64 %worker, ptr %place
   %needed = icmp ult i64 %worker, %workers"""
 
 NEXT_CHUNK = "call i64 @tcdsl.claim(ptr %shares, i64 %workers, i64 %worker, ptr %place)"
+
+# Gives whether to stop. Being cold, it costs its callers no registers on their usual paths.
+POLL = f"""\
+define internal i32 @tcdsl.poll(ptr %call, ptr %job) cold #0 {{
+entry:
+  %record.at = getelementptr ptr, ptr %call, i64 {abi.ERROR}
+  %record = load ptr, ptr %record.at
+  %watch.at = getelementptr ptr, ptr %record, i64 {abi.WATCH}
+  %watch = load ptr, ptr %watch.at
+  %unwatched = icmp eq ptr %watch, null
+  br i1 %unwatched, label %proceed, label %ask
+ask:
+  %look = load ptr, ptr %watch
+  %stop = call i32 %look(ptr %watch, ptr %job)
+  ret i32 %stop
+proceed:
+  ret i32 0
+}}"""

@@ -25,6 +25,7 @@ from tcdsl.schedule.loops import (
     LoopKernel,
     Name,
     Parallel,
+    Poll,
     Prefetch,
     Section,
     Store,
@@ -57,6 +58,7 @@ class _Function:
         self.b = Builder(module)
         self.values = Values(self.b)
         self.can_fail = False
+        self.is_worker = False
 
     def find_private(self, worker: str) -> None:
         scratch = self.values.word(abi.SCRATCH, "scratch")
@@ -96,6 +98,8 @@ class _Function:
                 self.branch(instruction)
             case Parallel():
                 self.parallel(instruction)
+            case Poll():
+                self.leave_unless_zero(self.poll("null"))
             case Fail():
                 self.fail(instruction)
             case Section():
@@ -165,11 +169,23 @@ class _Function:
         inner.b.do("ret i32 0")
         signature = f"i32 @{inner.symbol}(ptr %call, ptr %private)"
         inner.b.finish(inner.symbol, f"internal {signature}")
-        b = self.b
-        status = b.emit(f"call {signature}", Type.INT32, 1)
+        status = self.b.emit(f"call {signature}", Type.INT32, 1)
+        if inner.can_fail and self.is_worker:
+            raise CompilerBug("a parallel loop can fail")
         if inner.can_fail:
-            failed, passed = b.fresh("failed"), b.fresh("passed")
-            b.do(f"br {b.compare('eq', status, 0).typed}, label %{passed}, label %{failed}")
+            self.leave_unless_zero(status)
+
+    def poll(self, job: str) -> Term:
+        self.module.definitions["tcdsl.poll"] = chunks.POLL
+        return self.b.emit(f"call i32 @tcdsl.poll(ptr %call, ptr {job})", Type.INT32, 1)
+
+    def leave_unless_zero(self, status: Term) -> None:
+        b = self.b
+        failed, passed = "leave" if self.is_worker else b.fresh("failed"), b.fresh("passed")
+        b.do(f"br {b.compare('eq', status, 0).typed}, label %{passed}, label %{failed}")
+        if self.is_worker:
+            b.start(passed)
+        else:
             b.start(failed)
             self.give_up(passed)
 
@@ -184,7 +200,7 @@ class _Function:
 
     def work(self, loop: Parallel) -> None:
         """A worker claims its first chunk before the setup, which a latecomer then skips."""
-        b = self.b
+        b, self.is_worker = self.b, True
         b.prologue.append(chunks.ARRIVE)
         self.find_private("%worker")
         b.do("br i1 %needed, label %arrive, label %leave")
@@ -202,6 +218,8 @@ class _Function:
         b.start("again")
         self.claim("%chunk.next", "chunk")
         b.start("leave")
+        if loop.has_long_chunks:
+            self.poll("%job")
         b.do("ret void")
         if self.can_fail:
             raise CompilerBug("a parallel loop can fail")

@@ -17,7 +17,7 @@ import torch
 from tcdsl.api.cache import Lru
 from tcdsl.api.function import Function
 from tcdsl.api.native import Native
-from tcdsl.errors import ArgumentError
+from tcdsl.errors import ArgumentError, Error
 from tcdsl.interop.gpu.array import HOST_PLACE, DeviceArray
 from tcdsl.interop.pytorch.cuda import VisitingPlace
 from tcdsl.interop.pytorch.tensors import DTYPES, Tensor, Values, from_numpy, to_array
@@ -152,7 +152,13 @@ def _to_tensor(result: Any) -> Tensor:
 def run_into(function: Function, values: Values, given: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
     """`given` has a tensor to fill, or None, for each output."""
     arrays = tuple([None if tensor is None else view(tensor, "out") for tensor in given])
-    results = _call_on_views(function, values, arrays)
-    torch.autograd.graph.increment_version([tensor for tensor in given if tensor is not None])
+    written = [tensor for tensor in given if tensor is not None]
+    try:
+        results = _call_on_views(function, values, arrays)
+    except Error:
+        written.clear()  # unlike an interrupt, it leaves them untouched
+        raise
+    finally:
+        torch.autograd.graph.increment_version(written)
     pairs = zip(given, results if len(given) > 1 else (results,), strict=True)
     return tuple([_to_tensor(result) if tensor is None else tensor for tensor, result in pairs])
