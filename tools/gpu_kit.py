@@ -33,7 +33,7 @@ PACKAGES = [
 def requirements():
     """All that the GPU tests import, besides PyTorch."""
     project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
-    for_tests = ["pytest>=8", "pytest-xdist>=3.5", "scipy"]
+    for_tests = ["pytest>=9", "pytest-xdist>=3.5", "scipy"]  # an older pytest cannot end a test that hangs
     return [*project["dependencies"], *project["optional-dependencies"]["nvrtc"], build_pycuda.PYCUDA, *for_tests]
 
 
