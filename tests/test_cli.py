@@ -4,6 +4,8 @@ import io
 import os
 import subprocess
 import sys
+import threading
+import time
 from pathlib import Path
 
 import ml_dtypes
@@ -86,6 +88,50 @@ def test_run_with_starting_values_and_an_output_named_file(command):
     Path("onto.tc").write_text("def f(float(N) X) -> (file) { file(i) += X(i) }")
     command("run onto.tc X=x.npy file=x.npy -o out.npz")
     assert np.load("out.npz")["file"].tolist() == [2, 4, 6, 8]
+
+
+def piped(name):
+    """A FIFO that gives the file's content once, with a first read that comes up short."""
+    content, path = Path(name).read_bytes(), f"pipe-{name}"
+    os.mkfifo(path)
+
+    def feed():
+        with open(path, "wb", buffering=0) as stream:
+            stream.write(content[:1])
+            time.sleep(0.02)
+            stream.write(content[1:])
+
+    threading.Thread(target=feed, daemon=True).start()
+    return path
+
+
+@pytest.mark.parametrize("inputs", ["X={x} W={w}", "{both}", "X={both} W={both}"])
+def test_run_from_pipes(command, inputs):
+    x = np.arange(50_000, dtype=np.float32)  # more than a pipe holds
+    np.save("x.npy", x)
+    np.savez_compressed("both.npz", X=x, W=np.load("w.npy"))
+    pipes = {Path(name).stem: piped(name) for name in ("x.npy", "w.npy", "both.npz") if Path(name).stem in inputs}
+    command(f"run {piped('blur.tc')} {inputs.format(**pipes)} -o y.npy")
+    np.testing.assert_array_equal(np.load("y.npy"), x[:-1] + 10 * x[1:])
+
+
+@pytest.mark.parametrize("name", ["cut.npy", "cut.npz"])
+def test_a_pipe_that_ends_early(command, name):
+    assert "is damaged" in command(f"run blur.tc X={piped(name)} W=w.npy -o y.npy", 1)
+
+
+def test_one_file_as_an_input_and_as_starting_values(command):
+    Path("add.tc").write_text("def f(float(N) X) -> (Y) { Y(i) += X(N - 1 - i) }")
+    command("run add.tc X=x.npy Y=x.npy -o y.npy")
+    assert np.load("y.npy").tolist() == [5, 5, 5, 5]
+
+
+def test_output_to_a_file_that_the_shell_opened_for_appending(command):
+    Path("log").write_bytes(b"kept")
+    with open("log", "ab") as log:
+        assert command(f"run blur.tc X=x.npy W=w.npy -o /dev/fd/{log.fileno()}") == ""
+    content = Path("log").read_bytes()
+    assert content[:4] == b"kept" and np.load(io.BytesIO(content[4:]))["Y"].tolist() == [21, 32, 43]
 
 
 def test_run_to_a_npy_file(command):

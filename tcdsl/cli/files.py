@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import errno
+import io
 import os
 import secrets
 import shutil
@@ -24,6 +25,7 @@ from tcdsl.errors import ArgumentError
 from tcdsl.ir.dtypes import NDArray
 
 _OPEN_FILES = "/proc/self/fd"
+_NPY_MAGIC = b"\x93NUMPY"
 
 _DAMAGED = (
     ValueError,
@@ -41,13 +43,13 @@ _DAMAGED = (
 def read_arrays(path: str) -> NDArray | dict[str, NDArray]:
     """The array of a .npy file, or the arrays of a .npz file by name."""
     hint = "save numeric arrays with numpy.save or numpy.savez"
-    with open(path, "rb") as stream:
+    with open(path, "rb") as file:
         try:
-            magic = stream.peek(6)
-            if magic.startswith(b"\x93NUMPY"):
-                return np.lib.format.read_array(stream, allow_pickle=False)
+            magic = file.read(len(_NPY_MAGIC))
+            if magic == _NPY_MAGIC:
+                return np.lib.format.read_array(_from_the_start(file, magic), allow_pickle=False)
             if magic.startswith(b"PK"):
-                with zipfile.ZipFile(stream) as archive:
+                with zipfile.ZipFile(_from_the_start(file, magic)) as archive:
                     return {
                         name.removesuffix(".npy"): np.lib.format.read_array(archive.open(name), allow_pickle=False)
                         for name in archive.namelist()
@@ -59,6 +61,18 @@ def read_arrays(path: str) -> NDArray | dict[str, NDArray]:
     raise ArgumentError(f"{path} is not a .npy or .npz file", hint=hint)
 
 
+def _from_the_start(file: IO[bytes], head: bytes) -> IO[bytes]:
+    """`file` with `head` unread again. NumPy and zipfile both seek, so what comes from a pipe is held in memory."""
+    if file.seekable():
+        file.seek(-len(head), os.SEEK_CUR)
+        return file
+    memory = io.BytesIO()
+    memory.write(head)
+    shutil.copyfileobj(file, memory)
+    memory.seek(0)
+    return memory
+
+
 def write_array(stream: IO[bytes], array: NDArray) -> None:
     """As `numpy.save`. Given a real file, NumPy would go round `stream`, fail on a pipe and lose a write's errno."""
     np.lib.format.write_array(cast("IO[bytes]", SimpleNamespace(write=stream.write)), array, allow_pickle=False)
@@ -66,10 +80,18 @@ def write_array(stream: IO[bytes], array: NDArray) -> None:
 
 def write_arrays(stream: IO[bytes], arrays: Mapping[str, NDArray]) -> None:
     """As `numpy.savez`, whose own keywords are legal names for outputs."""
+    if "a" in stream.mode:  # zipfile would seek back to its headers, and those writes would be appended too
+        stream = cast("IO[bytes]", SimpleNamespace(write=stream.write, flush=stream.flush))
     with zipfile.ZipFile(stream, "w") as archive:
         for name, array in arrays.items():
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 write_array(member, array)
+
+
+def is_stream(path: str) -> bool:
+    """Whether `path` must stay what it is: a device, a pipe, or a file that the shell has opened, as with `>>`."""
+    is_open = os.path.abspath(path).startswith(("/dev/stdout", "/dev/stderr", "/dev/fd/", f"{_OPEN_FILES}/"))
+    return os.path.exists(path) and (is_open or not os.path.isfile(path))
 
 
 @contextlib.contextmanager
@@ -77,8 +99,8 @@ def replacing(path: str, inputs: Iterable[str] = ()) -> Iterator[IO[bytes]]:
     """A stream whose content replaces `path` only if the block ends without an error. `inputs` are never replaced."""
     if os.path.isfile(path) and any(os.path.exists(name) and os.path.samefile(path, name) for name in inputs):
         raise ArgumentError(f"{path} is an input of this command, and would be lost", hint="give -o another path")
-    if os.path.exists(path) and not os.path.isfile(path):  # a device or a pipe must stay what it is
-        with open(path, "wb") as stream:
+    if is_stream(path):
+        with open(path, "ab") as stream:
             yield stream
         return
     final = os.path.realpath(path)

@@ -7,8 +7,9 @@ from __future__ import annotations
 
 import argparse
 import contextlib
-import os
-from collections.abc import Mapping
+import copy
+import functools
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from tcdsl.api.arguments import convert
 from tcdsl.api.kernel import compile
 from tcdsl.api.names import suggest
 from tcdsl.cli import options
-from tcdsl.cli.files import read_arrays, replacing, write_array, write_arrays
+from tcdsl.cli.files import is_stream, read_arrays, replacing, write_array, write_arrays
 from tcdsl.errors import ArgumentError, ShapeError
 from tcdsl.ir.dtypes import dtype_of
 from tcdsl.ir.nodes import Def, Parameter
@@ -56,7 +57,8 @@ def run(arguments: argparse.Namespace) -> None:
     typed = any(p.type is Type.NUM and isinstance(given.get(p.name), np.ndarray) for p in generic.parameters)
     converted, num = convert(generic.parameters, values, arguments.dtype or (None if typed else Type.FLOAT32))
     _check_sizes(function._origin.bound(num), converted, sizes)
-    starts = tuple(given.get(name) if name in updated_outputs(generic) else None for name in generic.outputs)
+    # An input may be the same array, from the same file.
+    starts = tuple(copy.copy(given.get(name)) if name in updated_outputs(generic) else None for name in generic.outputs)
 
     files = [arguments.file, *arguments.inputs, *(item.partition("=")[2] for item in arguments.inputs)]
     with replacing(arguments.output, files) as stream:
@@ -67,7 +69,7 @@ def run(arguments: argparse.Namespace) -> None:
             write_array(stream, results)
         else:
             write_arrays(stream, outputs)
-    if os.path.isfile(arguments.output):  # else it may be standard output
+    if not is_stream(arguments.output):  # else it may be standard output
         for name, array in outputs.items():
             print(f"{name}: {array.dtype} {array.shape}")
 
@@ -77,12 +79,13 @@ def _read_inputs(definition: Def, items: list[str], sizes: Mapping[str, int]) ->
     parameters = {p.name: p for p in definition.parameters}
     types = {p.name: p.type for p in definition.parameters}
     types |= {name: definition.tensors[name].type for name in updated_outputs(definition)}
+    read = functools.cache(read_arrays)  # a pipe that several inputs name can be read only once
     shared: dict[str, Any] = {}
     named: dict[str, Any] = {name: value for name, value in sizes.items() if name in parameters}
     for item in items:
         name, equals, text = item.partition("=")
         if not (equals and name.isidentifier()):
-            arrays = read_arrays(item)
+            arrays = read(item)
             if not isinstance(arrays, dict):
                 raise argparse.ArgumentTypeError(f"say which input {item} is, as NAME={item}")
             shared |= {name: array for name, array in arrays.items() if name in types}
@@ -91,7 +94,7 @@ def _read_inputs(definition: Def, items: list[str], sizes: Mapping[str, int]) ->
         elif name in named:
             raise argparse.ArgumentTypeError(f"{name} is given twice")
         else:
-            named[name] = _read_value(name, text, parameters.get(name))
+            named[name] = _read_value(name, text, parameters.get(name), read)
     given = {name: _restore_bfloat16(value, types[name]) for name, value in (shared | named).items()}
     if missing := [p for p in definition.parameters if p.name not in given and p.default is None]:
         raise ArgumentError(
@@ -101,14 +104,14 @@ def _read_inputs(definition: Def, items: list[str], sizes: Mapping[str, int]) ->
     return given
 
 
-def _read_value(name: str, text: str, parameter: Parameter | None) -> Any:
+def _read_value(name: str, text: str, parameter: Parameter | None, read: Callable[[str], Any]) -> Any:
     if parameter and not parameter.shape:
         if text in ("true", "false"):
             return text == "true"
         for number in (int, float):
             with contextlib.suppress(ValueError):
                 return number(text)
-    arrays = read_arrays(text)
+    arrays = read(text)
     if not isinstance(arrays, dict):
         return arrays
     if name not in arrays and len(arrays) != 1:
