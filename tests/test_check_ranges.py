@@ -2,10 +2,14 @@
 
 import itertools
 import random
+import re
 
+import numpy as np
 import pytest
+import scipy.signal
 from checking import checked, ranges, requirements
 
+import tcdsl
 from tcdsl.check import ExtentWarning
 from tcdsl.errors import SourceError
 from tcdsl.sizes import evaluate
@@ -149,3 +153,25 @@ def test_an_accepted_assignment_never_writes_an_element_twice():
                 elements = {tuple(evaluate(s, point) for s in statement.subscripts) for point in points}
                 assert len(elements) == len(points), (text, sizes)
     assert accepted > 1000
+
+
+@pytest.mark.parametrize(
+    "signature, ranges",
+    [
+        ("float(M, N) G, float(J, K) W) -> (Y)", ""),
+        ("float(M, N) G, float(2, 3) W) -> (Y)", ""),
+        ("float(M, N) G, float(J, K) W) -> (float(M + J - 1, N + K - 1) Y)", ""),
+        ("float(M, N) G, float(J, K) W) -> (Y)", "h in 0:M + J - 1, w in 0:N + K - 1"),
+    ],
+)
+def test_the_advice_for_a_handwritten_gradient_gives_the_full_convolution(signature, ranges):
+    def call(*clauses):
+        where = ", ".join(filter(None, clauses))
+        statement = "Y(h, w) +=! G(h - j, w - k) * W(j, k)"
+        return tcdsl.define(f"def f({signature} {{ {statement} {'where' * bool(where)} {where} }}").f(G, W)
+
+    G, W = np.arange(20, dtype=np.float32).reshape(4, 5), np.float32([[1, 2, 3], [4, 5, 7]])
+    with pytest.raises(tcdsl.Error, match="`tcdsl grad`") as raised:
+        call(ranges)
+    advice = re.search("`(?:where )?(.*?)`", str(raised.value).partition("help:")[2])[1]
+    np.testing.assert_array_equal(call(ranges, advice), scipy.signal.convolve2d(G, W))

@@ -121,16 +121,16 @@ class _Statement:
                     names = a | b if holds == (op == "&&") else a & b
                 case Binary(op, left, right) if op in COMPARISONS and condition not in self.reading:
                     if len(self.indices[condition]) == 1:
-                        slope = _slope(polynomial(left) - polynomial(right), self.indices[condition])
-                        rising = (slope > 0) == holds
+                        direction = slope(polynomial(left) - polynomial(right), self.indices[condition])
+                        rising = (direction > 0) == holds
                         bounding = ("==" if holds else "!=", *(("<", "<=") if rising else (">", ">=")))
-                        names = self.indices[condition] if slope and op in bounding else names
+                        names = self.indices[condition] if direction and op in bounding else names
             self.limited[condition, holds] = names
         return self.limited[condition, holds]
 
 
 @functools.lru_cache(maxsize=1024)  # lets share their quotients
-def _slope(value: Polynomial, index: Names) -> int:
+def slope(value: Polynomial, index: Names) -> int:
     """1 if `value` rises with the index, -1 if it falls, else 0. Strides and divisors count as positive."""
     signs = set()
     for monomial, factor in value.terms.items():
@@ -138,6 +138,6 @@ def _slope(value: Polynomial, index: Names) -> int:
             if Polynomial.atom(atom).mentions(index):
                 inner = int(isinstance(atom, Var))
                 if isinstance(atom, Binary) and atom.op == "/" and not polynomial(atom.right).mentions(index):
-                    inner = _slope(polynomial(atom.left), index)
+                    inner = slope(polynomial(atom.left), index)
                 signs.add(inner if factor > 0 else -inner)
     return signs.pop() if len(signs) == 1 else 0

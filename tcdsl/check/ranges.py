@@ -9,6 +9,7 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
+from tcdsl.check.guarded_form import DERIVE_IT, backward_axes, guard_clause
 from tcdsl.check.intervals import Ends, ends
 from tcdsl.check.protection import Use
 from tcdsl.check.scope import Scope
@@ -114,8 +115,13 @@ class _Inference:
         allowed = self._solve(polynomial(use.subscript), name, (polynomial(0), polynomial(size) - 1), positive)
         return _Limit(use, allowed[0].expr, (allowed[1] + 1).expr, tuple(positive)) if allowed else None
 
-    def _solve(self, value: Polynomial, name: str, within: Ends, positive: list[Expr]) -> Ends | None:
-        """Rule 2: the ends of the largest range of `name` that keeps `value` within the ends `within`."""
+    def _solve(
+        self, value: Polynomial, name: str, within: Ends, positive: list[Expr], always: bool = True
+    ) -> Ends | None:
+        """Rule 2: the ends of the largest range of `name` that keeps `value` within the ends `within`.
+
+        Without `always`, it has to be within them only at some values of the solved indices.
+        """
         holders = [atom for atom in value.atoms if name in variables(atom)]
         if len(holders) != 1:
             return None
@@ -125,7 +131,8 @@ class _Inference:
         spread = ends(rest, solved, facts)
         if spread is None or factor.mentions(self.problem.indices):
             return None
-        low, high = within[0] - spread[0], within[1] - spread[1]
+        least, greatest = spread if always else reversed(spread)
+        low, high = within[0] - least, within[1] - greatest
         if facts.nonnegative(-factor):
             factor, low, high = -factor, -high, -low
         low, high = -(-low // factor), high // factor
@@ -143,7 +150,7 @@ class _Inference:
                         numerator, divisor = -numerator, -divisor
                     if not facts.nonnegative(divisor):
                         positive.append(divisor.expr)
-                    return self._solve(numerator, name, (low * divisor, (high + 1) * divisor - 1), positive)
+                    return self._solve(numerator, name, (low * divisor, (high + 1) * divisor - 1), positive, always)
         return None
 
     def _intersect(self, name: str, limits: Sequence[_Limit]) -> Index:
@@ -176,13 +183,30 @@ class _Inference:
         span, start = self._span(limit), brief(limit.start)
         read = brief(limit.use.read, span)
         message = f"{read} makes {name} start at {start}, but a tensor starts at 0"
-        hint = (
-            f"add `where {name} in {start}:{stop}` to leave zeros below, "
-            f"or give a `where` range from 0 and pad with a guard or `{read} ?? 0`"
-        )
+        narrow = f"`where {name} in {start}:{stop}` to leave zeros below"
+        if clauses := self._guarded_form(limit.use):
+            hint = f"add `where {clauses}` to take every term that exists, or {narrow}. {DERIVE_IT}"
+        else:
+            hint = f"add {narrow}, or give a `where` range from 0 and pad with a guard or `{read} ?? 0`"
         if polynomial(limit.start).constant is not None:
             raise SourceError(message, span, hint=hint)
         self.scope.require(condition, message, hint, span)
+
+    def _guarded_form(self, use: Use) -> str | None:
+        """The clauses that run the left indices for as long as a backward window still overlaps its tensor."""
+        problem, read, ranges = self.problem, use.read, {}
+        axes = backward_axes(read, problem.left, problem.indices)
+        if use.axis not in axes:
+            return None
+        for axis in axes:
+            subscript, size = read.subscripts[axis], self.scope.tensors[read.tensor].shape[axis]
+            for name in variables(subscript):
+                if name in problem.left and name not in problem.given:
+                    within = polynomial(0), polynomial(size) - 1
+                    if not (allowed := self._solve(polynomial(subscript), name, within, [], always=False)):
+                        return None
+                    ranges[name] = f"{name} in 0:{brief((allowed[1] + 1).expr)}"
+        return ", ".join([*ranges.values(), guard_clause(read, axes)])
 
     def _warn_of_extents(self, name: str, limits: Sequence[_Limit]) -> None:
         """Rule 7."""

@@ -12,6 +12,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from tcdsl.check.guarded_form import DERIVE_IT, backward_axes, guard_clause
 from tcdsl.check.protection import counted_uses
 from tcdsl.errors import BoundsError, DivisionError, Error, Span
 from tcdsl.ir.excerpts import brief
@@ -70,6 +71,10 @@ def bad_read(statement: Statement, read: Read, axis: int, size: int) -> Fault:
     span = statement.spans.get(read)
     access, subscript = brief(read, span), read.subscripts[axis]
     past, before = (f"{remedy}, or pad with {access} ?? 0" for remedy in _remedies(statement, read, axis))
+    axes = backward_axes(read, variables(*statement.subscripts), [index.name for index in statement.indices])
+    if axis in axes:
+        clause = guard_clause(read, axes)
+        past = before = f"skip these terms with the clause `{clause}`, or pad with {access} ?? 0. {DERIVE_IT}"
     where = _dimension(read.tensor, axis, len(read.subscripts))
     is_uint64 = subscript.type is Type.UINT64
     return OutOfBounds(access, "reads", where, size, is_uint64, span or statement.span, (past, before))

@@ -1,0 +1,31 @@
+"""Advice for a window that runs backwards off its tensor, as in a convolution's gradient written by hand.
+
+d_I(h) +=! d_O(h - k) * W(k)   ->   if 0 <= h - k < d_O.0
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from tcdsl.check.protection import slope
+from tcdsl.ir.algebra import polynomial
+from tcdsl.ir.excerpts import brief
+from tcdsl.ir.nodes import Padded, Read, reads, variables
+
+DERIVE_IT = "If this is a gradient, `tcdsl grad` derives it from the forward def, guards included"
+
+
+def backward_axes(read: Read | Padded, left: Collection[str], indices: Collection[str]) -> list[int]:
+    """The axes whose subscripts hold a left index, and fall as a reduced index rises."""
+    axes = []
+    for axis, subscript in enumerate(read.subscripts):
+        moving = [name for name in variables(subscript) if name in indices]
+        reduced = [name for name in moving if name not in left]
+        if 0 < len(reduced) < len(moving) and not reads(subscript):
+            value = polynomial(subscript)
+            axes += [axis] * any(slope(value, frozenset([name])) < 0 for name in reduced)
+    return axes
+
+
+def guard_clause(read: Read | Padded, axes: Collection[int]) -> str:
+    return "if " + " && ".join(f"0 <= {brief(read.subscripts[axis])} < {read.tensor}.{axis}" for axis in axes)
