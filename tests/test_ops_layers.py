@@ -204,6 +204,40 @@ def test_byte_swapped_arrays():
     np.testing.assert_allclose(ops.linear(swapped, x.numpy()), F.linear(x, x), rtol=1e-5)
 
 
+NORMS = {
+    "layer_norm": lambda module, x, *affine: module.layer_norm(x, x.shape[1:], *affine),
+    "group_norm": lambda module, x, *affine: module.group_norm(x, 1, *affine),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.bfloat16])
+@pytest.mark.parametrize("length", [7, 768])
+def test_norms_of_constant_rows_are_zero(length, dtype):
+    x = torch.tensor([1234.567, 7.7e9, -0.1, 1e-30, 3e38], dtype=dtype)[:, None].repeat(1, length)
+    for norm in NORMS.values():
+        assert not norm(ops, x).any()
+
+
+@pytest.mark.parametrize("length", [768, 20_011])
+def test_norms_keep_a_small_spread_around_a_large_mean(length):
+    torch.manual_seed(length)
+    means = torch.tensor([0, 1e3, -1e6, 1234.567, 0, 1e4, 0])[:, None]
+    x = means + torch.tensor([1, 0.01, 0.05, 0, 1, 0.1, 1])[:, None] * torch.randn(7, length)
+    x[4, 0], x[5, 0], x[6, length // 2] = 1e6, 0, -1e6  # outliers
+    weight, bias, seed = torch.rand(length) + 0.5, torch.zeros(length), torch.randn(7, length)
+
+    def results(norm, module, dtype):
+        inputs = [value.to(dtype, copy=True).requires_grad_() for value in (x, weight, bias)]
+        y = norm(module, *inputs)
+        return [y.detach(), *torch.autograd.grad(y, inputs[:2], seed.to(dtype))]
+
+    wanted = results(NORMS["layer_norm"], F, torch.float64)
+    for norm in NORMS.values():
+        for ours, exact in zip(results(norm, ops, torch.float32), wanted, strict=True):
+            typical = exact.abs().median(dim=-1, keepdim=True).values  # so that an outlier hides no error
+            assert ((ours - exact).abs() <= 1e-5 * (exact.abs() + typical)).all()
+
+
 def test_group_norm_keeps_the_memory_format():
     x = draw(random.Random(0), (2, 4, 3, 5), channels_last=True)
     assert ops.group_norm(x, 2).stride() == x.stride()
