@@ -7,6 +7,8 @@ import numpy as np
 import pytest
 
 import tcdsl
+from tcdsl import pipeline
+from tcdsl.passes.groups import form_groups
 from tcdsl.schedule.cpu import kernel as cpu_kernel
 from tests.eager_passes import make_passes_eager
 from tests.random_plans import random_plan
@@ -91,6 +93,17 @@ def test_pairwise_sums_and_their_gradients_hold_no_matrix(columns):
     matrix = 8191 * 8191 * 8
     assert tcdsl.compile(PROGRAM.gaussian_sum, X, X, V).workspace_bytes < matrix / 16
     assert tcdsl.compile(tcdsl.grad(PROGRAM.gaussian_sum), X, X, V, V).workspace_bytes < matrix / 2
+
+
+def test_rows_that_outgrow_the_cache_hold_no_matrix_and_keep_the_values(monkeypatch):
+    monkeypatch.setattr(pipeline, "form_groups", lambda nests, _: form_groups(nests, cache_bytes=2048))
+    numbers = np.random.default_rng(0)
+    arguments = [numbers.standard_normal(shape) for shape in [(1009, 2), (1013, 2), 1013, 1009]]
+    gradient = tcdsl.grad(tcdsl.define(PROGRAM.gaussian_sum.source).gaussian_sum)
+    kernel, reference = (tcdsl.compile(gradient, *arguments, target=target) for target in ("cpu", "reference"))
+    assert kernel.workspace_bytes < 1009 * 1013 * 8 / 4
+    for ours, theirs in zip(kernel(*arguments), reference(*arguments), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-9, atol=1e-10)
 
 
 def test_a_long_sum_over_rows_stays_accurate():

@@ -22,6 +22,7 @@ _LOOKAHEAD = 64  # steps
 _ENOUGH_CHUNKS = 64
 _MIN_CHUNKS = 32
 _MIN_RUN_BYTES = 512  # of consecutive memory, for the prefetcher
+_LONG_ROWS = 8  # in a block, if they outgrow the cache anyway: single rows of distances cost 3 to 4 times the cycles
 _MAX_REUSE = 128  # a nest that uses each element more often than this hardly waits for memory
 
 
@@ -72,10 +73,14 @@ class Search:
     def _is_large(self, name: str) -> bool:
         return self._bytes(name) >= self.cache
 
-    def _is_huge(self, name: str) -> bool:
-        """Whether a temporary dwarfs the arguments, so that memory matters more than speed."""
+    @functools.cached_property
+    def _argument_bytes(self) -> int:
         given = [array.name for array in self.arrays.values() if array.role not in (Role.TEMPORARY, Role.PRIVATE)]
-        return self._bytes(name) >= max(8 * self.cache, 4 * sum(map(self._bytes, given)))
+        return sum(map(self._bytes, given))
+
+    def _is_huge(self, size_bytes: int) -> bool:
+        """Whether this much scratch memory dwarfs the arguments, so that memory matters more than speed."""
+        return size_bytes >= max(8 * self.cache, 4 * self._argument_bytes)
 
     def reuse(self, nest: Nest) -> float:
         return nest.volume / max(1, *(self.arrays[access.tensor].size for access in touched(nest)))
@@ -127,7 +132,7 @@ class Search:
         names = [access.tensor for access in touched(nest)]
         if index in nest.reduced and not (may_reduce and any(map(self._is_large, names))):
             return False
-        return self.reuse(nest) < _MAX_REUSE or any(map(self._is_huge, names))
+        return self.reuse(nest) < _MAX_REUSE or any(self._is_huge(self._bytes(name)) for name in names)
 
     def _least_block(self, rows: Rows, most: float = math.inf) -> int:
         """Fewer rows than this would cost a member its register tile, or memory its long runs.
@@ -149,27 +154,38 @@ class Search:
         """Single rows along the first dimensions and blocks along the last, until a block is small."""
         counts = self._touches(dimensions[0])
         held = float(sum(self._bytes(name) for name in dimensions[0].axes if counts[name] > 1))
+        is_huge = any(self._is_huge(self._bytes(name)) for name in self.private(dimensions[0]))
+        min_chunks = _MIN_CHUNKS / (2 if is_huge else 1)
         cuts: list[Cut] = []
         for rows in dimensions:
             if any(rows.shares_an_index(cut.rows) for cut in cuts):
                 continue
             row_bytes, chunks = max(1, held / rows.extent), math.prod(cut.count for cut in cuts)
             fitting = self.cache / row_bytes
-            least = max(1, min(self._least_block(rows, fitting / 2), int(4 * fitting)))
+            most = max(4 * fitting, min(_LONG_ROWS, self._argument_bytes / row_bytes) if is_huge else 0)
+            least = max(1, min(self._least_block(rows, fitting / 2), int(most)))
             wanted = min(int(fitting / 32), rows.extent * chunks // _ENOUGH_CHUNKS)
             size = divisor_near(rows.extent, least, max(least, wanted))
             if size >= rows.extent:
                 continue
+            if is_huge and cuts and chunks >= min_chunks and self._is_huge(self._partial_bytes(cuts)):
+                break  # only the last cut has runs, so each row of the others would get a partial result
             cuts.append(Cut(rows, size, rows.extent // size))
             held = row_bytes * size
             if size > 1 or (held <= self.cache / 4 and chunks * rows.extent >= _ENOUGH_CHUNKS):
                 break
-        is_huge = any(map(self._is_huge, self.private(dimensions[0])))
-        is_spread = math.prod(cut.count for cut in cuts) >= _MIN_CHUNKS / (2 if is_huge else 1)
+        is_spread = math.prod(cut.count for cut in cuts) >= min_chunks
         return cuts if is_spread and (held <= self.cache or is_huge) else []
 
     def _touches(self, rows: Rows) -> Counter[str]:
         return Counter(name for nest in self.members(rows).values() for name in {a.tensor for a in touched(nest)})
+
+    def _partial_bytes(self, cuts: Sequence[Cut]) -> int:
+        return sum(
+            math.prod(cut.slots for cut in over) * self._bytes(written(nest))
+            for position, nest in self.members(cuts[-1].rows).items()
+            if (over := reduced_cuts(cuts, position, nest))
+        )
 
     def _with_runs(self, cuts: Sequence[Cut]) -> tuple[float, list[Cut]]:
         """The bytes of far memory that are no longer moved, and the cuts with as many partial results as pay."""
@@ -181,11 +197,7 @@ class Search:
         for share in (1, 2, 4, 8):
             slots = -(-_ENOUGH_CHUNKS // (share * math.prod(cut.count for cut in outer)))
             cuts = [*outer, replace(last, run=-(-last.count // slots) if is_reduced else 1)]
-            partials = sum(
-                math.prod(cut.slots for cut in over) * self._bytes(written(nest))
-                for position, nest in members.items()
-                if (over := reduced_cuts(cuts, position, nest))
-            )
+            partials = self._partial_bytes(cuts)
             if partials <= max(4 * self.cache, saved / 32):
                 break
         return saved - 3 * partials, list(cuts)
