@@ -20,11 +20,14 @@ from tcdsl.ir.nest import Program
 from tcdsl.ir.nodes import Def
 from tcdsl.passes.block_groups import form_block_groups
 from tcdsl.passes.bounds import prove_bounds
+from tcdsl.passes.cases import split_cases
 from tcdsl.passes.dataflow import remove_dead, remove_repeats
+from tcdsl.passes.estimates import estimates_for_cpu, estimates_for_gpu
 from tcdsl.passes.factorise import factorise
 from tcdsl.passes.flatten import flatten
 from tcdsl.passes.fuse import fuse_epilogues, inline_maps
 from tcdsl.passes.groups import form_groups
+from tcdsl.passes.long_scatters import widen_scatters
 from tcdsl.passes.precompute import precompute
 from tcdsl.passes.scatters import spread_scatters
 from tcdsl.passes.short_reductions import write_out_short_reductions
@@ -53,6 +56,8 @@ def lower(program: Concrete, cpu: Cpu, planner: Planner | None = None, stages: S
     stages = {} if stages is None else stages
     stages["normal"] = nests = _normalise(program)
     stages["fused"] = nests = _fuse(nests, cpu.store_cost)
+    nests = remove_dead(estimates_for_cpu(nests))  # a sum whose factors were moved must be able to run again
+    nests = widen_scatters(nests, may_count=True)  # one element's long sum is carried in float64
     nests = spread_scatters(nests)  # lanes and threads for points that collide
     stages["grouped"] = nests = form_groups(nests, cpu.l2_bytes)  # nests that share rows take turns in the cache
     nests = flatten(nests)  # layouts for temporaries; subscripts become offsets
@@ -65,6 +70,8 @@ def lower_for_gpu(program: Concrete, gpu: Gpu, aligned: bool = True, stages: Sta
     stages = {} if stages is None else stages
     stages["normal"] = nests = write_out_short_reductions(_normalise(program))  # as maps, they can be inlined
     stages["fused"] = nests = _fuse(nests, gpu.store_cost)
+    nests = remove_dead(estimates_for_gpu(nests))
+    nests = widen_scatters(nests, may_count=False)
     stages["grouped"] = nests = form_block_groups(nests, gpu.multiprocessors)  # a row stays in shared memory
     nests = flatten(nests)
     return schedule_for_gpu(nests, gpu, aligned)  # launches, thread blocks and tiles
@@ -72,6 +79,7 @@ def lower_for_gpu(program: Concrete, gpu: Gpu, aligned: bool = True, stages: Sta
 
 def _normalise(program: Concrete) -> Program:
     program = straighten_windows(program)  # a clamped, mirrored or wrapped window slides over a plain copy
+    program = split_cases(program)  # narrow alternatives of a guard are reduced one by one
     return to_nests(program)  # dense boxes of indices, with one writer for each element
 
 

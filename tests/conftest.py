@@ -59,3 +59,9 @@ def target(request):
         if not runs_here(cpu_target(request.param.removeprefix("cpu:"))):
             pytest.skip(f"this CPU cannot run code for {request.param}")
     return request.param
+
+
+@pytest.fixture
+def run():
+    """Calls a Function. Under tests/cuda the fixture of this name runs it as CUDA, so a test can serve both."""
+    return lambda function, *args: function(*args)

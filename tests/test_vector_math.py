@@ -199,7 +199,7 @@ def test_constant_exponents(exponent, dtype):
     kernel = compiled(f"pow(X(i), {exponent})", arrays, "cpu")
     wide = widen(arrays[0])
     assert_within(2, kernel(*arrays), np.power(wide, np.full_like(wide, exponent)), arrays)
-    assert ("general_power" in kernel.emit("llvm")) == (dtype == "float64" and abs(exponent) > 4)
+    assert ("pow(" in kernel.emit("loops")) == (dtype == "float64" and abs(exponent) > 4)
 
 
 @pytest.mark.parametrize("dtype", FLOATS)

@@ -11,6 +11,7 @@ import math
 from collections.abc import Iterator
 
 from tcdsl.codegen.llvm import print_llvm, trigonometry
+from tcdsl.explain.idle import idle_points
 from tcdsl.explain.words import Names, Part, address_source, arrays_in, counted, listed, ordered_scatter
 from tcdsl.ir.affine import indices_of
 from tcdsl.ir.nest import Nest, Total
@@ -39,6 +40,7 @@ def describe(part: Part, cpu: Cpu, planner: Planner | None) -> Iterator[str]:
         is_tuned = planner is not None and planner(flat, cpu) is not None
         choices = [*_choices(flat, plan, names, cpu), *["tuned"] * is_tuned]
         reasons = [*_serial(flat, plan, names, cpu, is_tuned), *_lane_by_lane(flat, plan, names, cpu, apart)]
+        reasons += idle_points(nest)
         yield from names.entry(choices, reasons if flat.volume >= _FEW_POINTS else ())
 
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
+from tcdsl.explain.idle import idle_points
 from tcdsl.explain.words import Names, Part, address_source, counted, listed, ordered_scatter
 from tcdsl.ir.nest import Nest
 from tcdsl.schedule.gpu import contraction_plan, plan
@@ -29,7 +30,9 @@ def describe(part: Part) -> Iterator[str]:
     for nest, (flat, chosen) in zip(part.nests, part.section.plans, strict=False):
         names = Names(nest, flat)
         notes = [] if is_group else [f"{shapes}{_vectors(part)}"]
-        yield from names.entry(_choices(flat, chosen, names), [*notes, *_slow_paths(part, flat, names)])
+        yield from names.entry(
+            _choices(flat, chosen, names), [*notes, *_slow_paths(part, flat, names), *idle_points(nest)]
+        )
         if not is_group and nest.volume >= _MANY_POINTS and all(launch.blocks == 1 for launch in launches):
             yield "  slow: one block, as too few points are independent"
 

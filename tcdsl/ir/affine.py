@@ -158,7 +158,7 @@ def interval(form: Form, ranges: Ranges) -> Interval:
                 return ranges[name]
             case Binary("*", left, right, _):
                 products = [a * b for a in of_expr(left) for b in of_expr(right)]
-                return min(products), max(products)
+                return max(min(products), 0) if left is right else min(products), max(products)
             case Binary("/", left, right, _) if of_expr(right)[0] > 0:
                 quotients = [a // b for a in of_expr(left) for b in of_expr(right)]
                 return min(quotients), max(quotients)

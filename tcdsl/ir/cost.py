@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tcdsl.ir.affine import form_of
-from tcdsl.ir.nest import Element
+from tcdsl.ir.nest import Element, Estimate
 from tcdsl.ir.nodes import Binary, Call, Cast, Expr, Padded, Read, Select, Unary
 from tcdsl.ir.types import Type
 
@@ -53,6 +53,8 @@ def computed_nodes(*roots: Expr) -> Iterator[Expr]:
         seen.add(node)
         if node.type is Type.INDEX and form_of(node).terms.keys() != {node}:
             pending += form_of(node).terms
+        elif isinstance(node, Estimate):
+            pending.append(node.value)
         else:
             yield node
             pending += reversed(node.operands)

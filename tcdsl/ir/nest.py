@@ -5,15 +5,28 @@ Y(2*j + p) = result(sum over k of d_Y(j - k) * W(2*k + p))   where j - k >= 0, .
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tcdsl.ir.affine import TRUE, Form, Interval, expr_of, form_of, indices_of, interval, simplify
+from tcdsl.ir.affine import (
+    TRUE,
+    Form,
+    Interval,
+    conjunction,
+    conjuncts,
+    expr_of,
+    form_of,
+    indices_of,
+    interval,
+    simplify,
+)
 from tcdsl.ir.concrete import Abort, Array
-from tcdsl.ir.nodes import Binary, Call, Cast, Expr, Reduction
+from tcdsl.ir.nodes import Binary, Call, Cast, Const, Expr, Reduction, rewrite, walk
 from tcdsl.ir.types import Type
 
+LONG_SUM = 8192  # a float sum of more terms than this is not added up in one row
 _MAX_NARROW_BLOCKS = 16
 
 
@@ -22,6 +35,29 @@ class Total(Expr):
     """In a nest's `result`: what its reduction came to."""
 
     type: Type
+
+
+@dataclass(frozen=True, eq=False)
+class Estimate(Expr):
+    """In a nest's `result`: the sum of `term`, worked out as `value` from the Total of a cheaper term.
+
+    The two differ only in rounding, unless `value` is not finite or `doubt` holds. Then `term` has to be summed.
+    """
+
+    value: Expr
+    doubt: Expr
+    term: Expr
+
+    @property
+    def type(self) -> Type:  # type: ignore[override]
+        return self.value.type
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return (self.value, self.doubt, self.term)
+
+    def with_operands(self, operands: Sequence[Expr]) -> Expr:
+        return Estimate(*operands)
 
 
 @dataclass(frozen=True, eq=False)
@@ -105,6 +141,39 @@ class Nest:
         """Every expression that can read a tensor."""
         return (self.value, self.condition, self.result, *self.target.operands)
 
+    @property
+    def addend(self) -> Expr | None:
+        """What a reduction merges into its target's present value, if its result is no more than that."""
+        if not (self.reduction and self.result.operands and self.target.type is self.result.operands[-1].type):
+            return None
+        last = self.result.operands[-1]
+        return last if self.result is combined(self.reduction, self.target, last) else None
+
+    @property
+    def switch(self) -> Expr:
+        """The part of the condition that holds no index, if the nest changes nothing where that is false."""
+        is_idle = self.reduction is None or self.addend is not None
+        return conjunction(test for test in conjuncts(self.condition) if is_idle and not indices_of(test))
+
+    @functools.cached_property
+    def estimate(self) -> Estimate | None:
+        return next((node for node in walk(self.result) if isinstance(node, Estimate)), None)
+
+    def result_with(self, total: Expr) -> Expr:
+        """The result, given what its Estimate stands for, or without one its Total."""
+        kind = Estimate if self.estimate else Total
+        return rewrite(self.result, lambda node: total if isinstance(node, kind) else node)
+
+    def finished(self, total: Expr) -> Nest:
+        """The map that stores `result_with(total)`."""
+        return assignment(self.target, {index: self.extents[index] for index in self.left}, self.result_with(total))
+
+    def as_written(self) -> Nest:
+        """The nest with no Estimate."""
+        if self.estimate is None:
+            return self
+        return replace(self, value=self.estimate.term, result=self.result_with(Total(self.value.type)))
+
     def needs_wide_carry(self, blocks: int) -> bool:
         """Whether adding up the totals of this many blocks, one after another, has to be done in float64."""
         return blocks > _MAX_NARROW_BLOCKS and self.reduction is Reduction.SUM and self.value.type.is_float
@@ -148,6 +217,10 @@ class Program:
 
 def converted(value: Expr, type: Type) -> Expr:
     return value if value.type is type else Cast(value, type)
+
+
+def is_finite(value: Expr) -> Expr:
+    return Binary("<", Call("abs", (value,), value.type), Const(math.inf, value.type), Type.BOOL)
 
 
 def assignment(target: Expr, extents: Mapping[str, int], value: Expr) -> Nest:

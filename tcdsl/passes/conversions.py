@@ -33,6 +33,7 @@ from tcdsl.ir.nodes import (
 )
 from tcdsl.ir.types import Type, promote
 from tcdsl.passes import fold
+from tcdsl.passes.powers import power
 from tcdsl.sizes import all_tensors, shape_of
 
 _COMPARISON_TYPES = (Type.INT32, Type.UINT32, Type.INT64, Type.UINT64)
@@ -155,6 +156,8 @@ class Lowering:
         type = _working(node.type)
         converted = tuple(self.operand(argument, node.type) for argument in node.arguments)
         value = fold.constant(node if node.type is Type.REAL else Call(node.function, (), type), converted)
+        if value is None and node.function == "pow":
+            return power(*converted)
         result = Call(node.function, converted, type) if value is None else Const(value, type)
         # abs(int8(-128)) wraps, and conditions must be bool again.
         narrows = node.type is Type.BOOL or (node.function == "abs" and node.type.is_integer)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from dataclasses import replace
 
 from tcdsl.ir.affine import expr_of
 from tcdsl.ir.concrete import Abort, Role
 from tcdsl.ir.nest import Nest, Program
-from tcdsl.ir.nodes import Expr, Padded, Read, Var, reads
-from tcdsl.passes.versions import renamed
+from tcdsl.ir.nodes import Expr, Padded, Read, Var, reads, rewrite
 
 
 def written(nest: Nest) -> str:
@@ -19,6 +19,25 @@ def written(nest: Nest) -> str:
 
 def inputs(step: Nest | Abort) -> tuple[Expr, ...]:
     return step.inputs if isinstance(step, Nest) else (step.condition, *step.details)
+
+
+def rename_reads(expr: Expr, names: Mapping[str, str]) -> Expr:
+    def rule(node: Expr) -> Expr:
+        match node:
+            case Read(tensor, subscripts, type) if tensor in names:
+                return Read(names[tensor], subscripts, type)
+            case Padded(tensor, subscripts, element, default, type) if tensor in names:
+                return Padded(names[tensor], subscripts, element, default, type)
+        return node
+
+    return rewrite(expr, rule)
+
+
+def renamed(step: Nest | Abort, names: Mapping[str, str]) -> Nest | Abort:
+    if isinstance(step, Nest):
+        return step.map(lambda expr: rename_reads(expr, names))
+    details = tuple(rename_reads(detail, names) for detail in step.details)
+    return Abort(rename_reads(step.condition, names), step.site, details)
 
 
 def readers(program: Program) -> dict[str, list[tuple[int, Read | Padded]]]:

@@ -29,8 +29,9 @@ from tcdsl.ir.affine import (
     variable,
 )
 from tcdsl.ir.nest import fresh_name
-from tcdsl.ir.nodes import OPPOSITE, Binary, Call, Const, Expr, Unary, Var
+from tcdsl.ir.nodes import OPPOSITE, Binary, Expr, Unary, Var
 from tcdsl.ir.types import Type
+from tcdsl.passes.guards import implied, linearised, on_integers
 
 _TIGHTENING_ROUNDS = 8
 _MAX_CASES = 32  # of one guard: each min or max in a sum doubles them
@@ -50,23 +51,6 @@ def negation(condition: Expr) -> Expr:
         case Binary(op, left, right, _) if op in OPPOSITE and left.type is Type.INDEX:
             return Binary(OPPOSITE[op], left, right, Type.BOOL)
     return Unary("!", condition, Type.BOOL)
-
-
-def _linearised(guard: Form) -> Iterator[Form]:
-    """Guards that say the same with fewer floors, minima and maxima."""
-    others = [atom for atom in guard.terms if not isinstance(atom, Var)]
-    for atom in others:
-        rest, sign = guard.without(atom), guard[atom]
-        match atom:
-            case Call("min" | "max" as function, arguments, _) if (function == "min") == (sign > 0):
-                for argument in arguments:
-                    yield from _linearised(rest + form_of(argument) * sign)
-                return
-            case Binary("/", numerator, Const(divisor, _), _) if divisor > 0 and abs(sign) == len(others) == 1:
-                slack = 0 if sign > 0 else int(divisor) - 1
-                yield from _linearised(rest * int(divisor) + form_of(numerator) * sign + slack)
-                return
-    yield guard.primitive()
 
 
 @dataclass
@@ -118,17 +102,23 @@ class Domain:
                 case _ if condition is FALSE:
                     raise EmptyDomain
                 case _ if condition is not TRUE and condition not in self.conditions:
-                    self.conditions.append(condition)
+                    whole, is_same = on_integers(condition, self.ranges) or (TRUE, False)
+                    pending.append(simplify(whole, self.ranges))
+                    if not is_same:
+                        self.conditions.append(condition)
             seen.add(condition)
 
     def require_guard(self, form: Form) -> None:
-        cases = list(itertools.islice(_linearised(form), _MAX_CASES + 1))
-        for guard in cases if len(cases) <= _MAX_CASES else [form.primitive()]:
+        for guard in (guard for each in (*implied(form, self.ranges), form) for guard in self._cases(each)):
             low, high = interval(guard, self.ranges)
             if high < 0:
                 raise EmptyDomain
             if low < 0 and not any(known.implies(guard) for known in self.guards):
                 self.guards = [known for known in self.guards if not guard.implies(known)] + [guard]
+
+    def _cases(self, form: Form) -> list[Form]:
+        cases = list(itertools.islice(linearised(form, self.ranges), _MAX_CASES + 1))
+        return cases if len(cases) <= _MAX_CASES else [form.primitive()]
 
     def substitute(self, values: Mapping[str, Form]) -> None:
         """Remove indices by giving their values in terms of the others; their ranges become guards."""

@@ -1,44 +1,43 @@
-"""The float algebra that the language allows: fused multiply-adds, and regrouped factors of a sum.
+"""Move the factors of a float sum, as the language allows. What could overflow or underflow by it is an Estimate.
 
-Y(n) +=! X(n, d) * G(n) / D      ->      Y(n) = (sum over d of X(n, d)) * (G(n) / D)
+Y(n) +=! X(n, d) * G(n) / D      ->      Y(n) = (sum over d of X(n, d)) * G(n) / D, unless that cannot be trusted
 """
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
+from collections.abc import Collection
 from dataclasses import replace
 from typing import TypeAlias
 
-from tcdsl.ir.affine import TRUE, indices_of, is_index_arithmetic, number, simplify
-from tcdsl.ir.nest import Nest
-from tcdsl.ir.nodes import Binary, Call, Cast, Const, Expr, Reduction, Unary, rewrite
+from tcdsl.ir.affine import FALSE, TRUE, indices_of, is_index_arithmetic, number, simplify
+from tcdsl.ir.cost import own_cost
+from tcdsl.ir.nest import Estimate, Nest, Total
+from tcdsl.ir.nodes import Binary, Call, Cast, Const, Expr, Reduction, Select, Unary, walk
+from tcdsl.ir.types import Type
+from tcdsl.passes import fold
 
 Factor: TypeAlias = tuple[str, Expr]  # "*" or "/", and the operand
 
 _MAX_FACTORS = 16
 _MAX_ENUMERATION = 256
-
-
-def fuse_multiply_adds(expr: Expr) -> Expr:
-    """Decide on fusing before anything is inlined, so that one formula always rounds the same way."""
-
-    def rule(node: Expr) -> Expr:
-        match node:
-            case Binary("+" | "-" as op, addend, Binary("*", a, b, _), type) if type.is_float:
-                return Call("muladd", (a if op == "+" else Unary("-", a, type), b, addend), type)
-            case Binary("+" | "-" as op, Binary("*", a, b, _), addend, type) if type.is_float:
-                return Call("muladd", (a, b, addend if op == "+" else Unary("-", addend, type)), type)
-        return node
-
-    return rewrite(expr, rule)
+_MAX_REGROUPED_WORK = 0.8  # the share of the work that may remain
+_SMALLEST_NORMAL = {Type.FLOAT32: 2.0**-126, Type.FLOAT64: 2.0**-1022}
+# What underflow loses stays subnormal under a scale up to this. Sums of zeros are common, and look like underflow.
+_HARMLESS_SCALE = 2.0**12
+# A product that is not this much smaller than each of its factors was near underflow as written, too.
+_HARMLESS_SHRINKING = 2.0**-20
 
 
 def factors(expr: Expr) -> list[Factor]:
-    """`expr` as a product, left to right. A divisor stays whole."""
+    """`expr` as a product, left to right. A divisor stays whole, and so does a product of very many."""
     found: list[Factor] = []
     pending = [expr]
-    while pending and len(found) + len(pending) < _MAX_FACTORS:
+    while pending:
+        if len(found) + len(pending) > _MAX_FACTORS:
+            return [("*", expr)]
         match node := pending.pop():
             case Binary("*", left, right, _):
                 pending += [left, right]
@@ -50,7 +49,7 @@ def factors(expr: Expr) -> list[Factor]:
                 pending.append(operand)
             case _:
                 found.append(("*", node))
-    return [("*", node) for node in pending] + found[::-1]
+    return found[::-1]
 
 
 def product(terms: list[Factor]) -> Expr:
@@ -64,46 +63,126 @@ def product(terms: list[Factor]) -> Expr:
     return result
 
 
+def without_factors(expr: Expr, dropped: Collection[Factor]) -> Expr | None:
+    """The product with its other factors bracketed as they were, or None if it has no others."""
+    match expr:
+        case _ if ("*", expr) in dropped:
+            return None
+        case _ if not any(term in dropped for term in factors(expr)):
+            return expr
+        case Binary("*", left, right, type):
+            kept = [part for part in (without_factors(left, dropped), without_factors(right, dropped)) if part]
+            return Binary("*", kept[0], kept[1], type) if len(kept) == 2 else next(iter(kept), None)
+        case Binary("/", left, right, type):
+            rest = without_factors(left, dropped)
+            return rest if ("/", right) in dropped else Binary("/", rest or Const(1.0, type), right, type)
+        case Unary("-", operand, type):
+            rest = without_factors(operand, dropped)
+            return rest if ("*", Const(-1.0, type)) in dropped else Unary("-", rest or Const(1.0, type), type)
+    return expr
+
+
+def scales_of(nest: Nest) -> list[Factor]:
+    """The factors of a float sum's term that can be applied to its total instead."""
+    may_be_empty = bool(nest.guards) or nest.condition is not TRUE
+    return [
+        (op, operand)
+        for op, operand in factors(nest.value)
+        if nest.is_outer(operand) and (not may_be_empty or _keeps_zero(op, operand, nest))
+    ]
+
+
 def hoist_factors(nest: Nest) -> Nest:
     """Move factors out of a float sum, and multiply together those that depend on the same few indices."""
     if nest.reduction is not Reduction.SUM or not nest.value.type.is_float or not nest.reduced:
         return nest
-    may_be_empty = bool(nest.guards) or nest.condition is not TRUE
-    inside: list[Factor] = []
-    result = nest.result
-    for op, operand in factors(nest.value):
-        is_free = indices_of(operand).isdisjoint(nest.reduced)
-        if is_free and (not may_be_empty or _keeps_zero(op, operand, nest)):
-            result = Binary(op, result, operand, result.type)
-        else:
-            inside.append((op, operand))
-    if result is not nest.result:
-        # A negative factor would turn an empty sum into -0.
-        result = Binary("+", result, Const(0.0, result.type), result.type)
-    value = _regrouped(inside, frozenset(nest.extents)) if inside else Const(1.0, nest.value.type)
-    return replace(nest, value=value, result=result)
+    type, scales = nest.value.type, scales_of(nest)
+    in_order = without_factors(nest.value, scales) or Const(1.0, type)
+    regrouped = _regrouped(in_order, nest)
+    value = regrouped if _work(regrouped, nest) < _MAX_REGROUPED_WORK * _work(in_order, nest) else in_order
+    total: Expr = Total(type)
+    doubt: Expr = FALSE
+    # The total itself has lost nothing to underflow if its terms are no products, or are the written ones.
+    is_sound = len(factors(value)) == 1 or value in walk(nest.value)
+    tiny = Const(_SMALLEST_NORMAL[type] * 2 ** math.prod(nest.extents[i] for i in nest.reduced).bit_length(), type)
+    for op, operand in scales:
+        if not is_sound:
+            doubt = fold.either(doubt, fold.both(_is_large_scale(op, operand), _is_below(total, tiny)))
+        is_sound = is_sound and _never_shrinks(op, operand)
+        total = Binary(op, total, operand, type)
+    if scales:
+        total = Binary("+", total, Const(0.0, type), type)  # a negative factor would turn an empty sum into -0
+    if value is not in_order or doubt is not FALSE or not all(_never_shrinks(*scale) for scale in scales):
+        total = Estimate(total, doubt, nest.value)
+    return replace(nest, value=_widest_first(value), result=nest.result_with(total))
 
 
-def _regrouped(terms: list[Factor], everything: frozenset[str]) -> Expr:
+def _widest_first(value: Expr) -> Expr:
+    """One order for the two sides of a product, so that the same sum gets the same schedule however it is written."""
+    match value:
+        case Binary("*", left, right, type) if len(indices_of(left)) < len(indices_of(right)):
+            return Binary("*", right, left, type)
+    return value
+
+
+def _work(value: Expr, nest: Nest) -> int:
+    """Each operation counts once for each value of its own indices."""
+    computed = (node for node in walk(value) if node.type is not Type.INDEX)
+    return sum(own_cost(node) * math.prod(nest.extents[i] for i in indices_of(node)) for node in computed)
+
+
+def _regrouped(value: Expr, nest: Nest) -> Expr:
+    """The value as a product of two groups of factors, if it is one."""
+    everything = frozenset(nest.extents)
     groups: dict[frozenset[str], list[Factor]] = {}
-    for term in sorted(terms, key=lambda term: (term[0] == "/", -len(indices_of(term[1])))):
+    for term in sorted(factors(value), key=lambda term: (term[0] == "/", -len(indices_of(term[1])))):
         own = indices_of(term[1])
         homes = [indices for indices in groups if own <= indices != everything]
         groups.setdefault(min(homes, key=len, default=own), []).append(term)
-    merged: list[Factor] = []
-    for group in groups.values():
-        merged += [("*", product(group))] if group[0][0] == "*" else group
-    return product(merged)
+    if len(groups) != 2 or any(group[0][0] == "/" for group in groups.values()):
+        return value
+    written = set(walk(value))
+    return product([("*", product(g) if product(g) in written else _nan_if_lost(g)) for g in groups.values()])
+
+
+def _nan_if_lost(group: list[Factor]) -> Expr:
+    """The product, or NaN where it underflows: unlike an overflow, that would not show in the total."""
+    value = product(group)
+    type = value.type
+    sizes = [Call("abs", (operand,), type) for op, operand in group if op == "*"]
+    least: Expr = functools.reduce(lambda a, b: Call("min", (a, b), type), sizes)
+    shrunk = Binary("*", least, Const(_HARMLESS_SHRINKING, type), type)
+    limit = Call("min", (shrunk, Const(_SMALLEST_NORMAL[type], type)), type)
+    return Select(_is_below(value, limit), Const(math.nan, type), value, type)
+
+
+def _is_below(value: Expr, limit: Expr) -> Expr:
+    size = Const(abs(value.value), value.type) if isinstance(value, Const) else Call("abs", (value,), value.type)
+    return fold.binary("<", size, limit)
+
+
+def _is_large_scale(op: str, operand: Expr) -> Expr:
+    if op == "*":
+        return fold.negation(_is_below(operand, Const(_HARMLESS_SCALE, operand.type)))
+    return FALSE if _count_in(operand) else _is_below(operand, Const(1 / _HARMLESS_SCALE, operand.type))
+
+
+def _never_shrinks(op: str, operand: Expr) -> bool:
+    """Then a total that overflows without the factor does so with it too."""
+    return isinstance(operand, Const) and (abs(operand.value) >= 1 if op == "*" else abs(operand.value) <= 1)
+
+
+def _count_in(operand: Expr) -> Expr | None:
+    """The index arithmetic that a float is a conversion of."""
+    return operand.operand if isinstance(operand, Cast) and is_index_arithmetic(operand.operand) else None
 
 
 def _keeps_zero(op: str, operand: Expr, nest: Nest) -> bool:
     """Whether `0 op operand` is surely 0, as an empty sum must stay."""
-    match operand:
-        case Const(value, _):
-            return math.isfinite(value) and (op == "*" or value != 0)
-        case Cast(count, _) if is_index_arithmetic(count):
-            return op == "*" or _is_never_zero(count, nest)
-    return False
+    if isinstance(operand, Const):
+        return math.isfinite(operand.value) and (op == "*" or operand.value != 0)
+    count = _count_in(operand)
+    return count is not None and (op == "*" or _is_never_zero(count, nest))
 
 
 def _is_never_zero(count: Expr, nest: Nest) -> bool:

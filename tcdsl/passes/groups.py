@@ -19,7 +19,9 @@ from tcdsl.ir.nodes import Binary, Expr, Padded, Read, Var, reads, rewrite
 from tcdsl.ir.types import Type
 from tcdsl.passes.cuts import Cut, Search, reduced_cuts
 from tcdsl.passes.dataflow import changing_arrays, inputs, written
+from tcdsl.passes.estimates import set_apart
 from tcdsl.passes.normalise import whole_array
+from tcdsl.passes.rows import Rows
 
 
 def form_groups(program: Program, cache_bytes: int, searcher: Callable[..., Search] | None = None) -> Program:
@@ -45,12 +47,11 @@ class _Writer:
     def __init__(
         self, members: Mapping[int, Nest], arrays: dict[str, Array], private: set[str], cuts: Sequence[Cut]
     ) -> None:
-        self.members, self.arrays, self.private, self.cuts = members, arrays, private, cuts
+        self.members, self.arrays, self.cuts = members, arrays, cuts
+        self.private: dict[str, dict[int, Rows]] = {}  # the axes that hold one block only
         self.partials = {at: self._partials(at) for at, nest in members.items() if reduced_cuts(cuts, at, nest)}
         for name in private:
-            sizes = {cut.rows.axes[name]: cut.size for cut in cuts}
-            shape = tuple(sizes.get(axis, size) for axis, size in enumerate(arrays[name].shape))
-            arrays[name] = replace(arrays[name], shape=shape, role=Role.PRIVATE)
+            self._make_private(name, {cut.rows.axes[name]: cut for cut in cuts})
 
     def steps(self) -> list[Nest]:
         last = self.cuts[-1]
@@ -80,34 +81,51 @@ class _Writer:
         slots = {f"@slot{axis}": size for axis, size in enumerate(array.shape[: len(array.shape) - len(nest.left)])}
         share = Read(array.name, tuple(map(Var, (*slots, *nest.left))), array.type)
         total = converted(Total(array.type), nest.value.type)
-        result = rewrite(nest.result, lambda node: total if isinstance(node, Total) else node)
+        result = nest.result_with(total)
         extents = {**slots, **{index: nest.extents[index] for index in nest.left}}
         return _without_unit_indices(Nest(nest.target, extents, share, result, nest.reduction, tuple(slots)))
 
     def _group(self, cuts: Sequence[Cut]) -> list[Nest]:
-        nests = [self._member(position, cuts) for position in self.members]
+        nests = [self._cut(nest, at, cuts) for at in self.members for nest in self._turn(at, cuts)]
         looped = tuple(cut.index for cut in cuts if cut.count > 1)
         group = Group(looped, cuts[-1].run, frozenset(map(written, nests)))
         return [replace(nest, group=group) for nest in nests]
 
-    def _member(self, position: int, cuts: Sequence[Cut]) -> Nest:
+    def _turn(self, position: int, cuts: Sequence[Cut]) -> list[Nest]:
+        """A member, made to add to its partial results if it has any."""
         nest = self.members[position]
-        if array := self.partials.get(position):
-            assert nest.reduction is not None
-            over = reduced_cuts(cuts, position, nest)
-            slots = [Binary("/", Var(cut.index), number(cut.run), Type.INDEX) for cut in over]
-            share = Read(array.name, (*slots, *map(Var, nest.left)), array.type)
-            result = combined(nest.reduction, share, converted(Total(nest.value.type), array.type))
-            nest = replace(nest, target=share, result=result)
+        if not (array := self.partials.get(position)):
+            return [nest]
+        assert nest.reduction is not None
+        over = reduced_cuts(cuts, position, nest)
+        slots = [Binary("/", Var(cut.index), number(cut.run), Type.INDEX) for cut in over]
+        share = Read(array.name, (*slots, *map(Var, nest.left)), array.type)
+        result = combined(nest.reduction, share, converted(nest.estimate or Total(nest.value.type), array.type))
+        adding = replace(nest, target=share, result=result)
+        if nest.estimate is None:
+            return [adding]
+        summed, total = set_apart(adding, self.arrays)
+        own = {cut.rows.indices[position]: cut for cut in cuts}
+        self._make_private(total.tensor, {axis: own[index] for axis, index in enumerate(nest.left) if index in own})
+        return [summed, adding.finished(total)]
+
+    def _make_private(self, name: str, axes: Mapping[int, Cut]) -> None:
+        array = self.arrays[name]
+        shape = tuple(axes[axis].size if axis in axes else size for axis, size in enumerate(array.shape))
+        self.arrays[name] = replace(array, shape=shape, role=Role.PRIVATE)
+        self.private[name] = {axis: cut.rows for axis, cut in axes.items()}
+
+    def _cut(self, nest: Nest, position: int, cuts: Sequence[Cut]) -> Nest:
         extents = {cut.index: cut.count for cut in cuts} | dict(nest.extents)
         values: dict[str, Expr] = {}
-        within: dict[str, dict[int, Expr]] = {name: {} for name in self.private}
         for cut in cuts:
-            index = cut.rows.indices[position]
-            extents[index] = cut.size
-            values[index] = expr_of(variable(cut.index) * cut.size + variable(index) + cut.start)
-            for private, subscripts in within.items():
-                subscripts[cut.rows.axes[private]] = Var(index)
+            if (index := cut.rows.indices[position]) in extents:
+                extents[index] = cut.size
+                values[index] = expr_of(variable(cut.index) * cut.size + variable(index) + cut.start)
+        within = {
+            name: {axis: Var(rows.indices[position]) for axis, rows in axes.items()}
+            for name, axes in self.private.items()
+        }
 
         def localised(node: Expr) -> Expr:
             if isinstance(node, Read | Padded) and node.tensor in within:

@@ -12,6 +12,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tcdsl.ir.affine import (
     Form,
@@ -34,6 +35,7 @@ from tcdsl.passes.domain import Domain, EmptyDomain, negation
 
 # Removing divisions may grow the box by this much: masked points are far cheaper than gathers.
 _MAX_GROWTH = 2.5
+_MAX_GUARDED_WORK = 0.5  # those of guards go only if that shrinks the box
 _MAX_ENUMERATION = 1 << 16
 
 
@@ -41,13 +43,13 @@ def normalise(statement: Statement, target: Array) -> Nest | None:
     """The statement as a nest whose result is its bare Total, or None if it has no points."""
     try:
         plain = _domain(statement)
-        dense = plain.copy()
-        has_divisions = _remove_divisions(dense)
+        dense, narrow = plain.copy(), plain.copy()
         nest = _nest(statement, plain, target)
-        if has_divisions:
-            candidate = _nest(statement, dense, target)
-            if len(candidate.ordered) <= len(nest.ordered) and candidate.volume <= _MAX_GROWTH * nest.volume:
-                return candidate
+        for domain, in_guards, limit in ((dense, False, _MAX_GROWTH), (narrow, True, _MAX_GUARDED_WORK)):
+            if _remove_divisions(domain, in_guards):
+                candidate = _nest(statement, domain, target)
+                if len(candidate.ordered) <= len(nest.ordered) and candidate.volume <= limit * nest.volume:
+                    nest = candidate
     except EmptyDomain:
         return None
     return nest
@@ -62,24 +64,33 @@ def _domain(statement: Statement) -> Domain:
         domain.require_guard(position - start)
         domain.require_guard(stop - position - 1)
     domain.subscripts = [form_of(simplify(subscript, domain.ranges)) for subscript in statement.subscripts]
+    statement = with_arms_as_guards(replace(statement, value=simplify(statement.value, domain.ranges)))
     for guard in statement.guards:
         domain.require(simplify(guard, domain.ranges))
-    value = simplify(statement.value, domain.ranges)
-    identity = statement.reduction.identity(value.type) if statement.reduction else None
-    while isinstance(value, Select) and identity in (value.then, value.otherwise):
-        is_then = value.otherwise is identity
-        domain.require(value.condition if is_then else negation(value.condition))
-        value = value.then if is_then else value.otherwise
-    domain.value = value
+    domain.value = statement.value
     return domain
 
 
-def _remove_divisions(domain: Domain) -> bool:
-    """Write `numerator = divisor * quotient + remainder` for each division that decides an address."""
+def with_arms_as_guards(statement: Statement) -> Statement:
+    """A reduction of `c ? x : identity` as one of `x` where `c` holds."""
+    value, guards = statement.value, list(statement.guards)
+    identity = statement.reduction.identity(value.type) if statement.reduction else None
+    while isinstance(value, Select) and identity in (value.then, value.otherwise):
+        is_then = value.otherwise is identity
+        guards.append(value.condition if is_then else negation(value.condition))
+        value = value.then if is_then else value.otherwise
+    return replace(statement, value=value, guards=tuple(guards))
+
+
+def _remove_divisions(domain: Domain, in_guards: bool) -> bool:
+    """Write `numerator = divisor * quotient + remainder` for each division that decides an address, or a guard."""
     count = 0
-    while count < len(domain.ranges) + 8 and (division := _next_division(domain)):
+    if in_guards and not _next_division(domain, domain.guards):
+        return False
+    while count < len(domain.ranges) + 8 and (division := _next_division(domain, _forms(domain, in_guards))):
         numerator, divisor = division
-        index = domain.unit_indices(numerator)[0]
+        units, left = domain.unit_indices(numerator), _left_indices(domain)
+        index = next((index for index in units if in_guards and index not in left), units[0])
         low, high = interval(numerator, domain.ranges)
         quotient = variable(domain.add_index(index, low // divisor, high // divisor))
         remainder = variable(domain.add_index(index, 0, divisor - 1))
@@ -88,9 +99,13 @@ def _remove_divisions(domain: Domain) -> bool:
     return count > 0
 
 
-def _next_division(domain: Domain) -> tuple[Form, int] | None:
+def _forms(domain: Domain, with_guards: bool) -> list[Form]:
     subscripts = [form_of(s) for read in reads(domain.value, *domain.conditions) for s in read.subscripts]
-    for form in (*domain.equalities, *domain.subscripts, *subscripts):
+    return [*domain.equalities, *(domain.guards if with_guards else ()), *domain.subscripts, *subscripts]
+
+
+def _next_division(domain: Domain, forms: Sequence[Form]) -> tuple[Form, int] | None:
+    for form in forms:
         for atom in form.terms:
             match atom:
                 case Binary("/" | "%", left, Const(divisor, _), _) if divisor > 0:

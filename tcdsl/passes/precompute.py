@@ -12,7 +12,7 @@ from dataclasses import replace
 from tcdsl.ir.affine import indices_of
 from tcdsl.ir.concrete import Array, expand
 from tcdsl.ir.cost import cost
-from tcdsl.ir.nest import Nest, Program, Total
+from tcdsl.ir.nest import Estimate, Nest, Program, Total
 from tcdsl.ir.nodes import Expr, Padded, Read
 from tcdsl.ir.types import Type
 from tcdsl.passes.parts import Part, replace_outermost
@@ -31,6 +31,9 @@ def precompute(program: Program) -> Program:
         for part in _costly_parts(nest, arrays, largest):
             writer, stored[part.value] = part.store(arrays)
             yield from expanded(writer)
+        if stored and (estimate := nest.estimate):
+            term = replace_outermost(estimate.term, stored)
+            nest = replace(nest, result=nest.result_with(Estimate(estimate.value, estimate.doubt, term)))
         yield replace(nest, value=replace_outermost(nest.value, stored)) if stored else nest
 
     return replace(program, steps=expand(program.steps, expanded), arrays=arrays)

@@ -14,9 +14,8 @@ from tcdsl.ir.affine import expr_of, variable
 from tcdsl.ir.concrete import Array, Role, expand, row_major
 from tcdsl.ir.nest import Nest, Program, Total, assignment, combined, fresh_name
 from tcdsl.ir.nodes import Expr, Read, Var, rewrite
-from tcdsl.passes.dataflow import written
+from tcdsl.passes.dataflow import renamed, written
 from tcdsl.passes.normalise import whole_array
-from tcdsl.passes.versions import renamed
 
 _MIN_POINTS = 1 << 16
 _MIN_LANES = 8
@@ -71,7 +70,7 @@ def _in_shares(nest: Nest, arrays: dict[str, Array]) -> Iterator[Nest]:
     strides = (target.size, *target.strides) if target.role is Role.TEMPORARY and target.strides else None
     shares = Array(fresh_name(target.name, arrays), target.type, (count, *target.shape), Role.TEMPORARY, strides)
     arrays[shares.name] = shares
-    yield assignment(*whole_array(shares), nest.reduction.identity(shares.type))
+    yield replace(assignment(*whole_array(shares), nest.reduction.identity(shares.type)), condition=nest.switch)
 
     def into_share(node: Expr) -> Expr:
         is_own = isinstance(node, Read) and node.tensor == target.name
@@ -83,4 +82,4 @@ def _in_shares(nest: Nest, arrays: dict[str, Array]) -> Iterator[Nest]:
     yield cut.map(lambda expr: rewrite(expr, into_share))
     cell, cells = whole_array(target)
     result = combined(nest.reduction, cell, Total(target.type))
-    yield Nest(cell, {share: count, **cells}, into_share(cell), result, nest.reduction, (share,))
+    yield Nest(cell, {share: count, **cells}, into_share(cell), result, nest.reduction, (share,), condition=nest.switch)

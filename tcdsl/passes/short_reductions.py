@@ -11,8 +11,8 @@ from dataclasses import replace
 
 from tcdsl.ir.affine import TRUE, number, simplify
 from tcdsl.ir.concrete import Role
-from tcdsl.ir.nest import Nest, Program, Total, assignment, combined
-from tcdsl.ir.nodes import Binary, Call, Expr, Reduction, rewrite
+from tcdsl.ir.nest import Nest, Program, combined
+from tcdsl.ir.nodes import Binary, Call, Expr, Reduction
 from tcdsl.passes.dataflow import written
 
 _MAX_WRITTEN_OUT = 4
@@ -29,6 +29,7 @@ def write_out_short_reductions(program: Program) -> Program:
 
 
 def _written_out(nest: Nest) -> Nest:
+    nest = nest.as_written()
     assert nest.reduction is not None
     total: Expr = nest.reduction.identity(nest.value.type)
     for point in itertools.product(*(range(nest.extents[index]) for index in nest.reduced)):
@@ -37,5 +38,4 @@ def _written_out(nest: Nest) -> Nest:
                 total = Call("muladd", (left, right, total), type)
             case _:
                 total = combined(nest.reduction, total, term)
-    value = rewrite(nest.result, lambda node: total if isinstance(node, Total) else node)
-    return assignment(nest.target, {index: nest.extents[index] for index in nest.left}, value)
+    return nest.finished(total)

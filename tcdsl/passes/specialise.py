@@ -18,6 +18,7 @@ from tcdsl.passes.bounds import Checks
 from tcdsl.passes.conversions import Lowering
 from tcdsl.passes.faults import Site
 from tcdsl.passes.runtime_checks import group_checks, scan
+from tcdsl.passes.wrapping import with_exact_indices
 from tcdsl.sizes import all_tensors, updated_outputs
 
 
@@ -47,9 +48,9 @@ def specialise(
             name = next(free_names)
             arrays[name] = Array(name, Type.INT64, (), Role.TEMPORARY)
             search, abort, site = scan(group, name, len(sites), statement.span)
-            steps += [search, abort]
+            steps += [with_exact_indices(search), abort]
             sites.append(site)
-        steps.append(lowering.statement(statement))
+        steps.append(with_exact_indices(lowering.statement(statement)))
     return Concrete(definition.name, arrays, tuple(roles), tuple(steps), tuple(sites))
 
 

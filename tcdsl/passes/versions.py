@@ -1,22 +1,24 @@
 """A Concrete program to a Program of nests, with resets, updates and hazards made plain data flow.
 
-A statement that rewrites a whole tensor makes a new array; one that changes a part works in place.
+A statement that rewrites a whole tensor makes a new array; one that changes a part works in place,
+after copying what it both reads and could overwrite.
 
     Y(i) = X(i)   Y(i) = Y(N - 1 - i)      ->      Y'2(i) = X(i)   Y(i) = Y'2(N - 1 - i)
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import replace
 
-from tcdsl.ir.affine import TRUE, at_least_zero, conjunction
+from tcdsl.ir.affine import TRUE, at_least_zero, conjunction, form_of, interval
 from tcdsl.ir.concrete import Abort, Array, Concrete, Role
-from tcdsl.ir.nest import Nest, Program, Total, assignment, combined, converted, fresh_name
-from tcdsl.ir.nodes import Const, Expr, Padded, Read, Reduction, Select, Statement, reads, rewrite
+from tcdsl.ir.nest import Nest, Program, assignment, combined, converted, fresh_name
+from tcdsl.ir.nodes import Const, Expr, Padded, Read, Reduction, Select, Statement, reads
 from tcdsl.ir.types import Type
-from tcdsl.passes.factors import fuse_multiply_adds, hoist_factors
+from tcdsl.passes.dataflow import rename_reads, renamed
+from tcdsl.passes.factors import hoist_factors
 from tcdsl.passes.normalise import covers, normalise, whole_array
+from tcdsl.passes.parts import Part, replace_outermost
 
 
 def to_nests(program: Concrete) -> Program:
@@ -27,25 +29,6 @@ def to_nests(program: Concrete) -> Program:
         elif program.arrays[step.target].size:
             versions.write(step)
     return versions.finish()
-
-
-def rename_reads(expr: Expr, names: Mapping[str, str]) -> Expr:
-    def rule(node: Expr) -> Expr:
-        match node:
-            case Read(tensor, subscripts, type) if tensor in names:
-                return Read(names[tensor], subscripts, type)
-            case Padded(tensor, subscripts, element, default, type) if tensor in names:
-                return Padded(names[tensor], subscripts, element, default, type)
-        return node
-
-    return rewrite(expr, rule)
-
-
-def renamed(step: Nest | Abort, names: Mapping[str, str]) -> Nest | Abort:
-    if isinstance(step, Nest):
-        return step.map(lambda expr: rename_reads(expr, names))
-    details = tuple(rename_reads(detail, names) for detail in step.details)
-    return Abort(rename_reads(step.condition, names), step.site, details)
 
 
 def _element(array: Array, nest: Nest) -> Read:
@@ -80,9 +63,7 @@ class _Versions:
             before = _narrowed(statement.reduction.identity(tensor.type), statement.value.type)
         nest = normalise(statement, tensor)
         if nest is not None:
-            nest = nest.map(lambda expr: rename_reads(expr, self.current))
-            nest = hoist_factors(replace(nest, value=fuse_multiply_adds(nest.value)))
-            nest = replace(nest, condition=fuse_multiply_adds(nest.condition))
+            nest = hoist_factors(nest.map(lambda expr: rename_reads(expr, self.current)))
         if nest is not None and covers(nest, tensor.shape):
             after = self.new_array(tensor, tensor.type)
             self.append(nest, before, after, is_whole=True)
@@ -93,8 +74,10 @@ class _Versions:
     def write_part(self, nest: Nest | None, tensor: Array, before: Array | Const) -> Array:
         # A scatter accumulates in memory, which must not round after each term.
         type = nest.value.type if nest and nest.ordered else tensor.type
-        if isinstance(before, Array) and type is tensor.type and not (nest and _sees_its_writes(nest, before)):
+        hazards = self.hazards(nest, before) if nest and isinstance(before, Array) else []
+        if isinstance(before, Array) and type is tensor.type and sum(part.size for part in hazards) < before.size:
             after = before
+            nest = nest and self.reading_copies(nest, hazards)
         else:
             after = self.new_array(tensor, type)
             self.fill(after, before)
@@ -106,6 +89,22 @@ class _Versions:
         rounded = self.new_array(tensor, tensor.type)
         self.fill(rounded, after)
         return rounded
+
+    def hazards(self, nest: Nest, array: Array) -> list[Part]:
+        """The reads whose values could change if the nest worked in place."""
+        own = None if nest.ordered else _element(array, nest)
+        found = [read for read in reads(*nest.inputs) if read.tensor == array.name and read is not own]
+        return [Part.of(read, nest, self.arrays) for read in found if _may_meet(read, nest)]
+
+    def reading_copies(self, nest: Nest, parts: list[Part]) -> Nest:
+        copies: dict[Expr, Expr] = {}
+        for part in parts:
+            writer, copies[part.value] = part.store(self.arrays)
+            self.steps.append(writer)
+        if not copies:
+            return nest
+        target = nest.target.with_operands([replace_outermost(s, copies) for s in nest.target.operands])
+        return replace(nest.map(lambda expr: replace_outermost(expr, copies)), target=target)
 
     def append(self, nest: Nest, before: Array | Const, after: Array, is_whole: bool) -> None:
         old = before if isinstance(before, Const) else _element(before, nest)
@@ -119,8 +118,7 @@ class _Versions:
         taken = conjunction([*map(at_least_zero, nest.guards), nest.condition])
         if nest.reduction:
             term = _select(taken, nest.value, nest.reduction.identity(nest.value.type))
-            value = rewrite(nest.result, lambda node: term if isinstance(node, Total) else node)
-            self.steps.append(assignment(nest.target, nest.extents, value))
+            self.steps.append(nest.finished(term))
         elif is_whole:
             value = _select(taken, converted(nest.value, after.type), converted(old, after.type))
             self.steps.append(assignment(nest.target, nest.extents, value))
@@ -155,7 +153,10 @@ def _select(condition: Expr, then: Expr, otherwise: Expr) -> Expr:
     return then if condition is TRUE else Select(condition, then, otherwise, then.type)
 
 
-def _sees_its_writes(nest: Nest, array: Array) -> bool:
-    """Whether working in place could change what some point reads."""
-    own = None if nest.ordered else _element(array, nest)
-    return any(read.tensor == array.name and read is not own for read in reads(*nest.inputs))
+def _may_meet(read: Read | Padded, nest: Nest) -> bool:
+    """Whether the box around what is read overlaps the one around what is written."""
+    for pair in zip(read.subscripts, nest.target.operands, strict=True):
+        lows, highs = zip(*(interval(form_of(subscript), nest.ranges) for subscript in pair), strict=True)
+        if max(lows) > min(highs):
+            return False
+    return True

@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 from tcdsl.errors import CompilerBug
 from tcdsl.ir.affine import Affine, Form, form_of, indices_of, inequality, is_linear
-from tcdsl.ir.nest import Element, Total
+from tcdsl.ir.nest import Element, Estimate, Total
 from tcdsl.ir.nodes import Binary, Call, Cast, Const, Expr, Select, Unary, Var
 from tcdsl.ir.types import Type
 from tcdsl.schedule.builder import ALWAYS, NEVER, Builder, Offset, fixed, integer, lane_mask, offset_of
@@ -80,6 +80,8 @@ class Evaluator:
         match expr:
             case Const():
                 return literal(expr)
+            case Estimate(value):
+                return self.value(value, point, total)
             case Element():
                 return self._load(expr, point)
             case _ if expr.type is Type.INDEX and (isinstance(expr, Var) or form_of(expr).terms.keys() != {expr}):

@@ -127,7 +127,7 @@ def test_an_empty_tensor_launches_nothing():
 
 def test_products_and_sums_fuse_only_where_the_formula_does(nvrtc):
     """The gradient of a maximum finds its ties by computing the terms again, so they must round alike everywhere."""
-    for body, is_fused in (("Y(i) = X(i) * Z(i) + 1", True), ("P(i) = X(i) * Z(i)  Y(i) = P(i) + 1", False)):
+    for body, is_fused in (("Y(i) = fma(X(i), Z(i), 1)", True), ("Y(i) = X(i) * Z(i) + 1", False)):
         text = text_of(last_def(f"def f(float(N) X, float(N) Z) -> (Y) {{ {body} }}"), (64,), (64,))
         ptx = compile_cuda(text, 80).ptx
         assert text.count("__global__") == 1

@@ -136,7 +136,7 @@ def _is_whole(size: Lanes) -> Lanes:
 
 
 @outlined
-def general_power(x: Lanes, y: Lanes) -> Lanes:
+def power(x: Lanes, y: Lanes) -> Lanes:
     size = abs(x)
     edge = where(y < 0, 1 / size, where(y > 0, size, y))
     result = where((size > 0) & (size < math.inf), _positive_power(size, y), edge)
@@ -144,25 +144,3 @@ def general_power(x: Lanes, y: Lanes) -> Lanes:
     result = where(whole & ~_is_whole(abs(y) * 0.5), flip_sign(result, x.as_bits()), result)
     result = where(~whole & (x < 0) & (x > -math.inf), math.nan, result)
     return where(y.equals(0) | x.equals(1), 1, result)
-
-
-def _whole_power(x: Lanes, count: int) -> Lanes:
-    if count < 0:
-        return _whole_power(1 / x, -count)
-    if count < 2:
-        return x if count else x.like(1)
-    root = _whole_power(x, count // 2)
-    return root * root * x if count % 2 else root * root
-
-
-def power(x: Lanes, y: Lanes) -> Lanes:
-    """Constant exponents take multiplications or a square root, where those stay within 2 ULP."""
-    exponent = math.nan if y.term.number is None else y.term.number
-    if exponent in (0.5, -0.5):
-        root = where(x.equals(-math.inf), math.inf, abs(x.intrinsic("sqrt")))
-        return root if exponent == 0.5 else 1 / root
-    if exponent in range(-2, 5):
-        return _whole_power(x, int(exponent))
-    if x.is_single and exponent in range(-64, 65):
-        return _whole_power(x.to(Type.FLOAT64), int(exponent)).to(Type.FLOAT32)
-    return general_power(x, y)

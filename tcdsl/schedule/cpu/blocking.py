@@ -10,7 +10,7 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from tcdsl.ir.nest import Nest
+from tcdsl.ir.nest import LONG_SUM, Nest
 from tcdsl.ir.nodes import Reduction
 from tcdsl.schedule.cpu.bands import banded_indices, trips
 from tcdsl.schedule.cpu.plan import Plan, Tile
@@ -32,9 +32,7 @@ _TYPICAL_WORKERS = 4
 _MANY_WORKERS = 64
 _LARGE_CYCLES = 6_000_000  # from here on, a nest should have a chunk for each of many workers
 
-# A float sum of more than _LONG_SUM terms adds at most _SUM_BLOCK of them in a row.
-_LONG_SUM = 8192
-_SUM_BLOCK = 512
+_SUM_BLOCK = 512  # a long sum adds at most this many terms in a row
 
 
 def best_plan(nest: Nest, cpu: Cpu) -> Plan:
@@ -125,7 +123,7 @@ class _Search:
         self.block_orders = list(dict.fromkeys([left, *stays]))
         is_float_sum = nest.reduction is Reduction.SUM and nest.value.type.is_float
         terms = self._reached(dict.fromkeys(nest.left, 1) | {index: nest.extents[index] for index in nest.reduced})
-        is_long = is_float_sum and math.prod(terms.values()) > _LONG_SUM
+        is_long = is_float_sum and math.prod(terms.values()) > LONG_SUM
         self.max_steps = _SUM_BLOCK if is_long else math.inf
 
     def run(self) -> Plan:

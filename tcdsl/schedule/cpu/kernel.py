@@ -5,8 +5,10 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TypeAlias
 
+from tcdsl.ir.affine import conjunction, conjuncts
 from tcdsl.ir.concrete import Abort, Role
 from tcdsl.ir.nest import Group, Nest, Program
 from tcdsl.schedule.builder import Builder, Offset, fixed
@@ -15,6 +17,7 @@ from tcdsl.schedule.cpu.padding import without_padding
 from tcdsl.schedule.cpu.plan import Plan
 from tcdsl.schedule.cpu.prefetch import Lookahead
 from tcdsl.schedule.cpu.stage import Context, Stage, parallel, write_nest
+from tcdsl.schedule.evaluate import Evaluator, Point
 from tcdsl.schedule.loops import LoopKernel, Section, Space
 from tcdsl.schedule.memory import Memory
 from tcdsl.schedule.steps import argument_buffers, in_role, parts_in_turn, title_of, write_abort
@@ -48,10 +51,17 @@ def _write_part(context: Context, program: Program, part: Sequence[Nest | Abort]
     if isinstance(first, Abort):
         write_abort(context.code, context.memory.buffers, first)
     elif first.group is None:
-        lean = without_padding(first)
-        write_nest(context, lean or first, plan(lean or first), exact=first if lean else None)
+        is_on = Evaluator(context.code, context.memory.buffers, {}).value(first.switch, Point())
+        context.code.branch(is_on, lambda: _write_alone(context, first, plan))
     else:
         _write_group(context, program, first.group, [nest for nest in part if isinstance(nest, Nest)], plan)
+
+
+def _write_alone(context: Context, nest: Nest, plan: Callable[[Nest], Plan]) -> None:
+    known = conjuncts(nest.switch)
+    nest = replace(nest, condition=conjunction(test for test in conjuncts(nest.condition) if test not in known))
+    lean = without_padding(nest)
+    write_nest(context, lean or nest, plan(lean or nest), exact=nest if lean else None)
 
 
 def _write_group(

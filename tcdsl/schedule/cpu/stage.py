@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tcdsl.ir.affine import coefficients, expr_of, total, variable
-from tcdsl.ir.nest import Element, Nest, Total
+from tcdsl.ir.nest import Element, Estimate, Nest, Total
 from tcdsl.ir.nodes import rewrite
 from tcdsl.ir.types import Type
 from tcdsl.passes.flatten import merge_indices
@@ -37,12 +37,15 @@ class Context:
     cpu: Cpu
 
 
-def write_nest(context: Context, nest: Nest, plan: Plan, exact: Nest | None = None) -> None:
+def write_nest(
+    context: Context, nest: Nest, plan: Plan, exact: Nest | None = None, spoiled: Address | None = None
+) -> None:
     """Write a nest that is in no group, with its chunks spread over the workers.
 
     `exact` is what the nest stands for, if the two can differ where totals are not finite.
+    `spoiled` is the flag of another nest, which this one finishes.
     """
-    stage = Stage(context, nest, plan, exact)
+    stage = Stage(context, nest, plan, exact, spoiled)
     stage.write(lambda: parallel(context.code, plan.chunks(nest), stage.declare_keys, stage.write_chunk))
     stage.release()
 
@@ -78,16 +81,21 @@ def _split(nest: Nest, plan: Plan, buffer: Buffer) -> tuple[Nest, Nest]:
     sizes = list(extents.values())
     offset = total(variable(index) * math.prod(sizes[n + 1 :]) for n, index in enumerate(extents))
     share = Element(buffer.name, expr_of(offset), (), None, nest.value.type)
-    merge = Nest(nest.target, extents, share, nest.result, nest.reduction, (_SPLIT,))
+    result = nest.result
+    if estimate := nest.estimate:
+        result = nest.result_with(Estimate(estimate.value, estimate.doubt, share))  # the term's indices are gone
+    merge = Nest(nest.target, extents, share, result, nest.reduction, (_SPLIT,))
     return replace(nest, target=share, result=Total(share.type)), merge_indices(merge)
 
 
 class Stage:
     """Making one takes the nest's scratch memory and writes the copies that all workers share."""
 
-    def __init__(self, context: Context, nest: Nest, plan: Plan, exact: Nest | None = None) -> None:
+    def __init__(
+        self, context: Context, nest: Nest, plan: Plan, exact: Nest | None = None, spoiled: Address | None = None
+    ) -> None:
         assert isinstance(nest.target, Element)
-        self.context, self.code, self.exact, self.plan = context, context.code, exact or nest, plan
+        self.context, self.code, self.plan = context, context.code, plan
         self.scratch: list[str] = []
         self.keys: list[Name] = []  # for each private copy, the number of the block that it holds
         sources = [source for source in operands(nest, nest.value, nest.condition) if source.expr in plan.tile.packed]
@@ -111,8 +119,11 @@ class Stage:
         if (rounds := -(-plan.reduction_blocks(nest) // plan.splits)) > 1:
             is_long = nest.needs_wide_carry(rounds)
             self.partials = self._allocate(name, Type.FLOAT64 if is_long else type, self._block_totals(), Space.PRIVATE)
-        self.spoiled: Address | None = None
-        if exact or (type.is_float and any(own and expr is not nest.value for expr, own in absorbed.items())):
+        self.spoiled = spoiled
+        self.exact: Nest | None = None  # what runs after all, once `spoiled` is set
+        has_zeros = type.is_float and any(own and expr is not nest.value for expr, own in absorbed.items())
+        if not spoiled and (exact or has_zeros or nest.estimate):
+            self.exact = (exact or nest).as_written()
             space = Space.PRIVATE if nest.group else Space.WORKSPACE
             self.spoiled = Address(self._allocate("spoiled", Type.INT32, 1, space), integer(0))
 
@@ -150,13 +161,15 @@ class Stage:
     def write(self, write_chunks: Callable[[], None], outer: Origin | None = None) -> None:
         """The chunks, and what has to follow them."""
         code, context, nest = self.code, self.context, self.exact
-        if self.spoiled:
+        if nest and self.spoiled:
             code.store(self.spoiled, Literal(0, Type.INT32))
         write_chunks()
         if self.merge:
-            write_nest(context, self.merge, best_plan(self.merge, context.cpu))
-        if self.spoiled:
-            # A padding zero may have met an infinity, or missed one. Only then is the nest run again, with masks.
+            spoiled = self.spoiled if self.merge.estimate else None
+            write_nest(context, self.merge, best_plan(self.merge, context.cpu), spoiled=spoiled)
+        if nest and self.spoiled:
+            # A padding zero may have met an infinity or missed one, or moved factors may have left the floats'
+            # range. Only then is the nest run again, as it was written.
             exact = plan_for(nest, best_tiles(nest, context.cpu, may_pack=False, is_small=True)[0], context.cpu)
             code.branch(
                 code.op("!=", code.load(self.spoiled), Literal(0, Type.INT32)),
@@ -200,18 +213,26 @@ class Stage:
 
             def tile(origin: Origin, sizes: Mapping[str, int]) -> None:
                 totals = self.writer.totals(origin, sizes, spans)
-                if self.spoiled:
-                    spoiled = self.spoiled
-                    code.branch(self.writer.is_not_finite(totals), lambda: code.store(spoiled, Literal(1, Type.INT32)))
+                if self.spoiled and not (nest.estimate or (self.merge and self.merge.estimate)):
+                    self._spoil(self.writer.is_not_finite(totals))
+
+                def finish(totals: Mapping[tuple[int, ...], Value]) -> None:
+                    self._spoil(self.writer.finish(origin, sizes, totals))
+
                 if slot is None:
-                    self.writer.finish(origin, sizes, totals)
+                    finish(totals)
                 else:
-                    ends = code.non_negative(first - number), code.non_negative(number + 1 - stop)
-                    self._carry(slot, totals, *ends, lambda totals: self.writer.finish(origin, sizes, totals))
+                    self._carry(
+                        slot, totals, code.non_negative(first - number), code.non_negative(number + 1 - stop), finish
+                    )
 
             assert isinstance(nest.target, Element)
             with code.writing_only(nest.target.array):
                 self._tiles([index for index in plan.order if index not in nest.reduced], origin, {}, spans, tile)
+
+    def _spoil(self, condition: Value) -> None:
+        if spoiled := self.spoiled:
+            self.code.branch(condition, lambda: self.code.store(spoiled, Literal(1, Type.INT32)))
 
     def _fill(self, packed: Pack, key: Name, origin: Origin) -> None:
         code, cpu = self.code, self.context.cpu

@@ -17,13 +17,15 @@ from tcdsl.ir.affine import (
     conjunction,
     conjuncts,
     expr_of,
+    form_of,
     hidden_indices,
     indices_of,
     is_linear,
     variable,
 )
-from tcdsl.ir.nest import Nest
+from tcdsl.ir.nest import Element, Estimate, Nest, is_finite
 from tcdsl.ir.nodes import Reduction, Var
+from tcdsl.passes.fold import either, negation
 from tcdsl.schedule.builder import ALWAYS, NEVER, Builder, Offset, fixed, integer, lane_mask, offset_of
 from tcdsl.schedule.cpu.plan import Tile
 from tcdsl.schedule.evaluate import Evaluator, Point, lanes_non_negative, literal, machine_type
@@ -304,16 +306,30 @@ class TileWriter:
 
     def finish(
         self, origin: Mapping[str, Offset], sizes: Mapping[str, int], totals: Mapping[tuple[int, ...], Value]
-    ) -> None:
-        """Store each result, turning the tile first if the target runs along another index than the lanes."""
+    ) -> Value:
+        """Store each result, turning the tile first if the target runs along another index than the lanes.
+
+        Gives whether any of them rests on an Estimate that cannot be trusted.
+        """
         nest, code = self.nest, self.code
         evaluator = Evaluator(code, self.buffers, origin)
+        doubts: dict[int, Value] = {}  # by number of lanes
         for point, total in self._results(_Place(origin, {**self.tile.sizes, **sizes}), totals):
             mask: Value = ALWAYS
             if nest.reduction is None:
                 guards = [evaluator.holds(guard, point) for guard in nest.guards]
                 mask = code.both(*guards, evaluator.value(nest.condition, point))
+            if nest.estimate:
+                doubt = self._doubt(nest.estimate, evaluator, point, total)
+                doubts[doubt.lanes] = code.op("or", doubts[doubt.lanes], doubt) if doubt.lanes in doubts else doubt
             evaluator.store(nest.target, point, evaluator.value(nest.result, point, total), mask)
+        return functools.reduce(functools.partial(code.op, "or"), map(code.any, doubts.values())) if doubts else NEVER
+
+    def _doubt(self, estimate: Estimate, evaluator: Evaluator, point: Point, total: Value) -> Value:
+        assert isinstance(self.nest.target, Element)
+        is_stored = [evaluator.holds(form_of(bound), point) for bound in self.nest.target.bounds]
+        doubt = either(negation(is_finite(estimate.value)), estimate.doubt)
+        return self.code.both(point.live, *is_stored, evaluator.value(doubt, point, total))
 
     def _results(self, place: _Place, totals: Mapping[tuple[int, ...], Value]) -> Iterator[tuple[Point, Value]]:
         code, lane, width, along = self.code, self.tile.lane, self.tile.width, self.store_index

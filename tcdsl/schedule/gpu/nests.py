@@ -12,7 +12,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from tcdsl.ir.affine import expr_of, total, variable
-from tcdsl.ir.nest import Element, Nest, Total, combined
+from tcdsl.ir.nest import Element, Nest, Total
 from tcdsl.ir.nodes import Expr, walk
 from tcdsl.passes.flatten import merge_indices
 from tcdsl.schedule.builder import fixed
@@ -88,10 +88,7 @@ def _peeled(context: Context, nest: Nest, plan: Plan) -> list[Nest]:
 def _atomic_addend(nest: Nest) -> Expr | None:
     """What a scatter to addresses that depend on data merges into its target. Other scatters keep their order."""
     is_indirect = any(isinstance(node, Element) for node in walk(*nest.target.operands))
-    if not (nest.reduction and nest.ordered and is_indirect and nest.target.type.bits >= 32 and nest.result.operands):
-        return None
-    addend = nest.result.operands[-1]
-    return addend if nest.result is combined(nest.reduction, nest.target, addend) else None
+    return nest.addend if nest.ordered and is_indirect and nest.target.type.bits >= 32 else None
 
 
 def _split(context: Context, nest: Nest, plan: Plan) -> tuple[Nest, Nest]:

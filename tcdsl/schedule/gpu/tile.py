@@ -11,7 +11,17 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeAlias
 
-from tcdsl.ir.affine import Form, coefficients, expr_of, form_of, hidden_indices, indices_of, variable
+from tcdsl.ir.affine import (
+    Form,
+    coefficients,
+    conjunction,
+    conjuncts,
+    expr_of,
+    form_of,
+    hidden_indices,
+    indices_of,
+    variable,
+)
 from tcdsl.ir.nest import Element, Nest
 from tcdsl.ir.nodes import Expr, Var
 from tcdsl.schedule.builder import ALWAYS, NEVER, Offset, fixed
@@ -58,6 +68,13 @@ class TileWriter:
         guards = [evaluator.holds(guard, point) for guard in self.nest.guards]
         return self.code.both(*guards, evaluator.value(self.nest.condition, point))
 
+    def _is_wanted(self, origin: Origin) -> Value:
+        """Whether any of the tile's totals passes the conditions that are the same for all its terms."""
+        outer = conjunction(test for test in conjuncts(self.nest.condition) if self.nest.is_outer(test))
+        evaluator = self._evaluator(origin)
+        masks = dict.fromkeys(evaluator.value(outer, point) for point in self.held) if self.loops else [ALWAYS]
+        return functools.reduce(functools.partial(self.code.op, "or"), masks)
+
     def write(self, round: Offset, thread: Offset, outer: Origin) -> None:
         """All threads of a block come here together, for each `round` in `0:rounds`."""
         code, nest, plan = self.code, self.nest, self.plan
@@ -73,7 +90,9 @@ class TileWriter:
             return
         totals = [code.declare("total", literal(nest.reduction.identity(nest.value.type))) for _ in self.held]
         sharer = member + outer.get(SPLIT, fixed(0)) * plan.team
-        code.branch(is_live, lambda: self._reduce(0, origin, (), sharer, totals))
+        code.branch(
+            is_live, lambda: code.branch(self._is_wanted(origin), lambda: self._reduce(0, origin, (), sharer, totals))
+        )
         merged = self._merge_warp([code.pin(total, "total") for total in totals])
         is_leader = code.both(is_live, code.non_negative(-member))
         if plan.team > self._members_in_warp():

@@ -1,0 +1,84 @@
+"""Guards that do not become loop bounds, so that a nest visits points only to skip them.
+
+Y(i) +=! X(k) where if i*k % 100 == 0      ->      "slow: a guard on i, k leaves about 97% of the points idle, ..."
+"""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterator, Mapping
+
+from tcdsl.explain.words import listed
+from tcdsl.ir.affine import at_least_zero, conjunction, conjuncts, hidden_indices, indices_of
+from tcdsl.ir.evaluate import Value, apply
+from tcdsl.ir.nest import Nest
+from tcdsl.ir.nodes import COMPARISONS, Binary, Const, Expr, Select, Var, reads, walk
+
+_SAMPLES = 512
+_FEW_POINTS = 1024  # idle or not, these take no time
+
+
+def idle_points(nest: Nest) -> Iterator[str]:
+    """`nest` is not yet flattened."""
+    if nest.volume < _FEW_POINTS:
+        return
+    bounds: list[Expr] = []
+    tests = [test for test in conjuncts(nest.condition) if not nest.is_outer(test) or not nest.reduced]
+    for guard in nest.guards:
+        test = at_least_zero(guard)
+        looped = indices_of(test).intersection(nest.reduced)
+        is_bound = bool(nest.reduced) and looped.isdisjoint(hidden_indices(guard))
+        (bounds if is_bound else tests).append(test)
+    on_indices = [test for test in tests if indices_of(test) and not reads(test)]
+    if on_indices and (share := _idle_share(nest, conjunction(bounds), conjunction(on_indices))) > 0.5:
+        yield (
+            f"slow: a guard on {_names(nest, *on_indices)} leaves about {min(share, 0.99):.0%} of the points idle, "
+            "as it does not become loop bounds"
+        )
+    for test in tests:
+        if nest.reduced and _picks_by_data(test, nest):
+            sources = listed(dict.fromkeys(read.tensor for read in reads(test)))
+            yield f"slow: a guard picks points by the values of {sources}, so all of {_names(nest, test)} are visited"
+
+
+def _names(nest: Nest, *tests: Expr) -> str:
+    used = frozenset().union(*map(indices_of, tests))
+    return ", ".join(index.replace("@", "") for index in nest.extents if index in used)
+
+
+def _picks_by_data(test: Expr, nest: Nest) -> bool:
+    """Whether integers from a tensor are compared with an index, or with others across the whole nest."""
+    for node in walk(test):
+        if isinstance(node, Binary) and node.op in COMPARISONS and node.left.type.is_integer and reads(node):
+            sides = [indices_of(side) for side in node.operands]
+            if all(sides) and sides[0] != sides[1]:
+                return True
+    return False
+
+
+def _idle_share(nest: Nest, visited: Expr, taken: Expr) -> float:
+    """Of a seeded sample of the visited points."""
+    generator, nodes = random.Random(0), list(walk(visited, taken))
+    outcomes = []
+    for _ in range(_SAMPLES):
+        values = _values(nodes, {index: generator.randrange(extent) for index, extent in nest.extents.items()})
+        if values[visited] and values[taken] is not None:
+            outcomes.append(not values[taken])
+    return sum(outcomes) / max(1, len(outcomes))
+
+
+def _values(nodes: list[Expr], point: Mapping[str, int]) -> dict[Expr, Value | None]:
+    """None stands for what only a kernel can compute."""
+    values: dict[Expr, Value | None] = {}
+    for node in nodes:
+        operands = [value for operand in node.operands if (value := values[operand]) is not None]
+        match node:
+            case Const(constant):
+                values[node] = constant
+            case Var(name):
+                values[node] = point[name]
+            case Select(condition, then, otherwise) if values[condition] is not None:
+                values[node] = values[then if values[condition] else otherwise]
+            case _:
+                values[node] = apply(node, operands) if len(operands) == len(node.operands) else None
+    return values

@@ -1,0 +1,85 @@
+"""Carry a float32 scatter in float64 where one element could get a long sum.
+
+H(P(i)) += X(i)      ->      T = 0   T(P(i)) += double(X(i))   H(b) += T(b)
+
+That moves twice the memory. So a scatter of whole rows first counts the points of each, and stays as it is
+unless some row has many.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tcdsl.ir.affine import TRUE, conjunction, indices_of
+from tcdsl.ir.concrete import Array, Role, expand
+from tcdsl.ir.nest import LONG_SUM, Nest, Program, Total, assignment, combined, converted, fresh_name
+from tcdsl.ir.nodes import Binary, Const, Expr, Read, Reduction
+from tcdsl.ir.types import Type
+from tcdsl.passes import fold
+from tcdsl.passes.dataflow import written
+from tcdsl.passes.normalise import whole_array
+
+_MIN_ROW = 8  # counting a point costs about as much as adding a row of this length
+
+
+def widen_scatters(program: Program, may_count: bool) -> Program:
+    arrays = dict(program.arrays)
+
+    def expanded(nest: Nest) -> Iterator[Nest]:
+        is_float_sum = nest.reduction is Reduction.SUM and nest.target.type is Type.FLOAT32
+        if not is_float_sum or math.prod(nest.extents[index] for index in nest.ordered) <= LONG_SUM:
+            yield nest
+            return
+        subscripts = nest.target.operands
+        moving = frozenset().union(*(indices_of(s) for s in subscripts if not indices_of(s).isdisjoint(nest.ordered)))
+        is_long: Expr = TRUE
+        if may_count and nest.volume >= _MIN_ROW * math.prod(nest.extents[index] for index in moving):
+            counting, most = _most_points(nest, moving, arrays)
+            is_long = Binary(">", most, Const(LONG_SUM, most.type), Type.BOOL)
+            yield from counting
+            yield _only_if(fold.negation(is_long), nest)
+        yield from (_only_if(is_long, step) for step in _widened(nest, arrays))
+
+    return replace(program, steps=expand(program.steps, expanded), arrays=arrays)
+
+
+def _only_if(condition: Expr, nest: Nest) -> Nest:
+    return replace(nest, condition=conjunction([condition, nest.condition]))
+
+
+def _temporary(like: Nest, type: Type, shape: tuple[int, ...], arrays: dict[str, Array]) -> Array:
+    array = Array(fresh_name(written(like), arrays), type, shape, Role.TEMPORARY)
+    arrays[array.name] = array
+    return array
+
+
+def _most_points(nest: Nest, moving: frozenset[str], arrays: dict[str, Array]) -> tuple[list[Nest], Read]:
+    """Nests that find how many points, guards aside, reach the busiest element; and where they leave it."""
+    type, shape = Type.INT64, arrays[written(nest)].shape
+    axes = [axis for axis, s in enumerate(nest.target.operands) if indices_of(s) and indices_of(s) <= moving]
+    counts = _temporary(nest, type, tuple(shape[axis] for axis in axes), arrays)
+    most = Read(_temporary(nest, type, (), arrays).name, (), type)
+    own = Read(counts.name, tuple(nest.target.operands[axis] for axis in axes), type)
+    extents = {index: extent for index, extent in nest.extents.items() if index in moving}
+    added = combined(Reduction.SUM, own, Total(type))
+    cell, cells = whole_array(counts)
+    return [
+        assignment(cell, cells, Const(0, type)),
+        Nest(own, extents, Const(1, type), added, Reduction.SUM, ordered=nest.ordered),
+        Nest(most, cells, cell, Total(type), Reduction.MAX, tuple(cells)) if cells else assignment(most, {}, cell),
+    ], most
+
+
+def _widened(nest: Nest, arrays: dict[str, Array]) -> list[Nest]:
+    target = arrays[written(nest)]
+    wide = _temporary(nest, Type.FLOAT64, target.shape, arrays)
+    own, addend = Read(wide.name, nest.target.operands, wide.type), nest.addend
+    assert addend is not None
+    (cell, cells), (total, _) = whole_array(target), whole_array(wide)
+    return [
+        assignment(total, cells, Const(0.0, wide.type)),
+        replace(nest, target=own, result=combined(Reduction.SUM, own, converted(addend, wide.type))),
+        assignment(cell, cells, combined(Reduction.SUM, converted(cell, wide.type), total)),
+    ]
