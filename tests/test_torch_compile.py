@@ -10,6 +10,9 @@ import pytest
 import torch
 from test_torch import PROGRAM, layer, randn
 from torch._dynamo.testing import CompileCounterWithBackend
+from torch._dynamo.variables import functions as dynamo_functions
+from torch._dynamo.variables.constant import ConstantVariable
+from torch._dynamo.variables.lists import BaseListVariable
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
@@ -72,6 +75,32 @@ def test_grad_and_einsum_inside():
         return tcdsl.grad(PROGRAM.product, wrt=["W"])(x, w, d_Y=tcdsl.einsum("ik,k", x, w))
 
     assert_same(compiled(ours, dynamic=True), lambda x, w: (x @ w) @ x, randn(3, 4), randn(4))
+
+
+def test_only_constants_reach_untraced_functions(monkeypatch):
+    """Older releases refuse any other argument to a function that is marked `assume_constant_result`."""
+    invoke, seen = dynamo_functions.invoke_and_store_as_constant, []
+
+    def spy(tx, function, name, args, kwargs):
+        seen.extend([*args, *kwargs.values()])
+        return invoke(tx, function, name, args, kwargs)
+
+    def everything(x, w):
+        y = PROGRAM.product(x, w) + kernel(x, w) + tcdsl.jvp(PROGRAM.product, "W")(x, w, w)
+        y = tcdsl.grad(tcdsl.grad(PROGRAM.product, "W"), "d_Y")(x, w, y, w) + tcdsl.einsum("ik,k", x, w)
+        return tcdsl.ops.softmax(y, 0) + tcdsl.library("softmax").softmax(y[None, :, None]).flatten()
+
+    monkeypatch.setattr(dynamo_functions, "invoke_and_store_as_constant", spy)
+    x, w = randn(3, 4, grad=False), randn(4, grad=False)
+    kernel = tcdsl.compile(PROGRAM.product, x, w)
+    assert_close(compiled(everything, "eager")(x, w), 2 * (2 * x @ w).softmax(0))
+    assert seen and not [each for each in seen if holds_an_object(each)]
+
+
+def holds_an_object(variable):
+    if isinstance(variable, BaseListVariable):
+        return any(map(holds_an_object, variable.items))
+    return not isinstance(variable, ConstantVariable | dynamo_functions.UserFunctionVariable)
 
 
 def test_the_library_inside():

@@ -21,6 +21,7 @@ from tcdsl.api.parameters import Parameters
 from tcdsl.errors import ArgumentError
 from tcdsl.interop import kinds
 from tcdsl.interop.gpu.array import DeviceArray
+from tcdsl.interop.untraced import handle_of
 from tcdsl.sizes import updated_outputs
 
 _ndarray = np.ndarray
@@ -45,6 +46,7 @@ class Function:
         self._dispatcher = Dispatcher(origin, target, fixed)
         self._accumulates = bool(updated_outputs(definition))
         self._derived: dict[object, Any] = {}
+        self._handle = handle_of(self)
         self.__name__ = definition.name
         self.__signature__: inspect.Signature = self._parameters.signature()
         self.__doc__ = f"{self.name}{self.__signature__}\n\n{origin.file.text(self.name)}"

@@ -12,7 +12,7 @@ from typing import TypeVar
 from tcdsl.api.function import Function, check_function
 from tcdsl.api.origin import Origin, reparse
 from tcdsl.errors import ArgumentError, Source
-from tcdsl.interop.untraced import is_compiling, once
+from tcdsl.interop.untraced import held, is_compiling, once
 from tcdsl.runtime.disk_cache import remembered_data
 from tcdsl.runtime.forks import compiler_entry
 
@@ -29,7 +29,7 @@ def grad(function: Function, /, wrt: Names = None, of: Names = None) -> Function
     check_function(function, "grad")
     chosen = names(wrt, "wrt"), names(of, "of")
     if is_compiling():
-        return once(grad, function, *chosen)
+        return once(_by_handle, grad, function._handle, *chosen)
     return derived(function, ("grad", chosen), lambda: _gradient(function, *chosen))
 
 
@@ -41,8 +41,12 @@ def jvp(function: Function, /, wrt: Names = None, of: Names = None) -> Function:
     check_function(function, "jvp")
     chosen = names(wrt, "wrt"), names(of, "of")
     if is_compiling():
-        return once(jvp, function, *chosen)
+        return once(_by_handle, jvp, function._handle, *chosen)
     return derived(function, ("jvp", chosen), lambda: _tangent(function, *chosen))
+
+
+def _by_handle(derive: Callable[..., Function], handle: str, wrt: Names, of: Names) -> Function:
+    return derive(held(handle), wrt, of)
 
 
 def derived(function: Function, key: object, make: Callable[[], T]) -> T:

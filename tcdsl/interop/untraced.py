@@ -1,12 +1,17 @@
 """Making a Function inside code that `torch.compile` reads, without it reading the compiler too.
 
 once(make, "conv", 2)   ->  what make("conv", 2) gave when it was first asked for
+held(handle_of(f))      ->  f
+
+Up to PyTorch 2.11, only constants can be passed to a function that is not traced, so an object goes by its handle.
 """
 
 from __future__ import annotations
 
+import os
 import sys
 import types
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -15,12 +20,24 @@ T = TypeVar("T")
 # Attributes rather than a dict: a tracer copies a dict when it first meets it, and would miss later entries.
 _made = types.ModuleType("made")
 _names: dict[tuple[Any, ...], str] = {}
+_held: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
 
 
 def is_compiling() -> bool:
     """Is `torch.compile` reading this call, rather than Python running it?"""
     compiler = sys.modules.get("torch.compiler")
     return compiler is not None and compiler.is_dynamo_compiling()
+
+
+def handle_of(value: object) -> str:
+    """Call it outside traced code. It is random, as a saved graph's guard must not take another object for this one."""
+    handle = os.urandom(12).hex()
+    _held[handle] = value
+    return handle
+
+
+def held(handle: str) -> Any:
+    return _held[handle]
 
 
 def once(make: Callable[..., T], *constants: Any) -> T:

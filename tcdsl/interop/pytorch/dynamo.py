@@ -1,6 +1,6 @@
 """What `torch.compile` puts in its graph for a call. Only it imports this module, as its front end is slow to load.
 
-call_in_graph(describe(f), None, x, w, 2)   ->  (y,)
+call_in_graph(describe(f._handle), None, x, w, 2)   ->  (y,)
 """
 
 from __future__ import annotations
@@ -10,16 +10,16 @@ from typing import Any
 import torch
 
 from tcdsl.api.einsum import einsum_function
-from tcdsl.api.function import Function
 from tcdsl.api.spec import Spec
 from tcdsl.interop.pytorch import custom_op, entry
 from tcdsl.interop.pytorch.shapes import examples
 from tcdsl.interop.pytorch.tensors import Tensor
+from tcdsl.interop.untraced import held
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def describe(function: Function) -> str:
-    return custom_op.describe(function)
+def describe(handle: str) -> str:
+    return custom_op.describe(held(handle))
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]

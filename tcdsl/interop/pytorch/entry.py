@@ -25,7 +25,7 @@ def call(function: Function, values: Values, out: Any) -> Any:
     if _is_dynamo_compiling():
         from tcdsl.interop.pytorch.dynamo import call_in_graph, describe
 
-        results = call_in_graph(describe(function), out, *values)
+        results = call_in_graph(describe(function._handle), out, *values)
         if out is not None:  # the graph returns what it has written to as new tensors
             given = out if isinstance(out, tuple) else (out,)
             results = tuple([results[n] if given[n] is None else given[n] for n in range(len(given))])
