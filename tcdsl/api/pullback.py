@@ -18,6 +18,7 @@ from tcdsl.api.split import split
 from tcdsl.errors import ArgumentError, BoundsError, DivisionError
 from tcdsl.interop import kinds
 from tcdsl.interop.gpu.array import DeviceArray
+from tcdsl.runtime.arrays import placeholder_strides
 
 
 def vjp(function: Function, /, *args: Any, out: Any = None, **kwargs: Any) -> tuple[Any, Callable[..., Any]]:
@@ -43,7 +44,9 @@ def vjp(function: Function, /, *args: Any, out: Any = None, **kwargs: Any) -> tu
         message = f"num is {num.value} in this call of {function.name}, and {num.value} values have no gradient"
         raise ArgumentError(message, hint="pass floating arrays for the num arguments")
     parts = split(function, [value if isinstance(value, int) else value.shape for value in arguments])
-    kept = [_copy(x) if n in parts.read and not isinstance(x, int) else x for n, x in enumerate(arguments)]
+    kept = [
+        x if isinstance(x, int) else (_copy if n in parts.read else _placeholder)(x) for n, x in enumerate(arguments)
+    ]
     results, count = _run(parts.forward, function, arguments, out), len(definition.outputs)
     kept += [_copy(results[n]) if n < count else results[n] for n in parts.saved]
     seeded = [definition.outputs[n] for n in parts.seeded]
@@ -88,3 +91,13 @@ def _copy(array: Any) -> Any:
         return array.copy(order="K")
     distinct = array[tuple(slice(None) if stride else slice(1) for stride in array.strides)]
     return np.broadcast_to(distinct.copy(order="K"), array.shape)
+
+
+def _placeholder(array: Any) -> Any:
+    """With the same shape, type and dimension order, but next to no memory."""
+    if kinds.is_torch(array):
+        return array.new_empty_strided(array.shape, placeholder_strides(array.shape, array.stride()))
+    strides = placeholder_strides(array.shape, array.strides)
+    memory = np.zeros(1 + sum([size * stride for size, stride in zip(array.shape, strides, strict=True)]), array.dtype)
+    host = np.ndarray(array.shape, array.dtype, memory, 0, [stride * array.itemsize for stride in strides])
+    return array.place.upload(host) if isinstance(array, DeviceArray) else host

@@ -9,7 +9,7 @@ Both are ordinary Functions, so each splits again, along any floating argument a
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -43,29 +43,89 @@ def split(function: Function, shapes: Shapes, wrt: Names = None, of: Names = Non
     """`shapes` has each argument's shape, or a static scalar's value. They decide only what is too large to save."""
     chosen = names(wrt, "wrt"), names(of, "of")
     key = (function, tuple(shapes), chosen)
-    return _SPLITS.get(key) or _SPLITS.put(key, _choose(function, shapes, *chosen))
+
+    def worth_saving(tape: Tape) -> Sequence[str]:
+        definition = function._origin.generic
+        given = {parameter.name: shape for parameter, shape in zip(definition.parameters, shapes, strict=True)}
+        arrays = {name: shape for name, shape in given.items() if not isinstance(shape, int)}
+        statics = {name: value for name, value in given.items() if isinstance(value, int)}
+        return tape.worth_saving(bind_sizes(definition, arrays, statics))
+
+    return _SPLITS.get(key) or _SPLITS.put(key, _choose(function, *chosen, ("sizes", shapes), worth_saving))
+
+
+def split_at_outputs(
+    function: Function, wrt: Sequence[str], of: Sequence[str], among: Sequence[str] | None = None
+) -> Split:
+    """For a function that has run already: only outputs are saved, and with `among`, only those."""
+    chosen = tuple(wrt), tuple(of)
+    rule = "outputs", None if among is None else tuple(among)
+
+    def taken(tape: Tape) -> Sequence[str]:
+        return tape.taken_from(tape.usable(tape.primal.outputs) if among is None else among)
+
+    return derived(function, ("split", chosen, rule), lambda: _choose(function, *chosen, rule, taken))
+
+
+def dependent(function: Function, inputs: Sequence[str]) -> list[int]:
+    """The positions of the outputs that a path with a derivative joins to any of `inputs`."""
+
+    def connect() -> list[list[str]]:
+        from tcdsl.autodiff.connections import connected_inputs
+
+        return list(map(sorted, connected_inputs(function._origin.generic).values()))
+
+    joined = derived(function, "connections", lambda: remembered_data(("connections", function._origin.key), connect))
+    return [position for position, sources in enumerate(joined) if any(name in sources for name in inputs)]
+
+
+def second_order(parts: Split, wrt: Sequence[str]) -> tuple[Sequence[int], Sequence[int]]:
+    """`parts.seeded` and `parts.read`, widened for the seeds that a derivative of `backward` gives saved values."""
+    forward, backward = parts.forward, parts.backward
+    parameters, outputs = forward._origin.generic.parameters, forward._origin.generic.outputs
+
+    def widen() -> tuple[Sequence[int], Sequence[int]]:
+        taken = zip(parts.saved, backward._origin.generic.parameters[len(parameters) :], strict=False)
+        varying = [(n, p.name) for n, p in taken if n not in parts.seeded and n in dependent(forward, wrt)]
+        seeded = sorted([*parts.seeded, *[n for n, name in varying if dependent(backward, [name])]])
+        unread = [p.name for n, p in enumerate(parameters) if not p.static and n not in parts.read]
+        if len(seeded) == len(parts.seeded) or not unread:
+            return seeded, parts.read
+        of, saved = tuple([outputs[n] for n in seeded]), [outputs[n] for n in parts.saved]
+        key = "needed", forward._origin.key, wrt, of, saved
+        needed = remembered_data(key, lambda: sorted(_tape(forward, tuple(wrt), of).needed(saved)))
+        return seeded, [n for n, p in enumerate(parameters) if n in parts.read or p.name in needed]
+
+    return derived(backward, "second order", widen)
+
+
+def _tape(function: Function, wrt: tuple[str, ...] | None, of: tuple[str, ...] | None) -> Tape:
+    from tcdsl.gradients import record
+
+    return derived(function, ("tape", wrt, of), lambda: record(function._origin.generic, wrt, of))
 
 
 @compiler_entry
-def _choose(function: Function, shapes: Shapes, wrt: tuple[str, ...] | None, of: tuple[str, ...] | None) -> Split:
+def _choose(
+    function: Function,
+    wrt: tuple[str, ...] | None,
+    of: tuple[str, ...] | None,
+    rule: object,
+    pick: Callable[[Tape], Sequence[str]],
+) -> Split:
+    """`pick` gives the values to save, and `rule` stands for it in the cache."""
     origin = function._origin
-    given = {parameter.name: shape for parameter, shape in zip(origin.generic.parameters, shapes, strict=True)}
-    arrays = {name: shape for name, shape in given.items() if not isinstance(shape, int)}
-    statics = {name: value for name, value in given.items() if isinstance(value, int)}
 
-    def tape() -> Tape:
-        from tcdsl.gradients import record
+    def decide() -> list[Sequence[str]]:
+        tape = _tape(function, wrt, of)
+        return [tape.wrt, tape.of, pick(tape)]
 
-        return derived(function, ("tape", wrt, of), lambda: record(origin.generic, wrt, of))
-
-    def decide() -> list[tuple[str, ...]]:
-        return [tape().wrt, tape().of, tape().worth_saving(bind_sizes(origin.generic, arrays, statics))]
-
-    choice = tuple(map(tuple, remembered_data(("saved", origin.key, wrt, of, given), decide)))
+    choice = tuple(map(tuple, remembered_data(("saved", origin.key, wrt, of, rule), decide)))
 
     def cut() -> Split:
         key = "split", origin.key, origin.orders, choice
-        return _cut(function, choice, remembered_data(key, lambda: _sources(function, tape(), choice[2])))
+        sources = remembered_data(key, lambda: _sources(function, _tape(function, wrt, of), choice[2]))
+        return _cut(function, choice, sources)
 
     return derived(function, ("split", choice), cut)
 

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from tcdsl.autodiff.draft import Draft
@@ -36,30 +36,40 @@ class Tape:
 
     def worth_saving(self, sizes: Mapping[str, int]) -> tuple[str, ...]:
         """The forward values that the backward def should take at these sizes."""
-        available, needed, saved = self._available(sizes), set(self._gradients), []
-        for name in reversed(self._sources):
-            if name in needed and name in available:
-                saved.append(name)
-            elif name in needed:
-                needed |= self._sources[name]
-        return tuple(reversed(saved))
 
-    def _available(self, sizes: Mapping[str, int]) -> set[str]:
         def size(tensor: Tensor | Parameter) -> int:
             return math.prod(shape_of(tensor, sizes))
 
         primal = self.primal
         outputs = [primal.tensors[name] for name in primal.outputs]
         limit = _MOST_SAVED * (sum(map(size, primal.parameters)) + sum(map(size, outputs)))
+        reduced = [name for name in self._reductions if name in self._draft.results]
+        small = [name for name in reduced if size(self._draft.tensors[name]) <= limit]
+        return self.taken_from(self.usable([*primal.outputs, *small]))
+
+    def taken_from(self, given: Collection[str]) -> tuple[str, ...]:
+        """Those of the forward values `given` that the backward def reads, when it has to recompute the others."""
+        needed = self.needed(given)
+        return tuple([name for name in self._sources if name in needed and name in given])
+
+    def needed(self, given: Collection[str]) -> set[str]:
+        """All that the backward def then reads or writes."""
+        needed = set(self._gradients)
+        for name in reversed(self._sources):
+            if name in needed and name not in given:
+                needed |= self._sources[name]
+        return needed
+
+    def usable(self, wanted: Collection[str]) -> set[str]:
+        """Those of the forward values `wanted` that can stand beside recomputed ones."""
         available: set[str] = set()
         # A recomputed sum may add in another order, and then no term would equal a saved maximum.
         drifting: set[str] = set()
         for name in filter(self._draft.results.__contains__, self._sources):
             tensor, reduction = self._draft.tensors[name], self._reductions.get(name)
             drifts = not drifting.isdisjoint(self._sources[name])
-            is_wanted = name in primal.outputs or (reduction is not None and size(tensor) <= limit)
             could_be_static = tensor.type.is_integer and not tensor.shape
-            if is_wanted and not could_be_static and not (drifts and reduction in (Reduction.MIN, Reduction.MAX)):
+            if name in wanted and not could_be_static and not (drifts and reduction in (Reduction.MIN, Reduction.MAX)):
                 available.add(name)
             elif drifts or (tensor.type.is_float and reduction in (Reduction.SUM, Reduction.PRODUCT)):
                 drifting.add(name)

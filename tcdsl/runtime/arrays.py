@@ -100,6 +100,14 @@ def dimension_order(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, 
     return tuple(next(by_stride) if axis in moving else axis for axis in range(len(shape)))
 
 
+def placeholder_strides(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
+    """Strides with the same dimension order that span little memory, for an array whose elements are never read."""
+    order = dimension_order(shape, strides)
+    if list(order) == sorted(order):
+        return (0,) * len(order)
+    return tuple([len(order) - order.index(axis) for axis in range(len(order))])
+
+
 def allocator(shape: tuple[int, ...], dtype: np.dtype[Any], strides: Sequence[int]) -> Callable[[], NDArray]:
     """A function that makes an uninitialised array with these dense strides."""
     size = math.prod(shape) * dtype.itemsize
