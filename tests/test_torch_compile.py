@@ -116,6 +116,14 @@ def test_transforms_inside():
     assert_close(compiled(per_sample(PROGRAM.layer))(w, x), per_sample(layer)(w, x))
 
 
+def test_forward_mode_inside():
+    def tangent(f):
+        return lambda x, w: torch.func.jvp(lambda w: f(x, w), (w,), (x[0],))[1]
+
+    x, w = randn(3, 4, grad=False), randn(4, grad=False)
+    assert_close(compiled(tangent(PROGRAM.layer))(x, w), tangent(layer)(x, w))
+
+
 def test_checkpointing_inside():
     ours = compiled(lambda x, w: checkpoint(lambda x, w: PROGRAM.layer(x, w), x, w, use_reentrant=False))
     assert_same(ours, layer, randn(3, 4), randn(4))

@@ -60,6 +60,7 @@ def _describe(array: Any, position: int) -> Operand:
     dtype = array.dtype
     element = type_of(dtype) if isinstance(dtype, np.dtype) else STORED_TYPES.get(str(dtype).rpartition(".")[2])
     if element is None:
+        kinds.refuse_proxy(array, f"operand {position} of einsum")
         hint = "pass an array of bools, integers or real floats"
         raise ArgumentError(f"operand {position} of einsum has the type {dtype}", hint=hint)
     return tuple(array.shape), element

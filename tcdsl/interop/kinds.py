@@ -43,6 +43,15 @@ def check_dense(tensor: Any, name: str) -> None:
         raise ArgumentError(f"{name} is a {kind} tensor, but must be a dense one", hint=hint)
 
 
+def refuse_proxy(value: object, name: str) -> None:
+    fx = sys.modules.get("torch.fx")
+    if fx is not None and isinstance(value, fx.Proxy):
+        raise ArgumentError(
+            f"torch.fx.symbolic_trace cannot trace a call of tcdsl, as {name} has no shape or type there",
+            hint="use torch.export.export, or make the call in a function that is marked with @torch.fx.wrap",
+        ) from None
+
+
 def is_foreign(value: object) -> bool:
     """Is it a DLPack or CUDA array that is neither NumPy's nor PyTorch's?"""
     if isinstance(value, np.ndarray) or is_torch(value):
@@ -67,6 +76,7 @@ def from_foreign(value: Any, name: str = "an argument") -> Any:
     except DeviceError:
         raise
     except (AttributeError, BufferError, KeyError, RuntimeError, TypeError, ValueError) as error:
+        refuse_proxy(value, name)
         message = f"{name} is a {type(value).__name__} whose memory cannot be read through DLPack"
         hint = "pass an array of real numbers that holds its values, not a traced or deleted one"
         raise ArgumentError(message, note=str(error), hint=hint) from None

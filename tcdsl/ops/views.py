@@ -55,8 +55,12 @@ def reshape_result(x: Array, shape: tuple[int, ...]) -> Array:
     """A fresh result in a shape that its strides allow.
 
     PyTorch is not told that it is a view: autograd would copy the whole gradient for an in-place `relu_` on one.
+    `torch.jit.trace` would take the sizes given to that operator for constants.
     """
-    return sys.modules["torch"].ops.aten._unsafe_view.default(x, shape) if kinds.is_torch(x) else x.reshape(shape)
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(x, torch.Tensor) or torch.jit.is_tracing():
+        return x.reshape(shape)
+    return torch.ops.aten._unsafe_view.default(x, shape)
 
 
 def placeholder(example: Array, shape: tuple[int, ...]) -> Array:

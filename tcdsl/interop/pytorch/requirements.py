@@ -14,6 +14,7 @@ from tcdsl.errors import Error
 OLDEST, TESTED = "2.8", "2.13"
 
 NEEDED = [
+    "Tag.cudagraph_unsafe",
     "Tag.needs_exact_strides",  # the last of them to appear
     "Tensor._is_zerotensor",
     "_C._are_functorch_transforms_active",
@@ -27,6 +28,7 @@ NEEDED = [
     "_add_batch_dim",
     "_remove_batch_dim",
     "autograd.forward_ad._current_level",
+    "autograd.forward_ad._set_fwd_grad_enabled",
 ]
 NEEDED_FOR_CUDA = ["_C._cuda_getCurrentRawStream"]
 
