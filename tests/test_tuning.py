@@ -15,13 +15,16 @@ import pytest
 import torch
 
 import tcdsl
-from tcdsl import Spec
+from tcdsl import Spec, pipeline
 from tcdsl.api import autotune
 from tcdsl.api.native import MachineCode
 from tcdsl.cli import main
 from tcdsl.runtime.store import TUNING
+from tcdsl.runtime.targets import cpu_target
 from tcdsl.tuning import proposals, search
+from tcdsl.tuning.records import encode, planner_of
 from tcdsl.tuning.trial import Trial
+from tests.specialised import checked, concrete
 
 ROOT = Path(__file__).parents[1]
 MATMUL = "def matmul(num(N, K) A, num(K, M) B) -> (Y) { Y(i, j) +=! A(i, k) * B(k, j) }"
@@ -291,6 +294,15 @@ def test_a_record_of_format_1_still_opens(cache_folder):
         path.chmod(0o700)
     assert [record["plans"] for record in records()] == [{NEST: PLAN}]
     assert loops(target="cpu:haswell") != default
+
+
+def test_a_plan_follows_temporaries_that_a_release_numbers_differently():
+    source = "def f(float(N, K) A, float(K, M) B) -> (Y) { Y(i, j) +=! exp(A(i, k)) * B(k, j) }"
+    program = concrete(checked(source), N=40, K=30, M=20)
+    plan = PLAN | {"packed": ["Y'7"], "shared": ["Y'7"]}
+    planner = planner_of({"Y(i:40, j:20; k:30) from B, Y'7": plan})
+    nest, chosen = pipeline.lower(program, cpu_target("haswell"), planner).body[-1].plans[0]
+    assert encode(chosen, nest) == plan | {"packed": ["Y'2"], "shared": ["Y'2"]}
 
 
 def test_the_command(machine, capsys, monkeypatch, tmp_path):

@@ -9,6 +9,7 @@ without a legal one is left to the cost model.
 from __future__ import annotations
 
 import json
+import re
 from collections.abc import Mapping
 from typing import Any, TypeAlias, TypeVar
 
@@ -53,7 +54,20 @@ def _parsed(record: bytes | None) -> dict[str, Any]:
 
 
 def planner_of(plans: Plans) -> Planner:
-    return lambda nest, cpu: decode(plans.get(nest_name(nest)), nest, cpu)
+    return lambda nest, cpu: decode(stored_plan(nest, plans), nest, cpu)
+
+
+def stored_plan(nest: Nest, plans: Plans) -> Any:
+    """The nest's own plan, or else one from a release that numbered the same temporaries differently."""
+    name = nest_name(nest)
+    if name in plans:
+        return plans[name]
+    twin = next((other for other in plans if unnumbered(other) == unnumbered(name)), None)
+    if twin is None or not isinstance(data := plans[twin], dict):
+        return None
+    names = dict(zip(*(each.partition(" from ")[2].split(", ") for each in (twin, name)), strict=True))
+    lists = {key: data[key] for key in ("packed", "shared") if isinstance(data.get(key), list)}
+    return data | {key: [names.get(str(old)) for old in value] for key, value in lists.items()}
 
 
 def nest_name(nest: Nest) -> str:
@@ -62,6 +76,11 @@ def nest_name(nest: Nest) -> str:
     sides = [", ".join(f"{i}:{nest.extents[i]}" for i in sorted(side)) for side in (nest.left, nest.reduced)]
     sources = ", ".join(sorted(_operands(nest)))
     return f"{nest.target.array}({'; '.join(sides).removesuffix('; ')})" + (f" from {sources}" if sources else "")
+
+
+def unnumbered(name: str) -> str:
+    """A nest's name without the numbers of its temporaries, as in `Y'2`."""
+    return re.sub(r"'\d+", "", name)
 
 
 def _operands(nest: Nest) -> dict[str, Expr]:

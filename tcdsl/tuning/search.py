@@ -22,7 +22,7 @@ from tcdsl.schedule.cpu.kernel import Planner
 from tcdsl.schedule.target import Cpu
 from tcdsl.stack import with_deep_stack
 from tcdsl.tuning.proposals import Proposals
-from tcdsl.tuning.records import Plans, decode, nest_name, planner_of
+from tcdsl.tuning.records import Plans, decode, nest_name, planner_of, stored_plan, unnumbered
 from tcdsl.tuning.trial import Trial
 
 _SAMPLE_SECONDS = 0.002  # a short kernel is timed over this many seconds of calls
@@ -72,9 +72,12 @@ class Search:
         """`earlier` is the last search's result. `keep` gets each better one, so stopping loses nothing."""
         try:
             self._measure_default()
+            found = {name: stored_plan(nest, earlier) for name, nest in self._nests.items()}
+            usable = {name: data for name, data in found.items() if self._fits(name, data)}
             # Another release, which shares the cache, may have a use for the rest.
-            stale = {name: data for name, data in earlier.items() if not self._fits(name, data)}
-            if usable := {name: data for name, data in earlier.items() if name not in stale}:
+            used = set(map(unnumbered, usable))
+            stale = {name: data for name, data in earlier.items() if unnumbered(name) not in used}
+            if usable:
                 self._review(usable)
                 if not self.outcome.plans:
                     keep(stale)
@@ -97,7 +100,7 @@ class Search:
 
     @with_deep_stack
     def _fits(self, name: str, data: object) -> bool:
-        return name in self._nests and decode(data, self._nests[name], self._native.cpu) is not None
+        return decode(data, self._nests[name], self._native.cpu) is not None
 
     def _afford(self, seconds: float) -> None:
         """One more compile is kept in hand, for the kernel that is returned."""
