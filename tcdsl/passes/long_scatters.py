@@ -2,8 +2,8 @@
 
 H(P(i)) += X(i)      ->      T = 0   T(P(i)) += double(X(i))   H(b) += T(b)
 
-That moves twice the memory. So a scatter of whole rows first counts the points of each, and stays as it is
-unless some row has many.
+That moves twice the memory. So unless the target is small, the points are first counted into a few buckets, and the
+scatter stays as it is if none of these gets many.
 """
 
 from __future__ import annotations
@@ -12,8 +12,8 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tcdsl.ir.affine import TRUE, conjunction, indices_of
-from tcdsl.ir.concrete import Array, Role, expand
+from tcdsl.ir.affine import TRUE, conjunction, expr_of, form_of, indices_of, number, total
+from tcdsl.ir.concrete import Array, Role, expand, row_major
 from tcdsl.ir.nest import LONG_SUM, Nest, Program, Total, assignment, combined, converted, fresh_name
 from tcdsl.ir.nodes import Binary, Const, Expr, Read, Reduction
 from tcdsl.ir.types import Type
@@ -22,6 +22,8 @@ from tcdsl.passes.dataflow import written
 from tcdsl.passes.normalise import whole_array
 
 _MIN_ROW = 8  # counting a point costs about as much as adding a row of this length
+_SMALL_TARGET = 1 << 15  # single elements reach one of this size as fast in float64
+_POINTS_PER_BUCKET = LONG_SUM // 16  # on average, which leaves room for uneven data
 
 
 def widen_scatters(program: Program, may_count: bool) -> Program:
@@ -35,7 +37,8 @@ def widen_scatters(program: Program, may_count: bool) -> Program:
         subscripts = nest.target.operands
         moving = frozenset().union(*(indices_of(s) for s in subscripts if not indices_of(s).isdisjoint(nest.ordered)))
         is_long: Expr = TRUE
-        if may_count and nest.volume >= _MIN_ROW * math.prod(nest.extents[index] for index in moving):
+        has_rows = nest.volume >= _MIN_ROW * math.prod(nest.extents[index] for index in moving)
+        if may_count and (has_rows or arrays[written(nest)].size > _SMALL_TARGET):
             counting, most = _most_points(nest, moving, arrays)
             is_long = Binary(">", most, Const(LONG_SUM, most.type), Type.BOOL)
             yield from counting
@@ -56,19 +59,23 @@ def _temporary(like: Nest, type: Type, shape: tuple[int, ...], arrays: dict[str,
 
 
 def _most_points(nest: Nest, moving: frozenset[str], arrays: dict[str, Array]) -> tuple[list[Nest], Read]:
-    """Nests that find how many points, guards aside, reach the busiest element; and where they leave it."""
+    """Nests that find a bound on the points that reach any one element, and where they leave it."""
     type, shape = Type.INT64, arrays[written(nest)].shape
-    axes = [axis for axis, s in enumerate(nest.target.operands) if indices_of(s) and indices_of(s) <= moving]
-    counts = _temporary(nest, type, tuple(shape[axis] for axis in axes), arrays)
-    most = Read(_temporary(nest, type, (), arrays).name, (), type)
-    own = Read(counts.name, tuple(nest.target.operands[axis] for axis in axes), type)
     extents = {index: extent for index, extent in nest.extents.items() if index in moving}
-    added = combined(Reduction.SUM, own, Total(type))
+    axes = {axis: s for axis, s in enumerate(nest.target.operands) if indices_of(s) and indices_of(s) <= moving}
+    strides = row_major([shape[axis] for axis in axes])
+    place = expr_of(total(form_of(s) * stride for s, stride in zip(axes.values(), strides, strict=True)))
+    buckets = 2 << (math.prod(extents.values()) // _POINTS_PER_BUCKET // 2).bit_length()
+    counts = _temporary(nest, type, (buckets,), arrays)
+    most = Read(_temporary(nest, type, (), arrays).name, (), type)
+    own = Read(counts.name, (Binary("%", place, number(buckets), Type.INDEX),), type)
     cell, cells = whole_array(counts)
     return [
         assignment(cell, cells, Const(0, type)),
-        Nest(own, extents, Const(1, type), added, Reduction.SUM, ordered=nest.ordered),
-        Nest(most, cells, cell, Total(type), Reduction.MAX, tuple(cells)) if cells else assignment(most, {}, cell),
+        Nest(
+            own, extents, Const(1, type), combined(Reduction.SUM, own, Total(type)), Reduction.SUM, ordered=(*extents,)
+        ),
+        Nest(most, cells, cell, Total(type), Reduction.MAX, tuple(cells)),
     ], most
 
 
@@ -77,9 +84,9 @@ def _widened(nest: Nest, arrays: dict[str, Array]) -> list[Nest]:
     wide = _temporary(nest, Type.FLOAT64, target.shape, arrays)
     own, addend = Read(wide.name, nest.target.operands, wide.type), nest.addend
     assert addend is not None
-    (cell, cells), (total, _) = whole_array(target), whole_array(wide)
+    (cell, cells), (sums, _) = whole_array(target), whole_array(wide)
     return [
-        assignment(total, cells, Const(0.0, wide.type)),
+        assignment(sums, cells, Const(0.0, wide.type)),
         replace(nest, target=own, result=combined(Reduction.SUM, own, converted(addend, wide.type))),
-        assignment(cell, cells, combined(Reduction.SUM, converted(cell, wide.type), total)),
+        assignment(cell, cells, combined(Reduction.SUM, converted(cell, wide.type), sums)),
     ]
