@@ -81,6 +81,7 @@ def test_a_product_less_its_own_maximum_is_zero(run):
         ("Y(int(A(i, 0) * 3 + 1) % N) +=! A(i, 1) * A(i, 2) - 1", False),
         ("Y(i) +=! A(i, k) * B(k) + 1", False),
         ("Y(i) +=! A(i, k) * B(k)", True),
+        ("Y(i) +=! A(i, k) * B(k) - A(i, k) * A(i, k)", True),
     ],
 )
 def test_only_the_step_of_a_sum_is_fused(body, is_fused, target):

@@ -114,7 +114,7 @@ def hoist_factors(nest: Nest) -> Nest:
         total = Binary("+", total, Const(0.0, type), type)  # a negative factor would turn an empty sum into -0
     if value is not in_order or doubt is not FALSE or not all(_never_shrinks(*scale) for scale in scales):
         total = Estimate(total, doubt, nest.value)
-    return replace(nest, value=_widest_first(value), result=nest.result_with(total))
+    return replace(nest, value=_with_fused_products(_widest_first(value)), result=nest.result_with(total))
 
 
 def _widest_first(value: Expr) -> Expr:
@@ -123,6 +123,21 @@ def _widest_first(value: Expr) -> Expr:
         case Binary("*", left, right, type) if len(indices_of(left)) < len(indices_of(right)):
             return Binary("*", right, left, type)
     return value
+
+
+def _with_fused_products(term: Expr) -> Expr:
+    """A term that adds products is as many steps of the sum, which need not round them."""
+    signed: list[tuple[str, Expr]] = []
+    first = term
+    while isinstance(first, Binary) and first.op in "+-":
+        signed.append((first.op, first.right))
+        first = first.left
+    if not all(isinstance(part, Binary) and part.op == "*" for part in (first, *(part for _, part in signed))):
+        return term
+    for op, part in reversed(signed):
+        left, right = part.operands
+        first = Call("muladd", (left if op == "+" else Unary("-", left, term.type), right, first), term.type)
+    return first
 
 
 def _work(value: Expr, nest: Nest) -> int:
