@@ -38,6 +38,12 @@ def nearest(float(N, D) X, float(M, D) Y) -> (A) {
   S(n, m) +=! abs(X(n, d) - Y(m, d))
   A(n) min=! S(n, m)
 }
+def band(float(N) X) -> (float(N) Y) { Y(i) +=! X(k) where k in 0:N, if abs(i - k) <= 8 }
+def rows(float(N, D) X) -> (Y) {
+  Y(t, d) = X(t, d)
+  Y(1, d) = 0.9*Y(0, d) + X(1, d)
+  Y(2, d) = 0.9*Y(1, d) + Y(2, D - 1 - d)
+}
 def attention(float(B, N, D) Q, float(B, N, D) K, float(B, N, D) V) -> (Y) {
   S(b, n, m) +=! Q(b, n, d) * K(b, m, d)
   top(b, n) max=! detach(S(b, n, m))
@@ -64,6 +70,8 @@ CASES = [
     Case("kernel_sum", "N=n, M=n, D=3"),
     Case("kernel_sum", "N=500, M=n, D=1"),
     Case("nearest", "N=n, M=n, D=8"),
+    Case("band", "N=n", kept=lambda n: 17 / n),
+    Case("rows", "N=n, D=256"),
     Case("attention", "B=2, N=n, D=64"),
     Case("gaussian_sum", "N=n, M=n, D=64"),
     Case("conv_bias_relu", "N=n, C=16, H=8, W=8, M=16"),
