@@ -1,7 +1,7 @@
 """As sizes go from 10^2 to 10^6, scheduled work and workspace follow the formula's own, with no jump.
 
 Kernels are scheduled, never printed or run. To scan another def, add it to SOURCE and give it a row in CASES.
-`TCDSL_SWEEP=5` tries five times as many sizes, on more processors.
+`TCDSL_SWEEP=5` tries five times as many sizes, on a GPU and other processors too.
 """
 
 import itertools
@@ -16,17 +16,22 @@ import pytest
 import tcdsl
 from tcdsl.ir.cost import cost
 from tcdsl.ir.types import Type
-from tcdsl.pipeline import fix, lower
+from tcdsl.pipeline import fix, lower, lower_for_gpu
 from tcdsl.runtime.targets import cpu_target
+from tcdsl.schedule.cpu.plan import Plan
+from tcdsl.schedule.target import Gpu
 from tcdsl.sizes import all_tensors, evaluate, shape_of
 
 SWEEP = int(os.environ.get("TCDSL_SWEEP", "1"))
 ROOT = Path(__file__).parent.parent
+TARGETS = [cpu_target("skylake-avx512"), Gpu(90), cpu_target("haswell"), cpu_target("neoverse-n1")]
 
 WORK_SLACK = 3  # from one size to any larger one, on top of the formula's own growth
 MOST_CYCLES = {"forward": 2, "gradient": 8}  # for each operation of the formula
 SETUP_CYCLES = 100_000
 MEMORY_SLACK = 4
+SMALL_BYTES = 4 << 20  # scratch memory of this size is no concern
+PARTIALS = 1 / 4000  # a GPU keeps one partial result for each piece of a row: this share of the row
 WORKERS = 4
 
 SOURCE = """
@@ -94,7 +99,7 @@ class Point:
     """One size: what was scheduled, beside what the formula asks for."""
 
     n: int
-    cycles: float  # of all nests, with their packed copies and the unused lanes of their tiles
+    cycles: float  # of all nests, with their packed copies and the unused lanes of their tiles; 0 on a GPU
     workspace: int
     operations: float
     argument_bytes: int
@@ -113,13 +118,14 @@ def operations(definition, sizes):
     return total
 
 
-def measure(case, function, n, cpu):
+def measure(case, function, n, target):
     primal, definition = (f._origin.bound(Type.FLOAT32) for f in (PROGRAM[case.name], function))
     sizes = case.sizes_at(n)
-    kernel = lower(fix(definition, sizes, {}), cpu)
+    kernel = (lower_for_gpu if isinstance(target, Gpu) else lower)(fix(definition, sizes, {}), target)
+    plans = [pair for section in kernel.body for pair in section.plans]
     return Point(
         n,
-        cycles=sum(plan.cycles for section in kernel.body for _, plan in section.plans),
+        cycles=sum(plan.cycles for _, plan in plans if isinstance(plan, Plan)),
         workspace=kernel.workspace_bytes + WORKERS * kernel.private_bytes,
         operations=case.kept(n) * operations(primal, sizes),
         argument_bytes=sum(buffer.size * buffer.type.bytes for buffer in kernel.arguments),
@@ -127,18 +133,18 @@ def measure(case, function, n, cpu):
     )
 
 
-@pytest.mark.parametrize("processor", ["skylake-avx512", "haswell", "neoverse-n1"][:SWEEP])
+@pytest.mark.parametrize("target", TARGETS[:SWEEP], ids=lambda target: target.name)
 @pytest.mark.parametrize("result", MOST_CYCLES)
 @pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.name}({case.sizes})")
-def test_work_and_workspace_follow_the_formula(case, result, processor):
-    cpu, steps = cpu_target(processor), 3 * SWEEP
+def test_work_and_workspace_follow_the_formula(case, result, target):
     function = tcdsl.grad(PROGRAM[case.name]) if result == "gradient" else PROGRAM[case.name]
-    points = [measure(case, function, round(100 * 10 ** (4 * step / steps)), cpu) for step in range(steps + 1)]
-    cached = 4 * cpu.l2_bytes  # scratch memory of this size is no concern
+    steps = 3 * SWEEP
+    points = [measure(case, function, round(100 * 10 ** (4 * step / steps)), target) for step in range(steps + 1)]
     for point in points:
         assert point.cycles <= MOST_CYCLES[result] * point.operations + SETUP_CYCLES, "work outgrows the formula's"
-        assert point.workspace <= MEMORY_SLACK * (point.formula_bytes + cached), "workspace outgrows the formula's"
+        assert point.workspace <= MEMORY_SLACK * (point.formula_bytes + SMALL_BYTES), "workspace outgrows the formula's"
     for small, large in itertools.combinations(points, 2):
         assert large.cycles <= WORK_SLACK * small.cycles * large.operations / small.operations, "work jumps"
         grown = small.workspace * large.formula_bytes / small.formula_bytes
-        assert large.workspace <= MEMORY_SLACK * max(grown, large.argument_bytes + cached), "workspace jumps"
+        modest = large.argument_bytes + SMALL_BYTES + PARTIALS * large.formula_bytes
+        assert large.workspace <= MEMORY_SLACK * max(grown, modest), "workspace jumps"

@@ -41,7 +41,8 @@ class _BlockSearch(Search):
         for rows in sorted(found, key=lambda rows: -len(rows.indices)):
             members = self.members(rows)
             if len(members) > 1 and any(nest.reduced for nest in members.values()):
-                self.cuts = self._block_cuts([other for other in found if other.indices.keys() == members.keys()])
+                alike = [other for other in found if other.indices.keys() == members.keys()]
+                self.cuts = self._block_cuts(alike, self._dimensions(finder, first, rows))
                 if self.cuts:
                     break
         return self.cuts
@@ -59,7 +60,7 @@ class _BlockSearch(Search):
         pitches = [abs((a.strides or row_major(a.shape))[rows.axes[a.name]]) * a.type.bytes for a in laid_out]
         return min(filter(None, pitches), default=_LINE_BYTES)
 
-    def _block_cuts(self, dimensions: Sequence[Rows]) -> list[Cut]:
+    def _block_cuts(self, dimensions: Sequence[Rows], with_reduced: Sequence[Rows]) -> list[Cut]:
         """Single rows along the outer dimensions, and along the next as many as keep a block busy and coalesced."""
         points = max(nest.volume for nest in self.members(dimensions[0]).values())
         cuts: list[Cut] = []
@@ -71,8 +72,26 @@ class _BlockSearch(Search):
             if (size := divisor_near(rows.extent, least, least)) < rows.extent:
                 cuts.append(Cut(rows, size, rows.extent // size))
                 points = each * size
+        if piece := self._piece_of_a_row(cuts, with_reduced):
+            cuts.append(piece)
+            points = points * piece.size // piece.rows.extent
         is_parallel = math.prod(cut.count for cut in cuts) >= self.enough_blocks
         return cuts if points <= (_MOST_POINTS if is_parallel else _FEW_POINTS) else []
+
+    def _piece_of_a_row(self, cuts: Sequence[Cut], dimensions: Sequence[Rows]) -> Cut | None:
+        """A cut inside rows that outgrow shared memory, if their temporaries would otherwise dwarf the arguments."""
+        if not cuts or any(cut.size > 1 for cut in cuts):
+            return None
+        total = sum(map(self._bytes, super().private(cuts[0].rows)))
+        row_bytes = total / math.prod(cut.count for cut in cuts)
+        if row_bytes <= self.cache or not self._is_huge(total):
+            return None
+        for columns in dimensions:
+            fitting = int(columns.extent * self.cache / row_bytes)
+            if fitting >= _LEAST_POINTS and not any(columns.shares_an_index(cut.rows) for cut in cuts):
+                size = divisor_near(columns.extent, 1, fitting * 2 // 3)  # it may be half as large again
+                return Cut(columns, size, columns.extent // size)
+        return None
 
     def private(self, rows: Rows) -> set[str]:
         """The smallest of the temporaries that only members use, as many as fit in shared memory."""

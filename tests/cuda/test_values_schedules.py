@@ -95,6 +95,20 @@ def test_offsets_beyond_32_bits(run):
     np.testing.assert_array_equal(run(function, view), np.arange(3) @ view)
 
 
+@pytest.mark.parametrize("columns", [1200, 1201])
+@pytest.mark.parametrize("reduction", ["+=!", "max=!"])
+def test_rows_that_outgrow_shared_memory_go_in_pieces(reduction, columns, run, monkeypatch):
+    monkeypatch.setattr("tcdsl.passes.block_groups._PRIVATE_BYTES", 4096)
+    function = last_def(f"""def f(float(N, D) X, float(M, D) Y, float(M) B) -> (A) {{
+      S(n, m) +=! abs(X(n, d) - Y(m, d))
+      A(n) {reduction} exp(-S(n, m)) * B(m)
+    }}""")
+    rng = np.random.default_rng(1)
+    arguments = [rng.random(shape, np.float32) for shape in [(40, 5), (columns, 5), columns]]
+    assert tcdsl.compile(function, *arguments, target="cuda").workspace_bytes < 40 * columns / 10
+    assert_matches(run, function, arguments)
+
+
 def test_blocks_beyond_the_limit_of_a_grid_take_turns(run, monkeypatch):
     monkeypatch.setattr("tcdsl.schedule.gpu.builder.MAX_BLOCKS", 3)
     function = WORKLOADS.layer_norm
