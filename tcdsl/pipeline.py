@@ -38,6 +38,7 @@ from tcdsl.runtime.jit import compile_object
 from tcdsl.schedule.cpu.kernel import Planner, schedule
 from tcdsl.schedule.gpu.kernel import schedule_for_gpu
 from tcdsl.schedule.loops import LoopKernel
+from tcdsl.schedule.skipping import skip_unneeded
 from tcdsl.schedule.target import Cpu, Gpu
 from tcdsl.stack import with_deep_stack
 
@@ -61,7 +62,8 @@ def lower(program: Concrete, cpu: Cpu, planner: Planner | None = None, stages: S
     nests = spread_scatters(nests)  # lanes and threads for points that collide
     stages["grouped"] = nests = form_groups(nests, cpu.l2_bytes)  # nests that share rows take turns in the cache
     nests = flatten(nests)  # layouts for temporaries; subscripts become offsets
-    return schedule(nests, cpu, planner)  # register tiles, blocks, packed copies and chunks for the threads
+    loops = schedule(nests, cpu, planner)  # register tiles, blocks, packed copies and chunks for the threads
+    return skip_unneeded(loops)  # branches around costly values that no lane needs
 
 
 @with_deep_stack
@@ -74,7 +76,7 @@ def lower_for_gpu(program: Concrete, gpu: Gpu, aligned: bool = True, stages: Sta
     nests = widen_scatters(nests, may_count=False)
     stages["grouped"] = nests = form_block_groups(nests, gpu.multiprocessors)  # a row stays in shared memory
     nests = flatten(nests)
-    return schedule_for_gpu(nests, gpu, aligned)  # launches, thread blocks and tiles
+    return skip_unneeded(schedule_for_gpu(nests, gpu, aligned))  # launches, thread blocks and tiles
 
 
 def _normalise(program: Concrete) -> Program:

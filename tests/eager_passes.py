@@ -2,7 +2,8 @@
 
 from tcdsl.ir import nest
 from tcdsl.passes import cuts, factorise, precompute, scatters, windows
-from tcdsl.schedule.cpu import padding
+from tcdsl.schedule import skipping
+from tcdsl.schedule.cpu import padding, polls
 
 _THRESHOLDS = {
     cuts: {"_ENOUGH_CHUNKS": 3, "_MIN_CHUNKS": 2, "_MIN_RUN_BYTES": 1},
@@ -12,6 +13,8 @@ _THRESHOLDS = {
     scatters: {"_MIN_POINTS": 2, "_MIN_LANES": 2, "_POINTS_PER_CELL": 1},
     windows: {"_MIN_POINTS": 2, "_MIN_OVERLAP": 1},
     padding: {"_MIN_TERMS": 1},
+    skipping: {"_MIN_COST": 2},
+    polls: {"_FUEL": 40, "_STRETCH": 10},
 }
 
 

@@ -9,37 +9,27 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from tcdsl.schedule.loops import (
-    Address,
     Assign,
     Atomic,
     Barrier,
     Block,
-    Declare,
-    DeclareFragment,
-    Exchange,
-    Fail,
     For,
     If,
     Instruction,
     Launch,
     Let,
-    Literal,
     Load,
     MoveFragment,
-    MultiplyFragments,
     Name,
-    Operation,
     Parallel,
-    Poll,
-    Prefetch,
     Section,
-    Shuffle,
     Store,
     Value,
 )
+from tcdsl.schedule.traverse import map_instruction, map_operands
 
 _MAX_NODES = 16  # of a value that moves, so that lines stay short and shallow
 _MEMORY = None  # stands for every buffer, as scratch buffers may overlap
@@ -59,7 +49,7 @@ def drop_unused(block: Block) -> Block:
         kept = []
         for instruction in reversed(block):
             if not isinstance(instruction, Let) or uses[instruction.name.name]:
-                kept.append(_map_instruction(instruction, _counter(uses), swept))
+                kept.append(map_instruction(instruction, _counter(uses), swept))
         return tuple(reversed(kept))
 
     return swept(block)
@@ -88,7 +78,7 @@ class _Folder:
     def fold(self, block: Block) -> Block:
         for place, original in enumerate(block):
             self.nodes, self.reads = 0, set()
-            instruction = _map_instruction(original, self.substitute, lambda b: _Folder(self.uses).fold(b))
+            instruction = map_instruction(original, self.substitute, lambda b: _Folder(self.uses).fold(b))
             self.kept[place] = instruction
             match instruction:
                 case Let(Name(name), value) if self.uses[name] == 1 and self.nodes <= _MAX_NODES:
@@ -114,64 +104,19 @@ class _Folder:
             return let.value
         if isinstance(value, Load):
             self.reads.add(_MEMORY)
-        return _map_operands(value, self.substitute)
+        return map_operands(value, self.substitute)
 
 
 def _counter(uses: Counter[str]) -> Callable[[Value], Value]:
     def count(value: Value) -> Value:
         if isinstance(value, Name):
             uses[value.name] += 1
-        return _map_operands(value, count)
+        return map_operands(value, count)
 
     return count
 
 
 def _count_uses(block: Block, uses: Counter[str]) -> Block:
     for instruction in block:
-        _map_instruction(instruction, _counter(uses), lambda inner: _count_uses(inner, uses))
+        map_instruction(instruction, _counter(uses), lambda inner: _count_uses(inner, uses))
     return block
-
-
-def _map_address(address: Address, f: Callable[[Value], Value]) -> Address:
-    return Address(address.buffer, f(address.offset), address.displacement)
-
-
-def _map_operands(value: Value, f: Callable[[Value], Value]) -> Value:
-    match value:
-        case Literal() | Name():
-            return value
-        case Operation(op, operands, type, lanes):
-            return Operation(op, tuple(map(f, operands)), type, lanes)
-        case Shuffle(first, second, picks):
-            return Shuffle(f(first), f(second), picks)
-        case Load(address, lanes, mask):
-            return Load(_map_address(address, f), lanes, mask and f(mask))
-
-
-def _map_instruction(
-    instruction: Instruction, f: Callable[[Value], Value], inner: Callable[[Block], Block]
-) -> Instruction:
-    """`f` of the instruction's own values, and `inner` of its blocks."""
-    match instruction:
-        case Let() | Declare() | Assign() | Exchange():
-            return replace(instruction, value=f(instruction.value))
-        case Store(address, value, mask):
-            return Store(_map_address(address, f), f(value), mask and f(mask))
-        case Prefetch(address, write):
-            return Prefetch(_map_address(address, f), write)
-        case For(start=start, stop=stop, body=body):
-            return replace(instruction, start=f(start), stop=f(stop), body=inner(body))
-        case If(condition, then, otherwise):
-            return If(f(condition), inner(then), inner(otherwise))
-        case Parallel(setup=setup, body=body):
-            return replace(instruction, setup=inner(setup), body=inner(body))
-        case Fail(site, details):
-            return Fail(site, tuple(map(f, details)))
-        case Section() | Launch():
-            return replace(instruction, body=inner(instruction.body))
-        case Atomic(address, op, value):
-            return Atomic(_map_address(address, f), op, f(value))
-        case MoveFragment():
-            return replace(instruction, address=_map_address(instruction.address, f))
-        case Poll() | Barrier() | DeclareFragment() | MultiplyFragments():
-            return instruction

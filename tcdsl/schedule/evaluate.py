@@ -1,6 +1,7 @@
 """A nest's expressions to loop IR, at one point or at a vector of consecutive points.
 
-Nothing branches: both arms of a choice are computed, and a read that could leave its array is masked.
+Nothing branches: both arms of a choice are computed, and a read that could leave its array is masked. `skipping.py`
+later puts branches around the costly arms.
 """
 
 from __future__ import annotations

@@ -53,6 +53,9 @@ class Name:
     type: Type
     lanes: int = 1
 
+    def __hash__(self) -> int:
+        return hash(self.name)  # hashing the enum too would take three times as long
+
 
 @dataclass(frozen=True)
 class Operation:

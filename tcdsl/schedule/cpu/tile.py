@@ -29,9 +29,10 @@ from tcdsl.passes.fold import either, negation
 from tcdsl.schedule.builder import ALWAYS, NEVER, Builder, Offset, fixed, integer, lane_mask, offset_of
 from tcdsl.schedule.cpu.plan import Tile
 from tcdsl.schedule.evaluate import Evaluator, Point, lanes_non_negative, literal, machine_type
-from tcdsl.schedule.loops import Buffer, Name, Value
+from tcdsl.schedule.loops import Buffer, Literal, Name, Value
 from tcdsl.schedule.operands import operand, operands
 from tcdsl.schedule.reductions import accumulated, combine
+from tcdsl.schedule.skipping import is_costly
 from tcdsl.schedule.vectors import MAX_SHUFFLED_STRIDE, fold_lanes, power_of_two_above, transpose
 
 MIN_PEELED_EXTENT = 16  # a reduction's loop of this length runs its border steps apart from the rest
@@ -83,6 +84,7 @@ class TileWriter:
         terms = conjuncts(nest.condition)
         self.condition = conjunction(term for term in terms if not nest.is_outer(term))
         self.outer_condition = conjunction(term for term in terms if nest.is_outer(term))
+        self.is_costly = is_costly(nest.value)
         self.store_index = store_index(nest, tile)
         self.each_step: Callable[[], None] | None = None
         read = operands(nest, nest.value, nest.condition)
@@ -276,7 +278,8 @@ class TileWriter:
         for point in points:
             key = self._key(point)
             if nest.reduction is None:
-                current[key] = code.spread(evaluator.value(nest.value, point), point.width)
+                kept, value = self._kept(evaluator, point), evaluator.value(nest.value, point)
+                current[key] = code.spread(code.select(kept, value, Literal(0, value.type)), point.width)
                 continue
             if any(self._surely_fails(guard, evaluator, point) for guard in self.absorbed):
                 continue
@@ -284,11 +287,18 @@ class TileWriter:
             mask = code.both(live, *[evaluator.holds(guard, point) for guard in self.masked])
             if mask == NEVER:
                 continue
-            mask = code.both(mask, evaluator.value(self.condition, point))
+            mask = code.both(mask, self._kept(evaluator, point), evaluator.value(self.condition, point))
             old = current.get(key) or code.pin(accumulators[key])
             current[key] = code.select(mask, accumulated(evaluator, nest, point, old), old)
         for key, value in current.items():
             code.assign(accumulators[key], value)
+
+    def _kept(self, evaluator: Evaluator, point: Point) -> Value:
+        """The lanes whose term is not dropped later. Only a costly term is told, so that it can be skipped."""
+        if not self.is_costly:
+            return ALWAYS
+        condition = self.outer_condition if self.nest.reduction else self.nest.condition
+        return self.code.both(point.live, evaluator.value(condition, point))
 
     def _surely_fails(self, guard: Form, evaluator: Evaluator, point: Point) -> bool:
         across_lanes = max(0, coefficients(guard).get(point.lane or "", 0) * (point.width - 1))
