@@ -34,7 +34,7 @@ def accumulate(contributions: Sequence[Contribution], shape: Sequence[Expr], dra
     """Statements that write the whole sum. Their target is left for the caller to name."""
     groups: dict[object, list[Statement]] = {}
     for contribution in contributions:
-        gathered = gather(contribution.scatter, shape, draft.facts, contribution.large, draft.index_name)
+        gathered = gather(contribution.scatter, shape, draft.facts, draft.statics, contribution.large, draft.index_name)
         statement = without_idle_indices(_data_guards_in_value(gathered, shape), draft)
         groups.setdefault(_domain(statement), []).append(statement)
     sums = sorted(map(_one_statement, groups.values()), key=is_pointwise)

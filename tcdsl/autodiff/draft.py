@@ -28,6 +28,7 @@ class Draft:
         self.statements: list[Statement] = []
         self.results: set[str] = set()  # the tensors that hold the primal's own values
         self.facts = _facts(primal)
+        self.statics = {parameter.name: parameter.type for parameter in primal.parameters if parameter.static}
         self._symbols = {*self.parameters, *self.tensors, *size_names(primal)}
         self._indices = {index.name for statement in primal.statements for index in statement.indices}
 

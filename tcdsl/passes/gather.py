@@ -5,13 +5,14 @@ d_X(s*i + k) +=! d_Y(i) * W(k)
 
 Each left subscript is set equal to a new index over the whole dimension, and the equations are solved
 together. An eliminated index's range, and an equation with nothing left to solve for, become guards.
-A subscript that is constant, reads data or is not affine stays on the left as it is.
+A subscript that is constant, reads data, is not affine or may wrap around stays on the left as it is. So does
+one whose gather would try many points for each that counts.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tcdsl.check.intervals import ends
@@ -21,6 +22,8 @@ from tcdsl.ir.facts import Facts
 from tcdsl.ir.logic import all_of, conjuncts, within
 from tcdsl.ir.nodes import Binary, Const, Expr, Index, Statement, Var, reads, rewrite, substitute, variables, walk
 from tcdsl.ir.types import Type
+from tcdsl.ir.wrapping import may_wrap
+from tcdsl.passes.gather_waste import MOST_WASTE, Elimination, tangled_axes
 
 ZERO = build.const(0)
 _MAX_INDICES = 30  # splitting adds indices, and the language limits them
@@ -30,6 +33,7 @@ def gather(
     statement: Statement,
     shape: Sequence[Expr],
     facts: Facts,
+    statics: Mapping[str, Type],
     large: Collection[str],
     free_name: Callable[[str, Collection[str]], str],
 ) -> Statement:
@@ -37,10 +41,12 @@ def gather(
 
     `free_name(base, taken)` names a new index.
     """
-    solver = _Solver(statement, shape, facts, large)
+    solver = _Solver(statement, shape, facts, statics, large)
     order = sorted(range(len(shape)), key=lambda axis: _difficulty(statement.subscripts[axis]))
+    tangled = tangled_axes(statement.subscripts, [index.name for index in statement.indices])
     for axis in order:
-        solver = solver.with_axis_solved(axis)
+        if axis not in tangled and not may_wrap(statement.subscripts[axis], statics):
+            solver = solver.with_axis_solved(axis)
     solver.solve_guards()
     return solver.result(free_name)
 
@@ -77,14 +83,17 @@ class _Solution:
     name: str
     numerator: Polynomial
     divisor: Polynomial
+    statics: Mapping[str, Type]
 
     def apply(self, expr: Expr) -> Expr:
         if self.name not in variables(expr):
             return expr
         if self.divisor.constant == 1 and isinstance(self.numerator.expr, Var):
             return substitute(expr, {self.name: self.numerator.expr})  # as the user wrote it
-        factor, rest = polynomial(expr).split(Var(self.name))
         value = (self.numerator // self.divisor).expr
+        if may_wrap(expr, self.statics):
+            return substitute(expr, {self.name: value})
+        factor, rest = polynomial(expr).split(Var(self.name))
         multiple = factor // self.divisor
         if multiple * self.divisor == factor:
             expr = (multiple * self.numerator + rest).expr
@@ -94,10 +103,18 @@ class _Solution:
 class _Solver:
     """A statement while its variables change. New indices have names that start with `#` until the end."""
 
-    def __init__(self, statement: Statement, shape: Sequence[Expr], facts: Facts, large: Collection[str]):
+    def __init__(
+        self,
+        statement: Statement,
+        shape: Sequence[Expr],
+        facts: Facts,
+        statics: Mapping[str, Type],
+        large: Collection[str],
+    ):
         self.statement = statement
         self.shape = shape
         self.facts = facts
+        self.statics = statics
         self.large = frozenset(large)
         self.subscripts = list(statement.subscripts)
         self.left: dict[str, Index] = {}
@@ -107,10 +124,14 @@ class _Solver:
         self.guards = conjuncts(*statement.guards)
         self.changes: list[Callable[[Expr], Expr]] = []  # the value gets them all in one pass
         self.names: dict[str, str] = {}  # for a new index, the user's name that suits it
+        self.waste: float = 1  # the points that the gather tries for each one that counts
+        self.axis = 0  # the one being solved
+        self.dividends: dict[str, Polynomial] = {}  # of the quotients that it has made into indices
 
     def _copy(self) -> _Solver:
-        other = _Solver(self.statement, self.shape, self.facts, self.large)
+        other = _Solver(self.statement, self.shape, self.facts, self.statics, self.large)
         vars(other).update({k: v.copy() for k, v in vars(self).items() if isinstance(v, list | dict)})
+        other.waste = self.waste
         return other
 
     def with_axis_solved(self, axis: int) -> _Solver:
@@ -119,6 +140,7 @@ class _Solver:
         if not indices or subscript.type is not Type.INDEX or reads(subscript):
             return self
         trial, name = self._copy(), f"#{axis}"
+        trial.axis, trial.dividends = axis, {}
         trial.left[name] = Index(name, ZERO, self.shape[axis])
         trial.names[name] = self.names.get(indices[0], indices[0])
         trial.subscripts[axis] = Var(name)
@@ -158,6 +180,7 @@ class _Solver:
         if span is None or divisor.mentions([*self.open, *self.left]) or not self.facts.nonnegative(divisor):
             return None
         quotient, remainder = (f"#{letter}{len(self.changes)}" for letter in "qr")
+        self.dividends[quotient] = dividend
         nonzero = self.facts.maximum(divisor, polynomial(1))
         new = (
             Index(quotient, (span[0] // nonzero).expr, (span[1] // nonzero + 1).expr),
@@ -172,7 +195,7 @@ class _Solver:
             match node:
                 case Binary("/" | "%" as op, left, right, Type.INDEX) if polynomial(right) == divisor:
                     offset = polynomial(left) - dividend
-                    if (offset // divisor) * divisor == offset:
+                    if (offset // divisor) * divisor == offset and not may_wrap(node, self.statics):
                         return (_var(quotient) + offset // divisor).expr if op == "/" else Var(remainder)
             return node
 
@@ -189,11 +212,19 @@ class _Solver:
             factor, rest = parts
             for sign in (1, -1):
                 if (nonzero := self._positive_where(factor * sign)) is not None:
+                    numerator, divisor = (known - rest) * sign, factor * sign
+                    self.waste *= self._waste_of(name, numerator, divisor)
+                    if self.waste > MOST_WASTE:
+                        return None
                     self.range_guards = {f"#>{len(self.changes)}": nonzero, **self.range_guards}
                     if known.constant is None and known.expr in self.subscripts:
                         self.names[variables(known.expr)[0]] = self.names.get(name, name)
-                    return self._eliminate(name, (known - rest) * sign, factor * sign)
+                    return self._eliminate(name, numerator, divisor)
         return None
+
+    def _waste_of(self, name: str, numerator: Polynomial, divisor: Polynomial) -> float:
+        size = self.shape[self.axis]
+        return Elimination(self.open[name], numerator, divisor, size, self.left, self.open, self.dividends).waste
 
     def _rank(self, name: str, for_left_side: bool) -> tuple[bool, bool, float]:
         index = self.open[name]
@@ -235,7 +266,7 @@ class _Solver:
             exact = [build.binary("==", build.binary("%", numerator.expr, divisor.expr), ZERO)]
         index = self.open.pop(name)
         self.range_guards[name] = [*exact, *within(index.start, Var(name), index.stop)]
-        self._change(_Solution(name, numerator, divisor).apply)
+        self._change(_Solution(name, numerator, divisor, self.statics).apply)
         return equations
 
     def _is_remainder(self, value: Polynomial, divisor: Polynomial) -> bool:
@@ -312,7 +343,7 @@ class _Solver:
 def always_holds(guard: Expr, facts: Facts) -> bool:
     """True if proved; False says nothing."""
     match guard:
-        case Binary(op, left, right) if left.type is right.type is Type.INDEX:
+        case Binary(op, left, right) if left.type is right.type is Type.INDEX and not may_wrap(guard):
             gap = polynomial(right) - polynomial(left)
             slack = {"<": gap - 1, "<=": gap, ">": -gap - 1, ">=": -gap}.get(op)
             return op == "==" and not gap.terms if slack is None else facts.nonnegative(slack)

@@ -37,6 +37,8 @@ from tcdsl.passes.domain import Domain, EmptyDomain, negation
 _MAX_GROWTH = 2.5
 _MAX_GUARDED_WORK = 0.5  # those of guards go only if that shrinks the box
 _MAX_ENUMERATION = 1 << 16
+# A gather that visits this many times the points and elements of its scatter is slower, threads and all.
+_MAX_WASTE = 8
 
 
 def normalise(statement: Statement, target: Array) -> Nest | None:
@@ -48,7 +50,8 @@ def normalise(statement: Statement, target: Array) -> Nest | None:
         for domain, in_guards, limit in ((dense, False, _MAX_GROWTH), (narrow, True, _MAX_GUARDED_WORK)):
             if _remove_divisions(domain, in_guards):
                 candidate = _nest(statement, domain, target)
-                if len(candidate.ordered) <= len(nest.ordered) and candidate.volume <= limit * nest.volume:
+                is_as_good = len(candidate.ordered) <= len(nest.ordered) and candidate.volume <= limit * nest.volume
+                if is_as_good or nest.volume > _MAX_WASTE * (candidate.volume + target.size):
                     nest = candidate
     except EmptyDomain:
         return None
@@ -84,10 +87,10 @@ def with_arms_as_guards(statement: Statement) -> Statement:
 
 def _remove_divisions(domain: Domain, in_guards: bool) -> bool:
     """Write `numerator = divisor * quotient + remainder` for each division that decides an address, or a guard."""
-    count = 0
+    count, most = 0, len(domain.ranges) + 8
     if in_guards and not _next_division(domain, domain.guards):
         return False
-    while count < len(domain.ranges) + 8 and (division := _next_division(domain, _forms(domain, in_guards))):
+    while count < most and (division := _next_division(domain, _forms(domain, in_guards))):
         numerator, divisor = division
         units, left = domain.unit_indices(numerator), _left_indices(domain)
         index = next((index for index in units if in_guards and index not in left), units[0])
@@ -121,7 +124,10 @@ def _nest(statement: Statement, domain: Domain, target: Array) -> Nest:
         writers = frozenset(domain.ranges)
     else:
         _skew_bands(domain)
+        scatter = domain.copy()
         writers = _give_each_element_one_writer(domain, target.shape, cover=statement.reset)
+        if domain.volume > _MAX_WASTE * (scatter.volume + target.size):  # far more residues than values
+            domain, writers = scatter, _bare_indices(scatter)
         domain.tighten(keep=writers)
     # Shifting renames indices, so their roles are read off the subscripts afterwards.
     is_scatter = not _left_indices(domain) <= writers
