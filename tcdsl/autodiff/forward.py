@@ -14,7 +14,8 @@ from tcdsl.autodiff.accumulate import without_idle_indices
 from tcdsl.autodiff.activity import flowing, varying_tensors
 from tcdsl.autodiff.arithmetic import ONE, ZERO, choose
 from tcdsl.autodiff.draft import Draft
-from tcdsl.autodiff.reductions import count_ties, other_factors
+from tcdsl.autodiff.products import other_factors
+from tcdsl.autodiff.reductions import count_ties
 from tcdsl.autodiff.steps import Step, is_pointwise, with_indices_used, write_steps
 from tcdsl.autodiff.tangent import tangent
 from tcdsl.ir import build
@@ -60,7 +61,7 @@ def _write_tangent(step: Step, target: str, names: Mapping[str, str], draft: Dra
     elif statement.reduction is Reduction.SUM:
         _write_sum(whole, start, statement, slope.or_zero if slope else None, draft)
     elif statement.reduction is Reduction.PRODUCT:
-        _write_sum(whole, None, statement, slope.times(other_factors(step, draft)) if slope else None, draft)
+        _write_sum(whole, None, statement, slope.times(other_factors(statement, draft)) if slope else None, draft)
     else:
         ties, tensor = count_ties(step, draft), draft.tensors[target]
         total = draft.declare(f"{target}_sum", tensor.type.arithmetic, tensor.shape).name

@@ -1,7 +1,6 @@
-"""The slope of a reduction along each of its terms, with the helper tensors that it takes to know it.
+"""The slope of a minimum or maximum along each of its terms, with the helper tensors that it takes to know it.
 
 Y(i) max=! X(i + k)   ->   1 / Y_ties(i) where X(i + k) == Y(i)
-Y *=! X(k)            ->   Y / X(k), or the product of the other factors where X(k) is near 0
 """
 
 from __future__ import annotations
@@ -12,10 +11,9 @@ from dataclasses import dataclass, replace
 from tcdsl.autodiff.arithmetic import ONE, ZERO
 from tcdsl.autodiff.draft import Draft
 from tcdsl.autodiff.steps import Step, write_step
-from tcdsl.check.renaming import map_statement
 from tcdsl.ir import build
-from tcdsl.ir.logic import all_of, any_of, negation
-from tcdsl.ir.nodes import Const, Expr, Padded, Read, Reduction, Select, Statement, Unary, Var, variables
+from tcdsl.ir.logic import any_of
+from tcdsl.ir.nodes import Const, Expr, Padded, Read, Reduction, Select, Unary
 from tcdsl.ir.types import Type, promote
 
 
@@ -74,9 +72,6 @@ def _result_in(type: Type, step: Step, draft: Draft) -> str:
         return tensor.name
     exact = draft.declare(f"{tensor.name}_exact", type, tensor.shape).name
     unrounded_step = replace(step, statement=replace(step.statement, target=exact))
-    if step.statement.reduction is Reduction.PRODUCT:
-        write_step(unrounded_step, draft)
-        return exact
     # Rounding keeps the order of values, so the rounded extreme needs no reduction of its own.
     own = [at for at, statement in enumerate(draft.statements) if statement.target == tensor.name]
     draft.statements, later = draft.statements[: own[0]], draft.statements[own[-1] + 1 :]
@@ -84,39 +79,3 @@ def _result_in(type: Type, step: Step, draft: Draft) -> str:
     whole = draft.everywhere(tensor.name, step.statement.subscripts)
     draft.statements += [replace(whole, value=draft.read(exact, whole.subscripts)), *later]
     return exact
-
-
-def other_factors(step: Step, draft: Draft) -> Expr:
-    """The product of all the factors but the one at hand. Both arms are right to every order.
-
-    Dividing is quick, but by a tiny or huge factor it meets underflow, overflow, and in the next derivative
-    cancellation. Those factors multiply the others out.
-    """
-    statement, factor = step.statement, step.statement.value
-    product = draft.read(_result_in(Type.FLOAT64, step, draft), statement.subscripts)
-    size = build.call("abs", factor)
-    # Nothing cancels in a product of 0, which is what long ones with many small factors come to.
-    least = build.select(build.binary("==", product, ZERO), build.const(1e-3), build.const(0.25))
-    divides = all_of([build.binary("<", least, size), build.binary("<", size, build.const(1e9))])
-    others = draft.per_point(f"{statement.target}_others", Type.FLOAT64, statement)
-    pairs = _pairs(replace(statement, guards=(*statement.guards, negation(divides))), statement, draft)
-    draft.statements.append(replace(pairs, target=others.tensor, subscripts=others.subscripts))
-    return build.select(divides, build.binary("/", product, factor), others)
-
-
-def _pairs(outer: Statement, statement: Statement, draft: Draft) -> Statement:
-    """At each point of `outer`, the other points of `statement` that reach the same element."""
-    taken = {index.name for index in statement.indices}
-    twins: dict[str, str] = {}
-    for index in statement.indices:
-        if Var(index.name) not in statement.subscripts or twins.keys() & set(variables(index.start, index.stop)):
-            twins[index.name] = draft.index_name(index.name, {*taken, *twins.values()})
-    inner = map_statement(statement, {}, renamed_indices=twins)
-    differs = any_of(build.binary("!=", Var(twin), Var(name)) for name, twin in twins.items())
-    subscripts = zip(inner.subscripts, statement.subscripts, strict=True)
-    same_element = [build.binary("==", a, b) for a, b in subscripts if a is not b]
-    return replace(
-        inner,
-        indices=(*outer.indices, *(index for index in inner.indices if index.name not in taken)),
-        guards=(all_of([*outer.guards, differs, *inner.guards, *same_element]),),
-    )

@@ -18,7 +18,8 @@ from tcdsl.autodiff.adjoint import adjoints
 from tcdsl.autodiff.arithmetic import ONE, multiply
 from tcdsl.autodiff.draft import Draft
 from tcdsl.autodiff.factors import invariant_factors
-from tcdsl.autodiff.reductions import count_ties, other_factors
+from tcdsl.autodiff.products import other_factors
+from tcdsl.autodiff.reductions import count_ties
 from tcdsl.autodiff.rules import Guarded
 from tcdsl.autodiff.steps import Step, is_pointwise, write_steps
 from tcdsl.ir import build
@@ -117,7 +118,7 @@ class _Sweep:
                 self.send(step.onto, whole, Guarded((), draft.read(gradient, whole.subscripts)))
             return Guarded((), seed)
         if statement.reduction is Reduction.PRODUCT:
-            return Guarded((), multiply(seed, other_factors(step, draft)))
+            return Guarded((), multiply(seed, other_factors(statement, draft)))
 
         ties = count_ties(step, draft)
         tensor = draft.tensors[statement.target]

@@ -22,6 +22,7 @@ Monomial = tuple[Expr, ...]  # a product of atoms, sorted
 _MAX_PRODUCT_TERMS = 256
 _MAX_DEGREE = 16
 _MAX_COMPARED_CHOICES = 12  # of a min or max: each pair takes a proof
+_MAX_REMEMBERED = 4096
 
 
 def _literal(value: int) -> Expr:
@@ -210,17 +211,27 @@ def polynomial(value: Expr | Polynomial | int) -> Polynomial:
     return _normal_form(value)
 
 
-@functools.lru_cache(maxsize=4096)
+# A min or max takes the normal form of each one inside it, which would otherwise start again from the leaves.
+_extrema: dict[Expr, Polynomial] = {}
+
+
+@functools.lru_cache(maxsize=_MAX_REMEMBERED)
 def _normal_form(root: Expr) -> Polynomial:
     done: dict[Expr, Polynomial] = {}
     pending = [root]
     while pending:
         node = pending[-1]
         operands = node.operands if _is_arithmetic(node) else ()
-        if missing := [operand for operand in operands if operand not in done]:
+        if known := _extrema.get(node):
+            done[pending.pop()] = known
+        elif missing := [operand for operand in operands if operand not in done]:
             pending += missing
         elif pending.pop() not in done:
             done[node] = _combine(node, [done[operand] for operand in operands])
+            if isinstance(node, Call):
+                if len(_extrema) >= _MAX_REMEMBERED:
+                    _extrema.clear()
+                _extrema[node] = done[node]
     return done[root]
 
 
@@ -250,7 +261,10 @@ def _choices(function: str, value: Polynomial) -> list[Polynomial]:
     offset = value.terms.get((), 0)
     match list((value - offset).terms.items()):
         case [((Call(name, arguments, Type.INDEX),), 1)] if name == function:
-            return [choice + offset for a in arguments for choice in _choices(function, polynomial(a))]
+            choices = [choice for a in arguments for choice in _choices(function, polynomial(a))]
+            # Round after round, an offset would make a new copy of every earlier choice.
+            if not offset or len(choices) <= _MAX_COMPARED_CHOICES:
+                return [choice + offset for choice in choices]
     return [value]
 
 
