@@ -115,6 +115,11 @@ def _divided_out(statement: Statement, draft: Draft) -> Expr:
     return select(product.vanishes(left), vanishing, select(product.is_in_rest, divided, of_apart))
 
 
+def _change_of(value: Expr) -> Expr:
+    """0, with the slopes of `value`."""
+    return binary("-", value, call("detach", value))
+
+
 def _chosen(conditions: Sequence[Expr], values: Sequence[Expr]) -> Expr:
     """The value of the first condition that holds. The last one is taken to."""
     return values[0] if len(values) == 1 else select(conditions[0], values[0], _chosen(conditions[1:], values[1:]))
@@ -128,8 +133,11 @@ class _Product:
         self._whole = draft.everywhere(statement.target, statement.subscripts)
         taken = [index.name for index in (*statement.indices, *self._whole.indices)]
         self._slot = Var(draft.index_name("slot", taken))
+        value = statement.value
+        self._factor = value if value.type is Type.FLOAT64 else cast(Type.FLOAT64, value)
         is_zero = binary("==", statement.value, ZERO)
-        self._zeros = self._write("zeros", Type.INT64, statement, Reduction.SUM, ONE, is_zero)
+        one = binary("+", self._factor, ONE)  # so that the count has a slope along each zero
+        self._zeros = self._write("zeros", Type.FLOAT64, statement, Reduction.SUM, one, is_zero)
         self.key = self._write_key()
         self.keys: list[str] = []  # of the factors that are set apart, the greatest first; not positive if absent
         for slot in range(_APART):
@@ -191,7 +199,7 @@ class _Product:
     def _write_rest(self) -> tuple[str, str]:
         """The product of the rest, as a head and a tail that are in range even where it is not."""
         points, whole, at = self._statement, self._whole, self._whole.subscripts
-        factor = points.value if points.value.type is Type.FLOAT64 else cast(Type.FLOAT64, points.value)
+        factor = self._factor
         counts = negation(self.vanishes(points.subscripts)), self.is_in_rest
         rest, log, minus = (
             self._draft.read(name, at)
@@ -209,10 +217,10 @@ class _Product:
         half = self._draft.read(tail, at)
         signed = select(binary("==", binary("%", minus, const(2)), ZERO), half, negate(half))
         # This is 1, and has all the slopes of the rest: the next derivative then needs no product of its own.
-        growth = call("exp", binary("-", log, call("detach", log)))
+        growth = call("exp", _change_of(log))
         # With z zeros, this has slopes of 0 to the order that the true ones do. Then it gives NaN, not a wrong number.
-        degree = binary("-", cast(Type.FLOAT64, self._draft.read(self._zeros, at)), const(1.5))
-        nothing = call("pow", self._draft.read(self.apart, (*at, const(_APART - 1))), degree)
+        zeros = self._draft.read(self._zeros, at)
+        nothing = call("pow", _change_of(zeros), binary("-", call("detach", zeros), const(1.5)))
         head = select(self.vanishes(at), nothing, multiply(select(is_in_range, rest, signed), growth))
         return self._write("head", Type.FLOAT64, whole, None, head), tail
 
