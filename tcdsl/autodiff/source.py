@@ -14,6 +14,7 @@ from dataclasses import replace
 
 from tcdsl.autodiff.arithmetic import ZERO, literal
 from tcdsl.autodiff.draft import Draft
+from tcdsl.autodiff.long_sizes import with_long_inputs_named, with_long_sizes_named
 from tcdsl.autodiff.reuse import reusing_stored
 from tcdsl.check import check
 from tcdsl.check.renaming import map_statement
@@ -30,9 +31,10 @@ def derived_source(derived: Def, primal: Def, saved: Collection[str] = ()) -> st
     """Past the primal's parameters, `derived` takes the forward values `saved`, and seeds or tangents."""
     added = derived.parameters[len(primal.parameters) :]
     derived = reusing_stored(derived, [parameter.name for parameter in added if parameter.name not in saved])
-    conditions = _conditions(primal)
+    derived, conditions = with_long_inputs_named(derived)
+    conditions += _conditions(primal)
     statics = [parameter.name for parameter in primal.parameters if parameter.static]
-    text = print_def(_with_builtins_visible(derived))
+    text = _text(derived)
     if not conditions and not statics:
         return text
     with warnings.catch_warnings(action="ignore"):
@@ -43,7 +45,11 @@ def derived_source(derived: Def, primal: Def, saved: Collection[str] = ()) -> st
     for before, after in zip(primal.parameters, parsed.parameters, strict=False):
         if before.static and not after.static and before.name not in shown:
             missing.append(build.binary("==", Var(before.name), Var(before.name)))
-    return print_def(_with_builtins_visible(_requiring(missing, derived))) if missing else text
+    return _text(_requiring(missing, derived)) if missing else text
+
+
+def _text(definition: Def) -> str:
+    return print_def(with_long_sizes_named(_with_builtins_visible(definition)))
 
 
 def _conditions(definition: Def) -> list[Expr]:
