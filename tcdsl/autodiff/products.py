@@ -106,7 +106,7 @@ def _multiplied_out(statement: Statement, draft: Draft) -> Expr:
 
 def _divided_out(statement: Statement, draft: Draft) -> Expr:
     product, left = _Product(statement, draft), statement.subscripts
-    apart = [draft.read(product.apart, (*left, const(slot))) for slot in range(_APART)]
+    apart: list[Expr] = [draft.read(product.apart, (*left, const(slot))) for slot in range(_APART)]
     head, tail = draft.read(product.head, left), draft.read(product.tail, left)
     divided = multiply(binary("/", multiply(head, apart[0]), statement.value), reduce(multiply, apart[1:], tail))
     is_in = [binary("==", product.key, draft.read(name, left)) for name in product.keys]
