@@ -14,8 +14,9 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
+from tcdsl.ir.affine import TRUE
 from tcdsl.ir.cost import computed_nodes, cost
-from tcdsl.ir.nodes import Binary, Expr
+from tcdsl.ir.nodes import Binary, Expr, Select
 from tcdsl.ir.types import Type
 from tcdsl.schedule.costs import cost_of
 from tcdsl.schedule.loops import (
@@ -39,15 +40,27 @@ from tcdsl.schedule.traverse import map_instruction, parts_of
 _MIN_COST = 48
 
 
-def is_costly(*roots: Expr) -> bool:
+def _is_costly(*roots: Expr) -> bool:
     """Whether some part of these could be worth skipping."""
     remainders = (isinstance(node, Binary) and node.op == "%" and node.type.is_float for node in computed_nodes(*roots))
     return cost(*roots) >= _MIN_COST or any(remainders)
 
 
+def may_skip(value: Expr, condition: Expr) -> bool:
+    """Whether the value, which counts where the condition holds, or an arm in it is costly and not always needed."""
+    if not _is_costly(value):
+        return False
+    choices = filter(_is_choice, computed_nodes(value))
+    return condition != TRUE or any(_is_costly(*choice.operands[1:]) for choice in choices)
+
+
+def _is_choice(node: Expr) -> bool:
+    return isinstance(node, Select) or (isinstance(node, Binary) and node.op in ("&&", "||"))
+
+
 def skip_unneeded(kernel: LoopKernel) -> LoopKernel:
     def section(part: Instruction) -> Instruction:
-        if isinstance(part, Section) and any(is_costly(*nest.inputs) for nest, _ in part.plans):
+        if isinstance(part, Section) and any(_is_costly(*nest.inputs) for nest, _ in part.plans):
             return replace(part, body=_rewritten(part.body, Needs(part.body), set()))
         return part
 

@@ -32,7 +32,7 @@ from tcdsl.schedule.evaluate import Evaluator, Point, lanes_non_negative, litera
 from tcdsl.schedule.loops import Buffer, Literal, Name, Value
 from tcdsl.schedule.operands import operand, operands
 from tcdsl.schedule.reductions import accumulated, combine
-from tcdsl.schedule.skipping import is_costly
+from tcdsl.schedule.skipping import may_skip
 from tcdsl.schedule.vectors import MAX_SHUFFLED_STRIDE, fold_lanes, power_of_two_above, transpose
 
 MIN_PEELED_EXTENT = 16  # a reduction's loop of this length runs its border steps apart from the rest
@@ -84,7 +84,7 @@ class TileWriter:
         terms = conjuncts(nest.condition)
         self.condition = conjunction(term for term in terms if not nest.is_outer(term))
         self.outer_condition = conjunction(term for term in terms if nest.is_outer(term))
-        self.is_costly = is_costly(nest.value)
+        self.may_skip = may_skip(nest.value, nest.condition)
         self.store_index = store_index(nest, tile)
         self.each_step: Callable[[], None] | None = None
         read = operands(nest, nest.value, nest.condition)
@@ -295,7 +295,7 @@ class TileWriter:
 
     def _kept(self, evaluator: Evaluator, point: Point) -> Value:
         """The lanes whose term is not dropped later. Only a costly term is told, so that it can be skipped."""
-        if not self.is_costly:
+        if not self.may_skip:
             return ALWAYS
         condition = self.outer_condition if self.nest.reduction else self.nest.condition
         return self.code.both(point.live, evaluator.value(condition, point))
