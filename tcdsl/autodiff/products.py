@@ -108,7 +108,7 @@ def _divided_out(statement: Statement, draft: Draft) -> Expr:
     product, left = _Product(statement, draft), statement.subscripts
     apart: list[Expr] = [draft.read(product.apart, (*left, const(slot))) for slot in range(_APART)]
     head, tail = draft.read(product.head, left), draft.read(product.tail, left)
-    divided = multiply(binary("/", multiply(head, apart[0]), statement.value), reduce(multiply, apart[1:], tail))
+    divided = multiply(binary("/", multiply(head, apart[0]), statement.value), reduce(multiply, [tail, *apart[1:]]))
     is_in = [binary("==", product.key, draft.read(name, left)) for name in product.keys]
     of_apart = _chosen(is_in, [draft.read(product.without, (*left, const(slot))) for slot in range(_APART)])
     vanishing = multiply(head, call("detach", select(is_in[0], apart[1], apart[0])))  # NaN beside an infinity
