@@ -14,7 +14,7 @@ from tcdsl.interop.pytorch import custom_op
 
 F = torch.nn.functional
 
-pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:`torch.jit:DeprecationWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:`torch.jit")
 
 CHECKED = tcdsl.define("""
 def byte_table(float(N) X, uint8(M) P) -> (Y) { Y(i) = X(P(i)) }

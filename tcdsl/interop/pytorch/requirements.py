@@ -11,7 +11,7 @@ import torch
 
 from tcdsl.errors import Error
 
-OLDEST, TESTED = "2.8", "2.13"
+OLDEST, NEWEST = "2.8", "2.14"
 
 NEEDED = [
     "Tag.cudagraph_unsafe",
@@ -39,7 +39,7 @@ def check() -> None:
         raise Error(
             f"tcdsl cannot work with PyTorch {torch.__version__}",
             note=f"it has no {', '.join(missing)}",
-            hint=f"use PyTorch {OLDEST} or later ({TESTED} is tested), or pass NumPy arrays",
+            hint=f"use PyTorch {OLDEST} or later (tested up to {NEWEST}), or pass NumPy arrays",
         )
 
 

@@ -44,8 +44,9 @@ class Reverse:
         self._saved: Sequence[int] = ()
         self._seedable: Sequence[int] = ()
         wrt, outputs = inputs_of(function, needs), function._origin.generic.outputs
-        reached = dependent(function, wrt) if wrt else ()
-        if of := [outputs[n] for n in floating(function, values) if n in reached] if reached else ():
+        reached = dependent(function, wrt) if wrt else []
+        of = [outputs[n] for n in reached if n in floating(function, values)]
+        if of:
             parts = split_at_outputs(function, wrt, of) if shapes is None else split(function, shapes, wrt, of)
             self._parts, self.forward, self._saved = parts, parts.forward, parts.saved
             self._seedable, self._kept = second_order(parts, inputs_of(parts.forward, needs))
