@@ -11,6 +11,7 @@ ROUNDS = {
     "squares": "({0}*{0} + {0} + 1) % M",
     "clamps": "min(max(2*{0} - {1}, {0}/2), M - 1)",
     "choices": "{0} < {1} + 3 ? {0} + 1 : {0} - 1",
+    "halvings": "{0} % 2 == 0 ? {0}/2 : (3*{0} + 1) % M",
     "quotients": "{0}/2 + {0}/3 + {1}",
     "maxima": "max({0} + 1, 2*{0}/3 - {1})",
 }
@@ -38,6 +39,12 @@ def check(body):
 @pytest.mark.parametrize("kind", ["remainders", "squares", "choices"])
 def test_a_deep_subscript(kind):
     check(f"Y(i) +=! sin(X(a)) * W(k) where i in 0:M, {rounds(kind, 'i')}, if 0 <= a < M")
+
+
+def test_a_short_sum_with_a_very_costly_factor_outside_it():
+    source = f"Y(i) +=! sin(X(a % M)) * W(k) where i in 0:M, {rounds('halvings', 'i', 64)}"
+    function, X = define(f"def f(double(M) X, double(K) W) -> (Y) {{ {source} }}"), np.arange(50.0)
+    np.testing.assert_allclose(function(X, X[:3]), run(function, X, X[:3])[0])
 
 
 @pytest.mark.parametrize("kind", ["quotients", "maxima"])

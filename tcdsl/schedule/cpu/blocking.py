@@ -271,5 +271,7 @@ class _Search:
     def _split_choices(self, left_blocks: int, reduction_blocks: int) -> list[int]:
         if not self.is_parallel or self.nest.ordered or left_blocks >= _MANY_WORKERS:
             return [1]
-        most = min(reduction_blocks, MAX_SPLITS, int(self.scratch_limit // self.total_bytes))
+        # With one term in each share, the merge would be the same nest again, and split in its turn.
+        terms = math.prod(self.nest.extents[index] for index in self.nest.reduced)
+        most = min(reduction_blocks, terms // 2, MAX_SPLITS, int(self.scratch_limit // self.total_bytes))
         return sorted({1, *(count for count in (2, 4, 8, 16, 32, most) if 1 < count <= most)})
