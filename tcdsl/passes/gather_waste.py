@@ -18,22 +18,28 @@ from tcdsl.ir.nodes import Binary, Expr, Index, Var, variables, walk
 # With a factor of 4 under `%` a gather takes up to 3 times as long as the scatter, and with 3 on two axes 25 times.
 MOST_WASTE = 4
 _MAX_DIVISIONS = 4  # in one subscript: the bounds of each quotient take proofs about all those inside it
+_MAX_DIVISOR = 2**20  # its remainder becomes an index, and its multiples must not wrap
 
 
 def tangled_axes(subscripts: Sequence[Expr], indices: Collection[str]) -> set[int]:
-    """The axes with many divisions, or with one that mixes indices of which another axis divides one otherwise."""
+    """The axes with many or huge divisors, or whose divisions share indices with different ones of another axis."""
     divided: list[dict[tuple[Expr, ...], set[str]]] = []
     for subscript in subscripts:
         divisions = [node for node in walk(subscript) if isinstance(node, Binary) and node.op in "/%"]
         found = {node.operands: set(variables(node)).intersection(indices) for node in divisions}
         divided.append({operands: names for operands, names in found.items() if names})
-    tangled = {axis for axis, divisions in enumerate(divided) if len(divisions) > _MAX_DIVISIONS}
+    tangled = {axis for axis, divisions in enumerate(divided) if not _are_few_and_small(divisions)}
     for a, b in itertools.combinations(set(range(len(divided))) - tangled, 2):
         only_a = [names for operands, names in divided[a].items() if operands not in divided[b]]
         only_b = [names for operands, names in divided[b].items() if operands not in divided[a]]
         if any(x & y and len(x | y) > 1 for x in only_a for y in only_b):
             tangled |= {a, b}
     return tangled
+
+
+def _are_few_and_small(divisions: Collection[tuple[Expr, ...]]) -> bool:
+    factors = (factor for _, divisor in divisions for factor in polynomial(divisor).terms.values())
+    return len(divisions) <= _MAX_DIVISIONS and all(abs(factor) <= _MAX_DIVISOR for factor in factors)
 
 
 @dataclass(frozen=True)
