@@ -50,6 +50,8 @@ def test_large_coprime_strides():
     [
         "Y(i) = X((i*6364136223846793005 + 1) % N) where i in 0:N",
         "Y(i) = X(4611686018427387904*i + 1) ?? 0 where i in 0:N",
+        "Y(i) = X(s*i + 1) ?? 0 where i in 0:N",
+        "Y(i) = X(i) where i in 0:N, if s*i >= 0",
         "Y(i) = X((i + 3) / 6364136223846793005) where i in 0:N",
         "Y(i) = X(i + 1) * ((i*6364136223846793005) % 5)",
         "Y(i) = X(i + 1) * ((i*65536*65536*65536*65535) % 5)",
@@ -57,10 +59,10 @@ def test_large_coprime_strides():
     ],
 )
 def test_the_gradient_wraps_as_the_def_does(body):
-    function = define(f"def f(double(N) X) -> (Y) {{ {body} }}")
-    jacobian = np.array([run(function, unit)[0] for unit in np.eye(12)])
+    function, s = define(f"def f(double(N) X, int64 s) -> (Y) {{ {body} }}"), 2**62
+    jacobian = np.array([run(function, unit, s)[0] for unit in np.eye(12)])
     seed = np.random.default_rng(0).normal(size=jacobian.shape[1])
-    np.testing.assert_allclose(run(tcdsl.grad(function), np.zeros(12), seed)[0], jacobian @ seed)
+    np.testing.assert_allclose(run(tcdsl.grad(function), np.zeros(12), s, seed)[0], jacobian @ seed)
 
 
 @pytest.mark.parametrize(

@@ -9,23 +9,27 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping
 
-from tcdsl.ir.nodes import Binary, Const, Expr, Select, Var, walk
+from tcdsl.ir.nodes import Binary, Const, Expr, Select, Var, variables, walk
 from tcdsl.ir.types import Type
 
 _HUGE = 2**31  # a smaller factor needs an index past 2^32 to wrap
 
 
-def may_wrap(root: Expr, statics: Mapping[str, Type] | None = None) -> bool:
+def may_wrap(root: Expr, statics: Mapping[str, Type] | None = None, is_guarded: bool = False) -> bool:
     """Whether the factors or offsets in `root` are huge.
 
-    A static scalar counts as having half the bits of its type, and only under `%`: elsewhere it is a stride or an
-    offset into a tensor, but a remainder brings any value back into range.
+    A static scalar counts as having half the bits of its type under `%`, and so does a 64-bit one as a factor if a
+    guard may reject the value. Elsewhere it is a stride or an offset into a tensor, which has to fit.
     """
     if max(_magnitudes(root, {}).values(), default=0) >= _HUGE:
         return True
-    dividends = [node.left for node in walk(root) if isinstance(node, Binary) and node.op == "%"] if statics else []
-    magnitudes = _magnitudes(root, {name: 2 ** (type.bits // 2) for name, type in (statics or {}).items()})
-    return any(magnitudes.get(node, 0) >= _HUGE for node in walk(*dividends))
+    weights = {name: 2 ** (type.bits // 2) for name, type in (statics or {}).items()}
+    operations = [node for node in walk(root) if isinstance(node, Binary)] if weights else []
+    factors = variables(*(node for node in operations if node.op == "*" and is_guarded))
+    if any(weights.get(name, 1) >= _HUGE for name in factors):
+        return True
+    magnitudes = _magnitudes(root, weights)
+    return any(magnitudes.get(node, 0) >= _HUGE for node in walk(*(x.left for x in operations if x.op == "%")))
 
 
 def _magnitudes(root: Expr, weights: Mapping[str, int]) -> dict[Expr, int]:

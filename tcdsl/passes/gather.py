@@ -45,7 +45,7 @@ def gather(
     order = sorted(range(len(shape)), key=lambda axis: _difficulty(statement.subscripts[axis]))
     tangled = tangled_axes(statement.subscripts, [index.name for index in statement.indices])
     for axis in order:
-        if axis not in tangled and not may_wrap(statement.subscripts[axis], statics):
+        if axis not in tangled and not may_wrap(statement.subscripts[axis], statics, bool(statement.guards)):
             solver = solver.with_axis_solved(axis)
     solver.solve_guards()
     return solver.result(free_name)
@@ -330,7 +330,8 @@ class _Solver:
         facts = replace(self.facts, indices=final)
         ranges = [guard for guards in self.range_guards.values() for guard in guards]
         guards = conjuncts(*_map_index_expressions([*ranges, *self.guards], named))
-        needed = [guard for guard in guards if not always_holds(guard, facts)]
+        is_unsure = any(may_wrap(guard, self.statics, is_guarded=True) for guard in self.statement.guards)
+        needed = [guard for guard in guards if is_unsure or not always_holds(guard, facts)]
         return replace(
             self.statement,
             subscripts=tuple(_map_index_expressions(self.subscripts, named)),
