@@ -1,9 +1,11 @@
 """Random but legal schedules, so that small shapes reach every path that the cost model keeps for large ones."""
 
 from dataclasses import replace
+from itertools import islice
 
-from tcdsl.schedule.cpu.blocking import whole_plan
+from tcdsl.schedule.cpu.blocking import best_plan, whole_plan
 from tcdsl.schedule.cpu.plan import Tile
+from tcdsl.schedule.cpu.space import alternatives, is_legal, mutate
 from tcdsl.schedule.operands import is_fresh, operands
 
 
@@ -36,3 +38,13 @@ def random_plan(random, nest):
     if nest.ordered or nest.group or random.random() < 0.5:
         return plan
     return replace(plan, splits=random.randint(1, min(5, plan.reduction_blocks(nest))))
+
+
+def tuned_plan(random, nest, cpu):
+    """One that the tuner can reach: a few legal steps from one of the plans that it starts with."""
+    starts = (plan for plan in alternatives(nest, cpu) if is_legal(nest, plan, cpu))
+    plan = next(islice(starts, random.randrange(4), None), None) or best_plan(nest, cpu)
+    for _ in range(12):
+        changed = mutate(nest, plan, cpu, random)
+        plan = changed if is_legal(nest, changed, cpu) else plan
+    return plan

@@ -13,8 +13,8 @@ from tcdsl import pipeline
 from tcdsl.api.native import retune
 from tcdsl.passes import groups
 from tcdsl.schedule.cpu.blocking import best_plan
-from tcdsl.schedule.cpu.space import alternatives, is_legal, mutate
 from tcdsl.tuning.records import decode, encode, nest_name, write_record
+from tests.random_plans import tuned_plan
 from tests.test_schedule import PROGRAM, random_arguments
 
 ROUNDS = int(os.environ.get("TCDSL_TEST_ROUNDS", "1"))
@@ -29,14 +29,6 @@ def nests_of(function, arguments):
 
     pipeline.lower(native.program, native.cpu, note)
     return native, nests
-
-
-def wandered(nest, cpu, rng):
-    plan = rng.choice([best_plan(nest, cpu), *(p for p in alternatives(nest, cpu) if is_legal(nest, p, cpu))][:4])
-    for _ in range(12):
-        changed = mutate(nest, plan, cpu, rng)
-        plan = changed if is_legal(nest, changed, cpu) else plan
-    return encode(plan, nest)
 
 
 def vandalised(data, nest, rng):
@@ -60,7 +52,7 @@ def check_under_strange_plans(function, arguments, rng):
     native, nests = nests_of(function, arguments)
     plans = {}
     for name, nest in nests.items():
-        plans[name] = wandered(nest, native.cpu, rng)
+        plans[name] = encode(tuned_plan(rng, nest, native.cpu), nest)
         for _ in range(rng.choice([0, 60])):
             if decode(changed := vandalised(plans[name], nest, rng), nest, native.cpu):
                 plans[name] = changed
