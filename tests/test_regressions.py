@@ -1,5 +1,7 @@
 """Faults that random programs found, each with its right value."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -7,6 +9,7 @@ import tcdsl
 from tcdsl.schedule.cpu import kernel as cpu_kernel
 from tcdsl.schedule.cpu.blocking import whole_plan
 from tcdsl.schedule.cpu.plan import Tile
+from tcdsl.schedule.operands import operands
 from tests.guard_pages import Placed
 
 
@@ -44,3 +47,29 @@ def test_a_product_over_a_range_whose_divisor_has_no_known_sign_has_a_gradient(t
     values, seed = np.arange(2.0, 9.0), np.array([0.5, -3.0])
     kernel = tcdsl.compile(tcdsl.grad(tcdsl.define(source).f), values, 2, seed, target=target)
     assert kernel(values, seed).tolist() == [1.5, 1, -15, -12, 0, 0, 0]
+
+
+def test_a_rerun_on_threads_computes_its_own_offsets(target):
+    """The quick sum is one chunk, and leaves the offset of W(0) where the workers of the rerun cannot see it."""
+    source = """def f(float(N) X, float(M) W) -> (Y) {
+      Y(i) +=! X(k) * W(i) * W(4611686018427387904*(k - k + 1)*4)
+    }"""
+    X, W = np.full(3000, 2.0**120, np.float32), np.arange(1, 101, dtype=np.float32) / 2**20
+    kernel = tcdsl.compile(tcdsl.define(source).f, X, W, target=target)
+    assert kernel(X, W).tolist() == [3000 * n * 2.0**80 for n in range(1, 101)]
+
+
+def test_only_the_last_block_reads_the_last_tile_from_its_copy(monkeypatch):
+    """In any other block, that place lies outside the copy."""
+
+    def plan(nest, _):
+        tile = Tile(None, 1, {"j": 3}, tuple(source.expr for source in operands(nest, nest.value)))
+        return replace(whole_plan(nest, tile), blocks={**nest.extents, "j": 6})
+
+    monkeypatch.setattr(cpu_kernel, "best_plan", plan)
+    function = tcdsl.define("def f(float(N, M) X) -> (Y) { Y(i, j) = X(i, j) + i }").f
+    X = np.arange(17 * 286, dtype=np.float32).reshape(17, 286)
+    kernel = tcdsl.compile(function, X)
+    _, short_tile = kernel.emit("loops").rsplit(" if ", 1)
+    assert "X'2[" in short_tile
+    assert np.array_equal(kernel(X), X + np.arange(17)[:, None])

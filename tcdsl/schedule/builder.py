@@ -29,6 +29,7 @@ from tcdsl.schedule.loops import (
     Name,
     Operation,
     Shuffle,
+    Space,
     Store,
     Value,
 )
@@ -87,6 +88,8 @@ class Builder:
         self._limits: dict[tuple[str, bool], list[Offset]] = {}  # what a name is at most (True) or at least
         self._numbers = itertools.count()
         self._settled: tuple[int, str] | None = None
+        self._private_floor = 0  # loads of a worker's own memory are not hoisted above this depth
+        self._horizon = 0  # the values of shallower scopes cannot be used
 
     def name(self, hint: str, type: Type, lanes: int = 1, span: Interval | None = None) -> Name:
         """A new name that belongs to the open scope."""
@@ -111,6 +114,14 @@ class Builder:
         yield self._scopes[-1].body
         self._scopes.pop()
         self._scopes[-1].loads.clear()
+
+    @contextmanager
+    def worker(self) -> Iterator[list[Instruction]]:
+        """An isolated scope that becomes a function of its own, so it sees no value that was computed outside."""
+        outer, self._horizon = self._horizon, len(self._scopes)
+        with self.scope(isolated=True) as body:
+            yield body
+        self._horizon = outer
 
     @contextmanager
     def inline(self, isolated: bool = False) -> Iterator[None]:
@@ -155,6 +166,17 @@ class Builder:
         elif otherwise:
             otherwise()
 
+    def in_one_block(self, condition: Value, then: Callable[[], object]) -> None:
+        """A branch that only one block takes. In the others, its addresses in the block's copies lie outside them."""
+
+        def write() -> None:
+            outer = self._private_floor
+            self._private_floor = outer if condition == ALWAYS else len(self._scopes) - 1
+            then()
+            self._private_floor = outer
+
+        self.branch(condition, write)
+
     def declare(self, hint: str, value: Value) -> Name:
         name = self.name(hint, value.type, value.lanes)
         self.emit(Declare(name, value))
@@ -175,7 +197,7 @@ class Builder:
         kind = value.op if isinstance(value, Operation) else value.picks if isinstance(value, Shuffle) else value
         key = (kind, value.type, value.lanes, *names)
         needed = max(floor, *(self._depths.get(name, 0) for name in names))
-        for scope in self._scopes[needed:]:
+        for scope in self._scopes[max(needed, self._horizon) :]:
             if key in scope.values:
                 return scope.values[key]
         depth = max(needed, self._scopes[-1].floor)
@@ -238,7 +260,8 @@ class Builder:
             return self.select(mask, self.load(Address(address.buffer, self.select(mask, place, integer(0)))), zero)
         load = Load(address, lanes, None if mask == ALWAYS else self.spread(mask, lanes))
         if is_safe and self._settled and self._settled[1] != address.buffer.name:
-            return self._pure(load, (address.offset, load.mask or ALWAYS), self._settled[0])
+            floor = max(self._settled[0], self._private_floor if address.buffer.space is Space.PRIVATE else 0)
+            return self._pure(load, (address.offset, load.mask or ALWAYS), floor)
         loads = self._scopes[-1].loads
         if load not in loads:
             loads[load] = self.pin(load, address.buffer.name)

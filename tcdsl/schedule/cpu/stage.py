@@ -63,7 +63,7 @@ def parallel(code: Builder, chunks: int, setup: Callable[[], object], body: Call
         setup()
         body(fixed(0))
         return
-    with code.scope(isolated=True) as once:
+    with code.worker() as once:
         setup()
         with code.scope() as each:
             chunk = code.name("chunk", Type.INT64, span=(0, chunks - 1))

@@ -384,4 +384,4 @@ def tile_loop(
         with code.loop(index, first, end) as number:
             body(number * size, size)
     if whole < extent:
-        code.branch(code.non_negative(stop - extent), lambda: body(fixed(whole), extent - whole))
+        code.in_one_block(code.non_negative(stop - extent), lambda: body(fixed(whole), extent - whole))

@@ -43,7 +43,7 @@ class GpuBuilder(Builder):
     def launch(self, blocks: int, threads: int, resident: int = 1) -> Iterator[tuple[Offset, Offset]]:
         """The numbers of the block and of the thread in it. Blocks beyond the grid's limit take turns."""
         grid = min(blocks, MAX_BLOCKS)
-        with self.scope(isolated=True) as body:
+        with self.worker() as body:
             block = self.name("block", Type.INT64, span=(0, grid - 1))
             thread = self.name("thread", Type.INT64, span=(0, threads - 1))
             own = self.within(thread, 0, threads - 1)
