@@ -3,12 +3,14 @@
 TCDSL_TEST_PROGRAMS sets how many programs, and TCDSL_TEST_SEED the first seed.
 """
 
+import math
 import random
 
 import numpy as np
 import pytest
 
 import tcdsl
+from tcdsl.ir.cost import cost
 from tcdsl.ir.printer import print_def
 from tcdsl.runtime.targets import cpu_target, runs_here
 from tcdsl.schedule.cpu import kernel as cpu_kernel
@@ -31,8 +33,16 @@ from tests.random_programs import random_case
 
 SEEDS = seeds_to_try("TCDSL_TEST_PROGRAMS", rounds=9)
 TARGETS = ["cpu", "cpu:haswell"] if runs_here(cpu_target("haswell")) else ["cpu"]
+MAX_TILE_COST = 2000  # LLVM takes many seconds over a large tile of gathers
 
 pytestmark = pytest.mark.filterwarnings("ignore::tcdsl.check.ExtentWarning")
+
+
+def small_random_plan(rng, nest):
+    while True:
+        plan = random_plan(rng, nest)
+        if not plan.tile.sizes or math.prod(plan.tile.sizes.values()) * cost(*nest.inputs) <= MAX_TILE_COST:
+            return plan
 
 
 def vary_schedules(rng, family, monkeypatch):
@@ -41,7 +51,7 @@ def vary_schedules(rng, family, monkeypatch):
         make_passes_eager(monkeypatch, rng)
     plans = rng.choice(["model", "model", "tuned", "any", "any", "any"])
     if plans == "any" and family not in ("scatter", "gather"):  # these plans ignore the rule for long sums
-        monkeypatch.setattr(cpu_kernel, "best_plan", lambda nest, _: random_plan(rng, nest))
+        monkeypatch.setattr(cpu_kernel, "best_plan", lambda nest, _: small_random_plan(rng, nest))
     elif plans != "model":
         monkeypatch.setattr(cpu_kernel, "best_plan", lambda nest, cpu: tuned_plan(rng, nest, cpu))
 
