@@ -73,3 +73,9 @@ def test_only_the_last_block_reads_the_last_tile_from_its_copy(monkeypatch):
     _, short_tile = kernel.emit("loops").rsplit(" if ", 1)
     assert "X'2[" in short_tile
     assert np.array_equal(kernel(X), X + np.arange(17)[:, None])
+
+
+def test_an_update_may_read_its_own_truths_padded_with_an_integer(target):
+    source = "def f(bool(N) X) -> (Y) { Y(i) = X(i)  Y(i) = (Y(i - 1) ?? 5) % 2 == 1 where i in 0:3 }"
+    X = np.array([0, 1, 0, 0, 1, 1, 0, 1], bool)
+    assert tcdsl.compile(tcdsl.define(source).f, X, target=target)(X).tolist() == [1, 0, 1, 0, 1, 1, 0, 1]

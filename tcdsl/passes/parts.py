@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from tcdsl.ir.affine import Interval, expr_of, form_of, indices_of, interval, is_linear, number, variable
 from tcdsl.ir.concrete import Array, Role
-from tcdsl.ir.nest import Nest, Total, fresh_name
+from tcdsl.ir.nest import Nest, Total, converted, fresh_name
 from tcdsl.ir.nodes import Expr, Padded, Read, Reduction, Var, reads, variables, walk
 from tcdsl.ir.types import Type
 from tcdsl.passes.dataflow import written
@@ -37,14 +37,14 @@ class Part:
     def size(self) -> int:
         return math.prod(high - low + 1 for low, high in self.axes.values())
 
-    def store(self, arrays: dict[str, Array]) -> tuple[Nest, Read]:
+    def store(self, arrays: dict[str, Array]) -> tuple[Nest, Expr]:
         """Add an array for the part. Gives the nest that fills it, and what to read in the part's place."""
         taken, indices = dict(self.nest.extents), {}
         for axis in self.axes:
             indices[axis] = axis.name if isinstance(axis, Var) else fresh_name(min(indices_of(axis)), taken)
             taken[indices[axis]] = 0
         extents = {indices[axis]: high - low + 1 for axis, (low, high) in self.axes.items()}
-        type = self.value.type
+        type = Type.INT64 if self.value.type is Type.INDEX else self.value.type
         array = Array(fresh_name(written(self.nest), arrays), type, tuple(extents.values()), Role.TEMPORARY)
         arrays[array.name] = array
         value = replace_outermost(
@@ -52,8 +52,10 @@ class Part:
         )
         target = Read(array.name, tuple(map(Var, extents)), type)
         extents |= {index: self.nest.extents[index] for index in self.summed}
-        writer = Nest(target, extents, value, Total(type), Reduction.SUM if self.summed else None, self.summed)
-        return writer, Read(array.name, tuple(expr_of(form_of(a) - low) for a, (low, _) in self.axes.items()), type)
+        reduction = Reduction.SUM if self.summed else None
+        writer = Nest(target, extents, converted(value, type), Total(type), reduction, self.summed)
+        read = Read(array.name, tuple(expr_of(form_of(a) - low) for a, (low, _) in self.axes.items()), type)
+        return writer, converted(read, self.value.type)
 
 
 def _by_subscript(value: Expr, nest: Nest, arrays: Mapping[str, Array], summed: tuple[str, ...]) -> Part | None:
