@@ -36,6 +36,19 @@ def test_hashed_reads(subscript, s):
     np.testing.assert_allclose(tcdsl.grad(function)(np.zeros(N), s, seed), expected, atol=1e-10)
 
 
+@pytest.mark.parametrize("subscript", ["i*160/147 + k", "i*97/5 + k", "(i*s + 3)/1500 + 2*k", "1009*i/7"])
+def test_resampling_at_a_rational_rate(subscript):
+    X, seed = np.zeros(100_000), np.random.default_rng(0).normal(size=600)
+    i, k = np.indices((600, 32))
+    expected = np.zeros_like(X)
+    np.add.at(expected, eval(subscript.replace("/", "//"), {"i": i, "k": k, "s": 2000}), seed[:, None] * (k + 1))
+    gradient = tcdsl.grad(reading(subscript, "i in 0:600, k in 0:32"))
+    np.testing.assert_allclose(gradient(X, 2000, seed), expected, atol=1e-10)
+    kernel = tcdsl.compile(gradient, X, 2000, seed)
+    nests = [nest for section in kernel._executable.backend.lower().body for nest, _ in section.plans]
+    assert sum(nest.volume for nest in nests) < 4 * (X.size + i.size)
+
+
 def test_large_coprime_strides():
     X, seed = np.zeros(2_000_000), np.random.default_rng(0).normal(size=10)
     expected = np.zeros_like(X)

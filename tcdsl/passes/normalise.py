@@ -31,6 +31,7 @@ from tcdsl.ir.affine import (
 from tcdsl.ir.concrete import Array
 from tcdsl.ir.nest import Nest, Total
 from tcdsl.ir.nodes import Binary, Const, Read, Select, Statement, Var, reads
+from tcdsl.ir.types import Type
 from tcdsl.passes.domain import Domain, EmptyDomain, negation
 
 # Removing divisions may grow the box by this much: masked points are far cheaper than gathers.
@@ -49,6 +50,7 @@ def normalise(statement: Statement, target: Array) -> Nest | None:
         nest = _nest(statement, plain, target)
         for domain, in_guards, limit in ((dense, False, _MAX_GROWTH), (narrow, True, _MAX_GUARDED_WORK)):
             if _remove_divisions(domain, in_guards):
+                _solve_floors(domain)
                 candidate = _nest(statement, domain, target)
                 is_as_good = len(candidate.ordered) <= len(nest.ordered) and candidate.volume <= limit * nest.volume
                 if is_as_good or nest.volume > _MAX_WASTE * (candidate.volume + target.size):
@@ -100,6 +102,23 @@ def _remove_divisions(domain: Domain, in_guards: bool) -> bool:
         domain.solve_for(index, numerator - quotient * divisor - remainder)
         count += 1
     return count > 0
+
+
+def _solve_floors(domain: Domain) -> None:
+    """Where `0 <= a - c*x < c` and no index has a unit step, `x` is `a / c`. This undoes a wasteful gather."""
+    domain.solve_equalities()
+    for _ in range(len(domain.ranges)):
+        for band, width in domain.bands():
+            floors = [index for index, c in coefficients(band).items() if abs(c) == width]
+            if floors and is_linear(band) and not domain.unit_indices(band):
+                index, opposite = max(floors, key=domain.extent), -band + width - 1
+                domain.guards = [guard for guard in domain.guards if guard not in (band, opposite)]
+                dividend = (band if band[Var(index)] < 0 else opposite).without(Var(index))
+                quotient = simplify(Binary("/", expr_of(dividend), number(width), Type.INDEX), domain.ranges)
+                domain.substitute({index: form_of(quotient)})
+                break
+        else:
+            return
 
 
 def _forms(domain: Domain, with_guards: bool) -> list[Form]:
