@@ -169,11 +169,14 @@ def _statement_flops(statement: nodes.Statement, sizes: Mapping[str, int]) -> fl
 
 def _contributes(value: nodes.Expr, points: Mapping[str, Any]) -> Any:
     """Where a reduction has a term: `condition ? term : 0` is a guard in all but name."""
-    match value:
-        case nodes.Select(condition, then, otherwise) if (taken := _evaluate(condition, points)) is not None:
-            arms = [not isinstance(x, nodes.Const) and _contributes(x, points) for x in (then, otherwise)]
-            return np.where(taken, *arms)
-    return True
+
+    @functools.cache  # lets share their arms
+    def where(node: nodes.Expr) -> Any:
+        if isinstance(node, nodes.Select) and (taken := _evaluate(node.condition, points)) is not None:
+            return np.where(taken, *(not isinstance(arm, nodes.Const) and where(arm) for arm in node.operands[1:]))
+        return True
+
+    return where(value)
 
 
 _FUNCTIONS: Mapping[str, Callable[..., Any]] = {

@@ -71,17 +71,21 @@ def empty_results(function: Function, values: Values) -> list[Tensor]:
     return results
 
 
-def _size(expr: Expr, sizes: Mapping[str, Any]) -> Any:
-    names = variables(expr)
-    if any(isinstance(sizes[name], torch.SymInt) for name in names):
-        match expr:
-            case Var(name):
-                return sizes[name]
-            case Binary(op) | Call(op) if op in _OPERATORS and all(x.type is Type.INDEX for x in expr.operands):
-                return functools.reduce(_OPERATORS[op], [_size(operand, sizes) for operand in expr.operands])
-            case Unary("-", operand):
-                return -_size(operand, sizes)
-            case Select(condition, then, otherwise):
-                return _size(then if _size(condition, sizes) else otherwise, sizes)
-    # For any other formula, `int` ties the graph to the present values of its symbols.
-    return evaluate(expr, {name: int(sizes[name]) for name in names})
+def _size(root: Expr, sizes: Mapping[str, Any]) -> Any:
+    @functools.cache  # lets share their parts
+    def value(expr: Expr) -> Any:
+        names = variables(expr)
+        if any(isinstance(sizes[name], torch.SymInt) for name in names):
+            match expr:
+                case Var(name):
+                    return sizes[name]
+                case Binary(op) | Call(op) if op in _OPERATORS and all(x.type is Type.INDEX for x in expr.operands):
+                    return functools.reduce(_OPERATORS[op], [value(operand) for operand in expr.operands])
+                case Unary("-", operand):
+                    return -value(operand)
+                case Select(condition, then, otherwise):
+                    return value(then if value(condition) else otherwise)
+        # For any other formula, `int` ties the graph to the present values of its symbols.
+        return evaluate(expr, {name: int(sizes[name]) for name in names})
+
+    return value(root)
