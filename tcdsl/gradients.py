@@ -28,6 +28,11 @@ def tangent_source(definition: Def, wrt: Sequence[str] | None = None, of: Sequen
     return derived_source(forward(widen_half_temporaries(definition), *_choices(definition, wrt, of)), definition)
 
 
+def former_source(definition: Def, is_forward: bool, wrt: Sequence[str] | None, of: Sequence[str] | None) -> str:
+    """A derivative as the first release wrote it, with 16-bit temporaries. It only serves to find tuning records."""
+    return derived_source((forward if is_forward else reverse)(definition, *_choices(definition, wrt, of)), definition)
+
+
 def record(definition: Def, wrt: Sequence[str] | None = None, of: Sequence[str] | None = None) -> Tape:
     """Both sweeps of the gradient, ready to be cut into a forward and a backward def."""
     return Tape(widen_half_temporaries(definition), *_choices(definition, wrt, of))

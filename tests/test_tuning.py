@@ -296,6 +296,17 @@ def test_a_record_of_format_1_still_opens(cache_folder):
     assert loops(target="cpu:haswell") != default
 
 
+def test_a_gradients_record_outlives_the_widening_of_its_temporaries(cache_folder):
+    """The fixture was written by the first release, whose gradient declared `num(N, M) T`."""
+    source = "def f(num(N, K) A, num(K, M) B) -> (Y) { T(i, j) +=! A(i, k) * B(k, j)  Y(i, j) = tanh(T(i, j)) }"
+    shutil.copytree(ROOT / "tests/cases/tuning_format_1_gradient", TUNING.folder)
+    for path in (TUNING.folder, *TUNING.folder.iterdir()):
+        path.chmod(0o700)
+    gradient = tcdsl.grad(tcdsl.define(source).f)
+    assert "num_float(N, M) T" in gradient.source
+    assert "tuned" in tcdsl.compile(gradient, A, B, A @ B, target="cpu:haswell").explain()
+
+
 def test_a_plan_follows_temporaries_that_a_release_numbers_differently():
     source = "def f(float(N, K) A, float(K, M) B) -> (Y) { Y(i, j) +=! exp(A(i, k)) * B(k, j) }"
     program = concrete(checked(source), N=40, K=30, M=20)

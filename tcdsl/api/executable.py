@@ -5,7 +5,7 @@ Executable(definition, plan).run([x, w, 2])   ->  the outputs, newly allocated
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
@@ -59,12 +59,12 @@ class Backend(Protocol):
 
 
 class Executable:
-    def __init__(self, definition: Def, plan: Plan, source: str = "") -> None:
-        """Tuning records are found by `source`, the def's text."""
+    def __init__(self, definition: Def, plan: Plan, sources: Iterable[str] = ("",)) -> None:
+        """Tuning records are found by `sources`: the def's text, and any that it had before."""
         sizes, strides = dict(plan.sizes), dict(plan.strides)
         self.definition = definition
         self.plan = plan
-        self.backend = _backend(plan.target, definition, sizes, strides, source)
+        self.backend = _backend(plan.target, definition, sizes, strides, sources)
         self.outputs = [definition.tensors[name] for name in definition.outputs]
         self.shapes = {p.name: shape_of(p, sizes) for p in definition.parameters}
         self.shapes |= {t.name: shape_of(t, sizes) for t in self.outputs}
@@ -94,7 +94,9 @@ def check_target(target: object) -> str:
     return str(target)
 
 
-def _backend(target: str, definition: Def, sizes: Mapping[str, int], strides: Strides, source: str) -> Backend:
+def _backend(
+    target: str, definition: Def, sizes: Mapping[str, int], strides: Strides, sources: Iterable[str]
+) -> Backend:
     # The other back ends are imported on first use, to keep `import tcdsl` fast.
     if target == "reference":
         from tcdsl.api.interpreted import Interpreted
@@ -105,4 +107,4 @@ def _backend(target: str, definition: Def, sizes: Mapping[str, int], strides: St
         from tcdsl.api.cuda import Cuda
 
         return Cuda(definition, sizes, strides, name or None)
-    return Native(definition, sizes, strides, name or None, source)
+    return Native(definition, sizes, strides, name or None, sources)

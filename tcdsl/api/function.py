@@ -110,7 +110,8 @@ class Function:
         for name, order in orders.items():
             rank = len(origin.generic.tensors[name].shape)
             assert ranks[order] == rank if isinstance(order, str) else sorted(order) == list(range(rank))
-        return Function(Origin(origin.file, origin.generic, {**origin.orders, **orders}, origin.is_gradient))
+        orders = {**origin.orders, **orders}
+        return Function(Origin(origin.file, origin.generic, orders, origin.is_gradient, origin.former))
 
 
 @functools.lru_cache(maxsize=128)

@@ -6,6 +6,7 @@ jvp(f, wrt=("A",))    is f_jvp(A, B, t_A) -> (t_Y)
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
@@ -67,7 +68,11 @@ def names(given: Names, role: str) -> tuple[str, ...] | None:
 
 
 def from_source(
-    text: str, kind: str, function: Function, orders: Sequence[tuple[int, ...] | str | None] = ()
+    text: str,
+    kind: str,
+    function: Function,
+    orders: Sequence[tuple[int, ...] | str | None] = (),
+    former: Callable[[], str] | None = None,
 ) -> Function:
     """`orders` has the layouts of the first outputs. An input is named as in `function`; it may have been renamed."""
     primal = function._origin.generic
@@ -78,7 +83,7 @@ def from_source(
         for output, order in zip(parsed.generic.outputs, orders, strict=False)
         if order is not None
     }
-    return Function(Origin(parsed.file, parsed.generic, layouts, True), function._target)
+    return Function(Origin(parsed.file, parsed.generic, layouts, True, former), function._target)
 
 
 def _gradient(function: Function, wrt: tuple[str, ...] | None, of: tuple[str, ...] | None) -> Function:
@@ -90,7 +95,8 @@ def _gradient(function: Function, wrt: tuple[str, ...] | None, of: tuple[str, ..
         return gradient_source(primal, wrt, of)
 
     inputs = [p.name for p in primal.parameters if p.type.is_float] if wrt is None else wrt
-    return from_source(remembered_data(("grad", function._origin.key, wrt, of), derive), "gradient", function, inputs)
+    text = remembered_data(("grad", function._origin.key, wrt, of), derive)
+    return from_source(text, "gradient", function, inputs, _former(function._origin, False, wrt, of))
 
 
 def _tangent(function: Function, wrt: tuple[str, ...] | None, of: tuple[str, ...] | None) -> Function:
@@ -99,4 +105,21 @@ def _tangent(function: Function, wrt: tuple[str, ...] | None, of: tuple[str, ...
 
         return tangent_source(function._origin.generic, wrt, of)
 
-    return from_source(remembered_data(("jvp", function._origin.key, wrt, of), derive), "tangent", function)
+    text = remembered_data(("jvp", function._origin.key, wrt, of), derive)
+    return from_source(text, "tangent", function, former=_former(function._origin, True, wrt, of))
+
+
+def _former(origin: Origin, is_forward: bool, wrt: Sequence[str] | None, of: Sequence[str] | None) -> Callable[[], str]:
+    """Only a user who has tuning records ever calls the result."""
+
+    def parsed(text: str) -> Origin:
+        return reparse(Source("<former>", text), None, {}, True)
+
+    @compiler_entry
+    def derive() -> str:
+        from tcdsl.gradients import former_source
+
+        primal = parsed(origin.former()) if origin.former else origin
+        return parsed(former_source(primal.generic, is_forward, wrt, of)).source
+
+    return functools.cache(lambda: remembered_data(("former", origin.key, is_forward, wrt, of), derive))

@@ -1,15 +1,16 @@
 """The CPU targets: the pipeline's stages for one plan, each run when it is first needed.
 
-Native(definition, sizes, strides, "haswell", source).emit("asm")
+Native(definition, sizes, strides, "haswell", [source]).emit("asm")
 
 Code that is found in the disk cache is loaded without importing the passes, so they are imported where they run.
 """
 
 from __future__ import annotations
 
+import itertools
 import os
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import astuple, dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -68,7 +69,7 @@ class Native:
         sizes: Mapping[str, int],
         strides: Mapping[str, tuple[int, ...]],
         cpu: str | None,
-        source: str,
+        sources: Iterable[str],
     ) -> None:
         self.cpu = cpu_target(cpu)
         self._definition, self._sizes, self._strides = definition, sizes, strides
@@ -76,8 +77,10 @@ class Native:
         self._program: Concrete | None = None
         # Records outlive the compiler, so their key holds only what the user chose, and must never change.
         types = [parameter.type.value for parameter in definition.parameters]
-        self.tuning_key = digest(source, types, sorted(sizes.items()), sorted(strides.items()), self.cpu.name)
-        self.retune(TUNING.read(self.tuning_key) if os.path.isdir(TUNING.folder) else None)
+        keys = (digest(text, types, sorted(sizes.items()), sorted(strides.items()), self.cpu.name) for text in sources)
+        self.tuning_key = next(keys)
+        records = map(TUNING.read, itertools.chain([self.tuning_key], keys)) if os.path.isdir(TUNING.folder) else ()
+        self.retune(next(filter(None, records), None))
         _LIVE[id(self)] = self
 
     @property

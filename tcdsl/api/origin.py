@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeAlias
 
 from tcdsl.api.checked_file import CheckedFile
@@ -22,11 +22,21 @@ Orders: TypeAlias = Mapping[str, tuple[int, ...] | str]
 
 
 class Origin:
-    def __init__(self, file: CheckedFile, generic: Def, orders: Orders, is_gradient: bool = False) -> None:
+    """`former` gives the text that a derivative had in the first release, which tuning records are known by."""
+
+    def __init__(
+        self,
+        file: CheckedFile,
+        generic: Def,
+        orders: Orders,
+        is_gradient: bool = False,
+        former: Callable[[], str] | None = None,
+    ) -> None:
         self.file = file
         self.generic = generic
         self.orders = orders
         self.is_gradient = is_gradient
+        self.former = former
         self.key = file.key, generic.name  # for the disk cache
         self.versions = itertools.count(1)  # numbers the plans that it is compiled for
         self._bound: dict[Type, Def] = {}
@@ -51,6 +61,12 @@ class Origin:
     def source(self) -> str:
         """The def's text, with that of the defs that it calls."""
         return self.file.text_with_callees(self.generic.name)
+
+    def sources(self) -> Iterator[str]:
+        """The texts that a tuning record may be kept under, the present one first."""
+        yield self.source
+        if self.former:
+            yield self.former()
 
 
 def reparse(source: Source, name: str | None, orders: Orders, is_gradient: bool) -> Origin:
