@@ -35,3 +35,9 @@ def test_only_what_could_be_overwritten_is_copied(statement, run):
     X = np.random.default_rng(0).integers(-9, 9, (60, 70)).astype(np.float32)
     np.testing.assert_array_equal(run(function, X), tcdsl.compile(function, X, target="reference")(X))
     assert tcdsl.compile(function, X).workspace_bytes < X.nbytes / 4
+
+
+def test_a_scatter_in_shares_reads_the_rest_of_its_own_tensor():
+    source = "def f(int(N) P, int(B) X) -> (int(2, B) Y) { Y(1, b) = X(b)  Y(0, P(i)) += Y(1, i % B) }"
+    P, X = np.random.default_rng(0).integers(0, 50, 100_000, np.int32), np.arange(50, dtype=np.int32)
+    np.testing.assert_array_equal(tcdsl.define(source).f(P, X), [np.bincount(P, np.resize(X, P.size)), X])

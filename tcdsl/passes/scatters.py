@@ -72,14 +72,14 @@ def _in_shares(nest: Nest, arrays: dict[str, Array]) -> Iterator[Nest]:
     arrays[shares.name] = shares
     yield replace(assignment(*whole_array(shares), nest.reduction.identity(shares.type)), condition=nest.switch)
 
-    def into_share(node: Expr) -> Expr:
-        is_own = isinstance(node, Read) and node.tensor == target.name
-        return Read(shares.name, (Var(share), *node.operands), shares.type) if is_own else node
+    def into_share(element: Expr) -> Expr:
+        return Read(shares.name, (Var(share), *element.operands), shares.type)
 
     guarded = replace(nest, guards=(*nest.guards, -variable(first) + nest.extents[first] - 1))
     extents = {share: count, **nest.extents, first: length}
     cut = guarded.reindex(extents, {first: expr_of(variable(share) * length + variable(first))})
-    yield cut.map(lambda expr: rewrite(expr, into_share))
+    own = into_share(cut.target)  # other reads of the target are of parts that the nest leaves alone
+    yield replace(cut, target=own, result=rewrite(cut.result, lambda node: own if node is cut.target else node))
     cell, cells = whole_array(target)
     result = combined(nest.reduction, cell, Total(target.type))
     yield Nest(cell, {share: count, **cells}, into_share(cell), result, nest.reduction, (share,), condition=nest.switch)
