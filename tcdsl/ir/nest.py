@@ -22,7 +22,7 @@ from tcdsl.ir.affine import (
     interval,
     simplify,
 )
-from tcdsl.ir.concrete import Abort, Array
+from tcdsl.ir.concrete import Abort, Array, Role
 from tcdsl.ir.nodes import Binary, Call, Cast, Const, Expr, Reduction, rewrite, walk
 from tcdsl.ir.types import Type
 
@@ -234,6 +234,13 @@ def combined(reduction: Reduction, a: Expr, b: Expr) -> Expr:
     if reduction in (Reduction.SUM, Reduction.PRODUCT):
         return Binary(reduction.value, a, b, a.type)
     return Call(reduction.value, (a, b), a.type)
+
+
+def new_temporary(arrays: dict[str, Array], like: str, type: Type, shape: tuple[int, ...]) -> Array:
+    """Adds it to `arrays`."""
+    array = Array(fresh_name(like, arrays), type, shape, Role.TEMPORARY)
+    arrays[array.name] = array
+    return array
 
 
 def fresh_name(name: str, taken: Mapping[str, object]) -> str:

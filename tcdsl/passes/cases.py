@@ -12,8 +12,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tcdsl.ir.affine import at_least_zero, conjunction, conjuncts, inequality, is_index_arithmetic, number
-from tcdsl.ir.concrete import Array, Concrete, Role, expand
-from tcdsl.ir.nest import fresh_name
+from tcdsl.ir.concrete import Concrete, expand
+from tcdsl.ir.nest import new_temporary
 from tcdsl.ir.nodes import Binary, Expr, Index, Read, Statement, Unary, Var, reads
 from tcdsl.ir.types import Type
 from tcdsl.passes.domain import negation
@@ -43,8 +43,7 @@ def split_cases(program: Concrete) -> Concrete:
         if target.type is type and all(read.tensor != target.name for read in inputs):
             yield from (replace(part, reset=statement.reset and part is parts[0]) for part in parts)
             return
-        total = Array(fresh_name(target.name, arrays), type, target.shape, Role.TEMPORARY)
-        arrays[total.name] = total
+        total = new_temporary(arrays, target.name, type, target.shape)
         yield from (replace(part, target=total.name, reset=part is parts[0]) for part in parts)
         indices = tuple(Index(f"i{axis}", number(0), number(size)) for axis, size in enumerate(target.shape))
         cell = tuple(Var(index.name) for index in indices)

@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tcdsl.ir.affine import conjunction
-from tcdsl.ir.concrete import Array, Role, expand
-from tcdsl.ir.nest import Nest, Program, Total, fresh_name, is_finite
+from tcdsl.ir.concrete import Array, expand
+from tcdsl.ir.nest import Nest, Program, Total, is_finite, new_temporary
 from tcdsl.ir.nodes import Const, Read, Select, Var, reads
 from tcdsl.passes import fold
 from tcdsl.passes.dataflow import written
@@ -27,8 +27,7 @@ def set_apart(nest: Nest, arrays: dict[str, Array]) -> tuple[Nest, Read]:
     """A nest that leaves this one's Estimate in a new array, and what to read in its place."""
     assert nest.estimate is not None
     shape = tuple(nest.extents[index] for index in nest.left)
-    array = Array(fresh_name(written(nest), arrays), nest.value.type, shape, Role.TEMPORARY)
-    arrays[array.name] = array
+    array = new_temporary(arrays, written(nest), nest.value.type, shape)
     target = Read(array.name, tuple(map(Var, nest.left)), array.type)
     return replace(nest, target=target, result=nest.estimate), target
 

@@ -14,7 +14,7 @@ from dataclasses import replace
 
 from tcdsl.ir.affine import expr_of, number, variable
 from tcdsl.ir.concrete import Abort, Array, Role
-from tcdsl.ir.nest import Group, Nest, Program, Total, assignment, combined, converted, fresh_name
+from tcdsl.ir.nest import Group, Nest, Program, Total, assignment, combined, converted, new_temporary
 from tcdsl.ir.nodes import Binary, Expr, Padded, Read, Var, reads, rewrite
 from tcdsl.ir.types import Type
 from tcdsl.passes.cuts import Cut, Search, reduced_cuts
@@ -67,9 +67,7 @@ class _Writer:
         is_long = nest.needs_wide_carry(self.cuts[-1].run)
         shape = (*slots, *(nest.extents[index] for index in nest.left))
         type = Type.FLOAT64 if is_long else Type.INT64 if nest.value.type is Type.INDEX else nest.value.type
-        array = Array(fresh_name(written(nest), self.arrays), type, shape, Role.TEMPORARY)
-        self.arrays[array.name] = array
-        return array
+        return new_temporary(self.arrays, written(nest), type, shape)
 
     def _reset(self, position: int) -> Nest:
         nest = self.members[position]

@@ -13,8 +13,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tcdsl.ir.affine import TRUE, conjunction, expr_of, form_of, indices_of, number, total
-from tcdsl.ir.concrete import Array, Role, expand, row_major
-from tcdsl.ir.nest import LONG_SUM, Nest, Program, Total, assignment, combined, converted, fresh_name
+from tcdsl.ir.concrete import Array, expand, row_major
+from tcdsl.ir.nest import LONG_SUM, Nest, Program, Total, assignment, combined, converted, new_temporary
 from tcdsl.ir.nodes import Binary, Const, Expr, Read, Reduction
 from tcdsl.ir.types import Type
 from tcdsl.passes import fold
@@ -52,12 +52,6 @@ def _only_if(condition: Expr, nest: Nest) -> Nest:
     return replace(nest, condition=conjunction([condition, nest.condition]))
 
 
-def _temporary(like: Nest, type: Type, shape: tuple[int, ...], arrays: dict[str, Array]) -> Array:
-    array = Array(fresh_name(written(like), arrays), type, shape, Role.TEMPORARY)
-    arrays[array.name] = array
-    return array
-
-
 def _most_points(nest: Nest, moving: frozenset[str], arrays: dict[str, Array]) -> tuple[list[Nest], Read]:
     """Nests that find a bound on the points that reach any one element, and where they leave it."""
     type, shape = Type.INT64, arrays[written(nest)].shape
@@ -66,8 +60,8 @@ def _most_points(nest: Nest, moving: frozenset[str], arrays: dict[str, Array]) -
     strides = row_major([shape[axis] for axis in axes])
     place = expr_of(total(form_of(s) * stride for s, stride in zip(axes.values(), strides, strict=True)))
     buckets = 2 << (math.prod(extents.values()) // _POINTS_PER_BUCKET // 2).bit_length()
-    counts = _temporary(nest, type, (buckets,), arrays)
-    most = Read(_temporary(nest, type, (), arrays).name, (), type)
+    counts = new_temporary(arrays, written(nest), type, (buckets,))
+    most = Read(new_temporary(arrays, written(nest), type, ()).name, (), type)
     own = Read(counts.name, (Binary("%", place, number(buckets), Type.INDEX),), type)
     cell, cells = whole_array(counts)
     return [
@@ -81,7 +75,7 @@ def _most_points(nest: Nest, moving: frozenset[str], arrays: dict[str, Array]) -
 
 def _widened(nest: Nest, arrays: dict[str, Array]) -> list[Nest]:
     target = arrays[written(nest)]
-    wide = _temporary(nest, Type.FLOAT64, target.shape, arrays)
+    wide = new_temporary(arrays, written(nest), Type.FLOAT64, target.shape)
     own, addend = Read(wide.name, nest.target.operands, wide.type), nest.addend
     assert addend is not None
     (cell, cells), (sums, _) = whole_array(target), whole_array(wide)

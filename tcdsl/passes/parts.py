@@ -10,8 +10,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tcdsl.ir.affine import Interval, expr_of, form_of, indices_of, interval, is_linear, number, variable
-from tcdsl.ir.concrete import Array, Role
-from tcdsl.ir.nest import Nest, Total, converted, fresh_name
+from tcdsl.ir.concrete import Array
+from tcdsl.ir.nest import Nest, Total, converted, fresh_name, new_temporary
 from tcdsl.ir.nodes import Expr, Padded, Read, Reduction, Var, reads, variables, walk
 from tcdsl.ir.types import Type
 from tcdsl.passes.dataflow import written
@@ -45,8 +45,7 @@ class Part:
             taken[indices[axis]] = 0
         extents = {indices[axis]: high - low + 1 for axis, (low, high) in self.axes.items()}
         type = Type.INT64 if self.value.type is Type.INDEX else self.value.type
-        array = Array(fresh_name(written(self.nest), arrays), type, tuple(extents.values()), Role.TEMPORARY)
-        arrays[array.name] = array
+        array = new_temporary(arrays, written(self.nest), type, tuple(extents.values()))
         value = replace_outermost(
             self.value, {a: expr_of(variable(indices[a]) + low) for a, (low, _) in self.axes.items()}
         )

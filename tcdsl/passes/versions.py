@@ -12,7 +12,7 @@ from dataclasses import replace
 
 from tcdsl.ir.affine import TRUE, at_least_zero, conjunction, form_of, interval
 from tcdsl.ir.concrete import Abort, Array, Concrete, Role
-from tcdsl.ir.nest import Nest, Program, assignment, combined, converted, fresh_name
+from tcdsl.ir.nest import Nest, Program, assignment, combined, converted, new_temporary
 from tcdsl.ir.nodes import Const, Expr, Padded, Read, Reduction, Select, Statement, reads
 from tcdsl.ir.types import Type
 from tcdsl.passes.dataflow import rename_reads, renamed
@@ -44,9 +44,7 @@ class _Versions:
         self.steps: list[Nest | Abort] = []
 
     def new_array(self, like: Array, type: Type) -> Array:
-        array = Array(fresh_name(like.name, self.arrays), type, like.shape, Role.TEMPORARY)
-        self.arrays[array.name] = array
-        return array
+        return new_temporary(self.arrays, like.name, type, like.shape)
 
     def fill(self, array: Array, source: Array | Const) -> None:
         target, extents = whole_array(array)

@@ -26,8 +26,8 @@ from tcdsl.ir.affine import (
     simplify,
     variable,
 )
-from tcdsl.ir.concrete import Array, Concrete, Role, expand
-from tcdsl.ir.nest import fresh_name
+from tcdsl.ir.concrete import Concrete, expand
+from tcdsl.ir.nest import fresh_name, new_temporary
 from tcdsl.ir.nodes import Binary, Const, Expr, Index, Padded, Read, Statement, Var, reads, variables, walk
 from tcdsl.ir.types import Type
 from tcdsl.passes.parts import replace_outermost
@@ -58,9 +58,7 @@ def straighten_windows(program: Concrete) -> Concrete:
 
     def new_array(like: str, type: Type, window: _Window) -> str:
         shape = tuple(high - low + 1 for low, high in window.ranges.values())
-        array = Array(fresh_name(like, arrays), type, shape, Role.TEMPORARY)
-        arrays[array.name] = array
-        return array.name
+        return new_temporary(arrays, like, type, shape).name
 
     def expanded(statement: Statement) -> Iterator[Statement]:
         ranges = _box(statement)
