@@ -79,3 +79,18 @@ def test_an_update_may_read_its_own_truths_padded_with_an_integer(target):
     source = "def f(bool(N) X) -> (Y) { Y(i) = X(i)  Y(i) = (Y(i - 1) ?? 5) % 2 == 1 where i in 0:3 }"
     X = np.array([0, 1, 0, 0, 1, 1, 0, 1], bool)
     assert tcdsl.compile(tcdsl.define(source).f, X, target=target)(X).tolist() == [1, 0, 1, 0, 1, 1, 0, 1]
+
+
+@pytest.mark.parametrize(
+    "guard, counts",
+    [
+        ("40000*i <= k < 40000*i + 40000", [40000, 40000]),
+        ("1000*i <= k < 80000 - 30000*i", [80000, 49000, 18000]),
+        ("0 <= 2*k - 80001*i < 80001", [40001, 39999]),
+    ],
+)
+def test_a_sum_is_long_even_if_only_the_first_elements_get_many_terms(guard, counts):
+    source = f"def f(float(N) X) -> (float(500) Y) {{ Y(i) +=! X(k) where k in 0:N, if {guard} }}"
+    X = np.full(80_000, 1025, np.float32)
+    found = tcdsl.define(source).f(X)
+    np.testing.assert_allclose(found, 1025 * np.pad(counts, (0, 500 - len(counts))), rtol=1e-6)

@@ -5,13 +5,14 @@ i in 0:1000, k in 0:1000, if 0 <= i - k < 8      ->      k takes 8 values for on
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 
-from tcdsl.ir.affine import Form, Ranges, coefficients, is_linear
+from tcdsl.ir.affine import Form, Ranges, coefficients, interval, is_linear
 from tcdsl.ir.nest import Nest
 
 _MAX_COUNTED = 20_000
@@ -63,3 +64,14 @@ def trips(nest: Nest, ranges: Ranges, index: str, span: Callable[[str], Any]) ->
             else:
                 stop = np.minimum(stop, slack / -step + 1)
     return np.maximum(stop - start, 1)
+
+
+def most_trips(nest: Nest, index: str) -> int:
+    """A bound on the values of `index` at any one point of the others, which may be far more than in the middle."""
+    steps = [(guard, coefficients(guard).get(index, 0)) for guard in nest.guards if is_linear(guard)]
+    widths = [
+        interval(start * -fall + stop * rise, nest.ranges)[1] // (rise * -fall) + 1
+        for (start, rise), (stop, fall) in itertools.permutations(steps, 2)
+        if rise > 0 > fall
+    ]
+    return min([nest.extents[index], *widths])

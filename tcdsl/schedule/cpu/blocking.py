@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 from tcdsl.ir.nest import LONG_SUM, Nest
 from tcdsl.ir.nodes import Reduction
-from tcdsl.schedule.cpu.bands import banded_indices, trips
+from tcdsl.schedule.cpu.bands import banded_indices, most_trips, trips
 from tcdsl.schedule.cpu.plan import Plan, Tile
 from tcdsl.schedule.cpu.tile_costs import pack_cycles
 from tcdsl.schedule.cpu.tiling import best_tiles
@@ -118,11 +118,12 @@ class _Search:
         # So are reduced indices that guards confine to a band, where most blocks would be empty.
         self.banded = banded_indices(nest)
         self.taps |= self.banded
+        self.widest = {index: most_trips(nest, index) for index in self.banded}
         left = self.whole.block_order
         stays = [tuple(sorted(left, key=lambda i: i not in (*nest.bound, *s.indices))) for s in self.operands[:3]]
         self.block_orders = list(dict.fromkeys([left, *stays]))
         is_float_sum = nest.reduction is Reduction.SUM and nest.value.type.is_float
-        terms = self._reached(dict.fromkeys(nest.left, 1) | {index: nest.extents[index] for index in nest.reduced})
+        terms = self._longest(dict.fromkeys(nest.left, 1) | {index: nest.extents[index] for index in nest.reduced})
         is_long = is_float_sum and math.prod(terms.values()) > LONG_SUM
         self.max_steps = _SUM_BLOCK if is_long else math.inf
 
@@ -174,10 +175,15 @@ class _Search:
             reached[index] = min(blocks[index], math.ceil(count))
         return reached
 
+    def _longest(self, blocks: Mapping[str, int]) -> dict[str, int]:
+        """As `_reached`, but where a band is widest, since the rule for long sums holds for every element."""
+        reached = self._reached(blocks)
+        return reached | {index: max(reached[index], min(blocks[index], most)) for index, most in self.widest.items()}
+
     def _steps(self, blocks: Mapping[str, int], indices: Iterable[str]) -> int:
         """How many terms an accumulator adds in one block, over the reduced ones of `indices`."""
         lanes = {self.tile.lane: self.tile.size(self.tile.lane or "")}
-        blocks = self._reached({**blocks, **{index: self.tile.size(index) for index in self.nest.left}})
+        blocks = self._longest({**blocks, **{index: self.tile.size(index) for index in self.nest.left}})
         return math.prod(-(-blocks[index] // lanes.get(index, 1)) for index in indices if index in self.nest.reduced)
 
     def _traffic(self, source: Operand, blocks: Mapping[str, int]) -> float:
