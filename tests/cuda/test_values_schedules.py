@@ -132,3 +132,10 @@ def test_prime_extents_run_as_a_tiled_bulk_and_a_rest(body, shape, type, run, mo
     x = np.random.default_rng(0).integers(-99, 99, shape).astype(type)
     assert tcdsl.compile(function, x, target="cuda").emit("cuda").count("__global__") == 2
     assert_matches(run, function, [x])
+
+
+def test_a_merge_of_many_shares_is_split_in_its_turn(run):
+    source = "def f(float(N) X) -> (float(40) Y) { Y(i) +=! X(k) where k in 0:N, if 1000*i <= k < N - 30000*i }"
+    function, x = last_def(source), np.full(80_000, 3, np.float32)
+    assert tcdsl.compile(function, x, target="cuda").emit("cuda").count("__global__") == 3
+    assert run(function, x).tolist() == [240_000, 147_000, 54_000, *[0] * 37]

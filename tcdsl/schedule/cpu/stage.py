@@ -166,7 +166,8 @@ class Stage:
         write_chunks()
         if self.merge:
             spoiled = self.spoiled if self.merge.estimate else None
-            write_nest(context, self.merge, best_plan(self.merge, context.cpu), spoiled=spoiled)
+            unsplit = replace(best_plan(self.merge, context.cpu), splits=1)  # its own index is the split's
+            write_nest(context, self.merge, unsplit, spoiled=spoiled)
         if nest and self.spoiled:
             # A padding zero may have met an infinity or missed one, or moved factors may have left the floats'
             # range. Only then is the nest run again, as it was written.

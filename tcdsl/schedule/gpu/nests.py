@@ -25,6 +25,7 @@ from tcdsl.schedule.loops import Space
 from tcdsl.schedule.target import WARP
 from tcdsl.schedule.vectors import power_of_two_above
 
+_SHARE = "@share"  # not SPLIT, as a merge may be split in its turn
 _GROUP_POINTS = 8  # of each thread, in a group's largest nest
 _PEELED_MULTIPLE = 16  # the longest side of a tile
 
@@ -94,11 +95,15 @@ def _atomic_addend(nest: Nest) -> Expr | None:
 def _split(context: Context, nest: Nest, plan: Plan) -> tuple[Nest, Nest]:
     """A nest that leaves each block's share of the reduction in the workspace, and one that merges the shares."""
     assert isinstance(nest.target, Element)
-    extents = {SPLIT: plan.splits, **{index: nest.extents[index] for index in reversed(plan.left)}}
-    sizes = list(extents.values())
+    left = {index: nest.extents[index] for index in reversed(plan.left)}
+    sizes = [plan.splits, *left.values()]
     buffer = context.scratch(nest.target.array, machine_type(nest.value.type), math.prod(sizes), Space.WORKSPACE)
-    offset = total(variable(index) * math.prod(sizes[n + 1 :]) for n, index in enumerate(extents))
-    share = Element(buffer.name, expr_of(offset), (), None, nest.value.type)
-    merge = Nest(nest.target, extents, share, nest.result, nest.reduction, (SPLIT,))
-    first = replace(nest, target=share, extents={**extents, **nest.extents}, result=Total(share.type))
+
+    def share(number: str) -> Element:
+        offset = total(variable(index) * math.prod(sizes[n + 1 :]) for n, index in enumerate([number, *left]))
+        return Element(buffer.name, expr_of(offset), (), None, nest.value.type)
+
+    merge = Nest(nest.target, {_SHARE: plan.splits, **left}, share(_SHARE), nest.result, nest.reduction, (_SHARE,))
+    extents = {SPLIT: plan.splits, **left, **nest.extents}
+    first = replace(nest, target=share(SPLIT), extents=extents, result=Total(nest.value.type))
     return first, merge_indices(merge)

@@ -55,8 +55,8 @@ extern "C" __global__ void __launch_bounds__(128, 1) total_1_S(
   const int thread = threadIdx.x;
   float total = 0.0f;
   #pragma unroll 4
-  for (int split = thread; split < 763; split += 128) {
-    total = add(total, S_2[split]);
+  for (int share = thread; share < 763; share += 128) {
+    total = add(total, S_2[share]);
   }
   const float total_2 = total;
   const float other = __shfl_xor_sync(0xffffffff, total_2, 1);
