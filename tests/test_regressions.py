@@ -94,3 +94,13 @@ def test_a_sum_is_long_even_if_only_the_first_elements_get_many_terms(guard, cou
     X = np.full(80_000, 1025, np.float32)
     found = tcdsl.define(source).f(X)
     np.testing.assert_allclose(found, 1025 * np.pad(counts, (0, 500 - len(counts))), rtol=1e-6)
+
+
+@pytest.mark.parametrize("p", [0, -1, 2])
+def test_a_gradient_accepts_every_offset_that_its_def_does(p):
+    """Solving for i would put p*j in the subscript of W, as if p were a stride."""
+    source = "def f(double(9) X, double(5) W, int p) -> (Y) { Y +=! X(i - p) * W(i*j % 5) where i in 2:7, j in 0:3 }"
+    W, expected = np.arange(1.0, 6.0), np.zeros(9)
+    for i in range(2, 7):
+        expected[i - p] = 0.5 * sum(W[i * j % 5] for j in range(3))
+    assert tcdsl.grad(tcdsl.define(source).f, "X")(np.ones(9), W, p, 0.5).tolist() == expected.tolist()

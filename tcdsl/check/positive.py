@@ -16,7 +16,16 @@ def require_positive_statics(
     scope: Scope, roots: Sequence[Expr], indices: Collection[str], spans: Mapping[Expr, Span]
 ) -> None:
     """`roots` include the statement's left side, as a Read."""
-    if scope.statics <= scope.positive:
+    for scalar, node in must_be_positive(scope.statics - scope.positive, roots, indices):
+        if scalar.name not in scope.positive:
+            scope.require_positive(scalar, "divides" if isinstance(node, Binary) else "is a stride", spans.get(node))
+
+
+def must_be_positive(
+    scalars: Collection[str], roots: Sequence[Expr], indices: Collection[str]
+) -> Iterator[tuple[Var, Expr]]:
+    """Each use of one of `scalars` as a divisor or a stride, with its division or read."""
+    if not scalars:
         return
     varying: set[Expr] = set()
     strides: dict[Expr, list[Var]] = {}  # of each node, were it a subscript
@@ -26,22 +35,20 @@ def require_positive_statics(
         found = [stride for operand in node.operands for stride in strides[operand]]
         match node:
             case Binary("/" | "%", _, divisor, type) if type.is_integer:
-                for scalar in _static_factors(scope, divisor):
-                    scope.require_positive(scalar, "divides", spans.get(node))
+                yield from ((scalar, node) for scalar in _static_factors(scalars, divisor))
             case Binary("*", left, right):
                 for factor, other in ((left, right), (right, left)):
-                    found += _static_factors(scope, factor) if other in varying else ()
+                    found += _static_factors(scalars, factor) if other in varying else ()
             case Read() | Padded():
-                for stride in (stride for subscript in node.subscripts for stride in strides[subscript]):
-                    scope.require_positive(stride, "is a stride", spans.get(node))
+                yield from ((stride, node) for subscript in node.subscripts for stride in strides[subscript])
         strides[node] = list(dict.fromkeys(found)) if node.type.is_integer else []
 
 
-def _static_factors(scope: Scope, product: Expr) -> Iterator[Var]:
+def _static_factors(scalars: Collection[str], product: Expr) -> Iterator[Var]:
     pending, seen = [product], set()
     while pending:
         match node := pending.pop():
-            case Var(name) if name in scope.statics and name not in scope.positive:
+            case Var(name) if name in scalars:
                 yield Var(name)
             case Binary("*") | Unary("-") if node not in seen:
                 seen.add(node)

@@ -16,11 +16,12 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tcdsl.check.intervals import ends
+from tcdsl.check.positive import must_be_positive
 from tcdsl.ir import build
 from tcdsl.ir.algebra import Polynomial, linear, polynomial, simplify
 from tcdsl.ir.facts import Facts
 from tcdsl.ir.logic import all_of, conjuncts, within
-from tcdsl.ir.nodes import Binary, Const, Expr, Index, Statement, Var, reads, rewrite, substitute, variables, walk
+from tcdsl.ir.nodes import Binary, Const, Expr, Index, Read, Statement, Var, reads, rewrite, substitute, variables, walk
 from tcdsl.ir.types import Type
 from tcdsl.ir.wrapping import may_wrap
 from tcdsl.passes.gather_waste import MOST_WASTE, Elimination, tangled_axes
@@ -48,7 +49,18 @@ def gather(
         if axis not in tangled and not may_wrap(statement.subscripts[axis], statics, bool(statement.guards)):
             solver = solver.with_axis_solved(axis)
     solver.solve_guards()
-    return solver.result(free_name)
+    gathered = solver.result(free_name)
+    unsure = statics.keys() - facts.positive
+    if _strides(gathered, unsure) <= _strides(statement, unsure):
+        return gathered
+    # With i = q + p, a subscript i*j makes p a stride, and the gradient would refuse the p = 0 that its def accepts.
+    return _Solver(statement, shape, facts, statics, large).result(free_name)
+
+
+def _strides(statement: Statement, scalars: Collection[str]) -> set[Var]:
+    roots = [Read(statement.target, statement.subscripts, statement.value.type), statement.value, *statement.guards]
+    uses = must_be_positive(scalars, roots, [index.name for index in statement.indices])
+    return {scalar for scalar, node in uses if not isinstance(node, Binary)}
 
 
 def _difficulty(subscript: Expr) -> tuple[bool, int]:
