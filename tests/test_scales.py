@@ -44,6 +44,11 @@ TERMS = [
     ("Y(n, m) +=! s * A(n, k) * B(k, m)", (1e25, 1e25, 0, 0, 1e-30), 1e20),
     ("Y(n, m) +=! s * A(n, k) * B(k, m)", (1e-25, 1e-25, 0, 0, 1e30), 1e-20),
     ("Y(n, m) +=! (A(n, k) * s) * (B(k, m) / s)", (1, 1e-20, 0, 0, 1e-30), 1e-20),
+    ("Y(n) +=! pow(A(n, k) / s, 4)", (1e-12, 0, 0, 0, 1e-3), 1e-36),
+    ("Y(n) +=! A(n, k) * B(k, m) / C(k)", (0, 1, 1e-39, 0, 0), 0),
+    ("Y(n) +=! A(n, k) / C(k) * B(k, m)", (1e30, 1e-20, 1e30, 0, 0), 45e-20),
+    ("Y +=! (A(n, k) / s) * (B(k, m) / s)", (1e-25, 1e-25, 0, 0, 1e-25), 67 * 45),
+    ("Y(m) +=! A(n, k) / N * B(k, m)", (1e37, 1e-3, 0, 0, 0), 1e34),
     ("Y(m) +=! A(n, k) / A(n, 0) * (A(n, k) / A(n, 0)) * B(0, m) / N", (1e25, 1, 0, 0, 0), 1),
     ("T(n, m) +=! A(n, k) * B(k, m) / K  Y(n, m) = T(n, m) < inf ? T(n, m) : 0", (1e19, 1e19, 0, 0, 0), 1e38 / 70),
     (
@@ -85,3 +90,9 @@ def test_a_sum_over_the_rows_of_a_group(run):
 def test_a_scale_still_leaves_the_inner_loop():
     function = define(f"{MATRICES}) -> (Y)", "Y(n, m) +=! A(n, k) * B(k, m) / s")
     assert tcdsl.compile(function, *arguments([1] * 5)).emit("loops").count("muladd") > 8
+
+
+@pytest.mark.parametrize("term", ["A(n, k) / max(A(n, 0), 1e-8) * B(k, m)", "s * A(n, k) * B(k, m)"])
+def test_a_much_used_operand_is_scaled_as_written_so_that_zeros_cost_no_second_sum(term):
+    kernel = tcdsl.compile(define(f"{MATRICES}) -> (Y)", f"Y(n, m) +=! {term}"), *arguments([1] * 5))
+    assert "spoiled" not in kernel.emit("loops") and "precomputed" in kernel.explain()

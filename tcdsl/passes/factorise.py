@@ -12,9 +12,9 @@ from dataclasses import dataclass, replace
 
 from tcdsl.ir.affine import TRUE, expr_of, indices_of
 from tcdsl.ir.concrete import Array, expand
-from tcdsl.ir.nest import Nest, Program
-from tcdsl.ir.nodes import Reduction
-from tcdsl.passes.factors import Factor, factors, hoist_factors, product, scales_of, without_factors
+from tcdsl.ir.nest import Nest, Program, Total
+from tcdsl.ir.nodes import Binary, Const, Expr, Reduction, Unary, rewrite
+from tcdsl.passes.factors import Factor, factors, hoist_factors, product, scales_of
 from tcdsl.passes.parts import Part
 
 _MIN_VOLUME = 4096
@@ -26,7 +26,7 @@ _MAX_GROWTH = 4  # the new array's size, in units of the largest one
 @dataclass(frozen=True)
 class _Split:
     inner: Part
-    outer: list[Factor]
+    outer: Expr  # the term that is left, with a Total in the inner sum's place
     work: float
 
     @property
@@ -48,30 +48,53 @@ def factorise(program: Program) -> Program:
 
     def expanded(nest: Nest) -> Iterator[Nest]:
         best = best_split(nest)
-        if not best or not (split := best if wanted[best.key] > 1 else _without_idle_moves(best, arrays)):
+        if not best or not (split := best if wanted[best.key] > 1 else _as_bracketed(best, arrays)):
             yield nest
             return
         writer, read = split.inner.store(arrays)
         yield from expanded(hoist_factors(writer))
         extents = {index: extent for index, extent in nest.extents.items() if index not in split.inner.summed}
         reduced = tuple(index for index in nest.reduced if index in extents)
-        rest = replace(nest.as_written(), extents=extents, reduced=reduced, value=product([("*", read), *split.outer]))
-        yield from expanded(hoist_factors(rest))
+        value = rewrite(split.outer, lambda node: read if isinstance(node, Total) else node)
+        yield from expanded(hoist_factors(replace(nest.as_written(), extents=extents, reduced=reduced, value=value)))
 
     return replace(program, steps=expand(program.steps, expanded), arrays=arrays)
 
 
-def _without_idle_moves(split: _Split, arrays: Mapping[str, Array]) -> _Split | None:
-    """A factor whose leaving saves no loop stays in the inner sum, which can move it safely as a scale."""
+def _as_bracketed(split: _Split, arrays: Mapping[str, Array]) -> _Split | None:
+    """The split with each factor beside those that it was written with, which may be what keeps it in range.
+
+    In `(X(i) / N) * W(j)`, the sum over i is of `X(i) / N`. It can then move `N` safely, as a scale of its own.
+    """
     inner, nest = split.inner, split.inner.nest
+    own, inside = indices_of(inner.value), list[Factor]()
+
+    def taken(op: str, operand: Expr) -> Expr | None:
+        inside.append((op, operand))
+        return None if inside[1:] else Total(operand.type)
+
+    def carved(node: Expr) -> Expr | None:
+        match node:
+            case _ if indices_of(node).isdisjoint(inner.summed):
+                return node
+            case Binary("*", left, right) if not indices_of(node) <= own:
+                kept = [carved(left), carved(right)]
+            case Binary("/", left, right) if not indices_of(node) <= own:
+                if indices_of(right).isdisjoint(inner.summed):
+                    return product([("*", carved(left) or Const(1.0, node.type)), ("/", right)])
+                kept = [carved(left), taken("/", right)]
+            case Unary("-", operand) if not indices_of(node) <= own:
+                kept = [carved(operand), Const(-1.0, node.type)]
+            case _:
+                return taken("*", node)
+        return product([("*", part) for part in kept if part]) if any(kept) else None
+
+    outer = carved(nest.value)
+    fuller = Part.of(product(inside), nest, arrays, inner.summed)
     saves_a_loop = inner.size * math.prod(nest.extents[index] for index in inner.summed) < nest.volume
-    own = indices_of(inner.value)
-    outer = [term for term in split.outer if indices_of(term[1]) - own or (saves_a_loop and nest.is_outer(term[1]))]
-    # The inner sum has no guards, so it would meet the factors that they keep out.
-    if not nest.guards and nest.condition is TRUE and (value := without_factors(nest.value, outer)):
-        fuller = Part.of(value, nest, arrays, inner.summed)
-        if fuller.size <= inner.size:
-            return replace(split, inner=fuller, outer=outer)
+    # With no loop saved the inner sum is the whole term, but without the guards that keep its reads in bounds.
+    if outer and fuller.size <= inner.size and (saves_a_loop or (not nest.guards and nest.condition is TRUE)):
+        return replace(split, inner=fuller, outer=outer)
     return split if saves_a_loop else None
 
 
@@ -91,4 +114,4 @@ def _splits(nest: Nest, arrays: Mapping[str, Array], max_size: int) -> Iterator[
             count = math.prod(nest.extents[index] for index in summed)
             work = part.size * (count * max(1, len(inside) - 1) + _STORE_COST) + nest.volume / count * len(outside)
             if part.size <= max_size and work <= _MAX_WORK * nest.volume * max(1, len(terms) - 1):
-                yield _Split(part, [*outside, *scales], work)
+                yield _Split(part, product([("*", Total(nest.value.type)), *outside, *scales]), work)

@@ -15,7 +15,7 @@ from typing import TypeAlias
 from tcdsl.ir.affine import FALSE, TRUE, indices_of, is_index_arithmetic, number, simplify
 from tcdsl.ir.cost import own_cost
 from tcdsl.ir.nest import Estimate, Nest, Total
-from tcdsl.ir.nodes import Binary, Call, Cast, Const, Expr, Reduction, Select, Unary, walk
+from tcdsl.ir.nodes import Binary, Call, Cast, Const, Expr, Reduction, Select, Unary, reads, walk
 from tcdsl.ir.types import Type
 from tcdsl.passes import fold
 
@@ -24,6 +24,7 @@ Factor: TypeAlias = tuple[str, Expr]  # "*" or "/", and the operand
 _MAX_FACTORS = 16
 _MAX_ENUMERATION = 256
 _MAX_REGROUPED_WORK = 0.8  # the share of the work that may remain
+_MIN_SHARING = 32  # uses of each element, from which scaling a copy of an operand costs a fifth or less
 _SMALLEST_NORMAL = {Type.FLOAT32: 2.0**-126, Type.FLOAT64: 2.0**-1022}
 # What underflow loses stays subnormal under a scale up to this. Sums of zeros are common, and look like underflow.
 _HARMLESS_SCALE = 2.0**12
@@ -63,7 +64,7 @@ def product(terms: list[Factor]) -> Expr:
     return result
 
 
-def without_factors(expr: Expr, dropped: Collection[Factor]) -> Expr | None:
+def _without_factors(expr: Expr, dropped: Collection[Factor]) -> Expr | None:
     """The product with its other factors bracketed as they were, or None if it has no others."""
     match expr:
         case _ if ("*", expr) in dropped:
@@ -71,25 +72,42 @@ def without_factors(expr: Expr, dropped: Collection[Factor]) -> Expr | None:
         case _ if not any(term in dropped for term in factors(expr)):
             return expr
         case Binary("*", left, right, type):
-            kept = [part for part in (without_factors(left, dropped), without_factors(right, dropped)) if part]
+            kept = [part for part in (_without_factors(left, dropped), _without_factors(right, dropped)) if part]
             return Binary("*", kept[0], kept[1], type) if len(kept) == 2 else next(iter(kept), None)
         case Binary("/", left, right, type):
-            rest = without_factors(left, dropped)
+            rest = _without_factors(left, dropped)
             return rest if ("/", right) in dropped else Binary("/", rest or Const(1.0, type), right, type)
         case Unary("-", operand, type):
-            rest = without_factors(operand, dropped)
+            rest = _without_factors(operand, dropped)
             return rest if ("*", Const(-1.0, type)) in dropped else Unary("-", rest or Const(1.0, type), type)
     return expr
 
 
 def scales_of(nest: Nest) -> list[Factor]:
-    """The factors of a float sum's term that can be applied to its total instead."""
+    """The factors of a float sum's term that are applied to its total instead."""
     may_be_empty = bool(nest.guards) or nest.condition is not TRUE
+    # Under a large scale, a row of zeros could not be told from one that underflowed, and would be summed twice.
+    shared = [term for part in shared_products(nest) for term in factors(part) if _may_be_large([term])]
     return [
         (op, operand)
         for op, operand in factors(nest.value)
-        if nest.is_outer(operand) and (not may_be_empty or _keeps_zero(op, operand, nest))
+        if nest.is_outer(operand)
+        and (op, operand) not in shared
+        and (not may_be_empty or _keeps_zero(op, operand, nest))
     ]
+
+
+def shared_products(nest: Nest) -> list[Expr]:
+    """The scaled operands of a float sum's term, such as `A(n, k) / S(n)`, that enough points use to be stored."""
+    found, pending = [], [nest.value] if nest.reduction is Reduction.SUM and nest.value.type.is_float else []
+    while pending:
+        if len(factors(node := pending.pop())) > 1 and not nest.is_outer(node):
+            is_an_operand = any(indices_of(read) == indices_of(node) for read in reads(node))
+            if is_an_operand and _points(node, nest) * _MIN_SHARING <= nest.volume:
+                found.append(node)
+            else:
+                pending += node.operands[:1] if isinstance(node, Binary) and node.op == "/" else node.operands
+    return found
 
 
 def hoist_factors(nest: Nest) -> Nest:
@@ -97,24 +115,45 @@ def hoist_factors(nest: Nest) -> Nest:
     if nest.reduction is not Reduction.SUM or not nest.value.type.is_float or not nest.reduced:
         return nest
     type, scales = nest.value.type, scales_of(nest)
-    in_order = without_factors(nest.value, scales) or Const(1.0, type)
+    in_order = _without_factors(nest.value, scales) or Const(1.0, type)
     regrouped = _regrouped(in_order, nest)
     value = regrouped if _work(regrouped, nest) < _MAX_REGROUPED_WORK * _work(in_order, nest) else in_order
-    total: Expr = Total(type)
-    doubt: Expr = FALSE
     # The total itself has lost nothing to underflow if its terms are no products, or are the written ones.
-    is_sound = len(factors(value)) == 1 or value in walk(nest.value)
-    tiny = Const(_SMALLEST_NORMAL[type] * 2 ** math.prod(nest.extents[i] for i in nest.reduced).bit_length(), type)
-    for op, operand in scales:
-        if not is_sound:
-            doubt = fold.either(doubt, fold.both(_is_large_scale(op, operand), _is_below(total, tiny)))
-        is_sound = is_sound and _never_shrinks(op, operand)
-        total = Binary(op, total, operand, type)
+    total, doubt = _scaled(nest, scales, is_sound=len(factors(value)) == 1 or value in walk(nest.value))
     if scales:
         total = Binary("+", total, Const(0.0, type), type)  # a negative factor would turn an empty sum into -0
     if value is not in_order or doubt is not FALSE or not all(_never_shrinks(*scale) for scale in scales):
         total = Estimate(total, doubt, nest.value)
     return replace(nest, value=_with_fused_products(_widest_first(value)), result=nest.result_with(total))
+
+
+def _scaled(nest: Nest, scales: list[Factor], is_sound: bool) -> tuple[Expr, Expr]:
+    """The total times the scales, and whether those still to come would magnify a step that may have underflowed."""
+    type = nest.value.type
+    zero, terms = Const(0.0, type), math.prod(nest.extents[index] for index in nest.reduced)
+    tiny = Const(_SMALLEST_NORMAL[type] * 2 ** terms.bit_length(), type)
+    total: Expr = Total(type)
+    doubt: Expr = FALSE
+    is_nonzero = fold.binary("!=", total, zero) if is_sound else TRUE
+    for place, (op, operand) in enumerate(scales):
+        if not is_sound and _may_be_large(scales[place:]):
+            is_large = fold.negation(_is_below(_gain(scales[place:]), Const(_HARMLESS_SCALE, type)))
+            doubt = fold.either(doubt, fold.both(fold.both(is_nonzero, is_large), _is_below(total, tiny)))
+        is_sound = is_sound and _never_shrinks(op, operand)
+        is_nonzero = fold.both(is_nonzero, fold.binary("!=", operand, zero))
+        total = Binary(op, total, operand, type)
+    return total, doubt
+
+
+def _gain(scales: list[Factor]) -> Expr:
+    """Their product, or more."""
+    kept = [(op, operand) for op, operand in scales if op == "*" or not _count_in(operand)]
+    one: Expr = Const(1.0, scales[0][1].type)
+    return functools.reduce(lambda gain, scale: fold.binary(scale[0], gain, scale[1]), kept, one)
+
+
+def _may_be_large(scales: list[Factor]) -> bool:
+    return _is_below(_gain(scales), Const(_HARMLESS_SCALE, scales[0][1].type)) is not TRUE
 
 
 def _widest_first(value: Expr) -> Expr:
@@ -143,7 +182,11 @@ def _with_fused_products(term: Expr) -> Expr:
 def _work(value: Expr, nest: Nest) -> int:
     """Each operation counts once for each value of its own indices."""
     computed = (node for node in walk(value) if node.type is not Type.INDEX)
-    return sum(own_cost(node) * math.prod(nest.extents[i] for i in indices_of(node)) for node in computed)
+    return sum(own_cost(node) * _points(node, nest) for node in computed)
+
+
+def _points(expr: Expr, nest: Nest) -> int:
+    return math.prod(nest.extents[index] for index in indices_of(expr))
 
 
 def _regrouped(value: Expr, nest: Nest) -> Expr:
@@ -174,12 +217,6 @@ def _nan_if_lost(group: list[Factor]) -> Expr:
 def _is_below(value: Expr, limit: Expr) -> Expr:
     size = Const(abs(value.value), value.type) if isinstance(value, Const) else Call("abs", (value,), value.type)
     return fold.binary("<", size, limit)
-
-
-def _is_large_scale(op: str, operand: Expr) -> Expr:
-    if op == "*":
-        return fold.negation(_is_below(operand, Const(_HARMLESS_SCALE, operand.type)))
-    return FALSE if _count_in(operand) else _is_below(operand, Const(1 / _HARMLESS_SCALE, operand.type))
 
 
 def _never_shrinks(op: str, operand: Expr) -> bool:

@@ -15,6 +15,7 @@ from tcdsl.ir.cost import cost
 from tcdsl.ir.nest import Estimate, Nest, Program, Total
 from tcdsl.ir.nodes import Expr, Padded, Read
 from tcdsl.ir.types import Type
+from tcdsl.passes.factors import shared_products
 from tcdsl.passes.parts import Part, replace_outermost
 
 _MIN_COST = 8
@@ -42,6 +43,7 @@ def precompute(program: Program) -> Program:
 def _costly_parts(nest: Nest, arrays: Mapping[str, Array], max_size: int) -> list[Part]:
     """The largest such parts."""
     parts, seen, pending = [], set(), [nest.value]
+    scaled = shared_products(nest)
     limit = min(max_size, nest.volume // 4)
     while pending and nest.volume >= _MIN_VOLUME:
         node = pending.pop()
@@ -51,6 +53,6 @@ def _costly_parts(nest: Nest, arrays: Mapping[str, Array], max_size: int) -> lis
         is_worth_a_look = len(seen) <= _MAX_LOOKS or math.prod(nest.extents[i] for i in indices_of(node)) <= limit
         if not is_worth_a_look or (part := Part.of(node, nest, arrays)).size > limit:
             pending += node.operands
-        elif node.type.is_float and cost(node) >= _MIN_COST:
+        elif node.type.is_float and (cost(node) >= _MIN_COST or node in scaled):
             parts.append(part)
     return parts
