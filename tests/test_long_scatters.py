@@ -35,3 +35,12 @@ def test_rows_with_and_without_a_busy_one(cells, busy, run):
 def test_onto_present_values_with_no_data_in_the_subscript(run):
     found = run(PROGRAM.clamped, np.full(60_000, 0.1, np.float32), 30_000)
     np.testing.assert_allclose(found, [*[1.1] * 29_999, 3001.1], rtol=1e-7)
+
+
+def test_a_scatter_into_one_row_widens_only_that_row():
+    source = "def f(int(N) P, float(T, B) X) -> (Y) { Y(t, b) = X(t, b)  Y(3, P(i)) += 0.1 }"
+    P, X = np.full(100_000, 5, np.int32), np.ones((50, 40_000), np.float32)
+    kernel = tcdsl.compile(tcdsl.define(source).f, P, X)
+    assert kernel.workspace_bytes < X.nbytes / 10
+    found = kernel(P, X)
+    assert found[3, 5] == 10_001 and (found != 1).sum() == 1

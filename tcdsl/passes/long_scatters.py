@@ -8,11 +8,12 @@ scatter stays as it is if none of these gets many.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tcdsl.ir.affine import TRUE, conjunction, expr_of, form_of, indices_of, number, total
+from tcdsl.ir.affine import TRUE, conjunction, conjuncts, expr_of, form_of, indices_of, interval, number, total
 from tcdsl.ir.concrete import Array, expand, row_major
 from tcdsl.ir.nest import LONG_SUM, Nest, Program, Total, assignment, combined, converted, new_temporary
 from tcdsl.ir.nodes import Binary, Const, Expr, Read, Reduction
@@ -59,28 +60,41 @@ def _most_points(nest: Nest, moving: frozenset[str], arrays: dict[str, Array]) -
     axes = {axis: s for axis, s in enumerate(nest.target.operands) if indices_of(s) and indices_of(s) <= moving}
     strides = row_major([shape[axis] for axis in axes])
     place = expr_of(total(form_of(s) * stride for s, stride in zip(axes.values(), strides, strict=True)))
-    buckets = 2 << (math.prod(extents.values()) // _POINTS_PER_BUCKET // 2).bit_length()
+    # A prime, so that addresses with a common stride spread out too.
+    buckets = next(filter(_is_prime, itertools.count(math.prod(extents.values()) // _POINTS_PER_BUCKET + 2)))
     counts = new_temporary(arrays, written(nest), type, (buckets,))
     most = Read(new_temporary(arrays, written(nest), type, ()).name, (), type)
     own = Read(counts.name, (Binary("%", place, number(buckets), Type.INDEX),), type)
+    guards = tuple(guard for guard in nest.guards if indices_of(expr_of(guard)) <= moving)
+    condition = conjunction(test for test in conjuncts(nest.condition) if indices_of(test) <= moving)
+    added = combined(Reduction.SUM, own, Total(type))
     cell, cells = whole_array(counts)
     return [
         assignment(cell, cells, Const(0, type)),
-        Nest(
-            own, extents, Const(1, type), combined(Reduction.SUM, own, Total(type)), Reduction.SUM, ordered=(*extents,)
-        ),
+        Nest(own, extents, Const(1, type), added, Reduction.SUM, (), guards, condition, ordered=tuple(extents)),
         Nest(most, cells, cell, Total(type), Reduction.MAX, tuple(cells)),
     ], most
 
 
+def _is_prime(value: int) -> bool:
+    return all(value % divisor for divisor in range(2, math.isqrt(value) + 1))
+
+
 def _widened(nest: Nest, arrays: dict[str, Array]) -> list[Nest]:
-    target = arrays[written(nest)]
-    wide = new_temporary(arrays, written(nest), Type.FLOAT64, target.shape)
-    own, addend = Read(wide.name, nest.target.operands, wide.type), nest.addend
-    assert addend is not None
-    (cell, cells), (sums, _) = whole_array(target), whole_array(wide)
+    """The float64 array spans only the box that the subscripts can reach."""
+    target, forms = arrays[written(nest)], [form_of(subscript) for subscript in nest.target.operands]
+    spans = [interval(form, nest.ranges) for form in forms]
+    starts = [min(max(low, 0), size - 1) for (low, _), size in zip(spans, target.shape, strict=True)]
+    ends = [min(max(high + 1, 1), size) for (_, high), size in zip(spans, target.shape, strict=True)]
+    shape = tuple(end - start for start, end in zip(starts, ends, strict=True))
+    wide = new_temporary(arrays, target.name, Type.FLOAT64, shape)
+    own = Read(wide.name, tuple(expr_of(form - start) for form, start in zip(forms, starts, strict=True)), wide.type)
+    sums, cells = whole_array(wide)
+    places = (expr_of(form_of(subscript) + start) for subscript, start in zip(sums.subscripts, starts, strict=True))
+    cell = Read(target.name, tuple(places), target.type)
+    assert nest.addend is not None
     return [
         assignment(sums, cells, Const(0.0, wide.type)),
-        replace(nest, target=own, result=combined(Reduction.SUM, own, converted(addend, wide.type))),
+        replace(nest, target=own, result=combined(Reduction.SUM, own, converted(nest.addend, wide.type))),
         assignment(cell, cells, combined(Reduction.SUM, converted(cell, wide.type), sums)),
     ]
