@@ -20,6 +20,8 @@ NARROW = [
     "min(abs(i - k), N - abs(i - k)) <= 8",
     "min((i - k) % N, (k - i) % N) <= 8",
     "abs(i - k) <= 8 || k == 0 || i == 0",
+    "abs(i - k) <= 8 && X(k) > 0 || k == 0",
+    "(i > k ? i - k : k - i) <= 8",
     "abs(i - k) <= 2 || abs(i + k - N) <= 2",
 ]
 
@@ -78,6 +80,7 @@ def test_alternatives_act_as_one_statement(dtype, statement):
     ("guard", "said"),
     [
         ("i*k % 100 == 0", "slow: a guard on i, k leaves about 9"),
+        ("i*k % 100 == 0 && X(k) > 0 || k == 0", "slow: a guard on i, k leaves about 9"),
         ("abs(0.3*i - k) < 4", "slow: a guard on i, k leaves about 9"),
         ("int(X(i)) <= k < int(X(i)) + 4", "slow: a guard picks points by the values of X"),
         ("abs(i - k) <= 8", None),

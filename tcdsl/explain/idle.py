@@ -12,7 +12,7 @@ from tcdsl.explain.words import listed
 from tcdsl.ir.affine import at_least_zero, conjunction, conjuncts, hidden_indices, indices_of
 from tcdsl.ir.evaluate import Value, apply
 from tcdsl.ir.nest import Nest
-from tcdsl.ir.nodes import COMPARISONS, Binary, Const, Expr, Select, Var, reads, walk
+from tcdsl.ir.nodes import COMPARISONS, Binary, Const, Expr, Padded, Read, Select, Var, reads, walk
 
 _SAMPLES = 512
 _FEW_POINTS = 1024  # idle or not, these take no time
@@ -29,7 +29,7 @@ def idle_points(nest: Nest) -> Iterator[str]:
         looped = indices_of(test).intersection(nest.reduced)
         is_bound = bool(nest.reduced) and looped.isdisjoint(hidden_indices(guard))
         (bounds if is_bound else tests).append(test)
-    on_indices = [test for test in tests if indices_of(test) and not reads(test)]
+    on_indices = [test for test in tests if indices_of(test)]
     if on_indices and (share := _idle_share(nest, conjunction(bounds), conjunction(on_indices))) > 0.5:
         yield (
             f"slow: a guard on {_names(nest, *on_indices)} leaves about {min(share, 0.99):.0%} of the points idle, "
@@ -62,8 +62,8 @@ def _idle_share(nest: Nest, visited: Expr, taken: Expr) -> float:
     outcomes = []
     for _ in range(_SAMPLES):
         values = _values(nodes, {index: generator.randrange(extent) for index, extent in nest.extents.items()})
-        if values[visited] and values[taken] is not None:
-            outcomes.append(not values[taken])
+        if values[visited]:
+            outcomes.append(values[taken] is False)
     return sum(outcomes) / max(1, len(outcomes))
 
 
@@ -79,6 +79,10 @@ def _values(nodes: list[Expr], point: Mapping[str, int]) -> dict[Expr, Value | N
                 values[node] = point[name]
             case Select(condition, then, otherwise) if values[condition] is not None:
                 values[node] = values[then if values[condition] else otherwise]
+            case Binary("&&" | "||" as op) if (op == "||") in operands:
+                values[node] = op == "||"
+            case Read() | Padded():
+                values[node] = None
             case _:
                 values[node] = apply(node, operands) if len(operands) == len(node.operands) else None
     return values

@@ -11,10 +11,10 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tcdsl.ir.affine import at_least_zero, conjunction, conjuncts, inequality, is_index_arithmetic, number
+from tcdsl.ir.affine import at_least_zero, conjunction, conjuncts, inequality, number
 from tcdsl.ir.concrete import Concrete, expand
 from tcdsl.ir.nest import new_temporary
-from tcdsl.ir.nodes import Binary, Expr, Index, Read, Statement, Unary, Var, reads
+from tcdsl.ir.nodes import COMPARISONS, Binary, Expr, Index, Read, Select, Statement, Unary, Var, reads
 from tcdsl.ir.types import Type
 from tcdsl.passes.domain import negation
 from tcdsl.passes.guards import alternatives
@@ -75,9 +75,12 @@ def _either(test: Expr) -> list[Expr]:
                 pending += [right, left]
             case _ if (guard := inequality(option)) is not None and len(others := alternatives(guard)) > 1:
                 pending += [at_least_zero(other) for other in reversed(others)]
+            case Binary(op, Select(condition, then, otherwise), limit) if op in COMPARISONS:
+                arms = (negation(condition), otherwise), (condition, then)
+                pending += [conjunction([chosen, Binary(op, arm, limit, Type.BOOL)]) for chosen, arm in arms]
             case _:
                 found.append(option)
-    return [test] if pending or not is_index_arithmetic(test) else found
+    return [test] if pending else found
 
 
 def _disjoint(tests: list[Expr]) -> list[Expr]:
