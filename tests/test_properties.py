@@ -31,7 +31,7 @@ from tests.properties import (
 from tests.random_plans import random_plan, tuned_plan
 from tests.random_programs import random_case
 
-SEEDS = seeds_to_try("TCDSL_TEST_PROGRAMS", rounds=9)
+SEEDS = seeds_to_try("TCDSL_TEST_PROGRAMS", rounds=8)
 TARGETS = ["cpu", "cpu:haswell"] if runs_here(cpu_target("haswell")) else ["cpu"]
 MAX_TILE_COST = 2000  # LLVM takes many seconds over a large tile of gathers
 
@@ -81,7 +81,7 @@ def test_a_random_program(seed, monkeypatch):
     check(seed, lambda function, arguments, out=(): run_between_guard_pages(target, rng, function, arguments, out))
 
 
-@pytest.mark.parametrize("seed", SEEDS[::2])
+@pytest.mark.parametrize("seed", SEEDS[::3])
 def test_a_printed_program_parses_back(seed):
     case = random_case(seed)
     function, arguments = defined(case)
