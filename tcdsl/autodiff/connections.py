@@ -18,7 +18,7 @@ def connected_inputs(definition: Def) -> dict[str, set[str]]:
     inputs = {parameter.name: {parameter.name} for parameter in definition.parameters}
     for step in write_steps(definition, draft):
         target = step.statement.target
-        sources = [*_connected_reads(step.statement.value), *filter(None, [step.onto])]
+        sources = [*_connected_reads(step.statement.value), *filter(None, [step.onto, target if step.joins else None])]
         inputs[target] = set().union(*[inputs[name] for name in sources if draft.tensors[target].type.is_float])
     return {name: inputs[name] for name in definition.outputs}
 

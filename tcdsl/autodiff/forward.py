@@ -26,16 +26,17 @@ def forward(definition: Def, wrt: Sequence[str], of: Sequence[str]) -> Def:
     """`wrt` are floating inputs and `of` floating outputs."""
     draft = Draft(definition)
     names = {name: draft.name(f"t_{name}") for name in wrt}
-    for name, own in names.items():
-        draft.parameters[own] = Parameter(own, draft.parameters[name].type, draft.parameters[name].shape)
+    for name, seed in names.items():
+        draft.parameters[seed] = Parameter(seed, draft.parameters[name].type, draft.parameters[name].shape)
     outputs = {name: draft.declare(f"t_{name}", draft.tensors[name].type, draft.tensors[name].shape) for name in of}
 
     steps = write_steps(definition, draft)
     for step in _needed(steps, varying_tensors(steps, wrt, draft), of):
         tensor = draft.tensors[step.statement.target]
-        target = outputs.get(tensor.name) or draft.declare(f"t_{tensor.name}", tensor.type.arithmetic, tensor.shape)
-        _write_tangent(step, target.name, names, draft)
-        names[tensor.name] = target.name
+        if not step.joins:
+            own = outputs.get(tensor.name) or draft.declare(f"t_{tensor.name}", tensor.type.arithmetic, tensor.shape)
+            names[tensor.name] = own.name
+        _write_tangent(step, names[tensor.name], names, draft)
     draft.statements += [draft.everywhere(target.name) for name, target in outputs.items() if name not in names]
     return draft.finish(f"{definition.name}_jvp", [target.name for target in outputs.values()])
 

@@ -44,7 +44,7 @@ def write_gradients(definition: Def, wrt: Sequence[str], of: Sequence[str], draf
     steps = write_steps(definition, draft)
     sweep = _Sweep(draft, varying_tensors(steps, wrt, draft))
     for step in steps:
-        if (name := step.statement.target) in seeds:
+        if (name := step.statement.target) in seeds and not step.joins:
             whole = draft.everywhere(name, step.statement.subscripts)
             sweep.send(name, whole, Guarded((), draft.read(seeds[name], whole.subscripts)))
     for step in reversed(steps):
@@ -63,6 +63,7 @@ class _Sweep:
         self.draft = draft
         self.varying = tensors
         self.received: dict[str, list[Contribution]] = defaultdict(list)
+        self.gradients: dict[str, str] = {}
 
     def send(self, tensor: str, domain: Statement, share: Guarded, at: Sequence[Expr] | None = None) -> None:
         """At each point of `domain`, add to `tensor`'s gradient, by default where `domain` writes."""
@@ -80,9 +81,11 @@ class _Sweep:
 
     def visit(self, step: Step) -> None:
         statement, draft = step.statement, self.draft
-        if statement.target not in self.received:
+        if statement.target in self.received:
+            self.gradients[statement.target] = self._gradient(statement.target)
+        if statement.target not in self.gradients:
             return
-        seed = self._seed_of_terms(step, self._gradient(statement.target))
+        seed = self._seed_of_terms(step, self.gradients[statement.target])
         factors = invariant_factors(statement, self.varying, draft)
         self.varying.update(factor.target for factor in factors)
         standing: dict[Expr, Expr] = {factor.value: draft.read(factor.target, factor.subscripts) for factor in factors}

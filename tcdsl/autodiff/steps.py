@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 
 from tcdsl.autodiff.arithmetic import ZERO, choose
 from tcdsl.autodiff.draft import Draft
+from tcdsl.autodiff.slices import in_slices
 from tcdsl.check.renaming import map_statement
 from tcdsl.ir import build
 from tcdsl.ir.algebra import polynomial
@@ -45,10 +46,14 @@ _READS_PER_PIECE = 12
 
 @dataclass(frozen=True)
 class Step:
-    """`statement` alone writes its target. It starts from the tensor `onto`, or else from nothing."""
+    """`statement` starts from the tensor `onto`, or else from nothing.
+
+    It alone writes its target, unless the next steps fill in slices: each of those `joins` it.
+    """
 
     statement: Statement
     onto: str | None = None
+    joins: bool = False
 
 
 def is_pointwise(statement: Statement) -> bool:
@@ -59,12 +64,18 @@ def is_pointwise(statement: Statement) -> bool:
 
 def write_steps(definition: Def, draft: Draft) -> list[Step]:
     """Add the forward computation to `draft`."""
-    remaining = Counter(statement.target for statement in definition.statements)
+    writes = list(in_slices(definition.statements, draft))
+    remaining = Counter(write.statement.target for write in writes if not write.joins)
     totals = remaining.copy()
     current: dict[str, str] = {}
     steps: list[Step] = []
-    for original in definition.statements:
-        name, tensor = original.target, definition.tensors[original.target]
+    for write in writes:
+        original = write.statement
+        if write.joins:
+            steps.append(Step(map_statement(original, {}, current), joins=True))
+            write_step(steps[-1], draft)
+            continue
+        name, tensor = original.target, draft.tensors[original.target]
         remaining[name] -= 1
         version = name
         if remaining[name]:
