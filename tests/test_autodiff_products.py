@@ -1,6 +1,7 @@
 """The gradient of a product takes linear time, and stays accurate at factors that are 0, tiny or huge."""
 
 import decimal
+import itertools
 import math
 
 import numpy as np
@@ -129,3 +130,15 @@ def test_long_products_that_leave_the_range_on_the_way(special):
     with decimal.localcontext(traps=[]):
         expected = others(np.array([decimal.Decimal(x) for x in X], object)).astype(float)
     np.testing.assert_allclose(tcdsl.grad(product("double"))(X, 1), expected, rtol=1e-11)
+
+
+def test_long_products_with_any_mix_of_zeros_infinities_and_nans():
+    rng = np.random.default_rng(4)
+    counts = list(itertools.product(range(7), repeat=3))
+    x = rng.uniform(0.1, 2, (len(counts), 40))
+    for row, (zeros, infinities, nans) in zip(x, counts, strict=True):
+        row[: zeros + infinities + nans] = [0] * zeros + [math.inf] * infinities + [math.nan] * nans
+    x = rng.permuted(x, axis=1) * rng.choice([-1, 1], x.shape)
+    f, seed = tcdsl.define("def f(double(N, K) X) -> (Y) { Y(n) *=! X(n, k) }").f, rng.normal(size=len(x))
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(tcdsl.grad(f)(x, seed), others(x) * seed[:, None], rtol=1e-12)

@@ -111,8 +111,16 @@ def _divided_out(statement: Statement, draft: Draft) -> Expr:
     divided = multiply(binary("/", multiply(head, apart[0]), statement.value), reduce(multiply, [tail, *apart[1:]]))
     is_in = [binary("==", product.key, draft.read(name, left)) for name in product.keys]
     of_apart = _chosen(is_in, [draft.read(product.without, (*left, const(slot))) for slot in range(_APART)])
-    vanishing = multiply(head, call("detach", select(is_in[0], apart[1], apart[0])))  # NaN beside an infinity
-    return select(product.vanishes(left), vanishing, select(product.is_in_rest, divided, of_apart))
+    worst = call("detach", select(is_in[0], apart[1], apart[0]))  # of the others: a NaN, an infinity, or else 0
+    has_zero = binary(">", draft.read(product.zeros, left), select(binary("==", statement.value, ZERO), ONE, ZERO))
+    scale = select(product.vanishes(left), ONE, select(has_zero, ZERO, _sign(statement.value)))
+    extreme = multiply(multiply(head, scale), call("abs", worst))
+    is_extreme = any_of([product.vanishes(left), product.is_crowded(left)])
+    return select(is_extreme, extreme, select(product.is_in_rest, divided, of_apart))
+
+
+def _sign(value: Expr) -> Expr:
+    return select(binary("<", value, ZERO), negate(ONE), ONE)
 
 
 def _change_of(value: Expr) -> Expr:
@@ -137,7 +145,7 @@ class _Product:
         self._factor = value if value.type is Type.FLOAT64 else cast(Type.FLOAT64, value)
         is_zero = binary("==", statement.value, ZERO)
         one = binary("+", self._factor, ONE)  # so that the count has a slope along each zero
-        self._zeros = self._write("zeros", Type.FLOAT64, statement, Reduction.SUM, one, is_zero)
+        self.zeros = self._write("zeros", Type.FLOAT64, statement, Reduction.SUM, one, is_zero)
         self.key = self._write_key()
         self.keys: list[str] = []  # of the factors that are set apart, the greatest first; not positive if absent
         for slot in range(_APART):
@@ -145,11 +153,16 @@ class _Product:
             self.keys.append(self._write(f"key{slot}", Type.INT64, statement, Reduction.MAX, self.key, *below))
         self.is_in_rest = binary("<", self.key, call("max", draft.read(self.keys[-1], statement.subscripts), ONE))
         self.apart = self._write_apart()
+        self._log = self._write_log()
         self.head, self.tail = self._write_rest()
         self.without = self._write_without()
 
     def vanishes(self, at: Sequence[Expr]) -> Expr:
-        return binary(">", self._draft.read(self._zeros, at), const(_APART))
+        return binary(">", self._draft.read(self.zeros, at), const(_APART))
+
+    def is_crowded(self, at: Sequence[Expr]) -> Expr:
+        """Whether the zeros, infinities and NaNs are too many to set apart, though the zeros alone are not."""
+        return negation(binary("<", self._draft.read(self._log, at), _INFINITY))
 
     def _write(self, role: str, type: Type, domain: Statement, how: Reduction | None, value: Expr, *when: Expr) -> str:
         """A tensor in the product's shape, and then the slots if `domain` has them."""
@@ -179,7 +192,8 @@ class _Product:
         size = call("abs", statement.value)
         is_finite = binary("<", size, _INFINITY)
         smallness = call("min", negate(call("log2", size)), const(_ZERO_RANK))
-        rank = cast(Type.INT64, cast(Type.INT32, select(is_finite, smallness, const(_ZERO_RANK + 1))))
+        beyond = select(call("isnan", statement.value), const(_ZERO_RANK + 2), const(_ZERO_RANK + 1))
+        rank = cast(Type.INT64, cast(Type.INT32, select(is_finite, smallness, beyond)))
         own = binary("+", binary("*", rank, const(2**_POSITION_BITS)), position.expr)
         value = select(all_of([binary("<=", _SMALL, size), is_finite]), ZERO, own)
         draft.statements.append(
@@ -196,16 +210,25 @@ class _Product:
         value = select(is_there, self._draft.read(found, whole.subscripts), ONE)
         return self._write("apart", Type.FLOAT64, whole, None, value)
 
+    def _counts_in_rest(self) -> tuple[Expr, Expr]:
+        return negation(self.vanishes(self._statement.subscripts)), self.is_in_rest
+
+    def _write_log(self) -> str:
+        """Of the size of the rest. A zero counts as an infinity, so that the two do not make a NaN."""
+        is_zero = binary("==", self._statement.value, ZERO)
+        size = binary("+", call("abs", self._factor), select(is_zero, _INFINITY, ZERO))
+        counts = self._counts_in_rest()
+        return self._write("log", Type.FLOAT64, self._statement, Reduction.SUM, call("log", size), *counts)
+
     def _write_rest(self) -> tuple[str, str]:
         """The product of the rest, as a head and a tail that are in range even where it is not."""
         points, whole, at = self._statement, self._whole, self._whole.subscripts
-        factor = self._factor
-        counts = negation(self.vanishes(points.subscripts)), self.is_in_rest
+        factor, counts = self._factor, self._counts_in_rest()
         rest, log, minus = (
             self._draft.read(name, at)
             for name in (
                 self._write("rest", Type.FLOAT64, points, Reduction.PRODUCT, call("detach", factor), *counts),
-                self._write("log", Type.FLOAT64, points, Reduction.SUM, call("log", call("abs", factor)), *counts),
+                self._log,
                 self._write("minus", Type.INT64, points, Reduction.SUM, ONE, *counts, binary("<", factor, ZERO)),
             )
         )
@@ -215,13 +238,19 @@ class _Product:
         root = call("exp", call("min", binary("/", call("detach", log), const(2)), _GREATEST_LOG))
         tail = self._write("tail", Type.FLOAT64, whole, None, select(is_in_range, ONE, root))
         half = self._draft.read(tail, at)
-        signed = select(binary("==", binary("%", minus, const(2)), ZERO), half, negate(half))
+        is_positive = binary("==", binary("%", minus, const(2)), ZERO)
+        signed = select(is_positive, half, negate(half))
         # This is 1, and has all the slopes of the rest: the next derivative then needs no product of its own.
         growth = call("exp", _change_of(log))
         # With z zeros, this has slopes of 0 to the order that the true ones do. Then it gives NaN, not a wrong number.
-        zeros = self._draft.read(self._zeros, at)
+        zeros = self._draft.read(self.zeros, at)
         nothing = call("pow", _change_of(zeros), binary("-", call("detach", zeros), const(1.5)))
-        head = select(self.vanishes(at), nothing, multiply(select(is_in_range, rest, signed), growth))
+        # If it is crowded only the sign of the whole product is needed. Its slopes are NaN for the same reason.
+        unit = binary("+", ONE, call("sqrt", call("exp", negate(log))))
+        signs = [_sign(self._draft.read(self.apart, (*at, const(slot)))) for slot in range(_APART)]
+        sign = reduce(multiply, signs, select(is_positive, unit, negate(unit)))
+        usual = multiply(select(is_in_range, rest, signed), growth)
+        head = select(self.vanishes(at), nothing, select(self.is_crowded(at), sign, usual))
         return self._write("head", Type.FLOAT64, whole, None, head), tail
 
     def _write_without(self) -> str:
