@@ -11,6 +11,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tcdsl.ir.affine import (
+    FALSE,
     TRUE,
     Form,
     Interval,
@@ -23,7 +24,7 @@ from tcdsl.ir.affine import (
     simplify,
 )
 from tcdsl.ir.concrete import Abort, Array, Role
-from tcdsl.ir.nodes import Binary, Call, Cast, Const, Expr, Reduction, rewrite, walk
+from tcdsl.ir.nodes import Binary, Call, Cast, Const, Expr, Reduction, Select, rewrite, walk
 from tcdsl.ir.types import Type
 
 LONG_SUM = 8192  # a float sum of more terms than this is not added up in one row
@@ -51,6 +52,13 @@ class Estimate(Expr):
     @property
     def type(self) -> Type:  # type: ignore[override]
         return self.value.type
+
+    @property
+    def or_nan(self) -> Expr:
+        """The value, or NaN where it is in doubt."""
+        return (
+            self.value if self.doubt is FALSE else Select(self.doubt, Const(math.nan, self.type), self.value, self.type)
+        )
 
     @property
     def operands(self) -> tuple[Expr, ...]:
@@ -217,10 +225,6 @@ class Program:
 
 def converted(value: Expr, type: Type) -> Expr:
     return value if value.type is type else Cast(value, type)
-
-
-def is_finite(value: Expr) -> Expr:
-    return Binary("<", Call("abs", (value,), value.type), Const(math.inf, value.type), Type.BOOL)
 
 
 def assignment(target: Expr, extents: Mapping[str, int], value: Expr) -> Nest:

@@ -14,8 +14,8 @@ from dataclasses import replace
 
 from tcdsl.ir.affine import conjunction
 from tcdsl.ir.concrete import Array, expand
-from tcdsl.ir.nest import Nest, Program, Total, is_finite, new_temporary
-from tcdsl.ir.nodes import Const, Read, Select, Var, reads
+from tcdsl.ir.nest import Nest, Program, Total, new_temporary
+from tcdsl.ir.nodes import Call, Const, Read, Select, Var, reads
 from tcdsl.passes import fold
 from tcdsl.passes.dataflow import written
 
@@ -56,8 +56,8 @@ def estimates_for_gpu(program: Program) -> Program:
             yield nest.as_written()
             return
         summed, total = set_apart(nest, arrays)
-        yield replace(summed, result=fold.select(estimate.doubt, Const(math.nan, total.type), estimate.value))
-        is_wanted = fold.negation(is_finite(total))
+        yield replace(summed, result=estimate.or_nan)
+        is_wanted = fold.negation(fold.binary("<", Call("abs", (total,), total.type), Const(math.inf, total.type)))
         result = nest.result_with(Select(is_wanted, Total(total.type), total, total.type))
         yield replace(nest, value=estimate.term, condition=conjunction([is_wanted, nest.condition]), result=result)
 

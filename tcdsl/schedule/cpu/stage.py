@@ -215,7 +215,7 @@ class Stage:
             def tile(origin: Origin, sizes: Mapping[str, int]) -> None:
                 totals = self.writer.totals(origin, sizes, spans)
                 if self.spoiled and not (nest.estimate or (self.merge and self.merge.estimate)):
-                    self._spoil(self.writer.is_not_finite(totals))
+                    self._spoil(self.writer.is_not_finite(totals.values()))
 
                 def finish(totals: Mapping[tuple[int, ...], Value]) -> None:
                     self._spoil(self.writer.finish(origin, sizes, totals))

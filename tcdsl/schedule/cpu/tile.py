@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tcdsl.ir.affine import (
@@ -23,9 +23,8 @@ from tcdsl.ir.affine import (
     is_linear,
     variable,
 )
-from tcdsl.ir.nest import Element, Estimate, Nest, is_finite
+from tcdsl.ir.nest import Element, Estimate, Nest
 from tcdsl.ir.nodes import Reduction, Var
-from tcdsl.passes.fold import either, negation
 from tcdsl.schedule.builder import ALWAYS, NEVER, Builder, Offset, fixed, integer, lane_mask, offset_of
 from tcdsl.schedule.cpu.plan import Tile
 from tcdsl.schedule.evaluate import Evaluator, Point, lanes_non_negative, literal, machine_type
@@ -304,9 +303,9 @@ class TileWriter:
         across_lanes = max(0, coefficients(guard).get(point.lane or "", 0) * (point.width - 1))
         return self.code.interval(evaluator.offset(guard, point))[1] + across_lanes < 0
 
-    def is_not_finite(self, totals: Mapping[tuple[int, ...], Value]) -> Value:
+    def is_not_finite(self, totals: Iterable[Value]) -> Value:
         """True if a total is NaN or infinite, and at worst also if their sum overflows."""
-        level = list(totals.values())
+        level = list(totals)
         while len(level) > 1:
             level = [
                 functools.reduce(functools.partial(self.code.op, "+"), level[n : n + 2])
@@ -323,23 +322,25 @@ class TileWriter:
         """
         nest, code = self.nest, self.code
         evaluator = Evaluator(code, self.buffers, origin)
-        doubts: dict[int, Value] = {}  # by number of lanes
+        estimates: dict[int, list[Value]] = {}  # by number of lanes
         for point, total in self._results(_Place(origin, {**self.tile.sizes, **sizes}), totals):
             mask: Value = ALWAYS
             if nest.reduction is None:
                 guards = [evaluator.holds(guard, point) for guard in nest.guards]
                 mask = code.both(*guards, evaluator.value(nest.condition, point))
             if nest.estimate:
-                doubt = self._doubt(nest.estimate, evaluator, point, total)
-                doubts[doubt.lanes] = code.op("or", doubts[doubt.lanes], doubt) if doubt.lanes in doubts else doubt
+                checked = self._checked(nest.estimate, evaluator, point, total)
+                estimates.setdefault(checked.lanes, []).append(checked)
             evaluator.store(nest.target, point, evaluator.value(nest.result, point, total), mask)
-        return functools.reduce(functools.partial(code.op, "or"), map(code.any, doubts.values())) if doubts else NEVER
+        doubts = [self.is_not_finite(alike) for alike in estimates.values()]
+        return functools.reduce(functools.partial(code.op, "or"), doubts) if doubts else NEVER
 
-    def _doubt(self, estimate: Estimate, evaluator: Evaluator, point: Point, total: Value) -> Value:
+    def _checked(self, estimate: Estimate, evaluator: Evaluator, point: Point, total: Value) -> Value:
+        """Not finite where a stored result cannot be trusted."""
         assert isinstance(self.nest.target, Element)
-        is_stored = [evaluator.holds(form_of(bound), point) for bound in self.nest.target.bounds]
-        doubt = either(negation(is_finite(estimate.value)), estimate.doubt)
-        return self.code.both(point.live, *is_stored, evaluator.value(doubt, point, total))
+        is_stored = self.code.both(point.live, *(evaluator.holds(form_of(b), point) for b in self.nest.target.bounds))
+        value = evaluator.value(estimate.or_nan, point, total)
+        return self.code.select(is_stored, value, Literal(0.0, value.type))
 
     def _results(self, place: _Place, totals: Mapping[tuple[int, ...], Value]) -> Iterator[tuple[Point, Value]]:
         code, lane, width, along = self.code, self.tile.lane, self.tile.width, self.store_index
