@@ -1,5 +1,6 @@
 """Fixtures for the whole suite: a cache of its own, golden files, and the targets that programs run on."""
 
+import gc
 import os
 import tempfile
 from pathlib import Path
@@ -15,6 +16,7 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     """Tests patch the passes, so no compiled code is kept, unless TCDSL_TEST_CACHE names a folder to keep it in."""
+    gc.set_threshold(50_000, 20, 100)  # with PyTorch's and JAX's objects to go through, collections add up
     folder = tempfile.TemporaryDirectory(prefix="tcdsl-tests-")
     config.add_cleanup(folder.cleanup)
     kept = os.environ.get("TCDSL_TEST_CACHE")
