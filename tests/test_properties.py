@@ -32,6 +32,7 @@ from tests.random_plans import random_plan, tuned_plan
 from tests.random_programs import random_case
 
 SEEDS = seeds_to_try("TCDSL_TEST_PROGRAMS", rounds=8)
+ONCE_FAILED = [30112]  # a worker tested a mask from outside its parallel loop
 TARGETS = ["cpu", "cpu:haswell"] if runs_here(cpu_target("haswell")) else ["cpu"]
 MAX_TILE_COST = 2000  # LLVM takes many seconds over a large tile of gathers
 
@@ -73,7 +74,7 @@ def run_between_guard_pages(target, rng, function, arguments, out):
     return results[0]
 
 
-@pytest.mark.parametrize("seed", SEEDS, ids=title)
+@pytest.mark.parametrize("seed", [*SEEDS, *ONCE_FAILED], ids=title)
 def test_a_random_program(seed, monkeypatch):
     rng = random.Random(f"back end {seed}")
     target = rng.choice(TARGETS)

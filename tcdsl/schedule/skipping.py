@@ -25,11 +25,13 @@ from tcdsl.schedule.loops import (
     Declare,
     If,
     Instruction,
+    Launch,
     Let,
     Literal,
     LoopKernel,
     Name,
     Operation,
+    Parallel,
     Section,
     Value,
 )
@@ -75,7 +77,10 @@ def _rewritten(block: Block, needs: Needs, at_hand: set[Value]) -> Block:
             lets.append(instruction)
         else:
             result += _Run(lets, needs, at_hand).write()
-            result.append(map_instruction(instruction, lambda x: x, lambda inner: _rewritten(inner, needs, at_hand)))
+            # Workers and launches see no mask that was computed outside them.
+            visible = set() if isinstance(instruction, Parallel | Launch) else at_hand
+            inner = functools.partial(_rewritten, needs=needs, at_hand=visible)
+            result.append(map_instruction(instruction, lambda x: x, inner))
             lets = []
     return (*result, *_Run(lets, needs, at_hand).write())
 
