@@ -1,7 +1,7 @@
 """Make the passes that wait for large arrays act on small ones, which the reference interpreter can check."""
 
 from tcdsl.ir import nest
-from tcdsl.passes import cuts, factorise, precompute, scatters, windows
+from tcdsl.passes import cases, cuts, factorise, factors, long_scatters, precompute, scatters, windows
 from tcdsl.schedule import skipping
 from tcdsl.schedule.cpu import padding, polls
 
@@ -9,6 +9,9 @@ _THRESHOLDS = {
     cuts: {"_ENOUGH_CHUNKS": 3, "_MIN_CHUNKS": 2, "_MIN_RUN_BYTES": 1},
     nest: {"_MAX_NARROW_BLOCKS": 2},
     factorise: {"_MIN_VOLUME": 1, "_MAX_WORK": 4, "_STORE_COST": 0},
+    factors: {"_MIN_SHARING": 2},
+    cases: {"_MIN_VOLUME": 1, "_MAX_WORK": 4},
+    long_scatters: {"LONG_SUM": 3, "_POINTS_PER_BUCKET": 2, "_SMALL_TARGET": 8},
     precompute: {"_MIN_VOLUME": 8, "_MIN_COST": 2},
     scatters: {"_MIN_POINTS": 2, "_MIN_LANES": 2, "_POINTS_PER_CELL": 1},
     windows: {"_MIN_POINTS": 2, "_MIN_OVERLAP": 1},
