@@ -158,6 +158,11 @@ class Nest:
         return last if self.result is combined(self.reduction, self.target, last) else None
 
     @property
+    def outer_condition(self) -> Expr:
+        """The part of the condition that holds or fails for a whole total."""
+        return conjunction(test for test in conjuncts(self.condition) if self.is_outer(test))
+
+    @property
     def switch(self) -> Expr:
         """The part of the condition that holds no index, if the nest changes nothing where that is false."""
         is_idle = self.reduction is None or self.addend is not None
@@ -185,6 +190,10 @@ class Nest:
     def needs_wide_carry(self, blocks: int) -> bool:
         """Whether adding up the totals of this many blocks, one after another, has to be done in float64."""
         return blocks > _MAX_NARROW_BLOCKS and self.reduction is Reduction.SUM and self.value.type.is_float
+
+    def points_of(self, expr: Expr) -> int:
+        """The number of values that the indices in `expr` take together."""
+        return math.prod(self.extents[index] for index in indices_of(expr))
 
     def is_outer(self, expr: Expr) -> bool:
         """Whether the nest is a reduction, and `expr` is the same for all terms of one total."""

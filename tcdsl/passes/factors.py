@@ -103,7 +103,7 @@ def shared_products(nest: Nest) -> list[Expr]:
     while pending:
         if len(factors(node := pending.pop())) > 1 and not nest.is_outer(node):
             is_an_operand = any(indices_of(read) == indices_of(node) for read in reads(node))
-            if is_an_operand and _points(node, nest) * _MIN_SHARING <= nest.volume:
+            if is_an_operand and nest.points_of(node) * _MIN_SHARING <= nest.volume:
                 found.append(node)
             else:
                 pending += node.operands[:1] if isinstance(node, Binary) and node.op == "/" else node.operands
@@ -182,11 +182,7 @@ def _with_fused_products(term: Expr) -> Expr:
 def _work(value: Expr, nest: Nest) -> int:
     """Each operation counts once for each value of its own indices."""
     computed = (node for node in walk(value) if node.type is not Type.INDEX)
-    return sum(own_cost(node) * _points(node, nest) for node in computed)
-
-
-def _points(expr: Expr, nest: Nest) -> int:
-    return math.prod(nest.extents[index] for index in indices_of(expr))
+    return sum(own_cost(node) * nest.points_of(node) for node in computed)
 
 
 def _regrouped(value: Expr, nest: Nest) -> Expr:

@@ -5,11 +5,9 @@ Y(i) +=! exp(X(i + k)) * W(k)      ->      T(u) = exp(X(u))   Y(i) +=! T(i + k) 
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from tcdsl.ir.affine import indices_of
 from tcdsl.ir.concrete import Array, expand
 from tcdsl.ir.cost import cost
 from tcdsl.ir.nest import Estimate, Nest, Program, Total
@@ -50,7 +48,7 @@ def _costly_parts(nest: Nest, arrays: Mapping[str, Array], max_size: int) -> lis
         if node in seen or node.type is Type.INDEX or isinstance(node, Read | Padded | Total):
             continue
         seen.add(node)
-        is_worth_a_look = len(seen) <= _MAX_LOOKS or math.prod(nest.extents[i] for i in indices_of(node)) <= limit
+        is_worth_a_look = len(seen) <= _MAX_LOOKS or nest.points_of(node) <= limit
         if not is_worth_a_look or (part := Part.of(node, nest, arrays)).size > limit:
             pending += node.operands
         elif node.type.is_float and (cost(node) >= _MIN_COST or node in scaled):

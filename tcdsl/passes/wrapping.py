@@ -44,7 +44,7 @@ def with_exact_indices(statement: Statement) -> Statement:
 
 
 def _box(indices: Sequence[Index]) -> list[Index]:
-    """Constant ranges around the given ones, which would suggest that no range is ever empty."""
+    """Constant ranges around the given ones. From `k in 0:n` itself, Knowledge would conclude that `n` is positive."""
     box: list[Index] = []
     for index in indices:
         known = Knowledge.of_ranges(box)

@@ -80,9 +80,8 @@ class TileWriter:
         # What holds or fails for a whole reduction is applied once, to its total.
         self.masked = [guard for guard in nest.guards if guard not in absorbed and not nest.is_outer(expr_of(guard))]
         self.absorbed = absorbed
-        terms = conjuncts(nest.condition)
-        self.condition = conjunction(term for term in terms if not nest.is_outer(term))
-        self.outer_condition = conjunction(term for term in terms if nest.is_outer(term))
+        self.condition = conjunction(term for term in conjuncts(nest.condition) if not nest.is_outer(term))
+        self.outer_condition = nest.outer_condition
         self.may_skip = may_skip(nest.value, nest.condition)
         self.store_index = store_index(nest, tile)
         self.each_step: Callable[[], None] | None = None

@@ -14,8 +14,6 @@ from typing import TypeAlias
 from tcdsl.ir.affine import (
     Form,
     coefficients,
-    conjunction,
-    conjuncts,
     expr_of,
     form_of,
     hidden_indices,
@@ -70,8 +68,7 @@ class TileWriter:
 
     def _is_wanted(self, origin: Origin) -> Value:
         """Whether any of the tile's totals passes the conditions that are the same for all its terms."""
-        outer = conjunction(test for test in conjuncts(self.nest.condition) if self.nest.is_outer(test))
-        evaluator = self._evaluator(origin)
+        evaluator, outer = self._evaluator(origin), self.nest.outer_condition
         masks = dict.fromkeys(evaluator.value(outer, point) for point in self.held) if self.loops else [ALWAYS]
         return functools.reduce(functools.partial(self.code.op, "or"), masks)
 
