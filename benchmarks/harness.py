@@ -18,7 +18,7 @@ import numpy as np
 
 import tcdsl
 from benchmarks.results import Results, Timing
-from tcdsl import measure
+from tcdsl.tuning import measure
 
 PAUSE = 0.02  # seconds, for the previous contender's threads to stop spinning
 TURN = 0.03  # seconds of calls in one round

@@ -16,7 +16,7 @@ from benchmarks import extras, formulas, pooling
 from benchmarks.harness import Case, Settings, compete, race
 from benchmarks.layers import LAYERS, PASSES, Layer, random_arrays
 from benchmarks.workload import RESULTS, Workload
-from tcdsl.measure import count_flops
+from tcdsl.tuning.measure import count_flops
 
 MANY_THREADS = 64
 

@@ -16,8 +16,8 @@ import torch
 
 import tcdsl
 from benchmarks.harness import Case
-from tcdsl.measure import count_flops
-from tcdsl.sizes import shape_of
+from tcdsl.arith.sizes import shape_of
+from tcdsl.tuning.measure import count_flops
 
 Tensor: TypeAlias = Any
 Formula: TypeAlias = Callable[..., Tensor]

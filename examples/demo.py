@@ -15,7 +15,7 @@ from rich.console import Console
 from rich.table import Table
 
 import tcdsl
-from tcdsl.measure import best_time, peak_flops
+from tcdsl.tuning.measure import best_time, peak_flops
 
 PAD = 1
 TOLERANCE = 1e-5  # of the largest element

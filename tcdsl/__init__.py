@@ -7,15 +7,16 @@ tcdsl.grad(dot)([1, 2], [3, 4], 1)     ->  (array([3., 4.]), array([1., 2.]))
 
 from tcdsl import ops
 from tcdsl.api.autotune import autotune
-from tcdsl.api.dispatch import RecompileWarning
 from tcdsl.api.einsum import einsum, einsum_function
 from tcdsl.api.function import Function
 from tcdsl.api.gradient import grad, jvp
 from tcdsl.api.kernel import Kernel, compile
 from tcdsl.api.program import Program, define, library, load
 from tcdsl.api.pullback import vjp
-from tcdsl.api.spec import Spec
-from tcdsl.errors import (
+from tcdsl.driver.dispatch import RecompileWarning
+from tcdsl.driver.spec import Spec
+from tcdsl.runtime.threads import get_num_threads, set_num_threads
+from tcdsl.support.errors import (
     ArgumentError,
     BoundsError,
     DeviceError,
@@ -25,7 +26,6 @@ from tcdsl.errors import (
     ShapeError,
     SourceError,
 )
-from tcdsl.runtime.threads import get_num_threads, set_num_threads
 
 __version__ = "0.1.0"
 

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 from tcdsl.api.function import Function
 from tcdsl.api.kernel import CPU_OR_THEIRS, Kernel, plan_call
-from tcdsl.errors import ArgumentError, Error
+from tcdsl.support.errors import ArgumentError, Error
 
 if TYPE_CHECKING:
     from tcdsl.tuning.session import Session

@@ -17,11 +17,11 @@ import numpy as np
 
 from tcdsl.api.function import Function
 from tcdsl.api.program import define
-from tcdsl.errors import ArgumentError, ShapeError, Source, Span
 from tcdsl.interop import kinds
 from tcdsl.interop.untraced import is_compiling
 from tcdsl.ir.dtypes import STORED_TYPES, dtype_of, type_of
 from tcdsl.ir.types import Type, promote
+from tcdsl.support.errors import ArgumentError, ShapeError, Source, Span
 
 Labels = tuple[str, ...]  # a letter for each dimension; an ellipsis becomes e0, e1, ...
 Operand = tuple[tuple[int, ...], Type]

@@ -13,16 +13,16 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from tcdsl.api.dispatch import Dispatcher
-from tcdsl.api.executable import Plan
-from tcdsl.api.names import UnknownName
-from tcdsl.api.origin import Orders, Origin
 from tcdsl.api.parameters import Parameters
-from tcdsl.errors import ArgumentError
+from tcdsl.arith.sizes import updated_outputs
+from tcdsl.driver.dispatch import Dispatcher
+from tcdsl.driver.executable import Plan
+from tcdsl.driver.origin import Orders, Origin
 from tcdsl.interop import kinds
-from tcdsl.interop.gpu.array import DeviceArray
 from tcdsl.interop.untraced import handle_of
-from tcdsl.sizes import updated_outputs
+from tcdsl.runtime.device.array import DeviceArray
+from tcdsl.support.errors import ArgumentError
+from tcdsl.support.hints import UnknownName
 
 _ndarray = np.ndarray
 
@@ -96,7 +96,7 @@ class Function:
         return f"<tcdsl.Function {self.name}{self.__signature__}>"
 
     def _repr_html_(self) -> str:
-        from tcdsl.highlight import as_html
+        from tcdsl.parser.highlight import as_html
 
         return as_html(self.source)
 

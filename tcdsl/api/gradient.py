@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TypeVar
 
 from tcdsl.api.function import Function, check_function
-from tcdsl.api.origin import Origin, reparse
-from tcdsl.errors import ArgumentError, Source
+from tcdsl.driver.origin import Origin, reparse
 from tcdsl.interop.untraced import held, is_compiling, once
 from tcdsl.runtime.disk_cache import remembered_data
 from tcdsl.runtime.forks import compiler_entry
+from tcdsl.support.errors import ArgumentError, Source
 
 Names = str | Iterable[str] | None
 T = TypeVar("T")
@@ -90,7 +90,7 @@ def _gradient(function: Function, wrt: tuple[str, ...] | None, of: tuple[str, ..
     primal = function._origin.generic
 
     def derive() -> str:
-        from tcdsl.gradients import gradient_source
+        from tcdsl.transforms.derivatives import gradient_source
 
         return gradient_source(primal, wrt, of)
 
@@ -101,7 +101,7 @@ def _gradient(function: Function, wrt: tuple[str, ...] | None, of: tuple[str, ..
 
 def _tangent(function: Function, wrt: tuple[str, ...] | None, of: tuple[str, ...] | None) -> Function:
     def derive() -> str:
-        from tcdsl.gradients import tangent_source
+        from tcdsl.transforms.derivatives import tangent_source
 
         return tangent_source(function._origin.generic, wrt, of)
 
@@ -117,7 +117,7 @@ def _former(origin: Origin, is_forward: bool, wrt: Sequence[str] | None, of: Seq
 
     @compiler_entry
     def derive() -> str:
-        from tcdsl.gradients import former_source
+        from tcdsl.transforms.derivatives import former_source
 
         primal = parsed(origin.former()) if origin.former else origin
         return parsed(former_source(primal.generic, is_forward, wrt, of)).source

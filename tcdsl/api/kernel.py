@@ -9,17 +9,17 @@ from __future__ import annotations
 import inspect
 from typing import Any
 
-from tcdsl.api.arguments import Argument, convert
-from tcdsl.api.dispatch import Dispatcher
-from tcdsl.api.executable import Plan, check_target
 from tcdsl.api.function import Function, check_function
-from tcdsl.api.origin import Origin
 from tcdsl.api.parameters import Parameters
-from tcdsl.errors import ArgumentError
+from tcdsl.driver.arguments import Argument, convert
+from tcdsl.driver.dispatch import Dispatcher
+from tcdsl.driver.executable import Plan, check_target
+from tcdsl.driver.origin import Origin
 from tcdsl.interop import kinds
-from tcdsl.interop.gpu.array import DeviceArray
-from tcdsl.ir.printer import print_def
-from tcdsl.stack import with_deep_stack
+from tcdsl.ir.tensor.printer import print_def
+from tcdsl.runtime.device.array import DeviceArray
+from tcdsl.support.errors import ArgumentError
+from tcdsl.support.stack import with_deep_stack
 
 
 class _Default(str):

@@ -10,9 +10,9 @@ import keyword
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from tcdsl.api.names import suggest
-from tcdsl.errors import ArgumentError
-from tcdsl.ir.nodes import Parameter
+from tcdsl.ir.tensor.nodes import Parameter
+from tcdsl.support.errors import ArgumentError
+from tcdsl.support.hints import suggest
 
 RESERVED = frozenset({"out", "target", "seconds", "options"})
 

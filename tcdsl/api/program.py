@@ -11,14 +11,14 @@ from collections.abc import Iterator
 from functools import cache, lru_cache
 from typing import Any, BinaryIO
 
-from tcdsl.api.checked_file import CheckedFile
 from tcdsl.api.function import Function
-from tcdsl.api.names import UnknownName, suggest
-from tcdsl.api.origin import Origin
-from tcdsl.errors import ArgumentError, Source
+from tcdsl.driver.checked_file import CheckedFile
+from tcdsl.driver.origin import Origin
 from tcdsl.interop.untraced import is_compiling, once
 from tcdsl.parser import decode
-from tcdsl.resources import folder
+from tcdsl.support.errors import ArgumentError, Source
+from tcdsl.support.hints import UnknownName, suggest
+from tcdsl.support.resources import folder
 
 _READ_LIMIT = 8 << 20  # well past the limit on a source, so that an endless file is refused too
 
@@ -59,7 +59,7 @@ class Program:
         return f"<tcdsl.Program {self.__source.name}: {', '.join(self)}>"
 
     def _repr_html_(self) -> str:
-        from tcdsl.highlight import as_html
+        from tcdsl.parser.highlight import as_html
 
         return as_html(self.__source.text)
 

@@ -11,14 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from tcdsl.api.arguments import convert_to_run
 from tcdsl.api.function import Function, check_function
-from tcdsl.api.outputs import unpack
 from tcdsl.api.split import split
-from tcdsl.errors import ArgumentError, BoundsError, DivisionError
+from tcdsl.driver.arguments import convert_to_run
+from tcdsl.driver.outputs import unpack
 from tcdsl.interop import kinds
-from tcdsl.interop.gpu.array import DeviceArray
 from tcdsl.runtime.arrays import placeholder_strides
+from tcdsl.runtime.device.array import DeviceArray
+from tcdsl.support.errors import ArgumentError, BoundsError, DivisionError
 
 
 def vjp(function: Function, /, *args: Any, out: Any = None, **kwargs: Any) -> tuple[Any, Callable[..., Any]]:

@@ -13,16 +13,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from tcdsl.api.cache import Lru
 from tcdsl.api.function import Function
 from tcdsl.api.gradient import Names, derived, from_source, names
-from tcdsl.ir.nodes import reads
+from tcdsl.arith.sizes import bind_sizes
+from tcdsl.ir.tensor.nodes import reads
 from tcdsl.runtime.disk_cache import remembered_data
 from tcdsl.runtime.forks import compiler_entry
-from tcdsl.sizes import bind_sizes
+from tcdsl.support.lru import Lru
 
 if TYPE_CHECKING:
-    from tcdsl.autodiff.saving import Tape
+    from tcdsl.transforms.autodiff.saving import Tape
 
 Shapes = Sequence[tuple[int, ...] | int]
 
@@ -71,7 +71,7 @@ def dependent(function: Function, inputs: Sequence[str]) -> list[int]:
     """The positions of the outputs that a path with a derivative joins to any of `inputs`."""
 
     def connect() -> list[list[str]]:
-        from tcdsl.autodiff.connections import connected_inputs
+        from tcdsl.transforms.autodiff.connections import connected_inputs
 
         return list(map(sorted, connected_inputs(function._origin.generic).values()))
 
@@ -100,7 +100,7 @@ def second_order(parts: Split, wrt: Sequence[str]) -> tuple[Sequence[int], Seque
 
 
 def _tape(function: Function, wrt: tuple[str, ...] | None, of: tuple[str, ...] | None) -> Tape:
-    from tcdsl.gradients import record
+    from tcdsl.transforms.derivatives import record
 
     return derived(function, ("tape", wrt, of), lambda: record(function._origin.generic, wrt, of))
 
@@ -143,7 +143,7 @@ def _sources(function: Function, tape: Tape, saved: Sequence[str]) -> list[Any]:
 
 
 def _cut(function: Function, choice: Sequence[tuple[str, ...]], sources: Sequence[Any]) -> Split:
-    from tcdsl.ir.printer import statement_expressions
+    from tcdsl.ir.tensor.printer import statement_expressions
 
     (wrt, of, saved), (results, orders, forward_source, backward_source) = choice, sources
     primal, forward = function._origin.generic, function

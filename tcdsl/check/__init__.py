@@ -11,10 +11,10 @@ import weakref
 
 from tcdsl.check.callgraph import Body, resolve_bodies
 from tcdsl.check.definition import check_definition
-from tcdsl.ir.nodes import Def
+from tcdsl.ir.tensor.nodes import Def
 from tcdsl.ir.types import Type
 from tcdsl.parser import syntax
-from tcdsl.stack import with_deep_stack
+from tcdsl.support.stack import with_deep_stack
 
 __all__ = ["ExtentWarning", "check", "check_quietly"]
 

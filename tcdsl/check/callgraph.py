@@ -7,11 +7,11 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from tcdsl.errors import SourceError
-from tcdsl.ir.builtins import BUILTINS
+from tcdsl.ir.tensor.builtins import BUILTINS
 from tcdsl.parser import syntax
 from tcdsl.parser.text import MAX_STATEMENTS, too_many_statements
-from tcdsl.spelling import did_you_mean
+from tcdsl.support.errors import SourceError
+from tcdsl.support.spelling import did_you_mean
 
 Body = tuple[syntax.Assignment | syntax.Call | syntax.Declaration, ...]
 

@@ -18,13 +18,13 @@ from tcdsl.check.statements import check_assignment
 from tcdsl.check.statics import static_scalars
 from tcdsl.check.storage import Storage
 from tcdsl.check.widening import Checkpoint, Item, settle_types, targets
-from tcdsl.errors import SourceError
-from tcdsl.ir.nodes import Def, Statement, Tensor, substitute
+from tcdsl.ir.tensor.nodes import Def, Statement, Tensor, substitute
+from tcdsl.ir.tensor.verify import verify
 from tcdsl.ir.types import Type, promote
-from tcdsl.ir.verify import verify
 from tcdsl.parser import syntax
 from tcdsl.parser.text import MAX_STATEMENTS, too_many_statements
-from tcdsl.spelling import closest
+from tcdsl.support.errors import SourceError
+from tcdsl.support.spelling import closest
 
 
 def check_definition(

@@ -10,14 +10,14 @@ import math
 from collections.abc import Sequence
 
 from tcdsl.check.scope import Entry, Scope
-from tcdsl.errors import CompilerBug, SourceError, Span
-from tcdsl.ir import build
-from tcdsl.ir.builtins import BUILTINS
-from tcdsl.ir.nodes import CONNECTIVES, Const, Expr, Read, Var, reads
+from tcdsl.ir.tensor import build
+from tcdsl.ir.tensor.builtins import BUILTINS
+from tcdsl.ir.tensor.nodes import CONNECTIVES, Const, Expr, Read, Var, reads
 from tcdsl.ir.types import Type
 from tcdsl.parser import syntax
 from tcdsl.parser.syntax import Node
-from tcdsl.spelling import did_you_mean
+from tcdsl.support.errors import CompilerBug, SourceError, Span
+from tcdsl.support.spelling import did_you_mean
 
 # Functions of array libraries that the language has no need of.
 _WRITTEN_OTHERWISE = {

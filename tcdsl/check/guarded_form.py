@@ -7,10 +7,10 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
+from tcdsl.arith.polynomials import polynomial
 from tcdsl.check.protection import slope
-from tcdsl.ir.algebra import polynomial
-from tcdsl.ir.excerpts import brief
-from tcdsl.ir.nodes import Padded, Read, reads, variables
+from tcdsl.ir.tensor.excerpts import brief
+from tcdsl.ir.tensor.nodes import Padded, Read, reads, variables
 
 DERIVE_IT = "If this is a gradient, `tcdsl grad` derives it from the forward def, guards included"
 

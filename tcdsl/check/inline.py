@@ -11,18 +11,18 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
+from tcdsl.arith.polynomials import simplify
 from tcdsl.check.expressions import Lowering, describe_type, plural
 from tcdsl.check.renaming import map_statement
 from tcdsl.check.scope import Entry, Scope
 from tcdsl.check.statements import check_conversion
-from tcdsl.ir import build
-from tcdsl.ir.algebra import simplify
-from tcdsl.ir.builtins import BUILTINS
-from tcdsl.ir.excerpts import brief
-from tcdsl.ir.nodes import Const, Def, Expr, Index, Parameter, Read, Statement, Tensor, Var, reads, substitute
+from tcdsl.ir.tensor import build
+from tcdsl.ir.tensor.builtins import BUILTINS
+from tcdsl.ir.tensor.excerpts import brief
+from tcdsl.ir.tensor.nodes import Const, Def, Expr, Index, Parameter, Read, Statement, Tensor, Var, reads, substitute
 from tcdsl.ir.types import Type
 from tcdsl.parser import syntax
-from tcdsl.spelling import did_you_mean
+from tcdsl.support.spelling import did_you_mean
 
 Callees = Callable[[str, Type], Def]
 

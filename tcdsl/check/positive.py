@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from tcdsl.check.scope import Scope
-from tcdsl.errors import Span
-from tcdsl.ir.nodes import Binary, Expr, Padded, Read, Unary, Var, walk
+from tcdsl.ir.tensor.nodes import Binary, Expr, Padded, Read, Unary, Var, walk
+from tcdsl.support.errors import Span
 
 
 def require_positive_statics(

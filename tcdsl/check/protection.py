@@ -9,8 +9,8 @@ import functools
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 
-from tcdsl.ir.algebra import Polynomial, polynomial
-from tcdsl.ir.nodes import COMPARISONS, Binary, Expr, Padded, Read, Select, Unary, Var, walk
+from tcdsl.arith.polynomials import Polynomial, polynomial
+from tcdsl.ir.tensor.nodes import COMPARISONS, Binary, Expr, Padded, Read, Select, Unary, Var, walk
 
 Names = frozenset[str]
 

@@ -9,19 +9,19 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
+from tcdsl.arith.facts import Facts
+from tcdsl.arith.polynomials import Polynomial, polynomial
+from tcdsl.arith.symbolic_intervals import Ends, ends
 from tcdsl.check.guarded_form import DERIVE_IT, backward_axes, guard_clause
-from tcdsl.check.intervals import Ends, ends
 from tcdsl.check.protection import Use
 from tcdsl.check.scope import Scope
-from tcdsl.errors import SourceError, Span, render
-from tcdsl.ir import build
-from tcdsl.ir.algebra import Polynomial, polynomial
-from tcdsl.ir.excerpts import brief
-from tcdsl.ir.facts import Facts
-from tcdsl.ir.nodes import Binary, Expr, Index, Padded, Var, variables, walk
+from tcdsl.ir.tensor import build
+from tcdsl.ir.tensor.excerpts import brief
+from tcdsl.ir.tensor.nodes import Binary, Expr, Index, Padded, Var, variables, walk
 from tcdsl.ir.types import Type
 from tcdsl.parser import syntax
-from tcdsl.spelling import did_you_mean
+from tcdsl.support.errors import SourceError, Span, render
+from tcdsl.support.spelling import did_you_mean
 
 _ZERO = build.const(0)
 

@@ -9,8 +9,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from types import MappingProxyType
 
-from tcdsl.ir.nodes import Expr, Index, Padded, Read, Statement, Var, walk
-from tcdsl.ir.printer import statement_expressions
+from tcdsl.ir.tensor.nodes import Expr, Index, Padded, Read, Statement, Var, walk
+from tcdsl.ir.tensor.printer import statement_expressions
 
 
 def map_statement(

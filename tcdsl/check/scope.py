@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from tcdsl.arith.facts import Facts
+from tcdsl.arith.polynomials import polynomial
 from tcdsl.check.storage import Storage
-from tcdsl.errors import SourceError, Span
-from tcdsl.ir import build
-from tcdsl.ir.algebra import polynomial
-from tcdsl.ir.excerpts import brief
-from tcdsl.ir.facts import Facts
-from tcdsl.ir.nodes import Binary, Const, Expr, Requirement, Var, substitute, variables
+from tcdsl.ir.tensor import build
+from tcdsl.ir.tensor.excerpts import brief
+from tcdsl.ir.tensor.nodes import Binary, Const, Expr, Requirement, Var, substitute, variables
 from tcdsl.ir.types import Type
 from tcdsl.parser import syntax
 from tcdsl.parser.text import MAX_RANK, rank_too_high
+from tcdsl.support.errors import SourceError, Span
 
 
 @dataclass

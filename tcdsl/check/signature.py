@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from tcdsl.check.expressions import Lowering
 from tcdsl.check.positive import require_positive_statics
 from tcdsl.check.scope import Entry, Scope
-from tcdsl.ir.nodes import Const, Expr, Parameter, Var
+from tcdsl.ir.tensor.nodes import Const, Expr, Parameter, Var
 from tcdsl.ir.types import Type
 from tcdsl.parser import syntax
-from tcdsl.spelling import did_you_mean
+from tcdsl.support.spelling import did_you_mean
 
 
 def check_names(scope: Scope, definition: syntax.Def) -> None:

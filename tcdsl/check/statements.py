@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from tcdsl.arith.polynomials import polynomial
 from tcdsl.check.expressions import Lowering, describe_type
 from tcdsl.check.positive import require_positive_statics
 from tcdsl.check.protection import counted_uses
@@ -14,14 +15,13 @@ from tcdsl.check.ranges import Problem, infer_ranges
 from tcdsl.check.renaming import map_statement
 from tcdsl.check.scope import Entry, Scope
 from tcdsl.check.writers import prove_one_writer
-from tcdsl.ir import build
-from tcdsl.ir.algebra import polynomial
-from tcdsl.ir.nodes import Expr, Index, Read, Reduction, Statement, Var, variables
-from tcdsl.ir.printer import type_name
+from tcdsl.ir.tensor import build
+from tcdsl.ir.tensor.nodes import Expr, Index, Read, Reduction, Statement, Var, variables
+from tcdsl.ir.tensor.printer import type_name
 from tcdsl.ir.types import Type
 from tcdsl.parser import syntax
 from tcdsl.parser.text import MAX_INDICES, too_many_indices
-from tcdsl.spelling import did_you_mean
+from tcdsl.support.spelling import did_you_mean
 
 
 def check_assignment(scope: Scope, node: syntax.Assignment) -> Statement:

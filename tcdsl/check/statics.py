@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable
 
 from tcdsl.check.callgraph import Body
-from tcdsl.ir.nodes import Def
+from tcdsl.ir.tensor.nodes import Def
 from tcdsl.parser import syntax
 from tcdsl.parser.syntax import Node, descendants
 

@@ -10,7 +10,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import reduce
 
-from tcdsl.ir.nodes import Const, Expr, Reduction, Select
+from tcdsl.ir.tensor.nodes import Const, Expr, Reduction, Select
 from tcdsl.ir.types import Type, promote
 
 _INTEGERS = sorted((t for t in Type if t.is_integer and not t.is_weak), key=lambda type: type.bits)

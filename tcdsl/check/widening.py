@@ -14,8 +14,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from tcdsl.check.scope import Scope
-from tcdsl.errors import SourceError
 from tcdsl.parser import syntax
+from tcdsl.support.errors import SourceError
 
 Item = syntax.Assignment | syntax.Call
 

@@ -14,14 +14,14 @@ import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
-from tcdsl.check.intervals import ends
+from tcdsl.arith.facts import Facts
+from tcdsl.arith.polynomials import Polynomial, polynomial
+from tcdsl.arith.symbolic_intervals import ends
 from tcdsl.check.scope import Scope
-from tcdsl.errors import SourceError
-from tcdsl.ir import build
-from tcdsl.ir.algebra import Polynomial, polynomial
-from tcdsl.ir.facts import Facts
-from tcdsl.ir.nodes import Binary, Expr, Statement, Unary, Var, reads, variables, walk
+from tcdsl.ir.tensor import build
+from tcdsl.ir.tensor.nodes import Binary, Expr, Statement, Unary, Var, reads, variables, walk
 from tcdsl.ir.types import Type
+from tcdsl.support.errors import SourceError
 
 _Terms = dict[Expr, Polynomial]  # the unknown atoms of a value, and their static factors
 _MAX_ORDERED_TERMS = 3  # with symbolic factors, each order of this many terms is tried

@@ -15,7 +15,7 @@ from types import ModuleType
 
 from tcdsl import __version__
 from tcdsl.cli import bench, cache, check, emit_kernel, export, grad, run, tune
-from tcdsl.errors import Error
+from tcdsl.support.errors import Error
 
 _COMMANDS: dict[str, ModuleType] = {
     "emit-kernel": emit_kernel,

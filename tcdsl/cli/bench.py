@@ -12,13 +12,13 @@ from collections.abc import Mapping
 import numpy as np
 
 from tcdsl.api.kernel import compile
+from tcdsl.arith.sizes import shape_of
 from tcdsl.cli import options
 from tcdsl.ir.dtypes import NDArray, dtype_of
-from tcdsl.ir.nodes import Parameter, Tensor
+from tcdsl.ir.tensor.nodes import Parameter, Tensor
 from tcdsl.ir.types import Type
 from tcdsl.runtime.arrays import allocator, dense_strides
 from tcdsl.runtime.threads import get_num_threads
-from tcdsl.sizes import shape_of
 
 # Why a rate can pass its peak.
 _SPARED = "the kernel does fewer operations than the formula has"
@@ -32,7 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from tcdsl import measure
+    from tcdsl.tuning import measure
 
     function = options.open_function(arguments)
     definition = function._origin.bound(arguments.dtype)

@@ -9,14 +9,14 @@ import argparse
 from collections.abc import Iterator, Mapping
 
 from tcdsl.api.function import Function
+from tcdsl.arith.sizes import evaluate, size_names
 from tcdsl.cli import options
-from tcdsl.errors import ArgumentError
-from tcdsl.ir.excerpts import brief
-from tcdsl.ir.nodes import Const, Def, Expr, Statement, substitute, variables
-from tcdsl.ir.printer import print_expr
+from tcdsl.ir.tensor.excerpts import brief
+from tcdsl.ir.tensor.nodes import Const, Def, Expr, Statement, substitute, variables
+from tcdsl.ir.tensor.printer import print_expr
 from tcdsl.ir.types import Type
-from tcdsl.sizes import evaluate, size_names
-from tcdsl.stack import with_deep_stack
+from tcdsl.support.errors import ArgumentError
+from tcdsl.support.stack import with_deep_stack
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -74,7 +74,7 @@ def _ranges(statement: Statement, sizes: Mapping[str, int]) -> Iterator[str]:
 
 
 def _code(text: str) -> str:
-    from tcdsl.highlight import for_terminal
+    from tcdsl.parser.highlight import for_terminal
 
     return for_terminal(text)
 
@@ -87,7 +87,7 @@ def _formula(expr: Expr, sizes: Mapping[str, int]) -> str:
 
 def _prove(definition: Def, sizes: Mapping[str, int]) -> list[str]:
     from tcdsl.explain.words import checked, counted
-    from tcdsl.passes.bounds import prove_bounds
+    from tcdsl.lower.bounds.proof import prove_bounds
 
     left = [f"    {checked(check.fault)}" for checks in prove_bounds(definition, sizes) for check in checks]
     if not left:

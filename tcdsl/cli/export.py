@@ -13,7 +13,7 @@ import warnings
 
 from tcdsl.cli import options
 from tcdsl.cli.files import replacing
-from tcdsl.errors import ArgumentError
+from tcdsl.support.errors import ArgumentError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

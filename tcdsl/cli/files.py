@@ -21,8 +21,8 @@ from typing import IO, cast
 
 import numpy as np
 
-from tcdsl.errors import ArgumentError
 from tcdsl.ir.dtypes import NDArray
+from tcdsl.support.errors import ArgumentError
 
 _OPEN_FILES = "/proc/self/fd"
 _NPY_MAGIC = b"\x93NUMPY"

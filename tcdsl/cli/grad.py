@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    from tcdsl.highlight import for_terminal
+    from tcdsl.parser.highlight import for_terminal
 
     function = options.open_function(arguments)
     print(for_terminal(grad(function, arguments.wrt, arguments.of).source), end="")

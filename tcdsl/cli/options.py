@@ -13,15 +13,15 @@ from collections.abc import Container, Mapping
 
 from tcdsl.api.function import Function
 from tcdsl.api.gradient import grad
-from tcdsl.api.literals import to_integer
-from tcdsl.api.names import suggest
 from tcdsl.api.program import Program, library, library_names, load, read
-from tcdsl.api.spec import Spec
-from tcdsl.errors import ArgumentError, Error, ShapeError
+from tcdsl.arith.sizes import check_sizes, shape_of, size_names
+from tcdsl.driver.literals import to_integer
+from tcdsl.driver.spec import Spec
 from tcdsl.ir.dtypes import STORED_TYPES
-from tcdsl.ir.nodes import Def
+from tcdsl.ir.tensor.nodes import Def
 from tcdsl.ir.types import Type
-from tcdsl.sizes import check_sizes, shape_of, size_names
+from tcdsl.support.errors import ArgumentError, Error, ShapeError
+from tcdsl.support.hints import suggest
 
 _ALIASES = {"byte": "uint8", "int": "int32", "half": "float16", "float": "float32", "double": "float64"}
 

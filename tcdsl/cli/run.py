@@ -14,16 +14,16 @@ from typing import Any
 
 import numpy as np
 
-from tcdsl.api.arguments import convert
 from tcdsl.api.kernel import compile
-from tcdsl.api.names import suggest
+from tcdsl.arith.sizes import bind_sizes, updated_outputs
 from tcdsl.cli import options
 from tcdsl.cli.files import is_stream, read_arrays, replacing, write_array, write_arrays
-from tcdsl.errors import ArgumentError, ShapeError
+from tcdsl.driver.arguments import convert
 from tcdsl.ir.dtypes import dtype_of
-from tcdsl.ir.nodes import Def, Parameter
+from tcdsl.ir.tensor.nodes import Def, Parameter
 from tcdsl.ir.types import Type
-from tcdsl.sizes import bind_sizes, updated_outputs
+from tcdsl.support.errors import ArgumentError, ShapeError
+from tcdsl.support.hints import suggest
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

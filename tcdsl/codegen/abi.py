@@ -25,7 +25,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from tcdsl.schedule.loops import Block
+    from tcdsl.ir.loops.nodes import Block
 
 ENTRY = "tcdsl_kernel"
 SCRATCH, ERROR, PARALLEL_FOR, THREADS, ARGUMENTS = range(5)  # the words of a call
@@ -49,7 +49,7 @@ def scratch_bytes(workspace_bytes: int, private_bytes: int, workers: int) -> int
 
 def max_chunks(block: Block) -> int:
     """The most workers that this code can keep busy."""
-    from tcdsl.schedule.loops import For, If, Parallel, Section  # calling a kernel needs no loop IR
+    from tcdsl.ir.loops.nodes import For, If, Parallel, Section  # calling a kernel needs no loop IR
 
     most = 1
     for instruction in block:

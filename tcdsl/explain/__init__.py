@@ -8,19 +8,19 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator, Sequence
 
-from tcdsl import pipeline
+from tcdsl.driver import pipeline
 from tcdsl.explain import cpu as on_cpu
 from tcdsl.explain import gpu as on_gpu
 from tcdsl.explain.fusion import describe_fusion
 from tcdsl.explain.words import Part, checked, listed
-from tcdsl.ir.concrete import Abort, Concrete, Role
-from tcdsl.ir.nest import Nest
-from tcdsl.ir.nodes import reads
-from tcdsl.passes.dataflow import written
-from tcdsl.passes.faults import Site
+from tcdsl.ir.loops.nodes import LoopKernel, Section
+from tcdsl.ir.nests.nest import Nest
+from tcdsl.ir.tensor.concrete import Abort, Concrete, Role
+from tcdsl.ir.tensor.nodes import reads
+from tcdsl.lower.bounds.faults import Site
+from tcdsl.lower.common.dataflow import written
 from tcdsl.schedule.cpu.kernel import Planner
-from tcdsl.schedule.loops import LoopKernel, Section
-from tcdsl.schedule.target import Cpu, Gpu
+from tcdsl.schedule.machines import Cpu, Gpu
 
 
 def explain_cpu(program: Concrete, cpu: Cpu, planner: Planner | None) -> str:

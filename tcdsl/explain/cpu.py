@@ -10,20 +10,20 @@ import functools
 import math
 from collections.abc import Iterator
 
+from tcdsl.arith.affine import indices_of
 from tcdsl.codegen.llvm import print_llvm, trigonometry
 from tcdsl.explain.idle import idle_points
 from tcdsl.explain.words import Names, Part, address_source, arrays_in, counted, listed, ordered_scatter
-from tcdsl.ir.affine import indices_of
-from tcdsl.ir.nest import Nest, Total
-from tcdsl.ir.nodes import Binary, Call, Expr, walk
+from tcdsl.ir.loops.nodes import Address, Buffer, Literal, Load, LoopKernel, Operation, Space, Store
+from tcdsl.ir.nests.nest import Nest, Total
+from tcdsl.ir.tensor.nodes import Binary, Call, Expr, walk
 from tcdsl.ir.types import Type
+from tcdsl.schedule.common.operands import Operand, operand, operands
+from tcdsl.schedule.common.vectors import MAX_SHUFFLED_STRIDE
 from tcdsl.schedule.cpu.blocking import is_worth_threads
 from tcdsl.schedule.cpu.kernel import Planner
 from tcdsl.schedule.cpu.plan import Plan
-from tcdsl.schedule.loops import Address, Buffer, Literal, Load, LoopKernel, Operation, Space, Store
-from tcdsl.schedule.operands import Operand, operand, operands
-from tcdsl.schedule.target import Cpu
-from tcdsl.schedule.vectors import MAX_SHUFFLED_STRIDE
+from tcdsl.schedule.machines import Cpu
 
 _FEW_POINTS = 64  # no schedule makes a difference to a nest with fewer
 

@@ -9,9 +9,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from tcdsl.explain.words import REDUCTIONS, listed, stem
-from tcdsl.ir.nest import Nest, Program
-from tcdsl.ir.nodes import reads
-from tcdsl.passes.dataflow import remove_dead, remove_repeats, written
+from tcdsl.ir.nests.nest import Nest, Program
+from tcdsl.ir.tensor.nodes import reads
+from tcdsl.lower.common.dataflow import remove_dead, remove_repeats, written
 
 Writers = Mapping[str, list[Nest]]
 

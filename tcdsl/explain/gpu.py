@@ -11,12 +11,12 @@ from collections.abc import Iterator, Mapping
 
 from tcdsl.explain.idle import idle_points
 from tcdsl.explain.words import Names, Part, address_source, counted, listed, ordered_scatter
-from tcdsl.ir.nest import Nest
+from tcdsl.ir.loops.nodes import Address, Atomic, Launch, Load, Space, Store
+from tcdsl.ir.nests.nest import Nest
+from tcdsl.schedule.common.operands import operands
 from tcdsl.schedule.gpu import contraction_plan, plan
 from tcdsl.schedule.gpu.contraction_form import Contraction
-from tcdsl.schedule.loops import Address, Atomic, Launch, Load, Space, Store
-from tcdsl.schedule.operands import operands
-from tcdsl.schedule.target import WARP
+from tcdsl.schedule.machines import WARP
 
 _MANY_POINTS = 1 << 16  # for one block alone
 

@@ -8,11 +8,11 @@ from __future__ import annotations
 import random
 from collections.abc import Iterator, Mapping
 
+from tcdsl.arith.affine import at_least_zero, conjunction, conjuncts, hidden_indices, indices_of
+from tcdsl.arith.evaluate import Value, apply
 from tcdsl.explain.words import listed
-from tcdsl.ir.affine import at_least_zero, conjunction, conjuncts, hidden_indices, indices_of
-from tcdsl.ir.evaluate import Value, apply
-from tcdsl.ir.nest import Nest
-from tcdsl.ir.nodes import COMPARISONS, Binary, Const, Expr, Padded, Read, Select, Var, reads, walk
+from tcdsl.ir.nests.nest import Nest
+from tcdsl.ir.tensor.nodes import COMPARISONS, Binary, Const, Expr, Padded, Read, Select, Var, reads, walk
 
 _SAMPLES = 512
 _FEW_POINTS = 1024  # idle or not, these take no time

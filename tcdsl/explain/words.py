@@ -11,11 +11,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, fields, is_dataclass
 from typing import TypeVar
 
-from tcdsl.ir.nest import Element, Nest
-from tcdsl.ir.nodes import Const, Expr, Reduction, walk
-from tcdsl.passes.dataflow import written
-from tcdsl.passes.faults import Fault, OutOfBounds
-from tcdsl.schedule.loops import Section
+from tcdsl.ir.loops.nodes import Section
+from tcdsl.ir.nests.nest import Element, Nest
+from tcdsl.ir.tensor.nodes import Const, Expr, Reduction, walk
+from tcdsl.lower.bounds.faults import Fault, OutOfBounds
+from tcdsl.lower.common.dataflow import written
 
 REDUCTIONS = {Reduction.SUM: "sum", Reduction.PRODUCT: "product", Reduction.MIN: "minimum", Reduction.MAX: "maximum"}
 

@@ -7,19 +7,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tcdsl import pipeline
-from tcdsl.api.dispatch import Dispatcher
 from tcdsl.api.function import Function
 from tcdsl.api.kernel import plan_call
-from tcdsl.api.native import Native
-from tcdsl.api.spec import Spec
-from tcdsl.errors import ArgumentError
+from tcdsl.driver import pipeline
+from tcdsl.driver.dispatch import Dispatcher
+from tcdsl.driver.native import Native
+from tcdsl.driver.spec import Spec
 from tcdsl.export.cpu import cpu_files
 from tcdsl.export.cuda import cuda_files
 from tcdsl.export.interface import Interface
 from tcdsl.export.names import check_name
 from tcdsl.runtime.targets import gpu_target
-from tcdsl.stack import with_deep_stack
+from tcdsl.support.errors import ArgumentError
+from tcdsl.support.stack import with_deep_stack
 
 
 @with_deep_stack

@@ -19,12 +19,12 @@ from tcdsl.codegen import abi
 from tcdsl.codegen.llvm import print_llvm
 from tcdsl.export.header import header, prototype
 from tcdsl.export.interface import Interface, Status
+from tcdsl.ir.loops.nodes import LoopKernel
 from tcdsl.runtime import quota
 from tcdsl.runtime.jit import compile_object
 from tcdsl.runtime.pool import pool_llvm
 from tcdsl.runtime.scratch import MAX_KEPT_BYTES
-from tcdsl.schedule.loops import LoopKernel
-from tcdsl.schedule.target import Cpu
+from tcdsl.schedule.machines import Cpu
 
 _LINUX = {
     "get_affinity": "call i32 @sched_getaffinity(i32 0, i64 128, ptr %mask)",

@@ -13,13 +13,13 @@ from dataclasses import replace
 from pathlib import Path
 from string import Template
 
-from tcdsl import pipeline
 from tcdsl.codegen import abi
 from tcdsl.codegen.cuda import CudaModule, print_cuda
+from tcdsl.driver import pipeline
 from tcdsl.export.header import header, prototype
 from tcdsl.export.interface import Interface, Status, parameter_name
-from tcdsl.schedule.loops import Space
-from tcdsl.schedule.target import Gpu
+from tcdsl.ir.loops.nodes import Space
+from tcdsl.schedule.machines import Gpu
 
 _RECORD_BYTES = -(-8 * abi.ERROR_WORDS // 256) * 256  # what follows it stays aligned
 _STREAM = "struct CUstream_st *stream"  # a cudaStream_t, in a header that needs none of CUDA's

@@ -9,10 +9,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 
-from tcdsl.ir.concrete import Array, Concrete, Role
-from tcdsl.ir.nodes import Def
+from tcdsl.ir.tensor.concrete import Array, Concrete, Role
+from tcdsl.ir.tensor.nodes import Def
 from tcdsl.ir.types import Type
-from tcdsl.passes.faults import Fault, OutOfBounds, Site
+from tcdsl.lower.bounds.faults import Fault, OutOfBounds, Site
 
 _C_TYPES = {
     Type.BOOL: "bool",

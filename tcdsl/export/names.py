@@ -13,7 +13,7 @@ import re
 import signal
 
 from tcdsl.codegen.cuda.names import KEYWORDS
-from tcdsl.errors import ArgumentError
+from tcdsl.support.errors import ArgumentError
 
 _MAX_LENGTH = 200  # it is also a file's name
 

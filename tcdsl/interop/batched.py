@@ -11,10 +11,10 @@ from dataclasses import replace
 
 from tcdsl.api.function import Function
 from tcdsl.api.gradient import derived, from_source
-from tcdsl.autodiff.source import derived_source
-from tcdsl.ir.nodes import Const, Def, Expr, Index, Padded, Read, Statement, Var, reads, rewrite, variables
-from tcdsl.ir.printer import statement_expressions
+from tcdsl.ir.tensor.nodes import Const, Def, Expr, Index, Padded, Read, Statement, Var, reads, rewrite, variables
+from tcdsl.ir.tensor.printer import statement_expressions
 from tcdsl.ir.types import Type
+from tcdsl.transforms.autodiff.source import derived_source
 
 
 def batched(function: Function, inputs: tuple[str, ...], num: Type) -> Function:

@@ -12,9 +12,9 @@ from typing import Any, Literal
 
 import numpy as np
 
-from tcdsl.errors import ArgumentError, DeviceError
-from tcdsl.interop.gpu.array import DeviceArray
-from tcdsl.ir.nodes import Parameter
+from tcdsl.ir.tensor.nodes import Parameter
+from tcdsl.runtime.device.array import DeviceArray
+from tcdsl.support.errors import ArgumentError, DeviceError
 
 _HOST_DEVICES = (1, 3)  # DLPack's kDLCPU and kDLCUDAHost
 _GPU_DEVICES = (2, 13)  # kDLCUDA and kDLCUDAManaged
@@ -66,7 +66,7 @@ def from_foreign(value: Any, name: str = "an argument") -> Any:
     try:
         device = int(value.__dlpack_device__()[0]) if hasattr(value, "__dlpack__") else _GPU_DEVICES[0]
         if device in _GPU_DEVICES:
-            from tcdsl.interop.gpu.foreign import from_gpu
+            from tcdsl.runtime.device.foreign import from_gpu
 
             return from_gpu(value)
         if device in _HOST_DEVICES:
@@ -87,7 +87,7 @@ def from_foreign(value: Any, name: str = "an argument") -> Any:
 def to_kind_of(array: Any, example: Any) -> Any:
     """`array` as an array of `example`'s library, or unchanged if that library offers no way to make one."""
     if isinstance(array, DeviceArray):
-        from tcdsl.interop.gpu.foreign import to_library
+        from tcdsl.runtime.device.foreign import to_library
 
         return to_library(array, example)
     if hasattr(example, "__array_namespace__"):

@@ -1,1 +1,1 @@
-"""The tensor IR: nodes, types, builtins, index algebra and printer."""
+"""The three intermediate forms, in the order that a def passes through them: `tensor`, `nests` and `loops`."""

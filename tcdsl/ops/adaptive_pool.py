@@ -8,9 +8,9 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from tcdsl.errors import LimitError, ShapeError
 from tcdsl.ops import dtypes, options, planes
 from tcdsl.ops.views import Array
+from tcdsl.support.errors import LimitError, ShapeError
 
 
 def adaptive_avg_pool1d(input: Array, output_size: Any) -> Array:

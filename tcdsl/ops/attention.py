@@ -7,11 +7,11 @@ from __future__ import annotations
 
 import math
 
-from tcdsl.errors import ArgumentError, ShapeError
 from tcdsl.interop import kinds
 from tcdsl.ops import broadcasting, dtypes, options, views
 from tcdsl.ops.formulas import formula
 from tcdsl.ops.views import Array
+from tcdsl.support.errors import ArgumentError, ShapeError
 
 _ONE = (1, 1, 1, 1)
 

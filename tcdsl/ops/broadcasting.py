@@ -11,8 +11,8 @@ import math
 import numpy as np
 
 from tcdsl.interop import kinds
-from tcdsl.interop.gpu.array import DeviceArray
 from tcdsl.ops.views import Array, add_axes
+from tcdsl.runtime.device.array import DeviceArray
 
 
 def common_shape(*shapes: tuple[int, ...]) -> tuple[int, ...] | None:

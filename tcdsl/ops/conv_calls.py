@@ -9,8 +9,7 @@ from typing import Any
 
 from tcdsl.api.function import Function
 from tcdsl.api.gradient import grad
-from tcdsl.api.origin import Origin
-from tcdsl.errors import ArgumentError, ShapeError
+from tcdsl.driver.origin import Origin
 from tcdsl.interop import kinds
 from tcdsl.interop.untraced import once
 from tcdsl.ops import dtypes, views
@@ -18,6 +17,7 @@ from tcdsl.ops.conv_geometry import Axes, Geometry, Options, Shape, geometry, re
 from tcdsl.ops.formulas import formula
 from tcdsl.ops.options import sizes
 from tcdsl.ops.views import Array
+from tcdsl.support.errors import ArgumentError, ShapeError
 
 # Orders in memory, outermost first, of data (N, G, C, Z, Y, X) and of filters (G, M, C, Z, Y, X).
 _ROW_MAJOR = (0, 1, 2, 3, 4, 5)

@@ -10,8 +10,8 @@ import sys
 from functools import lru_cache
 from typing import Any, NamedTuple, TypeAlias
 
-from tcdsl.errors import ShapeError
 from tcdsl.ops.options import integer, items, per_axis, spread
+from tcdsl.support.errors import ShapeError
 
 Shape: TypeAlias = tuple[int, ...]
 

@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from tcdsl.errors import ArgumentError
 from tcdsl.interop import kinds
-from tcdsl.interop.gpu.array import DeviceArray
 from tcdsl.ir.dtypes import dtype_of
 from tcdsl.ir.types import Type
 from tcdsl.ops.views import Array
+from tcdsl.runtime.device.array import DeviceArray
+from tcdsl.support.errors import ArgumentError
 
 HALVES = ("float16", "bfloat16")
 FLOATS = (*HALVES, "float32", "float64")

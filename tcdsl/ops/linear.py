@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import math
 
-from tcdsl.errors import ArgumentError, ShapeError
 from tcdsl.interop import kinds
 from tcdsl.ops import broadcasting, dtypes, options, views
 from tcdsl.ops.formulas import formula
 from tcdsl.ops.views import Array
+from tcdsl.support.errors import ArgumentError, ShapeError
 
 
 def linear(input: Array, weight: Array, bias: Array | None = None) -> Array:

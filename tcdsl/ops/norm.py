@@ -9,11 +9,11 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from tcdsl.errors import ShapeError
 from tcdsl.interop import kinds
 from tcdsl.ops import dtypes, options, views
 from tcdsl.ops.formulas import formula
 from tcdsl.ops.views import Array
+from tcdsl.support.errors import ShapeError
 
 _CHANNELS_LAST = (("Y", (0, 3, 1, 2)),)
 

@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from tcdsl.errors import ArgumentError, ShapeError
 from tcdsl.interop import kinds
+from tcdsl.support.errors import ArgumentError, ShapeError
 
 GREATEST = 2**31 - 1  # the formulas take options as `int`
 

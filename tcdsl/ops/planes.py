@@ -8,11 +8,11 @@ from __future__ import annotations
 
 from typing import Any
 
-from tcdsl.errors import ShapeError
 from tcdsl.interop import kinds
 from tcdsl.ops import dtypes, views
 from tcdsl.ops.formulas import formula
 from tcdsl.ops.views import Array
+from tcdsl.support.errors import ShapeError
 
 _CHANNELS_LAST = views.channels_last_order(5)
 

@@ -9,10 +9,10 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from tcdsl.errors import ShapeError
 from tcdsl.ops import dtypes, options, planes
 from tcdsl.ops.planes import in_3d
 from tcdsl.ops.views import Array
+from tcdsl.support.errors import ShapeError
 
 
 def avg_pool1d(

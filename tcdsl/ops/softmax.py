@@ -9,11 +9,11 @@ import math
 import warnings
 from typing import Any
 
-from tcdsl.errors import ShapeError
 from tcdsl.interop import kinds
 from tcdsl.ops import dtypes, options, views
 from tcdsl.ops.formulas import formula
 from tcdsl.ops.views import Array
+from tcdsl.support.errors import ShapeError
 
 
 def softmax(input: Array, dim: int | None = None, _stacklevel: int = 3, dtype: Any = None) -> Array:

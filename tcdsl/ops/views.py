@@ -12,9 +12,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tcdsl.errors import ArgumentError
 from tcdsl.interop import kinds
-from tcdsl.interop.gpu.array import DeviceArray
+from tcdsl.runtime.device.array import DeviceArray
+from tcdsl.support.errors import ArgumentError
 
 Array: TypeAlias = Any
 

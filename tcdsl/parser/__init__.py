@@ -9,9 +9,9 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING, Any
 
-from tcdsl import resources
-from tcdsl.errors import Source, SourceError, Span
 from tcdsl.parser.text import check_limits, decode
+from tcdsl.support import resources
+from tcdsl.support.errors import Source, SourceError, Span
 
 if TYPE_CHECKING:
     import lark

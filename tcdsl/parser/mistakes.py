@@ -9,10 +9,10 @@ import re
 import unicodedata
 from collections.abc import Collection
 
-from tcdsl.errors import Source, SourceError, Span
 from tcdsl.parser.builder import TYPES
 from tcdsl.parser.text import open_brackets, without_comments
-from tcdsl.spelling import did_you_mean
+from tcdsl.support.errors import Source, SourceError, Span
+from tcdsl.support.spelling import did_you_mean
 
 RESERVED = frozenset({"def", "where", "in", "exists", "if", "inf", "nan", "true", "false", *TYPES})
 

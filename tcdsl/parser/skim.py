@@ -13,8 +13,7 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
-from tcdsl.errors import Source, Span
-from tcdsl.ir.builtins import BUILTINS
+from tcdsl.ir.tensor.builtins import BUILTINS
 from tcdsl.parser.builder import TYPES
 from tcdsl.parser.mistakes import RESERVED
 from tcdsl.parser.text import (
@@ -26,6 +25,7 @@ from tcdsl.parser.text import (
     too_many_statements,
     without_comments,
 )
+from tcdsl.support.errors import Source, Span
 
 _DEF = re.compile(r"\bdef\s+(\w+)([^{}]*)\{?([^{}]*)")
 _NAME = re.compile(r"(?<![\w.])[A-Za-z_]\w*")

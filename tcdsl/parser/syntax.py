@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
-from tcdsl.errors import Source, Span
 from tcdsl.ir.types import Type
+from tcdsl.support.errors import Source, Span
 
 
 @dataclass(frozen=True, eq=False, slots=True)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import codecs
 import re
 
-from tcdsl.errors import LimitError, Source, SourceError, Span
+from tcdsl.support.errors import LimitError, Source, SourceError, Span
 
 MAX_SOURCE_BYTES = 2**20
 MAX_NESTING = 100

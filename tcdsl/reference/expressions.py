@@ -15,9 +15,8 @@ from typing import Any
 
 import numpy as np
 
-from tcdsl.errors import BoundsError, CompilerBug, DivisionError, Error
 from tcdsl.ir.dtypes import NDArray, dtype_of
-from tcdsl.ir.nodes import (
+from tcdsl.ir.tensor.nodes import (
     COMPARISONS,
     CONNECTIVES,
     Binary,
@@ -33,10 +32,11 @@ from tcdsl.ir.nodes import (
     Var,
     walk,
 )
-from tcdsl.ir.printer import print_expr
+from tcdsl.ir.tensor.printer import print_expr
 from tcdsl.ir.types import Type, promote
 from tcdsl.reference.conversions import cast, convert
 from tcdsl.reference.functions import call
+from tcdsl.support.errors import BoundsError, CompilerBug, DivisionError, Error
 
 _OPERATORS: dict[str, Callable[[NDArray, NDArray], Any]] = {
     "+": np.add,

@@ -10,12 +10,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from tcdsl.arith.sizes import shape_of
 from tcdsl.ir.dtypes import NDArray, dtype_of
-from tcdsl.ir.nodes import Def, Index, Read, Reduction, Statement, variables, walk
+from tcdsl.ir.tensor.nodes import Def, Index, Read, Reduction, Statement, variables, walk
 from tcdsl.ir.types import Type
 from tcdsl.reference.conversions import cast
 from tcdsl.reference.expressions import Batch
-from tcdsl.sizes import shape_of
 
 _VALUES_PER_BATCH = 1 << 20  # points times nodes, which bounds the memory in use
 

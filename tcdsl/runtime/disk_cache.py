@@ -19,14 +19,14 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tcdsl import resources
-from tcdsl.errors import Error
 from tcdsl.runtime.store import Store, digest, size_on_disk
+from tcdsl.support import resources
+from tcdsl.support.errors import Error
 
 CODE = Store("code")
 DEFAULT_MEGABYTES = 256
 
-_PACKAGE = os.path.dirname(resources.__file__)
+_PACKAGE = os.path.dirname(os.path.dirname(resources.__file__))
 _IMPORTED = time.time()
 
 

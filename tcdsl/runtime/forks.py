@@ -16,7 +16,7 @@ from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 from tcdsl.runtime import jit  # noqa: F401
-from tcdsl.stack import with_deep_stack
+from tcdsl.support.stack import with_deep_stack
 
 P = ParamSpec("P")
 T = TypeVar("T")

@@ -15,8 +15,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from tcdsl.errors import CompilerBug
-from tcdsl.schedule.target import Cpu
+from tcdsl.schedule.machines import Cpu
+from tcdsl.support.errors import CompilerBug
 
 # Held across a fork, so that a child never inherits LLVM in the middle of another thread's work.
 lock = threading.RLock()

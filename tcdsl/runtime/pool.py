@@ -13,7 +13,7 @@ from string import Template
 
 from tcdsl.runtime import disk_cache, jit
 from tcdsl.runtime.targets import cpu_target
-from tcdsl.schedule.target import Cpu
+from tcdsl.schedule.machines import Cpu
 
 
 def pool_llvm(cpu: Cpu) -> str:

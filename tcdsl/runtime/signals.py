@@ -18,7 +18,7 @@ from tcdsl.codegen import abi
 from tcdsl.runtime import disk_cache, jit
 from tcdsl.runtime.scratch import swap_kept
 from tcdsl.runtime.targets import cpu_target
-from tcdsl.schedule.target import Cpu
+from tcdsl.schedule.machines import Cpu
 
 _PERIOD_NS = 200_000_000  # beside a busy Python thread, each taking of the GIL waits 5 ms
 _YIELDS = 2000  # about the millisecond that the pool spins before it sleeps

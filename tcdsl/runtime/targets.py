@@ -15,8 +15,8 @@ from collections.abc import Set
 from dataclasses import dataclass
 from pathlib import Path
 
-from tcdsl.errors import DeviceError, Error
-from tcdsl.schedule.target import Cpu, Gpu
+from tcdsl.schedule.machines import Cpu, Gpu
+from tcdsl.support.errors import DeviceError, Error
 
 _KIB = 1024
 

@@ -10,9 +10,9 @@ import os
 import re
 
 from tcdsl.codegen.abi import MAX_THREADS
-from tcdsl.errors import ArgumentError, Error
 from tcdsl.runtime.openmp import torch_threads
 from tcdsl.runtime.quota import quota_cores
+from tcdsl.support.errors import ArgumentError, Error
 
 _count: int | None = None  # the number that the user gave to tcdsl
 _fallback: int | None = None

@@ -11,13 +11,13 @@ from collections.abc import Mapping
 from random import Random
 from typing import Any
 
-from tcdsl.ir.nest import Nest
+from tcdsl.driver.records import Plans, decode, encode
+from tcdsl.ir.nests.nest import Nest
 from tcdsl.schedule.cpu.blocking import best_plan
 from tcdsl.schedule.cpu.plan import Plan
 from tcdsl.schedule.cpu.space import alternatives, is_legal, mutate
-from tcdsl.schedule.target import Cpu
-from tcdsl.stack import with_deep_stack
-from tcdsl.tuning.records import Plans, decode, encode
+from tcdsl.schedule.machines import Cpu
+from tcdsl.support.stack import with_deep_stack
 
 _DRAWS = 60  # a nest is done when this many in a row give nothing new
 _CLOSE = 1.12  # a plan this near to the best one is worth improving too

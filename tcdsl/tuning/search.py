@@ -14,15 +14,15 @@ import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
-from tcdsl import pipeline
-from tcdsl.api.native import MachineCode, Native
-from tcdsl.ir.nest import Nest
+from tcdsl.driver import pipeline
+from tcdsl.driver.native import MachineCode, Native
+from tcdsl.driver.records import Plans, decode, nest_name, planner_of, stored_plan, unnumbered
+from tcdsl.ir.nests.nest import Nest
 from tcdsl.runtime.launch import LoadedKernel
 from tcdsl.schedule.cpu.kernel import Planner
-from tcdsl.schedule.target import Cpu
-from tcdsl.stack import with_deep_stack
+from tcdsl.schedule.machines import Cpu
+from tcdsl.support.stack import with_deep_stack
 from tcdsl.tuning.proposals import Proposals
-from tcdsl.tuning.records import Plans, decode, nest_name, planner_of, stored_plan, unnumbered
 from tcdsl.tuning.trial import Trial
 
 _SAMPLE_SECONDS = 0.002  # a short kernel is timed over this many seconds of calls

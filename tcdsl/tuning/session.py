@@ -9,16 +9,16 @@ from __future__ import annotations
 import warnings
 from collections.abc import Sequence
 
-from tcdsl.api.arguments import Argument
-from tcdsl.api.executable import Executable
-from tcdsl.api.native import Native, retune
-from tcdsl.errors import DeviceError
+from tcdsl.driver.arguments import Argument
+from tcdsl.driver.executable import Executable
+from tcdsl.driver.native import Native, retune
+from tcdsl.driver.records import Plans, is_newer, read_record, write_record
 from tcdsl.runtime.store import TUNING
 from tcdsl.runtime.targets import runs_here
 from tcdsl.runtime.threads import get_num_threads
+from tcdsl.support.errors import DeviceError
 from tcdsl.tuning import search
 from tcdsl.tuning.progress import progress_bar
-from tcdsl.tuning.records import Plans, is_newer, read_record, write_record
 from tcdsl.tuning.trial import Trial
 
 

@@ -11,16 +11,16 @@ from collections.abc import Callable, Iterator, Sequence
 
 import numpy as np
 
-from tcdsl.api.arguments import Argument
-from tcdsl.api.executable import Executable
-from tcdsl.api.spec import Spec
-from tcdsl.errors import Error
+from tcdsl.arith.sizes import all_tensors
+from tcdsl.driver.arguments import Argument
+from tcdsl.driver.executable import Executable
+from tcdsl.driver.spec import Spec
 from tcdsl.ir.dtypes import NDArray, dtype_of
-from tcdsl.ir.nodes import Parameter
+from tcdsl.ir.tensor.nodes import Parameter
 from tcdsl.ir.types import Type
 from tcdsl.runtime.arrays import address, allocator, dense_strides, element_strides
 from tcdsl.runtime.launch import LoadedKernel
-from tcdsl.sizes import all_tensors
+from tcdsl.support.errors import Error
 
 # How far two orders of the same sums may differ, relative to an element plus the output's mean magnitude.
 _TOLERANCES = {Type.FLOAT64: 1e-9, Type.FLOAT32: 1e-4, Type.FLOAT16: 4e-3, Type.BFLOAT16: 3e-2}

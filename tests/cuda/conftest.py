@@ -3,10 +3,10 @@
 import os
 
 import pytest
-from toolchain import ON_GPU, require_compiler, require_nvrtc
 
-from tcdsl.errors import DeviceError
 from tcdsl.runtime.cuda.driver import open_device
+from tcdsl.support.errors import DeviceError
+from tests.support.cuda.toolchain import ON_GPU, require_compiler, require_nvrtc
 
 # On a GPU, time may run out. The ways of launching come first, and files that are not listed come last.
 BY_IMPORTANCE = ["launch", "launch_torch", "launch_arrays", "values_schedules", "contractions", "values_language"]
@@ -16,11 +16,11 @@ BY_IMPORTANCE = ["launch", "launch_torch", "launch_arrays", "values_schedules", 
 def run():
     """`run(function, *args, arch="sm_80", **kwargs)` is like calling the Function."""
     if ON_GPU:
-        from real_gpu import run_on_gpu
+        from tests.support.cuda.real_gpu import run_on_gpu
 
         return run_on_gpu
     require_compiler()
-    from simulator import run_simulated
+    from tests.support.cuda.simulator import run_simulated
 
     return run_simulated
 
@@ -28,7 +28,7 @@ def run():
 @pytest.fixture
 def stand_in():
     """The stand-in Driver, which answers only during this test."""
-    from stand_in import install
+    from tests.support.cuda.stand_in import install
 
     driver = install()
     driver.active = True

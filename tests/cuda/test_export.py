@@ -7,10 +7,10 @@ from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_size_t, c_uint, c_void
 
 import numpy as np
 import pytest
-from machine import READ_ONLY, SET, UNSET, Memory, twin_of
-from toolchain import compiled, require_compiler, tool
 
 from tcdsl.cli import main
+from tests.support.cuda.machine import READ_ONLY, SET, UNSET, Memory, twin_of
+from tests.support.cuda.toolchain import compiled, require_compiler, tool
 
 SOURCE = """
 def layer(float(N, K) X, float(K, M) W, float gain) -> (Y) {

@@ -10,13 +10,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from real_gpu import run_on_gpu
 
 import tcdsl
-from tcdsl.api.cuda import Cuda
+from tcdsl.driver.cuda import Cuda
 from tcdsl.runtime.cuda import toolkit
+from tests.support.cuda.real_gpu import run_on_gpu
+from tests.support.paths import ROOT
 
-ROOT = Path(__file__).parents[2]
 twice = tcdsl.define("def twice(float(N, M) X) -> (Y) { Y(i, j) = 2 * X(i, j) }").twice
 
 

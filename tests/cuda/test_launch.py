@@ -8,17 +8,17 @@ import subprocess
 import sys
 import textwrap
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import tcdsl
 from tcdsl.codegen.cuda import CudaModule, Entry, Pointer
+from tcdsl.ir.loops.nodes import Space
 from tcdsl.runtime.cuda.driver import Memory, open_device
 from tcdsl.runtime.cuda.launch import LoadedModule
 from tcdsl.runtime.cuda.nvrtc import compile_cuda
-from tcdsl.schedule.loops import Space
+from tests.support.paths import ROOT
 
 SOURCE = """
 def scale(num(N, M) X, num a) -> (Y) { Y(i, j) = a * X(i, j) }
@@ -29,7 +29,6 @@ def divide(int(N) A, int(N) B) -> (Y) { Y(i) = A(i) / B(i) }
 """
 program = tcdsl.define(SOURCE)
 X = np.random.default_rng(0).standard_normal((6, 8)).astype(np.float32)
-ROOT = Path(__file__).parents[2]
 
 
 def on_gpu(function, *args):
@@ -47,7 +46,7 @@ def attempt(action):
     except tcdsl.DeviceError as error:
         print("DeviceError:", error, flush=True)
 """
-    paths = os.pathsep.join([str(ROOT), str(ROOT / "tests/cuda"), os.environ.get("PYTHONPATH", "")])
+    paths = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])
     command = [sys.executable, "-W", "ignore::DeprecationWarning", "-c", prelude + textwrap.dedent(script)]
     done = subprocess.run(command, capture_output=True, text=True, env={**os.environ, "PYTHONPATH": paths}, timeout=90)
     assert (done.returncode, done.stderr) == (0, "")
@@ -75,7 +74,7 @@ def test_no_driver_and_no_gpu(stand_in):
         sys.meta_path.insert(0, NoDriver())
         attempt(lambda: kernel(x, 2))
         del sys.meta_path[0]
-        import stand_in
+        from tests.support.cuda import stand_in
         driver = stand_in.install()
         driver.archs = []
         attempt(lambda: kernel(x, 2))
@@ -97,7 +96,7 @@ def test_a_driver_older_than_nvrtc_is_named(stand_in, monkeypatch):
 
 def test_an_array_of_another_context_is_waited_for(stand_in):
     printed = python("""
-        import stand_in
+        from tests.support.cuda import stand_in
         driver = stand_in.install()
         import pycuda.autoinit, pycuda.driver as cuda, pycuda.gpuarray as gpuarray
         gpuarray.splay = lambda size: (None, None)  # the launch shape of pycuda's own kernels, none of which runs
@@ -117,7 +116,7 @@ def test_an_array_of_another_context_is_waited_for(stand_in):
 
 def test_a_fork_is_refused_and_harms_nothing(stand_in):
     printed = python("""
-        import stand_in
+        from tests.support.cuda import stand_in
         stand_in.install()
         kernel = tcdsl.compile(scale, x, 2, target="cuda")
         kernel(x, 2)

@@ -8,13 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
-from device_arrays import Capsules, Interface, adopt, disown, imitation_cupy
-from toolchain import ON_GPU
 
 import tcdsl
 from tcdsl import ops
-from tcdsl.api import dispatch
-from tcdsl.api.cache import Lru
+from tcdsl.driver import dispatch
+from tcdsl.support.lru import Lru
+from tests.support.cuda.device_arrays import Capsules, Interface, adopt, disown, imitation_cupy
+from tests.support.cuda.toolchain import ON_GPU
 
 program = tcdsl.define("""
 def scale(num(N, M) X, num a) -> (Y) { Y(i, j) = a * X(i, j) }

@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
-from device_arrays import adopt, disown
-from toolchain import ON_GPU
 from torch._subclasses import FakeTensorMode
 from torch.testing import assert_close
 
 import tcdsl
 from tcdsl import ops
-from tcdsl.api import dispatch
+from tcdsl.driver import dispatch
 from tcdsl.interop.pytorch import custom_op, eager
+from tests.support.cuda.device_arrays import adopt, disown
+from tests.support.cuda.toolchain import ON_GPU
 
 program = tcdsl.define("""
 def scale(num(N) X, num a) -> (Y) { Y(i) = a * X(i) }

@@ -5,10 +5,10 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from machine import Finding
-from simulator import simulate
 
 import tcdsl
+from tests.support.cuda.machine import Finding
+from tests.support.cuda.simulator import simulate
 
 PROGRAM = tcdsl.define("""
 def product(num(M, K) A, num(K, N) B) -> (C) { C(m, n) +=! A(m, k) * B(k, n) }

@@ -2,16 +2,16 @@
 
 import re
 
-import machine
 import ml_dtypes
 import numpy as np
 import pytest
 import scipy.special
-from machine import Finding
-from simulator import simulate
 
 from tcdsl.codegen.cuda import CudaModule, Entry, Pointer
-from tcdsl.schedule.loops import Space
+from tcdsl.ir.loops.nodes import Space
+from tests.support.cuda import machine
+from tests.support.cuda.machine import Finding
+from tests.support.cuda.simulator import simulate
 
 HEADERS = "#include <cuda_fp16.h>\n#include <cuda_bf16.h>\n#include <mma.h>\nusing namespace nvcuda::wmma;\n"
 

@@ -5,11 +5,11 @@ import sys
 
 import numpy as np
 import pytest
-from machine import Finding
-from toolchain import CACHE
 
 from tcdsl.runtime.cuda import launch
 from tcdsl.runtime.cuda.driver import open_device
+from tests.support.cuda.machine import Finding
+from tests.support.cuda.toolchain import CACHE
 
 SOURCE = """
 extern "C" __global__ void __launch_bounds__(64) reverse(const float* X, float* Y) {

@@ -1,22 +1,22 @@
 """The CUDA text: golden files, what the schedules promise, and that all of it compiles without spills."""
 
 import re
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 import tcdsl
 from tcdsl import Spec
-from tcdsl.ir.builtins import BUILTINS
+from tcdsl.arith.sizes import shape_of
+from tcdsl.ir.tensor.builtins import BUILTINS
 from tcdsl.runtime.cuda.nvrtc import compile_cuda
-from tcdsl.sizes import shape_of
-from tests.test_cases import last_def
+from tests.end_to_end.test_cases import last_def
+from tests.support.paths import ROOT
 
-WORKLOADS = tcdsl.load(Path(__file__).parents[2] / "benchmarks" / "workloads.tc")
+WORKLOADS = tcdsl.load(ROOT / "benchmarks" / "workloads.tc")
 LIBRARY = {
     name: program[name]
-    for file in (Path(__file__).parents[2] / "library").glob("*.tc")
+    for file in (ROOT / "library").glob("*.tc")
     for program in [tcdsl.library(file.stem)]
     for name in program
 }

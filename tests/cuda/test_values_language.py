@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import tcdsl
-from tcdsl.ir.builtins import BUILTINS
 from tcdsl.ir.dtypes import dtype_of
+from tcdsl.ir.tensor.builtins import BUILTINS
 from tcdsl.ir.types import Type
-from tests.test_cases import assert_agree, cases_with, last_def
+from tests.end_to_end.test_cases import assert_agree, cases_with, last_def
 
 TYPES = [type for type in Type if not type.is_weak and not type.is_generic]
 

@@ -1,4 +1,4 @@
-"""The properties of `tests/properties.py` as CUDA, for random programs.
+"""The properties of `tests/support/properties.py` as CUDA, for random programs.
 
 TCDSL_TEST_GPU_PROGRAMS sets how many, and TCDSL_TEST_SEED the first seed.
 """
@@ -8,9 +8,9 @@ import random
 import numpy as np
 import pytest
 
-from tcdsl.schedule.target import Gpu
-from tests.guard_pages import Placed, random_strides
-from tests.properties import check, outcome, pullbacks_pass_on_the_seeds, seeds_to_try, title, turn_of
+from tcdsl.schedule.machines import Gpu
+from tests.support.guard_pages import Placed, random_strides
+from tests.support.properties import check, outcome, pullbacks_pass_on_the_seeds, seeds_to_try, title, turn_of
 
 SEEDS = seeds_to_try("TCDSL_TEST_GPU_PROGRAMS", rounds=1)
 EVEN_EXTENTS = [1, 2, 3, 4, 4, 8, 8, 12, 16, 20, 32, 64]  # they make room for vectors
@@ -21,8 +21,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::tcdsl.check.ExtentWarning")
 def shrink_the_gpu(monkeypatch):
     """On a tiny GPU, small shapes get the tiles and groups of large ones."""
     monkeypatch.setattr(Gpu, "threads", 4)
-    monkeypatch.setattr("tcdsl.passes.block_groups._LEAST_POINTS", 4)
-    monkeypatch.setattr("tcdsl.passes.block_groups._LINE_BYTES", 4)
+    monkeypatch.setattr("tcdsl.lower.group.block_groups._LEAST_POINTS", 4)
+    monkeypatch.setattr("tcdsl.lower.group.block_groups._LINE_BYTES", 4)
     monkeypatch.setattr("tcdsl.schedule.gpu.nests._PEELED_MULTIPLE", 2)
 
 

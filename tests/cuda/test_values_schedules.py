@@ -1,15 +1,14 @@
 """Each kind of GPU schedule, on ragged shapes and on aligned ones, against the reference interpreter."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 
 import tcdsl
-from tcdsl.schedule.target import Gpu
-from tests.test_cases import call, last_def
+from tcdsl.schedule.machines import Gpu
+from tests.end_to_end.test_cases import call, last_def
+from tests.support.paths import ROOT
 
-WORKLOADS = tcdsl.load(Path(__file__).parents[2] / "benchmarks" / "workloads.tc")
+WORKLOADS = tcdsl.load(ROOT / "benchmarks" / "workloads.tc")
 FORMULAS = tcdsl.define("""
 def transposing(num(B, N, M) X, num(B, M, N) Z) -> (Y) { Y(b, i, j) = X(b, i, j) + 2 * (Z(b, j - 1, i) ?? 3) }
 def rows(num(N, D) X) -> (S, Top) { S(n) +=! X(n, d)  Top(n) max=! X(n, d) }
@@ -98,7 +97,7 @@ def test_offsets_beyond_32_bits(run):
 @pytest.mark.parametrize("columns", [1200, 1201])
 @pytest.mark.parametrize("reduction", ["+=!", "max=!"])
 def test_rows_that_outgrow_shared_memory_go_in_pieces(reduction, columns, run, monkeypatch):
-    monkeypatch.setattr("tcdsl.passes.block_groups._PRIVATE_BYTES", 4096)
+    monkeypatch.setattr("tcdsl.lower.group.block_groups._PRIVATE_BYTES", 4096)
     function = last_def(f"""def f(float(N, D) X, float(M, D) Y, float(M) B) -> (A) {{
       S(n, m) +=! abs(X(n, d) - Y(m, d))
       A(n) {reduction} exp(-S(n, m)) * B(m)

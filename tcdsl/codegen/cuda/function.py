@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from tcdsl.arith.affine import Interval
 from tcdsl.codegen.cuda.names import Names
 from tcdsl.codegen.cuda.operations import OPERATIONS
 from tcdsl.codegen.cuda.terms import (
@@ -22,12 +23,11 @@ from tcdsl.codegen.cuda.terms import (
     narrowest,
     spell,
 )
-from tcdsl.errors import CompilerBug
-from tcdsl.ir.affine import Interval
+from tcdsl.ir.loops import nodes as loops
+from tcdsl.ir.loops.builder import lane_values
+from tcdsl.ir.loops.nodes import Address, Block, Buffer, Fragment, Literal, Load, Name, Operation, Shuffle, Value
 from tcdsl.ir.types import Type
-from tcdsl.schedule import loops
-from tcdsl.schedule.builder import lane_values
-from tcdsl.schedule.loops import Address, Block, Buffer, Fragment, Literal, Load, Name, Operation, Shuffle, Value
+from tcdsl.support.errors import CompilerBug
 
 _WMMA = "nvcuda::wmma"
 _SHORT = 60  # characters; longer lanes get a line each

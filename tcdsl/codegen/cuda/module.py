@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from tcdsl.schedule.loops import Space
+from tcdsl.ir.loops.nodes import Space
 
 
 @dataclass(frozen=True)

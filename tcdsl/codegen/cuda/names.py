@@ -8,7 +8,7 @@ from __future__ import annotations
 import re
 
 from tcdsl.codegen.cuda.helpers import HELPERS
-from tcdsl.ir.builtins import BUILTINS
+from tcdsl.ir.tensor.builtins import BUILTINS
 
 _KEYWORDS = """
     alignas alignof and and_eq asm auto bitand bitor bool break case catch char class co_await co_return co_yield compl

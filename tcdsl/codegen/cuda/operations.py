@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TypeAlias
 
+from tcdsl.arith.affine import Interval
 from tcdsl.codegen.cuda.terms import (
     AND,
     ATOM,
@@ -28,8 +29,7 @@ from tcdsl.codegen.cuda.terms import (
     infix,
     narrowest,
 )
-from tcdsl.ir.affine import Interval
-from tcdsl.ir.builtins import BUILTINS
+from tcdsl.ir.tensor.builtins import BUILTINS
 from tcdsl.ir.types import Type
 
 Lowering: TypeAlias = Callable[..., Term]  # (the result's type, *operands) -> result

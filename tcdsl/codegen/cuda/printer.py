@@ -15,11 +15,11 @@ from tcdsl.codegen.cuda.helpers import definitions
 from tcdsl.codegen.cuda.module import CudaModule, Entry, Pointer
 from tcdsl.codegen.cuda.names import plain
 from tcdsl.codegen.cuda.terms import C_TYPES
-from tcdsl.codegen.folding import drop_unused, fold_lets
-from tcdsl.errors import CompilerBug
-from tcdsl.schedule.loops import Block, Buffer, Launch, LoopKernel, Section, Space
-from tcdsl.schedule.target import STATIC_SHARED_BYTES, Gpu
-from tcdsl.stack import with_deep_stack
+from tcdsl.ir.loops.inline_lets import drop_unused, fold_lets
+from tcdsl.ir.loops.nodes import Block, Buffer, Launch, LoopKernel, Section, Space
+from tcdsl.schedule.machines import STATIC_SHARED_BYTES, Gpu
+from tcdsl.support.errors import CompilerBug
+from tcdsl.support.stack import with_deep_stack
 
 _HEADERS = {"cuda_fp16.h": r"__\w*half", "cuda_bf16.h": r"__\w*bfloat16", "mma.h": "nvcuda::"}  # and what needs them
 _MAX_TITLE = 40

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tcdsl.ir.affine import Interval
+from tcdsl.arith.affine import Interval
 from tcdsl.ir.types import Type
 
 SELECT, OR, AND, COMPARISON, SUM, PRODUCT, UNARY, ATOM = range(8)

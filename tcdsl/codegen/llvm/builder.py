@@ -15,7 +15,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from tcdsl.ir.types import Type
-from tcdsl.schedule.target import Cpu
+from tcdsl.schedule.machines import Cpu
 
 Number: TypeAlias = bool | int | float
 

@@ -10,9 +10,7 @@ from tcdsl.codegen.llvm import chunks
 from tcdsl.codegen.llvm.builder import Builder, Module, Term, identifier, spell
 from tcdsl.codegen.llvm.casts import cast
 from tcdsl.codegen.llvm.values import Values
-from tcdsl.errors import CompilerBug, Error
-from tcdsl.ir.types import Type
-from tcdsl.schedule.loops import (
+from tcdsl.ir.loops.nodes import (
     Assign,
     Block,
     Declare,
@@ -31,7 +29,9 @@ from tcdsl.schedule.loops import (
     Store,
     Value,
 )
-from tcdsl.schedule.target import Cpu
+from tcdsl.ir.types import Type
+from tcdsl.schedule.machines import Cpu
+from tcdsl.support.errors import CompilerBug, Error
 
 
 def print_llvm(kernel: LoopKernel, cpu: Cpu, entry: str = abi.ENTRY) -> str:

@@ -13,9 +13,9 @@ from tcdsl.codegen.llvm.builder import Builder, Term, constant, identifier, spel
 from tcdsl.codegen.llvm.builtins import BUILTINS
 from tcdsl.codegen.llvm.casts import cast
 from tcdsl.codegen.llvm.operators import OPERATORS
-from tcdsl.errors import CompilerBug
+from tcdsl.ir.loops.nodes import Address, Buffer, Literal, Load, Name, Operation, Shuffle, Space, Value
 from tcdsl.ir.types import Type
-from tcdsl.schedule.loops import Address, Buffer, Literal, Load, Name, Operation, Shuffle, Space, Value
+from tcdsl.support.errors import CompilerBug
 
 _LOWERINGS = {**OPERATORS, **BUILTINS}
 

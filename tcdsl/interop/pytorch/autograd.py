@@ -16,11 +16,11 @@ from torch.autograd import forward_ad
 
 from tcdsl.api.function import Function
 from tcdsl.api.gradient import grad, jvp
-from tcdsl.errors import BoundsError, DivisionError, Error
 from tcdsl.interop.pytorch import batching, custom_op, eager
 from tcdsl.interop.pytorch.reverse import Reverse, floating, inputs_of
 from tcdsl.interop.pytorch.shapes import empty_results, examples
 from tcdsl.interop.pytorch.tensors import Tensor, Values, normalise, with_boxed_scalars
+from tcdsl.support.errors import BoundsError, DivisionError, Error
 
 _in_transform = torch._C._are_functorch_transforms_active
 _is_grad_enabled = torch.is_grad_enabled

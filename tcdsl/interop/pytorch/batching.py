@@ -11,10 +11,10 @@ from collections.abc import Callable, Sequence
 import torch
 
 from tcdsl.api.function import Function
-from tcdsl.errors import BoundsError, DivisionError, LimitError
 from tcdsl.interop.batched import batched
 from tcdsl.interop.pytorch.shapes import empty_results
 from tcdsl.interop.pytorch.tensors import Tensor, Values, num_of
+from tcdsl.support.errors import BoundsError, DivisionError, LimitError
 
 Apply = Callable[[Function, Values], tuple[Tensor, ...]]
 

@@ -7,16 +7,16 @@ from __future__ import annotations
 
 import torch
 
-from tcdsl.api.cache import Lru
 from tcdsl.api.function import Function
-from tcdsl.api.spec import Spec
-from tcdsl.errors import BoundsError, DivisionError
+from tcdsl.driver.spec import Spec
 from tcdsl.interop.pytorch.shapes import examples
 from tcdsl.interop.pytorch.tensors import Values, num_of
-from tcdsl.ir.nodes import Binary, Def, Read, reads, walk
-from tcdsl.ir.printer import statement_expressions
+from tcdsl.ir.tensor.nodes import Binary, Def, Read, reads, walk
+from tcdsl.ir.tensor.printer import statement_expressions
 from tcdsl.runtime.disk_cache import remembered_data
 from tcdsl.runtime.forks import compiler_entry
+from tcdsl.support.errors import BoundsError, DivisionError
+from tcdsl.support.lru import Lru
 
 _ANSWERS: Lru[bool] = Lru(1024)
 
@@ -36,7 +36,7 @@ def may_check(function: Function, values: Values) -> bool:
 
 @compiler_entry
 def _has_checks(definition: Def, sizes: dict[str, int], is_fixed: bool) -> bool:
-    from tcdsl.passes.bounds import prove_bounds
+    from tcdsl.lower.bounds.proof import prove_bounds
 
     if not is_fixed and _depends_on_data(definition):
         return True

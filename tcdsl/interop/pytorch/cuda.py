@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from tcdsl.errors import DeviceError, render
-from tcdsl.interop.gpu.array import DeviceArray, Place
 from tcdsl.ir.dtypes import STORED_TYPES, dtype_of
+from tcdsl.runtime.device.array import DeviceArray, Place
+from tcdsl.support.errors import DeviceError, render
 
 
 @dataclass(frozen=True)

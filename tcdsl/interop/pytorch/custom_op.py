@@ -18,18 +18,18 @@ from typing import Any
 
 import torch
 
-from tcdsl.api.cache import Lru
-from tcdsl.api.executable import Plan
 from tcdsl.api.function import Function
 from tcdsl.api.gradient import derived
-from tcdsl.api.origin import reparse
-from tcdsl.errors import Source
+from tcdsl.arith.sizes import updated_outputs
+from tcdsl.driver.executable import Plan
+from tcdsl.driver.origin import reparse
 from tcdsl.interop.pytorch import eager
 from tcdsl.interop.pytorch.checks import may_check
 from tcdsl.interop.pytorch.shapes import empty_results
 from tcdsl.interop.pytorch.tensors import Tensor, Values, normalise
 from tcdsl.ir.types import Type
-from tcdsl.sizes import updated_outputs
+from tcdsl.support.errors import Source
+from tcdsl.support.lru import Lru
 
 _FUNCTIONS: Lru[Function] = Lru(1024)
 

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from tcdsl.api.einsum import einsum_function
-from tcdsl.api.spec import Spec
+from tcdsl.driver.spec import Spec
 from tcdsl.interop.pytorch import custom_op, entry
 from tcdsl.interop.pytorch.shapes import examples
 from tcdsl.interop.pytorch.tensors import Tensor

@@ -14,17 +14,17 @@ from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
-from tcdsl.api.cache import Lru
 from tcdsl.api.function import Function
-from tcdsl.api.native import Native
-from tcdsl.errors import ArgumentError, Error
-from tcdsl.interop.gpu.array import HOST_PLACE, DeviceArray
+from tcdsl.driver.native import Native
 from tcdsl.interop.pytorch.cuda import VisitingPlace
 from tcdsl.interop.pytorch.tensors import DTYPES, Tensor, Values, from_numpy, to_array
 from tcdsl.runtime.arrays import no_memory
+from tcdsl.runtime.device.array import HOST_PLACE, DeviceArray
+from tcdsl.support.errors import ArgumentError, Error
+from tcdsl.support.lru import Lru
 
 if TYPE_CHECKING:
-    from tcdsl.api.cuda import Cuda
+    from tcdsl.driver.cuda import Cuda
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _CPU = torch.device("cpu")

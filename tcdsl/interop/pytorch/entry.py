@@ -12,11 +12,11 @@ from typing import Any
 import torch
 
 from tcdsl.api.function import Function
-from tcdsl.api.outputs import check_fits, missing_start, unpack
-from tcdsl.errors import ArgumentError
+from tcdsl.arith.sizes import updated_outputs
+from tcdsl.driver.outputs import check_fits, missing_start, unpack
 from tcdsl.interop.pytorch import autograd, custom_op, eager
 from tcdsl.interop.pytorch.tensors import TYPES, Tensor, Values, check_tensor, normalise
-from tcdsl.sizes import updated_outputs
+from tcdsl.support.errors import ArgumentError
 
 _is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 

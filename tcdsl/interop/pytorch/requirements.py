@@ -9,7 +9,7 @@ from functools import reduce
 
 import torch
 
-from tcdsl.errors import Error
+from tcdsl.support.errors import Error
 
 OLDEST, NEWEST = "2.8", "2.14"
 

@@ -13,13 +13,13 @@ from typing import Any
 import torch
 
 from tcdsl.api.function import Function
-from tcdsl.api.spec import Spec
+from tcdsl.arith.evaluate import COMPARE
+from tcdsl.arith.sizes import evaluate
+from tcdsl.driver.spec import Spec
 from tcdsl.interop.pytorch.tensors import DTYPES, Tensor, Values, num_of
-from tcdsl.ir.evaluate import COMPARE
-from tcdsl.ir.nodes import Binary, Call, Expr, Select, Unary, Var, variables
+from tcdsl.ir.tensor.nodes import Binary, Call, Expr, Select, Unary, Var, variables
 from tcdsl.ir.types import Type
 from tcdsl.runtime.arrays import dense_strides, dimension_order
-from tcdsl.sizes import evaluate
 
 _OPERATORS: dict[str, Callable[..., Any]] = {
     **COMPARE,

@@ -13,17 +13,17 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from tcdsl.api.arguments import convert_to_run
 from tcdsl.api.function import Function
 from tcdsl.api.gradient import derived
-from tcdsl.api.spec import Spec
-from tcdsl.errors import ArgumentError, DeviceError
+from tcdsl.driver.arguments import convert_to_run
+from tcdsl.driver.spec import Spec
 from tcdsl.interop import kinds
-from tcdsl.interop.gpu.array import DeviceArray, on_different_devices
 from tcdsl.interop.pytorch.cuda import to_device_array
 from tcdsl.ir.dtypes import STORED_TYPES, NDArray, dtype_of, type_of
-from tcdsl.ir.nodes import Parameter
+from tcdsl.ir.tensor.nodes import Parameter
 from tcdsl.ir.types import Type
+from tcdsl.runtime.device.array import DeviceArray, on_different_devices
+from tcdsl.support.errors import ArgumentError, DeviceError
 
 Tensor: TypeAlias = Any
 Values: TypeAlias = Sequence[Any]  # once normalised: an int for each static scalar, else a tensor of the right type

@@ -13,7 +13,7 @@ import os
 import threading
 from typing import Any
 
-from tcdsl.errors import DeviceError
+from tcdsl.support.errors import DeviceError
 
 _DEFAULT_STREAMS = (0, 1)  # null, and CU_STREAM_LEGACY
 _PER_THREAD_STREAM = 2  # CU_STREAM_PER_THREAD

@@ -12,11 +12,11 @@ from collections.abc import Sequence
 
 from tcdsl.codegen import abi
 from tcdsl.codegen.cuda import CudaModule, Entry
-from tcdsl.errors import DeviceError
+from tcdsl.ir.loops.nodes import Space
 from tcdsl.runtime.cuda.driver import Device, Queue, Resource
 from tcdsl.runtime.cuda.nvrtc import compile_cuda
 from tcdsl.runtime.cuda.toolkit import nvrtc_version
-from tcdsl.schedule.loops import Space
+from tcdsl.support.errors import DeviceError
 
 _ERROR_BYTES = 8 * abi.ERROR_WORDS
 

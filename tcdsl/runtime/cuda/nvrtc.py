@@ -11,9 +11,9 @@ from collections.abc import Mapping
 from dataclasses import astuple, dataclass, field
 from typing import Any
 
-from tcdsl.errors import CompilerBug, DeviceError
 from tcdsl.runtime import disk_cache
 from tcdsl.runtime.cuda.toolkit import include_folders, load_nvrtc, nvrtc_version
+from tcdsl.support.errors import CompilerBug, DeviceError
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from tcdsl.errors import DeviceError
+from tcdsl.support.errors import DeviceError
 
 _INSTALL = 'pip install "tcdsl[nvrtc]" to compile, or "tcdsl[cuda]" to run as well'
 

@@ -12,8 +12,8 @@ from typing import Any
 
 import numpy as np
 
-from tcdsl.ir.affine import Form, Ranges, coefficients, interval, is_linear
-from tcdsl.ir.nest import Nest
+from tcdsl.arith.affine import Form, Ranges, coefficients, interval, is_linear
+from tcdsl.ir.nests.nest import Nest
 
 _MAX_COUNTED = 20_000
 

@@ -10,14 +10,14 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from tcdsl.ir.nest import LONG_SUM, Nest
-from tcdsl.ir.nodes import Reduction
+from tcdsl.ir.nests.nest import LONG_SUM, Nest
+from tcdsl.ir.tensor.nodes import Reduction
+from tcdsl.schedule.common.operands import LINE_BYTES, Operand, find_axes, is_fresh, operand, operands
 from tcdsl.schedule.cpu.bands import banded_indices, most_trips, trips
 from tcdsl.schedule.cpu.plan import Plan, Tile
 from tcdsl.schedule.cpu.tile_costs import pack_cycles
 from tcdsl.schedule.cpu.tiling import best_tiles
-from tcdsl.schedule.operands import LINE_BYTES, Operand, find_axes, is_fresh, operand, operands
-from tcdsl.schedule.target import Cpu
+from tcdsl.schedule.machines import Cpu
 
 _MIN_PARALLEL_CYCLES = 50_000  # less work than this is not worth waking a thread for
 _ENOUGH_CHUNKS = 96

@@ -8,20 +8,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
-from tcdsl.ir.affine import conjunction, conjuncts
-from tcdsl.ir.concrete import Abort, Role
-from tcdsl.ir.nest import Group, Nest, Program
-from tcdsl.schedule.builder import Builder, Offset, fixed
+from tcdsl.arith.affine import conjunction, conjuncts
+from tcdsl.ir.loops.builder import Builder, Offset, fixed
+from tcdsl.ir.loops.nodes import LoopKernel, Section, Space
+from tcdsl.ir.nests.nest import Group, Nest, Program
+from tcdsl.ir.tensor.concrete import Abort, Role
+from tcdsl.schedule.common.evaluate import Evaluator, Point
+from tcdsl.schedule.common.memory import Memory
+from tcdsl.schedule.common.steps import argument_buffers, in_role, parts_in_turn, title_of, write_abort
 from tcdsl.schedule.cpu.blocking import best_plan
 from tcdsl.schedule.cpu.padding import without_padding
 from tcdsl.schedule.cpu.plan import Plan
 from tcdsl.schedule.cpu.prefetch import Lookahead
 from tcdsl.schedule.cpu.stage import Context, Stage, parallel, write_nest
-from tcdsl.schedule.evaluate import Evaluator, Point
-from tcdsl.schedule.loops import LoopKernel, Section, Space
-from tcdsl.schedule.memory import Memory
-from tcdsl.schedule.steps import argument_buffers, in_role, parts_in_turn, title_of, write_abort
-from tcdsl.schedule.target import Cpu
+from tcdsl.schedule.machines import Cpu
 
 Planner: TypeAlias = Callable[[Nest, Cpu], Plan | None]  # None leaves a nest to the cost model
 

@@ -8,12 +8,20 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tcdsl.ir.affine import Affine, Form, Interval, coefficients, expr_of, form_of, interval, total, variable
-from tcdsl.ir.nest import Element, Nest, assignment, converted
-from tcdsl.ir.nodes import Reduction, Var
-from tcdsl.passes.flatten import merge_indices, undecided, with_default
+from tcdsl.arith.affine import Affine, Form, Interval, coefficients, expr_of, form_of, interval, total, variable
+from tcdsl.ir.nests.nest import Element, Nest, assignment, converted
+from tcdsl.ir.tensor.nodes import Reduction, Var
+from tcdsl.lower.layout.flatten import merge_indices, undecided, with_default
+from tcdsl.schedule.common.operands import (
+    LINE_BYTES,
+    Axis,
+    Operand,
+    absorbed_guards,
+    find_axes,
+    is_aliasing,
+    neutral_fill,
+)
 from tcdsl.schedule.cpu.plan import Plan
-from tcdsl.schedule.operands import LINE_BYTES, Axis, Operand, absorbed_guards, find_axes, is_aliasing, neutral_fill
 
 
 def block_number(index: str) -> str:

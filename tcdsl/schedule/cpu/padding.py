@@ -11,11 +11,11 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from tcdsl.ir.affine import TRUE, Affine, Form, coefficients, indices_of, interval, is_linear
-from tcdsl.ir.nest import Element, Nest, converted
-from tcdsl.ir.nodes import Binary, Const, Reduction, Var
+from tcdsl.arith.affine import TRUE, Affine, Form, coefficients, indices_of, interval, is_linear
+from tcdsl.ir.nests.nest import Element, Nest, converted
+from tcdsl.ir.tensor.nodes import Binary, Const, Reduction, Var
+from tcdsl.schedule.common.operands import is_update, operands
 from tcdsl.schedule.cpu.bands import live_share, parallel_guards
-from tcdsl.schedule.operands import is_update, operands
 
 _MIN_TERMS = 64  # of each total, to pay for checking it
 _MIN_SAVING = 0.015

@@ -6,8 +6,8 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tcdsl.ir.nest import Nest
-from tcdsl.ir.nodes import Expr
+from tcdsl.ir.nests.nest import Nest
+from tcdsl.ir.tensor.nodes import Expr
 
 
 @dataclass(frozen=True)

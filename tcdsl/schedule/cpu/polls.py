@@ -14,10 +14,8 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass, replace
 
-from tcdsl.ir.types import Type
-from tcdsl.schedule.builder import integer
-from tcdsl.schedule.costs import cost_of
-from tcdsl.schedule.loops import (
+from tcdsl.ir.loops.builder import integer
+from tcdsl.ir.loops.nodes import (
     Assign,
     Block,
     Declare,
@@ -34,6 +32,8 @@ from tcdsl.schedule.loops import (
     Store,
     Value,
 )
+from tcdsl.ir.types import Type
+from tcdsl.schedule.common.costs import cost_of
 
 # The work between a thread's polls: about a millisecond of arithmetic, and a fifth of a second if all loads miss.
 _FUEL = 1 << 23

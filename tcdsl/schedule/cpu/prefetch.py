@@ -10,13 +10,13 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from tcdsl.ir.affine import Form, form_of, interval, is_linear, total, variable
-from tcdsl.ir.nest import Nest
-from tcdsl.schedule.builder import Builder, Offset, integer, offset_of
+from tcdsl.arith.affine import Form, form_of, interval, is_linear, total, variable
+from tcdsl.ir.loops.builder import Builder, Offset, integer, offset_of
+from tcdsl.ir.loops.nodes import Buffer, Prefetch
+from tcdsl.ir.nests.nest import Nest
+from tcdsl.schedule.common.evaluate import Evaluator, Point
+from tcdsl.schedule.common.operands import LINE_BYTES, operand, operands
 from tcdsl.schedule.cpu.plan import Plan
-from tcdsl.schedule.evaluate import Evaluator, Point
-from tcdsl.schedule.loops import Buffer, Prefetch
-from tcdsl.schedule.operands import LINE_BYTES, operand, operands
 
 _MAX_STREAMS = 4
 _MIN_CYCLES_PER_LINE = 7  # with less arithmetic there is nothing to hide the fetching behind

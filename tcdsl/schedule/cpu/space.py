@@ -11,14 +11,14 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from random import Random
 
-from tcdsl.ir.cost import cost
-from tcdsl.ir.nest import Nest
-from tcdsl.ir.nodes import Expr
+from tcdsl.ir.nests.cost import cost
+from tcdsl.ir.nests.nest import Nest
+from tcdsl.ir.tensor.nodes import Expr
+from tcdsl.schedule.common.operands import is_fresh, operands
 from tcdsl.schedule.cpu.blocking import MAX_SPLITS, is_within_limits, plan_for
 from tcdsl.schedule.cpu.plan import Plan, Tile
 from tcdsl.schedule.cpu.tiling import best_tiles
-from tcdsl.schedule.operands import is_fresh, operands
-from tcdsl.schedule.target import Cpu
+from tcdsl.schedule.machines import Cpu
 
 _MAX_INSTRUCTIONS = 3000  # in one step of a tile: bounds the compile time
 _MAX_ESTIMATE = 3  # times the best tile's cycles; the model is seldom further out

@@ -6,23 +6,23 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tcdsl.ir.affine import coefficients, expr_of, total, variable
-from tcdsl.ir.nest import Element, Estimate, Nest, Total
-from tcdsl.ir.nodes import rewrite
+from tcdsl.arith.affine import coefficients, expr_of, total, variable
+from tcdsl.ir.loops.builder import Builder, Offset, fixed, integer, offset_of
+from tcdsl.ir.loops.nodes import Address, Buffer, If, Literal, Name, Parallel, Space, Value
+from tcdsl.ir.nests.nest import Element, Estimate, Nest, Total
+from tcdsl.ir.tensor.nodes import rewrite
 from tcdsl.ir.types import Type
-from tcdsl.passes.flatten import merge_indices
-from tcdsl.schedule.builder import Builder, Offset, fixed, integer, offset_of
+from tcdsl.lower.layout.flatten import merge_indices
+from tcdsl.schedule.common.evaluate import machine_type
+from tcdsl.schedule.common.memory import Memory
+from tcdsl.schedule.common.operands import Operand, absorbed_guards, is_fresh, is_update, operands
+from tcdsl.schedule.common.reductions import combine
 from tcdsl.schedule.cpu.blocking import best_plan, plan_for, whole_plan
 from tcdsl.schedule.cpu.packing import Pack, block_number, pack, tile_number
 from tcdsl.schedule.cpu.plan import Plan
 from tcdsl.schedule.cpu.tile import TileWriter, tile_loop
 from tcdsl.schedule.cpu.tiling import best_tiles
-from tcdsl.schedule.evaluate import machine_type
-from tcdsl.schedule.loops import Address, Buffer, If, Literal, Name, Parallel, Space, Value
-from tcdsl.schedule.memory import Memory
-from tcdsl.schedule.operands import Operand, absorbed_guards, is_fresh, is_update, operands
-from tcdsl.schedule.reductions import combine
-from tcdsl.schedule.target import Cpu
+from tcdsl.schedule.machines import Cpu
 
 _MAX_OVERLAP = 0.02
 _SPLIT = "@split"

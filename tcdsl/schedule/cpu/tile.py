@@ -11,7 +11,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tcdsl.ir.affine import (
+from tcdsl.arith.affine import (
     Form,
     coefficients,
     conjunction,
@@ -23,16 +23,16 @@ from tcdsl.ir.affine import (
     is_linear,
     variable,
 )
-from tcdsl.ir.nest import Element, Estimate, Nest
-from tcdsl.ir.nodes import Reduction, Var
-from tcdsl.schedule.builder import ALWAYS, NEVER, Builder, Offset, fixed, integer, lane_mask, offset_of
+from tcdsl.ir.loops.builder import ALWAYS, NEVER, Builder, Offset, fixed, integer, lane_mask, offset_of
+from tcdsl.ir.loops.nodes import Buffer, Literal, Name, Value
+from tcdsl.ir.nests.nest import Element, Estimate, Nest
+from tcdsl.ir.tensor.nodes import Reduction, Var
+from tcdsl.schedule.common.evaluate import Evaluator, Point, lanes_non_negative, literal, machine_type
+from tcdsl.schedule.common.operands import operand, operands
+from tcdsl.schedule.common.reductions import accumulated, combine
+from tcdsl.schedule.common.skipping import may_skip
+from tcdsl.schedule.common.vectors import MAX_SHUFFLED_STRIDE, fold_lanes, power_of_two_above, transpose
 from tcdsl.schedule.cpu.plan import Tile
-from tcdsl.schedule.evaluate import Evaluator, Point, lanes_non_negative, literal, machine_type
-from tcdsl.schedule.loops import Buffer, Literal, Name, Value
-from tcdsl.schedule.operands import operand, operands
-from tcdsl.schedule.reductions import accumulated, combine
-from tcdsl.schedule.skipping import may_skip
-from tcdsl.schedule.vectors import MAX_SHUFFLED_STRIDE, fold_lanes, power_of_two_above, transpose
 
 MIN_PEELED_EXTENT = 16  # a reduction's loop of this length runs its border steps apart from the rest
 

@@ -13,16 +13,16 @@ from typing import TypeAlias
 import numpy as np
 import numpy.typing as npt
 
-from tcdsl.ir.affine import Form, Ranges, coefficients, expr_of, hidden_indices, indices_of, interval, is_linear
-from tcdsl.ir.cost import computed_nodes, cost, own_cost
-from tcdsl.ir.nest import Nest
-from tcdsl.ir.nodes import Binary, Reduction, walk
+from tcdsl.arith.affine import Form, Ranges, coefficients, expr_of, hidden_indices, indices_of, interval, is_linear
+from tcdsl.ir.nests.cost import computed_nodes, cost, own_cost
+from tcdsl.ir.nests.nest import Nest
+from tcdsl.ir.tensor.nodes import Binary, Reduction, walk
 from tcdsl.ir.types import Type
+from tcdsl.schedule.common.operands import LINE_BYTES, Operand, absorbed_guards, find_axes, operand, operands, refills
+from tcdsl.schedule.common.vectors import MAX_SHUFFLED_STRIDE
 from tcdsl.schedule.cpu.bands import banded_indices, live_share, parallel_guards, trips
 from tcdsl.schedule.cpu.tile import MIN_PEELED_EXTENT
-from tcdsl.schedule.operands import LINE_BYTES, Operand, absorbed_guards, find_axes, operand, operands, refills
-from tcdsl.schedule.target import Cpu
-from tcdsl.schedule.vectors import MAX_SHUFFLED_STRIDE
+from tcdsl.schedule.machines import Cpu
 
 Column: TypeAlias = npt.NDArray[np.float64]  # one number for each candidate tile
 

@@ -12,13 +12,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tcdsl.ir.affine import Ranges
-from tcdsl.ir.nest import Nest
+from tcdsl.arith.affine import Ranges
+from tcdsl.ir.nests.nest import Nest
+from tcdsl.schedule.common.operands import Operand, refills
+from tcdsl.schedule.common.vectors import MAX_SHUFFLED_STRIDE, power_of_two_above
 from tcdsl.schedule.cpu.plan import Tile
 from tcdsl.schedule.cpu.tile_costs import Candidates, Model
-from tcdsl.schedule.operands import Operand, refills
-from tcdsl.schedule.target import Cpu
-from tcdsl.schedule.vectors import MAX_SHUFFLED_STRIDE, power_of_two_above
+from tcdsl.schedule.machines import Cpu
 
 _MAX_LANE_CHOICES = 5
 _MAX_ROW_CHOICES = 5

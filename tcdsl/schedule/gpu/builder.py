@@ -10,11 +10,9 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from tcdsl.ir.affine import Affine
-from tcdsl.ir.nest import Nest
-from tcdsl.ir.types import Type
-from tcdsl.schedule.builder import ALWAYS, NEVER, Builder, Offset, fixed, integer, offset_of
-from tcdsl.schedule.loops import (
+from tcdsl.arith.affine import Affine
+from tcdsl.ir.loops.builder import ALWAYS, NEVER, Builder, Offset, fixed, integer, offset_of
+from tcdsl.ir.loops.nodes import (
     Address,
     Barrier,
     Buffer,
@@ -30,8 +28,10 @@ from tcdsl.schedule.loops import (
     Space,
     Value,
 )
-from tcdsl.schedule.memory import Memory
-from tcdsl.schedule.target import Gpu
+from tcdsl.ir.nests.nest import Nest
+from tcdsl.ir.types import Type
+from tcdsl.schedule.common.memory import Memory
+from tcdsl.schedule.machines import Gpu
 
 MAX_BLOCKS = 2**31 - 1
 VECTOR_BYTES = 16

@@ -11,9 +11,10 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tcdsl.ir.affine import expr_of, variable
-from tcdsl.ir.nest import Element, Nest, Total, fresh_name
-from tcdsl.schedule.builder import Offset
+from tcdsl.arith.affine import expr_of, variable
+from tcdsl.ir.loops.builder import Offset
+from tcdsl.ir.loops.nodes import Space
+from tcdsl.ir.nests.nest import Element, Nest, Total, fresh_name
 from tcdsl.schedule.gpu.builder import Context
 from tcdsl.schedule.gpu.contraction_block import Block
 from tcdsl.schedule.gpu.contraction_form import COLUMNS, ROWS, Contraction, as_contraction, merged
@@ -22,7 +23,6 @@ from tcdsl.schedule.gpu.contraction_results import write_results
 from tcdsl.schedule.gpu.contraction_tiles import RegisterTile, TensorTile
 from tcdsl.schedule.gpu.nests import write_plain
 from tcdsl.schedule.gpu.staging import Stage
-from tcdsl.schedule.loops import Space
 
 
 def write_contraction(context: Context, nest: Nest) -> bool:

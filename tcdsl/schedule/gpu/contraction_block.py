@@ -10,15 +10,15 @@ import math
 from collections.abc import Mapping
 from typing import TypeAlias
 
-from tcdsl.ir.affine import Affine, Form, coefficients, form_of, is_linear, variable
-from tcdsl.ir.nest import Element
-from tcdsl.ir.nodes import Expr
-from tcdsl.schedule.builder import ALWAYS, NEVER, Offset, fixed, integer, offset_of
-from tcdsl.schedule.evaluate import Evaluator, Point
+from tcdsl.arith.affine import Affine, Form, coefficients, form_of, is_linear, variable
+from tcdsl.ir.loops.builder import ALWAYS, NEVER, Offset, fixed, integer, offset_of
+from tcdsl.ir.loops.nodes import Address, Value
+from tcdsl.ir.nests.nest import Element
+from tcdsl.ir.tensor.nodes import Expr
+from tcdsl.schedule.common.evaluate import Evaluator, Point
 from tcdsl.schedule.gpu.builder import Context, GpuBuilder
 from tcdsl.schedule.gpu.contraction_form import Contraction, Merged, strides_of
 from tcdsl.schedule.gpu.contraction_plan import Plan
-from tcdsl.schedule.loops import Address, Value
 
 Origin: TypeAlias = dict[str, Offset]
 

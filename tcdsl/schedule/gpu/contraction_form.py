@@ -13,7 +13,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from tcdsl.ir.affine import (
+from tcdsl.arith.affine import (
     TRUE,
     Form,
     at_least_zero,
@@ -27,8 +27,8 @@ from tcdsl.ir.affine import (
     total,
     variable,
 )
-from tcdsl.ir.nest import Element, Nest
-from tcdsl.ir.nodes import Binary, Cast, Const, Expr, Reduction, Select, rewrite, walk
+from tcdsl.ir.nests.nest import Element, Nest
+from tcdsl.ir.tensor.nodes import Binary, Cast, Const, Expr, Reduction, Select, rewrite, walk
 from tcdsl.ir.types import Type
 
 ROWS, COLUMNS = 0, 1

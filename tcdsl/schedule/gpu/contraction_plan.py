@@ -11,10 +11,10 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from tcdsl.ir.affine import expr_of, form_of, indices_of, is_linear
-from tcdsl.ir.cost import cost
-from tcdsl.ir.nest import Element
-from tcdsl.ir.nodes import Const, Expr, Reduction, rewrite
+from tcdsl.arith.affine import expr_of, form_of, indices_of, is_linear
+from tcdsl.ir.nests.cost import cost
+from tcdsl.ir.nests.nest import Element
+from tcdsl.ir.tensor.nodes import Const, Expr, Reduction, rewrite
 from tcdsl.ir.types import Type
 from tcdsl.schedule.gpu.builder import VECTOR_BYTES, Context, most_parts
 from tcdsl.schedule.gpu.contraction_form import (
@@ -28,7 +28,7 @@ from tcdsl.schedule.gpu.contraction_form import (
     merged,
     strides_of,
 )
-from tcdsl.schedule.target import WARP
+from tcdsl.schedule.machines import WARP
 
 FRAGMENT = 16  # the tensor cores multiply square matrices of this size
 _FRAGMENT_BYTES = 32  # a thread's share of one. PTX wants each of its rows aligned to this, though CUDA C asks only 16

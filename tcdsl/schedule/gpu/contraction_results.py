@@ -7,17 +7,17 @@ from __future__ import annotations
 
 import functools
 
-from tcdsl.ir.affine import at_least_zero, conjunction
-from tcdsl.ir.nest import Element
-from tcdsl.ir.nodes import Expr, Select
-from tcdsl.schedule.builder import Offset, fixed
-from tcdsl.schedule.evaluate import Point, literal
+from tcdsl.arith.affine import at_least_zero, conjunction
+from tcdsl.ir.loops.builder import Offset, fixed
+from tcdsl.ir.loops.nodes import Buffer, Value
+from tcdsl.ir.nests.nest import Element
+from tcdsl.ir.tensor.nodes import Expr, Select
+from tcdsl.schedule.common.evaluate import Point, literal
+from tcdsl.schedule.common.reductions import combine
 from tcdsl.schedule.gpu.builder import VECTOR_BYTES
 from tcdsl.schedule.gpu.contraction_block import Block, Origin, decode, locate
 from tcdsl.schedule.gpu.contraction_form import COLUMNS, ROWS, tests_of, with_bounds
 from tcdsl.schedule.gpu.contraction_plan import vector_width
-from tcdsl.schedule.loops import Buffer, Value
-from tcdsl.schedule.reductions import combine
 
 
 def write_results(block: Block, totals: Buffer, pitch: int, target: Element, result: Expr, outer: Origin) -> None:

@@ -9,18 +9,18 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from tcdsl.ir.nodes import Cast, Expr
+from tcdsl.ir.loops.builder import Offset, fixed
+from tcdsl.ir.loops.nodes import Buffer, Fragment, Literal, MoveFragment, MultiplyFragments, Operation, Value
+from tcdsl.ir.tensor.nodes import Cast, Expr
 from tcdsl.ir.types import Type
-from tcdsl.schedule.builder import Offset, fixed
-from tcdsl.schedule.evaluate import Point, literal
+from tcdsl.schedule.common.evaluate import Point, literal
+from tcdsl.schedule.common.reductions import combine
 from tcdsl.schedule.gpu.builder import VECTOR_BYTES
 from tcdsl.schedule.gpu.contraction_block import Block
 from tcdsl.schedule.gpu.contraction_form import COLUMNS, ROWS
 from tcdsl.schedule.gpu.contraction_plan import FRAGMENT
 from tcdsl.schedule.gpu.staging import Stage
-from tcdsl.schedule.loops import Buffer, Fragment, Literal, MoveFragment, MultiplyFragments, Operation, Value
-from tcdsl.schedule.reductions import combine
-from tcdsl.schedule.target import WARP
+from tcdsl.schedule.machines import WARP
 
 _RUN = 4  # a thread's rows, and its columns, come in runs of this length
 _WARP_COLUMNS = 8  # a warp of 4 x 8 threads reads each side's runs from all banks at once

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tcdsl.ir.concrete import Abort, Array, Role, row_major
-from tcdsl.ir.nest import Nest, Program
+from tcdsl.ir.loops.nodes import LoopKernel, Section, Space
+from tcdsl.ir.nests.nest import Nest, Program
+from tcdsl.ir.tensor.concrete import Abort, Array, Role, row_major
+from tcdsl.schedule.common.memory import Memory
+from tcdsl.schedule.common.steps import argument_buffers, in_role, parts_in_turn, title_of, write_abort
 from tcdsl.schedule.gpu.builder import Context, GpuBuilder
 from tcdsl.schedule.gpu.contraction import write_contraction
 from tcdsl.schedule.gpu.nests import write_group, write_plain
-from tcdsl.schedule.loops import LoopKernel, Section, Space
-from tcdsl.schedule.memory import Memory
-from tcdsl.schedule.steps import argument_buffers, in_role, parts_in_turn, title_of, write_abort
-from tcdsl.schedule.target import Gpu
+from tcdsl.schedule.machines import Gpu
 
 
 def schedule_for_gpu(program: Program, gpu: Gpu, aligned: bool) -> LoopKernel:

@@ -11,19 +11,19 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
-from tcdsl.ir.affine import expr_of, total, variable
-from tcdsl.ir.nest import Element, Nest, Total
-from tcdsl.ir.nodes import Expr, walk
-from tcdsl.passes.flatten import merge_indices
-from tcdsl.schedule.builder import fixed
-from tcdsl.schedule.evaluate import machine_type
+from tcdsl.arith.affine import expr_of, total, variable
+from tcdsl.ir.loops.builder import fixed
+from tcdsl.ir.loops.nodes import Space
+from tcdsl.ir.nests.nest import Element, Nest, Total
+from tcdsl.ir.tensor.nodes import Expr, walk
+from tcdsl.lower.layout.flatten import merge_indices
+from tcdsl.schedule.common.evaluate import machine_type
+from tcdsl.schedule.common.vectors import power_of_two_above
 from tcdsl.schedule.gpu.builder import Context
 from tcdsl.schedule.gpu.plan import THREADS, Plan, best_plan
 from tcdsl.schedule.gpu.tile import SPLIT, TileWriter
 from tcdsl.schedule.gpu.transpose import write_transpose
-from tcdsl.schedule.loops import Space
-from tcdsl.schedule.target import WARP
-from tcdsl.schedule.vectors import power_of_two_above
+from tcdsl.schedule.machines import WARP
 
 _SHARE = "@share"  # not SPLIT, as a merge may be split in its turn
 _GROUP_POINTS = 8  # of each thread, in a group's largest nest

@@ -11,15 +11,15 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from tcdsl.ir.affine import coefficients, hidden_indices
-from tcdsl.ir.cost import cost
-from tcdsl.ir.nest import Nest
-from tcdsl.ir.nodes import Reduction
+from tcdsl.arith.affine import coefficients, hidden_indices
+from tcdsl.ir.nests.cost import cost
+from tcdsl.ir.nests.nest import Nest
+from tcdsl.ir.tensor.nodes import Reduction
+from tcdsl.schedule.common.operands import Operand, operand, operands
+from tcdsl.schedule.common.vectors import power_of_two_above
 from tcdsl.schedule.gpu.builder import VECTOR_BYTES, Context, most_parts
 from tcdsl.schedule.gpu.vectors import vector_of
-from tcdsl.schedule.operands import Operand, operand, operands
-from tcdsl.schedule.target import WARP
-from tcdsl.schedule.vectors import power_of_two_above
+from tcdsl.schedule.machines import WARP
 
 THREADS = 256
 _LONG_SUM, _MAX_IN_A_ROW = 8192, 512  # a float sum of more terms than the first adds at most the second in a row

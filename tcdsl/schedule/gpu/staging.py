@@ -9,15 +9,15 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping
 
-from tcdsl.ir.affine import TRUE, at_least_zero, conjunction
-from tcdsl.ir.nest import Element
-from tcdsl.ir.nodes import Cast, Expr, Reduction, Select
-from tcdsl.schedule.builder import Offset
-from tcdsl.schedule.evaluate import Evaluator, Point
+from tcdsl.arith.affine import TRUE, at_least_zero, conjunction
+from tcdsl.ir.loops.builder import Offset
+from tcdsl.ir.loops.nodes import Address, Literal, Name, Space, Value
+from tcdsl.ir.nests.nest import Element
+from tcdsl.ir.tensor.nodes import Cast, Expr, Reduction, Select
+from tcdsl.schedule.common.evaluate import Evaluator, Point
 from tcdsl.schedule.gpu.contraction_block import Block, Origin, decode, locate
 from tcdsl.schedule.gpu.contraction_form import Source, elements_of, with_bounds
 from tcdsl.schedule.gpu.contraction_plan import Copy, has_zero_fill
-from tcdsl.schedule.loops import Address, Literal, Name, Space, Value
 
 
 class Stage:

@@ -11,7 +11,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeAlias
 
-from tcdsl.ir.affine import (
+from tcdsl.arith.affine import (
     Form,
     coefficients,
     expr_of,
@@ -20,16 +20,16 @@ from tcdsl.ir.affine import (
     indices_of,
     variable,
 )
-from tcdsl.ir.nest import Element, Nest
-from tcdsl.ir.nodes import Expr, Var
-from tcdsl.schedule.builder import ALWAYS, NEVER, Offset, fixed
-from tcdsl.schedule.evaluate import Point, literal
+from tcdsl.ir.loops.builder import ALWAYS, NEVER, Offset, fixed
+from tcdsl.ir.loops.nodes import Atomic, Name, Space, Value
+from tcdsl.ir.nests.nest import Element, Nest
+from tcdsl.ir.tensor.nodes import Expr, Var
+from tcdsl.schedule.common.evaluate import Point, literal
+from tcdsl.schedule.common.reductions import accumulated, combine, combining
 from tcdsl.schedule.gpu.builder import Context
 from tcdsl.schedule.gpu.plan import Plan
 from tcdsl.schedule.gpu.vectors import TileEvaluator
-from tcdsl.schedule.loops import Atomic, Name, Space, Value
-from tcdsl.schedule.reductions import accumulated, combine, combining
-from tcdsl.schedule.target import WARP
+from tcdsl.schedule.machines import WARP
 
 SPLIT = "@split"
 _UNROLLED_POINTS = 16  # a loop is unrolled to about this many, so that several loads are in flight

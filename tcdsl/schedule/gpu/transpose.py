@@ -8,15 +8,15 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping
 
-from tcdsl.ir.affine import expr_of, variable
-from tcdsl.ir.nest import Element, Nest
-from tcdsl.ir.nodes import Expr, rewrite
-from tcdsl.schedule.builder import Offset, fixed
-from tcdsl.schedule.evaluate import Evaluator, Point
+from tcdsl.arith.affine import expr_of, variable
+from tcdsl.ir.loops.builder import Offset, fixed
+from tcdsl.ir.loops.nodes import Space, Value
+from tcdsl.ir.nests.nest import Element, Nest
+from tcdsl.ir.tensor.nodes import Expr, rewrite
+from tcdsl.schedule.common.evaluate import Evaluator, Point
+from tcdsl.schedule.common.operands import Operand, operand, operands
 from tcdsl.schedule.gpu.builder import Context
-from tcdsl.schedule.loops import Space, Value
-from tcdsl.schedule.operands import Operand, operand, operands
-from tcdsl.schedule.target import WARP
+from tcdsl.schedule.machines import WARP
 
 _ROWS = 8  # of threads
 _MIN_EXTENT = 12  # a narrower square leaves more threads idle than scattered accesses waste

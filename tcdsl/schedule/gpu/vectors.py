@@ -8,13 +8,13 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
-from tcdsl.ir.affine import Form, coefficients, form_of, hidden_indices, indices_of, interval, is_linear
-from tcdsl.ir.nest import Element, Nest
-from tcdsl.ir.nodes import Const
-from tcdsl.schedule.builder import Offset
-from tcdsl.schedule.evaluate import Evaluator, Point, literal
+from tcdsl.arith.affine import Form, coefficients, form_of, hidden_indices, indices_of, interval, is_linear
+from tcdsl.ir.loops.builder import Offset
+from tcdsl.ir.loops.nodes import Value
+from tcdsl.ir.nests.nest import Element, Nest
+from tcdsl.ir.tensor.nodes import Const
+from tcdsl.schedule.common.evaluate import Evaluator, Point, literal
 from tcdsl.schedule.gpu.builder import Context
-from tcdsl.schedule.loops import Value
 
 
 def vector_of(context: Context, nest: Nest, element: Element, tile: Mapping[str, int]) -> tuple[str | None, int]:

@@ -1,0 +1,1 @@
+"""Integer arithmetic and conditions: sizes, affine forms, polynomials, intervals, folding and isl."""

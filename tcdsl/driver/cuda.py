@@ -1,0 +1,136 @@
+"""The CUDA targets: the pipeline's stages for one plan, each run when it is first needed.
+
+Cuda(definition, sizes, strides, "sm_90").emit("cuda")
+
+With no architecture named, each GPU runs code that is scheduled for it, and `emit` shows that of the latest one.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from tcdsl.arith.sizes import updated_outputs
+from tcdsl.codegen.cuda import CudaModule, print_cuda
+from tcdsl.driver import pipeline
+from tcdsl.ir.loops.printer import print_loops
+from tcdsl.ir.tensor.concrete_printer import print_concrete
+from tcdsl.ir.tensor.nodes import Def
+from tcdsl.runtime.arrays import element_strides
+from tcdsl.runtime.cuda.driver import open_device
+from tcdsl.runtime.cuda.launch import LoadedModule, scratch_bytes
+from tcdsl.runtime.cuda.nvrtc import compile_cuda
+from tcdsl.runtime.device.array import HOST_PLACE, DeviceArray, Place
+from tcdsl.runtime.forks import compiler_entry
+from tcdsl.runtime.targets import gpu_target
+from tcdsl.schedule.machines import Gpu
+from tcdsl.support.errors import DeviceError
+
+_OLDEST = 75
+
+
+class Cuda:
+    """Threads that race to a stage each compute it; the results are equal, so any may be kept."""
+
+    kinds = ("concrete", "loops", "cuda", "ptx", "resources")
+
+    def __init__(
+        self,
+        definition: Def,
+        sizes: Mapping[str, int],
+        strides: Mapping[str, tuple[int, ...]],
+        arch: str | None,
+    ) -> None:
+        self._name = definition.name
+        self._gpu = gpu_target(arch)
+        self._is_named = arch is not None
+        self._program = pipeline.fix(definition, sizes, strides)
+        self._inputs = [position for position, p in enumerate(definition.parameters) if not p.static]
+        self._updated = [name in updated_outputs(definition) for name in definition.outputs]
+        self._modules: dict[tuple[Gpu, bool], CudaModule] = {}
+        self._loaded: dict[tuple[int, bool], LoadedModule] = {}
+        self.may_stop_midway = bool(self._program.sites)
+
+    def build(self) -> None:
+        self.module()
+
+    def run(self, values: Sequence[Any], outputs: Sequence[Any]) -> None:
+        """NumPy's arrays are copied to the GPU and back. As outputs, they have no gaps."""
+        inputs = [values[position] for position in self._inputs]
+        places = list(dict.fromkeys([x.place for x in (*outputs, *inputs) if isinstance(x, DeviceArray)]))
+        place = places[0] if places else HOST_PLACE.get() or Place(0)
+        device = open_device(place.device)
+        arrays = [x if isinstance(x, DeviceArray) else place.upload(x) for x in inputs]
+        for y, is_updated in zip(outputs, self._updated, strict=True):
+            if not isinstance(y, DeviceArray):
+                y = place.upload(y) if is_updated else place.empty(y.shape, element_strides(y), y.dtype)
+            arrays.append(y)
+        if len(places) > 1:  # each library has its own stream
+            device.synchronise()
+        self.launch([x.address for x in arrays], place, waits=len(places) > 1)
+        for y, result in zip(outputs, arrays[len(inputs) :], strict=True):
+            if y is not result:
+                result.download_into(y)
+
+    def launch(self, addresses: Sequence[int], place: Place, waits: bool = False) -> None:
+        """`addresses` has one for each parameter that is not static, then one for each output."""
+        low_bits = 0
+        for address in addresses:
+            low_bits |= address
+        key = place.device, not low_bits & 15
+        loaded = self._loaded.get(key) or self._loaded.setdefault(key, self._load(*key))
+        if not loaded.is_reproducible:
+            place.admit_atomics(self._name)
+        scratch, _owner = place.allocate(loaded.scratch_bytes) if loaded.scratch_bytes else (0, None)
+        with loaded.device.queue(place.stream()) as queue:
+            failure = loaded.run(queue, addresses, scratch)
+        if waits or not place.is_asynchronous:
+            loaded.device.synchronise()
+        if failure:
+            raise self._program.sites[failure[0]](failure[1])
+
+    def emit(self, kind: str) -> str:
+        if kind == "concrete":
+            return print_concrete(self._program)
+        if kind == "loops":
+            return print_loops(pipeline.lower_for_gpu(self._program, self._gpu))
+        module = self.module()
+        if kind == "cuda":
+            return module.source
+        binary = compile_cuda(module.source, self._gpu.arch)
+        if kind == "ptx":
+            return binary.ptx
+        lines = []
+        for entry in module.entries:
+            usage = binary.usage[entry.symbol]
+            lines.append(
+                f"{entry.symbol}: grid {entry.grid}, block {entry.block}, {usage.registers} registers, "
+                f"{usage.spill_bytes} bytes spilled, {usage.shared_bytes + entry.shared_bytes} bytes of shared memory\n"
+            )
+        return "".join(lines)
+
+    def explain(self) -> str:
+        from tcdsl.explain import explain_gpu
+
+        return explain_gpu(self._program, self._gpu)
+
+    @property
+    def workspace_bytes(self) -> int:
+        return scratch_bytes(self.module())
+
+    @compiler_entry
+    def module(self, gpu: Gpu | None = None, aligned: bool = True) -> CudaModule:
+        key = gpu or self._gpu, aligned
+        if key not in self._modules:
+            self._modules[key] = print_cuda(pipeline.lower_for_gpu(self._program, *key), key[0])
+        return self._modules[key]
+
+    def _load(self, number: int, aligned: bool) -> LoadedModule:
+        device = open_device(number)
+        if device.arch < _OLDEST:
+            raise DeviceError(f"{device} is too old: tcdsl needs sm_{_OLDEST} or later", hint="run on the CPU")
+        if self._is_named and device.arch < self._gpu.arch:
+            hint = 'compile with target="cuda" to run here; emit() works for any target'
+            raise DeviceError(f"{device} cannot run code for {self._gpu.name}", hint=hint)
+        self._gpu = gpu = self._gpu if self._is_named else Gpu(device.arch)
+        return LoadedModule(self.module(gpu, aligned), device)

@@ -1,0 +1,198 @@
+"""The CPU targets: the pipeline's stages for one plan, each run when it is first needed.
+
+Native(definition, sizes, strides, "haswell", [source]).emit("asm")
+
+Code that is found in the disk cache is loaded without importing the passes, so they are imported where they run.
+"""
+
+from __future__ import annotations
+
+import itertools
+import os
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import astuple, dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from tcdsl.codegen import abi
+from tcdsl.driver.plain import to_plain
+from tcdsl.ir.dtypes import NDArray
+from tcdsl.ir.tensor.nodes import Def
+from tcdsl.runtime import disk_cache, jit
+from tcdsl.runtime.arrays import address
+from tcdsl.runtime.forks import compiler_entry
+from tcdsl.runtime.launch import LoadedKernel
+from tcdsl.runtime.store import TUNING, digest
+from tcdsl.runtime.targets import cpu_target, runs_here
+from tcdsl.runtime.threads import get_num_threads
+from tcdsl.schedule.machines import Cpu
+from tcdsl.support.errors import DeviceError, Error
+
+if TYPE_CHECKING:
+    from tcdsl.ir.loops.nodes import LoopKernel
+    from tcdsl.ir.tensor.concrete import Concrete
+    from tcdsl.schedule.cpu.kernel import Planner
+
+
+@dataclass(frozen=True)
+class MachineCode:
+    """All that loading a kernel needs, as plain data."""
+
+    object_code: bytes = field(repr=False)
+    argument_count: int
+    workspace_bytes: int
+    private_bytes: int
+    max_chunks: int
+    polls: bool
+
+    @staticmethod
+    def of(loops: LoopKernel, cpu: Cpu) -> MachineCode:
+        from tcdsl.driver import pipeline
+        from tcdsl.schedule.cpu.polls import with_polls
+
+        polling = with_polls(loops)
+        sizes = len(loops.arguments), loops.workspace_bytes, loops.private_bytes, abi.max_chunks(loops.body)
+        return MachineCode(pipeline.assemble(polling, cpu), *sizes, polls=polling is not loops)
+
+    def load(self) -> LoadedKernel:
+        return LoadedKernel(*astuple(self))
+
+
+class Native:
+    """Threads that race to a stage each compute it; the results are equal, so any may be kept."""
+
+    kinds = ("concrete", "loops", "llvm", "asm")
+
+    def __init__(
+        self,
+        definition: Def,
+        sizes: Mapping[str, int],
+        strides: Mapping[str, tuple[int, ...]],
+        cpu: str | None,
+        sources: Iterable[str],
+    ) -> None:
+        self.cpu = cpu_target(cpu)
+        self._definition, self._sizes, self._strides = definition, sizes, strides
+        self._inputs = [position for position, p in enumerate(definition.parameters) if not p.static]
+        self._program: Concrete | None = None
+        # Records outlive the compiler, so their key holds only what the user chose, and must never change.
+        types = [parameter.type.value for parameter in definition.parameters]
+        keys = (digest(text, types, sorted(sizes.items()), sorted(strides.items()), self.cpu.name) for text in sources)
+        self.tuning_key = next(keys)
+        records = map(TUNING.read, itertools.chain([self.tuning_key], keys)) if os.path.isdir(TUNING.folder) else ()
+        self.retune(next(filter(None, records), None))
+        _LIVE[id(self)] = self
+
+    @property
+    def program(self) -> Concrete:
+        if self._program is None:
+            from tcdsl.driver import pipeline
+
+            self._program = pipeline.fix(self._definition, self._sizes, self._strides)
+        return self._program
+
+    def retune(self, record: bytes | None) -> None:
+        """Follow this tuning record from the next call on."""
+        self.tuning = record
+        self._code: MachineCode | None = None
+        self._loaded: LoadedKernel | None = None
+        if disk_cache.is_on() and (payload := disk_cache.recall(self._code_key())):
+            (self.may_stop_midway, *sizes), object_code = disk_cache.detach(payload)
+            self._code = MachineCode(object_code, *sizes)
+        else:
+            self.may_stop_midway = bool(self.program.sites)
+
+    def offer_default(self, code: MachineCode) -> None:
+        """Code that the tuner has compiled with no record, which saves compiling it again."""
+        if self.tuning is None:
+            self._code = code
+
+    def build(self) -> None:
+        self._machine_code()
+
+    def run(self, values: Sequence[Any], outputs: Sequence[NDArray]) -> None:
+        addresses = []  # in loops, which cost less than comprehensions do
+        for position in self._inputs:
+            addresses.append(address(values[position]))
+        for array in outputs:
+            addresses.append(address(array))
+        if failure := (self._loaded or self._load()).run(*addresses):
+            raise self.error(*failure)
+
+    def launch(self, addresses: Sequence[int]) -> None:
+        """`addresses` has one for each parameter that is not static, then one for each output."""
+        if failure := (self._loaded or self._load()).run(*addresses):
+            raise self.error(*failure)
+
+    def error(self, site: int, details: Sequence[int]) -> Error:
+        """What a run-time check that failed has to say."""
+        return self.program.sites[site](details)
+
+    def emit(self, kind: str) -> str:
+        from tcdsl.codegen.llvm import print_llvm
+        from tcdsl.ir.loops.printer import print_loops
+        from tcdsl.ir.tensor.concrete_printer import print_concrete
+        from tcdsl.schedule.cpu.polls import with_polls
+
+        if kind == "concrete":
+            return print_concrete(self.program)
+        loops = self.lower()
+        if kind == "loops":
+            return print_loops(loops)
+        llvm = print_llvm(with_polls(loops), self.cpu)
+        return llvm if kind == "llvm" else jit.assembly(llvm, self.cpu)
+
+    def explain(self) -> str:
+        from tcdsl.explain import explain_cpu
+
+        return explain_cpu(self.program, self.cpu, self._planner())
+
+    @property
+    def workspace_bytes(self) -> int:
+        code = self._machine_code()
+        workers = max(1, min(get_num_threads(), code.max_chunks))
+        return abi.padded(code.workspace_bytes) + abi.padded(code.private_bytes) * workers
+
+    def lower(self) -> LoopKernel:
+        """The loops, in the tuned schedule if there is one."""
+        from tcdsl.driver import pipeline
+
+        return pipeline.lower(self.program, self.cpu, self._planner())
+
+    def _planner(self) -> Planner | None:
+        from tcdsl.driver.records import planner_of, read_record
+
+        return planner_of(read_record(self.tuning)) if self.tuning else None
+
+    def _code_key(self) -> object:
+        definition = to_plain(self._definition, with_spans=False)
+        return "kernel", jit.version(), self.cpu, definition, self._sizes, self._strides, self.tuning
+
+    @compiler_entry
+    def _machine_code(self) -> MachineCode:
+        code = self._code
+        if code is None:
+            self._code = code = MachineCode.of(self.lower(), self.cpu)
+            if disk_cache.is_on():
+                object_code, *sizes = astuple(code)
+                disk_cache.keep(self._code_key(), disk_cache.attach([self.may_stop_midway, *sizes], object_code))
+        return code
+
+    def _load(self) -> LoadedKernel:
+        if not runs_here(self.cpu):
+            raise DeviceError(
+                f"this machine's {cpu_target(None).name} cannot run code for {self.cpu.name}",
+                hint='compile with target="cpu" to run here; emit() works for any target',
+            )
+        self._loaded = loaded = self._machine_code().load()
+        return loaded
+
+
+_LIVE: weakref.WeakValueDictionary[int, Native] = weakref.WeakValueDictionary()
+
+
+def retune(key: str, record: bytes | None) -> None:
+    """Give a new tuning record to every kernel of this process that it is for."""
+    for reference in _LIVE.valuerefs():
+        if (native := reference()) and native.tuning_key == key and native.tuning != record:
+            native.retune(record)

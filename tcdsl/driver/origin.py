@@ -1,0 +1,84 @@
+"""What a Function is made from: one def of a file, checked once for each type that `num` takes.
+
+reparse(source, "f", {}, False).generic            ->  the Def with `num` unbound
+reparse(source, "f", {}, False).bound(Type.INT8)   ->  the Def for int8
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import re
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeAlias
+
+from tcdsl.driver.checked_file import CheckedFile
+from tcdsl.ir.tensor.nodes import Def
+from tcdsl.ir.types import Type
+from tcdsl.support.errors import ArgumentError, Source
+
+# For an output: its dimensions from outermost to innermost, or the input whose order it follows.
+Orders: TypeAlias = Mapping[str, tuple[int, ...] | str]
+
+
+class Origin:
+    """`former` gives the text that a derivative had in the first release, which tuning records are known by."""
+
+    def __init__(
+        self,
+        file: CheckedFile,
+        generic: Def,
+        orders: Orders,
+        is_gradient: bool = False,
+        former: Callable[[], str] | None = None,
+    ) -> None:
+        self.file = file
+        self.generic = generic
+        self.orders = orders
+        self.is_gradient = is_gradient
+        self.former = former
+        self.key = file.key, generic.name  # for the disk cache
+        self.versions = itertools.count(1)  # numbers the plans that it is compiled for
+        self._bound: dict[Type, Def] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restore, (self.file.source, self.generic.name, tuple(self.orders.items()), self.is_gradient)
+
+    def __deepcopy__(self, memo: object) -> Origin:
+        return self
+
+    def bound(self, num: Type) -> Def:
+        if num not in self._bound:
+            name = self.generic.name
+            if self.is_gradient and not num.is_float:
+                message = f"{name} is a gradient, and {num.value} values have none"
+                raise ArgumentError(message, hint="pass floating arrays for the num arguments")
+            is_generic = re.search(r"\bnum\b", self.source)
+            self._bound[num] = self.file.bound(name, num) if is_generic else self.generic
+        return self._bound[num]
+
+    @property
+    def source(self) -> str:
+        """The def's text, with that of the defs that it calls."""
+        return self.file.text_with_callees(self.generic.name)
+
+    def sources(self) -> Iterator[str]:
+        """The texts that a tuning record may be kept under, the present one first."""
+        yield self.source
+        if self.former:
+            yield self.former()
+
+
+def reparse(source: Source, name: str | None, orders: Orders, is_gradient: bool) -> Origin:
+    """An Origin from text that was generated or seen before, so that its warnings would be noise.
+
+    With no name, it is the last def.
+    """
+    file = CheckedFile(source)
+    return Origin(file, file.generic(name or file.names[-1]), orders, is_gradient)
+
+
+@functools.lru_cache(maxsize=128)
+def _restore(source: Source, name: str, orders: tuple[Any, ...], is_gradient: bool) -> Origin:
+    """A worker gets its Function anew with every task. Code is found by Origin, so equal ones must be the same."""
+    return reparse(source, name, dict(orders), is_gradient)

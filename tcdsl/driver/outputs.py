@@ -1,0 +1,84 @@
+"""The `out=` argument: checked in full before anything is written.
+
+check_out(executable, (y, None))   ->  [y, None]     None asks for a new array
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from tcdsl.driver.arguments import as_array
+from tcdsl.driver.executable import Executable
+from tcdsl.ir.dtypes import NDArray
+from tcdsl.ir.tensor.nodes import Def, Tensor
+from tcdsl.runtime.arrays import overlaps_itself
+from tcdsl.runtime.device.array import DeviceArray, layout_of
+from tcdsl.support.errors import ArgumentError, ShapeError
+
+
+def unpack(definition: Def, out: Any) -> Sequence[Any]:
+    """One item for each output."""
+    names = definition.outputs
+    given = (None,) * len(names) if out is None else out if isinstance(out, tuple) else (out,)
+    if len(given) != len(names):
+        raise ArgumentError(
+            f"{definition.name} has {len(names)} output{'s' * (len(names) != 1)}, but out= has {len(given)}",
+            hint=f"pass out=({', '.join(names)}), a tuple" if len(names) > 1 else "pass one array",
+        )
+    return given
+
+
+def check_out(executable: Executable, given: Sequence[Any]) -> list[Any]:
+    arrays = [_check(executable, *pair) for pair in zip(executable.outputs, given, strict=True)]
+    present = [(t.name, array) for t, array in zip(executable.outputs, arrays, strict=True) if array is not None]
+    for (first, a), (second, b) in itertools.combinations(present, 2):
+        if np.shares_memory(layout_of(a), layout_of(b)):
+            message = f"the out= arrays for {first} and {second} share elements, which cannot hold both"
+            raise ArgumentError(message, hint="pass a separate array for each output")
+    return arrays
+
+
+def _check(executable: Executable, output: Tensor, value: Any) -> NDArray | DeviceArray | None:
+    if value is None:
+        if output.name in executable.updated:
+            raise missing_start(executable.definition, output.name)
+        return None
+    array = value if isinstance(value, DeviceArray) else as_array(value, "out", None)
+    layout = layout_of(array)
+    shape = executable.shapes[output.name]
+    check_fits(output, (output.type.value, shape), (array.dtype.name, array.shape))
+    if overlaps_itself(layout):
+        message = f"the out= array for {output.name} has elements that share memory, as a broadcast one does"
+        raise ArgumentError(message, hint=_make_one(output.type.value, shape))
+    if not layout.flags.writeable:
+        raise ArgumentError(f"the out= array for {output.name} is read-only", hint=_make_one(output.type.value, shape))
+    return array
+
+
+def check_fits(output: Tensor, wanted: tuple[str, tuple[int, ...]], found: tuple[str, tuple[int, ...]]) -> None:
+    """Each pair is the name of a type, and a shape."""
+    if found[0] != wanted[0]:
+        message = f"out= must be {wanted[0]} to hold {output.name}, but is {found[0]}"
+        raise ArgumentError(message, output.span, hint=_make_one(*wanted))
+    if found[1] != wanted[1]:
+        message = f"out= must have the shape {wanted[1]} to hold {output.name}, but has {found[1]}"
+        raise ShapeError(message, output.span, hint=_make_one(*wanted))
+
+
+def _make_one(type: str, shape: tuple[int, ...]) -> str:
+    return f'pass an array such as numpy.zeros({shape}, "{type}")'
+
+
+def missing_start(definition: Def, name: str) -> ArgumentError:
+    statement = next(s for s in definition.statements if s.target == name)
+    assert statement.reduction is not None
+    op = f"{statement.reduction.value}="
+    return ArgumentError(
+        f"{op} accumulates onto {name}, which has no starting values",
+        statement.span,
+        hint=f"write {op}! to start afresh, or pass the starting values as out=",
+    )

@@ -1,0 +1,72 @@
+"""A Def as lists, numbers and strings that JSON can hold, and back. Reading builds only the IR's own classes.
+
+from_plain(to_plain(definition), source) == definition
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from enum import Enum
+from typing import Any
+
+from tcdsl.ir.tensor import nodes
+from tcdsl.ir.tensor.nodes import Def, Expr
+from tcdsl.ir.types import Type
+from tcdsl.support.errors import Source, Span
+
+_CLASSES = (
+    *(nodes.Const, nodes.Var, nodes.Read, nodes.Padded, nodes.Cast, nodes.Unary, nodes.Binary, nodes.Select),
+    *(nodes.Call, nodes.Index, nodes.Statement, nodes.Tensor, nodes.Parameter, nodes.Requirement, Def),
+    *(nodes.Reduction, Type),
+)
+
+
+def to_plain(definition: Def, with_spans: bool = True) -> list[Any]:
+    """A row for each expression, operands first, so that none is nested or repeated; then one for the def."""
+    rows: list[Any] = []
+    numbers: dict[Expr, int] = {}
+
+    def row(node: Any) -> list[Any]:
+        names = [name for name in node.__match_args__ if with_spans or name not in ("span", "spans")]
+        return [type(node).__name__, *[plain(getattr(node, name)) for name in names]]
+
+    def plain(value: Any) -> Any:
+        if value is None or isinstance(value, str | int | float):
+            return value
+        if isinstance(value, Expr):
+            for node in () if value in numbers else nodes.walk(value):
+                if node not in numbers:
+                    rows.append(row(node))
+                    numbers[node] = len(rows) - 1
+            return ["row", numbers[value]]
+        if isinstance(value, Enum):
+            return [type(value).__name__, value.value]
+        if isinstance(value, tuple):
+            return ["tuple", *map(plain, value)]
+        if isinstance(value, Span):
+            return ["span", value.start, value.end]
+        if isinstance(value, Mapping):
+            return ["dict", *map(plain, value.items())]
+        return row(value)
+
+    rows.append(row(definition))
+    return rows
+
+
+def from_plain(rows: list[Any], source: Source) -> Def:
+    built: list[Any] = []
+    makers: dict[str, Callable[..., Any]] = {
+        **{kind.__name__: kind for kind in _CLASSES},
+        "row": built.__getitem__,
+        "tuple": lambda *items: items,
+        "span": lambda start, end: Span(source, start, end),
+        "dict": lambda *pairs: dict(pairs),
+    }
+
+    def build(row: list[Any]) -> Any:
+        return makers[row[0]](*[build(item) if type(item) is list else item for item in row[1:]])
+
+    for row in rows:
+        built.append(build(row))
+    definition: Def = built[-1]
+    return definition

@@ -1,0 +1,144 @@
+"""Tuning records: the plans of a kernel's nests as JSON, which later releases must go on reading.
+
+{"format": 1, "about": {...}, "plans": {"Y(i:64, j:64; k:64) from A, B": {"lane": "j", "width": 16, ...}}}
+
+A record only ever proposes. Each plan is checked against the nest that today's compiler made, and a nest
+without a legal one is left to the cost model.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+from typing import Any, TypeAlias, TypeVar
+
+from tcdsl.ir.nests.nest import Element, Nest, fresh_name
+from tcdsl.ir.tensor.nodes import Expr
+from tcdsl.schedule.common.operands import operands
+from tcdsl.schedule.cpu.kernel import Planner
+from tcdsl.schedule.cpu.plan import Plan, Tile
+from tcdsl.schedule.cpu.space import is_legal
+from tcdsl.schedule.machines import Cpu
+
+FORMAT = 1
+
+Plans: TypeAlias = Mapping[str, Any]  # by `nest_name`, each as `encode` gives it
+
+T = TypeVar("T")
+
+
+def write_record(plans: Plans, about: Mapping[str, object]) -> bytes:
+    """`about` is for people, and is never read back."""
+    return json.dumps({"format": FORMAT, "about": about, "plans": plans}, indent=1).encode() + b"\n"
+
+
+def read_record(record: bytes | None) -> Plans:
+    """Nothing, if it is missing, damaged or in an unknown format."""
+    content = _parsed(record)
+    plans = content.get("plans")
+    return plans if content.get("format") == FORMAT and isinstance(plans, dict) else {}
+
+
+def is_newer(record: bytes | None) -> bool:
+    version = _parsed(record).get("format")
+    return isinstance(version, int) and version > FORMAT
+
+
+def _parsed(record: bytes | None) -> dict[str, Any]:
+    try:
+        content = json.loads(record or b"{}")
+    except (ValueError, RecursionError):
+        return {}
+    return content if isinstance(content, dict) else {}
+
+
+def planner_of(plans: Plans) -> Planner:
+    return lambda nest, cpu: decode(stored_plan(nest, plans), nest, cpu)
+
+
+def stored_plan(nest: Nest, plans: Plans) -> Any:
+    """The nest's own plan, or else one from a release that numbered the same temporaries differently."""
+    name = nest_name(nest)
+    if name in plans:
+        return plans[name]
+    twin = next((other for other in plans if unnumbered(other) == unnumbered(name)), None)
+    if twin is None or not isinstance(data := plans[twin], dict):
+        return None
+    names = dict(zip(*(each.partition(" from ")[2].split(", ") for each in (twin, name)), strict=True))
+    lists = {key: data[key] for key in ("packed", "shared") if isinstance(data.get(key), list)}
+    return data | {key: [names.get(str(old)) for old in value] for key, value in lists.items()}
+
+
+def nest_name(nest: Nest) -> str:
+    """Nests of one kernel that have the same name share a plan."""
+    assert isinstance(nest.target, Element)
+    sides = [", ".join(f"{i}:{nest.extents[i]}" for i in sorted(side)) for side in (nest.left, nest.reduced)]
+    sources = ", ".join(sorted(_operands(nest)))
+    return f"{nest.target.array}({'; '.join(sides).removesuffix('; ')})" + (f" from {sources}" if sources else "")
+
+
+def unnumbered(name: str) -> str:
+    """A nest's name without the numbers of its temporaries, as in `Y'2`."""
+    return re.sub(r"'\d+", "", name)
+
+
+def _operands(nest: Nest) -> dict[str, Expr]:
+    named: dict[str, Expr] = {}
+    for source in operands(nest, nest.value, nest.condition):
+        named[fresh_name(source.element.array, named)] = source.expr
+    return named
+
+
+def encode(plan: Plan, nest: Nest) -> dict[str, Any]:
+    tile, named = plan.tile, _operands(nest)
+    return {
+        "lane": tile.lane,
+        "width": tile.width,
+        "tile": dict(tile.sizes),
+        "packed": [name for name, expr in named.items() if expr in tile.packed],
+        "shared": [name for name, expr in named.items() if expr in plan.shared],
+        "order": list(plan.order),
+        "blocks": {index: size for index, size in plan.blocks.items() if size < nest.extents[index]},
+        "block_order": list(plan.block_order),
+        "splits": plan.splits,
+        "cycles": round(tile.cycles),
+    }
+
+
+def decode(data: Any, nest: Nest, cpu: Cpu) -> Plan | None:
+    """None unless `data` is a legal plan for this nest."""
+    try:
+        named = _operands(nest)
+        tile = Tile(
+            None if data["lane"] is None else _as(str, data["lane"]),
+            _as(int, data["width"]),
+            _sizes(data["tile"]),
+            tuple(named[name] for name in _names(data["packed"])),
+            _as(int, data["cycles"]),
+        )
+        plan = Plan(
+            tile,
+            _names(data["order"]),
+            {**nest.extents, **_sizes(data["blocks"])},
+            _names(data["block_order"]),
+            _as(int, data["splits"]),
+            tuple(named[name] for name in _names(data["shared"])),
+        )
+    except (KeyError, TypeError):
+        return None
+    return plan if is_legal(nest, plan, cpu) else None
+
+
+def _as(kind: type[T], value: Any) -> T:
+    if type(value) is not kind:
+        raise TypeError(value)
+    return value
+
+
+def _names(value: Any) -> tuple[str, ...]:
+    return tuple(_as(str, name) for name in _as(list, value))
+
+
+def _sizes(value: Any) -> dict[str, int]:
+    return {index: _as(int, size) for index, size in _as(dict, value).items()}

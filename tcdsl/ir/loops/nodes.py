@@ -1,0 +1,316 @@
+"""The loop IR: what a schedule decides and a back end prints.
+
+parallel y in 0:56:
+  for k in 0:9:
+    acc = fma(X[y + k], W[16 * k : 16], acc)
+
+A GPU kernel has a Launch where a CPU kernel has a Parallel. There a vector is only moved: loaded or stored at an
+address aligned to its size, chosen by a scalar, made by `pack` and taken apart by a Shuffle. A mask is a scalar.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import TypeAlias
+
+from tcdsl.ir.nests.nest import Nest
+from tcdsl.ir.types import Type
+
+
+class Space(Enum):
+    ARGUMENT = "argument"  # `position` is its place among the kernel's pointers
+    WORKSPACE = "workspace"  # `position` is a byte offset into scratch memory that all workers share
+    PRIVATE = "private"  # `position` is a byte offset into the running worker's own scratch memory
+    SHARED = "shared"  # `position` is a byte offset into the shared memory of a GPU's thread block
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """Memory. Scratch buffers are aligned to 64 bytes. Arguments are aligned to their element only on a GPU."""
+
+    name: str
+    type: Type
+    space: Space
+    position: int
+    size: int  # in elements
+
+
+@dataclass(frozen=True)
+class Literal:
+    """One number for all lanes, or a number for each."""
+
+    value: bool | int | float | tuple[bool | int | float, ...]
+    type: Type
+    lanes: int = 1
+
+
+@dataclass(frozen=True)
+class Name:
+    """A value bound by Let, Declare or a loop. Names are unique in a kernel and may hold any text."""
+
+    name: str
+    type: Type
+    lanes: int = 1
+
+    def __hash__(self) -> int:
+        return hash(self.name)  # hashing the enum too would take three times as long
+
+
+@dataclass(frozen=True)
+class Operation:
+    """A total, lane-wise operation. Operands have the result's lanes (a power of two) unless noted.
+
+    + - * neg                wrap on integers
+    / %                      on integers round down and never trap; `%` on floats is Python's too
+    < <= > >= == !=          give BOOL
+    and or not select        evaluate all operands; a select's condition may be scalar
+    cast                     as the language's cast, between any two types
+    muladd                   a * b + c on floats, fused exactly where the target has FMA
+    broadcast                a scalar to all lanes
+    pack                     on a GPU: a vector of its scalar operands
+    any                      a scalar: is any lane true?
+    min, exp, ...            the builtins of `ir.builtins`
+    """
+
+    op: str
+    operands: tuple[Value, ...]
+    type: Type
+    lanes: int = 1
+
+
+@dataclass(frozen=True)
+class Shuffle:
+    """Lanes picked from `first` followed by `second`; -1 picks any value. One pick gives a scalar."""
+
+    first: Value
+    second: Value
+    picks: tuple[int, ...]
+
+    @property
+    def type(self) -> Type:
+        return self.first.type
+
+    @property
+    def lanes(self) -> int:
+        return len(self.picks)
+
+
+@dataclass(frozen=True)
+class Address:
+    """Element `offset + displacement` of a buffer, and for a vector those after it.
+
+    If `offset` is itself a vector (INT32 or INT64), each lane has its own element.
+    """
+
+    buffer: Buffer
+    offset: Value
+    displacement: int = 0
+
+
+@dataclass(frozen=True)
+class Load:
+    """Lanes where `mask` is false touch no memory and give 0. On a CPU, a scalar load has no mask."""
+
+    address: Address
+    lanes: int = 1
+    mask: Value | None = None
+
+    @property
+    def type(self) -> Type:
+        return self.address.buffer.type
+
+
+Value: TypeAlias = Literal | Name | Operation | Shuffle | Load
+
+
+@dataclass(frozen=True)
+class Let:
+    name: Name
+    value: Value
+
+
+@dataclass(frozen=True)
+class Declare:
+    """Like Let, but Assign may change it. Those made outside a Parallel are not visible inside."""
+
+    name: Name
+    value: Value
+
+
+@dataclass(frozen=True)
+class Assign:
+    name: Name
+    value: Value
+
+
+@dataclass(frozen=True)
+class Store:
+    """Lanes where `mask` is false touch no memory. A scalar store has no mask."""
+
+    address: Address
+    value: Value
+    mask: Value | None = None
+
+
+@dataclass(frozen=True)
+class Prefetch:
+    """A hint, harmless at any address."""
+
+    address: Address
+    write: bool = False
+
+
+@dataclass(frozen=True)
+class For:
+    """`variable` (INT64) runs over `range(start, stop, step)`; `step` is positive."""
+
+    variable: Name
+    start: Value
+    stop: Value
+    step: int
+    body: Block
+    unroll: int | None = None  # a hint for a GPU: this many steps at a time
+    max_trips: int = field(default=2**63, compare=False, repr=False)
+
+
+@dataclass(frozen=True)
+class If:
+    condition: Value
+    then: Block
+    otherwise: Block = ()
+
+
+@dataclass(frozen=True)
+class Parallel:
+    """Run `body` once for each `variable` in `0:chunks`, on any worker, and wait for all.
+
+    A worker runs `setup` once, whose names stay visible to its chunks, and mostly takes consecutive
+    chunks. No name from outside is visible. Parallels do not nest; code outside them runs as worker 0.
+    """
+
+    variable: Name
+    chunks: int
+    setup: Block
+    body: Block
+    has_long_chunks: bool = False  # so a worker that runs out of chunks goes on polling until the others have too
+
+
+@dataclass(frozen=True)
+class Poll:
+    """Ask the caller whether to stop. If so, a worker leaves its Parallel, and other code leaves the kernel."""
+
+
+@dataclass(frozen=True)
+class Fail:
+    """Record `site` and `details` (INT64) as the kernel's error and return. Never inside a Parallel."""
+
+    site: int
+    details: tuple[Value, ...]
+
+
+@dataclass(frozen=True)
+class Section:
+    """A titled block that uses no name from outside, so it can be a function of its own."""
+
+    title: str
+    body: Block
+    plans: tuple[tuple[Nest, object], ...] = field(default=(), compare=False, repr=False)  # kept for `explain`
+
+
+@dataclass(frozen=True)
+class Launch:
+    """Run `body` on a GPU for each `thread` in `0:threads` of each `block` in `0:blocks`, and wait for all.
+
+    No name from outside is visible. Launches do not nest, and a GPU kernel has no code outside them.
+    """
+
+    block: Name
+    blocks: int
+    thread: Name
+    threads: int
+    body: Block
+    resident: int = 1  # registers are rationed so that this many blocks fit on a multiprocessor
+
+
+@dataclass(frozen=True)
+class Barrier:
+    """Wait for all threads of the block, or of the warp, and see what they stored."""
+
+    is_warp: bool = False
+
+
+@dataclass(frozen=True)
+class Exchange:
+    """Bind `name` to the scalar `value` of the thread whose number is this one's xor `distance`.
+
+    The whole warp takes part.
+    """
+
+    name: Name
+    value: Value
+    distance: int
+
+
+@dataclass(frozen=True)
+class Atomic:
+    """`address = op(address, value)` in one step, for `+ * min max` and, on bools, `and or`."""
+
+    address: Address
+    op: str
+    value: Value
+
+
+@dataclass(frozen=True)
+class Fragment:
+    """A matrix that a warp holds for the tensor cores: `a` is m x k, `b` is k x n and `accumulator` is m x n."""
+
+    name: str
+    role: str
+    type: Type
+    is_row_major: bool = True  # in the memory that it is loaded from or stored to
+    shape: tuple[int, int, int] = (16, 16, 16)  # m, n, k
+
+
+@dataclass(frozen=True)
+class DeclareFragment:
+    """An accumulator starts at zero."""
+
+    fragment: Fragment
+
+
+@dataclass(frozen=True)
+class MoveFragment:
+    """Load or store a matrix whose rows, or columns, are `pitch` elements apart. Each is aligned to 32 bytes."""
+
+    fragment: Fragment
+    address: Address
+    pitch: int
+    is_store: bool = False
+
+
+@dataclass(frozen=True)
+class MultiplyFragments:
+    """`accumulator += a @ b`."""
+
+    accumulator: Fragment
+    a: Fragment
+    b: Fragment
+
+
+GpuInstruction: TypeAlias = Launch | Barrier | Exchange | Atomic | DeclareFragment | MoveFragment | MultiplyFragments
+Instruction: TypeAlias = (
+    Let | Declare | Assign | Store | Prefetch | For | If | Parallel | Poll | Fail | Section | GpuInstruction
+)
+Block: TypeAlias = tuple[Instruction, ...]
+
+
+@dataclass(frozen=True)
+class LoopKernel:
+    """INDEX does not occur here: it has become INT64. A BOOL takes a byte in memory."""
+
+    name: str
+    arguments: tuple[Buffer, ...]
+    workspace_bytes: int
+    private_bytes: int  # for each worker
+    body: Block

@@ -1,0 +1,190 @@
+"""A loop kernel as text for people: `kernel.emit("loops")`.
+
+kernel scale(float32[64] X, float32[64] Y):
+  for i in 0:64 step 16:
+    Y[i : 16] = X[i : 16] * 2.0
+
+`X[i : 16]` is 16 lanes from element `i`, `X[i : 16 if m]` is masked, and `x16(a)` is `a` in 16 lanes.
+"""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterable, Iterator
+
+from tcdsl.ir.loops.inline_lets import fold_lets
+from tcdsl.ir.loops.nodes import (
+    Address,
+    Assign,
+    Atomic,
+    Barrier,
+    Block,
+    Buffer,
+    Declare,
+    DeclareFragment,
+    Exchange,
+    Fail,
+    For,
+    If,
+    Launch,
+    Let,
+    Literal,
+    Load,
+    LoopKernel,
+    MoveFragment,
+    MultiplyFragments,
+    Name,
+    Operation,
+    Parallel,
+    Prefetch,
+    Section,
+    Shuffle,
+    Space,
+    Store,
+    Value,
+)
+
+_SELECT, _OR, _AND, _COMPARISON, _SUM, _PRODUCT, _UNARY, _ATOM = range(8)
+_INFIX = {
+    "or": _OR,
+    "and": _AND,
+    **dict.fromkeys(("<", "<=", ">", ">=", "==", "!="), _COMPARISON),
+    **dict.fromkeys("+-", _SUM),
+    **dict.fromkeys("*/%", _PRODUCT),
+}
+
+
+def print_loops(kernel: LoopKernel) -> str:
+    printer = _Printer()
+    body = list(printer.block(fold_lets(kernel.body), "  "))
+    lines = [f"kernel {_name(kernel.name)}({', '.join(map(_declaration, kernel.arguments))}):"]
+    lines += [f"  {x.space.value} {_declaration(x)} at byte {x.position}" for x in printer.scratch]
+    return "\n".join(lines + body) + "\n"
+
+
+def _name(text: str) -> str:
+    return text if re.fullmatch(r"\w[\w.']*", text) else json.dumps(text)
+
+
+def _declaration(buffer: Buffer) -> str:
+    return f"{buffer.type.value}[{buffer.size}] {_name(buffer.name)}"
+
+
+def _literal(literal: Literal) -> str:
+    def number(x: float) -> str:
+        return repr(float(x)) if literal.type.is_float else str(int(x))
+
+    if isinstance(literal.value, tuple):
+        return f"<{' '.join(map(number, literal.value))}>"
+    if literal.type.is_float or literal.type.is_integer:
+        return number(literal.value)
+    return "true" if literal.value else "false"
+
+
+class _Printer:
+    def __init__(self) -> None:
+        self.scratch: dict[Buffer, None] = {}  # in order of first use
+
+    def block(self, block: Block, indent: str) -> Iterator[str]:
+        deeper = indent + "  "
+        if not block:
+            yield f"{indent}pass"
+        for instruction in block:
+            match instruction:
+                case Let(name, value):
+                    yield f"{indent}let {_name(name.name)} = {self.value(value)}"
+                case Declare(name, value):
+                    type = name.type.value + (f"x{name.lanes}" if name.lanes > 1 else "")
+                    yield f"{indent}{type} {_name(name.name)} = {self.value(value)}"
+                case Assign(name, value):
+                    yield f"{indent}{_name(name.name)} = {self.value(value)}"
+                case Store(address, value, mask):
+                    yield f"{indent}{self.access(address, value.lanes, mask)} = {self.value(value)}"
+                case Prefetch(address, write):
+                    yield f"{indent}prefetch {self.access(address, 1, None)}{' to write' * write}"
+                case For(variable, start, stop, step, body):
+                    span = f"{self.value(start, _SUM)}:{self.value(stop, _SUM)}" + f" step {step}" * (step > 1)
+                    yield f"{indent}for {_name(variable.name)} in {span}:"
+                    yield from self.block(body, deeper)
+                case If(condition, then, otherwise):
+                    yield f"{indent}if {self.value(condition)}:"
+                    yield from self.block(then, deeper)
+                    if otherwise:
+                        yield f"{indent}else:"
+                        yield from self.block(otherwise, deeper)
+                case Parallel(variable, chunks, setup, body):
+                    yield f"{indent}parallel {_name(variable.name)} in 0:{chunks}:"
+                    if setup:
+                        yield f"{deeper}once per worker:"
+                        yield from self.block(setup, deeper + "  ")
+                    yield from self.block(body, deeper)
+                case Fail(site, details):
+                    yield f"{indent}fail {site} ({self.values(details)})"
+                case Section(title, body):
+                    yield f"{indent}section {json.dumps(title)}:"
+                    yield from self.block(body, deeper)
+                case Launch(number, blocks, thread, threads, body):
+                    yield f"{indent}launch {_name(number.name)} in 0:{blocks}, {_name(thread.name)} in 0:{threads}:"
+                    yield from self.block(body, deeper)
+                case Barrier(is_warp):
+                    yield f"{indent}{'warp ' * is_warp}barrier"
+                case Exchange(name, value, distance):
+                    yield f"{indent}let {_name(name.name)} = exchange({self.value(value)}, {distance})"
+                case Atomic(address, op, value):
+                    yield f"{indent}atomic {self.access(address, 1, None)} {op}= {self.value(value)}"
+                case DeclareFragment(fragment):
+                    yield f"{indent}{fragment.type.value} fragment {_name(fragment.name)}"
+                case MoveFragment(fragment, address, pitch, is_store):
+                    sides = [_name(fragment.name), f"matrix({self.access(address, 1, None)}, {pitch})"]
+                    yield indent + " = ".join(reversed(sides) if is_store else sides)
+                case MultiplyFragments(accumulator, a, b):
+                    yield f"{indent}{_name(accumulator.name)} += {_name(a.name)} @ {_name(b.name)}"
+
+    def access(self, address: Address, lanes: int, mask: Value | None) -> str:
+        if address.buffer.space is not Space.ARGUMENT:
+            self.scratch[address.buffer] = None
+        offset, displacement = address.offset, address.displacement
+        if isinstance(offset, Literal) and not isinstance(offset.value, tuple):
+            text = str(offset.value + displacement)
+        else:
+            text = self.value(offset, _SUM)
+            text += f" {'-' if displacement < 0 else '+'} {abs(displacement)}" if displacement else ""
+        if lanes > 1:
+            text = f"{text} : {lanes}" if offset.lanes == 1 else f"each {text}"
+        if mask is not None:
+            text += f" if {self.value(mask)}"
+        return f"{_name(address.buffer.name)}[{text}]"
+
+    def values(self, values: Iterable[Value]) -> str:
+        return ", ".join(map(self.value, values))
+
+    def value(self, value: Value, least: int = _SELECT) -> str:
+        text, precedence = self.formula(value)
+        return text if precedence >= least else f"({text})"
+
+    def formula(self, value: Value) -> tuple[str, int]:
+        match value:
+            case Literal():
+                return _literal(value), _ATOM
+            case Name(name):
+                return _name(name), _ATOM
+            case Load(address, lanes, mask):
+                return self.access(address, lanes, mask), _ATOM
+            case Shuffle(first, second, picks):
+                sources = (first,) if max(picks) < first.lanes else (first, second)
+                order = " ".join("_" if pick < 0 else str(pick) for pick in picks)
+                return f"shuffle({self.values(sources)}, <{order}>)", _ATOM
+            case Operation(op, (a, b)) if op in _INFIX:
+                level = _INFIX[op]
+                return (
+                    f"{self.value(a, level + (level == _COMPARISON))} {op} {self.value(b, level + 1)}",
+                    level,
+                )
+            case Operation("neg" | "not" as op, (a,)):
+                return f"{'-' if op == 'neg' else '!'}{self.value(a, _ATOM)}", _UNARY
+            case Operation("select", (condition, a, b)):
+                return f"{self.value(condition, _OR)} ? {self.value(a, _OR)} : {self.value(b)}", _SELECT
+            case Operation(op, operands, type, lanes):
+                function = {"cast": type.value, "broadcast": f"x{lanes}"}.get(op, op)
+                return f"{function}({self.values(operands)})", _ATOM

@@ -1,0 +1,309 @@
+"""The tensor IR: expressions, guarded comprehensions and defs.
+
+Expressions are interned: equal ones are one object, so `is`, `==` and hashing take constant time and
+a tree is really a DAG. For that reason positions live in `Statement.spans`, not in the nodes.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Any
+
+from tcdsl.ir.types import Type
+from tcdsl.support.errors import Span
+
+_interned: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
+_interning = threading.RLock()
+
+
+class _Interned(type):
+    def __call__(cls, *fields: Any) -> Any:
+        # repr tells 0.0 from -0.0 and 1 from 1.0, and makes NaN equal to itself.
+        key = (cls, repr(fields[0]), fields[1]) if cls is Const else (cls, *fields)
+        node = _interned.get(key)
+        if node is None:
+            with _interning:
+                node = _interned.setdefault(key, super().__call__(*fields))
+        return node
+
+
+class Expr(metaclass=_Interned):
+    """An expression. Fields are given by position; `ir.build` works out the types."""
+
+    type: Type
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return ()
+
+    def with_operands(self, operands: Sequence[Expr]) -> Expr:
+        """The same node, type included, over other operands."""
+        return self
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), tuple(getattr(self, name) for name in self.__match_args__)  # type: ignore[attr-defined]
+
+
+@dataclass(frozen=True, eq=False)
+class Const(Expr):
+    value: bool | int | float
+    type: Type
+
+
+@dataclass(frozen=True, eq=False)
+class Var(Expr):
+    """An index, a size or a static scalar."""
+
+    name: str
+    type = Type.INDEX
+
+
+@dataclass(frozen=True, eq=False)
+class Read(Expr):
+    """An element of a tensor. A run-time scalar is a tensor of rank 0."""
+
+    tensor: str
+    subscripts: tuple[Expr, ...]
+    type: Type
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return self.subscripts
+
+    def with_operands(self, operands: Sequence[Expr]) -> Expr:
+        return Read(self.tensor, tuple(operands), self.type)
+
+
+@dataclass(frozen=True, eq=False)
+class Padded(Expr):
+    """`tensor(subscripts) ?? default`. `element` is the tensor's own type."""
+
+    tensor: str
+    subscripts: tuple[Expr, ...]
+    element: Type
+    default: Expr
+    type: Type
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return (*self.subscripts, self.default)
+
+    def with_operands(self, operands: Sequence[Expr]) -> Expr:
+        return Padded(self.tensor, tuple(operands[:-1]), self.element, operands[-1], self.type)
+
+
+@dataclass(frozen=True, eq=False)
+class Cast(Expr):
+    operand: Expr
+    type: Type
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return (self.operand,)
+
+    def with_operands(self, operands: Sequence[Expr]) -> Expr:
+        return Cast(operands[0], self.type)
+
+
+@dataclass(frozen=True, eq=False)
+class Unary(Expr):
+    """`op` is `-` or `!`."""
+
+    op: str
+    operand: Expr
+    type: Type
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return (self.operand,)
+
+    def with_operands(self, operands: Sequence[Expr]) -> Expr:
+        return Unary(self.op, operands[0], self.type)
+
+
+ARITHMETIC = ("+", "-", "*", "/", "%")
+COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
+OPPOSITE = {"<": ">=", "<=": ">", ">": "<=", ">=": "<", "==": "!=", "!=": "=="}  # a NaN fails both of an order's pair
+CONNECTIVES = ("&&", "||")
+
+
+@dataclass(frozen=True, eq=False)
+class Binary(Expr):
+    """`op` is one of ARITHMETIC, COMPARISONS or the lazy CONNECTIVES."""
+
+    op: str
+    left: Expr
+    right: Expr
+    type: Type
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return (self.left, self.right)
+
+    def with_operands(self, operands: Sequence[Expr]) -> Expr:
+        return Binary(self.op, operands[0], operands[1], self.type)
+
+
+@dataclass(frozen=True, eq=False)
+class Select(Expr):
+    """The lazy `condition ? then : otherwise`."""
+
+    condition: Expr
+    then: Expr
+    otherwise: Expr
+    type: Type
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return (self.condition, self.then, self.otherwise)
+
+    def with_operands(self, operands: Sequence[Expr]) -> Expr:
+        return Select(operands[0], operands[1], operands[2], self.type)
+
+
+@dataclass(frozen=True, eq=False)
+class Call(Expr):
+    """A builtin, by its name in `ir.builtins`."""
+
+    function: str
+    arguments: tuple[Expr, ...]
+    type: Type
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return self.arguments
+
+    def with_operands(self, operands: Sequence[Expr]) -> Expr:
+        return Call(self.function, tuple(operands), self.type)
+
+
+def walk(*roots: Expr) -> Iterator[Expr]:
+    """Each distinct node once, operands first and left to right, without recursion."""
+    seen: set[Expr] = set()
+    stack = [(root, False) for root in reversed(roots)]
+    while stack:
+        node, expanded = stack.pop()
+        if expanded:
+            yield node
+        elif node not in seen:
+            seen.add(node)
+            stack.append((node, True))
+            stack.extend([(operand, False) for operand in reversed(node.operands)])
+
+
+def rewrite(root: Expr, rule: Callable[[Expr], Expr]) -> Expr:
+    """Apply `rule` bottom-up: it sees each node with its operands already rewritten."""
+    done: dict[Expr, Expr] = {}
+    for node in walk(root):
+        operands = tuple([done[operand] for operand in node.operands])
+        done[node] = rule(node if operands == node.operands else node.with_operands(operands))
+    return done[root]
+
+
+def substitute(root: Expr, values: Mapping[str, Expr]) -> Expr:
+    """Replace variables by name, all at once."""
+    return rewrite(root, lambda node: values.get(node.name, node) if isinstance(node, Var) else node)
+
+
+def variables(*roots: Expr) -> list[str]:
+    """The names of the variables in `roots`, in order of appearance."""
+    return [node.name for node in walk(*roots) if isinstance(node, Var)]
+
+
+def reads(*roots: Expr) -> list[Read | Padded]:
+    return [node for node in walk(*roots) if isinstance(node, Read | Padded)]
+
+
+class Reduction(Enum):
+    SUM = "+"
+    PRODUCT = "*"
+    MIN = "min"
+    MAX = "max"
+
+    def identity(self, type: Type) -> Const:
+        if self in (Reduction.SUM, Reduction.PRODUCT):
+            value: float = int(self is Reduction.PRODUCT)
+        else:
+            least, greatest = (float("-inf"), float("inf")) if type.is_float else type.limits
+            value = greatest if self is Reduction.MIN else least
+        return Const(float(value) if type.is_float else bool(value) if type is Type.BOOL else value, type)
+
+
+@dataclass(frozen=True)
+class Index:
+    """`name in start:stop`. The bounds may use indices that come earlier in the statement."""
+
+    name: str
+    start: Expr
+    stop: Expr
+
+
+@dataclass(frozen=True)
+class Statement:
+    """`target(subscripts) reduction value`, at each point of `indices` where all `guards` hold."""
+
+    target: str
+    subscripts: tuple[Expr, ...]
+    reduction: Reduction | None  # None is `=`
+    reset: bool  # the `!`
+    indices: tuple[Index, ...]
+    guards: tuple[Expr, ...]  # lazy, left to right
+    value: Expr
+    span: Span | None = field(default=None, compare=False)
+    # Where a read, a division or a left subscript first stands in the source.
+    spans: Mapping[Expr, Span] = field(default_factory=dict, compare=False, repr=False)
+
+
+@dataclass(frozen=True)
+class Tensor:
+    """An output or a temporary."""
+
+    name: str
+    type: Type
+    shape: tuple[Expr, ...]
+    declared: bool = False
+    span: Span | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """An input. A static scalar is read as a Var, everything else as a Read."""
+
+    name: str
+    type: Type
+    shape: tuple[Expr, ...]
+    default: bool | int | float | None = None
+    static: bool = False
+    span: Span | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """A condition on sizes and static scalars that only a call can decide; a ShapeError if false."""
+
+    condition: Expr
+    message: str
+    hint: str | None = None
+    span: Span | None = field(default=None, compare=False)
+
+
+@dataclass(frozen=True)
+class Def:
+    """A checked def: calls inlined, lets substituted, every range explicit, sizes still symbolic."""
+
+    name: str
+    parameters: tuple[Parameter, ...]
+    outputs: tuple[str, ...]
+    tensors: Mapping[str, Tensor]  # every written tensor
+    statements: tuple[Statement, ...]
+    requirements: tuple[Requirement, ...] = ()
+    span: Span | None = field(default=None, compare=False)
+
+    def holds_unrounded(self, name: str) -> bool:
+        """Whether a written tensor has its 16-bit type only for promotion, and keeps its values in float32."""
+        tensor = self.tensors[name]
+        return tensor.type.may_be_half and not tensor.declared and name not in self.outputs

@@ -1,0 +1,322 @@
+"""IR to .tc text that a person might have written, and that parses back to the same IR.
+
+print_expr(binary("*", binary("+", Var("i"), const(1)), Var("N")))   ->  "(i + 1)*N"
+"""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections import Counter
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import IntEnum
+
+from tcdsl.ir.tensor.nodes import (
+    COMPARISONS,
+    Binary,
+    Call,
+    Cast,
+    Const,
+    Def,
+    Expr,
+    Index,
+    Padded,
+    Parameter,
+    Read,
+    Select,
+    Statement,
+    Tensor,
+    Unary,
+    Var,
+    walk,
+)
+from tcdsl.ir.types import Type
+from tcdsl.support.errors import CompilerBug
+
+WIDTH = 100
+_LONGEST_REPEATED = 36  # characters; a longer subexpression that is used twice gets a name
+_LONGEST_SIZE = 8  # characters; a longer size of an input is written as `X.0`
+_DEEPEST = 12  # brackets; a deeper subexpression gets a name
+
+_TYPE_NAMES = {
+    Type.FLOAT16: "half",
+    Type.FLOAT32: "float",
+    Type.FLOAT64: "double",
+    Type.INT32: "int",
+    Type.INDEX: "int64",
+    Type.REAL: "double",
+}
+
+
+class _Level(IntEnum):
+    """How tightly a piece of text binds."""
+
+    SELECT = 0
+    OR = 1
+    AND = 2
+    COMPARISON = 3
+    SUM = 4
+    PRODUCT = 5
+    UNARY = 6
+    PADDED = 7
+    ATOM = 8
+
+
+_LEVELS = {
+    "||": _Level.OR,
+    "&&": _Level.AND,
+    **dict.fromkeys(COMPARISONS, _Level.COMPARISON),
+    **dict.fromkeys("+-", _Level.SUM),
+    **dict.fromkeys("*/%", _Level.PRODUCT),
+}
+
+
+@dataclass(frozen=True)
+class _Text:
+    text: str
+    level: _Level = _Level.ATOM
+    depth: int = 0  # at least the nesting of its brackets
+
+    def at(self, level: int) -> _Text:
+        """In brackets, unless it binds as tightly as `level`."""
+        return self if self.level >= level else _Text(f"({self.text})", _Level.ATOM, self.depth + 1)
+
+
+def _join(level: _Level, *parts: _Text | str) -> _Text:
+    depth = max((part.depth for part in parts if isinstance(part, _Text)), default=0)
+    return _Text("".join(part if isinstance(part, str) else part.text for part in parts), level, depth)
+
+
+def _applied(name: str, arguments: Sequence[_Text]) -> _Text:
+    depth = max((argument.depth for argument in arguments), default=0)
+    return _Text(f"{name}({', '.join(argument.text for argument in arguments)})", _Level.ATOM, depth + 1)
+
+
+@dataclass(frozen=True)
+class _Context:
+    """What the enclosing def means for the text of a statement."""
+
+    taken: Collection[str] = ()
+    written: Collection[str] = ()  # of rank 0 they are read as `T()`, unlike scalar inputs
+    dims: Mapping[Expr, str] = field(default_factory=dict)  # short names, such as `X.0`, for long sizes
+    indent: str = ""
+
+
+class _Printer:
+    """The texts of some expressions, and the lets that they need."""
+
+    def __init__(self, roots: Sequence[Expr], let_names: Iterator[str] | None, context: _Context):
+        self.lets: list[str] = []
+        self._written = context.written
+        self._texts: dict[Expr, _Text] = {}
+        nodes = list(walk(*roots))
+        uses = Counter([*roots, *(operand for node in nodes for operand in node.operands)])
+        uses.subtract(node.left.operands[1] for node in nodes if isinstance(node, Binary) and _chains(node))
+        for node in nodes:
+            text = _Text(context.dims[node]) if node in context.dims else self._print(node)
+            repeated = uses[node] > 1 and len(text.text) > _LONGEST_REPEATED and node.operands
+            if let_names and (repeated or text.depth > _DEEPEST):
+                name = next(let_names)
+                self.lets.append(f"{name} = {text.text}")
+                text = _Text(name)
+            self._texts[node] = text
+            # Otherwise a long sum would keep the text of each of its prefixes.
+            if node.operands and node.type.is_float and uses[node.operands[0]] == 1:
+                first = node.operands[0]
+                if first.type.is_float and isinstance(node, Binary):
+                    del self._texts[first]
+
+    def text(self, node: Expr, level: _Level = _Level.SELECT) -> str:
+        return self._texts[node].at(level).text
+
+    def _print(self, node: Expr) -> _Text:
+        operands = [self._texts[operand] for operand in node.operands]
+        match node:
+            case Const(value, type):
+                literal = _Text(_literal(value), _Level.UNARY if str(value)[0] == "-" else _Level.ATOM)
+                return literal if type.is_weak or type is Type.BOOL else _applied(type_name(type), [literal])
+            case Var(name):
+                return _Text(name)
+            case Read(tensor):
+                return _applied(tensor, operands) if operands or tensor in self._written else _Text(tensor)
+            case Padded(tensor, _, _, default):
+                plain = operands[-1].text.removeprefix("-").isidentifier() or (
+                    isinstance(default, Const) and "(" not in operands[-1].text
+                )
+                padding = operands[-1] if plain else operands[-1].at(_Level.ATOM + 1)
+                # The brackets are not needed, but `X(i) ?? 0 * W(k)` misleads.
+                return _join(_Level.SELECT, _applied(tensor, operands[:-1]), " ?? ", padding)
+            case Cast(_, type):
+                return _applied(type_name(type), operands)
+            case Call(function):
+                return _applied(function, operands)
+            case Unary(op):
+                return _join(_Level.UNARY, op, operands[0].at(_Level.PADDED))
+            case Binary():
+                return self._print_binary(node, *operands)
+            case Select():
+                condition, then = operands[0].at(_Level.OR), operands[1].at(_Level.OR)
+                return _join(_Level.SELECT, condition, " ? ", then, " : ", operands[2])
+        raise CompilerBug(f"cannot print a {node.__class__.__name__}")
+
+    def _print_binary(self, node: Binary, left: _Text, right: _Text) -> _Text:
+        if _chains(node) and left.level is right.level is _Level.COMPARISON:
+            assert isinstance(node.right, Binary)
+            last = self._texts[node.right.right].at(_Level.SUM)
+            return _join(_Level.COMPARISON, left, f" {node.right.op} ", last)
+        level = _LEVELS[node.op]
+        left, right = left.at(level + (level is _Level.COMPARISON)), right.at(level + 1)
+        tight = node.op == "*" and node.type is Type.INDEX and not _is_quotient(node.left)
+        return _join(level, left, node.op if tight else f" {node.op} ", right)
+
+
+def _is_quotient(node: Expr) -> bool:
+    return isinstance(node, Binary) and node.op in "/%"
+
+
+def _chains(node: Binary) -> bool:
+    return node.op == "&&" and continues(node.left, node.right)
+
+
+def _literal(value: bool | int | float) -> str:
+    return str(value).lower()
+
+
+def type_name(type: Type) -> str:
+    return _TYPE_NAMES.get(type, type.value)
+
+
+def statement_expressions(statement: Statement) -> list[Expr]:
+    """Every expression in a statement."""
+    bounds = [bound for index in statement.indices for bound in (index.start, index.stop)]
+    return [*statement.subscripts, statement.value, *bounds, *statement.guards]
+
+
+def _names_in(roots: Iterable[Expr]) -> set[str]:
+    nodes = [node for node in walk(*roots) if isinstance(node, Var | Read | Padded)]
+    return {node.name if isinstance(node, Var) else node.tensor for node in nodes}
+
+
+def _let_names(*taken: Collection[str]) -> Iterator[str]:
+    names = (f"t{number}" for number in itertools.count(1))
+    return (name for name in names if not any(name in group for group in taken))
+
+
+def print_expr(expr: Expr) -> str:
+    """One line, which ends in `where` and lets if it would otherwise repeat much or nest deeply."""
+    printer = _Printer([expr], _let_names(_names_in([expr])), _Context())
+    return printer.text(expr) + (f" where {', '.join(printer.lets)}" if printer.lets else "")
+
+
+def print_statement(statement: Statement) -> str:
+    """One statement with all of its ranges, wrapped if it is long."""
+    return _print_statement(statement, (), _Context())
+
+
+def _print_statement(statement: Statement, implied: Collection[Index], context: _Context) -> str:
+    indent = context.indent
+    ranges = [index for index in statement.indices if index not in implied]
+    bounds = [bound for index in ranges for bound in (index.start, index.stop)]
+    roots = [*statement.subscripts, *bounds, *statement.guards, statement.value]
+    own = _names_in(roots) | {statement.target, *(index.name for index in statement.indices)}
+    printer = _Printer(roots, _let_names(own, context.taken), context)
+    operator = f"{statement.reduction.value if statement.reduction else ''}={'!' if statement.reset else ''}"
+    subscripts = ", ".join(map(printer.text, statement.subscripts))
+    head = f"{indent}{statement.target}({subscripts}) {operator} {printer.text(statement.value)}"
+    clauses = printer.lets + [
+        f"{index.name} in {printer.text(index.start, _Level.SUM)}:{printer.text(index.stop, _Level.SUM)}"
+        for index in ranges
+    ]
+    clauses += [f"if {printer.text(guard)}" for guard in statement.guards]
+    if not clauses:
+        return _wrap(head, indent + "    ")
+    where = f"where {', '.join(clauses)}"
+    if len(head) + len(where) < WIDTH:
+        return f"{head} {where}"
+    return f"{_wrap(head, indent + '    ')}\n{_wrap(f'{indent}  {where}', indent + '        ')}"
+
+
+# Where a line may break, best first.
+_BREAK = re.compile(r"[()]|(?<=,) | (?=(?:[?:+\-*/]|&&|\|\|) )")
+_BREAK_COSTS = {"?": 1, ":": 1, "|": 2, "&": 3, "+": 4, "-": 4, "*": 5, "/": 5}
+
+
+def _wrap(text: str, indent: str) -> str:
+    """Break long lines at the loosest operator or comma within reach."""
+    breaks, depth = [], 0
+    for match in _BREAK.finditer(text):
+        if match[0] == " ":
+            at = match.start()
+            breaks.append((at, depth, 0 if text[at - 1] == "," else _BREAK_COSTS[text[at + 1]]))
+        else:
+            depth += 1 if match[0] == "(" else -1
+    lines, start, first, room = [], 0, 0, WIDTH
+    while len(text) - start > room and first < len(breaks):
+        last = first + 1
+        while last < len(breaks) and breaks[last][0] - start <= room:
+            last += 1
+        late = [n for n in range(first, last) if breaks[n][0] - start > room // 4] or [last - 1]
+        best = min(reversed(late), key=lambda n: breaks[n][1:])
+        lines.append(text[start : breaks[best][0]])
+        start, first, room = breaks[best][0] + 1, best + 1, WIDTH - len(indent)
+    return f"\n{indent}".join([*lines, text[start:]])
+
+
+def _print_declaration(tensor: Tensor | Parameter) -> str:
+    if isinstance(tensor, Parameter) and not tensor.shape:
+        default = "" if tensor.default is None else f" = {_literal(tensor.default)}"
+        return f"{type_name(tensor.type)} {tensor.name}{default}"
+    printer = _Printer(tensor.shape, None, _Context())
+    return f"{type_name(tensor.type)}({', '.join(map(printer.text, tensor.shape))}) {tensor.name}"
+
+
+def _implied_ranges(statement: Statement, tensor: Tensor) -> set[Index]:
+    """The ranges that a declaration gives to the bare left indices of its first statement."""
+    counts = Counter(statement.subscripts)
+    return {
+        Index(subscript.name, Const(0, Type.INDEX), size)
+        for subscript, size in zip(statement.subscripts, tensor.shape, strict=True)
+        if isinstance(subscript, Var) and counts[subscript] == 1
+    }
+
+
+def print_def(definition: Def) -> str:
+    tensors = definition.tensors
+    shaped: list[Tensor | Parameter] = [*definition.parameters, *tensors.values()]
+    taken = {tensor.name for tensor in shaped} | _names_in(size for t in shaped for size in t.shape)
+    inputs = ", ".join(map(_print_declaration, definition.parameters))
+    outputs = ", ".join(
+        _print_declaration(tensors[name]) if tensors[name].declared else name for name in definition.outputs
+    )
+    head, results = f"def {definition.name}({inputs})", f"-> ({outputs}) {{"
+    lines = [f"{head} {results}"]
+    if len(lines[0]) > WIDTH:
+        lines = [_wrap(head, "        "), _wrap(f"    {results}", "        ")]
+    dims = {
+        size: f"{parameter.name}.{axis}"
+        for parameter in reversed(definition.parameters)
+        for axis, size in enumerate(parameter.shape)
+        if size.operands and len(print_expr(size)) > _LONGEST_SIZE
+    }
+    context = _Context(taken, tensors, dims, "  ")
+    seen: set[str] = set()
+    for statement in definition.statements:
+        tensor, implied = tensors[statement.target], set()
+        if tensor.declared and tensor.name not in seen:
+            implied = _implied_ranges(statement, tensor)
+            if tensor.name not in definition.outputs:
+                lines.append(f"  {_print_declaration(tensor)}")
+        seen.add(tensor.name)
+        lines.append(_print_statement(statement, implied, context))
+    return "\n".join([*lines, "}\n"])
+
+
+def continues(before: Expr, after: Expr) -> bool:
+    """Whether two comparisons read as one chain, such as `a <= b < c`."""
+    match before, after:
+        case Binary("<" | "<=", _, middle), Binary("<" | "<=", start):
+            return middle is start
+        case Binary(">" | ">=", _, middle), Binary(">" | ">=", start):
+            return middle is start
+    return False

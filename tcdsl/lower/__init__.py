@@ -1,0 +1,1 @@
+"""From a Def to flat nests, with a folder for each step. `driver/pipeline.py` lists the passes in order."""

@@ -1,0 +1,1 @@
+"""Rewrites that reach a reduction's result by other steps, for speed or for accuracy."""

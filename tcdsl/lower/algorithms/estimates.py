@@ -1,0 +1,64 @@
+"""Make each Estimate one that its target can correct, by summing the written terms after all.
+
+A CPU runs the whole nest again, so it must not be an update in place:
+    Y(0, j) += A(k) * B(k, j) / 3      ->      T(j) = estimate   Y(0, j) += T(j)
+A GPU has a second nest, which sums only where it has to:
+    Y(i, j) +=! A(i, k) * B(k, j) / 3      ->      T(i, j) = estimate or NaN   Y(i, j) = T(i, j), or else the sum
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tcdsl.arith import fold
+from tcdsl.arith.affine import conjunction
+from tcdsl.ir.nests.nest import Nest, Program, Total, new_temporary
+from tcdsl.ir.tensor.concrete import Array, expand
+from tcdsl.ir.tensor.nodes import Call, Const, Read, Select, Var, reads
+from tcdsl.lower.common.dataflow import written
+
+# A GPU waits for memory in a nest that uses its elements less often, and has time for the factors as written.
+_MIN_GPU_REUSE = 8
+
+
+def set_apart(nest: Nest, arrays: dict[str, Array]) -> tuple[Nest, Read]:
+    """A nest that leaves this one's Estimate in a new array, and what to read in its place."""
+    assert nest.estimate is not None
+    shape = tuple(nest.extents[index] for index in nest.left)
+    array = new_temporary(arrays, written(nest), nest.value.type, shape)
+    target = Read(array.name, tuple(map(Var, nest.left)), array.type)
+    return replace(nest, target=target, result=nest.estimate), target
+
+
+def estimates_for_cpu(program: Program) -> Program:
+    arrays = dict(program.arrays)
+
+    def expanded(nest: Nest) -> Iterator[Nest]:
+        if nest.estimate is None or all(read.tensor != written(nest) for read in reads(*nest.inputs)):
+            yield nest
+        elif nest.ordered:
+            yield nest.as_written()
+        else:
+            summed, total = set_apart(nest, arrays)
+            yield from (summed, nest.finished(total))
+
+    return replace(program, steps=expand(program.steps, expanded), arrays=arrays)
+
+
+def estimates_for_gpu(program: Program) -> Program:
+    arrays = dict(program.arrays)
+
+    def expanded(nest: Nest) -> Iterator[Nest]:
+        largest = max(arrays[access.tensor].size for access in reads(nest.target, nest.value))
+        if (estimate := nest.estimate) is None or nest.ordered or nest.volume < _MIN_GPU_REUSE * largest:
+            yield nest.as_written()
+            return
+        summed, total = set_apart(nest, arrays)
+        yield replace(summed, result=estimate.or_nan)
+        is_wanted = fold.negation(fold.binary("<", Call("abs", (total,), total.type), Const(math.inf, total.type)))
+        result = nest.result_with(Select(is_wanted, Total(total.type), total, total.type))
+        yield replace(nest, value=estimate.term, condition=conjunction([is_wanted, nest.condition]), result=result)
+
+    return replace(program, steps=expand(program.steps, expanded), arrays=arrays)

@@ -1,0 +1,117 @@
+"""Sum over some indices first, where the factors that lack them can wait outside that sum.
+
+Y(i, j) +=! A(i, k) * B(k, l) * C(l, j)      ->      T(i, l) +=! A(i, k) * B(k, l)   Y(i, j) +=! T(i, l) * C(l, j)
+"""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from tcdsl.arith.affine import TRUE, expr_of, indices_of
+from tcdsl.ir.nests.nest import Nest, Program, Total
+from tcdsl.ir.tensor.concrete import Array, expand
+from tcdsl.ir.tensor.nodes import Binary, Const, Expr, Reduction, Unary, rewrite
+from tcdsl.lower.common.parts import Part
+from tcdsl.lower.normalise.hoist import Factor, factors, hoist_factors, product, scales_of
+
+_MIN_VOLUME = 4096
+_STORE_COST = 8  # of an element of the new array, in multiplications
+_MAX_WORK = 0.6  # the share of the work that may remain
+_MAX_GROWTH = 4  # the new array's size, in units of the largest one
+
+
+@dataclass(frozen=True)
+class _Split:
+    inner: Part
+    outer: Expr  # the term that is left, with a Total in the inner sum's place
+    work: float
+
+    @property
+    def key(self) -> object:
+        """Equal for nests that can share the inner sum."""
+        return self.inner.value, self.inner.summed
+
+
+def factorise(program: Program) -> Program:
+    arrays = dict(program.arrays)
+    max_size = _MAX_GROWTH * max((array.size for array in arrays.values()), default=0)
+
+    def best_split(nest: Nest) -> _Split | None:
+        is_float_sum = nest.reduction is Reduction.SUM and nest.value.type.is_float
+        splits = _splits(nest.as_written(), arrays, max_size) if is_float_sum and nest.volume >= _MIN_VOLUME else ()
+        return min(splits, key=lambda split: split.work, default=None)
+
+    wanted = Counter(best.key for step in program.steps if isinstance(step, Nest) and (best := best_split(step)))
+
+    def expanded(nest: Nest) -> Iterator[Nest]:
+        best = best_split(nest)
+        if not best or not (split := best if wanted[best.key] > 1 else _as_bracketed(best, arrays)):
+            yield nest
+            return
+        writer, read = split.inner.store(arrays)
+        yield from expanded(hoist_factors(writer))
+        extents = {index: extent for index, extent in nest.extents.items() if index not in split.inner.summed}
+        reduced = tuple(index for index in nest.reduced if index in extents)
+        value = rewrite(split.outer, lambda node: read if isinstance(node, Total) else node)
+        yield from expanded(hoist_factors(replace(nest.as_written(), extents=extents, reduced=reduced, value=value)))
+
+    return replace(program, steps=expand(program.steps, expanded), arrays=arrays)
+
+
+def _as_bracketed(split: _Split, arrays: Mapping[str, Array]) -> _Split | None:
+    """The split with each factor beside those that it was written with, which may be what keeps it in range.
+
+    In `(X(i) / N) * W(j)`, the sum over i is of `X(i) / N`. It can then move `N` safely, as a scale of its own.
+    """
+    inner, nest = split.inner, split.inner.nest
+    own, inside = indices_of(inner.value), list[Factor]()
+
+    def taken(op: str, operand: Expr) -> Expr | None:
+        inside.append((op, operand))
+        return None if inside[1:] else Total(operand.type)
+
+    def carved(node: Expr) -> Expr | None:
+        match node:
+            case _ if indices_of(node).isdisjoint(inner.summed):
+                return node
+            case Binary("*", left, right) if not indices_of(node) <= own:
+                kept = [carved(left), carved(right)]
+            case Binary("/", left, right) if not indices_of(node) <= own:
+                if indices_of(right).isdisjoint(inner.summed):
+                    return product([("*", carved(left) or Const(1.0, node.type)), ("/", right)])
+                kept = [carved(left), taken("/", right)]
+            case Unary("-", operand) if not indices_of(node) <= own:
+                kept = [carved(operand), Const(-1.0, node.type)]
+            case _:
+                return taken("*", node)
+        return product([("*", part) for part in kept if part]) if any(kept) else None
+
+    outer = carved(nest.value)
+    fuller = Part.of(product(inside), nest, arrays, inner.summed)
+    saves_a_loop = inner.size * math.prod(nest.extents[index] for index in inner.summed) < nest.volume
+    # With no loop saved the inner sum is the whole term, but without the guards that keep its reads in bounds.
+    if outer and fuller.size <= inner.size and (saves_a_loop or (not nest.guards and nest.condition is TRUE)):
+        return replace(split, inner=fuller, outer=outer)
+    return split if saves_a_loop else None
+
+
+def _splits(nest: Nest, arrays: Mapping[str, Array], max_size: int) -> Iterator[_Split]:
+    scales = scales_of(nest)
+    terms = [term for term in factors(nest.value) if term not in scales]
+    # An inner sum must never be empty, or an infinite factor outside would turn its 0 into NaN.
+    guarded = indices_of(nest.condition).union(*(indices_of(expr_of(guard)) for guard in nest.guards))
+    for index in (index for index in nest.reduced if index not in guarded):
+        inside = [term for term in terms if index in indices_of(term[1])]
+        outside = [term for term in terms if term not in inside]
+        needed = guarded.union(*(indices_of(operand) for _, operand in outside))
+        summed = tuple(index for index in nest.reduced if index not in needed)
+        # A plain product is left whole: a register tile does more for it.
+        if inside and (outside or len(inside) == 1) and 0 < len(summed) < len(nest.reduced):
+            part = Part.of(product(inside), nest, arrays, summed)
+            count = math.prod(nest.extents[index] for index in summed)
+            work = part.size * (count * max(1, len(inside) - 1) + _STORE_COST) + nest.volume / count * len(outside)
+            if part.size <= max_size and work <= _MAX_WORK * nest.volume * max(1, len(terms) - 1):
+                yield _Split(part, product([("*", Total(nest.value.type)), *outside, *scales]), work)

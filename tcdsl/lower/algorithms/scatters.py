@@ -1,0 +1,85 @@
+"""Give scatters, whose colliding points run in order, vectors and threads all the same.
+
+Y(P(i), c) += X(i, c), with c far apart in Y      ->      the same into an array with c innermost, then a copy
+H(P(i)) += 1                                      ->      T(s, P(1000*s + i)) += 1   H(b) += sum over s of T(s, b)
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tcdsl.arith.affine import expr_of, variable
+from tcdsl.ir.nests.nest import Nest, Program, Total, assignment, combined, fresh_name
+from tcdsl.ir.tensor.concrete import Array, Role, expand, row_major
+from tcdsl.ir.tensor.nodes import Expr, Read, Var, rewrite
+from tcdsl.lower.common.dataflow import renamed, written
+from tcdsl.lower.normalise.normalise import whole_array
+
+_MIN_POINTS = 1 << 16
+_MIN_LANES = 8
+_MAX_SHARES = 64
+_POINTS_PER_CELL = 8  # the least that a share should add to each of its cells, on average
+_CHUNK_POINTS = 64  # of the free indices: less than this is no chunk of its own
+
+
+def spread_scatters(program: Program) -> Program:
+    arrays = dict(program.arrays)
+    steps = list(program.steps)
+    for position in range(len(steps)):
+        nest = steps[position]  # as renamed so far, so that an output is turned only once
+        if isinstance(nest, Nest) and _is_large_scatter(nest) and (strides := _lanes_innermost(nest, arrays)):
+            target = arrays[written(nest)]
+            if target.role is Role.OUTPUT:
+                turned = replace(target, name=fresh_name(target.name, arrays), role=Role.TEMPORARY)
+                steps = [renamed(step, {target.name: turned.name}) for step in steps]
+                steps.append(assignment(*whole_array(target), whole_array(turned)[0]))
+                target = turned
+            arrays[target.name] = replace(target, strides=strides)
+    return replace(program, steps=expand(steps, lambda nest: _in_shares(nest, arrays)), arrays=arrays)
+
+
+def _is_large_scatter(nest: Nest) -> bool:
+    return bool(nest.ordered) and nest.reduction is not None and nest.volume >= _MIN_POINTS
+
+
+def _lanes_innermost(nest: Nest, arrays: dict[str, Array]) -> tuple[int, ...] | None:
+    """Better strides for the target, if no free index runs along its memory."""
+    target = arrays[written(nest)]
+    free = [a for a, s in enumerate(nest.target.operands) if isinstance(s, Var) and s.name in nest.free]
+    long = [axis for axis in free if target.shape[axis] >= _MIN_LANES]
+    now = target.strides or row_major(target.shape)
+    if not long or target.role is Role.UPDATED or nest.volume < target.size or any(now[axis] == 1 for axis in long):
+        return None
+    order = sorted(range(len(target.shape)), key=lambda axis: (axis == long[-1], axis not in free))
+    strides = row_major([target.shape[axis] for axis in order])
+    return tuple(strides[order.index(axis)] for axis in range(len(order)))
+
+
+def _in_shares(nest: Nest, arrays: dict[str, Array]) -> Iterator[Nest]:
+    target = arrays[written(nest)]
+    first = nest.ordered[0] if _is_large_scatter(nest) else None
+    chunks = max(1, math.prod(nest.extents[index] for index in nest.free) // _CHUNK_POINTS)
+    most = min(_MAX_SHARES // chunks, nest.volume // (_POINTS_PER_CELL * max(1, target.size)))
+    if first is None or nest.reduction is None or nest.reduced or min(most, nest.extents[first]) < 2:
+        yield nest
+        return
+    length = -(-nest.extents[first] // most)
+    count, share = -(-nest.extents[first] // length), fresh_name("@share", nest.extents)
+    strides = (target.size, *target.strides) if target.role is Role.TEMPORARY and target.strides else None
+    shares = Array(fresh_name(target.name, arrays), target.type, (count, *target.shape), Role.TEMPORARY, strides)
+    arrays[shares.name] = shares
+    yield replace(assignment(*whole_array(shares), nest.reduction.identity(shares.type)), condition=nest.switch)
+
+    def into_share(element: Expr) -> Expr:
+        return Read(shares.name, (Var(share), *element.operands), shares.type)
+
+    guarded = replace(nest, guards=(*nest.guards, -variable(first) + nest.extents[first] - 1))
+    extents = {share: count, **nest.extents, first: length}
+    cut = guarded.reindex(extents, {first: expr_of(variable(share) * length + variable(first))})
+    own = into_share(cut.target)  # other reads of the target are of parts that the nest leaves alone
+    yield replace(cut, target=own, result=rewrite(cut.result, lambda node: own if node is cut.target else node))
+    cell, cells = whole_array(target)
+    result = combined(nest.reduction, cell, Total(target.type))
+    yield Nest(cell, {share: count, **cells}, into_share(cell), result, nest.reduction, (share,), condition=nest.switch)

@@ -1,0 +1,41 @@
+"""Write a reduction of a few terms out as a map, which can then be inlined.
+
+D(i) +=! X(i, k) * X(i, k) where k in 0:2      ->      D(i) = X(i, 0) * X(i, 0) + X(i, 1) * X(i, 1)
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import replace
+
+from tcdsl.arith.affine import TRUE, number, simplify
+from tcdsl.ir.nests.nest import Nest, Program, combined
+from tcdsl.ir.tensor.concrete import Role
+from tcdsl.ir.tensor.nodes import Binary, Call, Expr, Reduction
+from tcdsl.lower.common.dataflow import written
+
+_MAX_WRITTEN_OUT = 4
+
+
+def write_out_short_reductions(program: Program) -> Program:
+    def is_short(nest: Nest) -> bool:
+        is_plain = not (nest.guards or nest.ordered) and nest.condition is TRUE
+        terms = math.prod(nest.extents[index] for index in nest.reduced)
+        return is_plain and 1 < terms <= _MAX_WRITTEN_OUT and program.arrays[written(nest)].role is Role.TEMPORARY
+
+    steps = [_written_out(step) if isinstance(step, Nest) and is_short(step) else step for step in program.steps]
+    return replace(program, steps=tuple(steps))
+
+
+def _written_out(nest: Nest) -> Nest:
+    nest = nest.as_written()
+    assert nest.reduction is not None
+    total: Expr = nest.reduction.identity(nest.value.type)
+    for point in itertools.product(*(range(nest.extents[index]) for index in nest.reduced)):
+        match term := simplify(nest.value, nest.ranges, dict(zip(nest.reduced, map(number, point), strict=True))):
+            case Binary("*", left, right, type) if type.is_float and nest.reduction is Reduction.SUM:
+                total = Call("muladd", (left, right, total), type)
+            case _:
+                total = combined(nest.reduction, total, term)
+    return nest.finished(total)

@@ -1,0 +1,1 @@
+"""Proves subscripts in bounds, and writes checks for those that depend on data."""

@@ -1,0 +1,121 @@
+"""The errors of failed checks. The proof and a running kernel build them in the same way.
+
+    OutOfBounds("X(i + k)", "X", size=8, ...).error({"i": 6, "k": 2}, 8)
+    ->  X(i + k) reads past the end of X / at i=6, k=2 the subscript is 8; the size is 8
+
+Everything here pickles, since a Kernel keeps its sites.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tcdsl.check.guarded_form import DERIVE_IT, backward_axes, guard_clause
+from tcdsl.check.protection import counted_uses
+from tcdsl.ir.tensor.excerpts import brief
+from tcdsl.ir.tensor.nodes import Binary, Read, Statement, reads, variables
+from tcdsl.ir.types import Type
+from tcdsl.support.errors import BoundsError, DivisionError, Error, Span
+
+
+@dataclass(frozen=True)
+class OutOfBounds:
+    access: str
+    verb: str
+    where: str  # the tensor, and the dimension if it has several
+    size: int
+    is_uint64: bool
+    span: Span | None
+    hints: tuple[str, str]  # for a subscript past the end, and for one before the start
+
+    def error(self, point: Mapping[str, int], subscript: int) -> Error:
+        if self.is_uint64:
+            subscript %= 2**64
+        side = "before the start" if subscript < 0 else "past the end"
+        note = f"{_at(point)}the subscript is {subscript}; the size is {self.size}"
+        return BoundsError(
+            f"{self.access} {self.verb} {side} of {self.where}", self.span, note, self.hints[subscript < 0]
+        )
+
+
+@dataclass(frozen=True)
+class ZeroDivisor:
+    division: str
+    divisor: str
+    span: Span | None
+
+    def error(self, point: Mapping[str, int], divisor: int) -> Error:
+        note = f"{_at(point)}the divisor {self.divisor} is {divisor}"
+        hint = f"guard it, as in {self.divisor} != 0 ? {self.division} : 0"
+        return DivisionError(f"{self.division} divides an integer by zero", self.span, note, hint)
+
+
+Fault = OutOfBounds | ZeroDivisor
+
+
+@dataclass(frozen=True)
+class Site:
+    """Reads an Abort's details: the values of `indices`, the number of the fault, the offending value."""
+
+    indices: tuple[str, ...]
+    faults: tuple[Fault, ...]
+
+    def __call__(self, details: Sequence[int]) -> Error:
+        *point, fault, value = map(int, details[: len(self.indices) + 2])
+        return self.faults[fault].error(dict(zip(self.indices, point, strict=True)), value)
+
+
+def bad_read(statement: Statement, read: Read, axis: int, size: int) -> Fault:
+    span = statement.spans.get(read)
+    access, subscript = brief(read, span), read.subscripts[axis]
+    past, before = (f"{remedy}, or pad with {access} ?? 0" for remedy in _remedies(statement, read, axis))
+    axes = backward_axes(read, variables(*statement.subscripts), [index.name for index in statement.indices])
+    if axis in axes:
+        clause = guard_clause(read, axes)
+        past = before = f"skip these terms with the clause `{clause}`, or pad with {access} ?? 0. {DERIVE_IT}"
+    where = _dimension(read.tensor, axis, len(read.subscripts))
+    is_uint64 = subscript.type is Type.UINT64
+    return OutOfBounds(access, "reads", where, size, is_uint64, span or statement.span, (past, before))
+
+
+def bad_write(statement: Statement, axis: int, size: int) -> Fault:
+    target, subscript = statement.target, statement.subscripts[axis]
+    access = brief(Read(target, statement.subscripts, Type.INDEX))
+    guard = f"if 0 <= {brief(subscript)} < {target}.{axis}"
+    hint = f"make {target} large enough, or skip these points with the clause {guard}"
+    where = _dimension(target, axis, len(statement.subscripts))
+    span = statement.spans.get(subscript, statement.span)
+    return OutOfBounds(access, "writes", where, size, subscript.type is Type.UINT64, span, (hint, hint))
+
+
+def bad_division(statement: Statement, division: Binary) -> Fault:
+    span = statement.spans.get(division)
+    return ZeroDivisor(brief(division, span), brief(division.right), span or statement.span)
+
+
+def _remedies(statement: Statement, read: Read, axis: int) -> tuple[str, str]:
+    subscript = read.subscripts[axis]
+    if sources := dict.fromkeys(inner.tensor for inner in reversed(reads(subscript))):
+        return (f"check the values of {' and '.join(list(sources)[:3])}",) * 2
+    indices = [index.name for index in statement.indices]
+    moving = [name for name in variables(subscript) if name in indices]
+    uses = counted_uses(statement.guards, [statement.value], [], indices)
+    if moving and not any((use.read, use.axis) == (read, axis) for use in uses):
+        # Range inference passes over this subscript, so dropping a range would not help.
+        return ("tighten the condition that guards the read",) * 2
+    # The IR does not record which ranges were inferred, but the source shows it.
+    text = statement.span.text if statement.span else ""
+    for name in moving:
+        if re.search(rf"\b{re.escape(name)}\s+in\b", text):
+            return f"drop the range of {name} to have it inferred", f"narrow the range of {name}"
+    return ("check the sizes, guard the read with a condition",) * 2
+
+
+def _dimension(tensor: str, axis: int, rank: int) -> str:
+    return tensor if rank == 1 else f"{tensor} in dimension {axis}"
+
+
+def _at(point: Mapping[str, int]) -> str:
+    return f"at {', '.join(f'{name}={value}' for name, value in point.items())} " if point else ""

@@ -1,0 +1,203 @@
+"""From a Def's expressions to a Concrete's: sizes become constants and every conversion is written out.
+
+    uint8 A(i) * N, at N=3       ->  int32(A(i)) * 3
+    float16 X(i) * 0.5 + X(i)    ->  float32(X(i)) * 0.5 + float32(X(i))
+
+A lowered expression has the value of the original, but not always its type: a float16 sum stays float32.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+from tcdsl.arith import fold
+from tcdsl.arith.evaluate import COMPARE
+from tcdsl.arith.sizes import all_tensors, shape_of
+from tcdsl.ir.tensor.nodes import (
+    COMPARISONS,
+    Binary,
+    Call,
+    Cast,
+    Const,
+    Def,
+    Expr,
+    Index,
+    Padded,
+    Read,
+    Reduction,
+    Select,
+    Statement,
+    Unary,
+    Var,
+    walk,
+)
+from tcdsl.ir.types import Type, promote
+from tcdsl.lower.common.powers import power
+from tcdsl.support.errors import CompilerBug
+
+_COMPARISON_TYPES = (Type.INT32, Type.UINT32, Type.INT64, Type.UINT64)
+
+
+def _working(type: Type) -> Type:
+    """The type in which a kernel computes a value of `type`."""
+    return Type.FLOAT64 if type is Type.REAL else type.arithmetic
+
+
+class Lowering:
+    """Lowers the expressions of one def at one set of sizes, each node once."""
+
+    def __init__(self, definition: Def, sizes: Mapping[str, int]) -> None:
+        self.shapes = {tensor.name: shape_of(tensor, sizes) for tensor in all_tensors(definition)}
+        self._types = {name: tensor.type for name, tensor in definition.tensors.items()}
+        self._sizes = sizes
+        self._lowered: dict[Expr, Expr] = {}
+
+    def statement(self, statement: Statement) -> Statement:
+        guards = [guard for guard in map(self.expression, statement.guards) if guard is not fold.TRUE]
+        return replace(
+            statement,
+            subscripts=tuple(map(self.subscript, statement.subscripts)),
+            indices=tuple(map(self.range, statement.indices)),
+            guards=(fold.FALSE,) if fold.FALSE in guards else tuple(guards),
+            value=self._stored_value(statement),
+            spans={},
+        )
+
+    def range(self, index: Index) -> Index:
+        return Index(index.name, self.subscript(index.start), self.subscript(index.stop))
+
+    def subscript(self, expr: Expr) -> Expr:
+        # A uint64 past 2^63 turns negative, so it stays outside every tensor.
+        return fold.cast(self.expression(expr), Type.INDEX)
+
+    def operand(self, expr: Expr, type: Type) -> Expr:
+        """`expr` converted to `type`, and then widened for arithmetic."""
+        lowered = self.expression(expr)
+        if not type.is_float and not fold.holds(type, expr.type):
+            lowered = fold.cast(lowered, type)
+        return fold.cast(lowered, _working(type))
+
+    def expression(self, expr: Expr) -> Expr:
+        if expr not in self._lowered:
+            for node in walk(expr):
+                if node not in self._lowered:
+                    self._lowered[node] = self._lower(node)
+        return self._lowered[expr]
+
+    def _lower(self, node: Expr) -> Expr:
+        lowered = self._lowered
+        match node:
+            case Const(value, type) if type.is_float:
+                double = Const(float(value), Type.FLOAT64)
+                return double if type is Type.REAL else fold.cast(double, type)
+            case Const():
+                return node
+            case Var(name):
+                return fold.index(self._sizes[name]) if name in self._sizes else node
+            case Read(tensor, subscripts, type):
+                if 0 in self.shapes[tensor]:
+                    return fold.zero(_working(type) if type.is_float else type)
+                return Read(tensor, tuple(map(self.subscript, subscripts)), type)
+            case Padded():
+                return self._padded(node)
+            case Cast(operand, type):
+                return fold.cast(lowered[operand], Type.FLOAT64 if type is Type.REAL else type)
+            case Unary("!", operand):
+                return fold.negation(lowered[operand])
+            case Unary(op, operand, type):
+                return fold.folded(Unary(op, self.operand(operand, type), _working(type)))
+            case Binary("&&", left, right):
+                return fold.both(lowered[left], lowered[right])
+            case Binary("||", left, right):
+                return fold.either(lowered[left], lowered[right])
+            case Binary(op, left, right) if op in COMPARISONS:
+                return self._comparison(op, left, right)
+            case Binary(op, left, right, type):
+                return fold.binary(op, self.operand(left, type), self.operand(right, type))
+            case Select(condition, then, otherwise, Type.BOOL):
+                return fold.select(lowered[condition], lowered[then], lowered[otherwise])
+            case Select(condition, then, otherwise, type):
+                return fold.select(lowered[condition], self.operand(then, type), self.operand(otherwise, type))
+            case Call():
+                return self._call(node)
+        raise CompilerBug(f"cannot lower a {node.__class__.__name__}")
+
+    def _padded(self, node: Padded) -> Expr:
+        type = _working(node.type) if node.type.is_float else node.type
+        default = fold.cast(self._lowered[node.default], type)
+        shape = self.shapes[node.tensor]
+        subscripts = tuple(map(self.subscript, node.subscripts))
+        outside = any(
+            size == 0 or (isinstance(subscript, Const) and not 0 <= subscript.value < size)
+            for subscript, size in zip(subscripts, shape, strict=True)
+        )
+        if outside:
+            return default
+        if all(isinstance(subscript, Const) for subscript in subscripts):
+            return fold.cast(Read(node.tensor, subscripts, node.element), type)
+        return Padded(node.tensor, subscripts, node.element, default, type)
+
+    def _comparison(self, op: str, left: Expr, right: Expr) -> Expr:
+        common = promote(left.type, right.type)
+        if common.is_float:
+            return fold.binary(op, self.operand(left, common), self.operand(right, common))
+        return _compare_integers(op, self._lowered[left], self._lowered[right])
+
+    def _call(self, node: Call) -> Expr:
+        arguments = [self._lowered[argument] for argument in node.arguments]
+        if node.function == "detach":
+            return arguments[0]
+        if node.function in ("isnan", "isinf"):
+            tested = node.arguments[0]
+            if not tested.type.is_float:
+                return fold.FALSE
+            return Call(node.function, (self.operand(tested, tested.type),), Type.BOOL)
+        type = _working(node.type)
+        converted = tuple(self.operand(argument, node.type) for argument in node.arguments)
+        value = fold.constant(node if node.type is Type.REAL else Call(node.function, (), type), converted)
+        if value is None and node.function == "pow":
+            return power(*converted)
+        result = Call(node.function, converted, type) if value is None else Const(value, type)
+        # abs(int8(-128)) wraps, and conditions must be bool again.
+        narrows = node.type is Type.BOOL or (node.function == "abs" and node.type.is_integer)
+        return fold.cast(result, node.type) if narrows else result
+
+    def _stored_value(self, statement: Statement) -> Expr:
+        target, value = self._types[statement.target], statement.value
+        if target.is_float:
+            type = target.arithmetic
+            # Doubles are summed as doubles, and are rounded to 16 bits in one step.
+            if statement.reduction is not None:
+                type = Type.FLOAT64 if value.type is Type.FLOAT64 else type
+            elif target is not type and value.type in (Type.FLOAT64, Type.REAL):
+                type = Type.FLOAT64
+            return self.operand(value, type)
+        if target is Type.BOOL and statement.reduction is None:
+            return fold.cast(self.expression(value), target)
+        if target.is_integer and statement.reduction not in (Reduction.MIN, Reduction.MAX):
+            return fold.cast(self.expression(value), target.arithmetic)  # the store's wrapping commutes
+        return self.operand(value, target)
+
+
+def _compare_integers(op: str, left: Expr, right: Expr) -> Expr:
+    """An exact comparison, in the narrowest type that holds both sides."""
+    if isinstance(left, Const) and isinstance(right, Const):
+        return Const(COMPARE[op](left.value, right.value), Type.BOOL)
+    is_index = any(side.type is Type.INDEX and not isinstance(side, Const) for side in (left, right))
+    for type in (Type.INDEX,) if is_index else _COMPARISON_TYPES:
+        if _fits(left, type) and _fits(right, type):
+            return fold.binary(op, fold.cast(left, type), fold.cast(right, type))
+
+    # One side is a uint64. The other is below it when negative, and a uint64 otherwise.
+    signed, when_negative = (right, COMPARE[op](0, -1)) if left.type is Type.UINT64 else (left, COMPARE[op](-1, 0))
+    signed = fold.cast(signed, signed.type.arithmetic)
+    negative = fold.binary("<", signed, fold.zero(signed.type))
+    unsigned = fold.binary(op, fold.cast(left, Type.UINT64), fold.cast(right, Type.UINT64))
+    return fold.either(negative, unsigned) if when_negative else fold.both(fold.negation(negative), unsigned)
+
+
+def _fits(expr: Expr, type: Type) -> bool:
+    if isinstance(expr, Const):
+        return type.limits[0] <= expr.value <= type.limits[1]
+    return fold.holds(type, expr.type)

@@ -1,0 +1,111 @@
+"""Inline cheap maps, and apply maps in a reduction's store. What is then unread is left for `remove_dead`.
+
+T(i) +=! A(i, k) * B(k)   Y(i) = max(T(i), 0)      ->      Y(i) = max(sum over k of A(i, k) * B(k), 0)
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from tcdsl.arith.affine import TRUE, indices_of, simplify
+from tcdsl.ir.nests.cost import cost
+from tcdsl.ir.nests.nest import Nest, Program
+from tcdsl.ir.tensor.concrete import Abort, Role
+from tcdsl.ir.tensor.nodes import Const, Expr, Padded, Read, Var, reads, rewrite
+from tcdsl.lower.common.dataflow import changing_arrays, readers, written
+from tcdsl.lower.normalise.normalise import covers
+
+_MAX_INLINED_COST = 160
+_MAX_EPILOGUE_COST = 48
+
+
+def _is_plain_map(nest: Nest) -> bool:
+    """Whether the nest is `target = value` at every point."""
+    return nest.reduction is None and not nest.guards and nest.condition is TRUE
+
+
+def _bare(subscripts: Sequence[Expr], shape: Sequence[int], extents: Mapping[str, int]) -> dict[str, int] | None:
+    """The axis of each index, if the subscripts are distinct indices that run over whole axes."""
+    axes = {s.name: axis for axis, s in enumerate(subscripts) if isinstance(s, Var) and extents[s.name] == shape[axis]}
+    fixed = sum(isinstance(s, Const) and size == 1 for s, size in zip(subscripts, shape, strict=True))
+    return axes if len(axes) + fixed == len(shape) else None
+
+
+def _is_movable(nest: Nest, program: Program, changing: set[str]) -> bool:
+    """Whether the nest's work may be done later instead, and its array never be made."""
+    arrays = [read.tensor for read in reads(nest.target, *nest.inputs)]
+    return program.arrays[written(nest)].role is Role.TEMPORARY and changing.isdisjoint(arrays)
+
+
+def inline_maps(program: Program, store_cost: int) -> Program:
+    """`store_cost` is that of writing an element and fetching it again, in the units of ir.cost."""
+    steps, changing, uses = list(program.steps), changing_arrays(program), readers(program)
+    for position in range(len(steps)):
+        producer = steps[position]
+        if isinstance(producer, Abort) or not _is_plain_map(producer) or not _is_movable(producer, program, changing):
+            continue
+        array = program.arrays[written(producer)]
+        axes = _bare(producer.target.operands, array.shape, producer.extents)
+        consumers = {at: step for at, _ in uses[array.name] if isinstance(step := steps[at], Nest)}
+        if axes is None or any(at not in consumers or isinstance(read, Padded) for at, read in uses[array.name]):
+            continue
+        each = cost(producer.value)
+        evaluations = sum(_evaluations(consumers[at], read) for at, read in uses[array.name])
+        is_small = all(cost(*consumer.inputs) + each <= _MAX_INLINED_COST for consumer in consumers.values())
+        is_cheaper = evaluations * (each - 1) <= array.size * (each + store_cost)
+        if each <= 1 or (is_small and is_cheaper):
+            for at, consumer in consumers.items():
+                steps[at] = _inlined(consumer, producer, axes)
+    return replace(program, steps=tuple(steps))
+
+
+def _evaluations(consumer: Nest, read: Expr) -> int:
+    """How often a read is evaluated, with a discount for the reuse inside a tile."""
+    own = math.prod(consumer.extents.get(index, 1) for index in indices_of(read))
+    if read not in reads(consumer.value, consumer.condition):
+        return max(own, math.prod(consumer.extents[index] for index in consumer.left) // 4)
+    return max(own, consumer.volume // 4)
+
+
+def _inlined(consumer: Nest, producer: Nest, axes: Mapping[str, int]) -> Nest:
+    name, ranges = written(producer), consumer.ranges
+
+    def rule(node: Expr) -> Expr:
+        if isinstance(node, Read) and node.tensor == name:
+            return simplify(producer.value, ranges, {index: node.subscripts[axis] for index, axis in axes.items()})
+        return node
+
+    return consumer.map(lambda expr: rewrite(expr, rule))
+
+
+def fuse_epilogues(program: Program) -> Program:
+    steps, changing, uses = list(program.steps), changing_arrays(program), readers(program)
+    for position in range(len(steps)):
+        producer = steps[position]
+        if isinstance(producer, Abort) or not producer.reduced or not _is_movable(producer, program, changing):
+            continue
+        array = program.arrays[written(producer)]
+        if len(uses[array.name]) != 1 or not covers(producer, array.shape):
+            continue
+        at, read = uses[array.name][0]
+        consumer = steps[at]
+        if isinstance(consumer, Abort) or not _is_plain_map(consumer) or isinstance(read, Padded):
+            continue
+        axes = _bare(read.subscripts, array.shape, consumer.extents)
+        target = program.arrays[written(consumer)]
+        is_whole = axes is not None and axes.keys() == consumer.extents.keys() and covers(consumer, target.shape)
+        is_aligned = _bare(consumer.target.operands, target.shape, consumer.extents) is not None
+        if axes is None or not is_whole or not is_aligned or cost(consumer.value, producer.result) > _MAX_EPILOGUE_COST:
+            continue
+        values = {index: producer.target.operands[axis] for index, axis in axes.items()}
+        steps[at] = _with_epilogue(producer, consumer, values)
+    return replace(program, steps=tuple(steps))
+
+
+def _with_epilogue(producer: Nest, consumer: Nest, values: Mapping[str, Expr]) -> Nest:
+    own = Read(written(producer), producer.target.operands, producer.target.type)
+    value = simplify(consumer.value, producer.ranges, values)
+    result = rewrite(value, lambda node: producer.result if node is own else node)
+    return replace(producer, target=simplify(consumer.target, producer.ranges, values), result=result)

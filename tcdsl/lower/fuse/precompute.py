@@ -1,0 +1,56 @@
+"""Store the costly parts of a value that many points share.
+
+Y(i) +=! exp(X(i + k)) * W(k)      ->      T(u) = exp(X(u))   Y(i) +=! T(i + k) * W(k)
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+
+from tcdsl.ir.nests.cost import cost
+from tcdsl.ir.nests.nest import Estimate, Nest, Program, Total
+from tcdsl.ir.tensor.concrete import Array, expand
+from tcdsl.ir.tensor.nodes import Expr, Padded, Read
+from tcdsl.ir.types import Type
+from tcdsl.lower.common.parts import Part, replace_outermost
+from tcdsl.lower.normalise.hoist import shared_products
+
+_MIN_COST = 8
+_MIN_VOLUME = 1024
+_MAX_LOOKS = 32  # at parts that could be small only through sliding subscripts; each look walks the part
+
+
+def precompute(program: Program) -> Program:
+    arrays = dict(program.arrays)
+    largest = max((array.size for array in arrays.values()), default=0)
+
+    def expanded(nest: Nest) -> Iterator[Nest]:
+        stored: dict[Expr, Expr] = {}
+        for part in _costly_parts(nest, arrays, largest):
+            writer, stored[part.value] = part.store(arrays)
+            yield from expanded(writer)
+        if stored and (estimate := nest.estimate):
+            term = replace_outermost(estimate.term, stored)
+            nest = replace(nest, result=nest.result_with(Estimate(estimate.value, estimate.doubt, term)))
+        yield replace(nest, value=replace_outermost(nest.value, stored)) if stored else nest
+
+    return replace(program, steps=expand(program.steps, expanded), arrays=arrays)
+
+
+def _costly_parts(nest: Nest, arrays: Mapping[str, Array], max_size: int) -> list[Part]:
+    """The largest such parts."""
+    parts, seen, pending = [], set(), [nest.value]
+    scaled = shared_products(nest)
+    limit = min(max_size, nest.volume // 4)
+    while pending and nest.volume >= _MIN_VOLUME:
+        node = pending.pop()
+        if node in seen or node.type is Type.INDEX or isinstance(node, Read | Padded | Total):
+            continue
+        seen.add(node)
+        is_worth_a_look = len(seen) <= _MAX_LOOKS or nest.points_of(node) <= limit
+        if not is_worth_a_look or (part := Part.of(node, nest, arrays)).size > limit:
+            pending += node.operands
+        elif node.type.is_float and (cost(node) >= _MIN_COST or node in scaled):
+            parts.append(part)
+    return parts

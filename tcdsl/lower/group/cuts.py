@@ -1,0 +1,209 @@
+"""Choose which nests form a group, and how its rows are cut into blocks that fit the cache.
+
+softmax over 4096 rows of 4 KB      ->      its four nests, in 2048 blocks of 2 rows
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from tcdsl.arith.affine import indices_of
+from tcdsl.ir.nests.nest import Nest
+from tcdsl.ir.tensor.concrete import Abort, Array, Role
+from tcdsl.ir.tensor.nodes import Padded, Read, reads
+from tcdsl.lower.common.dataflow import written
+from tcdsl.lower.group.rows import RowFinder, Rows
+
+_LOOKAHEAD = 64  # steps
+_ENOUGH_CHUNKS = 64
+_MIN_CHUNKS = 32
+_MIN_RUN_BYTES = 512  # of consecutive memory, for the prefetcher
+_LONG_ROWS = 8  # in a block, if they outgrow the cache anyway: single rows of distances cost 3 to 4 times the cycles
+_MAX_REUSE = 128  # a nest that uses each element more often than this hardly waits for memory
+
+
+@dataclass(frozen=True)
+class Cut:
+    """`count` blocks of `size` rows, from `start`. A `run` of blocks adds to the same partial results."""
+
+    rows: Rows
+    size: int
+    count: int
+    start: int = 0
+    run: int = 1
+
+    @property
+    def index(self) -> str:
+        """The index that counts the blocks."""
+        return f"{self.rows.indices[0]}@rows"
+
+    @property
+    def slots(self) -> int:
+        return -(-self.count // self.run)
+
+
+def touched(nest: Nest) -> list[Read | Padded]:
+    return list(reads(nest.target, *nest.inputs))
+
+
+def reduced_cuts(cuts: Sequence[Cut], position: int, nest: Nest) -> list[Cut]:
+    return [cut for cut in cuts if cut.rows.indices[position] in nest.reduced]
+
+
+class Search:
+    """The best group that starts with the first of `steps`."""
+
+    def __init__(
+        self,
+        steps: Sequence[Nest | Abort],
+        arrays: Mapping[str, Array],
+        changing: set[str],
+        uses: Mapping[str, int],
+        cache_bytes: int,
+    ) -> None:
+        self.steps, self.arrays, self.changing, self.uses, self.cache = steps, arrays, changing, uses, cache_bytes
+
+    def _bytes(self, name: str) -> int:
+        return self.arrays[name].size * self.arrays[name].type.bytes
+
+    def _is_large(self, name: str) -> bool:
+        return self._bytes(name) >= self.cache
+
+    @functools.cached_property
+    def _argument_bytes(self) -> int:
+        given = [array.name for array in self.arrays.values() if array.role not in (Role.TEMPORARY, Role.PRIVATE)]
+        return sum(map(self._bytes, given))
+
+    def _is_huge(self, size_bytes: int) -> bool:
+        """Whether this much scratch memory dwarfs the arguments, so that memory matters more than speed."""
+        return size_bytes >= max(8 * self.cache, 4 * self._argument_bytes)
+
+    def reuse(self, nest: Nest) -> float:
+        return nest.volume / max(1, *(self.arrays[access.tensor].size for access in touched(nest)))
+
+    def members(self, rows: Rows) -> dict[int, Nest]:
+        return {at: step for at in sorted(rows.indices) if isinstance(step := self.steps[at], Nest)}
+
+    def private(self, rows: Rows) -> set[str]:
+        """The temporaries that only members use."""
+        members = self.members(rows).values()
+        inside = Counter(name for nest in members for name in {read.tensor for read in reads(*nest.inputs)})
+        names = [written(nest) for nest in members]
+        return {n for n in names if self.arrays[n].role is Role.TEMPORARY and inside[n] == self.uses[n]}
+
+    def finder(self, first: Nest, is_large: Callable[[str], bool]) -> RowFinder | None:
+        """None if the first step touches an array that is still to change, and so cannot start a group."""
+        unsettled = self.changing & {written(step) for step in self.steps if isinstance(step, Nest)}
+        if any(access.tensor in unsettled for access in touched(first)):
+            return None
+        return RowFinder(self.steps[:_LOOKAHEAD], unsettled, is_large)
+
+    def best_cuts(self) -> list[Cut]:
+        first = self.steps[0]
+        if isinstance(first, Abort) or not any(self._is_large(access.tensor) for access in touched(first)):
+            return []
+        if not (finder := self.finder(first, self._is_large)):
+            return []
+        options = [self._with_runs(cuts) for cuts in self._options(finder, first) if cuts]
+        gain, cuts = max(options, key=lambda option: option[0], default=(0, []))
+        return cuts if gain > 0 else []
+
+    def _options(self, finder: RowFinder, first: Nest) -> Iterator[list[Cut]]:
+        for index in first.extents:
+            for may_reduce in (True, False):
+                rows = finder.follow(index, functools.partial(self._may_join, may_reduce=may_reduce))
+                if rows and len(rows.indices) > 1:
+                    yield self._cuts(self._dimensions(finder, first, rows))
+
+    def _dimensions(self, finder: RowFinder, first: Nest, rows: Rows) -> list[Rows]:
+        """All the dimensions that the members of `rows` share; first those that can go one row at a time."""
+        members = rows.indices.keys()
+        found = [finder.follow(index, lambda at, _: at in members) for index in first.extents]
+        alike = [other for other in found if other and other.indices.keys() == members]
+        return sorted(alike, key=lambda other: self._least_block(other) > 1) or [rows]
+
+    def _may_join(self, position: int, index: str, may_reduce: bool) -> bool:
+        nest = self.steps[position]
+        assert isinstance(nest, Nest)
+        names = [access.tensor for access in touched(nest)]
+        if index in nest.reduced and not (may_reduce and any(map(self._is_large, names))):
+            return False
+        return self.reuse(nest) < _MAX_REUSE or any(self._is_huge(self._bytes(name)) for name in names)
+
+    def _least_block(self, rows: Rows, most: float = math.inf) -> int:
+        """Fewer rows than this would cost a member its register tile, or memory its long runs.
+
+        What all rows share is also best fetched for several at once, if that many fit: `most` do.
+        """
+        least = 1
+        for position, nest in self.members(rows).items():
+            shared = [a for a in touched(nest) if rows.indices[position] not in indices_of(a)]
+            share = max((self.arrays[access.tensor].size for access in shared), default=0) * rows.extent / nest.volume
+            least = max(least, math.ceil(min(1, share) * max(min(8, most), min(48, self.reuse(nest)))))
+        for name, axis in rows.axes.items():
+            array = self.arrays[name]
+            if array.strides and array.strides[axis] and self._is_large(name):
+                least = max(least, -(-_MIN_RUN_BYTES // abs(array.strides[axis] * array.type.bytes)))
+        return least
+
+    def _cuts(self, dimensions: Sequence[Rows]) -> list[Cut]:
+        """Single rows along the first dimensions and blocks along the last, until a block is small."""
+        counts = self._touches(dimensions[0])
+        held = float(sum(self._bytes(name) for name in dimensions[0].axes if counts[name] > 1))
+        is_huge = any(self._is_huge(self._bytes(name)) for name in self.private(dimensions[0]))
+        min_chunks = _MIN_CHUNKS / (2 if is_huge else 1)
+        cuts: list[Cut] = []
+        for rows in dimensions:
+            if any(rows.shares_an_index(cut.rows) for cut in cuts):
+                continue
+            row_bytes, chunks = max(1, held / rows.extent), math.prod(cut.count for cut in cuts)
+            fitting = self.cache / row_bytes
+            most = max(4 * fitting, min(_LONG_ROWS, self._argument_bytes / row_bytes) if is_huge else 0)
+            least = max(1, min(self._least_block(rows, fitting / 2), int(most)))
+            wanted = min(int(fitting / 32), rows.extent * chunks // _ENOUGH_CHUNKS)
+            size = divisor_near(rows.extent, least, max(least, wanted))
+            if size >= rows.extent:
+                continue
+            if is_huge and cuts and chunks >= min_chunks and self._is_huge(self._partial_bytes(cuts)):
+                break  # only the last cut has runs, so each row of the others would get a partial result
+            cuts.append(Cut(rows, size, rows.extent // size))
+            held = row_bytes * size
+            if size > 1 or (held <= self.cache / 4 and chunks * rows.extent >= _ENOUGH_CHUNKS):
+                break
+        is_spread = math.prod(cut.count for cut in cuts) >= min_chunks
+        return cuts if is_spread and (held <= self.cache or is_huge) else []
+
+    def _touches(self, rows: Rows) -> Counter[str]:
+        return Counter(name for nest in self.members(rows).values() for name in {a.tensor for a in touched(nest)})
+
+    def _partial_bytes(self, cuts: Sequence[Cut]) -> int:
+        return sum(
+            math.prod(cut.slots for cut in over) * self._bytes(written(nest))
+            for position, nest in self.members(cuts[-1].rows).items()
+            if (over := reduced_cuts(cuts, position, nest))
+        )
+
+    def _with_runs(self, cuts: Sequence[Cut]) -> tuple[float, list[Cut]]:
+        """The bytes of far memory that are no longer moved, and the cuts with as many partial results as pay."""
+        *outer, last = cuts
+        members, private, counts = self.members(last.rows), self.private(last.rows), self._touches(last.rows)
+        large = [name for name in cuts[0].rows.axes if self._is_large(name)]
+        saved = sum(self._bytes(name) * (counts[name] - 1 + (name in private)) for name in large)
+        is_reduced = any(reduced_cuts([last], *member) for member in members.items())
+        for share in (1, 2, 4, 8):
+            slots = -(-_ENOUGH_CHUNKS // (share * math.prod(cut.count for cut in outer)))
+            cuts = [*outer, replace(last, run=-(-last.count // slots) if is_reduced else 1)]
+            partials = self._partial_bytes(cuts)
+            if partials <= max(4 * self.cache, saved / 32):
+                break
+        return saved - 3 * partials, list(cuts)
+
+
+def divisor_near(extent: int, least: int, wanted: int) -> int:
+    """A block size that leaves no rest if there is one nearby, as a rest needs code of its own."""
+    sizes = [*range(wanted, max(least * 2 // 3, wanted // 2), -1), *range(wanted + 1, 3 * wanted // 2 + 1)]
+    return next((size for size in sizes if extent % size == 0), wanted)

@@ -1,0 +1,138 @@
+"""Run nests that share rows block by block, so that large arrays are fetched once and temporaries stay small.
+
+D(i, j) +=! ...   Y(i) +=! exp(D(i, j))      ->      for each block b of 8 rows:
+                                                         D(i, j) +=! ...   Y(8*b + i) +=! exp(D(i, j))
+
+A member that reduces over the rows adds to one of a few partial results, which are merged after the group.
+"""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+
+from tcdsl.arith.affine import expr_of, number, variable
+from tcdsl.ir.nests.nest import Group, Nest, Program, Total, assignment, combined, converted, new_temporary
+from tcdsl.ir.tensor.concrete import Abort, Array, Role
+from tcdsl.ir.tensor.nodes import Binary, Expr, Padded, Read, Var, reads, rewrite
+from tcdsl.ir.types import Type
+from tcdsl.lower.algorithms.estimates import set_apart
+from tcdsl.lower.common.dataflow import changing_arrays, inputs, written
+from tcdsl.lower.group.cuts import Cut, Search, reduced_cuts
+from tcdsl.lower.group.rows import Rows
+from tcdsl.lower.normalise.normalise import whole_array
+
+
+def form_groups(program: Program, cache_bytes: int, searcher: Callable[..., Search] | None = None) -> Program:
+    arrays, changing = dict(program.arrays), changing_arrays(program)
+    uses = Counter(name for step in program.steps for name in {read.tensor for read in reads(*inputs(step))})
+    done: list[Nest | Abort] = []
+    pending = list(program.steps)
+    while pending:
+        search = (searcher or Search)(pending, arrays, changing, uses, cache_bytes)
+        if not (cuts := search.best_cuts()):
+            done.append(pending.pop(0))
+            continue
+        rows = cuts[0].rows
+        done += [pending[position] for position in rows.earlier]
+        done += _Writer(search.members(rows), arrays, search.private(rows), cuts).steps()
+        pending = [step for at, step in enumerate(pending) if at not in rows.indices and at not in rows.earlier]
+    return replace(program, arrays=arrays, steps=tuple(done))
+
+
+class _Writer:
+    """The steps that replace a group's members."""
+
+    def __init__(
+        self, members: Mapping[int, Nest], arrays: dict[str, Array], private: set[str], cuts: Sequence[Cut]
+    ) -> None:
+        self.members, self.arrays, self.cuts = members, arrays, cuts
+        self.private: dict[str, dict[int, Rows]] = {}  # the axes that hold one block only
+        self.partials = {at: self._partials(at) for at, nest in members.items() if reduced_cuts(cuts, at, nest)}
+        for name in private:
+            self._make_private(name, {cut.rows.axes[name]: cut for cut in cuts})
+
+    def steps(self) -> list[Nest]:
+        last = self.cuts[-1]
+        steps = [self._reset(position) for position in self.partials]
+        steps += self._group(self.cuts)
+        if rest := last.rows.extent % last.size:
+            steps += self._group([*self.cuts[:-1], Cut(last.rows, rest, 1, last.size * last.count)])
+        return steps + [self._merge(position) for position in self.partials]
+
+    def _partials(self, position: int) -> Array:
+        nest = self.members[position]
+        slots = [cut.slots for cut in reduced_cuts(self.cuts, position, nest)]
+        is_long = nest.needs_wide_carry(self.cuts[-1].run)
+        shape = (*slots, *(nest.extents[index] for index in nest.left))
+        type = Type.FLOAT64 if is_long else Type.INT64 if nest.value.type is Type.INDEX else nest.value.type
+        return new_temporary(self.arrays, written(nest), type, shape)
+
+    def _reset(self, position: int) -> Nest:
+        nest = self.members[position]
+        assert nest.reduction is not None
+        return assignment(*whole_array(self.partials[position]), nest.reduction.identity(self.partials[position].type))
+
+    def _merge(self, position: int) -> Nest:
+        nest, array = self.members[position], self.partials[position]
+        slots = {f"@slot{axis}": size for axis, size in enumerate(array.shape[: len(array.shape) - len(nest.left)])}
+        share = Read(array.name, tuple(map(Var, (*slots, *nest.left))), array.type)
+        total = converted(Total(array.type), nest.value.type)
+        result = nest.result_with(total)
+        extents = {**slots, **{index: nest.extents[index] for index in nest.left}}
+        return _without_unit_indices(Nest(nest.target, extents, share, result, nest.reduction, tuple(slots)))
+
+    def _group(self, cuts: Sequence[Cut]) -> list[Nest]:
+        nests = [self._cut(nest, at, cuts) for at in self.members for nest in self._turn(at, cuts)]
+        looped = tuple(cut.index for cut in cuts if cut.count > 1)
+        group = Group(looped, cuts[-1].run, frozenset(map(written, nests)))
+        return [replace(nest, group=group) for nest in nests]
+
+    def _turn(self, position: int, cuts: Sequence[Cut]) -> list[Nest]:
+        """A member, made to add to its partial results if it has any."""
+        nest = self.members[position]
+        if not (array := self.partials.get(position)):
+            return [nest]
+        assert nest.reduction is not None
+        over = reduced_cuts(cuts, position, nest)
+        slots = [Binary("/", Var(cut.index), number(cut.run), Type.INDEX) for cut in over]
+        share = Read(array.name, (*slots, *map(Var, nest.left)), array.type)
+        result = combined(nest.reduction, share, converted(nest.estimate or Total(nest.value.type), array.type))
+        adding = replace(nest, target=share, result=result)
+        if nest.estimate is None:
+            return [adding]
+        summed, total = set_apart(adding, self.arrays)
+        own = {cut.rows.indices[position]: cut for cut in cuts}
+        self._make_private(total.tensor, {axis: own[index] for axis, index in enumerate(nest.left) if index in own})
+        return [summed, adding.finished(total)]
+
+    def _make_private(self, name: str, axes: Mapping[int, Cut]) -> None:
+        array = self.arrays[name]
+        shape = tuple(axes[axis].size if axis in axes else size for axis, size in enumerate(array.shape))
+        self.arrays[name] = replace(array, shape=shape, role=Role.PRIVATE)
+        self.private[name] = {axis: cut.rows for axis, cut in axes.items()}
+
+    def _cut(self, nest: Nest, position: int, cuts: Sequence[Cut]) -> Nest:
+        extents = {cut.index: cut.count for cut in cuts} | dict(nest.extents)
+        values: dict[str, Expr] = {}
+        for cut in cuts:
+            if (index := cut.rows.indices[position]) in extents:
+                extents[index] = cut.size
+                values[index] = expr_of(variable(cut.index) * cut.size + variable(index) + cut.start)
+        within = {
+            name: {axis: Var(rows.indices[position]) for axis, rows in axes.items()}
+            for name, axes in self.private.items()
+        }
+
+        def localised(node: Expr) -> Expr:
+            if isinstance(node, Read | Padded) and node.tensor in within:
+                return node.with_operands([within[node.tensor].get(n, old) for n, old in enumerate(node.operands)])
+            return node
+
+        return _without_unit_indices(nest.reindex(extents, values).map(lambda expr: rewrite(expr, localised)))
+
+
+def _without_unit_indices(nest: Nest) -> Nest:
+    units = {index: number(0) for index, extent in nest.extents.items() if extent == 1}
+    return nest.reindex({index: extent for index, extent in nest.extents.items() if index not in units}, units)

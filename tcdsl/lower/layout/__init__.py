@@ -1,0 +1,1 @@
+"""Lays arrays out in memory."""

@@ -1,0 +1,157 @@
+"""Choose the temporaries' layouts, turn subscripts into offsets, and merge indices that run on in memory.
+
+Y(n, h, w) = X(n, h, w) * S(n)      ->      Y[12*n + w] = X[12*n + w] * S[n]   with w in 0:12
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from tcdsl.arith.affine import (
+    Form,
+    Ranges,
+    at_least_zero,
+    coefficients,
+    conjunction,
+    expr_of,
+    form_of,
+    hidden_indices,
+    indices_of,
+    interval,
+    number,
+    total,
+)
+from tcdsl.ir.nests.nest import Element, Nest, Program, converted
+from tcdsl.ir.tensor.concrete import Abort, Array
+from tcdsl.ir.tensor.nodes import Cast, Const, Expr, Padded, Read, Select, reads, rewrite
+from tcdsl.ir.types import Type
+from tcdsl.lower.common.dataflow import written
+
+_VECTOR = 16  # an axis shorter than this makes poor lanes
+
+
+def flatten(program: Program) -> Program:
+    arrays = dict(program.arrays)
+    nests = [step for step in program.steps if isinstance(step, Nest)]
+    # A fill suits any layout, so another writer gets to choose.
+    for nest in sorted(nests, key=lambda nest: isinstance(nest.value, Const)):
+        if (target := arrays[written(nest)]).strides is None:
+            arrays[target.name] = replace(target, strides=_layout(target, nest, arrays))
+    steps: list[Nest | Abort] = []
+    for step in program.steps:
+        if isinstance(step, Abort):
+            details = tuple(_elements(detail, arrays, {}) for detail in step.details)
+            steps.append(Abort(_elements(step.condition, arrays, {}), step.site, details))
+        else:
+            steps.append(merge_indices(_flat_nest(step, arrays)))
+    return replace(program, arrays=arrays, steps=tuple(steps))
+
+
+def _flat_nest(nest: Nest, arrays: Mapping[str, Array]) -> Nest:
+    ranges = nest.ranges
+    return nest.map(lambda expr: _elements(expr, arrays, ranges))
+
+
+def _offset(read: Read | Padded, array: Array) -> Form:
+    assert array.strides is not None
+    return total(form_of(s) * stride for s, stride in zip(read.subscripts, array.strides, strict=True))
+
+
+def _layout(array: Array, writer: Nest, arrays: Mapping[str, Array]) -> tuple[int, ...]:
+    """Row-major, except that the axes which the largest operand shares keep that operand's order.
+
+    A short axis stays innermost only if it is so in that operand too.
+    """
+    order = list(range(len(array.shape)))
+    sources = [read for read in reads(writer.value, writer.condition) if arrays[read.tensor].strides is not None]
+    if sources:
+        largest = max(sources, key=lambda read: arrays[read.tensor].size)
+        steps = coefficients(_offset(largest, arrays[largest.tensor]))
+        pitch = [max((abs(steps.get(i, 0)) for i in indices_of(s)), default=0) for s in writer.target.operands]
+        shared = [axis for axis in order if pitch[axis]]
+        by_pitch = sorted(shared, key=lambda axis: -pitch[axis])
+        if by_pitch != shared or len(shared) == len(order):
+            order = [by_pitch.pop(0) if pitch[axis] else axis for axis in order]
+        if long := [axis for axis in order if array.shape[axis] >= _VECTOR]:
+            inner = order[order.index(long[-1]) :]
+            taken = {0, *(pitch[axis] for axis in long)}
+            order[-len(inner) :] = sorted(inner, key=lambda axis: axis in long or pitch[axis] not in taken)
+    strides, stride = [0] * len(order), 1
+    for axis in reversed(order):
+        strides[axis], stride = stride, stride * array.shape[axis]
+    return tuple(strides)
+
+
+def undecided(bounds: Iterable[Form], ranges: Ranges) -> tuple[Expr, ...]:
+    """Those of `bounds` that can be negative."""
+    return tuple(dict.fromkeys(expr_of(bound.primitive()) for bound in bounds if interval(bound, ranges)[0] < 0))
+
+
+def _elements(expr: Expr, arrays: Mapping[str, Array], ranges: Ranges) -> Expr:
+    def rule(node: Expr) -> Expr:
+        if not isinstance(node, Read | Padded):
+            return node
+        array = arrays[node.tensor]
+        forms = [form_of(subscript) for subscript in node.subscripts]
+        bounds = undecided((b for f, size in zip(forms, array.shape, strict=True) for b in (f, -f + size - 1)), ranges)
+        offset = expr_of(_offset(node, array))
+        plain = Element(array.name, offset, bounds, None, array.type)
+        return plain if isinstance(node, Read) else with_default(plain, node.default)
+
+    return rewrite(expr, rule)
+
+
+def with_default(element: Element, default: Expr) -> Expr:
+    """`element ?? default`, in the default's type."""
+    if not element.bounds:
+        return converted(element, default.type)
+    if fill := _fill(default, element.type):
+        return converted(Element(element.array, element.offset, element.bounds, fill, element.type), default.type)
+    inside = conjunction(at_least_zero(form_of(bound)) for bound in element.bounds)
+    return Select(inside, converted(element, default.type), default, default.type)
+
+
+def _fill(default: Expr, type: Type) -> Const | None:
+    """`default` as a constant of the array's own type, if that loses nothing."""
+    if not isinstance(default, Const):
+        return None
+    if default.type is type:
+        return default
+    if repr(float(default.value)) in (("0.0", "inf", "-inf") if type.is_float else ("0.0",)):
+        return Const(float(default.value) if type.is_float else False if type is Type.BOOL else 0, type)
+    return None
+
+
+def _forms(nest: Nest) -> list[Form]:
+    """Every linear form through which the nest sees its indices."""
+    forms = list(nest.guards)
+    seen: set[Expr] = set()
+    pending = [nest.target, nest.value, nest.condition, nest.result]
+    while pending:
+        if (node := pending.pop()) not in seen:
+            seen.add(node)
+            if node.type is Type.INDEX and not isinstance(node, Cast):
+                forms.append(form_of(node))
+            else:
+                pending += node.operands
+    return forms
+
+
+def merge_indices(nest: Nest) -> Nest:
+    """Make one index of each two that every access walks through as one."""
+    while True:
+        forms = _forms(nest)
+        columns = [coefficients(form) for form in forms]
+        hidden = frozenset().union(*map(hidden_indices, forms))
+        for outer, inner in itertools.permutations([i for i in nest.free if i not in hidden], 2):
+            run = nest.extents[inner]
+            is_alike = (outer in nest.reduced) == (inner in nest.reduced)
+            if is_alike and all(column.get(outer, 0) == run * column.get(inner, 0) for column in columns):
+                extents = {**nest.extents, inner: run * nest.extents[outer]}
+                del extents[outer]
+                nest = nest.reindex(extents, {outer: number(0)})
+                break
+        else:
+            return nest

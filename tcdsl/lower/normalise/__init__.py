@@ -1,0 +1,1 @@
+"""Turns statements into nests."""

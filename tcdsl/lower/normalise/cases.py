@@ -1,0 +1,88 @@
+"""Reduce over each alternative of a guard in turn, where each is far smaller than the box around them all.
+
+Y(i) +=! X(k) where if abs(i - k) <= 8 || k == 0
+->   Y(i) +=! X(k) where if abs(i - k) <= 8      Y(i) += X(k) where if k == 0 && !(abs(i - k) <= 8)
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+
+from tcdsl.arith.affine import at_least_zero, conjunction, conjuncts, inequality, number
+from tcdsl.ir.nests.nest import new_temporary
+from tcdsl.ir.tensor.concrete import Concrete, expand
+from tcdsl.ir.tensor.nodes import COMPARISONS, Binary, Expr, Index, Read, Select, Statement, Unary, Var, reads
+from tcdsl.ir.types import Type
+from tcdsl.lower.normalise.domain import negation
+from tcdsl.lower.normalise.guards import alternatives
+from tcdsl.lower.normalise.normalise import normalise, with_arms_as_guards
+
+_MAX_CASES = 16  # a neighbourhood on a torus has nine
+_MIN_VOLUME = 1 << 16  # below this, the further nests cost more than the idle points
+_MAX_WORK = 0.25  # the share of the points that may remain
+
+
+def split_cases(program: Concrete) -> Concrete:
+    arrays = dict(program.arrays)
+
+    def volume(statement: Statement) -> int:
+        nest = normalise(statement, arrays[statement.target])
+        return nest.volume if nest else 0
+
+    def expanded(statement: Statement) -> Iterator[Statement]:
+        target, type = arrays[statement.target], statement.value.type
+        parts = _parts(statement) if statement.reduction and target.size else []
+        if not parts or (whole := volume(statement)) < _MIN_VOLUME or sum(map(volume, parts)) > _MAX_WORK * whole:
+            yield statement
+            return
+        inputs = reads(statement.value, *statement.guards, *statement.subscripts)
+        # A later part must not see an earlier one's writes, nor a rounded total.
+        if target.type is type and all(read.tensor != target.name for read in inputs):
+            yield from (replace(part, reset=statement.reset and part is parts[0]) for part in parts)
+            return
+        total = new_temporary(arrays, target.name, type, target.shape)
+        yield from (replace(part, target=total.name, reset=part is parts[0]) for part in parts)
+        indices = tuple(Index(f"i{axis}", number(0), number(size)) for axis, size in enumerate(target.shape))
+        cell = tuple(Var(index.name) for index in indices)
+        yield replace(statement, subscripts=cell, indices=indices, guards=(), value=Read(total.name, cell, type))
+
+    return replace(program, steps=expand(program.steps, expanded), arrays=arrays)
+
+
+def _parts(statement: Statement) -> list[Statement]:
+    """Statements that share out this one's points, or none if its guards offer no choice."""
+    statement = with_arms_as_guards(statement)
+    options = [_disjoint(_either(test)) for guard in statement.guards for test in conjuncts(guard)]
+    if not 1 < math.prod(map(len, options)) <= _MAX_CASES:
+        return []
+    return [replace(statement, guards=guards) for guards in itertools.product(*options)]
+
+
+def _either(test: Expr) -> list[Expr]:
+    """Tests of which at least one holds exactly where this one does."""
+    found: list[Expr] = []
+    pending = [test]
+    while pending and len(found) + len(pending) <= _MAX_CASES:
+        match option := pending.pop():
+            case Unary("!", Binary("&&", left, right)):
+                pending += [negation(right), negation(left)]
+            case Unary("!", operand) if negation(operand) is not option:
+                pending.append(negation(operand))
+            case Binary("||", left, right):
+                pending += [right, left]
+            case _ if (guard := inequality(option)) is not None and len(others := alternatives(guard)) > 1:
+                pending += [at_least_zero(other) for other in reversed(others)]
+            case Binary(op, Select(condition, then, otherwise), limit) if op in COMPARISONS:
+                arms = (negation(condition), otherwise), (condition, then)
+                pending += [conjunction([chosen, Binary(op, arm, limit, Type.BOOL)]) for chosen, arm in arms]
+            case _:
+                found.append(option)
+    return [test] if pending else found
+
+
+def _disjoint(tests: list[Expr]) -> list[Expr]:
+    earlier = [Unary("!", test, Type.BOOL) for test in tests]
+    return [conjunction([test, *earlier[:place]]) for place, test in enumerate(tests)]

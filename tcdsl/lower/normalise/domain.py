@@ -1,0 +1,204 @@
+"""The integer points of one statement, and the changes of variables that keep them the same points.
+
+i in 0:8, if i % 2 == 0      --substitute i = 2*q + r, solve-->      q in 0:4
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+
+from tcdsl.arith.affine import (
+    FALSE,
+    TRUE,
+    Affine,
+    Form,
+    Interval,
+    coefficients,
+    expr_of,
+    form_of,
+    hidden_indices,
+    inequality,
+    interval,
+    is_index_arithmetic,
+    is_linear,
+    simplify,
+    variable,
+)
+from tcdsl.ir.nests.nest import fresh_name
+from tcdsl.ir.tensor.nodes import OPPOSITE, Binary, Expr, Unary, Var
+from tcdsl.ir.types import Type
+from tcdsl.lower.normalise.guards import implied, linearised, on_integers
+
+_TIGHTENING_ROUNDS = 8
+_MAX_CASES = 32  # of one guard: each min or max in a sum doubles them
+
+
+class EmptyDomain(Exception):
+    """No point satisfies the constraints."""
+
+
+@functools.lru_cache(maxsize=1024)  # lets share their conditions
+def negation(condition: Expr) -> Expr:
+    match condition:
+        case Unary("!", operand, _):
+            return operand
+        case Binary("||", left, right, _):
+            return Binary("&&", negation(left), negation(right), Type.BOOL)
+        case Binary(op, left, right, _) if op in OPPOSITE and left.type is Type.INDEX:
+            return Binary(OPPOSITE[op], left, right, Type.BOOL)
+    return Unary("!", condition, Type.BOOL)
+
+
+@dataclass
+class Domain:
+    """The points in `ranges` where `guards` are `>= 0`, `equalities` are 0 and `conditions` hold.
+
+    `subscripts` and `value` are carried along through each change of variables.
+    """
+
+    ranges: dict[str, Interval]
+    subscripts: list[Form]
+    value: Expr
+    guards: list[Form] = field(default_factory=list)
+    equalities: list[Form] = field(default_factory=list)
+    conditions: list[Expr] = field(default_factory=list)
+
+    def copy(self) -> Domain:
+        lists = list(self.guards), list(self.equalities), list(self.conditions)
+        return Domain(dict(self.ranges), list(self.subscripts), self.value, *lists)
+
+    def extent(self, index: str) -> int:
+        return self.ranges[index][1] - self.ranges[index][0] + 1
+
+    @property
+    def volume(self) -> int:
+        return math.prod(map(self.extent, self.ranges))
+
+    def add_index(self, like: str, low: int, high: int) -> str:
+        if low > high:
+            raise EmptyDomain
+        name = fresh_name(like, self.ranges)
+        self.ranges[name] = (low, high)
+        return name
+
+    def require(self, condition: Expr) -> None:
+        pending, seen = [condition], set()
+        while pending:
+            match condition := pending.pop():
+                case _ if condition in seen:
+                    pass
+                case Binary("&&", left, right, _):
+                    pending += [right, left]
+                case Unary("!", operand, _) if negation(operand) is not condition:
+                    pending.append(negation(operand))
+                case Binary("==", left, right, _) if left.type is Type.INDEX and is_index_arithmetic(condition):
+                    self.equalities.append(form_of(left) - form_of(right))
+                case _ if (guard := inequality(condition)) is not None:
+                    self.require_guard(guard)
+                case _ if condition is FALSE:
+                    raise EmptyDomain
+                case _ if condition is not TRUE and condition not in self.conditions:
+                    whole, is_same = on_integers(condition, self.ranges) or (TRUE, False)
+                    pending.append(simplify(whole, self.ranges))
+                    if not is_same:
+                        self.conditions.append(condition)
+            seen.add(condition)
+
+    def require_guard(self, form: Form) -> None:
+        for guard in (guard for each in (*implied(form, self.ranges), form) for guard in self._cases(each)):
+            low, high = interval(guard, self.ranges)
+            if high < 0:
+                raise EmptyDomain
+            if low < 0 and not any(known.implies(guard) for known in self.guards):
+                self.guards = [known for known in self.guards if not guard.implies(known)] + [guard]
+
+    def _cases(self, form: Form) -> list[Form]:
+        cases = list(itertools.islice(linearised(form, self.ranges), _MAX_CASES + 1))
+        return cases if len(cases) <= _MAX_CASES else [form.primitive()]
+
+    def substitute(self, values: Mapping[str, Form]) -> None:
+        """Remove indices by giving their values in terms of the others; their ranges become guards."""
+        removed = {index: self.ranges.pop(index) for index in values}
+        self._change(values)
+        for index, (low, high) in removed.items():
+            self.require_guard(values[index] - low)
+            self.require_guard(-values[index] + high)
+
+    def _change(self, values: Mapping[str, Form]) -> None:
+        exprs = {index: expr_of(value) for index, value in values.items()}
+
+        def changed(form: Form) -> Form:
+            return form_of(simplify(expr_of(form), self.ranges, exprs))
+
+        guards, conditions, self.guards, self.conditions = self.guards, self.conditions, [], []
+        self.subscripts = [changed(subscript) for subscript in self.subscripts]
+        self.equalities = [changed(equality) for equality in self.equalities]
+        self.value = simplify(self.value, self.ranges, exprs)
+        for guard in guards:
+            self.require_guard(changed(guard))
+        for condition in conditions:
+            self.require(simplify(condition, self.ranges, exprs))
+
+    def unit_indices(self, form: Form) -> list[str]:
+        """The indices that `form == 0` can be solved for, the longest first."""
+        hidden = hidden_indices(form)
+        units = [index for index, c in coefficients(form).items() if abs(c) == 1 and index not in hidden]
+        return sorted(units, key=self.extent, reverse=True)
+
+    def solve_for(self, index: str, equality: Form) -> None:
+        self.substitute({index: equality.without(Var(index)) * -equality[Var(index)]})
+
+    def solve_equalities(self) -> None:
+        while self.equalities:
+            equality = self.equalities.pop(0)
+            if equality.constant % (math.gcd(*equality.terms.values()) or abs(equality.constant) + 1):
+                raise EmptyDomain
+            equality = equality.primitive()
+            units = self.unit_indices(equality)
+            inner = [index for index in units if not any(form[Var(index)] for form in self.subscripts)]
+            # Solving for a left index would turn a gather into a scatter through whatever is not linear.
+            if solvable := inner or (units if is_linear(equality) else []):
+                self.solve_for(solvable[0], equality)
+            else:
+                self.require_guard(equality)
+                self.require_guard(-equality)
+
+    def tighten(self, keep: frozenset[str] = frozenset()) -> None:
+        """Shrink the ranges, except those of `keep`, to what the guards allow."""
+        for _ in range(_TIGHTENING_ROUNDS):
+            before = dict(self.ranges)
+            for guard in self.guards:
+                for index, coefficient in coefficients(guard).items():
+                    if index in keep:
+                        continue
+                    reach = interval(guard.without(Var(index)), self.ranges)[1] // abs(coefficient)
+                    low, high = self.ranges[index]
+                    low, high = (max(low, -reach), high) if coefficient > 0 else (low, min(high, reach))
+                    if low > high:
+                        raise EmptyDomain
+                    self.ranges[index] = (low, high)
+            if before == self.ranges:
+                break
+        self.substitute({index: Affine(constant=low) for index, (low, high) in self.ranges.items() if low == high})
+        self.solve_equalities()
+
+    def bands(self) -> Iterator[tuple[Form, int]]:
+        """Each `(form, width)` for which the guards say `0 <= form < width`."""
+        for position, lower in enumerate(self.guards):
+            for upper in self.guards[position + 1 :]:
+                if not (gap := lower + upper).terms:
+                    yield lower, gap.constant + 1
+
+    def start_at_zero(self) -> None:
+        """Shift each range to start at 0, and give the indices back the user's names where these are free."""
+        ranges: dict[str, Interval] = {}
+        values = {}
+        for index, (low, high) in self.ranges.items():
+            name = fresh_name(index.split("'")[0], ranges)
+            ranges[name], values[index] = (0, high - low), variable(name) + low
+        self.ranges = ranges
+        self._change(values)

@@ -1,0 +1,283 @@
+"""One concrete statement to a dense Nest, by changes of variables.
+
+Floor divisions become indices, equalities are solved, bands are skewed, and overlapping writes are split
+by residue, so a handwritten gradient and a derived one end as the same nest:
+
+    d_X(j) +=! d_Y((j - k) / 2) * W(k) where if (j - k) % 2 == 0 && ...
+    ->  d_X(2*q + p) = sum over m of d_Y(q - m) * W(2*m + p)
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tcdsl.arith.affine import (
+    Form,
+    coefficients,
+    conjunction,
+    expr_of,
+    form_of,
+    hidden_indices,
+    indices_of,
+    interval,
+    is_linear,
+    number,
+    simplify,
+    variable,
+)
+from tcdsl.ir.nests.nest import Nest, Total
+from tcdsl.ir.tensor.concrete import Array
+from tcdsl.ir.tensor.nodes import Binary, Const, Read, Select, Statement, Var, reads
+from tcdsl.ir.types import Type
+from tcdsl.lower.normalise.domain import Domain, EmptyDomain, negation
+
+# Removing divisions may grow the box by this much: masked points are far cheaper than gathers.
+_MAX_GROWTH = 2.5
+_MAX_GUARDED_WORK = 0.5  # those of guards go only if that shrinks the box
+_MAX_ENUMERATION = 1 << 16
+# A gather that visits this many times the points and elements of its scatter is slower, threads and all.
+_MAX_WASTE = 8
+
+
+def normalise(statement: Statement, target: Array) -> Nest | None:
+    """The statement as a nest whose result is its bare Total, or None if it has no points."""
+    try:
+        plain = _domain(statement)
+        dense, narrow = plain.copy(), plain.copy()
+        nest = _nest(statement, plain, target)
+        for domain, in_guards, limit in ((dense, False, _MAX_GROWTH), (narrow, True, _MAX_GUARDED_WORK)):
+            if _remove_divisions(domain, in_guards):
+                _solve_floors(domain)
+                candidate = _nest(statement, domain, target)
+                is_as_good = len(candidate.ordered) <= len(nest.ordered) and candidate.volume <= limit * nest.volume
+                if is_as_good or nest.volume > _MAX_WASTE * (candidate.volume + target.size):
+                    nest = candidate
+    except EmptyDomain:
+        return None
+    return nest
+
+
+def _domain(statement: Statement) -> Domain:
+    domain = Domain({}, [], statement.value)
+    for index in statement.indices:
+        start, stop = (form_of(simplify(bound, domain.ranges)) for bound in (index.start, index.stop))
+        low, high = interval(start, domain.ranges)[0], interval(stop, domain.ranges)[1] - 1
+        position = variable(domain.add_index(index.name, low, high))
+        domain.require_guard(position - start)
+        domain.require_guard(stop - position - 1)
+    domain.subscripts = [form_of(simplify(subscript, domain.ranges)) for subscript in statement.subscripts]
+    statement = with_arms_as_guards(replace(statement, value=simplify(statement.value, domain.ranges)))
+    for guard in statement.guards:
+        domain.require(simplify(guard, domain.ranges))
+    domain.value = statement.value
+    return domain
+
+
+def with_arms_as_guards(statement: Statement) -> Statement:
+    """A reduction of `c ? x : identity` as one of `x` where `c` holds."""
+    value, guards = statement.value, list(statement.guards)
+    identity = statement.reduction.identity(value.type) if statement.reduction else None
+    while isinstance(value, Select) and identity in (value.then, value.otherwise):
+        is_then = value.otherwise is identity
+        guards.append(value.condition if is_then else negation(value.condition))
+        value = value.then if is_then else value.otherwise
+    return replace(statement, value=value, guards=tuple(guards))
+
+
+def _remove_divisions(domain: Domain, in_guards: bool) -> bool:
+    """Write `numerator = divisor * quotient + remainder` for each division that decides an address, or a guard."""
+    count, most = 0, len(domain.ranges) + 8
+    if in_guards and not _next_division(domain, domain.guards):
+        return False
+    while count < most and (division := _next_division(domain, _forms(domain, in_guards))):
+        numerator, divisor = division
+        units, left = domain.unit_indices(numerator), _left_indices(domain)
+        index = next((index for index in units if in_guards and index not in left), units[0])
+        low, high = interval(numerator, domain.ranges)
+        quotient = variable(domain.add_index(index, low // divisor, high // divisor))
+        remainder = variable(domain.add_index(index, 0, divisor - 1))
+        domain.solve_for(index, numerator - quotient * divisor - remainder)
+        count += 1
+    return count > 0
+
+
+def _solve_floors(domain: Domain) -> None:
+    """Where `0 <= a - c*x < c` and no index has a unit step, `x` is `a / c`. This undoes a wasteful gather."""
+    domain.solve_equalities()
+    for _ in range(len(domain.ranges)):
+        for band, width in domain.bands():
+            floors = [index for index, c in coefficients(band).items() if abs(c) == width]
+            if floors and is_linear(band) and not domain.unit_indices(band):
+                index, opposite = max(floors, key=domain.extent), -band + width - 1
+                domain.guards = [guard for guard in domain.guards if guard not in (band, opposite)]
+                dividend = (band if band[Var(index)] < 0 else opposite).without(Var(index))
+                quotient = simplify(Binary("/", expr_of(dividend), number(width), Type.INDEX), domain.ranges)
+                domain.substitute({index: form_of(quotient)})
+                break
+        else:
+            return
+
+
+def _forms(domain: Domain, with_guards: bool) -> list[Form]:
+    subscripts = [form_of(s) for read in reads(domain.value, *domain.conditions) for s in read.subscripts]
+    return [*domain.equalities, *(domain.guards if with_guards else ()), *domain.subscripts, *subscripts]
+
+
+def _next_division(domain: Domain, forms: Sequence[Form]) -> tuple[Form, int] | None:
+    for form in forms:
+        for atom in form.terms:
+            match atom:
+                case Binary("/" | "%", left, Const(divisor, _), _) if divisor > 0:
+                    if is_linear(numerator := form_of(left)) and domain.unit_indices(numerator):
+                        return numerator, int(divisor)
+    return None
+
+
+def _nest(statement: Statement, domain: Domain, target: Array) -> Nest:
+    domain.solve_equalities()
+    domain.tighten(keep=_bare_indices(domain))
+    if statement.reduction is None:
+        writers = frozenset(domain.ranges)
+    else:
+        _skew_bands(domain)
+        scatter = domain.copy()
+        writers = _give_each_element_one_writer(domain, target.shape, cover=statement.reset)
+        if domain.volume > _MAX_WASTE * (scatter.volume + target.size):  # far more residues than values
+            domain, writers = scatter, _bare_indices(scatter)
+        domain.tighten(keep=writers)
+    # Shifting renames indices, so their roles are read off the subscripts afterwards.
+    is_scatter = not _left_indices(domain) <= writers
+    domain.start_at_zero()
+    left = _left_indices(domain) if statement.reduction else frozenset(domain.ranges)
+    inside = [form for s, size in zip(domain.subscripts, target.shape, strict=True) for form in (s, -s + size - 1)]
+    return Nest(
+        target=Read(target.name, tuple(map(expr_of, domain.subscripts)), target.type),
+        extents={index: domain.extent(index) for index in domain.ranges},
+        value=domain.value,
+        result=Total(domain.value.type),
+        reduction=statement.reduction,
+        reduced=tuple(index for index in domain.ranges if index not in left),
+        guards=tuple(g for g in domain.guards if not any(form.primitive().implies(g) for form in inside)),
+        condition=conjunction(domain.conditions),
+        ordered=tuple(i for i in domain.ranges if is_scatter and i in left - _bare_indices(domain)),
+    )
+
+
+def _left_indices(domain: Domain) -> frozenset[str]:
+    return frozenset().union(*(indices_of(expr_of(subscript)) for subscript in domain.subscripts))
+
+
+def _bare_indices(domain: Domain) -> frozenset[str]:
+    """The indices that have a dimension of the target to themselves."""
+    return frozenset(i for form in domain.subscripts if len(form.terms) == 1 for i in coefficients(form))
+
+
+def _skew_bands(domain: Domain) -> None:
+    """Where `0 <= y - k < width` and `y` runs further than that, run over `y - k` instead."""
+    for _ in range(len(domain.ranges)):
+        left = _left_indices(domain)
+        for band, width in domain.bands():
+            units = [index for index in domain.unit_indices(band) if domain.extent(index) > width]
+            # A left index is skewed only to undo a stride, which the split by residue then takes up.
+            is_strided = any(abs(c) > 1 and index not in left for index, c in coefficients(band).items())
+            usable = [index for index in units if index not in left] or (units if is_strided else [])
+            if usable and is_linear(band):
+                domain.solve_for(usable[0], band - variable(domain.add_index(usable[0], 0, width - 1)))
+                domain.tighten(keep=_bare_indices(domain))
+                break
+        else:
+            return
+
+
+def _give_each_element_one_writer(domain: Domain, shape: Sequence[int], cover: bool) -> frozenset[str]:
+    """Change variables dimension by dimension; return the indices that an element determines."""
+    writers: set[str] = set()
+    pending = list(range(len(shape)))
+
+    def unknown(axis: int) -> dict[str, int]:
+        return {i: c for i, c in coefficients(domain.subscripts[axis]).items() if i not in writers}
+
+    while ready := [axis for axis in pending if hidden_indices(domain.subscripts[axis]) <= writers]:
+        axis = min(ready, key=lambda axis: len(unknown(axis)))
+        pending.remove(axis)
+        steps = unknown(axis)
+        if _is_mixed_radix(steps, domain):
+            writers.update(steps)
+        elif all(map(is_linear, domain.subscripts)):
+            writers.update(_split_by_residue(domain, axis, steps, shape[axis], cover))
+    return frozenset(writers)
+
+
+def _is_mixed_radix(steps: dict[str, int], domain: Domain) -> bool:
+    reach = 0
+    for index in sorted(steps, key=lambda index: abs(steps[index])):
+        if abs(steps[index]) <= reach:
+            return False
+        reach += abs(steps[index]) * (domain.extent(index) - 1)
+    return True
+
+
+def _split_by_residue(domain: Domain, axis: int, steps: dict[str, int], size: int, cover: bool) -> list[str]:
+    """Turn `s*q + d*k` into `s*j + d*p`, by `k = period*m + p` and `j = q + (d*period/s)*m`."""
+    for pivot in sorted(steps, key=domain.extent, reverse=True):
+        stride = steps[pivot]
+        periods = {i: abs(stride) // math.gcd(stride, step) for i, step in steps.items() if i != pivot}
+        split = [index for index, period in periods.items() if period > 1]
+        if len(split) <= 1:
+            break
+    else:
+        return []
+    moved = variable(pivot)
+    writers = []
+    for index, period in periods.items():
+        step = steps[index]
+        if period > 1:
+            # Start the phases where the subscript is a multiple of the stride, so that none sticks out.
+            offset = domain.subscripts[axis].constant
+            first = next((p for p in range(min(period, 1024)) if (step * p + offset) % stride == 0), 0)
+            low, high = domain.ranges[index]
+            writers.append(domain.add_index(index, first, first + period - 1))
+            whole = domain.add_index(index, (low - first) // period, (high - first) // period)
+            domain.substitute({index: variable(whole) * period + variable(writers[-1])})
+            index, step = whole, step * period
+        moved += variable(index) * (step // stride)
+    rest = domain.subscripts[axis] - moved * stride
+    rest_low, rest_high = interval(rest, domain.ranges)
+    first, last = (-rest_high, size - 1 - rest_low) if stride > 0 else (rest_low - size + 1, rest_high)
+    low, high = -(-first // abs(stride)), last // abs(stride)
+    if not cover:
+        reached = interval(moved, domain.ranges)
+        low, high = max(low, reached[0]), min(high, reached[1])
+    writers.append(domain.add_index(pivot, low, high))
+    domain.solve_for(pivot, moved - variable(writers[-1]))
+    return writers
+
+
+def covers(nest: Nest, shape: Sequence[int]) -> bool:
+    """Whether the left indices, guards aside, reach each element of the target exactly once."""
+    forms = [form_of(subscript) for subscript in nest.target.operands]
+    used = [index for form in forms for index in coefficients(form)]
+    if nest.ordered or not all(map(is_linear, forms)) or sorted(used) != sorted(nest.left):
+        return False
+    return all(_covers_axis(form, nest, size) for form, size in zip(forms, shape, strict=True))
+
+
+def _covers_axis(form: Form, nest: Nest, size: int) -> bool:
+    steps = sorted((abs(c), nest.extents[index]) for index, c in coefficients(form).items())
+    low, high = interval(form, nest.ranges)
+    if all(step == math.prod(extent for _, extent in steps[:place]) for place, (step, _) in enumerate(steps)):
+        return low <= 0 and high >= size - 1
+    if math.prod(extent for _, extent in steps) > _MAX_ENUMERATION:
+        return False
+    points = itertools.product(*(range(0, step * extent, step) for step, extent in steps))
+    return [value for value in sorted(low + sum(point) for point in points) if 0 <= value < size] == [*range(size)]
+
+
+def whole_array(array: Array) -> tuple[Read, dict[str, int]]:
+    """A read of every element of `array`, and the extents of its indices."""
+    extents = {f"i{axis}": size for axis, size in enumerate(array.shape) if size > 1}
+    subscripts = (Var(f"i{a}") if size > 1 else number(0) for a, size in enumerate(array.shape))
+    return Read(array.name, tuple(subscripts), array.type), extents

@@ -1,0 +1,160 @@
+"""A Concrete program to a Program of nests, with resets, updates and hazards made plain data flow.
+
+A statement that rewrites a whole tensor makes a new array; one that changes a part works in place,
+after copying what it both reads and could overwrite.
+
+    Y(i) = X(i)   Y(i) = Y(N - 1 - i)      ->      Y'2(i) = X(i)   Y(i) = Y'2(N - 1 - i)
+"""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from tcdsl.arith.affine import TRUE, at_least_zero, conjunction, form_of, interval
+from tcdsl.ir.nests.nest import Nest, Program, assignment, combined, converted, new_temporary
+from tcdsl.ir.tensor.concrete import Abort, Array, Concrete, Role
+from tcdsl.ir.tensor.nodes import Const, Expr, Padded, Read, Reduction, Select, Statement, reads
+from tcdsl.ir.types import Type
+from tcdsl.lower.common.dataflow import rename_reads, renamed
+from tcdsl.lower.common.parts import Part, replace_outermost
+from tcdsl.lower.normalise.hoist import hoist_factors
+from tcdsl.lower.normalise.normalise import covers, normalise, whole_array
+
+
+def to_nests(program: Concrete) -> Program:
+    versions = _Versions(program)
+    for step in program.steps:
+        if isinstance(step, Abort):
+            versions.steps.append(renamed(step, versions.current))
+        elif program.arrays[step.target].size:
+            versions.write(step)
+    return versions.finish()
+
+
+def _element(array: Array, nest: Nest) -> Read:
+    """The element of `array` at the nest's left subscripts."""
+    return Read(array.name, nest.target.operands, array.type)
+
+
+class _Versions:
+    def __init__(self, program: Concrete) -> None:
+        self.program = program
+        self.arrays = {name: program.arrays[name] for name in program.arguments}
+        self.current = {name: name for name, array in self.arrays.items() if array.role is Role.UPDATED}
+        self.steps: list[Nest | Abort] = []
+
+    def new_array(self, like: Array, type: Type) -> Array:
+        return new_temporary(self.arrays, like.name, type, like.shape)
+
+    def fill(self, array: Array, source: Array | Const) -> None:
+        target, extents = whole_array(array)
+        value = source if isinstance(source, Const) else whole_array(source)[0]
+        self.steps.append(assignment(target, extents, value))
+
+    def write(self, statement: Statement) -> None:
+        """Append the nests of one statement."""
+        tensor = self.program.arrays[statement.target]
+        before: Array | Const = (statement.reduction or Reduction.SUM).identity(statement.value.type)
+        if not statement.reset and tensor.name in self.current:
+            before = self.arrays[self.current[tensor.name]]
+        elif statement.reduction in (Reduction.MIN, Reduction.MAX) and not tensor.type.is_float:
+            before = _narrowed(statement.reduction.identity(tensor.type), statement.value.type)
+        nest = normalise(statement, tensor)
+        if nest is not None:
+            nest = hoist_factors(nest.map(lambda expr: rename_reads(expr, self.current)))
+        if nest is not None and covers(nest, tensor.shape):
+            after = self.new_array(tensor, tensor.type)
+            self.append(nest, before, after, is_whole=True)
+        else:
+            after = self.write_part(nest, tensor, before)
+        self.current[tensor.name] = after.name
+
+    def write_part(self, nest: Nest | None, tensor: Array, before: Array | Const) -> Array:
+        # A scatter accumulates in memory, which must not round after each term.
+        type = nest.value.type if nest and nest.ordered else tensor.type
+        hazards = self.hazards(nest, before) if nest and isinstance(before, Array) else []
+        if isinstance(before, Array) and type is tensor.type and sum(part.size for part in hazards) < before.size:
+            after = before
+            nest = nest and self.reading_copies(nest, hazards)
+        else:
+            after = self.new_array(tensor, type)
+            self.fill(after, before)
+        if nest is not None:
+            is_accumulating = isinstance(before, Array) or nest.ordered
+            self.append(nest, after if is_accumulating else before, after, is_whole=False)
+        if type is tensor.type:
+            return after
+        rounded = self.new_array(tensor, tensor.type)
+        self.fill(rounded, after)
+        return rounded
+
+    def hazards(self, nest: Nest, array: Array) -> list[Part]:
+        """The reads whose values could change if the nest worked in place."""
+        own = None if nest.ordered else _element(array, nest)
+        found = [read for read in reads(*nest.inputs) if read.tensor == array.name and read is not own]
+        return [Part.of(read, nest, self.arrays) for read in found if _may_meet(read, nest)]
+
+    def reading_copies(self, nest: Nest, parts: list[Part]) -> Nest:
+        copies: dict[Expr, Expr] = {}
+        for part in parts:
+            writer, copies[part.value] = part.store(self.arrays)
+            self.steps.append(writer)
+        if not copies:
+            return nest
+        target = nest.target.with_operands([replace_outermost(s, copies) for s in nest.target.operands])
+        return replace(nest.map(lambda expr: replace_outermost(expr, copies)), target=target)
+
+    def append(self, nest: Nest, before: Array | Const, after: Array, is_whole: bool) -> None:
+        old = before if isinstance(before, Const) else _element(before, nest)
+        result = nest.result
+        if nest.reduction and old is not nest.reduction.identity(result.type):
+            result = combined(nest.reduction, converted(old, result.type), result)
+        nest = replace(nest, target=_element(after, nest), result=converted(result, after.type))
+        if nest.reduced or nest.ordered:
+            self.steps.append(nest)
+            return
+        taken = conjunction([*map(at_least_zero, nest.guards), nest.condition])
+        if nest.reduction:
+            term = _select(taken, nest.value, nest.reduction.identity(nest.value.type))
+            self.steps.append(nest.finished(term))
+        elif is_whole:
+            value = _select(taken, converted(nest.value, after.type), converted(old, after.type))
+            self.steps.append(assignment(nest.target, nest.extents, value))
+        else:
+            plain = assignment(nest.target, nest.extents, nest.value)
+            self.steps.append(replace(plain, guards=nest.guards, condition=nest.condition))
+
+    def finish(self) -> Program:
+        """Make each output's last version the caller's array."""
+        names = {}
+        for name in self.program.arguments:
+            last = self.current.get(name, name)
+            if last != name and self.arrays[name].role is Role.UPDATED:
+                self.fill(self.arrays[name], self.arrays[last])
+            elif last != name:
+                names[last] = name
+        arrays = {name: array for name, array in self.arrays.items() if name not in names}
+        steps = tuple(renamed(step, names) for step in self.steps)
+        return Program(self.program.name, arrays, self.program.arguments, steps)
+
+
+def _narrowed(identity: Const, type: Type) -> Const:
+    """The identity of a narrow integer target, as a value of the type that is accumulated."""
+    if type.is_float:
+        return Const(float(identity.value), type)
+    least, greatest = type.limits
+    value = min(max(int(identity.value), least), greatest)
+    return Const(bool(value) if type is Type.BOOL else value, type)
+
+
+def _select(condition: Expr, then: Expr, otherwise: Expr) -> Expr:
+    return then if condition is TRUE else Select(condition, then, otherwise, then.type)
+
+
+def _may_meet(read: Read | Padded, nest: Nest) -> bool:
+    """Whether the box around what is read overlaps the one around what is written."""
+    for pair in zip(read.subscripts, nest.target.operands, strict=True):
+        lows, highs = zip(*(interval(form_of(subscript), nest.ranges) for subscript in pair), strict=True)
+        if max(lows) > min(highs):
+            return False
+    return True

@@ -1,0 +1,1 @@
+"""Fixes a Def to the sizes, strides and types of one call."""

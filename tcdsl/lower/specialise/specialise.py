@@ -1,0 +1,60 @@
+"""From a checked Def to the Concrete program of one call.
+
+    sizes = bind_sizes(f, {"X": (8,), "P": (3,)}, {})
+    specialise(f, sizes, {"X": (1,), "P": (1,), "Y": (1,)}, prove_bounds(f, sizes))
+
+Each statement is lowered by `conversions`, and follows the scans and Aborts of its run-time checks.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping
+
+from tcdsl.arith.sizes import all_tensors, updated_outputs
+from tcdsl.ir.tensor.concrete import Abort, Array, Concrete, Role, row_major
+from tcdsl.ir.tensor.nodes import Def, Statement
+from tcdsl.ir.types import Type
+from tcdsl.lower.bounds.faults import Site
+from tcdsl.lower.bounds.proof import Checks
+from tcdsl.lower.bounds.runtime_checks import group_checks, scan
+from tcdsl.lower.common.conversions import Lowering
+from tcdsl.lower.specialise.wrapping import with_exact_indices
+
+
+def specialise(
+    definition: Def, sizes: Mapping[str, int], strides: Mapping[str, tuple[int, ...]], checks: Checks
+) -> Concrete:
+    """An argument that `strides` leaves out is row-major."""
+    lowering = Lowering(definition, sizes)
+    roles = {parameter.name: Role.INPUT for parameter in definition.parameters if not parameter.static}
+    roles |= dict.fromkeys(definition.outputs, Role.OUTPUT)
+    roles |= dict.fromkeys(updated_outputs(definition), Role.UPDATED)
+
+    arrays = {}
+    for tensor in all_tensors(definition):
+        name, shape = tensor.name, lowering.shapes[tensor.name]
+        if name in roles:
+            layout = tuple(strides[name]) if name in strides else row_major(shape)
+            arrays[name] = Array(name, tensor.type, shape, roles[name], layout)
+        elif name in definition.tensors:
+            arrays[name] = Array(name, tensor.type, shape, Role.TEMPORARY)
+
+    steps: list[Statement | Abort] = []
+    sites: list[Site] = []
+    free_names = _free_names(definition)
+    for statement, its_checks in zip(definition.statements, checks, strict=True):
+        for group in group_checks(its_checks):
+            name = next(free_names)
+            arrays[name] = Array(name, Type.INT64, (), Role.TEMPORARY)
+            search, abort, site = scan(group, name, len(sites), statement.span)
+            steps += [with_exact_indices(search), abort]
+            sites.append(site)
+        steps.append(with_exact_indices(lowering.statement(statement)))
+    return Concrete(definition.name, arrays, tuple(roles), tuple(steps), tuple(sites))
+
+
+def _free_names(definition: Def) -> Iterator[str]:
+    taken = {tensor.name for tensor in all_tensors(definition)}
+    taken.update(index.name for statement in definition.statements for index in statement.indices)
+    return (name for number in itertools.count() if (name := f"failure{number}") not in taken)

@@ -1,0 +1,97 @@
+"""Move index arithmetic that could overflow into int64, which wraps. What stays INDEX is exact, and may be rearranged.
+
+(i * 6364136223846793005) % 5      ->      min(max(index((int64(i) * 6364136223846793005) % 5), 0), 4)
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tcdsl.arith import fold
+from tcdsl.arith.affine import Interval
+from tcdsl.arith.evaluate import COMPARE
+from tcdsl.arith.knowledge import Knowledge
+from tcdsl.ir.tensor.nodes import COMPARISONS, Binary, Call, Cast, Const, Expr, Index, Select, Statement, Unary, walk
+from tcdsl.ir.types import Type
+
+# The passes subtract such numbers from one another, and the last vector's lanes run on past a range.
+LARGEST_EXACT = 1 << 52
+
+
+def with_exact_indices(statement: Statement) -> Statement:
+    known = Knowledge.of_ranges(_box(statement.indices))
+    bounds = [bound for index in statement.indices for bound in (index.start, index.stop)]
+    nodes = list(walk(*bounds, *statement.guards, *statement.subscripts, statement.value))
+    # A cast holds data, of which nothing is assumed.
+    large = {n for n in nodes if n.type is Type.INDEX and not isinstance(n, Cast) and _is_large(known.interval(n))}
+    if not large:
+        return statement
+    new: dict[Expr, Expr] = {}
+    for node in nodes:
+        operands = [new[operand] for operand in node.operands]
+        if isinstance(node, Unary | Binary | Call | Select) and not large.isdisjoint([node, *node.operands]):
+            new[node] = _in_int64(node, operands, known)
+        else:
+            new[node] = node.with_operands(operands)
+    return replace(
+        statement,
+        indices=tuple(Index(index.name, new[index.start], new[index.stop]) for index in statement.indices),
+        guards=tuple(new[guard] for guard in statement.guards),
+        subscripts=tuple(new[subscript] for subscript in statement.subscripts),
+        value=new[statement.value],
+    )
+
+
+def _box(indices: Sequence[Index]) -> list[Index]:
+    """Constant ranges around the given ones. From `k in 0:n` itself, Knowledge would conclude that `n` is positive."""
+    box: list[Index] = []
+    for index in indices:
+        known = Knowledge.of_ranges(box)
+        box.append(
+            Index(index.name, fold.index(known.interval(index.start)[0]), fold.index(known.interval(index.stop)[1]))
+        )
+    return box
+
+
+def _is_large(span: Interval) -> bool:
+    return max(-span[0], span[1]) > LARGEST_EXACT
+
+
+def _in_int64(node: Expr, operands: list[Expr], known: Knowledge) -> Expr:
+    type = Type.INT64
+    wide = [fold.cast(operand, type) if operand.type is Type.INDEX else operand for operand in operands]
+    match node:
+        case Binary(op, left, right) if op in COMPARISONS:
+            return _decided(op, known.interval(left), known.interval(right)) or node.with_operands(wide)
+        case Call("min" | "max" as function, (left, right)) if is_below := _decided(
+            "<=", known.interval(left), known.interval(right)
+        ):
+            # A huge limit usually stands for none at all, and must leave the other side as plain as it was.
+            return operands[is_below.value == (function == "max")]
+        case Binary(op):
+            value: Expr = Binary(op, wide[0], wide[1], type)
+        case Unary(op):
+            value = Unary(op, wide[0], type)
+        case Call(function):
+            value = Call(function, tuple(wide), type)
+        case _:
+            value = fold.select(*wide)
+    return _as_index(value, known.interval(node))
+
+
+def _decided(op: str, left: Interval, right: Interval) -> Const | None:
+    low, high = left[0] - right[1], left[1] - right[0]
+    answers = {COMPARE[op](difference, 0) for difference in (low, high, min(max(low, 0), high))}
+    return Const(answers.pop(), Type.BOOL) if len(answers) == 1 else None
+
+
+def _as_index(value: Expr, span: Interval) -> Expr:
+    """The clamps change nothing, but tell later passes the range."""
+    if span[0] == span[1]:
+        return fold.index(span[0])
+    result: Expr = Cast(value, Type.INDEX)
+    for function, end, limit in zip(("max", "min"), span, Type.INT64.limits, strict=True):
+        if end != limit:
+            result = Call(function, (result, fold.index(end)), Type.INDEX)
+    return result

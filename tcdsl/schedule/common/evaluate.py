@@ -1,0 +1,190 @@
+"""A nest's expressions to loop IR, at one point or at a vector of consecutive points.
+
+Nothing branches: both arms of a choice are computed, and a read that could leave its array is masked. `skipping.py`
+later puts branches around the costly arms.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+from tcdsl.arith.affine import Affine, Form, form_of, indices_of, inequality, is_linear
+from tcdsl.ir.loops.builder import ALWAYS, NEVER, Builder, Offset, fixed, integer, lane_mask, offset_of
+from tcdsl.ir.loops.nodes import Address, Buffer, Literal, Value
+from tcdsl.ir.nests.nest import Element, Estimate, Total
+from tcdsl.ir.tensor.nodes import Binary, Call, Cast, Const, Expr, Select, Unary, Var
+from tcdsl.ir.types import Type
+from tcdsl.schedule.common.vectors import load_strided, store_strided
+from tcdsl.support.errors import CompilerBug
+
+_OPERATIONS = {"-": "neg", "!": "not", "&&": "and", "||": "or"}
+
+
+def machine_type(type: Type) -> Type:
+    return Type.INT64 if type is Type.INDEX else type
+
+
+def literal(const: Const) -> Literal:
+    return integer(int(const.value)) if const.type is Type.INDEX else Literal(const.value, const.type)
+
+
+@dataclass(frozen=True)
+class Point:
+    """A place in a tile: `steps` from its origin, and `width` consecutive values of the index `lane`."""
+
+    steps: Mapping[str, int] = field(default_factory=dict)
+    lane: str | None = None
+    width: int = 1
+    live: Value = ALWAYS  # the lanes that are inside the nest
+
+
+@dataclass(frozen=True)
+class _Position:
+    """An index expression's value in each lane: `start + stride * lane + varying`."""
+
+    start: Offset
+    stride: int
+    varying: Value | None
+
+
+class Evaluator:
+    """Evaluates around `origin`, where the `assumed` forms are known to be `>= 0`.
+
+    It remembers what it has loaded, so make a new one in each block and after each store that it could see.
+    """
+
+    def __init__(
+        self,
+        code: Builder,
+        buffers: Mapping[str, Buffer],
+        origin: Mapping[str, Offset],
+        assumed: tuple[Form, ...] = (),
+    ) -> None:
+        self.code, self.buffers, self.origin, self.assumed = code, buffers, origin, assumed
+        self._values: dict[object, Value] = {}
+
+    def value(self, expr: Expr, point: Point, total: Value | None = None) -> Value:
+        """A vector, or a scalar where all lanes agree. `total` stands for the nest's Total."""
+        if isinstance(expr, Total):
+            assert total is not None
+            return total
+        indices = indices_of(expr)
+        steps = tuple([step for index, step in point.steps.items() if index in indices])
+        key = (expr, steps, point.lane in indices and (point.lane, point.width, point.live), total)
+        if key not in self._values:
+            self._values[key] = self._compute(expr, point, total)
+        return self._values[key]
+
+    def _compute(self, expr: Expr, point: Point, total: Value | None) -> Value:
+        code = self.code
+        match expr:
+            case Const():
+                return literal(expr)
+            case Estimate(value):
+                return self.value(value, point, total)
+            case Element():
+                return self._load(expr, point)
+            case _ if expr.type is Type.INDEX and (isinstance(expr, Var) or form_of(expr).terms.keys() != {expr}):
+                return self._lanes(self._position(form_of(expr), point, total), point)
+            case Cast(operand, type):
+                return code.cast(self.value(operand, point, total), machine_type(type))
+            case Binary(_, left, _, _) if left.type is Type.INDEX and (form := inequality(expr)) is not None:
+                return self.holds(form, point)
+            case Select(condition, then, otherwise, _):
+                mask = self.value(condition, point, total)
+                if mask in (ALWAYS, NEVER):
+                    return self.value(then if mask == ALWAYS else otherwise, point, total)
+                return code.select(mask, self.value(then, point, total), self.value(otherwise, point, total))
+        operands = [self.value(operand, point, total) for operand in expr.operands]
+        match expr:
+            case Binary("&&", _, _, _):
+                return code.both(*operands)
+            case Binary(op, _, _, type):
+                return code.op("or" if op == "||" else op, *operands, type=machine_type(type))
+            case Unary(op, _, _):
+                return code.op(_OPERATIONS[op], *operands)
+            case Call(function, _, type):
+                return code.op(function, *operands, type=machine_type(type))
+        raise CompilerBug(f"cannot lower a {expr.__class__.__name__}")
+
+    def _position(self, form: Form, point: Point, total: Value | None = None) -> _Position:
+        start, stride, varying = fixed(form.constant), 0, None
+        for atom, coefficient in form.terms.items():
+            if isinstance(atom, Var):
+                start += (self.origin[atom.name] + point.steps.get(atom.name, 0)) * coefficient
+                stride += coefficient if atom.name == point.lane and point.width > 1 else 0
+            elif (value := self.value(atom, point, total)).lanes == 1:
+                start += offset_of(value) * coefficient
+            else:
+                term = value if coefficient == 1 else self.code.op("*", value, integer(coefficient))
+                varying = term if varying is None else self.code.op("+", varying, term)
+        return _Position(start, stride, varying)
+
+    def offset(self, form: Form, point: Point) -> Offset:
+        """The value of `form` in the first lane."""
+        return self._position(form, Point(point.steps)).start
+
+    def _lanes(self, position: _Position, point: Point) -> Value:
+        value = self.code.scalar(position.start)
+        if position.stride:
+            steps = tuple(position.stride * lane for lane in range(point.width))
+            value = self.code.op("+", value, Literal(steps, Type.INT64, point.width))
+        return value if position.varying is None else self.code.op("+", value, position.varying)
+
+    def holds(self, form: Form, point: Point) -> Value:
+        """The mask of `form >= 0`."""
+        if any(known.implies(form) for known in self.assumed):
+            return ALWAYS
+        code, position = self.code, self._position(form, point)
+        if position.varying is not None:
+            return code.op(">=", self._lanes(position, point), integer(0))
+        return lanes_non_negative(code, position.start, position.stride, point.width)
+
+    def _mask(self, element: Element, point: Point) -> Value:
+        live = point.live if point.lane in indices_of(element) else ALWAYS
+        return self.code.both(live, *[self.holds(form_of(bound), point) for bound in element.bounds])
+
+    def _load(self, element: Element, point: Point) -> Value:
+        code, buffer = self.code, self.buffers[element.array]
+        position, mask = self._position(form_of(element.offset), point), self._mask(element, point)
+        if position.varying is not None:
+            value = code.load(Address(buffer, self._lanes(position, point)), point.width, mask)
+        elif position.stride in (0, 1) and not element.bounds and is_linear(form_of(element.offset)):
+            lanes = point.width if position.stride else 1
+            value = code.load(code.address(buffer, position.start), lanes, mask if lanes > 1 else ALWAYS, is_safe=True)
+        elif position.stride:
+            value = load_strided(code, buffer, position.start, position.stride, point.width, mask)
+        elif mask.lanes == 1:
+            value = code.load(code.address(buffer, position.start), 1, mask)
+        else:
+            value = code.load(code.address(buffer, position.start), 1, code.any(mask))
+        if not isinstance(element.fill, Const) or (
+            repr(float(element.fill.value)) == "0.0" and value.lanes >= mask.lanes
+        ):
+            return value
+        return code.select(mask, value, literal(element.fill))
+
+    def store(self, target: Expr, point: Point, value: Value, mask: Value = ALWAYS) -> None:
+        assert isinstance(target, Element)
+        code, buffer = self.code, self.buffers[target.array]
+        position = self._position(form_of(target.offset), point)
+        value, mask = code.spread(value, point.width), code.both(mask, point.live, self._mask(target, point))
+        if position.varying is not None:
+            code.store(Address(buffer, self._lanes(position, point)), value, mask)
+        else:
+            store_strided(code, buffer, position.start, position.stride, value, mask)
+
+
+def lanes_non_negative(code: Builder, start: Offset, stride: int, width: int) -> Value:
+    """The mask of `start + stride * lane >= 0`: a constant wherever the loops' ranges decide it."""
+    if not stride:
+        return code.non_negative(start)
+    low, high = code.interval(start)
+    steps = [stride * lane for lane in range(width)]
+    if all(low + step >= 0 or high + step < 0 for step in steps):
+        return lane_mask([low + step >= 0 for step in steps])
+    moving = Affine(start.terms)
+    limits = tuple(-start.constant - step for step in steps)
+    type = Type.INT32 if max(map(abs, (*code.interval(moving), *limits))) < 2**31 else Type.INT64
+    return code.op(">=", code.cast(code.scalar(moving), type), Literal(limits, type, width))

@@ -1,0 +1,176 @@
+"""How a nest's reads move through memory as its indices change.
+
+In `X[58*y + 58*i + x + j]`, `x` and `j` share one axis, and `y` and `i` another: a block of 8 x 3 x 14 x 3
+points touches only 10 x 16 elements.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tcdsl.arith.affine import Form, coefficients, form_of, hidden_indices, indices_of, is_linear
+from tcdsl.ir.nests.cost import computed_nodes
+from tcdsl.ir.nests.nest import Element, Nest
+from tcdsl.ir.tensor.nodes import Binary, Cast, Const, Expr, Reduction, Unary, Var
+from tcdsl.ir.types import Type
+
+LINE_BYTES = 64
+
+
+def is_aliasing(stride: int, type: Type) -> bool:
+    """Whether rows this far apart fall in few of the cache's sets."""
+    return stride * type.bytes % 1024 == 0
+
+
+@dataclass(frozen=True)
+class Axis:
+    """Indices that the operand sees only through `sum(weight * index)`; a unit of that is `stride` elements."""
+
+    weights: Mapping[str, int]
+    stride: int
+
+    def length(self, sizes: Mapping[str, int]) -> int:
+        return 1 + sum(abs(weight) * (sizes.get(index, 1) - 1) for index, weight in self.weights.items())
+
+    def distinct(self, sizes: Mapping[str, int]) -> int:
+        return min(self.length(sizes), math.prod(sizes.get(index, 1) for index in self.weights))
+
+    def is_window(self, sizes: Mapping[str, int]) -> bool:
+        """Whether different points reach the same element."""
+        return self.length(sizes) < math.prod(sizes.get(index, 1) for index in self.weights)
+
+
+@dataclass(frozen=True)
+class Operand:
+    expr: Expr  # the element, with the conversion that all its uses apply
+    element: Element
+    strides: Mapping[str, int]
+    hidden: frozenset[str]  # the indices that reach the offset through data or divisions
+    axes: tuple[Axis, ...]  # by rising stride
+
+    @property
+    def indices(self) -> frozenset[str]:
+        return indices_of(self.element)
+
+    @property
+    def bounds(self) -> list[Form]:
+        return [form_of(bound) for bound in self.element.bounds]
+
+    @property
+    def is_packable(self) -> bool:
+        return bool(self.axes) and not self.hidden and all(map(is_linear, [form_of(self.element.offset), *self.bounds]))
+
+    def distinct(self, sizes: Mapping[str, int]) -> int:
+        """How many elements a box of indices reads."""
+        count = math.prod(axis.distinct(sizes) for axis in self.axes)
+        return count * math.prod(sizes.get(index, 1) for index in self.hidden)
+
+    def runs(self, sizes: Mapping[str, int], gap: int = LINE_BYTES) -> tuple[int, int]:
+        """How many stretches of memory, more than `gap` bytes apart, a box touches, and each one's bytes."""
+        size = self.element.type.bytes
+        count, run = math.prod(sizes.get(index, 1) for index in self.hidden), 1
+        for axis in self.axes:
+            apart: dict[str, int] = {}
+            for index, weight in axis.weights.items():
+                if axis.stride * abs(weight) <= run + gap // size and not apart:
+                    run += axis.stride * abs(weight) * (sizes.get(index, 1) - 1)
+                elif sizes.get(index, 1) > 1:
+                    apart[index] = weight
+            if apart:
+                unit = math.gcd(*apart.values())
+                count *= Axis({index: weight // unit for index, weight in apart.items()}, 0).distinct(sizes)
+        return count, run * size
+
+
+def find_axes(element: Element, sizes: Mapping[str, int], lane: str | None = None) -> tuple[Axis, ...]:
+    """Group the indices whose steps overlap or run on in a box of `sizes`. `lane` always has weight 1."""
+    forms = [form_of(expr) for expr in (element.offset, *element.bounds)]
+    plain = indices_of(element).difference(*map(hidden_indices, forms))
+    columns = {index: [form[Var(index)] for form in forms] for index in sizes if index in plain}
+    groups: list[dict[str, list[int]]] = []
+    for index in sorted(columns, key=lambda index: abs(columns[index][0])):
+        for group in groups if sizes[index] > 1 else ():
+            axis = _axis({**group, index: columns[index]}, lane)
+            before = _axis(group, lane)
+            # The lane index joins others only to save memory: alone, it can be laid out tile by tile.
+            # So does one whose stride a copy should pad.
+            gain = axis is not None and (lane in axis.weights or is_aliasing(columns[index][0], element.type))
+            if axis and before and axis.length(sizes) + gain <= before.length(sizes) * sizes[index]:
+                group[index] = columns[index]
+                break
+        else:
+            groups.append({index: columns[index]})
+    return tuple(sorted(filter(None, (_axis(group, lane) for group in groups)), key=lambda axis: axis.stride))
+
+
+def _axis(columns: Mapping[str, list[int]], lane: str | None) -> Axis | None:
+    """The axis of these columns of coefficients, if they are all multiples of one."""
+    first = next(iter(columns.values()))
+    row = next(row for row, coefficient in enumerate(first) if coefficient)
+    if any(a * other[row] != b * first[row] for other in columns.values() for a, b in zip(first, other, strict=True)):
+        return None
+    unit = math.gcd(*(column[row] for column in columns.values()))
+    if lane and lane in columns:
+        if abs(columns[lane][row]) != unit:
+            return None
+        unit = columns[lane][row]
+    return Axis({index: column[row] // unit for index, column in columns.items()}, abs(first[0] * unit // first[row]))
+
+
+def operand(element: Expr, extents: Mapping[str, int], expr: Expr | None = None) -> Operand:
+    assert isinstance(element, Element)
+    forms = [form_of(expr) for expr in (element.offset, *element.bounds)]
+    hidden = frozenset().union(*map(hidden_indices, forms)).intersection(extents)
+    strides = {index: c for index, c in coefficients(forms[0]).items() if index in extents}
+    return Operand(expr or element, element, strides, hidden, find_axes(element, extents))
+
+
+def operands(nest: Nest, *roots: Expr) -> list[Operand]:
+    nodes = list(computed_nodes(*roots))
+    casts = {node.operand: node for node in nodes if isinstance(node, Cast) and node.type.is_float}
+    others = {used for node in nodes for used in node.operands if casts.get(used) is not node}
+    elements = [node for node in nodes if isinstance(node, Element)]
+    return [operand(e, nest.extents, None if e in others or e in roots else casts.get(e)) for e in elements]
+
+
+def is_fresh(nest: Nest, source: Operand) -> bool:
+    """Whether the nest's group writes the operand, just before each turn of the nest."""
+    return nest.group is not None and source.element.array in nest.group.written
+
+
+def refills(nest: Nest, source: Operand) -> int:
+    """How many times the same cells of an operand get new values while the nest runs."""
+    return math.prod(nest.extents[i] for i in nest.bound if i not in source.indices) if is_fresh(nest, source) else 1
+
+
+def neutral_fill(nest: Nest, operand: Operand) -> Const | None:
+    """A value of the operand that makes the nest's term add nothing, or else NaN."""
+    if nest.reduction is None or operand.element.fill is not None:
+        return None
+    if nest.value is operand.expr:
+        return nest.reduction.identity(operand.expr.type)
+    pending = [nest.value] if nest.reduction is Reduction.SUM else []
+    while pending:
+        match node := pending.pop():
+            case _ if node is operand.expr:
+                return Reduction.SUM.identity(node.type)
+            case Binary("*", left, right, _) if len(pending) < 16:
+                pending += [left] if left is right else [left, right]
+            case Binary("/", inner, _, _) | Unary("-", inner, _):
+                pending.append(inner)
+    return None
+
+
+def is_update(nest: Nest) -> bool:
+    assert isinstance(nest.target, Element)
+    return any(isinstance(n, Element) and n.array == nest.target.array for n in computed_nodes(*nest.inputs))
+
+
+def absorbed_guards(nest: Nest, operand: Operand) -> list[Form]:
+    """The guards that a packed copy of the operand can stand in for, by holding its neutral fill."""
+    # A NaN is put right by running the nest again, which an update in place does not survive.
+    if is_update(nest) or neutral_fill(nest, operand) is None:
+        return []
+    return [guard for guard in nest.guards if guard in operand.bounds]

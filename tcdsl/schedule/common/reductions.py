@@ -1,0 +1,32 @@
+"""One step of a reduction in the loop IR.
+
+accumulated(evaluator, nest, point, acc)      ->      muladd(A[i, k], B[k, j], acc)
+"""
+
+from __future__ import annotations
+
+from tcdsl.ir.loops.builder import Builder
+from tcdsl.ir.loops.nodes import Value
+from tcdsl.ir.nests.nest import Nest
+from tcdsl.ir.tensor.nodes import Binary, Reduction
+from tcdsl.ir.types import Type
+from tcdsl.schedule.common.evaluate import Evaluator, Point
+
+_BOOL_OPERATIONS = {Reduction.SUM: "or", Reduction.MAX: "or", Reduction.PRODUCT: "and", Reduction.MIN: "and"}
+
+
+def combining(reduction: Reduction, type: Type) -> str:
+    return _BOOL_OPERATIONS[reduction] if type is Type.BOOL else reduction.value
+
+
+def combine(code: Builder, reduction: Reduction, a: Value, b: Value) -> Value:
+    return code.op(combining(reduction, a.type), a, b)
+
+
+def accumulated(evaluator: Evaluator, nest: Nest, point: Point, old: Value) -> Value:
+    """The total `old` with the term at `point`."""
+    assert nest.reduction is not None
+    match nest.value:
+        case Binary("*", left, right, type) if type.is_float and nest.reduction is Reduction.SUM:
+            return evaluator.code.op("muladd", evaluator.value(left, point), evaluator.value(right, point), old)
+    return combine(evaluator.code, nest.reduction, old, evaluator.value(nest.value, point))

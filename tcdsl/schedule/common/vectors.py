@@ -1,0 +1,125 @@
+"""Moving data between lanes: strided loads and stores, transposes, and sums across lanes.
+
+transpose(code, [[a0 a1 a2 a3], [b0 b1 b2 b3]], 4)   ->   [a0 b0], [a1 b1], [a2 b2], [a3 b3]
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from tcdsl.ir.loops.builder import ALWAYS, NEVER, Builder, Offset, lane_mask, lane_values
+from tcdsl.ir.loops.nodes import Address, Buffer, Literal, Value
+from tcdsl.ir.types import Type
+
+# Up to this stride, whole vectors and shuffles beat a gather.
+MAX_SHUFFLED_STRIDE = 4
+
+
+def power_of_two_above(count: int) -> int:
+    return 1 << (count - 1).bit_length()
+
+
+def _lane_offsets(code: Builder, buffer: Buffer, start: Offset, stride: int, lanes: int) -> Address:
+    steps = Literal(tuple(lane * stride for lane in range(lanes)), Type.INT64, lanes)
+    return Address(buffer, code.op("+", code.scalar(start - start.constant), steps), start.constant)
+
+
+def _windows(stride: int, lanes: int) -> list[tuple[int, list[int]]]:
+    """Consecutive runs of memory that hold a strided vector: each one's offset, and its cells' lanes or -1."""
+    first = min(0, stride * (lanes - 1))
+    starts = range(first, first + abs(stride) * (lanes - 1) + 1, lanes)
+    cells = [range(start, start + lanes) for start in starts]
+    return [
+        (run.start, [c // stride if c % stride == 0 and 0 <= c // stride < lanes else -1 for c in run]) for run in cells
+    ]
+
+
+def _window_mask(code: Builder, mask: Value, owners: list[int]) -> Value:
+    lanes = len(owners)
+    if isinstance(mask, Literal):
+        live = lane_values(Literal(mask.value, Type.BOOL, lanes))
+        return lane_mask([owner >= 0 and bool(live[owner]) for owner in owners])
+    if mask.lanes == 1:
+        return code.both(mask, lane_mask([owner >= 0 for owner in owners]))
+    return code.shuffle(mask, Literal(False, Type.BOOL, lanes), [o if o >= 0 else lanes for o in owners])
+
+
+def load_strided(code: Builder, buffer: Buffer, start: Offset, stride: int, lanes: int, mask: Value) -> Value:
+    if stride == 1 or lanes == 1 or mask == NEVER:
+        return code.load(code.address(buffer, start), lanes, mask)
+    if stride == 0 or abs(stride) > MAX_SHUFFLED_STRIDE:
+        return code.load(_lane_offsets(code, buffer, start, stride, lanes), lanes, mask)
+    result: Value = Literal(0.0 if buffer.type.is_float else 0, buffer.type, lanes)
+    windows = _windows(stride, lanes)
+    for number, (offset, owners) in enumerate(windows):
+        # The cells between two that are read belong to the same allocation.
+        is_inner = mask == ALWAYS and number + 1 < len(windows)
+        wanted = ALWAYS if is_inner else _window_mask(code, mask, owners)
+        if wanted != NEVER:
+            part = code.load(code.address(buffer, start + offset), lanes, wanted)
+            picks = [lanes + owners.index(lane) if lane in owners else lane for lane in range(lanes)]
+            result = code.shuffle(result, part, picks)
+    return result
+
+
+def store_strided(code: Builder, buffer: Buffer, start: Offset, stride: int, value: Value, mask: Value) -> None:
+    if stride == 1 or value.lanes == 1:
+        code.store(code.address(buffer, start), value, mask)
+    elif stride == 0 or abs(stride) > MAX_SHUFFLED_STRIDE:
+        code.store(_lane_offsets(code, buffer, start, stride, value.lanes), value, mask)
+    else:
+        for offset, owners in _windows(stride, value.lanes):
+            if (wanted := _window_mask(code, mask, owners)) != NEVER:
+                code.store(code.address(buffer, start + offset), code.shuffle(value, value, owners), wanted)
+
+
+def transpose(code: Builder, rows: Sequence[Value], columns: int) -> list[Value]:
+    """The first `columns` columns of `rows`, each as a vector of the least power of two that holds it."""
+    lanes, height = rows[0].lanes, power_of_two_above(len(rows))
+    block = min(lanes, 16 // rows[0].type.bytes)
+    # cells[v][l] says which (row, column) lane l of vector v holds. Each round swaps one bit of the row number
+    # with one of the lane number; those inside a 128-bit block come first, as they are the cheap shuffles.
+    vectors: list[Value | None] = [*rows, *[None] * (height - len(rows))]
+    cells = [[(row, column) for column in range(lanes)] for row in range(height)]
+    distance = 1
+    while distance < height:
+        span = max(block, 2 * distance)
+        for low in (row for row in range(height) if not row & distance):
+            pair = (low, low + distance)
+            sources, held = [vectors[row] for row in pair], cells[pair[0]] + cells[pair[1]]
+            for half, row in enumerate(pair):
+                picks = _interleaving(lanes, span, distance, half)
+                cells[row] = [held[pick] for pick in picks]
+                is_needed = any(r < len(rows) and column < columns for r, column in cells[row])
+                first, second = sources[0] or sources[1], sources[1] or sources[0]
+                vectors[row] = code.shuffle(first, second, picks) if is_needed and first and second else None
+        distance *= 2
+    starts = {column: (v, lane) for v, held in enumerate(cells) for lane, (row, column) in enumerate(held) if not row}
+    result = []
+    for column in range(columns):
+        vector, lane = vectors[starts[column][0]], starts[column][1]
+        assert vector is not None
+        result.append(code.shuffle(vector, vector, range(lane, lane + height)))
+    return result
+
+
+def _interleaving(lanes: int, span: int, run: int, half: int) -> list[int]:
+    """Within each `span` lanes, alternate runs from the given half of two vectors."""
+    return [
+        source * lanes + start + half * span // 2 + position + lane
+        for start in range(0, lanes, span)
+        for position in range(0, span // 2, run)
+        for source in (0, 1)
+        for lane in range(run)
+    ]
+
+
+def fold_lanes(code: Builder, vectors: Sequence[Value], combine: Callable[[Value, Value], Value]) -> Value:
+    """A vector whose lane `n` combines all lanes of `vectors[n]`."""
+    width = power_of_two_above(len(vectors))
+    level = list(vectors)
+    while len(level) > 1 or level[0].lanes > width:
+        count = level[0].lanes * min(2, len(level))
+        pairs = [(level[n], level[min(n + 1, len(level) - 1)]) for n in range(0, len(level), 2)]
+        level = [combine(*(code.shuffle(a, b, range(odd, count, 2)) for odd in (0, 1))) for a, b in pairs]
+    return level[0]

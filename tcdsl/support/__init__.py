@@ -1,0 +1,1 @@
+"""What every stage may use: errors and their hints, stack room, shipped files and a bounded cache."""

@@ -1,0 +1,1 @@
+"""Rewrites from one Def to another, while sizes are still symbols."""

@@ -1,0 +1,56 @@
+"""Which values vary with some tensors, in the sense that a derivative flows through them.
+
+varying(floor(X(i)) * A(i) + detach(X(i)), {"X"})   ->   {X(i)}
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+from tcdsl.ir.tensor.builtins import BUILTINS
+from tcdsl.ir.tensor.nodes import Call, Expr, Padded, Read, Select, walk
+from tcdsl.transforms.autodiff.draft import Draft
+from tcdsl.transforms.autodiff.steps import Step
+
+
+def varying(root: Expr, tensors: Collection[str]) -> set[Expr]:
+    found: set[Expr] = set()
+    for node in walk(root):
+        if not node.type.is_float:
+            continue
+        if (isinstance(node, Read | Padded) and node.tensor in tensors) or not found.isdisjoint(_inputs(node)):
+            found.add(node)
+    return found
+
+
+def varying_tensors(steps: Sequence[Step], inputs: Sequence[str], draft: Draft) -> set[str]:
+    found = set(inputs)
+    for step in steps:
+        target, value = step.statement.target, step.statement.value
+        if draft.tensors[target].type.is_float and (step.onto in found or value in varying(value, found)):
+            found.add(target)
+    return found
+
+
+def flowing(root: Expr, tensors: Collection[str]) -> list[Expr]:
+    """The varying nodes whose slope reaches `root`, operands first."""
+    active, reached = varying(root, tensors), {root}
+    nodes = [node for node in walk(root) if node in active]
+    for node in reversed(nodes):
+        if node in reached:
+            reached.update(_inputs(node))
+    return [node for node in nodes if node in reached]
+
+
+def _inputs(node: Expr) -> Collection[Expr]:
+    """The operands along which `node` has a slope."""
+    match node:
+        case Read():
+            return ()
+        case Padded(default=default):
+            return (default,)
+        case Select(_, then, otherwise):
+            return then, otherwise
+        case Call(function, arguments) if derivatives := BUILTINS[function].derivatives:
+            return [x for x, formula in zip(arguments, derivatives, strict=True) if formula != "0"]
+    return node.operands

@@ -1,0 +1,59 @@
+"""The parts of a sum's term that are free of an index. Their gradient is summed once, and then shared out.
+
+Y(t, d) +=! E(t, r) / total(t) * V(r, d)   ->   the part E(t, r) / total(t), over t and r
+
+Without this, E and total would each take a whole sum over d.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+from dataclasses import replace
+
+from tcdsl.ir.tensor import build
+from tcdsl.ir.tensor.nodes import Binary, Expr, Index, Read, Reduction, Statement, Unary, Var, reads, variables
+from tcdsl.transforms.autodiff.activity import varying
+from tcdsl.transforms.autodiff.arithmetic import ZERO
+from tcdsl.transforms.autodiff.draft import Draft
+from tcdsl.transforms.gather import always_holds
+
+
+def invariant_factors(statement: Statement, tensors: Collection[str], draft: Draft) -> list[Statement]:
+    """A map for each such factor that reads several of `tensors`. Its target is declared, but never written."""
+    names = {index.name for index in statement.indices}
+    is_box = all(index.start is ZERO and names.isdisjoint(variables(index.stop)) for index in statement.indices)
+    if statement.reduction is not Reduction.SUM or not is_box:
+        return []
+    active, guarding = varying(statement.value, tensors), names.intersection(variables(*statement.guards))
+    found, seen, pending = [], set(), [statement.value]
+    while pending:
+        node = pending.pop()
+        if node in seen or node not in active:
+            continue
+        seen.add(node)
+        own, inputs = names.intersection(variables(node)), reads(node)
+        # A read with all of the factor's indices shows that its gradient is no larger than a tensor already is.
+        is_small = any(isinstance(x, Read) and {Var(name) for name in own} <= set(x.subscripts) for x in inputs)
+        if guarding <= own < names and is_small and len(active.intersection(inputs)) > 1:
+            found.append(_as_map(node, [index for index in statement.indices if index.name in own], statement, draft))
+        elif isinstance(node, Unary) or (isinstance(node, Binary) and node.op in "*/"):
+            pending += node.operands
+    return found
+
+
+def _as_map(factor: Expr, indices: list[Index], statement: Statement, draft: Draft) -> Statement:
+    tensor = draft.declare(f"{statement.target}_factor", factor.type.arithmetic, [index.stop for index in indices])
+    # An empty sum never evaluates the factor, so its gradient of 0 must not meet an infinite slope.
+    nonempty = [build.binary("<", ZERO, index.stop) for index in statement.indices if index not in indices]
+    guards = (*(test for test in nonempty if not always_holds(test, draft.facts)), *statement.guards)
+    subscripts = tuple(Var(index.name) for index in indices)
+    return replace(
+        statement,
+        target=tensor.name,
+        subscripts=subscripts,
+        reduction=None,
+        reset=False,
+        indices=tuple(indices),
+        guards=guards,
+        value=factor,
+    )

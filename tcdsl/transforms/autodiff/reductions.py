@@ -1,0 +1,81 @@
+"""The slope of a minimum or maximum along each of its terms, with the helper tensors that it takes to know it.
+
+Y(i) max=! X(i + k)   ->   1 / Y_ties(i) where X(i + k) == Y(i)
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+
+from tcdsl.arith.logic import any_of
+from tcdsl.ir.tensor import build
+from tcdsl.ir.tensor.nodes import Const, Expr, Padded, Read, Reduction, Select, Unary
+from tcdsl.ir.types import Type, promote
+from tcdsl.transforms.autodiff.arithmetic import ONE, ZERO
+from tcdsl.transforms.autodiff.draft import Draft
+from tcdsl.transforms.autodiff.steps import Step, write_step
+
+
+@dataclass(frozen=True)
+class Ties:
+    """The tensors that hold a minimum or maximum before rounding, and how many terms equal it."""
+
+    best: str
+    count: str
+
+    def is_tied(self, value: Expr, subscripts: tuple[Expr, ...], draft: Draft) -> Expr:
+        """A NaN term is what makes the result NaN, so it counts as tied."""
+        equal = build.binary("==", value, draft.read(self.best, subscripts))
+        return any_of([equal, build.call("isnan", value)])
+
+
+def count_ties(step: Step, draft: Draft) -> Ties:
+    statement = step.statement
+    tensor = draft.tensors[statement.target]
+    type = statement.value.type if _is_stored(statement.value) else statement.value.type.arithmetic
+    best = _result_in(promote(type, tensor.type), step, draft)
+    ties = Ties(best, draft.declare(f"{tensor.name}_ties", Type.INT32, tensor.shape).name)
+    if step.onto:
+        whole = draft.everywhere(ties.count, statement.subscripts)
+        kept = ties.is_tied(draft.read(step.onto, whole.subscripts), whole.subscripts, draft)
+        draft.statements.append(replace(whole, value=build.select(kept, ONE, ZERO)))
+    tied = build.select(ties.is_tied(statement.value, statement.subscripts, draft), ONE, ZERO)
+    draft.statements.append(replace(statement, target=ties.count, reduction=Reduction.SUM, value=tied))
+    return ties
+
+
+def _is_stored(value: Expr) -> bool:
+    """Whether `value` is picked from tensors, with no arithmetic whose result its type would round."""
+    match value:
+        case Read():
+            return True
+        case Const(number, type):
+            return type.is_weak and (number == 0 or not math.isfinite(number))
+        case Unary("-", operand):
+            return _is_stored(operand)
+        case Padded(element=element, default=default):
+            return element is value.type and _is_stored(default) and _fits(default, value)
+        case Select(_, then, otherwise) if not isinstance(then, Select) and not isinstance(otherwise, Select):
+            return all(_is_stored(arm) and _fits(arm, value) for arm in (then, otherwise))
+    return False
+
+
+def _fits(part: Expr, whole: Expr) -> bool:
+    return part.type.is_weak or part.type is whole.type
+
+
+def _result_in(type: Type, step: Step, draft: Draft) -> str:
+    """A tensor of this type with the step's result."""
+    tensor = draft.tensors[step.statement.target]
+    if type is tensor.type:
+        return tensor.name
+    exact = draft.declare(f"{tensor.name}_exact", type, tensor.shape).name
+    unrounded_step = replace(step, statement=replace(step.statement, target=exact))
+    # Rounding keeps the order of values, so the rounded extreme needs no reduction of its own.
+    own = [at for at, statement in enumerate(draft.statements) if statement.target == tensor.name]
+    draft.statements, later = draft.statements[: own[0]], draft.statements[own[-1] + 1 :]
+    write_step(unrounded_step, draft)
+    whole = draft.everywhere(tensor.name, step.statement.subscripts)
+    draft.statements += [replace(whole, value=draft.read(exact, whole.subscripts)), *later]
+    return exact

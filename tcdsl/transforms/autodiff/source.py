@@ -1,0 +1,97 @@
+"""A derived def as .tc text that means the same, and is called the same way as the def that it came from.
+
+A name that hides a builtin in use gains `_`. What the primal asks of its sizes and static scalars, and the
+derived statements no longer show, is kept by a declaration whose size is 0, or negative if that is not met:
+
+bool(s > 0 ? 0 : -1) required
+"""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+
+from tcdsl.arith.logic import TRUE, all_of, conjuncts
+from tcdsl.check import check
+from tcdsl.check.renaming import map_statement
+from tcdsl.ir.tensor import build
+from tcdsl.ir.tensor.nodes import Call, Def, Expr, Select, Var, substitute, variables, walk
+from tcdsl.ir.tensor.printer import print_def, statement_expressions
+from tcdsl.ir.types import Type
+from tcdsl.parser import parse
+from tcdsl.support.errors import Source
+from tcdsl.transforms.autodiff.arithmetic import ZERO, literal
+from tcdsl.transforms.autodiff.draft import Draft
+from tcdsl.transforms.autodiff.long_sizes import with_long_inputs_named, with_long_sizes_named
+from tcdsl.transforms.autodiff.reuse import reusing_stored
+
+
+def derived_source(derived: Def, primal: Def, saved: Collection[str] = ()) -> str:
+    """Past the primal's parameters, `derived` takes the forward values `saved`, and seeds or tangents."""
+    added = derived.parameters[len(primal.parameters) :]
+    derived = reusing_stored(derived, [parameter.name for parameter in added if parameter.name not in saved])
+    derived, conditions = with_long_inputs_named(derived)
+    conditions += _conditions(primal)
+    statics = [parameter.name for parameter in primal.parameters if parameter.static]
+    text = _text(derived)
+    if not conditions and not statics:
+        return text
+    with warnings.catch_warnings(action="ignore"):
+        parsed = check(parse(Source(f"<{derived.name}>", text)), derived.name)
+    kept = set(_conditions(parsed))
+    missing = [condition for condition in conditions if condition not in kept]
+    shown = variables(*missing)
+    for before, after in zip(primal.parameters, parsed.parameters, strict=False):
+        if before.static and not after.static and before.name not in shown:
+            missing.append(build.binary("==", Var(before.name), Var(before.name)))
+    return _text(_requiring(missing, derived)) if missing else text
+
+
+def _text(definition: Def) -> str:
+    return print_def(with_long_sizes_named(_with_builtins_visible(definition)))
+
+
+def _conditions(definition: Def) -> list[Expr]:
+    conditions = [requirement.condition for requirement in definition.requirements]
+    for tensor in definition.tensors.values():
+        match tensor.shape:
+            case (Select(condition, then, otherwise),) if then is ZERO and literal(otherwise) == -1:
+                conditions.append(condition)
+    return conjuncts(*conditions)
+
+
+def _requiring(conditions: Sequence[Expr], definition: Def) -> Def:
+    draft = Draft(definition)
+    size = build.select(all_of(conditions), ZERO, build.const(-1))
+    tensor = draft.declare("required", Type.BOOL, [size])
+    statement = replace(draft.everywhere(tensor.name), value=TRUE)
+    tensors = {tensor.name: tensor, **definition.tensors}
+    return replace(definition, tensors=tensors, statements=(statement, *definition.statements))
+
+
+def _with_builtins_visible(definition: Def) -> Def:
+    parameters, tensors = definition.parameters, definition.tensors
+    dims = [size for p in parameters for size in p.shape] + [size for t in tensors.values() for size in t.shape]
+    roots = [*dims, *(root for statement in definition.statements for root in statement_expressions(statement))]
+    taken = {*(parameter.name for parameter in parameters), *tensors, *variables(*roots)}
+    names: dict[str, str] = {}
+    for name in sorted(taken & {node.function for node in walk(*roots) if isinstance(node, Call)}):
+        names[name] = name
+        while names[name] in taken:
+            names[name] += "_"
+    if not names:
+        return definition
+    values = {old: Var(new) for old, new in names.items() if old in variables(*roots)}
+
+    def resized(shape: Sequence[Expr]) -> tuple[Expr, ...]:
+        return tuple(substitute(size, values) for size in shape)
+
+    written = [replace(t, name=names.get(t.name, t.name), shape=resized(t.shape)) for t in tensors.values()]
+    return replace(
+        definition,
+        parameters=tuple(replace(p, name=names.get(p.name, p.name), shape=resized(p.shape)) for p in parameters),
+        outputs=tuple(names.get(name, name) for name in definition.outputs),
+        tensors={tensor.name: tensor for tensor in written},
+        statements=tuple(map_statement(s, values, names, names) for s in definition.statements),
+    )

@@ -1,0 +1,195 @@
+"""Pullbacks against `grad` and PyTorch, what they save, and their two halves under autograd."""
+
+import inspect
+
+import numpy as np
+import pytest
+import torch
+
+import tcdsl
+from tcdsl.api.split import split
+from tests.support.differences import arguments, define, run
+from tests.support.paths import ROOT
+from tests.transforms.test_autodiff import PROGRAMS
+
+WORKLOADS = tcdsl.load(ROOT / "benchmarks" / "workloads.tc")
+DENSE = "def f(num(N, K) X, num(K) W) -> (Y) { T(i) +=! X(i, k) * W(k)  Y(i) = sin(T(i)) }"
+NEAREST = """def f(float(N, D) X, float(M, D) Z) -> (Y) {
+  dist(i, j) +=! (X(i, d) - Z(j, d)) * (X(i, d) - Z(j, d))
+  Y(i) min=! dist(i, j)
+}"""
+
+
+def as_tuple(results):
+    return results if isinstance(results, tuple) else (results,)
+
+
+def shapes(args):
+    return [arg if isinstance(arg, int) else tuple(arg.shape) for arg in args]
+
+
+def assert_all_close(ours, expected, rtol=1e-10):
+    for a, b in zip(as_tuple(ours), expected, strict=True):
+        np.testing.assert_allclose(a, b, rtol=rtol, atol=rtol)
+
+
+@pytest.mark.parametrize("name", PROGRAMS)
+def test_the_two_halves_give_the_gradient(name):
+    source, specs = PROGRAMS[name]
+    function, rng = define(source), np.random.default_rng(0)
+    args = arguments(specs, rng)
+    parts, outputs = split(function, shapes(args)), run(function, *args)
+    results = run(parts.forward, *args)
+    assert_all_close(results[: len(outputs)], outputs)
+    seeds = [rng.normal(size=results[n].shape) for n in parts.seeded]
+    gradients = run(parts.backward, *args, *(results[n] for n in parts.saved), *seeds)
+    assert_all_close(gradients, run(tcdsl.grad(function), *args, *seeds))
+
+
+@pytest.mark.parametrize("name", ["convolution", "softmax", "scatter_max", "outputs_that_feed_outputs", "product_onto"])
+def test_a_pullback_outlives_changes_to_arguments_and_outputs(name):
+    source, specs = PROGRAMS[name]
+    function, rng = define(source), np.random.default_rng(0)
+    args = arguments(specs, rng)
+    mine = [arg if isinstance(arg, int) else np.array(arg) for arg in args]
+    outputs, pullback = tcdsl.vjp(function, *mine)
+    assert_all_close(outputs, run(function, *args))
+    for array in (*as_tuple(outputs), *(arg for arg in mine if not isinstance(arg, int))):
+        array[...] = 0
+    for _ in range(2):
+        seeds = [rng.normal(size=y.shape) for y in as_tuple(outputs) if y.dtype.kind == "f"]
+        assert_all_close(pullback(*seeds), run(tcdsl.grad(function), *args, *seeds))
+
+
+@pytest.mark.parametrize(
+    ("name", "sizes", "saved"),
+    [
+        ("conv_bias_relu", [(2, 3, 8, 8), (4, 3, 3, 3), (4,)], ["Y_1"]),
+        ("window_attention", [(2, 32, 8)] * 3 + [8], ["S", "top", "total"]),
+        ("layer_norm", [(8, 16), (16,), (16,)], ["mean", "var"]),
+        ("dilation", [(1, 2, 8, 8), (2, 3, 3)], ["Y"]),
+        ("small_matmuls", [(2, 3, 4)] * 2, []),
+        ("gaussian_sum", [(4096, 3), (4096, 3), (4096,)], []),
+        ("gaussian_sum", [(64, 512), (64, 512), (64,)], ["dist"]),
+    ],
+)
+def test_what_is_saved(name, sizes, saved):
+    parts = split(WORKLOADS[name], sizes)
+    assert list(inspect.signature(parts.backward).parameters)[len(sizes) : -1] == saved
+    assert (parts.forward is WORKLOADS[name]) == (saved in ([], ["Y"]))
+    assert split(WORKLOADS[name], sizes) is parts
+
+
+@pytest.mark.parametrize(("points", "saved"), [(8, 2), (400, 0)])
+def test_an_extreme_is_saved_only_with_the_sums_that_it_compares(points, saved):
+    rng = np.random.default_rng(0)
+    x, z, seed = (rng.normal(size=shape).astype(np.float32) for shape in [(points, 19), (points, 19), points])
+    function = define(NEAREST)
+    assert len(split(function, shapes([x, z])).saved) == saved
+    _, theirs = torch.func.vjp(lambda a, b: ((a[:, None] - b) ** 2).sum(2).amin(1), torch.tensor(x), torch.tensor(z))
+    assert_all_close(tcdsl.vjp(function, x, z)[1](seed), theirs(torch.tensor(seed)), rtol=1e-4)
+
+
+@pytest.mark.parametrize("type", ["float", "num"])
+@pytest.mark.parametrize("map", ["A(i, k) * B(k) + A(i, k) * A(i, k)", "exp(A(i, k)) * B(k) - 0.1", "A(i, k) / 3"])
+@pytest.mark.parametrize("term", ["T(i, k) + C(i, k)", "T(i, k) * T(i, k) + tanh(T(i, k)) + C(i, k)"])
+def test_a_saved_maximum_is_found_among_recomputed_maps(type, map, term):
+    function = define(f"""def f({type}(N, K) A, {type}(K) B, {type}(N, K) C) -> (Y) {{
+      T(i, k) = {map}
+      Y(i) max=! {term}
+    }}""")
+    rng = np.random.default_rng(0)
+    a, b, c, seed = (rng.normal(size=shape).astype(np.float32) for shape in [(200, 37), 37, (200, 37), 200])
+    np.testing.assert_allclose(tcdsl.vjp(function, a, b, c)[1](seed)[2].sum(1), seed, rtol=1e-6)
+
+
+@pytest.mark.parametrize("type", ["half", "num"])
+def test_a_maximum_is_saved_before_rounding(type):
+    function = define(f"def f({type}(N) A, {type}(N) B) -> (Y) {{ Y max=! A(i) + B(i) }}")
+    y, pullback = tcdsl.vjp(function, np.float16([1024, 1024]), np.float16([0.125, 0.25]))
+    assert (y.dtype, y) == (np.float16, 1024)
+    assert [d.tolist() for d in pullback(3)] == [[0, 3], [0, 3]]
+
+
+def test_an_integer_result_does_not_become_a_static_scalar():
+    function = define("def f(double(N) X) -> (Y, C) { C +=! X(i) > 0  Y = X(C) * X(C) }")
+    assert not any(p.static for p in split(function, [(3,)]).backward._origin.generic.parameters)
+    assert tcdsl.vjp(function, [1, -2, -3])[1](1).tolist() == [0, -4, 0]
+
+
+def under_autograd(function, *tensors):
+    """A call that PyTorch can differentiate, through nothing but `split`."""
+    parts = split(function, shapes(tensors))
+    count = len(function._origin.generic.outputs)
+
+    class Call(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, *inputs):
+            results = tuple(map(torch.tensor, run(parts.forward, *(x.detach().numpy() for x in inputs))))
+            ctx.save_for_backward(*inputs, *results)
+            return results
+
+        @staticmethod
+        def backward(ctx, *seeds):
+            inputs, results = ctx.saved_tensors[: len(tensors)], ctx.saved_tensors[len(tensors) :]
+            if any(seed.any() or seed.requires_grad for seed in seeds[count:]):
+                backward = tcdsl.grad(parts.forward)
+                rest = [seed for seed, y in zip(seeds, results, strict=True) if y.is_floating_point()]
+            else:
+                backward, rest = parts.backward, [*(results[n] for n in parts.saved), *(seeds[n] for n in parts.seeded)]
+            gradients = iter(under_autograd(backward, *inputs, *rest))
+            return tuple(next(gradients) if x.is_floating_point() else None for x in inputs)
+
+    return Call.apply(*tensors)[:count]
+
+
+@pytest.mark.parametrize(
+    ("body", "peer"),
+    [
+        ("T(i) +=! X(i, k) * X(i, k)  Y(i) = sin(T(i))", lambda x: (x * x).sum(1).sin()),
+        ("T(i) max=! X(i, k) * X(i, k)  Y(i) = exp(T(i))", lambda x: (x * x).amax(1).exp()),
+        ("Y(i) *=! X(i, k)", lambda x: x[:, 0] * x[:, 1] * x[:, 2]),
+    ],
+)
+def test_the_halves_compose_to_third_order(body, peer):
+    function = define(f"def f(double(N, K) X) -> (Y) {{ {body} }}")
+    x = torch.tensor([[0.5, -0.5, 0.25], [0.0, 0.7, 1.1], [0.0, 0.0, 0.3]], dtype=torch.float64, requires_grad=True)
+    ours, theirs, rng = under_autograd(function, x)[0], peer(x), np.random.default_rng(0)
+    for _ in range(3):
+        seed = torch.tensor(rng.normal(size=tuple(ours.shape)))
+        ours, theirs = (torch.autograd.grad(y, x, seed, create_graph=True)[0] for y in (ours, theirs))
+        torch.testing.assert_close(ours, theirs)
+
+
+def test_layouts_keywords_and_out():
+    rng = np.random.default_rng(0)
+    x, w, seed = np.asfortranarray(rng.normal(size=(3, 3))), np.broadcast_to(2.0, 3), rng.normal(size=3)
+    expected, row = run(tcdsl.grad(define(DENSE)), x, w, seed), x[0]
+    y, pullback = tcdsl.vjp(define(DENSE), x, W=w, out=row)
+    assert y is row
+    assert_all_close(pullback(seed), expected)
+    assert pullback(seed)[0].flags.f_contiguous
+
+
+def test_an_input_that_hides_a_builtin_of_the_gradient():
+    function = define("def f(double(N) cos) -> (Y) { T +=! cos(i)  Y = sin(T) }")
+    for gradient in (tcdsl.grad(function)([1, 2], 1), tcdsl.vjp(function, [1, 2])[1](1)):
+        np.testing.assert_allclose(gradient, [np.cos(3)] * 2)
+
+
+def test_bad_calls():
+    function, x, w = define(DENSE), np.ones((2, 3)), np.ones(3)
+    with pytest.raises(tcdsl.ArgumentError, match="takes a Function"):
+        tcdsl.vjp(np.sin, x)
+    with pytest.raises(tcdsl.ArgumentError, match="int64 values have no gradient"):
+        tcdsl.vjp(function, x.astype(np.int64), w.astype(np.int64))
+    with pytest.raises(tcdsl.ArgumentError, match="f has 1 output, but out= has 2"):
+        tcdsl.vjp(function, x, w, out=(None, None))
+    with pytest.raises(tcdsl.ShapeError, match="dimension 0 of W"):
+        tcdsl.vjp(function, x, w[:2])
+    with pytest.raises(tcdsl.ArgumentError, match=r"pullback\(d_Y\)"):
+        tcdsl.vjp(function, x, w)[1]()
+    with pytest.raises(tcdsl.ShapeError, match="d_Y"):
+        tcdsl.vjp(function, x, w)[1](w)
+    with pytest.raises(tcdsl.BoundsError, match="# mine"):
+        tcdsl.vjp(define("def f(double(N) X, int(N) P) -> (Y) { T +=! X(P(i))  Y = sin(T) } # mine"), [1], [1])

@@ -1,0 +1,62 @@
+"""Loaded kernels are bounded, and repeated calls with out= keep their checks.
+
+TCDSL_TEST_SHAPES=2000 runs the first test at that length, and with the real bound.
+"""
+
+import json
+import os
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import tcdsl
+from tests.support.paths import ROOT
+
+SCRIPT = """
+import gc, json, os, pathlib, sys, warnings, numpy as np, tcdsl
+from tcdsl.api import dispatch
+
+def resident():
+    gc.collect()
+    return int(pathlib.Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+
+count = int(sys.argv[1])
+dispatch.EXECUTABLES.capacity = min(dispatch.EXECUTABLES.capacity, count // 2)
+f = tcdsl.define("def f(float(N) X) -> (S) { S = X(N - 1) }").f
+with warnings.catch_warnings(record=True, action="always") as caught:
+    for n in range(1, count + 1):
+        assert f(np.arange(n, dtype="f")) == n - 1
+        if n == count // 2:
+            before = resident()
+    growth = (resident() - before) / (count - count // 2)
+    assert f(np.ones(1, "f")) == 1  # long since unloaded
+print(json.dumps([growth, [[w.category.__name__, w.filename, str(w.message)] for w in caught]]))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_many_shapes_leave_memory_flat_and_warn_once():
+    command = [sys.executable, "-c", SCRIPT, os.environ.get("TCDSL_TEST_SHAPES", "400")]
+    growth, caught = json.loads(subprocess.check_output(command, cwd=ROOT))
+    assert growth < 6000  # bytes a shape; a linker that never goes would by itself keep 8,000
+    [(category, file, message)] = caught
+    assert (category, file) == ("RecompileWarning", "<string>")
+    assert "f has been compiled 200 times" in message
+
+
+def test_a_repeated_call_with_out_still_checks_it():
+    flip = tcdsl.define("def flip(float(N) X) -> (Y) { Y(i) = X(N - 1 - i) where i in 0:N }").flip
+    wanted = np.arange(99, -1, -1)
+    for _ in range(3):
+        x, y = np.arange(100, dtype="f"), np.zeros(100, "f")
+        assert flip(x, out=y) is y
+        np.testing.assert_array_equal(y, wanted)
+    for overlap in (lambda x: (x, x), lambda x: (x[:], x), lambda x: (x, x[:])):
+        x, y = overlap(np.arange(100, dtype="f"))
+        np.testing.assert_array_equal(flip(x, out=y), wanted)
+    y = np.zeros(100, "f")
+    y.flags.writeable = False
+    with pytest.raises(tcdsl.ArgumentError, match="read-only"):
+        flip(x, out=y)

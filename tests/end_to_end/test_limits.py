@@ -1,0 +1,203 @@
+"""Each limit is refused under a memory cap, and programs just within the limits run and differentiate."""
+
+import json
+import subprocess
+import sys
+import tomllib
+
+import numpy as np
+import pytest
+
+import tcdsl
+from tcdsl.check import definition
+from tcdsl.parser.skim import skim
+from tcdsl.support.errors import Source
+from tests.support.paths import ROOT
+
+CAP = 4 << 30
+
+CAPPED = f"""
+import json, resource, sys
+resource.setrlimit(resource.RLIMIT_AS, ({CAP}, {CAP}))
+import tcdsl
+outcomes = {{}}
+for name, source in json.load(sys.stdin).items():
+    try:
+        tcdsl.define(source).f([1.0, 2.0])
+    except (tcdsl.Error, MemoryError) as error:
+        outcomes[name] = type(error).__name__, str(error)
+print(json.dumps([resource.getrlimit(resource.RLIMIT_AS), outcomes]))
+"""
+
+
+def program(body):
+    return f"def f(double(N) X) -> (Y) {{\n{body}\n}}"
+
+
+def listed(pattern, count, separator=", "):
+    return separator.join(pattern.format(n) for n in range(count))
+
+
+def doubling(levels, call="T = g{0}(X)  Y = g{0}(T)", outputs="Y", base="Y(i) = X(i)"):
+    defs = [f"def g{n + 1}(double(N) X) -> ({outputs}) {{ {call.format(n)} }}\n" for n in range(levels)]
+    return f"def g0(double(N) X) -> ({outputs}) {{ {base} }}\n" + "".join(defs)
+
+
+# Over 1,000,000 characters, within every limit.
+FILLER = (
+    f"def filler(float(N) X) -> (Y) {{\n{listed('T{}(i) = ' + ' + '.join(['X(i)'] * 35), 3980, chr(10))} Y = 0 }}\n"
+)
+
+BEYOND = {
+    "size": (program("Y = 0") + " " * 2**20, "1 MiB"),
+    "brackets": (program(f"Y = {'(' * 101}0{')' * 101}"), "100 deep"),
+    "input rank": (f"def f(double({listed('N', 17)}) X) -> (Y) {{ Y = 0 }}", "X has rank 17"),
+    "declared rank": (program(f"Y = 0 float({listed('N + 1', 17)},) T"), "T has rank 17"),
+    "written rank": (program(f"Y({listed('i', 17)}) +=! X(i)"), "Y has rank 17"),
+    "indices": (program(f"Y +=! {listed('X(i{})', 33, '*')}"), "33 indices"),
+    "indices in clauses": (program(f"Y +=! b where a = {listed('X(i{})', 32, '*')}, b = a, if X(k) > 0"), "33 indices"),
+    "statements": (program("Y = 0 " * 5001), "5,000 statements"),
+    "calls": (doubling(60), "5,000 statements"),
+    "calls with two results": (
+        doubling(60, "T, U = g{0}(X)  Y, Z = g{0}(T)", "Y, Z", "Y(i) = X(i) Z = 0"),
+        "5,000 statements",
+    ),
+}
+LATE = {f"{name}, late": (FILLER + source, cause) for name, (source, cause) in BEYOND.items()}
+AT_THE_CALL = {
+    "bytes": (program("Y(i, j) = 0.0 where i in 0:N * 1000000000, j in 0:1000000000"), "2^62 bytes"),
+    "memory": (program("Y(i) = 0.0 where i in 0:N * 1000000000"), "no memory"),
+}
+REFUSED = BEYOND | LATE | AT_THE_CALL
+
+
+@pytest.fixture(scope="module")
+def capped_outcomes():
+    sources = json.dumps({name: source for name, (source, _) in REFUSED.items()})
+    done = subprocess.run([sys.executable, "-c", CAPPED], input=sources, capture_output=True, text=True, cwd=ROOT)
+    assert done.returncode == 0, done.stderr
+    cap, outcomes = json.loads(done.stdout)
+    assert cap == [CAP, CAP]
+    return outcomes
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces RLIMIT_AS")
+@pytest.mark.parametrize("name", REFUSED)
+def test_refused_under_a_memory_cap(capped_outcomes, name):
+    kind, message = capped_outcomes[name]
+    assert kind == ("MemoryError" if name == "memory" else "LimitError")
+    assert REFUSED[name][1] in message
+    assert name == "memory" or "help: " in message
+
+
+@pytest.mark.parametrize("name", LATE)
+def test_a_long_source_is_refused_before_it_is_parsed(name, monkeypatch):
+    monkeypatch.delattr("tcdsl.parser._run_parser")
+    with pytest.raises(tcdsl.LimitError, match=LATE[name][1]):
+        tcdsl.define(LATE[name][0])
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        program(f"Y({listed('i', 16)},) = X(i)"),
+        program(f"Y +=! {listed('X(i{})', 32, '*')} * N * 3.e2 * 1.f * 0x1F * X.0 * float(inf)"),
+        program(f"Y +=! {listed('X(i{})', 32, '*')}Y max= {listed('X(j{})', 32, '*')};Y min=! X(k)"),
+        program(f"Y +=! {listed('X(i{})', 32, '*')} <=> hint(p, q) where unused = r + s"),
+        program(f"{listed('s{} = 1', 40, ' ')} Y = {listed('s{}', 40, '+')}"),
+        program(f"Y = {listed('a{}', 40, '+')} where {listed('a{} = 1', 40)}"),
+        program(f"Y +=! {listed('X(i{})', 32, '*')} double(M) T  T(i) = X(i)  Y += M * {listed('X(i{})', 32, '*')}"),
+        f"def g({listed('int a{}', 40)}) -> ({listed('B{}', 40)}) {{ {listed('B{} = a0', 40, ' ')} }}"
+        + program(f"{listed('C{}', 40)} = g({listed('N', 40)})  Y = {listed('C{}', 40, '+')}"),
+        doubling(6) + f"def f(double(N) g6) -> (Y) {{ {'Y = g6(0) ' * 100} }}",
+    ],
+    ids=range(9),
+)
+def test_skimming_refuses_no_program_at_a_limit(source):
+    assert "f" in list(tcdsl.define(source))
+    skim(Source("f.tc", source))
+
+
+def test_skimming_accepts_the_worked_examples():
+    tables = [tomllib.loads(path.read_text(encoding="utf-8")) for path in (ROOT / "tests/cases").glob("*.toml")]
+    sources = [case["source"] for table in tables for case in table.values() if "source" in case]
+    assert sources
+    for source in sources:
+        skim(Source("f.tc", source))
+
+
+X = np.random.default_rng(0).uniform(0.5, 1.5, 2010)
+
+
+def sines():
+    value, slope = X, 1
+    for _ in range(99):
+        value, slope = np.sin(value), slope * np.cos(value)
+    return program(f"Y(i) = {'sin(' * 99}X(i){')' * 99}"), X, value, lambda seed: seed * slope
+
+
+def flat_sum():
+    source = program(f"Y(i) = {listed('{} * X(i)', 2000, ' + ')}")
+    return source, X, sum(range(2000)) * X, lambda seed: sum(range(2000)) * seed
+
+
+def shifted_sum():
+    source, ones = program(f"Y(i) = {listed('X(i + {})', 300, ' + ')}"), np.ones(300)
+    return source, X, np.convolve(X, ones, "valid"), lambda seed: np.convolve(seed, ones)
+
+
+def choices():
+    factor = np.where(X * 400 < 499, np.floor(X * 400) + 1, 0)
+    source = program(f"Y(i) = {listed('X(i) * 400 < {0} ? {0} * X(i) : ', 500, '')}0")
+    return source, X, factor * X, lambda seed: factor * seed
+
+
+def conjunction():
+    kept = np.floor(X * 400) >= 500
+    source = program(f"Y(i) = {listed('floor(X(i) * 400) != {}', 500, ' && ')} ? X(i) : 0")
+    return source, X, kept * X, lambda seed: kept * seed
+
+
+def rank_16():
+    x = X[:48].reshape(2, 1, 1, 3, 1, 1, 1, 2, 1, 1, 2, 1, 1, 1, 1, 2)
+    forward = listed("i{}", 16)
+    backward = ", ".join(reversed(forward.split(", ")))
+    source = f"def f(double({listed('N{}', 16)}) X) -> (Y) {{ Y({backward}) = exp(X({forward})) }}"
+    return source, x, np.exp(x).T, lambda seed: seed.T * np.exp(x)
+
+
+def indices_32():
+    x = X[:16].reshape(2, 1, 1, 2, 1, 1, 1, 2, 1, 1, 1, 1, 1, 1, 1, 2)
+    source = f"def f(double({listed('N{}', 16)}) X) -> (Y) {{ Y +=! X({listed('i{}', 16)}) * X({listed('j{}', 16)}) }}"
+    return source, x, x.sum() ** 2, lambda seed: np.full(x.shape, 2 * x.sum() * seed)
+
+
+@pytest.mark.parametrize("case", [sines, flat_sum, shifted_sum, choices, conjunction, rank_16, indices_32])
+def test_programs_near_the_limits_run_and_differentiate(case):
+    source, x, expected, pullback = case()
+    f = tcdsl.define(source).f
+    np.testing.assert_allclose(f(x), expected, rtol=1e-11)
+    seed = np.random.default_rng(1).uniform(0.5, 1.5, np.shape(expected))
+    np.testing.assert_allclose(tcdsl.grad(f)(x, seed), pullback(seed), rtol=1e-11)
+
+
+@pytest.mark.parametrize("link", ["T{0}(i) = T{1}(i)", "T{0} = same(T{1})"])
+def test_a_backward_chain_of_widenings_takes_linear_work(link, monkeypatch):
+    checked, check_item = [], definition._check_item
+    monkeypatch.setattr(definition, "_check_item", lambda *a, **k: checked.append(a[1]) or check_item(*a, **k))
+    links = " ".join(link.format(n, n + 1) for n in range(300))
+    body = f"{listed('T{}(i) = int(X(i))', 301, ' ')} {links} Y = {listed('T{}(0)', 2, '+')} T300(i) = X(i)"
+    f = tcdsl.define("def same(num(N) A) -> (B) { B(i) = A(i) }" + program(body)).f
+    assert len(checked) < 5 * 600
+    result = tcdsl.compile(f, [1.5], target="reference")([1.5])
+    np.testing.assert_array_equal(result, np.float64(2), strict=True)
+
+
+def test_deeply_nested_minima_and_quotients_in_a_subscript():
+    lets = ", ".join(f"a{n + 1} = min(a{n}/2 + {n}, N - 1)" for n in range(60))
+    f = tcdsl.define(program(f"Y(i) +=! X(a60 + i) where a0 = k, {lets}, k in 0:3")).f
+    x, offsets = X[:130], np.arange(3)
+    for n in range(60):
+        offsets = np.minimum(offsets // 2 + n, len(x) - 1)
+    expected = [x[offsets + i].sum() for i in range(len(x) - offsets.max())]
+    np.testing.assert_allclose(f(x), expected, rtol=1e-12)

@@ -1,0 +1,92 @@
+"""The properties of `tests/support/properties.py` on the CPU, for random programs, layouts and plans.
+
+TCDSL_TEST_PROGRAMS sets how many programs, and TCDSL_TEST_SEED the first seed.
+"""
+
+import math
+import random
+
+import numpy as np
+import pytest
+
+import tcdsl
+from tcdsl.ir.nests.cost import cost
+from tcdsl.ir.tensor.printer import print_def
+from tcdsl.runtime.targets import cpu_target, runs_here
+from tcdsl.schedule.cpu import kernel as cpu_kernel
+from tests.support.checking import checked
+from tests.support.eager_passes import make_passes_eager
+from tests.support.guard_pages import Placed, random_strides
+from tests.support.properties import (
+    assert_same,
+    check,
+    defined,
+    interpret,
+    random_outputs,
+    run_on,
+    seeds_to_try,
+    title,
+    turn_of,
+)
+from tests.support.random_plans import random_plan, tuned_plan
+from tests.support.random_programs import random_case
+
+SEEDS = seeds_to_try("TCDSL_TEST_PROGRAMS", rounds=8)
+ONCE_FAILED = [30112]  # a worker tested a mask from outside its parallel loop
+TARGETS = ["cpu", "cpu:haswell"] if runs_here(cpu_target("haswell")) else ["cpu"]
+MAX_TILE_COST = 2000  # LLVM takes many seconds over a large tile of gathers
+
+pytestmark = pytest.mark.filterwarnings("ignore::tcdsl.check.ExtentWarning")
+
+
+def small_random_plan(rng, nest):
+    while True:
+        plan = random_plan(rng, nest)
+        if not plan.tile.sizes or math.prod(plan.tile.sizes.values()) * cost(*nest.inputs) <= MAX_TILE_COST:
+            return plan
+
+
+def vary_schedules(rng, family, monkeypatch):
+    """The cost model's plans, a tuner's or any at all, with or without the passes for large arrays."""
+    if rng.random() < 0.5:
+        make_passes_eager(monkeypatch, rng)
+    plans = rng.choice(["model", "model", "tuned", "any", "any", "any"])
+    if plans == "any" and family not in ("scatter", "gather"):  # these plans ignore the rule for long sums
+        monkeypatch.setattr(cpu_kernel, "best_plan", lambda nest, _: small_random_plan(rng, nest))
+    elif plans != "model":
+        monkeypatch.setattr(cpu_kernel, "best_plan", lambda nest, cpu: tuned_plan(rng, nest, cpu))
+
+
+def run_between_guard_pages(target, rng, function, arguments, out):
+    """Runs twice: with each array just after an inaccessible page, and just before one."""
+    arrays = {n: value for n, value in enumerate(arguments) if isinstance(value, np.ndarray)}
+    strides = {n: random_strides(array.shape, rng) for n, array in arrays.items()}
+    out_strides = [random_strides(array.shape, rng) for array in out]
+    results = []
+    for at_end in (False, True):
+        inputs = {n: Placed(array, strides[n], at_end) for n, array in arrays.items()}
+        outputs = [Placed(array, layout, at_end) for array, layout in zip(out, out_strides, strict=True)]
+        values = [inputs[n].array if n in inputs else value for n, value in enumerate(arguments)]
+        results.append(run_on(target, function, values, tuple(placed.array for placed in outputs) or None))
+        assert all(placed.is_untouched() for placed in inputs.values())
+        assert all(placed.surroundings_intact() for placed in outputs)
+    assert_same(*results, family=None)
+    return results[0]
+
+
+@pytest.mark.parametrize("seed", [*SEEDS, *ONCE_FAILED], ids=title)
+def test_a_random_program(seed, monkeypatch):
+    rng = random.Random(f"back end {seed}")
+    target = rng.choice(TARGETS)
+    vary_schedules(rng, turn_of(seed)[0], monkeypatch)
+    check(seed, lambda function, arguments, out=(): run_between_guard_pages(target, rng, function, arguments, out))
+
+
+@pytest.mark.parametrize("seed", SEEDS[::3])
+def test_a_printed_program_parses_back(seed):
+    case = random_case(seed)
+    function, arguments = defined(case)
+    text = print_def(function._origin.generic)
+    assert print_def(checked(text)) == text, case.source
+    initial = random_outputs(function, case, np.random.default_rng(seed))
+    assert_same(interpret(tcdsl.define(text).f, arguments, initial), interpret(function, arguments, initial), None)

@@ -1,0 +1,50 @@
+"""Random but legal schedules, so that small shapes reach every path that the cost model keeps for large ones."""
+
+from dataclasses import replace
+from itertools import islice
+
+from tcdsl.schedule.common.operands import is_fresh, operands
+from tcdsl.schedule.cpu.blocking import best_plan, whole_plan
+from tcdsl.schedule.cpu.plan import Tile
+from tcdsl.schedule.cpu.space import alternatives, is_legal, mutate
+
+
+def random_plan(random, nest):
+    free = nest.free
+    lane = random.choice([*free, *free, None])
+    width = random.choice([2, 4, 8, 16]) if lane else 1
+    sizes = {}
+    for index in random.sample(free, min(len(free), random.randint(0, 2))):
+        if index in nest.left:
+            sizes[index] = random.randint(2, min(nest.extents[index], 5))
+        elif nest.extents[index] <= 3:
+            sizes[index] = nest.extents[index]
+    if lane:
+        sizes[lane] = width * random.randint(1, min(2, -(-nest.extents[lane] // width)))
+    sources = operands(nest, nest.value, nest.condition)
+    packed = tuple(source.expr for source in sources if source.is_packable and random.random() < 0.5)
+    tile = Tile(lane, width, sizes, packed)
+    plan = whole_plan(nest, tile)
+    blocks = dict(plan.blocks)
+    for index in free:
+        if random.random() < 0.4:
+            blocks[index] = min(blocks[index], tile.size(index) * random.randint(1, 3))
+    plan = replace(
+        plan,
+        blocks=blocks,
+        block_order=tuple(random.sample(plan.block_order, len(plan.block_order))),
+        shared=tuple(s.expr for s in sources if s.expr in packed and not is_fresh(nest, s) and random.random() < 0.3),
+    )
+    if nest.ordered or nest.group or random.random() < 0.5:
+        return plan
+    return replace(plan, splits=random.randint(1, min(5, plan.reduction_blocks(nest))))
+
+
+def tuned_plan(random, nest, cpu):
+    """One that the tuner can reach: a few legal steps from one of the plans that it starts with."""
+    starts = (plan for plan in alternatives(nest, cpu) if is_legal(nest, plan, cpu))
+    plan = next(islice(starts, random.randrange(4), None), None) or best_plan(nest, cpu)
+    for _ in range(12):
+        changed = mutate(nest, plan, cpu, random)
+        plan = changed if is_legal(nest, changed, cpu) else plan
+    return plan
