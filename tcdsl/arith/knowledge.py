@@ -13,6 +13,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from tcdsl.arith.affine import Interval
+from tcdsl.arith.integers import ceil_div
 from tcdsl.ir.tensor.nodes import COMPARISONS, OPPOSITE, Binary, Call, Cast, Const, Expr, Index, Select, Unary, Var
 from tcdsl.ir.types import Type
 
@@ -149,7 +150,7 @@ class Knowledge:
                 ours = form.terms.get(atom, 0)
                 if ours * theirs > 0:
                     rest = form.scaled(abs(theirs)).plus(relation, -abs(ours))
-                    least = max(least, -(-self._box(rest)[0] // abs(theirs)))
+                    least = max(least, ceil_div(self._box(rest)[0], abs(theirs)))
         return least
 
     def _box(self, form: _Linear) -> Interval:

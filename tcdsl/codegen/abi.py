@@ -24,6 +24,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from tcdsl.arith.integers import round_up
+
 if TYPE_CHECKING:
     from tcdsl.ir.loops.nodes import Block
 
@@ -39,7 +41,7 @@ MAX_THREADS = 1024
 def padded(size: int) -> int:
     """The room taken by the workspace or one worker's memory; prefetchers must not reach a neighbour's."""
     unit = 4096 if size >= 4096 else 128
-    return -(-size // unit) * unit
+    return round_up(size, unit)
 
 
 def scratch_bytes(workspace_bytes: int, private_bytes: int, workers: int) -> int:

@@ -3,7 +3,7 @@
 .tc text      parser.parse, check.check       ->  Def           sizes are symbols
 Def           gradients.gradient_source       ->  .tc text      a derivative starts again from the top
 Def           fix                             ->  Concrete      sizes, strides and types are fixed
-Concrete      lower, or lower_for_gpu         ->  LoopKernel    by way of a Program of nests
+Concrete      lower, or lower_for_gpu         ->  LoopKernel    by way of a NestProgram of nests
 LoopKernel    polls.with_polls                ->  LoopKernel    that Ctrl-C can stop; not for an export
 LoopKernel    assemble                        ->  object code   for a CPU, through LLVM
 LoopKernel    print_cuda, nvrtc.compile_cuda  ->  cubin         for a GPU, through CUDA C
@@ -15,7 +15,7 @@ from collections.abc import Mapping
 
 from tcdsl.codegen.llvm import print_llvm
 from tcdsl.ir.loops.nodes import LoopKernel
-from tcdsl.ir.nests.nest import Program
+from tcdsl.ir.nests.nest import NestProgram
 from tcdsl.ir.tensor.concrete import Concrete
 from tcdsl.ir.tensor.nodes import Def
 from tcdsl.lower.algorithms.estimates import estimates_for_cpu, estimates_for_gpu
@@ -42,7 +42,7 @@ from tcdsl.schedule.machines import Cpu, Gpu
 from tcdsl.support.stack import with_deep_stack
 from tcdsl.transforms.halves import widen_half_temporaries
 
-Stages = dict[str, Program]  # filled in for a caller that wants to see what the passes did
+Stages = dict[str, NestProgram]  # filled in for a caller that wants to see what the passes did
 
 
 @with_deep_stack
@@ -79,13 +79,13 @@ def lower_for_gpu(program: Concrete, gpu: Gpu, aligned: bool = True, stages: Sta
     return skip_unneeded(schedule_for_gpu(nests, gpu, aligned))  # launches, thread blocks and tiles
 
 
-def _normalise(program: Concrete) -> Program:
+def _normalise(program: Concrete) -> NestProgram:
     program = straighten_windows(program)  # a clamped, mirrored or wrapped window slides over a plain copy
     program = split_cases(program)  # narrow alternatives of a guard are reduced one by one
     return to_nests(program)  # dense boxes of indices, with one writer for each element
 
 
-def _fuse(nests: Program, store_cost: int) -> Program:
+def _fuse(nests: NestProgram, store_cost: int) -> NestProgram:
     """Decide which values are stored."""
     nests = remove_repeats(remove_dead(nests))  # what is computed twice, or never read
     nests = remove_dead(inline_maps(nests, store_cost))  # a cheap map moves into its readers

@@ -17,7 +17,7 @@ from tcdsl.ir.nests.nest import Element, Nest, fresh_name
 from tcdsl.ir.tensor.nodes import Expr
 from tcdsl.schedule.common.operands import operands
 from tcdsl.schedule.cpu.kernel import Planner
-from tcdsl.schedule.cpu.plan import Plan, Tile
+from tcdsl.schedule.cpu.plan import CpuPlan, Tile
 from tcdsl.schedule.cpu.space import is_legal
 from tcdsl.schedule.machines import Cpu
 
@@ -90,7 +90,7 @@ def _operands(nest: Nest) -> dict[str, Expr]:
     return named
 
 
-def encode(plan: Plan, nest: Nest) -> dict[str, Any]:
+def encode(plan: CpuPlan, nest: Nest) -> dict[str, Any]:
     tile, named = plan.tile, _operands(nest)
     return {
         "lane": tile.lane,
@@ -106,7 +106,7 @@ def encode(plan: Plan, nest: Nest) -> dict[str, Any]:
     }
 
 
-def decode(data: Any, nest: Nest, cpu: Cpu) -> Plan | None:
+def decode(data: Any, nest: Nest, cpu: Cpu) -> CpuPlan | None:
     """None unless `data` is a legal plan for this nest."""
     try:
         named = _operands(nest)
@@ -117,7 +117,7 @@ def decode(data: Any, nest: Nest, cpu: Cpu) -> Plan | None:
             tuple(named[name] for name in _names(data["packed"])),
             _as(int, data["cycles"]),
         )
-        plan = Plan(
+        plan = CpuPlan(
             tile,
             _names(data["order"]),
             {**nest.extents, **_sizes(data["blocks"])},

@@ -11,6 +11,7 @@ import math
 from collections.abc import Iterator
 
 from tcdsl.arith.affine import indices_of
+from tcdsl.arith.integers import ceil_div
 from tcdsl.codegen.llvm import print_llvm, trigonometry
 from tcdsl.explain.idle import idle_points
 from tcdsl.explain.words import Names, Part, address_source, arrays_in, counted, listed, ordered_scatter
@@ -22,7 +23,7 @@ from tcdsl.schedule.common.operands import Operand, operand, operands
 from tcdsl.schedule.common.vectors import MAX_SHUFFLED_STRIDE
 from tcdsl.schedule.cpu.blocking import is_worth_threads
 from tcdsl.schedule.cpu.kernel import Planner
-from tcdsl.schedule.cpu.plan import Plan
+from tcdsl.schedule.cpu.plan import CpuPlan
 from tcdsl.schedule.machines import Cpu
 
 _FEW_POINTS = 64  # no schedule makes a difference to a nest with fewer
@@ -31,11 +32,11 @@ _FEW_POINTS = 64  # no schedule makes a difference to a nest with fewer
 def describe(part: Part, cpu: Cpu, planner: Planner | None) -> Iterator[str]:
     if group := part.nests[0].group:
         *extents, last = [part.nests[0].extents[index] for index in group.indices] or [1]
-        chunks = counted(math.prod(extents) * -(-last // group.run), "chunk")
+        chunks = counted(math.prod(extents) * ceil_div(last, group.run), "chunk")
         yield part.group_heading(f"in {chunks} for the threads", "cache")
     apart = {address.buffer.name for address in part.find(Address) if address.offset.lanes > 1}
     for nest, (flat, plan) in zip(part.nests, part.section.plans, strict=True):
-        assert isinstance(plan, Plan)
+        assert isinstance(plan, CpuPlan)
         names = Names(nest, flat)
         is_tuned = planner is not None and planner(flat, cpu) is not None
         choices = [*_choices(flat, plan, names, cpu), *["tuned"] * is_tuned]
@@ -44,7 +45,7 @@ def describe(part: Part, cpu: Cpu, planner: Planner | None) -> Iterator[str]:
         yield from names.entry(choices, reasons if flat.volume >= _FEW_POINTS else ())
 
 
-def _choices(nest: Nest, plan: Plan, names: Names, cpu: Cpu) -> Iterator[str]:
+def _choices(nest: Nest, plan: CpuPlan, names: Names, cpu: Cpu) -> Iterator[str]:
     tile = plan.tile
     yield f"{tile.width} lanes along {names(tile.lane)}" if tile.lane else "no lanes"
     if math.prod(tile.sizes.values()) > tile.width:
@@ -63,7 +64,7 @@ def _choices(nest: Nest, plan: Plan, names: Names, cpu: Cpu) -> Iterator[str]:
         yield "one thread" if is_worth_threads(nest, tile, cpu) else "one thread, as there is little work"
 
 
-def _serial(nest: Nest, plan: Plan, names: Names, cpu: Cpu, is_tuned: bool) -> Iterator[str]:
+def _serial(nest: Nest, plan: CpuPlan, names: Names, cpu: Cpu, is_tuned: bool) -> Iterator[str]:
     if nest.ordered:
         yield ordered_scatter(nest, names)
     judge = "the tuning record" if is_tuned else "the cost model"
@@ -75,7 +76,7 @@ def _serial(nest: Nest, plan: Plan, names: Names, cpu: Cpu, is_tuned: bool) -> I
         yield f"slow: one thread, as {why}"
 
 
-def _lane_by_lane(nest: Nest, plan: Plan, names: Names, cpu: Cpu, apart: set[str]) -> Iterator[str]:
+def _lane_by_lane(nest: Nest, plan: CpuPlan, names: Names, cpu: Cpu, apart: set[str]) -> Iterator[str]:
     """`apart` has the arrays that the code reaches with an address for each lane. Others may be turned in registers."""
     if (lane := plan.tile.lane) is None:
         return

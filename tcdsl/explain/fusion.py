@@ -9,14 +9,14 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from tcdsl.explain.words import REDUCTIONS, listed, stem
-from tcdsl.ir.nests.nest import Nest, Program
+from tcdsl.ir.nests.nest import Nest, NestProgram
 from tcdsl.ir.tensor.nodes import reads
 from tcdsl.lower.common.dataflow import remove_dead, remove_repeats, written
 
 Writers = Mapping[str, list[Nest]]
 
 
-def describe_fusion(before: Program, after: Program) -> Iterator[str]:
+def describe_fusion(before: NestProgram, after: NestProgram) -> Iterator[str]:
     old, new = _writers(remove_dead(remove_repeats(remove_dead(before)))), _writers(after)
     # A name that has fallen free may have been given to a new array.
     kept = [name for name in new if name in old and after.arrays[name] is before.arrays[name]]
@@ -45,7 +45,7 @@ def describe_fusion(before: Program, after: Program) -> Iterator[str]:
         yield f"precomputed: costly values that many points share, in {listed(parts)}"
 
 
-def _writers(program: Program) -> Writers:
+def _writers(program: NestProgram) -> Writers:
     found: dict[str, list[Nest]] = {}
     for step in program.steps:
         if isinstance(step, Nest):

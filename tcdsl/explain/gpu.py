@@ -39,14 +39,14 @@ def describe(part: Part) -> Iterator[str]:
 
 def _choices(nest: Nest, chosen: object, names: Names) -> Iterator[str]:
     match chosen:
-        case (Contraction() as form, contraction_plan.Plan() as tiles):
+        case (Contraction() as form, contraction_plan.ContractionPlan() as tiles):
             rows, columns = (f"({names(*side.indices)})" for side in form.sides)
             yield f"a matrix product of {rows} by {columns}"
             yield f"tiles of {tiles.tile[0]} x {tiles.tile[1]}, {tiles.depth} deep, staged in shared memory"
             owner = f"warp, on tensor cores in {tiles.half_type.value}" if tiles.half_type else "thread"
             yield f"{tiles.share[0]} x {tiles.share[1]} for each {owner}"
             yield from _shares(tiles.splits)
-        case plan.Plan():
+        case plan.ThreadPlan():
             tile = {index: size for index, size in chosen.tile.items() if size > 1}
             yield f"tile {names.sizes(tile)} for each thread" if tile else "one point at a time for each thread"
             if chosen.team > 1:

@@ -13,6 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 from string import Template
 
+from tcdsl.arith.integers import round_up
 from tcdsl.codegen import abi
 from tcdsl.codegen.cuda import CudaModule, print_cuda
 from tcdsl.driver import pipeline
@@ -21,7 +22,7 @@ from tcdsl.export.interface import Interface, Status, parameter_name
 from tcdsl.ir.loops.nodes import Space
 from tcdsl.schedule.machines import Gpu
 
-_RECORD_BYTES = -(-8 * abi.ERROR_WORDS // 256) * 256  # what follows it stays aligned
+_RECORD_BYTES = round_up(8 * abi.ERROR_WORDS, 256)  # what follows it stays aligned
 _STREAM = "struct CUstream_st *stream"  # a cudaStream_t, in a header that needs none of CUDA's
 _FAILURES = {
     Status.ERROR_MEMORY: "the GPU has no memory for the workspace",

@@ -9,6 +9,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
 
+from tcdsl.arith.integers import ceil_div
+
 PROCESS = "/proc/self"
 USUAL_MOUNT = "/sys/fs/cgroup"
 
@@ -45,7 +47,7 @@ def _group_cores(group: Path) -> int | None:
         quota, period = map(int, words)
     except ValueError:  # "max", or no such files
         return None
-    return -(-quota // period) if quota > 0 and period > 0 else None
+    return ceil_div(quota, period) if quota > 0 and period > 0 else None
 
 
 def _read(path: Path) -> str:

@@ -10,6 +10,7 @@ import ctypes
 import mmap
 import threading
 
+from tcdsl.arith.integers import ceil_div, round_up
 from tcdsl.codegen.abi import WATCH
 
 MAX_KEPT_BYTES = 256 << 20
@@ -23,7 +24,7 @@ class Scratch:
 
     def __init__(self, size: int) -> None:
         unit = _HUGE_PAGE if size >= _HUGE_PAGE // 2 else mmap.PAGESIZE
-        self.size = max(1, -(-size // unit)) * unit
+        self.size = max(1, ceil_div(size, unit)) * unit
         try:
             # Private, or a forked child would share it. The extra unit leaves room to align.
             self._pages = mmap.mmap(-1, self.size + unit, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)
@@ -32,7 +33,7 @@ class Scratch:
         if unit == _HUGE_PAGE and hasattr(mmap, "MADV_HUGEPAGE"):
             with contextlib.suppress(OSError):  # only advice, which a system may not take
                 self._pages.madvise(mmap.MADV_HUGEPAGE)
-        self.address = -(-ctypes.addressof(ctypes.c_char.from_buffer(self._pages)) // unit) * unit
+        self.address = round_up(ctypes.addressof(ctypes.c_char.from_buffer(self._pages)), unit)
         self.error = (ctypes.c_int64 * (WATCH + 1))()
         self.error_address = ctypes.addressof(self.error)
 

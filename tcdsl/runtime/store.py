@@ -21,6 +21,8 @@ from pathlib import Path
 
 import platformdirs
 
+from tcdsl.arith.integers import round_up
+
 _OURS = re.compile(r"[0-9a-f]{40}\.tcdsl(\.[0-9a-f]{16}\.part)?")
 
 
@@ -113,7 +115,7 @@ class Store:
 
 
 def size_on_disk(size: int) -> int:
-    return -(-size // 4096) * 4096
+    return round_up(size, 4096)
 
 
 def _is_private(status: os.stat_result) -> bool:

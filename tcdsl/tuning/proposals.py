@@ -14,7 +14,7 @@ from typing import Any
 from tcdsl.driver.records import Plans, decode, encode
 from tcdsl.ir.nests.nest import Nest
 from tcdsl.schedule.cpu.blocking import best_plan
-from tcdsl.schedule.cpu.plan import Plan
+from tcdsl.schedule.cpu.plan import CpuPlan
 from tcdsl.schedule.cpu.space import alternatives, is_legal, mutate
 from tcdsl.schedule.machines import Cpu
 from tcdsl.support.stack import with_deep_stack
@@ -28,18 +28,18 @@ class _Explorer:
         self.nest, self.cpu = nest, cpu
         self.default = best_plan(nest, cpu)
         self.turns = 0
-        self.close: list[tuple[float, Plan]] = []  # with each one's time as a share of the default kernel's
+        self.close: list[tuple[float, CpuPlan]] = []  # with each one's time as a share of the default kernel's
         self._alternatives = alternatives(nest, cpu)
         self._seen: set[str] = set()
         self._is_new(self.default)
 
-    def _is_new(self, plan: Plan) -> bool:
+    def _is_new(self, plan: CpuPlan) -> bool:
         text = json.dumps(encode(plan, self.nest) | {"cycles": 0}, sort_keys=True)
         is_new = text not in self._seen
         self._seen.add(text)
         return is_new
 
-    def draw(self, best: Plan, share: float, random: Random) -> Plan | None:
+    def draw(self, best: CpuPlan, share: float, random: Random) -> CpuPlan | None:
         self.turns += 1
         self._is_new(best)
         rivals = [plan for own, plan in self.close if own <= _CLOSE * share]

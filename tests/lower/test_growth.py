@@ -18,7 +18,7 @@ from tcdsl.driver.pipeline import fix, lower, lower_for_gpu
 from tcdsl.ir.nests.cost import cost
 from tcdsl.ir.types import Type
 from tcdsl.runtime.targets import cpu_target
-from tcdsl.schedule.cpu.plan import Plan
+from tcdsl.schedule.cpu.plan import CpuPlan
 from tcdsl.schedule.machines import Gpu
 from tests.support.paths import ROOT
 
@@ -124,7 +124,7 @@ def measure(case, function, n, target):
     plans = [pair for section in kernel.body for pair in section.plans]
     return Point(
         n,
-        cycles=sum(plan.cycles for _, plan in plans if isinstance(plan, Plan)),
+        cycles=sum(plan.cycles for _, plan in plans if isinstance(plan, CpuPlan)),
         workspace=kernel.workspace_bytes + WORKERS * kernel.private_bytes,
         operations=case.kept(n) * operations(primal, sizes),
         argument_bytes=sum(buffer.size * buffer.type.bytes for buffer in kernel.arguments),

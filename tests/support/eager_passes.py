@@ -4,8 +4,7 @@ from tcdsl.ir.nests import nest
 from tcdsl.lower.algorithms import factorise, long_scatters, scatters
 from tcdsl.lower.fuse import precompute
 from tcdsl.lower.group import cuts
-from tcdsl.lower.normalise import cases, windows
-from tcdsl.lower.normalise import hoist
+from tcdsl.lower.normalise import cases, hoist, windows
 from tcdsl.schedule.common import skipping
 from tcdsl.schedule.cpu import padding, polls
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from tcdsl.arith.affine import Affine, Interval
+from tcdsl.arith.integers import ceil_div
 from tcdsl.ir.loops.nodes import (
     Address,
     Assign,
@@ -153,7 +154,7 @@ class Builder:
             variable = self.name(hint, Type.INT64, span=(low, max(low, last)))
             yield offset_of(variable)
         longest = min(self.interval(limit)[1] for limit in self._bounds(count, is_upper=True))
-        self.emit(For(variable, first, end, step, tuple(body), unroll, max(0, -(-longest // step))))
+        self.emit(For(variable, first, end, step, tuple(body), unroll, max(0, ceil_div(longest, step))))
 
     def branch(
         self, condition: Value, then: Callable[[], object], otherwise: Callable[[], object] | None = None

@@ -223,7 +223,7 @@ class Nest:
 
 
 @dataclass(frozen=True)
-class Program:
+class NestProgram:
     """A Concrete program in normal form."""
 
     name: str

@@ -14,7 +14,7 @@ from dataclasses import replace
 
 from tcdsl.arith import fold
 from tcdsl.arith.affine import conjunction
-from tcdsl.ir.nests.nest import Nest, Program, Total, new_temporary
+from tcdsl.ir.nests.nest import Nest, NestProgram, Total, new_temporary
 from tcdsl.ir.tensor.concrete import Array, expand
 from tcdsl.ir.tensor.nodes import Call, Const, Read, Select, Var, reads
 from tcdsl.lower.common.dataflow import written
@@ -32,7 +32,7 @@ def set_apart(nest: Nest, arrays: dict[str, Array]) -> tuple[Nest, Read]:
     return replace(nest, target=target, result=nest.estimate), target
 
 
-def estimates_for_cpu(program: Program) -> Program:
+def estimates_for_cpu(program: NestProgram) -> NestProgram:
     arrays = dict(program.arrays)
 
     def expanded(nest: Nest) -> Iterator[Nest]:
@@ -47,7 +47,7 @@ def estimates_for_cpu(program: Program) -> Program:
     return replace(program, steps=expand(program.steps, expanded), arrays=arrays)
 
 
-def estimates_for_gpu(program: Program) -> Program:
+def estimates_for_gpu(program: NestProgram) -> NestProgram:
     arrays = dict(program.arrays)
 
     def expanded(nest: Nest) -> Iterator[Nest]:

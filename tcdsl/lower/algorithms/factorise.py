@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from tcdsl.arith.affine import TRUE, expr_of, indices_of
-from tcdsl.ir.nests.nest import Nest, Program, Total
+from tcdsl.ir.nests.nest import Nest, NestProgram, Total
 from tcdsl.ir.tensor.concrete import Array, expand
 from tcdsl.ir.tensor.nodes import Binary, Const, Expr, Reduction, Unary, rewrite
 from tcdsl.lower.common.parts import Part
@@ -35,7 +35,7 @@ class _Split:
         return self.inner.value, self.inner.summed
 
 
-def factorise(program: Program) -> Program:
+def factorise(program: NestProgram) -> NestProgram:
     arrays = dict(program.arrays)
     max_size = _MAX_GROWTH * max((array.size for array in arrays.values()), default=0)
 

@@ -15,7 +15,7 @@ from dataclasses import replace
 
 from tcdsl.arith import fold
 from tcdsl.arith.affine import TRUE, conjunction, conjuncts, expr_of, form_of, indices_of, interval, number, total
-from tcdsl.ir.nests.nest import LONG_SUM, Nest, Program, Total, assignment, combined, converted, new_temporary
+from tcdsl.ir.nests.nest import LONG_SUM, Nest, NestProgram, Total, assignment, combined, converted, new_temporary
 from tcdsl.ir.tensor.concrete import Array, expand, row_major
 from tcdsl.ir.tensor.nodes import Binary, Const, Expr, Read, Reduction
 from tcdsl.ir.types import Type
@@ -27,7 +27,7 @@ _SMALL_TARGET = 1 << 15  # single elements reach one of this size as fast in flo
 _POINTS_PER_BUCKET = LONG_SUM // 16  # on average, which leaves room for uneven data
 
 
-def widen_scatters(program: Program, may_count: bool) -> Program:
+def widen_scatters(program: NestProgram, may_count: bool) -> NestProgram:
     arrays = dict(program.arrays)
 
     def expanded(nest: Nest) -> Iterator[Nest]:

@@ -11,7 +11,8 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tcdsl.arith.affine import expr_of, variable
-from tcdsl.ir.nests.nest import Nest, Program, Total, assignment, combined, fresh_name
+from tcdsl.arith.integers import ceil_div
+from tcdsl.ir.nests.nest import Nest, NestProgram, Total, assignment, combined, fresh_name
 from tcdsl.ir.tensor.concrete import Array, Role, expand, row_major
 from tcdsl.ir.tensor.nodes import Expr, Read, Var, rewrite
 from tcdsl.lower.common.dataflow import renamed, written
@@ -24,7 +25,7 @@ _POINTS_PER_CELL = 8  # the least that a share should add to each of its cells, 
 _CHUNK_POINTS = 64  # of the free indices: less than this is no chunk of its own
 
 
-def spread_scatters(program: Program) -> Program:
+def spread_scatters(program: NestProgram) -> NestProgram:
     arrays = dict(program.arrays)
     steps = list(program.steps)
     for position in range(len(steps)):
@@ -65,8 +66,8 @@ def _in_shares(nest: Nest, arrays: dict[str, Array]) -> Iterator[Nest]:
     if first is None or nest.reduction is None or nest.reduced or min(most, nest.extents[first]) < 2:
         yield nest
         return
-    length = -(-nest.extents[first] // most)
-    count, share = -(-nest.extents[first] // length), fresh_name("@share", nest.extents)
+    length = ceil_div(nest.extents[first], most)
+    count, share = ceil_div(nest.extents[first], length), fresh_name("@share", nest.extents)
     strides = (target.size, *target.strides) if target.role is Role.TEMPORARY and target.strides else None
     shares = Array(fresh_name(target.name, arrays), target.type, (count, *target.shape), Role.TEMPORARY, strides)
     arrays[shares.name] = shares

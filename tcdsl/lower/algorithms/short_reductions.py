@@ -10,7 +10,7 @@ import math
 from dataclasses import replace
 
 from tcdsl.arith.affine import TRUE, number, simplify
-from tcdsl.ir.nests.nest import Nest, Program, combined
+from tcdsl.ir.nests.nest import Nest, NestProgram, combined
 from tcdsl.ir.tensor.concrete import Role
 from tcdsl.ir.tensor.nodes import Binary, Call, Expr, Reduction
 from tcdsl.lower.common.dataflow import written
@@ -18,7 +18,7 @@ from tcdsl.lower.common.dataflow import written
 _MAX_WRITTEN_OUT = 4
 
 
-def write_out_short_reductions(program: Program) -> Program:
+def write_out_short_reductions(program: NestProgram) -> NestProgram:
     def is_short(nest: Nest) -> bool:
         is_plain = not (nest.guards or nest.ordered) and nest.condition is TRUE
         terms = math.prod(nest.extents[index] for index in nest.reduced)

@@ -1,4 +1,4 @@
-"""Which steps of a Program write and read which arrays, and the removal of dead and repeated nests."""
+"""Which steps of a NestProgram write and read which arrays, and the removal of dead and repeated nests."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from tcdsl.arith.affine import expr_of
-from tcdsl.ir.nests.nest import Nest, Program
+from tcdsl.ir.nests.nest import Nest, NestProgram
 from tcdsl.ir.tensor.concrete import Abort, Role
 from tcdsl.ir.tensor.nodes import Expr, Padded, Read, Var, reads, rewrite
 
@@ -40,7 +40,7 @@ def renamed(step: Nest | Abort, names: Mapping[str, str]) -> Nest | Abort:
     return Abort(rename_reads(step.condition, names), step.site, details)
 
 
-def readers(program: Program) -> dict[str, list[tuple[int, Read | Padded]]]:
+def readers(program: NestProgram) -> dict[str, list[tuple[int, Read | Padded]]]:
     """For each array, the position of each step that reads it, once for each distinct read."""
     found = defaultdict(list)
     for position, step in enumerate(program.steps):
@@ -49,13 +49,13 @@ def readers(program: Program) -> dict[str, list[tuple[int, Read | Padded]]]:
     return found
 
 
-def changing_arrays(program: Program) -> set[str]:
+def changing_arrays(program: NestProgram) -> set[str]:
     """The arrays that hold different values at different times, so that reads of them cannot move."""
     writes = Counter(written(step) for step in program.steps if isinstance(step, Nest))
     return {name for name, count in writes.items() if count > 1 or program.arrays[name].role is Role.UPDATED}
 
 
-def remove_dead(program: Program) -> Program:
+def remove_dead(program: NestProgram) -> NestProgram:
     live = set(program.arguments)
     steps = []
     for step in reversed(program.steps):
@@ -66,7 +66,7 @@ def remove_dead(program: Program) -> Program:
     return replace(program, arrays=arrays, steps=tuple(reversed(steps)))
 
 
-def remove_repeats(program: Program) -> Program:
+def remove_repeats(program: NestProgram) -> NestProgram:
     """A temporary that is computed just as an earlier array was becomes that array."""
     changing = changing_arrays(program)
     first: dict[object, str] = {}

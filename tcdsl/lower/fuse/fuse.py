@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from tcdsl.arith.affine import TRUE, indices_of, simplify
 from tcdsl.ir.nests.cost import cost
-from tcdsl.ir.nests.nest import Nest, Program
+from tcdsl.ir.nests.nest import Nest, NestProgram
 from tcdsl.ir.tensor.concrete import Abort, Role
 from tcdsl.ir.tensor.nodes import Const, Expr, Padded, Read, Var, reads, rewrite
 from tcdsl.lower.common.dataflow import changing_arrays, readers, written
@@ -33,13 +33,13 @@ def _bare(subscripts: Sequence[Expr], shape: Sequence[int], extents: Mapping[str
     return axes if len(axes) + fixed == len(shape) else None
 
 
-def _is_movable(nest: Nest, program: Program, changing: set[str]) -> bool:
+def _is_movable(nest: Nest, program: NestProgram, changing: set[str]) -> bool:
     """Whether the nest's work may be done later instead, and its array never be made."""
     arrays = [read.tensor for read in reads(nest.target, *nest.inputs)]
     return program.arrays[written(nest)].role is Role.TEMPORARY and changing.isdisjoint(arrays)
 
 
-def inline_maps(program: Program, store_cost: int) -> Program:
+def inline_maps(program: NestProgram, store_cost: int) -> NestProgram:
     """`store_cost` is that of writing an element and fetching it again, in the units of ir.cost."""
     steps, changing, uses = list(program.steps), changing_arrays(program), readers(program)
     for position in range(len(steps)):
@@ -80,7 +80,7 @@ def _inlined(consumer: Nest, producer: Nest, axes: Mapping[str, int]) -> Nest:
     return consumer.map(lambda expr: rewrite(expr, rule))
 
 
-def fuse_epilogues(program: Program) -> Program:
+def fuse_epilogues(program: NestProgram) -> NestProgram:
     steps, changing, uses = list(program.steps), changing_arrays(program), readers(program)
     for position in range(len(steps)):
         producer = steps[position]

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from tcdsl.ir.nests.cost import cost
-from tcdsl.ir.nests.nest import Estimate, Nest, Program, Total
+from tcdsl.ir.nests.nest import Estimate, Nest, NestProgram, Total
 from tcdsl.ir.tensor.concrete import Array, expand
 from tcdsl.ir.tensor.nodes import Expr, Padded, Read
 from tcdsl.ir.types import Type
@@ -21,7 +21,7 @@ _MIN_VOLUME = 1024
 _MAX_LOOKS = 32  # at parts that could be small only through sliding subscripts; each look walks the part
 
 
-def precompute(program: Program) -> Program:
+def precompute(program: NestProgram) -> NestProgram:
     arrays = dict(program.arrays)
     largest = max((array.size for array in arrays.values()), default=0)
 

@@ -11,7 +11,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from tcdsl.ir.nests.nest import Nest, Program
+from tcdsl.arith.integers import ceil_div
+from tcdsl.ir.nests.nest import Nest, NestProgram
 from tcdsl.ir.tensor.concrete import Abort, row_major
 from tcdsl.lower.group.cuts import Cut, Search, divisor_near
 from tcdsl.lower.group.groups import form_groups
@@ -23,7 +24,7 @@ _LEAST_POINTS, _FEW_POINTS, _MOST_POINTS = 512, 8192, 2**17  # of a turn
 _PRIVATE_BYTES = 24 * 1024  # larger temporaries stay in the workspace, where the cache holds a turn's part
 
 
-def form_block_groups(program: Program, enough_blocks: int) -> Program:
+def form_block_groups(program: NestProgram, enough_blocks: int) -> NestProgram:
     return form_groups(program, _PRIVATE_BYTES, functools.partial(_BlockSearch, enough_blocks=enough_blocks))
 
 
@@ -68,7 +69,7 @@ class _BlockSearch(Search):
             if any(rows.shares_an_index(cut.rows) for cut in cuts):
                 continue
             each = max(1, points // rows.extent)
-            least = max(-(-_LINE_BYTES // self._pitch(rows)), -(-_LEAST_POINTS // each))
+            least = max(ceil_div(_LINE_BYTES, self._pitch(rows)), ceil_div(_LEAST_POINTS, each))
             if (size := divisor_near(rows.extent, least, least)) < rows.extent:
                 cuts.append(Cut(rows, size, rows.extent // size))
                 points = each * size

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tcdsl.arith.affine import indices_of
+from tcdsl.arith.integers import ceil_div
 from tcdsl.ir.nests.nest import Nest
 from tcdsl.ir.tensor.concrete import Abort, Array, Role
 from tcdsl.ir.tensor.nodes import Padded, Read, reads
@@ -43,7 +44,7 @@ class Cut:
 
     @property
     def slots(self) -> int:
-        return -(-self.count // self.run)
+        return ceil_div(self.count, self.run)
 
 
 def touched(nest: Nest) -> list[Read | Padded]:
@@ -147,7 +148,7 @@ class Search:
         for name, axis in rows.axes.items():
             array = self.arrays[name]
             if array.strides and array.strides[axis] and self._is_large(name):
-                least = max(least, -(-_MIN_RUN_BYTES // abs(array.strides[axis] * array.type.bytes)))
+                least = max(least, ceil_div(_MIN_RUN_BYTES, abs(array.strides[axis] * array.type.bytes)))
         return least
 
     def _cuts(self, dimensions: Sequence[Rows]) -> list[Cut]:
@@ -195,8 +196,8 @@ class Search:
         saved = sum(self._bytes(name) * (counts[name] - 1 + (name in private)) for name in large)
         is_reduced = any(reduced_cuts([last], *member) for member in members.items())
         for share in (1, 2, 4, 8):
-            slots = -(-_ENOUGH_CHUNKS // (share * math.prod(cut.count for cut in outer)))
-            cuts = [*outer, replace(last, run=-(-last.count // slots) if is_reduced else 1)]
+            slots = ceil_div(_ENOUGH_CHUNKS, share * math.prod(cut.count for cut in outer))
+            cuts = [*outer, replace(last, run=ceil_div(last.count, slots) if is_reduced else 1)]
             partials = self._partial_bytes(cuts)
             if partials <= max(4 * self.cache, saved / 32):
                 break

@@ -13,7 +13,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from tcdsl.arith.affine import expr_of, number, variable
-from tcdsl.ir.nests.nest import Group, Nest, Program, Total, assignment, combined, converted, new_temporary
+from tcdsl.ir.nests.nest import Group, Nest, NestProgram, Total, assignment, combined, converted, new_temporary
 from tcdsl.ir.tensor.concrete import Abort, Array, Role
 from tcdsl.ir.tensor.nodes import Binary, Expr, Padded, Read, Var, reads, rewrite
 from tcdsl.ir.types import Type
@@ -24,7 +24,7 @@ from tcdsl.lower.group.rows import Rows
 from tcdsl.lower.normalise.normalise import whole_array
 
 
-def form_groups(program: Program, cache_bytes: int, searcher: Callable[..., Search] | None = None) -> Program:
+def form_groups(program: NestProgram, cache_bytes: int, searcher: Callable[..., Search] | None = None) -> NestProgram:
     arrays, changing = dict(program.arrays), changing_arrays(program)
     uses = Counter(name for step in program.steps for name in {read.tensor for read in reads(*inputs(step))})
     done: list[Nest | Abort] = []

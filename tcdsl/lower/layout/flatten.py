@@ -23,7 +23,7 @@ from tcdsl.arith.affine import (
     number,
     total,
 )
-from tcdsl.ir.nests.nest import Element, Nest, Program, converted
+from tcdsl.ir.nests.nest import Element, Nest, NestProgram, converted
 from tcdsl.ir.tensor.concrete import Abort, Array
 from tcdsl.ir.tensor.nodes import Cast, Const, Expr, Padded, Read, Select, reads, rewrite
 from tcdsl.ir.types import Type
@@ -32,7 +32,7 @@ from tcdsl.lower.common.dataflow import written
 _VECTOR = 16  # an axis shorter than this makes poor lanes
 
 
-def flatten(program: Program) -> Program:
+def flatten(program: NestProgram) -> NestProgram:
     arrays = dict(program.arrays)
     nests = [step for step in program.steps if isinstance(step, Nest)]
     # A fill suits any layout, so another writer gets to choose.

@@ -28,6 +28,7 @@ from tcdsl.arith.affine import (
     simplify,
     variable,
 )
+from tcdsl.arith.integers import ceil_div
 from tcdsl.ir.nests.nest import Nest, Total
 from tcdsl.ir.tensor.concrete import Array
 from tcdsl.ir.tensor.nodes import Binary, Const, Read, Select, Statement, Var, reads
@@ -247,7 +248,7 @@ def _split_by_residue(domain: Domain, axis: int, steps: dict[str, int], size: in
     rest = domain.subscripts[axis] - moved * stride
     rest_low, rest_high = interval(rest, domain.ranges)
     first, last = (-rest_high, size - 1 - rest_low) if stride > 0 else (rest_low - size + 1, rest_high)
-    low, high = -(-first // abs(stride)), last // abs(stride)
+    low, high = ceil_div(first, abs(stride)), last // abs(stride)
     if not cover:
         reached = interval(moved, domain.ranges)
         low, high = max(low, reached[0]), min(high, reached[1])

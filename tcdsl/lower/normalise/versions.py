@@ -1,4 +1,4 @@
-"""A Concrete program to a Program of nests, with resets, updates and hazards made plain data flow.
+"""A Concrete program to a NestProgram of nests, with resets, updates and hazards made plain data flow.
 
 A statement that rewrites a whole tensor makes a new array; one that changes a part works in place,
 after copying what it both reads and could overwrite.
@@ -11,7 +11,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tcdsl.arith.affine import TRUE, at_least_zero, conjunction, form_of, interval
-from tcdsl.ir.nests.nest import Nest, Program, assignment, combined, converted, new_temporary
+from tcdsl.ir.nests.nest import Nest, NestProgram, assignment, combined, converted, new_temporary
 from tcdsl.ir.tensor.concrete import Abort, Array, Concrete, Role
 from tcdsl.ir.tensor.nodes import Const, Expr, Padded, Read, Reduction, Select, Statement, reads
 from tcdsl.ir.types import Type
@@ -21,7 +21,7 @@ from tcdsl.lower.normalise.hoist import hoist_factors
 from tcdsl.lower.normalise.normalise import covers, normalise, whole_array
 
 
-def to_nests(program: Concrete) -> Program:
+def to_nests(program: Concrete) -> NestProgram:
     versions = _Versions(program)
     for step in program.steps:
         if isinstance(step, Abort):
@@ -124,7 +124,7 @@ class _Versions:
             plain = assignment(nest.target, nest.extents, nest.value)
             self.steps.append(replace(plain, guards=nest.guards, condition=nest.condition))
 
-    def finish(self) -> Program:
+    def finish(self) -> NestProgram:
         """Make each output's last version the caller's array."""
         names = {}
         for name in self.program.arguments:
@@ -135,7 +135,7 @@ class _Versions:
                 names[last] = name
         arrays = {name: array for name, array in self.arrays.items() if name not in names}
         steps = tuple(renamed(step, names) for step in self.steps)
-        return Program(self.program.name, arrays, self.program.arguments, steps)
+        return NestProgram(self.program.name, arrays, self.program.arguments, steps)
 
 
 def _narrowed(identity: Const, type: Type) -> Const:

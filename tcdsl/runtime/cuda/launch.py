@@ -10,6 +10,7 @@ from __future__ import annotations
 import array
 from collections.abc import Sequence
 
+from tcdsl.arith.integers import round_up
 from tcdsl.codegen import abi
 from tcdsl.codegen.cuda import CudaModule, Entry
 from tcdsl.ir.loops.nodes import Space
@@ -31,7 +32,7 @@ def scratch_bytes(module: CudaModule) -> int:
 
 
 def _error_offset(module: CudaModule) -> int:
-    return -(-module.workspace_bytes // 8) * 8
+    return round_up(module.workspace_bytes, 8)
 
 
 class LoadedModule(Resource):

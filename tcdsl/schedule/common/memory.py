@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
+from tcdsl.arith.integers import round_up
 from tcdsl.ir.loops.nodes import Buffer, Space
 from tcdsl.ir.nests.nest import fresh_name
 from tcdsl.ir.tensor.concrete import Array
@@ -28,7 +29,7 @@ class Memory:
         return name
 
     def allocate(self, name: str, type: Type, size: int, space: Space) -> Buffer:
-        length = -(-size * type.bytes // _ALIGNMENT) * _ALIGNMENT
+        length = round_up(size * type.bytes, _ALIGNMENT)
         position = 0
         for start, end in sorted((start, end) for where, start, end in self._live.values() if where is space):
             if position + length <= start:

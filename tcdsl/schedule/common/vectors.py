@@ -7,16 +7,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
+from tcdsl.arith.integers import power_of_two_above
 from tcdsl.ir.loops.builder import ALWAYS, NEVER, Builder, Offset, lane_mask, lane_values
 from tcdsl.ir.loops.nodes import Address, Buffer, Literal, Value
 from tcdsl.ir.types import Type
 
 # Up to this stride, whole vectors and shuffles beat a gather.
 MAX_SHUFFLED_STRIDE = 4
-
-
-def power_of_two_above(count: int) -> int:
-    return 1 << (count - 1).bit_length()
 
 
 def _lane_offsets(code: Builder, buffer: Buffer, start: Offset, stride: int, lanes: int) -> Address:

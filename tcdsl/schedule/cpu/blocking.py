@@ -10,11 +10,12 @@ import math
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
+from tcdsl.arith.integers import ceil_div, even_piece
 from tcdsl.ir.nests.nest import LONG_SUM, Nest
 from tcdsl.ir.tensor.nodes import Reduction
 from tcdsl.schedule.common.operands import LINE_BYTES, Operand, find_axes, is_fresh, operand, operands
 from tcdsl.schedule.cpu.bands import banded_indices, most_trips, trips
-from tcdsl.schedule.cpu.plan import Plan, Tile
+from tcdsl.schedule.cpu.plan import CpuPlan, Tile
 from tcdsl.schedule.cpu.tile_costs import pack_cycles
 from tcdsl.schedule.cpu.tiling import best_tiles
 from tcdsl.schedule.machines import Cpu
@@ -35,7 +36,7 @@ _LARGE_CYCLES = 6_000_000  # from here on, a nest should have a chunk for each o
 _SUM_BLOCK = 512  # a long sum adds at most this many terms in a row
 
 
-def best_plan(nest: Nest, cpu: Cpu) -> Plan:
+def best_plan(nest: Nest, cpu: Cpu) -> CpuPlan:
     tiles = best_tiles(nest, cpu)
     # Memory traffic can overturn the tiles' order, but only between those that lay data out differently.
     distinct = {(tile.lane, tile.packed): tile for tile in reversed(tiles) if tile.cycles <= 1.3 * tiles[0].cycles}
@@ -43,11 +44,11 @@ def best_plan(nest: Nest, cpu: Cpu) -> Plan:
     return min((plan_for(nest, tile, cpu) for tile in close), key=lambda plan: plan.cycles)
 
 
-def plan_for(nest: Nest, tile: Tile, cpu: Cpu) -> Plan:
+def plan_for(nest: Nest, tile: Tile, cpu: Cpu) -> CpuPlan:
     return _Search(nest, tile, cpu).run()
 
 
-def is_within_limits(nest: Nest, plan: Plan, cpu: Cpu) -> bool:
+def is_within_limits(nest: Nest, plan: CpuPlan, cpu: Cpu) -> bool:
     """Whether a plan from elsewhere keeps to the rules for long sums and scratch memory."""
     return _Search(nest, plan.tile, cpu).allows(plan)
 
@@ -72,11 +73,11 @@ def is_worth_threads(nest: Nest, tile: Tile, cpu: Cpu) -> bool:
     return _Search(nest, tile, cpu).is_parallel
 
 
-def whole_plan(nest: Nest, tile: Tile) -> Plan:
+def whole_plan(nest: Nest, tile: Tile) -> CpuPlan:
     """The nest as one block, or as one for each turn of its group."""
     order = loop_order(nest, tile)
     blocks = {**nest.extents, **dict.fromkeys(nest.bound, 1)}
-    return Plan(tile, order, blocks, tuple(index for index in order if index not in nest.reduced))
+    return CpuPlan(tile, order, blocks, tuple(index for index in order if index not in nest.reduced))
 
 
 @dataclass(frozen=True)
@@ -127,7 +128,7 @@ class _Search:
         is_long = is_float_sum and math.prod(terms.values()) > LONG_SUM
         self.max_steps = _SUM_BLOCK if is_long else math.inf
 
-    def run(self) -> Plan:
+    def run(self) -> CpuPlan:
         best = current = self._costed(self.whole.blocks)
         setbacks = 0
         while setbacks < 3:
@@ -145,7 +146,7 @@ class _Search:
                 setbacks += 1 if self.is_parallel else 3
         return best[1]
 
-    def allows(self, plan: Plan) -> bool:
+    def allows(self, plan: CpuPlan) -> bool:
         nest, size = self.nest, self.nest.value.type.bytes
         shared = plan.splits * self.total_bytes if plan.splits > 1 else 0
         has_partials = plan.reduction_blocks(nest) > plan.splits
@@ -161,11 +162,11 @@ class _Search:
     def _halvings(self, blocks: Mapping[str, int], taps: bool) -> Iterator[dict[str, int]]:
         for index, extent in self.nest.extents.items():
             size = self.tile.size(index)
-            total, now = -(-extent // size), -(-blocks[index] // size)
+            total, now = ceil_div(extent, size), ceil_div(blocks[index], size)
             if now > 1 and index in self.nest.free and (index in self.taps) == taps:
-                half = -(-now // 2)
+                half = ceil_div(now, 2)
                 even = (n for n in range(half, max(now // 3, half - 64, 1) - 1, -1) if total % n == 0)
-                yield {**blocks, index: size * next(even, -(-total // -(-total // half)))}
+                yield {**blocks, index: size * next(even, even_piece(total, half))}
 
     def _reached(self, blocks: Mapping[str, int]) -> dict[str, int]:
         """The blocks without the parts that guards keep the loops out of."""
@@ -184,7 +185,9 @@ class _Search:
         """How many terms an accumulator adds in one block, over the reduced ones of `indices`."""
         lanes = {self.tile.lane: self.tile.size(self.tile.lane or "")}
         blocks = self._longest({**blocks, **{index: self.tile.size(index) for index in self.nest.left}})
-        return math.prod(-(-blocks[index] // lanes.get(index, 1)) for index in indices if index in self.nest.reduced)
+        return math.prod(
+            ceil_div(blocks[index], lanes.get(index, 1)) for index in indices if index in self.nest.reduced
+        )
 
     def _traffic(self, source: Operand, blocks: Mapping[str, int]) -> float:
         count, run = source.runs(blocks)
@@ -197,7 +200,7 @@ class _Search:
         sizes = {index: max(size, self.tile.size(index)) for index, size in blocks.items()}
         return math.prod(min(axis.length(sizes), math.prod(sizes[index] for index in axis.weights)) for axis in axes)
 
-    def _costed(self, blocks: Mapping[str, int]) -> tuple[float, Plan]:
+    def _costed(self, blocks: Mapping[str, int]) -> tuple[float, CpuPlan]:
         """How far the blocks are over the limits (in doublings), and the best plan with them."""
         nest, tile = self.nest, self.tile
         plan = replace(self.whole, blocks=blocks)
@@ -243,7 +246,7 @@ class _Search:
         cycles = self._traffic(source, blocks) + size * each + 50
         return _Fetch(source, cycles, size_bytes, size_bytes / _FAR_BYTES_PER_CYCLE, once, whole_bytes)
 
-    def _shared_out(self, plan: Plan, counts: Mapping[str, int], fetches: Iterable[_Fetch]) -> Plan:
+    def _shared_out(self, plan: CpuPlan, counts: Mapping[str, int], fetches: Iterable[_Fetch]) -> CpuPlan:
         """The plan with the shared copies that pay, and the cycles of its fetches, splits and idle workers added."""
         cycles, scratch, shared = plan.cycles, 0.0, []
         if plan.splits > 1:
@@ -264,7 +267,7 @@ class _Search:
             cycles *= 1 + 1.2 / min(chunks, _ENOUGH_CHUNKS) + 0.06 * (chunks < self.min_chunks)
         return replace(plan, shared=tuple(shared), cycles=cycles)
 
-    def _times_fetched(self, source: Operand, plan: Plan, counts: Mapping[str, int]) -> int:
+    def _times_fetched(self, source: Operand, plan: CpuPlan, counts: Mapping[str, int]) -> int:
         nest, order, every_block = self.nest, plan.block_order, math.prod(counts.values())
         if plan.splits != math.prod(counts[index] for index in nest.reduced):
             return every_block

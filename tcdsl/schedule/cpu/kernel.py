@@ -1,4 +1,4 @@
-"""A flat Program to the loop IR of a CPU kernel: one section for each nest, or group of nests."""
+"""A flat NestProgram to the loop IR of a CPU kernel: one section for each nest, or group of nests."""
 
 from __future__ import annotations
 
@@ -9,27 +9,28 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from tcdsl.arith.affine import conjunction, conjuncts
+from tcdsl.arith.integers import ceil_div
 from tcdsl.ir.loops.builder import Builder, Offset, fixed
 from tcdsl.ir.loops.nodes import LoopKernel, Section, Space
-from tcdsl.ir.nests.nest import Group, Nest, Program
+from tcdsl.ir.nests.nest import Group, Nest, NestProgram
 from tcdsl.ir.tensor.concrete import Abort, Role
 from tcdsl.schedule.common.evaluate import Evaluator, Point
 from tcdsl.schedule.common.memory import Memory
 from tcdsl.schedule.common.steps import argument_buffers, in_role, parts_in_turn, title_of, write_abort
 from tcdsl.schedule.cpu.blocking import best_plan
 from tcdsl.schedule.cpu.padding import without_padding
-from tcdsl.schedule.cpu.plan import Plan
+from tcdsl.schedule.cpu.plan import CpuPlan
 from tcdsl.schedule.cpu.prefetch import Lookahead
 from tcdsl.schedule.cpu.stage import Context, Stage, parallel, write_nest
 from tcdsl.schedule.machines import Cpu
 
-Planner: TypeAlias = Callable[[Nest, Cpu], Plan | None]  # None leaves a nest to the cost model
+Planner: TypeAlias = Callable[[Nest, Cpu], CpuPlan | None]  # None leaves a nest to the cost model
 
 
-def schedule(program: Program, cpu: Cpu, planner: Planner | None = None) -> LoopKernel:
-    plans: list[tuple[Nest, Plan]] = []
+def schedule(program: NestProgram, cpu: Cpu, planner: Planner | None = None) -> LoopKernel:
+    plans: list[tuple[Nest, CpuPlan]] = []
 
-    def plan(nest: Nest) -> Plan:
+    def plan(nest: Nest) -> CpuPlan:
         plans.append((nest, (planner(nest, cpu) if planner else None) or best_plan(nest, cpu)))
         return plans[-1][1]
 
@@ -46,7 +47,9 @@ def schedule(program: Program, cpu: Cpu, planner: Planner | None = None) -> Loop
     )
 
 
-def _write_part(context: Context, program: Program, part: Sequence[Nest | Abort], plan: Callable[[Nest], Plan]) -> None:
+def _write_part(
+    context: Context, program: NestProgram, part: Sequence[Nest | Abort], plan: Callable[[Nest], CpuPlan]
+) -> None:
     first = part[0]
     if isinstance(first, Abort):
         write_abort(context.code, context.memory.buffers, first)
@@ -57,7 +60,7 @@ def _write_part(context: Context, program: Program, part: Sequence[Nest | Abort]
         _write_group(context, program, first.group, [nest for nest in part if isinstance(nest, Nest)], plan)
 
 
-def _write_alone(context: Context, nest: Nest, plan: Callable[[Nest], Plan]) -> None:
+def _write_alone(context: Context, nest: Nest, plan: Callable[[Nest], CpuPlan]) -> None:
     known = conjuncts(nest.switch)
     nest = replace(nest, condition=conjunction(test for test in conjuncts(nest.condition) if test not in known))
     lean = without_padding(nest)
@@ -65,14 +68,14 @@ def _write_alone(context: Context, nest: Nest, plan: Callable[[Nest], Plan]) -> 
 
 
 def _write_group(
-    context: Context, program: Program, group: Group, nests: Sequence[Nest], plan: Callable[[Nest], Plan]
+    context: Context, program: NestProgram, group: Group, nests: Sequence[Nest], plan: Callable[[Nest], CpuPlan]
 ) -> None:
     code = context.code
     # Packed copies last from turn to turn, so they take their memory before the temporaries, which share theirs.
     stages = [Stage(context, nest, plan(nest)) for nest in nests]
     lookahead = Lookahead(nests, [stage.plan for stage in stages], context.cpu.l2_bytes)
     *extents, last = [nests[0].extents[index] for index in group.indices] or [1]
-    counts = [*extents, -(-last // group.run)]
+    counts = [*extents, ceil_div(last, group.run)]
 
     def write_chunk(chunk: Offset) -> None:
         *numbers, run = code.digits(chunk, counts)

@@ -9,6 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tcdsl.arith.affine import Affine, Form, Interval, coefficients, expr_of, form_of, interval, total, variable
+from tcdsl.arith.integers import ceil_div
 from tcdsl.ir.nests.nest import Element, Nest, assignment, converted
 from tcdsl.ir.tensor.nodes import Reduction, Var
 from tcdsl.lower.layout.flatten import merge_indices, undecided, with_default
@@ -21,7 +22,7 @@ from tcdsl.schedule.common.operands import (
     is_aliasing,
     neutral_fill,
 )
-from tcdsl.schedule.cpu.plan import Plan
+from tcdsl.schedule.cpu.plan import CpuPlan
 
 
 def block_number(index: str) -> str:
@@ -42,7 +43,7 @@ class Pack:
     size: int
 
 
-def pack(nest: Nest, plan: Plan, source: Operand, name: str) -> Pack:
+def pack(nest: Nest, plan: CpuPlan, source: Operand, name: str) -> Pack:
     tile = plan.tile
     sizes = nest.extents if source.expr in plan.shared else plan.blocks
     blocked = [index for index in nest.extents if index in source.indices and sizes[index] < nest.extents[index]]
@@ -77,7 +78,7 @@ def pack(nest: Nest, plan: Plan, source: Operand, name: str) -> Pack:
         written, read = written + variable(cell) * stride, read + (along - first) * stride
         stride *= extents[cell]
         if is_panel and axis is lane_axis:
-            extents["panel"] = -(-length // extents[cell])
+            extents["panel"] = ceil_div(length, extents[cell])
             at += variable("panel") * extents[cell]
         elif not is_panel and is_aliasing(stride, source.expr.type):
             stride += LINE_BYTES // source.expr.type.bytes
@@ -111,7 +112,7 @@ def _copy(nest: Nest, source: Operand, element: Element, target: Element, extent
     return merge_indices(copy.reindex({cell: n for cell, n in copy.extents.items() if n > 1}, zero))
 
 
-def _never_read(nest: Nest, plan: Plan, source: Operand, axis: Axis) -> list[Form]:
+def _never_read(nest: Nest, plan: CpuPlan, source: Operand, axis: Axis) -> list[Form]:
     """The operand's bounds on this axis that loop bounds enforce exactly, so that no padding is needed."""
     if any(plan.tile.size(index) > 1 for index in axis.weights):
         return []

@@ -6,6 +6,7 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from tcdsl.arith.integers import ceil_div
 from tcdsl.ir.nests.nest import Nest
 from tcdsl.ir.tensor.nodes import Expr
 
@@ -29,7 +30,7 @@ class Tile:
 
 
 @dataclass(frozen=True)
-class Plan:
+class CpuPlan:
     """Chunks of work are the blocks of the left indices, times `splits` shares of the reduction's blocks."""
 
     tile: Tile
@@ -41,7 +42,7 @@ class Plan:
     cycles: float = 0.0
 
     def count(self, nest: Nest, index: str) -> int:
-        return -(-nest.extents[index] // self.blocks[index])
+        return ceil_div(nest.extents[index], self.blocks[index])
 
     def reduction_blocks(self, nest: Nest) -> int:
         return math.prod(self.count(nest, index) for index in nest.reduced)

@@ -14,6 +14,7 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass, replace
 
+from tcdsl.arith.integers import ceil_div
 from tcdsl.ir.loops.builder import integer
 from tcdsl.ir.loops.nodes import (
     Assign,
@@ -121,7 +122,7 @@ class _Function:
         steps = (
             Let(end, _op("min", _op("+", strip, integer(length)), loop.stop)),
             replace(loop, start=strip, stop=end),
-            *self._spend(_op("*", _op("-", end, strip), integer(-(-each // loop.step)))),
+            *self._spend(_op("*", _op("-", end, strip), integer(ceil_div(each, loop.step)))),
         )
         return _Code((For(strip, loop.start, loop.stop, length, steps),), total, 1)
 

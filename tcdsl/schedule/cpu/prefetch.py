@@ -11,12 +11,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tcdsl.arith.affine import Form, form_of, interval, is_linear, total, variable
+from tcdsl.arith.integers import ceil_div
 from tcdsl.ir.loops.builder import Builder, Offset, integer, offset_of
 from tcdsl.ir.loops.nodes import Buffer, Prefetch
 from tcdsl.ir.nests.nest import Nest
 from tcdsl.schedule.common.evaluate import Evaluator, Point
 from tcdsl.schedule.common.operands import LINE_BYTES, operand, operands
-from tcdsl.schedule.cpu.plan import Plan
+from tcdsl.schedule.cpu.plan import CpuPlan
 
 _MAX_STREAMS = 4
 _MIN_CYCLES_PER_LINE = 7  # with less arithmetic there is nothing to hide the fetching behind
@@ -36,7 +37,7 @@ class _Stream:
 
 
 class Lookahead:
-    def __init__(self, nests: Sequence[Nest], plans: Sequence[Plan], far_bytes: int) -> None:
+    def __init__(self, nests: Sequence[Nest], plans: Sequence[CpuPlan], far_bytes: int) -> None:
         streams = {stream.array: stream for nest in reversed(nests) for stream in _streams(nest, far_bytes)}
         self.streams = sorted(streams.values(), key=lambda stream: -stream.lines)[:_MAX_STREAMS]
         self.steps = [_steps(nest, plan) for nest, plan in zip(nests, plans, strict=True)]
@@ -71,8 +72,8 @@ class Lookahead:
         return write
 
 
-def _steps(nest: Nest, plan: Plan) -> int:
-    return math.prod(-(-nest.extents[index] // plan.tile.size(index)) for index in nest.free)
+def _steps(nest: Nest, plan: CpuPlan) -> int:
+    return math.prod(ceil_div(nest.extents[index], plan.tile.size(index)) for index in nest.free)
 
 
 def _streams(nest: Nest, far_bytes: int) -> Iterator[_Stream]:

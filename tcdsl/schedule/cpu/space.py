@@ -11,12 +11,13 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 from random import Random
 
+from tcdsl.arith.integers import ceil_div, even_piece, round_up
 from tcdsl.ir.nests.cost import cost
 from tcdsl.ir.nests.nest import Nest
 from tcdsl.ir.tensor.nodes import Expr
 from tcdsl.schedule.common.operands import is_fresh, operands
 from tcdsl.schedule.cpu.blocking import MAX_SPLITS, is_within_limits, plan_for
-from tcdsl.schedule.cpu.plan import Plan, Tile
+from tcdsl.schedule.cpu.plan import CpuPlan, Tile
 from tcdsl.schedule.cpu.tiling import best_tiles
 from tcdsl.schedule.machines import Cpu
 
@@ -24,7 +25,7 @@ _MAX_INSTRUCTIONS = 3000  # in one step of a tile: bounds the compile time
 _MAX_ESTIMATE = 3  # times the best tile's cycles; the model is seldom further out
 
 
-def is_legal(nest: Nest, plan: Plan, cpu: Cpu) -> bool:
+def is_legal(nest: Nest, plan: CpuPlan, cpu: Cpu) -> bool:
     """Whether the plan gives right and accurate code in bounded memory. Nothing is assumed of its values."""
     return (
         _is_legal_tile(nest, plan.tile, cpu)
@@ -46,7 +47,7 @@ def _shareable(nest: Nest, tile: Tile) -> list[Expr]:
     ]
 
 
-def _most_splits(nest: Nest, plan: Plan) -> int:
+def _most_splits(nest: Nest, plan: CpuPlan) -> int:
     return 1 if nest.ordered or nest.group else min(MAX_SPLITS, plan.reduction_blocks(nest))
 
 
@@ -75,7 +76,7 @@ def _step(tile: Tile, index: str) -> int:
     return tile.width if index == tile.lane else 1
 
 
-def _has_legal_orders(nest: Nest, plan: Plan) -> bool:
+def _has_legal_orders(nest: Nest, plan: CpuPlan) -> bool:
     outer = (*nest.bound, *nest.ordered)
     return (
         sorted(plan.order) == sorted(nest.extents)
@@ -84,7 +85,7 @@ def _has_legal_orders(nest: Nest, plan: Plan) -> bool:
     )
 
 
-def _has_legal_blocks(nest: Nest, plan: Plan) -> bool:
+def _has_legal_blocks(nest: Nest, plan: CpuPlan) -> bool:
     def is_legal_block(index: str, size: int) -> bool:
         extent = nest.extents[index]
         if index not in nest.free:
@@ -94,7 +95,7 @@ def _has_legal_blocks(nest: Nest, plan: Plan) -> bool:
     return plan.blocks.keys() == nest.extents.keys() and all(is_legal_block(*item) for item in plan.blocks.items())
 
 
-def alternatives(nest: Nest, cpu: Cpu) -> Iterator[Plan]:
+def alternatives(nest: Nest, cpu: Cpu) -> Iterator[CpuPlan]:
     """Each choice of lanes and packing comes once before any comes again with other unrolled indices."""
     tiles = best_tiles(nest, cpu)
     seen: dict[object, int] = {}
@@ -107,7 +108,7 @@ def alternatives(nest: Nest, cpu: Cpu) -> Iterator[Plan]:
         yield plan_for(nest, tile, cpu)
 
 
-def mutate(nest: Nest, plan: Plan, cpu: Cpu, random: Random) -> Plan:
+def mutate(nest: Nest, plan: CpuPlan, cpu: Cpu, random: Random) -> CpuPlan:
     """It may also be the same plan, where the nest does not offer the choice that was drawn."""
     if not nest.free:
         return plan
@@ -118,11 +119,11 @@ def mutate(nest: Nest, plan: Plan, cpu: Cpu, random: Random) -> Plan:
     return _repaired(nest, changed)
 
 
-def _repaired(nest: Nest, plan: Plan) -> Plan:
+def _repaired(nest: Nest, plan: CpuPlan) -> CpuPlan:
     """With the choices that depend on others brought back in line."""
     blocks = dict(plan.blocks)
     for index, size in plan.tile.sizes.items():
-        blocks[index] = min(nest.extents[index], -(-blocks[index] // size) * size)
+        blocks[index] = min(nest.extents[index], round_up(blocks[index], size))
     plan = replace(plan, blocks=blocks, shared=tuple(expr for expr in plan.shared if expr in plan.tile.packed))
     return replace(plan, splits=min(plan.splits, _most_splits(nest, plan)))
 
@@ -130,10 +131,10 @@ def _repaired(nest: Nest, plan: Plan) -> Plan:
 def _nearby(count: int, total: int, random: Random) -> int:
     """A size from a quarter to four times `count`, evened out over the pieces that it cuts `total` into."""
     wanted = min(total, max(1, round(count * 2 ** random.uniform(-2, 2))))
-    return -(-total // -(-total // wanted))
+    return even_piece(total, wanted)
 
 
-def _resize_tile(nest: Nest, plan: Plan, random: Random) -> Plan:
+def _resize_tile(nest: Nest, plan: CpuPlan, random: Random) -> CpuPlan:
     tile, sizes = plan.tile, dict(plan.tile.sizes)
     # Two at once, since in a full tile one index can only grow at another's expense.
     for index in random.choices([*nest.free, *sizes, *sizes], k=random.randint(1, 2)):
@@ -141,15 +142,15 @@ def _resize_tile(nest: Nest, plan: Plan, random: Random) -> Plan:
         if index in nest.reduced and index != tile.lane:
             sizes[index] = 1 if sizes.get(index, 1) > 1 or extent > 8 else extent
         else:
-            sizes[index] = step * _nearby(sizes.get(index, 1) // step, -(-extent // step), random)
+            sizes[index] = step * _nearby(sizes.get(index, 1) // step, ceil_div(extent, step), random)
     return replace(plan, tile=replace(tile, sizes={index: size for index, size in sizes.items() if size > 1}))
 
 
-def _resize_blocks(nest: Nest, plan: Plan, random: Random) -> Plan:
+def _resize_blocks(nest: Nest, plan: CpuPlan, random: Random) -> CpuPlan:
     blocks = dict(plan.blocks)
     for index in random.choices(nest.free, k=random.randint(1, 2)):
         size, extent = plan.tile.size(index), nest.extents[index]
-        blocks[index] = min(extent, size * _nearby(-(-blocks[index] // size), -(-extent // size), random))
+        blocks[index] = min(extent, size * _nearby(ceil_div(blocks[index], size), ceil_div(extent, size), random))
     changed = replace(plan, blocks=blocks)
     return (
         replace(changed, splits=_most_splits(nest, changed)) if 1 < plan.splits == _most_splits(nest, plan) else changed
@@ -161,11 +162,11 @@ def _toggled(chosen: tuple[Expr, ...], allowed: Sequence[Expr], random: Random) 
     return tuple(expr for expr in allowed if (expr in chosen) != (expr is flipped))
 
 
-def _toggle_packing(nest: Nest, plan: Plan, random: Random) -> Plan:
+def _toggle_packing(nest: Nest, plan: CpuPlan, random: Random) -> CpuPlan:
     return replace(plan, tile=replace(plan.tile, packed=_toggled(plan.tile.packed, packable(nest), random)))
 
 
-def _toggle_sharing(nest: Nest, plan: Plan, random: Random) -> Plan:
+def _toggle_sharing(nest: Nest, plan: CpuPlan, random: Random) -> CpuPlan:
     return replace(plan, shared=_toggled(plan.shared, _shareable(nest, plan.tile), random))
 
 
@@ -176,22 +177,22 @@ def _swapped(order: tuple[str, ...], among: Sequence[str], random: Random) -> tu
     return tuple({a: b, b: a}.get(index, index) for index in order)
 
 
-def _reorder_loops(nest: Nest, plan: Plan, random: Random) -> Plan:
+def _reorder_loops(nest: Nest, plan: CpuPlan, random: Random) -> CpuPlan:
     side = random.choice([nest.left, nest.reduced])
     looped = [index for index in side if index in nest.free and plan.blocks[index] > plan.tile.size(index)]
     return replace(plan, order=_swapped(plan.order, looped, random))
 
 
-def _reorder_blocks(nest: Nest, plan: Plan, random: Random) -> Plan:
+def _reorder_blocks(nest: Nest, plan: CpuPlan, random: Random) -> CpuPlan:
     cut = [index for index in nest.left if index in nest.free and plan.count(nest, index) > 1]
     return replace(plan, block_order=_swapped(plan.block_order, cut, random))
 
 
-def _resplit(nest: Nest, plan: Plan, random: Random) -> Plan:
+def _resplit(nest: Nest, plan: CpuPlan, random: Random) -> CpuPlan:
     return replace(plan, splits=_nearby(plan.splits, _most_splits(nest, plan), random))
 
 
-_MUTATIONS: dict[Callable[[Nest, Plan, Random], Plan], int] = {
+_MUTATIONS: dict[Callable[[Nest, CpuPlan, Random], CpuPlan], int] = {
     _resize_tile: 8,
     _resize_blocks: 5,
     _toggle_packing: 2,

@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tcdsl.arith.affine import coefficients, expr_of, total, variable
+from tcdsl.arith.integers import ceil_div
 from tcdsl.ir.loops.builder import Builder, Offset, fixed, integer, offset_of
 from tcdsl.ir.loops.nodes import Address, Buffer, If, Literal, Name, Parallel, Space, Value
 from tcdsl.ir.nests.nest import Element, Estimate, Nest, Total
@@ -19,7 +20,7 @@ from tcdsl.schedule.common.operands import Operand, absorbed_guards, is_fresh, i
 from tcdsl.schedule.common.reductions import combine
 from tcdsl.schedule.cpu.blocking import best_plan, plan_for, whole_plan
 from tcdsl.schedule.cpu.packing import Pack, block_number, pack, tile_number
-from tcdsl.schedule.cpu.plan import Plan
+from tcdsl.schedule.cpu.plan import CpuPlan
 from tcdsl.schedule.cpu.tile import TileWriter, tile_loop
 from tcdsl.schedule.cpu.tiling import best_tiles
 from tcdsl.schedule.machines import Cpu
@@ -38,7 +39,7 @@ class Context:
 
 
 def write_nest(
-    context: Context, nest: Nest, plan: Plan, exact: Nest | None = None, spoiled: Address | None = None
+    context: Context, nest: Nest, plan: CpuPlan, exact: Nest | None = None, spoiled: Address | None = None
 ) -> None:
     """Write a nest that is in no group, with its chunks spread over the workers.
 
@@ -50,7 +51,7 @@ def write_nest(
     stage.release()
 
 
-def write_inside(context: Context, nest: Nest, plan: Plan, outer: Origin) -> None:
+def write_inside(context: Context, nest: Nest, plan: CpuPlan, outer: Origin) -> None:
     """Write a nest for one worker. `outer` binds the variables of the enclosing loops."""
     stage = Stage(context, nest, plan)
     stage.declare_keys()
@@ -71,7 +72,7 @@ def parallel(code: Builder, chunks: int, setup: Callable[[], object], body: Call
     code.emit(Parallel(chunk, chunks, tuple(once), tuple(each)))
 
 
-def _split(nest: Nest, plan: Plan, buffer: Buffer) -> tuple[Nest, Nest]:
+def _split(nest: Nest, plan: CpuPlan, buffer: Buffer) -> tuple[Nest, Nest]:
     """A nest that leaves each share of the reduction in `buffer`, and one that merges the shares in order."""
     order = sorted(
         (index for index in plan.order if index not in nest.reduced),
@@ -92,7 +93,7 @@ class Stage:
     """Making one takes the nest's scratch memory and writes the copies that all workers share."""
 
     def __init__(
-        self, context: Context, nest: Nest, plan: Plan, exact: Nest | None = None, spoiled: Address | None = None
+        self, context: Context, nest: Nest, plan: CpuPlan, exact: Nest | None = None, spoiled: Address | None = None
     ) -> None:
         assert isinstance(nest.target, Element)
         self.context, self.code, self.plan = context, context.code, plan
@@ -116,7 +117,7 @@ class Stage:
         guards = [guard for own in absorbed.values() for guard in own]
         self.writer = TileWriter(self.code, context.memory.buffers, self.nest, plan.tile, plan.order, guards)
         self.partials: Buffer | None = None  # the totals of a block, between blocks of the reduction
-        if (rounds := -(-plan.reduction_blocks(nest) // plan.splits)) > 1:
+        if (rounds := ceil_div(plan.reduction_blocks(nest), plan.splits)) > 1:
             is_long = nest.needs_wide_carry(rounds)
             self.partials = self._allocate(name, Type.FLOAT64 if is_long else type, self._block_totals(), Space.PRIVATE)
         self.spoiled = spoiled
@@ -152,7 +153,7 @@ class Stage:
         return math.prod(n for i, n in tile.sizes.items() if i not in self.nest.reduced or i == tile.lane)
 
     def _block_totals(self) -> int:
-        tiles = math.prod(-(-self.plan.blocks[index] // self.plan.tile.size(index)) for index in self.nest.left)
+        tiles = math.prod(ceil_div(self.plan.blocks[index], self.plan.tile.size(index)) for index in self.nest.left)
         return tiles * self._tile_vectors()
 
     def declare_keys(self) -> None:
@@ -267,7 +268,7 @@ class Stage:
 
         extent = self.nest.extents[index]
         if self._may_overlap(index):
-            with self.code.loop(index, fixed(0), fixed(-(-extent // size))) as number:
+            with self.code.loop(index, fixed(0), fixed(ceil_div(extent, size))) as number:
                 inner(self.code.minimum(number * size, fixed(extent - size)), size)
         else:
             tile_loop(self.code, index, *spans[index], extent, size, inner)

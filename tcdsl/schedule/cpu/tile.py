@@ -23,6 +23,7 @@ from tcdsl.arith.affine import (
     is_linear,
     variable,
 )
+from tcdsl.arith.integers import ceil_div, power_of_two_above
 from tcdsl.ir.loops.builder import ALWAYS, NEVER, Builder, Offset, fixed, integer, lane_mask, offset_of
 from tcdsl.ir.loops.nodes import Buffer, Literal, Name, Value
 from tcdsl.ir.nests.nest import Element, Estimate, Nest
@@ -31,7 +32,7 @@ from tcdsl.schedule.common.evaluate import Evaluator, Point, lanes_non_negative,
 from tcdsl.schedule.common.operands import operand, operands
 from tcdsl.schedule.common.reductions import accumulated, combine
 from tcdsl.schedule.common.skipping import may_skip
-from tcdsl.schedule.common.vectors import MAX_SHUFFLED_STRIDE, fold_lanes, power_of_two_above, transpose
+from tcdsl.schedule.common.vectors import MAX_SHUFFLED_STRIDE, fold_lanes, transpose
 from tcdsl.schedule.cpu.plan import Tile
 
 MIN_PEELED_EXTENT = 16  # a reduction's loop of this length runs its border steps apart from the rest
@@ -90,7 +91,7 @@ class TileWriter:
         self.borders = [form for form in dict.fromkeys([*self.masked, *bounds]) if is_linear(form)]
         # Visiting points in the order of the most numerous reused operand keeps only the others in registers.
         reused = [source for source in read if any(tile.size(i) > 1 and i not in source.indices for i in tile.sizes)]
-        counts = {index: -(-size // self._step(index)) for index, size in tile.sizes.items()}
+        counts = {index: ceil_div(size, self._step(index)) for index, size in tile.sizes.items()}
         self.driver = max(reused, key=lambda source: source.distinct(counts)).strides if reused else {}
 
     def _step(self, index: str) -> int:

@@ -13,9 +13,10 @@ from collections.abc import Iterator
 import numpy as np
 
 from tcdsl.arith.affine import Ranges
+from tcdsl.arith.integers import ceil_div, even_piece, power_of_two_above
 from tcdsl.ir.nests.nest import Nest
 from tcdsl.schedule.common.operands import Operand, refills
-from tcdsl.schedule.common.vectors import MAX_SHUFFLED_STRIDE, power_of_two_above
+from tcdsl.schedule.common.vectors import MAX_SHUFFLED_STRIDE
 from tcdsl.schedule.cpu.plan import Tile
 from tcdsl.schedule.cpu.tile_costs import Candidates, Model
 from tcdsl.schedule.machines import Cpu
@@ -42,7 +43,7 @@ def best_tiles(
 @functools.cache
 def _balanced_sizes(extent: int, most: int) -> tuple[int, ...]:
     """The tile sizes up to `most` that no smaller size matches in number of tiles."""
-    return tuple(sorted({-(-extent // -(-extent // size)) for size in range(1, min(extent, most) + 1)}))
+    return tuple(sorted({even_piece(extent, size) for size in range(1, min(extent, most) + 1)}))
 
 
 class _Choices(Model):
@@ -85,7 +86,7 @@ class _Choices(Model):
     def tiles(self, lane: str | None) -> Iterator[Tile]:
         extents = self.nest.extents
         width = min(self.full_width, power_of_two_above(extents[lane])) if lane else 1
-        units = {index: -(-extent // width) if index == lane else extent for index, extent in extents.items()}
+        units = {index: ceil_div(extent, width) if index == lane else extent for index, extent in extents.items()}
         indices = [*self._row_choices(lane), *([lane] if lane else [])]
         table = np.ones((1, 0))
         for index in indices:

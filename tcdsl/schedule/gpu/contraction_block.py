@@ -18,7 +18,7 @@ from tcdsl.ir.tensor.nodes import Expr
 from tcdsl.schedule.common.evaluate import Evaluator, Point
 from tcdsl.schedule.gpu.builder import Context, GpuBuilder
 from tcdsl.schedule.gpu.contraction_form import Contraction, Merged, strides_of
-from tcdsl.schedule.gpu.contraction_plan import Plan
+from tcdsl.schedule.gpu.contraction_plan import ContractionPlan
 
 Origin: TypeAlias = dict[str, Offset]
 
@@ -77,7 +77,9 @@ class Substituting(Evaluator):
 class Block:
     """The block takes the steps in `start:stop`. At each of them the `assumed` guards hold."""
 
-    def __init__(self, context: Context, form: Contraction, plan: Plan, number: Offset, thread: Offset) -> None:
+    def __init__(
+        self, context: Context, form: Contraction, plan: ContractionPlan, number: Offset, thread: Offset
+    ) -> None:
         self.context, self.code, self.form, self.plan, self.thread = context, context.code, form, plan, thread
         radices = [plan.splits, *form.batch.extents, *plan.tile_counts(form)]
         split, *batch, row, column = self.code.digits(number, radices)

@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from tcdsl.arith.affine import expr_of, form_of, indices_of, is_linear
+from tcdsl.arith.integers import ceil_div
 from tcdsl.ir.nests.cost import cost
 from tcdsl.ir.nests.nest import Element
 from tcdsl.ir.tensor.nodes import Const, Expr, Reduction, rewrite
@@ -54,7 +55,7 @@ class Copy:
 
 
 @dataclass(frozen=True)
-class Plan:
+class ContractionPlan:
     tile: tuple[int, int]
     share: tuple[int, int]  # of the tile, for one thread; with tensor cores, for one warp
     depth: int
@@ -73,7 +74,7 @@ class Plan:
         return math.prod(self.grid) * (WARP if self.half_type else 1)
 
     def tile_counts(self, form: Contraction) -> list[int]:
-        return [-(-side.size // length) for side, length in zip(form.sides, self.tile, strict=True)]
+        return [ceil_div(side.size, length) for side, length in zip(form.sides, self.tile, strict=True)]
 
     def padding(self, type: Type) -> int:
         """The elements after each line of a tile in shared memory, which move the next one to other banks."""
@@ -108,12 +109,12 @@ def has_zero_fill(element: Element) -> bool:
     return element.fill is None or (isinstance(element.fill, Const) and repr(float(element.fill.value)) == "0.0")
 
 
-def candidate_plans(context: Context, form: Contraction) -> dict[Plan, float]:
+def candidate_plans(context: Context, form: Contraction) -> dict[ContractionPlan, float]:
     """The plans that fit the GPU, with their cycles."""
     # Many tiles fetch alike.
     width = functools.cache(lambda s, along: vector_width(context, along, s.expr, s.condition, *map(expr_of, s.guards)))
     fetch = functools.cache(functools.partial(_best_copy, form, width))
-    timed: dict[Plan, float] = {}
+    timed: dict[ContractionPlan, float] = {}
     for plan in _shapes(context, form):
         fetches = [
             fetch(source, plan.tiled, plan.tile[source.side], plan.depth, plan.threads, plan.half_type)
@@ -123,7 +124,7 @@ def candidate_plans(context: Context, form: Contraction) -> dict[Plan, float]:
     return timed
 
 
-def _shapes(context: Context, form: Contraction) -> Iterator[Plan]:
+def _shapes(context: Context, form: Contraction) -> Iterator[ContractionPlan]:
     half = form.half_type
     if min(side.size for side in form.sides) < FRAGMENT // 2 or (half is Type.BFLOAT16 and context.gpu.arch < 80):
         half = None
@@ -133,7 +134,11 @@ def _shapes(context: Context, form: Contraction) -> Iterator[Plan]:
     for rows, columns, high, wide in itertools.product(*lengths, shares, shares):
         if high <= rows and wide <= columns:
             for depth, tiled in itertools.product(depths, orders):
-                if 2 * WARP <= (plan := Plan((rows, columns), (high, wide), depth, tiled, half)).threads <= 8 * WARP:
+                if (
+                    2 * WARP
+                    <= (plan := ContractionPlan((rows, columns), (high, wide), depth, tiled, half)).threads
+                    <= 8 * WARP
+                ):
                     yield plan
 
 
@@ -212,11 +217,13 @@ def _touched(element: Element, fast: Merged, slow: Merged, width: int, across: i
         digits = list(zip(group.indices, group.weights.values(), group.extents, strict=True))
         return [sum(n // weight % extent * strides.get(i, 0) for i, weight, extent in digits) for n in numbers]
 
-    near, far = offsets(fast, range(0, min(across, WARP) * width, width)), offsets(slow, range(-(-WARP // across)))
+    near, far = offsets(fast, range(0, min(across, WARP) * width, width)), offsets(slow, range(ceil_div(WARP, across)))
     return len({(a + b) * element.type.bytes // unit for a in near for b in far})
 
 
-def _splits(context: Context, form: Contraction, plan: Plan, fetches: list[_Fetch]) -> Iterator[tuple[Plan, float]]:
+def _splits(
+    context: Context, form: Contraction, plan: ContractionPlan, fetches: list[_Fetch]
+) -> Iterator[tuple[ContractionPlan, float]]:
     """The plan with its best split and its cycles, unless a multiprocessor cannot hold it."""
     gpu, nest = context.gpu, form.nest
     warps, area, words = plan.threads // WARP, math.prod(plan.tile), nest.value.type.bytes // 4
@@ -240,21 +247,21 @@ def _splits(context: Context, form: Contraction, plan: Plan, fetches: list[_Fetc
     fetched = sum(fetch.bytes for fetch in fetches) / _CACHE_BYTES_PER_CYCLE
     step = max(issued, reads + sum(fetch.lines for fetch in fetches), fetched) + (issued + fetched) / 8
     fit = max(1, min(2**16 // int(plan.threads * (registers + 32)), gpu.shared_bytes // shared, 16))
-    steps = merged(nest, nest.reduced).size // plan.tiled.size * -(-plan.tiled.size // plan.depth)
+    steps = merged(nest, nest.reduced).size // plan.tiled.size * ceil_div(plan.tiled.size, plan.depth)
     outputs, processors = form.outputs, gpu.multiprocessors
     tiles = form.batch.size * math.prod(plan.tile_counts(form))
 
     def cycles(splits: int) -> float:
-        blocks = -(-tiles * splits // processors)
+        blocks = ceil_div(tiles * splits, processors)
         resident = min(blocks, fit)
         # Few warps cannot fill each other's stalls, nor a short step the wait for memory.
         turn = max(resident * step * (1 + 2 / (resident * warps)), _MEMORY_LATENCY)
-        run = blocks / resident * (-(-steps // splits) * turn + 2 * _MEMORY_LATENCY) + blocks * area / 6
+        run = blocks / resident * (ceil_div(steps, splits) * turn + 2 * _MEMORY_LATENCY) + blocks * area / 6
         merge = 2 * splits * outputs * 4 * words / processors / _CACHE_BYTES_PER_CYCLE
         return run + (_LAUNCH_CYCLES + merge if splits > 1 else 0)
 
     is_rounded = form.reduction is Reduction.SUM and nest.value.type is Type.FLOAT32
-    fewest = min(-(-steps * plan.depth // _MAX_RUN), most_parts(outputs, nest.value.type)) if is_rounded else 1
+    fewest = min(ceil_div(steps * plan.depth, _MAX_RUN), most_parts(outputs, nest.value.type)) if is_rounded else 1
     most = min(steps // 4, 4 * fit * processors // tiles)
     best = min([fewest, *(splits for splits in _SPLITS if fewest < splits <= most)], key=cycles)
     yield replace(plan, copies=tuple(fetch.copy for fetch in fetches), splits=best), cycles(best)

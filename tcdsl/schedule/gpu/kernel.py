@@ -1,11 +1,11 @@
-"""A flat Program to the loop IR of a GPU kernel: one section of launches for each nest, or group of nests."""
+"""A flat NestProgram to the loop IR of a GPU kernel: one section of launches for each nest, or group of nests."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
 from tcdsl.ir.loops.nodes import LoopKernel, Section, Space
-from tcdsl.ir.nests.nest import Nest, Program
+from tcdsl.ir.nests.nest import Nest, NestProgram
 from tcdsl.ir.tensor.concrete import Abort, Array, Role, row_major
 from tcdsl.schedule.common.memory import Memory
 from tcdsl.schedule.common.steps import argument_buffers, in_role, parts_in_turn, title_of, write_abort
@@ -15,7 +15,7 @@ from tcdsl.schedule.gpu.nests import write_group, write_plain
 from tcdsl.schedule.machines import Gpu
 
 
-def schedule_for_gpu(program: Program, gpu: Gpu, aligned: bool) -> LoopKernel:
+def schedule_for_gpu(program: NestProgram, gpu: Gpu, aligned: bool) -> LoopKernel:
     arguments = argument_buffers(program)
     code, memory = GpuBuilder(), Memory(arguments, program.arrays)
     dense = frozenset(name for name, array in program.arrays.items() if _is_dense(array))
@@ -38,7 +38,7 @@ def _is_dense(array: Array) -> bool:
     return tuple(stride for stride, _ in long) == row_major([size for _, size in long])
 
 
-def _write_part(context: Context, program: Program, part: Sequence[Nest | Abort]) -> None:
+def _write_part(context: Context, program: NestProgram, part: Sequence[Nest | Abort]) -> None:
     first, memory = part[0], context.memory
     if isinstance(first, Abort):
         with context.code.launch(1, 1):

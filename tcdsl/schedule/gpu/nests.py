@@ -12,15 +12,15 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from tcdsl.arith.affine import expr_of, total, variable
+from tcdsl.arith.integers import ceil_div, power_of_two_above
 from tcdsl.ir.loops.builder import fixed
 from tcdsl.ir.loops.nodes import Space
 from tcdsl.ir.nests.nest import Element, Nest, Total
 from tcdsl.ir.tensor.nodes import Expr, walk
 from tcdsl.lower.layout.flatten import merge_indices
 from tcdsl.schedule.common.evaluate import machine_type
-from tcdsl.schedule.common.vectors import power_of_two_above
 from tcdsl.schedule.gpu.builder import Context
-from tcdsl.schedule.gpu.plan import THREADS, Plan, best_plan
+from tcdsl.schedule.gpu.plan import THREADS, ThreadPlan, best_plan
 from tcdsl.schedule.gpu.tile import SPLIT, TileWriter
 from tcdsl.schedule.gpu.transpose import write_transpose
 from tcdsl.schedule.machines import WARP
@@ -56,7 +56,7 @@ def write_group(context: Context, nests: Sequence[Nest]) -> None:
     code, indices = context.code, nests[0].bound
     counts = [nests[0].extents[index] for index in indices]
     points = max(nest.volume for nest in nests) // math.prod(counts)
-    threads = min(THREADS, max(WARP, power_of_two_above(-(-points // _GROUP_POINTS))))
+    threads = min(THREADS, max(WARP, power_of_two_above(ceil_div(points, _GROUP_POINTS))))
     with code.launch(math.prod(counts), threads) as (block, thread):
         outer = dict(zip(indices, code.digits(block, counts), strict=True))
         for number, nest in enumerate(nests):
@@ -71,7 +71,7 @@ def write_group(context: Context, nests: Sequence[Nest]) -> None:
             context.release()
 
 
-def _peeled(context: Context, nest: Nest, plan: Plan) -> list[Nest]:
+def _peeled(context: Context, nest: Nest, plan: ThreadPlan) -> list[Nest]:
     """A large nest whose extents no tile divides, as one that tiles do divide and a small rest. Otherwise nothing."""
     is_large = math.prod(nest.extents[index] for index in nest.left) >= 4 * context.gpu.threads
     long = [index for index in plan.left if nest.extents[index] >= 4 * _PEELED_MULTIPLE]
@@ -92,7 +92,7 @@ def _atomic_addend(nest: Nest) -> Expr | None:
     return nest.addend if nest.ordered and is_indirect and nest.target.type.bits >= 32 else None
 
 
-def _split(context: Context, nest: Nest, plan: Plan) -> tuple[Nest, Nest]:
+def _split(context: Context, nest: Nest, plan: ThreadPlan) -> tuple[Nest, Nest]:
     """A nest that leaves each block's share of the reduction in the workspace, and one that merges the shares."""
     assert isinstance(nest.target, Element)
     left = {index: nest.extents[index] for index in reversed(plan.left)}

@@ -12,11 +12,11 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from tcdsl.arith.affine import coefficients, hidden_indices
+from tcdsl.arith.integers import ceil_div, power_of_two_above
 from tcdsl.ir.nests.cost import cost
 from tcdsl.ir.nests.nest import Nest
 from tcdsl.ir.tensor.nodes import Reduction
 from tcdsl.schedule.common.operands import Operand, operand, operands
-from tcdsl.schedule.common.vectors import power_of_two_above
 from tcdsl.schedule.gpu.builder import VECTOR_BYTES, Context, most_parts
 from tcdsl.schedule.gpu.vectors import vector_of
 from tcdsl.schedule.machines import WARP
@@ -33,7 +33,7 @@ _FAR = 1021  # stands for the stride of an index that reaches an address through
 
 
 @dataclass(frozen=True)
-class Plan:
+class ThreadPlan:
     """A thread computes a `tile` of points at a time. A `team` in each of `splits` blocks shares a tile's reduction."""
 
     tile: Mapping[str, int]  # sizes divide extents
@@ -58,7 +58,7 @@ class Plan:
         return tuple(index for index in self.reduced if index in taken and self.counts(nest, [index]) != [1])
 
 
-def best_plan(context: Context, nest: Nest, left: Sequence[str], threads: int | None = None) -> Plan:
+def best_plan(context: Context, nest: Nest, left: Sequence[str], threads: int | None = None) -> ThreadPlan:
     """`left` are the indices to spread over threads. With `threads`, one block of that many runs the whole nest."""
     return _Planner(context, nest, left, threads).best()
 
@@ -79,7 +79,7 @@ class _Planner:
         hidden = frozenset().union(*map(hidden_indices, nest.guards), *(source.hidden for source in self.by_size))
         self.tiled = [index for index in (*self.reduced, *([] if nest.ordered else left)) if index not in hidden]
 
-    def best(self) -> Plan:
+    def best(self) -> ThreadPlan:
         # As the target lies in memory, as the largest operand does, and as the formula names them.
         orders = dict.fromkeys(_by_stride(self.left, x) for x in ([*self.outer, *self.by_size], self.by_size, []))
         least_teams = (1, 8, WARP) if self.reduced and not self.nest.ordered else (1,)
@@ -100,7 +100,7 @@ class _Planner:
                     tile, window = {**tile, index: extent}, window * extent
             yield tile
 
-    def _grown(self, order: tuple[str, ...], least_team: int, seed: Mapping[str, int]) -> tuple[float, Plan]:
+    def _grown(self, order: tuple[str, ...], least_team: int, seed: Mapping[str, int]) -> tuple[float, ThreadPlan]:
         """Change one side of the tile at a time, for as long as that helps."""
         plan = self._plan(seed, order, least_team)
         best = self._time(plan), plan
@@ -153,29 +153,31 @@ class _Planner:
             steps *= min(counts)
         return steps
 
-    def _plan(self, tile: Mapping[str, int], order: tuple[str, ...], least_team: int) -> Plan:
+    def _plan(self, tile: Mapping[str, int], order: tuple[str, ...], least_team: int) -> ThreadPlan:
         nest, most = self.nest, self.threads or THREADS
-        alone = Plan(tile, order, self.reduced, most)
+        alone = ThreadPlan(tile, order, self.reduced, most)
         tiles, steps = math.prod(alone.counts(nest, order)), self._steps(tile, self.reduced)
         sharers = max(1, min(self.wanted // tiles, steps // (1 if self.threads else _MIN_STEPS)))
         terms = self._steps({}, self.reduced)
         is_long = terms > _LONG_SUM and nest.reduction is Reduction.SUM and nest.value.type.is_float
-        needed = -(-terms // _MAX_IN_A_ROW) if is_long else 1
+        needed = ceil_div(terms, _MAX_IN_A_ROW) if is_long else 1
         sharers = 1 if nest.ordered else max(sharers, needed)
         room = most if least_team > 1 else most // min(WARP, power_of_two_above(tiles))
         team = min(room, power_of_two_above(steps), max(least_team, 1 << sharers.bit_length() - 1))
         splits = min(sharers // team, steps // (team * 2 * _MIN_STEPS)) if steps >= team * _MIN_SPLIT_STEPS else 1
-        fewest = min(-(-needed // team), most_parts(tiles * self._totals(tile), nest.value.type))
+        fewest = min(ceil_div(needed, team), most_parts(tiles * self._totals(tile), nest.value.type))
         splits = 1 if self.threads or nest.ordered else max(splits if splits > 2 else 1, fewest)
         threads = self.threads or min(most, max(WARP, power_of_two_above(tiles) * team))
-        return Plan(tile, order, self.reduced, threads, team, least_team > 1, splits)
+        return ThreadPlan(tile, order, self.reduced, threads, team, least_team > 1, splits)
 
-    def _time(self, plan: Plan) -> float:
+    def _time(self, plan: ThreadPlan) -> float:
         """In cycles of the first-level cache, which serves a warp one line at a time."""
         nest, sharers, totals = self.nest, plan.team * plan.splits, self._totals(plan.tile)
         shared = plan.shared(nest)
         dealt = math.prod(plan.counts(nest, shared)) if len(shared) > 1 else self._steps(plan.tile, shared)
-        steps = -(-dealt // sharers) * self._steps(plan.tile, [index for index in plan.reduced if index not in shared])
+        steps = ceil_div(dealt, sharers) * self._steps(
+            plan.tile, [index for index in plan.reduced if index not in shared]
+        )
         inside = min(WARP, plan.team if plan.is_team_inner else plan.threads // plan.team)
         left = _spread(plan, nest, plan.left, WARP // inside if plan.is_team_inner else inside)
         along = _spread(plan, nest, shared, inside if plan.is_team_inner else WARP // inside)
@@ -187,7 +189,7 @@ class _Planner:
         # A thread with many loads in flight makes up for some missing threads.
         return each * max(count, self.wanted / (1 if self.threads else 2))
 
-    def _lines(self, source: Operand, plan: Plan, warp: Sequence[tuple[str, int]]) -> float:
+    def _lines(self, source: Operand, plan: ThreadPlan, warp: Sequence[tuple[str, int]]) -> float:
         """The cost of a warp's accesses to one operand. `warp` says how many tiles it spans along each index."""
         size, width = source.element.type.bytes, vector_of(self.context, self.nest, source.element, plan.tile)[1]
         places = {0}
@@ -199,11 +201,11 @@ class _Planner:
         return source.distinct(plan.tile) / width * (max(1, (lines + sectors * _SECTOR / _LINE) / 2) + masking)
 
 
-def _spread(plan: Plan, nest: Nest, indices: Sequence[str], threads: int) -> list[tuple[str, int]]:
+def _spread(plan: ThreadPlan, nest: Nest, indices: Sequence[str], threads: int) -> list[tuple[str, int]]:
     spans = []
     for index, count in zip(indices, plan.counts(nest, indices), strict=True):
         spans.append((index, min(count, threads)))
-        threads = -(-threads // count)
+        threads = ceil_div(threads, count)
     return spans
 
 

@@ -20,6 +20,7 @@ from tcdsl.arith.affine import (
     indices_of,
     variable,
 )
+from tcdsl.arith.integers import ceil_div
 from tcdsl.ir.loops.builder import ALWAYS, NEVER, Offset, fixed
 from tcdsl.ir.loops.nodes import Atomic, Name, Space, Value
 from tcdsl.ir.nests.nest import Element, Nest
@@ -27,7 +28,7 @@ from tcdsl.ir.tensor.nodes import Expr, Var
 from tcdsl.schedule.common.evaluate import Point, literal
 from tcdsl.schedule.common.reductions import accumulated, combine, combining
 from tcdsl.schedule.gpu.builder import Context
-from tcdsl.schedule.gpu.plan import Plan
+from tcdsl.schedule.gpu.plan import ThreadPlan
 from tcdsl.schedule.gpu.vectors import TileEvaluator
 from tcdsl.schedule.machines import WARP
 
@@ -40,11 +41,11 @@ Origin: TypeAlias = Mapping[str, Offset]
 class TileWriter:
     """With an `addend`, that is merged into the target atomically, in place of storing the nest's result."""
 
-    def __init__(self, context: Context, nest: Nest, plan: Plan, addend: Expr | None = None) -> None:
+    def __init__(self, context: Context, nest: Nest, plan: ThreadPlan, addend: Expr | None = None) -> None:
         self.context, self.code, self.nest, self.plan, self.addend = context, context.code, nest, plan, addend
         self.slots = plan.threads // plan.team  # the tiles that a block works on at once
         self.tiles = math.prod(plan.counts(nest, plan.left))
-        self.rounds = -(-self.tiles // self.slots)
+        self.rounds = ceil_div(self.tiles, self.slots)
         self.held = list(self._points(plan.left))
         self.shared = plan.shared(nest)
         own = [i for i in reversed(plan.reduced) if i not in self.shared and plan.counts(nest, [i]) != [1]]

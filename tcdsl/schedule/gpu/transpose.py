@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Mapping
 
 from tcdsl.arith.affine import expr_of, variable
+from tcdsl.arith.integers import ceil_div
 from tcdsl.ir.loops.builder import Offset, fixed
 from tcdsl.ir.loops.nodes import Space, Value
 from tcdsl.ir.nests.nest import Element, Nest
@@ -50,7 +51,7 @@ def _write(context: Context, nest: Nest, sides: Mapping[str, str], turned: list[
         copies[element] = Element(buffer.name, _CELL, (), None, element.type)
     value = rewrite(nest.value, lambda node: copies.get(node, node))
     sizes = {index: 1 for index in nest.extents if index not in sides.values()} | dict.fromkeys(sides.values(), WARP)
-    counts = [-(-nest.extents[index] // size) for index, size in sizes.items()]
+    counts = [ceil_div(nest.extents[index], size) for index, size in sizes.items()]
 
     def fetch(evaluator: Evaluator) -> None:
         for element, copy in copies.items():
