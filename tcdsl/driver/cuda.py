@@ -112,7 +112,9 @@ class Cuda:
     def explain(self) -> str:
         from tcdsl.explain import explain_gpu
 
-        return explain_gpu(self._program, self._gpu)
+        stages: dict[str, object] = {}
+        loops = pipeline.lower_for_gpu(self._program, self._gpu, recipe=pipeline.Recipe(observer=stages.__setitem__))
+        return explain_gpu(self._program, stages, loops, self._gpu)
 
     @property
     def workspace_bytes(self) -> int:

@@ -143,9 +143,13 @@ class Native:
         return llvm if kind == "llvm" else jit.assembly(llvm, self.cpu)
 
     def explain(self) -> str:
+        from tcdsl.driver import pipeline
         from tcdsl.explain import explain_cpu
 
-        return explain_cpu(self.program, self.cpu, self._planner())
+        stages: dict[str, object] = {}
+        recipe = pipeline.Recipe(self._planner(), stages.__setitem__)
+        loops = pipeline.lower(self.program, self.cpu, recipe)
+        return explain_cpu(self.program, stages, loops, self.cpu, recipe.planner)
 
     @property
     def workspace_bytes(self) -> int:
@@ -157,7 +161,7 @@ class Native:
         """The loops, in the tuned schedule if there is one."""
         from tcdsl.driver import pipeline
 
-        return pipeline.lower(self.program, self.cpu, self._planner())
+        return pipeline.lower(self.program, self.cpu, pipeline.Recipe(self._planner()))
 
     def _planner(self) -> Planner | None:
         from tcdsl.driver.records import planner_of, read_record

@@ -11,7 +11,8 @@ LoopKernel    print_cuda, nvrtc.compile_cuda  ->  cubin         for a GPU, throu
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 
 from tcdsl.codegen.llvm import print_llvm
 from tcdsl.ir.loops.nodes import LoopKernel
@@ -42,7 +43,16 @@ from tcdsl.schedule.machines import Cpu, Gpu
 from tcdsl.support.stack import with_deep_stack
 from tcdsl.transforms.halves import widen_half_temporaries
 
-Stages = dict[str, NestProgram]  # filled in for a caller that wants to see what the passes did
+
+@dataclass(frozen=True)
+class Recipe:
+    """How to lower, for the tuner, `explain` and tests. Code from any but the default is never kept in a cache."""
+
+    planner: Planner | None = None  # is asked for each nest's plan before the CPU's cost model is
+    observer: Callable[[str, object], None] | None = None  # is shown each pass's name and result
+
+
+DEFAULT = Recipe()
 
 
 @with_deep_stack
@@ -53,28 +63,34 @@ def fix(definition: Def, sizes: Mapping[str, int], strides: Mapping[str, tuple[i
 
 
 @with_deep_stack
-def lower(program: Concrete, cpu: Cpu, planner: Planner | None = None, stages: Stages | None = None) -> LoopKernel:
-    stages = {} if stages is None else stages
-    stages["normal"] = nests = _normalise(program)
-    stages["fused"] = nests = _fuse(nests, cpu.store_cost)
+def lower(program: Concrete, cpu: Cpu, recipe: Recipe = DEFAULT) -> LoopKernel:
+    note = recipe.observer or (lambda name, result: None)
+    nests = _normalise(program)
+    note("normal", nests)
+    nests = _fuse(nests, cpu.store_cost)
+    note("fused", nests)
     nests = remove_dead(estimates_for_cpu(nests))  # a sum whose factors were moved must be able to run again
     nests = widen_scatters(nests, may_count=True)  # one element's long sum is carried in float64
     nests = spread_scatters(nests)  # lanes and threads for points that collide
-    stages["grouped"] = nests = form_groups(nests, cpu.l2_bytes)  # nests that share rows take turns in the cache
+    nests = form_groups(nests, cpu.l2_bytes)  # nests that share rows take turns in the cache
+    note("grouped", nests)
     nests = flatten(nests)  # layouts for temporaries; subscripts become offsets
-    loops = schedule(nests, cpu, planner)  # register tiles, blocks, packed copies and chunks for the threads
+    loops = schedule(nests, cpu, recipe.planner)  # register tiles, blocks, packed copies and chunks for the threads
     return skip_unneeded(loops)  # branches around costly values that no lane needs
 
 
 @with_deep_stack
-def lower_for_gpu(program: Concrete, gpu: Gpu, aligned: bool = True, stages: Stages | None = None) -> LoopKernel:
+def lower_for_gpu(program: Concrete, gpu: Gpu, aligned: bool = True, recipe: Recipe = DEFAULT) -> LoopKernel:
     """`aligned` says that the address of every argument is a multiple of 16."""
-    stages = {} if stages is None else stages
-    stages["normal"] = nests = write_out_short_reductions(_normalise(program))  # as maps, they can be inlined
-    stages["fused"] = nests = _fuse(nests, gpu.store_cost)
+    note = recipe.observer or (lambda name, result: None)
+    nests = write_out_short_reductions(_normalise(program))  # as maps, they can be inlined
+    note("normal", nests)
+    nests = _fuse(nests, gpu.store_cost)
+    note("fused", nests)
     nests = remove_dead(estimates_for_gpu(nests))
     nests = widen_scatters(nests, may_count=False)
-    stages["grouped"] = nests = form_block_groups(nests, gpu.multiprocessors)  # a row stays in shared memory
+    nests = form_block_groups(nests, gpu.multiprocessors)  # a row stays in shared memory
+    note("grouped", nests)
     nests = flatten(nests)
     return skip_unneeded(schedule_for_gpu(nests, gpu, aligned))  # launches, thread blocks and tiles
 

@@ -1,14 +1,14 @@
 """A few plain lines on what the compiler chose for a kernel, read from the passes' results and the plans.
 
-explain_cpu(program, cpu, None)   ->  "target: cpu:haswell, ...\\nY: sum over k\\n  8 lanes along j; ..."
+explain_cpu(program, stages, loops, cpu, None)  ->  "target: cpu:haswell, ...\\nY: sum over k\\n  8 lanes along j; ..."
 """
 
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
-from tcdsl.driver import pipeline
 from tcdsl.explain import cpu as on_cpu
 from tcdsl.explain import gpu as on_gpu
 from tcdsl.explain.fusion import describe_fusion
@@ -22,24 +22,22 @@ from tcdsl.lower.common.dataflow import written
 from tcdsl.schedule.cpu.kernel import Planner
 from tcdsl.schedule.machines import Cpu, Gpu
 
+Stages = Mapping[str, Any]  # the result of each pass, by its name
 
-def explain_cpu(program: Concrete, cpu: Cpu, planner: Planner | None) -> str:
-    stages = pipeline.Stages()
-    loops = pipeline.lower(program, cpu, planner, stages)
+
+def explain_cpu(program: Concrete, stages: Stages, loops: LoopKernel, cpu: Cpu, planner: Planner | None) -> str:
     heading = f"target: cpu:{cpu.name}, with {8 * cpu.vector_bytes}-bit vectors"
     return _report(heading, program, stages, loops, lambda part: on_cpu.describe(part, cpu, planner))
 
 
-def explain_gpu(program: Concrete, gpu: Gpu) -> str:
-    stages = pipeline.Stages()
-    loops = pipeline.lower_for_gpu(program, gpu, stages=stages)
+def explain_gpu(program: Concrete, stages: Stages, loops: LoopKernel, gpu: Gpu) -> str:
     return _report(f"target: cuda:{gpu.name}", program, stages, loops, on_gpu.describe)
 
 
 def _report(
     heading: str,
     program: Concrete,
-    stages: pipeline.Stages,
+    stages: Stages,
     loops: LoopKernel,
     describe: Callable[[Part], Iterator[str]],
 ) -> str:

@@ -109,7 +109,7 @@ class Search:
 
     def _compile(self, planner: Planner) -> MachineCode:
         start, cpu = clock(), self._native.cpu
-        code = MachineCode.of(pipeline.lower(self._native.program, cpu, planner), cpu)
+        code = MachineCode.of(pipeline.lower(self._native.program, cpu, pipeline.Recipe(planner)), cpu)
         self._compiling = max(0.9 * self._compiling, 1.25 * (clock() - start))
         return code
 

@@ -101,7 +101,7 @@ def test_a_tuning_record_is_followed():
         plain = {"lane": None, "width": 1, "tile": {}, "packed": [], "shared": [], "blocks": {}}
         plans[records.nest_name(nest)] = records.encode(best_plan(nest, cpu), nest) | plain
 
-    tcdsl.driver.pipeline.lower(backend.program, backend.cpu, record)
+    tcdsl.driver.pipeline.lower(backend.program, backend.cpu, tcdsl.driver.pipeline.Recipe(record))
     assert "tuned" not in kernel.explain() and "8 lanes along i" in kernel.explain()
     backend.retune(records.write_record(plans, {}))
     text = kernel.explain()

@@ -27,7 +27,7 @@ def nests_of(function, arguments):
     def note(nest, _):
         nests.setdefault(nest_name(nest), nest)
 
-    pipeline.lower(native.program, native.cpu, note)
+    pipeline.lower(native.program, native.cpu, pipeline.Recipe(note))
     return native, nests
 
 
