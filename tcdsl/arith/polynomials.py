@@ -83,6 +83,9 @@ class Polynomial:
                 terms[monomial] = terms.get(monomial, 0) + a * b
         return Polynomial({monomial: factor for monomial, factor in terms.items() if factor})
 
+    def ceil_div(self, divisor: Polynomial) -> Polynomial:
+        return -(-self // divisor)
+
     def __floordiv__(self, other: Polynomial | int) -> Polynomial:
         divisor = polynomial(other)
         step = divisor.constant

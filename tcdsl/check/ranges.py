@@ -10,7 +10,6 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from tcdsl.arith.facts import Facts
-from tcdsl.arith.integers import ceil_div
 from tcdsl.arith.polynomials import Polynomial, polynomial
 from tcdsl.arith.symbolic_intervals import Ends, ends
 from tcdsl.check.guarded_form import DERIVE_IT, backward_axes, guard_clause
@@ -136,7 +135,7 @@ class _Inference:
         low, high = within[0] - least, within[1] - greatest
         if facts.nonnegative(-factor):
             factor, low, high = -factor, -high, -low
-        low, high = ceil_div(low, factor), high // factor
+        low, high = low.ceil_div(factor), high // factor
         # A size may be 0 where it has cancelled, as in X(W*i + j) with H*W elements.
         divisors = [node.right for node in walk(low.expr, high.expr) if isinstance(node, Binary) and node.op == "/"]
         if factor.expr in divisors or not facts.nonnegative(factor):
