@@ -5,13 +5,17 @@ MINUTES ?= 10
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench cuda-tools wheels gpu test-gpu bench-gpu
+.PHONY: demo test test-long lint bench cuda-tools wheels gpu test-gpu bench-gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
 
 test: lint
 	$(BIN)/python -m pytest -n 2
+
+# Every test, with the sweeps at full length.
+test-long: lint
+	$(BIN)/python -m pytest -n 2 -m ""
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

@@ -94,9 +94,9 @@ def run_until(deadline, arguments, **variables):
 
 
 def run_tests(deadline, arguments):
-    """tests/cuda/conftest.py chooses those that use the GPU, and puts the most important first."""
+    """tests/cuda/conftest.py chooses those that use the GPU, long ones too, and puts the most important first."""
     workers = min(8, len(os.sched_getaffinity(0)))  # each holds a context on the GPU
-    options = ["-rfEs", "--tb=short", f"-n{workers}", "--maxschedchunk=1"]
+    options = ["-m", "", "-rfEs", "--tb=short", f"-n{workers}", "--maxschedchunk=1"]
     hangs = ["-o", "faulthandler_timeout=120", "-o", "faulthandler_exit_on_timeout=true"]  # it ends only that worker
     command = ["-m", "pytest", "tests/cuda", *options, *hangs, *arguments]
     return run_until(deadline, command, TCDSL_TEST_GPU="1", TCDSL_TEST_NO_SKIPS="1")
