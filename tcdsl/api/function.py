@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NoReturn
 
 import numpy as np
@@ -110,8 +111,7 @@ class Function:
         for name, order in orders.items():
             rank = len(origin.generic.tensors[name].shape)
             assert ranks[order] == rank if isinstance(order, str) else sorted(order) == list(range(rank))
-        orders = {**origin.orders, **orders}
-        return Function(Origin(origin.file, origin.generic, orders, origin.is_gradient, origin.former))
+        return Function(replace(origin, orders={**origin.orders, **orders}))
 
 
 @functools.lru_cache(maxsize=128)

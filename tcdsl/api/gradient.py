@@ -83,7 +83,9 @@ def from_source(
         for output, order in zip(parsed.generic.outputs, orders, strict=False)
         if order is not None
     }
-    return Function(Origin(parsed.file, parsed.generic, layouts, True, former), function._target)
+    return Function(
+        Origin(parsed.file, parsed.generic, layouts, True, former, function._origin.recipe), function._target
+    )
 
 
 def _gradient(function: Function, wrt: tuple[str, ...] | None, of: tuple[str, ...] | None) -> Function:

@@ -8,6 +8,7 @@ With no architecture named, each GPU runs code that is scheduled for it, and `em
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from tcdsl.arith.sizes import updated_outputs
@@ -40,7 +41,9 @@ class Cuda:
         sizes: Mapping[str, int],
         strides: Mapping[str, tuple[int, ...]],
         arch: str | None,
+        recipe: pipeline.Recipe | None,
     ) -> None:
+        self._recipe = recipe or pipeline.DEFAULT
         self._name = definition.name
         self._gpu = gpu_target(arch)
         self._is_named = arch is not None
@@ -93,7 +96,7 @@ class Cuda:
         if kind == "concrete":
             return print_concrete(self._program)
         if kind == "loops":
-            return print_loops(pipeline.lower_for_gpu(self._program, self._gpu))
+            return print_loops(pipeline.lower_for_gpu(self._program, self._gpu, recipe=self._recipe))
         module = self.module()
         if kind == "cuda":
             return module.source
@@ -113,7 +116,9 @@ class Cuda:
         from tcdsl.explain import explain_gpu
 
         stages: dict[str, object] = {}
-        loops = pipeline.lower_for_gpu(self._program, self._gpu, recipe=pipeline.Recipe(observer=stages.__setitem__))
+        loops = pipeline.lower_for_gpu(
+            self._program, self._gpu, recipe=replace(self._recipe, observer=stages.__setitem__)
+        )
         return explain_gpu(self._program, stages, loops, self._gpu)
 
     @property
@@ -124,7 +129,7 @@ class Cuda:
     def module(self, gpu: Gpu | None = None, aligned: bool = True) -> CudaModule:
         key = gpu or self._gpu, aligned
         if key not in self._modules:
-            self._modules[key] = print_cuda(pipeline.lower_for_gpu(self._program, *key), key[0])
+            self._modules[key] = print_cuda(pipeline.lower_for_gpu(self._program, *key, self._recipe), key[0])
         return self._modules[key]
 
     def _load(self, number: int, aligned: bool) -> LoadedModule:

@@ -109,7 +109,7 @@ class Dispatcher:
         key = (self._origin, plan)
         executable = EXECUTABLES.get(key)
         if executable is None:
-            executable = EXECUTABLES.put(key, Executable(self._origin.bound(plan.num), plan, self._origin.sources()))
+            executable = EXECUTABLES.put(key, Executable(self._origin, plan))
             if next(self._origin.versions) == MANY_VERSIONS:
                 _warn_of_recompiling(self._origin.generic.name)
         return executable

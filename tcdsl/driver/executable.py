@@ -5,13 +5,14 @@ Executable(definition, plan).run([x, w, 2])   ->  the outputs, newly allocated
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
 from tcdsl.arith.sizes import shape_of, updated_outputs
 from tcdsl.driver.native import Native
+from tcdsl.driver.origin import Origin
 from tcdsl.ir.dtypes import dtype_of
 from tcdsl.ir.tensor.nodes import Def
 from tcdsl.ir.types import Type
@@ -59,12 +60,11 @@ class Backend(Protocol):
 
 
 class Executable:
-    def __init__(self, definition: Def, plan: Plan, sources: Iterable[str] = ("",)) -> None:
-        """Tuning records are found by `sources`: the def's text, and any that it had before."""
+    def __init__(self, origin: Origin, plan: Plan) -> None:
         sizes, strides = dict(plan.sizes), dict(plan.strides)
-        self.definition = definition
+        self.definition = definition = origin.bound(plan.num)
         self.plan = plan
-        self.backend = _backend(plan.target, definition, sizes, strides, sources)
+        self.backend = _backend(plan.target, definition, sizes, strides, origin)
         self.outputs = [definition.tensors[name] for name in definition.outputs]
         self.shapes = {p.name: shape_of(p, sizes) for p in definition.parameters}
         self.shapes |= {t.name: shape_of(t, sizes) for t in self.outputs}
@@ -94,9 +94,7 @@ def check_target(target: object) -> str:
     return str(target)
 
 
-def _backend(
-    target: str, definition: Def, sizes: Mapping[str, int], strides: Strides, sources: Iterable[str]
-) -> Backend:
+def _backend(target: str, definition: Def, sizes: Mapping[str, int], strides: Strides, origin: Origin) -> Backend:
     # The other back ends are imported on first use, to keep `import tcdsl` fast.
     if target == "reference":
         from tcdsl.driver.interpreted import Interpreted
@@ -106,5 +104,5 @@ def _backend(
     if family == "cuda":
         from tcdsl.driver.cuda import Cuda
 
-        return Cuda(definition, sizes, strides, name or None)
-    return Native(definition, sizes, strides, name or None, sources)
+        return Cuda(definition, sizes, strides, name or None, origin.recipe)
+    return Native(definition, sizes, strides, name or None, origin.sources(), origin.recipe)

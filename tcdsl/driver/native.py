@@ -11,7 +11,7 @@ import itertools
 import os
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import astuple, dataclass, field
+from dataclasses import astuple, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from tcdsl.codegen import abi
@@ -29,9 +29,9 @@ from tcdsl.schedule.machines import Cpu
 from tcdsl.support.errors import DeviceError, Error
 
 if TYPE_CHECKING:
+    from tcdsl.driver.pipeline import Recipe
     from tcdsl.ir.loops.nodes import LoopKernel
     from tcdsl.ir.tensor.concrete import Concrete
-    from tcdsl.schedule.cpu.kernel import Planner
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class MachineCode:
     polls: bool
 
     @staticmethod
-    def of(loops: LoopKernel, cpu: Cpu) -> MachineCode:
+    def of(loops: LoopKernel, cpu: Cpu, recipe: Recipe) -> MachineCode:
         from tcdsl.driver import pipeline
         from tcdsl.schedule.cpu.polls import with_polls
 
@@ -70,7 +70,9 @@ class Native:
         strides: Mapping[str, tuple[int, ...]],
         cpu: str | None,
         sources: Iterable[str],
+        recipe: Recipe | None,
     ) -> None:
+        self._given_recipe = recipe
         self.cpu = cpu_target(cpu)
         self._definition, self._sizes, self._strides = definition, sizes, strides
         self._inputs = [position for position, p in enumerate(definition.parameters) if not p.static]
@@ -96,7 +98,7 @@ class Native:
         self.tuning = record
         self._code: MachineCode | None = None
         self._loaded: LoadedKernel | None = None
-        if disk_cache.is_on() and (payload := disk_cache.recall(self._code_key())):
+        if self._is_cached and (payload := disk_cache.recall(self._code_key())):
             (self.may_stop_midway, *sizes), object_code = disk_cache.detach(payload)
             self._code = MachineCode(object_code, *sizes)
         else:
@@ -147,7 +149,7 @@ class Native:
         from tcdsl.explain import explain_cpu
 
         stages: dict[str, object] = {}
-        recipe = pipeline.Recipe(self._planner(), stages.__setitem__)
+        recipe = replace(self.recipe, observer=stages.__setitem__)
         loops = pipeline.lower(self.program, self.cpu, recipe)
         return explain_cpu(self.program, stages, loops, self.cpu, recipe.planner)
 
@@ -161,12 +163,18 @@ class Native:
         """The loops, in the tuned schedule if there is one."""
         from tcdsl.driver import pipeline
 
-        return pipeline.lower(self.program, self.cpu, pipeline.Recipe(self._planner()))
+        return pipeline.lower(self.program, self.cpu, self.recipe)
 
-    def _planner(self) -> Planner | None:
+    @property
+    def recipe(self) -> Recipe:
+        from tcdsl.driver.pipeline import Recipe
         from tcdsl.driver.records import planner_of, read_record
 
-        return planner_of(read_record(self.tuning)) if self.tuning else None
+        return self._given_recipe or Recipe(planner=planner_of(read_record(self.tuning)) if self.tuning else None)
+
+    @property
+    def _is_cached(self) -> bool:
+        return disk_cache.is_on() and not self._given_recipe
 
     def _code_key(self) -> object:
         definition = to_plain(self._definition, with_spans=False)
@@ -176,8 +184,8 @@ class Native:
     def _machine_code(self) -> MachineCode:
         code = self._code
         if code is None:
-            self._code = code = MachineCode.of(self.lower(), self.cpu)
-            if disk_cache.is_on():
+            self._code = code = MachineCode.of(self.lower(), self.cpu, self.recipe)
+            if self._is_cached:
                 object_code, *sizes = astuple(code)
                 disk_cache.keep(self._code_key(), disk_cache.attach([self.may_stop_midway, *sizes], object_code))
         return code

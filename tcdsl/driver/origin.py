@@ -10,34 +10,36 @@ import functools
 import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeAlias
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tcdsl.driver.checked_file import CheckedFile
 from tcdsl.ir.tensor.nodes import Def
 from tcdsl.ir.types import Type
 from tcdsl.support.errors import ArgumentError, Source
 
+if TYPE_CHECKING:
+    from tcdsl.driver.pipeline import Recipe
+
 # For an output: its dimensions from outermost to innermost, or the input whose order it follows.
 Orders: TypeAlias = Mapping[str, tuple[int, ...] | str]
 
 
+@dataclass(eq=False, repr=False)
 class Origin:
-    """`former` gives the text that a derivative had in the first release, which tuning records are known by."""
+    """Compiled code is found by the identity of its Origin, so a copy that `replace` makes shares none."""
 
-    def __init__(
-        self,
-        file: CheckedFile,
-        generic: Def,
-        orders: Orders,
-        is_gradient: bool = False,
-        former: Callable[[], str] | None = None,
-    ) -> None:
-        self.file = file
-        self.generic = generic
-        self.orders = orders
-        self.is_gradient = is_gradient
-        self.former = former
-        self.key = file.key, generic.name  # for the disk cache
+    file: CheckedFile
+    generic: Def
+    orders: Orders
+    is_gradient: bool = False
+    # The text that a derivative had in the first release, which tuning records are known by.
+    former: Callable[[], str] | None = None
+    # Tests lower in other ways than the default. Such code follows no tuning record, and stays out of the disk cache.
+    recipe: Recipe | None = None
+
+    def __post_init__(self) -> None:
+        self.key = self.file.key, self.generic.name  # for the disk cache
         self.versions = itertools.count(1)  # numbers the plans that it is compiled for
         self._bound: dict[Type, Def] = {}
 

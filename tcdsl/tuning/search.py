@@ -12,7 +12,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tcdsl.driver import pipeline
 from tcdsl.driver.native import MachineCode, Native
@@ -108,8 +108,9 @@ class Search:
             raise _OutOfTime
 
     def _compile(self, planner: Planner) -> MachineCode:
-        start, cpu = clock(), self._native.cpu
-        code = MachineCode.of(pipeline.lower(self._native.program, cpu, pipeline.Recipe(planner)), cpu)
+        start, native = clock(), self._native
+        recipe = replace(native.recipe, planner=planner)
+        code = MachineCode.of(pipeline.lower(native.program, native.cpu, recipe), native.cpu, recipe)
         self._compiling = max(0.9 * self._compiling, 1.25 * (clock() - start))
         return code
 

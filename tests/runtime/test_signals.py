@@ -17,6 +17,7 @@ import pytest
 
 import tcdsl
 from tcdsl.driver.native import MachineCode
+from tcdsl.driver.pipeline import DEFAULT
 from tcdsl.ir.loops.nodes import Address, For, Let, Load, Parallel, Store
 from tcdsl.runtime import jit, launch, signals, threads
 from tcdsl.runtime.targets import cpu_target
@@ -83,7 +84,7 @@ def ctrl_c_reaches_a_main_thread_that_has_no_chunk_left():
     (Ends, Y), c, i, end = buffers(ends, y), index("c"), index("i"), index("end")
     cell = Address(Y, op("*", c, 16))
     chunk = Let(end, Load(Address(Ends, c))), For(i, index(0), end, 1, (Store(cell, op("+", Load(cell), i)),))
-    loaded = MachineCode.of(kernel_of([Ends, Y], [Parallel(c, 2, (), chunk)]), cpu_target(None)).load()
+    loaded = MachineCode.of(kernel_of([Ends, Y], [Parallel(c, 2, (), chunk)]), cpu_target(None), DEFAULT).load()
     tcdsl.set_num_threads(2)
     check_interrupt(call, loaded, ends, y, is_time=lambda: y[0] == 10**8 * (10**8 - 1) // 2 and y[16])
 

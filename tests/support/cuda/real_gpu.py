@@ -39,7 +39,7 @@ class _OnGpu:
     """A back end."""
 
     def __init__(self, executable):
-        self._cuda = Cuda(executable.definition, dict(executable.plan.sizes), dict(executable.plan.strides), None)
+        self._cuda = Cuda(executable.definition, dict(executable.plan.sizes), dict(executable.plan.strides), None, None)
         self._updated = [name in executable.updated for name in executable.definition.outputs]
         self.may_stop_midway = self._cuda.may_stop_midway
 

@@ -80,9 +80,9 @@ def simulate(module, arrays, *, inputs=(), outputs=(), arch=80):
 class _Simulated:
     """A back end."""
 
-    def __init__(self, executable, gpu):
+    def __init__(self, executable, gpu, recipe):
         definition, plan = executable.definition, executable.plan
-        self._gpu = gpu
+        self._gpu, self._recipe = gpu, recipe or pipeline.DEFAULT
         self._program = pipeline.fix(definition, dict(plan.sizes), dict(plan.strides))
         self._inputs = [k for k, parameter in enumerate(definition.parameters) if not parameter.static]
         named = enumerate(definition.outputs, len(self._inputs))
@@ -93,7 +93,8 @@ class _Simulated:
     @with_deep_stack
     def _module(self, aligned):
         if aligned not in self._modules:
-            self._modules[aligned] = print_cuda(pipeline.lower_for_gpu(self._program, self._gpu, aligned), self._gpu)
+            loops = pipeline.lower_for_gpu(self._program, self._gpu, aligned, self._recipe)
+            self._modules[aligned] = print_cuda(loops, self._gpu)
         return self._modules[aligned]
 
     def run(self, values, outputs):
@@ -112,7 +113,7 @@ class _Dispatcher(Dispatcher):
 
     @with_deep_stack
     def executable(self, plan):
-        executable = Executable(self._origin.bound(plan.num), plan)
+        executable = Executable(self._origin, plan)
         executable.backend = self._make_backend(executable)
         return executable
 
@@ -126,7 +127,7 @@ def with_backend(origin, make_backend):
 
 @functools.lru_cache(256)
 def _simulating(origin, arch):
-    return with_backend(origin, functools.partial(_Simulated, gpu=gpu_target(arch)))
+    return with_backend(origin, functools.partial(_Simulated, gpu=gpu_target(arch), recipe=origin.recipe))
 
 
 def run_simulated(function, /, *args, arch="sm_80", **kwargs):
