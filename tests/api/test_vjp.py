@@ -8,9 +8,10 @@ import torch
 
 import tcdsl
 from tcdsl.api.split import split
-from tests.support.differences import arguments, define, run
+from tests.support.defs import define, run
+from tests.support.differences import arguments
+from tests.support.differentiable import PROGRAMS
 from tests.support.paths import ROOT
-from tests.transforms.test_autodiff import PROGRAMS
 
 WORKLOADS = tcdsl.load(ROOT / "benchmarks" / "workloads.tc")
 DENSE = "def f(num(N, K) X, num(K) W) -> (Y) { T(i) +=! X(i, k) * W(k)  Y(i) = sin(T(i)) }"

@@ -1,7 +1,7 @@
 """Contractions as implicit matrix products, against the reference interpreter and PyTorch.
 
 Small shapes would all get small tiles, so most cases also run under plans drawn at random from all that fit.
-TCDSL_PLANS says how many.
+TCDSL_PLANS says how many. Each test defines its Function anew, so that no earlier plan is cached.
 """
 
 import os
@@ -18,6 +18,7 @@ from benchmarks.layers import FORMATS, LAYERS, PASSES, Layer, empty
 from tcdsl.runtime.cuda.nvrtc import compile_cuda
 from tcdsl.schedule.gpu import contraction
 from tcdsl.schedule.gpu.contraction_plan import candidate_plans
+from tests.support.defs import last_def
 
 DRAWS = range(1, 1 + int(os.environ.get("TCDSL_PLANS", "1")))
 MATMUL = "def f(num(M, K) A, num(K, N) B) -> (C) { C(i, j) +=! A(i, k) * B(k, j) }"
@@ -56,12 +57,6 @@ def arrays(*shapes, dtype=np.float32):
     return [generator.standard_normal(shape).astype(dtype) for shape in shapes]
 
 
-def define(source):
-    """The last def, as a new Function, so that no earlier plan is cached."""
-    program = tcdsl.define(source)
-    return program[[*program][-1]]
-
-
 def assert_close(actual, expected):
     assert actual.dtype == expected.dtype
     if np.issubdtype(actual.dtype, np.integer):
@@ -85,7 +80,7 @@ def check(run, function, *arguments, **options):
 def test_matmul(run, plans, dtype, shape, seed):
     rows, depth, columns = shape
     plans.draw(seed)
-    check(run, define(MATMUL), *arrays((rows, depth), (depth, columns), dtype=dtype))
+    check(run, last_def(MATMUL), *arrays((rows, depth), (depth, columns), dtype=dtype))
     assert [plan.half_type is not None for plan in plans] == [dtype is np.float16]
 
 
@@ -94,19 +89,19 @@ def test_matmul(run, plans, dtype, shape, seed):
 def test_matmul_of_transposed_views(run, plans, dtype, seed):
     a, b = arrays((48, 136), (80, 48), dtype=dtype)
     plans.draw(seed)
-    check(run, define(MATMUL), a.T, b.T)
+    check(run, last_def(MATMUL), a.T, b.T)
     assert plans
 
 
 def test_the_largest_tile(run, plans):
     plans.draw(1, lambda plan: plan.tile == (128, 128) and plan.share == (8, 8))
-    check(run, define(MATMUL), *arrays((132, 40), (40, 260)))
+    check(run, last_def(MATMUL), *arrays((132, 40), (40, 260)))
     assert plans[0].threads == 256
 
 
 def test_unaligned_arguments_get_no_vectors(run, plans):
     a, b = arrays(40 * 32 + 1, (32, 48))
-    check(run, define(MATMUL), a[1:].reshape(40, 32), b)
+    check(run, last_def(MATMUL), a[1:].reshape(40, 32), b)
     assert {copy.width for copy in plans[-1].copies} == {1}
 
 
@@ -114,13 +109,13 @@ def test_offsets_beyond_32_bits(run, plans):
     a, b = arrays((24, 20), (20, 36), dtype=np.int8)
     spread = np.zeros((24, 100_000_000), np.int8)[:, :20]
     spread[...] = a
-    assert_close(run(define(MATMUL), spread, b), a.astype(np.int32) @ b)
+    assert_close(run(last_def(MATMUL), spread, b), a.astype(np.int32) @ b)
     assert plans
 
 
 def test_a_long_sum_is_split_and_accurate(run, plans):
     a, b = np.full((4, 40_000), 0.1, np.float32), np.ones((40_000, 4), np.float32)
-    np.testing.assert_allclose(run(define(MATMUL), a, b), 4000, rtol=1e-5)  # one accumulator is 4e-4 off
+    np.testing.assert_allclose(run(last_def(MATMUL), a, b), 4000, rtol=1e-5)  # one accumulator is 4e-4 off
     assert plans[0].splits > 4
 
 
@@ -138,7 +133,7 @@ def check_layer(run, layer, pass_, *given):
     O = function(I, W, None, layer.stride, layer.pad, dilation=layer.dilation, groups=layer.groups)
     results = dict(zip(PASSES, (O, *torch.autograd.grad(O, (I, W), d_O)), strict=True))
     expected = results[pass_].detach().numpy().astype(given[0].dtype)
-    actual = run(define(layer.function(pass_).source), **layer.arguments(pass_, *given))
+    actual = run(last_def(layer.function(pass_).source), **layer.arguments(pass_, *given))
     assert_close(actual.reshape(expected.shape), expected)
 
 
@@ -195,7 +190,7 @@ FORMULAS = {
 
 
 def formula(name):
-    return define(f"def f(num(M, K) A, num(K, N) B) -> (num(M, N) C) {{ {FORMULAS.get(name, name)} }}")
+    return last_def(f"def f(num(M, K) A, num(K, N) B) -> (num(M, N) C) {{ {FORMULAS.get(name, name)} }}")
 
 
 @pytest.mark.parametrize("seed", DRAWS)

@@ -10,7 +10,7 @@ from tcdsl import Spec
 from tcdsl.arith.sizes import shape_of
 from tcdsl.ir.tensor.builtins import BUILTINS
 from tcdsl.runtime.cuda.nvrtc import compile_cuda
-from tests.end_to_end.test_cases import last_def
+from tests.support.defs import last_def
 from tests.support.paths import ROOT
 
 WORKLOADS = tcdsl.load(ROOT / "benchmarks" / "workloads.tc")

@@ -9,13 +9,10 @@ import tcdsl
 from tcdsl.ir.dtypes import dtype_of
 from tcdsl.ir.tensor.builtins import BUILTINS
 from tcdsl.ir.types import Type
-from tests.end_to_end.test_cases import assert_agree, cases_with, last_def
+from tests.support.cases import assert_agree, cases_with
+from tests.support.defs import as_tuple, last_def
 
 TYPES = [type for type in Type if not type.is_weak and not type.is_generic]
-
-
-def as_tuple(results):
-    return results if isinstance(results, tuple) else (results,)
 
 
 @cases_with("results")

@@ -1,23 +1,10 @@
 """Every case of cases/language.toml, on each target, directly and through the printed gradient."""
 
-import tomllib
-
-import numpy as np
 import pytest
 
 import tcdsl
-from tests.support.paths import ROOT
-
-CASES = tomllib.loads((ROOT / "tests" / "cases" / "language.toml").read_text(encoding="utf-8"))
-
-
-def cases_with(key):
-    return pytest.mark.parametrize("case", [pytest.param(c, id=n) for n, c in CASES.items() if key in c])
-
-
-def last_def(source):
-    program = tcdsl.define(source)
-    return program[list(program)[-1]]
+from tests.support.cases import assert_agree, cases_with
+from tests.support.defs import last_def
 
 
 def call(function, args, target):
@@ -25,15 +12,6 @@ def call(function, args, target):
     parameters = function._origin.generic.parameters
     results = kernel(*(arg for arg, p in zip(args, parameters, strict=True) if not p.static))
     return results if isinstance(results, tuple) else (results,)
-
-
-def assert_agree(results, expected):
-    for result, values in zip(results, expected, strict=True):
-        assert result.shape == np.shape(values)
-        if result.dtype.kind == "f":
-            np.testing.assert_allclose(result, values, rtol=1e-5)
-        else:
-            assert result.tolist() == values
 
 
 @cases_with("results")

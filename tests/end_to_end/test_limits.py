@@ -3,7 +3,6 @@
 import json
 import subprocess
 import sys
-import tomllib
 
 import numpy as np
 import pytest
@@ -12,6 +11,7 @@ import tcdsl
 from tcdsl.check import definition
 from tcdsl.parser.skim import skim
 from tcdsl.support.errors import Source
+from tests.support.cases import CASES
 from tests.support.paths import ROOT
 
 CAP = 4 << 30
@@ -119,11 +119,8 @@ def test_skimming_refuses_no_program_at_a_limit(source):
 
 
 def test_skimming_accepts_the_worked_examples():
-    tables = [tomllib.loads(path.read_text(encoding="utf-8")) for path in (ROOT / "tests/cases").glob("*.toml")]
-    sources = [case["source"] for table in tables for case in table.values() if "source" in case]
-    assert sources
-    for source in sources:
-        skim(Source("f.tc", source))
+    for case in CASES.values():
+        skim(Source("f.tc", case["source"]))
 
 
 X = np.random.default_rng(0).uniform(0.5, 1.5, 2010)

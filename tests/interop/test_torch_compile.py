@@ -18,7 +18,7 @@ from torch.utils.checkpoint import checkpoint
 import tcdsl
 from tcdsl.interop.pytorch import custom_op
 from tcdsl.runtime import threads
-from tests.interop.test_torch import PROGRAM, layer, randn
+from tests.support.torch_formulas import PROGRAM, layer, randn
 
 WINDOWS = tcdsl.define("def f(num(N) X, num(K) W, int s) -> (Y) { Y(i) +=! X(s * i + k) * W(k) }").f
 

@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import tcdsl
 from tcdsl import ops
 from tcdsl.interop.pytorch import custom_op
-from tests.interop.test_torch import PROGRAM, assert_same_gradients, layer, randn
+from tests.support.torch_formulas import PROGRAM, assert_same_gradients, layer, randn
 
 F = torch.nn.functional
 

@@ -10,7 +10,7 @@ from torch.autograd import forward_ad
 from torch.testing import assert_close
 
 import tcdsl
-from tests.interop.test_torch import assert_same_gradients, randn
+from tests.support.torch_formulas import assert_same_gradients, randn
 
 PROGRAM = tcdsl.define("""
 def centre(num(N) X, num(N) W, num RM) -> (Y, NM) {

@@ -1,6 +1,5 @@
 """Printed IR is tidy, and parses back to the same IR."""
 
-import tomllib
 import warnings
 
 import pytest
@@ -9,9 +8,9 @@ from tcdsl.check import check
 from tcdsl.ir.tensor.printer import WIDTH, print_def, print_expr
 from tcdsl.parser import parse
 from tcdsl.support.errors import Source
+from tests.support.cases import CASES
 from tests.support.paths import ROOT
 
-CASES = tomllib.loads((ROOT / "tests" / "cases" / "language.toml").read_text(encoding="utf-8"))
 SOURCES = {
     **{name: case["source"] for name, case in CASES.items() if "error" not in case},
     **{path.name: path.read_text(encoding="utf-8") for path in sorted(ROOT.glob("*/*.tc"))},

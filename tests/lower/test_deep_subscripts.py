@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import tcdsl
-from tests.support.differences import check_gradient, define, run
+from tests.support.defs import define, run
+from tests.support.differences import check_gradient
 
 ROUNDS = {
     "remainders": "({0}*3 + {0}/2 + 1) % M",

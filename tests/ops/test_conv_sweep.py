@@ -7,13 +7,13 @@ import math
 import os
 import random
 
-import ml_dtypes
 import pytest
 import torch
 import torch.nn.functional as F
 
 import tcdsl
 from tcdsl import ops
+from tests.support.against_torch import to_numpy
 
 CASES = range(int(os.environ.get("TCDSL_CONV_CASES", "36")))
 LAYOUTS = ["contiguous", "channels-last", "tensorflow"]
@@ -95,10 +95,6 @@ class Case:
 def draw(shape, dtype):
     values = torch.randn(shape) if dtype.is_floating_point else torch.randint(-9, 10, shape)
     return values.to(dtype).double()
-
-
-def to_numpy(x):
-    return x.view(torch.int16).numpy().view(ml_dtypes.bfloat16) if x.dtype == torch.bfloat16 else x.numpy()
 
 
 def assert_matches(found, expected, dtype):

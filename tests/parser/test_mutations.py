@@ -6,19 +6,17 @@ TCDSL_TEST_MUTANTS sets how many are tried, and TCDSL_TEST_SEED the first seed.
 import os
 import random
 import re
-import tomllib
 
 import pytest
 
 import tcdsl
-from tests.support.paths import ROOT
+from tests.support.cases import CASES
 from tests.support.random_programs import random_case
 
 FIRST = int(os.environ.get("TCDSL_TEST_SEED", "0"))
 SEEDS = range(FIRST, FIRST + int(os.environ.get("TCDSL_TEST_MUTANTS", "3000")))
 BATCH = 500
 
-CASES = tomllib.loads((ROOT / "tests" / "cases" / "language.toml").read_text(encoding="utf-8"))
 SOURCES = [case["source"] for case in CASES.values()]
 TOKEN = re.compile(r"\s+|\d+\.\d*|\w+|[-+*]=!?|[<>=!]=|->|&&|\|\||\?\?|.", re.DOTALL)
 

@@ -3,21 +3,9 @@
 import numpy as np
 
 import tcdsl
+from tests.support.defs import run
 
 STEP = 1e-6
-
-
-def define(source):
-    """The def named f."""
-    return tcdsl.define(source).f
-
-
-def run(function, *args, target="reference"):
-    """The outputs, always as a tuple."""
-    parameters = function._origin.generic.parameters
-    varying = [arg for arg, parameter in zip(args, parameters, strict=True) if not parameter.static]
-    results = tcdsl.compile(function, *args, target=target)(*varying)
-    return results if isinstance(results, tuple) else (results,)
 
 
 def arguments(specs, rng):

@@ -14,6 +14,8 @@ from ml_dtypes import finfo
 import tcdsl
 from tcdsl.arith.sizes import shape_of
 from tcdsl.ir.dtypes import dtype_of
+from tests.support import defs
+from tests.support.defs import as_tuple
 from tests.support.random_programs import random_case
 from tests.support.random_programs.program import random_values
 
@@ -27,10 +29,6 @@ TOLERANCES = {  # the other families are exact
 }
 
 
-def as_tuple(results):
-    return results if isinstance(results, tuple) else (results,)
-
-
 def outcome(call):
     try:
         return as_tuple(call())
@@ -39,9 +37,7 @@ def outcome(call):
 
 
 def run_on(target, function, arguments, out=None):
-    parameters = function._origin.generic.parameters
-    varying = [value for value, parameter in zip(arguments, parameters, strict=True) if not parameter.static]
-    return outcome(lambda: tcdsl.compile(function, *arguments, target=target)(*varying, out=out))
+    return outcome(lambda: defs.run(function, *arguments, target=target, out=out))
 
 
 def interpret(function, arguments, out=None):

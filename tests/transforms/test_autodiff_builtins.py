@@ -5,16 +5,9 @@ import pytest
 
 import tcdsl
 from tcdsl.ir.tensor.builtins import BUILTINS, Typing
-from tests.support.differences import check_gradient, define, run
-
-POSITIVE = {"erfcinv", "log", "log10", "log2", "normcdfinv", "pow", "rsqrt", "sqrt", "y0", "y1"}
-NAN, INF = float("nan"), float("inf")
-
-
-def elementwise(expression, names="XY"):
-    parameters = ", ".join(f"double(N) {name}" for name in names)
-    lets = ", ".join(f"{name.lower()} = {name}(i)" for name in names)
-    return define(f"def f({parameters}) -> (double(N) R) {{ R(i) = {expression} where {lets} }}")
+from tests.support.defs import run
+from tests.support.differences import check_gradient
+from tests.support.differentiable import POSITIVE, elementwise
 
 
 @pytest.mark.parametrize("name", [name for name, row in BUILTINS.items() if row.derivatives])
@@ -54,12 +47,12 @@ def test_bessel_functions_near_zero(name):
         ("j1(x) + cyl_bessel_i1(y)", 0, 0, (0.5, 0.5)),
         ("max(x, y)", 1, 1, (0.5, 0.5)),
         ("min(x, x) + fmin(y, 2)", 1, 2, (1, 0.5)),
-        ("fmax(x, y)", NAN, 1, (0, 1)),
+        ("fmax(x, y)", np.nan, 1, (0, 1)),
         ("max(sqrt(x), y)", 0, 1, (0, 1)),
         ("tanh(x) + sigmoid(y)", 1000, -1000, (0, 0)),
         ("expm1(x)", -50, 0, (np.exp(-50), 0)),
         ("fmod(x, y)", 1, 0.1, (1, -9)),
-        ("x > 0 ? log(x) * y : 0", -1, INF, (0, 0)),
+        ("x > 0 ? log(x) * y : 0", -1, np.inf, (0, 0)),
         ("x * detach(x * y)", 2, 3, (6, 0)),
         ("x * lgamma(floor(y)) + detach(tgamma(x))", 2, 3.5, (np.log(2), 0)),
         ("x * int(y) + float(y)", 2, 3.5, (3, 1)),

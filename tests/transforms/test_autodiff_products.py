@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import tcdsl
-from tests.support.differences import run
+from tests.support.defs import run
 
 
 def product(type):

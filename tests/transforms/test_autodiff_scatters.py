@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tcdsl
-from tests.support.differences import define, run
+from tests.support.defs import define, run
 
 N = 1_000_003
 

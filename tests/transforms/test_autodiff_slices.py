@@ -4,7 +4,8 @@ import numpy as np
 import pytest
 
 import tcdsl
-from tests.support.differences import arguments, check_gradient, define, run
+from tests.support.defs import define, run
+from tests.support.differences import arguments, check_gradient
 
 # The first statement, and the one that is repeated for t = 1, 2, ... with s = t - 1.
 RECURRENCES = {

@@ -6,15 +6,9 @@ import numpy as np
 import pytest
 
 import tcdsl
-from tests.support.differences import arguments, check_gradient, define, run
-from tests.transforms.test_autodiff import ONE, PROGRAMS
-
-TWO_WAYS = """def f(float(N) A, float(N) B, int(N) P) -> (Y, Z, C) {
-  Costly(i) = exp(B(i))
-  Y(i) = A(i) * A(i)
-  Z(i) = Costly(i) * A(i)
-  C(i) = P(i)
-}"""
+from tests.support.defs import define, run
+from tests.support.differences import arguments, check_gradient
+from tests.support.differentiable import LONG, ONE, PROGRAMS, TWO_WAYS
 
 
 @pytest.mark.parametrize(
@@ -130,21 +124,6 @@ def test_a_stored_value_is_read_and_a_shared_factor_is_summed_once():
     assert sum(len(statement.indices) == 3 for statement in backward._origin.generic.statements) == 2
     rng = np.random.default_rng(0)
     check_gradient(define(source.replace("float", "double")), arguments([(3, 4), (4, 2)], rng), rng, order=2)
-
-
-def lets(count, rule):
-    return ", ".join(["x0 = X(i)", *(f"x{n + 1} = {rule.format(x=f'x{n}', n=n)}" for n in range(count))])
-
-
-LONG = {
-    "sum": lambda n: "Y(i) = " + " + ".join(f"X(i + {k})" for k in range(n)),
-    "function_of_a_sum": lambda n: "Y(i) = sin(" + " + ".join(f"X(i + {k})" for k in range(n)) + ")",
-    "product": lambda n: "Y(i) = " + " * ".join(f"X(i + {k})" for k in range(n)),
-    "arms": lambda n: "Y(i) = " + "".join(f"X(i) < {k / 40 - 1} ? sin(X(i) * {k}) : " for k in range(n)) + "0",
-    "statements": lambda n: "Y(i) = X(i)" + "  Y(i) = sin(Y(i)) * X(i)" * n,
-    "shared_lets": lambda n: f"Y(i) = x{n} where " + lets(n, "sin({x}) * cos({x}) + 0.1"),
-    "branching_lets": lambda n: f"Y(i) = x{n} where " + lets(n, "({x} > 0.3 ? sin({x}) : 0) + max({x} / 9, 0.01)"),
-}
 
 
 @pytest.mark.parametrize("name", LONG)

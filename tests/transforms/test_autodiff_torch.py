@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 import tcdsl
-from tests.support.differences import define, run
+from tests.support.defs import define, run
 
 CONV = """def f(num(N, C, H, W) X, num(M, C, KH, KW) F, int s, int p, int d)
     -> (num(N, M, (H + 2*p - d*(KH - 1) - 1)/s + 1, (W + 2*p - d*(KW - 1) - 1)/s + 1) Y) {

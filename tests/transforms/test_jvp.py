@@ -8,10 +8,9 @@ import torch
 
 import tcdsl
 from tcdsl.ir.tensor.builtins import BUILTINS, Typing
-from tests.support.differences import STEP, arguments, check_gradient, define, is_floating, run
-from tests.transforms.test_autodiff import ONE, PROGRAMS
-from tests.transforms.test_autodiff_builtins import INF, NAN, POSITIVE, elementwise
-from tests.transforms.test_autodiff_source import LONG, TWO_WAYS
+from tests.support.defs import define, run
+from tests.support.differences import STEP, arguments, check_gradient, is_floating
+from tests.support.differentiable import LONG, ONE, POSITIVE, PROGRAMS, TWO_WAYS, elementwise
 
 
 def check_tangent(function, args, rng, order=1):
@@ -91,14 +90,14 @@ def test_ties_and_zeros_agree_with_pytorch(body, peer, target):
 @pytest.mark.parametrize(
     ("expression", "x", "y", "slope"),
     [
-        ("x > 0 ? log(x) * y : 0", -1, INF, 0),
+        ("x > 0 ? log(x) * y : 0", -1, np.inf, 0),
         ("sqrt(x > 0 ? x : 0) + y", -1, 0, 10),
         ("sqrt(max(x, 0) + max(y, 0))", -1, -1, 0),
         ("sqrt(x > 0 ? max(y, 0) : max(x, 0))", 1, -1, 0),
         ("sqrt(X(i + 1) ?? 0) + y", 4, 0, 10),
-        ("(X(i + 1) ?? 1) * detach(y)", 4, INF, 0),
+        ("(X(i + 1) ?? 1) * detach(y)", 4, np.inf, 0),
         ("max(sqrt(x), y)", 0, 1, 10),
-        ("fmax(x, y)", NAN, 1, 10),
+        ("fmax(x, y)", np.nan, 1, 10),
         ("pow(x, y) + hypot(x, x)", 0, 2, 0),
         ("x * detach(x * y) + x * lgamma(floor(y))", 2, 2.5, 5),
     ],

@@ -4,7 +4,6 @@ import math
 import random
 import re
 import sys
-import tomllib
 import warnings
 
 import pytest
@@ -15,8 +14,8 @@ from tcdsl.parser import decode, parse
 from tcdsl.parser.mistakes import RESERVED
 from tcdsl.support.errors import Error, LimitError, Source, SourceError
 from tcdsl.support.stack import with_deep_stack
+from tests.support.cases import CASES
 from tests.support.checking import checked
-from tests.support.paths import ROOT
 
 CLEAN = "# copies X\ndef f(float(N) X) -> (Y) {\n  Y(i) = X(i) + 1\n}\n"
 
@@ -144,8 +143,7 @@ def test_deep_recursion_is_retried_and_the_limit_restored():
 
 
 def mutated_sources(seed, count):
-    cases = tomllib.loads((ROOT / "tests" / "cases" / "language.toml").read_text())
-    programs = [re.findall(r"[\w.]+|[-+*=!<>?&|]+|\S", case["source"]) for case in cases.values()]
+    programs = [re.findall(r"[\w.]+|[-+*=!<>?&|]+|\S", case["source"]) for case in CASES.values()]
     vocabulary = sorted({token for program in programs for token in program} | {"exists", "num", "X.0", "bool"})
     rng = random.Random(seed)
     for _ in range(count):

@@ -1,0 +1,24 @@
+"""Making Functions from source, and running them on a chosen target."""
+
+import tcdsl
+
+
+def define(source):
+    """The def named f."""
+    return tcdsl.define(source).f
+
+
+def last_def(source):
+    program = tcdsl.define(source)
+    return program[list(program)[-1]]
+
+
+def as_tuple(results):
+    return results if isinstance(results, tuple) else (results,)
+
+
+def run(function, *args, target="reference", out=None):
+    """The outputs, always as a tuple."""
+    parameters = function._origin.generic.parameters
+    varying = [arg for arg, parameter in zip(args, parameters, strict=True) if not parameter.static]
+    return as_tuple(tcdsl.compile(function, *args, target=target)(*varying, out=out))
