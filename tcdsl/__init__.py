@@ -16,6 +16,7 @@ from tcdsl.api.pullback import vjp
 from tcdsl.driver.dispatch import RecompileWarning
 from tcdsl.driver.spec import Spec
 from tcdsl.runtime.threads import get_num_threads, set_num_threads
+from tcdsl.support import moved
 from tcdsl.support.errors import (
     ArgumentError,
     BoundsError,
@@ -57,3 +58,10 @@ __all__ = [
     "set_num_threads",
     "vjp",
 ]
+
+# Tracebacks and pickles name a class by its module, so give the errors the one that will never move.
+for _name in __all__:
+    if _name.endswith(("Error", "Warning")):
+        globals()[_name].__module__ = __name__
+
+moved.keep_importable()
