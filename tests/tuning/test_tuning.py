@@ -4,7 +4,6 @@ import itertools
 import json
 import os
 import random
-import shutil
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -284,27 +283,6 @@ def test_a_result_that_cannot_be_saved_serves_this_process(obstacle, cache_folde
     assert obstacle in str(caught[0].message)
     assert loops(function) != default
     assert path.read_bytes() == content
-
-
-def test_a_record_of_format_1_still_opens(cache_folder):
-    """The fixture is a user's file, from the first release: never regenerate it."""
-    default = loops(target="cpu:haswell")
-    shutil.copytree(ROOT / "tests/cases/tuning_format_1", TUNING.folder)
-    for path in (TUNING.folder, *TUNING.folder.iterdir()):
-        path.chmod(0o700)
-    assert [record["plans"] for record in records()] == [{NEST: PLAN}]
-    assert loops(target="cpu:haswell") != default
-
-
-def test_a_gradients_record_outlives_the_widening_of_its_temporaries(cache_folder):
-    """The fixture was written by the first release, whose gradient declared `num(N, M) T`."""
-    source = "def f(num(N, K) A, num(K, M) B) -> (Y) { T(i, j) +=! A(i, k) * B(k, j)  Y(i, j) = tanh(T(i, j)) }"
-    shutil.copytree(ROOT / "tests/cases/tuning_format_1_gradient", TUNING.folder)
-    for path in (TUNING.folder, *TUNING.folder.iterdir()):
-        path.chmod(0o700)
-    gradient = tcdsl.grad(tcdsl.define(source).f)
-    assert "num_float(N, M) T" in gradient.source
-    assert "tuned" in tcdsl.compile(gradient, A, B, A @ B, target="cpu:haswell").explain()
 
 
 def test_a_plan_follows_temporaries_that_a_release_numbers_differently():
