@@ -22,8 +22,7 @@ from tcdsl.driver.origin import Orders, Origin
 from tcdsl.interop import kinds
 from tcdsl.interop.untraced import handle_of
 from tcdsl.runtime.device.array import DeviceArray
-from tcdsl.support.errors import ArgumentError
-from tcdsl.support.hints import UnknownName
+from tcdsl.support.errors import ArgumentError, UnknownName
 
 _ndarray = np.ndarray
 

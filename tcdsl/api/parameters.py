@@ -12,7 +12,7 @@ from typing import Any
 
 from tcdsl.ir.tensor.nodes import Parameter
 from tcdsl.support.errors import ArgumentError
-from tcdsl.support.hints import suggest
+from tcdsl.support.spelling import suggest
 
 RESERVED = frozenset({"out", "target", "seconds", "options"})
 

@@ -16,9 +16,9 @@ from tcdsl.driver.checked_file import CheckedFile
 from tcdsl.driver.origin import Origin
 from tcdsl.interop.untraced import is_compiling, once
 from tcdsl.parser import decode
-from tcdsl.support.errors import ArgumentError, Source
-from tcdsl.support.hints import UnknownName, suggest
+from tcdsl.support.errors import ArgumentError, Source, UnknownName
 from tcdsl.support.resources import folder
+from tcdsl.support.spelling import suggest
 
 _READ_LIMIT = 8 << 20  # well past the limit on a source, so that an endless file is refused too
 

@@ -21,7 +21,7 @@ from tcdsl.ir.dtypes import STORED_TYPES
 from tcdsl.ir.tensor.nodes import Def
 from tcdsl.ir.types import Type
 from tcdsl.support.errors import ArgumentError, Error, ShapeError
-from tcdsl.support.hints import suggest
+from tcdsl.support.spelling import suggest
 
 _ALIASES = {"byte": "uint8", "int": "int32", "half": "float16", "float": "float32", "double": "float64"}
 

@@ -23,7 +23,7 @@ from tcdsl.ir.dtypes import dtype_of
 from tcdsl.ir.tensor.nodes import Def, Parameter
 from tcdsl.ir.types import Type
 from tcdsl.support.errors import ArgumentError, ShapeError
-from tcdsl.support.hints import suggest
+from tcdsl.support.spelling import suggest
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -19,7 +19,7 @@ from tcdsl.ir.types import Type
 from tcdsl.runtime.arrays import allocator
 from tcdsl.runtime.device.array import Place
 from tcdsl.support.errors import ArgumentError
-from tcdsl.support.hints import suggest
+from tcdsl.support.spelling import suggest
 
 Strides = Mapping[str, tuple[int, ...]]
 

@@ -112,5 +112,11 @@ class DeviceError(Error, RuntimeError):
     """A missing device or driver, or arguments on different devices."""
 
 
+class UnknownName(Error, AttributeError, KeyError):
+    """No def, library file or attribute has this name."""
+
+    __str__ = Error.__str__  # KeyError's would quote the message
+
+
 class CompilerBug(AssertionError):
     """A broken invariant of the compiler: never the user's mistake."""

@@ -1,6 +1,7 @@
 """Suggestions for misspelt names.
 
-did_you_mean("sqr", ["sqrt", "exp"])   ->   "did you mean sqrt?"
+did_you_mean("sqr", ["sqrt", "exp"])             ->  "did you mean sqrt?"
+suggest("x", ["pad", "stride"], "parameters")    ->  "the parameters are pad, stride"
 """
 
 from __future__ import annotations
@@ -18,3 +19,11 @@ def closest(word: str, known: Iterable[str]) -> str | None:
 def did_you_mean(word: str, known: Iterable[str]) -> str | None:
     close = closest(word, known)
     return f"did you mean {close}?" if close else None
+
+
+def suggest(name: object, known: Iterable[str], plural: str) -> str:
+    """A close name, or else all of them."""
+    known = list(known)
+    if close := did_you_mean(str(name), known):
+        return close
+    return f"the {plural} are {', '.join(known)}" if known else f"there are no {plural}"
