@@ -11,24 +11,15 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 
+from benchmarks.common_formulas import Tensor, pixel_filter, stencil3d, windows
 from benchmarks.harness import Settings, compete
-from benchmarks.workload import RESULTS, Tensor, Workload
+from benchmarks.workload import RESULTS, Workload
 
 SOURCE = Path(__file__).with_name("extras.tc")
 
 
-def windows(X: Tensor, K: int) -> dict[tuple[int, int], Tensor]:
-    """For each tap of a K x K filter, the part of the last two axes that it sees."""
-    H, W = (size - K + 1 for size in X.shape[-2:])
-    return {(i, j): X[..., i : i + H, j : j + W] for i in range(K) for j in range(K)}
-
-
 def min_plus(A: Tensor, B: Tensor) -> Tensor:
     return (A[:, :, None] + B).amin(1)
-
-
-def pixel_filter(X: Tensor, filters: Tensor) -> Tensor:
-    return sum(x * filters[:, None, i, j] for (i, j), x in windows(X, filters.shape[1]).items())
 
 
 def conv4d(X: Tensor, filters: Tensor) -> Tensor:
@@ -37,13 +28,6 @@ def conv4d(X: Tensor, filters: Tensor) -> Tensor:
     frames = torch.stack([X[:, :, p : p + steps].transpose(1, 2) for p in range(K)], 3)
     Y = F.conv3d(frames.flatten(2, 3).flatten(0, 1), filters.flatten(1, 2))
     return Y.unflatten(0, (len(X), steps)).transpose(1, 2)
-
-
-def stencil3d(U: Tensor, rate: Tensor) -> Tensor:
-    inner = slice(1, -1)
-    around = sum(U[s, inner, inner] + U[inner, s, inner] + U[inner, inner, s] for s in (slice(-2), slice(2, None)))
-    centre = U[inner, inner, inner]
-    return centre + rate * (around - 6 * centre)
 
 
 def distillation_loss(S: Tensor, T: Tensor) -> Tensor:

@@ -11,8 +11,9 @@ from pathlib import Path
 import torch
 import torch.nn.functional as F
 
+from benchmarks.common_formulas import Tensor, small_matmuls
 from benchmarks.harness import Settings, compete
-from benchmarks.workload import RESULTS, Tensor, Workload
+from benchmarks.workload import RESULTS, Workload
 
 SOURCE = Path(__file__).with_name("workloads.tc")
 
@@ -75,10 +76,6 @@ def dilation(X: Tensor, S: Tensor) -> Tensor:
     H, W = (size - K + 1 for size in X.shape[2:])
     shifted = (X[:, :, i : i + H, j : j + W] + S[:, i, j, None, None] for i in range(K) for j in range(K))
     return functools.reduce(torch.maximum, shifted)
-
-
-def small_matmuls(X: Tensor, Z: Tensor) -> Tensor:
-    return X @ Z.mT
 
 
 def layer_norm(X: Tensor, G: Tensor, B: Tensor) -> Tensor:

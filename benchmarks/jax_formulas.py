@@ -13,9 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from benchmarks.extras import pixel_filter, stencil3d, windows
-from benchmarks.formulas import small_matmuls
-from benchmarks.workload import Formula, Tensor
+from benchmarks.common_formulas import Formula, Tensor, pixel_filter, small_matmuls, stencil3d, windows
 
 
 def jitted(formula: Formula, arrays: Sequence[Any], statics: Sequence[int], seeds: Sequence[Any]) -> Callable[[], Any]:
@@ -130,7 +128,6 @@ def gravity(P: Tensor, mass: Tensor) -> Tensor:
     return jnp.stack([(pull * step).sum(1) for step in steps], 1)
 
 
-# Those that are imported use only operators and slices, and so serve both libraries.
 FORMULAS: dict[str, tuple[Formula, ...]] = {
     "conv_bias_relu": (conv_bias_relu,),
     "cost_volume": (cost_volume_by_bands, cost_volume_by_slices),

@@ -10,17 +10,15 @@ import functools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import torch
 
 import tcdsl
+from benchmarks.common_formulas import Formula, Tensor
 from benchmarks.harness import Case
 from tcdsl.arith.sizes import shape_of
 from tcdsl.tuning.measure import count_flops
-
-Tensor: TypeAlias = Any
-Formula: TypeAlias = Callable[..., Tensor]
 
 RESULTS = ("forward", "gradient")
 
