@@ -20,6 +20,7 @@ import numpy as np
 import tcdsl
 from benchmarks.harness import Case, Settings, compete, race
 from benchmarks.layers import LAYER_FILTERS, LAYERS, PASSES, Array, Layer, random_arrays
+from tcdsl.api.function import with_orders
 
 FILTERS = {"part": ("compile", "first-call", "import", "call", "matmul"), **LAYER_FILTERS}
 
@@ -47,7 +48,7 @@ def show_compiles(settings: Settings) -> None:
         name, pass_ = " ".join(words), words[-1]
         arrays = layer.arrays("contiguous")
         function, arguments = layer.function(pass_), layer.arguments(pass_, *arrays)
-        function = function._with_orders({})  # a copy, in case another suite has compiled this one
+        function = with_orders(function, {})  # a copy, in case another suite has compiled this one
         start = time.perf_counter()
         kernel = tcdsl.compile(function, **arguments)
         times[name] = time.perf_counter() - start

@@ -16,6 +16,7 @@ from benchmarks import extras, formulas, pooling
 from benchmarks.harness import Case, Settings, compete, race
 from benchmarks.layers import LAYERS, PASSES, Layer, random_arrays
 from benchmarks.workload import RESULTS, Workload
+from tcdsl.api.kernel import prepare_call
 from tcdsl.tuning.measure import count_flops
 
 MANY_THREADS = 64
@@ -47,7 +48,8 @@ class Call:
 
     def flops(self) -> list[tuple[int, str]]:
         """For each statement, its arithmetic and the tensor that it writes."""
-        definition, sizes = self.kernel._executable.definition, dict(self.kernel._executable.plan.sizes)
+        call, _ = prepare_call(self.function, tuple(self.positional), self.named)
+        definition, sizes = call.definition, call.sizes
         return [
             (count_flops(dataclasses.replace(definition, statements=(statement,)), sizes), statement.target)
             for statement in definition.statements

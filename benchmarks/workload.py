@@ -17,6 +17,7 @@ import torch
 import tcdsl
 from benchmarks.common_formulas import Formula, Tensor
 from benchmarks.harness import Case
+from tcdsl.api.function import routine_of
 from tcdsl.arith.sizes import shape_of
 from tcdsl.tuning.measure import count_flops
 
@@ -57,7 +58,7 @@ class Workload:
 
     def arguments(self, device: str) -> tuple[list[Tensor], list[int], Tensor]:
         """The tensors, the static scalars that follow them, and a seed."""
-        definition = self.function("forward")._origin.generic
+        definition = routine_of(self.function("forward")).definition
         generator = torch.Generator().manual_seed(0)
         arrays: list[Any] = [parameter for parameter in definition.parameters if not parameter.static]
         *tensors, seed = (
@@ -89,7 +90,7 @@ class Workload:
             f"{self.source.stem} {result}",
             functools.partial(function, *ours),
             {**calls, **(self.jax_peers(result) if compiles and device == "cpu" else {})},
-            count_flops(function._origin.generic, self.sizes),
+            count_flops(routine_of(function).definition, self.sizes),
             traffic=traffic + seed.nbytes,
         )
 

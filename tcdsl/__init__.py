@@ -13,8 +13,10 @@ from tcdsl.api.gradient import grad, jvp
 from tcdsl.api.kernel import Kernel, compile
 from tcdsl.api.program import Program, define, library, load
 from tcdsl.api.pullback import vjp
-from tcdsl.driver.dispatch import RecompileWarning
+from tcdsl.driver.device_copies import copy_into as _copy_into
+from tcdsl.driver.routine import RecompileWarning
 from tcdsl.driver.spec import Spec
+from tcdsl.runtime.device.array import DeviceArray as _DeviceArray
 from tcdsl.runtime.threads import get_num_threads, set_num_threads
 from tcdsl.support import moved
 from tcdsl.support.errors import (
@@ -29,6 +31,9 @@ from tcdsl.support.errors import (
 )
 
 __version__ = "0.1.0"
+
+# An array on a GPU is copied by a kernel, which `runtime` cannot compile for itself.
+_DeviceArray.copy_from = _copy_into
 
 __all__ = [
     "ArgumentError",

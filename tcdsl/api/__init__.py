@@ -1,4 +1,5 @@
-"""The objects that users hold, and the way from a call's arguments to a running kernel.
+"""The objects that users hold: Programs, Functions and Kernels.
 
-program -> function -> dispatch (parameters, arguments, outputs, cache) -> executable -> a back end
+A Function matches a call's arguments to its parameters. It hands them to a framework's adapter (`frameworks`) if
+they are that framework's arrays, and otherwise to `driver.dispatch`, as views if need be (`kinds`).
 """

@@ -11,7 +11,8 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from tcdsl.api.function import Function
-from tcdsl.api.kernel import CPU_OR_THEIRS, Kernel, plan_call
+from tcdsl.api.kernel import CPU_OR_THEIRS, Kernel, prepare_call
+from tcdsl.driver.cpu import CpuCall
 from tcdsl.support.errors import ArgumentError, Error
 
 if TYPE_CHECKING:
@@ -32,23 +33,23 @@ def autotune(
     Arguments and `target` are as for `compile`, and are never written. Each better schedule is stored at once,
     so Ctrl-C keeps the best so far. Only CPU kernels can be tuned.
     """
-    session = prepare(function, args, kwargs, seconds, target)
+    session = start_session(function, args, kwargs, seconds, target)
     session.run()
-    return Kernel(function._origin, session.executable.plan)
+    return Kernel(session.call.origin, session.call.signature)
 
 
-def prepare(
+def start_session(
     function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], seconds: object, target: str = CPU_OR_THEIRS
 ) -> Session:
     """The time starts to run here."""
     deadline = time.perf_counter() + check_seconds(seconds)
-    plan, arguments = plan_call(function, args, kwargs, target, "autotune")
-    if not plan.target.startswith("cpu"):
-        message = f"tcdsl.autotune searches the schedules of CPU kernels, but the target is {plan.target}"
+    call, arguments = prepare_call(function, args, kwargs, target, "autotune")
+    if not isinstance(call, CpuCall):
+        message = f"tcdsl.autotune searches the schedules of CPU kernels, but the target is {call.signature.target}"
         raise ArgumentError(message, hint="use tcdsl.compile, which gives that target's one schedule")
     from tcdsl.tuning.session import Session
 
-    return Session(function._dispatcher.executable(plan), arguments, deadline)
+    return Session(call, arguments, deadline)
 
 
 def check_seconds(seconds: object) -> float:

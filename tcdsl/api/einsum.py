@@ -15,13 +15,14 @@ from typing import Any
 
 import numpy as np
 
+from tcdsl.api import kinds
+from tcdsl.api.frameworks import adapter_of
 from tcdsl.api.function import Function
 from tcdsl.api.program import define
-from tcdsl.interop import kinds
-from tcdsl.interop.untraced import is_compiling
 from tcdsl.ir.dtypes import STORED_TYPES, dtype_of, type_of
 from tcdsl.ir.types import Type, promote
 from tcdsl.support.errors import ArgumentError, ShapeError, Source, Span
+from tcdsl.support.untraced import is_compiling
 
 Labels = tuple[str, ...]  # a letter for each dimension; an ellipsis becomes e0, e1, ...
 Operand = tuple[tuple[int, ...], Type]
@@ -32,10 +33,7 @@ _TOKEN = re.compile(r"\.\.\.|->|\S")
 def einsum(spec: str, /, *arrays: Any, out: Any = None) -> Any:
     """`numpy.einsum(spec, *arrays)`, as one compiled def."""
     if is_compiling():
-        from tcdsl.interop.pytorch.dynamo import einsum_in_graph
-
-        result = einsum_in_graph(spec, out, *arrays)
-        return result if out is None else out
+        return adapter_of("torch").einsum(spec, arrays, out)
     return einsum_function(spec, *arrays)(*arrays, out=out)
 
 

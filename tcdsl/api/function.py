@@ -8,19 +8,18 @@ from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NoReturn
 
 import numpy as np
 
+from tcdsl.api import kinds
+from tcdsl.api.frameworks import adapter_for
 from tcdsl.api.parameters import Parameters
-from tcdsl.arith.sizes import updated_outputs
-from tcdsl.driver.dispatch import Dispatcher
-from tcdsl.driver.executable import Plan
+from tcdsl.driver import dispatch
 from tcdsl.driver.origin import Orders, Origin
-from tcdsl.interop import kinds
-from tcdsl.interop.untraced import handle_of
+from tcdsl.driver.routine import Routine
 from tcdsl.runtime.device.array import DeviceArray
 from tcdsl.support.errors import ArgumentError, UnknownName
 
@@ -38,18 +37,13 @@ def _only_on_kernels(name: str) -> property:
 class Function:
     """A def. A call compiles it for the arguments' shapes, strides and types, once, and runs it."""
 
-    def __init__(self, origin: Origin, target: str = "cpu", fixed: Plan | None = None) -> None:
-        definition = origin.generic
-        self._origin = origin
+    def __init__(self, routine: Routine) -> None:
+        definition = routine.definition
+        self._routine = routine
         self._parameters = Parameters(definition.name, definition.parameters)
-        self._target = target
-        self._dispatcher = Dispatcher(origin, target, fixed)
-        self._accumulates = bool(updated_outputs(definition))
-        self._derived: dict[object, Any] = {}
-        self._handle = handle_of(self)
         self.__name__ = definition.name
         self.__signature__: inspect.Signature = self._parameters.signature()
-        self.__doc__ = f"{self.name}{self.__signature__}\n\n{origin.file.text(self.name)}"
+        self.__doc__ = f"{self.name}{self.__signature__}\n\n{routine.origin.file.text(self.name)}"
 
     @property
     def name(self) -> str:
@@ -58,7 +52,7 @@ class Function:
     @property
     def source(self) -> str:
         """Text that `tcdsl.define` accepts: this def, and those that it calls."""
-        return self._origin.source
+        return self._routine.origin.source
 
     # Not `__getattr__`, which would slow down every other attribute of a call.
     emit = _only_on_kernels("emit")
@@ -66,24 +60,21 @@ class Function:
     workspace_bytes = _only_on_kernels("workspace_bytes")
 
     def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
-        values = self._parameters.bind(args, kwargs)
-        key = self._dispatcher.key(values)
+        routine, values = self._routine, self._parameters.bind(args, kwargs)
+        key = dispatch.key_of(routine, values)
         if key is not None and (out is None or type(out) is _ndarray):
-            return self._dispatcher.call(values, out, key)
-        if kinds.has_torch(values, out):
-            import tcdsl.interop.pytorch.entry as entry
-
-            return entry.call(self, values, out)
-        return self._call_converting(values, out)
+            return dispatch.call(routine, values, out, key)
+        adapter = adapter_for(values, out)
+        return self._call_converting(values, out) if adapter is None else adapter.call(routine, values, out)
 
     def _call_converting(self, values: Sequence[Any], out: Any) -> Any:
-        views, example = kinds.foreign_views(self._origin.generic.parameters, values)
+        views, example = kinds.foreign_views(self._routine.definition.parameters, values)
         if out is None:
-            results = self._dispatcher.call(views, None)
+            results = dispatch.call(self._routine, views, None)
             return results if example is None else kinds.results_like(results, example)
         given = out if isinstance(out, tuple) else (out,)
         targets = tuple(map(kinds.gpu_view, given))
-        results = self._dispatcher.call(views, targets)
+        results = dispatch.call(self._routine, views, targets)
         # New outputs beside those given are of the same kind.
         example = next((item for item, target in zip(given, targets, strict=True) if item is not target), example)
         filled = [
@@ -101,26 +92,38 @@ class Function:
         return as_html(self.source)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (self._origin,)
-
-    def _with_orders(self, orders: Orders) -> Function:
-        """The same def, returning the named outputs with their dimensions in other orders in memory."""
-        origin = self._origin
-        ranks = {p.name: len(p.shape) for p in origin.generic.parameters if not p.static}
-        for name, order in orders.items():
-            rank = len(origin.generic.tensors[name].shape)
-            assert ranks[order] == rank if isinstance(order, str) else sorted(order) == list(range(rank))
-        return Function(replace(origin, orders={**origin.orders, **orders}))
+        return _restore, (self._routine.origin,)
 
 
 @functools.lru_cache(maxsize=128)
 def _restore(origin: Origin) -> Function:
     """Copies are one Function, so that they share its derivatives."""
-    return Function(origin)
+    return Function(Routine(origin))
 
 
-def check_function(value: object, caller: str) -> Function:
+def routine_of(value: object, caller: str = "compile") -> Routine:
+    """What lies under a Function. All of tcdsl but `api` works with that."""
     if not isinstance(value, Function):
         message = f"tcdsl.{caller} takes a Function, but got a {type(value).__name__}"
         raise ArgumentError(message, hint="pass a def of a program, such as tcdsl.define(source).name")
-    return value
+    return value._routine
+
+
+def function_of(routine: Routine) -> Function:
+    """The one Function of a derived routine."""
+    return routine.derived("function", lambda: Function(routine))
+
+
+def bind(function: Function, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Sequence[Any]:
+    """A value for each parameter, as a call of `function` matches them."""
+    return function._parameters.bind(args, kwargs)
+
+
+def with_orders(function: Function, orders: Orders) -> Function:
+    """The same def, returning the named outputs with their dimensions in other orders in memory."""
+    origin = function._routine.origin
+    ranks = {p.name: len(p.shape) for p in origin.generic.parameters if not p.static}
+    for name, order in orders.items():
+        rank = len(origin.generic.tensors[name].shape)
+        assert ranks[order] == rank if isinstance(order, str) else sorted(order) == list(range(rank))
+    return Function(Routine(replace(origin, orders={**origin.orders, **orders})))

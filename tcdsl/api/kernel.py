@@ -7,15 +7,18 @@ kernel(x); kernel.emit("llvm"); kernel.explain()
 from __future__ import annotations
 
 import inspect
+from collections.abc import Mapping
 from typing import Any
 
-from tcdsl.api.function import Function, check_function
+from tcdsl.api import kinds
+from tcdsl.api.frameworks import adapter_for
+from tcdsl.api.function import Function, bind, routine_of
 from tcdsl.api.parameters import Parameters
 from tcdsl.driver.arguments import Argument, convert
-from tcdsl.driver.dispatch import Dispatcher
-from tcdsl.driver.executable import Plan, check_target
 from tcdsl.driver.origin import Origin
-from tcdsl.interop import kinds
+from tcdsl.driver.prepared import PreparedCall
+from tcdsl.driver.routine import Routine
+from tcdsl.driver.signature import CallSignature, check_target
 from tcdsl.ir.tensor.printer import print_def
 from tcdsl.runtime.device.array import DeviceArray
 from tcdsl.support.errors import ArgumentError
@@ -35,14 +38,12 @@ class Kernel:
     Arrays in other strides than it was compiled for are not copied: they get code of their own.
     """
 
-    def __init__(self, origin: Origin, plan: Plan) -> None:
-        parameters = origin.generic.parameters
-        sizes = dict(plan.sizes)
-        self._origin = origin
-        self._function = Function(origin, plan.target, plan)
-        self._executable = self._function._dispatcher.executable(plan)
-        self._executable.backend.build()
-        self._statics = [(position, sizes[p.name]) for position, p in enumerate(parameters) if p.static]
+    def __init__(self, origin: Origin, signature: CallSignature) -> None:
+        routine, parameters = Routine(origin, signature.target, signature), origin.generic.parameters
+        self._function = Function(routine)
+        self._prepared = prepared = routine.prepare(signature)
+        prepared.build()
+        self._statics = [(position, prepared.sizes[p.name]) for position, p in enumerate(parameters) if p.static]
         self._parameters = Parameters(
             origin.generic.name,
             [p for p in parameters if not p.static],
@@ -52,16 +53,16 @@ class Kernel:
 
     @property
     def name(self) -> str:
-        return self._origin.generic.name
+        return self._function.name
 
     @property
     def target(self) -> str:
-        return self._executable.plan.target
+        return self._prepared.signature.target
 
     @property
     def workspace_bytes(self) -> int:
         """The scratch memory that a call uses besides inputs and outputs, at the present thread count."""
-        return self._executable.backend.workspace_bytes
+        return self._prepared.workspace_bytes
 
     def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
         values = list(self._parameters.bind(args, kwargs))
@@ -75,30 +76,29 @@ class Kernel:
 
         "ir", "concrete" or "loops"; for a CPU "llvm" or "asm"; for a GPU "cuda", "ptx" or "resources".
         """
-        backend = self._executable.backend
         if kind == "ir":
             heading = f"# {self._sizes}\n" if self._sizes else ""
-            return heading + print_def(self._executable.definition)
-        if kind not in backend.kinds:
-            hint = f"it emits {', '.join(('ir', *backend.kinds))}"
+            return heading + print_def(self._prepared.definition)
+        if kind not in self._prepared.forms:
+            hint = f"it emits {', '.join(('ir', *self._prepared.forms))}"
             raise ArgumentError(f"a kernel for the target {self.target} has no {kind!r} form", hint=hint)
-        return backend.emit(kind)
+        return self._prepared.emit(kind)
 
     @with_deep_stack
     def explain(self) -> str:
         """A few lines on what was fused, tiled, vectorised and threaded. Slow paths are marked "slow:"."""
-        return f"{self.name}({self._sizes})\n{self._executable.backend.explain()}"
+        return f"{self.name}({self._sizes})\n{self._prepared.explain()}"
 
     @property
     def _sizes(self) -> str:
-        return ", ".join(f"{name}={value}" for name, value in self._executable.plan.sizes)
+        return ", ".join(f"{name}={value}" for name, value in self._prepared.signature.sizes)
 
     def __repr__(self) -> str:
         return f"<tcdsl.Kernel {self.name}({self._sizes}) for {self.target}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Machine code is not stored: "cpu" may mean another processor where this is loaded.
-        return Kernel, (self._origin, self._executable.plan)
+        return Kernel, (self._prepared.origin, self._prepared.signature)
 
 
 def compile(function: Function, /, *args: Any, target: str = CPU_OR_THEIRS, **kwargs: Any) -> Kernel:
@@ -107,24 +107,25 @@ def compile(function: Function, /, *args: Any, target: str = CPU_OR_THEIRS, **kw
     `target` is "cpu" (this one), "cpu:<LLVM cpu name>", "cuda", "cuda:sm_90" or "reference". Left out, it is "cuda"
     for arrays on a GPU. Only running needs the device.
     """
-    plan, _ = plan_call(function, args, kwargs, target, "compile")
-    return Kernel(function._origin, plan)
+    prepared, _ = prepare_call(function, args, kwargs, target)
+    return Kernel(prepared.origin, prepared.signature)
 
 
-def plan_call(
-    function: Function, args: tuple[Any, ...], kwargs: dict[str, Any], target: str, caller: str
-) -> tuple[Plan, list[Argument]]:
-    """What a kernel for these arguments is fixed to, and the arguments as it takes them."""
-    origin = check_function(function, caller)._origin
+def prepare_call(
+    function: Function,
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+    target: str = CPU_OR_THEIRS,
+    caller: str = "compile",
+) -> tuple[PreparedCall, list[Argument]]:
+    """The prepared call for arguments as `compile` takes them, and the arguments as that call does."""
+    origin = routine_of(function, caller).origin
     if "out" in kwargs:
         raise ArgumentError(f"tcdsl.{caller} takes no out=", hint="pass out= when calling the kernel")
-    dispatcher = Dispatcher(origin, check_target(target))
-    parameters, values = origin.generic.parameters, function._parameters.bind(args, kwargs)
-    if kinds.has_torch(values, None):
-        from tcdsl.interop.pytorch.tensors import examples_of
-
-        values = examples_of(parameters, values)
-    views = kinds.foreign_views(parameters, values)[0]
+    routine, values = Routine(origin, check_target(target)), bind(function, args, kwargs)
+    if adapter := adapter_for(values, None):
+        values = adapter.examples_of(routine, values)
+    views = kinds.foreign_views(routine.definition.parameters, values)[0]
     on_gpu = target is CPU_OR_THEIRS and any(isinstance(view, DeviceArray) for view in views)
-    arguments, num = convert(parameters, views)
-    return dispatcher.plan(arguments, num, on_gpu), arguments
+    arguments, num = convert(routine.definition.parameters, views)
+    return routine.prepare(routine.signature(arguments, num, on_gpu)), arguments

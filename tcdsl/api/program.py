@@ -14,11 +14,12 @@ from typing import Any, BinaryIO
 from tcdsl.api.function import Function
 from tcdsl.driver.checked_file import CheckedFile
 from tcdsl.driver.origin import Origin
-from tcdsl.interop.untraced import is_compiling, once
+from tcdsl.driver.routine import Routine
 from tcdsl.parser import decode
 from tcdsl.support.errors import ArgumentError, Source, UnknownName
 from tcdsl.support.resources import folder
 from tcdsl.support.spelling import suggest
+from tcdsl.support.untraced import is_compiling, once
 
 _READ_LIMIT = 8 << 20  # well past the limit on a source, so that an endless file is refused too
 
@@ -33,7 +34,7 @@ class Program:
         self.__source = source
         self.__functions: dict[str, Function] = {}
         for name in file.names:
-            self.__functions[name] = Function(Origin(file, file.generic(name), {}))
+            self.__functions[name] = Function(Routine(Origin(file, file.generic(name), {})))
             if warns:
                 file.warn(name)
 

@@ -11,11 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from tcdsl.api.function import Function, check_function
-from tcdsl.api.split import split
+from tcdsl.api import kinds
+from tcdsl.api.frameworks import adapter_for
+from tcdsl.api.function import Function, bind, function_of, routine_of
 from tcdsl.driver.arguments import convert_to_run
+from tcdsl.driver.dispatch import place_of
 from tcdsl.driver.outputs import unpack
-from tcdsl.interop import kinds
+from tcdsl.driver.routine import Routine
+from tcdsl.driver.split import split
 from tcdsl.runtime.arrays import placeholder_strides
 from tcdsl.runtime.device.array import DeviceArray
 from tcdsl.support.errors import ArgumentError, BoundsError, DivisionError
@@ -27,29 +30,26 @@ def vjp(function: Function, /, *args: Any, out: Any = None, **kwargs: Any) -> tu
     The pullback takes a seed for each floating output and returns the gradient of each floating input. It
     has its own copy of what it needs, so the arguments and outputs may change, and it may be called again.
     """
-    definition = check_function(function, "vjp")._origin.generic
-    values = function._parameters.bind(args, kwargs)
-    if kinds.has_torch(values, out):
-        from tcdsl.interop.pytorch.tensors import normalise, num_of
-
-        arguments, example = normalise(function, values), None
-        num = num_of(function, arguments)
+    routine = routine_of(function, "vjp")
+    definition, values = routine.definition, bind(function, args, kwargs)
+    adapter = adapter_for(values, out)
+    copy, placeholder = (adapter.copy, adapter.placeholder) if adapter else (_copy, _placeholder)
+    if adapter:
+        (arguments, num), example = adapter.converted(routine, values), None
     else:
         views, example = kinds.foreign_views(definition.parameters, values)
-        place = function._dispatcher.place(views)
+        place = place_of(routine, views)
         arguments, num = convert_to_run(definition.parameters, views)
         if place:  # what was a list
             arguments = [place.upload(x) if isinstance(x, np.ndarray) and x.ndim else x for x in arguments]
     if not num.is_float:
         message = f"num is {num.value} in this call of {function.name}, and {num.value} values have no gradient"
         raise ArgumentError(message, hint="pass floating arrays for the num arguments")
-    parts = split(function, [value if isinstance(value, int) else value.shape for value in arguments])
-    kept = [
-        x if isinstance(x, int) else (_copy if n in parts.read else _placeholder)(x) for n, x in enumerate(arguments)
-    ]
+    parts = split(routine, [value if isinstance(value, int) else value.shape for value in arguments])
+    kept = [x if isinstance(x, int) else (copy if n in parts.read else placeholder)(x) for n, x in enumerate(arguments)]
     results, count = _run(parts.forward, function, arguments, out), len(definition.outputs)
-    kept += [_copy(results[n]) if n < count else results[n] for n in parts.saved]
-    seeded = [definition.outputs[n] for n in parts.seeded]
+    kept += [copy(results[n]) if n < count else results[n] for n in parts.saved]
+    backward, seeded = function_of(parts.backward), [definition.outputs[n] for n in parts.seeded]
 
     def pullback(*seeds: Any) -> Any:
         if len(seeds) != len(seeded):
@@ -58,21 +58,22 @@ def vjp(function: Function, /, *args: Any, out: Any = None, **kwargs: Any) -> tu
                 f"but got {len(seeds)}",
                 hint=f"call pullback({', '.join(f'd_{name}' for name in seeded)})",
             )
-        gradients = parts.backward(*kept, *seeds)
+        gradients = backward(*kept, *seeds)
         return gradients if example is None else kinds.results_like(gradients, example)
 
     outputs = results[0] if count == 1 else results[:count]
     return outputs if example is None or out is not None else kinds.results_like(outputs, example), pullback
 
 
-def _run(forward: Function, function: Function, arguments: Sequence[Any], out: Any) -> tuple[Any, ...]:
-    given = unpack(function._origin.generic, out)
-    if forward is function:
+def _run(forward: Routine, function: Function, arguments: Sequence[Any], out: Any) -> tuple[Any, ...]:
+    routine = routine_of(function)
+    given = unpack(routine.definition, out)
+    if forward is routine:
         results = function(*arguments, out=out)
         return tuple(results) if len(given) > 1 else (results,)
-    extra = (None,) * (len(forward._origin.generic.outputs) - len(given))
+    extra = (None,) * (len(forward.definition.outputs) - len(given))
     try:
-        return tuple(forward(*arguments, out=None if out is None else (*given, *extra)))
+        return tuple(function_of(forward)(*arguments, out=None if out is None else (*given, *extra)))
     except (BoundsError, DivisionError) as error:
         fault = error
     function(*arguments)  # fails in the same way, but points at the user's source
@@ -81,8 +82,6 @@ def _run(forward: Function, function: Function, arguments: Sequence[Any], out: A
 
 def _copy(array: Any) -> Any:
     """In the same dimension order. A NumPy array that is broadcast stays so."""
-    if kinds.is_torch(array):
-        return array.clone()
     array = kinds.gpu_view(array)
     if isinstance(array, DeviceArray):
         return array.astype(array.dtype)
@@ -95,8 +94,6 @@ def _copy(array: Any) -> Any:
 
 def _placeholder(array: Any) -> Any:
     """With the same shape, type and dimension order, but next to no memory."""
-    if kinds.is_torch(array):
-        return array.new_empty_strided(array.shape, placeholder_strides(array.shape, array.stride()))
     strides = placeholder_strides(array.shape, array.strides)
     memory = np.zeros(1 + sum([size * stride for size, stride in zip(array.shape, strides, strict=True)]), array.dtype)
     host = np.ndarray(array.shape, array.dtype, memory, 0, [stride * array.itemsize for stride in strides])

@@ -7,16 +7,36 @@ shape_of(f.tensors["Y"], sizes)                  ->  (3,)
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Iterator, Mapping
+import operator
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
-from tcdsl.arith.evaluate import Value, apply
+from tcdsl.arith.evaluate import COMPARE, Value, apply
 from tcdsl.ir.tensor.excerpts import brief
-from tcdsl.ir.tensor.nodes import Binary, Const, Def, Expr, Parameter, Select, Tensor, Var, variables, walk
+from tcdsl.ir.tensor.nodes import Binary, Call, Const, Def, Expr, Parameter, Select, Tensor, Unary, Var, variables, walk
 from tcdsl.ir.types import Type
 from tcdsl.support.errors import LimitError, ShapeError, Span
 
 MAX_BYTES = 2**62
+
+_OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
+    **COMPARE,
+    "+": operator.add,
+    "-": operator.sub,
+    "*": operator.mul,
+    "/": operator.floordiv,
+    "%": operator.mod,
+}
+
+
+class Symbols(NamedTuple):
+    """A framework's stand-ins for sizes that may change between runs of a graph. They take Python's operators."""
+
+    types: tuple[type[Any], ...]
+    min: Callable[[Any, Any], Any]
+    max: Callable[[Any, Any], Any]
 
 
 def size_names(definition: Def) -> tuple[str, ...]:
@@ -81,8 +101,8 @@ def check_sizes(definition: Def, sizes: Mapping[str, int]) -> None:
     _check_tensors(definition, sizes)
 
 
-def evaluate(expr: Expr, sizes: Mapping[str, int], span: Span | None = None) -> Value:
-    """The value of a formula over sizes and static scalars."""
+def evaluate(expr: Expr, sizes: Mapping[str, int], span: Span | None = None, symbols: Symbols | None = None) -> Value:
+    """The value of a formula over sizes and static scalars. Where some are `symbols`, it may be one too."""
     values: dict[Expr, Value] = {}
     stack = [expr]
     while stack:
@@ -91,7 +111,9 @@ def evaluate(expr: Expr, sizes: Mapping[str, int], span: Span | None = None) -> 
         if missing := [operand for operand in needed if operand not in values]:
             stack.extend(missing)
         else:
-            values[stack.pop()] = _value(node, [values[operand] for operand in needed], sizes, span)
+            operands = [values[operand] for operand in needed]
+            value = _symbol(node, operands, sizes, symbols) if symbols else None
+            values[stack.pop()] = _value(node, operands, sizes, span) if value is None else value
     return values[expr]
 
 
@@ -103,6 +125,24 @@ def _evaluated_operands(node: Expr, values: Mapping[Expr, Value]) -> tuple[Expr,
         case Binary("&&" | "||" as op, left) if left not in values or values[left] == (op == "||"):
             return (left,)
     return node.operands
+
+
+def _symbol(node: Expr, operands: list[Any], sizes: Mapping[str, int], symbols: Symbols) -> Any:
+    """The value of a node that a symbol flows into, or None for any other."""
+    if isinstance(node, Var) and isinstance(sizes[node.name], symbols.types):
+        return sizes[node.name]
+    if not any(isinstance(operand, symbols.types) for operand in operands):
+        return None
+    operators = {**_OPERATORS, "min": symbols.min, "max": symbols.max}
+    match node:
+        case Select():
+            return operands[0]
+        case Unary("-"):
+            return -operands[0]
+        case Binary(op) | Call(op) if op in operators and all(x.type is Type.INDEX for x in node.operands):
+            return functools.reduce(operators[op], operands)
+    # Taking a symbol's present value ties the graph to it.
+    return _value(node, [int(x) if isinstance(x, symbols.types) else x for x in operands], {}, None)
 
 
 def _value(node: Expr, operands: list[Value], sizes: Mapping[str, int], span: Span | None) -> Value:

@@ -11,6 +11,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from tcdsl.api.function import routine_of
 from tcdsl.api.kernel import compile
 from tcdsl.arith.sizes import shape_of
 from tcdsl.cli import options
@@ -35,7 +36,7 @@ def run(arguments: argparse.Namespace) -> None:
     from tcdsl.tuning import measure
 
     function = options.open_function(arguments)
-    definition = function._origin.bound(arguments.dtype)
+    definition = routine_of(function).origin.bound(arguments.dtype)
     sizes = options.all_sizes(definition, arguments.size)
     random = np.random.default_rng(0)
     inputs = [_sample(p, sizes, random) for p in definition.parameters if not p.static]

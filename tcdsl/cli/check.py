@@ -8,7 +8,7 @@ from __future__ import annotations
 import argparse
 from collections.abc import Iterator, Mapping
 
-from tcdsl.api.function import Function
+from tcdsl.api.function import Function, routine_of
 from tcdsl.arith.sizes import evaluate, size_names
 from tcdsl.cli import options
 from tcdsl.ir.tensor.excerpts import brief
@@ -37,14 +37,14 @@ def run(arguments: argparse.Namespace) -> None:
 
 @with_deep_stack
 def _report(function: Function, arguments: argparse.Namespace) -> str:
-    definition = function._origin.generic
+    definition = routine_of(function).definition
     if arguments.dtype or arguments.size:
-        definition = function._origin.bound(arguments.dtype or Type.FLOAT32)
+        definition = routine_of(function).origin.bound(arguments.dtype or Type.FLOAT32)
     needs_sizes = size_names(definition) or any(p.static for p in definition.parameters)
     if needs_sizes and not arguments.size:
         return "\n".join([*_describe(definition, {}), "  bounds: give --size to prove them"])
     sizes = options.all_sizes(definition, arguments.size)
-    bounds = _prove(function._origin.bound(arguments.dtype or Type.FLOAT32), sizes)
+    bounds = _prove(routine_of(function).origin.bound(arguments.dtype or Type.FLOAT32), sizes)
     return "\n".join([*_describe(definition, sizes), *bounds])
 
 

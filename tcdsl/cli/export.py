@@ -11,6 +11,7 @@ import os
 import stat
 import warnings
 
+from tcdsl.api.function import routine_of
 from tcdsl.cli import options
 from tcdsl.cli.files import replacing
 from tcdsl.support.errors import ArgumentError
@@ -34,7 +35,7 @@ def run(arguments: argparse.Namespace) -> None:
     if not folder or (os.path.exists(folder) and not os.path.isdir(folder)):
         raise ArgumentError(f"{folder!r} is not a folder", hint="give -o a folder for the two files")
     function = options.open_function(arguments)
-    definition = function._origin.bound(arguments.dtype)
+    definition = routine_of(function).origin.bound(arguments.dtype)
     specs = options.specs(definition, options.all_sizes(definition, arguments.size))
     name = function.name if arguments.symbol is None else arguments.symbol
     files = export(function, specs, arguments.target, name)

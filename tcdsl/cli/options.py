@@ -11,7 +11,7 @@ import re
 import sys
 from collections.abc import Container, Mapping
 
-from tcdsl.api.function import Function
+from tcdsl.api.function import Function, routine_of
 from tcdsl.api.gradient import grad
 from tcdsl.api.program import Program, library, library_names, load, read
 from tcdsl.arith.sizes import check_sizes, shape_of, size_names
@@ -110,7 +110,7 @@ def _refuse_as_inputs(arguments: argparse.Namespace, meant: str, words: Containe
 
 
 def _input_names(program: Program) -> set[str]:
-    return {p.name for name in program for p in program[name]._origin.generic.parameters}
+    return {p.name for name in program for p in routine_of(program[name]).definition.parameters}
 
 
 def choose(program: Program, arguments: argparse.Namespace) -> Function:
@@ -121,7 +121,7 @@ def choose(program: Program, arguments: argparse.Namespace) -> Function:
     if arguments.name is not None and arguments.name not in list(program):
         _refuse_stray_word(arguments.name, program)
     function = program[next(iter(program)) if arguments.name is None else arguments.name]
-    types = {parameter.type for parameter in function._origin.generic.parameters}
+    types = {parameter.type for parameter in routine_of(function).definition.parameters}
     if getattr(arguments, "dtype", None) not in (None, Type.FLOAT32, *types) and Type.NUM not in types:
         hint = "declare its inputs as num, or leave --dtype out"
         raise ArgumentError(f"--dtype sets the type of num, but {function.name} has fixed types", hint=hint)

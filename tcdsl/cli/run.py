@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from tcdsl.api.function import routine_of
 from tcdsl.api.kernel import compile
 from tcdsl.arith.sizes import bind_sizes, updated_outputs
 from tcdsl.cli import options
@@ -45,7 +46,7 @@ def run(arguments: argparse.Namespace) -> None:
     if arguments.name is not None and not arguments.name.isidentifier():  # NAME was left out
         arguments.inputs, arguments.name = [arguments.name, *arguments.inputs], None
     function = options.open_function(arguments)
-    generic = function._origin.generic
+    generic = routine_of(function).definition
     is_one_array = arguments.output.lower().endswith(".npy")
     if is_one_array and len(generic.outputs) > 1:
         message = f"{arguments.output} can hold one array, but {generic.name} gives {', '.join(generic.outputs)}"
@@ -56,7 +57,7 @@ def run(arguments: argparse.Namespace) -> None:
     values = [given.get(p.name, p.default) for p in generic.parameters]
     typed = any(p.type is Type.NUM and isinstance(given.get(p.name), np.ndarray) for p in generic.parameters)
     converted, num = convert(generic.parameters, values, arguments.dtype or (None if typed else Type.FLOAT32))
-    _check_sizes(function._origin.bound(num), converted, sizes)
+    _check_sizes(routine_of(function).origin.bound(num), converted, sizes)
     # An input may be the same array, from the same file.
     starts = tuple(copy.copy(given.get(name)) if name in updated_outputs(generic) else None for name in generic.outputs)
 

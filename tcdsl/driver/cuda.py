@@ -1,22 +1,25 @@
-"""The CUDA targets: the pipeline's stages for one plan, each run when it is first needed.
+"""The prepared call of the CUDA targets: the pipeline's stages for one signature, each run when it is first needed.
 
-Cuda(definition, sizes, strides, "sm_90").emit("cuda")
+CudaCall(origin, signature).emit("cuda")
 
 With no architecture named, each GPU runs code that is scheduled for it, and `emit` shows that of the latest one.
 """
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
-from tcdsl.arith.sizes import updated_outputs
 from tcdsl.codegen.cuda import CudaModule, print_cuda
 from tcdsl.driver import pipeline
+from tcdsl.driver.origin import Origin
+from tcdsl.driver.prepared import EntryPoint, PreparedCall
+from tcdsl.driver.signature import CallSignature
+from tcdsl.ir.loops.nodes import LoopKernel
 from tcdsl.ir.loops.printer import print_loops
 from tcdsl.ir.tensor.concrete_printer import print_concrete
-from tcdsl.ir.tensor.nodes import Def
 from tcdsl.runtime.arrays import element_strides
 from tcdsl.runtime.cuda.driver import open_device
 from tcdsl.runtime.cuda.launch import LoadedModule, scratch_bytes
@@ -30,43 +33,32 @@ from tcdsl.support.errors import DeviceError
 _OLDEST = 75
 
 
-class Cuda:
-    """Threads that race to a stage each compute it; the results are equal, so any may be kept."""
+class CudaCall(PreparedCall):
+    forms = ("concrete", "loops", "cuda", "ptx", "resources")
 
-    kinds = ("concrete", "loops", "cuda", "ptx", "resources")
-
-    def __init__(
-        self,
-        definition: Def,
-        sizes: Mapping[str, int],
-        strides: Mapping[str, tuple[int, ...]],
-        arch: str | None,
-        recipe: pipeline.Recipe | None,
-    ) -> None:
-        self._recipe = recipe or pipeline.DEFAULT
-        self._name = definition.name
-        self._gpu = gpu_target(arch)
-        self._is_named = arch is not None
-        self._program = pipeline.fix(definition, sizes, strides)
-        self._inputs = [position for position, p in enumerate(definition.parameters) if not p.static]
-        self._updated = [name in updated_outputs(definition) for name in definition.outputs]
+    def __init__(self, origin: Origin, signature: CallSignature) -> None:
+        super().__init__(origin, signature)
+        arch = signature.target.partition(":")[2]
+        self.gpu = gpu_target(arch or None)
+        self._is_named = bool(arch)
+        self._recipe = origin.recipe or pipeline.DEFAULT
         self._modules: dict[tuple[Gpu, bool], CudaModule] = {}
         self._loaded: dict[tuple[int, bool], LoadedModule] = {}
-        self.may_stop_midway = bool(self._program.sites)
+        self.may_stop_midway = bool(self.program.sites)
 
     def build(self) -> None:
         self.module()
 
     def run(self, values: Sequence[Any], outputs: Sequence[Any]) -> None:
         """NumPy's arrays are copied to the GPU and back. As outputs, they have no gaps."""
-        inputs = [values[position] for position in self._inputs]
+        inputs = [values[position] for position in self.inputs]
         places = list(dict.fromkeys([x.place for x in (*outputs, *inputs) if isinstance(x, DeviceArray)]))
         place = places[0] if places else HOST_PLACE.get() or Place(0)
         device = open_device(place.device)
         arrays = [x if isinstance(x, DeviceArray) else place.upload(x) for x in inputs]
-        for y, is_updated in zip(outputs, self._updated, strict=True):
+        for y, name in zip(outputs, self.definition.outputs, strict=True):
             if not isinstance(y, DeviceArray):
-                y = place.upload(y) if is_updated else place.empty(y.shape, element_strides(y), y.dtype)
+                y = place.upload(y) if name in self.updated else place.empty(y.shape, element_strides(y), y.dtype)
             arrays.append(y)
         if len(places) > 1:  # each library has its own stream
             device.synchronise()
@@ -75,33 +67,35 @@ class Cuda:
             if y is not result:
                 result.download_into(y)
 
+    def entry_point(self, place: Place | None) -> EntryPoint | None:
+        return partial(self.launch, place=place) if place else None
+
     def launch(self, addresses: Sequence[int], place: Place, waits: bool = False) -> None:
-        """`addresses` has one for each parameter that is not static, then one for each output."""
         low_bits = 0
         for address in addresses:
             low_bits |= address
         key = place.device, not low_bits & 15
         loaded = self._loaded.get(key) or self._loaded.setdefault(key, self._load(*key))
         if not loaded.is_reproducible:
-            place.admit_atomics(self._name)
+            place.admit_atomics(self.definition.name)
         scratch, _owner = place.allocate(loaded.scratch_bytes) if loaded.scratch_bytes else (0, None)
         with loaded.device.queue(place.stream()) as queue:
             failure = loaded.run(queue, addresses, scratch)
         if waits or not place.is_asynchronous:
             loaded.device.synchronise()
         if failure:
-            raise self._program.sites[failure[0]](failure[1])
+            raise self.error(*failure)
 
-    def emit(self, kind: str) -> str:
-        if kind == "concrete":
-            return print_concrete(self._program)
-        if kind == "loops":
-            return print_loops(pipeline.lower_for_gpu(self._program, self._gpu, recipe=self._recipe))
+    def emit(self, form: str) -> str:
+        if form == "concrete":
+            return print_concrete(self.program)
+        if form == "loops":
+            return print_loops(self.lower())
         module = self.module()
-        if kind == "cuda":
+        if form == "cuda":
             return module.source
-        binary = compile_cuda(module.source, self._gpu.arch)
-        if kind == "ptx":
+        binary = compile_cuda(module.source, self.gpu.arch)
+        if form == "ptx":
             return binary.ptx
         lines = []
         for entry in module.entries:
@@ -117,27 +111,30 @@ class Cuda:
 
         stages: dict[str, object] = {}
         loops = pipeline.lower_for_gpu(
-            self._program, self._gpu, recipe=replace(self._recipe, observer=stages.__setitem__)
+            self.program, self.gpu, recipe=replace(self._recipe, observer=stages.__setitem__)
         )
-        return explain_gpu(self._program, stages, loops, self._gpu)
+        return explain_gpu(self.program, stages, loops, self.gpu)
 
     @property
     def workspace_bytes(self) -> int:
         return scratch_bytes(self.module())
 
+    def lower(self, gpu: Gpu | None = None, aligned: bool = True) -> LoopKernel:
+        return pipeline.lower_for_gpu(self.program, gpu or self.gpu, aligned, self._recipe)
+
     @compiler_entry
     def module(self, gpu: Gpu | None = None, aligned: bool = True) -> CudaModule:
-        key = gpu or self._gpu, aligned
+        key = gpu or self.gpu, aligned
         if key not in self._modules:
-            self._modules[key] = print_cuda(pipeline.lower_for_gpu(self._program, *key, self._recipe), key[0])
+            self._modules[key] = print_cuda(self.lower(*key), key[0])
         return self._modules[key]
 
     def _load(self, number: int, aligned: bool) -> LoadedModule:
         device = open_device(number)
         if device.arch < _OLDEST:
             raise DeviceError(f"{device} is too old: tcdsl needs sm_{_OLDEST} or later", hint="run on the CPU")
-        if self._is_named and device.arch < self._gpu.arch:
+        if self._is_named and device.arch < self.gpu.arch:
             hint = 'compile with target="cuda" to run here; emit() works for any target'
-            raise DeviceError(f"{device} cannot run code for {self._gpu.name}", hint=hint)
-        self._gpu = gpu = self._gpu if self._is_named else Gpu(device.arch)
+            raise DeviceError(f"{device} cannot run code for {self.gpu.name}", hint=hint)
+        self.gpu = gpu = self.gpu if self._is_named else Gpu(device.arch)
         return LoadedModule(self.module(gpu, aligned), device)

@@ -1,36 +1,22 @@
-"""The "reference" target: the interpreter behind a back end's interface.
+"""The prepared call of the "reference" target, which interprets the def.
 
-Interpreted(definition, {"N": 3}).run([x], [y])   fills y
+InterpretedCall(origin, signature).run([x], [y])   fills y
 """
 
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import Any
 
-from tcdsl.arith.sizes import shape_of, updated_outputs
+from tcdsl.arith.sizes import shape_of
+from tcdsl.driver.prepared import PreparedCall
 from tcdsl.ir.dtypes import NDArray
-from tcdsl.ir.tensor.nodes import Def
 from tcdsl.reference import interpret
 from tcdsl.runtime.forks import compiler_entry
 
 
-@dataclass(frozen=True)
-class Interpreted:
-    definition: Def
-    sizes: Mapping[str, int]
-
-    kinds = ()
-    may_stop_midway = False
-
-    def build(self) -> None:
-        pass
-
-    def emit(self, kind: str) -> str:
-        raise ValueError(kind)
-
+class InterpretedCall(PreparedCall):
     def explain(self) -> str:
         return (
             "target: reference\n"
@@ -42,7 +28,7 @@ class Interpreted:
         definition = self.definition
         arrays = {p.name: value for p, value in zip(definition.parameters, values, strict=True) if not p.static}
         named = dict(zip(definition.outputs, outputs, strict=True))
-        arrays |= {name: named[name] for name in updated_outputs(definition)}
+        arrays |= {name: named[name] for name in self.updated}
         for output, result in zip(outputs, interpret(definition, self.sizes, arrays), strict=True):
             output[...] = result
 

@@ -9,13 +9,14 @@ from __future__ import annotations
 import functools
 import itertools
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tcdsl.driver.checked_file import CheckedFile
 from tcdsl.ir.tensor.nodes import Def
 from tcdsl.ir.types import Type
+from tcdsl.runtime.arrays import dense_strides, dimension_order
 from tcdsl.support.errors import ArgumentError, Source
 
 if TYPE_CHECKING:
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
 
 # For an output: its dimensions from outermost to innermost, or the input whose order it follows.
 Orders: TypeAlias = Mapping[str, tuple[int, ...] | str]
+Layout: TypeAlias = tuple[Sequence[int], Sequence[int]]
 
 
 @dataclass(eq=False, repr=False)
@@ -40,7 +42,7 @@ class Origin:
 
     def __post_init__(self) -> None:
         self.key = self.file.key, self.generic.name  # for the disk cache
-        self.versions = itertools.count(1)  # numbers the plans that it is compiled for
+        self.versions = itertools.count(1)  # numbers the signatures that it is compiled for
         self._bound: dict[Type, Def] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -58,6 +60,11 @@ class Origin:
             is_generic = re.search(r"\bnum\b", self.source)
             self._bound[num] = self.file.bound(name, num) if is_generic else self.generic
         return self._bound[num]
+
+    def output_strides(self, name: str, shape: Sequence[int], layout_of: Callable[[str], Layout]) -> tuple[int, ...]:
+        """Those of a new output of this shape. `layout_of` gives an input's shape and strides, should it follow one."""
+        order = self.orders.get(name)
+        return dense_strides(shape, dimension_order(*layout_of(order)) if isinstance(order, str) else order)
 
     @property
     def source(self) -> str:

@@ -1,6 +1,6 @@
 """The `out=` argument: checked in full before anything is written.
 
-check_out(executable, (y, None))   ->  [y, None]     None asks for a new array
+check_out(call, (y, None))   ->  [y, None]     None asks for a new array
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tcdsl.driver.arguments import as_array
-from tcdsl.driver.executable import Executable
+from tcdsl.driver.prepared import PreparedCall
 from tcdsl.ir.dtypes import NDArray
 from tcdsl.ir.tensor.nodes import Def, Tensor
 from tcdsl.runtime.arrays import overlaps_itself
@@ -32,9 +32,9 @@ def unpack(definition: Def, out: Any) -> Sequence[Any]:
     return given
 
 
-def check_out(executable: Executable, given: Sequence[Any]) -> list[Any]:
-    arrays = [_check(executable, *pair) for pair in zip(executable.outputs, given, strict=True)]
-    present = [(t.name, array) for t, array in zip(executable.outputs, arrays, strict=True) if array is not None]
+def check_out(call: PreparedCall, given: Sequence[Any]) -> list[Any]:
+    arrays = [_check(call, *pair) for pair in zip(call.outputs, given, strict=True)]
+    present = [(t.name, array) for t, array in zip(call.outputs, arrays, strict=True) if array is not None]
     for (first, a), (second, b) in itertools.combinations(present, 2):
         if np.shares_memory(layout_of(a), layout_of(b)):
             message = f"the out= arrays for {first} and {second} share elements, which cannot hold both"
@@ -42,14 +42,14 @@ def check_out(executable: Executable, given: Sequence[Any]) -> list[Any]:
     return arrays
 
 
-def _check(executable: Executable, output: Tensor, value: Any) -> NDArray | DeviceArray | None:
+def _check(call: PreparedCall, output: Tensor, value: Any) -> NDArray | DeviceArray | None:
     if value is None:
-        if output.name in executable.updated:
-            raise missing_start(executable.definition, output.name)
+        if output.name in call.updated:
+            raise missing_start(call.definition, output.name)
         return None
     array = value if isinstance(value, DeviceArray) else as_array(value, "out", None)
     layout = layout_of(array)
-    shape = executable.shapes[output.name]
+    shape = call.shapes[output.name]
     check_fits(output, (output.type.value, shape), (array.dtype.name, array.shape))
     if overlaps_itself(layout):
         message = f"the out= array for {output.name} has elements that share memory, as a broadcast one does"

@@ -8,16 +8,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tcdsl.api.function import Function
-from tcdsl.api.kernel import plan_call
-from tcdsl.driver import pipeline
-from tcdsl.driver.dispatch import Dispatcher
-from tcdsl.driver.native import Native
+from tcdsl.api.kernel import prepare_call
+from tcdsl.driver.cpu import CpuCall
+from tcdsl.driver.cuda import CudaCall
 from tcdsl.driver.spec import Spec
 from tcdsl.export.cpu import cpu_files
 from tcdsl.export.cuda import cuda_files
 from tcdsl.export.interface import Interface
 from tcdsl.export.names import check_name
-from tcdsl.runtime.targets import gpu_target
 from tcdsl.support.errors import ArgumentError
 from tcdsl.support.stack import with_deep_stack
 
@@ -25,16 +23,9 @@ from tcdsl.support.stack import with_deep_stack
 @with_deep_stack
 def export(function: Function, arguments: Sequence[Spec | int], target: str, name: str) -> dict[str, bytes]:
     """The content of each file, by its name. `arguments` are as for `tcdsl.compile`; `name` is the C function's."""
-    plan, _ = plan_call(function, tuple(arguments), {}, target, "export")
-    family, _, model = plan.target.partition(":")
-    if family == "reference":
+    call, _ = prepare_call(function, tuple(arguments), {}, target, "export")
+    if not isinstance(call, CpuCall | CudaCall):
         raise ArgumentError("the reference interpreter has no code to export", hint="use the target cpu or cuda")
-    check_name(name, for_cuda=family == "cuda")
-    origin = function._origin
-    definition, sizes = origin.bound(plan.num), dict(plan.sizes)
-    if family == "cuda":
-        program = pipeline.fix(definition, sizes, dict(plan.strides))
-        return cuda_files(Interface(name, origin.source, definition, sizes, program), gpu_target(model or None))
-    native = Dispatcher(origin, plan.target).executable(plan).backend  # it knows the tuned schedule, if there is one
-    assert isinstance(native, Native)
-    return cpu_files(Interface(name, origin.source, definition, sizes, native.program), native.lower(), native.cpu)
+    check_name(name, for_cuda=isinstance(call, CudaCall))
+    interface = Interface(name, call.origin.source, call.definition, call.sizes, call.program)
+    return cuda_files(interface, call) if isinstance(call, CudaCall) else cpu_files(interface, call)

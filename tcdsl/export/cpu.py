@@ -1,6 +1,6 @@
-"""A loop kernel as a header and an object file, which also holds the thread pool, `runtime.ll` and `quota.ll`.
+"""A prepared call as a header and an object file, which also holds the thread pool, `runtime.ll` and `quota.ll`.
 
-cpu_files(interface, loops, cpu)   ->   {"conv2d.h": b"...", "conv2d.o": b"\\x7fELF..."}
+cpu_files(interface, call)   ->   {"conv2d.h": b"...", "conv2d.o": b"\\x7fELF..."}
 
 Each object has its own copy of that code, built for its own processor. The variables are weak symbols, which the
 linker merges, so all kernels of a program share one pool and each thread's scratch memory.
@@ -17,9 +17,9 @@ from string import Template
 
 from tcdsl.codegen import abi
 from tcdsl.codegen.llvm import print_llvm
+from tcdsl.driver.cpu import CpuCall
 from tcdsl.export.header import header, prototype
 from tcdsl.export.interface import Interface, Status
-from tcdsl.ir.loops.nodes import LoopKernel
 from tcdsl.runtime import quota
 from tcdsl.runtime.jit import compile_object
 from tcdsl.runtime.pool import pool_llvm
@@ -44,7 +44,8 @@ _APPLE = {
 }
 
 
-def cpu_files(interface: Interface, loops: LoopKernel, cpu: Cpu) -> dict[str, bytes]:
+def cpu_files(interface: Interface, call: CpuCall) -> dict[str, bytes]:
+    loops, cpu = call.lower(), call.cpu
     name, chunks = interface.name, abi.max_chunks(loops.body)
     shared, private = abi.padded(loops.workspace_bytes), abi.padded(loops.private_bytes)
     usage = f"""

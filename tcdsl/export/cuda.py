@@ -1,6 +1,6 @@
 """A def as a header and one file of CUDA C: its kernels, then a host launcher made from `launcher.cu`.
 
-cuda_files(interface, gpu)   ->   {"conv2d.h": b"...", "conv2d.cu": b"..."}
+cuda_files(interface, call)   ->   {"conv2d.h": b"...", "conv2d.cu": b"..."}
 
 The caller's workspace holds the error record, if a check can fail, and then the kernels' own workspace.
 """
@@ -16,11 +16,10 @@ from string import Template
 from tcdsl.arith.integers import round_up
 from tcdsl.codegen import abi
 from tcdsl.codegen.cuda import CudaModule, print_cuda
-from tcdsl.driver import pipeline
+from tcdsl.driver.cuda import CudaCall
 from tcdsl.export.header import header, prototype
 from tcdsl.export.interface import Interface, Status, parameter_name
 from tcdsl.ir.loops.nodes import Space
-from tcdsl.schedule.machines import Gpu
 
 _RECORD_BYTES = round_up(8 * abi.ERROR_WORDS, 256)  # what follows it stays aligned
 _STREAM = "struct CUstream_st *stream"  # a cudaStream_t, in a header that needs none of CUDA's
@@ -53,9 +52,9 @@ const int *const site = statuses + 2 * (record[0] - 1);
 return statuses[site[0] + record[site[1]]];""")
 
 
-def cuda_files(interface: Interface, gpu: Gpu) -> dict[str, bytes]:
+def cuda_files(interface: Interface, call: CudaCall) -> dict[str, bytes]:
     name, parameters = interface.name, interface.parameters()
-    modules = _modules(interface, gpu)
+    modules = _modules(interface, call)
     record_bytes = _RECORD_BYTES * any(entry.can_fail for module in modules for entry in module.entries)
     fields = {
         "name": name,
@@ -78,24 +77,21 @@ def cuda_files(interface: Interface, gpu: Gpu) -> dict[str, bytes]:
         wait=textwrap.indent(wait, "  "),
     )
     usage = f"""
-        Compile {name}.cu with nvcc -arch={gpu.name} or a later one. All pointers are to memory of the current GPU.
+        Compile {name}.cu with nvcc -arch={call.gpu.name} or a later one. All pointers are to memory of the current GPU.
         {"Unless all are multiples of 16, slower kernels run." * (len(modules) > 1)}"""
     return {
-        f"{name}.h": header(interface, f"CUDA ({gpu.name})", usage, _FAILURES, _DECLARATIONS.substitute(fields)),
+        f"{name}.h": header(interface, f"CUDA ({call.gpu.name})", usage, _FAILURES, _DECLARATIONS.substitute(fields)),
         f"{name}.cu": "\n".join([*(module.source for module in modules), launcher]).encode(),
     }
 
 
-def _modules(interface: Interface, gpu: Gpu) -> list[CudaModule]:
+def _modules(interface: Interface, call: CudaCall) -> list[CudaModule]:
     """The kernels for pointers that are multiples of 16, then those for any, unless they are the same."""
-    wide, narrow = (
-        replace(pipeline.lower_for_gpu(interface.program, gpu, aligned), name=interface.name)
-        for aligned in (True, False)
-    )
-    general = print_cuda(narrow, gpu, "tcdsl_any_")
-    if print_cuda(wide, gpu, "tcdsl_any_") == general:
+    wide, narrow = (replace(call.lower(aligned=aligned), name=interface.name) for aligned in (True, False))
+    general = print_cuda(narrow, call.gpu, "tcdsl_any_")
+    if print_cuda(wide, call.gpu, "tcdsl_any_") == general:
         return [general]
-    return [print_cuda(wide, gpu, "tcdsl_aligned_"), general]
+    return [print_cuda(wide, call.gpu, "tcdsl_aligned_"), general]
 
 
 def _enqueue(modules: Sequence[CudaModule], count: int, record_bytes: int) -> Iterator[str]:

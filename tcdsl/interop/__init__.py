@@ -1,1 +1,1 @@
-"""Other libraries' arrays. `kinds` imports no such library; the other modules load once a PyTorch tensor is seen."""
+"""An adapter for each framework, which `api.frameworks` imports when it first sees one of the framework's arrays."""

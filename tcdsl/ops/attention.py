@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import math
 
-from tcdsl.interop import kinds
 from tcdsl.ops import broadcasting, dtypes, options, views
+from tcdsl.ops.autocast import autocast
 from tcdsl.ops.formulas import formula
 from tcdsl.ops.views import Array
 from tcdsl.support.errors import ArgumentError, ShapeError
@@ -32,7 +32,7 @@ def scaled_dot_product_attention(
     """
     q, k, v = views.as_array(query, "query"), views.as_array(key, "key"), views.as_array(value, "value")
     mask = None if attn_mask is None else views.as_array(attn_mask, "attn_mask")
-    q, k, v, mask = kinds.autocast("lower", q, k, v, mask)
+    q, k, v, mask = autocast("lower", q, k, v, mask)
     if options.real(dropout_p, "dropout_p") != 0:
         raise ArgumentError(f"attention does not support dropout, but dropout_p is {dropout_p}", hint="pass 0")
     causal = 1 if options.flag(is_causal, "is_causal") else 0

@@ -10,7 +10,7 @@ import math
 
 import numpy as np
 
-from tcdsl.interop import kinds
+from tcdsl.api import kinds
 from tcdsl.ops.views import Array, add_axes
 from tcdsl.runtime.device.array import DeviceArray
 

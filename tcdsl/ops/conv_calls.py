@@ -7,17 +7,18 @@ from __future__ import annotations
 
 from typing import Any
 
-from tcdsl.api.function import Function
+from tcdsl.api.function import Function, routine_of
 from tcdsl.api.gradient import grad
 from tcdsl.driver.origin import Origin
-from tcdsl.interop import kinds
-from tcdsl.interop.untraced import once
+from tcdsl.driver.routine import Routine
 from tcdsl.ops import dtypes, views
+from tcdsl.ops.autocast import autocast
 from tcdsl.ops.conv_geometry import Axes, Geometry, Options, Shape, geometry, reorder
 from tcdsl.ops.formulas import formula
 from tcdsl.ops.options import sizes
 from tcdsl.ops.views import Array
 from tcdsl.support.errors import ArgumentError, ShapeError
+from tcdsl.support.untraced import once
 
 # Orders in memory, outermost first, of data (N, G, C, Z, Y, X) and of filters (G, M, C, Z, Y, X).
 _ROW_MAJOR = (0, 1, 2, 3, 4, 5)
@@ -29,7 +30,7 @@ _FILTER_TENSORFLOW = (3, 4, 5, 2, 0, 1)
 def convolve(input: Any, weight: Any, bias: Any, options: Options) -> Array:
     x, w = views.as_array(input, "input"), views.as_array(weight, "weight")
     b = None if bias is None else views.as_array(bias, "bias")
-    x, w, b = kinds.autocast("lower", x, w, b)
+    x, w, b = autocast("lower", x, w, b)
     shapes = geometry(x.shape, w.shape, options)
     _check_types(x, "input", w, "weight")
     x, w = _inward(x, shapes.data_axes), _inward(w, shapes.weight_axes)
@@ -71,9 +72,9 @@ def weight_gradient(input: Any, weight_size: Any, grad_output: Any, options: Opt
 
 
 def _gradient(wrt: str, order: Shape) -> Function:
-    derived = grad(formula("conv", "grouped"), wrt)._origin
+    derived = routine_of(grad(formula("conv", "grouped"), wrt)).origin
     # No longer marked as a gradient, so that it takes integers too.
-    return Function(Origin(derived.file, derived.generic, {f"d_{wrt}": order}))
+    return Function(Routine(Origin(derived.file, derived.generic, {f"d_{wrt}": order})))
 
 
 def _inward(x: Array, axes: Axes) -> Array:

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from tcdsl.interop import kinds
+from tcdsl.api import kinds
 from tcdsl.ir.dtypes import dtype_of
 from tcdsl.ir.types import Type
 from tcdsl.ops.views import Array

@@ -7,11 +7,11 @@ from __future__ import annotations
 
 from typing import TypeAlias
 
-from tcdsl.api.function import Function
+from tcdsl.api.function import Function, with_orders
 from tcdsl.api.program import library
-from tcdsl.interop.untraced import once
+from tcdsl.support.untraced import once
 
-# Pairs of an output and its order in memory, as `Function._with_orders` takes them.
+# Pairs of an output and its order in memory, as `with_orders` takes them.
 Orders: TypeAlias = tuple[tuple[str, tuple[int, ...] | str], ...]
 
 
@@ -21,4 +21,4 @@ def formula(file: str, name: str, orders: Orders = ()) -> Function:
 
 def _load(file: str, name: str, orders: Orders) -> Function:
     function = library(file)[name]
-    return function._with_orders(dict(orders)) if orders else function
+    return with_orders(function, dict(orders)) if orders else function

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import math
 
-from tcdsl.interop import kinds
 from tcdsl.ops import broadcasting, dtypes, options, views
+from tcdsl.ops.autocast import autocast
 from tcdsl.ops.formulas import formula
 from tcdsl.ops.views import Array
 from tcdsl.support.errors import ArgumentError, ShapeError
@@ -18,7 +18,7 @@ from tcdsl.support.errors import ArgumentError, ShapeError
 def linear(input: Array, weight: Array, bias: Array | None = None) -> Array:
     """`input @ weight.T + bias`, as `torch.nn.functional.linear`."""
     x, w = views.as_array(input, "input"), views.as_array(weight, "weight")
-    x, w, b = kinds.autocast("lower", x, w, None if bias is None else views.as_array(bias, "bias"))
+    x, w, b = autocast("lower", x, w, None if bias is None else views.as_array(bias, "bias"))
     dtype = dtypes.require(x, "the input of linear", dtypes.NUMBERS)
     dtypes.require(w, "weight, like the input,", (dtype,))
     if x.ndim == 0 or w.ndim not in (1, 2) or x.shape[-1] != w.shape[-1]:

@@ -9,8 +9,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from tcdsl.interop import kinds
 from tcdsl.ops import dtypes, options, views
+from tcdsl.ops.autocast import autocast
 from tcdsl.ops.formulas import formula
 from tcdsl.ops.views import Array
 from tcdsl.support.errors import ShapeError
@@ -62,7 +62,7 @@ def _normalise(
     eps: float,
     channels_last: bool,
 ) -> Array:
-    x, weight, bias = kinds.autocast("float32", x, weight, bias, only="cuda")
+    x, weight, bias = autocast("float32", x, weight, bias, only="cuda")
     dtype = dtypes.require(x, f"the input of {operator}", dtypes.FLOATS)
     # Half inputs may have float32 parameters, which is what the CPU's autocast leaves them with.
     allowed = (dtype, "float32") if dtype in dtypes.HALVES else (dtype,)

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from tcdsl.interop import kinds
+from tcdsl.api import kinds
 from tcdsl.support.errors import ArgumentError, ShapeError
 
 GREATEST = 2**31 - 1  # the formulas take options as `int`

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 from typing import Any
 
-from tcdsl.interop import kinds
 from tcdsl.ops import dtypes, views
+from tcdsl.ops.autocast import autocast
 from tcdsl.ops.formulas import formula
 from tcdsl.ops.views import Array
 from tcdsl.support.errors import ShapeError
@@ -39,7 +39,7 @@ def pool(
     """Run a def on `x`, the output's `size` and the `options`; with `indices`, the variant that gives those too."""
     rank = len(size)
     if rank == 3 and not (name == "max_pool" and indices):  # the pools that PyTorch's autocast lists for the CPU
-        (x,) = kinds.autocast("float32", x, only="cpu")
+        (x,) = autocast("float32", x, only="cpu")
     batched = x.ndim == rank + 2
     outputs = ("O", "At") if indices else ("O",)
     orders = tuple([(output, _CHANNELS_LAST) for output in outputs]) if views.is_channels_last(x, batched) else ()

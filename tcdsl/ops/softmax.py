@@ -9,8 +9,8 @@ import math
 import warnings
 from typing import Any
 
-from tcdsl.interop import kinds
 from tcdsl.ops import dtypes, options, views
+from tcdsl.ops.autocast import autocast
 from tcdsl.ops.formulas import formula
 from tcdsl.ops.views import Array
 from tcdsl.support.errors import ShapeError
@@ -32,7 +32,7 @@ def _along(name: str, input: Array, dim: int | None, stacklevel: int, dtype: Any
         dtypes.require(x, f"the input of {name}", (*dtypes.NUMBERS, "bool"))
         x = dtypes.cast(x, dtypes.named(dtype, "dtype", dtypes.FLOATS))
     else:
-        (x,) = kinds.autocast("float32", x, only="cuda")
+        (x,) = autocast("float32", x, only="cuda")
     dtypes.require(x, f"the input of {name}", dtypes.FLOATS)
     if dim is None:
         dim = 0 if x.ndim in (0, 1, 3) else 1

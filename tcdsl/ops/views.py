@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from tcdsl.interop import kinds
+from tcdsl.api import kinds
 from tcdsl.runtime.device.array import DeviceArray
 from tcdsl.support.errors import ArgumentError
 

@@ -18,8 +18,8 @@ _ERRORS = "Error SourceError ShapeError ArgumentError BoundsError DivisionError 
 # For each module that is gone, the present path of each of its names that is still wanted.
 _MOVED = {
     "tcdsl.api.dispatch": {"RecompileWarning": "tcdsl.RecompileWarning"},
-    "tcdsl.api.executable": {"Plan": "tcdsl.driver.executable.Plan"},
-    "tcdsl.api.names": {"UnknownName": "tcdsl.support.hints.UnknownName"},
+    "tcdsl.api.executable": {"Plan": "tcdsl.driver.signature.CallSignature"},
+    "tcdsl.api.names": {"UnknownName": "tcdsl.support.errors.UnknownName"},
     "tcdsl.api.origin": {"_restore": "tcdsl.driver.origin._restore"},
     "tcdsl.api.spec": {"Spec": "tcdsl.Spec"},
     "tcdsl.errors": {name: f"tcdsl.support.errors.{name}" for name in (*_ERRORS.split(), "Source")},

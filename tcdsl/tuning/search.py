@@ -1,6 +1,6 @@
 """The measured search: compile a candidate, check its values, and race it against the best so far.
 
-search = Search(native, trial, deadline); search.run(earlier_plans, keep, show)
+search = Search(call, trial, deadline); search.run(earlier_plans, keep, show)
 search.outcome   ->  Outcome(plans={...}, default_seconds=0.0021, share=0.8, tried=37, wrong=0)
 
 Only times taken side by side are compared, so a machine whose speed drifts favours nobody.
@@ -12,10 +12,9 @@ import math
 import statistics
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
-from tcdsl.driver import pipeline
-from tcdsl.driver.native import MachineCode, Native
+from tcdsl.driver.cpu import CpuCall, MachineCode
 from tcdsl.driver.records import Plans, decode, nest_name, planner_of, stored_plan, unnumbered
 from tcdsl.ir.nests.nest import Nest
 from tcdsl.runtime.launch import LoadedKernel
@@ -61,9 +60,9 @@ class _OutOfTime(Exception):
 
 
 class Search:
-    def __init__(self, native: Native, trial: Trial, deadline: float) -> None:
+    def __init__(self, call: CpuCall, trial: Trial, deadline: float) -> None:
         self.outcome = Outcome()
-        self._native, self._trial, self._deadline = native, trial, deadline
+        self._call, self._trial, self._deadline = call, trial, deadline
         self._nests: dict[str, Nest] = {}
         self._compiling = self._checking = self._sampling = 0.0  # the seconds that each is expected to take
         self._calls, self._rounds = 1, _MANY
@@ -82,7 +81,7 @@ class Search:
                 if not self.outcome.plans:
                     keep(stale)
             self._afford(self._compiling)
-            proposals = Proposals(self._nests, self._native.cpu)
+            proposals = Proposals(self._nests, self._call.cpu)
             while True:
                 show()
                 self._afford(self._compiling + self._checking + 2 * self._rounds.heat * self._sampling)
@@ -100,7 +99,7 @@ class Search:
 
     @with_deep_stack
     def _fits(self, name: str, data: object) -> bool:
-        return decode(data, self._nests[name], self._native.cpu) is not None
+        return decode(data, self._nests[name], self._call.cpu) is not None
 
     def _afford(self, seconds: float) -> None:
         """One more compile is kept in hand, for the kernel that is returned."""
@@ -108,9 +107,8 @@ class Search:
             raise _OutOfTime
 
     def _compile(self, planner: Planner) -> MachineCode:
-        start, native = clock(), self._native
-        recipe = replace(native.recipe, planner=planner)
-        code = MachineCode.of(pipeline.lower(native.program, native.cpu, recipe), native.cpu, recipe)
+        start = clock()
+        code = self._call.compile(planner)
         self._compiling = max(0.9 * self._compiling, 1.25 * (clock() - start))
         return code
 
@@ -120,11 +118,11 @@ class Search:
 
         self._afford(0)
         code = self._compile(note)
-        self._native.offer_default(code)
+        self._call.offer_default(code)
         self._default = self._best = code.load()
         self._afford(0)
         start = clock()
-        self._trial.adopt(self._default, self._native.error)
+        self._trial.adopt(self._default)
         self._afford(clock() - start)
         once = self._trial.seconds(self._default, 1)
         self._checking = _SLOW_CANDIDATE * once + min(clock() - start, 10 * once)

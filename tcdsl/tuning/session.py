@@ -1,6 +1,6 @@
 """One tuning of a kernel: its search, its progress bar, and the record that later calls find.
 
-session = Session(executable, arguments, deadline); session.run()
+session = Session(call, arguments, deadline); session.run()
 session.outcome.share   ->  0.8, also after Ctrl-C
 """
 
@@ -10,8 +10,7 @@ import warnings
 from collections.abc import Sequence
 
 from tcdsl.driver.arguments import Argument
-from tcdsl.driver.executable import Executable
-from tcdsl.driver.native import Native, retune
+from tcdsl.driver.cpu import CpuCall, retune
 from tcdsl.driver.records import Plans, is_newer, read_record, write_record
 from tcdsl.runtime.store import TUNING
 from tcdsl.runtime.targets import runs_here
@@ -23,25 +22,23 @@ from tcdsl.tuning.trial import Trial
 
 
 class Session:
-    def __init__(self, executable: Executable, arguments: Sequence[Argument], deadline: float) -> None:
-        native = executable.backend
-        assert isinstance(native, Native)
-        if not runs_here(native.cpu):
-            message = f"tuning measures kernels, and this machine cannot run code for {native.cpu.name}"
+    def __init__(self, call: CpuCall, arguments: Sequence[Argument], deadline: float) -> None:
+        if not runs_here(call.cpu):
+            message = f"tuning measures kernels, and this machine cannot run code for {call.cpu.name}"
             raise DeviceError(message, hint="tune on a machine that has that processor")
-        self.executable, self._native, self._deadline = executable, native, deadline
-        self._search = search.Search(native, Trial(executable, arguments), deadline)
+        self.call, self._deadline = call, deadline
+        self._search = search.Search(call, Trial(call, arguments), deadline)
         self.outcome = self._search.outcome
         self.unsaved: str | None = None  # why the record is not on the disk
 
     def run(self) -> None:
-        native, outcome = self._native, self.outcome
-        if read_record(stored := TUNING.read(native.tuning_key)):
-            retune(native.tuning_key, stored)  # another process may have tuned since this kernel was loaded
+        call, outcome = self.call, self.outcome
+        if read_record(stored := TUNING.read(call.tuning_key)):
+            retune(call.tuning_key, stored)  # another process may have tuned since this kernel was loaded
         try:
-            with progress_bar(self.executable.definition.name, max(0, self._deadline - search.clock())) as show:
+            with progress_bar(self.call.definition.name, max(0, self._deadline - search.clock())) as show:
                 self._search.run(
-                    read_record(native.tuning),
+                    read_record(call.tuning),
                     self._keep,
                     lambda: show(f"{outcome.tried} tried, {1 / outcome.share:.2f}x"),
                 )
@@ -50,11 +47,11 @@ class Session:
                 warnings.warn(f"this tuning is not saved for later processes: {self.unsaved}", stacklevel=3)
 
     def _keep(self, plans: Plans) -> None:
-        key, plan = self._native.tuning_key, self.executable.plan
+        key = self.call.tuning_key
         about = {
-            "def": self.executable.definition.name,
-            "sizes": dict(plan.sizes),
-            "cpu": self._native.cpu.name,
+            "def": self.call.definition.name,
+            "sizes": self.call.sizes,
+            "cpu": self.call.cpu.name,
             "threads": get_num_threads(),
             "speed_up": round(1 / self.outcome.share, 3),
         }

@@ -1,19 +1,19 @@
 """The data that candidates run on: the caller's inputs, which are only read, and outputs of the tuner's own.
 
-trial = Trial(executable, [x, Spec((8,), "float32"), 2]); trial.adopt(default)
+trial = Trial(call, [x, Spec((8,), "float32"), 2]); trial.adopt(default)
 trial.agrees(candidate), trial.seconds(candidate, calls=10)   ->  True, 0.0012
 """
 
 from __future__ import annotations
 
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from tcdsl.arith.sizes import all_tensors
 from tcdsl.driver.arguments import Argument
-from tcdsl.driver.executable import Executable
+from tcdsl.driver.prepared import PreparedCall
 from tcdsl.driver.spec import Spec
 from tcdsl.ir.dtypes import NDArray, dtype_of
 from tcdsl.ir.tensor.nodes import Parameter
@@ -28,20 +28,18 @@ _SLICE = 1 << 20  # elements compared at a time, to bound the memory
 
 
 class Trial:
-    def __init__(self, executable: Executable, arguments: Sequence[Argument]) -> None:
-        definition = executable.definition
-        self._executable = executable
+    def __init__(self, call: PreparedCall, arguments: Sequence[Argument]) -> None:
+        definition = call.definition
+        self._call = call
         self._given = [(p, x) for p, x in zip(definition.parameters, arguments, strict=True) if not p.static]
-        self._outputs = [allocate() for allocate in executable.allocators]
-        self._updated = [
-            y for t, y in zip(executable.outputs, self._outputs, strict=True) if t.name in executable.updated
-        ]
+        self._outputs = [allocate() for allocate in call.allocators]
+        self._updated = [y for t, y in zip(call.outputs, self._outputs, strict=True) if t.name in call.updated]
         types = [tensor.type for tensor in all_tensors(definition)]
         self._tolerance = max((_TOLERANCES.get(type, 0.0) for type in types), default=0.0)
         self._inputs: list[NDArray] = []
         self._expected: list[NDArray] = []
 
-    def adopt(self, default: LoadedKernel, error: Callable[[int, Sequence[int]], Error]) -> None:
+    def adopt(self, default: LoadedKernel) -> None:
         """Find inputs that pass the kernel's run-time checks, and take its results as the right ones."""
         for inputs in self._possible_inputs():
             self._inputs = inputs
@@ -49,15 +47,15 @@ class Trial:
                 self._expected = [y.copy(order="K") for y in self._outputs]
                 return
         assert failure is not None
-        problem = error(*failure)
+        problem = self._call.error(*failure)
         if any(isinstance(x, Spec) for _, x in self._given):
-            message = f"{self._executable.definition.name} fails on the data that was made up for tuning it"
+            message = f"{self._call.definition.name} fails on the data that was made up for tuning it"
             raise Error(message, note=str(problem), hint="call tcdsl.autotune with arrays of real values")
         raise problem
 
     def _possible_inputs(self) -> Iterator[list[NDArray]]:
         """Integers may be subscripts or divisors, so their range narrows from the longest dimension down."""
-        lengths = {length for shape in self._executable.shapes.values() for length in shape if length > 1}
+        lengths = {length for shape in self._call.shapes.values() for length in shape if length > 1}
         spans = [*((0, length) for length in sorted(lengths, reverse=True)), (1, 2), (0, 1)]
         is_guessed = any(isinstance(x, Spec) and p.type.is_integer for p, x in self._given)
         for span in spans if is_guessed else spans[:1]:

@@ -13,11 +13,13 @@ import pytest
 from numpy.lib.stride_tricks import as_strided
 
 import tcdsl
-from tcdsl.driver import dispatch
+from tcdsl.api.function import with_orders
+from tcdsl.driver.routine import PREPARED
 from tcdsl.runtime import arrays
 from tcdsl.runtime.targets import cpu_target
 from tcdsl.support.lru import Lru
 from tests.support.paths import ROOT
+from tests.support.recipes import prepared
 
 SOURCE = """
 def add(num(N) A, num(N) B) -> (Y) { Y(i) = A(i) + B(i) }
@@ -205,15 +207,14 @@ def test_any_strides_are_written(program, view):
 
 def test_views_are_not_copied(program):
     x = np.broadcast_to(np.arange(4.0)[::-1], (2, 3, 4))
-    plan = tcdsl.compile(program.square, x, target="reference")._executable.plan
-    assert dict(plan.strides)["X"] == (0, 0, -1)
+    assert prepared(program.square, x, target="reference").strides["X"] == (0, 0, -1)
     assert arrays.address(x) == x.ctypes.data
 
 
 def test_strides_of_size_one_dimensions_share_a_kernel(program):
     x = np.zeros((2, 1, 3))
-    kernels = [tcdsl.compile(program.square, a, target="reference") for a in (x, x[:, 0, None, :])]
-    assert kernels[0]._executable is kernels[1]._executable
+    first, second = (prepared(program.square, a, target="reference") for a in (x, x[:, 0, None, :]))
+    assert first is second
 
 
 def test_internal_overlap_is_exact():
@@ -286,7 +287,7 @@ def test_a_broadcast_primal_gets_a_dense_gradient(program):
 
 def test_outputs_in_a_given_order(program):
     x = np.random.default_rng(0).normal(size=(2, 3, 4))
-    y = program.square._with_orders({"Y": (0, 2, 1)})(x)
+    y = with_orders(program.square, {"Y": (0, 2, 1)})(x)
     assert_same(y, x * x)
     assert y.transpose(0, 2, 1).flags.c_contiguous
 
@@ -330,7 +331,7 @@ def test_emit(program):
     assert "Y[" in kernel.emit("loops")
     assert "define" in kernel.emit("llvm")
     assert "ret" in kernel.emit("asm")
-    assert kernel.workspace_bytes == kernel._executable.backend._load().scratch_bytes
+    assert kernel.workspace_bytes == prepared(program.flip, X).compile(None).load().scratch_bytes
     with pytest.raises(tcdsl.ArgumentError, match="llvm"):
         kernel.emit("ptx")
 
@@ -379,13 +380,14 @@ def test_the_least_recently_used_entry_goes():
 
 
 def test_threads_share_a_small_cache(program, monkeypatch):
-    monkeypatch.setattr(dispatch, "EXECUTABLES", Lru(4))
+    monkeypatch.setattr(PREPARED, "capacity", 4)
+    monkeypatch.setattr(PREPARED, "_entries", {})
     kernel = tcdsl.compile(program.flip, X)
     inputs = [np.arange(n % 6, dtype=np.float32) for n in range(36)]
     with ThreadPoolExecutor(4) as pool:
         for x, y in zip(inputs, pool.map(program.flip, inputs), strict=True):
             assert_same(y, x[::-1])
-    assert len(dispatch.EXECUTABLES) <= 4
+    assert len(PREPARED) <= 4
     assert kernel(X).tolist() == [3, 2, 1]
 
 

@@ -1,13 +1,15 @@
 """Pullbacks against `grad` and PyTorch, what they save, and their two halves under autograd."""
 
 import inspect
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
 
 import tcdsl
-from tcdsl.api.split import split
+from tcdsl.api.function import function_of, routine_of
+from tcdsl.driver import split as splitting
 from tests.support.defs import define, run
 from tests.support.differences import arguments
 from tests.support.differentiable import PROGRAMS
@@ -23,6 +25,12 @@ NEAREST = """def f(float(N, D) X, float(M, D) Z) -> (Y) {
 
 def as_tuple(results):
     return results if isinstance(results, tuple) else (results,)
+
+
+def split(function, shapes):
+    """With Functions for its halves."""
+    parts = splitting.split(routine_of(function), shapes)
+    return replace(parts, forward=function_of(parts.forward), backward=function_of(parts.backward))
 
 
 def shapes(args):
@@ -77,8 +85,8 @@ def test_a_pullback_outlives_changes_to_arguments_and_outputs(name):
 def test_what_is_saved(name, sizes, saved):
     parts = split(WORKLOADS[name], sizes)
     assert list(inspect.signature(parts.backward).parameters)[len(sizes) : -1] == saved
-    assert (parts.forward is WORKLOADS[name]) == (saved in ([], ["Y"]))
-    assert split(WORKLOADS[name], sizes) is parts
+    assert (routine_of(parts.forward) is routine_of(WORKLOADS[name])) == (saved in ([], ["Y"]))
+    assert split(WORKLOADS[name], sizes) == parts
 
 
 @pytest.mark.parametrize(("points", "saved"), [(8, 2), (400, 0)])
@@ -114,14 +122,14 @@ def test_a_maximum_is_saved_before_rounding(type):
 
 def test_an_integer_result_does_not_become_a_static_scalar():
     function = define("def f(double(N) X) -> (Y, C) { C +=! X(i) > 0  Y = X(C) * X(C) }")
-    assert not any(p.static for p in split(function, [(3,)]).backward._origin.generic.parameters)
+    assert not any(p.static for p in routine_of(split(function, [(3,)]).backward).definition.parameters)
     assert tcdsl.vjp(function, [1, -2, -3])[1](1).tolist() == [0, -4, 0]
 
 
 def under_autograd(function, *tensors):
     """A call that PyTorch can differentiate, through nothing but `split`."""
     parts = split(function, shapes(tensors))
-    count = len(function._origin.generic.outputs)
+    count = len(routine_of(function).definition.outputs)
 
     class Call(torch.autograd.Function):
         @staticmethod

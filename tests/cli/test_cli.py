@@ -14,6 +14,7 @@ import pytest
 
 import tcdsl
 from tcdsl import cli
+from tcdsl.api.function import routine_of
 from tcdsl.tuning import measure
 from tests.support.paths import ROOT
 
@@ -72,7 +73,7 @@ def test_emit_kernel(command):
     line = "emit-kernel blur.tc --size N=9,K=3 --dtype double"
     assert command(line).strip() == tcdsl.compile(blur, *specs).emit("llvm").strip()
     assert command(f"{line} --grad W --emit ir -o kernel.tc") == ""
-    assert tcdsl.load("kernel.tc").blur_grad._origin.generic.outputs == ("d_W",)
+    assert routine_of(tcdsl.load("kernel.tc").blur_grad).definition.outputs == ("d_W",)
     assert "fm" in command(f"{line} --grad --target cpu:haswell --emit asm")
 
 

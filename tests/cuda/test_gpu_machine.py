@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import tcdsl
-from tcdsl.driver.cuda import Cuda
+from tcdsl.driver.cuda import CudaCall
 from tcdsl.runtime.cuda import toolkit
 from tests.support.cuda.real_gpu import run_on_gpu
 from tests.support.paths import ROOT
@@ -91,13 +91,13 @@ def test_a_stage_that_ignores_the_interrupt_is_killed_and_has_printed(gpu_machin
 
 
 def test_the_gpu_gets_arrays_with_their_gaps_and_misalignment(gpu, monkeypatch):
-    launches, launch = [], Cuda.launch
+    launches, launch = [], CudaCall.launch
 
     def watched(backend, addresses, *rest, **options):
         launches.append((addresses[0] % 16, backend.emit("cuda")))
         launch(backend, addresses, *rest, **options)
 
-    monkeypatch.setattr(Cuda, "launch", watched)
+    monkeypatch.setattr(CudaCall, "launch", watched)
     x = np.random.default_rng(0).standard_normal((3, 7776), np.float32)[::-1, 1:9]
     assert np.array_equal(run_on_gpu(twice, x), 2 * x)
     ((skew, text),) = launches
@@ -106,7 +106,7 @@ def test_the_gpu_gets_arrays_with_their_gaps_and_misalignment(gpu, monkeypatch):
 
 
 def test_a_write_beside_an_output_shows(gpu, monkeypatch):
-    launch = Cuda.launch
-    monkeypatch.setattr(Cuda, "launch", lambda self, at, *rest, **_: launch(self, [at[0], at[1] + 4], *rest))
+    launch = CudaCall.launch
+    monkeypatch.setattr(CudaCall, "launch", lambda self, at, *rest, **_: launch(self, [at[0], at[1] + 4], *rest))
     with pytest.raises(AssertionError, match="wrote outside its outputs"):
         run_on_gpu(twice, np.ones((3, 8), np.float32))

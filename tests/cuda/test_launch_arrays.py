@@ -11,8 +11,7 @@ import torch
 
 import tcdsl
 from tcdsl import ops
-from tcdsl.driver import dispatch
-from tcdsl.support.lru import Lru
+from tcdsl.driver.routine import PREPARED
 from tests.support.cuda.device_arrays import Capsules, Interface, adopt, disown, imitation_cupy
 from tests.support.cuda.toolchain import ON_GPU
 
@@ -115,7 +114,8 @@ def test_threads_share_nothing_on_their_own_default_streams(stand_in, cupy):
 
 @pytest.mark.parametrize("is_captured", [False, True])
 def test_eviction_unloads_a_module_unless_a_graph_holds_it(stand_in, cupy, monkeypatch, is_captured):
-    monkeypatch.setattr(dispatch, "EXECUTABLES", Lru(2))
+    monkeypatch.setattr(PREPARED, "capacity", 2)
+    monkeypatch.setattr(PREPARED, "_entries", {})
     cupy.streams[0] = stream = stand_in.new_stream()
     x, before = cupy.asarray(V), set(stand_in.modules)
     program.flip(x)

@@ -12,7 +12,8 @@ from torch.testing import assert_close
 
 import tcdsl
 from tcdsl import ops
-from tcdsl.driver import dispatch
+from tcdsl.api.function import routine_of
+from tcdsl.driver.routine import PREPARED
 from tcdsl.interop.pytorch import custom_op, eager
 from tests.support.cuda.device_arrays import adopt, disown
 from tests.support.cuda.toolchain import ON_GPU
@@ -134,8 +135,8 @@ def test_autograd_to_second_order_and_vjp(randn):
 
 def test_the_operator_that_compiled_graphs_hold(randn):
     x, w = randn(5, 3), randn(3)
-    close(custom_op.call(program.layer, [x, w])[0], layer(x, w))
-    close(custom_op.call(program.onto, [w], [x[0]])[0], x[0] + w.flip(0))
+    close(custom_op.call(routine_of(program.layer), [x, w])[0], layer(x, w))
+    close(custom_op.call(routine_of(program.onto), [w], [x[0]])[0], x[0] + w.flip(0))
 
 
 def test_vmap_and_einsum(randn):
@@ -192,7 +193,7 @@ def test_atomic_float_scatters_are_refused_while_pytorch_asks_for_determinism(ra
         with refused("bins_onto"):
             program.bins_onto(x, places, out=out)
         with refused("bins"):
-            custom_op.call(program.bins, [x, places])
+            custom_op.call(routine_of(program.bins), [x, places])
         counts, peaks = program.bins(places, places), program.peaks(x, places)
     assert (out.tolist(), counts.tolist()) == ([1] * 4, [0, 2, 2, 9])
     close(peaks, x.new_zeros(4).scatter_reduce(0, places, x, "amax", include_self=False))
@@ -274,7 +275,7 @@ def test_a_cuda_graph_outlives_the_caches(randn):
     program.scale(x, 2)
     with torch.cuda.graph(graph):
         y = program.scale(x, 2)
-    for cache in eager._LAUNCHES, dispatch.EXECUTABLES:
+    for cache in eager._LAUNCHES, PREPARED:
         cache._entries.clear()
     gc.collect()
     x += 1

@@ -20,7 +20,7 @@ def bins(num(N) X, int32(N) I) -> (num(4) Y) { Y(I(i)) +=! X(i) }
 
 def emitted(function, *inputs):
     """The module, which works, and its arrays."""
-    module = tcdsl.compile(function, *inputs, target="cuda:sm_80")._executable.backend.module()
+    module = tcdsl.compile(function, *inputs, target="cuda:sm_80")._prepared.module()
     expected = function(*inputs)
     arrays = [*inputs, np.zeros_like(expected)]
     assert simulate(module, arrays) is None

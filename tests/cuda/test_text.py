@@ -7,6 +7,7 @@ import pytest
 
 import tcdsl
 from tcdsl import Spec
+from tcdsl.api.function import routine_of
 from tcdsl.arith.sizes import shape_of
 from tcdsl.ir.tensor.builtins import BUILTINS
 from tcdsl.runtime.cuda.nvrtc import compile_cuda
@@ -74,7 +75,7 @@ def test_a_def_and_its_gradient_compile_without_spills(name, arch, nvrtc):
     function = LIBRARY[name] if name in LIBRARY else WORKLOADS[name]
     arguments = [Spec(x, "float32") if isinstance(x, tuple) else x for x in CALLS[name]]
     kernels = [tcdsl.compile(function, *arguments, target=f"cuda:sm_{arch}")]
-    definition, sizes = function._origin.generic, dict(kernels[0]._executable.plan.sizes)
+    definition, sizes = routine_of(function).definition, dict(kernels[0]._prepared.signature.sizes)
     outputs = [definition.tensors[output] for output in definition.outputs]
     if seeds := {f"d_{y.name}": Spec(shape_of(y, sizes), "float32") for y in outputs if y.type.is_float}:
         kernels.append(tcdsl.compile(tcdsl.grad(function), *arguments, **seeds, target=f"cuda:sm_{arch}"))

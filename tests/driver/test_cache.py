@@ -14,10 +14,11 @@ import pytest
 
 import tcdsl
 from tcdsl import cli
+from tcdsl.api.function import routine_of
 from tcdsl.api.program import library_names
-from tcdsl.driver import checked_file, native, pipeline
+from tcdsl.driver import checked_file, pipeline
 from tcdsl.driver.plain import from_plain, to_plain
-from tcdsl.runtime import disk_cache
+from tcdsl.runtime import disk_cache, jit
 from tcdsl.runtime.disk_cache import CODE
 from tcdsl.runtime.store import TUNING, digest
 from tests.support.paths import ROOT
@@ -89,7 +90,7 @@ def test_whatever_changes_the_code_changes_the_key(compiles, monkeypatch):
     call_all()
     call_all()
     assert len(compiles) == 7
-    monkeypatch.setattr(native.jit, "version", lambda: "another LLVM")
+    monkeypatch.setattr(jit, "version", lambda: "another LLVM")
     call_afresh()
     assert len(compiles) == 8
 
@@ -98,7 +99,7 @@ def test_whatever_changes_the_code_changes_the_key(compiles, monkeypatch):
 def test_a_def_comes_back_with_its_positions(name):
     program = tcdsl.library(name)
     for function in map(program.__getitem__, program):
-        definition = function._origin.generic
+        definition = routine_of(function).definition
         back = from_plain(json.loads(json.dumps(to_plain(definition))), definition.span.source)
         assert back == definition
         assert [(s.span, s.spans) for s in back.statements] == [(s.span, s.spans) for s in definition.statements]

@@ -16,14 +16,14 @@ from tests.support.paths import ROOT
 
 SCRIPT = """
 import gc, json, os, pathlib, sys, warnings, numpy as np, tcdsl
-from tcdsl.api import dispatch
+from tcdsl.driver.routine import PREPARED
 
 def resident():
     gc.collect()
     return int(pathlib.Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
 count = int(sys.argv[1])
-dispatch.EXECUTABLES.capacity = min(dispatch.EXECUTABLES.capacity, count // 2)
+PREPARED.capacity = min(PREPARED.capacity, count // 2)
 f = tcdsl.define("def f(float(N) X) -> (S) { S = X(N - 1) }").f
 with warnings.catch_warnings(record=True, action="always") as caught:
     for n in range(1, count + 1):

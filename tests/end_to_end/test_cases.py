@@ -3,13 +3,14 @@
 import pytest
 
 import tcdsl
+from tcdsl.api.function import routine_of
 from tests.support.cases import assert_agree, cases_with
 from tests.support.defs import last_def
 
 
 def call(function, args, target):
     kernel = tcdsl.compile(function, *args, target=target)
-    parameters = function._origin.generic.parameters
+    parameters = routine_of(function).definition.parameters
     results = kernel(*(arg for arg, p in zip(args, parameters, strict=True) if not p.static))
     return results if isinstance(results, tuple) else (results,)
 

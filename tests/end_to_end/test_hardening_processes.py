@@ -13,7 +13,7 @@ import pytest
 
 import tcdsl
 from tcdsl import cli
-from tcdsl.driver import dispatch
+from tcdsl.driver import routine
 from tcdsl.runtime.disk_cache import CODE
 from tests.support.paths import ROOT
 
@@ -135,8 +135,8 @@ def test_forked_and_spawned_workers_take_pickled_functions(start, cache_folder, 
 
 
 def test_a_function_that_arrives_with_every_task_is_compiled_once(monkeypatch):
-    built, build = [], dispatch.Executable
-    monkeypatch.setattr(dispatch, "Executable", lambda *args: built.append(args) or build(*args))
+    built, build = [], routine.CpuCall
+    monkeypatch.setattr(routine, "CpuCall", lambda *args: built.append(args) or build(*args))
     program, A = tcdsl.define(SOURCE, "tasks.tc"), np.eye(2, dtype=np.float32)
     for _ in range(3):
         copy, f, g = pickle.loads(pickle.dumps((program, program.f, tcdsl.grad(program.f, "A"))))

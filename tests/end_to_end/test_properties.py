@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import tcdsl
+from tcdsl.api.function import routine_of
 from tcdsl.ir.nests.cost import cost
 from tcdsl.ir.tensor.printer import print_def
 from tcdsl.runtime.targets import cpu_target, runs_here
@@ -86,7 +87,7 @@ def test_a_random_program(seed, monkeypatch):
 def test_a_printed_program_parses_back(seed):
     case = random_case(seed)
     function, arguments = defined(case)
-    text = print_def(function._origin.generic)
+    text = print_def(routine_of(function).definition)
     assert print_def(checked(text)) == text, case.source
     initial = random_outputs(function, case, np.random.default_rng(seed))
     assert_same(interpret(tcdsl.define(text).f, arguments, initial), interpret(function, arguments, initial), None)

@@ -75,7 +75,7 @@ def test_cpu_numbers_are_those_of_the_loops():
 
 def test_gpu_numbers_are_those_of_the_launches():
     kernel = kernel_of("product", (256, 256), (256, 256), target=GPU, dtype="float16")
-    launches = [(str(entry.grid[0]), str(entry.block[0])) for entry in kernel._executable.backend.module().entries]
+    launches = [(str(entry.grid[0]), str(entry.block[0])) for entry in kernel._prepared.module().entries]
     assert re.findall(r"(\d+) blocks? of (\d+) threads", kernel.explain()) == launches
     assert "tensor cores" in kernel.explain() and "wmma" in kernel.emit("cuda")
 
@@ -95,7 +95,7 @@ def test_library_calls(value, slow):
 
 def test_a_tuning_record_is_followed():
     kernel = kernel_of("sample", (900000,))
-    backend, plans = kernel._executable.backend, {}
+    backend, plans = kernel._prepared, {}
 
     def record(nest, cpu):
         plain = {"lane": None, "width": 1, "tile": {}, "packed": [], "shared": [], "blocks": {}}

@@ -10,7 +10,8 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import tcdsl
-from tcdsl.driver.native import Native
+from tcdsl.api.function import with_orders
+from tcdsl.driver.cpu import CpuCall
 from tests.support.torch_formulas import PROGRAM, assert_same_gradients, layer, randn
 
 
@@ -22,8 +23,8 @@ def seeded():
 @pytest.fixture
 def launches(monkeypatch):
     """The addresses that each call gives to a kernel compiled from now on."""
-    seen, launch = [], Native.launch
-    monkeypatch.setattr(Native, "launch", lambda self, addresses: (seen.append(addresses), launch(self, addresses)))
+    seen, launch = [], CpuCall.launch
+    monkeypatch.setattr(CpuCall, "launch", lambda self, addresses: (seen.append(addresses), launch(self, addresses)))
     return seen
 
 
@@ -84,7 +85,7 @@ def test_a_gradient_has_its_primals_layout(order):
     y = PROGRAM.twice(x)
     assert y.is_contiguous()
     assert torch.autograd.grad(y, x, torch.randn_like(y))[0].stride() == x.stride()
-    assert PROGRAM.twice._with_orders({"Y": "X"})(x).stride() == x.stride()
+    assert with_orders(PROGRAM.twice, {"Y": "X"})(x).stride() == x.stride()
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.int8, torch.uint16])

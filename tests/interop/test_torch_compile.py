@@ -16,6 +16,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 import tcdsl
+from tcdsl.api.function import routine_of, with_orders
 from tcdsl.interop.pytorch import custom_op
 from tcdsl.runtime import threads
 from tests.support.torch_formulas import PROGRAM, layer, randn
@@ -45,7 +46,9 @@ def assert_same(ours, theirs, *arguments):
 @pytest.mark.parametrize(("name", "statics"), [("layer", [2]), ("product", [])])
 def test_opcheck(name, statics):
     tensors = [randn(4, 3).T.detach().requires_grad_(), randn(4), randn()][: 2 + len(statics)]
-    results = torch.library.opcheck(torch.ops.tcdsl.run, (custom_op.describe(PROGRAM[name]), tensors, statics))
+    results = torch.library.opcheck(
+        torch.ops.tcdsl.run, (custom_op.describe(routine_of(PROGRAM[name])), tensors, statics)
+    )
     assert set(results.values()) == {"SUCCESS"}
 
 
@@ -146,7 +149,7 @@ def test_a_numpy_call_runs_outside_the_graph():
 
 
 def test_inductor_keeps_layouts():
-    last = PROGRAM.twice._with_orders({"Y": (0, 2, 1)})
+    last = with_orders(PROGRAM.twice, {"Y": (0, 2, 1)})
     x = torch.empty_permuted((2, 3, 4), (2, 0, 1)).normal_().requires_grad_()
     y, seed = compiled(lambda x: last(x), "inductor")(x), torch.randn(2, 3, 4)
     (gradient,) = torch.autograd.grad(y, x, seed)
@@ -156,8 +159,8 @@ def test_inductor_keeps_layouts():
 
 def test_a_description_is_all_that_another_process_needs():
     x = randn(2, 3, 4, grad=False)
-    kernel = tcdsl.compile(PROGRAM.twice._with_orders({"Y": (0, 2, 1)}), x)
-    unseen = json.dumps(json.loads(custom_op.describe(kernel._function)), indent=1)
+    kernel = tcdsl.compile(with_orders(PROGRAM.twice, {"Y": (0, 2, 1)}), x)
+    unseen = json.dumps(json.loads(custom_op.describe(routine_of(kernel._function))), indent=1)
     (y,) = torch.ops.tcdsl.run(unseen, [x], [])
     assert_close(y, 2 * x)
     assert y.stride() == (12, 1, 3)

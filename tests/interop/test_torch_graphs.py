@@ -9,6 +9,7 @@ from torch.testing import assert_close
 
 import tcdsl
 from tcdsl import ops
+from tcdsl.api.function import routine_of
 from tcdsl.interop.pytorch import custom_op
 from tests.support.torch_formulas import PROGRAM, assert_same_gradients, layer, randn
 
@@ -81,7 +82,7 @@ def test_the_operator_as_the_first_release_saved_it():
 def test_a_graph_of_a_def_without_a_gradient_runs():
     onto = tcdsl.define("def onto(double(N) X) -> (S) { S += X(i) }").onto
     x, start = randn(3), randn()
-    (total,) = torch.ops.tcdsl.run(custom_op.describe(onto), [x, start], [])
+    (total,) = torch.ops.tcdsl.run(custom_op.describe(routine_of(onto)), [x, start], [])
     assert_close(total, start + x.sum())
     with pytest.raises(tcdsl.SourceError, match="has no gradient"):
         total.backward()
@@ -91,7 +92,7 @@ def test_a_graph_of_a_def_without_a_gradient_runs():
 @pytest.mark.parametrize("grad", [False, True])
 def test_an_aotinductor_package_passes_none_for_no_static_scalars(name, grad):
     x = randn(3, grad=grad).abs()
-    results = getattr(torch.ops.tcdsl, name)(custom_op.describe(PROGRAM.several), [x], None)
+    results = getattr(torch.ops.tcdsl, name)(custom_op.describe(routine_of(PROGRAM.several)), [x], None)
     assert_close(results, [x * x, x.sqrt(), x > 1])
     if grad:
         assert_same_gradients(results[1], x.sqrt(), x)

@@ -10,7 +10,8 @@ from torch.testing import assert_close
 
 import tcdsl
 from tcdsl import ops
-from tcdsl.driver.native import Native
+from tcdsl.api.function import routine_of
+from tcdsl.driver.cpu import CpuCall
 from tcdsl.interop.pytorch.tensors import from_numpy
 from tests.support.random_programs import random_case
 
@@ -50,8 +51,8 @@ def test_one_kernel_gives_every_items_results(name, values, dims, monkeypatch):
         function(*[x if d is None else x.select(d, n) for x, d in zip(values, dims, strict=True)]) for n in range(3)
     ]
     expected = tuple(map(torch.stack, zip(*items, strict=True))) if name == "shared" else torch.stack(items)
-    launches, launch = [], Native.launch
-    monkeypatch.setattr(Native, "launch", lambda self, addresses: launches.append(launch(self, addresses)))
+    launches, launch = [], CpuCall.launch
+    monkeypatch.setattr(CpuCall, "launch", lambda self, addresses: launches.append(launch(self, addresses)))
     assert_close(torch.vmap(function, dims)(*values), expected)
     assert len(launches) == 1
 
@@ -93,12 +94,12 @@ def test_random_programs(seed):
     chosen = arrays[seed % 2 :: 2] or arrays
     second = [np.flip(x).copy() if n in chosen else x for n, x in enumerate(first)]
     second = [np.asarray(x) if n in arrays else x for n, x in enumerate(second)]
-    if not chosen or function._accumulates:
+    if not chosen or routine_of(function).accumulates:
         pytest.skip("nothing to batch")
     values = [from_numpy(np.stack([x, second[n]])) if n in chosen else x for n, x in enumerate(first)]
     mapped = torch.vmap(function, tuple([0 if n in chosen else None for n in range(len(first))]))
     reference = tcdsl.compile(function, *first, target="reference")
-    varying = [n for n, p in enumerate(function._origin.generic.parameters) if not p.static]
+    varying = [n for n, p in enumerate(routine_of(function).definition.parameters) if not p.static]
     try:
         items = [reference(*[item[n] for n in varying]) for item in (first, second)]
     except (tcdsl.BoundsError, tcdsl.DivisionError):

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import tcdsl
+from tcdsl.api.function import routine_of
 from tcdsl.driver import pipeline
 from tcdsl.lower.group.groups import form_groups
 from tcdsl.schedule.cpu import kernel as cpu_kernel
@@ -70,7 +71,7 @@ def test_groups_keep_the_values(name, gradient, seed, monkeypatch):
     numbers = np.random.default_rng(seed)
     sizes = {"A": rng.randint(9, 23), "B": rng.randint(9, 19), "C": rng.randint(2, 9)}
     arguments = []
-    for parameter in function._origin.generic.parameters:
+    for parameter in routine_of(function).definition.parameters:
         shape = [sizes[size.name] if hasattr(size, "name") else size.value for size in parameter.shape]
         values = numbers.standard_normal(shape) if parameter.type.is_float else numbers.integers(0, 9, shape, "i4")
         arguments.append(np.asarray(values, order=rng.choice("CCF")))

@@ -13,6 +13,7 @@ from dataclasses import dataclass
 import pytest
 
 import tcdsl
+from tcdsl.api.function import routine_of
 from tcdsl.arith.sizes import all_tensors, evaluate, shape_of
 from tcdsl.driver.pipeline import fix, lower, lower_for_gpu
 from tcdsl.ir.nests.cost import cost
@@ -118,7 +119,7 @@ def operations(definition, sizes):
 
 
 def measure(case, function, n, target):
-    primal, definition = (f._origin.bound(Type.FLOAT32) for f in (PROGRAM[case.name], function))
+    primal, definition = (routine_of(f).origin.bound(Type.FLOAT32) for f in (PROGRAM[case.name], function))
     sizes = case.sizes_at(n)
     kernel = (lower_for_gpu if isinstance(target, Gpu) else lower)(fix(definition, sizes, {}), target)
     plans = [pair for section in kernel.body for pair in section.plans]

@@ -16,7 +16,7 @@ import numpy as np
 import pytest
 
 import tcdsl
-from tcdsl.driver.native import MachineCode
+from tcdsl.driver.cpu import MachineCode
 from tcdsl.driver.pipeline import DEFAULT
 from tcdsl.ir.loops.nodes import Address, For, Let, Load, Parallel, Store
 from tcdsl.runtime import jit, launch, signals, threads

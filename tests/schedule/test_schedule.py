@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import tcdsl
+from tcdsl.api.function import routine_of
 from tcdsl.ir.dtypes import dtype_of
 from tcdsl.schedule.cpu import kernel as cpu_kernel
 from tests.support.random_plans import random_plan
@@ -92,7 +93,7 @@ def random_arguments(function, rng, specials):
     sizes = {name: rng.randint(1, 19) for name in "ABCD"} | {name: rng.randint(9, 19) for name in "HW"}
     sizes |= {name: rng.randint(1, 4) for name in "KL"}
     numbers = np.random.default_rng(rng.getrandbits(32))
-    for parameter in function._origin.generic.parameters:
+    for parameter in routine_of(function).definition.parameters:
         if parameter.static:
             yield rng.randint(1, 3)
             continue

@@ -55,7 +55,7 @@ def slow_calls(block, is_skippable=False):
 
 
 def loops(kernel):
-    return kernel._executable.backend.lower().body
+    return kernel._prepared.lower().body
 
 
 @pytest.mark.parametrize("name", COSTLY)

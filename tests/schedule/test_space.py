@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 
 import tcdsl
+from tcdsl.api.kernel import prepare_call
 from tcdsl.driver import pipeline
-from tcdsl.driver.native import retune
+from tcdsl.driver.cpu import retune
 from tcdsl.driver.records import decode, encode, nest_name, write_record
 from tcdsl.lower.group import groups
 from tcdsl.schedule.cpu.blocking import best_plan
@@ -22,7 +23,7 @@ JUNK = [None, True, -1, 0, 1, 2, 3, 4, 5, 16, 64, 10**30, 1.5, float("nan"), "",
 
 
 def nests_of(function, arguments):
-    native, nests = function._dispatcher.prepare(arguments)[1].backend, {}
+    native, nests = prepare_call(function, tuple(arguments), {})[0], {}
 
     def note(nest, _):
         nests.setdefault(nest_name(nest), nest)

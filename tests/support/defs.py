@@ -1,6 +1,7 @@
 """Making Functions from source, and running them on a chosen target."""
 
 import tcdsl
+from tcdsl.api.function import routine_of
 
 
 def define(source):
@@ -19,6 +20,6 @@ def as_tuple(results):
 
 def run(function, *args, target="reference", out=None):
     """The outputs, always as a tuple."""
-    parameters = function._origin.generic.parameters
+    parameters = routine_of(function).definition.parameters
     varying = [arg for arg, parameter in zip(args, parameters, strict=True) if not parameter.static]
     return as_tuple(tcdsl.compile(function, *args, target=target)(*varying, out=out))

@@ -12,6 +12,7 @@ import pytest
 from ml_dtypes import finfo
 
 import tcdsl
+from tcdsl.api.function import routine_of
 from tcdsl.arith.sizes import shape_of
 from tcdsl.ir.dtypes import dtype_of
 from tests.support import defs
@@ -49,7 +50,7 @@ def defined(case):
 
 
 def random_outputs(function, case, numbers):
-    definition = function._origin.generic
+    definition = routine_of(function).definition
     sizes = {}
     for parameter, value in zip(definition.parameters, case.arguments.values(), strict=True):
         names = [parameter.name] if parameter.static else [size.name for size in parameter.shape]

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import tcdsl
+from tcdsl.api.function import routine_of
 from tests.support.defs import define, run
 
 N = 1_000_003
@@ -45,7 +46,7 @@ def test_resampling_at_a_rational_rate(subscript):
     gradient = tcdsl.grad(reading(subscript, "i in 0:600, k in 0:32"))
     np.testing.assert_allclose(gradient(X, 2000, seed), expected, atol=1e-10)
     kernel = tcdsl.compile(gradient, X, 2000, seed)
-    nests = [nest for section in kernel._executable.backend.lower().body for nest, _ in section.plans]
+    nests = [nest for section in kernel._prepared.lower().body for nest, _ in section.plans]
     assert sum(nest.volume for nest in nests) < 4 * (X.size + i.size)
 
 
@@ -88,5 +89,5 @@ def test_the_gradient_wraps_as_the_def_does(body):
     ],
 )
 def test_circular_windows_and_resampling_are_gathers(subscript, ranges):
-    (statement,) = tcdsl.grad(reading(subscript, ranges))._origin.generic.statements
+    (statement,) = routine_of(tcdsl.grad(reading(subscript, ranges))).definition.statements
     assert not statement.subscripts[0].operands

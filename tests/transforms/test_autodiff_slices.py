@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import tcdsl
+from tcdsl.api.function import routine_of
 from tests.support.defs import define, run
 from tests.support.differences import arguments, check_gradient
 
@@ -53,7 +54,9 @@ def test_derivatives_match_differences(kind):
 def test_derivatives_have_no_whole_tensor_for_each_statement(kind):
     f = unrolled(kind, 12)
     for derived in (tcdsl.grad(f), tcdsl.jvp(f), tcdsl.grad(tcdsl.grad(f))):
-        assert sum(len(tensor.shape) == 2 for tensor in derived._origin.generic.tensors.values()) <= 8, derived.source
+        assert sum(len(tensor.shape) == 2 for tensor in routine_of(derived).definition.tensors.values()) <= 8, (
+            derived.source
+        )
 
 
 def test_workspace_is_a_few_copies_of_the_tensor():

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import tcdsl
+from tcdsl.api.function import routine_of
 from tests.support.defs import define, run
 from tests.support.differences import arguments, check_gradient
 from tests.support.differentiable import LONG, ONE, PROGRAMS, TWO_WAYS
@@ -52,7 +53,7 @@ def test_printed_gradient(name, golden):
 def test_affine_gradients_are_gathers_to_second_order(name):
     first = tcdsl.grad(define(PROGRAMS[name][0]))
     for gradient in (first, tcdsl.grad(first)):
-        for statement in gradient._origin.generic.statements:
+        for statement in routine_of(gradient).definition.statements:
             assert not any(subscript.operands for subscript in statement.subscripts), gradient.source
 
 
@@ -99,7 +100,7 @@ def test_defaults_static_scalars_and_requirements_outlive_the_statements_that_ma
     }""")
     first = tcdsl.grad(function, wrt="X", of="Y")
     for backward, seeds in ((first, 1), (tcdsl.grad(first), 2)):
-        parameters = backward._origin.generic.parameters[1:4]
+        parameters = routine_of(backward).definition.parameters[1:4]
         assert [(p.default, p.static) for p in parameters] == [(-0.5, False), (2, True), (1, True)]
         with pytest.raises(tcdsl.ShapeError, match="s > 0"):
             run(backward, [1.0], 1.0, 0, 1, *[[1.0]] * seeds)
@@ -110,7 +111,7 @@ def test_contributions_with_one_domain_are_one_statement():
     source = (
         "def f(float(N, K) A, float(N, K) B, float(K) X) -> (Y, Z) { Y(i) +=! A(i, k) * X(k)  Z(n) +=! B(n, j) * X(j) }"
     )
-    assert len(tcdsl.grad(define(source), wrt="X")._origin.generic.statements) == 1
+    assert len(routine_of(tcdsl.grad(define(source), wrt="X")).definition.statements) == 1
 
 
 def test_a_stored_value_is_read_and_a_shared_factor_is_summed_once():
@@ -121,7 +122,7 @@ def test_a_stored_value_is_read_and_a_shared_factor_is_summed_once():
     }"""
     backward = tcdsl.grad(define(source))
     assert backward.source.count("exp(") == 1
-    assert sum(len(statement.indices) == 3 for statement in backward._origin.generic.statements) == 2
+    assert sum(len(statement.indices) == 3 for statement in routine_of(backward).definition.statements) == 2
     rng = np.random.default_rng(0)
     check_gradient(define(source.replace("float", "double")), arguments([(3, 4), (4, 2)], rng), rng, order=2)
 

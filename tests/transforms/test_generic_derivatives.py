@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import tcdsl
+from tcdsl.api.function import routine_of
 from tcdsl.ir.dtypes import STORED_TYPES, dtype_of
 from tcdsl.ir.types import Type, promote
 
@@ -54,7 +55,7 @@ def test_derivatives_are_those_of_the_spelled_out_def(name, num):
     rng = np.random.default_rng(0)
     generic = tcdsl.define(PROGRAMS[name]).f
     spelled = tcdsl.define(re.sub(r"\bnum(?=\(N\) X|\(\) Y)", num, PROGRAMS[name])).f
-    types = [parameter.type for parameter in spelled._origin.generic.parameters]
+    types = [parameter.type for parameter in routine_of(spelled).definition.parameters]
     inputs = [rng.uniform(500, 1000, 100).astype(dtype_of(type)) for type in types]
     seeds, tangents = random_like(listed(run(spelled, *inputs)), rng), random_like(inputs, rng)
     for derive, extra in (tcdsl.grad, seeds), (tcdsl.jvp, tangents):

@@ -17,13 +17,14 @@ from tcdsl import Spec
 from tcdsl.api import autotune
 from tcdsl.cli import main
 from tcdsl.driver import pipeline
-from tcdsl.driver.native import MachineCode
+from tcdsl.driver.cpu import MachineCode
 from tcdsl.driver.records import encode, planner_of
 from tcdsl.runtime.store import TUNING
 from tcdsl.runtime.targets import cpu_target
 from tcdsl.tuning import proposals, search
 from tcdsl.tuning.trial import Trial
 from tests.support.paths import ROOT
+from tests.support.recipes import prepared
 from tests.support.specialised import checked, concrete
 
 MATMUL = "def matmul(num(N, K) A, num(K, M) B) -> (Y) { Y(i, j) +=! A(i, k) * B(k, j) }"
@@ -97,7 +98,7 @@ def records():
 
 
 def store(record):
-    key = tcdsl.compile(matmul(), A, B)._executable.backend.tuning_key
+    key = prepared(matmul(), A, B).tuning_key
     return TUNING.write(key, record if isinstance(record, bytes) else json.dumps(record).encode())
 
 
@@ -151,8 +152,8 @@ def test_nothing_starts_that_would_overrun(seconds, each, machine):
 
 @pytest.mark.parametrize("given", [A, np.zeros_like(A)], ids=["random", "zeros"])
 def test_a_fast_candidate_with_other_values_is_dropped(given, machine, monkeypatch):
-    wrong = tcdsl.compile(tcdsl.define(MATMUL.replace("A(i, k)", "A(11 - i, k)")).matmul, A, B)
-    code, of = wrong._executable.backend._machine_code(), MachineCode.of
+    wrong = prepared(tcdsl.define(MATMUL.replace("A(i, k)", "A(11 - i, k)")).matmul, A, B)
+    code, of = wrong.compile(None), MachineCode.of
 
     def miscompile(*args):
         right = of(*args)

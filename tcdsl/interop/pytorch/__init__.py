@@ -1,8 +1,8 @@
-"""Functions called on PyTorch tensors. This package is imported when the first tensor is seen.
+"""Calls on PyTorch tensors. This package is imported when the first tensor is seen.
 
-`entry` takes a call. `autograd` records it, and `eager` runs it on the tensors' memory or, for tensors that are only
-being traced, `custom_op` makes it one node of a graph. `reverse` has what a recorded call saves, and its backward pass.
-`tensors` converts arguments, `shapes` predicts results, and `checks` predicts run-time checks.
+`entry` takes a call, and `outputs` its `out=`. `autograd` records it, and `eager` runs it on the tensors' memory or,
+for tensors that are only being traced, `custom_op` makes it one node of a graph. `reverse` has what a recorded call
+saves, and its backward pass. `tensors` converts arguments, and `shapes` predicts results.
 """
 
 from tcdsl.interop.pytorch import requirements

@@ -2,7 +2,7 @@
 
 apply(f, [x, w, 2])   ->  (y,), which has a grad_fn if x or w requires grad
 
-The backward pass is another Function that goes through `apply`, so it can be differentiated in turn. The values
+The backward pass is another Routine that goes through `apply`, so it can be differentiated in turn. The values
 that the forward pass saves are further outputs of its node, which is how a second derivative reaches them.
 """
 
@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from tcdsl.api.function import Function
-from tcdsl.api.gradient import grad, jvp
+from tcdsl.driver.derived import gradient, tangent
+from tcdsl.driver.routine import Routine
 from tcdsl.interop.pytorch import batching, custom_op, eager
 from tcdsl.interop.pytorch.reverse import Reverse, floating, inputs_of
 from tcdsl.interop.pytorch.shapes import empty_results, examples
@@ -32,30 +32,30 @@ def is_transformed() -> bool:
     return bool(_in_transform() or forward_ad._current_level >= 0)
 
 
-def apply(function: Function, values: Values) -> tuple[Tensor, ...]:
+def apply(routine: Routine, values: Values) -> tuple[Tensor, ...]:
     transformed = is_transformed()
-    boxed = values if transformed else with_boxed_scalars(function, values)
-    launch = None if transformed else eager.find(function, boxed)
+    boxed = values if transformed else with_boxed_scalars(routine, values)
+    launch = None if transformed else eager.find(routine, boxed)
     if launch is not None:
         values = boxed
     else:
         if _is_tracing():
-            return custom_op.trace(function, boxed)
-        values = normalise(function, values)
+            return custom_op.trace(routine, boxed)
+        values = normalise(routine, values)
         if batching.has_old_batches(values):
-            return batching.over_old_batches(apply, function, values)
+            return batching.over_old_batches(apply, routine, values)
         if transformed:
-            return _Recording(function, values).record(TcdslTransformable.apply, values)
+            return _Recording(routine, values).record(TcdslTransformable.apply, values)
         if not eager.is_direct(values):
             if _is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in values):
-                return _Recording(function, values).record(TcdslCall.apply, values)
-            return custom_op.call(function, values)
-        launch = eager.prepare(function, values)
+                return _Recording(routine, values).record(TcdslCall.apply, values)
+            return custom_op.call(routine, values)
+        launch = eager.prepare(routine, values)
     if not (launch.requires_grad and _is_grad_enabled()):
         return launch.run(values)
     recording: _Recording | None = launch.recording
     if recording is None:
-        recording = _Recording(function, values)
+        recording = _Recording(routine, values)
         recording.launch = eager.prepare(recording.forward, values)
         recording.reverse.keep_placeholders()
         launch.recording = recording
@@ -65,15 +65,15 @@ def apply(function: Function, values: Values) -> tuple[Tensor, ...]:
 class _Recording:
     """How calls with these shapes, and these arguments requiring grad, are run and differentiated."""
 
-    def __init__(self, function: Function, values: Values) -> None:
-        self.function = function
-        self.count = len(function._origin.generic.outputs)
+    def __init__(self, routine: Routine, values: Values) -> None:
+        self.routine = routine
+        self.count = len(routine.definition.outputs)
         self.launch: eager.Launch | None = None
         self.is_grad_enabled = _is_grad_enabled()
-        if function._dispatcher.fixed:  # a Kernel refuses other shapes, which its two halves would take
-            empty_results(function, values)
+        if routine.fixed:  # a Kernel refuses other shapes, which its two halves would take
+            empty_results(routine, values)
         needs = tuple([self.is_grad_enabled and getattr(x, "requires_grad", False) for x in values])
-        self.reverse = Reverse(function, values, needs, examples(values) if any(needs) else None)
+        self.reverse = Reverse(routine, values, needs, examples(values) if any(needs) else None)
         self.forward = self.reverse.forward
 
     def record(self, node: Callable[..., tuple[Tensor, ...]], values: Values) -> tuple[Tensor, ...]:
@@ -88,7 +88,7 @@ class _Recording:
             return custom_op.call(self.forward, values)
         except (BoundsError, DivisionError) as error:
             fault = error
-        eager.prepare(self.function, values).run(values)  # fails in the same way, but points at the user's source
+        eager.prepare(self.routine, values).run(values)  # fails in the same way, but points at the user's source
         raise fault
 
 
@@ -130,12 +130,12 @@ class TcdslTransformable(TcdslCall):
     def jvp(ctx: Any, _: None, *tangents: Tensor | None) -> tuple[Tensor | None, ...]:
         forward = ctx.reverse.forward
         values = custom_op.merge(forward, ctx.saved_tensors, ctx.statics)[0]
-        outputs, positions = forward._origin.generic.outputs, floating(forward, values)
+        outputs, positions = forward.definition.outputs, floating(forward, values)
         results = {}
         if positions:
-            wrt = inputs_of(forward, [tangent is not None for tangent in tangents])
-            derivative = jvp(forward, wrt, [outputs[n] for n in positions])
-            given = [tangent for tangent in tangents if tangent is not None]
+            wrt = inputs_of(forward, [t is not None for t in tangents])
+            derivative = tangent(forward, wrt, tuple([outputs[n] for n in positions]))
+            given = [t for t in tangents if t is not None]
             results = dict(zip(positions, apply(derivative, values + given), strict=True))
         return tuple([results.get(n) for n in range(len(outputs))])
 
@@ -157,17 +157,17 @@ def _has_tangents(tensors: Sequence[Tensor]) -> bool:
 
 def _setup_operator(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     text, tensors, statics = inputs
-    function = custom_op.described(text)
-    values, _ = custom_op.merge(function, tensors, statics)
+    routine = custom_op.described(text)
+    values, _ = custom_op.merge(routine, tensors, statics)
     needs = tuple([getattr(x, "requires_grad", False) for x in values])
     # PyTorch takes an empty list of static scalars for a list of tensors.
     ctx.statics_gradient = [] if statics == [] else None
     ctx.in_list = [n for n, x in enumerate(values) if len(tensors) == len(values) or isinstance(x, torch.Tensor)]
     ctx.refusal = None
     try:
-        if function._accumulates:
-            grad(function)  # which says why there is none
-        Reverse(function, values, needs).save(ctx, values, output)
+        if routine.accumulates:
+            gradient(routine)  # which says why there is none
+        Reverse(routine, values, needs).save(ctx, values, output)
     except Error as error:  # a graph that was made under no_grad may hold a def that has no gradient
         ctx.refusal = error.with_traceback(None)
 

@@ -10,34 +10,34 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from tcdsl.api.function import Function
-from tcdsl.interop.batched import batched
+from tcdsl.driver.derived import batched
+from tcdsl.driver.routine import Routine
 from tcdsl.interop.pytorch.shapes import empty_results
 from tcdsl.interop.pytorch.tensors import Tensor, Values, num_of
 from tcdsl.support.errors import BoundsError, DivisionError, LimitError
 
-Apply = Callable[[Function, Values], tuple[Tensor, ...]]
+Apply = Callable[[Routine, Values], tuple[Tensor, ...]]
 
 _is_old_batch = torch._C._functorch.is_legacy_batchedtensor
 
 
 def over_items(
-    apply: Apply, function: Function, values: Values, dims: Sequence[int | None], size: int
+    apply: Apply, routine: Routine, values: Values, dims: Sequence[int | None], size: int
 ) -> tuple[Tensor, ...]:
     """`dims` has the dimension that holds each value's batch, or None."""
     pairs = list(zip(values, dims, strict=True))
     item = [x if dim is None else x.new_empty(()).expand(x.shape[:dim] + x.shape[dim + 1 :]) for x, dim in pairs]
-    results = empty_results(function, item)  # checks the shapes as the user's def has them
+    results = empty_results(routine, item)  # checks the shapes as the user's def has them
     if size == 0:
         return tuple([y.new_empty((0, *y.shape)) for y in results])
-    parameters = function._origin.generic.parameters
+    parameters = routine.definition.parameters
     inputs = tuple([p.name for p, dim in zip(parameters, dims, strict=True) if dim is not None])
     # Item by item, a def at the limits still fits them, and an error points at the user's source.
     with contextlib.suppress(BoundsError, DivisionError, LimitError):
-        whole = batched(function, inputs, num_of(function, values))
+        whole = batched(routine, inputs, num_of(routine, values))
         return apply(whole, [x if dim is None else x.movedim(dim, 0) for x, dim in pairs])
     items = zip(*[[x] * size if dim is None else x.unbind(dim) for x, dim in pairs], strict=True)
-    return tuple(map(torch.stack, zip(*[apply(function, item) for item in items], strict=True)))
+    return tuple(map(torch.stack, zip(*[apply(routine, item) for item in items], strict=True)))
 
 
 def has_old_batches(values: Values) -> bool:
@@ -45,7 +45,7 @@ def has_old_batches(values: Values) -> bool:
     return any(isinstance(x, torch.Tensor) and _is_old_batch(x) for x in values)
 
 
-def over_old_batches(apply: Apply, function: Function, values: Values) -> tuple[Tensor, ...]:
+def over_old_batches(apply: Apply, routine: Routine, values: Values) -> tuple[Tensor, ...]:
     level = torch._C._vmapmode_decrement_nesting() + 1
     try:
         dims = [0 if has_old_batches([x]) else None for x in values]
@@ -53,7 +53,7 @@ def over_old_batches(apply: Apply, function: Function, values: Values) -> tuple[
         bare = {n: torch._remove_batch_dim(values[n], level, 1, 0) for n, dim in enumerate(dims) if dim is not None}
         (size,) = torch.broadcast_shapes(*[x.shape[:1] for x in bare.values()])
         whole = [bare[n].expand(size, *x.shape) if n in bare else x for n, x in enumerate(values)]
-        results = over_items(apply, function, whole, dims, size)
+        results = over_items(apply, routine, whole, dims, size)
     finally:
         torch._C._vmapmode_increment_nesting()
     return tuple([torch._add_batch_dim(y, 0, level) for y in results])

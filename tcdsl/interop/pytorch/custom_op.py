@@ -18,88 +18,99 @@ from typing import Any
 
 import torch
 
-from tcdsl.api.function import Function
-from tcdsl.api.gradient import derived
 from tcdsl.arith.sizes import updated_outputs
-from tcdsl.driver.executable import Plan
+from tcdsl.driver.checks import may_check
 from tcdsl.driver.origin import reparse
+from tcdsl.driver.routine import Routine
+from tcdsl.driver.signature import CallSignature
 from tcdsl.interop.pytorch import eager
-from tcdsl.interop.pytorch.checks import may_check
-from tcdsl.interop.pytorch.shapes import empty_results
-from tcdsl.interop.pytorch.tensors import Tensor, Values, normalise
+from tcdsl.interop.pytorch.shapes import empty_results, example_signature, examples
+from tcdsl.interop.pytorch.tensors import Tensor, Values, normalise, num_of
 from tcdsl.ir.types import Type
 from tcdsl.support.errors import Source
 from tcdsl.support.lru import Lru
 
-_FUNCTIONS: Lru[Function] = Lru(1024)
+_ROUTINES: Lru[Routine] = Lru(1024)
+_CHECKS: Lru[bool] = Lru(1024)
 
 
-def describe(function: Function) -> str:
-    text = derived(function, "description", lambda: _description(function))
-    if _FUNCTIONS.get(text) is None:
-        _FUNCTIONS.put(text, function)
+def describe(routine: Routine) -> str:
+    text = routine.derived("description", lambda: _description(routine))
+    if _ROUTINES.get(text) is None:
+        _ROUTINES.put(text, routine)
     return text
 
 
-def _description(function: Function) -> str:
-    origin, fixed = function._origin, function._dispatcher.fixed
-    plan = fixed and (fixed.plan.num.value, fixed.plan.sizes, fixed.plan.strides)
-    return json.dumps([function.name, function._target, dict(origin.orders), origin.is_gradient, plan, origin.source])
+def _description(routine: Routine) -> str:
+    origin, fixed = routine.origin, routine.fixed and routine.fixed.signature
+    signature = fixed and (fixed.num.value, fixed.sizes, fixed.strides)
+    fields = [origin.generic.name, routine.target, dict(origin.orders), origin.is_gradient, signature, origin.source]
+    # Text cannot hold a recipe, so a routine that has one gets a description that is no other's.
+    return json.dumps([*fields, routine.handle] if origin.recipe else fields)
 
 
-def described(text: str) -> Function:
-    return _FUNCTIONS.get(text) or _FUNCTIONS.put(text, _rebuild(text))
+def described(text: str) -> Routine:
+    return _ROUTINES.get(text) or _ROUTINES.put(text, _rebuild(text))
 
 
-def _rebuild(text: str) -> Function:
-    name, target, orders, is_gradient, plan, source = _tuples(json.loads(text))
+def _rebuild(text: str) -> Routine:
+    name, target, orders, is_gradient, signature, source = _tuples(json.loads(text))
     orders = {output: _tuples(order) for output, order in orders.items()}
     origin = reparse(Source(f"<{name}>", source), name, orders, is_gradient)
-    return Function(origin, target, plan and Plan(target, Type(plan[0]), *plan[1:]))
+    return Routine(origin, target, signature and CallSignature(target, Type(signature[0]), *signature[1:]))
 
 
 def _tuples(value: Any) -> Any:
     return tuple(map(_tuples, value)) if isinstance(value, list) else value
 
 
-def call(function: Function, values: Values, starts: Sequence[Tensor] = ()) -> tuple[Tensor, ...]:
+def call(routine: Routine, values: Values, starts: Sequence[Tensor] = ()) -> tuple[Tensor, ...]:
     tensors = [value for value in values if isinstance(value, torch.Tensor)]
     statics = [value for value in values if not isinstance(value, torch.Tensor)]
-    is_capturable = any(x.is_cuda for x in tensors) and not may_check(function, values)
-    return tuple((capturable if is_capturable else operator)(describe(function), [*tensors, *starts], statics))
+    is_capturable = any(x.is_cuda for x in tensors) and not _may_check(routine, values)
+    return tuple((capturable if is_capturable else operator)(describe(routine), [*tensors, *starts], statics))
 
 
-def trace(function: Function, values: Values) -> tuple[Tensor, ...]:
+def _may_check(routine: Routine, values: Values) -> bool:
+    sizes = [size for x in values for size in (x.shape if isinstance(x, torch.Tensor) else [x])]
+    is_fixed = not any(isinstance(size, torch.SymInt) for size in sizes)
+    key = routine, num_of(routine, values), tuple(examples(values)), is_fixed
+    if (answer := _CHECKS.get(key)) is None:
+        answer = _CHECKS.put(key, may_check(routine, example_signature(routine, values), is_fixed))
+    return answer
+
+
+def trace(routine: Routine, values: Values) -> tuple[Tensor, ...]:
     """For `torch.jit.trace`, whose sizes are 0-d tensors. To follow them, static scalars go as tensors too."""
-    tensors = normalise(function, values)
+    tensors = normalise(routine, values)
     for position, (given, value) in enumerate(zip(values, tensors, strict=True)):
         if isinstance(value, int):
             tensors[position] = given if isinstance(given, torch.Tensor) else torch.full((), value, dtype=torch.int64)
-    return tuple(operator(describe(function), tensors, []))
+    return tuple(operator(describe(routine), tensors, []))
 
 
-def merge(function: Function, tensors: Sequence[Any], statics: Sequence[Any] | None) -> tuple[list[Any], list[Any]]:
+def merge(routine: Routine, tensors: Sequence[Any], statics: Sequence[Any] | None) -> tuple[list[Any], list[Any]]:
     """The values in the order of the parameters, and the tensors that are left over."""
     arrays = iter(tensors)
     numbers = iter(statics) if statics else map(int, arrays)
-    return [next(numbers if p.static else arrays) for p in function._origin.generic.parameters], list(arrays)
+    return [next(numbers if p.static else arrays) for p in routine.definition.parameters], list(arrays)
 
 
 def _run(text: str, tensors: list[Tensor], statics: list[int] | None) -> list[Tensor]:
-    function = described(text)
-    values, starts = merge(function, tensors, statics)
+    routine = described(text)
+    values, starts = merge(routine, tensors, statics)
     if not starts:
-        launch = eager.find(function, values) or eager.prepare(function, values := normalise(function, values))
+        launch = eager.find(routine, values) or eager.prepare(routine, values := normalise(routine, values))
         return list(launch.run(values))
-    definition, results = function._origin.generic, empty_results(function, values)
+    definition, results = routine.definition, empty_results(routine, values)
     for name, start in zip(updated_outputs(definition), starts, strict=True):
         results[definition.outputs.index(name)].copy_(start)
-    return list(eager.run_into(function, values, results))
+    return list(eager.run_into(routine, values, results))
 
 
 def _predict(text: str, tensors: list[Tensor], statics: list[int] | None) -> list[Tensor]:
-    function = described(text)
-    return empty_results(function, merge(function, tensors, statics)[0])
+    routine = described(text)
+    return empty_results(routine, merge(routine, tensors, statics)[0])
 
 
 def _define(name: str, *tags: Any) -> None:

@@ -1,6 +1,6 @@
 """What `torch.compile` puts in its graph for a call. Only it imports this module, as its front end is slow to load.
 
-call_in_graph(describe(f._handle), None, x, w, 2)   ->  (y,)
+call_in_graph(describe(f.handle), None, x, w, 2)   ->  (y,)
 """
 
 from __future__ import annotations
@@ -10,11 +10,13 @@ from typing import Any
 import torch
 
 from tcdsl.api.einsum import einsum_function
+from tcdsl.api.function import routine_of
 from tcdsl.driver.spec import Spec
-from tcdsl.interop.pytorch import custom_op, entry
+from tcdsl.interop.pytorch import custom_op
+from tcdsl.interop.pytorch.outputs import results_of
 from tcdsl.interop.pytorch.shapes import examples
 from tcdsl.interop.pytorch.tensors import Tensor
-from tcdsl.interop.untraced import held
+from tcdsl.support.untraced import held
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -24,7 +26,7 @@ def describe(handle: str) -> str:
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
 def call_in_graph(description: str, out: Any, *values: Any) -> tuple[Tensor, ...]:
-    return entry.results_of(custom_op.described(description), values, out)
+    return results_of(custom_op.described(description), values, out)
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
@@ -34,4 +36,4 @@ def einsum_in_graph(spec: str, out: Any, *arrays: Any) -> Tensor:
         Spec(examples([x])[0], str(x.dtype).removeprefix("torch.")) if isinstance(x, torch.Tensor) else x
         for x in arrays
     ]
-    return entry.results_of(einsum_function(spec, *operands), arrays, out)[0]
+    return results_of(routine_of(einsum_function(spec, *operands)), arrays, out)[0]

@@ -8,23 +8,19 @@ passed every check unchanged are remembered, so a hit needs no check.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import TYPE_CHECKING, Any, cast
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
-from tcdsl.api.function import Function
-from tcdsl.driver.native import Native
+from tcdsl.driver import dispatch
+from tcdsl.driver.routine import Routine
 from tcdsl.interop.pytorch.cuda import VisitingPlace
 from tcdsl.interop.pytorch.tensors import DTYPES, Tensor, Values, from_numpy, to_array
 from tcdsl.runtime.arrays import no_memory
 from tcdsl.runtime.device.array import HOST_PLACE, DeviceArray
 from tcdsl.support.errors import ArgumentError, Error
 from tcdsl.support.lru import Lru
-
-if TYPE_CHECKING:
-    from tcdsl.driver.cuda import Cuda
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
 _CPU = torch.device("cpu")
@@ -40,25 +36,19 @@ class OutOfMemoryError(MemoryError, RuntimeError):
 
 
 class Launch:
-    """A Function's code for tensors of one set of shapes, strides and types."""
+    """A Routine's code for tensors of one set of shapes, strides and types."""
 
-    def __init__(self, function: Function, values: Values) -> None:
-        self._function = function
-        arrays = views(function, values)
-        place = function._dispatcher.place(arrays)
-        self._executable = executable = function._dispatcher.prepare(arrays, place)[1]
+    def __init__(self, routine: Routine, values: Values) -> None:
+        self._routine = routine
+        arrays = views(routine, values)
+        place = dispatch.place_of(routine, arrays)
+        prepared = dispatch.prepare(routine, arrays, place)[1]
+        self._launch = None if prepared.updated else prepared.entry_point(place)
         self._device = torch.device("cuda", place.device) if place else _CPU
-        strides = dict(executable.plan.strides)
         # Each tensor's position, and the alignment that it needs.
-        self._inputs = [(n, x.itemsize if place else 1) for n, x in enumerate(values) if type(x) is not int]
-        self._outputs = [(executable.shapes[t.name], strides[t.name], DTYPES[t.type]) for t in executable.outputs]
-        backend = executable.backend
-        self._launch: Callable[[Sequence[int]], None] | None = None
-        if isinstance(backend, Native) and not executable.updated:
-            self._launch = backend.launch
-        elif place and not executable.updated:
-            self._launch = partial(cast("Cuda", backend).launch, place=place)
-        self.requires_grad = any(values[position].requires_grad for position, _ in self._inputs)
+        self._inputs = [(n, values[n].itemsize if place else 1) for n in prepared.inputs]
+        self._outputs = [(prepared.shapes[t.name], prepared.strides[t.name], DTYPES[t.type]) for t in prepared.outputs]
+        self.requires_grad = any(values[n].requires_grad for n in prepared.inputs)
         self.recording: Any = None  # what autograd has worked out for such a call
 
     def run(self, values: Values) -> tuple[Tensor, ...]:
@@ -82,7 +72,7 @@ class Launch:
         return tuple(outputs)
 
     def _run_on_views(self, values: Values) -> tuple[Tensor, ...]:
-        results = _call_on_views(self._function, values, None)
+        results = _call_on_views(self._routine, values, None)
         return tuple(map(_to_tensor, results if type(results) is tuple else (results,)))
 
 
@@ -97,23 +87,23 @@ def is_direct(values: Values) -> bool:
     return plain and not _modes() and not _is_tracing()
 
 
-def find(function: Function, values: Values) -> Launch | None:
+def find(routine: Routine, values: Values) -> Launch | None:
     """The launch for values like these, if they are direct, need no converting and have been seen before."""
     if _modes() or _is_tracing():
         return None
     try:
-        return _LAUNCHES.get(_key(function, values))
+        return _LAUNCHES.get(_key(routine, values))
     except RuntimeError:  # a tensor without strides
         return None
 
 
-def prepare(function: Function, values: Values) -> Launch:
-    key = _key(function, values)
-    return _LAUNCHES.get(key) or _LAUNCHES.put(key, Launch(function, values))
+def prepare(routine: Routine, values: Values) -> Launch:
+    key = _key(routine, values)
+    return _LAUNCHES.get(key) or _LAUNCHES.put(key, Launch(routine, values))
 
 
-def _key(function: Function, values: Values) -> tuple[Any, ...]:
-    key: list[Any] = [function]
+def _key(routine: Routine, values: Values) -> tuple[Any, ...]:
+    key: list[Any] = [routine]
     for x in values:
         if type(x) in _PLAIN:
             device = -1 if x.is_cpu else x.get_device() if x.is_cuda else None
@@ -123,8 +113,8 @@ def _key(function: Function, values: Values) -> tuple[Any, ...]:
     return tuple(key)
 
 
-def views(function: Function, values: Values) -> list[Any]:
-    parameters = function._origin.generic.parameters
+def views(routine: Routine, values: Values) -> list[Any]:
+    parameters = routine.definition.parameters
     return [x if type(x) is int else view(x, p.name) for p, x in zip(parameters, values, strict=True)]
 
 
@@ -136,10 +126,10 @@ def view(tensor: Tensor, name: str) -> Any:
     return to_array(tensor)
 
 
-def _call_on_views(function: Function, values: Values, out: Any) -> Any:
+def _call_on_views(routine: Routine, values: Values, out: Any) -> Any:
     token = HOST_PLACE.set(_VISITING)
     try:
-        return function._dispatcher.call(views(function, values), out)
+        return dispatch.call(routine, views(routine, values), out)
     finally:
         HOST_PLACE.reset(token)
 
@@ -149,12 +139,12 @@ def _to_tensor(result: Any) -> Tensor:
     return result.owner if isinstance(result, DeviceArray) else from_numpy(result).clone()
 
 
-def run_into(function: Function, values: Values, given: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
+def run_into(routine: Routine, values: Values, given: Sequence[Tensor | None]) -> tuple[Tensor, ...]:
     """`given` has a tensor to fill, or None, for each output."""
     arrays = tuple([None if tensor is None else view(tensor, "out") for tensor in given])
     written = [tensor for tensor in given if tensor is not None]
     try:
-        results = _call_on_views(function, values, arrays)
+        results = _call_on_views(routine, values, arrays)
     except Error:
         written.clear()  # unlike an interrupt, it leaves them untouched
         raise

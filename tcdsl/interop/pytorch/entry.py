@@ -1,8 +1,8 @@
-"""A call that has a tensor among its values or in `out=`.
+"""PyTorch's adapter: the functions of `api.frameworks.Adapter`. Importing it registers `torch.ops.tcdsl.run`.
 
 call(f, [x, w, 2], out=None)   ->  y
 
-`torch.compile` reads the Python of `call` and stops at `dynamo.call_in_graph`.
+`torch.compile` reads the Python of `call` and `einsum`, and stops at the functions of `dynamo`.
 """
 
 from __future__ import annotations
@@ -11,70 +11,45 @@ from typing import Any
 
 import torch
 
-from tcdsl.api.function import Function
-from tcdsl.arith.sizes import updated_outputs
-from tcdsl.driver.outputs import check_fits, missing_start, unpack
-from tcdsl.interop.pytorch import autograd, custom_op, eager
-from tcdsl.interop.pytorch.tensors import TYPES, Tensor, Values, check_tensor, normalise
-from tcdsl.support.errors import ArgumentError
+from tcdsl.driver.routine import Routine
+from tcdsl.interop.pytorch.outputs import results_of
+from tcdsl.interop.pytorch.tensors import Tensor, Values, examples_of, normalise, num_of
+from tcdsl.ir.types import Type
+from tcdsl.runtime.arrays import placeholder_strides
+
+__all__ = ["call", "converted", "copy", "einsum", "examples_of", "placeholder"]
 
 _is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 
 
-def call(function: Function, values: Values, out: Any) -> Any:
+def call(routine: Routine, values: Values, out: Any) -> Any:
     if _is_dynamo_compiling():
         from tcdsl.interop.pytorch.dynamo import call_in_graph, describe
 
-        results = call_in_graph(describe(function._handle), out, *values)
+        results = call_in_graph(describe(routine.handle), out, *values)
         if out is not None:  # the graph returns what it has written to as new tensors
             given = out if isinstance(out, tuple) else (out,)
             results = tuple([results[n] if given[n] is None else given[n] for n in range(len(given))])
     else:
-        results = results_of(function, values, out)
+        results = results_of(routine, values, out)
     return results[0] if len(results) == 1 else results
 
 
-def results_of(function: Function, values: Values, out: Any) -> tuple[Tensor, ...]:
-    if out is None and not function._accumulates:
-        return autograd.apply(function, values)
-    definition = function._origin.generic
-    given = unpack(definition, out)
-    present = [tensor for tensor in given if tensor is not None]
-    for tensor in present:
-        _check_out(tensor)
-    values = normalise(function, values, present)
-    _refuse_gradients(function, [*values, *present])
-    if eager.is_direct([*values, *present]) and not autograd.is_transformed():
-        return eager.run_into(function, values, given)
+def einsum(spec: str, arrays: Values, out: Any) -> Any:
+    from tcdsl.interop.pytorch.dynamo import einsum_in_graph
 
-    starts = [given[definition.outputs.index(name)] for name in updated_outputs(definition)]
-    for name, start in zip(updated_outputs(definition), starts, strict=True):
-        if start is None:
-            raise missing_start(definition, name)
-    results = custom_op.call(function, values, starts) if starts else autograd.apply(function, values)
-    for name, tensor, result in zip(definition.outputs, given, results, strict=True):
-        if tensor is not None:
-            found = TYPES[tensor.dtype].value, tuple(tensor.shape)
-            check_fits(definition.tensors[name], (TYPES[result.dtype].value, tuple(result.shape)), found)
-    return tuple([y if tensor is None else tensor.copy_(y) for tensor, y in zip(given, results, strict=True)])
+    result = einsum_in_graph(spec, out, *arrays)
+    return result if out is None else out
 
 
-def _check_out(tensor: Any) -> None:
-    if not isinstance(tensor, torch.Tensor):
-        message = f"out= must be a tensor in a call with tensors, but is a {type(tensor).__name__}"
-        raise ArgumentError(message, hint="pass a tensor; torch.from_numpy gives one that shares an array's memory")
-    check_tensor(tensor, "out")
-    if tensor.is_neg() or tensor._is_zerotensor():
-        raise ArgumentError("out= is a tensor whose memory does not hold its values", hint="pass out.clone()")
-    if tensor.is_inference() and not torch.is_inference_mode_enabled():
-        raise ArgumentError("out= was made in inference mode, and can be changed only there", hint="pass out.clone()")
+def converted(routine: Routine, values: Values) -> tuple[list[Any], Type]:
+    values = normalise(routine, values)
+    return values, num_of(routine, values)
 
 
-def _refuse_gradients(function: Function, values: Values) -> None:
-    tensors = [value for value in values if isinstance(value, torch.Tensor)]
-    has_tangent = any(torch.autograd.forward_ad.unpack_dual(tensor).tangent is not None for tensor in tensors)
-    if has_tangent or (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)):
-        raise ArgumentError(
-            f"{function.name} cannot be differentiated with out=, but a tensor in this call requires grad",
-            hint="drop out=, or call it under torch.no_grad()",
-        )
+def copy(tensor: Tensor) -> Tensor:
+    return tensor.clone()
+
+
+def placeholder(tensor: Tensor) -> Tensor:
+    return tensor.new_empty_strided(tensor.shape, placeholder_strides(tensor.shape, tensor.stride()))

@@ -12,45 +12,43 @@ from typing import Any
 
 import torch
 
-from tcdsl.api.function import Function
-from tcdsl.api.split import Shapes, Split, dependent, second_order, split, split_at_outputs
+from tcdsl.driver.routine import Routine
+from tcdsl.driver.split import Shapes, Split, dependent, second_order, split, split_at_outputs
 from tcdsl.interop.pytorch.batching import Apply
 from tcdsl.interop.pytorch.tensors import Tensor, Values, num_of
 from tcdsl.runtime.arrays import placeholder_strides
 
 
-def inputs_of(function: Function, chosen: Sequence[bool]) -> list[str]:
-    return [p.name for p, is_chosen in zip(function._origin.generic.parameters, chosen, strict=True) if is_chosen]
+def inputs_of(routine: Routine, chosen: Sequence[bool]) -> tuple[str, ...]:
+    return tuple([p.name for p, is_chosen in zip(routine.definition.parameters, chosen, strict=True) if is_chosen])
 
 
-def floating(function: Function, values: Values) -> list[int]:
+def floating(routine: Routine, values: Values) -> list[int]:
     """The positions of the outputs whose type can have a derivative."""
-    definition = function._origin.generic
-    tensors = function._origin.bound(num_of(function, values)).tensors
+    definition = routine.definition
+    tensors = routine.origin.bound(num_of(routine, values)).tensors
     return [n for n, name in enumerate(definition.outputs) if tensors[name].type.is_float]
 
 
 class Reverse:
     """For calls with these shapes and strides, in which the arguments that `needs` marks require grad."""
 
-    def __init__(
-        self, function: Function, values: Values, needs: tuple[bool, ...], shapes: Shapes | None = None
-    ) -> None:
-        """With `shapes`, the function has yet to run, and `forward` may return more than it does."""
+    def __init__(self, routine: Routine, values: Values, needs: tuple[bool, ...], shapes: Shapes | None = None) -> None:
+        """With `shapes`, the routine has yet to run, and `forward` may return more than it does."""
         self.needs = needs
-        self.forward = function
+        self.forward = routine
         self._parts: Split | None = None
         self._kept: Sequence[int] = ()
         self._saved: Sequence[int] = ()
         self._seedable: Sequence[int] = ()
-        wrt, outputs = inputs_of(function, needs), function._origin.generic.outputs
-        reached = dependent(function, wrt) if wrt else []
-        of = [outputs[n] for n in reached if n in floating(function, values)]
+        wrt, outputs = inputs_of(routine, needs), routine.definition.outputs
+        reached = dependent(routine, wrt) if wrt else []
+        of = tuple([outputs[n] for n in reached if n in floating(routine, values)])
         if of:
-            parts = split_at_outputs(function, wrt, of) if shapes is None else split(function, shapes, wrt, of)
+            parts = split_at_outputs(routine, wrt, of) if shapes is None else split(routine, shapes, wrt, of)
             self._parts, self.forward, self._saved = parts, parts.forward, parts.saved
             self._seedable, self._kept = second_order(parts, inputs_of(parts.forward, needs))
-        self._constants = [n for n in range(len(self.forward._origin.generic.outputs)) if n not in self._seedable]
+        self._constants = [n for n in range(len(self.forward.definition.outputs)) if n not in self._seedable]
         self._picked = [*self._kept, *[len(values) + n for n in self._saved]]  # among the values, then the results
         self._arguments = [None if isinstance(x, torch.Tensor) else x for x in values]
         self._unread = [
@@ -92,8 +90,8 @@ class Reverse:
         return [next(gradients) if needed else None for needed in self.needs]
 
     def _parts_for(self, seeded: Sequence[int]) -> Split:
-        outputs, wrt = self.forward._origin.generic.outputs, inputs_of(self.forward, self.needs)
+        outputs, wrt = self.forward.definition.outputs, inputs_of(self.forward, self.needs)
         parts = split_at_outputs(self.forward, wrt, [outputs[n] for n in seeded], [outputs[n] for n in self._saved])
         if not set(parts.read) <= set(self._kept):
-            raise AssertionError(f"a part of the gradient of {self.forward.name} reads more than the whole")
+            raise AssertionError(f"a part of the gradient of {self.forward.definition.name} reads more than the whole")
         return parts

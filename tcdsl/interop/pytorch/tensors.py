@@ -13,11 +13,10 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from tcdsl.api.function import Function
-from tcdsl.api.gradient import derived
+from tcdsl.api import kinds
 from tcdsl.driver.arguments import convert_to_run
+from tcdsl.driver.routine import Routine
 from tcdsl.driver.spec import Spec
-from tcdsl.interop import kinds
 from tcdsl.interop.pytorch.cuda import to_device_array
 from tcdsl.ir.dtypes import STORED_TYPES, NDArray, dtype_of, type_of
 from tcdsl.ir.tensor.nodes import Parameter
@@ -68,14 +67,14 @@ def check_tensor(tensor: Tensor, name: str) -> None:
         raise DeviceError(f"{name} is on {tensor.device}, where tcdsl cannot run", hint=f"pass {name}.cpu()")
 
 
-def normalise(function: Function, values: Values, out: Sequence[Tensor] = ()) -> list[Any]:
+def normalise(routine: Routine, values: Values, out: Sequence[Tensor] = ()) -> list[Any]:
     """Checks everything but the shapes. A tensor is replaced only by an operation that autograd follows."""
-    parameters = function._origin.generic.parameters
+    parameters = routine.definition.parameters
     values = [_unwrap(parameter, value) for parameter, value in zip(parameters, values, strict=True)]
     device = _device(parameters, values, out)
     if torch.is_autocast_enabled("cuda" if device.type == "cuda" else "cpu"):
-        values = _autocast(parameters, values, function._dispatcher.num)
-    arguments, num = convert_to_run(parameters, list(map(_stand_in, values)), function._dispatcher.num, "to(torch.{})")
+        values = _autocast(parameters, values, routine.num)
+    arguments, num = convert_to_run(parameters, list(map(_stand_in, values)), routine.num, "to(torch.{})")
     for position, (parameter, value, argument) in enumerate(zip(parameters, values, arguments, strict=True)):
         if isinstance(value, _SYMBOLS):
             if not parameter.static:
@@ -92,12 +91,9 @@ def normalise(function: Function, values: Values, out: Sequence[Tensor] = ()) ->
     return values
 
 
-def with_boxed_scalars(function: Function, values: Values) -> Values:
+def with_boxed_scalars(routine: Routine, values: Values) -> Values:
     """A short cut to what `normalise` makes of ordinary numbers for float32 and float64 scalars. It checks nothing."""
-    scalars = function._derived.get("float scalars")
-    if scalars is None:
-        scalars = derived(function, "float scalars", lambda: _float_scalars(function))
-    for position, dtype, leader in scalars:
+    for position, dtype, leader in routine.derived("float scalars", lambda: _float_scalars(routine)):
         value = values[position]
         if type(value) in (float, int) and -1e15 < value < 1e15:
             dtype = dtype or getattr(values[leader], "dtype", None)
@@ -108,24 +104,26 @@ def with_boxed_scalars(function: Function, values: Values) -> Values:
     return values
 
 
-def _float_scalars(function: Function) -> list[tuple[int, Any, int]]:
+def _float_scalars(routine: Routine) -> list[tuple[int, Any, int]]:
     """For each: its position, its declared type if it has one, and the position of an array that decides `num`."""
-    numbered = list(enumerate(function._origin.generic.parameters))
+    numbered = list(enumerate(routine.definition.parameters))
     leader = next((n for n, p in numbered if p.type is Type.NUM and p.shape), None)
     return [
         (n, DTYPES.get(p.type), n if leader is None else leader) for n, p in numbered if p.type.is_float and not p.shape
     ]
 
 
-def num_of(function: Function, values: Values) -> Type:
+def num_of(routine: Routine, values: Values) -> Type:
     """The type of `num` for normalised values."""
-    pairs = zip(function._origin.generic.parameters, values, strict=True)
+    pairs = zip(routine.definition.parameters, values, strict=True)
     return next((TYPES[x.dtype] for parameter, x in pairs if parameter.type is Type.NUM), Type.FLOAT64)
 
 
-def examples_of(parameters: Sequence[Parameter], values: Values) -> list[Any]:
+def examples_of(routine: Routine, values: Values) -> list[Any]:
     """The values as `tcdsl.compile` takes them: a view of each tensor, or a Spec for one on the meta device."""
-    examples = [_unwrap(parameter, value) for parameter, value in zip(parameters, values, strict=True)]
+    examples = [
+        _unwrap(parameter, value) for parameter, value in zip(routine.definition.parameters, values, strict=True)
+    ]
     for position, x in enumerate(examples):
         if isinstance(x, torch.Tensor):
             examples[position] = Spec(x.shape, TYPES[x.dtype].value) if x.is_meta else to_array(x)

@@ -7,7 +7,7 @@ x.transpose((1, 0))[:2].strides   ->  (4, 12)
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from types import SimpleNamespace
@@ -86,6 +86,9 @@ class DeviceArray:
     owner: Any = field(repr=False)
     writeable: bool = True
 
+    # From an array of the same shape, in any strides and type. It takes the compiler, so `tcdsl/__init__.py` sets it.
+    copy_from: ClassVar[Callable[[DeviceArray, DeviceArray], None]]
+
     @property
     def ndim(self) -> int:
         return len(self.shape)
@@ -128,9 +131,7 @@ class DeviceArray:
         return self._view(self.layout()[items if ... in items else (*items, ...)])
 
     def __setitem__(self, index: Any, source: DeviceArray) -> None:
-        from tcdsl.api.device_copies import copy_into
-
-        copy_into(self[index], source)
+        self[index].copy_from(source)
 
     def astype(self, dtype: np.dtype[Any], copy: bool = True) -> DeviceArray:
         """In the same dimension order."""
@@ -174,7 +175,7 @@ class DeviceArray:
             raise BufferError(f"the array is on GPU {self.place.device}, and cannot be exported to another device")
         exported = self.astype(self.dtype) if copy else self
         open_device(self.place.device).synchronise()  # so any stream may read it
-        return to_capsule(exported)
+        return to_capsule(replace(exported, writeable=True).layout(), self.__dlpack_device__())
 
 
 def layout_of(array: NDArray | DeviceArray) -> NDArray:

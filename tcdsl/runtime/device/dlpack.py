@@ -1,20 +1,18 @@
 """DLPack's capsules for memory on a GPU, which NumPy neither takes nor makes. The structures are dlpack.h's.
 
-from_producer(jax_array, Place(0))   ->  a DeviceArray on the same memory
-to_capsule(array)                    ->  what `__dlpack__` returns
+borrow(jax_array)                 ->  the address and layout of its memory, and the capsule that keeps it valid
+to_capsule(layout, (2, 0))        ->  what `__dlpack__` returns for that memory on GPU 0
 """
 
 from __future__ import annotations
 
 import ctypes
-from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from tcdsl.ir.dtypes import STORED_TYPES, dtype_of
+from tcdsl.ir.dtypes import STORED_TYPES, NDArray, dtype_of
 from tcdsl.runtime.arrays import dense_strides
-from tcdsl.runtime.device.array import DeviceArray, Place
 
 _CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6}
 _KINDS = {code: kind for kind, code in _CODES.items()}
@@ -54,7 +52,16 @@ _pointer_of = ctypes.PYFUNCTYPE(ctypes.c_size_t, ctypes.py_object, ctypes.c_char
 )
 
 
-def from_producer(producer: Any, place: Place) -> DeviceArray:
+class Borrowed(NamedTuple):
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes
+    dtype: np.dtype[Any]
+    owner: Any
+    writeable: bool
+
+
+def borrow(producer: Any) -> Borrowed:
     """The producer orders its pending work before the default stream. Raises what a refusing producer would."""
     try:
         capsule = producer.__dlpack__(stream=_LEGACY_STREAM, max_version=(1, 0))
@@ -75,15 +82,15 @@ def from_producer(producer: Any, place: Place) -> DeviceArray:
     shape = tuple(tensor.shape[: tensor.ndim])
     steps = tensor.strides[: tensor.ndim] if tensor.strides else dense_strides(shape)
     strides = tuple([step * type.bytes for step in steps])
-    return DeviceArray(tensor.data + tensor.byte_offset, shape, strides, dtype_of(type), place, capsule, writeable)
+    return Borrowed(tensor.data + tensor.byte_offset, shape, strides, dtype_of(type), capsule, writeable)
 
 
-def to_capsule(array: DeviceArray) -> Any:
+def to_capsule(layout: NDArray, device: tuple[int, int]) -> Any:
     """NumPy's capsule for the same addresses, relabelled. Its deleter is native, so it is safe in any thread."""
-    capsule = replace(array, writeable=True).layout().view(np.dtype(f"u{array.itemsize}")).__dlpack__()
+    capsule = layout.view(np.dtype(f"u{layout.itemsize}")).__dlpack__()
     tensor = _Tensor.from_address(_pointer_of(capsule, b"dltensor"))
-    tensor.device_type, tensor.device_id = array.__dlpack_device__()
-    tensor.code = _CODES[array.dtype.name.rstrip("0123456789")]
-    if 0 in array.shape:
+    tensor.device_type, tensor.device_id = device
+    tensor.code = _CODES[layout.dtype.name.rstrip("0123456789")]
+    if 0 in layout.shape:
         tensor.data = 0
     return capsule

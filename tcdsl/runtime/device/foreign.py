@@ -17,7 +17,7 @@ import numpy as np
 from tcdsl.runtime.arrays import dense_strides
 from tcdsl.runtime.cuda.driver import device_of, open_device
 from tcdsl.runtime.device.array import DeviceArray, Place
-from tcdsl.runtime.device.dlpack import from_producer
+from tcdsl.runtime.device.dlpack import borrow
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ def from_gpu(value: Any) -> DeviceArray:
         place = CupyPlace(value.device.id)
         array = DeviceArray(value.data.ptr, value.shape, value.strides, value.dtype, place, value.data)
     elif hasattr(value, "__dlpack__"):
-        array = from_producer(value, Place(int(value.__dlpack_device__()[1])))
+        array = DeviceArray(place=Place(int(value.__dlpack_device__()[1])), **borrow(value)._asdict())
         array.writeable = array.writeable or _says_writeable(value)
     else:
         array = _from_interface(value)

@@ -7,9 +7,10 @@ A CUDA Kernel that is given NumPy's arrays compacts and aligns them, which would
 
 import numpy as np
 
-from tcdsl.driver.cuda import Cuda
+from tcdsl.api.function import routine_of
+from tcdsl.driver.cuda import CudaCall
 from tcdsl.runtime.device.array import DeviceArray, Place
-from tests.support.cuda.simulator import with_backend
+from tests.support.cuda.simulator import with_back_end
 
 MARGIN = 4096  # bytes on either side of an array, in which a stray write shows
 FILLER = 0xFF  # as a float, a NaN
@@ -35,27 +36,18 @@ class _Copy:
         assert np.array_equal(received, self._sent), "the kernel wrote outside its outputs"
 
 
-class _OnGpu:
-    """A back end."""
-
-    def __init__(self, executable):
-        self._cuda = Cuda(executable.definition, dict(executable.plan.sizes), dict(executable.plan.strides), None, None)
-        self._updated = [name in executable.updated for name in executable.definition.outputs]
-        self.may_stop_midway = self._cuda.may_stop_midway
-
+class _OnGpu(CudaCall):
     def run(self, values, outputs):
-        for y, is_updated in zip(outputs, self._updated, strict=True):
-            if not is_updated:  # or else an element that is never written could be right by chance
+        for y, name in zip(outputs, self.definition.outputs, strict=True):
+            if name not in self.updated:  # or else an element that is never written could be right by chance
                 y[...] = np.full(y.itemsize, FILLER, np.uint8).view(y.dtype)[0]
         inputs = {k: _Copy(x) for k, x in enumerate(values) if type(x) is not int}
         results = [_Copy(y) for y in outputs]
-        self._cuda.run(
-            [inputs[k].on_gpu if k in inputs else x for k, x in enumerate(values)], [y.on_gpu for y in results]
-        )
+        super().run([inputs[k].on_gpu if k in inputs else x for k, x in enumerate(values)], [y.on_gpu for y in results])
         for copy in (*inputs.values(), *results):
             copy.fetch(copy in results)
 
 
 def run_on_gpu(function, /, *args, arch=None, **kwargs):
     """The GPU at hand decides the architecture."""
-    return with_backend(function._origin, _OnGpu)(*args, **kwargs)
+    return with_back_end(routine_of(function).origin, _OnGpu, "cuda")(*args, **kwargs)

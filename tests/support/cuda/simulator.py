@@ -5,17 +5,15 @@ run_simulated(function, x, 2)      like function(x, 2)
 """
 
 import functools
+from dataclasses import replace
 
 import numpy as np
 
-from tcdsl.api.function import Function
+from tcdsl.api.function import Function, routine_of
 from tcdsl.codegen.abi import ERROR_WORDS
-from tcdsl.codegen.cuda import print_cuda
-from tcdsl.driver import pipeline
-from tcdsl.driver.dispatch import Dispatcher
-from tcdsl.driver.executable import Executable
+from tcdsl.driver.cuda import CudaCall
+from tcdsl.driver.routine import Routine
 from tcdsl.ir.loops.nodes import Space
-from tcdsl.runtime.targets import gpu_target
 from tcdsl.support.stack import with_deep_stack
 from tests.support.cuda.machine import OUTSIDE, READ_ONLY, SET, UNSET, Finding, Memory, twin_of
 
@@ -77,59 +75,27 @@ def simulate(module, arrays, *, inputs=(), outputs=(), arch=80):
     return None
 
 
-class _Simulated:
-    """A back end."""
-
-    def __init__(self, executable, gpu, recipe):
-        definition, plan = executable.definition, executable.plan
-        self._gpu, self._recipe = gpu, recipe or pipeline.DEFAULT
-        self._program = pipeline.fix(definition, dict(plan.sizes), dict(plan.strides))
-        self._inputs = [k for k, parameter in enumerate(definition.parameters) if not parameter.static]
-        named = enumerate(definition.outputs, len(self._inputs))
-        self._fresh = [k for k, name in named if name not in executable.updated]
-        self._modules = {}
-        self.may_stop_midway = bool(self._program.sites)
-
-    @with_deep_stack
-    def _module(self, aligned):
-        if aligned not in self._modules:
-            loops = pipeline.lower_for_gpu(self._program, self._gpu, aligned, self._recipe)
-            self._modules[aligned] = print_cuda(loops, self._gpu)
-        return self._modules[aligned]
-
+class _SimulatedCall(CudaCall):
     def run(self, values, outputs):
-        arrays = [*(values[k] for k in self._inputs), *outputs]
-        module = self._module(all(array.ctypes.data % 16 == 0 for array in arrays))
-        inputs = range(len(self._inputs))
-        if failure := simulate(module, arrays, inputs=inputs, outputs=self._fresh, arch=self._gpu.arch):
-            site, details = failure
-            raise self._program.sites[site](details)
-
-
-class _Dispatcher(Dispatcher):
-    def __init__(self, origin, make_backend):
-        super().__init__(origin, "reference")
-        self._make_backend = make_backend
-
-    @with_deep_stack
-    def executable(self, plan):
-        executable = Executable(self._origin, plan)
-        executable.backend = self._make_backend(executable)
-        return executable
-
-
-def with_backend(origin, make_backend):
-    """A Function that gives NumPy's arrays, as they lie in memory, to the back end `make_backend(executable)`."""
-    function = Function(origin)
-    function._dispatcher = _Dispatcher(origin, make_backend)
-    return function
+        arrays = [*(values[k] for k in self.inputs), *outputs]
+        module = self.module(aligned=all(array.ctypes.data % 16 == 0 for array in arrays))
+        fresh = [k for k, t in enumerate(self.outputs, len(self.inputs)) if t.name not in self.updated]
+        if failure := simulate(module, arrays, inputs=range(len(self.inputs)), outputs=fresh, arch=self.gpu.arch):
+            raise self.error(*failure)
 
 
 @functools.lru_cache(256)
-def _simulating(origin, arch):
-    return with_backend(origin, functools.partial(_Simulated, gpu=gpu_target(arch), recipe=origin.recipe))
+def with_back_end(origin, back_end, target):
+    """A Function that gives NumPy's arrays, as they lie in memory, to the `run` of a subclass of CudaCall."""
+
+    class OnHostArrays(Routine):
+        @with_deep_stack
+        def prepare(self, signature):
+            return back_end(origin, replace(signature, target=target))
+
+    return Function(OnHostArrays(origin))
 
 
 def run_simulated(function, /, *args, arch="sm_80", **kwargs):
     """Like calling the Function on NumPy arrays, with the same errors."""
-    return _simulating(function._origin, arch)(*args, **kwargs)
+    return with_back_end(routine_of(function).origin, _SimulatedCall, f"cuda:{arch}")(*args, **kwargs)

@@ -1,6 +1,6 @@
-"""The CPU targets: the pipeline's stages for one plan, each run when it is first needed.
+"""The prepared call of the CPU targets: the pipeline's stages for one signature, each run when it is first needed.
 
-Native(definition, sizes, strides, "haswell", [source]).emit("asm")
+CpuCall(origin, signature).emit("asm")
 
 Code that is found in the disk cache is loaded without importing the passes, so they are imported where they run.
 """
@@ -10,28 +10,31 @@ from __future__ import annotations
 import itertools
 import os
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import astuple, dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from tcdsl.codegen import abi
+from tcdsl.driver.origin import Origin
 from tcdsl.driver.plain import to_plain
+from tcdsl.driver.prepared import EntryPoint, PreparedCall
+from tcdsl.driver.signature import CallSignature
 from tcdsl.ir.dtypes import NDArray
-from tcdsl.ir.tensor.nodes import Def
 from tcdsl.runtime import disk_cache, jit
 from tcdsl.runtime.arrays import address
+from tcdsl.runtime.device.array import Place
 from tcdsl.runtime.forks import compiler_entry
 from tcdsl.runtime.launch import LoadedKernel
 from tcdsl.runtime.store import TUNING, digest
 from tcdsl.runtime.targets import cpu_target, runs_here
 from tcdsl.runtime.threads import get_num_threads
 from tcdsl.schedule.machines import Cpu
-from tcdsl.support.errors import DeviceError, Error
+from tcdsl.support.errors import DeviceError
 
 if TYPE_CHECKING:
     from tcdsl.driver.pipeline import Recipe
     from tcdsl.ir.loops.nodes import LoopKernel
-    from tcdsl.ir.tensor.concrete import Concrete
+    from tcdsl.schedule.cpu.kernel import Planner
 
 
 @dataclass(frozen=True)
@@ -58,40 +61,20 @@ class MachineCode:
         return LoadedKernel(*astuple(self))
 
 
-class Native:
-    """Threads that race to a stage each compute it; the results are equal, so any may be kept."""
+class CpuCall(PreparedCall):
+    forms = ("concrete", "loops", "llvm", "asm")
 
-    kinds = ("concrete", "loops", "llvm", "asm")
-
-    def __init__(
-        self,
-        definition: Def,
-        sizes: Mapping[str, int],
-        strides: Mapping[str, tuple[int, ...]],
-        cpu: str | None,
-        sources: Iterable[str],
-        recipe: Recipe | None,
-    ) -> None:
-        self._given_recipe = recipe
-        self.cpu = cpu_target(cpu)
-        self._definition, self._sizes, self._strides = definition, sizes, strides
-        self._inputs = [position for position, p in enumerate(definition.parameters) if not p.static]
-        self._program: Concrete | None = None
+    def __init__(self, origin: Origin, signature: CallSignature) -> None:
+        super().__init__(origin, signature)
+        self.cpu = cpu_target(signature.target.partition(":")[2] or None)
         # Records outlive the compiler, so their key holds only what the user chose, and must never change.
-        types = [parameter.type.value for parameter in definition.parameters]
-        keys = (digest(text, types, sorted(sizes.items()), sorted(strides.items()), self.cpu.name) for text in sources)
+        types = [parameter.type.value for parameter in self.definition.parameters]
+        chosen = types, sorted(signature.sizes), sorted(signature.strides), self.cpu.name
+        keys = (digest(text, *chosen) for text in origin.sources())
         self.tuning_key = next(keys)
         records = map(TUNING.read, itertools.chain([self.tuning_key], keys)) if os.path.isdir(TUNING.folder) else ()
         self.retune(next(filter(None, records), None))
         _LIVE[id(self)] = self
-
-    @property
-    def program(self) -> Concrete:
-        if self._program is None:
-            from tcdsl.driver import pipeline
-
-            self._program = pipeline.fix(self._definition, self._sizes, self._strides)
-        return self._program
 
     def retune(self, record: bytes | None) -> None:
         """Follow this tuning record from the next call on."""
@@ -114,35 +97,32 @@ class Native:
 
     def run(self, values: Sequence[Any], outputs: Sequence[NDArray]) -> None:
         addresses = []  # in loops, which cost less than comprehensions do
-        for position in self._inputs:
+        for position in self.inputs:
             addresses.append(address(values[position]))
         for array in outputs:
             addresses.append(address(array))
-        if failure := (self._loaded or self._load()).run(*addresses):
-            raise self.error(*failure)
+        self.launch(addresses)
+
+    def entry_point(self, place: Place | None) -> EntryPoint:
+        return self.launch
 
     def launch(self, addresses: Sequence[int]) -> None:
-        """`addresses` has one for each parameter that is not static, then one for each output."""
         if failure := (self._loaded or self._load()).run(*addresses):
             raise self.error(*failure)
 
-    def error(self, site: int, details: Sequence[int]) -> Error:
-        """What a run-time check that failed has to say."""
-        return self.program.sites[site](details)
-
-    def emit(self, kind: str) -> str:
+    def emit(self, form: str) -> str:
         from tcdsl.codegen.llvm import print_llvm
         from tcdsl.ir.loops.printer import print_loops
         from tcdsl.ir.tensor.concrete_printer import print_concrete
         from tcdsl.schedule.cpu.polls import with_polls
 
-        if kind == "concrete":
+        if form == "concrete":
             return print_concrete(self.program)
         loops = self.lower()
-        if kind == "loops":
+        if form == "loops":
             return print_loops(loops)
         llvm = print_llvm(with_polls(loops), self.cpu)
-        return llvm if kind == "llvm" else jit.assembly(llvm, self.cpu)
+        return llvm if form == "llvm" else jit.assembly(llvm, self.cpu)
 
     def explain(self) -> str:
         from tcdsl.driver import pipeline
@@ -159,6 +139,13 @@ class Native:
         workers = max(1, min(get_num_threads(), code.max_chunks))
         return abi.padded(code.workspace_bytes) + abi.padded(code.private_bytes) * workers
 
+    def compile(self, planner: Planner | None) -> MachineCode:
+        """A candidate for the tuner, which this call does not keep."""
+        from tcdsl.driver import pipeline
+
+        recipe = replace(self.recipe, planner=planner)
+        return MachineCode.of(pipeline.lower(self.program, self.cpu, recipe), self.cpu, recipe)
+
     def lower(self) -> LoopKernel:
         """The loops, in the tuned schedule if there is one."""
         from tcdsl.driver import pipeline
@@ -170,15 +157,15 @@ class Native:
         from tcdsl.driver.pipeline import Recipe
         from tcdsl.driver.records import planner_of, read_record
 
-        return self._given_recipe or Recipe(planner=planner_of(read_record(self.tuning)) if self.tuning else None)
+        return self.origin.recipe or Recipe(planner=planner_of(read_record(self.tuning)) if self.tuning else None)
 
     @property
     def _is_cached(self) -> bool:
-        return disk_cache.is_on() and not self._given_recipe
+        return disk_cache.is_on() and not self.origin.recipe
 
     def _code_key(self) -> object:
-        definition = to_plain(self._definition, with_spans=False)
-        return "kernel", jit.version(), self.cpu, definition, self._sizes, self._strides, self.tuning
+        definition = to_plain(self.definition, with_spans=False)
+        return "kernel", jit.version(), self.cpu, definition, self.sizes, self.strides, self.tuning
 
     @compiler_entry
     def _machine_code(self) -> MachineCode:
@@ -200,11 +187,11 @@ class Native:
         return loaded
 
 
-_LIVE: weakref.WeakValueDictionary[int, Native] = weakref.WeakValueDictionary()
+_LIVE: weakref.WeakValueDictionary[int, CpuCall] = weakref.WeakValueDictionary()
 
 
 def retune(key: str, record: bytes | None) -> None:
     """Give a new tuning record to every kernel of this process that it is for."""
     for reference in _LIVE.valuerefs():
-        if (native := reference()) and native.tuning_key == key and native.tuning != record:
-            native.retune(record)
+        if (call := reference()) and call.tuning_key == key and call.tuning != record:
+            call.retune(record)

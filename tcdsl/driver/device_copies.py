@@ -7,18 +7,21 @@ from __future__ import annotations
 
 import functools
 
-from tcdsl.api.function import Function
-from tcdsl.api.program import define
+from tcdsl.driver import dispatch
+from tcdsl.driver.origin import reparse
+from tcdsl.driver.routine import Routine
 from tcdsl.runtime.device.array import DeviceArray
+from tcdsl.support.errors import Source
 
 
 def copy_into(target: DeviceArray, source: DeviceArray) -> None:
     """They have one shape, and any strides and types."""
-    _copy(source.ndim, source.dtype.name, target.dtype.name)(source, out=target)
+    dispatch.call(_copy(source.ndim, source.dtype.name, target.dtype.name), [source], target)
 
 
 @functools.cache
-def _copy(rank: int, source: str, target: str) -> Function:
+def _copy(rank: int, source: str, target: str) -> Routine:
     sizes, indices = (", ".join(f"{letter}{axis}" for axis in range(rank)) for letter in "Ni")
     body = f"Y({indices}) = {target}(X({indices}))"
-    return define(f"def copy({source}({sizes}) X) -> ({target}({sizes}) Y) {{ {body} }}", "<copy>")["copy"]
+    text = f"def copy({source}({sizes}) X) -> ({target}({sizes}) Y) {{ {body} }}"
+    return Routine(reparse(Source("<copy>", text), None, {}, False))

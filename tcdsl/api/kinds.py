@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -23,17 +23,6 @@ _GPU_DEVICES = (2, 13)  # kDLCUDA and kDLCUDAManaged
 def is_torch(value: object) -> bool:
     torch = sys.modules.get("torch")
     return torch is not None and isinstance(value, torch.Tensor)
-
-
-def has_torch(values: Sequence[Any], out: Any) -> bool:
-    """Is there a tensor among a call's values, or in its `out=`?"""
-    torch = sys.modules.get("torch")
-    if torch is None:
-        return False
-    for value in values:
-        if isinstance(value, torch.Tensor):
-            return True
-    return out is not None and has_torch(out if isinstance(out, tuple) else (out,), None)
 
 
 def check_dense(tensor: Any, name: str) -> None:
@@ -121,23 +110,3 @@ def results_like(results: Any, example: Any) -> Any:
     if isinstance(results, tuple):
         return tuple([to_kind_of(array, example) for array in results])
     return to_kind_of(results, example)
-
-
-def autocast(policy: Literal["lower", "float32", "widest"], *arrays: Any, only: str | None = None) -> tuple[Any, ...]:
-    """The arrays as PyTorch's autocast gives them to an operator with this policy; unchanged when it is off.
-
-    Like PyTorch, it converts only floating tensors other than float64. Anything else, None too, passes through.
-    `only` is "cpu" or "cuda" for an operator that PyTorch lists for just that type of device.
-    """
-    torch = sys.modules.get("torch")
-    if torch is None or not (torch.is_autocast_enabled("cpu") or torch.is_autocast_enabled("cuda")):
-        return arrays
-    device = "cuda" if any(is_torch(x) and x.is_cuda for x in arrays) else "cpu"
-    if only not in (None, device) or not torch.is_autocast_enabled(device):
-        return arrays
-    eligible = [is_torch(x) and x.is_floating_point() and x.dtype != torch.float64 for x in arrays]
-    dtypes = [x.dtype for x, chosen in zip(arrays, eligible, strict=True) if chosen]
-    if policy == "widest" and all(dtype == dtypes[0] for dtype in dtypes):
-        return arrays
-    dtype = torch.get_autocast_dtype(device) if policy == "lower" else torch.float32
-    return tuple([x.to(dtype) if chosen else x for x, chosen in zip(arrays, eligible, strict=True)])

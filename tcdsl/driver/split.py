@@ -1,10 +1,10 @@
-"""A gradient as two Functions that share saved values, for `vjp` and for other libraries' autograd.
+"""A gradient as two routines that share saved values, for `vjp` and for other libraries' autograd.
 
-parts = split(f, [(8, 3), (3,)], wrt="W")
-results = parts.forward(x, w)                                       f's outputs, then the other saved values
-parts.backward(x, w, *(results[n] for n in parts.saved), d_y)       what grad(f, wrt="W") gives
+parts = split(f, [(8, 3), (3,)], wrt=("W",))
+parts.forward    takes x and w, and gives f's outputs, then the other saved values
+parts.backward   takes x, w, the results at `parts.saved` and d_y, and gives what the gradient does
 
-Both are ordinary Functions, so each splits again, along any floating argument and any floating result.
+Both are ordinary routines, so each splits again, along any floating argument and any floating result.
 """
 
 from __future__ import annotations
@@ -13,9 +13,9 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from tcdsl.api.function import Function
-from tcdsl.api.gradient import Names, derived, from_source, names
 from tcdsl.arith.sizes import bind_sizes
+from tcdsl.driver.derived import Chosen, from_source
+from tcdsl.driver.routine import Routine
 from tcdsl.ir.tensor.nodes import reads
 from tcdsl.runtime.disk_cache import remembered_data
 from tcdsl.runtime.forks import compiler_entry
@@ -29,8 +29,8 @@ Shapes = Sequence[tuple[int, ...] | int]
 
 @dataclass(frozen=True)
 class Split:
-    forward: Function  # the function itself, unless more than its outputs is saved
-    backward: Function  # takes the function's arguments, the saved values, then the seeds
+    forward: Routine  # the routine itself, unless more than its outputs is saved
+    backward: Routine  # takes the routine's arguments, the saved values, then the seeds
     saved: tuple[int, ...]  # positions among forward's results
     seeded: tuple[int, ...]  # the positions among forward's results that the seeds belong to
     read: tuple[int, ...]  # the arguments whose elements backward reads; of other arrays it needs only the layout
@@ -39,101 +39,100 @@ class Split:
 _SPLITS: Lru[Split] = Lru(1024)
 
 
-def split(function: Function, shapes: Shapes, wrt: Names = None, of: Names = None) -> Split:
+def split(routine: Routine, shapes: Shapes, wrt: Chosen = None, of: Chosen = None) -> Split:
     """`shapes` has each argument's shape, or a static scalar's value. They decide only what is too large to save."""
-    chosen = names(wrt, "wrt"), names(of, "of")
-    key = (function, tuple(shapes), chosen)
+    key = routine, tuple(shapes), wrt, of
 
     def worth_saving(tape: Tape) -> Sequence[str]:
-        definition = function._origin.generic
+        definition = routine.definition
         given = {parameter.name: shape for parameter, shape in zip(definition.parameters, shapes, strict=True)}
         arrays = {name: shape for name, shape in given.items() if not isinstance(shape, int)}
         statics = {name: value for name, value in given.items() if isinstance(value, int)}
         return tape.worth_saving(bind_sizes(definition, arrays, statics))
 
-    return _SPLITS.get(key) or _SPLITS.put(key, _choose(function, *chosen, ("sizes", shapes), worth_saving))
+    return _SPLITS.get(key) or _SPLITS.put(key, _choose(routine, wrt, of, ("sizes", shapes), worth_saving))
 
 
 def split_at_outputs(
-    function: Function, wrt: Sequence[str], of: Sequence[str], among: Sequence[str] | None = None
+    routine: Routine, wrt: Sequence[str], of: Sequence[str], among: Sequence[str] | None = None
 ) -> Split:
-    """For a function that has run already: only outputs are saved, and with `among`, only those."""
+    """For a routine that has run already: only outputs are saved, and with `among`, only those."""
     chosen = tuple(wrt), tuple(of)
     rule = "outputs", None if among is None else tuple(among)
 
     def taken(tape: Tape) -> Sequence[str]:
         return tape.taken_from(tape.usable(tape.primal.outputs) if among is None else among)
 
-    return derived(function, ("split", chosen, rule), lambda: _choose(function, *chosen, rule, taken))
+    return routine.derived(("split", chosen, rule), lambda: _choose(routine, *chosen, rule, taken))
 
 
-def dependent(function: Function, inputs: Sequence[str]) -> list[int]:
+def dependent(routine: Routine, inputs: Sequence[str]) -> list[int]:
     """The positions of the outputs that a path with a derivative joins to any of `inputs`."""
 
     def connect() -> list[list[str]]:
         from tcdsl.transforms.autodiff.connections import connected_inputs
 
-        return list(map(sorted, connected_inputs(function._origin.generic).values()))
+        return list(map(sorted, connected_inputs(routine.definition).values()))
 
-    joined = derived(function, "connections", lambda: remembered_data(("connections", function._origin.key), connect))
+    joined = routine.derived("connections", lambda: remembered_data(("connections", routine.origin.key), connect))
     return [position for position, sources in enumerate(joined) if any(name in sources for name in inputs)]
 
 
 def second_order(parts: Split, wrt: Sequence[str]) -> tuple[Sequence[int], Sequence[int]]:
     """`parts.seeded` and `parts.read`, widened for the seeds that a derivative of `backward` gives saved values."""
     forward, backward = parts.forward, parts.backward
-    parameters, outputs = forward._origin.generic.parameters, forward._origin.generic.outputs
+    parameters, outputs = forward.definition.parameters, forward.definition.outputs
 
     def widen() -> tuple[Sequence[int], Sequence[int]]:
-        taken = zip(parts.saved, backward._origin.generic.parameters[len(parameters) :], strict=False)
+        taken = zip(parts.saved, backward.definition.parameters[len(parameters) :], strict=False)
         varying = [(n, p.name) for n, p in taken if n not in parts.seeded and n in dependent(forward, wrt)]
         seeded = sorted([*parts.seeded, *[n for n, name in varying if dependent(backward, [name])]])
         unread = [p.name for n, p in enumerate(parameters) if not p.static and n not in parts.read]
         if len(seeded) == len(parts.seeded) or not unread:
             return seeded, parts.read
         of, saved = tuple([outputs[n] for n in seeded]), [outputs[n] for n in parts.saved]
-        key = "needed", forward._origin.key, wrt, of, saved
+        key = "needed", forward.origin.key, wrt, of, saved
         needed = remembered_data(key, lambda: sorted(_tape(forward, tuple(wrt), of).needed(saved)))
         return seeded, [n for n, p in enumerate(parameters) if n in parts.read or p.name in needed]
 
-    return derived(backward, "second order", widen)
+    return backward.derived("second order", widen)
 
 
-def _tape(function: Function, wrt: tuple[str, ...] | None, of: tuple[str, ...] | None) -> Tape:
+def _tape(routine: Routine, wrt: Chosen, of: Chosen) -> Tape:
     from tcdsl.transforms.derivatives import record
 
-    return derived(function, ("tape", wrt, of), lambda: record(function._origin.generic, wrt, of))
+    return routine.derived(("tape", wrt, of), lambda: record(routine.definition, wrt, of))
 
 
 @compiler_entry
 def _choose(
-    function: Function,
-    wrt: tuple[str, ...] | None,
-    of: tuple[str, ...] | None,
+    routine: Routine,
+    wrt: Chosen,
+    of: Chosen,
     rule: object,
     pick: Callable[[Tape], Sequence[str]],
 ) -> Split:
     """`pick` gives the values to save, and `rule` stands for it in the cache."""
-    origin = function._origin
+    origin = routine.origin
 
     def decide() -> list[Sequence[str]]:
-        tape = _tape(function, wrt, of)
+        tape = _tape(routine, wrt, of)
         return [tape.wrt, tape.of, pick(tape)]
 
     choice = tuple(map(tuple, remembered_data(("saved", origin.key, wrt, of, rule), decide)))
 
     def cut() -> Split:
         key = "split", origin.key, origin.orders, choice
-        sources = remembered_data(key, lambda: _sources(function, _tape(function, wrt, of), choice[2]))
-        return _cut(function, choice, sources)
+        sources = remembered_data(key, lambda: _sources(routine, _tape(routine, wrt, of), choice[2]))
+        return _cut(routine, choice, sources)
 
-    return derived(function, ("split", choice), cut)
+    return routine.derived(("split", choice), cut)
 
 
-def _sources(function: Function, tape: Tape, saved: Sequence[str]) -> list[Any]:
-    """The forward def's results, their orders and its text if it is not the function itself; the backward def's."""
+def _sources(routine: Routine, tape: Tape, saved: Sequence[str]) -> list[Any]:
+    """The forward def's results, their orders and its text if it is not the routine itself; the backward def's."""
     primal, results = tape.primal, tape.results(saved)
-    orders = [function._origin.orders.get(name) for name in primal.outputs]
+    orders = [routine.origin.orders.get(name) for name in primal.outputs]
     # A saved value is used beside the output or input that has its shape, so it takes that layout.
     layouts = {p.shape: p.name for p in reversed(primal.parameters) if not p.static}
     shapes = {primal.tensors[name].shape: order for name, order in zip(primal.outputs, orders, strict=True)}
@@ -142,16 +141,16 @@ def _sources(function: Function, tape: Tape, saved: Sequence[str]) -> list[Any]:
     return [results, orders, forward, tape.backward_source(saved)]
 
 
-def _cut(function: Function, choice: Sequence[tuple[str, ...]], sources: Sequence[Any]) -> Split:
+def _cut(routine: Routine, choice: Sequence[tuple[str, ...]], sources: Sequence[Any]) -> Split:
     from tcdsl.ir.tensor.printer import statement_expressions
 
     (wrt, of, saved), (results, orders, forward_source, backward_source) = choice, sources
-    primal, forward = function._origin.generic, function
+    primal, forward = routine.definition, routine
     if forward_source:
         orders = [tuple(order) if isinstance(order, list) else order for order in orders]
-        forward = from_source(forward_source, "forward pass", function, orders)
-    backward = from_source(backward_source, "backward pass", function, wrt)
-    definition = backward._origin.generic
+        forward = from_source(forward_source, "forward pass", routine, orders)
+    backward = from_source(backward_source, "backward pass", routine, wrt)
+    definition = backward.definition
     used = {read.tensor for statement in definition.statements for read in reads(*statement_expressions(statement))}
     read = tuple(n for n, p in enumerate(definition.parameters[: len(primal.parameters)]) if p.name in used)
     return Split(forward, backward, tuple(map(results.index, saved)), tuple(map(results.index, of)), read)

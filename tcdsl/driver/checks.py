@@ -1,37 +1,24 @@
-"""Whether the kernel for a traced call may have run-time checks.
+"""Whether a call's code may have run-time checks, found without lowering it. A tracer asks before any call is made.
 
-def pick(float(N) X, int64(M) P) -> (Y) { Y(i) = X(P(i)) }:   may_check(pick, [x, p])   ->  True
+def pick(float(N) X, int64(M) P) -> (Y) { Y(i) = X(P(i)) }:   may_check(pick, signature, is_fixed=True)   ->  True
 """
 
 from __future__ import annotations
 
-import torch
-
-from tcdsl.api.function import Function
-from tcdsl.driver.spec import Spec
-from tcdsl.interop.pytorch.shapes import examples
-from tcdsl.interop.pytorch.tensors import Values, num_of
+from tcdsl.driver.routine import Routine
+from tcdsl.driver.signature import CallSignature
 from tcdsl.ir.tensor.nodes import Binary, Def, Read, reads, walk
 from tcdsl.ir.tensor.printer import statement_expressions
 from tcdsl.runtime.disk_cache import remembered_data
 from tcdsl.runtime.forks import compiler_entry
 from tcdsl.support.errors import BoundsError, DivisionError
-from tcdsl.support.lru import Lru
-
-_ANSWERS: Lru[bool] = Lru(1024)
 
 
-def may_check(function: Function, values: Values) -> bool:
-    """Sizes that are symbols may change, and what data decides could be proved at some of them only."""
-    sizes = [size for x in values for size in (x.shape if isinstance(x, torch.Tensor) else [x])]
-    is_fixed = not any(isinstance(size, torch.SymInt) for size in sizes)
-    num, shapes = num_of(function, values), examples(values)
-    key = function, num, tuple(shapes), is_fixed
-    if (answer := _ANSWERS.get(key)) is None:
-        plan = function._dispatcher.plan([x if isinstance(x, int) else Spec(x, num.value) for x in shapes], num)
-        definition, stored = function._origin.bound(num), ("checks", function._origin.key, num, plan.sizes, is_fixed)
-        answer = _ANSWERS.put(key, remembered_data(stored, lambda: _has_checks(definition, dict(plan.sizes), is_fixed)))
-    return answer
+def may_check(routine: Routine, signature: CallSignature, is_fixed: bool) -> bool:
+    """Unless `is_fixed`, the sizes may change, and what data decides could be proved at some of them only."""
+    origin, num, sizes = routine.origin, signature.num, signature.sizes
+    key = "checks", origin.key, num, sizes, is_fixed
+    return bool(remembered_data(key, lambda: _has_checks(origin.bound(num), dict(sizes), is_fixed)))
 
 
 @compiler_entry

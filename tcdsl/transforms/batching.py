@@ -1,6 +1,6 @@
 """A def with one more index, which runs it on every item of a batch in one kernel.
 
-batched(f, ("X",), Type.FLOAT32)   for f(num(N) X, num a) -> (S) { S +=! a * X(i) }
+with_batch(f, ["X"])   for f(float(N) X, float a) -> (S) { S +=! a * X(i) }
     ->  f(float(BATCH, N) X, float a) -> (S) { S(item) +=! a * X(item, i) }
 """
 
@@ -9,28 +9,13 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from tcdsl.api.function import Function
-from tcdsl.api.gradient import derived, from_source
 from tcdsl.ir.tensor.nodes import Const, Def, Expr, Index, Padded, Read, Statement, Var, reads, rewrite, variables
 from tcdsl.ir.tensor.printer import statement_expressions
 from tcdsl.ir.types import Type
-from tcdsl.transforms.autodiff.source import derived_source
 
 
-def batched(function: Function, inputs: tuple[str, ...], num: Type) -> Function:
-    """`inputs`, and every output, have the batch as their first dimension."""
-    return derived(function, ("batched", inputs, num), lambda: _batched(function, inputs, num))
-
-
-def _batched(function: Function, inputs: Sequence[str], num: Type) -> Function:
-    origin = function._origin
-    definition = origin.bound(num)
-    orders = [origin.orders.get(name) for name in definition.outputs]
-    shifted = [(0, *[axis + 1 for axis in order]) if isinstance(order, tuple) else None for order in orders]
-    return from_source(derived_source(_with_batch(definition, inputs), definition), "vmap", function, shifted)
-
-
-def _with_batch(definition: Def, inputs: Sequence[str]) -> Def:
+def with_batch(definition: Def, inputs: Sequence[str]) -> Def:
+    """`inputs`, and every output, get the batch as their first dimension."""
     varying = _varying(definition, inputs)
     taken = _names(definition)
     size, item = _unused("BATCH", taken), _unused("item", taken)
