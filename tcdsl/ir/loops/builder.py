@@ -39,7 +39,7 @@ Offset: TypeAlias = Affine[Name]  # over scalar INT64 names
 
 ALWAYS = Literal(True, Type.BOOL)
 NEVER = Literal(False, Type.BOOL)
-_PREDICATES = frozenset(("<", "<=", ">", ">=", "==", "!=", "isnan", "isinf"))
+PREDICATES = frozenset(("<", "<=", ">", ">=", "==", "!=", "isnan", "isinf"))
 _MAX_BOUNDS = 24  # enough for a block, an extent and two guards at each end of a loop
 
 
@@ -218,7 +218,7 @@ class Builder:
     def op(self, op: str, *operands: Value, type: Type | None = None) -> Value:
         lanes = max(operand.lanes for operand in operands)
         operands = tuple([self.spread(operand, lanes) for operand in operands])
-        type = type or (Type.BOOL if op in _PREDICATES else operands[-1].type)
+        type = type or (Type.BOOL if op in PREDICATES else operands[-1].type)
         return self._pure(Operation(op, operands, type, lanes), operands)
 
     def cast(self, value: Value, type: Type) -> Value:
