@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 
 from tcdsl.api import kinds
-from tcdsl.api.frameworks import adapter_of
+from tcdsl.api.frameworks import adapters
 from tcdsl.api.function import Function
 from tcdsl.api.program import define
 from tcdsl.ir.dtypes import STORED_TYPES, dtype_of, type_of
@@ -33,7 +33,7 @@ _TOKEN = re.compile(r"\.\.\.|->|\S")
 def einsum(spec: str, /, *arrays: Any, out: Any = None) -> Any:
     """`numpy.einsum(spec, *arrays)`, as one compiled def."""
     if is_compiling():
-        return adapter_of("torch").einsum(spec, arrays, out)
+        return adapters.torch.einsum(spec, arrays, out)
     return einsum_function(spec, *arrays)(*arrays, out=out)
 
 

@@ -11,11 +11,11 @@ from __future__ import annotations
 import importlib
 import sys
 from collections.abc import Sequence
+from types import ModuleType
 from typing import Any, Protocol
 
 from tcdsl.driver.routine import Routine
 from tcdsl.ir.types import Type
-from tcdsl.support.untraced import once
 
 # A framework's module: the name of its class of arrays, and its adapter.
 _FRAMEWORKS = {"torch": ("Tensor", "tcdsl.interop.pytorch.entry")}
@@ -44,18 +44,26 @@ class Adapter(Protocol):
 
 def adapter_for(values: Sequence[Any], out: Any) -> Adapter | None:
     """That of a framework which has an array among a call's values, or in its `out=`."""
-    for name, (array_class, _) in _FRAMEWORKS.items():
-        if name in sys.modules:
-            kind = getattr(sys.modules[name], array_class)
+    for name in _FRAMEWORKS:
+        framework = sys.modules.get(name)
+        if framework is not None:
+            array_class = getattr(framework, _FRAMEWORKS[name][0])
             for value in values:
-                if isinstance(value, kind):
-                    return once(_load, name)
+                if isinstance(value, array_class):
+                    adapter: Adapter = getattr(adapters, name)
+                    return adapter
     return None if out is None else adapter_for(out if isinstance(out, tuple) else (out,), None)
 
 
-def adapter_of(name: str) -> Adapter:
-    return once(_load, name)
+def _load(name: str) -> ModuleType:
+    if name not in _FRAMEWORKS:
+        raise AttributeError(name)
+    adapter = importlib.import_module(_FRAMEWORKS[name][1])
+    setattr(adapters, name, adapter)
+    return adapter
 
 
-def _load(name: str) -> Adapter:
-    return importlib.import_module(_FRAMEWORKS[name][1])
+# `adapters.torch` is loaded on first use. It is a module because `torch.compile` asks one for a missing attribute,
+# where it would trace any other object's way of loading.
+adapters = ModuleType("adapters")
+adapters.__getattr__ = _load  # type: ignore[method-assign]

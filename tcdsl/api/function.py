@@ -41,6 +41,7 @@ class Function:
         definition = routine.definition
         self._routine = routine
         self._parameters = Parameters(definition.name, definition.parameters)
+        self._count = len(definition.parameters)
         self.__name__ = definition.name
         self.__signature__: inspect.Signature = self._parameters.signature()
         self.__doc__ = f"{self.name}{self.__signature__}\n\n{routine.origin.file.text(self.name)}"
@@ -60,7 +61,8 @@ class Function:
     workspace_bytes = _only_on_kernels("workspace_bytes")
 
     def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
-        routine, values = self._routine, self._parameters.bind(args, kwargs)
+        routine = self._routine
+        values = args if len(args) == self._count and not kwargs else self._parameters.bind(args, kwargs)
         key = dispatch.key_of(routine, values)
         if key is not None and (out is None or type(out) is _ndarray):
             return dispatch.call(routine, values, out, key)

@@ -39,7 +39,7 @@ def _derivative(derive: Derive, routine: Routine, wrt: Names, of: Names) -> Func
     chosen = _names(wrt, "wrt"), _names(of, "of")
     if is_compiling():
         return once(_by_handle, derive, routine.handle, *chosen)
-    return function_of(derive(routine, *chosen))
+    return routine.derived((derive, chosen), lambda: function_of(derive(routine, *chosen)))
 
 
 def _by_handle(derive: Derive, handle: str, wrt: Chosen, of: Chosen) -> Function:

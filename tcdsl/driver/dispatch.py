@@ -26,6 +26,7 @@ from tcdsl.support.errors import DeviceError
 Key = tuple[Any, ...]
 
 _ndarray = np.ndarray
+_find = PREPARED.get
 
 
 def key_of(routine: Routine, values: Sequence[Any]) -> Key | None:
@@ -44,7 +45,7 @@ def key_of(routine: Routine, values: Sequence[Any]) -> Key | None:
 def call(routine: Routine, values: Sequence[Any], out: Any, key: Key | None = None) -> Any:
     if out is not None and key:
         return _call_with_out(routine, values, out, key)
-    prepared = PREPARED.get(key)
+    prepared = _find(key)
     if prepared is None:
         place = None if key else place_of(routine, values, out)
         values, prepared = prepare(routine, values, place)
@@ -82,18 +83,18 @@ def prepare(routine: Routine, values: Sequence[Any], place: Place | None = None)
             arguments = [x if type(x) is int else compact(x) for x in arguments]
         key = key_of(routine, arguments)
     assert key is not None
-    prepared = PREPARED.get(key) or PREPARED.put(key, routine.prepare(routine.signature(arguments, num, bool(place))))
+    prepared = _find(key) or PREPARED.put(key, routine.prepare(routine.signature(arguments, num, bool(place))))
     return arguments, prepared
 
 
 def _call_with_out(routine: Routine, values: Sequence[Any], out: NDArray, key: Key) -> Any:
     """For one NumPy array. If one like it has been written straight into, only its address needs a check."""
     out_key = key, out.shape, out.strides, out.dtype, out.flags.writeable
-    prepared = PREPARED.get(out_key)
+    prepared = _find(out_key)
     if prepared and _is_apart(out, values):
         prepared.run(values, (out,))
         return out
-    if prepared := PREPARED.get(key):
+    if prepared := _find(key):
         return _call_into(routine, prepared, values, out, out_key=out_key)
     values, prepared = prepare(routine, values)
     return _call_into(routine, prepared, values, out)
