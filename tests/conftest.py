@@ -19,6 +19,7 @@ def pytest_configure(config):
     gc.set_threshold(50_000, 20, 100)  # with PyTorch's and JAX's objects to go through, collections add up
     folder = tempfile.TemporaryDirectory(prefix="tcdsl-tests-")
     config.add_cleanup(folder.cleanup)
+    os.environ["TCDSL_VERIFY"] = "1"
     kept = os.environ.get("TCDSL_TEST_CACHE")
     os.environ.update(TCDSL_CACHE_DIR=kept or folder.name, TCDSL_CACHE_MB="" if kept else "0")
 

@@ -32,7 +32,7 @@ from tcdsl.schedule.machines import Cpu
 from tcdsl.support.errors import DeviceError
 
 if TYPE_CHECKING:
-    from tcdsl.driver.pipeline import Recipe
+    from tcdsl.driver.recipe import Recipe
     from tcdsl.ir.loops.nodes import LoopKernel
     from tcdsl.schedule.cpu.kernel import Planner
 
@@ -51,9 +51,8 @@ class MachineCode:
     @staticmethod
     def of(loops: LoopKernel, cpu: Cpu, recipe: Recipe) -> MachineCode:
         from tcdsl.driver import pipeline
-        from tcdsl.schedule.cpu.polls import with_polls
 
-        polling = with_polls(loops)
+        polling = pipeline.interruptible(loops, recipe)
         sizes = len(loops.arguments), loops.workspace_bytes, loops.private_bytes, abi.max_chunks(loops.body)
         return MachineCode(pipeline.assemble(polling, cpu), *sizes, polls=polling is not loops)
 
@@ -62,7 +61,7 @@ class MachineCode:
 
 
 class CpuCall(PreparedCall):
-    forms = ("concrete", "loops", "llvm", "asm")
+    forms = ("concrete", "nests", "loops", "llvm", "asm")
 
     def __init__(self, origin: Origin, signature: CallSignature) -> None:
         super().__init__(origin, signature)
@@ -112,16 +111,19 @@ class CpuCall(PreparedCall):
 
     def emit(self, form: str) -> str:
         from tcdsl.codegen.llvm import print_llvm
+        from tcdsl.driver import pipeline
         from tcdsl.ir.loops.printer import print_loops
+        from tcdsl.ir.nests.printer import print_nests
         from tcdsl.ir.tensor.concrete_printer import print_concrete
-        from tcdsl.schedule.cpu.polls import with_polls
 
         if form == "concrete":
             return print_concrete(self.program)
+        if form == "nests":
+            return print_nests(pipeline.nests_for_cpu(self.program, self.cpu, self.recipe))
         loops = self.lower()
         if form == "loops":
             return print_loops(loops)
-        llvm = print_llvm(with_polls(loops), self.cpu)
+        llvm = print_llvm(pipeline.interruptible(loops, self.recipe), self.cpu)
         return llvm if form == "llvm" else jit.assembly(llvm, self.cpu)
 
     def explain(self) -> str:
@@ -154,7 +156,7 @@ class CpuCall(PreparedCall):
 
     @property
     def recipe(self) -> Recipe:
-        from tcdsl.driver.pipeline import Recipe
+        from tcdsl.driver.recipe import Recipe
         from tcdsl.driver.records import planner_of, read_record
 
         return self.origin.recipe or Recipe(planner=planner_of(read_record(self.tuning)) if self.tuning else None)

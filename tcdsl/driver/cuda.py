@@ -16,9 +16,11 @@ from tcdsl.codegen.cuda import CudaModule, print_cuda
 from tcdsl.driver import pipeline
 from tcdsl.driver.origin import Origin
 from tcdsl.driver.prepared import EntryPoint, PreparedCall
+from tcdsl.driver.recipe import DEFAULT
 from tcdsl.driver.signature import CallSignature
 from tcdsl.ir.loops.nodes import LoopKernel
 from tcdsl.ir.loops.printer import print_loops
+from tcdsl.ir.nests.printer import print_nests
 from tcdsl.ir.tensor.concrete_printer import print_concrete
 from tcdsl.runtime.arrays import element_strides
 from tcdsl.runtime.cuda.driver import open_device
@@ -34,14 +36,14 @@ _OLDEST = 75
 
 
 class CudaCall(PreparedCall):
-    forms = ("concrete", "loops", "cuda", "ptx", "resources")
+    forms = ("concrete", "nests", "loops", "cuda", "ptx", "resources")
 
     def __init__(self, origin: Origin, signature: CallSignature) -> None:
         super().__init__(origin, signature)
         arch = signature.target.partition(":")[2]
         self.gpu = gpu_target(arch or None)
         self._is_named = bool(arch)
-        self._recipe = origin.recipe or pipeline.DEFAULT
+        self._recipe = origin.recipe or DEFAULT
         self._modules: dict[tuple[Gpu, bool], CudaModule] = {}
         self._loaded: dict[tuple[int, bool], LoadedModule] = {}
         self.may_stop_midway = bool(self.program.sites)
@@ -89,6 +91,8 @@ class CudaCall(PreparedCall):
     def emit(self, form: str) -> str:
         if form == "concrete":
             return print_concrete(self.program)
+        if form == "nests":
+            return print_nests(pipeline.nests_for_gpu(self.program, self.gpu, self._recipe))
         if form == "loops":
             return print_loops(self.lower())
         module = self.module()

@@ -20,7 +20,7 @@ from tcdsl.runtime.arrays import dense_strides, dimension_order
 from tcdsl.support.errors import ArgumentError, Source
 
 if TYPE_CHECKING:
-    from tcdsl.driver.pipeline import Recipe
+    from tcdsl.driver.recipe import Recipe
 
 # For an output: its dimensions from outermost to innermost, or the input whose order it follows.
 Orders: TypeAlias = Mapping[str, tuple[int, ...] | str]

@@ -6,7 +6,7 @@ explain_cpu(program, stages, loops, cpu, None)  ->  "target: cpu:haswell, ...\\n
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from tcdsl.explain import cpu as on_cpu
@@ -14,11 +14,10 @@ from tcdsl.explain import gpu as on_gpu
 from tcdsl.explain.fusion import describe_fusion
 from tcdsl.explain.words import Part, checked, listed
 from tcdsl.ir.loops.nodes import LoopKernel, Section
-from tcdsl.ir.nests.nest import Nest
+from tcdsl.ir.nests.program import Group, nests_in
 from tcdsl.ir.tensor.concrete import Abort, Concrete, Role
 from tcdsl.ir.tensor.nodes import reads
 from tcdsl.lower.bounds.faults import Site
-from tcdsl.lower.common.dataflow import written
 from tcdsl.schedule.cpu.kernel import Planner
 from tcdsl.schedule.machines import Cpu, Gpu
 
@@ -42,29 +41,22 @@ def _report(
     describe: Callable[[Part], Iterator[str]],
 ) -> str:
     scans = {read.tensor for step in program.steps if isinstance(step, Abort) for read in reads(step.condition)}
-    lines = [heading, *describe_fusion(stages["normal"], stages["fused"])]
+    lines = [heading, *describe_fusion(stages["unfused"], stages["fused"])]
     for site in program.sites:
         assert isinstance(site, Site)
         lines += dict.fromkeys(f"slow: an extra pass checks that {checked(fault)}" for fault in site.faults)
     private = {name for name, array in stages["grouped"].arrays.items() if array.role is Role.PRIVATE}
     previous: list[str] = []
-    for nests, section in _parts(stages["grouped"].steps, loops):
-        targets = [written(nest) for nest in nests]
-        if nests[0].group and targets == previous:
+    for step, section in zip(stages["grouped"].steps, loops.body, strict=True):
+        if isinstance(step, Abort):
+            continue
+        assert isinstance(section, Section)
+        targets = [nest.written for nest in nests_in(step)]
+        if isinstance(step, Group) and targets == previous:
             lines.append("  and the same for the rows that are left over")
         elif not scans.issuperset(targets):
-            lines += describe(Part(nests, section, [name for name in dict.fromkeys(targets) if name in private]))
-        previous = targets if nests[0].group else []
+            lines += describe(Part(step, section, [name for name in dict.fromkeys(targets) if name in private]))
+        previous = targets if isinstance(step, Group) else []
     if made := dict.fromkeys(re.findall(r"\b([^\W\d]\w*)'\d+", "\n".join(lines))):
         lines.append(f"(a name with ' is a version, copy or part of {listed(made, 'or')})")
     return "\n".join(lines) + "\n"
-
-
-def _parts(steps: Sequence[Nest | Abort], loops: LoopKernel) -> Iterator[tuple[list[Nest], Section]]:
-    """The nests of each section, as they were before they were flattened."""
-    pending = iter(steps)
-    for section in loops.body:
-        assert isinstance(section, Section)
-        if isinstance(first := next(pending), Nest):
-            rest = [next(pending) for _ in section.plans[1:]] if first.group else []
-            yield [first, *(step for step in rest if isinstance(step, Nest))], section

@@ -11,12 +11,13 @@ import math
 from collections.abc import Iterator
 
 from tcdsl.arith.affine import indices_of
-from tcdsl.arith.integers import ceil_div
 from tcdsl.codegen.llvm import print_llvm, trigonometry
 from tcdsl.explain.idle import idle_points
 from tcdsl.explain.words import Names, Part, address_source, arrays_in, counted, listed, ordered_scatter
 from tcdsl.ir.loops.nodes import Address, Buffer, Literal, Load, LoopKernel, Operation, Space, Store
-from tcdsl.ir.nests.nest import Nest, Total
+from tcdsl.ir.nests.nest import FlatNest
+from tcdsl.ir.nests.program import Group
+from tcdsl.ir.nests.values import Total
 from tcdsl.ir.tensor.nodes import Binary, Call, Expr, walk
 from tcdsl.ir.types import Type
 from tcdsl.schedule.common.operands import Operand, operand, operands
@@ -30,10 +31,9 @@ _FEW_POINTS = 64  # no schedule makes a difference to a nest with fewer
 
 
 def describe(part: Part, cpu: Cpu, planner: Planner | None) -> Iterator[str]:
-    if group := part.nests[0].group:
-        *extents, last = [part.nests[0].extents[index] for index in group.indices] or [1]
-        chunks = counted(math.prod(extents) * ceil_div(last, group.run), "chunk")
-        yield part.group_heading(f"in {chunks} for the threads", "cache")
+    if isinstance(part.step, Group):
+        chunks = counted(math.prod(part.step.chunk_counts), "chunk")
+        yield part.group_heading(part.step, f"in {chunks} for the threads", "cache")
     apart = {address.buffer.name for address in part.find(Address) if address.offset.lanes > 1}
     for nest, (flat, plan) in zip(part.nests, part.section.plans, strict=True):
         assert isinstance(plan, CpuPlan)
@@ -45,7 +45,7 @@ def describe(part: Part, cpu: Cpu, planner: Planner | None) -> Iterator[str]:
         yield from names.entry(choices, reasons if flat.volume >= _FEW_POINTS else ())
 
 
-def _choices(nest: Nest, plan: CpuPlan, names: Names, cpu: Cpu) -> Iterator[str]:
+def _choices(nest: FlatNest, plan: CpuPlan, names: Names, cpu: Cpu) -> Iterator[str]:
     tile = plan.tile
     yield f"{tile.width} lanes along {names(tile.lane)}" if tile.lane else "no lanes"
     if math.prod(tile.sizes.values()) > tile.width:
@@ -54,7 +54,7 @@ def _choices(nest: Nest, plan: CpuPlan, names: Names, cpu: Cpu) -> Iterator[str]
         yield f"{listed(private)} packed block by block"
     if plan.shared:
         yield f"{listed(arrays_in(*plan.shared))} packed once"
-    if nest.group:
+    if nest.is_grouped:
         return
     if (chunks := plan.chunks(nest)) > 1:
         cuts = [names(index) for index in nest.left if plan.count(nest, index) > 1]
@@ -64,19 +64,19 @@ def _choices(nest: Nest, plan: CpuPlan, names: Names, cpu: Cpu) -> Iterator[str]
         yield "one thread" if is_worth_threads(nest, tile, cpu) else "one thread, as there is little work"
 
 
-def _serial(nest: Nest, plan: CpuPlan, names: Names, cpu: Cpu, is_tuned: bool) -> Iterator[str]:
+def _serial(nest: FlatNest, plan: CpuPlan, names: Names, cpu: Cpu, is_tuned: bool) -> Iterator[str]:
     if nest.ordered:
         yield ordered_scatter(nest, names)
     judge = "the tuning record" if is_tuned else "the cost model"
     if plan.tile.lane is None:
         why = f"{judge} chose none along {names(*nest.free)}" if nest.free else "no other index is left"
         yield f"slow: no lanes, as {why}"
-    if not nest.group and plan.chunks(nest) == 1 and is_worth_threads(nest, plan.tile, cpu):
+    if not nest.is_grouped and plan.chunks(nest) == 1 and is_worth_threads(nest, plan.tile, cpu):
         why = f"{judge} chose no cut along {names(*nest.free)}" if nest.free else "no other index is left"
         yield f"slow: one thread, as {why}"
 
 
-def _lane_by_lane(nest: Nest, plan: CpuPlan, names: Names, cpu: Cpu, apart: set[str]) -> Iterator[str]:
+def _lane_by_lane(nest: FlatNest, plan: CpuPlan, names: Names, cpu: Cpu, apart: set[str]) -> Iterator[str]:
     """`apart` has the arrays that the code reaches with an address for each lane. Others may be turned in registers."""
     if (lane := plan.tile.lane) is None:
         return
@@ -96,7 +96,7 @@ def _lane_by_lane(nest: Nest, plan: CpuPlan, names: Names, cpu: Cpu, apart: set[
         yield f"slow: the C library is called lane by lane for {listed(slow)}"
 
 
-def _is_vector(node: Expr, nest: Nest, lane: str) -> bool:
+def _is_vector(node: Expr, nest: FlatNest, lane: str) -> bool:
     return lane in indices_of(node) or (lane in nest.left and any(isinstance(part, Total) for part in walk(node)))
 
 

@@ -9,9 +9,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from tcdsl.explain.words import REDUCTIONS, listed, stem
-from tcdsl.ir.nests.nest import Nest, NestProgram
+from tcdsl.ir.nests.nest import Nest
+from tcdsl.ir.nests.program import NestProgram
 from tcdsl.ir.tensor.nodes import reads
-from tcdsl.lower.common.dataflow import remove_dead, remove_repeats, written
+from tcdsl.lower.common.dataflow import remove_dead, remove_repeats
 
 Writers = Mapping[str, list[Nest]]
 
@@ -49,7 +50,7 @@ def _writers(program: NestProgram) -> Writers:
     found: dict[str, list[Nest]] = {}
     for step in program.steps:
         if isinstance(step, Nest):
-            found.setdefault(written(step), []).append(step)
+            found.setdefault(step.written, []).append(step)
     return found
 
 

@@ -12,7 +12,8 @@ from collections.abc import Iterator, Mapping
 from tcdsl.explain.idle import idle_points
 from tcdsl.explain.words import Names, Part, address_source, counted, listed, ordered_scatter
 from tcdsl.ir.loops.nodes import Address, Atomic, Launch, Load, Space, Store
-from tcdsl.ir.nests.nest import Nest
+from tcdsl.ir.nests.nest import FlatNest
+from tcdsl.ir.nests.program import Group
 from tcdsl.schedule.common.operands import operands
 from tcdsl.schedule.gpu import contraction_plan, plan
 from tcdsl.schedule.gpu.contraction_form import Contraction
@@ -24,20 +25,20 @@ _MANY_POINTS = 1 << 16  # for one block alone
 def describe(part: Part) -> Iterator[str]:
     launches = list(part.find(Launch))
     shapes = ", then ".join(f"{counted(x.blocks, 'block')} of {counted(x.threads, 'thread')}" for x in launches)
-    if is_group := bool(part.nests[0].group):
-        yield part.group_heading(f"in one launch of {shapes}", "shared memory")
+    if isinstance(part.step, Group):
+        yield part.group_heading(part.step, f"in one launch of {shapes}", "shared memory")
     # Further plans of a single nest are for its ragged edge, or for merging its shares.
     for nest, (flat, chosen) in zip(part.nests, part.section.plans, strict=False):
         names = Names(nest, flat)
-        notes = [] if is_group else [f"{shapes}{_vectors(part)}"]
+        notes = [] if flat.is_grouped else [f"{shapes}{_vectors(part)}"]
         yield from names.entry(
             _choices(flat, chosen, names), [*notes, *_slow_paths(part, flat, names), *idle_points(nest)]
         )
-        if not is_group and nest.volume >= _MANY_POINTS and all(launch.blocks == 1 for launch in launches):
+        if not flat.is_grouped and nest.volume >= _MANY_POINTS and all(launch.blocks == 1 for launch in launches):
             yield "  slow: one block, as too few points are independent"
 
 
-def _choices(nest: Nest, chosen: object, names: Names) -> Iterator[str]:
+def _choices(nest: FlatNest, chosen: object, names: Names) -> Iterator[str]:
     match chosen:
         case (Contraction() as form, contraction_plan.ContractionPlan() as tiles):
             rows, columns = (f"({names(*side.indices)})" for side in form.sides)
@@ -70,7 +71,7 @@ def _vectors(part: Part) -> str:
     return f"; vector accesses to {listed(wide)}" if wide else ""
 
 
-def _slow_paths(part: Part, nest: Nest, names: Names) -> Iterator[str]:
+def _slow_paths(part: Part, nest: FlatNest, names: Names) -> Iterator[str]:
     if nest.ordered and any(part.find(Atomic)):
         yield "slow: points can reach the same element, so it is updated by atomics, in no fixed order"
     elif nest.ordered:

@@ -12,10 +12,11 @@ from dataclasses import dataclass, fields, is_dataclass
 from typing import TypeVar
 
 from tcdsl.ir.loops.nodes import Section
-from tcdsl.ir.nests.nest import Element, Nest
+from tcdsl.ir.nests.nest import FlatNest, Nest
+from tcdsl.ir.nests.program import Group, nests_in
+from tcdsl.ir.nests.values import Element
 from tcdsl.ir.tensor.nodes import Const, Expr, Reduction, walk
 from tcdsl.lower.bounds.faults import Fault, OutOfBounds
-from tcdsl.lower.common.dataflow import written
 
 REDUCTIONS = {Reduction.SUM: "sum", Reduction.PRODUCT: "product", Reduction.MIN: "minimum", Reduction.MAX: "maximum"}
 
@@ -26,9 +27,13 @@ T = TypeVar("T")
 class Part:
     """One nest or group, not yet flattened, and the code that was written for it."""
 
-    nests: Sequence[Nest]
+    step: Nest | Group[Nest]
     section: Section
     private: Sequence[str]  # the temporaries that exist only a block at a time
+
+    @property
+    def nests(self) -> tuple[Nest, ...]:
+        return nests_in(self.step)
 
     def find(self, kind: type[T]) -> Iterator[T]:
         """The instructions or values of one kind in the code."""
@@ -45,18 +50,18 @@ class Part:
             elif is_dataclass(node):
                 pending += [getattr(node, field.name) for field in fields(node)]
 
-    def group_heading(self, how: str, where: str) -> str:
-        members = listed(dict.fromkeys(map(written, self.nests)))
+    def group_heading(self, group: Group[Nest], how: str, where: str) -> str:
+        members = listed(dict.fromkeys(nest.written for nest in group.body))
         kept = f"; {listed(self.private)} {'stay' if self.private[1:] else 'stays'} in {where}" if self.private else ""
-        rows = ", ".join(dict.fromkeys(index.partition("@")[0] for index in self.nests[0].bound)) or "rows"
+        rows = ", ".join(dict.fromkeys(index.partition("@")[0] for index in group.extents)) or "rows"
         return f"fused: {members} take turns on blocks of {rows}, {how}{kept}"
 
 
 class Names:
     """A flat nest has one index for each run of the user's that are neighbours in memory."""
 
-    def __init__(self, nest: Nest, flat: Nest) -> None:
-        self._nest = nest
+    def __init__(self, nest: Nest, flat: FlatNest) -> None:
+        self._nest, self._is_grouped = nest, flat.is_grouped
         self._merged: dict[str, list[str]] = {}
         order = list(nest.extents)
         lost = [index for index in order if index not in flat.extents]
@@ -78,14 +83,14 @@ class Names:
 
     def entry(self, choices: Iterable[str], notes: Iterable[str]) -> Iterator[str]:
         """A nest's lines. A member of a group gets only one, besides its notes."""
-        if self._nest.group:
+        if self._is_grouped:
             yield f"  {'; '.join([self._heading(), *choices])}"
         else:
             yield from (self._heading(), f"  {'; '.join(choices)}")
-        yield from (f"{'    ' if self._nest.group else '  '}{note}" for note in dict.fromkeys(notes))
+        yield from (f"{'    ' if self._is_grouped else '  '}{note}" for note in dict.fromkeys(notes))
 
     def _heading(self) -> str:
-        nest, name = self._nest, written(self._nest)
+        nest, name = self._nest, self._nest.written
         if nest.reduction and nest.ordered:
             return f"{name}: scattered {REDUCTIONS[nest.reduction]}"
         if nest.reduction and nest.reduced:
@@ -116,7 +121,7 @@ def address_source(element: Element) -> str:
     return f"depend on the values of {listed(sources)}" if sources else "are not linear in the indices"
 
 
-def ordered_scatter(flat: Nest, names: Names) -> str:
+def ordered_scatter(flat: FlatNest, names: Names) -> str:
     return f"slow: points can reach the same element, so {names(*flat.ordered)} must run in order"
 
 

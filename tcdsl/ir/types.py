@@ -56,6 +56,11 @@ class Type(Enum):
         return -(2 ** (self.bits - 1)), 2 ** (self.bits - 1) - 1
 
     @property
+    def stored(self) -> Type:
+        """The type of memory that holds these values."""
+        return Type.INT64 if self is Type.INDEX else self
+
+    @property
     def arithmetic(self) -> Type:
         """The type that arithmetic on this one runs in."""
         if self.is_generic:

@@ -8,9 +8,10 @@ import random
 import numpy as np
 import pytest
 
-from tcdsl.schedule.machines import Gpu
+from tcdsl.driver.recipe import Recipe
 from tests.support.guard_pages import Placed, random_strides
 from tests.support.properties import check, outcome, pullbacks_pass_on_the_seeds, seeds_to_try, title, turn_of
+from tests.support.thresholds import TINY_GPU
 
 SEEDS = seeds_to_try("TCDSL_TEST_GPU_PROGRAMS", rounds=1)
 EVEN_EXTENTS = [1, 2, 3, 4, 4, 8, 8, 12, 16, 20, 32, 64]  # they make room for vectors
@@ -18,19 +19,9 @@ EVEN_EXTENTS = [1, 2, 3, 4, 4, 8, 8, 12, 16, 20, 32, 64]  # they make room for v
 pytestmark = pytest.mark.filterwarnings("ignore::tcdsl.check.ExtentWarning")
 
 
-def shrink_the_gpu(monkeypatch):
-    """On a tiny GPU, small shapes get the tiles and groups of large ones."""
-    monkeypatch.setattr(Gpu, "threads", 4)
-    monkeypatch.setattr("tcdsl.lower.group.block_groups._LEAST_POINTS", 4)
-    monkeypatch.setattr("tcdsl.lower.group.block_groups._LINE_BYTES", 4)
-    monkeypatch.setattr("tcdsl.schedule.gpu.nests._PEELED_MULTIPLE", 2)
-
-
 @pytest.mark.parametrize("seed", [n for n in SEEDS if pullbacks_pass_on_the_seeds not in turn_of(n)], ids=title)
-def test_a_random_program(seed, run, monkeypatch):
+def test_a_random_program(seed, run):
     rng, kept = random.Random(seed), []
-    if seed % 4:
-        shrink_the_gpu(monkeypatch)
 
     def placed(value):
         if not isinstance(value, np.ndarray) or seed % 3:
@@ -41,4 +32,5 @@ def test_a_random_program(seed, run, monkeypatch):
     def run_placed(function, arguments, out=()):
         return outcome(lambda: run(function, *map(placed, arguments), out=tuple(map(placed, out)) or None))
 
-    check(seed, run_placed, **({"extents": EVEN_EXTENTS} if seed % 4 > 1 else {}))
+    recipe = Recipe(TINY_GPU) if seed % 4 else None
+    check(seed, run_placed, recipe, **({"extents": EVEN_EXTENTS} if seed % 4 > 1 else {}))

@@ -4,9 +4,11 @@ import numpy as np
 import pytest
 
 import tcdsl
-from tcdsl.schedule.machines import Gpu
+from tcdsl.driver.recipe import Recipe
+from tcdsl.support.thresholds import Thresholds
 from tests.end_to_end.test_cases import call, last_def
 from tests.support.paths import ROOT
+from tests.support.recipes import following
 
 WORKLOADS = tcdsl.load(ROOT / "benchmarks" / "workloads.tc")
 FORMULAS = tcdsl.define("""
@@ -57,15 +59,17 @@ def assert_matches(run, function, arguments):
     return expected
 
 
+def on_a_gpu_with(function, **thresholds):
+    return following(function, Recipe(Thresholds(**thresholds)))
+
+
 @pytest.mark.parametrize("threads", [None, 16], ids=["large GPU", "tiny GPU"])
 @pytest.mark.parametrize("name", CALLS)
-def test_a_formula_and_its_gradient(name, threads, run, monkeypatch):
+def test_a_formula_and_its_gradient(name, threads, run):
     """On a tiny GPU, small shapes get the tiles that large ones do on a real one."""
-    if threads:
-        monkeypatch.setattr(Gpu, "threads", threads)
     rng = np.random.default_rng(0)
     function, *given = CALLS[name]
-    function = tcdsl.define(function.source)[function.name] if threads else function  # a new one has no kernels yet
+    function = on_a_gpu_with(function, gpu_threads=threads) if threads else function
     arguments = [rng.standard_normal(x, np.float32) if isinstance(x, tuple) else x for x in given]
     seeds = [rng.standard_normal(y.shape, np.float32) for y in assert_matches(run, function, arguments)]
     assert_matches(run, tcdsl.grad(function), [*arguments, *seeds])
@@ -79,11 +83,10 @@ def test_arrays_that_are_not_aligned(name, run):
     assert_matches(run, function, shifted)
 
 
-def test_a_long_sum_keeps_its_precision(run, monkeypatch):
+def test_a_long_sum_keeps_its_precision(run):
     """As many terms for each thread that the GPU can run as 10^8 are on a real one."""
-    monkeypatch.setattr(Gpu, "threads", 256)
     x = np.full(2**20, 0.1, np.float32)
-    assert run(FORMULAS.total, x) == pytest.approx(x.sum(dtype=np.float64), rel=1e-5)
+    assert run(on_a_gpu_with(FORMULAS.total, gpu_threads=256), x) == pytest.approx(x.sum(dtype=np.float64), rel=1e-5)
 
 
 def test_offsets_beyond_32_bits(run):
@@ -96,21 +99,20 @@ def test_offsets_beyond_32_bits(run):
 
 @pytest.mark.parametrize("columns", [1200, 1201])
 @pytest.mark.parametrize("reduction", ["+=!", "max=!"])
-def test_rows_that_outgrow_shared_memory_go_in_pieces(reduction, columns, run, monkeypatch):
-    monkeypatch.setattr("tcdsl.lower.group.block_groups._PRIVATE_BYTES", 4096)
+def test_rows_that_outgrow_shared_memory_go_in_pieces(reduction, columns, run):
     function = last_def(f"""def f(float(N, D) X, float(M, D) Y, float(M) B) -> (A) {{
       S(n, m) +=! abs(X(n, d) - Y(m, d))
       A(n) {reduction} exp(-S(n, m)) * B(m)
     }}""")
+    function = on_a_gpu_with(function, group_cache_bytes=4096)
     rng = np.random.default_rng(1)
     arguments = [rng.random(shape, np.float32) for shape in [(40, 5), (columns, 5), columns]]
     assert tcdsl.compile(function, *arguments, target="cuda").workspace_bytes < 40 * columns / 10
     assert_matches(run, function, arguments)
 
 
-def test_blocks_beyond_the_limit_of_a_grid_take_turns(run, monkeypatch):
-    monkeypatch.setattr("tcdsl.schedule.gpu.builder.MAX_BLOCKS", 3)
-    function = WORKLOADS.layer_norm
+def test_blocks_beyond_the_limit_of_a_grid_take_turns(run):
+    function = on_a_gpu_with(WORKLOADS.layer_norm, gpu_max_blocks=3)
     rng = np.random.default_rng(1)
     assert_matches(run, function, [rng.standard_normal(x, np.float32) for x in [(8, 600), (600,), (600,)]])
 
@@ -125,9 +127,8 @@ def test_blocks_beyond_the_limit_of_a_grid_take_turns(run, monkeypatch):
     ],
 )
 @pytest.mark.parametrize("type", ["float32", "int16"])
-def test_prime_extents_run_as_a_tiled_bulk_and_a_rest(body, shape, type, run, monkeypatch):
-    monkeypatch.setattr(Gpu, "threads", 16)
-    function = last_def(f"def f({type}(N, M) X) -> (float(N, M) Y) {{ {body} }}")
+def test_prime_extents_run_as_a_tiled_bulk_and_a_rest(body, shape, type, run):
+    function = on_a_gpu_with(last_def(f"def f({type}(N, M) X) -> (float(N, M) Y) {{ {body} }}"), gpu_threads=16)
     x = np.random.default_rng(0).integers(-99, 99, shape).astype(type)
     assert tcdsl.compile(function, x, target="cuda").emit("cuda").count("__global__") == 2
     assert_matches(run, function, [x])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import tcdsl
-from tcdsl.driver.pipeline import Recipe
+from tcdsl.driver.recipe import Recipe
 from tests.support.recipes import compiled, following
 
 SOURCE = "def f(float(N) X) -> (Y) { S +=! X(i) * X(i)\n Y(i) = X(i) / S }"

@@ -3,6 +3,7 @@
 TCDSL_TEST_PROGRAMS sets how many programs, and TCDSL_TEST_SEED the first seed.
 """
 
+import functools
 import math
 import random
 
@@ -11,12 +12,12 @@ import pytest
 
 import tcdsl
 from tcdsl.api.function import routine_of
+from tcdsl.driver.recipe import Recipe
 from tcdsl.ir.nests.cost import cost
 from tcdsl.ir.tensor.printer import print_def
 from tcdsl.runtime.targets import cpu_target, runs_here
-from tcdsl.schedule.cpu import kernel as cpu_kernel
+from tcdsl.support.thresholds import Thresholds
 from tests.support.checking import checked
-from tests.support.eager_passes import make_passes_eager
 from tests.support.guard_pages import Placed, random_strides
 from tests.support.properties import (
     assert_same,
@@ -31,6 +32,7 @@ from tests.support.properties import (
 )
 from tests.support.random_plans import random_plan, tuned_plan
 from tests.support.random_programs import random_case
+from tests.support.thresholds import low_thresholds
 
 SEEDS = seeds_to_try("TCDSL_TEST_PROGRAMS", rounds=8)
 ONCE_FAILED = [30112]  # a worker tested a mask from outside its parallel loop
@@ -47,18 +49,16 @@ def small_random_plan(rng, nest):
             return plan
 
 
-def vary_schedules(rng, family, monkeypatch):
+def random_recipe(rng, family):
     """The cost model's plans, a tuner's or any at all, with or without the passes for large arrays."""
-    if rng.random() < 0.5:
-        make_passes_eager(monkeypatch, rng)
+    thresholds = low_thresholds(rng) if rng.random() < 0.5 else Thresholds()
     plans = rng.choice(["model", "model", "tuned", "any", "any", "any"])
     if plans == "any" and family not in ("scatter", "gather"):  # these plans ignore the rule for long sums
-        monkeypatch.setattr(cpu_kernel, "best_plan", lambda nest, _: small_random_plan(rng, nest))
-    elif plans != "model":
-        monkeypatch.setattr(cpu_kernel, "best_plan", lambda nest, cpu: tuned_plan(rng, nest, cpu))
+        return Recipe(thresholds, lambda nest, _: small_random_plan(rng, nest))
+    return Recipe(thresholds, None if plans == "model" else functools.partial(tuned_plan, rng))
 
 
-def run_between_guard_pages(target, rng, function, arguments, out):
+def run_between_guard_pages(target, rng, function, arguments, out=()):
     """Runs twice: with each array just after an inaccessible page, and just before one."""
     arrays = {n: value for n, value in enumerate(arguments) if isinstance(value, np.ndarray)}
     strides = {n: random_strides(array.shape, rng) for n, array in arrays.items()}
@@ -76,11 +76,11 @@ def run_between_guard_pages(target, rng, function, arguments, out):
 
 
 @pytest.mark.parametrize("seed", [*SEEDS, *ONCE_FAILED], ids=title)
-def test_a_random_program(seed, monkeypatch):
+def test_a_random_program(seed):
     rng = random.Random(f"back end {seed}")
     target = rng.choice(TARGETS)
-    vary_schedules(rng, turn_of(seed)[0], monkeypatch)
-    check(seed, lambda function, arguments, out=(): run_between_guard_pages(target, rng, function, arguments, out))
+    recipe = random_recipe(rng, turn_of(seed)[0])
+    check(seed, functools.partial(run_between_guard_pages, target, rng), recipe)
 
 
 @pytest.mark.parametrize("seed", SEEDS[::3])

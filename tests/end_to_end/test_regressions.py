@@ -6,11 +6,12 @@ import numpy as np
 import pytest
 
 import tcdsl
+from tcdsl.driver.recipe import Recipe
 from tcdsl.schedule.common.operands import operands
-from tcdsl.schedule.cpu import kernel as cpu_kernel
 from tcdsl.schedule.cpu.blocking import whole_plan
 from tcdsl.schedule.cpu.plan import Tile
 from tests.support.guard_pages import Placed
+from tests.support.recipes import compiled
 
 
 @pytest.mark.parametrize("size", [9, 17, 33])
@@ -27,18 +28,17 @@ def test_a_last_lane_that_is_narrowed_is_stored_narrow(wide, narrow, size, targe
     assert out.surroundings_intact()
 
 
-def test_lanes_of_a_run_time_mask_that_are_always_false_read_nothing(target, monkeypatch):
+def test_lanes_of_a_run_time_mask_that_are_always_false_read_nothing(target):
     def plan(nest, _):
         lane = min(nest.extents, key=lambda index: nest.extents[index] != 3)
         return whole_plan(nest, Tile(lane, 16, {lane: 16}, ()))
 
-    monkeypatch.setattr(cpu_kernel, "best_plan", plan)
     source = """def f(float(5, 5) X) -> (float(31) Y) {
       Y(3*i) += X(-i / 3 + 4, -i / 3 + 4) where i in 0:4, if i != 0
     }"""
     values = np.arange(25, dtype=np.float32).reshape(5, 5)
     out = Placed(np.ones(31, np.float32), [1], at_end=False)
-    tcdsl.compile(tcdsl.define(source).f, values, target=target)(values, out=out.array)
+    compiled(tcdsl.define(source).f, values, recipe=Recipe(planner=plan), target=target)(values, out=out.array)
     assert out.array.tolist() == [19 if n in (3, 6, 9) else 1 for n in range(31)]
 
 
@@ -59,17 +59,16 @@ def test_a_rerun_on_threads_computes_its_own_offsets(target):
     assert kernel(X, W).tolist() == [3000 * n * 2.0**80 for n in range(1, 101)]
 
 
-def test_only_the_last_block_reads_the_last_tile_from_its_copy(monkeypatch):
+def test_only_the_last_block_reads_the_last_tile_from_its_copy():
     """In any other block, that place lies outside the copy."""
 
     def plan(nest, _):
         tile = Tile(None, 1, {"j": 3}, tuple(source.expr for source in operands(nest, nest.value)))
         return replace(whole_plan(nest, tile), blocks={**nest.extents, "j": 6})
 
-    monkeypatch.setattr(cpu_kernel, "best_plan", plan)
     function = tcdsl.define("def f(float(N, M) X) -> (Y) { Y(i, j) = X(i, j) + i }").f
     X = np.arange(17 * 286, dtype=np.float32).reshape(17, 286)
-    kernel = tcdsl.compile(function, X)
+    kernel = compiled(function, X, recipe=Recipe(planner=plan))
     _, short_tile = kernel.emit("loops").rsplit(" if ", 1)
     assert "X'2[" in short_tile
     assert np.array_equal(kernel(X), X + np.arange(17)[:, None])

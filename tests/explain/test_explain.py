@@ -8,6 +8,7 @@ import pytest
 import tcdsl
 from tcdsl import Spec, cli
 from tcdsl.driver import records
+from tcdsl.driver.recipe import Recipe
 from tcdsl.schedule.cpu.blocking import best_plan
 
 CPU, GPU = "cpu:haswell", "cuda:sm_80"
@@ -101,7 +102,7 @@ def test_a_tuning_record_is_followed():
         plain = {"lane": None, "width": 1, "tile": {}, "packed": [], "shared": [], "blocks": {}}
         plans[records.nest_name(nest)] = records.encode(best_plan(nest, cpu), nest) | plain
 
-    tcdsl.driver.pipeline.lower(backend.program, backend.cpu, tcdsl.driver.pipeline.Recipe(record))
+    tcdsl.driver.pipeline.lower(backend.program, backend.cpu, Recipe(planner=record))
     assert "tuned" not in kernel.explain() and "8 lanes along i" in kernel.explain()
     backend.retune(records.write_record(plans, {}))
     text = kernel.explain()

@@ -8,11 +8,11 @@ import pytest
 
 import tcdsl
 from tcdsl.api.function import routine_of
-from tcdsl.driver import pipeline
-from tcdsl.lower.group.groups import form_groups
-from tcdsl.schedule.cpu import kernel as cpu_kernel
-from tests.support.eager_passes import make_passes_eager
+from tcdsl.driver.recipe import Recipe
+from tcdsl.support.thresholds import Thresholds
 from tests.support.random_plans import random_plan
+from tests.support.recipes import following
+from tests.support.thresholds import low_thresholds
 
 ROUNDS = int(os.environ.get("TCDSL_TEST_ROUNDS", "2"))
 
@@ -62,12 +62,10 @@ def looked_up(double(A, B) X, int(A) P) -> (L, Y) {
 @pytest.mark.parametrize("seed", range(ROUNDS))
 @pytest.mark.parametrize("gradient", [False, True])
 @pytest.mark.parametrize("name", list(PROGRAM))
-def test_groups_keep_the_values(name, gradient, seed, monkeypatch):
+def test_groups_keep_the_values(name, gradient, seed):
     rng = random.Random(f"{name}{seed}")
-    make_passes_eager(monkeypatch, rng)
-    if seed % 2:
-        monkeypatch.setattr(cpu_kernel, "best_plan", lambda nest, _: random_plan(rng, nest))
-    function = tcdsl.define(PROGRAM[name].source)[name]
+    planner = (lambda nest, _: random_plan(rng, nest)) if seed % 2 else None
+    function = following(PROGRAM[name], Recipe(low_thresholds(rng), planner))
     numbers = np.random.default_rng(seed)
     sizes = {"A": rng.randint(9, 23), "B": rng.randint(9, 19), "C": rng.randint(2, 9)}
     arguments = []
@@ -96,11 +94,10 @@ def test_pairwise_sums_and_their_gradients_hold_no_matrix(columns):
     assert tcdsl.compile(tcdsl.grad(PROGRAM.gaussian_sum), X, X, V, V).workspace_bytes < matrix / 2
 
 
-def test_rows_that_outgrow_the_cache_hold_no_matrix_and_keep_the_values(monkeypatch):
-    monkeypatch.setattr(pipeline, "form_groups", lambda nests, _: form_groups(nests, cache_bytes=2048))
+def test_rows_that_outgrow_the_cache_hold_no_matrix_and_keep_the_values():
     numbers = np.random.default_rng(0)
     arguments = [numbers.standard_normal(shape) for shape in [(1009, 2), (1013, 2), 1013, 1009]]
-    gradient = tcdsl.grad(tcdsl.define(PROGRAM.gaussian_sum.source).gaussian_sum)
+    gradient = tcdsl.grad(following(PROGRAM.gaussian_sum, Recipe(Thresholds(group_cache_bytes=2048))))
     kernel, reference = (tcdsl.compile(gradient, *arguments, target=target) for target in ("cpu", "reference"))
     assert kernel.workspace_bytes < 1009 * 1013 * 8 / 4
     for ours, theirs in zip(kernel(*arguments), reference(*arguments), strict=True):

@@ -6,8 +6,9 @@ import numpy as np
 import pytest
 
 import tcdsl
-from tcdsl.schedule.cpu import kernel as cpu_kernel
+from tcdsl.driver.recipe import Recipe
 from tests.support.random_plans import random_plan
+from tests.support.recipes import following
 
 
 def define(signature, body):
@@ -70,12 +71,12 @@ def test_terms_that_are_finite_as_written(body, values, term, run):
 
 @pytest.mark.parametrize("seed", range(2))
 @pytest.mark.parametrize(("body", "values", "term"), TERMS[3:7])
-def test_any_plan_notices_one_such_row_among_others(body, values, term, seed, monkeypatch):
+def test_any_plan_notices_one_such_row_among_others(body, values, term, seed):
     generator = random.Random(seed)
-    monkeypatch.setattr(cpu_kernel, "best_plan", lambda nest, _: random_plan(generator, nest))
+    recipe = Recipe(planner=lambda nest, _: random_plan(generator, nest))
     A, *others = arguments(values)
     A[:-1] = 0
-    found = define(f"{MATRICES}) -> (Y)", body)(A, *others)
+    found = following(define(f"{MATRICES}) -> (Y)", body), recipe)(A, *others)
     np.testing.assert_allclose(found, np.where(A[:, :45] != 0, 70 * term, 0), rtol=1e-4)
 
 

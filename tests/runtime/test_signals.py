@@ -10,6 +10,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from types import SimpleNamespace
 from unittest import mock
 
 import numpy as np
@@ -18,12 +19,14 @@ import pytest
 import tcdsl
 from tcdsl.driver.cpu import MachineCode
 from tcdsl.driver.pipeline import DEFAULT
+from tcdsl.driver.recipe import Recipe
 from tcdsl.ir.loops.nodes import Address, For, Let, Load, Parallel, Store
 from tcdsl.runtime import jit, launch, signals, threads
 from tcdsl.runtime.targets import cpu_target
-from tcdsl.schedule.cpu import polls
+from tcdsl.support.thresholds import Thresholds
 from tests.support.loop_kernels import buffers, call, index, kernel_of, op
 from tests.support.paths import ROOT
+from tests.support.recipes import following
 
 SOURCE = """
 def add_product(float(N, K) A, float(K, M) B) -> (float(N, M) Y) { Y(n, m) += A(n, k) * B(k, m) }
@@ -218,10 +221,9 @@ def test_short_kernels_do_not_poll_and_short_chunks_only_between_them():
 
 @pytest.mark.parametrize("count", [1, 3])
 def test_strips_and_polls_change_no_result(monkeypatch, count):
-    monkeypatch.setattr(polls, "_FUEL", 200)
-    monkeypatch.setattr(polls, "_STRETCH", 50)
     monkeypatch.setattr(threads, "_count", count)
-    program, random = tcdsl.define(SOURCE), np.random.default_rng(0)
+    recipe, random = Recipe(Thresholds(poll_work=200)), np.random.default_rng(0)
+    program = SimpleNamespace(**{name: following(PROGRAM[name], recipe) for name in PROGRAM})
     A, B, x = (random.integers(0, 5, shape).astype(np.float32) for shape in [(67, 301), (301, 45), 100_003])
     P = random.integers(0, 1000, 777, np.int32)
     np.testing.assert_array_equal(program.product(A, B), A @ B)

@@ -8,9 +8,10 @@ import pytest
 
 import tcdsl
 from tcdsl.api.function import routine_of
+from tcdsl.driver.recipe import Recipe
 from tcdsl.ir.dtypes import dtype_of
-from tcdsl.schedule.cpu import kernel as cpu_kernel
 from tests.support.random_plans import random_plan
+from tests.support.recipes import following
 
 ROUNDS = int(os.environ.get("TCDSL_TEST_ROUNDS", "3"))
 
@@ -110,10 +111,9 @@ def random_arguments(function, rng, specials):
 
 @pytest.mark.parametrize("seed", range(ROUNDS))
 @pytest.mark.parametrize("name", list(PROGRAM))
-def test_random_schedules(name, seed, monkeypatch):
+def test_random_schedules(name, seed):
     rng = random.Random(f"{name}{seed}")
-    monkeypatch.setattr(cpu_kernel, "best_plan", lambda nest, _: random_plan(rng, nest))
-    function = tcdsl.define(PROGRAM[name].source)[name]
+    function = following(PROGRAM[name], Recipe(planner=lambda nest, _: random_plan(rng, nest)))
     arguments = list(random_arguments(function, rng, specials=seed % 3 == 2))
     arrays = [argument for argument in arguments if isinstance(argument, np.ndarray)]
     expected = tcdsl.compile(function, *arguments, target="reference")(*arrays)

@@ -6,10 +6,12 @@ import numpy as np
 import pytest
 
 import tcdsl
+from tcdsl.driver.recipe import Recipe
 from tcdsl.ir.loops.nodes import Assign, If, Let, Operation
 from tcdsl.ir.loops.traverse import parts_of
 from tcdsl.ir.types import Type
-from tcdsl.schedule.common import skipping
+from tcdsl.support.thresholds import Thresholds
+from tests.support.recipes import compiled
 
 MAP = "Y(i, j) = {} where x = X(i, j), z = Z(i, j)"
 COSTLY = {
@@ -59,14 +61,13 @@ def loops(kernel):
 
 
 @pytest.mark.parametrize("name", COSTLY)
-def test_a_costly_value_is_skipped_and_the_bits_stay(name, monkeypatch):
+def test_a_costly_value_is_skipped_and_the_bits_stay(name):
     kernel = tcdsl.compile(define(COSTLY[name]), X, Z)
     skipped, result = list(slow_calls(loops(kernel))), kernel(X, Z)
     assert skipped and all(skipped)
     np.testing.assert_allclose(result, tcdsl.compile(define(COSTLY[name]), X, Z, target="reference")(X, Z), 1e-5, 1e-5)
 
-    monkeypatch.setattr(skipping, "_MIN_COST", 10**9)
-    plain = tcdsl.compile(define(f"{COSTLY[name]} # a def of its own\n"), X, Z)
+    plain = compiled(define(COSTLY[name]), X, Z, recipe=Recipe(Thresholds(skip_min_cost=10**9)))
     assert len(list(slow_calls(loops(plain)))) == len(skipped), "nothing is computed twice"
     assert plain(X, Z).tobytes() == result.tobytes()
 

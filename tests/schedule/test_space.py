@@ -11,25 +11,29 @@ import pytest
 import tcdsl
 from tcdsl.api.kernel import prepare_call
 from tcdsl.driver import pipeline
-from tcdsl.driver.cpu import retune
-from tcdsl.driver.records import decode, encode, nest_name, write_record
-from tcdsl.lower.group import groups
+from tcdsl.driver.recipe import Recipe
+from tcdsl.driver.records import decode, encode, nest_name, planner_of, read_record, write_record
+from tcdsl.runtime.targets import cpu_target
 from tcdsl.schedule.cpu.blocking import best_plan
+from tcdsl.support.thresholds import Thresholds
 from tests.schedule.test_schedule import PROGRAM, random_arguments
 from tests.support.random_plans import tuned_plan
+from tests.support.recipes import following
 
 ROUNDS = int(os.environ.get("TCDSL_TEST_ROUNDS", "1"))
+CPU = cpu_target(None)
 JUNK = [None, True, -1, 0, 1, 2, 3, 4, 5, 16, 64, 10**30, 1.5, float("nan"), "", "a", "X", [], ["X", "X"], [[]], {}]
 
 
-def nests_of(function, arguments):
-    native, nests = prepare_call(function, tuple(arguments), {})[0], {}
+def nests_of(function, arguments, thresholds):
+    nests = {}
 
     def note(nest, _):
         nests.setdefault(nest_name(nest), nest)
 
-    pipeline.lower(native.program, native.cpu, pipeline.Recipe(note))
-    return native, nests
+    call, _ = prepare_call(function, tuple(arguments), {})
+    pipeline.lower(call.program, CPU, Recipe(thresholds, note))
+    return nests
 
 
 def vandalised(data, nest, rng):
@@ -47,18 +51,18 @@ def vandalised(data, nest, rng):
     return json.loads(json.dumps(data))
 
 
-def check_under_strange_plans(function, arguments, rng):
+def check_under_strange_plans(function, arguments, rng, thresholds):
     arrays = [argument for argument in arguments if isinstance(argument, np.ndarray)]
     expected = tcdsl.compile(function, *arguments, target="reference")(*arrays)
-    native, nests = nests_of(function, arguments)
+    nests = nests_of(function, arguments, thresholds)
     plans = {}
     for name, nest in nests.items():
-        plans[name] = encode(tuned_plan(rng, nest, native.cpu), nest)
+        plans[name] = encode(tuned_plan(rng, nest, CPU), nest)
         for _ in range(rng.choice([0, 60])):
-            if decode(changed := vandalised(plans[name], nest, rng), nest, native.cpu):
+            if decode(changed := vandalised(plans[name], nest, rng), nest, CPU):
                 plans[name] = changed
-    retune(native.tuning_key, write_record(plans, {}))
-    np.testing.assert_allclose(function(*arguments), expected, rtol=1e-5, atol=1e-6, err_msg=json.dumps(plans))
+    tuned = following(function, Recipe(thresholds, planner_of(read_record(write_record(plans, {})))))
+    np.testing.assert_allclose(tuned(*arguments), expected, rtol=1e-5, atol=1e-6, err_msg=json.dumps(plans))
     return nests
 
 
@@ -66,24 +70,23 @@ def check_under_strange_plans(function, arguments, rng):
 @pytest.mark.parametrize("name", list(PROGRAM))
 def test_plans_that_pass_the_checks_keep_the_values(name, seed):
     rng = random.Random(f"{name}{seed}")
-    function = tcdsl.define(PROGRAM[name].source)[name]
-    check_under_strange_plans(function, list(random_arguments(function, rng, specials=seed % 3 == 2)), rng)
+    arguments = list(random_arguments(PROGRAM[name], rng, specials=seed % 3 == 2))
+    check_under_strange_plans(PROGRAM[name], arguments, rng, Thresholds())
 
 
 @pytest.mark.parametrize("seed", range(2 * ROUNDS))
-def test_nests_in_a_group_keep_the_values(seed, monkeypatch):
-    monkeypatch.setattr(pipeline, "form_groups", lambda program, _: groups.form_groups(program, 8192))
-    function, numbers = tcdsl.define(PROGRAM.normalised.source).normalised, np.random.default_rng(seed)
+def test_nests_in_a_group_keep_the_values(seed):
+    function, numbers = PROGRAM.normalised, np.random.default_rng(seed)
     arguments = [numbers.standard_normal((300, 50), np.float32), numbers.standard_normal(50, np.float32)]
-    nests = check_under_strange_plans(function, arguments, random.Random(seed))
-    assert any(nest.group for nest in nests.values())
+    nests = check_under_strange_plans(function, arguments, random.Random(seed), Thresholds(group_cache_bytes=8192))
+    assert any(nest.is_grouped for nest in nests.values())
 
 
 def only_nest(source, *shapes):
     arrays = [np.empty(shape, np.float32) for shape in shapes]
-    native, nests = nests_of(tcdsl.define(source).f, arrays)
+    nests = nests_of(tcdsl.define(source).f, arrays, Thresholds())
     (nest,) = nests.values()
-    return nest, native.cpu, encode(best_plan(nest, native.cpu), nest)
+    return nest, CPU, encode(best_plan(nest, CPU), nest)
 
 
 def test_a_long_sum_must_stay_in_short_blocks():

@@ -6,6 +6,7 @@ A seed picks a family of programs and a property from `TURNS`, and then the prog
 """
 
 import os
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -19,6 +20,7 @@ from tests.support import defs
 from tests.support.defs import as_tuple
 from tests.support.random_programs import random_case
 from tests.support.random_programs.program import random_values
+from tests.support.recipes import following
 
 FAULTS = (tcdsl.BoundsError, tcdsl.DivisionError)
 MEAN_VARIED = 4  # inputs to differentiate by, as the time to compile grows with each
@@ -46,7 +48,8 @@ def interpret(function, arguments, out=None):
 
 
 def defined(case):
-    return tcdsl.define(case.source).f, list(case.arguments.values())
+    function = tcdsl.define(case.source).f
+    return following(function, case.recipe) if case.recipe else function, list(case.arguments.values())
 
 
 def random_outputs(function, case, numbers):
@@ -217,9 +220,9 @@ def title(seed):
     return f"{seed}-{family}-{holds.__name__}"
 
 
-def check(seed, run, **options):
+def check(seed, run, recipe=None, **options):
     family, holds = turn_of(seed)
-    case = random_case(seed, family, **options)
+    case = replace(random_case(seed, family, **options), recipe=recipe)
     try:
         holds(case, run, np.random.default_rng(seed))
     except Exception as error:

@@ -35,7 +35,7 @@ def random_plan(random, nest):
         block_order=tuple(random.sample(plan.block_order, len(plan.block_order))),
         shared=tuple(s.expr for s in sources if s.expr in packed and not is_fresh(nest, s) and random.random() < 0.3),
     )
-    if nest.ordered or nest.group or random.random() < 0.5:
+    if nest.ordered or nest.is_grouped or random.random() < 0.5:
         return plan
     return replace(plan, splits=random.randint(1, min(5, plan.reduction_blocks(nest))))
 

@@ -9,10 +9,9 @@ from tcdsl.arith.sizes import bind_sizes
 from tcdsl.check import check
 from tcdsl.ir.dtypes import dtype_of
 from tcdsl.ir.tensor.concrete import Abort
+from tcdsl.ir.tensor.concrete_verify import verify_concrete
 from tcdsl.ir.tensor.nodes import (
-    CONNECTIVES,
     Binary,
-    Call,
     Const,
     Def,
     Index,
@@ -21,12 +20,8 @@ from tcdsl.ir.tensor.nodes import (
     Select,
     Statement,
     Tensor,
-    Unary,
     rewrite,
-    variables,
-    walk,
 )
-from tcdsl.ir.tensor.printer import statement_expressions
 from tcdsl.ir.types import Type
 from tcdsl.lower.bounds.proof import prove_bounds
 from tcdsl.lower.specialise.specialise import specialise
@@ -45,8 +40,8 @@ def checked(source, name="test.tc"):
 @with_deep_stack
 def concrete(definition, **sizes):
     program = specialise(definition, sizes, {}, prove_bounds(definition, sizes))
-    for step in program.steps:
-        _verify(step)
+    verify_concrete(program)
+    assert all(len(step.details) <= 40 for step in program.steps if isinstance(step, Abort))
     return program
 
 
@@ -100,37 +95,3 @@ def _total(expr):
         return node
 
     return rewrite(expr, rule)
-
-
-def _verify(step):
-    if isinstance(step, Abort):
-        conditions, integers, roots, names = (
-            [step.condition],
-            step.details,
-            [step.condition, *step.details],
-            [],
-        )
-        assert len(step.details) <= 40
-    else:
-        bounds = [bound for index in step.indices for bound in (index.start, index.stop)]
-        conditions, integers, roots = step.guards, [*step.subscripts, *bounds], statement_expressions(step)
-        names = [index.name for index in step.indices]
-        assert step.reduction is None or step.value.type.bits >= 32
-    assert set(variables(*roots)) <= set(names)
-    assert all(condition.type is Type.BOOL for condition in conditions)
-    assert all(integer.type is Type.INDEX for integer in integers)
-    for node in walk(*roots):
-        assert not node.type.is_generic and node.type is not Type.REAL
-        match node:
-            case Const(value, type):
-                assert value.__class__ is (float if type.is_float else bool if type is Type.BOOL else int)
-            case Read() | Padded():
-                assert all(subscript.type is Type.INDEX for subscript in node.subscripts)
-                assert isinstance(node, Read) or node.default.type is node.type
-            case Select(condition, then, otherwise, type):
-                assert (condition.type, then.type, otherwise.type) == (Type.BOOL, type, type)
-            case Unary(op) | Binary(op) | Call(op):
-                [type] = {operand.type for operand in node.operands}
-                assert type is Type.BOOL if op in ("!", *CONNECTIVES) else type.bits >= 32
-                assert node.type in (type, Type.BOOL)
-                assert op != "detach"

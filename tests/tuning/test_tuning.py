@@ -18,6 +18,7 @@ from tcdsl.api import autotune
 from tcdsl.cli import main
 from tcdsl.driver import pipeline
 from tcdsl.driver.cpu import MachineCode
+from tcdsl.driver.recipe import Recipe
 from tcdsl.driver.records import encode, planner_of
 from tcdsl.runtime.store import TUNING
 from tcdsl.runtime.targets import cpu_target
@@ -291,7 +292,7 @@ def test_a_plan_follows_temporaries_that_a_release_numbers_differently():
     program = concrete(checked(source), N=40, K=30, M=20)
     plan = PLAN | {"packed": ["Y'7"], "shared": ["Y'7"]}
     planner = planner_of({"Y(i:40, j:20; k:30) from B, Y'7": plan})
-    nest, chosen = pipeline.lower(program, cpu_target("haswell"), pipeline.Recipe(planner)).body[-1].plans[0]
+    nest, chosen = pipeline.lower(program, cpu_target("haswell"), Recipe(planner=planner)).body[-1].plans[0]
     assert encode(chosen, nest) == plan | {"packed": ["Y'2"], "shared": ["Y'2"]}
 
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import TypeAlias
 
-from tcdsl.ir.nests.nest import Nest
+from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.ir.types import Type
 
 
@@ -215,7 +215,7 @@ class Section:
 
     title: str
     body: Block
-    plans: tuple[tuple[Nest, object], ...] = field(default=(), compare=False, repr=False)  # kept for `explain`
+    plans: tuple[tuple[FlatNest, object], ...] = field(default=(), compare=False, repr=False)  # kept for `explain`
 
 
 @dataclass(frozen=True)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tcdsl.arith.affine import form_of
-from tcdsl.ir.nests.nest import Element, Estimate
+from tcdsl.ir.nests.values import Element, Estimate
 from tcdsl.ir.tensor.nodes import Binary, Call, Cast, Expr, Padded, Read, Select, Unary
 from tcdsl.ir.types import Type
 

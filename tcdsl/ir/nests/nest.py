@@ -1,17 +1,18 @@
-"""The normal form of a statement: a dense box of indices from 0, in which each element has one writer.
+"""A nest is a statement in normal form: a dense box of indices from 0, in which each element has one writer.
 
-Y(2*j + p) = result(sum over k of d_Y(j - k) * W(2*k + p))   where j - k >= 0, ...
+Nest       Y(i, j) = total, the sum over k of A(i, k) * B(k, j)
+FlatNest   Y[8*i + j] = total, the sum over k of A[4*i + k] * B[8*k + j]
 """
 
 from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from typing import Generic, Self, TypeVar
 
 from tcdsl.arith.affine import (
-    FALSE,
     TRUE,
     Form,
     Interval,
@@ -21,89 +22,18 @@ from tcdsl.arith.affine import (
     form_of,
     indices_of,
     interval,
+    number,
     simplify,
 )
-from tcdsl.ir.tensor.concrete import Abort, Array, Role
-from tcdsl.ir.tensor.nodes import Binary, Call, Cast, Const, Expr, Reduction, Select, rewrite, walk
-from tcdsl.ir.types import Type
+from tcdsl.ir.nests.values import Element, Estimate, Total, combined, converted
+from tcdsl.ir.tensor.concrete import Array
+from tcdsl.ir.tensor.nodes import Expr, Read, Reduction, Var, rewrite, walk
 
-LONG_SUM = 8192  # a float sum of more terms than this is not added up in one row
-_MAX_NARROW_BLOCKS = 16
-
-
-@dataclass(frozen=True, eq=False)
-class Total(Expr):
-    """In a nest's `result`: what its reduction came to."""
-
-    type: Type
-
-
-@dataclass(frozen=True, eq=False)
-class Estimate(Expr):
-    """In a nest's `result`: the sum of `term`, worked out as `value` from the Total of a cheaper term.
-
-    The two differ only in rounding, unless `value` is not finite or `doubt` holds. Then `term` has to be summed.
-    """
-
-    value: Expr
-    doubt: Expr
-    term: Expr
-
-    @property
-    def type(self) -> Type:  # type: ignore[override]
-        return self.value.type
-
-    @property
-    def or_nan(self) -> Expr:
-        """The value, or NaN where it is in doubt."""
-        return (
-            self.value if self.doubt is FALSE else Select(self.doubt, Const(math.nan, self.type), self.value, self.type)
-        )
-
-    @property
-    def operands(self) -> tuple[Expr, ...]:
-        return (self.value, self.doubt, self.term)
-
-    def with_operands(self, operands: Sequence[Expr]) -> Expr:
-        return Estimate(*operands)
-
-
-@dataclass(frozen=True, eq=False)
-class Element(Expr):
-    """A read once layouts are fixed: `array[offset]` where all `bounds` are `>= 0`.
-
-    Elsewhere it is `fill`, or without one any value.
-    """
-
-    array: str
-    offset: Expr
-    bounds: tuple[Expr, ...]
-    fill: Expr | None
-    type: Type
-
-    @property
-    def operands(self) -> tuple[Expr, ...]:
-        return (self.offset, *self.bounds, *([self.fill] if self.fill else []))
-
-    def with_operands(self, operands: Sequence[Expr]) -> Expr:
-        bounds = tuple(operands[1 : 1 + len(self.bounds)])
-        return Element(self.array, operands[0], bounds, operands[-1] if self.fill else None, self.type)
-
-
-@dataclass(frozen=True, eq=False)
-class Group:
-    """Consecutive nests that take turns: all run for one point of `indices` before the next point.
-
-    These are left indices of each nest. `run` consecutive values of the last one go to one worker, in order.
-    """
-
-    indices: tuple[str, ...]
-    run: int
-    written: frozenset[str]  # the nests' targets
+Access = TypeVar("Access", Read, Element)
 
 
 @dataclass(frozen=True)
-class Nest:
+class BaseNest(Generic[Access]):
     """`target = result` for each point of the left indices; a target outside its array is skipped.
 
     A point takes part if all `guards` are `>= 0` and `condition` holds. With a reduction, the others add
@@ -111,30 +41,33 @@ class Nest:
     same element, so these run in order.
     """
 
-    target: Expr  # a Read, or an Element once layouts are fixed
+    target: Access
     extents: Mapping[str, int]
-    value: Expr
-    result: Expr
+    value: Expr  # at one point; a term, if there is a reduction
+    result: Expr  # what is stored, in terms of the Total
     reduction: Reduction | None = None
     reduced: tuple[str, ...] = ()
     guards: tuple[Form, ...] = ()
     condition: Expr = TRUE
     ordered: tuple[str, ...] = ()
-    group: Group | None = None
-
-    @property
-    def bound(self) -> tuple[str, ...]:
-        """The indices that the group's loops run over."""
-        return self.group.indices if self.group else ()
 
     @property
     def free(self) -> tuple[str, ...]:
         """The indices that a schedule may cut and reorder."""
-        return tuple(index for index in self.extents if index not in (*self.bound, *self.ordered))
+        return tuple(index for index in self.extents if index not in self.ordered)
 
     @property
     def left(self) -> tuple[str, ...]:
+        """The indices that are not reduced."""
         return tuple(index for index in self.extents if index not in self.reduced)
+
+    @property
+    def left_extents(self) -> dict[str, int]:
+        return {index: self.extents[index] for index in self.left}
+
+    @property
+    def is_float_sum(self) -> bool:
+        return self.reduction is Reduction.SUM and self.value.type.is_float
 
     @property
     def ranges(self) -> dict[str, Interval]:
@@ -177,19 +110,17 @@ class Nest:
         kind = Estimate if self.estimate else Total
         return rewrite(self.result, lambda node: total if isinstance(node, kind) else node)
 
-    def finished(self, total: Expr) -> Nest:
-        """The map that stores `result_with(total)`."""
-        return assignment(self.target, {index: self.extents[index] for index in self.left}, self.result_with(total))
-
-    def as_written(self) -> Nest:
+    def as_written(self) -> Self:
         """The nest with no Estimate."""
         if self.estimate is None:
             return self
         return replace(self, value=self.estimate.term, result=self.result_with(Total(self.value.type)))
 
-    def needs_wide_carry(self, blocks: int) -> bool:
-        """Whether adding up the totals of this many blocks, one after another, has to be done in float64."""
-        return blocks > _MAX_NARROW_BLOCKS and self.reduction is Reduction.SUM and self.value.type.is_float
+    def with_estimated_term(self, term: Expr) -> Self:
+        """The nest whose Estimate, if it has one, stands for the sum of another term."""
+        if self.estimate is None:
+            return self
+        return replace(self, result=self.result_with(Estimate(self.estimate.value, self.estimate.doubt, term)))
 
     def points_of(self, expr: Expr) -> int:
         """The number of values that the indices in `expr` take together."""
@@ -199,17 +130,19 @@ class Nest:
         """Whether the nest is a reduction, and `expr` is the same for all terms of one total."""
         return self.reduction is not None and indices_of(expr).isdisjoint(self.reduced)
 
-    def map(self, change: Callable[[Expr], Expr]) -> Nest:
+    def map(self, change: Callable[[Expr], Expr]) -> Self:
+        target = change(self.target)
+        assert isinstance(target, type(self.target))
         return replace(
             self,
-            target=change(self.target),
+            target=target,
             value=change(self.value),
             result=change(self.result),
             condition=change(self.condition),
             guards=tuple(form_of(change(expr_of(guard))) for guard in self.guards),
         )
 
-    def reindex(self, extents: Mapping[str, int], values: Mapping[str, Expr]) -> Nest:
+    def reindex(self, extents: Mapping[str, int], values: Mapping[str, Expr]) -> Self:
         """The nest over other indices, given what the old ones are in terms of them."""
         ranges = {index: (0, extent - 1) for index, extent in extents.items()}
         nest = self.map(lambda expr: simplify(expr, ranges, values))
@@ -223,43 +156,48 @@ class Nest:
 
 
 @dataclass(frozen=True)
-class NestProgram:
-    """A Concrete program in normal form."""
+class Nest(BaseNest[Read]):
+    """Reaches arrays by subscripts, so that their layouts are still open."""
 
-    name: str
-    arrays: Mapping[str, Array]
-    arguments: tuple[str, ...]
-    steps: tuple[Nest | Abort, ...]
+    @property
+    def written(self) -> str:
+        return self.target.tensor
+
+    def finished(self, total: Expr) -> Nest:
+        """The map that stores `result_with(total)`."""
+        return assignment(self.target, self.left_extents, self.result_with(total))
 
 
-def converted(value: Expr, type: Type) -> Expr:
-    return value if value.type is type else Cast(value, type)
+@dataclass(frozen=True)
+class FlatNest(BaseNest[Element]):
+    """Reaches arrays by offsets. A nest is planned on its own, so a member of a group knows this much of the group."""
+
+    group_indices: tuple[str, ...] = ()  # the group's loop runs over these, not the nest's own loops
+    group_writes: frozenset[str] = frozenset()  # the targets of all members
+
+    @property
+    def written(self) -> str:
+        return self.target.array
+
+    @property
+    def is_grouped(self) -> bool:
+        return bool(self.group_writes)
+
+    @property
+    def free(self) -> tuple[str, ...]:
+        return tuple(index for index in super().free if index not in self.group_indices)
 
 
-def assignment(target: Expr, extents: Mapping[str, int], value: Expr) -> Nest:
+AnyNest = TypeVar("AnyNest", Nest, FlatNest)
+
+
+def assignment(target: Read, extents: Mapping[str, int], value: Expr) -> Nest:
     """The nest `target = value`."""
     return Nest(target, extents, converted(value, target.type), Total(target.type))
 
 
-def combined(reduction: Reduction, a: Expr, b: Expr) -> Expr:
-    if a.type is Type.BOOL:
-        return Binary("||" if reduction in (Reduction.SUM, Reduction.MAX) else "&&", a, b, Type.BOOL)
-    if reduction in (Reduction.SUM, Reduction.PRODUCT):
-        return Binary(reduction.value, a, b, a.type)
-    return Call(reduction.value, (a, b), a.type)
-
-
-def new_temporary(arrays: dict[str, Array], like: str, type: Type, shape: tuple[int, ...]) -> Array:
-    """Adds it to `arrays`."""
-    array = Array(fresh_name(like, arrays), type, shape, Role.TEMPORARY)
-    arrays[array.name] = array
-    return array
-
-
-def fresh_name(name: str, taken: Mapping[str, object]) -> str:
-    """`name`, or `name'2` and so on: no user's name has an apostrophe."""
-    stem, count = name.split("'")[0], 1
-    while name in taken:
-        count += 1
-        name = f"{stem}'{count}"
-    return name
+def whole_array(array: Array) -> tuple[Read, dict[str, int]]:
+    """A read of every element of `array`, and the extents of its indices."""
+    extents = {f"i{axis}": size for axis, size in enumerate(array.shape) if size > 1}
+    subscripts = (Var(f"i{a}") if size > 1 else number(0) for a, size in enumerate(array.shape))
+    return Read(array.name, tuple(subscripts), array.type), extents

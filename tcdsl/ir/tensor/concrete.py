@@ -56,6 +56,13 @@ class Abort:
     site: int
     details: tuple[Expr, ...]
 
+    @property
+    def inputs(self) -> tuple[Expr, ...]:
+        return (self.condition, *self.details)
+
+    def map(self, change: Callable[[Expr], Expr]) -> Abort:
+        return Abort(change(self.condition), self.site, tuple(map(change, self.details)))
+
 
 @dataclass(frozen=True)
 class Concrete:

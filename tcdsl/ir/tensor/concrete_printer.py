@@ -1,4 +1,4 @@
-"""A Concrete program as text for people, which `emit("ir")` shows. It is not meant to be parsed.
+"""A Concrete program as text for people, which `emit("concrete")` shows. It is not meant to be parsed.
 
 kernel double(X, Y) {
   input float(8) X strides (1)
@@ -11,17 +11,20 @@ kernel double(X, Y) {
 from __future__ import annotations
 
 import textwrap
+from collections.abc import Iterable, Mapping, Sequence
 
 from tcdsl.ir.tensor.concrete import Abort, Array, Concrete
-from tcdsl.ir.tensor.nodes import Statement
 from tcdsl.ir.tensor.printer import print_expr, print_statement, type_name
 
 
 def print_concrete(program: Concrete) -> str:
-    arrays = "\n".join(map(_print_array, program.arrays.values()))
-    steps = "\n".join(map(_print_step, program.steps))
-    body = textwrap.indent(f"{arrays}\n\n{steps}", "  ")
-    return f"kernel {program.name}({', '.join(program.arguments)}) {{\n{body}\n}}\n"
+    steps = (print_abort(step) if isinstance(step, Abort) else print_statement(step) for step in program.steps)
+    return print_kernel(program.name, program.arguments, program.arrays, steps)
+
+
+def print_kernel(name: str, arguments: Sequence[str], arrays: Mapping[str, Array], steps: Iterable[str]) -> str:
+    body = "\n".join([*map(_print_array, arrays.values()), "", *steps])
+    return f"kernel {name}({', '.join(arguments)}) {{\n{textwrap.indent(body, '  ')}\n}}\n"
 
 
 def _print_array(array: Array) -> str:
@@ -29,8 +32,6 @@ def _print_array(array: Array) -> str:
     return f"{text} strides ({', '.join(map(str, array.strides))})" if array.strides else text
 
 
-def _print_step(step: Statement | Abort) -> str:
-    if isinstance(step, Statement):
-        return print_statement(step)
-    details = "; ".join(map(print_expr, step.details))
-    return f"abort at site {step.site} if {print_expr(step.condition)}, reporting [{details}]"
+def print_abort(abort: Abort) -> str:
+    details = "; ".join(map(print_expr, abort.details))
+    return f"abort at site {abort.site} if {print_expr(abort.condition)}, reporting [{details}]"

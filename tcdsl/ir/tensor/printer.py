@@ -205,8 +205,14 @@ def _let_names(*taken: Collection[str]) -> Iterator[str]:
 
 def print_expr(expr: Expr) -> str:
     """One line, which ends in `where` and lets if it would otherwise repeat much or nest deeply."""
-    printer = _Printer([expr], _let_names(_names_in([expr])), _Context())
-    return printer.text(expr) + (f" where {', '.join(printer.lets)}" if printer.lets else "")
+    [text], lets = print_together([expr])
+    return text + (f" where {', '.join(lets)}" if lets else "")
+
+
+def print_together(roots: Sequence[Expr]) -> tuple[list[str], list[str]]:
+    """The text of each expression, and the lets that they share."""
+    printer = _Printer(roots, _let_names(_names_in(roots)), _Context())
+    return [printer.text(root) for root in roots], printer.lets
 
 
 def print_statement(statement: Statement) -> str:

@@ -14,10 +14,11 @@ from dataclasses import replace
 
 from tcdsl.arith import fold
 from tcdsl.arith.affine import conjunction
-from tcdsl.ir.nests.nest import Nest, NestProgram, Total, new_temporary
+from tcdsl.ir.nests.nest import Nest
+from tcdsl.ir.nests.program import NestProgram, new_temporary
+from tcdsl.ir.nests.values import Total
 from tcdsl.ir.tensor.concrete import Array, expand
 from tcdsl.ir.tensor.nodes import Call, Const, Read, Select, Var, reads
-from tcdsl.lower.common.dataflow import written
 
 # A GPU waits for memory in a nest that uses its elements less often, and has time for the factors as written.
 _MIN_GPU_REUSE = 8
@@ -26,8 +27,8 @@ _MIN_GPU_REUSE = 8
 def set_apart(nest: Nest, arrays: dict[str, Array]) -> tuple[Nest, Read]:
     """A nest that leaves this one's Estimate in a new array, and what to read in its place."""
     assert nest.estimate is not None
-    shape = tuple(nest.extents[index] for index in nest.left)
-    array = new_temporary(arrays, written(nest), nest.value.type, shape)
+    shape = tuple(nest.left_extents.values())
+    array = new_temporary(arrays, nest.written, nest.value.type, shape)
     target = Read(array.name, tuple(map(Var, nest.left)), array.type)
     return replace(nest, target=target, result=nest.estimate), target
 
@@ -36,7 +37,7 @@ def estimates_for_cpu(program: NestProgram) -> NestProgram:
     arrays = dict(program.arrays)
 
     def expanded(nest: Nest) -> Iterator[Nest]:
-        if nest.estimate is None or all(read.tensor != written(nest) for read in reads(*nest.inputs)):
+        if nest.estimate is None or all(read.tensor != nest.written for read in reads(*nest.inputs)):
             yield nest
         elif nest.ordered:
             yield nest.as_written()

@@ -11,15 +11,15 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from tcdsl.arith.affine import TRUE, expr_of, indices_of
-from tcdsl.ir.nests.nest import Nest, NestProgram, Total
+from tcdsl.ir.nests.nest import Nest
+from tcdsl.ir.nests.program import NestProgram
+from tcdsl.ir.nests.values import Total
 from tcdsl.ir.tensor.concrete import Array, expand
-from tcdsl.ir.tensor.nodes import Binary, Const, Expr, Reduction, Unary, rewrite
+from tcdsl.ir.tensor.nodes import Binary, Const, Expr, Unary, rewrite
 from tcdsl.lower.common.parts import Part
 from tcdsl.lower.normalise.hoist import Factor, factors, hoist_factors, product, scales_of
+from tcdsl.support.thresholds import Thresholds
 
-_MIN_VOLUME = 4096
-_STORE_COST = 8  # of an element of the new array, in multiplications
-_MAX_WORK = 0.6  # the share of the work that may remain
 _MAX_GROWTH = 4  # the new array's size, in units of the largest one
 
 
@@ -35,14 +35,14 @@ class _Split:
         return self.inner.value, self.inner.summed
 
 
-def factorise(program: NestProgram) -> NestProgram:
+def factorise(program: NestProgram, thresholds: Thresholds) -> NestProgram:
     arrays = dict(program.arrays)
     max_size = _MAX_GROWTH * max((array.size for array in arrays.values()), default=0)
 
     def best_split(nest: Nest) -> _Split | None:
-        is_float_sum = nest.reduction is Reduction.SUM and nest.value.type.is_float
-        splits = _splits(nest.as_written(), arrays, max_size) if is_float_sum and nest.volume >= _MIN_VOLUME else ()
-        return min(splits, key=lambda split: split.work, default=None)
+        if not nest.is_float_sum or nest.volume < thresholds.factorise_min_points:
+            return None
+        return min(_splits(nest.as_written(), arrays, max_size, thresholds), key=lambda split: split.work, default=None)
 
     wanted = Counter(best.key for step in program.steps if isinstance(step, Nest) and (best := best_split(step)))
 
@@ -52,11 +52,12 @@ def factorise(program: NestProgram) -> NestProgram:
             yield nest
             return
         writer, read = split.inner.store(arrays)
-        yield from expanded(hoist_factors(writer))
+        yield from expanded(hoist_factors(writer, thresholds))
         extents = {index: extent for index, extent in nest.extents.items() if index not in split.inner.summed}
         reduced = tuple(index for index in nest.reduced if index in extents)
         value = rewrite(split.outer, lambda node: read if isinstance(node, Total) else node)
-        yield from expanded(hoist_factors(replace(nest.as_written(), extents=extents, reduced=reduced, value=value)))
+        outer = replace(nest.as_written(), extents=extents, reduced=reduced, value=value)
+        yield from expanded(hoist_factors(outer, thresholds))
 
     return replace(program, steps=expand(program.steps, expanded), arrays=arrays)
 
@@ -98,8 +99,8 @@ def _as_bracketed(split: _Split, arrays: Mapping[str, Array]) -> _Split | None:
     return split if saves_a_loop else None
 
 
-def _splits(nest: Nest, arrays: Mapping[str, Array], max_size: int) -> Iterator[_Split]:
-    scales = scales_of(nest)
+def _splits(nest: Nest, arrays: Mapping[str, Array], max_size: int, thresholds: Thresholds) -> Iterator[_Split]:
+    scales = scales_of(nest, thresholds)
     terms = [term for term in factors(nest.value) if term not in scales]
     # An inner sum must never be empty, or an infinite factor outside would turn its 0 into NaN.
     guarded = indices_of(nest.condition).union(*(indices_of(expr_of(guard)) for guard in nest.guards))
@@ -112,6 +113,7 @@ def _splits(nest: Nest, arrays: Mapping[str, Array], max_size: int) -> Iterator[
         if inside and (outside or len(inside) == 1) and 0 < len(summed) < len(nest.reduced):
             part = Part.of(product(inside), nest, arrays, summed)
             count = math.prod(nest.extents[index] for index in summed)
-            work = part.size * (count * max(1, len(inside) - 1) + _STORE_COST) + nest.volume / count * len(outside)
-            if part.size <= max_size and work <= _MAX_WORK * nest.volume * max(1, len(terms) - 1):
+            each = count * max(1, len(inside) - 1) + thresholds.factorise_store_cost
+            work = part.size * each + nest.volume / count * len(outside)
+            if part.size <= max_size and work <= thresholds.factorise_max_work * nest.volume * max(1, len(terms) - 1):
                 yield _Split(part, product([("*", Total(nest.value.type)), *outside, *scales]), work)

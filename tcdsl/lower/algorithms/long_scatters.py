@@ -15,33 +15,32 @@ from dataclasses import replace
 
 from tcdsl.arith import fold
 from tcdsl.arith.affine import TRUE, conjunction, conjuncts, expr_of, form_of, indices_of, interval, number, total
-from tcdsl.ir.nests.nest import LONG_SUM, Nest, NestProgram, Total, assignment, combined, converted, new_temporary
+from tcdsl.ir.nests.nest import Nest, assignment, whole_array
+from tcdsl.ir.nests.program import NestProgram, new_temporary
+from tcdsl.ir.nests.values import Total, combined, converted
 from tcdsl.ir.tensor.concrete import Array, expand, row_major
 from tcdsl.ir.tensor.nodes import Binary, Const, Expr, Read, Reduction
 from tcdsl.ir.types import Type
-from tcdsl.lower.common.dataflow import written
-from tcdsl.lower.normalise.normalise import whole_array
+from tcdsl.support.thresholds import Thresholds
 
 _MIN_ROW = 8  # counting a point costs about as much as adding a row of this length
-_SMALL_TARGET = 1 << 15  # single elements reach one of this size as fast in float64
-_POINTS_PER_BUCKET = LONG_SUM // 16  # on average, which leaves room for uneven data
 
 
-def widen_scatters(program: NestProgram, may_count: bool) -> NestProgram:
+def widen_scatters(program: NestProgram, thresholds: Thresholds, may_count: bool) -> NestProgram:
     arrays = dict(program.arrays)
 
     def expanded(nest: Nest) -> Iterator[Nest]:
         is_float_sum = nest.reduction is Reduction.SUM and nest.target.type is Type.FLOAT32
-        if not is_float_sum or math.prod(nest.extents[index] for index in nest.ordered) <= LONG_SUM:
+        if not is_float_sum or math.prod(nest.extents[index] for index in nest.ordered) <= thresholds.widen_min_points:
             yield nest
             return
         subscripts = nest.target.operands
         moving = frozenset().union(*(indices_of(s) for s in subscripts if not indices_of(s).isdisjoint(nest.ordered)))
         is_long: Expr = TRUE
         has_rows = nest.volume >= _MIN_ROW * math.prod(nest.extents[index] for index in moving)
-        if may_count and (has_rows or arrays[written(nest)].size > _SMALL_TARGET):
-            counting, most = _most_points(nest, moving, arrays)
-            is_long = Binary(">", most, Const(LONG_SUM, most.type), Type.BOOL)
+        if may_count and (has_rows or arrays[nest.written].size > thresholds.widen_small_target):
+            counting, most = _most_points(nest, moving, arrays, thresholds.widen_bucket_points)
+            is_long = Binary(">", most, Const(thresholds.widen_min_points, most.type), Type.BOOL)
             yield from counting
             yield _only_if(fold.negation(is_long), nest)
         yield from (_only_if(is_long, step) for step in _widened(nest, arrays))
@@ -53,17 +52,20 @@ def _only_if(condition: Expr, nest: Nest) -> Nest:
     return replace(nest, condition=conjunction([condition, nest.condition]))
 
 
-def _most_points(nest: Nest, moving: frozenset[str], arrays: dict[str, Array]) -> tuple[list[Nest], Read]:
-    """Nests that find a bound on the points that reach any one element, and where they leave it."""
-    type, shape = Type.INT64, arrays[written(nest)].shape
+def _most_points(nest: Nest, moving: frozenset[str], arrays: dict[str, Array], each: int) -> tuple[list[Nest], Read]:
+    """Nests that find a bound on the points that reach any one element, and where they leave it.
+
+    A bucket gets `each` points on average.
+    """
+    type, shape = Type.INT64, arrays[nest.written].shape
     extents = {index: extent for index, extent in nest.extents.items() if index in moving}
     axes = {axis: s for axis, s in enumerate(nest.target.operands) if indices_of(s) and indices_of(s) <= moving}
     strides = row_major([shape[axis] for axis in axes])
     place = expr_of(total(form_of(s) * stride for s, stride in zip(axes.values(), strides, strict=True)))
     # A prime, so that addresses with a common stride spread out too.
-    buckets = next(filter(_is_prime, itertools.count(math.prod(extents.values()) // _POINTS_PER_BUCKET + 2)))
-    counts = new_temporary(arrays, written(nest), type, (buckets,))
-    most = Read(new_temporary(arrays, written(nest), type, ()).name, (), type)
+    buckets = next(filter(_is_prime, itertools.count(math.prod(extents.values()) // each + 2)))
+    counts = new_temporary(arrays, nest.written, type, (buckets,))
+    most = Read(new_temporary(arrays, nest.written, type, ()).name, (), type)
     own = Read(counts.name, (Binary("%", place, number(buckets), Type.INDEX),), type)
     guards = tuple(guard for guard in nest.guards if indices_of(expr_of(guard)) <= moving)
     condition = conjunction(test for test in conjuncts(nest.condition) if indices_of(test) <= moving)
@@ -82,7 +84,7 @@ def _is_prime(value: int) -> bool:
 
 def _widened(nest: Nest, arrays: dict[str, Array]) -> list[Nest]:
     """The float64 array spans only the box that the subscripts can reach."""
-    target, forms = arrays[written(nest)], [form_of(subscript) for subscript in nest.target.operands]
+    target, forms = arrays[nest.written], [form_of(subscript) for subscript in nest.target.operands]
     spans = [interval(form, nest.ranges) for form in forms]
     starts = [min(max(low, 0), size - 1) for (low, _), size in zip(spans, target.shape, strict=True)]
     ends = [min(max(high + 1, 1), size) for (_, high), size in zip(spans, target.shape, strict=True)]

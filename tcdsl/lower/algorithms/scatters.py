@@ -12,44 +12,46 @@ from dataclasses import replace
 
 from tcdsl.arith.affine import expr_of, variable
 from tcdsl.arith.integers import ceil_div
-from tcdsl.ir.nests.nest import Nest, NestProgram, Total, assignment, combined, fresh_name
-from tcdsl.ir.tensor.concrete import Array, Role, expand, row_major
-from tcdsl.ir.tensor.nodes import Expr, Read, Var, rewrite
-from tcdsl.lower.common.dataflow import renamed, written
-from tcdsl.lower.normalise.normalise import whole_array
+from tcdsl.ir.nests.nest import Nest, assignment, whole_array
+from tcdsl.ir.nests.program import NestProgram, fresh_name
+from tcdsl.ir.nests.shares import clearing, merging
+from tcdsl.ir.nests.values import Total, combined
+from tcdsl.ir.tensor.concrete import Abort, Array, Role, expand, row_major
+from tcdsl.ir.tensor.nodes import Read, Var, rewrite
+from tcdsl.lower.common.dataflow import renamed
+from tcdsl.support.thresholds import Thresholds
 
-_MIN_POINTS = 1 << 16
-_MIN_LANES = 8
 _MAX_SHARES = 64
-_POINTS_PER_CELL = 8  # the least that a share should add to each of its cells, on average
 _CHUNK_POINTS = 64  # of the free indices: less than this is no chunk of its own
 
 
-def spread_scatters(program: NestProgram) -> NestProgram:
+def spread_scatters(program: NestProgram, thresholds: Thresholds) -> NestProgram:
     arrays = dict(program.arrays)
     steps = list(program.steps)
     for position in range(len(steps)):
         nest = steps[position]  # as renamed so far, so that an output is turned only once
-        if isinstance(nest, Nest) and _is_large_scatter(nest) and (strides := _lanes_innermost(nest, arrays)):
-            target = arrays[written(nest)]
+        if isinstance(nest, Abort) or not _is_large_scatter(nest, thresholds):
+            continue
+        if strides := _lanes_innermost(nest, arrays, thresholds):
+            target = arrays[nest.written]
             if target.role is Role.OUTPUT:
                 turned = replace(target, name=fresh_name(target.name, arrays), role=Role.TEMPORARY)
                 steps = [renamed(step, {target.name: turned.name}) for step in steps]
                 steps.append(assignment(*whole_array(target), whole_array(turned)[0]))
                 target = turned
             arrays[target.name] = replace(target, strides=strides)
-    return replace(program, steps=expand(steps, lambda nest: _in_shares(nest, arrays)), arrays=arrays)
+    return replace(program, steps=expand(steps, lambda nest: _in_shares(nest, arrays, thresholds)), arrays=arrays)
 
 
-def _is_large_scatter(nest: Nest) -> bool:
-    return bool(nest.ordered) and nest.reduction is not None and nest.volume >= _MIN_POINTS
+def _is_large_scatter(nest: Nest, thresholds: Thresholds) -> bool:
+    return bool(nest.ordered) and nest.reduction is not None and nest.volume >= thresholds.spread_min_points
 
 
-def _lanes_innermost(nest: Nest, arrays: dict[str, Array]) -> tuple[int, ...] | None:
+def _lanes_innermost(nest: Nest, arrays: dict[str, Array], thresholds: Thresholds) -> tuple[int, ...] | None:
     """Better strides for the target, if no free index runs along its memory."""
-    target = arrays[written(nest)]
+    target = arrays[nest.written]
     free = [a for a, s in enumerate(nest.target.operands) if isinstance(s, Var) and s.name in nest.free]
-    long = [axis for axis in free if target.shape[axis] >= _MIN_LANES]
+    long = [axis for axis in free if target.shape[axis] >= thresholds.spread_min_lanes]
     now = target.strides or row_major(target.shape)
     if not long or target.role is Role.UPDATED or nest.volume < target.size or any(now[axis] == 1 for axis in long):
         return None
@@ -58,11 +60,11 @@ def _lanes_innermost(nest: Nest, arrays: dict[str, Array]) -> tuple[int, ...] | 
     return tuple(strides[order.index(axis)] for axis in range(len(order)))
 
 
-def _in_shares(nest: Nest, arrays: dict[str, Array]) -> Iterator[Nest]:
-    target = arrays[written(nest)]
-    first = nest.ordered[0] if _is_large_scatter(nest) else None
+def _in_shares(nest: Nest, arrays: dict[str, Array], thresholds: Thresholds) -> Iterator[Nest]:
+    target = arrays[nest.written]
+    first = nest.ordered[0] if _is_large_scatter(nest, thresholds) else None
     chunks = max(1, math.prod(nest.extents[index] for index in nest.free) // _CHUNK_POINTS)
-    most = min(_MAX_SHARES // chunks, nest.volume // (_POINTS_PER_CELL * max(1, target.size)))
+    most = min(_MAX_SHARES // chunks, nest.volume // (thresholds.spread_cell_points * max(1, target.size)))
     if first is None or nest.reduction is None or nest.reduced or min(most, nest.extents[first]) < 2:
         yield nest
         return
@@ -71,9 +73,9 @@ def _in_shares(nest: Nest, arrays: dict[str, Array]) -> Iterator[Nest]:
     strides = (target.size, *target.strides) if target.role is Role.TEMPORARY and target.strides else None
     shares = Array(fresh_name(target.name, arrays), target.type, (count, *target.shape), Role.TEMPORARY, strides)
     arrays[shares.name] = shares
-    yield replace(assignment(*whole_array(shares), nest.reduction.identity(shares.type)), condition=nest.switch)
+    yield replace(clearing(shares, nest), condition=nest.switch)
 
-    def into_share(element: Expr) -> Expr:
+    def into_share(element: Read) -> Read:
         return Read(shares.name, (Var(share), *element.operands), shares.type)
 
     guarded = replace(nest, guards=(*nest.guards, -variable(first) + nest.extents[first] - 1))
@@ -82,5 +84,5 @@ def _in_shares(nest: Nest, arrays: dict[str, Array]) -> Iterator[Nest]:
     own = into_share(cut.target)  # other reads of the target are of parts that the nest leaves alone
     yield replace(cut, target=own, result=rewrite(cut.result, lambda node: own if node is cut.target else node))
     cell, cells = whole_array(target)
-    result = combined(nest.reduction, cell, Total(target.type))
-    yield Nest(cell, {share: count, **cells}, into_share(cell), result, nest.reduction, (share,), condition=nest.switch)
+    update = replace(nest, target=cell, result=combined(nest.reduction, cell, Total(target.type)))
+    yield replace(merging(update, into_share(cell), {share: count}, cells), condition=nest.switch)

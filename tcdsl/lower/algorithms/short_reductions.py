@@ -10,10 +10,11 @@ import math
 from dataclasses import replace
 
 from tcdsl.arith.affine import TRUE, number, simplify
-from tcdsl.ir.nests.nest import Nest, NestProgram, combined
+from tcdsl.ir.nests.nest import Nest
+from tcdsl.ir.nests.program import NestProgram
+from tcdsl.ir.nests.values import combined
 from tcdsl.ir.tensor.concrete import Role
 from tcdsl.ir.tensor.nodes import Binary, Call, Expr, Reduction
-from tcdsl.lower.common.dataflow import written
 
 _MAX_WRITTEN_OUT = 4
 
@@ -22,7 +23,7 @@ def write_out_short_reductions(program: NestProgram) -> NestProgram:
     def is_short(nest: Nest) -> bool:
         is_plain = not (nest.guards or nest.ordered) and nest.condition is TRUE
         terms = math.prod(nest.extents[index] for index in nest.reduced)
-        return is_plain and 1 < terms <= _MAX_WRITTEN_OUT and program.arrays[written(nest)].role is Role.TEMPORARY
+        return is_plain and 1 < terms <= _MAX_WRITTEN_OUT and program.arrays[nest.written].role is Role.TEMPORARY
 
     steps = [_written_out(step) if isinstance(step, Nest) and is_short(step) else step for step in program.steps]
     return replace(program, steps=tuple(steps))

@@ -7,18 +7,10 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from tcdsl.arith.affine import expr_of
-from tcdsl.ir.nests.nest import Nest, NestProgram
+from tcdsl.ir.nests.nest import Nest
+from tcdsl.ir.nests.program import NestProgram
 from tcdsl.ir.tensor.concrete import Abort, Role
 from tcdsl.ir.tensor.nodes import Expr, Padded, Read, Var, reads, rewrite
-
-
-def written(nest: Nest) -> str:
-    assert isinstance(nest.target, Read)
-    return nest.target.tensor
-
-
-def inputs(step: Nest | Abort) -> tuple[Expr, ...]:
-    return step.inputs if isinstance(step, Nest) else (step.condition, *step.details)
 
 
 def rename_reads(expr: Expr, names: Mapping[str, str]) -> Expr:
@@ -34,24 +26,21 @@ def rename_reads(expr: Expr, names: Mapping[str, str]) -> Expr:
 
 
 def renamed(step: Nest | Abort, names: Mapping[str, str]) -> Nest | Abort:
-    if isinstance(step, Nest):
-        return step.map(lambda expr: rename_reads(expr, names))
-    details = tuple(rename_reads(detail, names) for detail in step.details)
-    return Abort(rename_reads(step.condition, names), step.site, details)
+    return step.map(lambda expr: rename_reads(expr, names))
 
 
 def readers(program: NestProgram) -> dict[str, list[tuple[int, Read | Padded]]]:
     """For each array, the position of each step that reads it, once for each distinct read."""
     found = defaultdict(list)
     for position, step in enumerate(program.steps):
-        for read in reads(*inputs(step)):
+        for read in reads(*step.inputs):
             found[read.tensor].append((position, read))
     return found
 
 
 def changing_arrays(program: NestProgram) -> set[str]:
     """The arrays that hold different values at different times, so that reads of them cannot move."""
-    writes = Counter(written(step) for step in program.steps if isinstance(step, Nest))
+    writes = Counter(step.written for step in program.steps if isinstance(step, Nest))
     return {name for name, count in writes.items() if count > 1 or program.arrays[name].role is Role.UPDATED}
 
 
@@ -59,8 +48,8 @@ def remove_dead(program: NestProgram) -> NestProgram:
     live = set(program.arguments)
     steps = []
     for step in reversed(program.steps):
-        if isinstance(step, Abort) or written(step) in live:
-            live.update(read.tensor for read in reads(*inputs(step)))
+        if isinstance(step, Abort) or step.written in live:
+            live.update(read.tensor for read in reads(*step.inputs))
             steps.append(step)
     arrays = {name: array for name, array in program.arrays.items() if name in live}
     return replace(program, arrays=arrays, steps=tuple(reversed(steps)))
@@ -75,7 +64,7 @@ def remove_repeats(program: NestProgram) -> NestProgram:
     for step in program.steps:
         step = renamed(step, names) if names else step
         if isinstance(step, Nest) and changing.isdisjoint(read.tensor for read in reads(step.target, *step.inputs)):
-            array = program.arrays[written(step)]
+            array = program.arrays[step.written]
             twin = first.setdefault((array.type, array.shape, _fingerprint(step)), array.name)
             if twin != array.name and array.role is Role.TEMPORARY:
                 names[array.name] = twin

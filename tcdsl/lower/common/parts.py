@@ -10,11 +10,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tcdsl.arith.affine import Interval, expr_of, form_of, indices_of, interval, is_linear, number, variable
-from tcdsl.ir.nests.nest import Nest, Total, converted, fresh_name, new_temporary
+from tcdsl.ir.nests.nest import Nest
+from tcdsl.ir.nests.program import fresh_name, new_temporary
+from tcdsl.ir.nests.values import Total, converted
 from tcdsl.ir.tensor.concrete import Array
 from tcdsl.ir.tensor.nodes import Expr, Padded, Read, Reduction, Var, reads, variables, walk
 from tcdsl.ir.types import Type
-from tcdsl.lower.common.dataflow import written
 
 
 @dataclass(frozen=True)
@@ -44,8 +45,8 @@ class Part:
             indices[axis] = axis.name if isinstance(axis, Var) else fresh_name(min(indices_of(axis)), taken)
             taken[indices[axis]] = 0
         extents = {indices[axis]: high - low + 1 for axis, (low, high) in self.axes.items()}
-        type = Type.INT64 if self.value.type is Type.INDEX else self.value.type
-        array = new_temporary(arrays, written(self.nest), type, tuple(extents.values()))
+        type = self.value.type.stored
+        array = new_temporary(arrays, self.nest.written, type, tuple(extents.values()))
         value = replace_outermost(
             self.value, {a: expr_of(variable(indices[a]) + low) for a, (low, _) in self.axes.items()}
         )

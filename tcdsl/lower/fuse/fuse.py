@@ -11,10 +11,11 @@ from dataclasses import replace
 
 from tcdsl.arith.affine import TRUE, indices_of, simplify
 from tcdsl.ir.nests.cost import cost
-from tcdsl.ir.nests.nest import Nest, NestProgram
+from tcdsl.ir.nests.nest import Nest
+from tcdsl.ir.nests.program import NestProgram
 from tcdsl.ir.tensor.concrete import Abort, Role
 from tcdsl.ir.tensor.nodes import Const, Expr, Padded, Read, Var, reads, rewrite
-from tcdsl.lower.common.dataflow import changing_arrays, readers, written
+from tcdsl.lower.common.dataflow import changing_arrays, readers
 from tcdsl.lower.normalise.normalise import covers
 
 _MAX_INLINED_COST = 160
@@ -36,7 +37,7 @@ def _bare(subscripts: Sequence[Expr], shape: Sequence[int], extents: Mapping[str
 def _is_movable(nest: Nest, program: NestProgram, changing: set[str]) -> bool:
     """Whether the nest's work may be done later instead, and its array never be made."""
     arrays = [read.tensor for read in reads(nest.target, *nest.inputs)]
-    return program.arrays[written(nest)].role is Role.TEMPORARY and changing.isdisjoint(arrays)
+    return program.arrays[nest.written].role is Role.TEMPORARY and changing.isdisjoint(arrays)
 
 
 def inline_maps(program: NestProgram, store_cost: int) -> NestProgram:
@@ -46,7 +47,7 @@ def inline_maps(program: NestProgram, store_cost: int) -> NestProgram:
         producer = steps[position]
         if isinstance(producer, Abort) or not _is_plain_map(producer) or not _is_movable(producer, program, changing):
             continue
-        array = program.arrays[written(producer)]
+        array = program.arrays[producer.written]
         axes = _bare(producer.target.operands, array.shape, producer.extents)
         consumers = {at: step for at, _ in uses[array.name] if isinstance(step := steps[at], Nest)}
         if axes is None or any(at not in consumers or isinstance(read, Padded) for at, read in uses[array.name]):
@@ -70,7 +71,7 @@ def _evaluations(consumer: Nest, read: Expr) -> int:
 
 
 def _inlined(consumer: Nest, producer: Nest, axes: Mapping[str, int]) -> Nest:
-    name, ranges = written(producer), consumer.ranges
+    name, ranges = producer.written, consumer.ranges
 
     def rule(node: Expr) -> Expr:
         if isinstance(node, Read) and node.tensor == name:
@@ -86,7 +87,7 @@ def fuse_epilogues(program: NestProgram) -> NestProgram:
         producer = steps[position]
         if isinstance(producer, Abort) or not producer.reduced or not _is_movable(producer, program, changing):
             continue
-        array = program.arrays[written(producer)]
+        array = program.arrays[producer.written]
         if len(uses[array.name]) != 1 or not covers(producer, array.shape):
             continue
         at, read = uses[array.name][0]
@@ -94,7 +95,7 @@ def fuse_epilogues(program: NestProgram) -> NestProgram:
         if isinstance(consumer, Abort) or not _is_plain_map(consumer) or isinstance(read, Padded):
             continue
         axes = _bare(read.subscripts, array.shape, consumer.extents)
-        target = program.arrays[written(consumer)]
+        target = program.arrays[consumer.written]
         is_whole = axes is not None and axes.keys() == consumer.extents.keys() and covers(consumer, target.shape)
         is_aligned = _bare(consumer.target.operands, target.shape, consumer.extents) is not None
         if axes is None or not is_whole or not is_aligned or cost(consumer.value, producer.result) > _MAX_EPILOGUE_COST:
@@ -105,7 +106,8 @@ def fuse_epilogues(program: NestProgram) -> NestProgram:
 
 
 def _with_epilogue(producer: Nest, consumer: Nest, values: Mapping[str, Expr]) -> Nest:
-    own = Read(written(producer), producer.target.operands, producer.target.type)
+    own = producer.target
     value = simplify(consumer.value, producer.ranges, values)
     result = rewrite(value, lambda node: producer.result if node is own else node)
-    return replace(producer, target=simplify(consumer.target, producer.ranges, values), result=result)
+    subscripts = tuple(simplify(subscript, producer.ranges, values) for subscript in consumer.target.subscripts)
+    return replace(producer, target=Read(consumer.written, subscripts, consumer.target.type), result=result)

@@ -9,41 +9,41 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from tcdsl.ir.nests.cost import cost
-from tcdsl.ir.nests.nest import Estimate, Nest, NestProgram, Total
+from tcdsl.ir.nests.nest import Nest
+from tcdsl.ir.nests.program import NestProgram
+from tcdsl.ir.nests.values import Total
 from tcdsl.ir.tensor.concrete import Array, expand
 from tcdsl.ir.tensor.nodes import Expr, Padded, Read
 from tcdsl.ir.types import Type
 from tcdsl.lower.common.parts import Part, replace_outermost
 from tcdsl.lower.normalise.hoist import shared_products
+from tcdsl.support.thresholds import Thresholds
 
-_MIN_COST = 8
-_MIN_VOLUME = 1024
 _MAX_LOOKS = 32  # at parts that could be small only through sliding subscripts; each look walks the part
 
 
-def precompute(program: NestProgram) -> NestProgram:
+def precompute(program: NestProgram, thresholds: Thresholds) -> NestProgram:
     arrays = dict(program.arrays)
     largest = max((array.size for array in arrays.values()), default=0)
 
     def expanded(nest: Nest) -> Iterator[Nest]:
         stored: dict[Expr, Expr] = {}
-        for part in _costly_parts(nest, arrays, largest):
+        for part in _costly_parts(nest, arrays, largest, thresholds):
             writer, stored[part.value] = part.store(arrays)
             yield from expanded(writer)
-        if stored and (estimate := nest.estimate):
-            term = replace_outermost(estimate.term, stored)
-            nest = replace(nest, result=nest.result_with(Estimate(estimate.value, estimate.doubt, term)))
+        if stored and nest.estimate:
+            nest = nest.with_estimated_term(replace_outermost(nest.estimate.term, stored))
         yield replace(nest, value=replace_outermost(nest.value, stored)) if stored else nest
 
     return replace(program, steps=expand(program.steps, expanded), arrays=arrays)
 
 
-def _costly_parts(nest: Nest, arrays: Mapping[str, Array], max_size: int) -> list[Part]:
+def _costly_parts(nest: Nest, arrays: Mapping[str, Array], max_size: int, thresholds: Thresholds) -> list[Part]:
     """The largest such parts."""
     parts, seen, pending = [], set(), [nest.value]
-    scaled = shared_products(nest)
+    scaled = shared_products(nest, thresholds)
     limit = min(max_size, nest.volume // 4)
-    while pending and nest.volume >= _MIN_VOLUME:
+    while pending and nest.volume >= thresholds.precompute_min_points:
         node = pending.pop()
         if node in seen or node.type is Type.INDEX or isinstance(node, Read | Padded | Total):
             continue
@@ -51,6 +51,6 @@ def _costly_parts(nest: Nest, arrays: Mapping[str, Array], max_size: int) -> lis
         is_worth_a_look = len(seen) <= _MAX_LOOKS or nest.points_of(node) <= limit
         if not is_worth_a_look or (part := Part.of(node, nest, arrays)).size > limit:
             pending += node.operands
-        elif node.type.is_float and (cost(node) >= _MIN_COST or node in scaled):
+        elif node.type.is_float and (cost(node) >= thresholds.precompute_min_cost or node in scaled):
             parts.append(part)
     return parts

@@ -12,20 +12,23 @@ from collections.abc import Sequence
 from typing import Any
 
 from tcdsl.arith.integers import ceil_div
-from tcdsl.ir.nests.nest import Nest, NestProgram
+from tcdsl.ir.nests.nest import Nest
+from tcdsl.ir.nests.program import GroupedProgram, NestProgram
 from tcdsl.ir.tensor.concrete import Abort, row_major
 from tcdsl.lower.group.cuts import Cut, Search, divisor_near
 from tcdsl.lower.group.groups import form_groups
 from tcdsl.lower.group.rows import Rows
+from tcdsl.support.thresholds import Thresholds
 
 _MAX_REUSE = 8  # a nest that uses each element more often than this needs its own tiles
-_LINE_BYTES = 128
-_LEAST_POINTS, _FEW_POINTS, _MOST_POINTS = 512, 8192, 2**17  # of a turn
+_FEW_POINTS, _MOST_POINTS = 8192, 2**17  # of a turn
 _PRIVATE_BYTES = 24 * 1024  # larger temporaries stay in the workspace, where the cache holds a turn's part
 
 
-def form_block_groups(program: NestProgram, enough_blocks: int) -> NestProgram:
-    return form_groups(program, _PRIVATE_BYTES, functools.partial(_BlockSearch, enough_blocks=enough_blocks))
+def form_block_groups(program: NestProgram, enough_blocks: int, thresholds: Thresholds) -> GroupedProgram:
+    return form_groups(
+        program, _PRIVATE_BYTES, thresholds, functools.partial(_BlockSearch, enough_blocks=enough_blocks)
+    )
 
 
 class _BlockSearch(Search):
@@ -59,17 +62,18 @@ class _BlockSearch(Search):
         large = [array for array in arrays if 4 * array.size >= largest]
         laid_out = [array for array in large if array.strides] or large
         pitches = [abs((a.strides or row_major(a.shape))[rows.axes[a.name]]) * a.type.bytes for a in laid_out]
-        return min(filter(None, pitches), default=_LINE_BYTES)
+        return min(filter(None, pitches), default=self.thresholds.gpu_group_min_bytes)
 
     def _block_cuts(self, dimensions: Sequence[Rows], with_reduced: Sequence[Rows]) -> list[Cut]:
         """Single rows along the outer dimensions, and along the next as many as keep a block busy and coalesced."""
+        min_bytes, min_points = self.thresholds.gpu_group_min_bytes, self.thresholds.gpu_group_min_points
         points = max(nest.volume for nest in self.members(dimensions[0]).values())
         cuts: list[Cut] = []
         for rows in sorted(dimensions, key=self._pitch, reverse=True):
             if any(rows.shares_an_index(cut.rows) for cut in cuts):
                 continue
             each = max(1, points // rows.extent)
-            least = max(ceil_div(_LINE_BYTES, self._pitch(rows)), ceil_div(_LEAST_POINTS, each))
+            least = max(ceil_div(min_bytes, self._pitch(rows)), ceil_div(min_points, each))
             if (size := divisor_near(rows.extent, least, least)) < rows.extent:
                 cuts.append(Cut(rows, size, rows.extent // size))
                 points = each * size
@@ -89,7 +93,9 @@ class _BlockSearch(Search):
             return None
         for columns in dimensions:
             fitting = int(columns.extent * self.cache / row_bytes)
-            if fitting >= _LEAST_POINTS and not any(columns.shares_an_index(cut.rows) for cut in cuts):
+            if fitting >= self.thresholds.gpu_group_min_points and not any(
+                columns.shares_an_index(cut.rows) for cut in cuts
+            ):
                 size = divisor_near(columns.extent, 1, fitting * 2 // 3)  # it may be half as large again
                 return Cut(columns, size, columns.extent // size)
         return None

@@ -16,12 +16,10 @@ from tcdsl.arith.integers import ceil_div
 from tcdsl.ir.nests.nest import Nest
 from tcdsl.ir.tensor.concrete import Abort, Array, Role
 from tcdsl.ir.tensor.nodes import Padded, Read, reads
-from tcdsl.lower.common.dataflow import written
 from tcdsl.lower.group.rows import RowFinder, Rows
+from tcdsl.support.thresholds import Thresholds
 
 _LOOKAHEAD = 64  # steps
-_ENOUGH_CHUNKS = 64
-_MIN_CHUNKS = 32
 _MIN_RUN_BYTES = 512  # of consecutive memory, for the prefetcher
 _LONG_ROWS = 8  # in a block, if they outgrow the cache anyway: single rows of distances cost 3 to 4 times the cycles
 _MAX_REUSE = 128  # a nest that uses each element more often than this hardly waits for memory
@@ -65,14 +63,16 @@ class Search:
         changing: set[str],
         uses: Mapping[str, int],
         cache_bytes: int,
+        thresholds: Thresholds,
     ) -> None:
-        self.steps, self.arrays, self.changing, self.uses, self.cache = steps, arrays, changing, uses, cache_bytes
+        self.steps, self.arrays, self.changing, self.uses = steps, arrays, changing, uses
+        self.cache, self.thresholds = thresholds.group_cache_bytes or cache_bytes, thresholds
 
     def _bytes(self, name: str) -> int:
         return self.arrays[name].size * self.arrays[name].type.bytes
 
     def _is_large(self, name: str) -> bool:
-        return self._bytes(name) >= self.cache
+        return self._bytes(name) >= (self.thresholds.group_large_bytes or self.cache)
 
     @functools.cached_property
     def _argument_bytes(self) -> int:
@@ -93,12 +93,12 @@ class Search:
         """The temporaries that only members use."""
         members = self.members(rows).values()
         inside = Counter(name for nest in members for name in {read.tensor for read in reads(*nest.inputs)})
-        names = [written(nest) for nest in members]
+        names = [nest.written for nest in members]
         return {n for n in names if self.arrays[n].role is Role.TEMPORARY and inside[n] == self.uses[n]}
 
     def finder(self, first: Nest, is_large: Callable[[str], bool]) -> RowFinder | None:
         """None if the first step touches an array that is still to change, and so cannot start a group."""
-        unsettled = self.changing & {written(step) for step in self.steps if isinstance(step, Nest)}
+        unsettled = self.changing & {step.written for step in self.steps if isinstance(step, Nest)}
         if any(access.tensor in unsettled for access in touched(first)):
             return None
         return RowFinder(self.steps[:_LOOKAHEAD], unsettled, is_large)
@@ -111,7 +111,7 @@ class Search:
             return []
         options = [self._with_runs(cuts) for cuts in self._options(finder, first) if cuts]
         gain, cuts = max(options, key=lambda option: option[0], default=(0, []))
-        return cuts if gain > 0 else []
+        return cuts if gain > self.thresholds.group_min_gain else []
 
     def _options(self, finder: RowFinder, first: Nest) -> Iterator[list[Cut]]:
         for index in first.extents:
@@ -140,6 +140,8 @@ class Search:
 
         What all rows share is also best fetched for several at once, if that many fit: `most` do.
         """
+        if self.thresholds.group_block_rows:
+            return self.thresholds.group_block_rows
         least = 1
         for position, nest in self.members(rows).items():
             shared = [a for a in touched(nest) if rows.indices[position] not in indices_of(a)]
@@ -156,7 +158,8 @@ class Search:
         counts = self._touches(dimensions[0])
         held = float(sum(self._bytes(name) for name in dimensions[0].axes if counts[name] > 1))
         is_huge = any(self._is_huge(self._bytes(name)) for name in self.private(dimensions[0]))
-        min_chunks = _MIN_CHUNKS / (2 if is_huge else 1)
+        min_chunks = self.thresholds.group_min_chunks / (2 if is_huge else 1)
+        enough_chunks = self.thresholds.group_enough_chunks
         cuts: list[Cut] = []
         for rows in dimensions:
             if any(rows.shares_an_index(cut.rows) for cut in cuts):
@@ -165,7 +168,7 @@ class Search:
             fitting = self.cache / row_bytes
             most = max(4 * fitting, min(_LONG_ROWS, self._argument_bytes / row_bytes) if is_huge else 0)
             least = max(1, min(self._least_block(rows, fitting / 2), int(most)))
-            wanted = min(int(fitting / 32), rows.extent * chunks // _ENOUGH_CHUNKS)
+            wanted = min(int(fitting / 32), rows.extent * chunks // enough_chunks)
             size = divisor_near(rows.extent, least, max(least, wanted))
             if size >= rows.extent:
                 continue
@@ -173,7 +176,7 @@ class Search:
                 break  # only the last cut has runs, so each row of the others would get a partial result
             cuts.append(Cut(rows, size, rows.extent // size))
             held = row_bytes * size
-            if size > 1 or (held <= self.cache / 4 and chunks * rows.extent >= _ENOUGH_CHUNKS):
+            if size > 1 or (held <= self.cache / 4 and chunks * rows.extent >= enough_chunks):
                 break
         is_spread = math.prod(cut.count for cut in cuts) >= min_chunks
         return cuts if is_spread and (held <= self.cache or is_huge) else []
@@ -183,7 +186,7 @@ class Search:
 
     def _partial_bytes(self, cuts: Sequence[Cut]) -> int:
         return sum(
-            math.prod(cut.slots for cut in over) * self._bytes(written(nest))
+            math.prod(cut.slots for cut in over) * self._bytes(nest.written)
             for position, nest in self.members(cuts[-1].rows).items()
             if (over := reduced_cuts(cuts, position, nest))
         )
@@ -196,12 +199,12 @@ class Search:
         saved = sum(self._bytes(name) * (counts[name] - 1 + (name in private)) for name in large)
         is_reduced = any(reduced_cuts([last], *member) for member in members.items())
         for share in (1, 2, 4, 8):
-            slots = ceil_div(_ENOUGH_CHUNKS, share * math.prod(cut.count for cut in outer))
+            slots = ceil_div(self.thresholds.group_enough_chunks, share * math.prod(cut.count for cut in outer))
             cuts = [*outer, replace(last, run=ceil_div(last.count, slots) if is_reduced else 1)]
             partials = self._partial_bytes(cuts)
             if partials <= max(4 * self.cache, saved / 32):
                 break
-        return saved - 3 * partials, list(cuts)
+        return saved - self.thresholds.group_partials_cost * partials, list(cuts)
 
 
 def divisor_near(extent: int, least: int, wanted: int) -> int:

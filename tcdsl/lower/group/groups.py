@@ -9,85 +9,79 @@ A member that reduces over the rows adds to one of a few partial results, which 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from tcdsl.arith.affine import expr_of, number, variable
-from tcdsl.ir.nests.nest import Group, Nest, NestProgram, Total, assignment, combined, converted, new_temporary
+from tcdsl.ir.nests.long_sums import carry_type
+from tcdsl.ir.nests.nest import Nest
+from tcdsl.ir.nests.program import Group, GroupedProgram, NestProgram, new_temporary
+from tcdsl.ir.nests.shares import clearing, merging
+from tcdsl.ir.nests.values import Total, combined, converted
 from tcdsl.ir.tensor.concrete import Abort, Array, Role
 from tcdsl.ir.tensor.nodes import Binary, Expr, Padded, Read, Var, reads, rewrite
 from tcdsl.ir.types import Type
 from tcdsl.lower.algorithms.estimates import set_apart
-from tcdsl.lower.common.dataflow import changing_arrays, inputs, written
+from tcdsl.lower.common.dataflow import changing_arrays
 from tcdsl.lower.group.cuts import Cut, Search, reduced_cuts
 from tcdsl.lower.group.rows import Rows
-from tcdsl.lower.normalise.normalise import whole_array
+from tcdsl.support.thresholds import Thresholds
 
 
-def form_groups(program: NestProgram, cache_bytes: int, searcher: Callable[..., Search] | None = None) -> NestProgram:
+def form_groups(
+    program: NestProgram, cache_bytes: int, thresholds: Thresholds, searcher: Callable[..., Search] = Search
+) -> GroupedProgram:
     arrays, changing = dict(program.arrays), changing_arrays(program)
-    uses = Counter(name for step in program.steps for name in {read.tensor for read in reads(*inputs(step))})
-    done: list[Nest | Abort] = []
+    uses = Counter(name for step in program.steps for name in {read.tensor for read in reads(*step.inputs)})
+    done: list[Nest | Group[Nest] | Abort] = []
     pending = list(program.steps)
     while pending:
-        search = (searcher or Search)(pending, arrays, changing, uses, cache_bytes)
+        search = searcher(pending, arrays, changing, uses, cache_bytes, thresholds)
         if not (cuts := search.best_cuts()):
             done.append(pending.pop(0))
             continue
         rows = cuts[0].rows
         done += [pending[position] for position in rows.earlier]
-        done += _Writer(search.members(rows), arrays, search.private(rows), cuts).steps()
+        done += _Writer(search, arrays, cuts).steps()
         pending = [step for at, step in enumerate(pending) if at not in rows.indices and at not in rows.earlier]
-    return replace(program, arrays=arrays, steps=tuple(done))
+    return GroupedProgram(program.name, arrays, program.arguments, tuple(done))
 
 
 class _Writer:
     """The steps that replace a group's members."""
 
-    def __init__(
-        self, members: Mapping[int, Nest], arrays: dict[str, Array], private: set[str], cuts: Sequence[Cut]
-    ) -> None:
-        self.members, self.arrays, self.cuts = members, arrays, cuts
+    def __init__(self, search: Search, arrays: dict[str, Array], cuts: Sequence[Cut]) -> None:
+        members, private = search.members(cuts[0].rows), search.private(cuts[0].rows)
+        self.members, self.arrays, self.cuts, self.thresholds = members, arrays, cuts, search.thresholds
         self.private: dict[str, dict[int, Rows]] = {}  # the axes that hold one block only
         self.partials = {at: self._partials(at) for at, nest in members.items() if reduced_cuts(cuts, at, nest)}
         for name in private:
             self._make_private(name, {cut.rows.axes[name]: cut for cut in cuts})
 
-    def steps(self) -> list[Nest]:
+    def steps(self) -> Iterator[Nest | Group[Nest]]:
         last = self.cuts[-1]
-        steps = [self._reset(position) for position in self.partials]
-        steps += self._group(self.cuts)
+        yield from (clearing(shares, self.members[position]) for position, shares in self.partials.items())
+        yield self._group(self.cuts)
         if rest := last.rows.extent % last.size:
-            steps += self._group([*self.cuts[:-1], Cut(last.rows, rest, 1, last.size * last.count)])
-        return steps + [self._merge(position) for position in self.partials]
+            yield self._group([*self.cuts[:-1], Cut(last.rows, rest, 1, last.size * last.count)])
+        yield from map(self._merge, self.partials)
 
     def _partials(self, position: int) -> Array:
         nest = self.members[position]
         slots = [cut.slots for cut in reduced_cuts(self.cuts, position, nest)]
-        is_long = nest.needs_wide_carry(self.cuts[-1].run)
-        shape = (*slots, *(nest.extents[index] for index in nest.left))
-        type = Type.FLOAT64 if is_long else Type.INT64 if nest.value.type is Type.INDEX else nest.value.type
-        return new_temporary(self.arrays, written(nest), type, shape)
-
-    def _reset(self, position: int) -> Nest:
-        nest = self.members[position]
-        assert nest.reduction is not None
-        return assignment(*whole_array(self.partials[position]), nest.reduction.identity(self.partials[position].type))
+        type = carry_type(nest, self.cuts[-1].run, self.thresholds)
+        return new_temporary(self.arrays, nest.written, type, (*slots, *nest.left_extents.values()))
 
     def _merge(self, position: int) -> Nest:
         nest, array = self.members[position], self.partials[position]
         slots = {f"@slot{axis}": size for axis, size in enumerate(array.shape[: len(array.shape) - len(nest.left)])}
         share = Read(array.name, tuple(map(Var, (*slots, *nest.left))), array.type)
-        total = converted(Total(array.type), nest.value.type)
-        result = nest.result_with(total)
-        extents = {**slots, **{index: nest.extents[index] for index in nest.left}}
-        return _without_unit_indices(Nest(nest.target, extents, share, result, nest.reduction, tuple(slots)))
+        settled = replace(nest, result=nest.result_with(Total(nest.value.type)))  # each turn corrects its own estimate
+        return _without_unit_indices(merging(settled, share, slots, nest.left_extents))
 
-    def _group(self, cuts: Sequence[Cut]) -> list[Nest]:
-        nests = [self._cut(nest, at, cuts) for at in self.members for nest in self._turn(at, cuts)]
-        looped = tuple(cut.index for cut in cuts if cut.count > 1)
-        group = Group(looped, cuts[-1].run, frozenset(map(written, nests)))
-        return [replace(nest, group=group) for nest in nests]
+    def _group(self, cuts: Sequence[Cut]) -> Group[Nest]:
+        body = [self._cut(nest, at, cuts) for at in self.members for nest in self._turn(at, cuts)]
+        return Group({cut.index: cut.count for cut in cuts if cut.count > 1}, cuts[-1].run, tuple(body))
 
     def _turn(self, position: int, cuts: Sequence[Cut]) -> list[Nest]:
         """A member, made to add to its partial results if it has any."""

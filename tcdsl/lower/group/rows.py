@@ -12,7 +12,6 @@ from tcdsl.arith.affine import indices_of
 from tcdsl.ir.nests.nest import Nest
 from tcdsl.ir.tensor.concrete import Abort
 from tcdsl.ir.tensor.nodes import Expr, Padded, Read, Var, reads
-from tcdsl.lower.common.dataflow import inputs, written
 
 
 @dataclass
@@ -35,7 +34,7 @@ class RowFinder:
         self, steps: Sequence[Nest | Abort], unsettled: Collection[str], is_large: Callable[[str], bool]
     ) -> None:
         self.steps, self.unsettled, self.is_large = steps, unsettled, is_large
-        self.reads = [list(reads(*inputs(step))) for step in steps]
+        self.reads = [list(reads(*step.inputs)) for step in steps]
         self.sources = [{read.tensor for read in found} for found in self.reads]
 
     def follow(self, index: str, may_join: Callable[[int, str], bool]) -> Rows | None:
@@ -52,20 +51,20 @@ class RowFinder:
                     break
                 rows.earlier.append(position)
             elif isinstance(step, Nest):
-                if late & {written(step), *self.sources[position]}:
-                    late.add(written(step))
+                if late & {step.written, *self.sources[position]}:
+                    late.add(step.written)
                 elif position and not self._join(rows, position, may_join):
                     if self.sources[position] & self._written(rows):
-                        late.add(written(step))
+                        late.add(step.written)
                     else:
                         rows.earlier.append(position)
                 elif rows.indices[position] in step.reduced:
-                    late.add(written(step))
+                    late.add(step.written)
         self._take_producers(rows, may_join)
         return rows
 
     def _written(self, rows: Rows) -> set[str]:
-        return {written(step) for position in rows.indices if isinstance(step := self.steps[position], Nest)}
+        return {step.written for position in rows.indices if isinstance(step := self.steps[position], Nest)}
 
     def _join(self, rows: Rows, position: int, may_join: Callable[[int, str], bool]) -> bool:
         own = self._written(rows)
@@ -80,7 +79,7 @@ class RowFinder:
         """Admit the earlier steps whose large results members read row by row."""
         for position in reversed(rows.earlier.copy()):
             step = self.steps[position]
-            if isinstance(step, Abort) or not self.is_large(name := written(step)) or name not in rows.axes:
+            if isinstance(step, Abort) or not self.is_large(name := step.written) or name not in rows.axes:
                 continue
             axis = rows.axes[name]
             row = step.target.operands[axis]

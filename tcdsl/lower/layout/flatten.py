@@ -5,6 +5,7 @@ Y(n, h, w) = X(n, h, w) * S(n)      ->      Y[12*n + w] = X[12*n + w] * S[n]   w
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
@@ -23,35 +24,43 @@ from tcdsl.arith.affine import (
     number,
     total,
 )
-from tcdsl.ir.nests.nest import Element, Nest, NestProgram, converted
+from tcdsl.ir.nests.nest import FlatNest, Nest
+from tcdsl.ir.nests.program import FlatProgram, Group, GroupedProgram, nests_in
+from tcdsl.ir.nests.values import Element, converted
 from tcdsl.ir.tensor.concrete import Abort, Array
 from tcdsl.ir.tensor.nodes import Cast, Const, Expr, Padded, Read, Select, reads, rewrite
 from tcdsl.ir.types import Type
-from tcdsl.lower.common.dataflow import written
 
 _VECTOR = 16  # an axis shorter than this makes poor lanes
 
 
-def flatten(program: NestProgram) -> NestProgram:
+def flatten(program: GroupedProgram) -> FlatProgram:
     arrays = dict(program.arrays)
-    nests = [step for step in program.steps if isinstance(step, Nest)]
+    nests = [nest for step in program.steps for nest in nests_in(step)]
     # A fill suits any layout, so another writer gets to choose.
     for nest in sorted(nests, key=lambda nest: isinstance(nest.value, Const)):
-        if (target := arrays[written(nest)]).strides is None:
+        if (target := arrays[nest.written]).strides is None:
             arrays[target.name] = replace(target, strides=_layout(target, nest, arrays))
-    steps: list[Nest | Abort] = []
-    for step in program.steps:
-        if isinstance(step, Abort):
-            details = tuple(_elements(detail, arrays, {}) for detail in step.details)
-            steps.append(Abort(_elements(step.condition, arrays, {}), step.site, details))
-        else:
-            steps.append(merge_indices(_flat_nest(step, arrays)))
-    return replace(program, arrays=arrays, steps=tuple(steps))
+    steps = tuple(_flat_step(step, arrays) for step in program.steps)
+    return FlatProgram(program.name, arrays, program.arguments, steps)
 
 
-def _flat_nest(nest: Nest, arrays: Mapping[str, Array]) -> Nest:
-    ranges = nest.ranges
-    return nest.map(lambda expr: _elements(expr, arrays, ranges))
+def _flat_step(step: Nest | Group[Nest] | Abort, arrays: Mapping[str, Array]) -> FlatNest | Group[FlatNest] | Abort:
+    if isinstance(step, Abort):
+        return step.map(lambda expr: _elements(expr, arrays, {}))
+    if isinstance(step, Nest):
+        return merge_indices(_flat_nest(step, arrays))
+    indices, writes = tuple(step.extents), frozenset(nest.written for nest in step.body)
+    members = (replace(_flat_nest(nest, arrays), group_indices=indices, group_writes=writes) for nest in step.body)
+    return Group(step.extents, step.run, tuple(map(merge_indices, members)))
+
+
+def _flat_nest(nest: Nest, arrays: Mapping[str, Array]) -> FlatNest:
+    flat = functools.partial(_elements, arrays=arrays, ranges=nest.ranges)
+    target, value, result, condition = map(flat, (nest.target, nest.value, nest.result, nest.condition))
+    assert isinstance(target, Element)
+    guards = tuple(form_of(flat(expr_of(guard))) for guard in nest.guards)
+    return FlatNest(target, nest.extents, value, result, nest.reduction, nest.reduced, guards, condition, nest.ordered)
 
 
 def _offset(read: Read | Padded, array: Array) -> Form:
@@ -124,7 +133,7 @@ def _fill(default: Expr, type: Type) -> Const | None:
     return None
 
 
-def _forms(nest: Nest) -> list[Form]:
+def _forms(nest: FlatNest) -> list[Form]:
     """Every linear form through which the nest sees its indices."""
     forms = list(nest.guards)
     seen: set[Expr] = set()
@@ -139,7 +148,7 @@ def _forms(nest: Nest) -> list[Form]:
     return forms
 
 
-def merge_indices(nest: Nest) -> Nest:
+def merge_indices(nest: FlatNest) -> FlatNest:
     """Make one index of each two that every access walks through as one."""
     while True:
         forms = _forms(nest)

@@ -12,20 +12,19 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tcdsl.arith.affine import at_least_zero, conjunction, conjuncts, inequality, number
-from tcdsl.ir.nests.nest import new_temporary
+from tcdsl.ir.nests.program import new_temporary
 from tcdsl.ir.tensor.concrete import Concrete, expand
 from tcdsl.ir.tensor.nodes import COMPARISONS, Binary, Expr, Index, Read, Select, Statement, Unary, Var, reads
 from tcdsl.ir.types import Type
 from tcdsl.lower.normalise.domain import negation
 from tcdsl.lower.normalise.guards import alternatives
 from tcdsl.lower.normalise.normalise import normalise, with_arms_as_guards
+from tcdsl.support.thresholds import Thresholds
 
 _MAX_CASES = 16  # a neighbourhood on a torus has nine
-_MIN_VOLUME = 1 << 16  # below this, the further nests cost more than the idle points
-_MAX_WORK = 0.25  # the share of the points that may remain
 
 
-def split_cases(program: Concrete) -> Concrete:
+def split_cases(program: Concrete, thresholds: Thresholds) -> Concrete:
     arrays = dict(program.arrays)
 
     def volume(statement: Statement) -> int:
@@ -35,7 +34,8 @@ def split_cases(program: Concrete) -> Concrete:
     def expanded(statement: Statement) -> Iterator[Statement]:
         target, type = arrays[statement.target], statement.value.type
         parts = _parts(statement) if statement.reduction and target.size else []
-        if not parts or (whole := volume(statement)) < _MIN_VOLUME or sum(map(volume, parts)) > _MAX_WORK * whole:
+        is_large = parts and (whole := volume(statement)) >= thresholds.cases_min_points
+        if not is_large or sum(map(volume, parts)) > thresholds.cases_max_work * whole:
             yield statement
             return
         inputs = reads(statement.value, *statement.guards, *statement.subscripts)

@@ -28,7 +28,7 @@ from tcdsl.arith.affine import (
     simplify,
     variable,
 )
-from tcdsl.ir.nests.nest import fresh_name
+from tcdsl.ir.nests.program import fresh_name
 from tcdsl.ir.tensor.nodes import OPPOSITE, Binary, Expr, Unary, Var
 from tcdsl.ir.types import Type
 from tcdsl.lower.normalise.guards import implied, linearised, on_integers

@@ -15,16 +15,17 @@ from typing import TypeAlias
 from tcdsl.arith import fold
 from tcdsl.arith.affine import FALSE, TRUE, indices_of, is_index_arithmetic, number, simplify
 from tcdsl.ir.nests.cost import own_cost
-from tcdsl.ir.nests.nest import Estimate, Nest, Total
-from tcdsl.ir.tensor.nodes import Binary, Call, Cast, Const, Expr, Reduction, Select, Unary, reads, walk
+from tcdsl.ir.nests.nest import Nest
+from tcdsl.ir.nests.values import Estimate, Total
+from tcdsl.ir.tensor.nodes import Binary, Call, Cast, Const, Expr, Select, Unary, reads, walk
 from tcdsl.ir.types import Type
+from tcdsl.support.thresholds import Thresholds
 
 Factor: TypeAlias = tuple[str, Expr]  # "*" or "/", and the operand
 
 _MAX_FACTORS = 16
 _MAX_ENUMERATION = 256
 _MAX_REGROUPED_WORK = 0.8  # the share of the work that may remain
-_MIN_SHARING = 32  # uses of each element, from which scaling a copy of an operand costs a fifth or less
 _SMALLEST_NORMAL = {Type.FLOAT32: 2.0**-126, Type.FLOAT64: 2.0**-1022}
 # What underflow loses stays subnormal under a scale up to this. Sums of zeros are common, and look like underflow.
 _HARMLESS_SCALE = 2.0**12
@@ -83,11 +84,11 @@ def _without_factors(expr: Expr, dropped: Collection[Factor]) -> Expr | None:
     return expr
 
 
-def scales_of(nest: Nest) -> list[Factor]:
+def scales_of(nest: Nest, thresholds: Thresholds) -> list[Factor]:
     """The factors of a float sum's term that are applied to its total instead."""
     may_be_empty = bool(nest.guards) or nest.condition is not TRUE
     # Under a large scale, a row of zeros could not be told from one that underflowed, and would be summed twice.
-    shared = [term for part in shared_products(nest) for term in factors(part) if _may_be_large([term])]
+    shared = [term for part in shared_products(nest, thresholds) for term in factors(part) if _may_be_large([term])]
     return [
         (op, operand)
         for op, operand in factors(nest.value)
@@ -97,24 +98,24 @@ def scales_of(nest: Nest) -> list[Factor]:
     ]
 
 
-def shared_products(nest: Nest) -> list[Expr]:
+def shared_products(nest: Nest, thresholds: Thresholds) -> list[Expr]:
     """The scaled operands of a float sum's term, such as `A(n, k) / S(n)`, that enough points use to be stored."""
-    found, pending = [], [nest.value] if nest.reduction is Reduction.SUM and nest.value.type.is_float else []
+    found, pending = [], [nest.value] if nest.is_float_sum else []
     while pending:
         if len(factors(node := pending.pop())) > 1 and not nest.is_outer(node):
             is_an_operand = any(indices_of(read) == indices_of(node) for read in reads(node))
-            if is_an_operand and nest.points_of(node) * _MIN_SHARING <= nest.volume:
+            if is_an_operand and nest.points_of(node) * thresholds.hoist_min_sharing <= nest.volume:
                 found.append(node)
             else:
                 pending += node.operands[:1] if isinstance(node, Binary) and node.op == "/" else node.operands
     return found
 
 
-def hoist_factors(nest: Nest) -> Nest:
+def hoist_factors(nest: Nest, thresholds: Thresholds) -> Nest:
     """Move factors out of a float sum, and multiply together those that depend on the same few indices."""
-    if nest.reduction is not Reduction.SUM or not nest.value.type.is_float or not nest.reduced:
+    if not nest.is_float_sum or not nest.reduced:
         return nest
-    type, scales = nest.value.type, scales_of(nest)
+    type, scales = nest.value.type, scales_of(nest, thresholds)
     in_order = _without_factors(nest.value, scales) or Const(1.0, type)
     regrouped = _regrouped(in_order, nest)
     value = regrouped if _work(regrouped, nest) < _MAX_REGROUPED_WORK * _work(in_order, nest) else in_order

@@ -29,7 +29,8 @@ from tcdsl.arith.affine import (
     variable,
 )
 from tcdsl.arith.integers import ceil_div
-from tcdsl.ir.nests.nest import Nest, Total
+from tcdsl.ir.nests.nest import Nest
+from tcdsl.ir.nests.values import Total
 from tcdsl.ir.tensor.concrete import Array
 from tcdsl.ir.tensor.nodes import Binary, Const, Read, Select, Statement, Var, reads
 from tcdsl.ir.types import Type
@@ -275,10 +276,3 @@ def _covers_axis(form: Form, nest: Nest, size: int) -> bool:
         return False
     points = itertools.product(*(range(0, step * extent, step) for step, extent in steps))
     return [value for value in sorted(low + sum(point) for point in points) if 0 <= value < size] == [*range(size)]
-
-
-def whole_array(array: Array) -> tuple[Read, dict[str, int]]:
-    """A read of every element of `array`, and the extents of its indices."""
-    extents = {f"i{axis}": size for axis, size in enumerate(array.shape) if size > 1}
-    subscripts = (Var(f"i{a}") if size > 1 else number(0) for a, size in enumerate(array.shape))
-    return Read(array.name, tuple(subscripts), array.type), extents

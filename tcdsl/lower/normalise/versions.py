@@ -1,4 +1,4 @@
-"""A Concrete program to a NestProgram of nests, with resets, updates and hazards made plain data flow.
+"""A Concrete program to a NestProgram, with resets, updates and hazards made plain data flow.
 
 A statement that rewrites a whole tensor makes a new array; one that changes a part works in place,
 after copying what it both reads and could overwrite.
@@ -11,18 +11,21 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tcdsl.arith.affine import TRUE, at_least_zero, conjunction, form_of, interval
-from tcdsl.ir.nests.nest import Nest, NestProgram, assignment, combined, converted, new_temporary
+from tcdsl.ir.nests.nest import Nest, assignment, whole_array
+from tcdsl.ir.nests.program import NestProgram, new_temporary
+from tcdsl.ir.nests.values import combined, converted
 from tcdsl.ir.tensor.concrete import Abort, Array, Concrete, Role
 from tcdsl.ir.tensor.nodes import Const, Expr, Padded, Read, Reduction, Select, Statement, reads
 from tcdsl.ir.types import Type
 from tcdsl.lower.common.dataflow import rename_reads, renamed
 from tcdsl.lower.common.parts import Part, replace_outermost
 from tcdsl.lower.normalise.hoist import hoist_factors
-from tcdsl.lower.normalise.normalise import covers, normalise, whole_array
+from tcdsl.lower.normalise.normalise import covers, normalise
+from tcdsl.support.thresholds import Thresholds
 
 
-def to_nests(program: Concrete) -> NestProgram:
-    versions = _Versions(program)
+def to_nests(program: Concrete, thresholds: Thresholds) -> NestProgram:
+    versions = _Versions(program, thresholds)
     for step in program.steps:
         if isinstance(step, Abort):
             versions.steps.append(renamed(step, versions.current))
@@ -37,8 +40,8 @@ def _element(array: Array, nest: Nest) -> Read:
 
 
 class _Versions:
-    def __init__(self, program: Concrete) -> None:
-        self.program = program
+    def __init__(self, program: Concrete, thresholds: Thresholds) -> None:
+        self.program, self.thresholds = program, thresholds
         self.arrays = {name: program.arrays[name] for name in program.arguments}
         self.current = {name: name for name, array in self.arrays.items() if array.role is Role.UPDATED}
         self.steps: list[Nest | Abort] = []
@@ -61,7 +64,7 @@ class _Versions:
             before = _narrowed(statement.reduction.identity(tensor.type), statement.value.type)
         nest = normalise(statement, tensor)
         if nest is not None:
-            nest = hoist_factors(nest.map(lambda expr: rename_reads(expr, self.current)))
+            nest = hoist_factors(nest.map(lambda expr: rename_reads(expr, self.current)), self.thresholds)
         if nest is not None and covers(nest, tensor.shape):
             after = self.new_array(tensor, tensor.type)
             self.append(nest, before, after, is_whole=True)
@@ -101,7 +104,9 @@ class _Versions:
             self.steps.append(writer)
         if not copies:
             return nest
-        target = nest.target.with_operands([replace_outermost(s, copies) for s in nest.target.operands])
+        target = Read(
+            nest.written, tuple(replace_outermost(s, copies) for s in nest.target.subscripts), nest.target.type
+        )
         return replace(nest.map(lambda expr: replace_outermost(expr, copies)), target=target)
 
     def append(self, nest: Nest, before: Array | Const, after: Array, is_whole: bool) -> None:

@@ -26,14 +26,12 @@ from tcdsl.arith.affine import (
     simplify,
     variable,
 )
-from tcdsl.ir.nests.nest import fresh_name, new_temporary
+from tcdsl.ir.nests.program import fresh_name, new_temporary
 from tcdsl.ir.tensor.concrete import Concrete, expand
 from tcdsl.ir.tensor.nodes import Binary, Const, Expr, Index, Padded, Read, Statement, Var, reads, variables, walk
 from tcdsl.ir.types import Type
 from tcdsl.lower.common.parts import replace_outermost
-
-_MIN_POINTS = 512
-_MIN_OVERLAP = 2  # how often the windows reach each element
+from tcdsl.support.thresholds import Thresholds
 
 
 @dataclass(frozen=True)
@@ -53,7 +51,7 @@ class _Window:
         return tuple(expr_of(forms[name] - low) for name, (low, _) in self.ranges.items())
 
 
-def straighten_windows(program: Concrete) -> Concrete:
+def straighten_windows(program: Concrete, thresholds: Thresholds) -> Concrete:
     arrays = dict(program.arrays)
 
     def new_array(like: str, type: Type, window: _Window) -> str:
@@ -65,7 +63,7 @@ def straighten_windows(program: Concrete) -> Concrete:
         copies: dict[Expr, Expr] = {}
         for read in reads(statement.value) if ranges else ():
             is_plain = not isinstance(read, Padded) or isinstance(read.default, Const)
-            if is_plain and (window := _window(read.subscripts, ranges)):
+            if is_plain and (window := _window(read.subscripts, ranges, thresholds)):
                 name = new_array(read.tensor, read.type, window)
                 value = read.with_operands([*window.subscripts, *read.operands[len(read.subscripts) :]])
                 yield Statement(name, window.places(False), None, False, window.indices(), (), value)
@@ -73,7 +71,8 @@ def straighten_windows(program: Concrete) -> Concrete:
         if copies:
             statement = replace(statement, value=replace_outermost(statement.value, copies))
         type = statement.value.type
-        if statement.reduction and type.is_float and ranges and (window := _window(statement.subscripts, ranges)):
+        is_float_reduction = statement.reduction and type.is_float
+        if is_float_reduction and ranges and (window := _window(statement.subscripts, ranges, thresholds)):
             name = new_array(statement.target, type, window)
             yield replace(statement, target=name, subscripts=window.places(True), reset=True)
             gathered = Read(name, window.places(False), type)
@@ -96,7 +95,7 @@ def _is_fixed(index: Index) -> bool:
     return all(not indices_of(bound) and not form_of(simplify(bound, {})).terms for bound in (index.start, index.stop))
 
 
-def _window(subscripts: Sequence[Expr], ranges: Ranges) -> _Window | None:
+def _window(subscripts: Sequence[Expr], ranges: Ranges, thresholds: Thresholds) -> _Window | None:
     if all(is_linear(form_of(subscript)) for subscript in subscripts) or not all(map(is_index_arithmetic, subscripts)):
         return None
     # A division is a stride, which `normalise` takes apart with no copy.
@@ -115,7 +114,7 @@ def _window(subscripts: Sequence[Expr], ranges: Ranges) -> _Window | None:
         solved = (variable(name) - moving.without(Var(pivot))) * moving[Var(pivot)]
         current = [simplify(subscript, known, {pivot: expr_of(solved)}) for subscript in current]
     left = list(variables(*current))
-    if points < max(_MIN_POINTS, _MIN_OVERLAP * _volume(left, known)):
+    if points < max(thresholds.window_min_points, thresholds.window_min_overlap * _volume(left, known)):
         return None
     return _Window({name: known[name] for name in left}, values, tuple(current))
 

@@ -12,17 +12,13 @@ from dataclasses import dataclass, field
 from tcdsl.arith.affine import Affine, Form, form_of, indices_of, inequality, is_linear
 from tcdsl.ir.loops.builder import ALWAYS, NEVER, Builder, Offset, fixed, integer, lane_mask, offset_of
 from tcdsl.ir.loops.nodes import Address, Buffer, Literal, Value
-from tcdsl.ir.nests.nest import Element, Estimate, Total
+from tcdsl.ir.nests.values import Element, Estimate, Total
 from tcdsl.ir.tensor.nodes import Binary, Call, Cast, Const, Expr, Select, Unary, Var
 from tcdsl.ir.types import Type
 from tcdsl.schedule.common.vectors import load_strided, store_strided
 from tcdsl.support.errors import CompilerBug
 
 _OPERATIONS = {"-": "neg", "!": "not", "&&": "and", "||": "or"}
-
-
-def machine_type(type: Type) -> Type:
-    return Type.INT64 if type is Type.INDEX else type
 
 
 def literal(const: Const) -> Literal:
@@ -88,7 +84,7 @@ class Evaluator:
             case _ if expr.type is Type.INDEX and (isinstance(expr, Var) or form_of(expr).terms.keys() != {expr}):
                 return self._lanes(self._position(form_of(expr), point, total), point)
             case Cast(operand, type):
-                return code.cast(self.value(operand, point, total), machine_type(type))
+                return code.cast(self.value(operand, point, total), type.stored)
             case Binary(_, left, _, _) if left.type is Type.INDEX and (form := inequality(expr)) is not None:
                 return self.holds(form, point)
             case Select(condition, then, otherwise, _):
@@ -101,11 +97,11 @@ class Evaluator:
             case Binary("&&", _, _, _):
                 return code.both(*operands)
             case Binary(op, _, _, type):
-                return code.op("or" if op == "||" else op, *operands, type=machine_type(type))
+                return code.op("or" if op == "||" else op, *operands, type=type.stored)
             case Unary(op, _, _):
                 return code.op(_OPERATIONS[op], *operands)
             case Call(function, _, type):
-                return code.op(function, *operands, type=machine_type(type))
+                return code.op(function, *operands, type=type.stored)
         raise CompilerBug(f"cannot lower a {expr.__class__.__name__}")
 
     def _position(self, form: Form, point: Point, total: Value | None = None) -> _Position:

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from tcdsl.arith.integers import round_up
 from tcdsl.ir.loops.nodes import Buffer, Space
-from tcdsl.ir.nests.nest import fresh_name
+from tcdsl.ir.nests.program import fresh_name
 from tcdsl.ir.tensor.concrete import Array
 from tcdsl.ir.types import Type
 

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 
 from tcdsl.arith.affine import Form, coefficients, form_of, hidden_indices, indices_of, is_linear
 from tcdsl.ir.nests.cost import computed_nodes
-from tcdsl.ir.nests.nest import Element, Nest
+from tcdsl.ir.nests.nest import FlatNest
+from tcdsl.ir.nests.values import Element
 from tcdsl.ir.tensor.nodes import Binary, Cast, Const, Expr, Reduction, Unary, Var
 from tcdsl.ir.types import Type
 
@@ -127,7 +128,7 @@ def operand(element: Expr, extents: Mapping[str, int], expr: Expr | None = None)
     return Operand(expr or element, element, strides, hidden, find_axes(element, extents))
 
 
-def operands(nest: Nest, *roots: Expr) -> list[Operand]:
+def operands(nest: FlatNest, *roots: Expr) -> list[Operand]:
     nodes = list(computed_nodes(*roots))
     casts = {node.operand: node for node in nodes if isinstance(node, Cast) and node.type.is_float}
     others = {used for node in nodes for used in node.operands if casts.get(used) is not node}
@@ -135,17 +136,21 @@ def operands(nest: Nest, *roots: Expr) -> list[Operand]:
     return [operand(e, nest.extents, None if e in others or e in roots else casts.get(e)) for e in elements]
 
 
-def is_fresh(nest: Nest, source: Operand) -> bool:
+def is_fresh(nest: FlatNest, source: Operand) -> bool:
     """Whether the nest's group writes the operand, just before each turn of the nest."""
-    return nest.group is not None and source.element.array in nest.group.written
+    return source.element.array in nest.group_writes
 
 
-def refills(nest: Nest, source: Operand) -> int:
+def refills(nest: FlatNest, source: Operand) -> int:
     """How many times the same cells of an operand get new values while the nest runs."""
-    return math.prod(nest.extents[i] for i in nest.bound if i not in source.indices) if is_fresh(nest, source) else 1
+    return (
+        math.prod(nest.extents[i] for i in nest.group_indices if i not in source.indices)
+        if is_fresh(nest, source)
+        else 1
+    )
 
 
-def neutral_fill(nest: Nest, operand: Operand) -> Const | None:
+def neutral_fill(nest: FlatNest, operand: Operand) -> Const | None:
     """A value of the operand that makes the nest's term add nothing, or else NaN."""
     if nest.reduction is None or operand.element.fill is not None:
         return None
@@ -163,12 +168,11 @@ def neutral_fill(nest: Nest, operand: Operand) -> Const | None:
     return None
 
 
-def is_update(nest: Nest) -> bool:
-    assert isinstance(nest.target, Element)
-    return any(isinstance(n, Element) and n.array == nest.target.array for n in computed_nodes(*nest.inputs))
+def is_update(nest: FlatNest) -> bool:
+    return any(isinstance(n, Element) and n.array == nest.written for n in computed_nodes(*nest.inputs))
 
 
-def absorbed_guards(nest: Nest, operand: Operand) -> list[Form]:
+def absorbed_guards(nest: FlatNest, operand: Operand) -> list[Form]:
     """The guards that a packed copy of the operand can stand in for, by holding its neutral fill."""
     # A NaN is put right by running the nest again, which an update in place does not survive.
     if is_update(nest) or neutral_fill(nest, operand) is None:

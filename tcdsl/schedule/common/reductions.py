@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from tcdsl.ir.loops.builder import Builder
 from tcdsl.ir.loops.nodes import Value
-from tcdsl.ir.nests.nest import Nest
+from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.ir.tensor.nodes import Binary, Reduction
 from tcdsl.ir.types import Type
 from tcdsl.schedule.common.evaluate import Evaluator, Point
@@ -23,7 +23,7 @@ def combine(code: Builder, reduction: Reduction, a: Value, b: Value) -> Value:
     return code.op(combining(reduction, a.type), a, b)
 
 
-def accumulated(evaluator: Evaluator, nest: Nest, point: Point, old: Value) -> Value:
+def accumulated(evaluator: Evaluator, nest: FlatNest, point: Point, old: Value) -> Value:
     """The total `old` with the term at `point`."""
     assert nest.reduction is not None
     match nest.value:

@@ -37,59 +37,59 @@ from tcdsl.ir.tensor.nodes import Binary, Expr, Select
 from tcdsl.ir.types import Type
 from tcdsl.schedule.common.costs import cost_of
 from tcdsl.schedule.common.needs import EVERYWHERE, Case, Need, Needs
-
-# Taken half the time at random on Zen 3, a branch slows an exp (12) by 10 to 35%, and an atan2 (48) not at all.
-_MIN_COST = 48
+from tcdsl.support.thresholds import Thresholds
 
 
-def _is_costly(*roots: Expr) -> bool:
+def _is_costly(min_cost: int, *roots: Expr) -> bool:
     """Whether some part of these could be worth skipping."""
     remainders = (isinstance(node, Binary) and node.op == "%" and node.type.is_float for node in computed_nodes(*roots))
-    return cost(*roots) >= _MIN_COST or any(remainders)
+    return cost(*roots) >= min_cost or any(remainders)
 
 
-def may_skip(value: Expr, condition: Expr) -> bool:
+def may_skip(value: Expr, condition: Expr, min_cost: int) -> bool:
     """Whether the value, which counts where the condition holds, or an arm in it is costly and not always needed."""
-    if not _is_costly(value):
+    if not _is_costly(min_cost, value):
         return False
     choices = filter(_is_choice, computed_nodes(value))
-    return condition != TRUE or any(_is_costly(*choice.operands[1:]) for choice in choices)
+    return condition != TRUE or any(_is_costly(min_cost, *choice.operands[1:]) for choice in choices)
 
 
 def _is_choice(node: Expr) -> bool:
     return isinstance(node, Select) or (isinstance(node, Binary) and node.op in ("&&", "||"))
 
 
-def skip_unneeded(kernel: LoopKernel) -> LoopKernel:
+def skip_unneeded(kernel: LoopKernel, thresholds: Thresholds) -> LoopKernel:
+    min_cost = thresholds.skip_min_cost
+
     def section(part: Instruction) -> Instruction:
-        if isinstance(part, Section) and any(_is_costly(*nest.inputs) for nest, _ in part.plans):
-            return replace(part, body=_rewritten(part.body, Needs(part.body), set()))
+        if isinstance(part, Section) and any(_is_costly(min_cost, *nest.inputs) for nest, _ in part.plans):
+            return replace(part, body=_rewritten(part.body, Needs(part.body), set(), min_cost))
         return part
 
     return replace(kernel, body=tuple(map(section, kernel.body)))
 
 
-def _rewritten(block: Block, needs: Needs, at_hand: set[Value]) -> Block:
+def _rewritten(block: Block, needs: Needs, at_hand: set[Value], min_cost: int) -> Block:
     result: list[Instruction] = []
     lets: list[Let] = []
     for instruction in block:
         if isinstance(instruction, Let):
             lets.append(instruction)
         else:
-            result += _Run(lets, needs, at_hand).write()
+            result += _Run(lets, needs, at_hand, min_cost).write()
             # Workers and launches see no mask that was computed outside them.
             visible = set() if isinstance(instruction, Parallel | Launch) else at_hand
-            inner = functools.partial(_rewritten, needs=needs, at_hand=visible)
+            inner = functools.partial(_rewritten, needs=needs, at_hand=visible, min_cost=min_cost)
             result.append(map_instruction(instruction, lambda x: x, inner))
             lets = []
-    return (*result, *_Run(lets, needs, at_hand).write())
+    return (*result, *_Run(lets, needs, at_hand, min_cost).write())
 
 
 class _Run:
     """Consecutive Lets. Each is held back, with the others of its need, until one of another need uses it."""
 
-    def __init__(self, lets: Sequence[Let], needs: Needs, at_hand: set[Value]) -> None:
-        self.needs, self.at_hand = needs, at_hand
+    def __init__(self, lets: Sequence[Let], needs: Needs, at_hand: set[Value], min_cost: int) -> None:
+        self.needs, self.at_hand, self.min_cost = needs, at_hand, min_cost
         self.waiting: dict[Value, Let] = {let.name: let for let in lets if needs.uses[let.name]}
         self.held: dict[Value, Need] = {}
         self.groups: dict[Need, list[Let]] = {}
@@ -100,7 +100,7 @@ class _Run:
         lets = list(self.waiting.values())
         for let in lets:
             if let.name in self.waiting:
-                need = self.needs.of(let.name, _MIN_COST)
+                need = self.needs.of(let.name, self.min_cost)
                 for mask in self._masks(need) if cost_of(let.value) > 1 else ():
                     for step in self._cheap_steps_to(mask, let):
                         self._place(step, EVERYWHERE)
@@ -121,7 +121,7 @@ class _Run:
             if (step := self.waiting.get(pending.pop())) and step.name not in steps:
                 steps[step.name] = step
                 total += cost_of(step.value)
-                if step is let or total >= _MIN_COST:
+                if step is let or total >= self.min_cost:
                     return []
                 pending += parts_of(step)[0]
         return sorted(steps.values(), key=lambda step: self.needs.places[step.name])
@@ -142,7 +142,7 @@ class _Run:
         lets = self.groups.pop(need)
         for let in lets:
             del self.held[let.name]
-        condition = self._condition(need) if _cost_together(lets) >= _MIN_COST else None
+        condition = self._condition(need) if _cost_together(lets) >= self.min_cost else None
         if condition is None:
             self.result += lets
             self.at_hand.update(let.name for let in lets)

@@ -13,12 +13,12 @@ from typing import Any
 import numpy as np
 
 from tcdsl.arith.affine import Form, Ranges, coefficients, interval, is_linear
-from tcdsl.ir.nests.nest import Nest
+from tcdsl.ir.nests.nest import FlatNest
 
 _MAX_COUNTED = 20_000
 
 
-def banded_indices(nest: Nest) -> set[str]:
+def banded_indices(nest: FlatNest) -> set[str]:
     """The reduced indices that guards confine to a narrow, moving stretch."""
     signs = {(index, step > 0) for guard in nest.guards for index, step in coefficients(guard).items()}
     bounded = [index for index in nest.reduced if {(index, True), (index, False)} <= signs]
@@ -37,7 +37,7 @@ def parallel_guards(guards: Iterable[Form]) -> list[list[Form]]:
     return bands
 
 
-def live_share(nest: Nest, band: Sequence[Form]) -> float:
+def live_share(nest: FlatNest, band: Sequence[Form]) -> float:
     """The share of the points that pass linear, parallel guards; 1 if there are too many to count."""
     steps = coefficients(band[0])
     if math.prod(nest.extents[index] for index in steps) > _MAX_COUNTED:
@@ -49,7 +49,7 @@ def live_share(nest: Nest, band: Sequence[Form]) -> float:
     return float(np.all(passes, axis=0).mean())
 
 
-def trips(nest: Nest, ranges: Ranges, index: str, span: Callable[[str], Any]) -> Any:
+def trips(nest: FlatNest, ranges: Ranges, index: str, span: Callable[[str], Any]) -> Any:
     """The values of `index` for a box in the middle of the nest, which reaches `span` along the others.
 
     Spans, and so the result, may be numbers or arrays.
@@ -66,7 +66,7 @@ def trips(nest: Nest, ranges: Ranges, index: str, span: Callable[[str], Any]) ->
     return np.maximum(stop - start, 1)
 
 
-def most_trips(nest: Nest, index: str) -> int:
+def most_trips(nest: FlatNest, index: str) -> int:
     """A bound on the values of `index` at any one point of the others, which may be far more than in the middle."""
     steps = [(guard, coefficients(guard).get(index, 0)) for guard in nest.guards if is_linear(guard)]
     widths = [

@@ -11,8 +11,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from tcdsl.arith.integers import ceil_div, even_piece
-from tcdsl.ir.nests.nest import LONG_SUM, Nest
-from tcdsl.ir.tensor.nodes import Reduction
+from tcdsl.ir.nests.long_sums import most_in_a_row
+from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.schedule.common.operands import LINE_BYTES, Operand, find_axes, is_fresh, operand, operands
 from tcdsl.schedule.cpu.bands import banded_indices, most_trips, trips
 from tcdsl.schedule.cpu.plan import CpuPlan, Tile
@@ -33,10 +33,8 @@ _TYPICAL_WORKERS = 4
 _MANY_WORKERS = 64
 _LARGE_CYCLES = 6_000_000  # from here on, a nest should have a chunk for each of many workers
 
-_SUM_BLOCK = 512  # a long sum adds at most this many terms in a row
 
-
-def best_plan(nest: Nest, cpu: Cpu) -> CpuPlan:
+def best_plan(nest: FlatNest, cpu: Cpu) -> CpuPlan:
     tiles = best_tiles(nest, cpu)
     # Memory traffic can overturn the tiles' order, but only between those that lay data out differently.
     distinct = {(tile.lane, tile.packed): tile for tile in reversed(tiles) if tile.cycles <= 1.3 * tiles[0].cycles}
@@ -44,16 +42,16 @@ def best_plan(nest: Nest, cpu: Cpu) -> CpuPlan:
     return min((plan_for(nest, tile, cpu) for tile in close), key=lambda plan: plan.cycles)
 
 
-def plan_for(nest: Nest, tile: Tile, cpu: Cpu) -> CpuPlan:
+def plan_for(nest: FlatNest, tile: Tile, cpu: Cpu) -> CpuPlan:
     return _Search(nest, tile, cpu).run()
 
 
-def is_within_limits(nest: Nest, plan: CpuPlan, cpu: Cpu) -> bool:
+def is_within_limits(nest: FlatNest, plan: CpuPlan, cpu: Cpu) -> bool:
     """Whether a plan from elsewhere keeps to the rules for long sums and scratch memory."""
     return _Search(nest, plan.tile, cpu).allows(plan)
 
 
-def loop_order(nest: Nest, tile: Tile) -> tuple[str, ...]:
+def loop_order(nest: FlatNest, tile: Tile) -> tuple[str, ...]:
     """Left indices, then reduced ones, each by falling stride in the largest arrays that are read in place."""
     target = operand(nest.target, nest.extents)
     read = operands(nest, nest.value, nest.condition)
@@ -66,17 +64,17 @@ def loop_order(nest: Nest, tile: Tile) -> tuple[str, ...]:
         strides = (-math.inf if index in s.hidden else -abs(s.strides.get(index, 0)) for s in ranked)
         return (index in nest.reduced, index == tile.lane and index in nest.reduced, *strides)
 
-    return (*nest.bound, *nest.ordered, *sorted(nest.free, key=key))
+    return (*nest.group_indices, *nest.ordered, *sorted(nest.free, key=key))
 
 
-def is_worth_threads(nest: Nest, tile: Tile, cpu: Cpu) -> bool:
+def is_worth_threads(nest: FlatNest, tile: Tile, cpu: Cpu) -> bool:
     return _Search(nest, tile, cpu).is_parallel
 
 
-def whole_plan(nest: Nest, tile: Tile) -> CpuPlan:
+def whole_plan(nest: FlatNest, tile: Tile) -> CpuPlan:
     """The nest as one block, or as one for each turn of its group."""
     order = loop_order(nest, tile)
-    blocks = {**nest.extents, **dict.fromkeys(nest.bound, 1)}
+    blocks = {**nest.extents, **dict.fromkeys(nest.group_indices, 1)}
     return CpuPlan(tile, order, blocks, tuple(index for index in order if index not in nest.reduced))
 
 
@@ -93,7 +91,7 @@ class _Fetch:
 
 
 class _Search:
-    def __init__(self, nest: Nest, tile: Tile, cpu: Cpu) -> None:
+    def __init__(self, nest: FlatNest, tile: Tile, cpu: Cpu) -> None:
         self.nest, self.tile, self.whole = nest, tile, whole_plan(nest, tile)
         self.cache = 0.65 * min(cpu.l2_bytes, 2 << 20)
         self.target = operand(nest.target, nest.extents)
@@ -105,7 +103,7 @@ class _Search:
         # Scratch memory stays within the size of what the nest reads and writes.
         self.scratch_limit = 0.8 * sum(self.bytes.values()) + (1 << 20)
         work = tile.cycles + sum(self.bytes.values()) / _NEAR_BYTES_PER_CYCLE
-        self.is_parallel = nest.group is None and work >= _MIN_PARALLEL_CYCLES
+        self.is_parallel = not nest.is_grouped and work >= _MIN_PARALLEL_CYCLES
         self.min_chunks = _MANY_WORKERS if work >= _LARGE_CYCLES else 1
         self.packed_axes = {
             s.expr: find_axes(s.element, nest.extents, tile.lane) for s in self.operands if s.expr in tile.packed
@@ -121,12 +119,12 @@ class _Search:
         self.taps |= self.banded
         self.widest = {index: most_trips(nest, index) for index in self.banded}
         left = self.whole.block_order
-        stays = [tuple(sorted(left, key=lambda i: i not in (*nest.bound, *s.indices))) for s in self.operands[:3]]
+        stays = [
+            tuple(sorted(left, key=lambda i: i not in (*nest.group_indices, *s.indices))) for s in self.operands[:3]
+        ]
         self.block_orders = list(dict.fromkeys([left, *stays]))
-        is_float_sum = nest.reduction is Reduction.SUM and nest.value.type.is_float
         terms = self._longest(dict.fromkeys(nest.left, 1) | {index: nest.extents[index] for index in nest.reduced})
-        is_long = is_float_sum and math.prod(terms.values()) > LONG_SUM
-        self.max_steps = _SUM_BLOCK if is_long else math.inf
+        self.max_steps = most_in_a_row(nest, math.prod(terms.values())) or math.inf
 
     def run(self) -> CpuPlan:
         best = current = self._costed(self.whole.blocks)
@@ -255,7 +253,7 @@ class _Search:
         for fetch in fetches:
             times = self._times_fetched(fetch.source, plan, counts)
             pays = fetch.copy_cycles + times * fetch.cycles_from_copy < times * fetch.cycles
-            may_share = self.is_parallel or (self.nest.group and not is_fresh(self.nest, fetch.source))
+            may_share = self.is_parallel or (self.nest.is_grouped and not is_fresh(self.nest, fetch.source))
             if pays and may_share and scratch + fetch.copy_bytes <= self.scratch_limit:
                 cycles = cycles + fetch.copy_cycles + times * fetch.cycles_from_copy
                 scratch += fetch.copy_bytes
@@ -272,7 +270,7 @@ class _Search:
         if plan.splits != math.prod(counts[index] for index in nest.reduced):
             return every_block
         # A worker's next chunk finds the operand in place until one of its own indices moves on.
-        own = (*source.indices, *(nest.bound if is_fresh(nest, source) else ()))
+        own = (*source.indices, *(nest.group_indices if is_fresh(nest, source) else ()))
         moving = [n for n, index in enumerate(order) if index in own and counts[index] > 1]
         keys = plan.splits * math.prod(counts[index] for index in order[: max(moving, default=-1) + 1])
         return min(every_block, keys + (_TYPICAL_WORKERS - 1) * self.is_parallel)

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 
 from tcdsl.arith.affine import Affine, Form, Interval, coefficients, expr_of, form_of, interval, total, variable
 from tcdsl.arith.integers import ceil_div
-from tcdsl.ir.nests.nest import Element, Nest, assignment, converted
+from tcdsl.ir.nests.nest import FlatNest
+from tcdsl.ir.nests.values import Element, Total, converted
 from tcdsl.ir.tensor.nodes import Reduction, Var
 from tcdsl.lower.layout.flatten import merge_indices, undecided, with_default
 from tcdsl.schedule.common.operands import (
@@ -37,13 +38,13 @@ def tile_number(index: str) -> str:
 @dataclass(frozen=True)
 class Pack:
     source: Operand
-    copy: Nest  # may use the block numbers in `outer`
+    copy: FlatNest  # may use the block numbers in `outer`
     outer: Mapping[str, Interval]
     element: Element  # what the tile reads instead; may use the lane index's tile number too
     size: int
 
 
-def pack(nest: Nest, plan: CpuPlan, source: Operand, name: str) -> Pack:
+def pack(nest: FlatNest, plan: CpuPlan, source: Operand, name: str) -> Pack:
     tile = plan.tile
     sizes = nest.extents if source.expr in plan.shared else plan.blocks
     blocked = [index for index in nest.extents if index in source.indices and sizes[index] < nest.extents[index]]
@@ -102,17 +103,17 @@ def pack(nest: Nest, plan: CpuPlan, source: Operand, name: str) -> Pack:
     return Pack(source, copy, outer, Element(name, expr_of(read), tuple(map(expr_of, kept)), None, type), stride)
 
 
-def _copy(nest: Nest, source: Operand, element: Element, target: Element, extents: dict[str, int]) -> Nest:
+def _copy(nest: FlatNest, source: Operand, element: Element, target: Element, extents: dict[str, int]) -> FlatNest:
     """The nest `target = element`, with padding that changes no total. `extents` has the innermost first."""
     type = target.type
     neutral = neutral_fill(nest, source) if absorbed_guards(nest, source) else None
     value = converted(element, type) if element.fill else with_default(element, neutral or Reduction.SUM.identity(type))
-    copy = assignment(target, dict(reversed(extents.items())), value)
+    copy = FlatNest(target, dict(reversed(extents.items())), converted(value, type), Total(type))
     zero = {cell: expr_of(Affine()) for cell, extent in extents.items() if extent == 1}
     return merge_indices(copy.reindex({cell: n for cell, n in copy.extents.items() if n > 1}, zero))
 
 
-def _never_read(nest: Nest, plan: CpuPlan, source: Operand, axis: Axis) -> list[Form]:
+def _never_read(nest: FlatNest, plan: CpuPlan, source: Operand, axis: Axis) -> list[Form]:
     """The operand's bounds on this axis that loop bounds enforce exactly, so that no padding is needed."""
     if any(plan.tile.size(index) > 1 for index in axis.weights):
         return []

@@ -12,22 +12,23 @@ import math
 from dataclasses import replace
 
 from tcdsl.arith.affine import TRUE, Affine, Form, coefficients, indices_of, interval, is_linear
-from tcdsl.ir.nests.nest import Element, Nest, converted
+from tcdsl.ir.nests.nest import FlatNest
+from tcdsl.ir.nests.values import Element, converted
 from tcdsl.ir.tensor.nodes import Binary, Const, Reduction, Var
 from tcdsl.schedule.common.operands import is_update, operands
 from tcdsl.schedule.cpu.bands import live_share, parallel_guards
+from tcdsl.support.thresholds import Thresholds
 
-_MIN_TERMS = 64  # of each total, to pay for checking it
 _MIN_SAVING = 0.015
 
 
-def without_padding(nest: Nest) -> Nest | None:
+def without_padding(nest: FlatNest, thresholds: Thresholds) -> FlatNest | None:
     """The nest with guards in place of a factor's padding, if that saves work."""
     value = nest.value
     is_product = nest.reduction is Reduction.SUM and isinstance(value, Binary) and value.op == "*"
     if not is_product or not value.type.is_float or nest.guards or nest.condition is not TRUE or is_update(nest):
         return None
-    if math.prod(nest.extents[index] for index in nest.reduced) < _MIN_TERMS:
+    if math.prod(nest.extents[index] for index in nest.reduced) < thresholds.padding_min_terms:
         return None
     for factor, other in (value.operands, value.operands[::-1]):
         for source in operands(nest, value):
@@ -48,7 +49,7 @@ def without_padding(nest: Nest) -> Nest | None:
     return None
 
 
-def _is_met(nest: Nest, band: list[Form], free: set[str]) -> bool:
+def _is_met(nest: FlatNest, band: list[Form], free: set[str]) -> bool:
     """Whether, for any values of the other indices, some values of the `free` ones pass the band's guards."""
     for guard in band:
         moving: Form = Affine({Var(index): guard[Var(index)] for index in free})

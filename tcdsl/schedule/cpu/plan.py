@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tcdsl.arith.integers import ceil_div
-from tcdsl.ir.nests.nest import Nest
+from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.ir.tensor.nodes import Expr
 
 
@@ -41,11 +41,11 @@ class CpuPlan:
     shared: tuple[Expr, ...] = ()  # packed operands that are copied once for all, not block by block
     cycles: float = 0.0
 
-    def count(self, nest: Nest, index: str) -> int:
+    def count(self, nest: FlatNest, index: str) -> int:
         return ceil_div(nest.extents[index], self.blocks[index])
 
-    def reduction_blocks(self, nest: Nest) -> int:
+    def reduction_blocks(self, nest: FlatNest) -> int:
         return math.prod(self.count(nest, index) for index in nest.reduced)
 
-    def chunks(self, nest: Nest) -> int:
+    def chunks(self, nest: FlatNest) -> int:
         return self.splits * math.prod(self.count(nest, index) for index in nest.left)

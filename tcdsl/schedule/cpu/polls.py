@@ -5,8 +5,8 @@ for i in 0:N: body      ->      for strip in 0:N step S:
                                   fuel -= the strip's work
                                   if fuel < 0: poll, and fill up
 
-Work is a bound in the units of `schedule.costs`. Only a loop that could outlast a stretch counts its work, and an
-innermost loop's body never changes.
+Work is a bound in the units of `schedule/common/costs.py`. Only a loop that could outlast a stretch counts its
+work, and an innermost loop's body never changes.
 """
 
 from __future__ import annotations
@@ -35,18 +35,16 @@ from tcdsl.ir.loops.nodes import (
 )
 from tcdsl.ir.types import Type
 from tcdsl.schedule.common.costs import cost_of
+from tcdsl.support.thresholds import Thresholds
 
-# The work between a thread's polls: about a millisecond of arithmetic, and a fifth of a second if all loads miss.
-_FUEL = 1 << 23
-_STRETCH = _FUEL // 4  # the most work that is counted in one piece
 _REMAINDERS = "%", "fmod", "remainder"
 _SLOWEST_REMAINDER = 16  # glibc takes a step for each power of two between the operands: up to 10 us
 
 
-def with_polls(kernel: LoopKernel) -> LoopKernel:
+def with_polls(kernel: LoopKernel, thresholds: Thresholds) -> LoopKernel:
     """The kernel itself, if it is too short to need any."""
-    code = _Function(itertools.count()).whole(kernel.body)
-    return replace(kernel, body=code.block) if code.total > _FUEL else kernel
+    code = _Function(itertools.count(), thresholds.poll_work).whole(kernel.body)
+    return replace(kernel, body=code.block) if code.total > thresholds.poll_work else kernel
 
 
 @dataclass(frozen=True)
@@ -63,8 +61,10 @@ class _Code:
 class _Function:
     """Code that shares one variable for its fuel: a section, or what a worker runs."""
 
-    def __init__(self, numbers: itertools.count[int]) -> None:
+    def __init__(self, numbers: itertools.count[int], full: int) -> None:
         self.numbers = numbers
+        self.full = full  # the work between two polls
+        self.stretch = full // 4  # the most work that is counted in one piece
         self.fuel = self._name("fuel")
         self.filling: Block = ()  # the fuel's declaration, once something spends it
 
@@ -72,14 +72,16 @@ class _Function:
         return Name(f"@{hint}.{next(self.numbers)}", Type.INT64)
 
     def _spend(self, work: Value) -> Block:
-        self.filling = (Declare(self.fuel, integer(_FUEL)),)
+        self.filling = (Declare(self.fuel, integer(self.full)),)
         is_empty = Operation("<", (self.fuel, integer(0)), Type.BOOL)
-        return Assign(self.fuel, _op("-", self.fuel, work)), If(is_empty, (Poll(), Assign(self.fuel, integer(_FUEL))))
+        return Assign(self.fuel, _op("-", self.fuel, work)), If(
+            is_empty, (Poll(), Assign(self.fuel, integer(self.full)))
+        )
 
     def whole(self, block: Block) -> _Code:
         """What it has spent since its last poll is forgotten at its end, so its caller counts a whole filling."""
         code = self.block(block)
-        return _Code((*self.filling, *code.block), code.total, code.uncounted + _FUEL * bool(self.filling))
+        return _Code((*self.filling, *code.block), code.total, code.uncounted + self.full * bool(self.filling))
 
     def block(self, block: Block) -> _Code:
         result: list[Instruction] = []
@@ -89,7 +91,7 @@ class _Function:
                 code = self._compound(instruction)
                 result += code.block
                 total, uncounted = total + code.total, uncounted + code.uncounted
-                if uncounted > _STRETCH:
+                if uncounted > self.stretch:
                     result += self._spend(integer(uncounted))
                     uncounted = 0
             else:
@@ -106,19 +108,19 @@ class _Function:
                 a, b = self.block(then), self.block(otherwise)
                 return _Code((If(condition, a.block, b.block),), max(a.total, b.total), max(a.uncounted, b.uncounted))
             case Parallel():
-                return _Function(self.numbers)._parallel(instruction)
+                return _Function(self.numbers, self.full)._parallel(instruction)
             case Section(body=body):
-                code = _Function(self.numbers).whole(body)
+                code = _Function(self.numbers, self.full).whole(body)
                 return replace(code, block=(replace(instruction, body=code.block),))
 
     def _loop(self, loop: For) -> _Code:
         body = self.block(loop.body)
         each, total = body.uncounted + 1, loop.max_trips * (body.total + 1)
-        if loop.max_trips * each <= _STRETCH:
+        if loop.max_trips * each <= self.stretch:
             return _Code((replace(loop, body=body.block),), total, loop.max_trips * each)
         if any(isinstance(instruction, For) for instruction in loop.body) or body.counts:
             return _Code((replace(loop, body=(*body.block, *self._spend(integer(each)))),), total, 1)
-        strip, end, length = self._name("strip"), self._name("end"), loop.step * max(1, _STRETCH // each)
+        strip, end, length = self._name("strip"), self._name("end"), loop.step * max(1, self.stretch // each)
         steps = (
             Let(end, _op("min", _op("+", strip, integer(length)), loop.stop)),
             replace(loop, start=strip, stop=end),
@@ -130,10 +132,10 @@ class _Function:
         """What follows must not run on the results of workers that stopped, so it begins with a poll."""
         setup, body = self.block(loop.setup), self.block(loop.body)
         total = loop.chunks * (setup.total + body.total)
-        if total <= _STRETCH:
+        if total <= self.stretch:
             return _Code((loop,), total, total)
         chunk = *body.block, *self._spend(integer(body.uncounted))
-        polling = replace(loop, setup=(*self.filling, *setup.block), body=chunk, has_long_chunks=body.total > _FUEL)
+        polling = replace(loop, setup=(*self.filling, *setup.block), body=chunk, has_long_chunks=body.total > self.full)
         return _Code((polling, Poll()), total, 1)
 
 

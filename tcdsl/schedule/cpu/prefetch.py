@@ -14,7 +14,7 @@ from tcdsl.arith.affine import Form, form_of, interval, is_linear, total, variab
 from tcdsl.arith.integers import ceil_div
 from tcdsl.ir.loops.builder import Builder, Offset, integer, offset_of
 from tcdsl.ir.loops.nodes import Buffer, Prefetch
-from tcdsl.ir.nests.nest import Nest
+from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.schedule.common.evaluate import Evaluator, Point
 from tcdsl.schedule.common.operands import LINE_BYTES, operand, operands
 from tcdsl.schedule.cpu.plan import CpuPlan
@@ -37,12 +37,12 @@ class _Stream:
 
 
 class Lookahead:
-    def __init__(self, nests: Sequence[Nest], plans: Sequence[CpuPlan], far_bytes: int) -> None:
+    def __init__(self, nests: Sequence[FlatNest], plans: Sequence[CpuPlan], far_bytes: int) -> None:
         streams = {stream.array: stream for nest in reversed(nests) for stream in _streams(nest, far_bytes)}
         self.streams = sorted(streams.values(), key=lambda stream: -stream.lines)[:_MAX_STREAMS]
         self.steps = [_steps(nest, plan) for nest, plan in zip(nests, plans, strict=True)]
         cycles = [plan.tile.cycles for plan in plans]
-        turns = math.prod(nests[0].extents[index] for index in nests[0].bound)
+        turns = math.prod(nests[0].extents[index] for index in nests[0].group_indices)
         if sum(cycles) < _MIN_CYCLES_PER_LINE * turns * sum(stream.lines for stream in self.streams):
             self.streams = []
         busy = [own if own >= _MIN_SHARE * sum(cycles) else 0 for own in cycles]
@@ -72,18 +72,18 @@ class Lookahead:
         return write
 
 
-def _steps(nest: Nest, plan: CpuPlan) -> int:
+def _steps(nest: FlatNest, plan: CpuPlan) -> int:
     return math.prod(ceil_div(nest.extents[index], plan.tile.size(index)) for index in nest.free)
 
 
-def _streams(nest: Nest, far_bytes: int) -> Iterator[_Stream]:
-    turn = {**nest.extents, **dict.fromkeys(nest.bound, 1)}
+def _streams(nest: FlatNest, far_bytes: int) -> Iterator[_Stream]:
+    turn = {**nest.extents, **dict.fromkeys(nest.group_indices, 1)}
     target = operand(nest.target, nest.extents)
-    for source in (*operands(nest, *nest.inputs), target) if nest.bound else ():
+    for source in (*operands(nest, *nest.inputs), target) if nest.group_indices else ():
         offset, size = form_of(source.element.offset), source.element.type.bytes
         count, run = source.runs(turn)
         is_far = source.distinct(nest.extents) * size >= far_bytes
-        if is_far and count == 1 and is_linear(offset) and nest.bound[-1] in source.strides:
-            moving = total(variable(index) * source.strides.get(index, 0) for index in nest.bound)
-            start = moving + interval(offset - moving, nest.ranges)[0] + source.strides[nest.bound[-1]]
+        if is_far and count == 1 and is_linear(offset) and nest.group_indices[-1] in source.strides:
+            moving = total(variable(index) * source.strides.get(index, 0) for index in nest.group_indices)
+            start = moving + interval(offset - moving, nest.ranges)[0] + source.strides[nest.group_indices[-1]]
             yield _Stream(source.element.array, start, run // size, run / LINE_BYTES, source is target)

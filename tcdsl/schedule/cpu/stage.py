@@ -6,15 +6,16 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tcdsl.arith.affine import coefficients, expr_of, total, variable
+from tcdsl.arith.affine import coefficients
 from tcdsl.arith.integers import ceil_div
 from tcdsl.ir.loops.builder import Builder, Offset, fixed, integer, offset_of
 from tcdsl.ir.loops.nodes import Address, Buffer, If, Literal, Name, Parallel, Space, Value
-from tcdsl.ir.nests.nest import Element, Estimate, Nest, Total
+from tcdsl.ir.nests.long_sums import carry_type
+from tcdsl.ir.nests.nest import FlatNest
+from tcdsl.ir.nests.shares import flat_share, leaving, merging, shares_size
 from tcdsl.ir.tensor.nodes import rewrite
 from tcdsl.ir.types import Type
 from tcdsl.lower.layout.flatten import merge_indices
-from tcdsl.schedule.common.evaluate import machine_type
 from tcdsl.schedule.common.memory import Memory
 from tcdsl.schedule.common.operands import Operand, absorbed_guards, is_fresh, is_update, operands
 from tcdsl.schedule.common.reductions import combine
@@ -24,6 +25,7 @@ from tcdsl.schedule.cpu.plan import CpuPlan
 from tcdsl.schedule.cpu.tile import TileWriter, tile_loop
 from tcdsl.schedule.cpu.tiling import best_tiles
 from tcdsl.schedule.machines import Cpu
+from tcdsl.support.thresholds import Thresholds
 
 _MAX_OVERLAP = 0.02
 _SPLIT = "@split"
@@ -36,10 +38,11 @@ class Context:
     code: Builder
     memory: Memory
     cpu: Cpu
+    thresholds: Thresholds
 
 
 def write_nest(
-    context: Context, nest: Nest, plan: CpuPlan, exact: Nest | None = None, spoiled: Address | None = None
+    context: Context, nest: FlatNest, plan: CpuPlan, exact: FlatNest | None = None, spoiled: Address | None = None
 ) -> None:
     """Write a nest that is in no group, with its chunks spread over the workers.
 
@@ -51,7 +54,7 @@ def write_nest(
     stage.release()
 
 
-def write_inside(context: Context, nest: Nest, plan: CpuPlan, outer: Origin) -> None:
+def write_inside(context: Context, nest: FlatNest, plan: CpuPlan, outer: Origin) -> None:
     """Write a nest for one worker. `outer` binds the variables of the enclosing loops."""
     stage = Stage(context, nest, plan)
     stage.declare_keys()
@@ -72,30 +75,25 @@ def parallel(code: Builder, chunks: int, setup: Callable[[], object], body: Call
     code.emit(Parallel(chunk, chunks, tuple(once), tuple(each)))
 
 
-def _split(nest: Nest, plan: CpuPlan, buffer: Buffer) -> tuple[Nest, Nest]:
-    """A nest that leaves each share of the reduction in `buffer`, and one that merges the shares in order."""
-    order = sorted(
-        (index for index in plan.order if index not in nest.reduced),
-        key=lambda index: index == plan.tile.lane,
-    )
-    extents = {_SPLIT: plan.splits, **{index: nest.extents[index] for index in order}}
-    sizes = list(extents.values())
-    offset = total(variable(index) * math.prod(sizes[n + 1 :]) for n, index in enumerate(extents))
-    share = Element(buffer.name, expr_of(offset), (), None, nest.value.type)
-    result = nest.result
-    if estimate := nest.estimate:
-        result = nest.result_with(Estimate(estimate.value, estimate.doubt, share))  # the term's indices are gone
-    merge = Nest(nest.target, extents, share, result, nest.reduction, (_SPLIT,))
-    return replace(nest, target=share, result=Total(share.type)), merge_indices(merge)
+def _split(nest: FlatNest, plan: CpuPlan, buffer: Buffer) -> tuple[FlatNest, FlatNest]:
+    """A nest that leaves each share of the reduction in `buffer`, and one that merges the shares."""
+    order = sorted((index for index in plan.order if index in nest.left), key=lambda index: index == plan.tile.lane)
+    share = flat_share(nest, buffer.name, _SPLIT, order)
+    merge = merging(nest, share, {_SPLIT: plan.splits}, {index: nest.extents[index] for index in order})
+    return leaving(nest, share), merge_indices(merge)
 
 
 class Stage:
     """Making one takes the nest's scratch memory and writes the copies that all workers share."""
 
     def __init__(
-        self, context: Context, nest: Nest, plan: CpuPlan, exact: Nest | None = None, spoiled: Address | None = None
+        self,
+        context: Context,
+        nest: FlatNest,
+        plan: CpuPlan,
+        exact: FlatNest | None = None,
+        spoiled: Address | None = None,
     ) -> None:
-        assert isinstance(nest.target, Element)
         self.context, self.code, self.plan = context, context.code, plan
         self.scratch: list[str] = []
         self.keys: list[Name] = []  # for each private copy, the number of the block that it holds
@@ -106,27 +104,32 @@ class Stage:
         value, condition = (rewrite(expr, lambda node: copies.get(node, node)) for expr in (nest.value, nest.condition))
         self.nest = replace(nest, value=value, condition=condition)
         self.merge = None
-        name, type = nest.target.array, machine_type(nest.value.type)
+        name, type = nest.written, nest.value.type.stored
         if plan.splits > 1:
-            size = plan.splits * math.prod(nest.extents[index] for index in nest.left)
+            size = shares_size(nest, plan.splits)
             self.nest, self.merge = _split(self.nest, plan, self._allocate(name, type, size, Space.WORKSPACE))
         absorbed = {
             source.expr: [g for g in absorbed_guards(nest, source) if coefficients(g).keys() & plan.tile.sizes.keys()]
             for source in sources
         }
         guards = [guard for own in absorbed.values() for guard in own]
-        self.writer = TileWriter(self.code, context.memory.buffers, self.nest, plan.tile, plan.order, guards)
+        self.writer = TileWriter(
+            self.code, context.memory.buffers, self.nest, plan.tile, plan.order, guards, context.thresholds
+        )
         self.partials: Buffer | None = None  # the totals of a block, between blocks of the reduction
         if (rounds := ceil_div(plan.reduction_blocks(nest), plan.splits)) > 1:
-            is_long = nest.needs_wide_carry(rounds)
-            self.partials = self._allocate(name, Type.FLOAT64 if is_long else type, self._block_totals(), Space.PRIVATE)
+            self.partials = self._allocate(
+                name, carry_type(nest, rounds, context.thresholds), self._block_totals(), Space.PRIVATE
+            )
         self.spoiled = spoiled
-        self.exact: Nest | None = None  # what runs after all, once `spoiled` is set
+        self.exact: FlatNest | None = None  # what runs after all, once `spoiled` is set
         has_zeros = type.is_float and any(own and expr is not nest.value for expr, own in absorbed.items())
         if not spoiled and (exact or has_zeros or nest.estimate):
             self.exact = (exact or nest).as_written()
-            space = Space.PRIVATE if nest.group else Space.WORKSPACE
+            space = Space.PRIVATE if nest.is_grouped else Space.WORKSPACE
             self.spoiled = Address(self._allocate("spoiled", Type.INT32, 1, space), integer(0))
+        # An Estimate is checked where it is stored, which for a split nest is in the merge.
+        self.checks_totals = self.exact is not None and nest.estimate is None
 
     def _allocate(self, like: str, type: Type, size: int, space: Space) -> Buffer:
         self.scratch.append(self.context.memory.new_name(like))
@@ -135,7 +138,7 @@ class Stage:
     def release(self) -> None:
         self.context.memory.release(*self.scratch)
 
-    def _pack(self, nest: Nest, source: Operand) -> Pack:
+    def _pack(self, nest: FlatNest, source: Operand) -> Pack:
         memory, cpu = self.context.memory, self.context.cpu
         self.scratch.append(memory.new_name(source.element.array))
         packed = pack(nest, self.plan, source, self.scratch[-1])
@@ -166,9 +169,8 @@ class Stage:
             code.store(self.spoiled, Literal(0, Type.INT32))
         write_chunks()
         if self.merge:
-            spoiled = self.spoiled if self.merge.estimate else None
             unsplit = replace(best_plan(self.merge, context.cpu), splits=1)  # its own index is the split's
-            write_nest(context, self.merge, unsplit, spoiled=spoiled)
+            write_nest(context, self.merge, unsplit, spoiled=self.spoiled)
         if nest and self.spoiled:
             # A padding zero may have met an infinity or missed one, or moved factors may have left the floats'
             # range. Only then is the nest run again, as it was written.
@@ -188,7 +190,7 @@ class Stage:
                 code.assign(key, integer(-1))
 
         def write_chunks() -> None:
-            count = self.plan.chunks(nest) // math.prod(nest.extents[index] for index in nest.bound)
+            count = self.plan.chunks(nest) // math.prod(nest.extents[index] for index in nest.group_indices)
             with code.loop("chunk", fixed(0), fixed(count)) as chunk:
                 self.write_chunk(chunk, outer)
 
@@ -196,14 +198,16 @@ class Stage:
 
     def write_chunk(self, chunk: Offset, outer: Origin | None = None) -> None:
         code, nest, plan, outer = self.code, self.nest, self.plan, outer or {}
-        left = [index for index in plan.block_order if index not in nest.bound]
+        left = [index for index in plan.block_order if index not in nest.group_indices]
         split, *numbers = code.digits(chunk, [plan.splits, *(plan.count(nest, index) for index in left)])
         reduced = [index for index in plan.order if index in nest.reduced]
         rounds = plan.reduction_blocks(nest)
         first, stop = code.divide(split * rounds, plan.splits), code.divide((split + 1) * rounds, plan.splits)
         with code.loop("block", first, stop) as number:
             numbers += code.digits(number, [plan.count(nest, index) for index in reduced])
-            blocks = {index: outer[index] for index in nest.bound} | dict(zip([*left, *reduced], numbers, strict=True))
+            blocks = {index: outer[index] for index in nest.group_indices} | dict(
+                zip([*left, *reduced], numbers, strict=True)
+            )
             origin = {**outer, _SPLIT: split, **{block_number(index): value for index, value in blocks.items()}}
             for packed, key in zip(self.packs, self.keys, strict=True):
                 self._fill(packed, key, origin)
@@ -215,7 +219,7 @@ class Stage:
 
             def tile(origin: Origin, sizes: Mapping[str, int]) -> None:
                 totals = self.writer.totals(origin, sizes, spans)
-                if self.spoiled and not (nest.estimate or (self.merge and self.merge.estimate)):
+                if self.checks_totals:
                     self._spoil(self.writer.is_not_finite(totals.values()))
 
                 def finish(totals: Mapping[tuple[int, ...], Value]) -> None:
@@ -228,8 +232,7 @@ class Stage:
                         slot, totals, code.non_negative(first - number), code.non_negative(number + 1 - stop), finish
                     )
 
-            assert isinstance(nest.target, Element)
-            with code.writing_only(nest.target.array):
+            with code.writing_only(nest.written):
                 self._tiles([index for index in plan.order if index not in nest.reduced], origin, {}, spans, tile)
 
     def _spoil(self, condition: Value) -> None:

@@ -21,24 +21,26 @@ from tcdsl.arith.affine import (
     hidden_indices,
     indices_of,
     is_linear,
-    variable,
 )
 from tcdsl.arith.integers import ceil_div, power_of_two_above
 from tcdsl.ir.loops.builder import ALWAYS, NEVER, Builder, Offset, fixed, integer, lane_mask, offset_of
 from tcdsl.ir.loops.nodes import Buffer, Literal, Name, Value
-from tcdsl.ir.nests.nest import Element, Estimate, Nest
+from tcdsl.ir.nests.nest import FlatNest
+from tcdsl.ir.nests.values import Estimate
 from tcdsl.ir.tensor.nodes import Reduction, Var
-from tcdsl.schedule.common.evaluate import Evaluator, Point, lanes_non_negative, literal, machine_type
+from tcdsl.schedule.common.evaluate import Evaluator, Point, lanes_non_negative, literal
+from tcdsl.schedule.common.loop_bounds import extremes, narrowed
 from tcdsl.schedule.common.operands import operand, operands
 from tcdsl.schedule.common.reductions import accumulated, combine
 from tcdsl.schedule.common.skipping import may_skip
 from tcdsl.schedule.common.vectors import MAX_SHUFFLED_STRIDE, fold_lanes, transpose
 from tcdsl.schedule.cpu.plan import Tile
+from tcdsl.support.thresholds import Thresholds
 
 MIN_PEELED_EXTENT = 16  # a reduction's loop of this length runs its border steps apart from the rest
 
 
-def store_index(nest: Nest, tile: Tile) -> str | None:
+def store_index(nest: FlatNest, tile: Tile) -> str | None:
     """The tile's index along which results are stored as vectors."""
     if tile.lane is None:
         return None
@@ -70,10 +72,11 @@ class TileWriter:
         self,
         code: Builder,
         buffers: Mapping[str, Buffer],
-        nest: Nest,
+        nest: FlatNest,
         tile: Tile,
         order: Sequence[str],
-        absorbed: Sequence[Form] = (),
+        absorbed: Sequence[Form],
+        thresholds: Thresholds,
     ) -> None:
         self.code, self.buffers, self.nest, self.tile = code, buffers, nest, tile
         self.looped = [i for i in order if i in nest.reduced and i not in tile.sizes]
@@ -83,7 +86,7 @@ class TileWriter:
         self.absorbed = absorbed
         self.condition = conjunction(term for term in conjuncts(nest.condition) if not nest.is_outer(term))
         self.outer_condition = nest.outer_condition
-        self.may_skip = may_skip(nest.value, nest.condition)
+        self.may_skip = may_skip(nest.value, nest.condition, thresholds.skip_min_cost)
         self.store_index = store_index(nest, tile)
         self.each_step: Callable[[], None] | None = None
         read = operands(nest, nest.value, nest.condition)
@@ -126,7 +129,7 @@ class TileWriter:
         nest, code = self.nest, self.code
         place = _Place({**origin, **{index: fixed(0) for index in nest.reduced}}, {**self.tile.sizes, **sizes})
         start = literal((nest.reduction or Reduction.SUM).identity(nest.value.type))
-        start = replace(start, type=machine_type(start.type), lanes=self.tile.width)
+        start = replace(start, type=start.type.stored, lanes=self.tile.width)
         accumulators = {self._key(point): code.declare("acc", start) for point in self._points(place, self._held)}
         code.branch(self._is_wanted(place), lambda: self._enter(place, -1, spans, accumulators))
         evaluator = Evaluator(code, self.buffers, place.origin)
@@ -151,10 +154,7 @@ class TileWriter:
         return max((level for level, index in enumerate(self.looped) if index in indices), default=-1)
 
     def _extremes(self, form: Form, place: _Place) -> tuple[Offset, Offset]:
-        """The least and greatest value of `form` over the tile."""
-        start = Evaluator(self.code, self.buffers, place.origin).offset(form, Point())
-        reaches = [c * (place.sizes.get(index, 1) - 1) for index, c in coefficients(form).items()]
-        return start + sum(r for r in reaches if r < 0), start + sum(r for r in reaches if r > 0)
+        return extremes(Evaluator(self.code, self.buffers, place.origin), form, place.sizes)
 
     def _enter(
         self,
@@ -219,14 +219,10 @@ class TileWriter:
         code, index = self.code, self.looped[level]
         start, stop = whole = spans[index]
         for guard in self.nest.guards:
-            coefficient = guard[Var(index)]
             if self._level(guard) != level or not hidden_indices(guard).isdisjoint([index, *place.sizes]):
                 continue
-            reach = code.divide(self._extremes(guard - variable(index) * coefficient, place)[1], abs(coefficient))
-            if coefficient > 0:
-                start = code.maximum(start, -reach)
-            else:
-                stop = code.minimum(stop, reach + 1)
+            greatest = self._extremes(guard.without(Var(index)), place)[1]
+            start, stop = narrowed(code, start, stop, guard[Var(index)], greatest)
             if not self._varies(guard, place, besides=index):
                 place = replace(place, assumed=(*place.assumed, guard))
 
@@ -261,9 +257,8 @@ class TileWriter:
             return None
         first, end = start, stop
         for form in forms:
-            step = form[Var(index)]
-            slack = code.divide(self._extremes(form - variable(index) * step, place)[0], abs(step))
-            first, end = (code.maximum(first, -slack), end) if step > 0 else (first, code.minimum(end, slack + 1))
+            least = self._extremes(form.without(Var(index)), place)[0]
+            first, end = narrowed(code, first, end, form[Var(index)], least)
         return first, code.maximum(first, end), forms
 
     def _accumulate(self, place: _Place, accumulators: Mapping[tuple[int, ...], Name]) -> None:
@@ -337,7 +332,6 @@ class TileWriter:
 
     def _checked(self, estimate: Estimate, evaluator: Evaluator, point: Point, total: Value) -> Value:
         """Not finite where a stored result cannot be trusted."""
-        assert isinstance(self.nest.target, Element)
         is_stored = self.code.both(point.live, *(evaluator.holds(form_of(b), point) for b in self.nest.target.bounds))
         value = evaluator.value(estimate.or_nan, point, total)
         return self.code.select(is_stored, value, Literal(0.0, value.type))

@@ -15,7 +15,7 @@ import numpy.typing as npt
 
 from tcdsl.arith.affine import Form, Ranges, coefficients, expr_of, hidden_indices, indices_of, interval, is_linear
 from tcdsl.ir.nests.cost import computed_nodes, cost, own_cost
-from tcdsl.ir.nests.nest import Nest
+from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.ir.tensor.nodes import Binary, Reduction, walk
 from tcdsl.ir.types import Type
 from tcdsl.schedule.common.operands import LINE_BYTES, Operand, absorbed_guards, find_axes, operand, operands, refills
@@ -48,7 +48,7 @@ def pack_cycles(source: Operand, lane: str | None, width: int, extents: Mapping[
 class Model:
     """What all of a nest's tiles have in common."""
 
-    def __init__(self, nest: Nest, cpu: Cpu, ranges: Ranges, max_accumulators: int) -> None:
+    def __init__(self, nest: FlatNest, cpu: Cpu, ranges: Ranges, max_accumulators: int) -> None:
         self.nest, self.cpu, self.ranges = nest, cpu, ranges
         self.operands = operands(nest, nest.value, nest.condition)
         self.target = operand(nest.target, nest.extents)

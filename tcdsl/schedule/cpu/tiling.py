@@ -14,7 +14,7 @@ import numpy as np
 
 from tcdsl.arith.affine import Ranges
 from tcdsl.arith.integers import ceil_div, even_piece, power_of_two_above
-from tcdsl.ir.nests.nest import Nest
+from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.schedule.common.operands import Operand, refills
 from tcdsl.schedule.common.vectors import MAX_SHUFFLED_STRIDE
 from tcdsl.schedule.cpu.plan import Tile
@@ -29,7 +29,7 @@ _MAX_TAPS = 27
 
 
 def best_tiles(
-    nest: Nest, cpu: Cpu, outer: Ranges | None = None, may_pack: bool = True, is_small: bool = False
+    nest: FlatNest, cpu: Cpu, outer: Ranges | None = None, may_pack: bool = True, is_small: bool = False
 ) -> list[Tile]:
     """The best tile for each choice of lanes, taps and packing, the fastest first.
 
@@ -47,7 +47,7 @@ def _balanced_sizes(extent: int, most: int) -> tuple[int, ...]:
 
 
 class _Choices(Model):
-    def __init__(self, nest: Nest, cpu: Cpu, ranges: Ranges, may_pack: bool, is_small: bool) -> None:
+    def __init__(self, nest: FlatNest, cpu: Cpu, ranges: Ranges, may_pack: bool, is_small: bool) -> None:
         super().__init__(nest, cpu, ranges, max_accumulators=2 if is_small else 64)
         self.may_pack, self.max_taps = may_pack, 1 if is_small else _MAX_TAPS
 

@@ -1,1 +1,1 @@
-"""Schedules for a GPU: `kernel.py` takes a flat NestProgram to launches of thread blocks."""
+"""Schedules for a GPU: `kernel.py` takes a FlatProgram to launches of thread blocks."""

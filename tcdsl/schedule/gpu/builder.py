@@ -28,21 +28,25 @@ from tcdsl.ir.loops.nodes import (
     Space,
     Value,
 )
-from tcdsl.ir.nests.nest import Nest
+from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.ir.types import Type
 from tcdsl.schedule.common.memory import Memory
 from tcdsl.schedule.machines import Gpu
+from tcdsl.support.thresholds import Thresholds
 
-MAX_BLOCKS = 2**31 - 1
 VECTOR_BYTES = 16
 _MAX_PARTS_BYTES = 2**30
 
 
 class GpuBuilder(Builder):
+    def __init__(self, max_blocks: int) -> None:
+        super().__init__()
+        self._max_blocks = max_blocks
+
     @contextmanager
     def launch(self, blocks: int, threads: int, resident: int = 1) -> Iterator[tuple[Offset, Offset]]:
         """The numbers of the block and of the thread in it. Blocks beyond the grid's limit take turns."""
-        grid = min(blocks, MAX_BLOCKS)
+        grid = min(blocks, self._max_blocks)
         with self.worker() as body:
             block = self.name("block", Type.INT64, span=(0, grid - 1))
             thread = self.name("thread", Type.INT64, span=(0, threads - 1))
@@ -138,10 +142,15 @@ class Context:
     code: GpuBuilder
     memory: Memory
     gpu: Gpu
+    thresholds: Thresholds
     aligned: bool  # whether the address of every argument is a multiple of VECTOR_BYTES
     dense: frozenset[str] = frozenset()  # the arrays whose elements fill their memory, from offset 0
-    plans: list[tuple[Nest, object]] = field(default_factory=list)  # those of the present section
+    plans: list[tuple[FlatNest, object]] = field(default_factory=list)  # those of the present section
     _scratch: list[str] = field(default_factory=list)
+
+    @property
+    def busy_threads(self) -> int:
+        return self.thresholds.gpu_threads or self.gpu.threads
 
     def scratch(self, like: str, type: Type, size: int, space: Space) -> Buffer:
         """A new buffer, in the workspace or in shared memory, that lasts until `release`."""

@@ -11,13 +11,14 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tcdsl.arith.affine import expr_of, variable
 from tcdsl.ir.loops.builder import Offset
 from tcdsl.ir.loops.nodes import Space
-from tcdsl.ir.nests.nest import Element, Nest, Total, fresh_name
+from tcdsl.ir.nests.nest import FlatNest
+from tcdsl.ir.nests.program import fresh_name
+from tcdsl.ir.nests.shares import flat_share, leaving, merging, shares_size
 from tcdsl.schedule.gpu.builder import Context
 from tcdsl.schedule.gpu.contraction_block import Block
-from tcdsl.schedule.gpu.contraction_form import COLUMNS, ROWS, Contraction, as_contraction, merged
+from tcdsl.schedule.gpu.contraction_form import COLUMNS, ROWS, as_contraction
 from tcdsl.schedule.gpu.contraction_plan import candidate_plans
 from tcdsl.schedule.gpu.contraction_results import write_results
 from tcdsl.schedule.gpu.contraction_tiles import RegisterTile, TensorTile
@@ -25,22 +26,21 @@ from tcdsl.schedule.gpu.nests import write_plain
 from tcdsl.schedule.gpu.staging import Stage
 
 
-def write_contraction(context: Context, nest: Nest) -> bool:
+def write_contraction(context: Context, nest: FlatNest) -> bool:
     """False, with nothing written, for a nest that tiles would not help."""
     form = as_contraction(nest)
     if form is None or not (candidates := candidate_plans(context, form)):
         return False
     plan = min(candidates, key=candidates.__getitem__)
     context.plans.append((nest, (form, plan)))
-    assert isinstance(nest.target, Element)
     code, type = context.code, nest.value.type
-    target, result, merge = nest.target, nest.result, None
+    first, merge = nest, None
     part = fresh_name("part", nest.extents)
     if plan.splits > 1:
-        target, result = _partials(context, form, nest.target.array, part, plan.splits), Total(type)
-        extents = {part: plan.splits, **{index: nest.extents[index] for index in nest.left}}
-        merge = Nest(nest.target, extents, target, nest.result, nest.reduction, (part,))
-
+        buffer = context.scratch(f"{nest.written}_parts", type, shares_size(nest, plan.splits), Space.WORKSPACE)
+        order = (*form.batch.indices, *form.sides[ROWS].indices, *form.sides[COLUMNS].indices)
+        share = flat_share(nest, buffer.name, part, order)
+        first, merge = leaving(nest, share), merging(nest, share, {part: plan.splits}, nest.left_extents)
     blocks = plan.splits * form.batch.size * math.prod(plan.tile_counts(form))
     with code.launch(blocks, plan.threads) as (number, thread):
         block = Block(context, form, plan, number, thread)
@@ -54,17 +54,10 @@ def write_contraction(context: Context, nest: Nest) -> bool:
             totals = context.scratch("totals", type, plan.tile[ROWS] * pitch, Space.SHARED)
             tile.put(totals, pitch)
             code.barrier()
-            write_results(block, totals, pitch, target, result, {part: block.split})
+            write_results(block, totals, pitch, first.target, first.result, {part: block.split})
     if merge:
         write_plain(context, merge)
     return True
-
-
-def _partials(context: Context, form: Contraction, name: str, part: str, splits: int) -> Element:
-    nest = form.nest
-    order = merged(nest, (*form.batch.indices, *form.sides[ROWS].indices, *form.sides[COLUMNS].indices))
-    buffer = context.scratch(f"{name}_parts", nest.value.type, splits * order.size, Space.WORKSPACE)
-    return Element(buffer.name, expr_of(variable(part) * order.size + order.number), (), None, buffer.type)
 
 
 def _write_steps(block: Block, stages: Sequence[Stage], tile: RegisterTile | TensorTile) -> None:

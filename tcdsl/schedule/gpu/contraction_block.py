@@ -13,7 +13,7 @@ from typing import TypeAlias
 from tcdsl.arith.affine import Affine, Form, coefficients, form_of, is_linear, variable
 from tcdsl.ir.loops.builder import ALWAYS, NEVER, Offset, fixed, integer, offset_of
 from tcdsl.ir.loops.nodes import Address, Value
-from tcdsl.ir.nests.nest import Element
+from tcdsl.ir.nests.values import Element
 from tcdsl.ir.tensor.nodes import Expr
 from tcdsl.schedule.common.evaluate import Evaluator, Point
 from tcdsl.schedule.gpu.builder import Context, GpuBuilder

@@ -27,7 +27,8 @@ from tcdsl.arith.affine import (
     total,
     variable,
 )
-from tcdsl.ir.nests.nest import Element, Nest
+from tcdsl.ir.nests.nest import FlatNest
+from tcdsl.ir.nests.values import Element
 from tcdsl.ir.tensor.nodes import Binary, Cast, Const, Expr, Reduction, Select, rewrite, walk
 from tcdsl.ir.types import Type
 
@@ -60,7 +61,7 @@ class Merged:
         return total(variable(index) * weight for index, weight in self.weights.items())
 
 
-def merged(nest: Nest, indices: Iterable[str]) -> Merged:
+def merged(nest: FlatNest, indices: Iterable[str]) -> Merged:
     names = tuple(indices)
     return Merged(names, tuple(nest.extents[index] for index in names))
 
@@ -85,7 +86,7 @@ class Source:
 
 @dataclass(frozen=True)
 class Contraction:
-    nest: Nest
+    nest: FlatNest
     batch: Merged
     sides: tuple[Merged, Merged]  # the target runs along the columns, if along either
     reduction: Reduction
@@ -123,17 +124,16 @@ def by_falling_stride(indices: Iterable[str], strides: Mapping[str, int]) -> lis
     return sorted(indices, key=lambda index: -abs(strides.get(index, math.inf)))
 
 
-def tests_of(nest: Nest, is_outer: bool) -> list[Expr]:
+def tests_of(nest: FlatNest, is_outer: bool) -> list[Expr]:
     """The guards and conditions that hold or fail for a whole total, or else the others."""
     tests = [*map(at_least_zero, nest.guards), *conjuncts(nest.condition)]
     return [test for test in tests if test is not TRUE and nest.is_outer(test) == is_outer]
 
 
-def as_contraction(nest: Nest) -> Contraction | None:
+def as_contraction(nest: FlatNest) -> Contraction | None:
     """None if no two reads span a matrix that is worth its tiles."""
-    assert isinstance(nest.target, Element)
     reads = elements_of(nest.value, nest.condition)
-    if nest.reduction is None or nest.ordered or nest.group or any(read.array == nest.target.array for read in reads):
+    if nest.reduction is None or nest.ordered or nest.is_grouped or any(read.array == nest.written for read in reads):
         return None
     if merged(nest, nest.reduced).size < _MIN_DEPTH or nest.volume < _MIN_VOLUME or not _fits(nest.value.type):
         return None
@@ -151,8 +151,7 @@ def _fits(type: Type) -> bool:
     return type is not Type.INDEX and type.bytes >= 4
 
 
-def _sides(nest: Nest, first: Element, second: Element) -> tuple[Merged, Merged]:
-    assert isinstance(nest.target, Element)
+def _sides(nest: FlatNest, first: Element, second: Element) -> tuple[Merged, Merged]:
     stored = strides_of(nest.target)
 
     def side(own: Element, other: Element) -> Merged:
@@ -173,7 +172,7 @@ def _homes(expr: Expr, sides: Sequence[Merged]) -> list[int]:
     return [side for side in (ROWS, COLUMNS) if indices_of(expr).isdisjoint(sides[1 - side].indices)]
 
 
-def _product(nest: Nest, batch: Merged, sides: tuple[Merged, Merged]) -> Contraction | None:
+def _product(nest: FlatNest, batch: Merged, sides: tuple[Merged, Merged]) -> Contraction | None:
     if nest.reduction is not Reduction.SUM or not isinstance(nest.value, Binary) or nest.value.op != "*":
         return None
     factors = sorted(nest.value.operands, key=lambda factor: _homes(factor, sides))
@@ -189,7 +188,7 @@ def _product(nest: Nest, batch: Merged, sides: tuple[Merged, Merged]) -> Contrac
     return Contraction(nest, batch, sides, Reduction.SUM, tuple(sources))
 
 
-def _general(nest: Nest, reduction: Reduction, batch: Merged, sides: tuple[Merged, Merged]) -> Contraction | None:
+def _general(nest: FlatNest, reduction: Reduction, batch: Merged, sides: tuple[Merged, Merged]) -> Contraction | None:
     """No value is neutral in an arbitrary term, so its guards are staged as flags."""
     tests = sorted(tests_of(nest, is_outer=False), key=lambda test: _homes(test, sides))
     term = nest.value

@@ -14,7 +14,8 @@ from dataclasses import dataclass, replace
 from tcdsl.arith.affine import expr_of, form_of, indices_of, is_linear
 from tcdsl.arith.integers import ceil_div
 from tcdsl.ir.nests.cost import cost
-from tcdsl.ir.nests.nest import Element
+from tcdsl.ir.nests.long_sums import LONG_SUM
+from tcdsl.ir.nests.values import Element
 from tcdsl.ir.tensor.nodes import Const, Expr, Reduction, rewrite
 from tcdsl.ir.types import Type
 from tcdsl.schedule.gpu.builder import VECTOR_BYTES, Context, most_parts
@@ -36,7 +37,6 @@ _FRAGMENT_BYTES = 32  # a thread's share of one. PTX wants each of its rows alig
 
 _SIDES = (4, 8, 16, 32, 64, 128, 256)
 _SPLITS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 28, 32, 40, 48, 56, 64, 96, 128, 192, 256, 384, 512)
-_MAX_RUN = 8192  # a float32 accumulator takes no more terms than this, if there is room for the parts
 _MAX_REGISTERS = 168  # as estimated; the compiler needs the rest of a thread's 255
 _SECTOR_BYTES = 32
 _LINE_BYTES = 128
@@ -261,7 +261,8 @@ def _splits(
         return run + (_LAUNCH_CYCLES + merge if splits > 1 else 0)
 
     is_rounded = form.reduction is Reduction.SUM and nest.value.type is Type.FLOAT32
-    fewest = min(ceil_div(steps * plan.depth, _MAX_RUN), most_parts(outputs, nest.value.type)) if is_rounded else 1
+    # A float32 accumulator takes no long sum, if there is room for the parts.
+    fewest = min(ceil_div(steps * plan.depth, LONG_SUM), most_parts(outputs, nest.value.type)) if is_rounded else 1
     most = min(steps // 4, 4 * fit * processors // tiles)
     best = min([fewest, *(splits for splits in _SPLITS if fewest < splits <= most)], key=cycles)
     yield replace(plan, copies=tuple(fetch.copy for fetch in fetches), splits=best), cycles(best)

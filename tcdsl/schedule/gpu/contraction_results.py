@@ -10,7 +10,7 @@ import functools
 from tcdsl.arith.affine import at_least_zero, conjunction
 from tcdsl.ir.loops.builder import Offset, fixed
 from tcdsl.ir.loops.nodes import Buffer, Value
-from tcdsl.ir.nests.nest import Element
+from tcdsl.ir.nests.values import Element
 from tcdsl.ir.tensor.nodes import Expr, Select
 from tcdsl.schedule.common.evaluate import Point, literal
 from tcdsl.schedule.common.reductions import combine

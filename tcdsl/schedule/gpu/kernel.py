@@ -1,31 +1,30 @@
-"""A flat NestProgram to the loop IR of a GPU kernel: one section of launches for each nest, or group of nests."""
+"""A FlatProgram to the loop IR of a GPU kernel: one section of launches for each nest, or group of nests."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from tcdsl.ir.loops.nodes import LoopKernel, Section, Space
-from tcdsl.ir.nests.nest import Nest, NestProgram
+from tcdsl.ir.nests.program import FlatProgram, Group
 from tcdsl.ir.tensor.concrete import Abort, Array, Role, row_major
 from tcdsl.schedule.common.memory import Memory
-from tcdsl.schedule.common.steps import argument_buffers, in_role, parts_in_turn, title_of, write_abort
+from tcdsl.schedule.common.steps import FlatStep, argument_buffers, in_role, steps_with_memory, title_of, write_abort
 from tcdsl.schedule.gpu.builder import Context, GpuBuilder
 from tcdsl.schedule.gpu.contraction import write_contraction
 from tcdsl.schedule.gpu.nests import write_group, write_plain
 from tcdsl.schedule.machines import Gpu
+from tcdsl.support.thresholds import Thresholds
 
 
-def schedule_for_gpu(program: NestProgram, gpu: Gpu, aligned: bool) -> LoopKernel:
+def schedule_for_gpu(program: FlatProgram, gpu: Gpu, thresholds: Thresholds, aligned: bool) -> LoopKernel:
     arguments = argument_buffers(program)
-    code, memory = GpuBuilder(), Memory(arguments, program.arrays)
+    code, memory = GpuBuilder(thresholds.gpu_max_blocks), Memory(arguments, program.arrays)
     dense = frozenset(name for name, array in program.arrays.items() if _is_dense(array))
-    context = Context(code, memory, gpu, aligned, dense)
+    context = Context(code, memory, gpu, thresholds, aligned, dense)
     sections = []
-    for part in parts_in_turn(program, memory):
+    for step in steps_with_memory(program, memory):
         with code.scope(isolated=True) as body:
-            _write_part(context, program, part)
+            _write_step(context, program, step)
         context.release()
-        sections.append(Section(title_of(part), tuple(body), tuple(context.plans)))
+        sections.append(Section(title_of(step), tuple(body), tuple(context.plans)))
         context.plans.clear()
     return LoopKernel(program.name, arguments, memory.peak[Space.WORKSPACE], 0, tuple(sections))
 
@@ -38,16 +37,16 @@ def _is_dense(array: Array) -> bool:
     return tuple(stride for stride, _ in long) == row_major([size for _, size in long])
 
 
-def _write_part(context: Context, program: NestProgram, part: Sequence[Nest | Abort]) -> None:
-    first, memory = part[0], context.memory
-    if isinstance(first, Abort):
+def _write_step(context: Context, program: FlatProgram, step: FlatStep) -> None:
+    memory = context.memory
+    if isinstance(step, Abort):
         with context.code.launch(1, 1):
-            write_abort(context.code, memory.buffers, first)
-    elif first.group:
-        private = {array.name: array for array in in_role(program, Role.PRIVATE, *part)}
-        for array in private.values():
+            write_abort(context.code, memory.buffers, step)
+    elif isinstance(step, Group):
+        private = in_role(program, Role.PRIVATE, step)
+        for array in private:
             memory.allocate(array.name, array.type, array.size, Space.SHARED)
-        write_group(context, [nest for nest in part if isinstance(nest, Nest)])
-        memory.release(*private)
-    elif not (first.reduction and not first.ordered and write_contraction(context, first)):
-        write_plain(context, first)
+        write_group(context, step)
+        memory.release(*(array.name for array in private))
+    elif not (step.reduction and not step.ordered and write_contraction(context, step)):
+        write_plain(context, step)

@@ -7,18 +7,19 @@ So does a large nest whose extents no tile divides: one for the bulk and one for
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
-from tcdsl.arith.affine import expr_of, total, variable
+from tcdsl.arith.affine import expr_of, variable
 from tcdsl.arith.integers import ceil_div, power_of_two_above
 from tcdsl.ir.loops.builder import fixed
 from tcdsl.ir.loops.nodes import Space
-from tcdsl.ir.nests.nest import Element, Nest, Total
+from tcdsl.ir.nests.nest import FlatNest
+from tcdsl.ir.nests.program import Group
+from tcdsl.ir.nests.shares import flat_share, leaving, merging, shares_size
+from tcdsl.ir.nests.values import Element
 from tcdsl.ir.tensor.nodes import Expr, walk
 from tcdsl.lower.layout.flatten import merge_indices
-from tcdsl.schedule.common.evaluate import machine_type
 from tcdsl.schedule.gpu.builder import Context
 from tcdsl.schedule.gpu.plan import THREADS, ThreadPlan, best_plan
 from tcdsl.schedule.gpu.tile import SPLIT, TileWriter
@@ -27,10 +28,9 @@ from tcdsl.schedule.machines import WARP
 
 _SHARE = "@share"  # not SPLIT, as a merge may be split in its turn
 _GROUP_POINTS = 8  # of each thread, in a group's largest nest
-_PEELED_MULTIPLE = 16  # the longest side of a tile
 
 
-def write_plain(context: Context, nest: Nest) -> None:
+def write_plain(context: Context, nest: FlatNest) -> None:
     if write_transpose(context, nest):
         return
     code, addend = context.code, _atomic_addend(nest)
@@ -51,10 +51,10 @@ def write_plain(context: Context, nest: Nest) -> None:
         write_plain(context, merge)
 
 
-def write_group(context: Context, nests: Sequence[Nest]) -> None:
+def write_group(context: Context, group: Group[FlatNest]) -> None:
     """A block takes one turn through all the nests."""
-    code, indices = context.code, nests[0].bound
-    counts = [nests[0].extents[index] for index in indices]
+    code, nests = context.code, group.body
+    indices, counts = list(group.extents), list(group.extents.values())
     points = max(nest.volume for nest in nests) // math.prod(counts)
     threads = min(THREADS, max(WARP, power_of_two_above(ceil_div(points, _GROUP_POINTS))))
     with code.launch(math.prod(counts), threads) as (block, thread):
@@ -71,14 +71,15 @@ def write_group(context: Context, nests: Sequence[Nest]) -> None:
             context.release()
 
 
-def _peeled(context: Context, nest: Nest, plan: ThreadPlan) -> list[Nest]:
+def _peeled(context: Context, nest: FlatNest, plan: ThreadPlan) -> list[FlatNest]:
     """A large nest whose extents no tile divides, as one that tiles do divide and a small rest. Otherwise nothing."""
-    is_large = math.prod(nest.extents[index] for index in nest.left) >= 4 * context.gpu.threads
-    long = [index for index in plan.left if nest.extents[index] >= 4 * _PEELED_MULTIPLE]
+    multiple = context.thresholds.gpu_peeled_multiple
+    is_large = math.prod(nest.extents[index] for index in nest.left) >= 4 * context.busy_threads
+    long = [index for index in plan.left if nest.extents[index] >= 4 * multiple]
     if nest.ordered or not is_large or not long or not plan.tile.keys().isdisjoint(nest.left):
         return []
     index = long[-1]  # the slowest, along which a tile keeps a warp's accesses together
-    rest = nest.extents[index] % _PEELED_MULTIPLE
+    rest = nest.extents[index] % multiple
     start = nest.extents[index] - rest
     bulk = nest.reindex({**nest.extents, index: start}, {})
     if not rest or index not in best_plan(context, bulk, bulk.left).tile:
@@ -86,24 +87,17 @@ def _peeled(context: Context, nest: Nest, plan: ThreadPlan) -> list[Nest]:
     return [bulk, nest.reindex({**nest.extents, index: rest}, {index: expr_of(variable(index) + start)})]
 
 
-def _atomic_addend(nest: Nest) -> Expr | None:
+def _atomic_addend(nest: FlatNest) -> Expr | None:
     """What a scatter to addresses that depend on data merges into its target. Other scatters keep their order."""
     is_indirect = any(isinstance(node, Element) for node in walk(*nest.target.operands))
     return nest.addend if nest.ordered and is_indirect and nest.target.type.bits >= 32 else None
 
 
-def _split(context: Context, nest: Nest, plan: ThreadPlan) -> tuple[Nest, Nest]:
+def _split(context: Context, nest: FlatNest, plan: ThreadPlan) -> tuple[FlatNest, FlatNest]:
     """A nest that leaves each block's share of the reduction in the workspace, and one that merges the shares."""
-    assert isinstance(nest.target, Element)
-    left = {index: nest.extents[index] for index in reversed(plan.left)}
-    sizes = [plan.splits, *left.values()]
-    buffer = context.scratch(nest.target.array, machine_type(nest.value.type), math.prod(sizes), Space.WORKSPACE)
-
-    def share(number: str) -> Element:
-        offset = total(variable(index) * math.prod(sizes[n + 1 :]) for n, index in enumerate([number, *left]))
-        return Element(buffer.name, expr_of(offset), (), None, nest.value.type)
-
-    merge = Nest(nest.target, {_SHARE: plan.splits, **left}, share(_SHARE), nest.result, nest.reduction, (_SHARE,))
-    extents = {SPLIT: plan.splits, **left, **nest.extents}
-    first = replace(nest, target=share(SPLIT), extents=extents, result=Total(nest.value.type))
-    return first, merge_indices(merge)
+    order = plan.left[::-1]
+    left = {index: nest.extents[index] for index in order}
+    array = context.scratch(nest.written, nest.value.type.stored, shares_size(nest, plan.splits), Space.WORKSPACE).name
+    first = leaving(nest, flat_share(nest, array, SPLIT, order))
+    merge = merging(nest, flat_share(nest, array, _SHARE, order), {_SHARE: plan.splits}, left)
+    return replace(first, extents={SPLIT: plan.splits, **left, **nest.extents}), merge_indices(merge)

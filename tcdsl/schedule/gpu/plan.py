@@ -14,15 +14,14 @@ from dataclasses import dataclass
 from tcdsl.arith.affine import coefficients, hidden_indices
 from tcdsl.arith.integers import ceil_div, power_of_two_above
 from tcdsl.ir.nests.cost import cost
-from tcdsl.ir.nests.nest import Nest
-from tcdsl.ir.tensor.nodes import Reduction
+from tcdsl.ir.nests.long_sums import most_in_a_row
+from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.schedule.common.operands import Operand, operand, operands
 from tcdsl.schedule.gpu.builder import VECTOR_BYTES, Context, most_parts
 from tcdsl.schedule.gpu.vectors import vector_of
 from tcdsl.schedule.machines import WARP
 
 THREADS = 256
-_LONG_SUM, _MAX_IN_A_ROW = 8192, 512  # a float sum of more terms than the first adds at most the second in a row
 _MAX_WINDOW, _MAX_WINDOW_SIDE = 32, 7  # short reduced indices are unrolled whole
 _MAX_POINTS, _MAX_WORK = 128, 1536  # of a tile, and of those times the cost of each
 _MAX_TOTAL_BYTES, _MAX_LOADED_BYTES = 128, 400  # of a tile's registers
@@ -44,10 +43,10 @@ class ThreadPlan:
     is_team_inner: bool = False  # whether neighbouring threads are in one team
     splits: int = 1
 
-    def counts(self, nest: Nest, indices: Sequence[str]) -> list[int]:
+    def counts(self, nest: FlatNest, indices: Sequence[str]) -> list[int]:
         return [nest.extents[index] // self.tile.get(index, 1) for index in indices]
 
-    def shared(self, nest: Nest) -> tuple[str, ...]:
+    def shared(self, nest: FlatNest) -> tuple[str, ...]:
         """The reduced indices whose steps are dealt to the teams, the fastest first. A thread runs all others."""
         if self.team * self.splits == 1:
             return ()
@@ -58,13 +57,13 @@ class ThreadPlan:
         return tuple(index for index in self.reduced if index in taken and self.counts(nest, [index]) != [1])
 
 
-def best_plan(context: Context, nest: Nest, left: Sequence[str], threads: int | None = None) -> ThreadPlan:
+def best_plan(context: Context, nest: FlatNest, left: Sequence[str], threads: int | None = None) -> ThreadPlan:
     """`left` are the indices to spread over threads. With `threads`, one block of that many runs the whole nest."""
     return _Planner(context, nest, left, threads).best()
 
 
 class _Planner:
-    def __init__(self, context: Context, nest: Nest, left: Sequence[str], threads: int | None) -> None:
+    def __init__(self, context: Context, nest: FlatNest, left: Sequence[str], threads: int | None) -> None:
         self.context, self.nest, self.left, self.threads = context, nest, left, threads
         self.inner = operands(nest, nest.value, nest.condition)
         self.outer = [operand(nest.target, nest.extents), *operands(nest, nest.result)]
@@ -74,7 +73,7 @@ class _Planner:
         # Two guards that keep a form in a narrow range: its coefficients, and the width of that range.
         pairs = itertools.combinations(nest.guards, 2)
         self.bands = [(coefficients(a), (a + b).constant) for a, b in pairs if not (a + b).terms]
-        self.wanted = threads or context.gpu.threads
+        self.wanted = threads or context.busy_threads
         self.reduced = _by_stride(nest.reduced, self.by_size)
         hidden = frozenset().union(*map(hidden_indices, nest.guards), *(source.hidden for source in self.by_size))
         self.tiled = [index for index in (*self.reduced, *([] if nest.ordered else left)) if index not in hidden]
@@ -159,8 +158,7 @@ class _Planner:
         tiles, steps = math.prod(alone.counts(nest, order)), self._steps(tile, self.reduced)
         sharers = max(1, min(self.wanted // tiles, steps // (1 if self.threads else _MIN_STEPS)))
         terms = self._steps({}, self.reduced)
-        is_long = terms > _LONG_SUM and nest.reduction is Reduction.SUM and nest.value.type.is_float
-        needed = ceil_div(terms, _MAX_IN_A_ROW) if is_long else 1
+        needed = ceil_div(terms, most_in_a_row(nest, terms) or terms)
         sharers = 1 if nest.ordered else max(sharers, needed)
         room = most if least_team > 1 else most // min(WARP, power_of_two_above(tiles))
         team = min(room, power_of_two_above(steps), max(least_team, 1 << sharers.bit_length() - 1))
@@ -201,7 +199,7 @@ class _Planner:
         return source.distinct(plan.tile) / width * (max(1, (lines + sectors * _SECTOR / _LINE) / 2) + masking)
 
 
-def _spread(plan: ThreadPlan, nest: Nest, indices: Sequence[str], threads: int) -> list[tuple[str, int]]:
+def _spread(plan: ThreadPlan, nest: FlatNest, indices: Sequence[str], threads: int) -> list[tuple[str, int]]:
     spans = []
     for index, count in zip(indices, plan.counts(nest, indices), strict=True):
         spans.append((index, min(count, threads)))

@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from tcdsl.arith.affine import TRUE, at_least_zero, conjunction
 from tcdsl.ir.loops.builder import Offset
 from tcdsl.ir.loops.nodes import Address, Literal, Name, Space, Value
-from tcdsl.ir.nests.nest import Element
+from tcdsl.ir.nests.values import Element
 from tcdsl.ir.tensor.nodes import Cast, Expr, Reduction, Select
 from tcdsl.schedule.common.evaluate import Evaluator, Point
 from tcdsl.schedule.gpu.contraction_block import Block, Origin, decode, locate

@@ -13,19 +13,18 @@ from typing import TypeAlias
 
 from tcdsl.arith.affine import (
     Form,
-    coefficients,
     expr_of,
     form_of,
     hidden_indices,
     indices_of,
-    variable,
 )
 from tcdsl.arith.integers import ceil_div
 from tcdsl.ir.loops.builder import ALWAYS, NEVER, Offset, fixed
 from tcdsl.ir.loops.nodes import Atomic, Name, Space, Value
-from tcdsl.ir.nests.nest import Element, Nest
+from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.ir.tensor.nodes import Expr, Var
 from tcdsl.schedule.common.evaluate import Point, literal
+from tcdsl.schedule.common.loop_bounds import extremes, narrowed
 from tcdsl.schedule.common.reductions import accumulated, combine, combining
 from tcdsl.schedule.gpu.builder import Context
 from tcdsl.schedule.gpu.plan import ThreadPlan
@@ -41,7 +40,7 @@ Origin: TypeAlias = Mapping[str, Offset]
 class TileWriter:
     """With an `addend`, that is merged into the target atomically, in place of storing the nest's result."""
 
-    def __init__(self, context: Context, nest: Nest, plan: ThreadPlan, addend: Expr | None = None) -> None:
+    def __init__(self, context: Context, nest: FlatNest, plan: ThreadPlan, addend: Expr | None = None) -> None:
         self.context, self.code, self.nest, self.plan, self.addend = context, context.code, nest, plan, addend
         self.slots = plan.threads // plan.team  # the tiles that a block works on at once
         self.tiles = math.prod(plan.counts(nest, plan.left))
@@ -126,11 +125,9 @@ class TileWriter:
             slope = guard[Var(index)]
             if not slope or indices_of(expr_of(guard)) & {*later} or hidden_indices(guard) & {index, *tile}:
                 continue
-            reaches = [c * (tile.get(other, 1) - 1) for other, c in coefficients(guard).items()]
-            rest = self._evaluator(origin).offset(guard - variable(index) * slope, Point())
-            reach = code.divide(rest + sum(r for r in reaches if r > 0), abs(slope) * tile.get(index, 1))
-            start, stop = (code.maximum(start, -reach), stop) if slope > 0 else (start, code.minimum(stop, reach + 1))
-            known += [] if any(reaches) else [guard]
+            least, greatest = extremes(self._evaluator(origin), guard, tile)  # in the loop's first step
+            start, stop = narrowed(code, start, stop, slope * tile.get(index, 1), greatest)
+            known += [guard] if least == greatest else []
         return code.minimum(start, fixed(self.nest.extents[index])), stop, tuple(known)
 
     def _accumulate(self, evaluator: TileEvaluator, totals: list[Name]) -> None:
@@ -180,12 +177,11 @@ class TileWriter:
         code.branch(code.non_negative(-rank), leave)
         code.barrier()
         code.branch(is_leader, lambda: self._finish(origin, [merged(number) for number in range(len(values))]))
-        if self.nest.group and self.rounds > 1:
+        if self.nest.is_grouped and self.rounds > 1:
             code.barrier()
 
     def _finish(self, origin: Origin, totals: Sequence[Value] | None) -> None:
         code, nest, evaluator = self.code, self.nest, self._evaluator(origin)
-        assert isinstance(nest.target, Element)
         masks = [ALWAYS if totals else self._taken(evaluator, point) for point in self.held]
         totals = totals or [evaluator.value(nest.value, point) for point in self.held]
         results = [
@@ -197,9 +193,7 @@ class TileWriter:
             return
         assert nest.reduction is not None
         [(point, value, _)] = results
-        address = code.address(
-            evaluator.buffers[nest.target.array], evaluator.offset(form_of(nest.target.offset), point)
-        )
+        address = code.address(evaluator.buffers[nest.written], evaluator.offset(form_of(nest.target.offset), point))
         matters = code.op("!=", value, literal(nest.reduction.identity(value.type)))
         atomic = Atomic(address, combining(nest.reduction, value.type), value)
         code.branch(code.both(evaluator.inside(nest.target, point), matters), lambda: code.emit(atomic))

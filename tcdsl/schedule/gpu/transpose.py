@@ -12,7 +12,8 @@ from tcdsl.arith.affine import expr_of, variable
 from tcdsl.arith.integers import ceil_div
 from tcdsl.ir.loops.builder import Offset, fixed
 from tcdsl.ir.loops.nodes import Space, Value
-from tcdsl.ir.nests.nest import Element, Nest
+from tcdsl.ir.nests.nest import FlatNest
+from tcdsl.ir.nests.values import Element
 from tcdsl.ir.tensor.nodes import Expr, rewrite
 from tcdsl.schedule.common.evaluate import Evaluator, Point
 from tcdsl.schedule.common.operands import Operand, operand, operands
@@ -25,7 +26,7 @@ _MAX_TURNED = 4
 _CELL = expr_of(variable("@read") * (WARP + 1) + variable("@write"))  # the odd pitch avoids bank conflicts
 
 
-def write_transpose(context: Context, nest: Nest) -> bool:
+def write_transpose(context: Context, nest: FlatNest) -> bool:
     """False if the nest is not of this kind."""
     if nest.reduction or (writing := _unit_index(nest, operand(nest.target, nest.extents))) is None:
         return False
@@ -37,12 +38,12 @@ def write_transpose(context: Context, nest: Nest) -> bool:
     return True
 
 
-def _unit_index(nest: Nest, source: Operand) -> str | None:
+def _unit_index(nest: FlatNest, source: Operand) -> str | None:
     units = [index for index, stride in source.strides.items() if abs(stride) == 1]
     return next((index for index in units if nest.extents[index] >= _MIN_EXTENT and not source.hidden), None)
 
 
-def _write(context: Context, nest: Nest, sides: Mapping[str, str], turned: list[Element]) -> None:
+def _write(context: Context, nest: FlatNest, sides: Mapping[str, str], turned: list[Element]) -> None:
     code = context.code
     context.plans.append((nest, sides))
     copies: dict[Expr, Expr] = {}

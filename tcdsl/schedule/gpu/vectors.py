@@ -11,13 +11,14 @@ from collections.abc import Mapping, Sequence
 from tcdsl.arith.affine import Form, coefficients, form_of, hidden_indices, indices_of, interval, is_linear
 from tcdsl.ir.loops.builder import Offset
 from tcdsl.ir.loops.nodes import Value
-from tcdsl.ir.nests.nest import Element, Nest
+from tcdsl.ir.nests.nest import FlatNest
+from tcdsl.ir.nests.values import Element
 from tcdsl.ir.tensor.nodes import Const
 from tcdsl.schedule.common.evaluate import Evaluator, Point, literal
 from tcdsl.schedule.gpu.builder import Context
 
 
-def vector_of(context: Context, nest: Nest, element: Element, tile: Mapping[str, int]) -> tuple[str | None, int]:
+def vector_of(context: Context, nest: FlatNest, element: Element, tile: Mapping[str, int]) -> tuple[str | None, int]:
     """The index along which a tile's elements are neighbours, and how many of them alignment lets move at once."""
     form = form_of(element.offset)
     strides, hidden = coefficients(form), hidden_indices(form)
@@ -36,15 +37,14 @@ class TileEvaluator(Evaluator):
     def __init__(
         self,
         context: Context,
-        nest: Nest,
+        nest: FlatNest,
         tile: Mapping[str, int],
         origin: Mapping[str, Offset],
         assumed: tuple[Form, ...] = (),
     ) -> None:
         super().__init__(context.code, context.memory.buffers, origin, assumed)
-        assert isinstance(nest.target, Element)
         self.context, self.nest, self.tile = context, nest, tile
-        self.changing = nest.group.written if nest.group else {nest.target.array}
+        self.changing = nest.group_writes or {nest.written}
 
     def _load(self, element: Element, point: Point) -> Value:
         code = self.context.code

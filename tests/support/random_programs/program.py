@@ -22,6 +22,7 @@ class Case:
     varied: tuple = ()  # the inputs to differentiate by
     magnitude: float = 0  # a bound on every value
     shift: str | None = None  # an input that is added to each term of the last output's max= or min=
+    recipe: object = None  # to lower it by, if not the default
 
 
 @dataclass(eq=False)

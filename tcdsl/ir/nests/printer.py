@@ -1,0 +1,81 @@
+"""A program of nests as text for people, which `emit("nests")` shows. It is not meant to be parsed.
+
+for i in 0:8:
+  total = sum for k in 0:3 if i - k >= 0 of X(i - k) * W(k)
+  Y(i) = max(total, float(0.0))
+"""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterable, Iterator, Mapping
+
+from tcdsl.arith.affine import TRUE, at_least_zero, form_of
+from tcdsl.ir.nests.nest import FlatNest, Nest
+from tcdsl.ir.nests.program import AnyProgram, Group
+from tcdsl.ir.nests.values import Element, Estimate, Total
+from tcdsl.ir.tensor.concrete import Abort
+from tcdsl.ir.tensor.concrete_printer import print_abort, print_kernel
+from tcdsl.ir.tensor.nodes import Call, Expr, Reduction, Var, rewrite
+from tcdsl.ir.tensor.printer import print_together
+
+_REDUCTIONS = {Reduction.SUM: "sum", Reduction.PRODUCT: "product", Reduction.MIN: "min", Reduction.MAX: "max"}
+
+
+def print_nests(program: AnyProgram) -> str:
+    return print_kernel(program.name, program.arguments, program.arrays, map(_print_step, program.steps))
+
+
+def _print_step(step: Nest | FlatNest | Group[Nest] | Group[FlatNest] | Abort) -> str:
+    match step:
+        case Abort():
+            return print_abort(step.map(_plain))
+        case Group(extents, run, body):
+            heading = f"group{_loops(extents)}{f' in runs of {run}' if run > 1 else ''}"
+            return _block(heading, (_print_nest(nest, extents) for nest in body))
+    return _print_nest(step, {})
+
+
+def _print_nest(nest: Nest | FlatNest, outer: Mapping[str, int]) -> str:
+    free = {index: extent for index, extent in nest.left_extents.items() if index not in (*outer, *nest.ordered)}
+    ordered = {index: nest.extents[index] for index in nest.ordered}
+    heading = f"{_loops(free)}{_loops(ordered)}{' in order' * bool(ordered)}".strip()
+    return _block(heading, _lines(nest)) if heading else "\n".join(_lines(nest))
+
+
+def _lines(nest: Nest | FlatNest) -> Iterator[str]:
+    tests = [*map(at_least_zero, nest.guards), *([] if nest.condition is TRUE else [nest.condition])]
+    result = nest.result if nest.reduction else nest.result_with(nest.value)
+    roots = [nest.target, result, *([nest.value] if nest.reduction else []), *tests]
+    (target, stored, *rest), lets = print_together([_plain(root) for root in roots])
+    test = f" if {', '.join(rest[len(rest) - len(tests) :])}" if tests else ""
+    yield from (f"let {let}" for let in lets)
+    if nest.reduction:
+        reduced = {index: nest.extents[index] for index in nest.reduced}
+        yield f"total = {_REDUCTIONS[nest.reduction]}{_loops(reduced)}{test} of {rest[0]}"
+    yield f"{target} = {stored}{'' if nest.reduction else test}"
+
+
+def _loops(extents: Mapping[str, int]) -> str:
+    return f" for {', '.join(f'{index} in 0:{extent}' for index, extent in extents.items())}" if extents else ""
+
+
+def _block(heading: str, lines: Iterable[str]) -> str:
+    return f"{heading}:\n" + textwrap.indent("\n".join(lines), "  ")
+
+
+def _plain(root: Expr) -> Expr:
+    """The nodes that only nests have, spelled as names and calls."""
+
+    def rule(node: Expr) -> Expr:
+        match node:
+            case Total():
+                return Var("total")
+            case Estimate():
+                return Call("estimate", node.operands, node.type)
+            case Element(array, offset, bounds, fill, type):
+                tests = tuple(at_least_zero(form_of(bound)) for bound in bounds)
+                return Call(f"{array}.at", (offset, *tests, *([fill] if fill else [])), type)
+        return node
+
+    return rewrite(root, rule)

@@ -1,0 +1,81 @@
+"""A whole kernel as nests. Each phase of lowering has a type of its own.
+
+NestProgram      nests in a row; the passes that rewrite and fuse nests take and give this
+GroupedProgram   some of the nests are inside groups
+FlatProgram      the same with all arrays laid out, and offsets for subscripts; the schedulers take this
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Generic, TypeAlias
+
+from tcdsl.arith.integers import ceil_div
+from tcdsl.ir.nests.nest import AnyNest, FlatNest, Nest
+from tcdsl.ir.tensor.concrete import Abort, Array, Role
+from tcdsl.ir.types import Type
+
+
+@dataclass(frozen=True)
+class Group(Generic[AnyNest]):
+    """A parallel loop over `extents`. Each *turn* of it runs all of `body`, for one block of rows.
+
+    The loop's indices are left indices of every member too. `run` consecutive values of the last one go to one
+    worker, in order.
+    """
+
+    extents: Mapping[str, int]
+    run: int
+    body: tuple[AnyNest, ...]
+
+    @property
+    def chunk_counts(self) -> list[int]:
+        """How many pieces of work there are along each index."""
+        *outer, last = self.extents.values() or [1]
+        return [*outer, ceil_div(last, self.run)]
+
+
+@dataclass(frozen=True)
+class _Program:
+    name: str
+    arrays: Mapping[str, Array]
+    arguments: tuple[str, ...]  # as in a Concrete
+
+
+@dataclass(frozen=True)
+class NestProgram(_Program):
+    steps: tuple[Nest | Abort, ...]
+
+
+@dataclass(frozen=True)
+class GroupedProgram(_Program):
+    steps: tuple[Nest | Group[Nest] | Abort, ...]
+
+
+@dataclass(frozen=True)
+class FlatProgram(_Program):
+    steps: tuple[FlatNest | Group[FlatNest] | Abort, ...]
+
+
+AnyProgram: TypeAlias = NestProgram | GroupedProgram | FlatProgram
+
+
+def nests_in(step: AnyNest | Group[AnyNest] | Abort) -> tuple[AnyNest, ...]:
+    return step.body if isinstance(step, Group) else () if isinstance(step, Abort) else (step,)
+
+
+def new_temporary(arrays: dict[str, Array], like: str, type: Type, shape: tuple[int, ...]) -> Array:
+    """Adds it to `arrays`."""
+    array = Array(fresh_name(like, arrays), type, shape, Role.TEMPORARY)
+    arrays[array.name] = array
+    return array
+
+
+def fresh_name(name: str, taken: Mapping[str, object]) -> str:
+    """`name`, or `name'2` and so on: no user's name has an apostrophe."""
+    stem, count = name.split("'")[0], 1
+    while name in taken:
+        count += 1
+        name = f"{stem}'{count}"
+    return name

@@ -1,0 +1,82 @@
+"""The expressions that only nests have, and constructors for the values of a reduction."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from tcdsl.arith.affine import FALSE
+from tcdsl.ir.tensor.nodes import Binary, Call, Cast, Const, Expr, Reduction, Select
+from tcdsl.ir.types import Type
+
+
+@dataclass(frozen=True, eq=False)
+class Total(Expr):
+    """In a nest's `result`: what its reduction came to."""
+
+    type: Type
+
+
+@dataclass(frozen=True, eq=False)
+class Estimate(Expr):
+    """In a nest's `result`: the sum of `term`, worked out as `value` from the Total of a cheaper term.
+
+    The two differ only in rounding, unless `value` is not finite or `doubt` holds. Then `term` has to be summed.
+    """
+
+    value: Expr
+    doubt: Expr
+    term: Expr
+
+    @property
+    def type(self) -> Type:  # type: ignore[override]
+        return self.value.type
+
+    @property
+    def or_nan(self) -> Expr:
+        """The value, or NaN where it is in doubt."""
+        return (
+            self.value if self.doubt is FALSE else Select(self.doubt, Const(math.nan, self.type), self.value, self.type)
+        )
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return (self.value, self.doubt, self.term)
+
+    def with_operands(self, operands: Sequence[Expr]) -> Expr:
+        return Estimate(*operands)
+
+
+@dataclass(frozen=True, eq=False)
+class Element(Expr):
+    """A read once layouts are fixed: `array[offset]` where all `bounds` are `>= 0`.
+
+    Elsewhere it is `fill`, or without one any value.
+    """
+
+    array: str
+    offset: Expr
+    bounds: tuple[Expr, ...]
+    fill: Expr | None
+    type: Type
+
+    @property
+    def operands(self) -> tuple[Expr, ...]:
+        return (self.offset, *self.bounds, *([self.fill] if self.fill else []))
+
+    def with_operands(self, operands: Sequence[Expr]) -> Expr:
+        bounds = tuple(operands[1 : 1 + len(self.bounds)])
+        return Element(self.array, operands[0], bounds, operands[-1] if self.fill else None, self.type)
+
+
+def converted(value: Expr, type: Type) -> Expr:
+    return value if value.type is type else Cast(value, type)
+
+
+def combined(reduction: Reduction, a: Expr, b: Expr) -> Expr:
+    if a.type is Type.BOOL:
+        return Binary("||" if reduction in (Reduction.SUM, Reduction.MAX) else "&&", a, b, Type.BOOL)
+    if reduction in (Reduction.SUM, Reduction.PRODUCT):
+        return Binary(reduction.value, a, b, a.type)
+    return Call(reduction.value, (a, b), a.type)

@@ -1,0 +1,88 @@
+"""Checks the rules that `concrete.py` lists. Nests keep the same rules for their expressions.
+
+verify_concrete(a program that adds an int to a float)   ->   CompilerBug("f: the operands of + are float32 and int32")
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterator, Mapping, Sequence
+
+from tcdsl.ir.tensor.concrete import Abort, Array, Concrete
+from tcdsl.ir.tensor.nodes import (
+    CONNECTIVES,
+    Binary,
+    Call,
+    Const,
+    Expr,
+    Padded,
+    Read,
+    Select,
+    Statement,
+    Unary,
+    Var,
+    reads,
+    walk,
+)
+from tcdsl.ir.tensor.printer import statement_expressions
+from tcdsl.ir.types import Type
+from tcdsl.support.errors import CompilerBug
+
+
+def verify_concrete(program: Concrete) -> None:
+    for step in program.steps:
+        for fault in abort_faults(step) if isinstance(step, Abort) else _statement_faults(step, program.arrays):
+            raise CompilerBug(f"{program.name}: {fault}")
+
+
+def abort_faults(abort: Abort) -> Iterator[str]:
+    if abort.condition.type is not Type.BOOL or any(detail.type is not Type.INDEX for detail in abort.details):
+        yield "an abort has a condition that is not bool, or details that are not indices"
+    yield from expression_faults(abort.inputs, ())
+
+
+def _statement_faults(statement: Statement, arrays: Mapping[str, Array]) -> Iterator[str]:
+    roots = statement_expressions(statement)
+    bounds = [bound for index in statement.indices for bound in (index.start, index.stop)]
+    if any(part.type is not Type.INDEX for part in (*statement.subscripts, *bounds)):
+        yield f"a subscript or bound of {statement.target} is not an index"
+    if any(guard.type is not Type.BOOL for guard in statement.guards):
+        yield f"a guard of {statement.target} is not bool"
+    if statement.reduction and statement.value.type.bits < 32:
+        yield f"{statement.target} is accumulated in {statement.value.type.value}"
+    yield from expression_faults(roots, [index.name for index in statement.indices])
+    for read in reads(*roots):
+        yield from access_faults(read, arrays)
+
+
+def access_faults(read: Read | Padded, readable: Mapping[str, Array]) -> Iterator[str]:
+    if (array := readable.get(read.tensor)) is None:
+        yield f"{read.tensor} is read before it is written"
+    elif len(read.subscripts) != len(array.shape) or any(s.type is not Type.INDEX for s in read.subscripts):
+        yield f"{array.name} takes {len(array.shape)} indices as subscripts"
+    elif (read.element if isinstance(read, Padded) else read.type) is not array.type:
+        yield f"{array.name} is read as another type than {array.type.value}"
+
+
+def expression_faults(roots: Sequence[Expr], indices: Collection[str]) -> Iterator[str]:
+    for node in walk(*roots):
+        if node.type.is_generic or node.type is Type.REAL:
+            yield f"the type {node.type.value} is left"
+        match node:
+            case Var(name) if name not in indices:
+                yield f"{name} has no extent"
+            case Const(value, type) if value.__class__ is not (
+                float if type.is_float else bool if type is Type.BOOL else int
+            ):
+                yield f"{value!r} is no constant of {type.value}"
+            case Padded(tensor, _, _, default, type) if default.type is not type:
+                yield f"the padding of {tensor} is not converted"
+            case Select(condition, a, b, type) if (condition.type, a.type, b.type) != (Type.BOOL, type, type):
+                yield "a choice has a condition that is not bool, or arms of other types"
+            case Unary(op) | Binary(op) | Call(op) if not _is_well_typed(op, node):
+                yield f"the operands of {op} are {' and '.join(operand.type.value for operand in node.operands)}"
+
+
+def _is_well_typed(op: str, node: Expr) -> bool:
+    type, *others = {operand.type for operand in node.operands}
+    is_allowed = type is Type.BOOL if op in ("!", *CONNECTIVES) else type.bits >= 32 and op != "detach"
+    return is_allowed and not others and node.type in (type, Type.BOOL)

@@ -1,0 +1,25 @@
+"""Guards to loop bounds, so that a loop never visits the points that a guard rules out.
+
+for k in 0:3: if i - k >= 0: ...      ->      for k in 0:min(3, i + 1): ...
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from tcdsl.arith.affine import Form, coefficients
+from tcdsl.ir.loops.builder import Builder, Offset
+from tcdsl.schedule.common.evaluate import Evaluator, Point
+
+
+def extremes(evaluator: Evaluator, form: Form, tile: Mapping[str, int]) -> tuple[Offset, Offset]:
+    """The least and greatest value of `form` in a tile of these sizes, at the evaluator's origin."""
+    start = evaluator.offset(form, Point())
+    reaches = [c * (tile.get(index, 1) - 1) for index, c in coefficients(form).items()]
+    return start + sum(r for r in reaches if r < 0), start + sum(r for r in reaches if r > 0)
+
+
+def narrowed(code: Builder, start: Offset, stop: Offset, slope: int, rest: Offset) -> tuple[Offset, Offset]:
+    """The part of `x in start:stop` where `slope*x + rest >= 0`."""
+    reach = code.divide(rest, abs(slope))
+    return (code.maximum(start, -reach), stop) if slope > 0 else (start, code.minimum(stop, reach + 1))

@@ -1,0 +1,59 @@
+"""The sizes and costs from which each pass acts.
+
+Most passes pay only on arrays that are too large for the reference interpreter to check. So tests pass in a record
+with lower values:
+
+    pipeline.lower(program, cpu, Recipe(Thresholds(factorise_min_points=1)))
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Thresholds:
+    """Costs are in the units of `ir/nests/cost.py`. A name starts with its pass."""
+
+    window_min_points: int = 512
+    window_min_overlap: int = 2  # how often the windows reach each element
+
+    cases_min_points: int = 1 << 16  # below this, the further nests cost more than the idle points
+    cases_max_work: float = 0.25  # the share of the points that may remain
+
+    hoist_min_sharing: int = 32  # uses of each element, from which scaling a copy of an operand costs a fifth or less
+
+    factorise_min_points: int = 4096
+    factorise_store_cost: int = 8  # of an element of the new array
+    factorise_max_work: float = 0.6  # the share of the work that may remain
+
+    precompute_min_points: int = 1024
+    precompute_min_cost: int = 8
+
+    widen_min_points: int = 8192  # that can reach one element: a long sum, as `ir/nests/long_sums.py` has it
+    widen_bucket_points: int = 512  # on average, which leaves room for uneven data
+    widen_small_target: int = 1 << 15  # single elements reach a target of this size as fast in float64
+
+    spread_min_points: int = 1 << 16
+    spread_min_lanes: int = 8
+    spread_cell_points: int = 8  # the least that a share should add to each of its cells, on average
+
+    group_cache_bytes: int | None = None  # where a block of rows stays; by default the machine's
+    group_large_bytes: int | None = None  # an array worth keeping there; by default one that does not fit
+    group_block_rows: int | None = None  # the fewest rows in a block; by default what the members' tiles need
+    group_min_chunks: int = 32
+    group_enough_chunks: int = 64
+    group_min_gain: float = 0  # in bytes that no longer come from far memory
+    group_partials_cost: float = 3  # partial results are cleared, written and merged
+
+    carry_max_blocks: int = 16  # more totals of blocks than this are added up in float64
+    padding_min_terms: int = 64  # of each total, to pay for checking it
+    # Taken half the time at random on Zen 3, a branch slows an exp (12) by 10 to 35%, and an atan2 (48) not at all.
+    skip_min_cost: int = 48
+    poll_work: int = 1 << 23  # about a millisecond of arithmetic, and a fifth of a second if all loads miss
+
+    gpu_threads: int | None = None  # that keep the card busy; by default the machine's
+    gpu_max_blocks: int = 2**31 - 1  # of a grid, in CUDA
+    gpu_group_min_points: int = 512  # of a thread block's turn
+    gpu_group_min_bytes: int = 128  # of consecutive memory in a turn: one cache line
+    gpu_peeled_multiple: int = 16  # the longest side of a thread's tile

@@ -1,0 +1,39 @@
+"""Thresholds under which the passes act on arrays small enough for the reference interpreter to check."""
+
+import math
+
+from tcdsl.support.thresholds import Thresholds
+
+# Small shapes get the tiles, groups and rests that large ones do on a real GPU.
+TINY_GPU = Thresholds(gpu_threads=4, gpu_group_min_points=4, gpu_group_min_bytes=4, gpu_peeled_multiple=2)
+
+
+def low_thresholds(rng):
+    return Thresholds(
+        window_min_points=2,
+        window_min_overlap=1,
+        cases_min_points=1,
+        cases_max_work=4,
+        hoist_min_sharing=2,
+        factorise_min_points=1,
+        factorise_store_cost=0,
+        factorise_max_work=4,
+        precompute_min_points=8,
+        precompute_min_cost=2,
+        widen_min_points=3,
+        widen_bucket_points=2,
+        widen_small_target=8,
+        spread_min_points=2,
+        spread_min_lanes=2,
+        spread_cell_points=1,
+        group_large_bytes=1,
+        group_block_rows=rng.randint(1, 3),
+        group_min_chunks=2,
+        group_enough_chunks=3,
+        group_min_gain=-math.inf,
+        group_partials_cost=rng.choice([3, 0, -100]),  # below 0, it prefers groups that sum over their rows
+        carry_max_blocks=2,
+        padding_min_terms=1,
+        skip_min_cost=2,
+        poll_work=40,
+    )
