@@ -17,7 +17,7 @@ from benchmarks.harness import Case, Settings, compete, race
 from benchmarks.layers import LAYERS, PASSES, Layer, random_arrays
 from benchmarks.workload import RESULTS, Workload
 from tcdsl.api.kernel import prepare_call
-from tcdsl.tuning.measure import count_flops
+from tcdsl.tuning.flops import count_flops
 
 MANY_THREADS = 64
 

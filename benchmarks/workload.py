@@ -19,7 +19,7 @@ from benchmarks.common_formulas import Formula, Tensor
 from benchmarks.harness import Case
 from tcdsl.api.function import routine_of
 from tcdsl.arith.sizes import shape_of
-from tcdsl.tuning.measure import count_flops
+from tcdsl.tuning.flops import count_flops
 
 RESULTS = ("forward", "gradient")
 

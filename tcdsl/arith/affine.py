@@ -13,15 +13,14 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Generic, TypeAlias, TypeVar
 
 from tcdsl.arith.evaluate import COMPARE
+from tcdsl.arith.fold import both, either, number, select
+from tcdsl.arith.intervals import INTEGERS, Interval, of_node
+from tcdsl.arith.logic import logical_not
 from tcdsl.ir.tensor.nodes import Binary, Call, Cast, Const, Expr, Padded, Read, Select, Unary, Var, rewrite, walk
 from tcdsl.ir.types import Type
 
 Atom = TypeVar("Atom", bound=Hashable)
-Interval: TypeAlias = tuple[int, int]  # both ends included
 Ranges: TypeAlias = Mapping[str, Interval]
-
-TRUE = Const(True, Type.BOOL)
-FALSE = Const(False, Type.BOOL)
 
 
 class Affine(Generic[Atom]):
@@ -81,10 +80,6 @@ class Affine(Generic[Atom]):
 
 
 Form: TypeAlias = Affine[Expr]
-
-
-def number(value: int) -> Const:
-    return Const(value, Type.INDEX)
 
 
 def variable(name: str) -> Form:
@@ -156,30 +151,9 @@ def interval(form: Form, ranges: Ranges) -> Interval:
         match atom:
             case Var(name):
                 return ranges[name]
-            case Binary("*", left, right, _):
-                products = [a * b for a in of_expr(left) for b in of_expr(right)]
-                return max(min(products), 0) if left is right else min(products), max(products)
-            case Binary("/", left, right, _) if of_expr(right)[0] > 0:
-                quotients = [a // b for a in of_expr(left) for b in of_expr(right)]
-                return min(quotients), max(quotients)
-            case Binary("/", left, _, _):
-                reach = max(map(abs, of_expr(left)))
-                return -reach, reach
-            case Binary("%", _, right, _):
-                return min(of_expr(right)[0] + 1, 0), max(of_expr(right)[1] - 1, 0)
-            case Call("min" | "max" as function, arguments, _):
-                pick = min if function == "min" else max
-                lows, highs = zip(*[of_expr(argument) for argument in arguments], strict=True)
-                return pick(lows), pick(highs)
-            case Call("abs", (argument,), _):
-                return 0, max(map(abs, of_expr(argument)))
-            case Call("sign", _, _):
-                return -1, 1
-            case Select(_, then, otherwise, _):
-                return min(of_expr(then)[0], of_expr(otherwise)[0]), max(of_expr(then)[1], of_expr(otherwise)[1])
             case Cast(operand, _) if not operand.type.is_float and operand.type.bits < 64:
                 return operand.type.limits
-        return Type.INT64.limits
+        return of_node(atom, of_expr, INTEGERS) or Type.INT64.limits
 
     return form.interval(of_atom)
 
@@ -200,25 +174,6 @@ def inequality(condition: Expr) -> Form | None:
 
 def at_least_zero(form: Form) -> Expr:
     return Binary(">=", expr_of(form), number(0), Type.BOOL)
-
-
-def conjunction(conditions: Iterable[Expr]) -> Expr:
-    terms = [condition for condition in conditions if condition is not TRUE]
-    return functools.reduce(lambda a, b: Binary("&&", a, b, Type.BOOL), terms) if terms else TRUE
-
-
-def conjuncts(condition: Expr) -> list[Expr]:
-    terms, pending, seen = [], [condition], set()
-    while pending:
-        match node := pending.pop():
-            case _ if node in seen:
-                pass
-            case Binary("&&", left, right, _):
-                pending += [right, left]
-            case _:
-                terms.append(node)
-        seen.add(node)
-    return terms
 
 
 def _divide(op: str, numerator: Form, divisor: int, ranges: Ranges) -> Form:
@@ -255,14 +210,12 @@ def simplify(expr: Expr, ranges: Ranges, values: Mapping[str, Expr] | None = Non
                     return Const(COMPARE[op](low, 0), Type.BOOL)
                 if op in ("==", "!=") and (low == high or low > 0 or high < 0):
                     return Const((low == 0) == (op == "=="), Type.BOOL)
-            case Binary("&&" | "||" as op, Const(known, _), other, _) | Binary(
-                "&&" | "||" as op, other, Const(known, _), _
-            ):
-                return other if bool(known) == (op == "&&") else Const(bool(known), Type.BOOL)
-            case Unary("!", Const(known, _), _):
-                return Const(not known, Type.BOOL)
-            case Select(Const(known, _), then, otherwise, _):
-                return then if known else otherwise
+            case Binary("&&" | "||" as op, left, right) if isinstance(left, Const) or isinstance(right, Const):
+                return both(left, right) if op == "&&" else either(left, right)
+            case Unary("!", Const() as known):
+                return logical_not(known)
+            case Select(Const() as known, then, otherwise):
+                return select(known, then, otherwise)
             case Cast(Const(value, Type.INDEX), type) if type.is_float and type.bits >= 32 and abs(value) < 2**24:
                 return Const(float(value), type)
         return node

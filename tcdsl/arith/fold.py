@@ -1,6 +1,6 @@
 """Constructors for the expressions of a Concrete program, which fold constants as they build.
 
-    binary("+", binary("*", index(1), i), index(0))   ->  i
+    binary("+", binary("*", number(1), i), number(0))   ->  i
     cast(Const(0.1, FLOAT64), FLOAT32)                ->  Const(0.10000000149011612, FLOAT32)
 
 Operands already have one type. Expressions are total there, so an unused operand may be dropped.
@@ -11,16 +11,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tcdsl.arith.evaluate import Value, apply, convert
-from tcdsl.ir.tensor.nodes import ARITHMETIC, Binary, Cast, Const, Expr, Select, Unary
+from tcdsl.arith.logic import FALSE, TRUE
+from tcdsl.ir.tensor.nodes import ARITHMETIC, Binary, Cast, Const, Expr, Select
 from tcdsl.ir.types import Type
-
-TRUE = Const(True, Type.BOOL)
-FALSE = Const(False, Type.BOOL)
 
 _SIGNIFICAND_BITS = {Type.FLOAT16: 11, Type.BFLOAT16: 8, Type.FLOAT32: 24, Type.FLOAT64: 53}
 
 
-def index(value: int) -> Const:
+def number(value: int) -> Const:
     return Const(value, Type.INDEX)
 
 
@@ -64,12 +62,6 @@ def cast(operand: Expr, type: Type) -> Expr:
 def _cast_can_be_skipped(first: Type, middle: Type, last: Type) -> bool:
     # An integer wraps into another integer type, but saturates once it has been a float.
     return holds(middle, first) and (first.is_float == middle.is_float or last.is_float)
-
-
-def negation(condition: Expr) -> Expr:
-    if isinstance(condition, Unary):
-        return condition.operand
-    return folded(Unary("!", condition, Type.BOOL))
 
 
 def both(left: Expr, right: Expr) -> Expr:

@@ -1,6 +1,6 @@
 """Integer polynomials with floor division, `%`, min and max, over symbolic sizes.
 
-simplify((2*i + 4) / 2 - i)            ->  2
+normal_form((2*i + 4) / 2 - i)            ->  2
 linear(s*i + k, "i")                   ->  s, k
 
 Only INDEX arithmetic is looked into: any other node is an opaque atom. Divisors are taken to be non-zero.
@@ -297,7 +297,7 @@ def _balanced(function: str, arguments: Sequence[Expr]) -> Expr:
     return Call(function, (_balanced(function, arguments[:half]), _balanced(function, arguments[half:])), Type.INDEX)
 
 
-def simplify(expr: Expr) -> Expr:
+def normal_form(expr: Expr) -> Expr:
     """The normal form of an INDEX expression. Equal polynomials give the same node."""
     return polynomial(expr).expr if expr.type is Type.INDEX else expr
 

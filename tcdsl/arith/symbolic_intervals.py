@@ -8,8 +8,10 @@ A range `a:b` has the ends `a` and `b - 1`, even when it is empty.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tcdsl.arith.facts import NO_FACTS, Facts
+from tcdsl.arith.intervals import Order, of_node, of_operation
 from tcdsl.arith.polynomials import Polynomial, polynomial
 from tcdsl.ir.tensor.nodes import Binary, Call, Expr, Index, Select, Var, walk
 from tcdsl.ir.types import Type
@@ -40,7 +42,7 @@ class _Sweep:
 
     def __init__(self, index: Index, facts: Facts) -> None:
         self.names = [index.name]
-        self.facts = facts
+        self.order = Order(polynomial(0), facts.nonnegative, facts.minimum, facts.maximum)
         self.known: dict[Expr, Ends] = {Var(index.name): (polynomial(index.start), polynomial(index.stop) - 1)}
 
     def ends(self, value: Polynomial) -> Ends:
@@ -48,20 +50,9 @@ class _Sweep:
         for atom in value.atoms if value.mentions(self.names) else ():
             if Polynomial.atom(atom).mentions(self.names):
                 factor, value = value.split(atom)
-                least, greatest = self._product(self.ends(factor), self._atom(atom))
+                least, greatest = of_operation("*", [self.ends(factor), self._atom(atom)], self.order)
                 low, high = low + least, high + greatest
         return low + value, high + value
-
-    def _product(self, a: Ends, b: Ends) -> Ends:
-        nonnegative = self.facts.nonnegative
-        if a[0] == a[1] and nonnegative(a[0]):
-            return a[0] * b[0], a[0] * b[1]
-        if a[0] == a[1] and nonnegative(-a[0]):
-            return a[0] * b[1], a[0] * b[0]
-        if nonnegative(a[0]) and nonnegative(b[0]):
-            return a[0] * b[0], a[1] * b[1]
-        corners = [x * y for x in a for y in b]
-        return self.facts.minimum(*corners), self.facts.maximum(*corners)
 
     def _atom(self, atom: Expr) -> Ends:
         if atom not in self.known:
@@ -70,35 +61,25 @@ class _Sweep:
             self.known[atom] = self._operation(atom)
         return self.known[atom]
 
-    def _facts_about(self, atom: Expr) -> Facts:
+    def _order_for(self, atom: Expr) -> Order[Polynomial]:
         """Facts only shorten a min or max of bounds, which is not worth a proof at every level of a deep one."""
-        choices = sum(isinstance(node, Call | Select) for node in walk(atom))
-        return self.facts if choices <= _MAX_PROVED_CHOICES else NO_FACTS
+        if sum(isinstance(node, Call | Select) for node in walk(atom)) <= _MAX_PROVED_CHOICES:
+            return self.order
+        return replace(self.order, minimum=NO_FACTS.minimum, maximum=NO_FACTS.maximum)
 
     def _operation(self, atom: Expr) -> Ends:
-        facts = self._facts_about(atom)
         match atom:
             case Binary("*", left, right):
-                return self._product(self.ends(polynomial(left)), self.ends(polynomial(right)))
-            case Binary(op, left, right) if not polynomial(right).mentions(self.names):
-                divisor = polynomial(right)
-                if divisor.terms and self.facts.nonnegative(divisor):
-                    low, high = self.ends(polynomial(left))
-                    if op == "/":
-                        return low // divisor, high // divisor
-                    wraps = not self.facts.nonnegative(low)
-                    return polynomial(0), divisor - 1 if wraps else facts.minimum(divisor - 1, high)
-                if divisor.terms and op == "/":  # it rises or falls, as the divisor's sign decides
-                    quotients = [end // divisor for end in self.ends(polynomial(left))]
-                    return facts.minimum(*quotients), facts.maximum(*quotients)
-            case Call("min" | "max" as function, arguments):
-                choose = facts.minimum if function == "min" else facts.maximum
-                a, b = (self.ends(polynomial(argument)) for argument in arguments)
-                return choose(a[0], b[0]), choose(a[1], b[1])
-            case Call("abs", (argument,)):
-                low, high = self.ends(polynomial(argument))
-                return facts.maximum(polynomial(0), low, -high), facts.maximum(-low, high)
-            case Select(_, then, otherwise):
-                a, b = self.ends(polynomial(then)), self.ends(polynomial(otherwise))
-                return facts.minimum(a[0], b[0]), facts.maximum(a[1], b[1])
+                return of_operation("*", [self.ends(polynomial(left)), self.ends(polynomial(right))], self.order)
+            case Binary(op, _, right) if not self._is_plain_divisor(op, polynomial(right)):
+                raise _Unbounded
+            case Call("sign"):
+                raise _Unbounded
+        if found := of_node(atom, lambda operand: self.ends(polynomial(operand)), self._order_for(atom)):
+            return found
         raise _Unbounded
+
+    def _is_plain_divisor(self, op: str, divisor: Polynomial) -> bool:
+        """Whether range inference takes a bound from dividing by it."""
+        is_fixed = bool(divisor.terms) and not divisor.mentions(self.names)
+        return is_fixed and (op == "/" or self.order.nonnegative(divisor))

@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from tcdsl.arith.polynomials import simplify
+from tcdsl.arith.polynomials import normal_form
 from tcdsl.check.expressions import Lowering, describe_type, plural
 from tcdsl.check.renaming import map_statement
 from tcdsl.check.scope import Entry, Scope
@@ -203,7 +203,7 @@ class _Call:
         self.values[parameter.name] = value if exact else build.cast(type, value)
 
     def _shape(self, tensor: Tensor) -> tuple[Expr, ...]:
-        return tuple(simplify(substitute(dim, self.values)) for dim in tensor.shape)
+        return tuple(normal_form(substitute(dim, self.values)) for dim in tensor.shape)
 
     def _add_temporary(self, tensor: Tensor) -> Entry:
         name = self.tensors[tensor.name] = self.names.fresh(tensor.name)

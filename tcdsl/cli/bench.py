@@ -34,6 +34,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(arguments: argparse.Namespace) -> None:
     from tcdsl.tuning import measure
+    from tcdsl.tuning.flops import count_flops
 
     function = options.open_function(arguments)
     definition = routine_of(function).origin.bound(arguments.dtype)
@@ -47,7 +48,7 @@ def run(arguments: argparse.Namespace) -> None:
     compiling = time.perf_counter() - start
     seconds = measure.best_time(lambda: kernel(*inputs, out=outputs))
 
-    flops = measure.count_flops(definition, sizes) / seconds
+    flops = count_flops(definition, sizes) / seconds
     traffic = sum(array.nbytes for array in (*inputs, *outputs)) / seconds
     type = max((t.type for t in definition.tensors.values()), key=lambda t: (t.is_float, t.bits))
     threads = get_num_threads()

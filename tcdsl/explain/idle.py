@@ -6,20 +6,22 @@ Y(i) +=! X(k) where if i*k % 100 == 0      ->      "slow: a guard on i, k leaves
 from __future__ import annotations
 
 import random
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 
-from tcdsl.arith.affine import at_least_zero, conjunction, conjuncts, hidden_indices, indices_of
-from tcdsl.arith.evaluate import Value, apply
+import numpy as np
+
+from tcdsl.arith.affine import at_least_zero, hidden_indices, indices_of
+from tcdsl.arith.logic import conjuncts
 from tcdsl.explain.words import listed
 from tcdsl.ir.nests.nest import Nest
-from tcdsl.ir.tensor.nodes import COMPARISONS, Binary, Const, Expr, Padded, Read, Select, Var, reads, walk
+from tcdsl.ir.tensor.nodes import COMPARISONS, Binary, Expr, reads, walk
+from tcdsl.reference.expressions import sample
 
 _SAMPLES = 512
 _FEW_POINTS = 1024  # idle or not, these take no time
 
 
 def idle_points(nest: Nest) -> Iterator[str]:
-    """`nest` is not yet flattened."""
     if nest.volume < _FEW_POINTS:
         return
     bounds: list[Expr] = []
@@ -30,7 +32,7 @@ def idle_points(nest: Nest) -> Iterator[str]:
         is_bound = bool(nest.reduced) and looped.isdisjoint(hidden_indices(guard))
         (bounds if is_bound else tests).append(test)
     on_indices = [test for test in tests if indices_of(test)]
-    if on_indices and (share := _idle_share(nest, conjunction(bounds), conjunction(on_indices))) > 0.5:
+    if on_indices and (share := _idle_share(nest, bounds, on_indices)) > 0.5:
         yield (
             f"slow: a guard on {_names(nest, *on_indices)} leaves about {min(share, 0.99):.0%} of the points idle, "
             "as it does not become loop bounds"
@@ -56,33 +58,15 @@ def _picks_by_data(test: Expr, nest: Nest) -> bool:
     return False
 
 
-def _idle_share(nest: Nest, visited: Expr, taken: Expr) -> float:
-    """Of a seeded sample of the visited points."""
-    generator, nodes = random.Random(0), list(walk(visited, taken))
-    outcomes = []
-    for _ in range(_SAMPLES):
-        values = _values(nodes, {index: generator.randrange(extent) for index, extent in nest.extents.items()})
-        if values[visited]:
-            outcomes.append(values[taken] is False)
-    return sum(outcomes) / max(1, len(outcomes))
+def _idle_share(nest: Nest, bounds: Sequence[Expr], tests: Sequence[Expr]) -> float:
+    """Of a seeded sample of the points within `bounds`. A test of data counts as passed."""
+    generator = random.Random(0)
+    rows = [[generator.randrange(extent) for extent in nest.extents.values()] for _ in range(_SAMPLES)]
+    points = dict(zip(nest.extents, np.array(rows).T, strict=True))
 
+    def passing(conditions: Sequence[Expr]) -> int:
+        known = [holds for test in conditions if (holds := sample(test, points, {})) is not None]
+        return int(np.all([np.ones(_SAMPLES, bool), *known], axis=0).sum())
 
-def _values(nodes: list[Expr], point: Mapping[str, int]) -> dict[Expr, Value | None]:
-    """None stands for what only a kernel can compute."""
-    values: dict[Expr, Value | None] = {}
-    for node in nodes:
-        operands = [value for operand in node.operands if (value := values[operand]) is not None]
-        match node:
-            case Const(constant):
-                values[node] = constant
-            case Var(name):
-                values[node] = point[name]
-            case Select(condition, then, otherwise) if values[condition] is not None:
-                values[node] = values[then if values[condition] else otherwise]
-            case Binary("&&" | "||" as op) if (op == "||") in operands:
-                values[node] = op == "||"
-            case Read() | Padded():
-                values[node] = None
-            case _:
-                values[node] = apply(node, operands) if len(operands) == len(node.operands) else None
-    return values
+    visited = passing(bounds)
+    return (visited - passing([*bounds, *tests])) / max(1, visited)

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 
 from tcdsl.ir.dtypes import NDArray, dtype_of
+from tcdsl.ir.tensor.builtins import BUILTINS
 from tcdsl.ir.tensor.nodes import (
     COMPARISONS,
     CONNECTIVES,
@@ -30,6 +31,7 @@ from tcdsl.ir.tensor.nodes import (
     Statement,
     Unary,
     Var,
+    reads,
     walk,
 )
 from tcdsl.ir.tensor.printer import print_expr
@@ -80,14 +82,18 @@ class Batch:
 
     def evaluate(self, root: Expr) -> NDArray:
         """The value at each point. Raises the error of the first faulty one."""
-        for node in walk(root):
-            if node not in self._values:
-                self._values[node], self._faults[node] = self._step(node)
-        faults = self._faults[root]
+        values, faults = self.unchecked(root), self._faults[root]
         if faults is not None:
             faults = np.broadcast_to(faults, self.count)
             for point in np.flatnonzero(faults):
                 raise self._error(self._culprits[faults[point] - 1], int(point))
+        return values
+
+    def unchecked(self, root: Expr) -> NDArray:
+        """The value at each point, which at a faulty one may be any."""
+        for node in walk(root):
+            if node not in self._values:
+                self._values[node], self._faults[node] = self._step(node)
         return np.broadcast_to(self._values[root], self.count)
 
     def _step(self, node: Expr) -> tuple[NDArray, Faults]:
@@ -177,3 +183,11 @@ def _first(*faults: Faults) -> Faults:
 
 def _only(taken: NDArray, faults: Faults) -> Faults:
     return None if faults is None else np.where(taken, faults, 0)
+
+
+def sample(root: Expr, points: Mapping[str, NDArray], sizes: Mapping[str, int]) -> NDArray | None:
+    """The values at some points, for those who count them. None if that takes data, or the compiler's own builtins."""
+    if reads(root) or any(isinstance(node, Call) and node.function not in BUILTINS for node in walk(root)):
+        return None
+    with np.errstate(all="ignore"):
+        return Batch(Statement("", (), None, False, (), (), root), sizes, {}, points).unchecked(root)

@@ -16,9 +16,9 @@ from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tcdsl.arith.facts import Facts
-from tcdsl.arith.logic import all_of, conjuncts, within
+from tcdsl.arith.logic import all_of, split_guards, within
 from tcdsl.arith.overflow import may_wrap
-from tcdsl.arith.polynomials import Polynomial, linear, polynomial, simplify
+from tcdsl.arith.polynomials import Polynomial, linear, normal_form, polynomial
 from tcdsl.arith.symbolic_intervals import ends
 from tcdsl.check.positive import must_be_positive
 from tcdsl.ir.tensor import build
@@ -122,7 +122,7 @@ class _Solution:
         multiple = factor // self.divisor
         if multiple * self.divisor == factor:
             expr = (multiple * self.numerator + rest).expr
-        return simplify(substitute(expr, {self.name: value}))
+        return normal_form(substitute(expr, {self.name: value}))
 
 
 class _Solver:
@@ -146,7 +146,7 @@ class _Solver:
         self.open = {index.name: index for index in statement.indices}  # not solved for
         # What is left of each index's range, outermost first: an inner bound may rely on an outer one.
         self.range_guards: dict[str, list[Expr]] = {name: [] for name in self.open}
-        self.guards = conjuncts(*statement.guards)
+        self.guards = split_guards(*statement.guards)
         self.changes: list[Callable[[Expr], Expr]] = []  # the value gets them all in one pass
         self.names: dict[str, str] = {}  # for a new index, the user's name that suits it
         self.waste: float = 1  # the points that the gather tries for each one that counts
@@ -344,7 +344,7 @@ class _Solver:
         def named(expr: Expr) -> Expr:
             renamed = substitute(expr, names)
             # A normal form orders its terms by name.
-            return simplify(renamed) if renamed is not expr and simplify(expr) is expr else renamed
+            return normal_form(renamed) if renamed is not expr and normal_form(expr) is expr else renamed
 
         def changed(expr: Expr) -> Expr:
             for change in self.changes:
@@ -354,7 +354,7 @@ class _Solver:
         final = [Index(names.get(i.name, i).name, *_map_index_expressions([i.start, i.stop], named)) for i in indices]
         facts = replace(self.facts, indices=final)
         ranges = [guard for guards in self.range_guards.values() for guard in guards]
-        guards = conjuncts(*_map_index_expressions([*ranges, *self.guards], named))
+        guards = split_guards(*_map_index_expressions([*ranges, *self.guards], named))
         is_unsure = any(may_wrap(guard, self.statics, is_guarded=True) for guard in self.statement.guards)
         needed = [guard for guard in guards if is_unsure or not always_holds(guard, facts)]
         return replace(

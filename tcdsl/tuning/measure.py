@@ -1,4 +1,4 @@
-"""Timing, this machine's measured peaks, and the arithmetic that a def asks for.
+"""Timing, and this machine's measured peaks.
 
 seconds = best_time(lambda: conv(I, W))
 share = count_flops(definition, sizes) / seconds / peak_flops("float32")
@@ -9,14 +9,13 @@ from __future__ import annotations
 import functools
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike, NDArray
 
 from tcdsl.ir.loops import nodes as loops
-from tcdsl.ir.tensor import nodes
 from tcdsl.ir.types import Type
 from tcdsl.runtime.threads import get_num_threads
 
@@ -117,97 +116,3 @@ def _time_kernel(work: loops.Parallel, *arrays: NDArray[Any]) -> float:
     kernel = LoadedKernel(compile_object(text, cpu), len(arrays), 0, 0, work.chunks)
     addresses = [array.ctypes.data for array in arrays]
     return best_time(lambda: kernel.run(*addresses))
-
-
-def count_flops(definition: nodes.Def, sizes: Mapping[str, int]) -> int:
-    """The operations on data that `definition` asks for; `sizes` holds its sizes and static scalars.
-
-    An operator, a builtin and a step of a reduction count one each. Points that a guard or an untaken arm
-    leaves out do not count, unless the condition depends on data; a `??` is a read like any other. The count
-    is exact for plain ranges, and within about 1% (a seeded sample) under guards and dependent ranges.
-    """
-    return round(sum(_statement_flops(statement, sizes) for statement in definition.statements))
-
-
-_SAMPLES = 2**16
-
-
-def _statement_flops(statement: nodes.Statement, sizes: Mapping[str, int]) -> float:
-    random = np.random.default_rng(0)
-    points: dict[str, Any] = dict(sizes)
-    weight: Any = 1.0  # how many points each sample stands for
-    for index in statement.indices:
-        start, stop = _evaluate(index.start, points), _evaluate(index.stop, points)
-        extent = np.maximum(stop - start, 0)
-        points[index.name] = start + random.integers(np.maximum(extent, 1), size=_SAMPLES)
-        weight = weight * extent
-    for guard in statement.guards:
-        holds = _evaluate(guard, points)
-        weight = weight if holds is None else weight * holds
-
-    order = list(nodes.walk(statement.value))
-    on_data: set[nodes.Expr] = set()
-    for node in order:
-        if isinstance(node, nodes.Read | nodes.Padded) or not on_data.isdisjoint(node.operands):
-            on_data.add(node)
-
-    # From the root down: at which samples is each node evaluated?
-    reached: dict[nodes.Expr, Any] = {statement.value: True}
-    operations: Any = _contributes(statement.value, points) * 1 if statement.reduction else 0
-    for node in reversed(order):
-        here = reached.pop(node, False)
-        masks = [here] * len(node.operands)
-        match node:
-            case nodes.Select(condition) if (taken := _evaluate(condition, points)) is not None:
-                masks[1:] = here & taken, here & np.logical_not(taken)
-            case nodes.Binary() | nodes.Call() if node in on_data and node.type is not Type.BOOL:
-                operations = operations + here
-        for operand, mask in zip(node.operands, masks, strict=True):
-            reached[operand] = reached.get(operand, False) | mask
-    return float(np.mean(weight * operations))
-
-
-def _contributes(value: nodes.Expr, points: Mapping[str, Any]) -> Any:
-    """Where a reduction has a term: `condition ? term : 0` is a guard in all but name."""
-
-    @functools.cache  # lets share their arms
-    def where(node: nodes.Expr) -> Any:
-        if isinstance(node, nodes.Select) and (taken := _evaluate(node.condition, points)) is not None:
-            return np.where(taken, *(not isinstance(arm, nodes.Const) and where(arm) for arm in node.operands[1:]))
-        return True
-
-    return where(value)
-
-
-_FUNCTIONS: Mapping[str, Callable[..., Any]] = {
-    "+": np.add, "-": np.subtract, "*": np.multiply, "/": np.floor_divide, "%": np.mod,
-    "<": np.less, "<=": np.less_equal, ">": np.greater, ">=": np.greater_equal,
-    "==": np.equal, "!=": np.not_equal, "&&": np.logical_and, "||": np.logical_or,
-    "min": np.minimum, "max": np.maximum, "abs": np.abs, "sign": np.sign,
-}  # fmt: skip
-
-
-def _evaluate(root: nodes.Expr, points: Mapping[str, Any]) -> Any:
-    """An integer or bool expression at every sample, or None if it needs data or floats."""
-    values: dict[nodes.Expr, Any] = {}
-    for node in nodes.walk(root):
-        operands = [values[operand] for operand in node.operands]
-        match node:
-            case _ if node.type.is_float:
-                return None
-            case nodes.Const(value):
-                values[node] = value
-            case nodes.Var(name):
-                values[node] = points[name]
-            case nodes.Cast(_, type):
-                values[node] = np.asarray(operands[0], bool if type is Type.BOOL else np.int64)
-            case nodes.Unary(op):
-                values[node] = np.logical_not(*operands) if op == "!" else np.subtract(0, *operands)
-            case nodes.Select():
-                values[node] = np.where(*operands)
-            case nodes.Binary(name) | nodes.Call(name) if name in _FUNCTIONS:
-                with np.errstate(all="ignore"):  # a zero divisor may stand in an untaken arm
-                    values[node] = _FUNCTIONS[name](*operands)
-            case _:
-                return None
-    return values[root]

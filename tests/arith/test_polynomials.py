@@ -7,7 +7,7 @@ import random
 import pytest
 
 from tcdsl.arith.facts import Facts
-from tcdsl.arith.polynomials import linear, polynomial, simplify
+from tcdsl.arith.polynomials import linear, normal_form, polynomial
 from tcdsl.arith.symbolic_intervals import ends
 from tcdsl.ir.tensor import build
 from tcdsl.ir.tensor.nodes import Binary, Call, Const, Index, Unary, Var
@@ -70,7 +70,7 @@ def test_simplifying_keeps_every_value():
     rng = random.Random(1)
     for _ in range(400):
         expr = random_expression(rng, 4)
-        simple = simplify(expr)
+        simple = normal_form(expr)
         for point, value in itertools.islice(defined_values(expr), 0, None, 5):
             assert evaluate(simple, point) == value, (print_expr(expr), print_expr(simple), point)
 
@@ -116,7 +116,7 @@ def test_ends_enclose_every_value():
     ],
 )
 def test_normal_forms(text, simple):
-    assert print_expr(simplify(expression(text))) == simple
+    assert print_expr(normal_form(expression(text))) == simple
 
 
 @pytest.mark.parametrize(

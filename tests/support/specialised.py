@@ -79,7 +79,7 @@ def _store(statement, type, shape, memory):
         guards=tuple(map(_total, statement.guards)),
         value=_total(statement.value),
     )
-    target = Tensor(statement.target, type, tuple(map(fold.index, shape)))
+    target = Tensor(statement.target, type, tuple(map(fold.number, shape)))
     return interpret(Def("step", (), (target.name,), {target.name: target}, (statement,)), {}, memory)[0]
 
 

@@ -7,7 +7,8 @@ import pytest
 from tcdsl.check import check
 from tcdsl.parser import parse
 from tcdsl.support.errors import Source
-from tcdsl.tuning.measure import best_time, count_flops, peak_bandwidth, peak_flops
+from tcdsl.tuning.flops import count_flops
+from tcdsl.tuning.measure import best_time, peak_bandwidth, peak_flops
 
 
 def flops(body, **sizes):

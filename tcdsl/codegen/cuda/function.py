@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
-from tcdsl.arith.affine import Interval
+from tcdsl.arith.intervals import Interval
 from tcdsl.codegen.cuda.names import Names
 from tcdsl.codegen.cuda.operations import OPERATIONS
 from tcdsl.codegen.cuda.terms import (

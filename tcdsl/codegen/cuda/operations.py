@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TypeAlias
 
-from tcdsl.arith.affine import Interval
+from tcdsl.arith.intervals import INTEGERS, Interval, fits, of_operation
 from tcdsl.codegen.cuda.terms import (
     AND,
     ATOM,
@@ -25,7 +25,6 @@ from tcdsl.codegen.cuda.terms import (
     Term,
     call,
     constant,
-    fits,
     infix,
     narrowest,
 )
@@ -47,20 +46,22 @@ def _widest(*terms: Term) -> Type:
     return max((term.type for term in terms), key=lambda type: type.bits)
 
 
-def _arithmetic(op: str, helper: str, ends: Callable[[int, int], int]) -> Lowering:
+def _span(op: str, *operands: Term) -> Interval:
+    return of_operation(op, [operand.limits for operand in operands], INTEGERS)
+
+
+def _arithmetic(op: str, helper: str) -> Lowering:
     def lower(type: Type, a: Term, b: Term) -> Term:
-        if type.is_integer and type.bits >= 32:
-            corners = [ends(x, y) for x in a.limits for y in b.limits]
-            if fits(span := (min(corners), max(corners)), type):
-                a = a if fits(span, _widest(a, b)) else a.to(type)
-                opposite = _opposite(b)
-                if op == "+" and opposite:
-                    return infix(a, "-", opposite, SUM, _widest(a, b), span)
-                result = infix(a, op, b, PRODUCT if op == "*" else SUM, _widest(a, b), span)
-                if op == "*" and opposite and fits((-span[1], -span[0]), result.type):
-                    product = a if opposite.text == "1" else infix(a, op, opposite, PRODUCT, result.type)
-                    return replace(result, opposite=product)
-                return result
+        if type.is_integer and type.bits >= 32 and fits(span := _span(op, a, b), type):
+            a = a if fits(span, _widest(a, b)) else a.to(type)
+            opposite = _opposite(b)
+            if op == "+" and opposite:
+                return infix(a, "-", opposite, SUM, _widest(a, b), span)
+            result = infix(a, op, b, PRODUCT if op == "*" else SUM, _widest(a, b), span)
+            if op == "*" and opposite and fits((-span[1], -span[0]), result.type):
+                product = a if opposite.text == "1" else infix(a, op, opposite, PRODUCT, result.type)
+                return replace(result, opposite=product)
+            return result
         return _helper(helper)(type, a, b)
 
     return lower
@@ -73,9 +74,9 @@ def _opposite(term: Term) -> Term | None:
     return constant(-low, term.type) if is_negative_int else term.opposite
 
 
-_add = _arithmetic("+", "add", lambda x, y: x + y)
-_subtract = _arithmetic("-", "sub", lambda x, y: x - y)
-_multiply = _arithmetic("*", "mul", lambda x, y: x * y)
+_add = _arithmetic("+", "add")
+_subtract = _arithmetic("-", "sub")
+_multiply = _arithmetic("*", "mul")
 
 
 def _divide(type: Type, a: Term, b: Term) -> Term:
@@ -83,17 +84,17 @@ def _divide(type: Type, a: Term, b: Term) -> Term:
         return infix(a, "/", b, PRODUCT, type)
     if b.limits[0] <= 0:
         return _helper("floor_div")(type, a, b)
-    corners = [x // y for x in a.limits for y in b.limits]
-    return _by_positive("/", "floor_div", a, b, (min(corners), max(corners)))
+    return _by_positive("/", "floor_div", a, b)
 
 
 def _modulo(type: Type, a: Term, b: Term) -> Term:
     if type.is_float or b.limits[0] <= 0:
         return _helper("float_mod" if type.is_float else "floor_mod")(type, a, b)
-    return _by_positive("%", "floor_mod", a, b, (0, b.limits[1] - 1))
+    return _by_positive("%", "floor_mod", a, b)
 
 
-def _by_positive(op: str, helper: str, a: Term, b: Term, span: Interval) -> Term:
+def _by_positive(op: str, helper: str, a: Term, b: Term) -> Term:
+    span = _span(op, a, b)
     # A 64-bit division costs several times what a 32-bit one does.
     a, b = (term.to(narrowest(term.type, term.span)) for term in (a, b))
     if a.limits[0] >= 0:
@@ -105,16 +106,16 @@ def _negate(type: Type, x: Term) -> Term:
     return Term(f"-{x.at(ATOM)}", type, UNARY) if type.is_float else _subtract(type, constant(0, type), x)
 
 
-def _extreme(helper: str, pick: Callable[[int, int], int]) -> Lowering:
+def _extreme(op: str, helper: str) -> Lowering:
     def lower(type: Type, a: Term, b: Term) -> Term:
-        span = None if type.is_float else (pick(a.limits[0], b.limits[0]), pick(a.limits[1], b.limits[1]))
+        span = None if type.is_float else _span(op, a, b)
         return replace(_helper(helper)(_widest(a, b), a, b), span=span)
 
     return lower
 
 
 def _select(type: Type, condition: Term, a: Term, b: Term) -> Term:
-    span = (min(a.limits[0], b.limits[0]), max(a.limits[1], b.limits[1])) if type.is_integer else None
+    span = _span("select", a, b) if type.is_integer else None
     return Term(f"{condition.at(OR)} ? {a.at(OR)} : {b.at(OR)}", _widest(a, b), SELECT, span)
 
 
@@ -159,8 +160,8 @@ OPERATIONS: Mapping[str, Lowering] = {
     "muladd": lambda type, a, b, c: (
         _math("fma")(type, a, b, c) if type.is_float else _add(type, _multiply(type, a, b), c)
     ),
-    "min": _extreme("minimum", min),
-    "max": _extreme("maximum", max),
+    "min": _extreme("min", "minimum"),
+    "max": _extreme("max", "maximum"),
     "abs": lambda type, x: (_math("fabs") if type.is_float else _helper("magnitude"))(type, x),
     "sign": _helper("sign"),
     "sigmoid": _helper("sigmoid"),

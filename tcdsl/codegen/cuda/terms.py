@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from tcdsl.arith.affine import Interval
+from tcdsl.arith.intervals import Interval, fits
 from tcdsl.ir.types import Type
 
 SELECT, OR, AND, COMPARISON, SUM, PRODUCT, UNARY, ATOM = range(8)
@@ -56,10 +56,6 @@ class Term:
 
 def spell(type: Type, lanes: int = 1) -> str:
     return C_TYPES[type] if lanes == 1 else f"Pack<{C_TYPES[type]}, {lanes}>"
-
-
-def fits(span: Interval, type: Type) -> bool:
-    return type.limits[0] <= span[0] and span[1] <= type.limits[1]
 
 
 def narrowest(type: Type, span: Interval | None) -> Type:

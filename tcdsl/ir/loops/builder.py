@@ -12,8 +12,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from tcdsl.arith.affine import Affine, Interval
+from tcdsl.arith.affine import Affine
 from tcdsl.arith.integers import ceil_div
+from tcdsl.arith.intervals import INTEGERS, Interval, of_operation
 from tcdsl.ir.loops.nodes import (
     Address,
     Assign,
@@ -342,15 +343,14 @@ class Builder:
         return digits[::-1]
 
     def minimum(self, a: Offset, b: Offset) -> Offset:
-        low, high = self.interval(a - b)
-        if low >= 0 or high <= 0:
-            return b if low >= 0 else a
-        ends = [min(pair) for pair in zip(self.interval(a), self.interval(b), strict=True)]
-        return self.within(self._limited(self.op("min", self.scalar(a), self.scalar(b)), True, a, b), *ends)
+        return self._extreme("min", a, b)
 
     def maximum(self, a: Offset, b: Offset) -> Offset:
+        return self._extreme("max", a, b)
+
+    def _extreme(self, op: str, a: Offset, b: Offset) -> Offset:
         low, high = self.interval(a - b)
         if low >= 0 or high <= 0:
-            return a if low >= 0 else b
-        ends = [max(pair) for pair in zip(self.interval(a), self.interval(b), strict=True)]
-        return self.within(self._limited(self.op("max", self.scalar(a), self.scalar(b)), False, a, b), *ends)
+            return a if (low >= 0) == (op == "max") else b
+        value = self._limited(self.op(op, self.scalar(a), self.scalar(b)), op == "min", a, b)
+        return self.within(value, *of_operation(op, [self.interval(a), self.interval(b)], INTEGERS))

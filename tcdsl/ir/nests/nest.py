@@ -12,19 +12,10 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Generic, Self, TypeVar
 
-from tcdsl.arith.affine import (
-    TRUE,
-    Form,
-    Interval,
-    conjunction,
-    conjuncts,
-    expr_of,
-    form_of,
-    indices_of,
-    interval,
-    number,
-    simplify,
-)
+from tcdsl.arith.affine import Form, expr_of, form_of, indices_of, interval, simplify
+from tcdsl.arith.fold import number
+from tcdsl.arith.intervals import Interval
+from tcdsl.arith.logic import TRUE, conjunction, conjuncts
 from tcdsl.ir.nests.values import Element, Estimate, Total, combined, converted
 from tcdsl.ir.tensor.concrete import Array
 from tcdsl.ir.tensor.nodes import Expr, Read, Reduction, Var, rewrite, walk

@@ -10,7 +10,8 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping
 
-from tcdsl.arith.affine import TRUE, at_least_zero, form_of
+from tcdsl.arith.affine import at_least_zero, form_of
+from tcdsl.arith.logic import TRUE
 from tcdsl.ir.nests.nest import FlatNest, Nest
 from tcdsl.ir.nests.program import AnyProgram, Group
 from tcdsl.ir.nests.values import Element, Estimate, Total

@@ -10,7 +10,8 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from tcdsl.arith.affine import TRUE, expr_of, total, variable
+from tcdsl.arith.affine import expr_of, total, variable
+from tcdsl.arith.logic import TRUE
 from tcdsl.ir.nests.nest import AnyNest, FlatNest, Nest, assignment, whole_array
 from tcdsl.ir.nests.values import Element, Total, converted
 from tcdsl.ir.tensor.concrete import Array, row_major

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from tcdsl.arith.affine import FALSE
+from tcdsl.arith.logic import FALSE
 from tcdsl.ir.tensor.nodes import Binary, Call, Cast, Const, Expr, Reduction, Select
 from tcdsl.ir.types import Type
 

@@ -6,6 +6,7 @@ a tree is really a DAG. For that reason positions live in `Statement.spans`, not
 
 from __future__ import annotations
 
+import math
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -52,6 +53,11 @@ class Expr(metaclass=_Interned):
 class Const(Expr):
     value: bool | int | float
     type: Type
+
+    @property
+    def has_no_bits_set(self) -> bool:
+        """Whether it is 0 and not -0.0, and so what a masked load gives."""
+        return self.value == 0 and math.copysign(1, self.value) > 0
 
 
 @dataclass(frozen=True, eq=False)

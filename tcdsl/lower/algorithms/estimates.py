@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tcdsl.arith import fold
-from tcdsl.arith.affine import conjunction
+from tcdsl.arith.logic import conjunction, logical_not
 from tcdsl.ir.nests.nest import Nest
 from tcdsl.ir.nests.program import NestProgram, new_temporary
 from tcdsl.ir.nests.values import Total
@@ -58,7 +58,7 @@ def estimates_for_gpu(program: NestProgram) -> NestProgram:
             return
         summed, total = set_apart(nest, arrays)
         yield replace(summed, result=estimate.or_nan)
-        is_wanted = fold.negation(fold.binary("<", Call("abs", (total,), total.type), Const(math.inf, total.type)))
+        is_wanted = logical_not(fold.binary("<", Call("abs", (total,), total.type), Const(math.inf, total.type)))
         result = nest.result_with(Select(is_wanted, Total(total.type), total, total.type))
         yield replace(nest, value=estimate.term, condition=conjunction([is_wanted, nest.condition]), result=result)
 

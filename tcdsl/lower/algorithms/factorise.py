@@ -10,7 +10,8 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from tcdsl.arith.affine import TRUE, expr_of, indices_of
+from tcdsl.arith.affine import expr_of, indices_of
+from tcdsl.arith.logic import TRUE
 from tcdsl.ir.nests.nest import Nest
 from tcdsl.ir.nests.program import NestProgram
 from tcdsl.ir.nests.values import Total

@@ -13,8 +13,9 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tcdsl.arith import fold
-from tcdsl.arith.affine import TRUE, conjunction, conjuncts, expr_of, form_of, indices_of, interval, number, total
+from tcdsl.arith.affine import expr_of, form_of, indices_of, interval, total
+from tcdsl.arith.fold import number
+from tcdsl.arith.logic import TRUE, conjunction, conjuncts, logical_not
 from tcdsl.ir.nests.nest import Nest, assignment, whole_array
 from tcdsl.ir.nests.program import NestProgram, new_temporary
 from tcdsl.ir.nests.values import Total, combined, converted
@@ -42,7 +43,7 @@ def widen_scatters(program: NestProgram, thresholds: Thresholds, may_count: bool
             counting, most = _most_points(nest, moving, arrays, thresholds.widen_bucket_points)
             is_long = Binary(">", most, Const(thresholds.widen_min_points, most.type), Type.BOOL)
             yield from counting
-            yield _only_if(fold.negation(is_long), nest)
+            yield _only_if(logical_not(is_long), nest)
         yield from (_only_if(is_long, step) for step in _widened(nest, arrays))
 
     return replace(program, steps=expand(program.steps, expanded), arrays=arrays)

@@ -9,7 +9,9 @@ import itertools
 import math
 from dataclasses import replace
 
-from tcdsl.arith.affine import TRUE, number, simplify
+from tcdsl.arith.affine import simplify
+from tcdsl.arith.fold import number
+from tcdsl.arith.logic import TRUE
 from tcdsl.ir.nests.nest import Nest
 from tcdsl.ir.nests.program import NestProgram
 from tcdsl.ir.nests.values import combined

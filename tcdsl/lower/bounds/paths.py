@@ -14,7 +14,7 @@ from functools import cached_property
 
 from tcdsl.arith import fold
 from tcdsl.arith.knowledge import Knowledge
-from tcdsl.arith.logic import conjuncts
+from tcdsl.arith.logic import FALSE, TRUE, conjuncts, logical_not
 from tcdsl.ir.tensor.nodes import Binary, Expr, Padded, Select, Statement, walk
 from tcdsl.lower.common.conversions import Lowering
 
@@ -25,8 +25,8 @@ class Path:
 
     root: Knowledge
     parent: Path | None = None
-    last: Expr = fold.TRUE
-    condition: Expr = fold.TRUE
+    last: Expr = TRUE
+    condition: Expr = TRUE
     depth: int = 0
     _children: dict[Expr, Path] = field(default_factory=dict, repr=False)
 
@@ -36,7 +36,7 @@ class Path:
 
     def assuming(self, condition: Expr) -> Path:
         path = self
-        for conjunct in conjuncts(condition, negate=fold.negation):
+        for conjunct in conjuncts(condition, negate=logical_not):
             if conjunct not in path._children:
                 whole = fold.both(path.condition, conjunct)
                 path._children[conjunct] = Path(self.root, path, conjunct, whole, path.depth + 1)
@@ -44,15 +44,15 @@ class Path:
         return path
 
     def union(self, other: Path) -> Path:
-        if fold.FALSE in (self.condition, other.condition):
-            return other if self.condition is fold.FALSE else self
+        if FALSE in (self.condition, other.condition):
+            return other if self.condition is FALSE else self
         common, theirs = self, other
         while common is not theirs:
             if common.depth < theirs.depth:
                 common, theirs = theirs, common
             assert common.parent is not None
             common = common.parent
-        are_opposite = self.parent is other.parent and self.last is fold.negation(other.last)
+        are_opposite = self.parent is other.parent and self.last is logical_not(other.last)
         if are_opposite or common in (self, other):
             return common
         return common.assuming(fold.either(self.condition, other.condition))
@@ -69,7 +69,7 @@ def find_paths(
             leads_to_wanted.add(node)
     paths: dict[Expr, Path] = {}
 
-    def reach(node: Expr, path: Path, condition: Expr = fold.TRUE) -> None:
+    def reach(node: Expr, path: Path, condition: Expr = TRUE) -> None:
         if node in leads_to_wanted:
             path = path.assuming(condition)
             paths[node] = paths[node].union(path) if node in paths else path
@@ -92,20 +92,20 @@ def _conditions(node: Expr, lowering: Lowering) -> Sequence[Expr]:
     match node:
         case Select(condition):
             taken = lowering.expression(condition)
-            return fold.TRUE, taken, fold.negation(taken)
+            return TRUE, taken, logical_not(taken)
         case Binary("&&", left):
-            return fold.TRUE, lowering.expression(left)
+            return TRUE, lowering.expression(left)
         case Binary("||", left):
-            return fold.TRUE, fold.negation(lowering.expression(left))
+            return TRUE, logical_not(lowering.expression(left))
         case Padded(tensor, subscripts):
-            padding: Expr = fold.FALSE
+            padding: Expr = FALSE
             for subscript, size in zip(subscripts, lowering.shapes[tensor], strict=True):
                 padding = fold.either(padding, outside(lowering.subscript(subscript), size))
-            return [*(fold.TRUE for _ in subscripts), padding]
-    return [fold.TRUE] * len(node.operands)
+            return [*(TRUE for _ in subscripts), padding]
+    return [TRUE] * len(node.operands)
 
 
 def outside(subscript: Expr, size: int) -> Expr:
     if size == 0:
-        return fold.TRUE
-    return fold.either(fold.binary("<", subscript, fold.index(0)), fold.binary(">=", subscript, fold.index(size)))
+        return TRUE
+    return fold.either(fold.binary("<", subscript, fold.number(0)), fold.binary(">=", subscript, fold.number(size)))

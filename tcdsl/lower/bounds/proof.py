@@ -14,8 +14,9 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from tcdsl.arith import fold
-from tcdsl.arith.affine import Interval
+from tcdsl.arith.intervals import Interval
 from tcdsl.arith.knowledge import Knowledge
+from tcdsl.arith.logic import FALSE
 from tcdsl.arith.sizes import evaluate
 from tcdsl.ir.tensor.nodes import Binary, Const, Def, Expr, Index, Padded, Read, Statement, Var, variables, walk
 from tcdsl.lower.bounds.faults import Fault, bad_division, bad_read, bad_write
@@ -116,7 +117,7 @@ class _Prover:
         }
         for obligation in obligations:
             path = store if obligation.node is None else paths[obligation.node]
-            if path.condition is fold.FALSE or obligation.follows_from(path.known):
+            if path.condition is FALSE or obligation.follows_from(path.known):
                 continue
             names = maybe_empty | self._names_in(path.condition) | self._names_in(obligation.value)
             scope = _scope(indices, box, names)

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tcdsl.arith import fold
+from tcdsl.arith.logic import TRUE
 from tcdsl.ir.tensor.concrete import Abort, row_major
 from tcdsl.ir.tensor.nodes import Expr, Read, Reduction, Statement, Var, substitute
 from tcdsl.ir.types import Type
@@ -51,27 +52,27 @@ def scan(checks: Sequence[Check], temporary: str, site: int, span: Span | None) 
         raise LimitError("this statement has more than 2^63 points to check as it runs", span, hint=hint)
 
     found = Read(temporary, (), Type.INT64)
-    number: Expr = fold.index(0)
+    number: Expr = fold.number(0)
     point: dict[str, Expr] = {}
     for index, (least, _), extent, stride in zip(scope.indices, scope.box, extents, strides, strict=True):
-        offset = fold.binary("-", Var(index.name), fold.index(least))
-        number = fold.binary("+", number, fold.binary("*", offset, fold.index(stride)))
-        quotient = fold.binary("/", fold.cast(found, Type.INDEX), fold.index(stride))
-        point[index.name] = fold.binary("+", fold.binary("%", quotient, fold.index(extent)), fold.index(least))
+        offset = fold.binary("-", Var(index.name), fold.number(least))
+        number = fold.binary("+", number, fold.binary("*", offset, fold.number(stride)))
+        quotient = fold.binary("/", fold.cast(found, Type.INDEX), fold.number(stride))
+        point[index.name] = fold.binary("+", fold.binary("%", quotient, fold.number(extent)), fold.number(least))
 
     # A path that all checks share stays a guard of its own, which the scheduler can turn into loop bounds.
-    shared = checks[0].path if all(check.path is checks[0].path for check in checks) else fold.TRUE
+    shared = checks[0].path if all(check.path is checks[0].path for check in checks) else TRUE
     failure = _first(
         [
             _Failure(
                 check.failure if check.path is shared else fold.both(check.path, check.failure),
-                fold.index(position),
+                fold.number(position),
                 fold.cast(check.value, Type.INDEX),
             )
             for position, check in enumerate(checks)
         ]
     )
-    guards = tuple(guard for guard in (shared, failure.condition) if guard is not fold.TRUE)
+    guards = tuple(guard for guard in (shared, failure.condition) if guard is not TRUE)
     value = fold.cast(number, Type.INT64)
     details = (*point.values(), substitute(failure.number, point), substitute(failure.value, point))
     return (

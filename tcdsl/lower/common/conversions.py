@@ -13,6 +13,7 @@ from dataclasses import replace
 
 from tcdsl.arith import fold
 from tcdsl.arith.evaluate import COMPARE
+from tcdsl.arith.logic import FALSE, TRUE, logical_not
 from tcdsl.arith.sizes import all_tensors, shape_of
 from tcdsl.ir.tensor.nodes import (
     COMPARISONS,
@@ -54,12 +55,12 @@ class Lowering:
         self._lowered: dict[Expr, Expr] = {}
 
     def statement(self, statement: Statement) -> Statement:
-        guards = [guard for guard in map(self.expression, statement.guards) if guard is not fold.TRUE]
+        guards = [guard for guard in map(self.expression, statement.guards) if guard is not TRUE]
         return replace(
             statement,
             subscripts=tuple(map(self.subscript, statement.subscripts)),
             indices=tuple(map(self.range, statement.indices)),
-            guards=(fold.FALSE,) if fold.FALSE in guards else tuple(guards),
+            guards=(FALSE,) if FALSE in guards else tuple(guards),
             value=self._stored_value(statement),
             spans={},
         )
@@ -94,7 +95,7 @@ class Lowering:
             case Const():
                 return node
             case Var(name):
-                return fold.index(self._sizes[name]) if name in self._sizes else node
+                return fold.number(self._sizes[name]) if name in self._sizes else node
             case Read(tensor, subscripts, type):
                 if 0 in self.shapes[tensor]:
                     return fold.zero(_working(type) if type.is_float else type)
@@ -104,7 +105,7 @@ class Lowering:
             case Cast(operand, type):
                 return fold.cast(lowered[operand], Type.FLOAT64 if type is Type.REAL else type)
             case Unary("!", operand):
-                return fold.negation(lowered[operand])
+                return logical_not(lowered[operand])
             case Unary(op, operand, type):
                 return fold.folded(Unary(op, self.operand(operand, type), _working(type)))
             case Binary("&&", left, right):
@@ -151,7 +152,7 @@ class Lowering:
         if node.function in ("isnan", "isinf"):
             tested = node.arguments[0]
             if not tested.type.is_float:
-                return fold.FALSE
+                return FALSE
             return Call(node.function, (self.operand(tested, tested.type),), Type.BOOL)
         type = _working(node.type)
         converted = tuple(self.operand(argument, node.type) for argument in node.arguments)
@@ -194,7 +195,7 @@ def _compare_integers(op: str, left: Expr, right: Expr) -> Expr:
     signed = fold.cast(signed, signed.type.arithmetic)
     negative = fold.binary("<", signed, fold.zero(signed.type))
     unsigned = fold.binary(op, fold.cast(left, Type.UINT64), fold.cast(right, Type.UINT64))
-    return fold.either(negative, unsigned) if when_negative else fold.both(fold.negation(negative), unsigned)
+    return fold.either(negative, unsigned) if when_negative else fold.both(logical_not(negative), unsigned)
 
 
 def _fits(expr: Expr, type: Type) -> bool:

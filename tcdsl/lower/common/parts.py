@@ -9,7 +9,9 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tcdsl.arith.affine import Interval, expr_of, form_of, indices_of, interval, is_linear, number, variable
+from tcdsl.arith.affine import expr_of, form_of, indices_of, interval, is_linear, variable
+from tcdsl.arith.fold import number
+from tcdsl.arith.intervals import Interval
 from tcdsl.ir.nests.nest import Nest
 from tcdsl.ir.nests.program import fresh_name, new_temporary
 from tcdsl.ir.nests.values import Total, converted

@@ -9,7 +9,8 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from tcdsl.arith.affine import TRUE, indices_of, simplify
+from tcdsl.arith.affine import indices_of, simplify
+from tcdsl.arith.logic import TRUE
 from tcdsl.ir.nests.cost import cost
 from tcdsl.ir.nests.nest import Nest
 from tcdsl.ir.nests.program import NestProgram

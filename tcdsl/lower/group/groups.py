@@ -12,7 +12,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from tcdsl.arith.affine import expr_of, number, variable
+from tcdsl.arith.affine import expr_of, variable
+from tcdsl.arith.fold import number
 from tcdsl.ir.nests.long_sums import carry_type
 from tcdsl.ir.nests.nest import Nest
 from tcdsl.ir.nests.program import Group, GroupedProgram, NestProgram, new_temporary

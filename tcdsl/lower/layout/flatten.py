@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
@@ -15,15 +16,15 @@ from tcdsl.arith.affine import (
     Ranges,
     at_least_zero,
     coefficients,
-    conjunction,
     expr_of,
     form_of,
     hidden_indices,
     indices_of,
     interval,
-    number,
     total,
 )
+from tcdsl.arith.fold import number
+from tcdsl.arith.logic import conjunction
 from tcdsl.ir.nests.nest import FlatNest, Nest
 from tcdsl.ir.nests.program import FlatProgram, Group, GroupedProgram, nests_in
 from tcdsl.ir.nests.values import Element, converted
@@ -128,7 +129,7 @@ def _fill(default: Expr, type: Type) -> Const | None:
         return None
     if default.type is type:
         return default
-    if repr(float(default.value)) in (("0.0", "inf", "-inf") if type.is_float else ("0.0",)):
+    if default.has_no_bits_set or (type.is_float and math.isinf(default.value)):
         return Const(float(default.value) if type.is_float else False if type is Type.BOOL else 0, type)
     return None
 

@@ -11,12 +11,13 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tcdsl.arith.affine import at_least_zero, conjunction, conjuncts, inequality, number
+from tcdsl.arith.affine import at_least_zero, inequality
+from tcdsl.arith.fold import number
+from tcdsl.arith.logic import conjunction, conjuncts, guard_negation
 from tcdsl.ir.nests.program import new_temporary
 from tcdsl.ir.tensor.concrete import Concrete, expand
 from tcdsl.ir.tensor.nodes import COMPARISONS, Binary, Expr, Index, Read, Select, Statement, Unary, Var, reads
 from tcdsl.ir.types import Type
-from tcdsl.lower.normalise.domain import negation
 from tcdsl.lower.normalise.guards import alternatives
 from tcdsl.lower.normalise.normalise import normalise, with_arms_as_guards
 from tcdsl.support.thresholds import Thresholds
@@ -68,15 +69,15 @@ def _either(test: Expr) -> list[Expr]:
     while pending and len(found) + len(pending) <= _MAX_CASES:
         match option := pending.pop():
             case Unary("!", Binary("&&", left, right)):
-                pending += [negation(right), negation(left)]
-            case Unary("!", operand) if negation(operand) is not option:
-                pending.append(negation(operand))
+                pending += [guard_negation(right), guard_negation(left)]
+            case Unary("!", operand) if guard_negation(operand) is not option:
+                pending.append(guard_negation(operand))
             case Binary("||", left, right):
                 pending += [right, left]
             case _ if (guard := inequality(option)) is not None and len(others := alternatives(guard)) > 1:
                 pending += [at_least_zero(other) for other in reversed(others)]
             case Binary(op, Select(condition, then, otherwise), limit) if op in COMPARISONS:
-                arms = (negation(condition), otherwise), (condition, then)
+                arms = (guard_negation(condition), otherwise), (condition, then)
                 pending += [conjunction([chosen, Binary(op, arm, limit, Type.BOOL)]) for chosen, arm in arms]
             case _:
                 found.append(option)

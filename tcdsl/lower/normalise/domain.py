@@ -5,18 +5,14 @@ i in 0:8, if i % 2 == 0      --substitute i = 2*q + r, solve-->      q in 0:4
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 from tcdsl.arith.affine import (
-    FALSE,
-    TRUE,
     Affine,
     Form,
-    Interval,
     coefficients,
     expr_of,
     form_of,
@@ -28,8 +24,10 @@ from tcdsl.arith.affine import (
     simplify,
     variable,
 )
+from tcdsl.arith.intervals import Interval, narrowed
+from tcdsl.arith.logic import FALSE, TRUE, guard_negation
 from tcdsl.ir.nests.program import fresh_name
-from tcdsl.ir.tensor.nodes import OPPOSITE, Binary, Expr, Unary, Var
+from tcdsl.ir.tensor.nodes import Binary, Expr, Unary, Var
 from tcdsl.ir.types import Type
 from tcdsl.lower.normalise.guards import implied, linearised, on_integers
 
@@ -39,18 +37,6 @@ _MAX_CASES = 32  # of one guard: each min or max in a sum doubles them
 
 class EmptyDomain(Exception):
     """No point satisfies the constraints."""
-
-
-@functools.lru_cache(maxsize=1024)  # lets share their conditions
-def negation(condition: Expr) -> Expr:
-    match condition:
-        case Unary("!", operand, _):
-            return operand
-        case Binary("||", left, right, _):
-            return Binary("&&", negation(left), negation(right), Type.BOOL)
-        case Binary(op, left, right, _) if op in OPPOSITE and left.type is Type.INDEX:
-            return Binary(OPPOSITE[op], left, right, Type.BOOL)
-    return Unary("!", condition, Type.BOOL)
 
 
 @dataclass
@@ -93,8 +79,8 @@ class Domain:
                     pass
                 case Binary("&&", left, right, _):
                     pending += [right, left]
-                case Unary("!", operand, _) if negation(operand) is not condition:
-                    pending.append(negation(operand))
+                case Unary("!", operand, _) if guard_negation(operand) is not condition:
+                    pending.append(guard_negation(operand))
                 case Binary("==", left, right, _) if left.type is Type.INDEX and is_index_arithmetic(condition):
                     self.equalities.append(form_of(left) - form_of(right))
                 case _ if (guard := inequality(condition)) is not None:
@@ -175,9 +161,8 @@ class Domain:
                 for index, coefficient in coefficients(guard).items():
                     if index in keep:
                         continue
-                    reach = interval(guard.without(Var(index)), self.ranges)[1] // abs(coefficient)
-                    low, high = self.ranges[index]
-                    low, high = (max(low, -reach), high) if coefficient > 0 else (low, min(high, reach))
+                    greatest = interval(guard.without(Var(index)), self.ranges)[1]
+                    low, high = narrowed(self.ranges[index], coefficient, greatest)
                     if low > high:
                         raise EmptyDomain
                     self.ranges[index] = (low, high)

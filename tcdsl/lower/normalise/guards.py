@@ -10,7 +10,8 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from tcdsl.arith.affine import Form, Ranges, form_of, interval, is_index_arithmetic, number
+from tcdsl.arith.affine import Form, Ranges, form_of, interval, is_index_arithmetic
+from tcdsl.arith.fold import number
 from tcdsl.ir.tensor.nodes import Binary, Call, Cast, Const, Expr, Unary, Var, walk
 from tcdsl.ir.types import Type
 from tcdsl.lower.specialise.wrapping import LARGEST_EXACT

@@ -13,7 +13,9 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from tcdsl.arith import fold
-from tcdsl.arith.affine import FALSE, TRUE, indices_of, is_index_arithmetic, number, simplify
+from tcdsl.arith.affine import indices_of, is_index_arithmetic, simplify
+from tcdsl.arith.fold import number
+from tcdsl.arith.logic import FALSE, TRUE, logical_not
 from tcdsl.ir.nests.cost import own_cost
 from tcdsl.ir.nests.nest import Nest
 from tcdsl.ir.nests.values import Estimate, Total
@@ -138,7 +140,7 @@ def _scaled(nest: Nest, scales: list[Factor], is_sound: bool) -> tuple[Expr, Exp
     is_nonzero = fold.binary("!=", total, zero) if is_sound else TRUE
     for place, (op, operand) in enumerate(scales):
         if not is_sound and _may_be_large(scales[place:]):
-            is_large = fold.negation(_is_below(_gain(scales[place:]), Const(_HARMLESS_SCALE, type)))
+            is_large = logical_not(_is_below(_gain(scales[place:]), Const(_HARMLESS_SCALE, type)))
             doubt = fold.either(doubt, fold.both(fold.both(is_nonzero, is_large), _is_below(total, tiny)))
         is_sound = is_sound and _never_shrinks(op, operand)
         is_nonzero = fold.both(is_nonzero, fold.binary("!=", operand, zero))

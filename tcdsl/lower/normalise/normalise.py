@@ -17,24 +17,24 @@ from dataclasses import replace
 from tcdsl.arith.affine import (
     Form,
     coefficients,
-    conjunction,
     expr_of,
     form_of,
     hidden_indices,
     indices_of,
     interval,
     is_linear,
-    number,
     simplify,
     variable,
 )
+from tcdsl.arith.fold import number
 from tcdsl.arith.integers import ceil_div
+from tcdsl.arith.logic import conjunction, guard_negation
 from tcdsl.ir.nests.nest import Nest
 from tcdsl.ir.nests.values import Total
 from tcdsl.ir.tensor.concrete import Array
 from tcdsl.ir.tensor.nodes import Binary, Const, Read, Select, Statement, Var, reads
 from tcdsl.ir.types import Type
-from tcdsl.lower.normalise.domain import Domain, EmptyDomain, negation
+from tcdsl.lower.normalise.domain import Domain, EmptyDomain
 
 # Removing divisions may grow the box by this much: masked points are far cheaper than gathers.
 _MAX_GROWTH = 2.5
@@ -84,7 +84,7 @@ def with_arms_as_guards(statement: Statement) -> Statement:
     identity = statement.reduction.identity(value.type) if statement.reduction else None
     while isinstance(value, Select) and identity in (value.then, value.otherwise):
         is_then = value.otherwise is identity
-        guards.append(value.condition if is_then else negation(value.condition))
+        guards.append(value.condition if is_then else guard_negation(value.condition))
         value = value.then if is_then else value.otherwise
     return replace(statement, value=value, guards=tuple(guards))
 

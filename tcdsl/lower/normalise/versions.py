@@ -10,12 +10,14 @@ from __future__ import annotations
 
 from dataclasses import replace
 
-from tcdsl.arith.affine import TRUE, at_least_zero, conjunction, form_of, interval
+from tcdsl.arith import fold
+from tcdsl.arith.affine import at_least_zero, form_of, interval
+from tcdsl.arith.logic import conjunction
 from tcdsl.ir.nests.nest import Nest, assignment, whole_array
 from tcdsl.ir.nests.program import NestProgram, new_temporary
 from tcdsl.ir.nests.values import combined, converted
 from tcdsl.ir.tensor.concrete import Abort, Array, Concrete, Role
-from tcdsl.ir.tensor.nodes import Const, Expr, Padded, Read, Reduction, Select, Statement, reads
+from tcdsl.ir.tensor.nodes import Const, Expr, Padded, Read, Reduction, Statement, reads
 from tcdsl.ir.types import Type
 from tcdsl.lower.common.dataflow import rename_reads, renamed
 from tcdsl.lower.common.parts import Part, replace_outermost
@@ -120,10 +122,10 @@ class _Versions:
             return
         taken = conjunction([*map(at_least_zero, nest.guards), nest.condition])
         if nest.reduction:
-            term = _select(taken, nest.value, nest.reduction.identity(nest.value.type))
+            term = fold.select(taken, nest.value, nest.reduction.identity(nest.value.type))
             self.steps.append(nest.finished(term))
         elif is_whole:
-            value = _select(taken, converted(nest.value, after.type), converted(old, after.type))
+            value = fold.select(taken, converted(nest.value, after.type), converted(old, after.type))
             self.steps.append(assignment(nest.target, nest.extents, value))
         else:
             plain = assignment(nest.target, nest.extents, nest.value)
@@ -150,10 +152,6 @@ def _narrowed(identity: Const, type: Type) -> Const:
     least, greatest = type.limits
     value = min(max(int(identity.value), least), greatest)
     return Const(bool(value) if type is Type.BOOL else value, type)
-
-
-def _select(condition: Expr, then: Expr, otherwise: Expr) -> Expr:
-    return then if condition is TRUE else Select(condition, then, otherwise, then.type)
 
 
 def _may_meet(read: Read | Padded, nest: Nest) -> bool:

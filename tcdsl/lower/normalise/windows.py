@@ -13,7 +13,6 @@ from dataclasses import dataclass, replace
 from tcdsl.arith.affine import (
     Affine,
     Form,
-    Interval,
     Ranges,
     coefficients,
     expr_of,
@@ -22,10 +21,11 @@ from tcdsl.arith.affine import (
     interval,
     is_index_arithmetic,
     is_linear,
-    number,
     simplify,
     variable,
 )
+from tcdsl.arith.fold import number
+from tcdsl.arith.intervals import Interval
 from tcdsl.ir.nests.program import fresh_name, new_temporary
 from tcdsl.ir.tensor.concrete import Concrete, expand
 from tcdsl.ir.tensor.nodes import Binary, Const, Expr, Index, Padded, Read, Statement, Var, reads, variables, walk

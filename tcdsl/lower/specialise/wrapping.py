@@ -9,8 +9,8 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tcdsl.arith import fold
-from tcdsl.arith.affine import Interval
 from tcdsl.arith.evaluate import COMPARE
+from tcdsl.arith.intervals import Interval
 from tcdsl.arith.knowledge import Knowledge
 from tcdsl.ir.tensor.nodes import COMPARISONS, Binary, Call, Cast, Const, Expr, Index, Select, Statement, Unary, walk
 from tcdsl.ir.types import Type
@@ -49,7 +49,7 @@ def _box(indices: Sequence[Index]) -> list[Index]:
     for index in indices:
         known = Knowledge.of_ranges(box)
         box.append(
-            Index(index.name, fold.index(known.interval(index.start)[0]), fold.index(known.interval(index.stop)[1]))
+            Index(index.name, fold.number(known.interval(index.start)[0]), fold.number(known.interval(index.stop)[1]))
         )
     return box
 
@@ -89,9 +89,9 @@ def _decided(op: str, left: Interval, right: Interval) -> Const | None:
 def _as_index(value: Expr, span: Interval) -> Expr:
     """The clamps change nothing, but tell later passes the range."""
     if span[0] == span[1]:
-        return fold.index(span[0])
+        return fold.number(span[0])
     result: Expr = Cast(value, Type.INDEX)
     for function, end, limit in zip(("max", "min"), span, Type.INT64.limits, strict=True):
         if end != limit:
-            result = Call(function, (result, fold.index(end)), Type.INDEX)
+            result = Call(function, (result, fold.number(end)), Type.INDEX)
     return result

@@ -155,9 +155,7 @@ class Evaluator:
             value = code.load(code.address(buffer, position.start), 1, mask)
         else:
             value = code.load(code.address(buffer, position.start), 1, code.any(mask))
-        if not isinstance(element.fill, Const) or (
-            repr(float(element.fill.value)) == "0.0" and value.lanes >= mask.lanes
-        ):
+        if not isinstance(element.fill, Const) or (element.fill.has_no_bits_set and value.lanes >= mask.lanes):
             return value
         return code.select(mask, value, literal(element.fill))
 

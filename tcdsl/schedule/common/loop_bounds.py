@@ -19,7 +19,7 @@ def extremes(evaluator: Evaluator, form: Form, tile: Mapping[str, int]) -> tuple
     return start + sum(r for r in reaches if r < 0), start + sum(r for r in reaches if r > 0)
 
 
-def narrowed(code: Builder, start: Offset, stop: Offset, slope: int, rest: Offset) -> tuple[Offset, Offset]:
+def loop_bounds(code: Builder, start: Offset, stop: Offset, slope: int, rest: Offset) -> tuple[Offset, Offset]:
     """The part of `x in start:stop` where `slope*x + rest >= 0`."""
     reach = code.divide(rest, abs(slope))
     return (code.maximum(start, -reach), stop) if slope > 0 else (start, code.minimum(stop, reach + 1))

@@ -14,7 +14,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tcdsl.arith.affine import TRUE
+from tcdsl.arith.logic import TRUE
 from tcdsl.ir.loops.nodes import (
     Assign,
     Block,

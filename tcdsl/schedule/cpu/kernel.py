@@ -8,7 +8,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeAlias
 
-from tcdsl.arith.affine import conjunction, conjuncts
+from tcdsl.arith.logic import conjunction, conjuncts
 from tcdsl.ir.loops.builder import Builder, Offset, fixed
 from tcdsl.ir.loops.nodes import LoopKernel, Section, Space
 from tcdsl.ir.nests.nest import FlatNest

@@ -8,8 +8,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tcdsl.arith.affine import Affine, Form, Interval, coefficients, expr_of, form_of, interval, total, variable
+from tcdsl.arith.affine import Affine, Form, coefficients, expr_of, form_of, interval, total, variable
 from tcdsl.arith.integers import ceil_div
+from tcdsl.arith.intervals import Interval, narrowed
 from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.ir.nests.values import Element, Total, converted
 from tcdsl.ir.tensor.nodes import Reduction, Var
@@ -123,10 +124,7 @@ def _never_read(nest: FlatNest, plan: CpuPlan, source: Operand, axis: Axis) -> l
 
 
 def _clipped(axis: Axis, bounds: list[Form], span: Interval) -> Interval:
-    low, high = span
     index, weight = next(iter(axis.weights.items()))
     for bound in bounds:
-        slope = bound[Var(index)] // weight
-        reach = bound.constant // abs(slope)
-        low, high = (max(low, -reach), high) if slope > 0 else (low, min(high, reach))
-    return low, high
+        span = narrowed(span, bound[Var(index)] // weight, bound.constant)
+    return span

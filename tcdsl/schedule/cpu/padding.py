@@ -11,7 +11,8 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from tcdsl.arith.affine import TRUE, Affine, Form, coefficients, indices_of, interval, is_linear
+from tcdsl.arith.affine import Affine, Form, coefficients, indices_of, interval, is_linear
+from tcdsl.arith.logic import TRUE
 from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.ir.nests.values import Element, converted
 from tcdsl.ir.tensor.nodes import Binary, Const, Reduction, Var

@@ -11,25 +11,16 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tcdsl.arith.affine import (
-    Form,
-    coefficients,
-    conjunction,
-    conjuncts,
-    expr_of,
-    form_of,
-    hidden_indices,
-    indices_of,
-    is_linear,
-)
+from tcdsl.arith.affine import Form, coefficients, expr_of, form_of, hidden_indices, indices_of, is_linear
 from tcdsl.arith.integers import ceil_div, power_of_two_above
+from tcdsl.arith.logic import conjunction, conjuncts
 from tcdsl.ir.loops.builder import ALWAYS, NEVER, Builder, Offset, fixed, integer, lane_mask, offset_of
 from tcdsl.ir.loops.nodes import Buffer, Literal, Name, Value
 from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.ir.nests.values import Estimate
 from tcdsl.ir.tensor.nodes import Reduction, Var
 from tcdsl.schedule.common.evaluate import Evaluator, Point, lanes_non_negative, literal
-from tcdsl.schedule.common.loop_bounds import extremes, narrowed
+from tcdsl.schedule.common.loop_bounds import extremes, loop_bounds
 from tcdsl.schedule.common.operands import operand, operands
 from tcdsl.schedule.common.reductions import accumulated, combine
 from tcdsl.schedule.common.skipping import may_skip
@@ -222,7 +213,7 @@ class TileWriter:
             if self._level(guard) != level or not hidden_indices(guard).isdisjoint([index, *place.sizes]):
                 continue
             greatest = self._extremes(guard.without(Var(index)), place)[1]
-            start, stop = narrowed(code, start, stop, guard[Var(index)], greatest)
+            start, stop = loop_bounds(code, start, stop, guard[Var(index)], greatest)
             if not self._varies(guard, place, besides=index):
                 place = replace(place, assumed=(*place.assumed, guard))
 
@@ -258,7 +249,7 @@ class TileWriter:
         first, end = start, stop
         for form in forms:
             least = self._extremes(form.without(Var(index)), place)[0]
-            first, end = narrowed(code, first, end, form[Var(index)], least)
+            first, end = loop_bounds(code, first, end, form[Var(index)], least)
         return first, code.maximum(first, end), forms
 
     def _accumulate(self, place: _Place, accumulators: Mapping[tuple[int, ...], Name]) -> None:

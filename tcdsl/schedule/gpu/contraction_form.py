@@ -14,12 +14,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tcdsl.arith.affine import (
-    TRUE,
     Form,
     at_least_zero,
     coefficients,
-    conjunction,
-    conjuncts,
     expr_of,
     form_of,
     indices_of,
@@ -27,6 +24,7 @@ from tcdsl.arith.affine import (
     total,
     variable,
 )
+from tcdsl.arith.logic import TRUE, conjunction, conjuncts
 from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.ir.nests.values import Element
 from tcdsl.ir.tensor.nodes import Binary, Cast, Const, Expr, Reduction, Select, rewrite, walk

@@ -106,7 +106,7 @@ def vector_width(context: Context, along: Merged, expr: Expr, *tests: Expr) -> i
 
 def has_zero_fill(element: Element) -> bool:
     """Whether the 0 that a masked load gives will do outside the element's bounds."""
-    return element.fill is None or (isinstance(element.fill, Const) and repr(float(element.fill.value)) == "0.0")
+    return element.fill is None or (isinstance(element.fill, Const) and element.fill.has_no_bits_set)
 
 
 def candidate_plans(context: Context, form: Contraction) -> dict[ContractionPlan, float]:

@@ -7,7 +7,8 @@ from __future__ import annotations
 
 import functools
 
-from tcdsl.arith.affine import at_least_zero, conjunction
+from tcdsl.arith.affine import at_least_zero
+from tcdsl.arith.logic import conjunction
 from tcdsl.ir.loops.builder import Offset, fixed
 from tcdsl.ir.loops.nodes import Buffer, Value
 from tcdsl.ir.nests.values import Element

@@ -9,7 +9,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping
 
-from tcdsl.arith.affine import TRUE, at_least_zero, conjunction
+from tcdsl.arith.affine import at_least_zero
+from tcdsl.arith.logic import TRUE, conjunction
 from tcdsl.ir.loops.builder import Offset
 from tcdsl.ir.loops.nodes import Address, Literal, Name, Space, Value
 from tcdsl.ir.nests.values import Element

@@ -24,7 +24,7 @@ from tcdsl.ir.loops.nodes import Atomic, Name, Space, Value
 from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.ir.tensor.nodes import Expr, Var
 from tcdsl.schedule.common.evaluate import Point, literal
-from tcdsl.schedule.common.loop_bounds import extremes, narrowed
+from tcdsl.schedule.common.loop_bounds import extremes, loop_bounds
 from tcdsl.schedule.common.reductions import accumulated, combine, combining
 from tcdsl.schedule.gpu.builder import Context
 from tcdsl.schedule.gpu.plan import ThreadPlan
@@ -126,7 +126,7 @@ class TileWriter:
             if not slope or indices_of(expr_of(guard)) & {*later} or hidden_indices(guard) & {index, *tile}:
                 continue
             least, greatest = extremes(self._evaluator(origin), guard, tile)  # in the loop's first step
-            start, stop = narrowed(code, start, stop, slope * tile.get(index, 1), greatest)
+            start, stop = loop_bounds(code, start, stop, slope * tile.get(index, 1), greatest)
             known += [guard] if least == greatest else []
         return code.minimum(start, fixed(self.nest.extents[index])), stop, tuple(known)
 

@@ -59,7 +59,7 @@ class TileEvaluator(Evaluator):
             return super()._load(element, point)
         mask = self._mask(element, point)
         value = code.lane(code.load(code.address(self.buffers[element.array], start - lane), width, mask), lane)
-        if isinstance(element.fill, Const) and repr(float(element.fill.value)) != "0.0":
+        if isinstance(element.fill, Const) and not element.fill.has_no_bits_set:
             return code.select(mask, value, literal(element.fill))
         return value
 

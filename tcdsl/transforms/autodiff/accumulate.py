@@ -9,7 +9,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 
-from tcdsl.arith.logic import all_of, conjuncts
+from tcdsl.arith.logic import all_of, split_guards
 from tcdsl.arith.polynomials import polynomial
 from tcdsl.check.renaming import map_statement
 from tcdsl.ir.tensor import build
@@ -56,7 +56,7 @@ def _data_guards_in_value(statement: Statement, shape: Sequence[Expr]) -> Statem
             data.add(node)
     on_indices: list[Expr] = []
     on_data: list[Expr] = []
-    for guard in conjuncts(*statement.guards):
+    for guard in split_guards(*statement.guards):
         uses_data = not data.isdisjoint([guard, *guard.operands])
         (on_data if uses_data or (on_data and _may_fail(guard)) else on_indices).append(guard)
     guards = (all_of(on_indices),) if on_indices else ()

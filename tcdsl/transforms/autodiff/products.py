@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import reduce
 
-from tcdsl.arith.logic import FALSE, TRUE, all_of, any_of, conjuncts, negation
+from tcdsl.arith.logic import FALSE, TRUE, all_of, any_of, negation, split_guards
 from tcdsl.arith.polynomials import polynomial
 from tcdsl.arith.symbolic_intervals import ends
 from tcdsl.check.renaming import map_statement
@@ -72,7 +72,7 @@ def _is_short(statement: Statement, draft: Draft) -> Expr:
     # The products of a derivative have had this choice made for them.
     if all(facts.nonnegative(-extent + _SHORT) for extent in extents):
         return TRUE
-    return FALSE if negation(is_short) in conjuncts(*statement.guards) else is_short
+    return FALSE if negation(is_short) in split_guards(*statement.guards) else is_short
 
 
 def _multiplied_out(statement: Statement, draft: Draft) -> Expr:

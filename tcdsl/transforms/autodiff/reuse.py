@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
-from tcdsl.arith.logic import conjuncts
+from tcdsl.arith.logic import split_guards
 from tcdsl.ir.tensor.nodes import Const, Def, Expr, Index, Padded, Read, Reduction, Select, Statement, reads, walk
 from tcdsl.ir.types import Type
 from tcdsl.transforms.autodiff.steps import is_pointwise
@@ -40,7 +40,7 @@ def reusing_stored(definition: Def, seeds: Collection[str]) -> Def:
         if is_exact and original.reduction is None and is_pointwise(original) and last[original.target] is original:
             read = Read(original.target, original.subscripts, type)
             for value, guards in _formulas(original):
-                stored.setdefault(value, _Stored(read, frozenset(original.indices), frozenset(conjuncts(*guards))))
+                stored.setdefault(value, _Stored(read, frozenset(original.indices), frozenset(split_guards(*guards))))
     return replace(definition, statements=tuple(statements))
 
 
@@ -53,7 +53,7 @@ def _formulas(statement: Statement) -> list[tuple[Expr, tuple[Expr, ...]]]:
 
 
 def _with_reads(statement: Statement, stored: Mapping[Expr, _Stored]) -> Expr:
-    indices, guards = set(statement.indices), set(conjuncts(*statement.guards))
+    indices, guards = set(statement.indices), set(split_guards(*statement.guards))
     done: dict[Expr, Expr] = {}
     for node in walk(statement.value):
         if (source := stored.get(node)) and source.indices <= indices and source.guards <= guards:

@@ -12,7 +12,7 @@ import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from tcdsl.arith.logic import TRUE, all_of, conjuncts
+from tcdsl.arith.logic import TRUE, all_of, split_guards
 from tcdsl.check import check
 from tcdsl.check.renaming import map_statement
 from tcdsl.ir.tensor import build
@@ -58,7 +58,7 @@ def _conditions(definition: Def) -> list[Expr]:
         match tensor.shape:
             case (Select(condition, then, otherwise),) if then is ZERO and literal(otherwise) == -1:
                 conditions.append(condition)
-    return conjuncts(*conditions)
+    return split_guards(*conditions)
 
 
 def _requiring(conditions: Sequence[Expr], definition: Def) -> Def:

@@ -1,0 +1,80 @@
+"""The arithmetic that a def asks for, whatever a kernel makes of it.
+
+count_flops(matmul, {"M": 2, "K": 3, "N": 4})   ->  48
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+from tcdsl.ir.dtypes import NDArray
+from tcdsl.ir.tensor.nodes import Binary, Call, Const, Def, Expr, Padded, Read, Select, Statement, walk
+from tcdsl.ir.types import Type
+from tcdsl.reference.expressions import sample
+
+_SAMPLES = 2**16
+
+
+def count_flops(definition: Def, sizes: Mapping[str, int]) -> int:
+    """The operations on data that `definition` asks for; `sizes` holds its sizes and static scalars.
+
+    An operator, a builtin and a step of a reduction count one each. Points that a guard or an untaken arm
+    leaves out do not count, unless the condition depends on data; a `??` is a read like any other. The count
+    is exact for plain ranges, and within about 1% (a seeded sample) under guards and dependent ranges.
+    """
+    return round(sum(_statement_flops(statement, sizes) for statement in definition.statements))
+
+
+def _statement_flops(statement: Statement, sizes: Mapping[str, int]) -> float:
+    random = np.random.default_rng(0)
+    points: dict[str, NDArray] = {}
+
+    def at_samples(expr: Expr) -> Any:
+        return sample(expr, points, sizes)
+
+    weight: Any = 1.0  # how many points each sample stands for
+    for index in statement.indices:
+        start, stop = at_samples(index.start), at_samples(index.stop)
+        extent = np.maximum(stop - start, 0)
+        points[index.name] = start + random.integers(np.maximum(extent, 1), size=_SAMPLES)
+        weight = weight * extent
+    for guard in statement.guards:
+        holds = at_samples(guard)
+        weight = weight if holds is None else weight * holds
+
+    order = list(walk(statement.value))
+    on_data: set[Expr] = set()
+    for node in order:
+        if isinstance(node, Read | Padded) or not on_data.isdisjoint(node.operands):
+            on_data.add(node)
+
+    # From the root down: at which samples is each node evaluated?
+    reached: dict[Expr, Any] = {statement.value: True}
+    operations: Any = _contributes(statement.value, at_samples) * 1 if statement.reduction else 0
+    for node in reversed(order):
+        here = reached.pop(node, False)
+        masks = [here] * len(node.operands)
+        match node:
+            case Select(condition) if (taken := at_samples(condition)) is not None:
+                masks[1:] = here & taken, here & np.logical_not(taken)
+            case Binary() | Call() if node in on_data and node.type is not Type.BOOL:
+                operations = operations + here
+        for operand, mask in zip(node.operands, masks, strict=True):
+            reached[operand] = reached.get(operand, False) | mask
+    return float(np.mean(weight * operations))
+
+
+def _contributes(value: Expr, at_samples: Callable[[Expr], Any]) -> Any:
+    """Where a reduction has a term: `condition ? term : 0` is a guard in all but name."""
+
+    @functools.cache  # lets share their arms
+    def where(node: Expr) -> Any:
+        if isinstance(node, Select) and (taken := at_samples(node.condition)) is not None:
+            return np.where(taken, *(not isinstance(arm, Const) and where(arm) for arm in node.operands[1:]))
+        return True
+
+    return where(value)
