@@ -109,6 +109,7 @@ def _fuse(nests: NestProgram, store_cost: int, recipe: Recipe) -> NestProgram:
     return recipe.show("fused", run(remove_repeats, nests))
 
 
+@with_deep_stack
 def interruptible(loops: LoopKernel, recipe: Recipe) -> LoopKernel:
     return recipe.run(with_polls, loops, recipe.thresholds)
 

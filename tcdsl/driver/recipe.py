@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from typing import Any, ParamSpec, TypeVar
 
 from tcdsl.ir.loops.nodes import LoopKernel
+from tcdsl.ir.loops.verify import verify_loops
 from tcdsl.ir.nests.program import AnyProgram
 from tcdsl.ir.nests.verify import verify_nests
 from tcdsl.ir.tensor.concrete import Concrete
@@ -60,6 +61,6 @@ def _verify(result: Def | Concrete | AnyProgram | LoopKernel) -> None:
         case Concrete():
             verify_concrete(result)
         case LoopKernel():
-            pass
+            verify_loops(result)
         case _:
             verify_nests(result)

@@ -5,16 +5,18 @@ Y(i) +=! X(k) where if i*k % 100 == 0      ->      "slow: a guard on i, k leaves
 
 from __future__ import annotations
 
+import functools
 import random
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
 from tcdsl.arith.affine import at_least_zero, hidden_indices, indices_of
-from tcdsl.arith.logic import conjuncts
+from tcdsl.arith.logic import conjunction, conjuncts
 from tcdsl.explain.words import listed
+from tcdsl.ir.dtypes import NDArray
 from tcdsl.ir.nests.nest import Nest
-from tcdsl.ir.tensor.nodes import COMPARISONS, Binary, Expr, reads, walk
+from tcdsl.ir.tensor.nodes import COMPARISONS, CONNECTIVES, Binary, Expr, reads, walk
 from tcdsl.reference.expressions import sample
 
 _SAMPLES = 512
@@ -32,7 +34,7 @@ def idle_points(nest: Nest) -> Iterator[str]:
         is_bound = bool(nest.reduced) and looped.isdisjoint(hidden_indices(guard))
         (bounds if is_bound else tests).append(test)
     on_indices = [test for test in tests if indices_of(test)]
-    if on_indices and (share := _idle_share(nest, bounds, on_indices)) > 0.5:
+    if on_indices and (share := _idle_share(nest, conjunction(bounds), conjunction(on_indices))) > 0.5:
         yield (
             f"slow: a guard on {_names(nest, *on_indices)} leaves about {min(share, 0.99):.0%} of the points idle, "
             "as it does not become loop bounds"
@@ -58,15 +60,18 @@ def _picks_by_data(test: Expr, nest: Nest) -> bool:
     return False
 
 
-def _idle_share(nest: Nest, bounds: Sequence[Expr], tests: Sequence[Expr]) -> float:
-    """Of a seeded sample of the points within `bounds`. A test of data counts as passed."""
+def _idle_share(nest: Nest, visited: Expr, taken: Expr) -> float:
+    """Of a seeded sample of the visited points. A test of data counts as passed."""
     generator = random.Random(0)
     rows = [[generator.randrange(extent) for extent in nest.extents.values()] for _ in range(_SAMPLES)]
     points = dict(zip(nest.extents, np.array(rows).T, strict=True))
 
-    def passing(conditions: Sequence[Expr]) -> int:
-        known = [holds for test in conditions if (holds := sample(test, points, {})) is not None]
-        return int(np.all([np.ones(_SAMPLES, bool), *known], axis=0).sum())
+    @functools.cache  # lets share their conditions
+    def may_hold(test: Expr) -> NDArray:
+        if isinstance(test, Binary) and test.op in CONNECTIVES:
+            left, right = map(may_hold, test.operands)
+            return left & right if test.op == "&&" else left | right
+        holds = sample(test, points, {})
+        return np.ones(_SAMPLES, bool) if holds is None else holds
 
-    visited = passing(bounds)
-    return (visited - passing([*bounds, *tests])) / max(1, visited)
+    return float(np.sum(may_hold(visited) & ~may_hold(taken)) / max(1, np.sum(may_hold(visited))))
