@@ -1,7 +1,7 @@
 """A nest is a statement in normal form: a dense box of indices from 0, in which each element has one writer.
 
 Nest       Y(i, j) = total, the sum over k of A(i, k) * B(k, j)
-FlatNest   Y[8*i + j] = total, the sum over k of A[4*i + k] * B[8*k + j]
+FlatNest   Y.at(8*i + j) = total, the sum over k of A.at(4*i + k) * B.at(8*k + j)
 """
 
 from __future__ import annotations

@@ -1,7 +1,7 @@
 """A program of nests as text for people, which `emit("nests")` shows. It is not meant to be parsed.
 
 for i in 0:8:
-  total = sum for k in 0:3 if i - k >= 0 of X(i - k) * W(k)
+  total = sum for k in 0:3 if i >= k of X(i - k) * W(k)
   Y(i) = max(total, float(0.0))
 """
 
@@ -10,15 +10,16 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping
 
-from tcdsl.arith.affine import at_least_zero, form_of
+from tcdsl.arith.affine import Affine, Form, expr_of, form_of
 from tcdsl.arith.logic import TRUE
 from tcdsl.ir.nests.nest import FlatNest, Nest
 from tcdsl.ir.nests.program import AnyProgram, Group
 from tcdsl.ir.nests.values import Element, Estimate, Total
 from tcdsl.ir.tensor.concrete import Abort
 from tcdsl.ir.tensor.concrete_printer import print_abort, print_kernel
-from tcdsl.ir.tensor.nodes import Call, Expr, Reduction, Var, rewrite
+from tcdsl.ir.tensor.nodes import Binary, Call, Expr, Reduction, Var, rewrite
 from tcdsl.ir.tensor.printer import print_together
+from tcdsl.ir.types import Type
 
 _REDUCTIONS = {Reduction.SUM: "sum", Reduction.PRODUCT: "product", Reduction.MIN: "min", Reduction.MAX: "max"}
 
@@ -45,7 +46,7 @@ def _print_nest(nest: Nest | FlatNest, outer: Mapping[str, int]) -> str:
 
 
 def _lines(nest: Nest | FlatNest) -> Iterator[str]:
-    tests = [*map(at_least_zero, nest.guards), *([] if nest.condition is TRUE else [nest.condition])]
+    tests = [*map(_comparison, nest.guards), *([] if nest.condition is TRUE else [nest.condition])]
     result = nest.result if nest.reduction else nest.result_with(nest.value)
     roots = [nest.target, result, *([nest.value] if nest.reduction else []), *tests]
     (target, stored, *rest), lets = print_together([_plain(root) for root in roots])
@@ -65,18 +66,30 @@ def _block(heading: str, lines: Iterable[str]) -> str:
     return f"{heading}:\n" + textwrap.indent("\n".join(lines), "  ")
 
 
+def _comparison(guard: Form) -> Expr:
+    """`guard >= 0`, with what it subtracts on the right."""
+    subtracted = Affine({atom: -c for atom, c in guard.terms.items() if c < 0}, max(0, -guard.constant))
+    return Binary(">=", expr_of(guard + subtracted), expr_of(subtracted), Type.BOOL)
+
+
 def _plain(root: Expr) -> Expr:
-    """The nodes that only nests have, spelled as names and calls."""
+    """The nodes that only nests have, spelled as names and calls, and `i - k` for the normal form `i + -1*k`."""
 
     def rule(node: Expr) -> Expr:
         match node:
+            case Binary("+", left, right, Type.INDEX) if _is_negative(form_of(right)):
+                return Binary("-", left, expr_of(-form_of(right)), Type.INDEX)
             case Total():
                 return Var("total")
             case Estimate():
                 return Call("estimate", node.operands, node.type)
             case Element(array, offset, bounds, fill, type):
-                tests = tuple(at_least_zero(form_of(bound)) for bound in bounds)
+                tests = tuple(_comparison(form_of(bound)) for bound in bounds)
                 return Call(f"{array}.at", (offset, *tests, *([fill] if fill else [])), type)
         return node
 
     return rewrite(root, rule)
+
+
+def _is_negative(term: Form) -> bool:
+    return term.constant + sum(term.terms.values()) < 0
