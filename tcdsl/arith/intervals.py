@@ -91,7 +91,7 @@ def _quotient(a: tuple[End, End], b: tuple[End, End], order: Order[End]) -> tupl
     if b[0] == b[1] != order.zero:
         low, high = a[0] // b[0], a[1] // b[0]
         return (low, high) if order.nonnegative(b[0]) else order.hull(low, high)
-    if order.nonnegative(b[0] - 1) or order.nonnegative(-b[1] - 1):
+    if any(all(order.nonnegative(y * sign - 1) for y in b) for sign in (1, -1)):  # an empty one may run backwards
         return order.hull(*(x // y for x in a for y in b))
     return order.hull(*a, -a[0], -a[1])
 

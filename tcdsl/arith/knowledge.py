@@ -148,6 +148,6 @@ class Knowledge:
         if (form := self._linear(atom)) is not None:
             return self._range(form)
         match atom:
-            case Binary("/" | "%", _, divisor) if (span := self.interval(divisor))[0] <= 0 <= span[1]:
+            case Binary("/" | "%", _, divisor) if min(span := self.interval(divisor)) <= 0 <= max(span):
                 return atom.type.limits  # a division by zero may give any value
         return of_node(atom, self.interval, INTEGERS) or atom.type.limits
