@@ -3,6 +3,8 @@
 for i in 0:8:
   total = sum for k in 0:3 if i >= k of X(i - k) * W(k)
   Y(i) = max(total, float(0.0))
+
+An Estimate is `estimate(value, doubt, term)`, and an Element is `X.at(offset, bounds..., fill)`.
 """
 
 from __future__ import annotations
@@ -18,7 +20,7 @@ from tcdsl.ir.nests.values import Element, Estimate, Total
 from tcdsl.ir.tensor.concrete import Abort
 from tcdsl.ir.tensor.concrete_printer import print_abort, print_kernel
 from tcdsl.ir.tensor.nodes import Binary, Call, Expr, Reduction, Var, rewrite
-from tcdsl.ir.tensor.printer import print_together
+from tcdsl.ir.tensor.printer import print_expr, print_together
 from tcdsl.ir.types import Type
 
 _REDUCTIONS = {Reduction.SUM: "sum", Reduction.PRODUCT: "product", Reduction.MIN: "min", Reduction.MAX: "max"}
@@ -48,14 +50,14 @@ def _print_nest(nest: Nest | FlatNest, outer: Mapping[str, int]) -> str:
 def _lines(nest: Nest | FlatNest) -> Iterator[str]:
     tests = [*map(_comparison, nest.guards), *([] if nest.condition is TRUE else [nest.condition])]
     result = nest.result if nest.reduction else nest.result_with(nest.value)
-    roots = [nest.target, result, *([nest.value] if nest.reduction else []), *tests]
-    (target, stored, *rest), lets = print_together([_plain(root) for root in roots])
+    roots = [result, *([nest.value] if nest.reduction else []), *tests]
+    (stored, *rest), lets = print_together([_plain(root) for root in roots])
     test = f" if {', '.join(rest[len(rest) - len(tests) :])}" if tests else ""
     yield from (f"let {let}" for let in lets)
     if nest.reduction:
         reduced = {index: nest.extents[index] for index in nest.reduced}
         yield f"total = {_REDUCTIONS[nest.reduction]}{_loops(reduced)}{test} of {rest[0]}"
-    yield f"{target} = {stored}{'' if nest.reduction else test}"
+    yield f"{print_expr(_plain(nest.target))} = {stored}{'' if nest.reduction else test}"
 
 
 def _loops(extents: Mapping[str, int]) -> str:
@@ -79,6 +81,8 @@ def _plain(root: Expr) -> Expr:
         match node:
             case Binary("+", left, right, Type.INDEX) if _is_negative(form_of(right)):
                 return Binary("-", left, expr_of(-form_of(right)), Type.INDEX)
+            case Binary("+", left, right, Type.INDEX) if _is_negative(form_of(left)):
+                return Binary("-", right, expr_of(-form_of(left)), Type.INDEX)
             case Total():
                 return Var("total")
             case Estimate():
@@ -91,5 +95,5 @@ def _plain(root: Expr) -> Expr:
     return rewrite(root, rule)
 
 
-def _is_negative(term: Form) -> bool:
-    return term.constant + sum(term.terms.values()) < 0
+def _is_negative(form: Form) -> bool:
+    return max(form.terms.values(), default=form.constant) < 0 and form.constant <= 0
