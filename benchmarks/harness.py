@@ -60,12 +60,7 @@ class Case:
 
 def best_reading(peak: Callable[[], float]) -> float:
     """One reading can fall in a slow spell, and would then flatter every share of that peak."""
-    readings = []
-    for _ in range(3):
-        measure._peak_flops.cache_clear()
-        measure._peak_bandwidth.cache_clear()
-        readings.append(peak())
-    return max(readings)
+    return max(peak() for _ in range(3))
 
 
 class Machine:

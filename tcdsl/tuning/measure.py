@@ -6,7 +6,6 @@ share = count_flops(definition, sizes) / seconds / peak_flops("float32")
 
 from __future__ import annotations
 
-import functools
 import math
 import time
 from collections.abc import Callable
@@ -39,22 +38,13 @@ def peak_flops(dtype: Type | DTypeLike = "float32") -> float:
 
     64-bit types are measured as float64 and all others as float32.
     """
-    size = dtype.bytes if isinstance(dtype, Type) else np.dtype(dtype).itemsize
-    return _peak_flops(Type.FLOAT64 if size >= 8 else Type.FLOAT32, get_num_threads())
-
-
-def peak_bandwidth() -> float:
-    """Bytes read plus bytes written per second in a large copy, on the current number of threads."""
-    return _peak_bandwidth(get_num_threads())
-
-
-@functools.cache
-def _peak_flops(type: Type, threads: int) -> float:
     from tcdsl.runtime.targets import cpu_target
 
+    size = dtype.bytes if isinstance(dtype, Type) else np.dtype(dtype).itemsize
+    type = Type.FLOAT64 if size >= 8 else Type.FLOAT32
     cpu = cpu_target(None)
     lanes = cpu.vector_bytes // type.bytes
-    chains, steps, chunks = cpu.registers * 3 // 4, 50_000, 4 * threads
+    chains, steps, chunks = cpu.registers * 3 // 4, 50_000, 4 * get_num_threads()
     # Every value is loaded and every result stored, so LLVM can neither fold nor merge the chains.
     seeds = np.random.default_rng(0).uniform(1, 2, (chains + 1, lanes)).astype(type.value)
     seeds[chains] *= -1e-7
@@ -76,9 +66,9 @@ def _peak_flops(type: Type, threads: int) -> float:
     return 2 * chunks * steps * chains * lanes / seconds
 
 
-@functools.cache
-def _peak_bandwidth(threads: int) -> float:
-    chunks, lanes = 4 * threads, 16
+def peak_bandwidth() -> float:
+    """Bytes read plus bytes written per second in a large copy, on the current number of threads."""
+    chunks, lanes = 4 * get_num_threads(), 16
     length = 2**25 // chunks // lanes * lanes  # 128 MB each way, which is beyond the caches
     original = np.ones((chunks, length), np.float32)
     copy = np.empty_like(original)
