@@ -22,7 +22,6 @@ from tcdsl.support.errors import LimitError, ShapeError, Span
 MAX_BYTES = 2**62
 
 _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
-    **COMPARE,
     "+": operator.add,
     "-": operator.sub,
     "*": operator.mul,
@@ -34,7 +33,7 @@ _OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
 class Symbols(NamedTuple):
     """A framework's stand-ins for sizes that may change between runs of a graph. They take Python's operators."""
 
-    types: tuple[type[Any], ...]
+    type: type[Any]
     min: Callable[[Any, Any], Any]
     max: Callable[[Any, Any], Any]
 
@@ -129,20 +128,22 @@ def _evaluated_operands(node: Expr, values: Mapping[Expr, Value]) -> tuple[Expr,
 
 def _symbol(node: Expr, operands: list[Any], sizes: Mapping[str, int], symbols: Symbols) -> Any:
     """The value of a node that a symbol flows into, or None for any other."""
-    if isinstance(node, Var) and isinstance(sizes[node.name], symbols.types):
+    if isinstance(node, Var) and isinstance(sizes[node.name], symbols.type):
         return sizes[node.name]
-    if not any(isinstance(operand, symbols.types) for operand in operands):
+    if not any(isinstance(operand, symbols.type) for operand in operands):
         return None
     operators = {**_OPERATORS, "min": symbols.min, "max": symbols.max}
+    # `bool` and `int` give a symbol's present value, and tie the graph to it.
     match node:
         case Select():
             return operands[0]
         case Unary("-"):
             return -operands[0]
+        case Binary(op) if op in COMPARE:
+            return bool(COMPARE[op](*operands))
         case Binary(op) | Call(op) if op in operators and all(x.type is Type.INDEX for x in node.operands):
             return functools.reduce(operators[op], operands)
-    # Taking a symbol's present value ties the graph to it.
-    return _value(node, [int(x) if isinstance(x, symbols.types) else x for x in operands], {}, None)
+    return _value(node, [int(x) if isinstance(x, symbols.type) else x for x in operands], {}, None)
 
 
 def _value(node: Expr, operands: list[Value], sizes: Mapping[str, int], span: Span | None) -> Value:

@@ -16,7 +16,7 @@ from tcdsl.driver.spec import Spec
 from tcdsl.interop.pytorch.tensors import DTYPES, Tensor, Values, num_of
 from tcdsl.ir.tensor.nodes import Var
 
-_SYMBOLS = Symbols((torch.SymInt, torch.SymBool), torch.sym_min, torch.sym_max)
+_SYMBOLS = Symbols(torch.SymInt, torch.sym_min, torch.sym_max)
 
 
 def examples(values: Values) -> list[Any]:
