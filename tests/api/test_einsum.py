@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import tcdsl
+from tests.support.sweeps import sweep
 
 TYPES = ["bool", "int8", "uint8", "int16", "int32", "uint32", "int64", "uint64", "float16", "float32", "float64"]
 
@@ -42,14 +43,15 @@ def assert_same(result, expected):
     np.testing.assert_array_equal(result, np.asarray(expected), strict=True)
 
 
-def test_random_subscripts_on_the_interpreter():
-    for seed in range(300):
+@pytest.mark.parametrize("first", sweep([0, 100, 200], quick=[0]))
+def test_random_subscripts_on_the_interpreter(first):
+    for seed in range(first, first + 100):
         spec, arrays = random_case(seed)
         kernel = tcdsl.compile(tcdsl.einsum_function(spec, *arrays), *arrays, target="reference")
         assert_same(kernel(*arrays), np.einsum(spec, *arrays))
 
 
-@pytest.mark.parametrize("seed", range(300, 360))
+@pytest.mark.parametrize("seed", sweep(range(300, 360), quick=range(300, 320)))
 def test_random_subscripts_compiled(seed):
     spec, arrays = random_case(seed)
     assert_same(tcdsl.einsum(spec, *arrays), np.einsum(spec, *arrays))

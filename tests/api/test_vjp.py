@@ -14,6 +14,7 @@ from tests.support.defs import define, run
 from tests.support.differences import arguments
 from tests.support.differentiable import PROGRAMS
 from tests.support.paths import ROOT
+from tests.support.sweeps import sweep
 
 WORKLOADS = tcdsl.load(ROOT / "benchmarks" / "workloads.tc")
 DENSE = "def f(num(N, K) X, num(K) W) -> (Y) { T(i) +=! X(i, k) * W(k)  Y(i) = sin(T(i)) }"
@@ -42,7 +43,7 @@ def assert_all_close(ours, expected, rtol=1e-10):
         np.testing.assert_allclose(a, b, rtol=rtol, atol=rtol)
 
 
-@pytest.mark.parametrize("name", PROGRAMS)
+@pytest.mark.parametrize("name", sweep(PROGRAMS, quick=list(PROGRAMS)[::3]))
 def test_the_two_halves_give_the_gradient(name):
     source, specs = PROGRAMS[name]
     function, rng = define(source), np.random.default_rng(0)
@@ -156,8 +157,10 @@ def under_autograd(function, *tensors):
     ("body", "peer"),
     [
         ("T(i) +=! X(i, k) * X(i, k)  Y(i) = sin(T(i))", lambda x: (x * x).sum(1).sin()),
-        ("T(i) max=! X(i, k) * X(i, k)  Y(i) = exp(T(i))", lambda x: (x * x).amax(1).exp()),
-        ("Y(i) *=! X(i, k)", lambda x: x[:, 0] * x[:, 1] * x[:, 2]),
+        pytest.param(
+            "T(i) max=! X(i, k) * X(i, k)  Y(i) = exp(T(i))", lambda x: (x * x).amax(1).exp(), marks=pytest.mark.long
+        ),
+        pytest.param("Y(i) *=! X(i, k)", lambda x: x[:, 0] * x[:, 1] * x[:, 2], marks=pytest.mark.long),
     ],
 )
 def test_the_halves_compose_to_third_order(body, peer):

@@ -1,12 +1,14 @@
 """The benchmarks' peers compute what our side does."""
 
 import dataclasses
+import itertools
 
 import pytest
 
 from benchmarks import extras, formulas, gpu, scaling
 from benchmarks.harness import Case, Settings, disagreements
 from benchmarks.workload import RESULTS, Workload, load
+from tests.support.sweeps import sweep
 
 WORKLOADS = formulas.WORKLOADS | extras.WORKLOADS
 SMALL = {
@@ -29,10 +31,11 @@ SMALL = {
     "additive_scores": {"B": 2, "N": 3, "M": 4, "D": 5},
     "gravity": {"N": 7, "D": 3},
 }
+CASES = itertools.product([*load(formulas.SOURCE), *load(extras.SOURCE)], RESULTS)
+QUICK = [("conv_bias_relu", "gradient"), ("cost_volume", "forward"), ("pixel_filter", "forward")]
 
 
-@pytest.mark.parametrize("result", RESULTS)
-@pytest.mark.parametrize("name", [*load(formulas.SOURCE), *load(extras.SOURCE)])
+@pytest.mark.parametrize(("name", "result"), sweep(CASES, QUICK))
 def test_each_formulation_agrees_with_its_def(name, result):
     workload = dataclasses.replace(WORKLOADS[name], sizes=SMALL[name])
     case = workload.case(result, compiles=False)

@@ -14,6 +14,7 @@ import pytest
 from tcdsl.codegen import abi
 from tcdsl.codegen.abi import MAX_DETAILS
 from tcdsl.codegen.llvm import print_llvm
+from tcdsl.ir.dtypes import dtype_of
 from tcdsl.ir.loops.nodes import (
     Address,
     Assign,
@@ -39,7 +40,7 @@ from tcdsl.runtime.jit import assembly, compile_object
 from tcdsl.runtime.pool import pool_llvm
 from tcdsl.runtime.targets import cpu_target, runs_here
 from tcdsl.support.errors import CompilerBug, Error
-from tests.support.loop_kernels import buffers, call, dtype, index, kernel_of, load, op, run
+from tests.support.loop_kernels import buffers, call, index, kernel_of, load, op, run
 
 TYPES = [t for t in Type if not t.is_weak and not t.is_generic]
 SIZES = [Type.BOOL, Type.INT8, Type.BFLOAT16, Type.FLOAT32, Type.INT64]
@@ -70,14 +71,14 @@ def fenced(values):
 @pytest.mark.parametrize("type", SIZES, ids=str)
 @pytest.mark.parametrize("is_constant", [True, False])
 def test_masked_lanes_touch_no_memory(cpu, type, is_constant):
-    source, copy = fenced(np.arange(1, 12).astype(dtype(type))), fenced(np.zeros(11, dtype(type)))
-    whole, active = np.ones(16, dtype(type)), (np.arange(16) < 11) & (np.arange(16) != 2)
+    source, copy = fenced(np.arange(1, 12).astype(dtype_of(type))), fenced(np.zeros(11, dtype_of(type)))
+    whole, active = np.ones(16, dtype_of(type)), (np.arange(16) < 11) & (np.arange(16) != 2)
     S, C, W, M = buffers(source, copy, whole, active)
     mask = Literal(tuple(active.tolist()), Type.BOOL, 16) if is_constant else Load(Address(M, ZERO), 16)
     value = Load(Address(S, index(3), -3), 16, mask)
     body = [Store(Address(C, ZERO), value, mask), Store(Address(W, ZERO), value)]
     run([*body, Prefetch(Address(S, index(1 << 40)), write=True)], source, copy, whole, active, cpu=cpu)
-    expected = np.where(active, np.arange(1, 17), 0).astype(dtype(type))
+    expected = np.where(active, np.arange(1, 17), 0).astype(dtype_of(type))
     assert whole.tolist() == expected.tolist()
     assert copy.tolist() == expected[:11].tolist()
 
@@ -86,10 +87,10 @@ def test_masked_lanes_touch_no_memory(cpu, type, is_constant):
 @pytest.mark.parametrize("offset_type", [np.int32, np.int64])
 def test_gather_and_scatter(cpu, type, offset_type):
     rng = np.random.default_rng(0)
-    table, places = rng.integers(0, 3, 40).astype(dtype(type)), rng.permutation(40)[:16]
+    table, places = rng.integers(0, 3, 40).astype(dtype_of(type)), rng.permutation(40)[:16]
     active = rng.random(16) < 0.7
     good, wild = (places - 20).astype(offset_type), np.where(active, places, 2**30).astype(offset_type)
-    gathered, scattered = np.ones(32, dtype(type)), np.ones(80, dtype(type))
+    gathered, scattered = np.ones(32, dtype_of(type)), np.ones(80, dtype_of(type))
     arrays = table, good, wild, active, gathered, scattered
     T, *inputs, G, S = buffers(*arrays)
     near, far, mask = (Load(Address(x, ZERO), 16) for x in inputs)
@@ -101,7 +102,7 @@ def test_gather_and_scatter(cpu, type, offset_type):
     ]
     run(body, *arrays, cpu=cpu)
     assert gathered.tolist() == [*table[places].tolist(), *(table[places] * active).tolist()]
-    expected = np.ones(80, dtype(type))
+    expected = np.ones(80, dtype_of(type))
     expected[places], expected[places[active] + 40] = table[:16], table[:16][active]
     assert scattered.tolist() == expected.tolist()
 
@@ -110,7 +111,7 @@ def test_gather_and_scatter(cpu, type, offset_type):
 @pytest.mark.parametrize(("first", "second", "lanes"), [(16, 16, 16), (8, 8, 16), (16, 4, 8), (1, 1, 2), (4, 8, 1)])
 def test_shuffle(cpu, type, first, second, lanes):
     rng = np.random.default_rng(lanes)
-    source, result = rng.integers(0, 5, first + second).astype(dtype(type)), np.zeros(lanes, dtype(type))
+    source, result = rng.integers(0, 5, first + second).astype(dtype_of(type)), np.zeros(lanes, dtype_of(type))
     picks = rng.integers(0, source.size, lanes)
     picks[2:3] = -1
     S, R = buffers(source, result)
@@ -269,7 +270,7 @@ def test_arm_multiplies_and_adds_vectors(name):
 
 @pytest.mark.parametrize("name", ["x86-64", "haswell", "sapphirerapids", "cortex-a72", "apple-m1"])
 def test_casts_and_extremes_call_nothing(name):
-    arguments = buffers(*(np.zeros(1, dtype(type)) for type in TYPES))
+    arguments = buffers(*(np.zeros(1, dtype_of(type)) for type in TYPES))
     body = []
     for lanes, source in ((lanes, source) for lanes in (1, 8) for source in arguments):
         x = Load(Address(source, ZERO), lanes)

@@ -9,11 +9,12 @@ import numpy as np
 import pytest
 
 from tcdsl.codegen.llvm.builtins import BUILTINS
+from tcdsl.ir.dtypes import dtype_of
 from tcdsl.ir.loops.nodes import Address, For, Literal, Load, Section, Store
 from tcdsl.ir.tensor import builtins
 from tcdsl.ir.types import Type
 from tcdsl.runtime.targets import cpu_target, runs_here
-from tests.support.loop_kernels import buffers, dtype, index, op, run
+from tests.support.loop_kernels import buffers, index, op, run
 
 INTEGERS = [t for t in Type if t.is_integer and not t.is_weak]
 FLOATS = [Type.FLOAT32, Type.FLOAT64]
@@ -48,7 +49,7 @@ def evaluate(machine, formulas, *inputs):
     size, i = inputs[0].size, index("i")
     inputs = [np.resize(x, -(-size // lanes) * lanes) for x in inputs]
     values = formulas(*(Load(Address(buffer, i), lanes) for buffer in buffers(*inputs)))
-    outputs = [np.empty(inputs[0].size, dtype(value.type)) for value in values.values()]
+    outputs = [np.empty(inputs[0].size, dtype_of(value.type)) for value in values.values()]
     body = [
         Section("one", (For(i, index(0), index(size), lanes, (Store(Address(buffer, i), value),)),))
         for buffer, value in zip(buffers(*inputs, *outputs)[len(inputs) :], values.values(), strict=True)
@@ -68,12 +69,12 @@ def assert_same(actual, expected, what, zero_signs=True):
 
 def specials(type):
     if type.is_float:
-        info = np.finfo(dtype(type))
+        info = np.finfo(dtype_of(type))
         sizes = [0, info.smallest_subnormal, info.tiny, 0.1, 0.5, 1, 1.5, 2.5, 3, 7, 1e10, info.max, np.inf]
-        return np.array([*sizes, *(-float(x) for x in sizes), np.nan], dtype(type))
+        return np.array([*sizes, *(-float(x) for x in sizes), np.nan], dtype_of(type))
     least, greatest = type.limits
     near = [least, least + 1, greatest - 1, greatest, greatest // 2 + 1, *range(-8, 9), 100, -100]
-    return np.array([x for x in near if least <= x <= greatest], dtype(type))
+    return np.array([x for x in near if least <= x <= greatest], dtype_of(type))
 
 
 def pairs(type):
@@ -207,12 +208,12 @@ def near_ties(type):
     fractions = [1] + [f for p in (8, 11, 24) for f in (1 + 2.0**-p, 1 + 3 * 2.0**-p, 2 - 2.0**-p)]
     ties = [sign * f * 2.0**e for e in exponents for f in fractions for sign in (1, -1)]
     if type.is_float:
-        exact = np.array([*ties, 0.0, -0.0, 1e300, -1e-300, np.inf, -np.inf, np.nan]).astype(dtype(type))
+        exact = np.array([*ties, 0.0, -0.0, 1e300, -1e-300, np.inf, -np.inf, np.nan]).astype(dtype_of(type))
         bits = exact.view(f"u{type.bytes}")
-        return np.concatenate([bits, bits - 1, bits + 1]).view(dtype(type))
+        return np.concatenate([bits, bits - 1, bits + 1]).view(dtype_of(type))
     least, greatest = type.limits
     near = {int(x) + step for x in ties for step in (-1, 0, 1)}
-    return np.array(sorted(x for x in near if least <= x <= greatest), dtype(type))
+    return np.array(sorted(x for x in near if least <= x <= greatest), dtype_of(type))
 
 
 def numbers(array):
@@ -227,14 +228,14 @@ def test_casts(machine, source):
     a = near_ties(source)
     if source not in EXPECTED_CASTS:
         exact = numbers(a)
-        EXPECTED_CASTS[source] = {t: np.array([converted(x, t) for x in exact], dtype(t)) for t in TYPES}
+        EXPECTED_CASTS[source] = {t: np.array([converted(x, t) for x in exact], dtype_of(t)) for t in TYPES}
     for type, actual in evaluate(machine, lambda x: {t: op("cast", x, type=t) for t in TYPES}, a).items():
         assert_same(actual, EXPECTED_CASTS[source][type], type)
 
 
 @pytest.mark.parametrize("type", [Type.FLOAT16, Type.BFLOAT16], ids=str)
 def test_every_short_float_widens_and_narrows(machine, type):
-    a = np.arange(2**16, dtype=np.uint16).view(dtype(type))
+    a = np.arange(2**16, dtype=np.uint16).view(dtype_of(type))
     noise = np.random.default_rng(0).integers(0, 2**32, a.size, np.uint32).view(np.float32)
 
     def formulas(x, y):
@@ -242,14 +243,14 @@ def test_every_short_float_widens_and_narrows(machine, type):
 
     results = evaluate(machine, formulas, a, noise)
     assert_same(results["wide"], a.astype(np.float32), "wide")
-    assert_same(results["narrow"], noise.astype(dtype(type)), "narrow")
+    assert_same(results["narrow"], noise.astype(dtype_of(type)), "narrow")
 
 
 @pytest.mark.parametrize("type", TYPES, ids=str)
 def test_literals_and_select(type):
     a = near_ties(Type.FLOAT64 if type.is_float else type)[::3][:1024]
     values = numbers(np.resize(a, 1024))
-    chosen, output = np.arange(1024) % 7 > 0, np.empty(1024, dtype(type))
+    chosen, output = np.arange(1024) % 7 > 0, np.empty(1024, dtype_of(type))
     condition, result = buffers(chosen, output)
     body = []
     for start in range(0, 1024, 64):
@@ -258,7 +259,7 @@ def test_literals_and_select(type):
         body.append(Store(Address(result, index(start)), value))
     run(body, chosen, output)
     expected = [converted(x if keep else 1, type) for x, keep in zip(values, chosen, strict=True)]
-    assert_same(output, np.array(expected, dtype(type)), type)
+    assert_same(output, np.array(expected, dtype_of(type)), type)
 
 
 def torch_special(name):
@@ -355,15 +356,15 @@ def test_builtins_are_accurate_and_alike_at_any_width(type):
     noise = np.concatenate([rng.uniform(-1, 1, (4, 300)), rng.normal(0, 8, (4, 300))], axis=1)
     x, y = pairs(type)
     edges = [x, y, np.roll(x, 1), np.roll(y, 40)]
-    inputs = [np.concatenate(parts).astype(dtype(type)) for parts in zip(edges, noise, strict=True)]
+    inputs = [np.concatenate(parts).astype(dtype_of(type)) for parts in zip(edges, noise, strict=True)]
 
     def formulas(*xs):
         return {name: op(name, *xs[:arity]) for name, (arity, _) in ORACLES.items()}
 
     scalars, vectors = (evaluate((cpu_target(None), lanes), formulas, *inputs) for lanes in (1, 8))
-    info = np.finfo(dtype(type))
+    info = np.finfo(dtype_of(type))
     for name, (arity, oracle) in ORACLES.items():
-        expected = oracle(*(x.astype(np.float64) for x in inputs[:arity])).astype(dtype(type))
+        expected = oracle(*(x.astype(np.float64) for x in inputs[:arity])).astype(dtype_of(type))
         tolerance = {"rtol": 8 * info.eps, "atol": 2 * info.smallest_subnormal}
         np.testing.assert_allclose(scalars[name], expected, err_msg=name, **tolerance)
         assert_same(vectors[name], scalars[name], name)
@@ -371,7 +372,7 @@ def test_builtins_are_accurate_and_alike_at_any_width(type):
 
 @pytest.mark.parametrize("type", FLOATS, ids=str)
 def test_gamma_and_bessel_functions(type):
-    a = np.linspace(0.1, 20, 100).astype(dtype(type))
+    a = np.linspace(0.1, 20, 100).astype(dtype_of(type))
     results = evaluate((cpu_target(None), 4), lambda x: {name: op(name, x) for name in POSITIVE_ORACLES}, a)
     tolerance = 1e-6 if type is Type.FLOAT32 else 1e-12
     for name, actual in results.items():

@@ -3,15 +3,19 @@
 TCDSL_TEST_SHAPES=2000 runs the first test at that length, and with the real bound.
 """
 
+import gc
 import json
 import os
 import subprocess
 import sys
+import weakref
 
 import numpy as np
 import pytest
 
 import tcdsl
+from tcdsl.driver.cpu import MachineCode
+from tcdsl.driver.routine import PREPARED
 from tests.support.paths import ROOT
 
 SCRIPT = """
@@ -36,6 +40,7 @@ print(json.dumps([growth, [[w.category.__name__, w.filename, str(w.message)] for
 """
 
 
+@pytest.mark.long
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 def test_many_shapes_leave_memory_flat_and_warn_once():
     command = [sys.executable, "-c", SCRIPT, os.environ.get("TCDSL_TEST_SHAPES", "400")]
@@ -44,6 +49,25 @@ def test_many_shapes_leave_memory_flat_and_warn_once():
     [(category, file, message)] = caught
     assert (category, file) == ("RecompileWarning", "<string>")
     assert "f has been compiled 200 times" in message
+
+
+def test_an_evicted_kernel_is_unloaded(monkeypatch):
+    monkeypatch.setattr(PREPARED, "capacity", 2)
+    monkeypatch.setattr(PREPARED, "_entries", {})
+    loaded, load = [], MachineCode.load
+    monkeypatch.setattr(MachineCode, "load", lambda code: loaded.append(weakref.ref(kernel := load(code))) or kernel)
+    f = tcdsl.define("def f(float(N) X) -> (S) { S = X(N - 1) }").f
+    assert [f(np.arange(n, dtype="f")) for n in (1, 2, 1)] == [0, 1, 0]
+    gc.collect()
+    assert [kernel() is None for kernel in loaded] == [True, True, False]
+
+
+def test_many_shapes_warn_once():
+    f = tcdsl.define("def f(float(N) X) -> (S) { S = X(N - 1) }").f
+    with pytest.warns(tcdsl.RecompileWarning, match="f has been compiled 200 times") as caught:
+        for n in range(1, 402):
+            tcdsl.compile(f, tcdsl.Spec(n, "float32"), target="reference")
+    assert [warning.filename for warning in caught] == [__file__]
 
 
 def test_a_repeated_call_with_out_still_checks_it():

@@ -217,6 +217,7 @@ def test_fork_and_exit_while_kernels_run():
 def test_a_kernel_runs_when_no_thread_can_start():
     in_new_process("""
         import resource
+        from pathlib import Path
         from tcdsl.runtime.pool import parallel_for
 
         set_num_threads(4)

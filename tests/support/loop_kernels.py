@@ -1,8 +1,5 @@
 """Building loop kernels by hand, and running them on NumPy arrays."""
 
-import ml_dtypes
-import numpy as np
-
 from tcdsl.codegen.abi import max_chunks
 from tcdsl.codegen.llvm import print_llvm
 from tcdsl.ir.loops.nodes import Buffer, Literal, LoopKernel, Name, Operation, Space
@@ -10,10 +7,6 @@ from tcdsl.ir.types import Type
 from tcdsl.runtime.jit import compile_object
 from tcdsl.runtime.launch import LoadedKernel
 from tcdsl.runtime.targets import cpu_target
-
-
-def dtype(type):
-    return np.dtype(ml_dtypes.bfloat16 if type is Type.BFLOAT16 else type.value)
 
 
 def index(value):
