@@ -104,7 +104,7 @@ def _restore(origin: Origin) -> Function:
 
 
 def routine_of(value: object, caller: str = "compile") -> Routine:
-    """What lies under a Function. All of tcdsl but `api` works with that."""
+    """What lies under a Function, for the rest of tcdsl. `caller` names the public function that was given it."""
     if not isinstance(value, Function):
         message = f"tcdsl.{caller} takes a Function, but got a {type(value).__name__}"
         raise ArgumentError(message, hint="pass a def of a program, such as tcdsl.define(source).name")

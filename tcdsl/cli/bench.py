@@ -11,7 +11,6 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from tcdsl.api.function import routine_of
 from tcdsl.api.kernel import compile
 from tcdsl.arith.sizes import shape_of
 from tcdsl.cli import options
@@ -36,9 +35,7 @@ def run(arguments: argparse.Namespace) -> None:
     from tcdsl.tuning import measure
     from tcdsl.tuning.flops import count_flops
 
-    function = options.open_function(arguments)
-    definition = routine_of(function).origin.bound(arguments.dtype)
-    sizes = options.all_sizes(definition, arguments.size)
+    function, definition, sizes = options.open_sized(arguments)
     random = np.random.default_rng(0)
     inputs = [_sample(p, sizes, random) for p in definition.parameters if not p.static]
     outputs = tuple(_zeros(definition.tensors[name], sizes) for name in definition.outputs)

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import argparse
 
-from tcdsl.api.function import routine_of
 from tcdsl.api.kernel import compile
 from tcdsl.cli import options
 from tcdsl.cli.files import replacing
@@ -30,9 +29,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    function = options.open_function(arguments)
-    definition = routine_of(function).origin.bound(arguments.dtype)
-    sizes = options.all_sizes(definition, arguments.size)
+    function, definition, sizes = options.open_sized(arguments)
     kernel = compile(function, *options.specs(definition, sizes), target=arguments.target)
     kind = arguments.emit or _DEFAULT_KINDS[kernel.target.partition(":")[0]]
     text = (kernel.explain() if kind == "explain" else kernel.emit(kind)).rstrip("\n")

@@ -11,7 +11,6 @@ import os
 import stat
 import warnings
 
-from tcdsl.api.function import routine_of
 from tcdsl.cli import options
 from tcdsl.cli.files import replacing
 from tcdsl.support.errors import ArgumentError
@@ -34,11 +33,9 @@ def run(arguments: argparse.Namespace) -> None:
     folder = arguments.output
     if not folder or (os.path.exists(folder) and not os.path.isdir(folder)):
         raise ArgumentError(f"{folder!r} is not a folder", hint="give -o a folder for the two files")
-    function = options.open_function(arguments)
-    definition = routine_of(function).origin.bound(arguments.dtype)
-    specs = options.specs(definition, options.all_sizes(definition, arguments.size))
+    function, definition, sizes = options.open_sized(arguments)
     name = function.name if arguments.symbol is None else arguments.symbol
-    files = export(function, specs, arguments.target, name)
+    files = export(function, options.specs(definition, sizes), arguments.target, name)
     contents = {os.path.join(folder, file): content for file, content in files.items()}
     os.makedirs(folder, exist_ok=True)
     with contextlib.ExitStack() as stack:  # the files belong together, so none is replaced until all are written

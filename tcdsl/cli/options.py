@@ -92,6 +92,13 @@ def open_program(file: str) -> Program:
     return load(file)
 
 
+def open_sized(arguments: argparse.Namespace) -> tuple[Function, Def, dict[str, int]]:
+    """With the Function, its def for --dtype and all its sizes."""
+    function = open_function(arguments)
+    definition = routine_of(function).origin.bound(arguments.dtype)
+    return function, definition, all_sizes(definition, arguments.size)
+
+
 def open_function(arguments: argparse.Namespace) -> Function:
     """The def that FILE and NAME give, or its gradient under --grad."""
     if not os.path.exists(arguments.file) and arguments.file not in ("-", *library_names()):

@@ -9,7 +9,6 @@ import argparse
 from typing import TYPE_CHECKING
 
 from tcdsl.api.autotune import MAX_SECONDS, check_seconds, start_session
-from tcdsl.api.function import routine_of
 from tcdsl.cli import options
 from tcdsl.cli.bench import duration
 
@@ -32,9 +31,7 @@ def _seconds(text: str) -> float:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    function = options.open_function(arguments)
-    definition = routine_of(function).origin.bound(arguments.dtype)
-    sizes = options.all_sizes(definition, arguments.size)
+    function, definition, sizes = options.open_sized(arguments)
     session = start_session(function, tuple(options.specs(definition, sizes)), {}, arguments.seconds)
     heading = f"{function.name}({options.describe(sizes)})"
     try:

@@ -139,7 +139,7 @@ class CpuCall(PreparedCall):
     def workspace_bytes(self) -> int:
         code = self._machine_code()
         workers = max(1, min(get_num_threads(), code.max_chunks))
-        return abi.padded(code.workspace_bytes) + abi.padded(code.private_bytes) * workers
+        return abi.scratch_bytes(code.workspace_bytes, code.private_bytes, workers)
 
     def compile(self, planner: Planner | None) -> MachineCode:
         """A candidate for the tuner, which this call does not keep."""

@@ -1,4 +1,4 @@
-"""What a Function is made from: one def of a file, checked once for each type that `num` takes.
+"""What a Routine is made from: one def of a file, checked once for each type that `num` takes.
 
 reparse(source, "f", {}, False).generic            ->  the Def with `num` unbound
 reparse(source, "f", {}, False).bound(Type.INT8)   ->  the Def for int8

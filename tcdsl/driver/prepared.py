@@ -1,8 +1,8 @@
 """A prepared call: a def fixed to one CallSignature. Every caller runs code through it; every back end is a subclass.
 
 call = routine.prepare(signature)
-call.layouts, call.workspace_bytes        what it writes, and the scratch memory that it takes
-call.run([x, w, 2], [y])                  on arrays
+call.layouts, call.workspace_bytes           what it writes, and the scratch memory that it takes
+call.run([x, w, 2], [y])                     on arrays
 call.entry_point(None)([x_at, w_at, y_at])   on the addresses of arrays that another library owns
 """
 

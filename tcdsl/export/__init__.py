@@ -14,7 +14,6 @@ from tcdsl.driver.cuda import CudaCall
 from tcdsl.driver.spec import Spec
 from tcdsl.export.cpu import cpu_files
 from tcdsl.export.cuda import cuda_files
-from tcdsl.export.interface import Interface
 from tcdsl.export.names import check_name
 from tcdsl.support.errors import ArgumentError
 from tcdsl.support.stack import with_deep_stack
@@ -27,5 +26,4 @@ def export(function: Function, arguments: Sequence[Spec | int], target: str, nam
     if not isinstance(call, CpuCall | CudaCall):
         raise ArgumentError("the reference interpreter has no code to export", hint="use the target cpu or cuda")
     check_name(name, for_cuda=isinstance(call, CudaCall))
-    interface = Interface(name, call.origin.source, call.definition, call.sizes, call.program)
-    return cuda_files(interface, call) if isinstance(call, CudaCall) else cpu_files(interface, call)
+    return cuda_files(name, call) if isinstance(call, CudaCall) else cpu_files(name, call)

@@ -1,6 +1,6 @@
 """A prepared call as a header and an object file, which also holds the thread pool, `runtime.ll` and `quota.ll`.
 
-cpu_files(interface, call)   ->   {"conv2d.h": b"...", "conv2d.o": b"\\x7fELF..."}
+cpu_files("conv2d", call)   ->   {"conv2d.h": b"...", "conv2d.o": b"\\x7fELF..."}
 
 Each object has its own copy of that code, built for its own processor. The variables are weak symbols, which the
 linker merges, so all kernels of a program share one pool and each thread's scratch memory.
@@ -44,9 +44,9 @@ _APPLE = {
 }
 
 
-def cpu_files(interface: Interface, call: CpuCall) -> dict[str, bytes]:
-    loops, cpu = call.lower(), call.cpu
-    name, chunks = interface.name, abi.max_chunks(loops.body)
+def cpu_files(name: str, call: CpuCall) -> dict[str, bytes]:
+    interface, loops, cpu = Interface(name, call), call.lower(), call.cpu
+    chunks = abi.max_chunks(loops.body)
     shared, private = abi.padded(loops.workspace_bytes), abi.padded(loops.private_bytes)
     usage = f"""
         Link {name}.o with -lm -pthread. Any number of threads may call at once. A call uses up to {chunks}

@@ -1,6 +1,6 @@
 """A def as a header and one file of CUDA C: its kernels, then a host launcher made from `launcher.cu`.
 
-cuda_files(interface, call)   ->   {"conv2d.h": b"...", "conv2d.cu": b"..."}
+cuda_files("conv2d", call)   ->   {"conv2d.h": b"...", "conv2d.cu": b"..."}
 
 The caller's workspace holds the error record, if a check can fail, and then the kernels' own workspace.
 """
@@ -52,9 +52,9 @@ const int *const site = statuses + 2 * (record[0] - 1);
 return statuses[site[0] + record[site[1]]];""")
 
 
-def cuda_files(interface: Interface, call: CudaCall) -> dict[str, bytes]:
-    name, parameters = interface.name, interface.parameters()
-    modules = _modules(interface, call)
+def cuda_files(name: str, call: CudaCall) -> dict[str, bytes]:
+    interface = Interface(name, call)
+    parameters, modules = interface.parameters(), _modules(name, call)
     record_bytes = _RECORD_BYTES * any(entry.can_fail for module in modules for entry in module.entries)
     fields = {
         "name": name,
@@ -85,9 +85,9 @@ def cuda_files(interface: Interface, call: CudaCall) -> dict[str, bytes]:
     }
 
 
-def _modules(interface: Interface, call: CudaCall) -> list[CudaModule]:
+def _modules(name: str, call: CudaCall) -> list[CudaModule]:
     """The kernels for pointers that are multiples of 16, then those for any, unless they are the same."""
-    wide, narrow = (replace(call.lower(aligned=aligned), name=interface.name) for aligned in (True, False))
+    wide, narrow = (replace(call.lower(aligned=aligned), name=name) for aligned in (True, False))
     general = print_cuda(narrow, call.gpu, "tcdsl_any_")
     if print_cuda(wide, call.gpu, "tcdsl_any_") == general:
         return [general]

@@ -19,10 +19,10 @@ _WIDTH = 112
 def header(interface: Interface, target: str, usage: str, failures: Mapping[Status, str], declarations: str) -> bytes:
     """`failures` has the causes of the statuses that the target adds."""
     guard = f"TCDSL_EXPORTED_{interface.name}_H"
-    sizes = ", ".join(f"{name}={value}" for name, value in interface.sizes.items())
+    sizes = ", ".join(f"{name}={value}" for name, value in interface.call.sizes.items())
     paragraphs = [
         f"{interface.name}, exported by tcdsl for {target}. Export it again rather than edit it.",
-        textwrap.indent(interface.source.strip("\n"), "    "),
+        textwrap.indent(interface.call.origin.source.strip("\n"), "    "),
         textwrap.fill(f"Fixed sizes and static scalars: {sizes or 'none'}.", _WIDTH),
         "Each argument points at a dense row-major array:\n"
         + _table([_describe(interface, array) for array in interface.arrays]),
@@ -60,7 +60,7 @@ def comment(text: str) -> str:
 
 
 def _describe(interface: Interface, array: Array) -> tuple[str, ...]:
-    default = next((p.default for p in interface.definition.parameters if p.name == array.name), None)
+    default = next((p.default for p in interface.call.definition.parameters if p.name == array.name), None)
     notes = {
         "each element's bits in a uint16_t": array.type.is_float and array.type.bits == 16,
         "empty, so it may be NULL": array.size == 0,

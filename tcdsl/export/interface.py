@@ -5,12 +5,11 @@ interface.parameters()   ->   ["const float *in_X", "float *out_Y"]
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from enum import IntEnum
 
-from tcdsl.ir.tensor.concrete import Array, Concrete, Role
-from tcdsl.ir.tensor.nodes import Def
+from tcdsl.driver.prepared import PreparedCall
+from tcdsl.ir.tensor.concrete import Array, Role
 from tcdsl.ir.types import Type
 from tcdsl.lower.bounds.faults import Fault, OutOfBounds, Site
 
@@ -40,15 +39,12 @@ class Status(IntEnum):
 @dataclass(frozen=True)
 class Interface:
     name: str
-    source: str
-    definition: Def
-    sizes: Mapping[str, int]  # and static scalars
-    program: Concrete
+    call: PreparedCall
 
     @property
     def arrays(self) -> list[Array]:
         """One for each pointer: the inputs, then the outputs."""
-        return [self.program.arrays[name] for name in self.program.arguments]
+        return [self.call.program.arrays[name] for name in self.call.program.arguments]
 
     @property
     def input_count(self) -> int:
@@ -66,8 +62,8 @@ class Interface:
 
     @property
     def sites(self) -> list[Site]:
-        sites = [site for site in self.program.sites if isinstance(site, Site)]
-        assert len(sites) == len(self.program.sites)
+        sites = [site for site in self.call.program.sites if isinstance(site, Site)]
+        assert len(sites) == len(self.call.program.sites)
         return sites
 
     def status_table(self) -> list[int]:

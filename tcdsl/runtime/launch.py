@@ -45,11 +45,6 @@ class LoadedKernel:
         self._worker_bytes = abi.padded(private_bytes)
         self._max_chunks = max(max_chunks, 1)
 
-    @property
-    def scratch_bytes(self) -> int:
-        """What a call uses with the present number of threads."""
-        return self._shared_bytes + self._worker_bytes * min(get_num_threads(), self._max_chunks)
-
     def run(self, *addresses: int) -> tuple[int, Sequence[int]] | None:
         chunks = self._max_chunks
         if chunks == 1 or (threads := get_num_threads()) == 1:

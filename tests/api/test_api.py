@@ -15,7 +15,7 @@ from numpy.lib.stride_tricks import as_strided
 import tcdsl
 from tcdsl.api.function import with_orders
 from tcdsl.driver.routine import PREPARED
-from tcdsl.runtime import arrays
+from tcdsl.runtime import arrays, launch, scratch
 from tcdsl.runtime.targets import cpu_target
 from tcdsl.support.lru import Lru
 from tests.support.paths import ROOT
@@ -331,9 +331,17 @@ def test_emit(program):
     assert "Y[" in kernel.emit("loops")
     assert "define" in kernel.emit("llvm")
     assert "ret" in kernel.emit("asm")
-    assert kernel.workspace_bytes == prepared(program.flip, X).compile(None).load().scratch_bytes
     with pytest.raises(tcdsl.ArgumentError, match="llvm"):
         kernel.emit("ptx")
+
+
+def test_workspace_bytes_are_what_a_call_reserves(monkeypatch):
+    f = tcdsl.define("def f(float(N, N) A) -> (Y) { Y(i, j) +=! A(i, k) * A(j, k) }").f
+    x, sizes = np.ones((200, 200), np.float32), []
+    kernel = tcdsl.compile(f, x)
+    monkeypatch.setattr(launch, "reserve", lambda size: sizes.append(size) or scratch.reserve(size))
+    kernel(x)
+    assert sizes == [kernel.workspace_bytes] != [0]
 
 
 def test_compiling_needs_no_device(program):

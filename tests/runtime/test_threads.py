@@ -18,7 +18,7 @@ from tcdsl.codegen import abi
 from tcdsl.codegen.llvm import print_llvm
 from tcdsl.ir.loops.nodes import Address, Buffer, For, If, Let, Load, Parallel, Section, Space, Store
 from tcdsl.ir.types import Type
-from tcdsl.runtime import jit, scratch, threads
+from tcdsl.runtime import jit, launch, scratch, threads
 from tcdsl.runtime.targets import cpu_target
 from tcdsl.runtime.threads import get_num_threads, set_num_threads
 from tcdsl.support.errors import Error
@@ -232,12 +232,12 @@ def test_a_kernel_runs_when_no_thread_can_start():
     """)
 
 
-def test_scratch_bytes_follow_the_thread_count():
-    loaded = load(summing(3))
-    sizes = []
+def test_scratch_bytes_follow_the_thread_count(monkeypatch):
+    loaded, sizes = load(summing(3)), []
+    monkeypatch.setattr(launch, "reserve", lambda size: sizes.append(size) or scratch.reserve(size))
     for count in (1, 2, 3, 8):
         set_num_threads(count)
-        sizes.append(loaded.scratch_bytes)
+        check(loaded, 3, calls=1)
     assert sizes == [256, 384, 512, 512]
 
 
