@@ -25,9 +25,9 @@ from tcdsl.lower.algorithms.long_scatters import widen_scatters
 from tcdsl.lower.algorithms.scatters import spread_scatters
 from tcdsl.lower.algorithms.short_reductions import write_out_short_reductions
 from tcdsl.lower.bounds.proof import prove_bounds
-from tcdsl.lower.common.dataflow import remove_dead, remove_repeats
 from tcdsl.lower.fuse.fuse import fuse_epilogues, inline_maps
 from tcdsl.lower.fuse.precompute import precompute
+from tcdsl.lower.fuse.redundant import remove_dead, remove_repeats
 from tcdsl.lower.group.block_groups import form_block_groups
 from tcdsl.lower.group.groups import form_groups
 from tcdsl.lower.layout.flatten import flatten

@@ -12,7 +12,7 @@ from tcdsl.explain.words import REDUCTIONS, listed, stem
 from tcdsl.ir.nests.nest import Nest
 from tcdsl.ir.nests.program import NestProgram
 from tcdsl.ir.tensor.nodes import reads
-from tcdsl.lower.common.dataflow import remove_dead, remove_repeats
+from tcdsl.lower.fuse.redundant import remove_dead, remove_repeats
 
 Writers = Mapping[str, list[Nest]]
 

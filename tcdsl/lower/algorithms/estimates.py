@@ -1,4 +1,4 @@
-"""Make each Estimate one that its target can correct, by summing the written terms after all.
+"""Prepare each Estimate (a sum whose factors were moved) to be summed again as written, where it is in doubt.
 
 A CPU runs the whole nest again, so it must not be an update in place:
     Y(0, j) += A(k) * B(k, j) / 3      ->      T(j) = estimate   Y(0, j) += T(j)

@@ -1,4 +1,4 @@
-"""Give scatters, whose colliding points run in order, vectors and threads all the same.
+"""Make large scatters vectorisable and parallel, though points that may reach one element run in order.
 
 Y(P(i), c) += X(i, c), with c far apart in Y      ->      the same into an array with c innermost, then a copy
 H(P(i)) += 1                                      ->      T(s, P(1000*s + i)) += 1   H(b) += sum over s of T(s, b)

@@ -14,11 +14,12 @@ from dataclasses import dataclass, replace
 from functools import partial
 
 from tcdsl.arith import fold
+from tcdsl.arith.affine import indices_of
 from tcdsl.arith.intervals import Interval
 from tcdsl.arith.knowledge import Knowledge
 from tcdsl.arith.logic import FALSE
 from tcdsl.arith.sizes import evaluate
-from tcdsl.ir.tensor.nodes import Binary, Const, Def, Expr, Index, Padded, Read, Statement, Var, variables, walk
+from tcdsl.ir.tensor.nodes import Binary, Const, Def, Expr, Index, Read, Statement, Var, reads, variables, walk
 from tcdsl.lower.bounds.faults import Fault, bad_division, bad_read, bad_write
 from tcdsl.lower.bounds.paths import Path, find_paths, outside
 from tcdsl.lower.common.conversions import Lowering
@@ -29,7 +30,7 @@ _COST_OF_A_HARD_QUERY = 50
 
 
 @dataclass(frozen=True)
-class Scope:
+class IndexBox:
     """The indices that a check ranges over, with constant limits around each one's range."""
 
     indices: tuple[Index, ...]
@@ -40,7 +41,7 @@ class Scope:
 class Check:
     """It is an error if `path` and `failure` hold at a point of `scope`. Expressions are lowered."""
 
-    scope: Scope
+    scope: IndexBox
     path: Expr
     failure: Expr
     value: Expr  # the subscript or divisor
@@ -97,7 +98,6 @@ class _Prover:
     def __init__(self, lowering: Lowering) -> None:
         self._lowering = lowering
         self._queries = 0
-        self._variables: dict[Expr, frozenset[str]] = {}
 
     def prove(self, statement: Statement) -> Iterator[Check]:
         indices = tuple(map(self._lowering.range, statement.indices))
@@ -119,7 +119,7 @@ class _Prover:
             path = store if obligation.node is None else paths[obligation.node]
             if path.condition is FALSE or obligation.follows_from(path.known):
                 continue
-            names = maybe_empty | self._names_in(path.condition) | self._names_in(obligation.value)
+            names = maybe_empty | indices_of(path.condition) | indices_of(obligation.value)
             scope = _scope(indices, box, names)
             if not self._settle(obligation, path, scope):
                 yield Check(scope, path.condition, obligation.failure, obligation.value, obligation.fault())
@@ -139,9 +139,9 @@ class _Prover:
             fault = partial(bad_write, statement, axis, size)
             yield _Obligation(None, lowering.subscript(subscript), size, fault)
 
-    def _settle(self, obligation: _Obligation, path: Path, scope: Scope) -> bool:
+    def _settle(self, obligation: _Obligation, path: Path, scope: IndexBox) -> bool:
         """Whether isl proves the obligation. If it finds a failing point instead, raise the error."""
-        if self._queries >= _MAX_QUERIES or any(isinstance(n, Read | Padded) for n in walk(obligation.value)):
+        if self._queries >= _MAX_QUERIES or reads(obligation.value):
             return False
         self._queries += 1
         from tcdsl.arith.integer_sets import Answer, first_point
@@ -159,18 +159,12 @@ class _Prover:
             return point is Answer.NOWHERE
         raise obligation.fault().error(point, int(evaluate(obligation.value, point)))
 
-    def _names_in(self, expr: Expr) -> frozenset[str]:
-        if expr not in self._variables:
-            own = frozenset([expr.name] if isinstance(expr, Var) else [])
-            self._variables[expr] = own.union(*map(self._names_in, expr.operands))
-        return self._variables[expr]
 
-
-def _scope(indices: tuple[Index, ...], box: Mapping[str, Interval], names: set[str]) -> Scope:
+def _scope(indices: tuple[Index, ...], box: Mapping[str, Interval], names: set[str]) -> IndexBox:
     """The indices in `names`, and those that their bounds use."""
     needed = set(names)
     for index in reversed(indices):
         if index.name in needed:
             needed.update(variables(index.start, index.stop))
     kept = tuple(index for index in indices if index.name in needed)
-    return Scope(kept, tuple(box[index.name] for index in kept))
+    return IndexBox(kept, tuple(box[index.name] for index in kept))

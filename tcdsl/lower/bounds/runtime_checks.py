@@ -19,7 +19,7 @@ from tcdsl.ir.tensor.concrete import Abort, row_major
 from tcdsl.ir.tensor.nodes import Expr, Read, Reduction, Statement, Var, substitute
 from tcdsl.ir.types import Type
 from tcdsl.lower.bounds.faults import Site
-from tcdsl.lower.bounds.proof import Check, Scope
+from tcdsl.lower.bounds.proof import Check, IndexBox
 from tcdsl.support.errors import LimitError, Span
 
 _NO_FAILURE = Reduction.MIN.identity(Type.INT64)
@@ -36,7 +36,7 @@ class _Failure:
 
 def group_checks(checks: Sequence[Check]) -> list[list[Check]]:
     """One list for each scan. An inner read needs no more indices than an outer one, so it comes first."""
-    groups: dict[Scope, list[Check]] = {}
+    groups: dict[IndexBox, list[Check]] = {}
     for check in checks:
         groups.setdefault(check.scope, []).append(check)
     return sorted(groups.values(), key=lambda group: len(group[0].scope.indices))

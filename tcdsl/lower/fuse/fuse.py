@@ -1,4 +1,4 @@
-"""Inline cheap maps, and apply maps in a reduction's store. What is then unread is left for `remove_dead`.
+"""Fusion: inline cheap maps, and apply a map of a reduction's result (an epilogue) as that is stored.
 
 T(i) +=! A(i, k) * B(k)   Y(i) = max(T(i), 0)      ->      Y(i) = max(sum over k of A(i, k) * B(k), 0)
 """

@@ -1,4 +1,4 @@
-"""Keeps row-wise chains on a GPU's chip: a thread block takes each row through all their nests.
+"""Groups for a GPU: one thread block takes a row through all the nests, with the temporaries in shared memory.
 
 top(n) max=! X(n, d)   E(n, d) = exp(X(n, d) - top(n))   ...      ->      one launch; top and E in shared memory
 """
@@ -9,13 +9,13 @@ import functools
 import itertools
 import math
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass, field
 
 from tcdsl.arith.integers import ceil_div
 from tcdsl.ir.nests.nest import Nest
 from tcdsl.ir.nests.program import GroupedProgram, NestProgram
 from tcdsl.ir.tensor.concrete import Abort, row_major
-from tcdsl.lower.group.cuts import Cut, Search, divisor_near
+from tcdsl.lower.group.cuts import Cut, GroupSearch, divisor_near
 from tcdsl.lower.group.groups import form_groups
 from tcdsl.lower.group.rows import Rows
 from tcdsl.support.thresholds import Thresholds
@@ -31,11 +31,10 @@ def form_block_groups(program: NestProgram, enough_blocks: int, thresholds: Thre
     )
 
 
-class _BlockSearch(Search):
-    def __init__(self, *arguments: Any, enough_blocks: int) -> None:
-        super().__init__(*arguments)
-        self.enough_blocks = enough_blocks
-        self.cuts: list[Cut] = []
+@dataclass
+class _BlockSearch(GroupSearch):
+    enough_blocks: int
+    cuts: list[Cut] = field(default_factory=list)
 
     def best_cuts(self) -> list[Cut]:
         first = self.steps[0]

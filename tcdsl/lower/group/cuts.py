@@ -53,20 +53,16 @@ def reduced_cuts(cuts: Sequence[Cut], position: int, nest: Nest) -> list[Cut]:
     return [cut for cut in cuts if cut.rows.indices[position] in nest.reduced]
 
 
-class Search:
+@dataclass
+class GroupSearch:
     """The best group that starts with the first of `steps`."""
 
-    def __init__(
-        self,
-        steps: Sequence[Nest | Abort],
-        arrays: Mapping[str, Array],
-        changing: set[str],
-        uses: Mapping[str, int],
-        cache_bytes: int,
-        thresholds: Thresholds,
-    ) -> None:
-        self.steps, self.arrays, self.changing, self.uses = steps, arrays, changing, uses
-        self.cache, self.thresholds = thresholds.group_cache_bytes or cache_bytes, thresholds
+    steps: Sequence[Nest | Abort]
+    arrays: Mapping[str, Array]
+    changing: set[str]  # the arrays that are written more than once
+    uses: Mapping[str, int]  # how many steps read each array
+    cache: int  # the bytes that a block of rows should fit in
+    thresholds: Thresholds
 
     def _bytes(self, name: str) -> int:
         return self.arrays[name].size * self.arrays[name].type.bytes

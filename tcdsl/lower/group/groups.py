@@ -1,4 +1,4 @@
-"""Run nests that share rows block by block, so that large arrays are fetched once and temporaries stay small.
+"""Fuse nests over blocks of rows, so that large arrays are fetched once and temporaries stay small.
 
 D(i, j) +=! ...   Y(i) +=! exp(D(i, j))      ->      for each block b of 8 rows:
                                                          D(i, j) +=! ...   Y(8*b + i) +=! exp(D(i, j))
@@ -24,16 +24,17 @@ from tcdsl.ir.tensor.nodes import Binary, Expr, Padded, Read, Var, reads, rewrit
 from tcdsl.ir.types import Type
 from tcdsl.lower.algorithms.estimates import set_apart
 from tcdsl.lower.common.dataflow import changing_arrays
-from tcdsl.lower.group.cuts import Cut, Search, reduced_cuts
+from tcdsl.lower.group.cuts import Cut, GroupSearch, reduced_cuts
 from tcdsl.lower.group.rows import Rows
 from tcdsl.support.thresholds import Thresholds
 
 
 def form_groups(
-    program: NestProgram, cache_bytes: int, thresholds: Thresholds, searcher: Callable[..., Search] = Search
+    program: NestProgram, cache_bytes: int, thresholds: Thresholds, searcher: Callable[..., GroupSearch] = GroupSearch
 ) -> GroupedProgram:
     arrays, changing = dict(program.arrays), changing_arrays(program)
     uses = Counter(name for step in program.steps for name in {read.tensor for read in reads(*step.inputs)})
+    cache_bytes = thresholds.group_cache_bytes or cache_bytes
     done: list[Nest | Group[Nest] | Abort] = []
     pending = list(program.steps)
     while pending:
@@ -51,7 +52,7 @@ def form_groups(
 class _Writer:
     """The steps that replace a group's members."""
 
-    def __init__(self, search: Search, arrays: dict[str, Array], cuts: Sequence[Cut]) -> None:
+    def __init__(self, search: GroupSearch, arrays: dict[str, Array], cuts: Sequence[Cut]) -> None:
         members, private = search.members(cuts[0].rows), search.private(cuts[0].rows)
         self.members, self.arrays, self.cuts, self.thresholds = members, arrays, cuts, search.thresholds
         self.private: dict[str, dict[int, Rows]] = {}  # the axes that hold one block only

@@ -1,4 +1,4 @@
-"""Find nests that work on the same rows of large arrays, so that each row could go through all of them in turn.
+"""Find nests that can form a group: each needs only one row of the others' results to make that row of its own.
 
 top(n) max=! X(n, d)   Y(n, d) = X(n, d) - top(n)   S(d) +=! Y(n, d)      ->      all three, along n
 """

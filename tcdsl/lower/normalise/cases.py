@@ -1,4 +1,4 @@
-"""Reduce over each alternative of a guard in turn, where each is far smaller than the box around them all.
+"""Split a reduction under the guard `a || b` into one for each alternative, if each leaves few of the points.
 
 Y(i) +=! X(k) where if abs(i - k) <= 8 || k == 0
 ->   Y(i) +=! X(k) where if abs(i - k) <= 8      Y(i) += X(k) where if k == 0 && !(abs(i - k) <= 8)

@@ -1,4 +1,4 @@
-"""Move the factors of a float sum, as the language allows. What could overflow or underflow by it is an Estimate.
+"""Move the constant factors of a float sum outside it. Where that could overflow or underflow, it gives an Estimate.
 
 Y(n) +=! X(n, d) * G(n) / D      ->      Y(n) = (sum over d of X(n, d)) * G(n) / D, unless that cannot be trusted
 """

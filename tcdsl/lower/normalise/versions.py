@@ -1,4 +1,4 @@
-"""A Concrete program to a NestProgram, with resets, updates and hazards made plain data flow.
+"""A Concrete to a NestProgram. Each new value of a tensor gets an array of its own, as in static single assignment.
 
 A statement that rewrites a whole tensor makes a new array; one that changes a part works in place,
 after copying what it both reads and could overwrite.

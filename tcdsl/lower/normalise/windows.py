@@ -1,4 +1,4 @@
-"""Give a window that slides through clamped, mirrored or wrapped subscripts a plain array to slide over.
+"""Copy an operand whose subscripts are clamped, mirrored or wrapped, so that a sliding sum reads it linearly.
 
 Y(i) +=! X(min(i + k, N - 1)) * W(k)      ->      T(u) = X(min(u, N - 1))   Y(i) +=! T(i + k) * W(k)
 Y(min(i + k, N - 1)) +=! X(i) * W(k)      ->      T(i + k) +=! X(i) * W(k)   Y(min(u, N - 1)) +=! T(u)

@@ -1,4 +1,4 @@
-"""A FlatProgram to the loop IR of a CPU kernel: one section for each nest, or group of nests."""
+"""A FlatProgram to the loop IR of a CPU kernel, with a section for each step."""
 
 from __future__ import annotations
 
@@ -18,10 +18,10 @@ from tcdsl.schedule.common.evaluate import Evaluator, Point
 from tcdsl.schedule.common.memory import Memory
 from tcdsl.schedule.common.steps import FlatStep, argument_buffers, in_role, steps_with_memory, title_of, write_abort
 from tcdsl.schedule.cpu.blocking import best_plan
+from tcdsl.schedule.cpu.nest_writer import CpuContext, NestWriter, parallel, write_nest
 from tcdsl.schedule.cpu.padding import without_padding
 from tcdsl.schedule.cpu.plan import CpuPlan
 from tcdsl.schedule.cpu.prefetch import Lookahead
-from tcdsl.schedule.cpu.stage import Context, Stage, parallel, write_nest
 from tcdsl.schedule.machines import Cpu
 from tcdsl.support.thresholds import Thresholds
 
@@ -37,7 +37,7 @@ def schedule(program: FlatProgram, cpu: Cpu, thresholds: Thresholds, planner: Pl
 
     arguments = argument_buffers(program)
     code, memory = Builder(), Memory(arguments, program.arrays)
-    context = Context(code, memory, cpu, thresholds)
+    context = CpuContext(code, memory, cpu, thresholds)
     sections = []
     for step in steps_with_memory(program, memory):
         write = functools.partial(_write_step, context, program, step, plan)
@@ -48,7 +48,7 @@ def schedule(program: FlatProgram, cpu: Cpu, thresholds: Thresholds, planner: Pl
     )
 
 
-def _write_step(context: Context, program: FlatProgram, step: FlatStep, plan: Callable[[FlatNest], CpuPlan]) -> None:
+def _write_step(context: CpuContext, program: FlatProgram, step: FlatStep, plan: Callable[[FlatNest], CpuPlan]) -> None:
     if isinstance(step, Abort):
         write_abort(context.code, context.memory.buffers, step)
     elif isinstance(step, Group):
@@ -58,7 +58,7 @@ def _write_step(context: Context, program: FlatProgram, step: FlatStep, plan: Ca
         context.code.branch(is_on, lambda: _write_alone(context, step, plan))
 
 
-def _write_alone(context: Context, nest: FlatNest, plan: Callable[[FlatNest], CpuPlan]) -> None:
+def _write_alone(context: CpuContext, nest: FlatNest, plan: Callable[[FlatNest], CpuPlan]) -> None:
     known = conjuncts(nest.switch)
     nest = replace(nest, condition=conjunction(test for test in conjuncts(nest.condition) if test not in known))
     lean = without_padding(nest, context.thresholds)
@@ -66,12 +66,12 @@ def _write_alone(context: Context, nest: FlatNest, plan: Callable[[FlatNest], Cp
 
 
 def _write_group(
-    context: Context, program: FlatProgram, group: Group[FlatNest], plan: Callable[[FlatNest], CpuPlan]
+    context: CpuContext, program: FlatProgram, group: Group[FlatNest], plan: Callable[[FlatNest], CpuPlan]
 ) -> None:
     code, nests = context.code, group.body
     # Packed copies last from turn to turn, so they take their memory before the temporaries, which share theirs.
-    stages = [Stage(context, nest, plan(nest)) for nest in nests]
-    lookahead = Lookahead(nests, [stage.plan for stage in stages], context.cpu.l2_bytes)
+    writers = [NestWriter(context, nest, plan(nest)) for nest in nests]
+    lookahead = Lookahead(nests, [writer.plan for writer in writers], context.cpu.l2_bytes)
     counts, last = group.chunk_counts, [1, *group.extents.values()][-1]
 
     def write_chunk(chunk: Offset) -> None:
@@ -79,15 +79,15 @@ def _write_group(
         with code.loop("turn", run * group.run, code.minimum((run + 1) * group.run, fixed(last))) as turn:
             outer = dict(zip(group.extents, [*numbers, turn], strict=False))
             used = [in_role(program, Role.PRIVATE, nest) for nest in nests]
-            for number, stage in enumerate(context.memory.holding(stages, used, Space.PRIVATE)):
+            for number, writer in enumerate(context.memory.holding(writers, used, Space.PRIVATE)):
                 with code.inline(isolated=True):
-                    stage.writer.each_step = lookahead.step_writer(number, code, context.memory.buffers, outer)
-                    stage.write_turn(outer)
+                    writer.tiles.each_step = lookahead.step_writer(number, code, context.memory.buffers, outer)
+                    writer.write_turn(outer)
 
     def setup() -> None:
-        for stage in stages:
-            stage.declare_keys()
+        for writer in writers:
+            writer.declare_keys()
 
     parallel(code, math.prod(counts), setup, write_chunk)
-    for stage in stages:
-        stage.release()
+    for writer in writers:
+        writer.release()

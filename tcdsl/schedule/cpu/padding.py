@@ -3,7 +3,7 @@
 Y(i) +=! (X(i + k - 1) ?? 0) * W(k)      ->      Y(i) +=! X(i + k - 1) * W(k) where if 0 <= i + k - 1 < N
 
 The two differ only if W is not finite. Each element of W also meets one of X, so then some total is not finite
-either, and the stage runs the first form after all.
+either, and the kernel runs the first form after all.
 """
 
 from __future__ import annotations

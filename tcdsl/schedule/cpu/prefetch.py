@@ -1,7 +1,7 @@
-"""Fetch the rows of a group's next turn while this turn computes.
+"""Prefetch a group's next block of rows while the present one is computed.
 
-A turn reads far memory only in its first nest, and writes it only in its last, so the processor's own
-prefetchers would stand idle in between. Instead, each step of the busy nests asks for a few lines.
+Only a group's first nest reads main memory, and only its last writes there, so the processor's own prefetchers
+would stand idle in between. Instead, each step of the busy nests asks for a few cache lines.
 """
 
 from __future__ import annotations

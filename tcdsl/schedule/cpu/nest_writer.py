@@ -1,4 +1,7 @@
-"""One planned nest to loop IR: chunks for the threads, blocks, packed copies, and the loops over tiles."""
+"""One nest and its plan to loop IR: everything around the register tile, which is `tile.py`'s.
+
+for each chunk, in parallel: for each block of the reduction: pack the operands; for each tile of the block: ...
+"""
 
 from __future__ import annotations
 
@@ -30,11 +33,11 @@ from tcdsl.support.thresholds import Thresholds
 _MAX_OVERLAP = 0.02
 _SPLIT = "@split"
 
-Origin = Mapping[str, Offset]
+Position = Mapping[str, Offset]
 
 
 @dataclass(frozen=True)
-class Context:
+class CpuContext:
     code: Builder
     memory: Memory
     cpu: Cpu
@@ -42,24 +45,24 @@ class Context:
 
 
 def write_nest(
-    context: Context, nest: FlatNest, plan: CpuPlan, exact: FlatNest | None = None, spoiled: Address | None = None
+    context: CpuContext, nest: FlatNest, plan: CpuPlan, exact: FlatNest | None = None, spoiled: Address | None = None
 ) -> None:
     """Write a nest that is in no group, with its chunks spread over the workers.
 
     `exact` is what the nest stands for, if the two can differ where totals are not finite.
     `spoiled` is the flag of another nest, which this one finishes.
     """
-    stage = Stage(context, nest, plan, exact, spoiled)
-    stage.write(lambda: parallel(context.code, plan.chunks(nest), stage.declare_keys, stage.write_chunk))
-    stage.release()
+    writer = NestWriter(context, nest, plan, exact, spoiled)
+    writer.write(lambda: parallel(context.code, plan.chunks(nest), writer.declare_keys, writer.write_chunk))
+    writer.release()
 
 
-def write_inside(context: Context, nest: FlatNest, plan: CpuPlan, outer: Origin) -> None:
+def write_inside(context: CpuContext, nest: FlatNest, plan: CpuPlan, outer: Position) -> None:
     """Write a nest for one worker. `outer` binds the variables of the enclosing loops."""
-    stage = Stage(context, nest, plan)
-    stage.declare_keys()
-    stage.write_turn(outer)
-    stage.release()
+    writer = NestWriter(context, nest, plan)
+    writer.declare_keys()
+    writer.write_turn(outer)
+    writer.release()
 
 
 def parallel(code: Builder, chunks: int, setup: Callable[[], object], body: Callable[[Offset], object]) -> None:
@@ -83,12 +86,12 @@ def _split(nest: FlatNest, plan: CpuPlan, buffer: Buffer) -> tuple[FlatNest, Fla
     return leaving(nest, share), merge_indices(merge)
 
 
-class Stage:
+class NestWriter:
     """Making one takes the nest's scratch memory and writes the copies that all workers share."""
 
     def __init__(
         self,
-        context: Context,
+        context: CpuContext,
         nest: FlatNest,
         plan: CpuPlan,
         exact: FlatNest | None = None,
@@ -113,7 +116,7 @@ class Stage:
             for source in sources
         }
         guards = [guard for own in absorbed.values() for guard in own]
-        self.writer = TileWriter(
+        self.tiles = TileWriter(
             self.code, context.memory.buffers, self.nest, plan.tile, plan.order, guards, context.thresholds
         )
         self.partials: Buffer | None = None  # the totals of a block, between blocks of the reduction
@@ -162,7 +165,7 @@ class Stage:
     def declare_keys(self) -> None:
         self.keys = [self.code.declare("packed", integer(-1)) for _ in self.packs]
 
-    def write(self, write_chunks: Callable[[], None], outer: Origin | None = None) -> None:
+    def write(self, write_chunks: Callable[[], None], outer: Position | None = None) -> None:
         """The chunks, and what has to follow them."""
         code, context, nest = self.code, self.context, self.exact
         if nest and self.spoiled:
@@ -182,7 +185,7 @@ class Stage:
                 ),
             )
 
-    def write_turn(self, outer: Origin) -> None:
+    def write_turn(self, outer: Position) -> None:
         """All the chunks for one value of the enclosing loops' variables."""
         code, nest = self.code, self.nest
         for packed, key in zip(self.packs, self.keys, strict=True):
@@ -196,7 +199,7 @@ class Stage:
 
         self.write(write_chunks, outer)
 
-    def write_chunk(self, chunk: Offset, outer: Origin | None = None) -> None:
+    def write_chunk(self, chunk: Offset, outer: Position | None = None) -> None:
         code, nest, plan, outer = self.code, self.nest, self.plan, outer or {}
         left = [index for index in plan.block_order if index not in nest.group_indices]
         split, *numbers = code.digits(chunk, [plan.splits, *(plan.count(nest, index) for index in left)])
@@ -217,13 +220,13 @@ class Stage:
                 spans[index] = (start, code.minimum(start + plan.blocks[index], fixed(nest.extents[index])))
             slot = code.declare("slot", integer(0)) if self.partials else None
 
-            def tile(origin: Origin, sizes: Mapping[str, int]) -> None:
-                totals = self.writer.totals(origin, sizes, spans)
+            def tile(origin: Position, sizes: Mapping[str, int]) -> None:
+                totals = self.tiles.totals(origin, sizes, spans)
                 if self.checks_totals:
-                    self._spoil(self.writer.is_not_finite(totals.values()))
+                    self._spoil(self.tiles.is_not_finite(totals.values()))
 
                 def finish(totals: Mapping[tuple[int, ...], Value]) -> None:
-                    self._spoil(self.writer.finish(origin, sizes, totals))
+                    self._spoil(self.tiles.finish(origin, sizes, totals))
 
                 if slot is None:
                     finish(totals)
@@ -233,13 +236,13 @@ class Stage:
                     )
 
             with code.writing_only(nest.written):
-                self._tiles([index for index in plan.order if index not in nest.reduced], origin, {}, spans, tile)
+                self._tile_loops([index for index in plan.order if index not in nest.reduced], origin, {}, spans, tile)
 
     def _spoil(self, condition: Value) -> None:
         if spoiled := self.spoiled:
             self.code.branch(condition, lambda: self.code.store(spoiled, Literal(1, Type.INT32)))
 
-    def _fill(self, packed: Pack, key: Name, origin: Origin) -> None:
+    def _fill(self, packed: Pack, key: Name, origin: Position) -> None:
         code, cpu = self.code, self.context.cpu
         wanted = fixed(0)
         for name, (_, last) in packed.outer.items():
@@ -252,13 +255,13 @@ class Stage:
 
         code.branch(code.op("==", code.pin(key), code.scalar(wanted)), lambda: None, copy)
 
-    def _tiles(
+    def _tile_loops(
         self,
         indices: Sequence[str],
-        origin: Origin,
+        origin: Position,
         sizes: Mapping[str, int],
         spans: Mapping[str, tuple[Offset, Offset]],
-        body: Callable[[Origin, Mapping[str, int]], None],
+        body: Callable[[Position, Mapping[str, int]], None],
     ) -> None:
         if not indices:
             body(origin, sizes)
@@ -267,7 +270,7 @@ class Stage:
 
         def inner(start: Offset, count: int) -> None:
             at = {**origin, index: start, tile_number(index): self.code.divide(start, size)}
-            self._tiles(indices[1:], at, {**sizes, index: count} if size > 1 else sizes, spans, body)
+            self._tile_loops(indices[1:], at, {**sizes, index: count} if size > 1 else sizes, spans, body)
 
         extent = self.nest.extents[index]
         if self._may_overlap(index):
