@@ -73,7 +73,7 @@ def lower_for_gpu(program: Concrete, gpu: Gpu, aligned: bool = True, recipe: Rec
 @with_deep_stack
 def nests_for_cpu(program: Concrete, cpu: Cpu, recipe: Recipe) -> GroupedProgram:
     run, thresholds = recipe.run, recipe.thresholds
-    nests = _fuse(_normalise(program, recipe), cpu.store_cost, recipe)
+    nests = _fuse(_normalise(program, recipe), cpu.costs.store_cost, recipe)
     nests = run(remove_dead, run(estimates_for_cpu, nests))  # a sum whose factors were moved must be able to run again
     nests = run(widen_scatters, nests, thresholds, may_count=True)  # one element's long sum is carried in float64
     nests = run(spread_scatters, nests, thresholds)  # lanes and threads for points that collide
@@ -84,7 +84,7 @@ def nests_for_cpu(program: Concrete, cpu: Cpu, recipe: Recipe) -> GroupedProgram
 def nests_for_gpu(program: Concrete, gpu: Gpu, recipe: Recipe) -> GroupedProgram:
     run, thresholds = recipe.run, recipe.thresholds
     nests = run(write_out_short_reductions, _normalise(program, recipe))  # as maps, they can be inlined
-    nests = _fuse(nests, gpu.store_cost, recipe)
+    nests = _fuse(nests, gpu.costs.store_cost, recipe)
     nests = run(remove_dead, run(estimates_for_gpu, nests))
     nests = run(widen_scatters, nests, thresholds, may_count=False)
     return recipe.show("grouped", run(form_block_groups, nests, gpu.multiprocessors, thresholds))  # in shared memory

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import ClassVar
+
+from tcdsl.schedule.cost_tables import ANY_GPU, ZEN_5, CpuCosts, GpuCosts
 
 
 @dataclass(frozen=True)
@@ -17,10 +18,11 @@ class Cpu:
     has_masks: bool  # masked vector loads and stores are single instructions
     l1_bytes: int
     l2_bytes: int
-    store_cost: ClassVar[int] = 6  # about the operations that take as long as writing a float and fetching it again
+    costs: CpuCosts = ZEN_5
 
 
 WARP = 32
+GPU_LINE_BYTES, SECTOR_BYTES = 128, 32  # a cache line, and the parts in which it is fetched
 STATIC_SHARED_BYTES = 48 * 1024  # a block that wants more has to ask for it at the launch
 
 
@@ -29,7 +31,7 @@ class Gpu:
     """Everything follows from the architecture, so all cards of one get the same code and the same bits."""
 
     arch: int  # 80 for sm_80
-    store_cost: ClassVar[int] = 40  # as for a Cpu
+    costs: GpuCosts = ANY_GPU
 
     @property
     def name(self) -> str:
@@ -37,15 +39,15 @@ class Gpu:
 
     @property
     def shared_bytes(self) -> int:
-        """The most that one block can have."""
+        """The most shared memory that one block of threads can have."""
         return 1024 * {75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227}.get(self.arch, 99)
 
     @property
     def multiprocessors(self) -> int:
-        """Of a large card."""
+        """How many a large card of this architecture has."""
         return {75: 40, 80: 108, 86: 84}.get(self.arch, 132)
 
     @property
     def threads(self) -> int:
-        """How many keep such a card's memory busy."""
+        """How many threads keep such a card's memory busy."""
         return 1024 * self.multiprocessors

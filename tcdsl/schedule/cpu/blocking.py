@@ -1,7 +1,8 @@
-"""Choose a nest's loop order and its blocks: pieces that fit the cache and are plenty for the threads.
+"""Choose a nest's loop order and its cache blocking: boxes of tiles that fit the cache and are plenty for the threads.
 
-The search starts from one block and keeps halving the index that costs least. Nothing here depends on the
-number of threads, so neither do the results.
+A thread takes one *chunk* at a time: a block of the target with all of its reduction or, if the reduction is *split*,
+with one share of it. The search starts from a single block and keeps halving the index that costs least. Nothing here
+depends on the number of threads, so neither do the results.
 """
 
 from __future__ import annotations
@@ -20,24 +21,17 @@ from tcdsl.schedule.cpu.tile_costs import pack_cycles
 from tcdsl.schedule.cpu.tiling import best_tiles
 from tcdsl.schedule.machines import Cpu
 
-_MIN_PARALLEL_CYCLES = 50_000  # less work than this is not worth waking a thread for
-_ENOUGH_CHUNKS = 96
 MAX_SPLITS = 64
 _MAX_TILES_TRIED = 4
-_CHUNK_CYCLES = 250
-_STAGE_CYCLES = 4000
-_FAR_BYTES_PER_CYCLE = 14
-_NEAR_BYTES_PER_CYCLE = 48
-_RUN_CYCLES = 12  # until the prefetcher has found a new stretch of memory
-_TYPICAL_WORKERS = 4
-_MANY_WORKERS = 64
-_LARGE_CYCLES = 6_000_000  # from here on, a nest should have a chunk for each of many workers
+_CLOSE_ENOUGH = 1.3  # times the best tile's cycles, for a tile to be tried
+_EXCESS_WEIGHT = 0.05  # steers the search away from oversized blocks, gently enough for the traffic to choose the way
 
 
 def best_plan(nest: FlatNest, cpu: Cpu) -> CpuPlan:
     tiles = best_tiles(nest, cpu)
+    tiles = [tile for tile in tiles if tile.cycles <= _CLOSE_ENOUGH * tiles[0].cycles]
     # Memory traffic can overturn the tiles' order, but only between those that lay data out differently.
-    distinct = {(tile.lane, tile.packed): tile for tile in reversed(tiles) if tile.cycles <= 1.3 * tiles[0].cycles}
+    distinct = {(tile.lane, tile.packed): tile for tile in reversed(tiles)}
     close = sorted(distinct.values(), key=lambda tile: tile.cycles)[:_MAX_TILES_TRIED]
     return min((plan_for(nest, tile, cpu) for tile in close), key=lambda plan: plan.cycles)
 
@@ -47,7 +41,7 @@ def plan_for(nest: FlatNest, tile: Tile, cpu: Cpu) -> CpuPlan:
 
 
 def is_within_limits(nest: FlatNest, plan: CpuPlan, cpu: Cpu) -> bool:
-    """Whether a plan from elsewhere keeps to the rules for long sums and scratch memory."""
+    """Whether a plan from the tuner keeps to the rules for long sums and scratch memory."""
     return _Search(nest, plan.tile, cpu).allows(plan)
 
 
@@ -72,7 +66,7 @@ def is_worth_threads(nest: FlatNest, tile: Tile, cpu: Cpu) -> bool:
 
 
 def whole_plan(nest: FlatNest, tile: Tile) -> CpuPlan:
-    """The nest as one block, or as one for each turn of its group."""
+    """The nest as one block or, in a group, as one for each iteration of the group's loop."""
     order = loop_order(nest, tile)
     blocks = {**nest.extents, **dict.fromkeys(nest.group_indices, 1)}
     return CpuPlan(tile, order, blocks, tuple(index for index in order if index not in nest.reduced))
@@ -93,7 +87,8 @@ class _Fetch:
 class _Search:
     def __init__(self, nest: FlatNest, tile: Tile, cpu: Cpu) -> None:
         self.nest, self.tile, self.whole = nest, tile, whole_plan(nest, tile)
-        self.cache = 0.65 * min(cpu.l2_bytes, 2 << 20)
+        self.costs = costs = cpu.costs
+        self.cache = costs.block_l2_share * min(cpu.l2_bytes, costs.max_l2_bytes)
         self.target = operand(nest.target, nest.extents)
         self.operands = sorted(operands(nest, *nest.inputs), key=lambda source: -source.distinct(nest.extents))
         self.operands = [source for n, source in enumerate(self.operands) if n < 6 or source.expr in tile.packed]
@@ -102,13 +97,13 @@ class _Search:
         self.total_bytes = self.outputs * nest.value.type.bytes
         # Scratch memory stays within the size of what the nest reads and writes.
         self.scratch_limit = 0.8 * sum(self.bytes.values()) + (1 << 20)
-        work = tile.cycles + sum(self.bytes.values()) / _NEAR_BYTES_PER_CYCLE
-        self.is_parallel = not nest.is_grouped and work >= _MIN_PARALLEL_CYCLES
-        self.min_chunks = _MANY_WORKERS if work >= _LARGE_CYCLES else 1
+        work = tile.cycles + sum(self.bytes.values()) / costs.near_bytes_per_cycle
+        self.is_parallel = not nest.is_grouped and work >= costs.min_parallel_cycles
+        self.min_chunks = costs.many_workers if work >= costs.large_nest_cycles else 1
         self.packed_axes = {
             s.expr: find_axes(s.element, nest.extents, tile.lane) for s in self.operands if s.expr in tile.packed
         }
-        # Short indices that slide over an operand are split last: apart, their steps would fetch it again.
+        # A window's short indices, such as k in X(i + k), are halved last: each half would fetch the operand again.
         windows = [axis.weights for source in self.operands for axis in source.axes if axis.is_window(nest.extents)]
         self.taps = {
             i for weights in windows for i in weights if nest.extents[i] < max(nest.extents[j] for j in weights)
@@ -136,8 +131,7 @@ class _Search:
                 choices += self._halvings(blocks, taps=True)
             if not (options := [*map(self._costed, choices)]):
                 break
-            # Too large a block counts against it, but gently enough for the traffic to choose the way down.
-            current = min(options, key=lambda option: option[1].cycles * (1 + 0.05 * option[0]))
+            current = min(options, key=lambda option: option[1].cycles * (1 + _EXCESS_WEIGHT * option[0]))
             if (current[0], current[1].cycles) < (best[0], best[1].cycles):
                 best, setbacks = current, 0
             elif not best[0]:
@@ -188,10 +182,11 @@ class _Search:
         )
 
     def _traffic(self, source: Operand, blocks: Mapping[str, int]) -> float:
-        count, run = source.runs(blocks)
-        if self.bytes[source.expr] <= self.cache / 4 or is_fresh(self.nest, source):
-            return count * (run + LINE_BYTES / 2) / _NEAR_BYTES_PER_CYCLE
-        return count * ((run + LINE_BYTES) / _FAR_BYTES_PER_CYCLE + _RUN_CYCLES)
+        """The cycles that fetching one block of an operand takes."""
+        (count, run), costs = source.runs(blocks), self.costs
+        if self.bytes[source.expr] <= self.cache * costs.near_share or is_fresh(self.nest, source):
+            return count * (run + LINE_BYTES / 2) / costs.near_bytes_per_cycle
+        return count * ((run + LINE_BYTES) / costs.far_bytes_per_cycle + costs.far_run_cycles)
 
     def _packed_size(self, source: Operand, blocks: Mapping[str, int]) -> int:
         axes = self.packed_axes[source.expr]
@@ -200,15 +195,16 @@ class _Search:
 
     def _costed(self, blocks: Mapping[str, int]) -> tuple[float, CpuPlan]:
         """How far the blocks are over the limits (in doublings), and the best plan with them."""
-        nest, tile = self.nest, self.tile
+        nest, tile, costs = self.nest, self.tile, self.costs
         plan = replace(self.whole, blocks=blocks)
         counts = {index: plan.count(nest, index) for index in nest.extents}
         left_blocks, reduction_blocks = math.prod(counts[i] for i in nest.left), plan.reduction_blocks(nest)
         fetches = self._fetches(blocks)
-        fixed = tile.cycles + left_blocks * (self._traffic(self.target, blocks) + reduction_blocks * _CHUNK_CYCLES)
+        fixed = tile.cycles + left_blocks * (self._traffic(self.target, blocks) + reduction_blocks * costs.block_cycles)
         resident = 0.0
         if reduction_blocks > 1:
-            fixed += reduction_blocks * (self.outputs if tile.lane in nest.reduced else self.outputs / tile.width) * 3
+            vectors = self.outputs if tile.lane in nest.reduced else self.outputs / tile.width
+            fixed += reduction_blocks * vectors * costs.partial_total_cycles
             resident = 2 * self.total_bytes / left_blocks
         resident = sum((fetch.resident for fetch in fetches), resident)
         options = [
@@ -237,19 +233,21 @@ class _Search:
         return _Fetch(source, self._traffic(source, reached), count * max(run, LINE_BYTES) if is_reused else 0)
 
     def _packed_fetch(self, source: Operand, blocks: Mapping[str, int]) -> _Fetch:
-        extents, each = self.nest.extents, pack_cycles(source, self.tile.lane, self.tile.width, blocks)
+        extents, costs = self.nest.extents, self.costs
+        each = pack_cycles(source, self.tile.lane, self.tile.width, blocks, costs)
         size, whole = self._packed_size(source, blocks), self._packed_size(source, extents)
         size_bytes, whole_bytes = size * source.expr.type.bytes, whole * source.expr.type.bytes
-        once = _STAGE_CYCLES + whole * each + self._traffic(source, extents) + whole_bytes / _FAR_BYTES_PER_CYCLE
-        cycles = self._traffic(source, blocks) + size * each + 50
-        return _Fetch(source, cycles, size_bytes, size_bytes / _FAR_BYTES_PER_CYCLE, once, whole_bytes)
+        once = costs.parallel_loop_cycles + whole * each + self._traffic(source, extents)
+        once += whole_bytes / costs.far_bytes_per_cycle
+        cycles = self._traffic(source, blocks) + size * each + costs.pack_block_cycles
+        return _Fetch(source, cycles, size_bytes, size_bytes / costs.far_bytes_per_cycle, once, whole_bytes)
 
     def _shared_out(self, plan: CpuPlan, counts: Mapping[str, int], fetches: Iterable[_Fetch]) -> CpuPlan:
         """The plan with the shared copies that pay, and the cycles of its fetches, splits and idle workers added."""
-        cycles, scratch, shared = plan.cycles, 0.0, []
+        costs, cycles, scratch, shared = self.costs, plan.cycles, 0.0, []
         if plan.splits > 1:
             scratch = plan.splits * self.total_bytes
-            cycles += _STAGE_CYCLES + 2 * scratch / _FAR_BYTES_PER_CYCLE
+            cycles += costs.parallel_loop_cycles + 2 * scratch / costs.far_bytes_per_cycle
         for fetch in fetches:
             times = self._times_fetched(fetch.source, plan, counts)
             pays = fetch.copy_cycles + times * fetch.cycles_from_copy < times * fetch.cycles
@@ -262,23 +260,24 @@ class _Search:
                 cycles += times * fetch.cycles
         if self.is_parallel:
             chunks = plan.splits * math.prod(counts[index] for index in plan.block_order)
-            cycles *= 1 + 1.2 / min(chunks, _ENOUGH_CHUNKS) + 0.06 * (chunks < self.min_chunks)
+            idle_share = costs.idle_chunks / min(chunks, costs.enough_chunks)
+            cycles *= 1 + idle_share + costs.few_chunks_penalty * (chunks < self.min_chunks)
         return replace(plan, shared=tuple(shared), cycles=cycles)
 
     def _times_fetched(self, source: Operand, plan: CpuPlan, counts: Mapping[str, int]) -> int:
         nest, order, every_block = self.nest, plan.block_order, math.prod(counts.values())
         if plan.splits != math.prod(counts[index] for index in nest.reduced):
             return every_block
-        # A worker's next chunk finds the operand in place until one of its own indices moves on.
+        # A worker's next chunk finds the same block of the operand at hand, until an index of the operand moves on.
         own = (*source.indices, *(nest.group_indices if is_fresh(nest, source) else ()))
         moving = [n for n, index in enumerate(order) if index in own and counts[index] > 1]
         keys = plan.splits * math.prod(counts[index] for index in order[: max(moving, default=-1) + 1])
-        return min(every_block, keys + (_TYPICAL_WORKERS - 1) * self.is_parallel)
+        return min(every_block, keys + (self.costs.typical_workers - 1) * self.is_parallel)
 
     def _split_choices(self, left_blocks: int, reduction_blocks: int) -> list[int]:
-        if not self.is_parallel or self.nest.ordered or left_blocks >= _MANY_WORKERS:
+        if not self.is_parallel or self.nest.ordered or left_blocks >= self.costs.many_workers:
             return [1]
-        # With one term in each share, the merge would be the same nest again, and split in its turn.
+        # With one term in each share, merging the shares would be the same nest again, and be split again.
         terms = math.prod(self.nest.extents[index] for index in self.nest.reduced)
         most = min(reduction_blocks, terms // 2, MAX_SPLITS, int(self.scratch_limit // self.total_bytes))
         return sorted({1, *(count for count in (2, 4, 8, 16, 32, most) if 1 < count <= most)})

@@ -71,7 +71,7 @@ def _write_group(
     code, nests = context.code, group.body
     # Packed copies last from turn to turn, so they take their memory before the temporaries, which share theirs.
     writers = [NestWriter(context, nest, plan(nest)) for nest in nests]
-    lookahead = Lookahead(nests, [writer.plan for writer in writers], context.cpu.l2_bytes)
+    lookahead = Lookahead(nests, [writer.plan for writer in writers], context.cpu)
     counts, last = group.chunk_counts, [1, *group.extents.values()][-1]
 
     def write_chunk(chunk: Offset) -> None:

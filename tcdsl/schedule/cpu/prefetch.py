@@ -2,6 +2,7 @@
 
 Only a group's first nest reads main memory, and only its last writes there, so the processor's own prefetchers
 would stand idle in between. Instead, each step of the busy nests asks for a few cache lines.
+A *turn* is one iteration of the group's loop, which takes one block of rows through all of its nests.
 """
 
 from __future__ import annotations
@@ -18,11 +19,9 @@ from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.schedule.common.evaluate import Evaluator, Point
 from tcdsl.schedule.common.operands import LINE_BYTES, operand, operands
 from tcdsl.schedule.cpu.plan import CpuPlan
+from tcdsl.schedule.machines import Cpu
 
 _MAX_STREAMS = 4
-_MIN_CYCLES_PER_LINE = 7  # with less arithmetic there is nothing to hide the fetching behind
-_MIN_SHARE = 0.1  # of a turn's time, for a nest to take part
-_LINES_PER_STEP = (0.2, 16)  # with fewer, memory is not what the nest waits for
 
 
 @dataclass(frozen=True)
@@ -37,23 +36,25 @@ class _Stream:
 
 
 class Lookahead:
-    def __init__(self, nests: Sequence[FlatNest], plans: Sequence[CpuPlan], far_bytes: int) -> None:
-        streams = {stream.array: stream for nest in reversed(nests) for stream in _streams(nest, far_bytes)}
+    def __init__(self, nests: Sequence[FlatNest], plans: Sequence[CpuPlan], cpu: Cpu) -> None:
+        self.costs = cpu.costs
+        streams = {stream.array: stream for nest in reversed(nests) for stream in _streams(nest, cpu.l2_bytes)}
         self.streams = sorted(streams.values(), key=lambda stream: -stream.lines)[:_MAX_STREAMS]
         self.steps = [_steps(nest, plan) for nest, plan in zip(nests, plans, strict=True)]
         cycles = [plan.tile.cycles for plan in plans]
         turns = math.prod(nests[0].extents[index] for index in nests[0].group_indices)
-        if sum(cycles) < _MIN_CYCLES_PER_LINE * turns * sum(stream.lines for stream in self.streams):
+        if sum(cycles) < self.costs.prefetch_min_line_cycles * turns * sum(stream.lines for stream in self.streams):
             self.streams = []
-        busy = [own if own >= _MIN_SHARE * sum(cycles) else 0 for own in cycles]
+        busy = [own if own >= self.costs.prefetch_min_share * sum(cycles) else 0 for own in cycles]
         self.shares = [own / (sum(busy) or 1) for own in busy]
 
     def step_writer(
         self, member: int, code: Builder, buffers: Mapping[str, Buffer], outer: Mapping[str, Offset]
     ) -> Callable[[], None] | None:
-        """What each step of this member adds. Call it where the member's turn begins."""
+        """Writes the prefetches of one step of the nest numbered `member`. Call this before that nest's loops."""
         before, each = sum(self.shares[:member]), self.shares[member] / self.steps[member]
-        streams = [s for s in self.streams if _LINES_PER_STEP[0] <= s.lines * each <= _LINES_PER_STEP[1]]
+        fewest, most = self.costs.prefetch_min_step_lines, self.costs.prefetch_max_step_lines
+        streams = [stream for stream in self.streams if fewest <= stream.lines * each <= most]
         if not streams:
             return None
         starts = [Evaluator(code, buffers, outer).offset(stream.start, Point()) for stream in streams]

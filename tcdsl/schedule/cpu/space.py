@@ -23,6 +23,8 @@ from tcdsl.schedule.machines import Cpu
 
 _MAX_INSTRUCTIONS = 3000  # in one step of a tile: bounds the compile time
 _MAX_ESTIMATE = 3  # times the best tile's cycles; the model is seldom further out
+_REPEAT_FACTOR = 1.25  # on a tile's cycles, for each better tile with the same lanes and packing
+_REPLAN_CHANCE = 0.4  # that a changed tile gets the cost model's blocks instead of the old ones
 
 
 def is_legal(nest: FlatNest, plan: CpuPlan, cpu: Cpu) -> bool:
@@ -96,31 +98,31 @@ def _has_legal_blocks(nest: FlatNest, plan: CpuPlan) -> bool:
 
 
 def alternatives(nest: FlatNest, cpu: Cpu) -> Iterator[CpuPlan]:
-    """Each choice of lanes and packing comes once before any comes again with other unrolled indices."""
+    """New choices of lanes and packing tend to come before those that differ only in their unrolling."""
     tiles = best_tiles(nest, cpu)
     seen: dict[object, int] = {}
     ranked = []
     for tile in tiles:
         if tile.cycles <= _MAX_ESTIMATE * tiles[0].cycles:
             rank = seen[tile.lane, tile.packed] = seen.get((tile.lane, tile.packed), -1) + 1
-            ranked.append((tile.cycles * 1.25**rank, tile))
+            ranked.append((tile.cycles * _REPEAT_FACTOR**rank, tile))
     for _, tile in sorted(ranked, key=lambda item: item[0]):
         yield plan_for(nest, tile, cpu)
 
 
 def mutate(nest: FlatNest, plan: CpuPlan, cpu: Cpu, random: Random) -> CpuPlan:
-    """It may also be the same plan, where the nest does not offer the choice that was drawn."""
+    """The plan with one choice drawn anew, or unchanged if the nest does not offer that choice."""
     if not nest.free:
         return plan
     change = random.choices(list(_MUTATIONS), list(_MUTATIONS.values()))[0]
     changed = change(nest, plan, random)
-    if changed.tile != plan.tile and _is_legal_tile(nest, changed.tile, cpu) and random.random() < 0.4:
+    if changed.tile != plan.tile and _is_legal_tile(nest, changed.tile, cpu) and random.random() < _REPLAN_CHANCE:
         return plan_for(nest, changed.tile, cpu)
     return _repaired(nest, changed)
 
 
 def _repaired(nest: FlatNest, plan: CpuPlan) -> CpuPlan:
-    """With the choices that depend on others brought back in line."""
+    """The plan with its blocks, shared copies and splits adjusted to a changed tile or changed blocks."""
     blocks = dict(plan.blocks)
     for index, size in plan.tile.sizes.items():
         blocks[index] = min(nest.extents[index], round_up(blocks[index], size))

@@ -1,6 +1,9 @@
-"""Choose a nest's register tile: the lanes, the unrolled indices, and which operands to pack.
+"""Choose a nest's register tile: the index to vectorise (its *lanes*), those to unroll, and the operands to pack.
 
-Y(i, j) +=! A(i, k) * B(k, j)      ->      lanes along j, 6 x 64 points, B packed
+    Y(i, j) +=! A(i, k) * B(k, j)      ->      lanes along j, 6 x 64 points, B packed
+
+*Rows* are the unrolled indices of the target, here i. *Taps* are short reduced indices that are unrolled whole, such
+as those of a 3 x 3 filter. To *pack* an operand is to copy it into the order in which the tile reads it.
 """
 
 from __future__ import annotations
@@ -42,7 +45,7 @@ def best_tiles(
 
 @functools.cache
 def _balanced_sizes(extent: int, most: int) -> tuple[int, ...]:
-    """The tile sizes up to `most` that no smaller size matches in number of tiles."""
+    """The smallest tile size for each number of tiles, up to `most`. An extent of 10 has 1, 2, 3, 4, 5 and 10."""
     return tuple(sorted({even_piece(extent, size) for size in range(1, min(extent, most) + 1)}))
 
 

@@ -1,6 +1,9 @@
-"""Chooses a contraction's tiles, the order of its depth and its split, by estimating a multiprocessor's cycles.
+"""Chooses how a contraction is tiled, by estimating a multiprocessor's cycles.
 
-candidate_plans(context, matmul)   ->  {tiles of 128 x 64, 8 x 8 for each thread, 16 deep, in 2 parts: 91000, ...}
+    candidate_plans(context, matmul)   ->  {tiles of 128 x 64, 8 x 8 for each thread, 16 deep, in 2 parts: 91000, ...}
+
+A block of threads computes one *tile* of the result. The *depth* is the reduction, as K in an M x N x K matrix product.
+At each *step*, the block copies a slice of the depth of each operand (a *source*) to shared memory, and multiplies.
 """
 
 from __future__ import annotations
@@ -18,6 +21,7 @@ from tcdsl.ir.nests.long_sums import LONG_SUM
 from tcdsl.ir.nests.values import Element
 from tcdsl.ir.tensor.nodes import Const, Expr, Reduction, rewrite
 from tcdsl.ir.types import Type
+from tcdsl.schedule.cost_tables import GpuCosts
 from tcdsl.schedule.gpu.builder import VECTOR_BYTES, Context, most_parts
 from tcdsl.schedule.gpu.contraction_form import (
     COLUMNS,
@@ -30,7 +34,7 @@ from tcdsl.schedule.gpu.contraction_form import (
     merged,
     strides_of,
 )
-from tcdsl.schedule.machines import WARP
+from tcdsl.schedule.machines import GPU_LINE_BYTES, SECTOR_BYTES, WARP
 
 FRAGMENT = 16  # the tensor cores multiply square matrices of this size
 _FRAGMENT_BYTES = 32  # a thread's share of one. PTX wants each of its rows aligned to this, though CUDA C asks only 16
@@ -38,11 +42,7 @@ _FRAGMENT_BYTES = 32  # a thread's share of one. PTX wants each of its rows alig
 _SIDES = (4, 8, 16, 32, 64, 128, 256)
 _SPLITS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 28, 32, 40, 48, 56, 64, 96, 128, 192, 256, 384, 512)
 _MAX_REGISTERS = 168  # as estimated; the compiler needs the rest of a thread's 255
-_SECTOR_BYTES = 32
-_LINE_BYTES = 128
-_MEMORY_LATENCY = 600
-_LAUNCH_CYCLES = 4000
-_CACHE_BYTES_PER_CYCLE = 24  # from the second-level cache to one multiprocessor
+_ALL_REGISTERS, _MAX_RESIDENT_BLOCKS = 2**16, 16  # of a multiprocessor
 
 
 @dataclass(frozen=True)
@@ -113,7 +113,7 @@ def candidate_plans(context: Context, form: Contraction) -> dict[ContractionPlan
     """The plans that fit the GPU, with their cycles."""
     # Many tiles fetch alike.
     width = functools.cache(lambda s, along: vector_width(context, along, s.expr, s.condition, *map(expr_of, s.guards)))
-    fetch = functools.cache(functools.partial(_best_copy, form, width))
+    fetch = functools.cache(functools.partial(_best_copy, context.gpu.costs, form, width))
     timed: dict[ContractionPlan, float] = {}
     for plan in _shapes(context, form):
         fetches = [
@@ -134,16 +134,13 @@ def _shapes(context: Context, form: Contraction) -> Iterator[ContractionPlan]:
     for rows, columns, high, wide in itertools.product(*lengths, shares, shares):
         if high <= rows and wide <= columns:
             for depth, tiled in itertools.product(depths, orders):
-                if (
-                    2 * WARP
-                    <= (plan := ContractionPlan((rows, columns), (high, wide), depth, tiled, half)).threads
-                    <= 8 * WARP
-                ):
+                plan = ContractionPlan((rows, columns), (high, wide), depth, tiled, half)
+                if 2 * WARP <= plan.threads <= 8 * WARP:
                     yield plan
 
 
 def _depth_orders(form: Contraction) -> list[Merged]:
-    """Each reduced index alone, and the nearest few in the memory of each read."""
+    """The choices for `tiled`: each reduced index alone, and those with the smallest strides in each source."""
     nest = form.nest
     # Kept outside the tile, an index that only the batch restricts has its empty steps skipped.
     free = {*form.batch.indices, *nest.reduced}
@@ -166,6 +163,7 @@ class _Fetch:
 
 
 def _best_copy(
+    costs: GpuCosts,
     form: Contraction,
     widths: Callable[[Source, Merged], int],
     source: Source,
@@ -185,27 +183,29 @@ def _best_copy(
         run = depth if is_along_depth else length
         width = min(widths(source, fast), run, VECTOR_BYTES // size)
         if is_along_depth:
-            # A warp that turns one sector of each row meets no bank twice in the padded tile.
-            across = min(run // width, WARP) if half else _SECTOR_BYTES // size // width
+            # A warp that transposes one sector of each row meets no bank twice in the padded tile.
+            across = min(run // width, WARP) if half else SECTOR_BYTES // size // width
         else:
             across = min(run // width, WARP if is_decoded else threads)
         down = min(threads // across, length * depth // run)
         counts = (run // width // across, length * depth // run // down)
         depths, places = counts if is_along_depth else counts[::-1]
         loads = depths * places
-        turning = width if is_along_depth and not half else 1
-        instructions = loads * (2 + turning + len(tests) + cost(source.expr)) + places * (len(bounds) - len(tests))
-        instructions += depths * 4 * len(tiled.indices) * is_decoded
+        stores = width if is_along_depth and not half else 1  # a transposed vector is stored value by value
+        instructions = loads * (costs.load_instructions + stores + len(tests) + cost(source.expr))
+        instructions += places * (len(bounds) - len(tests))
+        instructions += depths * costs.decode_instructions * len(tiled.indices) * is_decoded
         words = max(1, width * size // 4) * len(source.elements[:2])
         registers = loads * max(1, words) + places * (2 + len(bounds) / 2) * max(1, len(source.elements))
         warps = loads * across * down / WARP
         lines, sectors = (
             warps * sum(_touched(element, fast, slow, width, across, unit) for element in source.elements)
-            for unit in (_LINE_BYTES, _SECTOR_BYTES)
+            for unit in (GPU_LINE_BYTES, SECTOR_BYTES)
         )
         copy = Copy(is_along_depth, width, across)
-        fetches.append(_Fetch(copy, instructions, registers, lines + warps * turning, sectors * _SECTOR_BYTES))
-    return min(fetches, key=lambda f: f.instructions * threads / WARP / 4 + f.lines + f.bytes / _CACHE_BYTES_PER_CYCLE)
+        fetches.append(_Fetch(copy, instructions, registers, lines + warps * stores, sectors * SECTOR_BYTES))
+    rate = WARP * costs.instructions_per_cycle
+    return min(fetches, key=lambda f: f.instructions * threads / rate + f.lines + f.bytes / costs.l2_bytes_per_cycle)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -225,43 +225,48 @@ def _splits(
     context: Context, form: Contraction, plan: ContractionPlan, fetches: list[_Fetch]
 ) -> Iterator[tuple[ContractionPlan, float]]:
     """The plan with its best split and its cycles, unless a multiprocessor cannot hold it."""
-    gpu, nest = context.gpu, form.nest
+    gpu, nest, costs = context.gpu, form.nest, context.gpu.costs
     warps, area, words = plan.threads // WARP, math.prod(plan.tile), nest.value.type.bytes // 4
     pad = plan.padding(Type.FLOAT16)  # the widest that a staged type has
     staged = sum((plan.tile[s.side] + pad) * (plan.depth + pad) * plan.staged_type(s).bytes for s in form.sources)
     shared = max(2 * staged, plan.tile[ROWS] * (plan.tile[COLUMNS] + plan.padding(Type.FLOAT32)) * 4 * words)
     read = sum(plan.share[s.side] * plan.staged_type(s).bytes for s in form.sources) * plan.depth
     if plan.half_type:
-        arithmetic, reads, operands = area * plan.depth / 256, warps * read / _LINE_BYTES, sum(plan.share) / 2
+        arithmetic = area * plan.depth / costs.tensor_instruction_products
+        reads, operands = warps * read / GPU_LINE_BYTES, sum(plan.share) / 2
     else:
         each = 1 if form.term is None else 1 + cost(form.term) - cost(*form.held, *(s.expr for s in form.sources))
         if each > 16 and max(plan.share) > 4:
             return
         lanes = WARP if gpu.arch >= 86 else WARP // 2  # of a scheduler's float unit
-        arithmetic, reads = area * plan.depth * words * max(1, each) / lanes, warps * read / 8
+        arithmetic, reads = area * plan.depth * words * max(1, each) / lanes, warps * read / costs.shared_read_bytes
         operands = read / plan.depth / 2
     registers = area / plan.threads * words * (1 + len(form.held)) + operands + sum(f.registers for f in fetches)
     if registers > _MAX_REGISTERS or shared > gpu.shared_bytes:
         return
-    issued = (arithmetic + reads / 2 + warps * (16 + sum(fetch.instructions for fetch in fetches))) / 4
-    fetched = sum(fetch.bytes for fetch in fetches) / _CACHE_BYTES_PER_CYCLE
-    step = max(issued, reads + sum(fetch.lines for fetch in fetches), fetched) + (issued + fetched) / 8
-    fit = max(1, min(2**16 // int(plan.threads * (registers + 32)), gpu.shared_bytes // shared, 16))
+    overhead = warps * (costs.step_instructions + sum(fetch.instructions for fetch in fetches))
+    issued = (arithmetic + reads * costs.shared_read_instructions + overhead) / costs.instructions_per_cycle
+    fetched = sum(fetch.bytes for fetch in fetches) / costs.l2_bytes_per_cycle
+    step = max(issued, reads + sum(fetch.lines for fetch in fetches), fetched)
+    step += (issued + fetched) * costs.imperfect_overlap
+    block_registers = int(plan.threads * (registers + costs.uncounted_registers))
+    fit = max(1, min(_ALL_REGISTERS // block_registers, gpu.shared_bytes // shared, _MAX_RESIDENT_BLOCKS))
     steps = merged(nest, nest.reduced).size // plan.tiled.size * ceil_div(plan.tiled.size, plan.depth)
-    outputs, processors = form.outputs, gpu.multiprocessors
+    outputs, processors, latency = form.outputs, gpu.multiprocessors, costs.memory_latency_cycles
     tiles = form.batch.size * math.prod(plan.tile_counts(form))
 
     def cycles(splits: int) -> float:
         blocks = ceil_div(tiles * splits, processors)
         resident = min(blocks, fit)
-        # Few warps cannot fill each other's stalls, nor a short step the wait for memory.
-        turn = max(resident * step * (1 + 2 / (resident * warps)), _MEMORY_LATENCY)
-        run = blocks / resident * (ceil_div(steps, splits) * turn + 2 * _MEMORY_LATENCY) + blocks * area / 6
-        merge = 2 * splits * outputs * 4 * words / processors / _CACHE_BYTES_PER_CYCLE
-        return run + (_LAUNCH_CYCLES + merge if splits > 1 else 0)
+        # The resident blocks each take a step in this time, which is at least the wait for memory.
+        period = max(resident * step * (1 + costs.stall_warps / (resident * warps)), latency)
+        run = blocks / resident * (ceil_div(steps, splits) * period + 2 * latency)
+        run += blocks * area / costs.results_per_cycle
+        merge = 2 * splits * outputs * 4 * words / processors / costs.l2_bytes_per_cycle
+        return run + (costs.launch_cycles + merge if splits > 1 else 0)
 
     is_rounded = form.reduction is Reduction.SUM and nest.value.type is Type.FLOAT32
-    # A float32 accumulator takes no long sum, if there is room for the parts.
+    # For precision, a long float32 sum is split, as far as there is room for the parts.
     fewest = min(ceil_div(steps * plan.depth, LONG_SUM), most_parts(outputs, nest.value.type)) if is_rounded else 1
     most = min(steps // 4, 4 * fit * processors // tiles)
     best = min([fewest, *(splits for splits in _SPLITS if fewest < splits <= most)], key=cycles)

@@ -1,7 +1,10 @@
 """Chooses how threads share a nest, by counting the cache lines that a warp's accesses touch.
 
-Y(n) +=! X(n, d)      ->      4 values of d in a vector, 32 threads along d, 8 rows in a block
-Y(d) +=! X(n, d)      ->      4 values of d in a vector, 32 threads along d, 8 along n, and n split between blocks
+    Y(n) +=! X(n, d)      ->      4 values of d in a vector, 32 threads along d, 8 rows in a block
+    Y(d) +=! X(n, d)      ->      4 values of d in a vector, 32 threads along d, 8 along n, and n split between blocks
+
+A *tile* is the points that one thread computes in unrolled code. A *team* is the threads of a block that share the
+reduction of the same outputs: 32 in the first example, and 8 in the second.
 """
 
 from __future__ import annotations
@@ -19,21 +22,19 @@ from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.schedule.common.operands import Operand, operand, operands
 from tcdsl.schedule.gpu.builder import VECTOR_BYTES, Context, most_parts
 from tcdsl.schedule.gpu.vectors import vector_of
-from tcdsl.schedule.machines import WARP
+from tcdsl.schedule.machines import GPU_LINE_BYTES, SECTOR_BYTES, WARP
 
 THREADS = 256
 _MAX_WINDOW, _MAX_WINDOW_SIDE = 32, 7  # short reduced indices are unrolled whole
-_MAX_POINTS, _MAX_WORK = 128, 1536  # of a tile, and of those times the cost of each
+_MAX_POINTS, _MAX_WORK = 128, 1536  # of a tile: its points, and their operations
 _MAX_TOTAL_BYTES, _MAX_LOADED_BYTES = 128, 400  # of a tile's registers
-_MIN_STEPS = 4  # of each thread, below which sharing a reduction costs more than it gives
-_MIN_SPLIT_STEPS = 32  # of each thread, below which a second launch does
-_LINE, _SECTOR = 128, 32
+_WORTHWHILE = 0.97  # the share of the time that a larger tile may take, for the search to go on
 _FAR = 1021  # stands for the stride of an index that reaches an address through data or a division
 
 
 @dataclass(frozen=True)
 class ThreadPlan:
-    """A thread computes a `tile` of points at a time. A `team` in each of `splits` blocks shares a tile's reduction."""
+    """A reduction is split between `splits` blocks, and in each of those between a `team` of threads."""
 
     tile: Mapping[str, int]  # sizes divide extents
     left: tuple[str, ...]  # neighbouring tiles differ in the first
@@ -47,7 +48,7 @@ class ThreadPlan:
         return [nest.extents[index] // self.tile.get(index, 1) for index in indices]
 
     def shared(self, nest: FlatNest) -> tuple[str, ...]:
-        """The reduced indices whose steps are dealt to the teams, the fastest first. A thread runs all others."""
+        """The reduced indices that are divided between threads, the fastest first. Each thread loops over the rest."""
         if self.team * self.splits == 1:
             return ()
         taken: list[str] = []
@@ -65,6 +66,7 @@ def best_plan(context: Context, nest: FlatNest, left: Sequence[str], threads: in
 class _Planner:
     def __init__(self, context: Context, nest: FlatNest, left: Sequence[str], threads: int | None) -> None:
         self.context, self.nest, self.left, self.threads = context, nest, left, threads
+        self.costs = context.gpu.costs
         self.inner = operands(nest, nest.value, nest.condition)
         self.outer = [operand(nest.target, nest.extents), *operands(nest, nest.result)]
         self.by_size = sorted([*self.inner, *self.outer], key=lambda source: -source.distinct(nest.extents))
@@ -88,7 +90,7 @@ class _Planner:
         return min(found, key=lambda option: option[0])[1]
 
     def _seeds(self, order: tuple[str, ...]) -> Iterator[dict[str, int]]:
-        """Short reduced indices unrolled whole, without and with a vector of outputs, which may pay only later."""
+        """The tiles to start from: short reduced indices unrolled whole, without and with a vector of outputs."""
         vectors = [{index: 4} for index in order[:1] if index in self.tiled and self.nest.extents[index] % 4 == 0]
         for tile in ({}, *filter(self._fits, vectors)):
             window = 1
@@ -106,7 +108,7 @@ class _Planner:
         while True:
             plans = [self._plan(tile, order, least_team) for tile in self._changes(best[1].tile) if self._fits(tile)]
             option = min(((self._time(plan), plan) for plan in plans), key=lambda option: option[0], default=best)
-            if option[0] > 0.97 * best[0]:
+            if option[0] > _WORTHWHILE * best[0]:
                 return best
             best = option
 
@@ -153,16 +155,17 @@ class _Planner:
         return steps
 
     def _plan(self, tile: Mapping[str, int], order: tuple[str, ...], least_team: int) -> ThreadPlan:
-        nest, most = self.nest, self.threads or THREADS
+        nest, costs, most = self.nest, self.costs, self.threads or THREADS
         alone = ThreadPlan(tile, order, self.reduced, most)
         tiles, steps = math.prod(alone.counts(nest, order)), self._steps(tile, self.reduced)
-        sharers = max(1, min(self.wanted // tiles, steps // (1 if self.threads else _MIN_STEPS)))
+        sharers = max(1, min(self.wanted // tiles, steps // (1 if self.threads else costs.min_team_steps)))
         terms = self._steps({}, self.reduced)
         needed = ceil_div(terms, most_in_a_row(nest, terms) or terms)
         sharers = 1 if nest.ordered else max(sharers, needed)
         room = most if least_team > 1 else most // min(WARP, power_of_two_above(tiles))
         team = min(room, power_of_two_above(steps), max(least_team, 1 << sharers.bit_length() - 1))
-        splits = min(sharers // team, steps // (team * 2 * _MIN_STEPS)) if steps >= team * _MIN_SPLIT_STEPS else 1
+        is_long = steps >= team * costs.min_split_steps
+        splits = min(sharers // team, steps // (team * 2 * costs.min_team_steps)) if is_long else 1
         fewest = min(ceil_div(needed, team), most_parts(tiles * self._totals(tile), nest.value.type))
         splits = 1 if self.threads or nest.ordered else max(splits if splits > 2 else 1, fewest)
         threads = self.threads or min(most, max(WARP, power_of_two_above(tiles) * team))
@@ -171,7 +174,7 @@ class _Planner:
     def _time(self, plan: ThreadPlan) -> float:
         """In cycles of the first-level cache, which serves a warp one line at a time."""
         nest, sharers, totals = self.nest, plan.team * plan.splits, self._totals(plan.tile)
-        shared = plan.shared(nest)
+        shared, costs = plan.shared(nest), self.costs
         dealt = math.prod(plan.counts(nest, shared)) if len(shared) > 1 else self._steps(plan.tile, shared)
         steps = ceil_div(dealt, sharers) * self._steps(
             plan.tile, [index for index in plan.reduced if index not in shared]
@@ -180,12 +183,14 @@ class _Planner:
         left = _spread(plan, nest, plan.left, WARP // inside if plan.is_team_inner else inside)
         along = _spread(plan, nest, shared, inside if plan.is_team_inner else WARP // inside)
         step = sum(self._lines(source, plan, [*left, *along]) for source in self.inner)
-        step += math.prod(plan.tile.values()) * self.work / 4 + 1 + len(shared)
-        finish = 2 * sum(self._lines(source, plan, left) for source in self.outer) + totals * self.final_work / 4
-        each = steps * step + finish + 4 + len(plan.left) + 2 * totals * (plan.team.bit_length() - 1)
+        arithmetic = math.prod(plan.tile.values()) * self.work / costs.instructions_per_cycle
+        step += arithmetic + costs.loop_cycles + costs.index_cycles * len(shared)
+        finish = costs.result_line_cycles * sum(self._lines(source, plan, left) for source in self.outer)
+        finish += totals * self.final_work / costs.instructions_per_cycle
+        shuffles = costs.shuffle_cycles * totals * (plan.team.bit_length() - 1)
+        each = steps * step + finish + costs.thread_entry_cycles + costs.index_cycles * len(plan.left) + shuffles
         count = math.prod(plan.counts(nest, plan.left)) * sharers
-        # A thread with many loads in flight makes up for some missing threads.
-        return each * max(count, self.wanted / (1 if self.threads else 2))
+        return each * max(count, self.wanted * (1 if self.threads else costs.min_occupancy))
 
     def _lines(self, source: Operand, plan: ThreadPlan, warp: Sequence[tuple[str, int]]) -> float:
         """The cost of a warp's accesses to one operand. `warp` says how many tiles it spans along each index."""
@@ -194,9 +199,10 @@ class _Planner:
         for index, count in warp:
             pitch = _stride(source, index) * plan.tile.get(index, 1) * size
             places = {place + number * pitch for place in places for number in range(count)} if pitch else places
-        lines, sectors = (len({place // unit for place in places}) for unit in (_LINE, _SECTOR))
-        masking = len(source.bounds) / 8
-        return source.distinct(plan.tile) / width * (max(1, (lines + sectors * _SECTOR / _LINE) / 2) + masking)
+        lines, sectors = (len({place // unit for place in places}) for unit in (GPU_LINE_BYTES, SECTOR_BYTES))
+        masking = len(source.bounds) * self.costs.bound_cycles
+        touched = max(1, (lines + sectors * SECTOR_BYTES / GPU_LINE_BYTES) / 2)
+        return source.distinct(plan.tile) / width * (touched + masking)
 
 
 def _spread(plan: ThreadPlan, nest: FlatNest, indices: Sequence[str], threads: int) -> list[tuple[str, int]]:
