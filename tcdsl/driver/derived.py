@@ -9,16 +9,14 @@ The texts of derivatives are kept on the disk, so the transforms are imported on
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
-from tcdsl.driver.origin import Origin, reparse
+from tcdsl.driver.origin import FormerText, reparse
 from tcdsl.driver.routine import Routine
 from tcdsl.ir.types import Type
 from tcdsl.runtime.disk_cache import remembered_data
-from tcdsl.runtime.forks import compiler_entry
 from tcdsl.support.errors import Source
 
 Chosen: TypeAlias = tuple[str, ...] | None  # names of inputs or of outputs; None for all the floating ones
@@ -33,7 +31,7 @@ def gradient(routine: Routine, wrt: Chosen = None, of: Chosen = None) -> Routine
     def make() -> Routine:
         inputs = [p.name for p in routine.definition.parameters if p.type.is_float] if wrt is None else wrt
         text = remembered_data(("grad", routine.origin.key, wrt, of), derive)
-        return from_source(text, "gradient", routine, inputs, _former(routine.origin, False, wrt, of))
+        return from_source(text, "gradient", routine, inputs, FormerText(routine.origin, False, wrt, of))
 
     return routine.derived(("grad", wrt, of), make)
 
@@ -46,7 +44,7 @@ def tangent(routine: Routine, wrt: Chosen = None, of: Chosen = None) -> Routine:
 
     def make() -> Routine:
         text = remembered_data(("jvp", routine.origin.key, wrt, of), derive)
-        return from_source(text, "tangent", routine, former=_former(routine.origin, True, wrt, of))
+        return from_source(text, "tangent", routine, former=FormerText(routine.origin, True, wrt, of))
 
     return routine.derived(("jvp", wrt, of), make)
 
@@ -71,7 +69,7 @@ def from_source(
     kind: str,
     primal: Routine,
     orders: Sequence[tuple[int, ...] | str | None] = (),
-    former: Callable[[], str] | None = None,
+    former: FormerText | None = None,
 ) -> Routine:
     """`orders` has the layouts of the first outputs. An input is named as in `primal`; it may have been renamed."""
     parsed = reparse(Source(f"<{kind} of {primal.definition.name}>", text), None, {}, True)
@@ -83,19 +81,3 @@ def from_source(
         if order is not None
     }
     return Routine(replace(parsed, orders=layouts, former=former, recipe=primal.origin.recipe), primal.target)
-
-
-def _former(origin: Origin, is_forward: bool, wrt: Chosen, of: Chosen) -> Callable[[], str]:
-    """Only a user who has tuning records ever calls the result."""
-
-    def parsed(text: str) -> Origin:
-        return reparse(Source("<former>", text), None, {}, True)
-
-    @compiler_entry
-    def derive() -> str:
-        from tcdsl.transforms.derivatives import former_source
-
-        primal = parsed(origin.former()) if origin.former else origin
-        return parsed(former_source(primal.generic, is_forward, wrt, of)).source
-
-    return functools.cache(lambda: remembered_data(("former", origin.key, is_forward, wrt, of), derive))

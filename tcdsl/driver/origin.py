@@ -10,13 +10,15 @@ import functools
 import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tcdsl.driver.checked_file import CheckedFile
 from tcdsl.ir.tensor.nodes import Def
 from tcdsl.ir.types import Type
 from tcdsl.runtime.arrays import dense_strides, dimension_order
+from tcdsl.runtime.disk_cache import remembered_data
+from tcdsl.runtime.forks import compiler_entry
 from tcdsl.support.errors import ArgumentError, Source
 
 if TYPE_CHECKING:
@@ -35,8 +37,7 @@ class Origin:
     generic: Def
     orders: Orders
     is_gradient: bool = False
-    # The text that a derivative had in the first release, which tuning records are known by.
-    former: Callable[[], str] | None = None
+    former: FormerText | None = None
     # Tests lower in other ways than the default. Such code follows no tuning record, and stays out of the disk cache.
     recipe: Recipe | None = None
 
@@ -46,7 +47,8 @@ class Origin:
         self._bound: dict[Type, Def] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _restore, (self.file.source, self.generic.name, tuple(self.orders.items()), self.is_gradient)
+        orders = tuple(self.orders.items())
+        return _restore, (self.file.source, self.generic.name, orders, self.is_gradient, self.former)
 
     def __deepcopy__(self, memo: object) -> Origin:
         return self
@@ -75,7 +77,31 @@ class Origin:
         """The texts that a tuning record may be kept under, the present one first."""
         yield self.source
         if self.former:
-            yield self.former()
+            yield self.former.text
+
+
+@dataclass(frozen=True)
+class FormerText:
+    """The text that a derivative had in the first release. Only a user who has tuning records needs it derived."""
+
+    primal: Origin
+    is_forward: bool
+    wrt: tuple[str, ...] | None
+    of: tuple[str, ...] | None
+
+    @functools.cached_property
+    def text(self) -> str:
+        return str(remembered_data(("former", self.primal.key, self.is_forward, self.wrt, self.of), self._derive))
+
+    @compiler_entry
+    def _derive(self) -> str:
+        from tcdsl.transforms.derivatives import former_source
+
+        def parsed(text: str) -> Origin:
+            return reparse(Source("<former>", text), None, {}, True)
+
+        primal = parsed(self.primal.former.text) if self.primal.former else self.primal
+        return parsed(former_source(primal.generic, self.is_forward, self.wrt, self.of)).source
 
 
 def reparse(source: Source, name: str | None, orders: Orders, is_gradient: bool) -> Origin:
@@ -88,6 +114,8 @@ def reparse(source: Source, name: str | None, orders: Orders, is_gradient: bool)
 
 
 @functools.lru_cache(maxsize=128)
-def _restore(source: Source, name: str, orders: tuple[Any, ...], is_gradient: bool) -> Origin:
+def _restore(
+    source: Source, name: str, orders: tuple[Any, ...], is_gradient: bool, former: FormerText | None = None
+) -> Origin:
     """A worker gets its Function anew with every task. Code is found by Origin, so equal ones must be the same."""
-    return reparse(source, name, dict(orders), is_gradient)
+    return replace(reparse(source, name, dict(orders), is_gradient), former=former)

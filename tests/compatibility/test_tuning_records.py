@@ -1,6 +1,7 @@
 """A release's tuning records open whole, and their plans are applied."""
 
 import json
+import pickle
 import shutil
 
 import numpy as np
@@ -49,10 +50,12 @@ def test_a_record_with_every_kind_of_choice():
         assert choice in plan
 
 
-def test_a_gradients_record_outlives_the_widening_of_its_temporaries():
+@pytest.mark.parametrize("is_pickled", [False, True])
+def test_a_gradients_record_outlives_the_widening_of_its_temporaries(is_pickled):
     """In that release, the gradient declared `num(N, M) T`."""
     source = "def f(num(N, K) A, num(K, M) B) -> (Y) { T(i, j) +=! A(i, k) * B(k, j)  Y(i, j) = tanh(T(i, j)) }"
     gradient = tcdsl.grad(tcdsl.define(source).f)
+    gradient = pickle.loads(pickle.dumps(gradient)) if is_pickled else gradient
     assert "num_float(N, M) T" in gradient.source
     expected = releases.layer_grad(A, B, 1, SEED)[:2]
     [plan] = check(FOLDER / "7721bb8/tuning_format_1_gradient", (gradient, A, B, SEED), expected)
