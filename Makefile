@@ -10,12 +10,14 @@ BIN := $(VENV)/bin
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
 
+# Many tests start Python anew, so the bytecode is written first, even under PYTHONDONTWRITEBYTECODE.
 test: lint
-	$(BIN)/python -m pytest -n 2
+	$(BIN)/python -m compileall -q tcdsl
+	$(BIN)/python -m pytest -n 2 $(ARGS)
 
 # Every test, with the sweeps at full length.
-test-long: lint
-	$(BIN)/python -m pytest -n 2 -m ""
+test-long:
+	$(MAKE) test ARGS="-m ''"
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

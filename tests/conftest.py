@@ -20,8 +20,16 @@ def pytest_configure(config):
     folder = tempfile.TemporaryDirectory(prefix="tcdsl-tests-")
     config.add_cleanup(folder.cleanup)
     os.environ["TCDSL_VERIFY"] = "1"
+    os.environ.update(OMP_WAIT_POLICY="passive", OPENBLAS_NUM_THREADS="1")  # idle threads would spin on busy cores
     kept = os.environ.get("TCDSL_TEST_CACHE")
     os.environ.update(TCDSL_CACHE_DIR=kept or folder.name, TCDSL_CACHE_MB="" if kept else "0")
+
+
+@pytest.fixture(scope="module", autouse=True)
+def _quick_collections():
+    """Whatever outlives a file's tests is not searched for garbage again, which takes seconds with PyTorch loaded."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(autouse=True)

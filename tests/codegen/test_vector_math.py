@@ -16,6 +16,7 @@ import scipy.special
 import tcdsl
 from tcdsl.ir.tensor.builtins import BUILTINS
 from tcdsl.runtime.targets import cpu_target, runs_here
+from tests.support.sweeps import crossed
 
 SPELLINGS = {"float32": "float", "float64": "double", "int64": "int64", "uint64": "uint64"}
 FLOATS = ["float32", "float64"]
@@ -265,8 +266,9 @@ def long_integers(dtype):
     return np.concatenate([noise, np.array([info.min, info.min + 1, 0, 1, info.max - 1, info.max], dtype)])
 
 
-@pytest.mark.parametrize("dtype", ["int64", "uint64"])
-@pytest.mark.parametrize("divisor", [3, 7, 1000, 2**32 + 1, 2**63 - 1])
+@pytest.mark.parametrize(
+    "divisor, dtype, cpu", crossed([3, 7, 1000, 2**32 + 1, 2**63 - 1], ["uint64", "int64"], TARGETS), indirect=["cpu"]
+)
 def test_long_division_by_a_constant(divisor, dtype, cpu):
     x = long_integers(dtype)
     x = np.concatenate([x, x // divisor * divisor, x // divisor * divisor - 1])

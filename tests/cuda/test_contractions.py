@@ -19,6 +19,7 @@ from tcdsl.runtime.cuda.nvrtc import compile_cuda
 from tcdsl.schedule.gpu import contraction
 from tcdsl.schedule.gpu.contraction_plan import candidate_plans
 from tests.support.defs import last_def
+from tests.support.sweeps import crossed
 
 DRAWS = range(1, 1 + int(os.environ.get("TCDSL_PLANS", "1")))
 MATMUL = "def f(num(M, K) A, num(K, N) B) -> (C) { C(i, j) +=! A(i, k) * B(k, j) }"
@@ -137,19 +138,19 @@ def check_layer(run, layer, pass_, *given):
     assert_close(actual.reshape(expected.shape), expected)
 
 
+CONVOLUTIONS = [
+    *[(name, format, np.float32) for name in ("padded", "strided") for format in FORMATS],
+    ("grouped", "contiguous", np.float32),
+    ("transposed", "channels-last", np.float32),
+    ("padded", "channels-last", np.float16),
+    ("strided", "contiguous", np.float16),
+]
+
+
 @pytest.mark.parametrize("seed", DRAWS)
-@pytest.mark.parametrize("pass_", PASSES)
-@pytest.mark.parametrize(
-    "name, format, dtype",
-    [
-        *[(name, format, np.float32) for name in ("padded", "strided") for format in FORMATS],
-        ("grouped", "contiguous", np.float32),
-        ("transposed", "channels-last", np.float32),
-        ("padded", "channels-last", np.float16),
-        ("strided", "contiguous", np.float16),
-    ],
-)
-def test_convolution(run, plans, name, format, dtype, pass_, seed):
+@pytest.mark.parametrize("case, pass_", crossed(CONVOLUTIONS, PASSES))
+def test_convolution(run, plans, case, pass_, seed):
+    name, format, dtype = case
     layer = SMALL_LAYERS[name]
     given = [array.astype(dtype) for array in layer.arrays(format)]
     plans.draw(f"{seed} {format} {pass_} {dtype.__name__}")
@@ -157,18 +158,18 @@ def test_convolution(run, plans, name, format, dtype, pass_, seed):
     assert plans
 
 
-@pytest.mark.parametrize("pass_", PASSES)
-@pytest.mark.parametrize(
-    "layer, format, dtype, arch",
-    [
-        (LAYERS["dense"]["early"], "channels-last", np.float32, 90),
-        (LAYERS["dense"]["volume"], "channels-last", np.float32, 80),
-        (LAYERS["dense"]["strided"], "channels-last", np.float16, 80),
-        (LAYERS["ragged"]["volume"], "contiguous", np.float32, 80),
-        (LAYERS["ragged"]["strided"], "contiguous", np.float16, 90),
-    ],
-)
-def test_large_tiles_do_not_spill(nvrtc, layer, format, dtype, arch, pass_):
+LARGE_LAYERS = [
+    (LAYERS["dense"]["early"], "channels-last", np.float32, 90),
+    (LAYERS["dense"]["volume"], "channels-last", np.float32, 80),
+    (LAYERS["dense"]["strided"], "channels-last", np.float16, 80),
+    (LAYERS["ragged"]["volume"], "contiguous", np.float32, 80),
+    (LAYERS["ragged"]["strided"], "contiguous", np.float16, 90),
+]
+
+
+@pytest.mark.parametrize("case, pass_", crossed(LARGE_LAYERS, PASSES))
+def test_large_tiles_do_not_spill(nvrtc, case, pass_):
+    layer, format, dtype, arch = case
     given = [np.empty_like(empty(shape, format), dtype) for shape in (layer.input, layer.weight, layer.output)]
     kernel = tcdsl.compile(layer.function(pass_), **layer.arguments(pass_, *given), target=f"cuda:sm_{arch}")
     binary = compile_cuda(kernel.emit("cuda"), arch)

@@ -1,5 +1,6 @@
 """The CUDA text: golden files, what the schedules promise, and that all of it compiles without spills."""
 
+import itertools
 import re
 
 import numpy as np
@@ -13,6 +14,7 @@ from tcdsl.ir.tensor.builtins import BUILTINS
 from tcdsl.runtime.cuda.nvrtc import compile_cuda
 from tests.support.defs import last_def
 from tests.support.paths import ROOT
+from tests.support.sweeps import long, sweep
 
 WORKLOADS = tcdsl.load(ROOT / "benchmarks" / "workloads.tc")
 LIBRARY = {
@@ -62,6 +64,11 @@ CALLS = {
     "softmax": ((4096, 1000, 1),),
     "log_softmax": ((8, 21, 4096),),
 }
+# NVRTC takes about a second for each, so `make test` has one of each kind of schedule.
+QUICK = [
+    *((name, 80) for name in ("locally_connected", "embedding", "adaptive_avg_pool", "softmax", "dilation")),
+    *((name, 90) for name in ("divisors", "best_tap", "layer_norm", "linear", "gaussian_sum")),
+]
 
 
 def text_of(function, *given, dtype="float32", arch=80):
@@ -69,8 +76,7 @@ def text_of(function, *given, dtype="float32", arch=80):
     return tcdsl.compile(function, *arguments, target=f"cuda:sm_{arch}").emit("cuda")
 
 
-@pytest.mark.parametrize("arch", [80, 90])
-@pytest.mark.parametrize("name", [*WORKLOADS, *LIBRARY])
+@pytest.mark.parametrize("name, arch", sweep(itertools.product([*WORKLOADS, *LIBRARY], [80, 90]), quick=QUICK))
 def test_a_def_and_its_gradient_compile_without_spills(name, arch, nvrtc):
     function = LIBRARY[name] if name in LIBRARY else WORKLOADS[name]
     arguments = [Spec(x, "float32") if isinstance(x, tuple) else x for x in CALLS[name]]
@@ -151,13 +157,22 @@ def test_any_name_works(run, nvrtc):
     assert compile_cuda(text_of(function, *[(64,)] * len(names)), 80).cubin
 
 
-def test_every_builtin_and_cast_compiles(nvrtc):
+def compiles(terms, dtype):
+    function = last_def(f"def f(num(N) X) -> (Y) {{ Y(i) = {' + '.join(f'double({term})' for term in terms)} }}")
+    return bool(compile_cuda(text_of(function, (33,), dtype=dtype), 80).cubin)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_every_builtin_compiles(dtype, nvrtc):
+    assert compiles([f"{name}({', '.join(['X(i)'] * row.arity)})" for name, row in BUILTINS.items()], dtype)
+
+
+@pytest.mark.parametrize("dtype", ["float32", long("float64")])
+def test_every_cast_compiles(dtype, nvrtc):
     types = "bool int8 uint16 uint32 int64 uint64 float16 bfloat16 float32 float64"
-    calls = [f"{name}({', '.join(['X(i)'] * row.arity)})" for name, row in BUILTINS.items()]
-    calls += [f"{a}({b}(X(i)) + 1) + {a}({b}(X(i))) % 3" for a in types.split()[1:] for b in types.split()]
-    function = last_def(f"def f(num(N) X) -> (Y) {{ Y(i) = {' + '.join(f'double({call})' for call in calls)} }}")
-    for dtype in ("float32", "float64"):
-        assert compile_cuda(text_of(function, (33,), dtype=dtype), 80).cubin
+    assert compiles(
+        [f"{a}({b}(X(i)) + 1) + {a}({b}(X(i))) % 3" for a in types.split()[1:] for b in types.split()], dtype
+    )
 
 
 @pytest.mark.parametrize("type", ["float16", "bfloat16"])

@@ -1,14 +1,18 @@
 """Each kind of GPU schedule, on ragged shapes and on aligned ones, against the reference interpreter."""
 
+import itertools
+
 import numpy as np
 import pytest
 
 import tcdsl
 from tcdsl.driver.recipe import Recipe
 from tcdsl.support.thresholds import Thresholds
-from tests.end_to_end.test_cases import call, last_def
+from tests.support import defs
+from tests.support.defs import as_tuple, last_def
 from tests.support.paths import ROOT
 from tests.support.recipes import following
+from tests.support.sweeps import sweep
 
 WORKLOADS = tcdsl.load(ROOT / "benchmarks" / "workloads.tc")
 FORMULAS = tcdsl.define("""
@@ -50,11 +54,16 @@ CALLS = {
     "cost volume": (WORKLOADS.cost_volume, (2, 6, 5, 12), (2, 6, 5, 12), 2),
     "window attention": (WORKLOADS.window_attention, (2, 40, 8), (2, 40, 8), (2, 40, 8), 12),
 }
+GPUS = ["large GPU", "tiny GPU"]
+QUICK = [
+    *((name, "tiny GPU") for name in CALLS if name != "window attention"),
+    *((name, "large GPU") for name in ("short rows", "long rows", "columns", "softmax")),
+]
 
 
 def assert_matches(run, function, arguments):
-    expected, actual = call(function, arguments, "reference"), run(function, *arguments)
-    for a, e in zip(actual if isinstance(actual, tuple) else (actual,), expected, strict=True):
+    expected, actual = defs.run(function, *arguments), as_tuple(run(function, *arguments))
+    for a, e in zip(actual, expected, strict=True):
         np.testing.assert_allclose(a, e, rtol=0, atol=1e-5 * np.abs(e).max())
     return expected
 
@@ -63,13 +72,12 @@ def on_a_gpu_with(function, **thresholds):
     return following(function, Recipe(Thresholds(**thresholds)))
 
 
-@pytest.mark.parametrize("threads", [None, 16], ids=["large GPU", "tiny GPU"])
-@pytest.mark.parametrize("name", CALLS)
-def test_a_formula_and_its_gradient(name, threads, run):
+@pytest.mark.parametrize("name, size", sweep(itertools.product(CALLS, GPUS), quick=QUICK))
+def test_a_formula_and_its_gradient(name, size, run):
     """On a tiny GPU, small shapes get the tiles that large ones do on a real one."""
     rng = np.random.default_rng(0)
     function, *given = CALLS[name]
-    function = on_a_gpu_with(function, gpu_threads=threads) if threads else function
+    function = on_a_gpu_with(function, gpu_threads=16) if size == "tiny GPU" else function
     arguments = [rng.standard_normal(x, np.float32) if isinstance(x, tuple) else x for x in given]
     seeds = [rng.standard_normal(y.shape, np.float32) for y in assert_matches(run, function, arguments)]
     assert_matches(run, tcdsl.grad(function), [*arguments, *seeds])

@@ -16,6 +16,7 @@ from tcdsl import cli
 from tcdsl.driver import routine
 from tcdsl.runtime.disk_cache import CODE
 from tests.support.paths import ROOT
+from tests.support.sweeps import long
 
 ROUNDS = int(os.environ.get("TCDSL_TEST_ROUNDS", "1"))
 
@@ -50,7 +51,7 @@ def start(tmp_path):
     def start(script, *words):
         path = tmp_path / f"script{len(started)}.py"
         path.write_text(PRELUDE + textwrap.dedent(script))
-        environment = {**os.environ, "PYTHONPATH": str(ROOT), "OPENBLAS_NUM_THREADS": "1"}
+        environment = {**os.environ, "PYTHONPATH": str(ROOT)}
         command = [sys.executable, "-W", "ignore::DeprecationWarning", path, *words]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         started.append(subprocess.Popen(command, cwd=tmp_path, env=environment, start_new_session=True, **pipes))
@@ -98,8 +99,10 @@ def test_eight_threads_make_the_first_calls_of_a_process(start, cache_folder, ro
     assert finish(start(script)) == "8\n"
 
 
-@pytest.mark.parametrize("library", ["numpy", "torch"])
-def test_forked_and_spawned_workers_take_pickled_functions(start, cache_folder, library):
+@pytest.mark.parametrize(
+    "library, method", [("numpy", "fork"), ("numpy", "spawn"), ("torch", "fork"), long("torch", "spawn")]
+)
+def test_forked_and_spawned_workers_take_pickled_functions(start, cache_folder, library, method):
     script = """
         import multiprocessing
         library = __import__(sys.argv[1])
@@ -122,16 +125,15 @@ def test_forked_and_spawned_workers_take_pickled_functions(start, cache_folder, 
             if library is not np:
                 library.set_num_threads(2)
             _, expected = use(*things)
-            for method in ("fork", "spawn"):
-                with multiprocessing.get_context(method).Pool(1) as pool:
-                    g, error = pool.apply(use, things)
-                    pool.apply(check, (f, 161))
-                    pool.close(), pool.join()
-                A, B, d_Y = arrays(160)
-                assert np.array_equal(g(A, B, d_Y), A.T @ d_Y) and str(error) == str(expected)
-                print(method)
+            with multiprocessing.get_context(sys.argv[2]).Pool(1) as pool:
+                g, error = pool.apply(use, things)
+                pool.apply(check, (f, 161))
+                pool.close(), pool.join()
+            A, B, d_Y = arrays(160)
+            assert np.array_equal(g(A, B, d_Y), A.T @ d_Y) and str(error) == str(expected)
+            print("done")
     """
-    assert finish(start(script, library)) == "fork\nspawn\n"
+    assert finish(start(script, library, method)) == "done\n"
 
 
 def test_a_function_that_arrives_with_every_task_is_compiled_once(monkeypatch):

@@ -12,6 +12,7 @@ import pytest
 
 import tcdsl
 from tests.support.paths import ROOT
+from tests.support.sweeps import long
 
 PLACES = {"tcdsl": "tcdsl", "grammars": "tcdsl/grammars", "library": "tcdsl/library"}
 
@@ -55,7 +56,7 @@ def as_git_url(project):
     return f"git+{project.as_uri()}"
 
 
-@pytest.mark.parametrize("package", [as_wheel, as_git_url])
+@pytest.mark.parametrize("package", [as_wheel, long(as_git_url)])
 def test_installed_copy_runs(package, tmp_path):
     project, site = tmp_path / "project", tmp_path / "site"
     for name in PLACES:

@@ -1,5 +1,6 @@
 """Each limit is refused under a memory cap, and programs just within the limits run and differentiate."""
 
+import functools
 import json
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from tcdsl.parser.skim import skim
 from tcdsl.support.errors import Source
 from tests.support.cases import CASES
 from tests.support.paths import ROOT
+from tests.support.sweeps import long, sweep
 
 CAP = 4 << 30
 
@@ -69,11 +71,12 @@ AT_THE_CALL = {
     "memory": (program("Y(i) = 0.0 where i in 0:N * 1000000000"), "no memory"),
 }
 REFUSED = BEYOND | LATE | AT_THE_CALL
+QUICK = (*BEYOND, "calls, late", *AT_THE_CALL)  # one process refuses these, and another the rest
 
 
-@pytest.fixture(scope="module")
-def capped_outcomes():
-    sources = json.dumps({name: source for name, (source, _) in REFUSED.items()})
+@functools.cache
+def capped_outcomes(names):
+    sources = json.dumps({name: REFUSED[name][0] for name in names})
     done = subprocess.run([sys.executable, "-c", CAPPED], input=sources, capture_output=True, text=True, cwd=ROOT)
     assert done.returncode == 0, done.stderr
     cap, outcomes = json.loads(done.stdout)
@@ -82,9 +85,9 @@ def capped_outcomes():
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="only Linux enforces RLIMIT_AS")
-@pytest.mark.parametrize("name", REFUSED)
-def test_refused_under_a_memory_cap(capped_outcomes, name):
-    kind, message = capped_outcomes[name]
+@pytest.mark.parametrize("name", sweep(REFUSED, QUICK))
+def test_refused_under_a_memory_cap(name):
+    kind, message = capped_outcomes(QUICK if name in QUICK else tuple(LATE))[name]
     assert kind == ("MemoryError" if name == "memory" else "LimitError")
     assert REFUSED[name][1] in message
     assert name == "memory" or "help: " in message
@@ -133,26 +136,28 @@ def sines():
     return program(f"Y(i) = {'sin(' * 99}X(i){')' * 99}"), X, value, lambda seed: seed * slope
 
 
-def flat_sum():
-    source = program(f"Y(i) = {listed('{} * X(i)', 2000, ' + ')}")
-    return source, X, sum(range(2000)) * X, lambda seed: sum(range(2000)) * seed
+def flat_sum(count):
+    source = program(f"Y(i) = {listed('{} * X(i)', count, ' + ')}")
+    return source, X, sum(range(count)) * X, lambda seed: sum(range(count)) * seed
 
 
-def shifted_sum():
-    source, ones = program(f"Y(i) = {listed('X(i + {})', 300, ' + ')}"), np.ones(300)
+def shifted_sum(count):
+    source, ones = program(f"Y(i) = {listed('X(i + {})', count, ' + ')}"), np.ones(count)
     return source, X, np.convolve(X, ones, "valid"), lambda seed: np.convolve(seed, ones)
 
 
-def choices():
-    factor = np.where(X * 400 < 499, np.floor(X * 400) + 1, 0)
-    source = program(f"Y(i) = {listed('X(i) * 400 < {0} ? {0} * X(i) : ', 500, '')}0")
-    return source, X, factor * X, lambda seed: factor * seed
+def choices(count):
+    scale = count * 4 // 5
+    factor = np.where(X * scale < count - 1, np.floor(X * scale) + 1, 0)
+    arms = listed(f"X(i) * {scale} < {{0}} ? {{0}} * X(i) : ", count, "")
+    return program(f"Y(i) = {arms}0"), X, factor * X, lambda seed: factor * seed
 
 
-def conjunction():
-    kept = np.floor(X * 400) >= 500
-    source = program(f"Y(i) = {listed('floor(X(i) * 400) != {}', 500, ' && ')} ? X(i) : 0")
-    return source, X, kept * X, lambda seed: kept * seed
+def conjunction(count):
+    scale = count * 4 // 5
+    kept = np.floor(X * scale) >= count
+    test = listed(f"floor(X(i) * {scale}) != {{}}", count, " && ")
+    return program(f"Y(i) = {test} ? X(i) : 0"), X, kept * X, lambda seed: kept * seed
 
 
 def rank_16():
@@ -169,13 +174,28 @@ def indices_32():
     return source, x, x.sum() ** 2, lambda seed: np.full(x.shape, 2 * x.sum() * seed)
 
 
-@pytest.mark.parametrize("case", [sines, flat_sum, shifted_sum, choices, conjunction, rank_16, indices_32])
-def test_programs_near_the_limits_run_and_differentiate(case):
-    source, x, expected, pullback = case()
+def assert_runs_and_differentiates(source, x, expected, pullback):
     f = tcdsl.define(source).f
     np.testing.assert_allclose(f(x), expected, rtol=1e-11)
     seed = np.random.default_rng(1).uniform(0.5, 1.5, np.shape(expected))
     np.testing.assert_allclose(tcdsl.grad(f)(x, seed), pullback(seed), rtol=1e-11)
+
+
+@pytest.mark.parametrize("case", [sines, rank_16, indices_32])
+def test_programs_near_the_limits_run_and_differentiate(case):
+    assert_runs_and_differentiates(*case())
+
+
+@pytest.mark.parametrize(
+    ("case", "count"),
+    [
+        *[(flat_sum, 400), (shifted_sum, 60), (choices, 80), (conjunction, 400)],
+        *[long(flat_sum, 2000), long(shifted_sum, 300), long(choices, 500), long(conjunction, 500)],
+    ],
+)
+def test_long_chains_of_operators_run_and_differentiate(case, count):
+    """Those of 400 and more are too deep for Python's own limit on recursion."""
+    assert_runs_and_differentiates(*case(count))
 
 
 @pytest.mark.parametrize("link", ["T{0}(i) = T{1}(i)", "T{0} = same(T{1})"])

@@ -20,6 +20,7 @@ from tcdsl.support.thresholds import Thresholds
 from tests.support.checking import checked
 from tests.support.guard_pages import Placed, random_strides
 from tests.support.properties import (
+    TURNS,
     assert_same,
     check,
     defined,
@@ -32,9 +33,14 @@ from tests.support.properties import (
 )
 from tests.support.random_plans import random_plan, tuned_plan
 from tests.support.random_programs import random_case
+from tests.support.sweeps import sweep
 from tests.support.thresholds import low_thresholds
 
 SEEDS = seeds_to_try("TCDSL_TEST_PROGRAMS", rounds=8)
+# Each of these reaches a branch of the compiler that no other quick test does.
+RARE = {38, 40, 49, 58, 68, 87, 88, 91, 104, 107, 116, 121, 127, 131, 136, 142, 143, 146, 150, 152, 162, 174, 175}
+RARE |= {196, 197, 198, 199, 226, 235, 238, 255, 259, 263, 280, 284, 295}
+QUICK = [seed for seed in SEEDS if seed in SEEDS[: len(TURNS)] or seed in RARE]
 ONCE_FAILED = [30112]  # a worker tested a mask from outside its parallel loop
 TARGETS = ["cpu", "cpu:haswell"] if runs_here(cpu_target("haswell")) else ["cpu"]
 MAX_TILE_COST = 2000  # LLVM takes many seconds over a large tile of gathers
@@ -75,7 +81,7 @@ def run_between_guard_pages(target, rng, function, arguments, out=()):
     return results[0]
 
 
-@pytest.mark.parametrize("seed", [*SEEDS, *ONCE_FAILED], ids=title)
+@pytest.mark.parametrize("seed", [*sweep(SEEDS, QUICK), *ONCE_FAILED], ids=title)
 def test_a_random_program(seed):
     rng = random.Random(f"back end {seed}")
     target = rng.choice(TARGETS)

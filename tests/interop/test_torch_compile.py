@@ -19,6 +19,7 @@ import tcdsl
 from tcdsl.api.function import routine_of, with_orders
 from tcdsl.interop.pytorch import custom_op
 from tcdsl.runtime import threads
+from tests.support.sweeps import long
 from tests.support.torch_formulas import PROGRAM, layer, randn
 
 WINDOWS = tcdsl.define("def f(num(N) X, num(K) W, int s) -> (Y) { Y(i) +=! X(s * i + k) * W(k) }").f
@@ -190,20 +191,24 @@ def test_pytorchs_thread_count_is_followed_unless_ours_was_set(monkeypatch):
 
 
 def in_new_process(script):
-    command = [sys.executable, "-W", "ignore", "-c", textwrap.dedent(script)]
+    """With no garbage collection, which would take a third of the time that PyTorch's import does."""
+    command = [sys.executable, "-W", "ignore", "-c", f"import gc; gc.disable()\n{textwrap.dedent(script)}\ngc.freeze()"]
     done = subprocess.run(command, capture_output=True, text=True, timeout=80, check=False)
     assert done.returncode == 0, done.stderr
 
 
-def test_the_first_call_can_be_a_compiled_one():
-    in_new_process("""
+@pytest.mark.parametrize("square", ["f(x) + convolved(x)", long("convolved(x) + f(x)")])
+def test_the_first_call_can_be_a_compiled_one(square):
+    """Of a Function, and of an operator. Whichever comes first also imports the support for PyTorch."""
+    in_new_process(f"""
         import sys, tcdsl
-        f = tcdsl.define("def f(float(N) X) -> (Y) { Y(i) = X(i) * X(i) }").f
+        f = tcdsl.define("def f(float(N) X) -> (Y) {{ Y(i) = X(i) * X(i) }}").f
         assert f([3]) == 9 and "torch" not in sys.modules
         import torch
         x = torch.arange(3.0, requires_grad=True)
-        torch.compile(lambda x: f(x).sum(), fullgraph=True, backend="aot_eager")(x).backward()
-        assert x.grad.tolist() == [0, 2, 4]
+        convolved = lambda x: tcdsl.ops.conv1d(x[:, None], x[:, None, None], groups=3)[:, 0]
+        torch.compile(lambda x: ({square}).sum(), fullgraph=True, backend="aot_eager")(x).backward()
+        assert x.grad.tolist() == [0, 4, 8]
     """)
 
 

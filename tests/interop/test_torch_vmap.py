@@ -14,7 +14,9 @@ from tcdsl.api.function import routine_of
 from tcdsl.driver.cpu import CpuCall
 from tcdsl.interop.pytorch.tensors import from_numpy
 from tests.support.random_programs import random_case
+from tests.support.sweeps import sweep
 
+SEEDS = range(int(os.environ.get("TCDSL_TEST_PROGRAMS", "200")) // 10)
 PROGRAM = tcdsl.define("""
 def shared(num(BATCH) X, num(BATCH) W, num a = 2) -> (Y, S) {
   S +=! W(item) * W(item)
@@ -86,7 +88,7 @@ def test_vectorized_jacobian(strategy):
 
 
 @pytest.mark.filterwarnings("ignore::tcdsl.check.ExtentWarning")
-@pytest.mark.parametrize("seed", range(int(os.environ.get("TCDSL_TEST_PROGRAMS", "200")) // 10))
+@pytest.mark.parametrize("seed", sweep(SEEDS, quick=SEEDS[:8]))
 def test_random_programs(seed):
     case = random_case(seed)
     function, first = tcdsl.define(case.source).f, list(case.arguments.values())

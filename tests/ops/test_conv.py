@@ -1,8 +1,6 @@
 """The convolutions of tcdsl.ops: interface, refusals, memory, and PyTorch's transforms."""
 
 import inspect
-import subprocess
-import sys
 import tracemalloc
 
 import numpy as np
@@ -216,23 +214,16 @@ def test_autocast():
     assert torch.autograd.grad(found.sum(), w)[0].dtype == torch.float32
 
 
-COMPILED = """
-import torch, tcdsl
-
-def step(x, w, b, forward=tcdsl.ops, backward=tcdsl.ops):
+def step(x, w, b, forward=ops, backward=ops):
     y = forward.conv2d(x, w, b, stride=2, padding=1, groups=2).relu_()
     z = forward.conv_transpose2d(y, w, stride=(2, 1), groups=2)
     return z.sin().sum() + backward.conv2d_input(x.shape, w, y, 2, 1, groups=2).sin().sum()
 
-compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
-torch.manual_seed(0)
-for shape in [(2, 4, 6, 5), (3, 4, 8, 7)]:  # the second makes the sizes symbolic
-    x, w, b = (torch.randn(s, dtype=torch.float64) for s in (shape, (6, 2, 3, 3), (6,)))
-    inputs = [t.requires_grad_() for t in (x.to(memory_format=torch.channels_last), w, b)]
-    results = compiled(*inputs), step(*inputs, torch.nn.functional, torch.nn.grad)
-    torch.testing.assert_close(*[(r, torch.autograd.grad(r, inputs)) for r in results])
-"""
 
-
-def test_first_use_under_torch_compile():
-    subprocess.run([sys.executable, "-c", COMPILED], check=True, timeout=300)
+def test_torch_compile():
+    compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
+    for shape in [(2, 4, 6, 5), (3, 4, 8, 7)]:  # the second makes the sizes symbolic
+        x, w, b = tensors(shape, *SHAPES[1:])
+        inputs = x.to(memory_format=torch.channels_last), w, b
+        results = compiled(*inputs), step(*inputs, F, torch.nn.grad)
+        assert_close(*[(r, torch.autograd.grad(r, inputs)) for r in results])

@@ -1,11 +1,14 @@
 """library/conv.tc and its derived gradients against PyTorch, on shapes that no tile divides."""
 
+import itertools
+
 import numpy as np
 import pytest
 import torch
 
 import tcdsl
 from tests.support.paths import ROOT
+from tests.support.sweeps import crossed, sweep
 
 # Of the largest element. PyTorch computes in float64, so the error is ours alone.
 TOLERANCES = {"float32": 1e-5, "float64": 1e-13}
@@ -104,38 +107,59 @@ LARGE = {
     "3d": ((2, 20, 7, 11, 19), (36, 20, 3, 3, 3), 1, 1, 1),
 }
 
-compiled_targets = pytest.mark.parametrize("target", ["cpu", "cpu:haswell"], indirect=True)
+COMPILED = ["cpu", "cpu:haswell"]
 
 
-@pytest.mark.parametrize("name", SMALL)
+def on_targets(names, cases):
+    """Each case is a target followed by the values of `names`."""
+    return pytest.mark.parametrize(["target", *names], cases, indirect=["target"])
+
+
+@on_targets(["name"], crossed(["cpu:haswell", "cpu"], SMALL))
 def test_small_shapes(target, name):
     check(target, *SMALL[name])
 
 
-@pytest.mark.parametrize("name", ["1d stride and dilation coprime", "2d padded", "3d strided"])
+@pytest.mark.parametrize("name", SMALL)
+def test_small_shapes_on_the_reference(name):
+    check("reference", *SMALL[name])
+
+
+@on_targets(["name"], crossed([*COMPILED, "reference"], ["2d padded", "1d stride and dilation coprime", "3d strided"]))
 def test_small_shapes_in_float64(target, name):
     check(target, *SMALL[name], dtype="float64")
 
 
-@compiled_targets
-@pytest.mark.parametrize("name", LARGE)
+@on_targets(
+    ["name"],
+    sweep(
+        itertools.product(COMPILED, LARGE),
+        quick=[("cpu:haswell", "1d"), ("cpu", "2d strided"), ("cpu", "2d pointwise"), ("cpu:haswell", "2d deep")],
+    ),
+)
 def test_large_shapes(target, name):
     check(target, *LARGE[name])
 
 
 @pytest.mark.parametrize("name", ["2d padded", "2d strided"])
 @pytest.mark.parametrize(("dtype", "layout"), [("float64", np.asarray), ("float32", channels_last)])
+@pytest.mark.long
 def test_large_shapes_in_other_forms(name, dtype, layout):
     check("cpu", *LARGE[name], dtype=dtype, layout=layout)
 
 
-@compiled_targets
-@pytest.mark.parametrize(("inputs", "outputs"), [(1, 33), (7, 9), (8, 16), (15, 17), (17, 15), (31, 1), (33, 65)])
+@pytest.mark.parametrize("target", COMPILED, indirect=True)
+@pytest.mark.parametrize(
+    ("inputs", "outputs"), sweep([(1, 33), (7, 9), (8, 16), (15, 17), (17, 15), (31, 1), (33, 65)], quick=[(7, 9)])
+)
 def test_channel_counts_around_the_vector_width(target, inputs, outputs):
     check(target, (2, inputs, 9, 17), (outputs, inputs, 3, 3), pad=1)
 
 
-@pytest.mark.parametrize("layout", [channels_last, np.asfortranarray, reversed_in_memory, with_gaps, cropped])
+@on_targets(
+    ["layout"],
+    crossed([*COMPILED, "reference"], [channels_last, reversed_in_memory, np.asfortranarray, with_gaps, cropped]),
+)
 def test_layouts(target, layout):
     check(target, (2, 5, 6, 9), (17, 5, 3, 2), stride=2, pad=1, layout=layout)
 
@@ -167,6 +191,7 @@ def test_border_guards(target, input, weight):
     check_border_guards(target, input, weight)
 
 
-@compiled_targets
+@pytest.mark.long
+@pytest.mark.parametrize("target", COMPILED, indirect=True)
 def test_border_guards_on_a_large_shape(target):
     check_border_guards(target, (2, 40, 37, 53), (72, 40, 3, 3))

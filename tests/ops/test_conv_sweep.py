@@ -1,10 +1,9 @@
-"""Seeded combinations of the convolutions' options against PyTorch. TCDSL_CONV_CASES=400 widens the sweep.
+"""Seeded combinations of the convolutions' options against PyTorch.
 
 The right answer is PyTorch's in float64, with padding that PyTorch lacks added or cut by hand.
 """
 
 import math
-import os
 import random
 
 import pytest
@@ -13,9 +12,10 @@ import torch.nn.functional as F
 
 import tcdsl
 from tcdsl import ops
-from tests.support.against_torch import to_numpy
+from tests.support.against_torch import seeds, to_numpy
+from tests.support.sweeps import sweep
 
-CASES = range(int(os.environ.get("TCDSL_CONV_CASES", "36")))
+CASES = seeds(36)
 LAYOUTS = ["contiguous", "channels-last", "tensorflow"]
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 INTEGERS = [torch.int8, torch.uint8, torch.int16, torch.int32, torch.int64]
@@ -109,7 +109,7 @@ def assert_matches(found, expected, dtype):
     torch.testing.assert_close(found, expected, rtol=torch.finfo(dtype).eps / 2, atol=summing)
 
 
-@pytest.mark.parametrize("seed", CASES)
+@pytest.mark.parametrize("seed", sweep(CASES, quick=[*range(9), 15, 16, 21, 35]))
 def test_values_and_gradient_functions(seed):
     case = Case(seed, transposed=random.Random(seed).random() < 0.4)
     dtype = random.Random(-seed - 1).choice(FLOATS * 2 + INTEGERS)
@@ -151,7 +151,7 @@ def derivatives(O, inputs, d_O, directions):
     return [O, *first, *torch.autograd.grad(total, [*inputs[:2], d_O], materialize_grads=True)]
 
 
-@pytest.mark.parametrize("seed", CASES[::2])
+@pytest.mark.parametrize("seed", sweep(CASES[::2], quick=[4, 22, 26, 32]))
 def test_first_and_second_gradients(seed):
     case = Case(seed + 10_000, transposed=seed % 4 == 0)
     dtype = random.Random(seed).choice(FLOATS + FLOATS[:2])

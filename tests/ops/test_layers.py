@@ -9,6 +9,7 @@ import pytest
 
 import tcdsl
 from tcdsl import ops
+from tests.support.sweeps import crossed, sweep
 
 torch = pytest.importorskip("torch")
 
@@ -69,8 +70,7 @@ def test_embedding(seed):
     )
 
 
-@pytest.mark.parametrize("seed", seeds(5))
-@pytest.mark.parametrize("name", ["softmax", "log_softmax"])
+@pytest.mark.parametrize("name, seed", crossed(["softmax", "log_softmax"], seeds(5)))
 def test_softmax(name, seed):
     rng, dtype, order = start(seed)
     shape = [rng.choice([1, 3, 4, 21]) for _ in range(rng.randint(1, 3))]
@@ -78,7 +78,7 @@ def test_softmax(name, seed):
     compare(rng, name, x, rng.randrange(-len(shape), len(shape)), order=order)
 
 
-@pytest.mark.parametrize("seed", seeds(5))
+@pytest.mark.parametrize("seed", sweep(seeds(5), quick=[0, 2, 3]))
 def test_layer_norm(seed):
     rng, dtype, order = start(seed)
     shape = (*sizes(rng, rng.randint(0, 1)), rng.randint(5, 40))
@@ -94,7 +94,7 @@ def test_layer_norm(seed):
     )
 
 
-@pytest.mark.parametrize("seed", seeds(5))
+@pytest.mark.parametrize("seed", sweep(seeds(5), quick=[0, 2, 3]))
 def test_group_norm(seed):
     rng, dtype, order = start(seed)
     groups, spatial = rng.randint(1, 4), sizes(rng, rng.randint(0, 3))
@@ -110,7 +110,7 @@ def test_group_norm(seed):
     compare(rng, "group_norm", x, groups, weight, bias, order=order, reference=reference, eps=rng.choice([1e-5, 0.3]))
 
 
-@pytest.mark.parametrize("seed", seeds(6))
+@pytest.mark.parametrize("seed", sweep(seeds(6), quick=[1, 2, 3, 5]))
 def test_attention(seed):
     rng, dtype, order = start(seed)
     queries, keys, features, outputs = [rng.choice([1, 3, 6, 18]) for _ in range(4)]

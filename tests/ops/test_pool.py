@@ -8,6 +8,7 @@ import pytest
 
 import tcdsl
 from tcdsl import ops
+from tests.support.sweeps import crossed, sweep
 
 torch = pytest.importorskip("torch")
 
@@ -53,7 +54,7 @@ def test_avg_pool(seed):
     compare_or_refuse(rng, f"avg_pool{rank}d", images(rng, rank, 2), **kwargs)
 
 
-@pytest.mark.parametrize("seed", seeds(10))
+@pytest.mark.parametrize("seed", sweep(seeds(10), quick=range(6)))
 def test_max_pool(seed):
     rng, rank = random.Random(seed), seed % 3 + 1
     kwargs = {**window(rng, rank), "dilation": option(rng, rank, 1, 2), "return_indices": rng.random() < 0.5}
@@ -61,8 +62,7 @@ def test_max_pool(seed):
     compare_or_refuse(rng, f"max_pool{rank}d", x.round() if seed % 2 else x, **kwargs)
 
 
-@pytest.mark.parametrize("seed", seeds(6))
-@pytest.mark.parametrize("kind", ["avg", "max"])
+@pytest.mark.parametrize("kind, seed", crossed(["max", "avg"], seeds(6)))
 def test_adaptive_pool(kind, seed):
     rng, rank = random.Random(seed), seed % 3 + 1
     x = images(rng, rank)

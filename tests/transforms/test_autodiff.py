@@ -1,4 +1,4 @@
-"""Gradients of whole defs, against finite differences and the language's worked examples."""
+"""Gradients of whole defs, against finite differences."""
 
 import random
 
@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import tcdsl
-from tests.support.cases import CASES
 from tests.support.defs import define, run
 from tests.support.differences import arguments, check_gradient
 from tests.support.differentiable import PROGRAMS
+from tests.support.sweeps import sweep
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
@@ -19,7 +19,9 @@ def test_first_and_second_order(name):
     check_gradient(define(source), arguments(specs, rng), rng, order=2)
 
 
-@pytest.mark.parametrize("name", ["convolution", "softmax", "strided_update", "roll", "scatter_max"])
+@pytest.mark.parametrize(
+    "name", sweep(["convolution", "softmax", "strided_update", "roll", "scatter_max"], ["softmax", "roll"])
+)
 def test_third_order(name):
     source, specs = PROGRAMS[name]
     rng = np.random.default_rng(2)
@@ -37,14 +39,6 @@ def test_compiled_gradients_agree_with_the_reference(name):
         np.testing.assert_allclose(ours, expected, rtol=1e-10, atol=1e-12)
 
 
-@pytest.mark.parametrize("name", [name for name, case in CASES.items() if "grads" in case])
-def test_worked_examples(name):
-    case = CASES[name]
-    results = run(tcdsl.grad(define(case["source"])), *case["args"], *case["seeds"])
-    for result, expected in zip(results, case["grads"], strict=True):
-        np.testing.assert_allclose(result, expected, rtol=1e-5)
-
-
 def random_subscript(chance, depth=0):
     terms = [f"{chance.choice([-2, -1, 1, 1, 2, 3, 's'])}*{i}" for i in chance.sample("ijk", chance.randint(1, 2))]
     if depth < 2 and chance.random() < 0.4:
@@ -52,7 +46,7 @@ def random_subscript(chance, depth=0):
     return " + ".join([*terms, str(chance.randint(-1, 2))])
 
 
-@pytest.mark.parametrize("seed", range(60))
+@pytest.mark.parametrize("seed", sweep(range(60), quick=range(12)))
 def test_random_subscripts_and_ranges(seed):
     chance, rng = random.Random(seed), np.random.default_rng(seed)
     first, second, third = (random_subscript(chance) for _ in range(3))

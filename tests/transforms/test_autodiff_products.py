@@ -1,6 +1,7 @@
 """The gradient of a product takes linear time, and stays accurate at factors that are 0, tiny or huge."""
 
 import decimal
+import functools
 import itertools
 import math
 
@@ -11,6 +12,7 @@ import tcdsl
 from tests.support.defs import run
 
 
+@functools.cache
 def product(type):
     return tcdsl.define(f"def f({type}(N) X) -> (Y) {{ Y *=! X(i) }}").f
 

@@ -7,6 +7,7 @@ import tcdsl
 from tcdsl.api.function import routine_of
 from tests.support.defs import define, run
 from tests.support.differences import arguments, check_gradient
+from tests.support.sweeps import sweep
 
 # The first statement, and the one that is repeated for t = 1, 2, ... with s = t - 1.
 RECURRENCES = {
@@ -41,7 +42,7 @@ def unrolled(kind, count):
     return define(f"def f(num(N, D) X) -> (num(N, D) Y) {{ {body} }}")
 
 
-@pytest.mark.parametrize("kind", ALL)
+@pytest.mark.parametrize("kind", sweep(ALL, quick=["added", "stencil", "elements", *IRREGULAR]))
 def test_derivatives_match_differences(kind):
     rng, f = np.random.default_rng(0), unrolled(kind, 10)
     X, direction, seed = arguments([(11, 10)] * 3, rng)
@@ -50,7 +51,7 @@ def test_derivatives_match_differences(kind):
     np.testing.assert_allclose(np.sum(slope * seed), np.sum(gradient * direction), rtol=1e-10)
 
 
-@pytest.mark.parametrize("kind", RECURRENCES)
+@pytest.mark.parametrize("kind", sweep(RECURRENCES, quick=["rows", "window", "elements"]))
 def test_derivatives_have_no_whole_tensor_for_each_statement(kind):
     f = unrolled(kind, 12)
     for derived in (tcdsl.grad(f), tcdsl.jvp(f), tcdsl.grad(tcdsl.grad(f))):

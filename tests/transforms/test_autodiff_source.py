@@ -10,6 +10,7 @@ from tcdsl.api.function import routine_of
 from tests.support.defs import define, run
 from tests.support.differences import arguments, check_gradient
 from tests.support.differentiable import LONG, ONE, PROGRAMS, TWO_WAYS
+from tests.support.sweeps import sweep
 
 
 @pytest.mark.parametrize(
@@ -127,7 +128,7 @@ def test_a_stored_value_is_read_and_a_shared_factor_is_summed_once():
     check_gradient(define(source.replace("float", "double")), arguments([(3, 4), (4, 2)], rng), rng, order=2)
 
 
-@pytest.mark.parametrize("name", LONG)
+@pytest.mark.parametrize("name", sweep(LONG, quick=["function_of_a_sum", "arms", "statements", "shared_lets"]))
 def test_long_programs_have_gradients_of_linear_size(name):
     short, long = (define(ONE.format(LONG[name](n))) for n in (70, 140))
     assert len(tcdsl.grad(long).source) < 2.4 * len(tcdsl.grad(short).source)

@@ -7,11 +7,13 @@ from torch.nn import functional
 
 import tcdsl
 from tests.support.defs import define, run
+from tests.support.sweeps import long
 
 CONV = """def f(num(N, C, H, W) X, num(M, C, KH, KW) F, int s, int p, int d)
     -> (num(N, M, (H + 2*p - d*(KH - 1) - 1)/s + 1, (W + 2*p - d*(KW - 1) - 1)/s + 1) Y) {
   Y(n, m, h, w) +=! (X(n, c, s*h + d*i - p, s*w + d*j - p) ?? 0) * F(m, c, i, j)
 }"""
+PRODUCT = define("def f(double(N) X) -> (Y) { Y *=! X(i) }")
 
 
 def compare(function, peer, arrays, statics=(), order=1):
@@ -46,15 +48,16 @@ def test_layer_norm():
     compare(define(source), lambda x, g, b: functional.layer_norm(x, (5,), g, b), arrays, order=2)
 
 
-@pytest.mark.parametrize("zeros", range(5))
-def test_products_are_right_at_zeros_to_fourth_order(zeros):
+@pytest.mark.parametrize(
+    ("zeros", "order"), [*((zeros, 2) for zeros in range(5)), *(long(zeros, 4) for zeros in range(5))]
+)
+def test_products_are_right_at_zeros(zeros, order):
     values = np.array([0.0] * zeros + [1.5, -2.0, 0.7, 3.0][zeros:])
-    function = define("def f(double(N) X) -> (Y) { Y *=! X(i) }")
-    compare(function, lambda x: x[0] * x[1] * x[2] * x[3], [values], order=4)
+    compare(PRODUCT, lambda x: x[0] * x[1] * x[2] * x[3], [values], order=order)
 
 
 def test_a_product_with_an_infinite_factor():
-    backward = tcdsl.grad(define("def f(double(N) X) -> (Y) { Y *=! X(i) }"))
+    backward = tcdsl.grad(PRODUCT)
     assert run(backward, [2.0, np.inf, 3.0], 1.0)[0].tolist() == [np.inf, 6, np.inf]
 
 

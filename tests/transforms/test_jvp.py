@@ -11,6 +11,7 @@ from tcdsl.ir.tensor.builtins import BUILTINS, Typing
 from tests.support.defs import define, run
 from tests.support.differences import STEP, arguments, check_gradient, is_floating
 from tests.support.differentiable import LONG, ONE, POSITIVE, PROGRAMS, TWO_WAYS, elementwise
+from tests.support.sweeps import sweep
 
 
 def check_tangent(function, args, rng, order=1):
@@ -33,7 +34,14 @@ def check_tangent(function, args, rng, order=1):
 
 
 @pytest.mark.parametrize("name", PROGRAMS)
-def test_first_and_second_order_in_either_mode(name):
+def test_first_order(name):
+    source, specs = PROGRAMS[name]
+    rng = np.random.default_rng(1)
+    check_tangent(define(source), arguments(specs, rng), rng)
+
+
+@pytest.mark.parametrize("name", sweep(PROGRAMS, quick=list(PROGRAMS)[::6]))
+def test_second_order_in_either_mode(name):
     source, specs = PROGRAMS[name]
     function, rng = define(source), np.random.default_rng(1)
     args = arguments(specs, rng)
