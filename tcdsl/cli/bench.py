@@ -26,9 +26,7 @@ _CACHED = "the arrays fit in cache, or are not read whole"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_program(parser)
-    options.add_sizes(parser)
-    options.add_gradient(parser)
+    options.add_sized(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:

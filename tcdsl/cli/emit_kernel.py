@@ -16,12 +16,8 @@ _DEFAULT_KINDS = {"cpu": "llvm", "cuda": "cuda", "reference": "ir"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_program(parser)
-    options.add_sizes(parser)
-    options.add_gradient(parser)
-    parser.add_argument(
-        "--target", default="cpu", help="cpu (default), cpu:<LLVM cpu name>, cuda, cuda:sm_XX or reference"
-    )
+    options.add_sized(parser)
+    options.add_target(parser)
     parser.add_argument(
         "--emit", choices=_KINDS, help="a stage (default: llvm for cpu, cuda for cuda), or the choices in words"
     )

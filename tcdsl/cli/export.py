@@ -17,9 +17,7 @@ from tcdsl.support.errors import ArgumentError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_program(parser)
-    options.add_sizes(parser)
-    options.add_gradient(parser)
+    options.add_sized(parser)
     parser.add_argument("--target", default="cpu", help="cpu (default), cpu:<LLVM cpu name>, cuda or cuda:sm_XX")
     parser.add_argument(
         "--name", dest="symbol", metavar="C_NAME", help="of the function and its files (default: NAME, or NAME_grad)"

@@ -1,4 +1,4 @@
-"""The arguments that several commands share: FILE, NAME, --size, --dtype and --grad.
+"""The arguments that several commands share: FILE, NAME, --size, --dtype, --grad and --target.
 
 conv conv2d --size N=8,C=64 ...   ->  a Function, its sizes, and a Spec for each of its inputs
 """
@@ -44,7 +44,10 @@ def add_sizes(parser: argparse.ArgumentParser, dtype: Type | None = Type.FLOAT32
     parser.add_argument("--dtype", type=_numeric_type, default=dtype, help=f"the type of num (default: {default})")
 
 
-def add_gradient(parser: argparse.ArgumentParser) -> None:
+def add_sized(parser: argparse.ArgumentParser) -> None:
+    """All that `open_sized` reads."""
+    add_program(parser)
+    add_sizes(parser)
     parser.add_argument(
         "--grad",
         metavar="A,B",
@@ -53,6 +56,11 @@ def add_gradient(parser: argparse.ArgumentParser) -> None:
         const=(),
         help="use the gradient, for these inputs or for all floating ones; it goes after FILE and NAME",
     )
+
+
+def add_target(parser: argparse.ArgumentParser) -> None:
+    choices = "cpu (default), cpu:<LLVM cpu name>, cuda, cuda:sm_XX or reference"
+    parser.add_argument("--target", default="cpu", help=choices)
 
 
 def names(text: str) -> tuple[str, ...]:
@@ -93,7 +101,7 @@ def open_program(file: str) -> Program:
 
 
 def open_sized(arguments: argparse.Namespace) -> tuple[Function, Def, dict[str, int]]:
-    """With the Function, its def for --dtype and all its sizes."""
+    """The Function, its def with --dtype for `num`, and all its sizes."""
     function = open_function(arguments)
     definition = routine_of(function).origin.bound(arguments.dtype)
     return function, definition, all_sizes(definition, arguments.size)

@@ -17,9 +17,7 @@ if TYPE_CHECKING:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_program(parser)
-    options.add_sizes(parser)
-    options.add_gradient(parser)
+    options.add_sized(parser)
     parser.add_argument("--seconds", metavar="S", type=_seconds, default=30, help="the time to take (default: 30)")
 
 
