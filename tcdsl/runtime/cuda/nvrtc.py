@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping
-from dataclasses import astuple, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any
 
 from tcdsl.runtime import disk_cache
@@ -22,7 +22,6 @@ class Usage:
 
     registers: int  # of each thread
     spill_bytes: int  # stored and loaded because the registers ran out
-    stack_bytes: int  # local memory of each thread: spills, and arrays that are not kept in registers
     shared_bytes: int  # static shared memory of each block
 
 
@@ -35,18 +34,13 @@ class Binary:
 
 def compile_cuda(source: str, arch: int) -> Binary:
     """`arch` is 80 for sm_80. Raises DeviceError if NVRTC is missing or does not know the architecture."""
-
-    def make() -> bytes:
-        binary = _compile(source, arch)
-        usage = {symbol: astuple(counts) for symbol, counts in binary.usage.items()}
-        return disk_cache.attach([binary.ptx, usage], binary.cubin)
-
     key = "cubin", nvrtc_version(), arch, source
-    (ptx, usage), cubin = disk_cache.detach(disk_cache.remembered(key, make))
-    return Binary(cubin, ptx, {symbol: Usage(*counts) for symbol, counts in usage.items()})
+    (ptx, log), cubin = disk_cache.detach(disk_cache.remembered(key, lambda: _compile(source, arch)))
+    return Binary(cubin, ptx, _usage(log))
 
 
-def _compile(source: str, arch: int) -> Binary:
+def _compile(source: str, arch: int) -> bytes:
+    """The machine code, with its PTX and the compiler's log attached."""
     nvrtc = load_nvrtc()
     known = _checked(nvrtc.nvrtcGetSupportedArchs())
     if arch not in known:
@@ -64,7 +58,7 @@ def _compile(source: str, arch: int) -> Binary:
         log = _fetch(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
         if status:
             raise CompilerBug(f"NVRTC refused the generated code ({status.name}):\n{log}")
-        return Binary(_fetch(program, "CUBIN"), _fetch(program, "PTX").rstrip(b"\0").decode(), _usage(log))
+        return disk_cache.attach([_fetch(program, "PTX").rstrip(b"\0").decode(), log], _fetch(program, "CUBIN"))
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 
@@ -86,10 +80,8 @@ def _usage(log: str) -> dict[str, Usage]:
     usage = {}
     for report in log.split("Compiling entry function '")[1:]:
         symbol, _, text = report.partition("'")
-        registers, stack, shared = (
-            (_counts(text, what) or [0])[0] for what in ("registers", "bytes stack frame", "bytes smem")
-        )
-        usage[symbol] = Usage(registers, sum(_counts(text, "bytes spill")), stack, shared)
+        registers, shared = ((_counts(text, what) or [0])[0] for what in ("registers", "bytes smem"))
+        usage[symbol] = Usage(registers, sum(_counts(text, "bytes spill")), shared)
     return usage
 
 
