@@ -89,10 +89,8 @@ def _outward(result: Array, shape: Shape, axes: Axes, given: Any) -> Array:
 def _seed(seed: Array, shapes: Geometry, size_name: str) -> Array:
     wanted = reorder(shapes.result, shapes.data_axes.outward)
     if seed.shape != wanted:
-        input, weight = (
-            reorder(shapes.input, shapes.data_axes.outward),
-            reorder(shapes.weight, shapes.weight_axes.outward),
-        )
+        input = reorder(shapes.input, shapes.data_axes.outward)
+        weight = reorder(shapes.weight, shapes.weight_axes.outward)
         raise ShapeError(
             f"grad_output must have the shape {wanted} of the convolution's result, but has {tuple(seed.shape)}",
             note=f"the input's shape is {input} and the weight's is {weight}",

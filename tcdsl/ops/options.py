@@ -60,12 +60,11 @@ def per_axis(value: Any, name: str, rank: int, least: int = 0) -> tuple[int, ...
     return tuple([integer(item, name, least) for item in spread(value, name, rank)])
 
 
-def sizes(value: Any, name: str, *lengths: int) -> tuple[int, ...]:
-    """A shape: a flat sequence whose length is one of `lengths`."""
+def sizes(value: Any, name: str, length: int) -> tuple[int, ...]:
+    """A shape: a flat sequence of this length."""
     listed = items(value)
-    if listed is None or len(listed) not in lengths:
-        wanted = " or ".join([str(length) for length in lengths])
-        raise ShapeError(f"{name} must be a flat sequence of {wanted} integers, but is {value!r}")
+    if listed is None or len(listed) != length:
+        raise ShapeError(f"{name} must be a flat sequence of {length} integers, but is {value!r}")
     return tuple([integer(item, name) for item in listed])
 
 

@@ -10,7 +10,7 @@ import ctypes
 import mmap
 import threading
 
-from tcdsl.arith.integers import ceil_div, round_up
+from tcdsl.arith.integers import round_up
 from tcdsl.codegen.abi import WATCH
 
 MAX_KEPT_BYTES = 256 << 20
@@ -24,7 +24,7 @@ class Scratch:
 
     def __init__(self, size: int) -> None:
         unit = _HUGE_PAGE if size >= _HUGE_PAGE // 2 else mmap.PAGESIZE
-        self.size = max(1, ceil_div(size, unit)) * unit
+        self.size = round_up(max(size, 1), unit)
         try:
             # Private, or a forked child would share it. The extra unit leaves room to align.
             self._pages = mmap.mmap(-1, self.size + unit, flags=mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS)

@@ -49,12 +49,11 @@ def get_num_threads() -> int:
 
 
 def _from_variable() -> int | None:
-    if text := os.environ.get("TCDSL_NUM_THREADS", "").strip():
-        if not 1 <= (count := _number(text)) <= MAX_THREADS:
-            hint = f"set it to a number from 1 to {MAX_THREADS}, or unset it"
-            raise ThreadCountError(f"TCDSL_NUM_THREADS is {text!r}, which is no number of threads", hint=hint)
-        return count
-    return None
+    text = os.environ.get("TCDSL_NUM_THREADS", "").strip()
+    if text and not 1 <= _number(text) <= MAX_THREADS:
+        hint = f"set it to a number from 1 to {MAX_THREADS}, or unset it"
+        raise ThreadCountError(f"TCDSL_NUM_THREADS is {text!r}, which is no number of threads", hint=hint)
+    return int(text) if text else None
 
 
 def _defaults() -> tuple[int, dict[int, int]]:

@@ -9,13 +9,18 @@ from __future__ import annotations
 import math
 import time
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import DTypeLike
 
+from tcdsl.codegen.llvm import print_llvm
+from tcdsl.ir.dtypes import NDArray
 from tcdsl.ir.loops import nodes as loops
+from tcdsl.ir.loops.builder import integer
 from tcdsl.ir.types import Type
+from tcdsl.runtime.jit import compile_object
+from tcdsl.runtime.launch import LoadedKernel
+from tcdsl.runtime.targets import cpu_target
 from tcdsl.runtime.threads import get_num_threads
 
 
@@ -38,8 +43,6 @@ def peak_flops(dtype: Type | DTypeLike = "float32") -> float:
 
     64-bit types are measured as float64 and all others as float32.
     """
-    from tcdsl.runtime.targets import cpu_target
-
     size = dtype.bytes if isinstance(dtype, Type) else np.dtype(dtype).itemsize
     type = Type.FLOAT64 if size >= 8 else Type.FLOAT32
     cpu = cpu_target(None)
@@ -53,13 +56,13 @@ def peak_flops(dtype: Type | DTypeLike = "float32") -> float:
     chunk, step = loops.Name("chunk", Type.INT64), loops.Name("step", Type.INT64)
     rate = loops.Name("rate", type, lanes)
     values = [loops.Name(f"chain{i}", type, lanes) for i in range(chains)]
-    loads = [loops.Load(loops.Address(source, _int(0), i * lanes), lanes) for i in range(chains + 1)]
+    loads = [loops.Load(loops.Address(source, integer(0), i * lanes), lanes) for i in range(chains + 1)]
     updates = [loops.Assign(x, loops.Operation("muladd", (x, rate, x), type, lanes)) for x in values]
     row = _times(chunk, chains * lanes)
     body: loops.Block = (
         loops.Let(rate, loads[chains]),
         *map(loops.Declare, values, loads),
-        loops.For(step, _int(0), _int(steps), 1, tuple(updates)),
+        loops.For(step, integer(0), integer(steps), 1, tuple(updates)),
         *(loops.Store(loops.Address(target, row, i * lanes), x) for i, x in enumerate(values)),
     )
     seconds = _time_kernel(loops.Parallel(chunk, chunks, (), body), seeds, results)
@@ -76,31 +79,22 @@ def peak_bandwidth() -> float:
     chunk, i = loops.Name("chunk", Type.INT64), loops.Name("i", Type.INT64)
     offset = loops.Operation("+", (_times(chunk, length), i), Type.INT64)
     move = loops.Store(loops.Address(target, offset), loops.Load(loops.Address(source, offset), lanes))
-    body = (loops.For(i, _int(0), _int(length), lanes, (move,)),)
+    body = (loops.For(i, integer(0), integer(length), lanes, (move,)),)
     return 2 * original.nbytes / _time_kernel(loops.Parallel(chunk, chunks, (), body), original, copy)
 
 
-def _int(value: int) -> loops.Literal:
-    return loops.Literal(value, Type.INT64)
-
-
 def _times(name: loops.Name, factor: int) -> loops.Operation:
-    return loops.Operation("*", (name, _int(factor)), Type.INT64)
+    return loops.Operation("*", (name, integer(factor)), Type.INT64)
 
 
-def _buffers(*arrays: NDArray[Any]) -> tuple[loops.Buffer, ...]:
+def _buffers(*arrays: NDArray) -> tuple[loops.Buffer, ...]:
     return tuple(
         loops.Buffer(f"array{position}", Type(array.dtype.name), loops.Space.ARGUMENT, position, array.size)
         for position, array in enumerate(arrays)
     )
 
 
-def _time_kernel(work: loops.Parallel, *arrays: NDArray[Any]) -> float:
-    from tcdsl.codegen.llvm import print_llvm
-    from tcdsl.runtime.jit import compile_object
-    from tcdsl.runtime.launch import LoadedKernel
-    from tcdsl.runtime.targets import cpu_target
-
+def _time_kernel(work: loops.Parallel, *arrays: NDArray) -> float:
     cpu = cpu_target(None)
     text = print_llvm(loops.LoopKernel("peak", _buffers(*arrays), 0, 0, (work,)), cpu)
     kernel = LoadedKernel(compile_object(text, cpu), len(arrays), 0, 0, work.chunks)

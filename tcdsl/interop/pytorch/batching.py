@@ -13,7 +13,7 @@ import torch
 from tcdsl.driver.derived import batched
 from tcdsl.driver.routine import Routine
 from tcdsl.interop.pytorch.shapes import empty_results
-from tcdsl.interop.pytorch.tensors import Tensor, Values, num_of
+from tcdsl.interop.pytorch.tensors import Tensor, Values, inputs_of, num_of
 from tcdsl.support.errors import BoundsError, DivisionError, LimitError
 
 Apply = Callable[[Routine, Values], tuple[Tensor, ...]]
@@ -30,8 +30,7 @@ def over_items(
     results = empty_results(routine, item)  # checks the shapes as the user's def has them
     if size == 0:
         return tuple([y.new_empty((0, *y.shape)) for y in results])
-    parameters = routine.definition.parameters
-    inputs = tuple([p.name for p, dim in zip(parameters, dims, strict=True) if dim is not None])
+    inputs = inputs_of(routine, [dim is not None for dim in dims])
     # Item by item, a def at the limits still fits them, and an error points at the user's source.
     with contextlib.suppress(BoundsError, DivisionError, LimitError):
         whole = batched(routine, inputs, num_of(routine, values))

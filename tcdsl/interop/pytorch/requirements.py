@@ -5,7 +5,7 @@ check()   raises   Error: tcdsl cannot work with PyTorch 2.7.0
 
 from __future__ import annotations
 
-from functools import reduce
+from operator import attrgetter
 
 import torch
 
@@ -45,7 +45,7 @@ def check() -> None:
 
 def _exists(name: str) -> bool:
     try:
-        reduce(getattr, name.split("."), torch)
+        attrgetter(name)(torch)
     except AttributeError:
         return False
     return True

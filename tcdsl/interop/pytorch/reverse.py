@@ -15,12 +15,8 @@ import torch
 from tcdsl.driver.routine import Routine
 from tcdsl.driver.split import Shapes, Split, dependent, second_order, split, split_at_outputs
 from tcdsl.interop.pytorch.batching import Apply
-from tcdsl.interop.pytorch.tensors import Tensor, Values, num_of
+from tcdsl.interop.pytorch.tensors import Tensor, Values, inputs_of, num_of
 from tcdsl.runtime.arrays import placeholder_strides
-
-
-def inputs_of(routine: Routine, chosen: Sequence[bool]) -> tuple[str, ...]:
-    return tuple([p.name for p, is_chosen in zip(routine.definition.parameters, chosen, strict=True) if is_chosen])
 
 
 def floating(routine: Routine, values: Values) -> list[int]:

@@ -119,6 +119,10 @@ def num_of(routine: Routine, values: Values) -> Type:
     return next((TYPES[x.dtype] for parameter, x in pairs if parameter.type is Type.NUM), Type.FLOAT64)
 
 
+def inputs_of(routine: Routine, chosen: Sequence[bool]) -> tuple[str, ...]:
+    return tuple([p.name for p, is_chosen in zip(routine.definition.parameters, chosen, strict=True) if is_chosen])
+
+
 def examples_of(routine: Routine, values: Values) -> list[Any]:
     """The values as `tcdsl.compile` takes them: a view of each tensor, or a Spec for one on the meta device."""
     examples = [
