@@ -11,7 +11,7 @@ import contextlib
 from collections.abc import Sequence
 
 from tcdsl.runtime.disk_cache import CODE, size_limit
-from tcdsl.runtime.store import TUNING, Entry, Store, cache_folder
+from tcdsl.runtime.store import TUNING, FileStore, StoredFile, cache_folder
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -38,18 +38,18 @@ def run(arguments: argparse.Namespace) -> None:
         print(f"tuning records: {_describe(TUNING)}")
 
 
-def _clear(store: Store) -> str:
+def _clear(store: FileStore) -> str:
     entries = store.entries()
     store.remove(entries)
     return _amount(entries)
 
 
-def _describe(store: Store) -> str:
+def _describe(store: FileStore) -> str:
     try:
         return _amount(store.entries())
     except OSError as error:
         return f"{store.folder} is not used: {error.strerror}"
 
 
-def _amount(entries: Sequence[Entry]) -> str:
+def _amount(entries: Sequence[StoredFile]) -> str:
     return f"{len(entries)} file{'s' * (len(entries) != 1)}, {sum(entry.size for entry in entries) / 2**20:.2f} MB"

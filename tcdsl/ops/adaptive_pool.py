@@ -8,7 +8,7 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from tcdsl.ops import dtypes, options, planes
+from tcdsl.ops import dtypes, options, pool_calls
 from tcdsl.ops.views import Array
 from tcdsl.support.errors import LimitError, ShapeError
 
@@ -44,17 +44,17 @@ def adaptive_max_pool3d(input: Array, output_size: Any, return_indices: bool = F
 
 
 def _average(rank: int, input: Array, output_size: Any) -> Array:
-    x = planes.checked(input, f"adaptive_avg_pool{rank}d", rank, dtypes.FLOATS, needs_channels=rank == 3)
-    return planes.pool("adaptive_pool", "adaptive_avg_pool", x, input, _size(x, rank, output_size), ())
+    x = pool_calls.checked(input, f"adaptive_avg_pool{rank}d", rank, dtypes.FLOATS, needs_channels=rank == 3)
+    return pool_calls.pool("adaptive_pool", "adaptive_avg_pool", x, input, _size(x, rank, output_size), ())
 
 
 def _maximum(rank: int, input: Array, output_size: Any, return_indices: bool) -> Any:
-    x = planes.checked(input, f"adaptive_max_pool{rank}d", rank, dtypes.FLOATS)
+    x = pool_calls.checked(input, f"adaptive_max_pool{rank}d", rank, dtypes.FLOATS)
     if math.prod(x.shape[-rank:]) > options.GREATEST:
         message = f"adaptive_max_pool{rank}d takes at most {options.GREATEST} cells a channel"
         raise LimitError(message, note=f"the input's shape is {tuple(x.shape)}")
     indices = options.flag(return_indices, "return_indices")
-    return planes.pool("adaptive_pool", "adaptive_max_pool", x, input, _size(x, rank, output_size), (), indices)
+    return pool_calls.pool("adaptive_pool", "adaptive_max_pool", x, input, _size(x, rank, output_size), (), indices)
 
 
 def _size(x: Array, rank: int, output_size: Any) -> tuple[int, ...]:

@@ -9,8 +9,8 @@ from __future__ import annotations
 import math
 from typing import Any
 
-from tcdsl.ops import dtypes, options, planes
-from tcdsl.ops.planes import in_3d
+from tcdsl.ops import dtypes, options, pool_calls
+from tcdsl.ops.pool_calls import in_3d
 from tcdsl.ops.views import Array
 from tcdsl.support.errors import ShapeError
 
@@ -102,7 +102,7 @@ def _average(
     count_include_pad: bool,
     divisor_override: int | None,
 ) -> Array:
-    x = planes.checked(input, f"avg_pool{rank}d", rank, (*dtypes.FLOATS, "int64"))
+    x = pool_calls.checked(input, f"avg_pool{rank}d", rank, (*dtypes.FLOATS, "int64"))
     size, window = _windows(x, kernel_size, stride, padding, (1,) * rank, ceil_mode)
     if rank == 3 and any(length < taps for length, taps in zip(x.shape[-3:], window[:3], strict=True)):
         raise ShapeError(f"avg_pool3d's kernel_size {window[:3]} must fit in the unpadded input {tuple(x.shape)}")
@@ -113,7 +113,7 @@ def _average(
             raise ShapeError("divisor_override must not be 0", hint="pass None to divide by the window's size")
     count_pad = 1 if options.flag(count_include_pad, "count_include_pad") else 0
     name = "integer_avg_pool" if dtypes.name(x) == "int64" else "avg_pool"
-    return planes.pool("pool", name, x, input, size, (*window, count_pad, divisor))
+    return pool_calls.pool("pool", name, x, input, size, (*window, count_pad, divisor))
 
 
 def _maximum(
@@ -126,11 +126,11 @@ def _maximum(
     ceil_mode: bool,
     return_indices: bool,
 ) -> Any:
-    x = planes.checked(input, f"max_pool{rank}d", rank, dtypes.NUMBERS)
+    x = pool_calls.checked(input, f"max_pool{rank}d", rank, dtypes.NUMBERS)
     dilations = options.per_axis(dilation, "dilation", rank, least=1)
     size, window = _windows(x, kernel_size, stride, padding, dilations, ceil_mode)
     indices = options.flag(return_indices, "return_indices")
-    return planes.pool("pool", "max_pool", x, input, size, (*window, *in_3d(dilations)), indices)
+    return pool_calls.pool("pool", "max_pool", x, input, size, (*window, *in_3d(dilations)), indices)
 
 
 def _windows(

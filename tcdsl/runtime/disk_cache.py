@@ -19,11 +19,11 @@ import time
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from tcdsl.runtime.store import Store, digest, size_on_disk
+from tcdsl.runtime.store import FileStore, digest, size_on_disk
 from tcdsl.support import resources
 from tcdsl.support.errors import Error
 
-CODE = Store("code")
+CODE = FileStore("code")
 DEFAULT_MEGABYTES = 256
 
 _PACKAGE = os.path.dirname(os.path.dirname(resources.__file__))

@@ -1,7 +1,7 @@
 """LLVM IR text to object code, and object code to addresses in this process.
 
 code = compile_object(print_llvm(kernel, cpu), cpu)
-library = Library(code, ["tcdsl_kernel"])      # unloaded when the last reference goes
+library = LinkedCode(code, ["tcdsl_kernel"])      # unloaded when the last reference goes
 """
 
 from __future__ import annotations
@@ -45,7 +45,7 @@ def assembly(llvm: str, cpu: Cpu) -> str:
         return str(machine.emit_assembly(module))
 
 
-class Library:
+class LinkedCode:
     """Object code linked into this process. Its `addresses` are valid while it lives."""
 
     def __init__(self, object_code: bytes, symbols: Sequence[str]) -> None:

@@ -12,7 +12,7 @@ import struct
 from collections.abc import Callable, Sequence
 
 from tcdsl.codegen import abi
-from tcdsl.runtime.jit import Library
+from tcdsl.runtime.jit import LinkedCode
 from tcdsl.runtime.openmp import shared_parallel_for, torch_threads
 from tcdsl.runtime.pool import parallel_for
 from tcdsl.runtime.scratch import reserve
@@ -20,7 +20,7 @@ from tcdsl.runtime.signals import handles_signals, run_watched
 from tcdsl.runtime.threads import get_num_threads
 
 # ctypes releases the GIL. With no argument types it passes a bytes object's address, at the least cost.
-_Entry = ctypes.CFUNCTYPE(ctypes.c_int)
+_KernelFunction = ctypes.CFUNCTYPE(ctypes.c_int)
 
 
 class LoadedKernel:
@@ -35,9 +35,9 @@ class LoadedKernel:
         max_chunks: int,
         polls: bool = False,
     ) -> None:
-        self._library = Library(object_code, [abi.ENTRY])
+        self._library = LinkedCode(object_code, [abi.ENTRY])
         address = self._library.addresses[abi.ENTRY]
-        self._entry: Callable[[bytes], int] = _Entry(address)
+        self._entry: Callable[[bytes], int] = _KernelFunction(address)
         if polls:
             self._entry = functools.partial(_run_polling, self._entry, address)
         self._pack = struct.Struct(f"{abi.ARGUMENTS + argument_count}P").pack

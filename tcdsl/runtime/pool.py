@@ -33,11 +33,11 @@ def parallel_for() -> int:
 
 
 @functools.cache
-def _library() -> jit.Library:
+def _library() -> jit.LinkedCode:
     """The cache keeps it loaded for good, as its threads never end."""
     host = cpu_target(None)
     code = disk_cache.remembered(("pool", jit.version(), host), lambda: jit.compile_object(pool_llvm(host), host))
-    library = jit.Library(code, ["tcdsl_parallel_for", "tcdsl_reset_pool"])
+    library = jit.LinkedCode(code, ["tcdsl_parallel_for", "tcdsl_reset_pool"])
     reset = ctypes.CFUNCTYPE(None)(library.addresses["tcdsl_reset_pool"])
     reset()
     os.register_at_fork(after_in_child=reset)

@@ -50,10 +50,10 @@ def signals_llvm(cpu: Cpu) -> str:
 
 
 @functools.cache
-def _load() -> tuple[Callable[[int, bytes], int], jit.Library]:
+def _load() -> tuple[Callable[[int, bytes], int], jit.LinkedCode]:
     host = cpu_target(None)
     code = disk_cache.remembered(("signals", jit.version(), host), lambda: jit.compile_object(signals_llvm(host), host))
-    library = jit.Library(code, ["tcdsl_run_watched"])
+    library = jit.LinkedCode(code, ["tcdsl_run_watched"])
     # With this kind of function, ctypes keeps the GIL, and raises the exception that it finds set afterwards.
     prototype = ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p, ctypes.c_char_p)
     return prototype(library.addresses["tcdsl_run_watched"]), library

@@ -1,6 +1,6 @@
 """Files in the user's cache folder: private, written atomically, and checked when they are read.
 
-store = Store("tuning"); key = digest("matmul", (64, 64))
+store = FileStore("tuning"); key = digest("matmul", (64, 64))
 store.write(key, b"...")   ->  the file; OSError if the folder cannot hold it
 store.read(key)            ->  b"...", or None if it is missing, damaged, or could have been written by another user
 
@@ -38,13 +38,13 @@ def digest(*parts: object) -> str:
 
 
 @dataclass(frozen=True)
-class Entry:
+class StoredFile:
     name: str
     size: int  # on the disk
     last_use: float
 
 
-class Store:
+class FileStore:
     """One sub-folder of the cache folder."""
 
     def __init__(self, name: str) -> None:
@@ -87,7 +87,7 @@ class Store:
                     os.unlink(part, dir_fd=folder)
         return self.folder / name
 
-    def entries(self) -> list[Entry]:
+    def entries(self) -> list[StoredFile]:
         """With what an interrupted write left behind. OSError if the folder is there but cannot be used."""
         found = []
         with contextlib.suppress(FileNotFoundError), self._opened() as folder, os.scandir(folder) as files:
@@ -95,10 +95,10 @@ class Store:
                 if _OURS.fullmatch(file.name) and file.is_file(follow_symlinks=False):
                     with contextlib.suppress(FileNotFoundError):  # another process is removing it
                         status = file.stat(follow_symlinks=False)
-                        found.append(Entry(file.name, size_on_disk(status.st_size), status.st_mtime))
+                        found.append(StoredFile(file.name, size_on_disk(status.st_size), status.st_mtime))
         return found
 
-    def remove(self, entries: list[Entry]) -> None:
+    def remove(self, entries: list[StoredFile]) -> None:
         for entry in entries:
             (self.folder / entry.name).unlink(missing_ok=True)
 
@@ -126,4 +126,4 @@ def _heading(key: str, payload: bytes) -> bytes:
     return b"tcdsl " + hashlib.sha256(key.encode() + payload).hexdigest().encode()
 
 
-TUNING = Store("tuning")  # never evicted
+TUNING = FileStore("tuning")  # never evicted

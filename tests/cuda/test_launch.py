@@ -15,7 +15,7 @@ import pytest
 import tcdsl
 from tcdsl.codegen.cuda import CudaModule, Entry, Pointer
 from tcdsl.ir.loops.nodes import Space
-from tcdsl.runtime.cuda.driver import Memory, open_device
+from tcdsl.runtime.cuda.driver import DeviceMemory, open_device
 from tcdsl.runtime.cuda.launch import LoadedModule
 from tcdsl.runtime.cuda.nvrtc import compile_cuda
 from tests.support.paths import ROOT
@@ -252,7 +252,7 @@ def large_module(shared_bytes):
 
 def test_more_than_48_kb_of_shared_memory(gpu):
     device = open_device(0)
-    loaded, memory, y = LoadedModule(large_module(60_000), device), Memory(device, 4), np.zeros(1, np.int32)
+    loaded, memory, y = LoadedModule(large_module(60_000), device), DeviceMemory(device, 4), np.zeros(1, np.int32)
     with device.queue(0) as queue:
         loaded.run(queue, [memory.address], 0)
         queue.download(y, memory.address)
@@ -266,7 +266,7 @@ def test_another_thread_can_free_what_this_one_made(stand_in):
     device = open_device(0)
     gc.collect()
     before = set(stand_in.allocations), set(stand_in.modules)
-    held = [LoadedModule(large_module(64), device), Memory(device, 4)]
+    held = [LoadedModule(large_module(64), device), DeviceMemory(device, 4)]
     with ThreadPoolExecutor(1) as pool:
         pool.submit(held.clear).result()
     assert (set(stand_in.allocations), set(stand_in.modules)) == before

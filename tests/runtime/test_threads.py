@@ -120,7 +120,7 @@ def test_the_gil_is_released_and_a_busy_pool_delays_nobody():
 
 def run_with(parallel_for, chunks=50, count=4):
     kernel, host = summing(chunks), cpu_target(None)
-    library = jit.Library(jit.compile_object(print_llvm(kernel, host), host), [abi.ENTRY])
+    library = jit.LinkedCode(jit.compile_object(print_llvm(kernel, host), host), [abi.ENTRY])
     memory = scratch.Scratch(abi.scratch_bytes(kernel.workspace_bytes, kernel.private_bytes, count))
     y = np.zeros(chunks, np.int64)
     address = ctypes.cast(parallel_for, ctypes.c_void_p).value

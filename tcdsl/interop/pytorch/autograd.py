@@ -35,8 +35,8 @@ def is_transformed() -> bool:
 def apply(routine: Routine, values: Values) -> tuple[Tensor, ...]:
     transformed = is_transformed()
     boxed = values if transformed else with_boxed_scalars(routine, values)
-    launch = None if transformed else eager.find(routine, boxed)
-    if launch is not None:
+    tensor_call = None if transformed else eager.find(routine, boxed)
+    if tensor_call is not None:
         values = boxed
     else:
         if _is_tracing():
@@ -50,15 +50,15 @@ def apply(routine: Routine, values: Values) -> tuple[Tensor, ...]:
             if _is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in values):
                 return _Recording(routine, values).record(TcdslCall.apply, values)
             return custom_op.call(routine, values)
-        launch = eager.prepare(routine, values)
-    if not (launch.requires_grad and _is_grad_enabled()):
-        return launch.run(values)
-    recording: _Recording | None = launch.recording
+        tensor_call = eager.prepare(routine, values)
+    if not (tensor_call.requires_grad and _is_grad_enabled()):
+        return tensor_call.run(values)
+    recording: _Recording | None = tensor_call.recording
     if recording is None:
         recording = _Recording(routine, values)
-        recording.launch = eager.prepare(recording.forward, values)
+        recording.tensor_call = eager.prepare(recording.forward, values)
         recording.reverse.keep_placeholders()
-        launch.recording = recording
+        tensor_call.recording = recording
     return recording.record(_apply_node, values)
 
 
@@ -68,7 +68,7 @@ class _Recording:
     def __init__(self, routine: Routine, values: Values) -> None:
         self.routine = routine
         self.count = len(routine.definition.outputs)
-        self.launch: eager.Launch | None = None
+        self.tensor_call: eager.TensorCall | None = None
         self.is_grad_enabled = _is_grad_enabled()
         if routine.fixed:  # a Kernel refuses other shapes, which its two halves would take
             empty_results(routine, values)
@@ -81,8 +81,8 @@ class _Recording:
 
     def run(self, values: Values) -> tuple[Tensor, ...]:
         try:
-            if self.launch:
-                return self.launch.run(values)
+            if self.tensor_call:
+                return self.tensor_call.run(values)
             if eager.is_direct(values):
                 return eager.prepare(self.forward, values).run(values)
             return custom_op.call(self.forward, values)

@@ -100,8 +100,8 @@ def _run(text: str, tensors: list[Tensor], statics: list[int] | None) -> list[Te
     routine = described(text)
     values, starts = merge(routine, tensors, statics)
     if not starts:
-        launch = eager.find(routine, values) or eager.prepare(routine, values := normalise(routine, values))
-        return list(launch.run(values))
+        tensor_call = eager.find(routine, values) or eager.prepare(routine, values := normalise(routine, values))
+        return list(tensor_call.run(values))
     definition, results = routine.definition, empty_results(routine, values)
     for name, start in zip(updated_outputs(definition), starts, strict=True):
         results[definition.outputs.index(name)].copy_(start)

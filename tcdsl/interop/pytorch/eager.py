@@ -35,7 +35,7 @@ class OutOfMemoryError(MemoryError, RuntimeError):
     """Handlers written for PyTorch's own operators expect a RuntimeError."""
 
 
-class Launch:
+class TensorCall:
     """A Routine's code for tensors of one set of shapes, strides and types."""
 
     def __init__(self, routine: Routine, values: Values) -> None:
@@ -43,7 +43,7 @@ class Launch:
         arrays = views(routine, values)
         place = dispatch.place_of(routine, arrays)
         prepared = dispatch.prepare(routine, arrays, place)[1]
-        self._launch = None if prepared.updated else prepared.entry_point(place)
+        self._entry_point = None if prepared.updated else prepared.entry_point(place)
         self._device = torch.device("cuda", place.device) if place else _CPU
         # Each tensor's position, and the alignment that it needs.
         self._inputs = [(n, values[n].itemsize if place else 1) for n in prepared.inputs]
@@ -52,7 +52,7 @@ class Launch:
         self.recording: Any = None  # what autograd has worked out for such a call
 
     def run(self, values: Values) -> tuple[Tensor, ...]:
-        if self._launch is None:
+        if self._entry_point is None:
             return self._run_on_views(values)
         addresses = []
         for position, alignment in self._inputs:
@@ -68,7 +68,7 @@ class Launch:
                     raise
                 raise OutOfMemoryError(no_memory(shape, dtype)) from None
             addresses.append(output.data_ptr())
-        self._launch(addresses)
+        self._entry_point(addresses)
         return tuple(outputs)
 
     def _run_on_views(self, values: Values) -> tuple[Tensor, ...]:
@@ -76,7 +76,7 @@ class Launch:
         return tuple(map(_to_tensor, results if type(results) is tuple else (results,)))
 
 
-_LAUNCHES: Lru[Launch] = Lru(1024)
+_CALLS: Lru[TensorCall] = Lru(1024)
 
 
 def is_direct(values: Values) -> bool:
@@ -87,19 +87,19 @@ def is_direct(values: Values) -> bool:
     return plain and not _modes() and not _is_tracing()
 
 
-def find(routine: Routine, values: Values) -> Launch | None:
-    """The launch for values like these, if they are direct, need no converting and have been seen before."""
+def find(routine: Routine, values: Values) -> TensorCall | None:
+    """The one for values like these, if they are direct, need no converting and have been seen before."""
     if _modes() or _is_tracing():
         return None
     try:
-        return _LAUNCHES.get(_key(routine, values))
+        return _CALLS.get(_key(routine, values))
     except RuntimeError:  # a tensor without strides
         return None
 
 
-def prepare(routine: Routine, values: Values) -> Launch:
+def prepare(routine: Routine, values: Values) -> TensorCall:
     key = _key(routine, values)
-    return _LAUNCHES.get(key) or _LAUNCHES.put(key, Launch(routine, values))
+    return _CALLS.get(key) or _CALLS.put(key, TensorCall(routine, values))
 
 
 def _key(routine: Routine, values: Values) -> tuple[Any, ...]:

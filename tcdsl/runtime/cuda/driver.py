@@ -1,6 +1,6 @@
 """A GPU and its streams, through pycuda. Each use pushes the primary context, which PyTorch and CuPy use too.
 
-memory = Memory(open_device(0), 1024)
+memory = DeviceMemory(open_device(0), 1024)
 with open_device(0).queue(stream_handle) as queue:
     queue.upload(memory.address, data)
 """
@@ -182,7 +182,7 @@ class Resource:
                 _immortal(self._owned)
 
 
-class Memory(Resource):
+class DeviceMemory(Resource):
     """Uninitialised memory, aligned to 256 bytes, which is freed with this object."""
 
     def __init__(self, device: Device, size: int) -> None:

@@ -26,17 +26,17 @@ class Usage:
 
 
 @dataclass(frozen=True)
-class Binary:
+class GpuCode:
     cubin: bytes = field(repr=False)
     ptx: str = field(repr=False)
     usage: Mapping[str, Usage]  # by the entry's symbol
 
 
-def compile_cuda(source: str, arch: int) -> Binary:
+def compile_cuda(source: str, arch: int) -> GpuCode:
     """`arch` is 80 for sm_80. Raises DeviceError if NVRTC is missing or does not know the architecture."""
     key = "cubin", nvrtc_version(), arch, source
     (ptx, log), cubin = disk_cache.detach(disk_cache.remembered(key, lambda: _compile(source, arch)))
-    return Binary(cubin, ptx, _usage(log))
+    return GpuCode(cubin, ptx, _usage(log))
 
 
 def _compile(source: str, arch: int) -> bytes:

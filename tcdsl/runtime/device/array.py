@@ -17,7 +17,7 @@ import numpy as np
 
 from tcdsl.ir.dtypes import NDArray
 from tcdsl.runtime import arrays
-from tcdsl.runtime.cuda.driver import Memory, open_device
+from tcdsl.runtime.cuda.driver import DeviceMemory, open_device
 from tcdsl.support.errors import DeviceError
 
 DLPACK_CUDA = 2
@@ -40,7 +40,7 @@ class Place:
 
     def allocate(self, size: int) -> tuple[int, Any]:
         """An address that is aligned to 256 bytes, and the object that keeps it valid."""
-        memory = Memory(open_device(self.device), size)
+        memory = DeviceMemory(open_device(self.device), size)
         return memory.address, memory
 
     def empty(self, shape: tuple[int, ...], strides: tuple[int, ...], dtype: np.dtype[Any]) -> DeviceArray:

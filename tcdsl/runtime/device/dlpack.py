@@ -20,7 +20,7 @@ _LEGACY_STREAM = 1
 _READ_ONLY, _IS_COPIED = 1, 2
 
 
-class _Tensor(ctypes.Structure):
+class _DLTensor(ctypes.Structure):
     _fields_ = (
         ("data", ctypes.c_size_t),
         ("device_type", ctypes.c_int32),
@@ -42,7 +42,7 @@ class _Versioned(ctypes.Structure):
         ("manager", ctypes.c_void_p),
         ("deleter", ctypes.c_void_p),
         ("flags", ctypes.c_uint64),
-        ("tensor", _Tensor),
+        ("tensor", _DLTensor),
     )
 
 
@@ -74,7 +74,7 @@ def borrow(producer: Any) -> Borrowed:
             raise BufferError(f"DLPack {versioned.major} is not supported")
         tensor, writeable = versioned.tensor, not versioned.flags & (_READ_ONLY | _IS_COPIED)
     else:  # the old form cannot say, and immutable arrays use it
-        tensor, writeable = _Tensor.from_address(_pointer_of(capsule, b"dltensor")), False
+        tensor, writeable = _DLTensor.from_address(_pointer_of(capsule, b"dltensor")), False
     kind = _KINDS.get(tensor.code, "")
     type = STORED_TYPES.get("bool" if (kind, tensor.bits) == ("bool", 8) else f"{kind}{tensor.bits}")
     if type is None or tensor.lanes != 1:
@@ -88,7 +88,7 @@ def borrow(producer: Any) -> Borrowed:
 def to_capsule(layout: NDArray, device: tuple[int, int]) -> Any:
     """NumPy's capsule for the same addresses, relabelled. Its deleter is native, so it is safe in any thread."""
     capsule = layout.view(np.dtype(f"u{layout.itemsize}")).__dlpack__()
-    tensor = _Tensor.from_address(_pointer_of(capsule, b"dltensor"))
+    tensor = _DLTensor.from_address(_pointer_of(capsule, b"dltensor"))
     tensor.device_type, tensor.device_id = device
     tensor.code = _CODES[layout.dtype.name.rstrip("0123456789")]
     if 0 in layout.shape:
