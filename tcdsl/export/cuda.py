@@ -2,7 +2,7 @@
 
 cuda_files("conv2d", call)   ->   {"conv2d.h": b"...", "conv2d.cu": b"..."}
 
-The caller's workspace holds the error record, if a check can fail, and then the kernels' own workspace.
+The caller's workspace holds a record of the check that failed, if one can, and then the kernels' own workspace.
 """
 
 from __future__ import annotations

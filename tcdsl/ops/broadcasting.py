@@ -1,4 +1,4 @@
-"""Broadcast arguments for formulas, which take a fixed rank and read an axis of size 1 at every place.
+"""NumPy's broadcasting for formulas, which take arguments of a fixed rank and repeat only axes of size 1.
 
 common_shape((2, 1), (3,))           ->  (2, 3)
 merge_leading(mask, (2, 3), 2)       a (2, 1, L, S) mask as (6, L, S); a (L, S) one as (1, L, S)

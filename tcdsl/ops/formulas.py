@@ -1,6 +1,6 @@
 """The library's defs as Functions, loaded on first use in a way that `torch.compile` can trace.
 
-formula("conv", "convolution", (("O", (0, 3, 4, 5, 1, 2)),))   ->  a Function whose O has the channels innermost
+formula("conv", "grouped", (("O", (0, 3, 4, 5, 1, 2)),))   ->  a Function whose O has the channels innermost
 """
 
 from __future__ import annotations

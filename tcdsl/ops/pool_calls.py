@@ -1,7 +1,7 @@
-"""What all pools share: an input of any rank goes to a 3-D formula, and the results come back in its rank and format.
+"""Calling a pool's formula: the input is viewed with three spatial axes, and the results are viewed back.
 
 x = checked(given, "max_pool2d", 2, dtypes.NUMBERS)     (N, C, H, W) or (C, H, W)
-pool("pool", "max_pool", x, given, 2, statics)          the def sees (N, C, 1, H, W)
+pool("pool", "max_pool", x, given, (7, 7), statics)     the def sees (N, C, 1, H, W)
 """
 
 from __future__ import annotations

@@ -1,1 +1,1 @@
-"""Running kernels: arrays, targets, the JIT and threads."""
+"""Running kernels: arrays, targets, the JIT, threads, scratch memory and the disk cache."""

@@ -55,7 +55,7 @@ def keep(key: object, payload: bytes) -> None:
             return
         name = digest(_FINGERPRINT, key)
         CODE.write(name, payload)
-        # Listing a full cache is slow. The name is a die that asks for it once in a 128th of the limit.
+        # Listing a full cache is slow. Using the hash as a random number, do it once per 128th of the limit written.
         if int(name[:8], 16) / 16**8 < 128 * size / limit:
             _trim(limit * 7 // 8)
 

@@ -1,4 +1,4 @@
-"""A fork waits for other threads to leave the compiler, or its child would inherit the locks of their imports.
+"""Makes a fork wait until no other thread is compiling. Else the child could inherit an import's lock, held for ever.
 
 @compiler_entry
 def check(name): ...

@@ -1,4 +1,4 @@
-"""PyTorch's OpenMP runtime, whose idle workers spin and would fight a second pool for the cores.
+"""Borrowing PyTorch's OpenMP threads. They spin when idle, so a second thread pool would compete with them.
 
 torch_threads()        ->   what torch.get_num_threads() gives, or 0 if PyTorch is not loaded
 shared_parallel_for()  ->   the address of its GOMP_parallel, or 0 if there is none that is safe to call

@@ -1,4 +1,4 @@
-"""Python's signal handlers run during a long kernel of the main thread (signals.ll), and stop it if they raise.
+"""Ctrl-C during a long kernel: signals.ll runs Python's signal handlers now and then, and stops it if one raises.
 
 run_watched(address, call)   ->   the kernel's status, or KeyboardInterrupt
 

@@ -1,1 +1,1 @@
-"""A measured search over a kernel's schedules, and the records that keep its result."""
+"""A measured search over a kernel's schedules. `session` starts it, and stores the result as a tuning record."""

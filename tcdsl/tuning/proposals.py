@@ -1,7 +1,8 @@
-"""Which plan to measure next: the nests take turns in proportion to their cost, the costliest first.
+"""Which plan to measure next. Each nest of a kernel gets trials in proportion to its estimated cost.
 
 proposals = Proposals(nests, cpu)
-name, plan = proposals.next(best); ...; proposals.report(name, plan, ratio=1.04)
+name, plan = proposals.next(best_plans, share=0.9)   those take 0.9 of the default's time
+proposals.report(name, plan, share=0.8)              what the new plan was measured to take
 """
 
 from __future__ import annotations

@@ -1,9 +1,10 @@
-"""The measured search: compile a candidate, check its values, and race it against the best so far.
+"""The measured search: compile a candidate, check its values, and time it against the best so far.
 
 search = Search(call, trial, deadline); search.run(earlier_plans, keep, show)
 search.outcome   ->  Outcome(plans={...}, default_seconds=0.0021, share=0.8, tried=37, wrong=0)
 
-Only times taken side by side are compared, so a machine whose speed drifts favours nobody.
+A round times each kernel once. A few rounds, the heat, drop slow candidates, and more, the final, decide. Only
+times from one round are compared, so a machine whose speed drifts favours no kernel.
 """
 
 from __future__ import annotations

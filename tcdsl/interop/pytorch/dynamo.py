@@ -1,4 +1,4 @@
-"""What `torch.compile` puts in its graph for a call. Only it imports this module, as its front end is slow to load.
+"""What `torch.compile` puts in its graph for a call. It is imported only then, as Dynamo is slow to load.
 
 call_in_graph(describe(f.handle), None, x, w, 2)   ->  (y,)
 """

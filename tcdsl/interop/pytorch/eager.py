@@ -2,8 +2,8 @@
 
 prepare(f, [x, w, 2]).run([x, w, 2])   ->  (y,)
 
-This is the one place that takes a tensor's address and allocates results. As with NumPy's arrays, only values that
-passed every check unchanged are remembered, so a hit needs no check.
+This is the one place that takes a tensor's address and allocates results. Calls are cached by their tensors' shapes,
+strides and types. Only values that have been checked and converted get an entry, so a hit needs no check.
 """
 
 from __future__ import annotations
@@ -88,7 +88,7 @@ def is_direct(values: Values) -> bool:
 
 
 def find(routine: Routine, values: Values) -> TensorCall | None:
-    """The one for values like these, if they are direct, need no converting and have been seen before."""
+    """The cached call for values like these, if they are direct, need no converting and have been seen before."""
     if _modes() or _is_tracing():
         return None
     try:

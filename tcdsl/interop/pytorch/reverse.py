@@ -1,4 +1,4 @@
-"""What one node of autograd saves, and its backward pass.
+"""Reverse mode for one call: which tensors autograd saves in the forward pass, and the gradients from them.
 
 reverse = Reverse(f, [x, w], needs=(True, False))
 reverse.save(ctx, [x, w], results)               results of reverse.forward

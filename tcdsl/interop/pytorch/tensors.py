@@ -1,4 +1,4 @@
-"""Tensors to and from NumPy, and a call's values in the one form that the rest of this package takes.
+"""Tensors to and from NumPy, and a call's arguments normalised: ints for static scalars, and tensors for the rest.
 
 def f(num(N) X, num a, int s):   normalise(f, [x_float32, 2, 3])   ->  [x_float32, tensor(2.), 3]
 """

@@ -1,1 +1,1 @@
-"""Arrays in a GPU's memory. `array` is the one form that the API takes, and `foreign` converts other libraries'."""
+"""Arrays in a GPU's memory. `array` has tcdsl's own class, and `foreign` views other libraries' arrays as that."""

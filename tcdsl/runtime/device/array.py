@@ -1,4 +1,4 @@
-"""An array in a GPU's memory, with NumPy's ways of taking views, and the place where it lives.
+"""An array in a GPU's memory, with NumPy's ways of taking views, and its Place: the GPU, stream and allocator.
 
 x = Place(0).empty((2, 3), (3, 1), np.dtype("float32"))
 x.transpose((1, 0))[:2].strides   ->  (4, 12)
