@@ -17,7 +17,7 @@ from tcdsl.ir.types import Type
 from tcdsl.parser import syntax
 from tcdsl.parser.syntax import Node
 from tcdsl.support.errors import CompilerBug, SourceError, Span
-from tcdsl.support.spelling import did_you_mean
+from tcdsl.support.spelling import counted, did_you_mean
 
 # Functions of array libraries that the language has no need of.
 _WRITTEN_OTHERWISE = {
@@ -28,10 +28,6 @@ _WRITTEN_OTHERWISE = {
     "clip": "write min(max(x, low), high)",
     "clamp": "write min(max(x, low), high)",
 }
-
-
-def plural(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def describe_type(type: Type) -> str:
@@ -181,7 +177,7 @@ class Lowering:
     def check_subscript_count(self, entry: Entry, count: int, node: Node) -> None:
         if count != (rank := len(entry.shape)):
             example = f"{entry.name}({', '.join('ijklmnopqrstuvwx'[:rank])})" if rank else entry.name
-            message = f"{entry.name} has rank {rank}, but is given {plural(count, 'subscript')}"
+            message = f"{entry.name} has rank {rank}, but is given {counted(count, 'subscript')}"
             raise self.scope.error(node, message, f"write {example}")
 
     def _apply(self, node: syntax.Apply) -> Expr:
@@ -204,7 +200,7 @@ class Lowering:
         if len(arguments) != (arity := BUILTINS[name].arity):
             nested = f"nest them: {name}({name}(a, b), c)" if name in ("min", "max") and arguments[2:] else None
             hint = nested or f"write {name}({', '.join('xyzw'[:arity])})"
-            raise scope.error(node, f"{name} takes {plural(arity, 'argument')}, not {len(arguments)}", hint)
+            raise scope.error(node, f"{name} takes {counted(arity, 'argument')}, not {len(arguments)}", hint)
         return build.call(name, *[self.lower(argument) for argument in arguments])
 
     def _unknown(self, node: syntax.Name) -> SourceError:

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from tcdsl.arith.polynomials import normal_form
-from tcdsl.check.expressions import Lowering, describe_type, plural
+from tcdsl.check.expressions import Lowering, describe_type
 from tcdsl.check.renaming import map_statement
 from tcdsl.check.scope import Entry, Scope
 from tcdsl.check.statements import check_conversion
@@ -22,7 +22,7 @@ from tcdsl.ir.tensor.excerpts import brief
 from tcdsl.ir.tensor.nodes import Const, Def, Expr, Index, Parameter, Read, Statement, Tensor, Var, reads, substitute
 from tcdsl.ir.types import Type
 from tcdsl.parser import syntax
-from tcdsl.support.spelling import did_you_mean
+from tcdsl.support.spelling import counted, did_you_mean
 
 Callees = Callable[[str, Type], Def]
 
@@ -100,11 +100,11 @@ class _Call:
         given = len(node.apply.arguments)
         missing = [parameter.name for parameter in callee.parameters[given:] if parameter.default is None]
         if missing or given > len(callee.parameters):
-            takes = plural(len(callee.parameters), "argument")
+            takes = counted(len(callee.parameters), "argument")
             hint = f"its inputs are ({', '.join(parameter.name for parameter in callee.parameters)})"
             raise self.scope.error(node.apply, f"{callee.name} takes {takes}, not {given}", hint)
         if len(node.targets) != len(callee.outputs):
-            message = f"{callee.name} has {plural(len(callee.outputs), 'output')}, not {len(node.targets)}"
+            message = f"{callee.name} has {counted(len(callee.outputs), 'output')}, not {len(node.targets)}"
             raise self.scope.error(node, message, f"its outputs are ({', '.join(callee.outputs)})")
         seen: set[str] = set()
         for target in node.targets:

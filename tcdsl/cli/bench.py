@@ -19,6 +19,7 @@ from tcdsl.ir.tensor.nodes import Parameter, Tensor
 from tcdsl.ir.types import Type
 from tcdsl.runtime.arrays import allocator, dense_strides
 from tcdsl.runtime.threads import get_num_threads
+from tcdsl.support.spelling import counted
 
 # Why a rate can pass its peak.
 _SPARED = "the kernel does fewer operations than the formula has"
@@ -47,7 +48,7 @@ def run(arguments: argparse.Namespace) -> None:
     traffic = sum(array.nbytes for array in (*inputs, *outputs)) / seconds
     type = max((t.type for t in definition.tensors.values()), key=lambda t: (t.is_float, t.bits))
     threads = get_num_threads()
-    print(f"{function.name}({options.describe(sizes)}), {type.value}, {threads} thread{'s' * (threads != 1)}")
+    print(f"{function.name}({options.describe(sizes)}), {type.value}, {counted(threads, 'thread')}")
     print(f"  compile  {duration(compiling)}")
     print(f"  time     {duration(seconds)}")
     print(f"  compute  {_rate(flops, measure.peak_flops(type), 'GFLOP/s', _SPARED)}")

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 from tcdsl.runtime.disk_cache import CODE, size_limit
 from tcdsl.runtime.store import TUNING, FileStore, StoredFile, cache_folder
+from tcdsl.support.spelling import counted
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,4 +53,4 @@ def _describe(store: FileStore) -> str:
 
 
 def _amount(entries: Sequence[StoredFile]) -> str:
-    return f"{len(entries)} file{'s' * (len(entries) != 1)}, {sum(entry.size for entry in entries) / 2**20:.2f} MB"
+    return f"{counted(len(entries), 'file')}, {sum(entry.size for entry in entries) / 2**20:.2f} MB"

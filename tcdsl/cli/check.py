@@ -16,6 +16,7 @@ from tcdsl.ir.tensor.nodes import Const, Def, Expr, Statement, substitute, varia
 from tcdsl.ir.tensor.printer import print_expr
 from tcdsl.ir.types import Type
 from tcdsl.support.errors import ArgumentError
+from tcdsl.support.spelling import counted
 from tcdsl.support.stack import with_deep_stack
 
 
@@ -86,7 +87,7 @@ def _formula(expr: Expr, sizes: Mapping[str, int]) -> str:
 
 
 def _prove(definition: Def, sizes: Mapping[str, int]) -> list[str]:
-    from tcdsl.explain.words import checked, counted
+    from tcdsl.explain.words import checked
     from tcdsl.lower.bounds.proof import prove_bounds
 
     left = [f"    {checked(check.fault)}" for checks in prove_bounds(definition, sizes) for check in checks]

@@ -12,7 +12,7 @@ from typing import Any
 from tcdsl.explain import cpu as on_cpu
 from tcdsl.explain import gpu as on_gpu
 from tcdsl.explain.fusion import describe_fusion
-from tcdsl.explain.words import Part, checked, listed
+from tcdsl.explain.words import Part, checked
 from tcdsl.ir.loops.nodes import LoopKernel, Section
 from tcdsl.ir.nests.program import Group, nests_in
 from tcdsl.ir.tensor.concrete import Abort, Concrete, Role
@@ -20,6 +20,7 @@ from tcdsl.ir.tensor.nodes import reads
 from tcdsl.lower.bounds.faults import Site
 from tcdsl.schedule.cpu.kernel import Planner
 from tcdsl.schedule.machines import Cpu, Gpu
+from tcdsl.support.spelling import listed
 
 Stages = Mapping[str, Any]  # the result of each pass, by its name
 

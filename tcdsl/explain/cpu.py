@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from tcdsl.arith.affine import indices_of
 from tcdsl.codegen.llvm import print_llvm, trigonometry
 from tcdsl.explain.idle import idle_points
-from tcdsl.explain.words import Names, Part, address_source, arrays_in, counted, listed, ordered_scatter
+from tcdsl.explain.words import Names, Part, address_source, arrays_in, ordered_scatter
 from tcdsl.ir.loops.nodes import Address, Buffer, Literal, Load, LoopKernel, Operation, Space, Store
 from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.ir.nests.program import Group
@@ -26,6 +26,7 @@ from tcdsl.schedule.cpu.blocking import is_worth_threads
 from tcdsl.schedule.cpu.kernel import Planner
 from tcdsl.schedule.cpu.plan import CpuPlan
 from tcdsl.schedule.machines import Cpu
+from tcdsl.support.spelling import counted, listed
 
 _FEW_POINTS = 64  # no schedule makes a difference to a nest with fewer
 

@@ -8,11 +8,12 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
-from tcdsl.explain.words import REDUCTIONS, listed, stem
+from tcdsl.explain.words import REDUCTIONS, stem
 from tcdsl.ir.nests.nest import Nest
 from tcdsl.ir.nests.program import NestProgram
 from tcdsl.ir.tensor.nodes import reads
 from tcdsl.lower.fuse.redundant import remove_dead, remove_repeats
+from tcdsl.support.spelling import listed
 
 Writers = Mapping[str, list[Nest]]
 

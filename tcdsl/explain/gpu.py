@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 
 from tcdsl.explain.idle import idle_points
-from tcdsl.explain.words import Names, Part, address_source, counted, listed, ordered_scatter
+from tcdsl.explain.words import Names, Part, address_source, ordered_scatter
 from tcdsl.ir.loops.nodes import Address, Atomic, Launch, Load, Space, Store
 from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.ir.nests.program import Group
@@ -18,6 +18,7 @@ from tcdsl.schedule.common.operands import operands
 from tcdsl.schedule.gpu import contraction_plan, plan
 from tcdsl.schedule.gpu.contraction_form import Contraction
 from tcdsl.schedule.machines import WARP
+from tcdsl.support.spelling import counted, listed
 
 _MANY_POINTS = 1 << 16  # for one block alone
 

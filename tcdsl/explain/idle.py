@@ -13,11 +13,11 @@ import numpy as np
 
 from tcdsl.arith.affine import at_least_zero, hidden_indices, indices_of
 from tcdsl.arith.logic import conjunction, conjuncts
-from tcdsl.explain.words import listed
 from tcdsl.ir.dtypes import NDArray
 from tcdsl.ir.nests.nest import Nest
 from tcdsl.ir.tensor.nodes import COMPARISONS, CONNECTIVES, Binary, Expr, reads, walk
 from tcdsl.reference.expressions import sample
+from tcdsl.support.spelling import listed
 
 _SAMPLES = 512
 _FEW_POINTS = 1024  # idle or not, these take no time

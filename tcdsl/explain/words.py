@@ -17,6 +17,7 @@ from tcdsl.ir.nests.program import Group, nests_in
 from tcdsl.ir.nests.values import Element
 from tcdsl.ir.tensor.nodes import Const, Expr, Reduction, walk
 from tcdsl.lower.bounds.faults import Fault, OutOfBounds
+from tcdsl.support.spelling import listed
 
 REDUCTIONS = {Reduction.SUM: "sum", Reduction.PRODUCT: "product", Reduction.MIN: "minimum", Reduction.MAX: "maximum"}
 
@@ -100,15 +101,6 @@ class Names:
 
 def stem(name: str) -> str:
     return name.partition("'")[0]
-
-
-def listed(names: Iterable[str], joint: str = "and") -> str:
-    *most, last = names
-    return f"{', '.join(most)} {joint} {last}" if most else last
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
 
 
 def arrays_in(*roots: Expr) -> list[str]:

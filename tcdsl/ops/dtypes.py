@@ -18,6 +18,7 @@ from tcdsl.ir.types import Type
 from tcdsl.ops.views import Array
 from tcdsl.runtime.device.array import DeviceArray
 from tcdsl.support.errors import ArgumentError
+from tcdsl.support.spelling import listed
 
 HALVES = ("float16", "bfloat16")
 FLOATS = (*HALVES, "float32", "float64")
@@ -32,7 +33,7 @@ def require(x: Array, what: str, allowed: tuple[str, ...]) -> str:
     """The name of the type, which must be one of `allowed`."""
     found = name(x)
     if found not in allowed:
-        raise ArgumentError(f"{what} must be {_either(allowed)}, but is {found}", hint="convert it")
+        raise ArgumentError(f"{what} must be {listed(allowed, 'or')}, but is {found}", hint="convert it")
     return found
 
 
@@ -45,7 +46,7 @@ def named(dtype: Any, what: str, allowed: tuple[str, ...]) -> str:
         except TypeError:
             found = repr(dtype)
     if found not in allowed:
-        raise ArgumentError(f"{what} must be {_either(allowed)}, but is {found}")
+        raise ArgumentError(f"{what} must be {listed(allowed, 'or')}, but is {found}")
     return found
 
 
@@ -63,7 +64,3 @@ def filled(example: Array, shape: tuple[int, ...], value: int, dtype: str) -> Ar
     if isinstance(example, DeviceArray):
         return example.place.upload(np.full((), value, dtype_of(Type(dtype)))).broadcast_to(shape)
     return np.full(shape, value, dtype_of(Type(dtype)))
-
-
-def _either(names: tuple[str, ...]) -> str:
-    return names[0] if len(names) == 1 else f"{', '.join(names[:-1])} or {names[-1]}"

@@ -1,7 +1,8 @@
-"""Suggestions for misspelt names.
+"""Phrases for messages: suggestions for misspelt names, lists and plurals.
 
 did_you_mean("sqr", ["sqrt", "exp"])             ->  "did you mean sqrt?"
 suggest("x", ["pad", "stride"], "parameters")    ->  "the parameters are pad, stride"
+listed(["A", "B", "C"]), counted(2, "file")      ->  "A, B and C", "2 files"
 """
 
 from __future__ import annotations
@@ -27,3 +28,12 @@ def suggest(name: object, known: Iterable[str], plural: str) -> str:
     if close := did_you_mean(str(name), known):
         return close
     return f"the {plural} are {', '.join(known)}" if known else f"there are no {plural}"
+
+
+def listed(names: Iterable[str], joint: str = "and") -> str:
+    *most, last = names
+    return f"{', '.join(most)} {joint} {last}" if most else last
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count} {noun}{'s' * (count != 1)}"
