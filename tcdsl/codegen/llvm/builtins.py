@@ -28,10 +28,6 @@ def _library(name: str) -> Lowering:
     return lambda b, *operands: libm(b, name, *operands)
 
 
-def _special(write: Lowering) -> Lowering:
-    return _in_float64(lambda b, x: b.outlined(write.__name__, write, x))
-
-
 def _in_float64(lower: Lowering) -> Lowering:
     """For formulas that would lose float32's last bits, and functions that macOS has only for doubles."""
     return lambda b, *xs: cast(b, lower(b, *(cast(b, x, Type.FLOAT64) for x in xs)), xs[0].type)
@@ -91,6 +87,7 @@ def _norm(b: Builder, *operands: Term) -> Term:
 
 _INTRINSICS = "ceil copysign fabs floor fma round sqrt trunc"
 _LIBRARY = "acos acosh asin asinh atanh cbrt fdim fmod hypot lgamma logb nextafter remainder tgamma"
+_SPECIAL = "cospi erfcinv erfcx erfinv normcdfinv sinpi"
 _FORMULAS = {
     exponentials: "cosh erf erfc exp exp10 exp2 expm1 normcdf sigmoid sinh tanh",
     logarithms: "log log10 log1p log2",
@@ -102,6 +99,7 @@ BUILTINS: Mapping[str, Lowering] = {
     **{name: _library(name) for name in _LIBRARY.split()},
     **{name: _in_float64(_library(name)) for name in ("j0", "j1", "y0", "y1")},
     **{name: inline(getattr(module, name)) for module, names in _FORMULAS.items() for name in names.split()},
+    **{name: _in_float64(inline(getattr(special, name))) for name in _SPECIAL.split()},
     "pow": inline(logarithms.power),
     "min": _extreme("min", keeps_nan=True),
     "max": _extreme("max", keeps_nan=True),
@@ -120,12 +118,6 @@ BUILTINS: Mapping[str, Lowering] = {
     "norm4d": _in_float64(_norm),
     "rnorm3d": _in_float64(_reciprocal(_norm)),
     "rnorm4d": _in_float64(_reciprocal(_norm)),
-    "sinpi": _special(special.sinpi),
-    "cospi": _special(special.cospi),
-    "erfcx": _special(special.erfcx),
-    "erfinv": _special(special.erfinv),
-    "erfcinv": _special(special.erfcinv),
-    "normcdfinv": _special(special.normcdfinv),
-    "cyl_bessel_i0": _special(special.bessel_i0),
-    "cyl_bessel_i1": _special(special.bessel_i1),
+    "cyl_bessel_i0": _in_float64(inline(special.bessel_i0)),
+    "cyl_bessel_i1": _in_float64(inline(special.bessel_i1)),
 }

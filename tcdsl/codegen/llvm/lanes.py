@@ -16,6 +16,7 @@ from typing import TypeAlias
 from tcdsl.codegen.llvm.builder import Builder, Number, Operand, Term, constant
 from tcdsl.codegen.llvm.casts import cast
 from tcdsl.codegen.llvm.coefficients import COEFFICIENTS
+from tcdsl.codegen.llvm.libm import libm
 from tcdsl.codegen.llvm.operators import OPERATORS, Lowering
 from tcdsl.ir.types import Type
 
@@ -58,6 +59,9 @@ class Lanes:
 
     def intrinsic(self, name: str, *others: Like) -> Lanes:
         return Lanes(self.b, self.b.intrinsic(name, self.term, *map(_operand, others)))
+
+    def libm(self, name: str) -> Lanes:
+        return Lanes(self.b, libm(self.b, name, self.term))
 
     def like(self, value: Like) -> Lanes:
         if isinstance(value, Lanes):

@@ -10,7 +10,6 @@ from fractions import Fraction
 
 from tcdsl.codegen.llvm.builder import spell
 from tcdsl.codegen.llvm.lanes import Lanes, flip_sign, fma, odd_polynomial, pieces, polynomial, where
-from tcdsl.codegen.llvm.libm import libm
 from tcdsl.codegen.llvm.operators import OPERATORS
 from tcdsl.ir.types import Type
 
@@ -40,7 +39,7 @@ def _unless_huge(name: str, x: Lanes, result: Lanes) -> Lanes:
     rarely = '!prof !{!"branch_weights", i32 1, i32 10000}'
     b.do(f"br {OPERATORS['any'](b, huge.term).typed}, label %{slow}, label %{done}, {rarely}")
     b.start(slow)
-    mended = where(huge, Lanes(b, libm(b, name, x.term)), result)
+    mended = where(huge, x.libm(name), result)
     b.do(f"br label %{done}")
     b.start(done)
     type, lanes = x.term.type, x.term.lanes
