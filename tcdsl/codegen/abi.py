@@ -51,15 +51,7 @@ def scratch_bytes(workspace_bytes: int, private_bytes: int, workers: int) -> int
 
 def max_chunks(block: Block) -> int:
     """The most workers that this code can keep busy."""
-    from tcdsl.ir.loops.nodes import For, If, Parallel, Section  # calling a kernel needs no loop IR
+    from tcdsl.ir.loops.nodes import Parallel  # calling a kernel needs no loop IR
+    from tcdsl.ir.loops.traverse import instructions_in
 
-    most = 1
-    for instruction in block:
-        match instruction:
-            case Parallel(chunks=chunks):
-                most = max(most, chunks)
-            case For(body=body) | Section(body=body):
-                most = max(most, max_chunks(body))
-            case If(_, then, otherwise):
-                most = max(most, max_chunks(then), max_chunks(otherwise))
-    return most
+    return max([1, *(loop.chunks for loop in instructions_in(block) if isinstance(loop, Parallel))])

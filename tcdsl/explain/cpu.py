@@ -35,7 +35,8 @@ def describe(part: Part, cpu: Cpu, planner: Planner | None) -> Iterator[str]:
     if isinstance(part.step, Group):
         chunks = counted(math.prod(part.step.chunk_counts), "chunk")
         yield part.group_heading(part.step, f"in {chunks} for the threads", "cache")
-    apart = {address.buffer.name for address in part.find(Address) if address.offset.lanes > 1}
+    addresses = [load.address for load in part.find(Load)] + [store.address for store in part.find(Store)]
+    apart = {address.buffer.name for address in addresses if address.offset.lanes > 1}
     for nest, (flat, plan) in zip(part.nests, part.section.plans, strict=True):
         assert isinstance(plan, CpuPlan)
         names = Names(nest, flat)

@@ -8,10 +8,11 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields, is_dataclass
+from dataclasses import dataclass
 from typing import TypeVar
 
 from tcdsl.ir.loops.nodes import Section
+from tcdsl.ir.loops.traverse import instructions_in, values_in
 from tcdsl.ir.nests.nest import FlatNest, Nest
 from tcdsl.ir.nests.program import Group, nests_in
 from tcdsl.ir.nests.values import Element
@@ -38,18 +39,8 @@ class Part:
 
     def find(self, kind: type[T]) -> Iterator[T]:
         """The instructions or values of one kind in the code."""
-        pending: list[object] = [self.section.body]
-        seen = set()
-        while pending:
-            if id(node := pending.pop()) in seen:
-                continue
-            seen.add(id(node))
-            if isinstance(node, kind):
-                yield node
-            if isinstance(node, tuple):
-                pending += reversed(node)
-            elif is_dataclass(node):
-                pending += [getattr(node, field.name) for field in fields(node)]
+        for instruction in instructions_in(self.section.body):
+            yield from (node for node in (instruction, *values_in(instruction)) if isinstance(node, kind))
 
     def group_heading(self, group: Group[Nest], how: str, where: str) -> str:
         members = listed(dict.fromkeys(nest.written for nest in group.body))

@@ -8,7 +8,7 @@ import pytest
 import tcdsl
 from tcdsl.driver.recipe import Recipe
 from tcdsl.ir.loops.nodes import Assign, If, Let, Operation
-from tcdsl.ir.loops.traverse import parts_of
+from tcdsl.ir.loops.traverse import blocks_of
 from tcdsl.ir.types import Type
 from tcdsl.support.thresholds import Thresholds
 from tests.support.recipes import compiled
@@ -51,7 +51,7 @@ def slow_calls(block, is_skippable=False):
         value = getattr(instruction, "value", None)
         if isinstance(value, Operation) and value.op in SLOW and value.type is Type.FLOAT32:
             yield is_skippable
-        for inner in parts_of(instruction)[1]:
+        for inner in blocks_of(instruction):
             only_computes = isinstance(instruction, If) and not instruction.otherwise
             yield from slow_calls(inner, only_computes and all(isinstance(step, Let | Assign) for step in inner))
 

@@ -10,25 +10,8 @@ from tcdsl.codegen.llvm import chunks
 from tcdsl.codegen.llvm.builder import Builder, Module, Term, identifier, spell
 from tcdsl.codegen.llvm.casts import cast
 from tcdsl.codegen.llvm.values import Values
-from tcdsl.ir.loops.nodes import (
-    Assign,
-    Block,
-    Declare,
-    Fail,
-    For,
-    If,
-    Instruction,
-    Let,
-    Literal,
-    LoopKernel,
-    Name,
-    Parallel,
-    Poll,
-    Prefetch,
-    Section,
-    Store,
-    Value,
-)
+from tcdsl.ir.loops import nodes as loops
+from tcdsl.ir.loops.nodes import Block, Instruction, Literal, LoopKernel, Name, Value
 from tcdsl.ir.types import Type
 from tcdsl.schedule.machines import Cpu
 from tcdsl.support.errors import CompilerBug, Error
@@ -79,30 +62,30 @@ class _Function:
     def instruction(self, instruction: Instruction) -> None:
         b, values = self.b, self.values
         match instruction:
-            case Let(name, value):
+            case loops.Let(name, value):
                 values.terms[name.name] = self.named(name, value)
-            case Assign(name, value):
+            case loops.Assign(name, value):
                 b.do(f"store {self.named(name, value).typed}, ptr {values.slots[name.name]}")
-            case Store(address, value, mask):
+            case loops.Store(address, value, mask):
                 values.store(address, value, mask)
-            case Declare(name, value):
+            case loops.Declare(name, value):
                 slot = b.at_entry(identifier(name.name), f"alloca {spell(name.type, name.lanes)}")
                 b.do(f"store {self.named(name, value).typed}, ptr {slot}")
                 values.slots[name.name] = slot
-            case Prefetch(address, write):
+            case loops.Prefetch(address, write):
                 hints = [("i32", str(int(write))), ("i32", "2"), ("i32", "1")]  # the second level; data, not code
                 b.do(b.external("llvm.prefetch.p0", "void", [("ptr", values.pointer(address)), *hints]))
-            case For():
+            case loops.For():
                 self.loop(instruction)
-            case If():
+            case loops.If():
                 self.branch(instruction)
-            case Parallel():
+            case loops.Parallel():
                 self.parallel(instruction)
-            case Poll():
+            case loops.Poll():
                 self.leave_unless_zero(self.poll("null"))
-            case Fail():
+            case loops.Fail():
                 self.fail(instruction)
-            case Section():
+            case loops.Section():
                 self.section(instruction)
 
     def named(self, name: Name, value: Value) -> Term:
@@ -112,7 +95,7 @@ class _Function:
             raise CompilerBug(f"{name} is given {term.lanes} x {term.type.value}")
         return term
 
-    def loop(self, loop: For) -> None:
+    def loop(self, loop: loops.For) -> None:
         b = self.b
         start, stop = self.values.term(loop.start), self.values.term(loop.stop)
         stem = b.fresh(identifier(loop.variable.name))
@@ -134,7 +117,7 @@ class _Function:
         b.do(f"br i1 %{stem}.more, label %{body}, label %{after}")
         b.start(after)
 
-    def branch(self, branch: If) -> None:
+    def branch(self, branch: loops.If) -> None:
         b = self.b
         condition = self.values.term(branch.condition)
         stem = b.fresh("if")
@@ -148,7 +131,7 @@ class _Function:
                 b.do(f"br label %{after}")
         b.start(after)
 
-    def fail(self, fail: Fail) -> None:
+    def fail(self, fail: loops.Fail) -> None:
         if len(fail.details) > abi.MAX_DETAILS:
             raise CompilerBug(f"a failure has {len(fail.details)} details")
         b = self.b
@@ -163,7 +146,7 @@ class _Function:
         self.b.start(following)
         self.can_fail = True
 
-    def section(self, section: Section) -> None:
+    def section(self, section: loops.Section) -> None:
         inner = _Function(self.module, self.kernel, "", section.title)
         inner.block(section.body)
         inner.b.do("ret i32 0")
@@ -189,16 +172,16 @@ class _Function:
             b.start(failed)
             self.give_up(passed)
 
-    def parallel(self, loop: Parallel) -> None:
+    def parallel(self, loop: loops.Parallel) -> None:
         if loop.chunks == 1:
-            self.block((*loop.setup, Let(loop.variable, Literal(0, Type.INT64)), *loop.body))
+            self.block((*loop.setup, loops.Let(loop.variable, Literal(0, Type.INT64)), *loop.body))
         elif loop.chunks > 1:
             worker = _Function(self.module, self.kernel, ".worker", self.title)
             worker.work(loop)
             self.module.definitions.update({"tcdsl.run": chunks.RUN, "tcdsl.claim": chunks.CLAIM})
             self.b.do(f"call void @tcdsl.run(ptr %call, ptr @{worker.symbol}, i64 {loop.chunks})")
 
-    def work(self, loop: Parallel) -> None:
+    def work(self, loop: loops.Parallel) -> None:
         """A worker claims its first chunk before the setup, which a latecomer then skips."""
         b, self.is_worker = self.b, True
         b.prologue.append(chunks.ARRIVE)

@@ -15,25 +15,8 @@ from typing import TypeAlias
 from tcdsl.arith.affine import Affine
 from tcdsl.arith.integers import ceil_div
 from tcdsl.arith.intervals import INTEGERS, Interval, of_operation
-from tcdsl.ir.loops.nodes import (
-    Address,
-    Assign,
-    Block,
-    Buffer,
-    Declare,
-    For,
-    If,
-    Instruction,
-    Let,
-    Literal,
-    Load,
-    Name,
-    Operation,
-    Shuffle,
-    Space,
-    Store,
-    Value,
-)
+from tcdsl.ir.loops import nodes as loops
+from tcdsl.ir.loops.nodes import Address, Block, Buffer, Literal, Load, Name, Operation, Shuffle, Space, Value
 from tcdsl.ir.types import Type
 
 Offset: TypeAlias = Affine[Name]  # over scalar INT64 names
@@ -77,7 +60,7 @@ def _quotient(offset: Offset, divisor: int) -> Offset | None:
 @dataclass
 class _Scope:
     floor: int  # values are not hoisted above this depth
-    body: list[Instruction] = field(default_factory=list)
+    body: list[loops.Instruction] = field(default_factory=list)
     values: dict[object, Name] = field(default_factory=dict)
     loads: dict[Load, Name] = field(default_factory=dict)
 
@@ -101,7 +84,7 @@ class Builder:
             self._ranges[name.name] = span
         return name
 
-    def emit(self, instruction: Instruction) -> None:
+    def emit(self, instruction: loops.Instruction) -> None:
         self._scopes[-1].body.append(instruction)
 
     def block(self, write: Callable[[], object], isolated: bool = False) -> Block:
@@ -111,14 +94,14 @@ class Builder:
         return tuple(body)
 
     @contextmanager
-    def scope(self, isolated: bool = False) -> Iterator[list[Instruction]]:
+    def scope(self, isolated: bool = False) -> Iterator[list[loops.Instruction]]:
         self._scopes.append(_Scope(len(self._scopes) if isolated else self._scopes[-1].floor))
         yield self._scopes[-1].body
         self._scopes.pop()
         self._scopes[-1].loads.clear()
 
     @contextmanager
-    def worker(self) -> Iterator[list[Instruction]]:
+    def worker(self) -> Iterator[list[loops.Instruction]]:
         """An isolated scope that becomes a function of its own, so it sees no value that was computed outside."""
         outer, self._horizon = self._horizon, len(self._scopes)
         with self.scope(isolated=True) as body:
@@ -155,7 +138,7 @@ class Builder:
             variable = self.name(hint, Type.INT64, span=(low, max(low, last)))
             yield offset_of(variable)
         longest = min(self.interval(limit)[1] for limit in self._bounds(count, is_upper=True))
-        self.emit(For(variable, first, end, step, tuple(body), unroll, max(0, ceil_div(longest, step))))
+        self.emit(loops.For(variable, first, end, step, tuple(body), unroll, max(0, ceil_div(longest, step))))
 
     def branch(
         self, condition: Value, then: Callable[[], object], otherwise: Callable[[], object] | None = None
@@ -164,7 +147,7 @@ class Builder:
             then()
         elif condition != NEVER:
             # The second arm is the rare one: its values stay inside it.
-            self.emit(If(condition, self.block(then), self.block(otherwise, isolated=True) if otherwise else ()))
+            self.emit(loops.If(condition, self.block(then), self.block(otherwise, isolated=True) if otherwise else ()))
         elif otherwise:
             otherwise()
 
@@ -181,16 +164,16 @@ class Builder:
 
     def declare(self, hint: str, value: Value) -> Name:
         name = self.name(hint, value.type, value.lanes)
-        self.emit(Declare(name, value))
+        self.emit(loops.Declare(name, value))
         return name
 
     def assign(self, variable: Name, value: Value) -> None:
-        self.emit(Assign(variable, value))
+        self.emit(loops.Assign(variable, value))
 
     def pin(self, value: Value, hint: str = "t", span: Interval | None = None) -> Name:
         """`value` as it is now: for a variable or for memory that may change."""
         name = self.name(hint, value.type, value.lanes, span)
-        self.emit(Let(name, value))
+        self.emit(loops.Let(name, value))
         return name
 
     def _pure(self, value: Operation | Shuffle | Load, operands: Sequence[Value], floor: int = 0) -> Name:
@@ -206,7 +189,7 @@ class Builder:
         hint = value.address.buffer.name if isinstance(value, Load) else "t"
         name = self._scopes[depth].values[key] = self.name(hint, value.type, value.lanes)
         self._depths[name.name] = depth
-        self._scopes[depth].body.append(Let(name, value))
+        self._scopes[depth].body.append(loops.Let(name, value))
         return name
 
     def spread(self, value: Value, lanes: int) -> Value:
@@ -272,9 +255,9 @@ class Builder:
     def store(self, address: Address, value: Value, mask: Value = ALWAYS) -> None:
         self._scopes[-1].loads.clear()
         if value.lanes == 1:
-            self.branch(mask, lambda: self.emit(Store(address, value)))
+            self.branch(mask, lambda: self.emit(loops.Store(address, value)))
         elif mask != NEVER:
-            self.emit(Store(address, value, None if mask == ALWAYS else self.spread(mask, value.lanes)))
+            self.emit(loops.Store(address, value, None if mask == ALWAYS else self.spread(mask, value.lanes)))
 
     def interval(self, offset: Offset) -> Interval:
         return offset.interval(lambda name: self._ranges.get(name.name, Type.INT64.limits))

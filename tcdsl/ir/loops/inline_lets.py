@@ -8,48 +8,31 @@ A Let moves only within its block, and if it reads memory or a declared name, ne
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable
 from dataclasses import dataclass
 
-from tcdsl.ir.loops.nodes import (
-    Assign,
-    Atomic,
-    Barrier,
-    Block,
-    For,
-    If,
-    Instruction,
-    Launch,
-    Let,
-    Load,
-    MoveFragment,
-    Name,
-    Parallel,
-    Section,
-    Store,
-    Value,
-)
-from tcdsl.ir.loops.traverse import map_instruction, map_operands
+from tcdsl.ir.loops import nodes as loops
+from tcdsl.ir.loops.nodes import Block, Instruction, Load, Name, Value
+from tcdsl.ir.loops.traverse import blocks_of, instructions_in, map_blocks, map_operands, map_values, names_read
 
 _MAX_NODES = 16  # of a value that moves, so that lines stay short and shallow
 _MEMORY = None  # stands for every buffer, as scratch buffers may overlap
 
 
 def fold_lets(block: Block) -> Block:
-    uses: Counter[str] = Counter()
-    _count_uses(block, uses)
+    uses = Counter(name.name for instruction in instructions_in(block) for name in names_read(instruction))
     return _Folder(uses).fold(block)
 
 
 def drop_unused(block: Block) -> Block:
     """Without the Lets that nothing needs."""
-    uses: Counter[str] = Counter()
+    needed: set[Name] = set()
 
     def swept(block: Block) -> Block:
         kept = []
         for instruction in reversed(block):
-            if not isinstance(instruction, Let) or uses[instruction.name.name]:
-                kept.append(map_instruction(instruction, _counter(uses), swept))
+            if not isinstance(instruction, loops.Let) or instruction.name in needed:
+                needed.update(names_read(instruction))
+                kept.append(map_blocks(instruction, swept))
         return tuple(reversed(kept))
 
     return swept(block)
@@ -78,16 +61,16 @@ class _Folder:
     def fold(self, block: Block) -> Block:
         for place, original in enumerate(block):
             self.nodes, self.reads = 0, set()
-            instruction = map_instruction(original, self.substitute, lambda b: _Folder(self.uses).fold(b))
-            self.kept[place] = instruction
+            instruction = self.kept[place] = map_values(original, self.substitute)
             match instruction:
-                case Let(Name(name), value) if self.uses[name] == 1 and self.nodes <= _MAX_NODES:
+                case loops.Let(Name(name), value) if self.uses[name] == 1 and self.nodes <= _MAX_NODES:
                     self.movable[name] = _Movable(place, value, self.nodes, frozenset(self.reads))
-                case Assign(Name(name)):
+                case loops.Assign(Name(name)):
                     self.written[name] = place
-                case Store() | Atomic() | Barrier() | MoveFragment():
+                case loops.Store() | loops.Atomic() | loops.Barrier() | loops.MoveFragment():
                     self.written[_MEMORY] = place
-                case For() | If() | Parallel() | Section() | Launch():
+                case _ if blocks_of(instruction):
+                    self.kept[place] = map_blocks(instruction, lambda inner: _Folder(self.uses).fold(inner))
                     self.barrier = place
         return tuple(self.kept.values())
 
@@ -105,18 +88,3 @@ class _Folder:
         if isinstance(value, Load):
             self.reads.add(_MEMORY)
         return map_operands(value, self.substitute)
-
-
-def _counter(uses: Counter[str]) -> Callable[[Value], Value]:
-    def count(value: Value) -> Value:
-        if isinstance(value, Name):
-            uses[value.name] += 1
-        return map_operands(value, count)
-
-    return count
-
-
-def _count_uses(block: Block, uses: Counter[str]) -> Block:
-    for instruction in block:
-        map_instruction(instruction, _counter(uses), lambda inner: _count_uses(inner, uses))
-    return block

@@ -13,35 +13,19 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 
+from tcdsl.ir.loops import nodes as loops
 from tcdsl.ir.loops.inline_lets import fold_lets
 from tcdsl.ir.loops.nodes import (
     Address,
-    Assign,
-    Atomic,
-    Barrier,
     Block,
     Buffer,
-    Declare,
-    DeclareFragment,
-    Exchange,
-    Fail,
-    For,
-    If,
-    Launch,
-    Let,
     Literal,
     Load,
     LoopKernel,
-    MoveFragment,
-    MultiplyFragments,
     Name,
     Operation,
-    Parallel,
-    Prefetch,
-    Section,
     Shuffle,
     Space,
-    Store,
     Value,
 )
 
@@ -92,53 +76,53 @@ class _Printer:
             yield f"{indent}pass"
         for instruction in block:
             match instruction:
-                case Let(name, value):
+                case loops.Let(name, value):
                     yield f"{indent}let {_name(name.name)} = {self.value(value)}"
-                case Declare(name, value):
+                case loops.Declare(name, value):
                     type = name.type.value + (f"x{name.lanes}" if name.lanes > 1 else "")
                     yield f"{indent}{type} {_name(name.name)} = {self.value(value)}"
-                case Assign(name, value):
+                case loops.Assign(name, value):
                     yield f"{indent}{_name(name.name)} = {self.value(value)}"
-                case Store(address, value, mask):
+                case loops.Store(address, value, mask):
                     yield f"{indent}{self.access(address, value.lanes, mask)} = {self.value(value)}"
-                case Prefetch(address, write):
+                case loops.Prefetch(address, write):
                     yield f"{indent}prefetch {self.access(address, 1, None)}{' to write' * write}"
-                case For(variable, start, stop, step, body):
+                case loops.For(variable, start, stop, step, body):
                     span = f"{self.value(start, _SUM)}:{self.value(stop, _SUM)}" + f" step {step}" * (step > 1)
                     yield f"{indent}for {_name(variable.name)} in {span}:"
                     yield from self.block(body, deeper)
-                case If(condition, then, otherwise):
+                case loops.If(condition, then, otherwise):
                     yield f"{indent}if {self.value(condition)}:"
                     yield from self.block(then, deeper)
                     if otherwise:
                         yield f"{indent}else:"
                         yield from self.block(otherwise, deeper)
-                case Parallel(variable, chunks, setup, body):
+                case loops.Parallel(variable, chunks, setup, body):
                     yield f"{indent}parallel {_name(variable.name)} in 0:{chunks}:"
                     if setup:
                         yield f"{deeper}once per worker:"
                         yield from self.block(setup, deeper + "  ")
                     yield from self.block(body, deeper)
-                case Fail(site, details):
+                case loops.Fail(site, details):
                     yield f"{indent}fail {site} ({self.values(details)})"
-                case Section(title, body):
+                case loops.Section(title, body):
                     yield f"{indent}section {json.dumps(title)}:"
                     yield from self.block(body, deeper)
-                case Launch(number, blocks, thread, threads, body):
+                case loops.Launch(number, blocks, thread, threads, body):
                     yield f"{indent}launch {_name(number.name)} in 0:{blocks}, {_name(thread.name)} in 0:{threads}:"
                     yield from self.block(body, deeper)
-                case Barrier(is_warp):
+                case loops.Barrier(is_warp):
                     yield f"{indent}{'warp ' * is_warp}barrier"
-                case Exchange(name, value, distance):
+                case loops.Exchange(name, value, distance):
                     yield f"{indent}let {_name(name.name)} = exchange({self.value(value)}, {distance})"
-                case Atomic(address, op, value):
+                case loops.Atomic(address, op, value):
                     yield f"{indent}atomic {self.access(address, 1, None)} {op}= {self.value(value)}"
-                case DeclareFragment(fragment):
+                case loops.DeclareFragment(fragment):
                     yield f"{indent}{fragment.type.value} fragment {_name(fragment.name)}"
-                case MoveFragment(fragment, address, pitch, is_store):
+                case loops.MoveFragment(fragment, address, pitch, is_store):
                     sides = [_name(fragment.name), f"matrix({self.access(address, 1, None)}, {pitch})"]
                     yield indent + " = ".join(reversed(sides) if is_store else sides)
-                case MultiplyFragments(accumulator, a, b):
+                case loops.MultiplyFragments(accumulator, a, b):
                     yield f"{indent}{_name(accumulator.name)} += {_name(a.name)} @ {_name(b.name)}"
 
     def access(self, address: Address, lanes: int, mask: Value | None) -> str:

@@ -1,42 +1,23 @@
-"""Rebuilding the loop IR's values and instructions from their parts.
+"""The parts of each value and instruction of the loop IR, so that a pass need not list them.
 
 map_operands(Operation("+", (a, b), ...), f)   ->   Operation("+", (f(a), f(b)), ...)
+names_read(Store(Address(Y, i), x))            ->   [i, x]
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from typing import Any
 
-from tcdsl.ir.loops.nodes import (
-    Address,
-    Assign,
-    Atomic,
-    Barrier,
-    Block,
-    Declare,
-    DeclareFragment,
-    Exchange,
-    Fail,
-    For,
-    If,
-    Instruction,
-    Launch,
-    Let,
-    Literal,
-    Load,
-    MoveFragment,
-    MultiplyFragments,
-    Name,
-    Operation,
-    Parallel,
-    Poll,
-    Prefetch,
-    Section,
-    Shuffle,
-    Store,
-    Value,
-)
+from tcdsl.ir.loops import nodes as loops
+from tcdsl.ir.loops.nodes import Address, Block, Instruction, Name, Value
+
+_BLOCK_FIELDS = {
+    loops.If: ("then", "otherwise"),
+    loops.Parallel: ("setup", "body"),
+    **dict.fromkeys((loops.For, loops.Section, loops.Launch), ("body",)),
+}
 
 
 def _map_address(address: Address, f: Callable[[Value], Value]) -> Address:
@@ -45,58 +26,70 @@ def _map_address(address: Address, f: Callable[[Value], Value]) -> Address:
 
 def map_operands(value: Value, f: Callable[[Value], Value]) -> Value:
     match value:
-        case Literal() | Name():
+        case Name() | loops.Literal():
             return value
-        case Operation(op, operands, type, lanes):
-            return Operation(op, tuple(map(f, operands)), type, lanes)
-        case Shuffle(first, second, picks):
-            return Shuffle(f(first), f(second), picks)
-        case Load(address, lanes, mask):
-            return Load(_map_address(address, f), lanes, mask and f(mask))
+        case loops.Operation(op, operands, type, lanes):
+            return loops.Operation(op, tuple(map(f, operands)), type, lanes)
+        case loops.Shuffle(first, second, picks):
+            return loops.Shuffle(f(first), f(second), picks)
+        case loops.Load(address, lanes, mask):
+            return loops.Load(_map_address(address, f), lanes, mask and f(mask))
 
 
-def map_instruction(
-    instruction: Instruction, f: Callable[[Value], Value], inner: Callable[[Block], Block]
-) -> Instruction:
-    """`f` of the instruction's own values, and `inner` of its blocks."""
+def map_values(instruction: Instruction, f: Callable[[Value], Value]) -> Instruction:
+    """With `f` of each value that the instruction itself takes. Its blocks stay as they are."""
     match instruction:
-        case Let() | Declare() | Assign() | Exchange():
-            return replace(instruction, value=f(instruction.value))
-        case Store(address, value, mask):
-            return Store(_map_address(address, f), f(value), mask and f(mask))
-        case Prefetch(address, write):
-            return Prefetch(_map_address(address, f), write)
-        case For(start=start, stop=stop, body=body):
-            return replace(instruction, start=f(start), stop=f(stop), body=inner(body))
-        case If(condition, then, otherwise):
-            return If(f(condition), inner(then), inner(otherwise))
-        case Parallel(setup=setup, body=body):
-            return replace(instruction, setup=inner(setup), body=inner(body))
-        case Fail(site, details):
-            return Fail(site, tuple(map(f, details)))
-        case Section() | Launch():
-            return replace(instruction, body=inner(instruction.body))
-        case Atomic(address, op, value):
-            return Atomic(_map_address(address, f), op, f(value))
-        case MoveFragment():
+        case loops.Let() | loops.Declare() | loops.Assign():
+            return type(instruction)(instruction.name, f(instruction.value))
+        case loops.Store(address, value, mask):
+            return loops.Store(_map_address(address, f), f(value), mask and f(mask))
+        case loops.Prefetch() | loops.MoveFragment():
             return replace(instruction, address=_map_address(instruction.address, f))
-        case Poll() | Barrier() | DeclareFragment() | MultiplyFragments():
+        case loops.For(start=start, stop=stop):
+            return replace(instruction, start=f(start), stop=f(stop))
+        case loops.If(condition, then, otherwise):
+            return loops.If(f(condition), then, otherwise)
+        case loops.Fail(site, details):
+            return loops.Fail(site, tuple(map(f, details)))
+        case loops.Exchange(name, value, distance):
+            return loops.Exchange(name, f(value), distance)
+        case loops.Atomic(address, op, value):
+            return loops.Atomic(_map_address(address, f), op, f(value))
+        case loops.Parallel() | loops.Section() | loops.Launch() | loops.Poll() | loops.Barrier():
+            return instruction
+        case loops.DeclareFragment() | loops.MultiplyFragments():
             return instruction
 
 
-def parts_of(instruction: Instruction) -> tuple[list[Name], list[Block]]:
-    """The names that the instruction itself reads, once for each use, and its blocks."""
-    names: list[Name] = []
-    blocks: list[Block] = []
+def map_blocks(instruction: Instruction, f: Callable[[Block], Block]) -> Instruction:
+    fields = _BLOCK_FIELDS.get(type(instruction), ())
+    blocks: dict[str, Any] = {field: f(getattr(instruction, field)) for field in fields}
+    return replace(instruction, **blocks) if blocks else instruction
+
+
+def blocks_of(instruction: Instruction) -> list[Block]:
+    return [getattr(instruction, field) for field in _BLOCK_FIELDS.get(type(instruction), ())]
+
+
+def instructions_in(block: Block) -> Iterator[Instruction]:
+    """At any depth, in the order of the code."""
+    for instruction in block:
+        yield instruction
+        for inner in blocks_of(instruction):
+            yield from instructions_in(inner)
+
+
+def values_in(instruction: Instruction) -> list[Value]:
+    """The values that the instruction itself takes, and their operands at any depth, once for each use."""
+    found: list[Value] = []
 
     def note(value: Value) -> Value:
-        if isinstance(value, Name):
-            names.append(value)
+        found.append(value)
         return map_operands(value, note)
 
-    def note_block(block: Block) -> Block:
-        blocks.append(block)
-        return block
+    map_values(instruction, note)
+    return found
 
-    map_instruction(instruction, note, note_block)
-    return names, blocks
+
+def names_read(instruction: Instruction) -> list[Name]:
+    return [value for value in values_in(instruction) if isinstance(value, Name)]

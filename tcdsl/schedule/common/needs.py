@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator
 from typing import TypeAlias
 
 from tcdsl.ir.loops.nodes import Block, If, Instruction, Let, Literal, Name, Operation, Store, Value
-from tcdsl.ir.loops.traverse import parts_of
+from tcdsl.ir.loops.traverse import blocks_of, names_read
 from tcdsl.ir.types import Type
 from tcdsl.schedule.common.costs import cost_of
 
@@ -61,7 +61,7 @@ class Needs:
                 for arm, outcome in (instruction.then, True), (instruction.otherwise, False):
                     yield from self._in_order(arm, around | self._test(instruction.condition, outcome))
             else:
-                for inner in parts_of(instruction)[1]:
+                for inner in blocks_of(instruction):
                     yield from self._in_order(inner, around)
 
     def _define(self, name: Name, value: Value) -> None:
@@ -96,7 +96,7 @@ class Needs:
                 (mask, _NO_TEST),
                 (instruction.value, self._test(mask, True)),
             )
-        for operand, test in operands or [(name, _NO_TEST) for name in parts_of(instruction)[0]]:
+        for operand, test in operands or [(name, _NO_TEST) for name in names_read(instruction)]:
             if isinstance(operand, Name):
                 self.uses[operand] += 1
                 if (earlier := self._needs.get(operand, frozenset())) != EVERYWHERE:

@@ -15,23 +15,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tcdsl.arith.logic import TRUE
-from tcdsl.ir.loops.nodes import (
-    Assign,
-    Block,
-    Declare,
-    If,
-    Instruction,
-    Launch,
-    Let,
-    Literal,
-    LoopKernel,
-    Name,
-    Operation,
-    Parallel,
-    Section,
-    Value,
-)
-from tcdsl.ir.loops.traverse import map_instruction, parts_of
+from tcdsl.ir.loops import nodes as loops
+from tcdsl.ir.loops.nodes import Block, Instruction, Let, Literal, LoopKernel, Name, Operation, Value
+from tcdsl.ir.loops.traverse import map_blocks, names_read
 from tcdsl.ir.nests.cost import computed_nodes, cost
 from tcdsl.ir.tensor.nodes import Binary, Expr, Select
 from tcdsl.ir.types import Type
@@ -62,7 +48,7 @@ def skip_unneeded(kernel: LoopKernel, thresholds: Thresholds) -> LoopKernel:
     min_cost = thresholds.skip_min_cost
 
     def section(part: Instruction) -> Instruction:
-        if isinstance(part, Section) and any(_is_costly(min_cost, *nest.inputs) for nest, _ in part.plans):
+        if isinstance(part, loops.Section) and any(_is_costly(min_cost, *nest.inputs) for nest, _ in part.plans):
             return replace(part, body=_rewritten(part.body, Needs(part.body), set(), min_cost))
         return part
 
@@ -78,9 +64,9 @@ def _rewritten(block: Block, needs: Needs, at_hand: set[Value], min_cost: int) -
         else:
             result += _Run(lets, needs, at_hand, min_cost).write()
             # Workers and launches see no mask that was computed outside them.
-            visible = set() if isinstance(instruction, Parallel | Launch) else at_hand
+            visible = set() if isinstance(instruction, loops.Parallel | loops.Launch) else at_hand
             inner = functools.partial(_rewritten, needs=needs, at_hand=visible, min_cost=min_cost)
-            result.append(map_instruction(instruction, lambda x: x, inner))
+            result.append(map_blocks(instruction, inner))
             lets = []
     return (*result, *_Run(lets, needs, at_hand, min_cost).write())
 
@@ -107,7 +93,7 @@ class _Run:
                 self._place(let, need)
         while self.groups:
             self._release(next(iter(self.groups)))
-        return self.result if any(isinstance(instruction, If) for instruction in self.result) else [*lets]
+        return self.result if any(isinstance(instruction, loops.If) for instruction in self.result) else [*lets]
 
     def _masks(self, need: Need) -> list[Value]:
         names = {mask for case in need for mask, _ in case if isinstance(mask, Name)}
@@ -123,12 +109,12 @@ class _Run:
                 total += cost_of(step.value)
                 if step is let or total >= self.min_cost:
                     return []
-                pending += parts_of(step)[0]
+                pending += names_read(step)
         return sorted(steps.values(), key=lambda step: self.needs.places[step.name])
 
     def _place(self, let: Let, need: Need) -> None:
         del self.waiting[let.name]
-        for name in parts_of(let)[0] if self.held else ():
+        for name in names_read(let) if self.held else ():
             if self.held.get(name, need) != need:
                 self._release(self.held[name])
         if need == EVERYWHERE:
@@ -147,10 +133,12 @@ class _Run:
             self.result += lets
             self.at_hand.update(let.name for let in lets)
             return
-        inner_uses = Counter(name for let in lets for name in parts_of(let)[0])
+        inner_uses = Counter(name for let in lets for name in names_read(let))
         shown = [let.name for let in lets if self.needs.uses[let.name] > inner_uses[let.name]]
-        self.result += [Declare(name, Literal(0, name.type, name.lanes)) for name in shown]
-        self.result.append(If(condition, tuple(Assign(x.name, x.value) if x.name in shown else x for x in lets)))
+        self.result += [loops.Declare(name, Literal(0, name.type, name.lanes)) for name in shown]
+        self.result.append(
+            loops.If(condition, tuple(loops.Assign(x.name, x.value) if x.name in shown else x for x in lets))
+        )
         self.at_hand.update(shown)
 
     def _condition(self, need: Need) -> Value | None:

@@ -11,23 +11,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 
 from tcdsl.arith.affine import Affine
+from tcdsl.ir.loops import nodes as loops
 from tcdsl.ir.loops.builder import ALWAYS, NEVER, Builder, Offset, fixed, integer, offset_of
-from tcdsl.ir.loops.nodes import (
-    Address,
-    Barrier,
-    Buffer,
-    DeclareFragment,
-    Exchange,
-    Fragment,
-    Launch,
-    Let,
-    Literal,
-    Load,
-    Name,
-    Operation,
-    Space,
-    Value,
-)
+from tcdsl.ir.loops.nodes import Address, Buffer, Fragment, Literal, Load, Name, Operation, Space, Value
 from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.ir.types import Type
 from tcdsl.schedule.common.memory import Memory
@@ -57,22 +43,22 @@ class GpuBuilder(Builder):
                 with self.loop("block", offset_of(block), fixed(blocks), grid) as turn:
                     yield turn, own
                     self.barrier()
-        self.emit(Launch(block, grid, thread, threads, tuple(body), resident))
+        self.emit(loops.Launch(block, grid, thread, threads, tuple(body), resident))
 
     def barrier(self, is_warp: bool = False) -> None:
         self._scopes[-1].loads.clear()
-        self.emit(Barrier(is_warp))
+        self.emit(loops.Barrier(is_warp))
 
     def exchange(self, value: Value, distance: int) -> Value:
         name = self.name("other", value.type)
-        self.emit(Exchange(name, value, distance))
+        self.emit(loops.Exchange(name, value, distance))
         return name
 
     def fragment(
         self, role: str, type: Type, is_row_major: bool = True, shape: tuple[int, int, int] = (16, 16, 16)
     ) -> Fragment:
         fragment = Fragment(self.name(role, type).name, role, type, is_row_major, shape)
-        self.emit(DeclareFragment(fragment))
+        self.emit(loops.DeclareFragment(fragment))
         return fragment
 
     def named(self, hint: str, offset: Offset) -> Offset:
@@ -85,7 +71,7 @@ class GpuBuilder(Builder):
         if (hint, value) not in scope.values:
             name = scope.values[hint, value] = self.name(hint, value.type, span=self.interval(offset))
             self._depths[name.name] = depth
-            scope.body.append(Let(name, value))
+            scope.body.append(loops.Let(name, value))
         return offset_of(scope.values[hint, value])
 
     def pack(self, values: Sequence[Value]) -> Value:
