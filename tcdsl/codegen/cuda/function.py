@@ -96,8 +96,8 @@ class Function:
                 return f"{self._term(name).text} = {self._term(value).text}"
             case loops.Store(address, value, None):
                 return f"{self._access(address, value.lanes, is_write=True).text} = {self._term(value).text}"
-            case loops.Barrier(is_warp):
-                return "__syncwarp()" if is_warp else "__syncthreads()"
+            case loops.Barrier():
+                return "__syncthreads()"
             case loops.Exchange(name, value, distance):
                 sent = OPERATIONS["cast"](name.type.arithmetic, self._term(value)).to(name.type.arithmetic)
                 got = Term(f"__shfl_xor_sync(0xffffffff, {sent.text}, {distance})", sent.type)

@@ -71,7 +71,7 @@ def _function(symbol: str, launch: Launch, arguments: tuple[Buffer, ...], stem: 
     notes += [f"{function.buffers[b]} at workspace + {b.position}" for b in buffers if b.space is Space.WORKSPACE]
     lines = [
         f"// {', '.join(notes)}",
-        f'extern "C" __global__ void __launch_bounds__({launch.threads}, {launch.resident}) {symbol}(',
+        f'extern "C" __global__ void __launch_bounds__({launch.threads}, 1) {symbol}(',
         f"    {', '.join(parameters)}) {{",
         *(f"  {line}" for line in start),
         body,

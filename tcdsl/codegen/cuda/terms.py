@@ -62,8 +62,8 @@ def narrowest(type: Type, span: Interval | None) -> Type:
     return Type.INT32 if type is Type.INT64 and span and fits(span, Type.INT32) else type
 
 
-def call(function: str, type: Type, *arguments: Term, span: Interval | None = None) -> Term:
-    return Term(f"{function}({', '.join(argument.text for argument in arguments)})", type, ATOM, span)
+def call(function: str, type: Type, *arguments: Term) -> Term:
+    return Term(f"{function}({', '.join(argument.text for argument in arguments)})", type)
 
 
 def infix(a: Term, op: str, b: Term, precedence: int, type: Type, span: Interval | None = None) -> Term:

@@ -31,6 +31,10 @@ def integer(value: int) -> Literal:
     return Literal((value + 2**63) % 2**64 - 2**63, Type.INT64)
 
 
+def zero(type: Type, lanes: int = 1) -> Literal:
+    return Literal(0.0 if type.is_float else 0, type, lanes)
+
+
 def fixed(value: int) -> Offset:
     return Affine(constant=value)
 
@@ -185,9 +189,12 @@ class Builder:
         for scope in self._scopes[max(needed, self._horizon) :]:
             if key in scope.values:
                 return scope.values[key]
-        depth = max(needed, self._scopes[-1].floor)
         hint = value.address.buffer.name if isinstance(value, Load) else "t"
-        name = self._scopes[depth].values[key] = self.name(hint, value.type, value.lanes)
+        return self._hoist(max(needed, self._scopes[-1].floor), key, hint, value)
+
+    def _hoist(self, depth: int, key: object, hint: str, value: Value, span: Interval | None = None) -> Name:
+        """Bind `value` in the scope at `depth`, which remembers it by `key`."""
+        name = self._scopes[depth].values[key] = self.name(hint, value.type, value.lanes, span)
         self._depths[name.name] = depth
         self._scopes[depth].body.append(loops.Let(name, value))
         return name
@@ -236,20 +243,24 @@ class Builder:
 
     def load(self, address: Address, lanes: int = 1, mask: Value = ALWAYS, is_safe: bool = False) -> Value:
         """Masked-off lanes give 0. A safe load stays inside its buffer whichever branches lead to it."""
-        zero = Literal(0.0 if address.buffer.type.is_float else 0, address.buffer.type)
         if mask == NEVER:
-            return zero
+            return zero(address.buffer.type)
         if lanes == 1 and mask != ALWAYS:
             # Element 0 is always there to be read instead.
             place = self.scalar(offset_of(address.offset) + address.displacement)
-            return self.select(mask, self.load(Address(address.buffer, self.select(mask, place, integer(0)))), zero)
+            value = self.load(Address(address.buffer, self.select(mask, place, integer(0))))
+            return self.select(mask, value, zero(value.type))
         load = Load(address, lanes, None if mask == ALWAYS else self.spread(mask, lanes))
         if is_safe and self._settled and self._settled[1] != address.buffer.name:
             floor = max(self._settled[0], self._private_floor if address.buffer.space is Space.PRIVATE else 0)
             return self._pure(load, (address.offset, load.mask or ALWAYS), floor)
+        return self._load_once(load)
+
+    def _load_once(self, load: Load) -> Name:
+        """In the open scope, until memory may have changed."""
         loads = self._scopes[-1].loads
         if load not in loads:
-            loads[load] = self.pin(load, address.buffer.name)
+            loads[load] = self.pin(load, load.address.buffer.name)
         return loads[load]
 
     def store(self, address: Address, value: Value, mask: Value = ALWAYS) -> None:

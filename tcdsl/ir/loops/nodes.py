@@ -230,14 +230,11 @@ class Launch:
     thread: Name
     threads: int
     body: Block
-    resident: int = 1  # registers are rationed so that this many blocks fit on a multiprocessor
 
 
 @dataclass(frozen=True)
 class Barrier:
-    """Wait for all threads of the block, or of the warp, and see what they stored."""
-
-    is_warp: bool = False
+    """Wait for all threads of the block, and see what they stored."""
 
 
 @dataclass(frozen=True)

@@ -111,8 +111,8 @@ class _Printer:
                 case loops.Launch(number, blocks, thread, threads, body):
                     yield f"{indent}launch {_name(number.name)} in 0:{blocks}, {_name(thread.name)} in 0:{threads}:"
                     yield from self.block(body, deeper)
-                case loops.Barrier(is_warp):
-                    yield f"{indent}{'warp ' * is_warp}barrier"
+                case loops.Barrier():
+                    yield f"{indent}barrier"
                 case loops.Exchange(name, value, distance):
                     yield f"{indent}let {_name(name.name)} = exchange({self.value(value)}, {distance})"
                 case loops.Atomic(address, op, value):

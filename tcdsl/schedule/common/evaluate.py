@@ -18,7 +18,7 @@ from tcdsl.ir.types import Type
 from tcdsl.schedule.common.vectors import load_strided, store_strided
 from tcdsl.support.errors import CompilerBug
 
-_OPERATIONS = {"-": "neg", "!": "not", "&&": "and", "||": "or"}
+_UNARY = {"-": "neg", "!": "not"}
 
 
 def literal(const: Const) -> Literal:
@@ -99,7 +99,7 @@ class Evaluator:
             case Binary(op, _, _, type):
                 return code.op("or" if op == "||" else op, *operands, type=type.stored)
             case Unary(op, _, _):
-                return code.op(_OPERATIONS[op], *operands)
+                return code.op(_UNARY[op], *operands)
             case Call(function, _, type):
                 return code.op(function, *operands, type=type.stored)
         raise CompilerBug(f"cannot lower a {expr.__class__.__name__}")
@@ -137,13 +137,18 @@ class Evaluator:
             return code.op(">=", self._lanes(position, point), integer(0))
         return lanes_non_negative(code, position.start, position.stride, point.width)
 
-    def _mask(self, element: Element, point: Point) -> Value:
+    def address(self, element: Element, point: Point) -> Address:
+        """That of the first lane."""
+        return self.code.address(self.buffers[element.array], self.offset(form_of(element.offset), point))
+
+    def inside(self, element: Element, point: Point) -> Value:
+        """The mask of the lanes in which the element is inside its array."""
         live = point.live if point.lane in indices_of(element) else ALWAYS
         return self.code.both(live, *[self.holds(form_of(bound), point) for bound in element.bounds])
 
     def _load(self, element: Element, point: Point) -> Value:
         code, buffer = self.code, self.buffers[element.array]
-        position, mask = self._position(form_of(element.offset), point), self._mask(element, point)
+        position, mask = self._position(form_of(element.offset), point), self.inside(element, point)
         if position.varying is not None:
             value = code.load(Address(buffer, self._lanes(position, point)), point.width, mask)
         elif position.stride in (0, 1) and not element.bounds and is_linear(form_of(element.offset)):
@@ -163,7 +168,7 @@ class Evaluator:
         assert isinstance(target, Element)
         code, buffer = self.code, self.buffers[target.array]
         position = self._position(form_of(target.offset), point)
-        value, mask = code.spread(value, point.width), code.both(mask, point.live, self._mask(target, point))
+        value, mask = code.spread(value, point.width), code.both(mask, point.live, self.inside(target, point))
         if position.varying is not None:
             code.store(Address(buffer, self._lanes(position, point)), value, mask)
         else:

@@ -143,11 +143,9 @@ def is_fresh(nest: FlatNest, source: Operand) -> bool:
 
 def refills(nest: FlatNest, source: Operand) -> int:
     """How many times the same cells of an operand get new values while the nest runs."""
-    return (
-        math.prod(nest.extents[i] for i in nest.group_indices if i not in source.indices)
-        if is_fresh(nest, source)
-        else 1
-    )
+    if not is_fresh(nest, source):
+        return 1
+    return math.prod(nest.extents[index] for index in nest.group_indices if index not in source.indices)
 
 
 def neutral_fill(nest: FlatNest, operand: Operand) -> Const | None:

@@ -16,6 +16,7 @@ from dataclasses import replace
 
 from tcdsl.arith.logic import TRUE
 from tcdsl.ir.loops import nodes as loops
+from tcdsl.ir.loops.builder import zero
 from tcdsl.ir.loops.nodes import Block, Instruction, Let, Literal, LoopKernel, Name, Operation, Value
 from tcdsl.ir.loops.traverse import map_blocks, names_read
 from tcdsl.ir.nests.cost import computed_nodes, cost
@@ -135,7 +136,7 @@ class _Run:
             return
         inner_uses = Counter(name for let in lets for name in names_read(let))
         shown = [let.name for let in lets if self.needs.uses[let.name] > inner_uses[let.name]]
-        self.result += [loops.Declare(name, Literal(0, name.type, name.lanes)) for name in shown]
+        self.result += [loops.Declare(name, zero(name.type, name.lanes)) for name in shown]
         self.result.append(
             loops.If(condition, tuple(loops.Assign(x.name, x.value) if x.name in shown else x for x in lets))
         )

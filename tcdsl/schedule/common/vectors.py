@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from tcdsl.arith.integers import power_of_two_above
-from tcdsl.ir.loops.builder import ALWAYS, NEVER, Builder, Offset, lane_mask, lane_values
+from tcdsl.ir.loops.builder import ALWAYS, NEVER, Builder, Offset, lane_mask, lane_values, zero
 from tcdsl.ir.loops.nodes import Address, Buffer, Literal, Value
 from tcdsl.ir.types import Type
 
@@ -46,7 +46,7 @@ def load_strided(code: Builder, buffer: Buffer, start: Offset, stride: int, lane
         return code.load(code.address(buffer, start), lanes, mask)
     if stride == 0 or abs(stride) > MAX_SHUFFLED_STRIDE:
         return code.load(_lane_offsets(code, buffer, start, stride, lanes), lanes, mask)
-    result: Value = Literal(0.0 if buffer.type.is_float else 0, buffer.type, lanes)
+    result: Value = zero(buffer.type, lanes)
     windows = _windows(stride, lanes)
     for number, (offset, owners) in enumerate(windows):
         # The cells between two that are read belong to the same allocation.

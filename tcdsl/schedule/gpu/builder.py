@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from tcdsl.arith.affine import Affine
 from tcdsl.ir.loops import nodes as loops
-from tcdsl.ir.loops.builder import ALWAYS, NEVER, Builder, Offset, fixed, integer, offset_of
+from tcdsl.ir.loops.builder import ALWAYS, NEVER, Builder, Offset, fixed, integer, offset_of, zero
 from tcdsl.ir.loops.nodes import Address, Buffer, Fragment, Literal, Load, Name, Operation, Space, Value
 from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.ir.types import Type
@@ -30,7 +30,7 @@ class GpuBuilder(Builder):
         self._max_blocks = max_blocks
 
     @contextmanager
-    def launch(self, blocks: int, threads: int, resident: int = 1) -> Iterator[tuple[Offset, Offset]]:
+    def launch(self, blocks: int, threads: int) -> Iterator[tuple[Offset, Offset]]:
         """The numbers of the block and of the thread in it. Blocks beyond the grid's limit take turns."""
         grid = min(blocks, self._max_blocks)
         with self.worker() as body:
@@ -43,21 +43,19 @@ class GpuBuilder(Builder):
                 with self.loop("block", offset_of(block), fixed(blocks), grid) as turn:
                     yield turn, own
                     self.barrier()
-        self.emit(loops.Launch(block, grid, thread, threads, tuple(body), resident))
+        self.emit(loops.Launch(block, grid, thread, threads, tuple(body)))
 
-    def barrier(self, is_warp: bool = False) -> None:
+    def barrier(self) -> None:
         self._scopes[-1].loads.clear()
-        self.emit(loops.Barrier(is_warp))
+        self.emit(loops.Barrier())
 
     def exchange(self, value: Value, distance: int) -> Value:
         name = self.name("other", value.type)
         self.emit(loops.Exchange(name, value, distance))
         return name
 
-    def fragment(
-        self, role: str, type: Type, is_row_major: bool = True, shape: tuple[int, int, int] = (16, 16, 16)
-    ) -> Fragment:
-        fragment = Fragment(self.name(role, type).name, role, type, is_row_major, shape)
+    def fragment(self, role: str, type: Type, is_row_major: bool = True) -> Fragment:
+        fragment = Fragment(self.name(role, type).name, role, type, is_row_major)
         self.emit(loops.DeclareFragment(fragment))
         return fragment
 
@@ -67,12 +65,8 @@ class GpuBuilder(Builder):
         if not isinstance(value, Name) or value.name.rpartition(".")[0] == hint:
             return offset
         depth = max(self._depths[value.name], self._scopes[-1].floor)
-        scope = self._scopes[depth]
-        if (hint, value) not in scope.values:
-            name = scope.values[hint, value] = self.name(hint, value.type, span=self.interval(offset))
-            self._depths[name.name] = depth
-            scope.body.append(loops.Let(name, value))
-        return offset_of(scope.values[hint, value])
+        known = self._scopes[depth].values.get((hint, value))
+        return offset_of(known or self._hoist(depth, (hint, value), hint, value, self.interval(offset)))
 
     def pack(self, values: Sequence[Value]) -> Value:
         if len(values) == 1:
@@ -88,12 +82,7 @@ class GpuBuilder(Builder):
         """All lanes are 0, and no memory is touched, unless the scalar `mask` is true."""
         if mask == ALWAYS:
             return super().load(address, lanes, mask, is_safe)
-        if mask == NEVER:
-            return Literal(0.0 if address.buffer.type.is_float else 0, address.buffer.type, lanes)
-        load, loads = Load(address, lanes, mask), self._scopes[-1].loads
-        if load not in loads:
-            loads[load] = self.pin(load, address.buffer.name)
-        return loads[load]
+        return zero(address.buffer.type, lanes) if mask == NEVER else self._load_once(Load(address, lanes, mask))
 
     def store(self, address: Address, value: Value, mask: Value = ALWAYS) -> None:
         self.branch(mask, lambda: Builder.store(self, address, value))
@@ -101,11 +90,9 @@ class GpuBuilder(Builder):
     def non_negative(self, offset: Offset) -> Value:
         """In lowest terms, so that the lanes of an aligned vector get one and the same mask."""
         offset = offset.primitive()
-        if not offset.terms or any(coefficient > 0 for coefficient in offset.terms.values()):
-            return super().non_negative(offset)
         low, high = self.interval(offset)
-        if low >= 0 or high < 0:
-            return ALWAYS if low >= 0 else NEVER
+        if low >= 0 or high < 0 or any(coefficient > 0 for coefficient in offset.terms.values()):
+            return super().non_negative(offset)
         return self.op("<", self.scalar(-Affine(offset.terms)), integer(offset.constant + 1))
 
     def digits(self, number: Offset, radices: Sequence[int]) -> list[Offset]:
@@ -139,13 +126,9 @@ class Context:
         return self.thresholds.gpu_threads or self.gpu.threads
 
     def scratch(self, like: str, type: Type, size: int, space: Space) -> Buffer:
-        """A new buffer, in the workspace or in shared memory, that lasts until `release`."""
+        """A new buffer, in the workspace or in shared memory, that lasts until the innermost `briefly` ends."""
         self._scratch.append(self.memory.new_name(like))
         return self.memory.allocate(self._scratch[-1], type, size, space)
-
-    def release(self) -> None:
-        self.memory.release(*self._scratch)
-        self._scratch.clear()
 
     @contextmanager
     def briefly(self) -> Iterator[None]:

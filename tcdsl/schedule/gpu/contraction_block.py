@@ -10,12 +10,12 @@ import math
 from collections.abc import Mapping
 from typing import TypeAlias
 
-from tcdsl.arith.affine import Affine, Form, coefficients, form_of, is_linear, variable
+from tcdsl.arith.affine import Affine, Form, coefficients, is_linear, variable
 from tcdsl.ir.loops.builder import ALWAYS, NEVER, Offset, fixed, integer, offset_of
-from tcdsl.ir.loops.nodes import Address, Value
-from tcdsl.ir.nests.values import Element
+from tcdsl.ir.loops.nodes import Value
 from tcdsl.ir.tensor.nodes import Expr
 from tcdsl.schedule.common.evaluate import Evaluator, Point
+from tcdsl.schedule.common.loop_bounds import loop_bounds
 from tcdsl.schedule.gpu.builder import Context, GpuBuilder
 from tcdsl.schedule.gpu.contraction_form import Contraction, Merged, strides_of
 from tcdsl.schedule.gpu.contraction_plan import ContractionPlan
@@ -40,13 +40,6 @@ def _divide(code: GpuBuilder, number: Offset, divisor: int) -> Offset:
         if low // unit == high // unit:
             return code.divide(whole + low // unit, divisor // unit)
     return code.divide(number, divisor)
-
-
-def locate(evaluator: Evaluator, element: Element) -> tuple[Address, Value]:
-    """Where an element is, and whether that is inside its array."""
-    mask = evaluator.code.both(*[evaluator.holds(form_of(bound), Point()) for bound in element.bounds])
-    offset = evaluator.offset(form_of(element.offset), Point())
-    return evaluator.code.address(evaluator.buffers[element.array], offset), mask
 
 
 class Substituting(Evaluator):
@@ -146,11 +139,7 @@ class Block:
             for guard in guards:
                 if slope := coefficients(guard).get(index):
                     rest = guard - variable(index) * slope
-                    reach = code.divide(greatest(rest), abs(slope))
-                    if slope > 0:
-                        first = code.maximum(first, -reach)
-                    else:
-                        stop = code.minimum(stop, reach + 1)
+                    first, stop = loop_bounds(code, first, stop, slope, greatest(rest))
                     if index != top and coefficients(rest).keys() <= self.batch.keys():
                         self.assumed += (guard,)
             if index == top:

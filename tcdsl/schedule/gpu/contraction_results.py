@@ -16,7 +16,7 @@ from tcdsl.ir.tensor.nodes import Expr, Select
 from tcdsl.schedule.common.evaluate import Point, literal
 from tcdsl.schedule.common.reductions import combine
 from tcdsl.schedule.gpu.builder import VECTOR_BYTES
-from tcdsl.schedule.gpu.contraction_block import Block, Origin, decode, locate
+from tcdsl.schedule.gpu.contraction_block import Block, Origin, decode
 from tcdsl.schedule.gpu.contraction_form import COLUMNS, ROWS, tests_of, with_bounds
 from tcdsl.schedule.gpu.contraction_plan import vector_width
 
@@ -59,8 +59,8 @@ def write_results(block: Block, totals: Buffer, pitch: int, target: Element, res
             evaluator.value(result, Point(), code.select(evaluator.value(passes, Point()), total, nothing))
             for evaluator, total in zip(evaluators, read(), strict=True)
         ]
-        address, mask = locate(evaluators[0], target)
-        code.store(address, code.pack(results), mask)
+        mask = evaluators[0].inside(target, Point())
+        code.store(evaluators[0].address(target, Point()), code.pack(results), mask)
 
 
 def _exact_total(block: Block, origin: Origin) -> Value:

@@ -9,8 +9,8 @@ from __future__ import annotations
 import itertools
 from collections.abc import Sequence
 
-from tcdsl.ir.loops.builder import Offset, fixed
-from tcdsl.ir.loops.nodes import Buffer, Fragment, Literal, MoveFragment, MultiplyFragments, Operation, Value
+from tcdsl.ir.loops.builder import Offset, fixed, zero
+from tcdsl.ir.loops.nodes import Buffer, Fragment, MoveFragment, MultiplyFragments, Operation, Value
 from tcdsl.ir.tensor.nodes import Cast, Expr
 from tcdsl.ir.types import Type
 from tcdsl.schedule.common.evaluate import Point, literal
@@ -73,15 +73,13 @@ class RegisterTile:
         for source, value in zip(form.sources, values, strict=True):
             known[source.expr] = value
             if isinstance(source.expr, Cast) and source.expr.operand.type is Type.BOOL:
-                known[source.expr.operand] = code.op(
-                    "!=", value, Literal(0.0 if value.type.is_float else 0, value.type)
-                )
+                known[source.expr.operand] = code.op("!=", value, zero(value.type))
         term = self.block.evaluator({}, known).value(form.term, Point())
         return combine(code, form.reduction, code.pin(accumulator), term)
 
     def put(self, totals: Buffer, pitch: int) -> None:
         code, width = self.code, VECTOR_BYTES // totals.type.bytes
-        for (row, column), _ in list(self._accumulators.items())[::width]:
+        for row, column in list(self._accumulators)[::width]:
             vector = code.pack([self._accumulators[row, column + lane] for lane in range(width)])
             code.store(code.address(totals, self._places[ROWS][row] * pitch + self._places[COLUMNS][column]), vector)
 

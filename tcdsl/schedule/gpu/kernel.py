@@ -21,19 +21,16 @@ def schedule_for_gpu(program: FlatProgram, gpu: Gpu, thresholds: Thresholds, ali
     context = Context(code, memory, gpu, thresholds, aligned, dense)
     sections = []
     for step in steps_with_memory(program, memory):
-        with code.scope(isolated=True) as body:
+        with context.briefly(), code.scope(isolated=True) as body:
             _write_step(context, program, step)
-        context.release()
         sections.append(Section(title_of(step), tuple(body), tuple(context.plans)))
         context.plans.clear()
     return LoopKernel(program.name, arguments, memory.peak[Space.WORKSPACE], 0, tuple(sections))
 
 
 def _is_dense(array: Array) -> bool:
-    axes = sorted(
-        ((stride, size) for stride, size in zip(array.strides or (), array.shape, strict=False)), reverse=True
-    )
-    long = [axis for axis in axes if axis[1] > 1]
+    axes = zip(array.strides or (), array.shape, strict=False)
+    long = sorted(((stride, size) for stride, size in axes if size > 1), reverse=True)
     return tuple(stride for stride, _ in long) == row_major([size for _, size in long])
 
 
@@ -48,5 +45,5 @@ def _write_step(context: Context, program: FlatProgram, step: FlatStep) -> None:
             memory.allocate(array.name, array.type, array.size, Space.SHARED)
         write_group(context, step)
         memory.release(*(array.name for array in private))
-    elif not (step.reduction and not step.ordered and write_contraction(context, step)):
+    elif not write_contraction(context, step):
         write_plain(context, step)

@@ -65,10 +65,10 @@ def write_group(context: Context, group: Group[FlatNest]) -> None:
             plan = best_plan(context, nest, [index for index in nest.left if index not in indices], threads)
             context.plans.append((nest, plan))
             writer = TileWriter(context, nest, plan)
-            unroll = writer.rounds if writer.rounds <= 2 and not nest.reduced else 1
-            with code.inline(), code.loop("turn", fixed(0), fixed(writer.rounds), unroll=unroll) as round:
+            rounds = writer.rounds
+            unroll = rounds if rounds <= 2 and not nest.reduced else 1
+            with context.briefly(), code.inline(), code.loop("turn", fixed(0), fixed(rounds), unroll=unroll) as round:
                 writer.write(round, thread, outer)
-            context.release()
 
 
 def _peeled(context: Context, nest: FlatNest, plan: ThreadPlan) -> list[FlatNest]:

@@ -11,12 +11,12 @@ from collections.abc import Mapping
 
 from tcdsl.arith.affine import at_least_zero
 from tcdsl.arith.logic import TRUE, conjunction
-from tcdsl.ir.loops.builder import Offset
-from tcdsl.ir.loops.nodes import Address, Literal, Name, Space, Value
+from tcdsl.ir.loops.builder import Offset, zero
+from tcdsl.ir.loops.nodes import Address, Name, Space, Value
 from tcdsl.ir.nests.values import Element
 from tcdsl.ir.tensor.nodes import Cast, Expr, Reduction, Select
 from tcdsl.schedule.common.evaluate import Evaluator, Point
-from tcdsl.schedule.gpu.contraction_block import Block, Origin, decode, locate
+from tcdsl.schedule.gpu.contraction_block import Block, Origin, decode
 from tcdsl.schedule.gpu.contraction_form import Source, elements_of, with_bounds
 from tcdsl.schedule.gpu.contraction_plan import Copy, has_zero_fill
 
@@ -46,10 +46,9 @@ class Stage:
             for line, vector in steps
         ]
         self._side_width = 1 if copy.is_along_depth else copy.width
-        zeros = {e: Literal(0.0 if e.type.is_float else 0, e.type, copy.width) for e in elements_of(self._expr)}
+        elements = elements_of(self._expr)
         self._fetched = [
-            {element: self.code.declare(f"{element.array}_next", zero) for element, zero in zeros.items()}
-            for _ in self._places
+            {e: self.code.declare(f"{e.array}_next", zero(e.type, copy.width)) for e in elements} for _ in self._places
         ]
 
     def _masked(self) -> Expr:
@@ -86,8 +85,8 @@ class Stage:
     def _load(self, evaluator: Evaluator, element: Element) -> Value:
         if self.copy.width == 1:
             return evaluator.value(element, Point())
-        address, mask = locate(evaluator, element)
-        return self.code.load(address, self.copy.width, mask)
+        mask = evaluator.inside(element, Point())
+        return self.code.load(evaluator.address(element, Point()), self.copy.width, mask)
 
     def _values(self, origin: Origin, variables: Mapping[Element, Name]) -> list[Value]:
         code, values = self.code, []

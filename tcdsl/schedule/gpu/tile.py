@@ -11,13 +11,7 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeAlias
 
-from tcdsl.arith.affine import (
-    Form,
-    expr_of,
-    form_of,
-    hidden_indices,
-    indices_of,
-)
+from tcdsl.arith.affine import Form, expr_of, hidden_indices, indices_of
 from tcdsl.arith.integers import ceil_div
 from tcdsl.ir.loops.builder import ALWAYS, NEVER, Offset, fixed
 from tcdsl.ir.loops.nodes import Atomic, Name, Space, Value
@@ -193,7 +187,7 @@ class TileWriter:
             return
         assert nest.reduction is not None
         [(point, value, _)] = results
-        address = code.address(evaluator.buffers[nest.written], evaluator.offset(form_of(nest.target.offset), point))
+        address = evaluator.address(nest.target, point)
         matters = code.op("!=", value, literal(nest.reduction.identity(value.type)))
         atomic = Atomic(address, combining(nest.reduction, value.type), value)
         code.branch(code.both(evaluator.inside(nest.target, point), matters), lambda: code.emit(atomic))

@@ -57,7 +57,7 @@ class TileEvaluator(Evaluator):
         # Lanes that the tile does not ask for must exist, and no other thread may be writing them.
         if not is_own and (element.array in self.changing or element.array not in self.context.dense):
             return super()._load(element, point)
-        mask = self._mask(element, point)
+        mask = self.inside(element, point)
         value = code.lane(code.load(code.address(self.buffers[element.array], start - lane), width, mask), lane)
         if isinstance(element.fill, Const) and not element.fill.has_no_bits_set:
             return code.select(mask, value, literal(element.fill))
@@ -71,13 +71,10 @@ class TileEvaluator(Evaluator):
         for point, value, mask in results:
             place = self.offset(form_of(target.offset), point)
             lane = place.constant % math.gcd(width, *place.terms.values())
-            runs.setdefault((place - lane, code.both(mask, self._mask(target, point))), {})[lane] = value
+            runs.setdefault((place - lane, code.both(mask, self.inside(target, point))), {})[lane] = value
         for (start, mask), lanes in runs.items():
             if len(lanes) == width:
                 code.store(code.address(buffer, start), code.pack([lanes[n] for n in range(width)]), mask)
             else:
                 for lane, value in lanes.items():
                     code.store(code.address(buffer, start + lane), value, mask)
-
-    def inside(self, target: Element, point: Point) -> Value:
-        return self._mask(target, point)
