@@ -8,7 +8,7 @@ import mpmath
 import numpy as np
 import pytest
 
-from tcdsl.codegen.llvm.builtins import BUILTINS
+from tcdsl.codegen.llvm.builtins import FUNCTIONS
 from tcdsl.ir.dtypes import dtype_of
 from tcdsl.ir.loops.nodes import Address, For, Literal, Load, Section, Store
 from tcdsl.ir.tensor import builtins
@@ -405,4 +405,4 @@ def test_special_functions_in_their_tails():
 def test_every_builtin_is_tested():
     elsewhere = {"min", "max", "fmin", "fmax", "abs", "sign", "isnan", "isinf", "fma", "nextafter"}
     elsewhere |= {"erfcinv", "erfcx", "cyl_bessel_i0", "cyl_bessel_i1"}
-    assert set(BUILTINS) == set(builtins.BUILTINS) == {*ORACLES, *POSITIVE_ORACLES, *elsewhere}
+    assert set(FUNCTIONS) == set(builtins.BUILTINS) == {*ORACLES, *POSITIVE_ORACLES, *elsewhere}

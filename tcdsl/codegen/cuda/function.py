@@ -8,21 +8,10 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tcdsl.arith.intervals import Interval
-from tcdsl.codegen.cuda.names import Names
+from tcdsl.codegen.cuda import expressions as c
+from tcdsl.codegen.cuda.expressions import C_TYPES, FROM_FLOAT, CExpr, constant, narrowest, spell
+from tcdsl.codegen.cuda.names import Identifiers
 from tcdsl.codegen.cuda.operations import OPERATIONS
-from tcdsl.codegen.cuda.terms import (
-    ATOM,
-    C_TYPES,
-    FROM_FLOAT,
-    OR,
-    SELECT,
-    SUM,
-    UNARY,
-    Term,
-    constant,
-    narrowest,
-    spell,
-)
 from tcdsl.ir.loops import nodes as loops
 from tcdsl.ir.loops.builder import lane_values
 from tcdsl.ir.loops.nodes import Address, Block, Buffer, Fragment, Literal, Load, Name, Operation, Shuffle, Value
@@ -33,13 +22,13 @@ _WMMA = "nvcuda::wmma"
 _SHORT = 60  # characters; longer lanes get a line each
 
 
-class Function:
+class FunctionWriter:
     """`arguments` get the first choice of names. After `lines`, `buffers` holds those that were used."""
 
     def __init__(self, arguments: tuple[Buffer, ...]) -> None:
-        self._names = Names()
+        self._names = Identifiers()
         self._arguments = {buffer: self._names.new(buffer.name) for buffer in arguments}
-        self._terms: dict[str, Term] = {}
+        self._exprs: dict[str, CExpr] = {}
         self.buffers: dict[Buffer, str] = {}
         self.written: set[Buffer] = set()
         self.read: set[Buffer] = set()
@@ -49,8 +38,8 @@ class Function:
     def bind(self, name: Name, span: Interval | None = None) -> str:
         """The name's declaration, without a value."""
         type = narrowest(name.type, span if name.lanes == 1 else None)
-        self._terms[name.name] = term = Term(self._names.new(name.name), type, ATOM, span)
-        return f"{spell(type, name.lanes)} {term.text}"
+        self._exprs[name.name] = expr = CExpr(self._names.new(name.name), type, c.ATOM, span)
+        return f"{spell(type, name.lanes)} {expr.text}"
 
     def lines(self, block: Block, indent: str) -> Iterator[str]:
         deeper = indent + "  "
@@ -63,7 +52,7 @@ class Function:
                     yield from self.lines(instruction.body, deeper)
                     yield f"{indent}}}"
                 case loops.If(condition, then, otherwise):
-                    yield f"{indent}if ({self._term(condition).text}) {{"
+                    yield f"{indent}if ({self._expr(condition).text}) {{"
                     yield from self.lines(then, deeper)
                     if otherwise:
                         yield f"{indent}}} else {{"
@@ -71,64 +60,64 @@ class Function:
                     yield f"{indent}}}"
                 case loops.Fail(site, details):
                     self.can_fail = True
-                    words = [str(site + 1), str(len(details)), *(self._term(detail).text for detail in details)]
+                    words = [str(site + 1), str(len(details)), *(self._expr(detail).text for detail in details)]
                     yield f"{indent}if (error[0] != 0) return;"
                     yield from (f"{indent}error[{place}] = {word};" for place, word in enumerate(words))
                 case _:
                     yield f"{indent}{self._statement(instruction)};".replace("\n", f"\n{deeper}  ")
 
     def _loop(self, loop: loops.For) -> str:
-        start, stop = self._term(loop.start), self._term(loop.stop)
+        start, stop = self._expr(loop.start), self._expr(loop.stop)
         # The span includes the step that ends the loop, which the variable's type must hold too.
         span = (start.limits[0], min(max(start.limits[1], stop.limits[1] - 1 + loop.step), 2**63 - 1))
-        declaration, name = self.bind(loop.variable, span), self._term(loop.variable).text
+        declaration, name = self.bind(loop.variable, span), self._expr(loop.variable).text
         advance = f"{name}++" if loop.step == 1 else f"{name} += {loop.step}"
-        return f"{declaration} = {start.text}; {name} < {stop.at(SUM)}; {advance}"
+        return f"{declaration} = {start.text}; {name} < {stop.at(c.SUM)}; {advance}"
 
     def _statement(self, instruction: loops.Instruction) -> str:
         match instruction:
             case loops.Let(name, value):
-                term = self._term(value)
-                return f"const {self.bind(name, term.limits if name.type.is_integer else None)} = {term.text}"
+                expr = self._expr(value)
+                return f"const {self.bind(name, expr.limits if name.type.is_integer else None)} = {expr.text}"
             case loops.Declare(name, value):
-                return f"{self.bind(name)} = {self._term(value).text}"
+                return f"{self.bind(name)} = {self._expr(value).text}"
             case loops.Assign(name, value):
-                return f"{self._term(name).text} = {self._term(value).text}"
+                return f"{self._expr(name).text} = {self._expr(value).text}"
             case loops.Store(address, value, None):
-                return f"{self._access(address, value.lanes, is_write=True).text} = {self._term(value).text}"
+                return f"{self._access(address, value.lanes, is_write=True).text} = {self._expr(value).text}"
             case loops.Barrier():
                 return "__syncthreads()"
             case loops.Exchange(name, value, distance):
-                sent = OPERATIONS["cast"](name.type.arithmetic, self._term(value)).to(name.type.arithmetic)
-                got = Term(f"__shfl_xor_sync(0xffffffff, {sent.text}, {distance})", sent.type)
+                sent = OPERATIONS["cast"](name.type.arithmetic, self._expr(value)).to(name.type.arithmetic)
+                got = CExpr(f"__shfl_xor_sync(0xffffffff, {sent.text}, {distance})", sent.type)
                 return f"const {self.bind(name)} = {OPERATIONS['cast'](name.type, got).text}"
             case loops.Atomic(address, op, value):
                 self.is_reproducible &= not (value.type.is_float and op in ("+", "*"))
-                return _atomic(self._access(address, 1, is_write=True), op, self._term(value).to(value.type))
+                return _atomic(self._access(address, 1, is_write=True), op, self._expr(value).to(value.type))
             case loops.DeclareFragment(fragment):
                 return self._declare_fragment(fragment)
             case loops.MoveFragment(fragment, address, pitch, is_store):
-                name_text, place = self._terms[fragment.name].text, f"&{self._access(address, 1, is_store).text}"
+                name_text, place = self._exprs[fragment.name].text, f"&{self._access(address, 1, is_store).text}"
                 order = f", {_WMMA}::mem_{_order(fragment)}" * (fragment.role == "accumulator")
                 sides = (
                     f"store_matrix_sync({place}, {name_text}" if is_store else f"load_matrix_sync({name_text}, {place}"
                 )
                 return f"{_WMMA}::{sides}, {pitch}{order})"
             case loops.MultiplyFragments(total, a, b):
-                return f"{_WMMA}::mma_sync({', '.join(self._terms[x.name].text for x in (total, a, b, total))})"
+                return f"{_WMMA}::mma_sync({', '.join(self._exprs[x.name].text for x in (total, a, b, total))})"
         raise CompilerBug(f"a GPU cannot run this {instruction.__class__.__name__}")
 
     def _declare_fragment(self, fragment: Fragment) -> str:
         name = self._names.new(fragment.name)
-        self._terms[fragment.name] = Term(name, fragment.type)
+        self._exprs[fragment.name] = CExpr(name, fragment.type)
         shape = ", ".join([*map(str, fragment.shape), C_TYPES[fragment.type]])
         if fragment.role != "accumulator":
             return f"{_WMMA}::fragment<{_WMMA}::matrix_{fragment.role}, {shape}, {_WMMA}::{_order(fragment)}> {name}"
         zero = constant(0, fragment.type).text
         return f"{_WMMA}::fragment<{_WMMA}::accumulator, {shape}> {name}; {_WMMA}::fill_fragment({name}, {zero})"
 
-    def _access(self, address: Address, lanes: int, is_write: bool = False) -> Term:
-        buffer, offset = address.buffer, self._term(address.offset)
+    def _access(self, address: Address, lanes: int, is_write: bool = False) -> CExpr:
+        buffer, offset = address.buffer, self._expr(address.offset)
         if buffer not in self.buffers:
             self.buffers[buffer] = self._arguments.get(buffer) or self._names.new(buffer.name)
         (self.written if is_write else self.read).add(buffer)
@@ -137,33 +126,33 @@ class Function:
             offset = step if offset.text == "0" else OPERATIONS["+"](Type.INT64, offset, step)
         element = f"{self.buffers[buffer]}[{offset.text}]"
         if lanes == 1:
-            return Term(element, buffer.type)
-        return Term(f"*({'const ' * (not is_write)}{spell(buffer.type, lanes)} *)&{element}", buffer.type, UNARY)
+            return CExpr(element, buffer.type)
+        return CExpr(f"*({'const ' * (not is_write)}{spell(buffer.type, lanes)} *)&{element}", buffer.type, c.UNARY)
 
-    def _term(self, value: Value) -> Term:
+    def _expr(self, value: Value) -> CExpr:
         match value:
             case Name(name):
-                return self._terms[name]
+                return self._exprs[name]
             case Literal(_, type, lanes):
-                terms = [constant(number, type) for number in lane_values(value)]
-                return terms[0] if lanes == 1 else _pack(type, terms)
+                exprs = [constant(number, type) for number in lane_values(value)]
+                return exprs[0] if lanes == 1 else _pack(type, exprs)
             case Load(address, lanes, None):
                 return self._access(address, lanes)
             case Load(address, lanes, mask) if mask is not None:
                 is_plain = lanes == 1 and value.type not in FROM_FLOAT
                 zero = constant(0, value.type).text if is_plain else f"{spell(value.type, lanes)}{{}}"
-                text = f"{self._term(mask).at(OR)} ? {self._access(address, lanes).text} : {zero}"
-                return Term(text, value.type, SELECT)
+                text = f"{self._expr(mask).at(c.OR)} ? {self._access(address, lanes).text} : {zero}"
+                return CExpr(text, value.type, c.SELECT)
             case Shuffle(first, _, (pick,)):
-                return Term(f"{self._term(first).at(ATOM)}.at[{pick}]", value.type)
+                return CExpr(f"{self._expr(first).at(c.ATOM)}.at[{pick}]", value.type)
             case Operation("pack", operands, type):
-                return _pack(type, [self._term(operand) for operand in operands])
+                return _pack(type, [self._expr(operand) for operand in operands])
             case Operation("broadcast", (operand,), type, lanes):
-                scalar = self._term(operand)
+                scalar = self._expr(operand)
                 # The condition of a choice between vectors stays a scalar.
                 return scalar if type is Type.BOOL else _pack(type, [scalar] * lanes)
             case Operation(op, operands, type, lanes) if lanes == 1 or op == "select":
-                return OPERATIONS[op](type, *map(self._term, operands))
+                return OPERATIONS[op](type, *map(self._expr, operands))
         raise CompilerBug("a GPU only moves vectors, and computes with scalars")
 
 
@@ -171,18 +160,18 @@ def _order(fragment: Fragment) -> str:
     return "row_major" if fragment.is_row_major else "col_major"
 
 
-def _pack(type: Type, terms: list[Term]) -> Term:
-    texts = [term.to(type).text for term in terms]
+def _pack(type: Type, exprs: list[CExpr]) -> CExpr:
+    texts = [expr.to(type).text for expr in exprs]
     lanes = ", ".join(texts) if sum(map(len, texts)) <= _SHORT else "\n" + ",\n".join(texts)
-    return Term(spell(type, len(terms)) + "{{" + lanes + "}}", type)
+    return CExpr(spell(type, len(exprs)) + "{{" + lanes + "}}", type)
 
 
-def _atomic(cell: Term, op: str, x: Term) -> str:
+def _atomic(cell: CExpr, op: str, x: CExpr) -> str:
     word = Type.UINT64 if x.type.bits == 64 else Type.UINT32
     if op == "+" and x.type is Type.INT64:
         return f"atomicAdd(({C_TYPES[word]} *)&{cell.text}, {x.to(word).text})"
     if op == "+" or (op in ("min", "max") and x.type.is_integer):
         return f"atomic{'Add' if op == '+' else op.title()}(&{cell.text}, {x.text})"
-    type, combined = C_TYPES[x.type], OPERATIONS[op](x.type, Term("a", x.type), Term("b", x.type))
+    type, combined = C_TYPES[x.type], OPERATIONS[op](x.type, CExpr("a", x.type), CExpr("b", x.type))
     combine = f"[]({type} a, {type} b) {{ return {combined.text}; }}"
     return f"atomic_update<{C_TYPES[word]}>(&{cell.text}, {x.text}, {combine})"

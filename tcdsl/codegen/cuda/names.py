@@ -35,7 +35,7 @@ def plain(text: str) -> str:
     return words if words[:1].isalpha() else f"v{words}"
 
 
-class Names:
+class Identifiers:
     """The identifiers of one function."""
 
     def __init__(self) -> None:

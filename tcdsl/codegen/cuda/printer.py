@@ -10,11 +10,11 @@ import itertools
 import re
 from collections.abc import Iterator, Mapping
 
-from tcdsl.codegen.cuda.function import Function
+from tcdsl.codegen.cuda.expressions import C_TYPES
+from tcdsl.codegen.cuda.function import FunctionWriter
 from tcdsl.codegen.cuda.helpers import definitions
 from tcdsl.codegen.cuda.module import CudaModule, Entry, Pointer
 from tcdsl.codegen.cuda.names import plain
-from tcdsl.codegen.cuda.terms import C_TYPES
 from tcdsl.ir.loops.inline_lets import drop_unused, fold_lets
 from tcdsl.ir.loops.nodes import Block, Buffer, Launch, LoopKernel, Section, Space
 from tcdsl.schedule.machines import STATIC_SHARED_BYTES, Gpu
@@ -54,7 +54,7 @@ def _launches(block: Block, title: str) -> Iterator[tuple[str, Launch]]:
 
 
 def _function(symbol: str, launch: Launch, arguments: tuple[Buffer, ...], stem: str) -> tuple[Entry, str]:
-    function = Function(arguments)
+    function = FunctionWriter(arguments)
     places = ((launch.block, launch.blocks, "blockIdx"), (launch.thread, launch.threads, "threadIdx"))
     bound = [(function.bind(name, (0, count - 1)), source) for name, count, source in places]
     body = "\n".join(function.lines(launch.body, "  "))
@@ -83,7 +83,7 @@ def _function(symbol: str, launch: Launch, arguments: tuple[Buffer, ...], stem: 
     return entry, "\n".join(lines)
 
 
-def _parameter(function: Function, buffer: Buffer) -> str:
+def _parameter(function: FunctionWriter, buffer: Buffer) -> str:
     is_written = buffer in function.written
     # A compiler may move a load through a restricted pointer above the barrier that waits for another thread's store.
     restrict = "" if is_written and buffer in function.read else "__restrict__ "

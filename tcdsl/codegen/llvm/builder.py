@@ -113,7 +113,7 @@ class Module:
         return "\n\n".join(filter(None, parts))
 
 
-class Builder:
+class LlvmBuilder:
     """One function being written. A plain number as an operand takes the type of the term beside it."""
 
     def __init__(self, module: Module) -> None:
@@ -216,7 +216,7 @@ class Builder:
         symbol = f"tcdsl.{name}.{suffix(type, lanes)}"
         head = f"fastcc {spell(type, lanes)} @{symbol}"
         if symbol not in self.module.definitions:
-            inner = Builder(self.module)
+            inner = LlvmBuilder(self.module)
             parameters = [Term(f"%x{place}", type, lanes) for place in range(len(operands))]
             inner.do(f"ret {write(inner, *parameters).typed}")
             inner.finish(symbol, f"internal {head}({', '.join(x.typed for x in parameters)})")

@@ -1,8 +1,8 @@
 """The language's builtins as instructions: a row each. A lane's result never depends on the lane count.
 
-BUILTINS["sqrt"](builder, x)       # one intrinsic
-BUILTINS["exp"](builder, x)        # a dozen or so vector instructions
-BUILTINS["asin"](builder, x)       # asinf or asin from the C library, lane by lane
+FUNCTIONS["sqrt"](builder, x)       # one intrinsic
+FUNCTIONS["exp"](builder, x)        # a dozen or so vector instructions
+FUNCTIONS["asin"](builder, x)       # asinf or asin from the C library, lane by lane
 """
 
 from __future__ import annotations
@@ -12,7 +12,7 @@ import math
 from collections.abc import Mapping
 
 from tcdsl.codegen.llvm import exponentials, logarithms, special, trigonometry
-from tcdsl.codegen.llvm.builder import Builder, Term, constant
+from tcdsl.codegen.llvm.builder import LlvmBuilder, Term, constant
 from tcdsl.codegen.llvm.casts import cast
 from tcdsl.codegen.llvm.lanes import inline
 from tcdsl.codegen.llvm.libm import libm
@@ -38,7 +38,7 @@ def _reciprocal(lower: Lowering) -> Lowering:
 
 
 def _extreme(which: str, keeps_nan: bool) -> Lowering:
-    def lower(b: Builder, x: Term, y: Term) -> Term:
+    def lower(b: LlvmBuilder, x: Term, y: Term) -> Term:
         if not x.type.is_float:
             return b.intrinsic(("s" if is_signed(x.type) else "u") + which, x, y)
         if b.module.is_arm:
@@ -57,13 +57,13 @@ def _is_number(x: Term) -> bool:
     return x.number is not None and not math.isnan(x.number)
 
 
-def _abs(b: Builder, x: Term) -> Term:
+def _abs(b: LlvmBuilder, x: Term) -> Term:
     if x.type.is_float:
         return b.intrinsic("fabs", x)
     return b.intrinsic("smax", x, b.binary("sub", 0, x)) if is_signed(x.type) else x
 
 
-def _sign(b: Builder, x: Term) -> Term:
+def _sign(b: LlvmBuilder, x: Term) -> Term:
     if x.type.is_float:
         return b.select(b.compare("one", x, 0), b.intrinsic("copysign", 1, x), b.binary("fadd", x, 0))
     if is_signed(x.type):
@@ -71,18 +71,18 @@ def _sign(b: Builder, x: Term) -> Term:
     return b.intrinsic("umin", x, 1)
 
 
-def _isnan(b: Builder, x: Term) -> Term:
+def _isnan(b: LlvmBuilder, x: Term) -> Term:
     return b.compare("uno", x, x) if x.type.is_float else constant(False, Type.BOOL, x.lanes)
 
 
-def _isinf(b: Builder, x: Term) -> Term:
+def _isinf(b: LlvmBuilder, x: Term) -> Term:
     if not x.type.is_float:
         return constant(False, Type.BOOL, x.lanes)
     return b.compare("oeq", b.intrinsic("fabs", x), math.inf)
 
 
-def _norm(b: Builder, *operands: Term) -> Term:
-    return functools.reduce(lambda x, y: BUILTINS["hypot"](b, x, y), operands)
+def _norm(b: LlvmBuilder, *operands: Term) -> Term:
+    return functools.reduce(lambda x, y: FUNCTIONS["hypot"](b, x, y), operands)
 
 
 _INTRINSICS = "ceil copysign fabs floor fma round sqrt trunc"
@@ -94,7 +94,7 @@ _FORMULAS = {
     trigonometry: "atan atan2 cos sin tan",
 }
 
-BUILTINS: Mapping[str, Lowering] = {
+FUNCTIONS: Mapping[str, Lowering] = {
     **{name: _intrinsic(name) for name in _INTRINSICS.split()},
     **{name: _library(name) for name in _LIBRARY.split()},
     **{name: _in_float64(_library(name)) for name in ("j0", "j1", "y0", "y1")},

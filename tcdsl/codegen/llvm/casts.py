@@ -5,11 +5,11 @@ cast(builder, x, Type.BFLOAT16)      # x: any type, any lanes
 
 from __future__ import annotations
 
-from tcdsl.codegen.llvm.builder import Builder, Term, constant, spell, suffix
+from tcdsl.codegen.llvm.builder import LlvmBuilder, Term, constant, spell, suffix
 from tcdsl.ir.types import Type
 
 
-def cast(b: Builder, x: Term, type: Type) -> Term:
+def cast(b: LlvmBuilder, x: Term, type: Type) -> Term:
     if x.type is type:
         return x
     if x.type is Type.FLOAT16:
@@ -38,7 +38,7 @@ def cast(b: Builder, x: Term, type: Type) -> Term:
     return b.convert("trunc" if type.bits < x.type.bits else "zext" if x.type.is_unsigned else "sext", x, type)
 
 
-def _saturate(b: Builder, x: Term, type: Type) -> Term:
+def _saturate(b: LlvmBuilder, x: Term, type: Type) -> Term:
     opcode = "fptoui" if type.is_unsigned else "fptosi"
     if b.module.is_arm:
         return b.call(f"llvm.{opcode}.sat.{suffix(type, x.lanes)}.{suffix(x.type, x.lanes)}", type, x.lanes, x)
@@ -49,7 +49,7 @@ def _saturate(b: Builder, x: Term, type: Type) -> Term:
     return b.select(b.compare("uno", x, x), 0, result)
 
 
-def _long_to_float64(b: Builder, x: Term) -> Term:
+def _long_to_float64(b: LlvmBuilder, x: Term) -> Term:
     """AVX2 has no such instruction. Each half of `x` becomes the low bits of a float, and only their sum rounds."""
     low = b.binary("or", b.binary("and", x, 2**32 - 1), (1023 + 52) << 52)
     high = b.binary("xor", b.binary("lshr", x, 32), (1023 + 84) << 52 | 1 << 31)
@@ -57,7 +57,7 @@ def _long_to_float64(b: Builder, x: Term) -> Term:
     return b.binary("fadd", upper, b.convert("bitcast", low, Type.FLOAT64))
 
 
-def _to_odd_53_bits(b: Builder, x: Term) -> Term:
+def _to_odd_53_bits(b: LlvmBuilder, x: Term) -> Term:
     """A 64-bit integer that a float64 holds exactly, and that rounds to any narrower float as `x` does."""
     low = 2**11 - 1  # the bits that a float64 may have no room for
     odd = b.binary("and", b.binary("or", x, b.binary("add", b.binary("and", x, low), low)), ~low)
@@ -65,7 +65,7 @@ def _to_odd_53_bits(b: Builder, x: Term) -> Term:
     return b.select(b.compare("ult", size, 2**53), x, odd)
 
 
-def _to_odd_float32(b: Builder, x: Term) -> Term:
+def _to_odd_float32(b: LlvmBuilder, x: Term) -> Term:
     """An inexact result gets an odd last bit, so that rounding it again is like rounding `x` once."""
     if x.type is Type.FLOAT32 or x.type.bits < 32:
         return cast(b, x, Type.FLOAT32)
@@ -80,18 +80,18 @@ def _to_odd_float32(b: Builder, x: Term) -> Term:
     return b.convert("bitcast", bits, Type.FLOAT32)
 
 
-def _shift_to_even(b: Builder, bits: Term, count: int) -> Term:
+def _shift_to_even(b: LlvmBuilder, bits: Term, count: int) -> Term:
     """`bits >> count`, rounded to nearest with ties to even."""
     last = b.binary("and", b.binary("lshr", bits, count), 1)
     return b.binary("lshr", b.binary("add", b.binary("add", bits, 2 ** (count - 1) - 1), last), count)
 
 
-def _to_bfloat16(b: Builder, x: Term) -> Term:
+def _to_bfloat16(b: LlvmBuilder, x: Term) -> Term:
     rounded = _shift_to_even(b, b.convert("bitcast", x, Type.UINT32), 16)
     return b.convert("trunc", b.select(b.compare("uno", x, x), 0x7FC0, rounded), Type.BFLOAT16)
 
 
-def _native_half(b: Builder, lanes: int) -> str | None:
+def _native_half(b: LlvmBuilder, lanes: int) -> str | None:
     """LLVM's own float16 type, if the target converts it with one instruction."""
     cpu = b.module.cpu
     # F16C is older than FMA, though a virtual machine may hide it.
@@ -100,7 +100,7 @@ def _native_half(b: Builder, lanes: int) -> str | None:
     return None
 
 
-def _from_float16(b: Builder, x: Term) -> Term:
+def _from_float16(b: LlvmBuilder, x: Term) -> Term:
     if half := _native_half(b, x.lanes):
         value = b.register(f"bitcast {x.typed} to {half}")
         return b.emit(f"fpext {half} {value} to {spell(Type.FLOAT32, x.lanes)}", Type.FLOAT32, x.lanes)
@@ -115,7 +115,7 @@ def _from_float16(b: Builder, x: Term) -> Term:
     return b.convert("bitcast", b.binary("or", result, sign), Type.FLOAT32)
 
 
-def _to_float16(b: Builder, x: Term) -> Term:
+def _to_float16(b: LlvmBuilder, x: Term) -> Term:
     if half := _native_half(b, x.lanes):
         value = b.register(f"fptrunc {x.typed} to {half}")
         return b.emit(f"bitcast {half} {value} to {spell(Type.FLOAT16, x.lanes)}", Type.FLOAT16, x.lanes)

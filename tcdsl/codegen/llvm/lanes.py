@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from fractions import Fraction
 from typing import TypeAlias
 
-from tcdsl.codegen.llvm.builder import Builder, Number, Operand, Term, constant
+from tcdsl.codegen.llvm.builder import LlvmBuilder, Number, Operand, Term, constant
 from tcdsl.codegen.llvm.casts import cast
 from tcdsl.codegen.llvm.coefficients import COEFFICIENTS
 from tcdsl.codegen.llvm.libm import libm
@@ -37,7 +37,7 @@ def _instruction(opcode: str) -> Callable[[Lanes, Like], Lanes]:
 
 @dataclass(frozen=True, eq=False)
 class Lanes:
-    b: Builder
+    b: LlvmBuilder
     term: Term
 
     __add__ = __radd__ = _operator("+")

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import TypeAlias
 
-from tcdsl.codegen.llvm.builder import Builder, Term
+from tcdsl.codegen.llvm.builder import LlvmBuilder, Term
 from tcdsl.ir.types import Type
 
 Lowering: TypeAlias = Callable[..., Term]  # (builder, *operands) -> result
@@ -23,7 +23,7 @@ def _arithmetic(opcode: str) -> Lowering:
 
 
 def _comparison(relation: str) -> Lowering:
-    def lower(b: Builder, x: Term, y: Term) -> Term:
+    def lower(b: LlvmBuilder, x: Term, y: Term) -> Term:
         if x.type.is_float:
             return b.compare("une" if relation == "ne" else f"o{relation}", x, y)
         sign = "" if relation in ("eq", "ne") else "s" if is_signed(x.type) else "u"
@@ -32,7 +32,7 @@ def _comparison(relation: str) -> Lowering:
     return lower
 
 
-def _multiply_add(b: Builder, x: Term, y: Term, z: Term) -> Term:
+def _multiply_add(b: LlvmBuilder, x: Term, y: Term, z: Term) -> Term:
     if not x.type.is_float:
         return b.binary("add", b.binary("mul", x, y), z)
     if b.module.cpu.has_fma:
@@ -44,7 +44,7 @@ def _positive_constant(x: Term) -> int | None:
     return int(x.number) if x.number is not None and 0 < x.number <= x.type.limits[1] else None
 
 
-def _divide(b: Builder, x: Term, y: Term) -> Term:
+def _divide(b: LlvmBuilder, x: Term, y: Term) -> Term:
     if x.type.is_float:
         return b.binary("fdiv", x, y)
     divisor = _positive_constant(y)
@@ -59,7 +59,7 @@ def _divide(b: Builder, x: Term, y: Term) -> Term:
     return b.binary("xor", _divide_unsigned(b, b.binary("xor", x, sign), divisor, x.type.bits - 1), sign)
 
 
-def _divide_unsigned(b: Builder, x: Term, divisor: int, bits: int) -> Term:
+def _divide_unsigned(b: LlvmBuilder, x: Term, divisor: int, bits: int) -> Term:
     """For an `x` below 2^bits. LLVM multiplies by the reciprocal too, but 64-bit lanes one at a time."""
     if x.type.bits < 64 or x.lanes < 4 or b.module.cpu.vector_bytes < 32 or divisor.bit_count() == 1:
         return b.binary("udiv", x, divisor)
@@ -71,7 +71,7 @@ def _divide_unsigned(b: Builder, x: Term, divisor: int, bits: int) -> Term:
     return b.binary("lshr", high, shift - 1)
 
 
-def _high_product(b: Builder, x: Term, factor: int) -> Term:
+def _high_product(b: LlvmBuilder, x: Term, factor: int) -> Term:
     """The upper 64 bits of an unsigned product, from four products of 32-bit halves."""
     mask = 2**32 - 1
     low, high = b.binary("and", x, mask), b.binary("lshr", x, 32)
@@ -82,7 +82,7 @@ def _high_product(b: Builder, x: Term, factor: int) -> Term:
     return b.binary("add", b.binary("mul", high, factor >> 32), carries)
 
 
-def _modulo(b: Builder, x: Term, y: Term) -> Term:
+def _modulo(b: LlvmBuilder, x: Term, y: Term) -> Term:
     if x.type.is_float:
         rest = b.binary("frem", x, y)
         opposite = b.binary("xor", b.compare("olt", rest, 0), b.compare("olt", y, 0))
@@ -96,7 +96,7 @@ def _modulo(b: Builder, x: Term, y: Term) -> Term:
     return b.binary("sub", x, b.binary("mul", _divide(b, x, y), y))
 
 
-def _divide_with_remainder(b: Builder, x: Term, y: Term) -> tuple[Term, Term]:
+def _divide_with_remainder(b: LlvmBuilder, x: Term, y: Term) -> tuple[Term, Term]:
     """Both are 0 for a zero divisor. The divisors that can trap, 0 and -1, never reach the instruction."""
     y = b.unary("freeze", y)  # a lane that a shuffle left open must not trap either
     if not is_signed(x.type):
@@ -111,7 +111,7 @@ def _divide_with_remainder(b: Builder, x: Term, y: Term) -> tuple[Term, Term]:
     return b.select(traps, b.binary("mul", x, y), quotient), b.select(rounded_up, b.binary("add", rest, y), rest)
 
 
-def _any(b: Builder, x: Term) -> Term:
+def _any(b: LlvmBuilder, x: Term) -> Term:
     return x if x.lanes == 1 else b.call(f"llvm.vector.reduce.or.v{x.lanes}i1", Type.BOOL, 1, x)
 
 
@@ -131,7 +131,7 @@ OPERATORS: Mapping[str, Lowering] = {
     "and": lambda b, x, y: b.binary("and", x, y),
     "or": lambda b, x, y: b.binary("or", x, y),
     "not": lambda b, x: b.binary("xor", x, -1),
-    "select": Builder.select,
+    "select": LlvmBuilder.select,
     "muladd": _multiply_add,
     "any": _any,
 }

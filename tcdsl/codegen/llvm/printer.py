@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from tcdsl.codegen import abi
 from tcdsl.codegen.llvm import chunks
-from tcdsl.codegen.llvm.builder import Builder, Module, Term, identifier, spell
+from tcdsl.codegen.llvm.builder import LlvmBuilder, Module, Term, identifier, spell
 from tcdsl.codegen.llvm.casts import cast
 from tcdsl.codegen.llvm.values import Values
 from tcdsl.ir.loops import nodes as loops
@@ -38,7 +38,7 @@ class _Function:
         self.title = title
         self.symbol = f"tcdsl.{identifier(title)}{kind}.{len(module.definitions)}"
         module.definitions[self.symbol] = ""  # callers come before their callees in the text
-        self.b = Builder(module)
+        self.b = LlvmBuilder(module)
         self.values = Values(self.b)
         self.can_fail = False
         self.is_worker = False

@@ -9,21 +9,21 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from tcdsl.codegen import abi
-from tcdsl.codegen.llvm.builder import Builder, Term, constant, identifier, spell, suffix
-from tcdsl.codegen.llvm.builtins import BUILTINS
+from tcdsl.codegen.llvm.builder import LlvmBuilder, Term, constant, identifier, spell, suffix
+from tcdsl.codegen.llvm.builtins import FUNCTIONS
 from tcdsl.codegen.llvm.casts import cast
 from tcdsl.codegen.llvm.operators import OPERATORS
 from tcdsl.ir.loops.nodes import Address, Buffer, Literal, Load, Name, Operation, Shuffle, Space, Value
 from tcdsl.ir.types import Type
 from tcdsl.support.errors import CompilerBug
 
-_LOWERINGS = {**OPERATORS, **BUILTINS}
+_LOWERINGS = {**OPERATORS, **FUNCTIONS}
 
 
 class Values:
     """The names of one function, which has `%call` (see `abi`) and `%private`, its worker's memory."""
 
-    def __init__(self, builder: Builder) -> None:
+    def __init__(self, builder: LlvmBuilder) -> None:
         self.b = builder
         self.terms: dict[str, Term] = {}
         self.slots: dict[str, str] = {}  # the stack slots of declared names

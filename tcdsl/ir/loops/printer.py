@@ -15,19 +15,7 @@ from collections.abc import Iterable, Iterator
 
 from tcdsl.ir.loops import nodes as loops
 from tcdsl.ir.loops.inline_lets import fold_lets
-from tcdsl.ir.loops.nodes import (
-    Address,
-    Block,
-    Buffer,
-    Literal,
-    Load,
-    LoopKernel,
-    Name,
-    Operation,
-    Shuffle,
-    Space,
-    Value,
-)
+from tcdsl.ir.loops.nodes import Address, Block, Buffer, Literal, LoopKernel, Space, Value
 
 _SELECT, _OR, _AND, _COMPARISON, _SUM, _PRODUCT, _UNARY, _ATOM = range(8)
 _INFIX = {
@@ -151,24 +139,21 @@ class _Printer:
         match value:
             case Literal():
                 return _literal(value), _ATOM
-            case Name(name):
+            case loops.Name(name):
                 return _name(name), _ATOM
-            case Load(address, lanes, mask):
+            case loops.Load(address, lanes, mask):
                 return self.access(address, lanes, mask), _ATOM
-            case Shuffle(first, second, picks):
+            case loops.Shuffle(first, second, picks):
                 sources = (first,) if max(picks) < first.lanes else (first, second)
                 order = " ".join("_" if pick < 0 else str(pick) for pick in picks)
                 return f"shuffle({self.values(sources)}, <{order}>)", _ATOM
-            case Operation(op, (a, b)) if op in _INFIX:
+            case loops.Operation(op, (a, b)) if op in _INFIX:
                 level = _INFIX[op]
-                return (
-                    f"{self.value(a, level + (level == _COMPARISON))} {op} {self.value(b, level + 1)}",
-                    level,
-                )
-            case Operation("neg" | "not" as op, (a,)):
+                return f"{self.value(a, level + (level == _COMPARISON))} {op} {self.value(b, level + 1)}", level
+            case loops.Operation("neg" | "not" as op, (a,)):
                 return f"{'-' if op == 'neg' else '!'}{self.value(a, _ATOM)}", _UNARY
-            case Operation("select", (condition, a, b)):
+            case loops.Operation("select", (condition, a, b)):
                 return f"{self.value(condition, _OR)} ? {self.value(a, _OR)} : {self.value(b)}", _SELECT
-            case Operation(op, operands, type, lanes):
+            case loops.Operation(op, operands, type, lanes):
                 function = {"cast": type.value, "broadcast": f"x{lanes}"}.get(op, op)
                 return f"{function}({self.values(operands)})", _ATOM

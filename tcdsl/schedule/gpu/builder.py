@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from tcdsl.arith.affine import Affine
 from tcdsl.ir.loops import nodes as loops
@@ -19,6 +20,8 @@ from tcdsl.ir.types import Type
 from tcdsl.schedule.common.memory import Memory
 from tcdsl.schedule.machines import Gpu
 from tcdsl.support.thresholds import Thresholds
+
+IndexValues: TypeAlias = dict[str, Offset]  # by the name of a nest's index
 
 VECTOR_BYTES = 16
 _MAX_PARTS_BYTES = 2**30
@@ -111,7 +114,7 @@ class GpuBuilder(Builder):
 
 
 @dataclass(frozen=True)
-class Context:
+class GpuContext:
     code: GpuBuilder
     memory: Memory
     gpu: Gpu

@@ -16,8 +16,8 @@ from tcdsl.ir.loops.nodes import Space
 from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.ir.nests.program import fresh_name
 from tcdsl.ir.nests.shares import flat_share, leaving, merging, shares_size
-from tcdsl.schedule.gpu.builder import Context
-from tcdsl.schedule.gpu.contraction_block import Block
+from tcdsl.schedule.gpu.builder import GpuContext
+from tcdsl.schedule.gpu.contraction_block import ThreadBlock
 from tcdsl.schedule.gpu.contraction_form import COLUMNS, ROWS, as_contraction
 from tcdsl.schedule.gpu.contraction_plan import candidate_plans
 from tcdsl.schedule.gpu.contraction_results import write_results
@@ -26,7 +26,7 @@ from tcdsl.schedule.gpu.nests import write_plain
 from tcdsl.schedule.gpu.staging import Stage
 
 
-def write_contraction(context: Context, nest: FlatNest) -> bool:
+def write_contraction(context: GpuContext, nest: FlatNest) -> bool:
     """False, with nothing written, for a nest that tiles would not help."""
     form = as_contraction(nest)
     if form is None or not (candidates := candidate_plans(context, form)):
@@ -43,7 +43,7 @@ def write_contraction(context: Context, nest: FlatNest) -> bool:
         first, merge = leaving(nest, share), merging(nest, share, {part: plan.splits}, nest.left_extents)
     blocks = plan.splits * form.batch.size * math.prod(plan.tile_counts(form))
     with code.launch(blocks, plan.threads) as (number, thread):
-        block = Block(context, form, plan, number, thread)
+        block = ThreadBlock(context, form, plan, number, thread)
         with context.briefly():
             stages = [Stage(block, source, copy) for source, copy in zip(form.sources, plan.copies, strict=True)]
             tile = TensorTile(block, stages) if plan.half_type else RegisterTile(block, stages)
@@ -60,7 +60,7 @@ def write_contraction(context: Context, nest: FlatNest) -> bool:
     return True
 
 
-def _write_steps(block: Block, stages: Sequence[Stage], tile: RegisterTile | TensorTile) -> None:
+def _write_steps(block: ThreadBlock, stages: Sequence[Stage], tile: RegisterTile | TensorTile) -> None:
     """The branches also stop the compiler from putting the loads off until the arithmetic is nearly done."""
     code = block.code
 

@@ -8,7 +8,6 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Mapping
-from typing import TypeAlias
 
 from tcdsl.arith.affine import Affine, Form, coefficients, is_linear, variable
 from tcdsl.ir.loops.builder import ALWAYS, NEVER, Offset, fixed, integer, offset_of
@@ -16,14 +15,12 @@ from tcdsl.ir.loops.nodes import Value
 from tcdsl.ir.tensor.nodes import Expr
 from tcdsl.schedule.common.evaluate import Evaluator, Point
 from tcdsl.schedule.common.loop_bounds import loop_bounds
-from tcdsl.schedule.gpu.builder import Context, GpuBuilder
+from tcdsl.schedule.gpu.builder import GpuBuilder, GpuContext, IndexValues
 from tcdsl.schedule.gpu.contraction_form import Contraction, Merged, strides_of
 from tcdsl.schedule.gpu.contraction_plan import ContractionPlan
 
-Origin: TypeAlias = dict[str, Offset]
 
-
-def decode(code: GpuBuilder, group: Merged, number: Offset) -> Origin:
+def decode(code: GpuBuilder, group: Merged, number: Offset) -> IndexValues:
     """The indices at `number`, as differences of quotients: where a read runs on across them, these cancel."""
     origin = {}
     for index, extent in zip(group.indices[:0:-1], group.extents[:0:-1], strict=True):
@@ -67,11 +64,11 @@ class Substituting(Evaluator):
         return self.known[expr] if expr in self.known else super().value(expr, point, total)
 
 
-class Block:
+class ThreadBlock:
     """The block takes the steps in `start:stop`. At each of them the `assumed` guards hold."""
 
     def __init__(
-        self, context: Context, form: Contraction, plan: ContractionPlan, number: Offset, thread: Offset
+        self, context: GpuContext, form: Contraction, plan: ContractionPlan, number: Offset, thread: Offset
     ) -> None:
         self.context, self.code, self.form, self.plan, self.thread = context, context.code, form, plan, thread
         radices = [plan.splits, *form.batch.extents, *plan.tile_counts(form)]
@@ -94,18 +91,18 @@ class Block:
         tiled = self.plan.tiled
         return [-variable(tiled.indices[0]) + tiled.extents[0] - 1] if tiled.size % self.plan.depth else []
 
-    def evaluator(self, origin: Origin, known: Mapping[Expr, Value] | None = None) -> Evaluator:
+    def evaluator(self, origin: IndexValues, known: Mapping[Expr, Value] | None = None) -> Evaluator:
         evaluator = Substituting(self.code, self.context.memory.buffers, {**self.batch, **origin}, self.assumed)
         evaluator.known = known or {}
         return evaluator
 
-    def across(self, side: int, place: Offset, width: int = 1) -> Origin:
+    def across(self, side: int, place: Offset, width: int = 1) -> IndexValues:
         """The indices at the tile's `place`th vector. Beyond the edge the last one stands in, so reads need no mask."""
         group = self.form.sides[side]
         number = self.code.divide(self.corner[side], width) + place
         return decode(self.code, group, self.code.minimum(number, fixed(group.size // width - 1)) * width)
 
-    def down(self, step: Offset) -> tuple[Origin, Offset]:
+    def down(self, step: Offset) -> tuple[IndexValues, Offset]:
         """The indices that are fixed throughout a step, and the number of the tiled ones where it begins."""
         code, origin = self.code, {}
         for place, (index, (first, count)) in reversed(list(enumerate(self._loops.items()))):

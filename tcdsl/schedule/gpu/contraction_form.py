@@ -65,7 +65,7 @@ def merged(nest: FlatNest, indices: Iterable[str]) -> Merged:
 
 
 @dataclass(frozen=True)
-class Source:
+class TileSource:
     """A matrix with one side of the tile and the depth. It holds 0 wherever a guard or its condition fails."""
 
     expr: Expr
@@ -88,7 +88,7 @@ class Contraction:
     batch: Merged
     sides: tuple[Merged, Merged]  # the target runs along the columns, if along either
     reduction: Reduction
-    sources: tuple[Source, ...]
+    sources: tuple[TileSource, ...]
     term: Expr | None = None  # over the sources and `held`; None in a sum of the two sources' products
     held: tuple[Expr, ...] = ()  # the parts of the term that are the same at every depth
 
@@ -182,7 +182,7 @@ def _product(nest: FlatNest, batch: Merged, sides: tuple[Merged, Merged]) -> Con
     for side, factor in enumerate(factors):
         own = [test for test in tests if side in _homes(test, sides)]
         guards = tuple(linear[test] for test in own if test in linear)
-        sources.append(Source(factor, side, guards, conjunction(test for test in own if test not in linear)))
+        sources.append(TileSource(factor, side, guards, conjunction(test for test in own if test not in linear)))
     return Contraction(nest, batch, sides, Reduction.SUM, tuple(sources))
 
 
@@ -193,7 +193,7 @@ def _general(nest: FlatNest, reduction: Reduction, batch: Merged, sides: tuple[M
     for _, alike in itertools.groupby(tests, key=lambda test: _homes(test, sides)):
         term = Select(conjunction(alike), term, reduction.identity(term.type), term.type)
     held: list[Expr] = []
-    staged: dict[Expr, Source] = {}
+    staged: dict[Expr, TileSource] = {}
     pending, seen = [term], set()
     while pending:
         if (node := pending.pop()) in seen or isinstance(node, Const):
@@ -204,7 +204,7 @@ def _general(nest: FlatNest, reduction: Reduction, batch: Merged, sides: tuple[M
         if nest.is_outer(node):
             held.append(node)
         elif homes := _homes(node, sides):
-            staged[node] = Source(Cast(node, Type.INT32) if node.type is Type.BOOL else node, homes[0])
+            staged[node] = TileSource(Cast(node, Type.INT32) if node.type is Type.BOOL else node, homes[0])
         elif isinstance(node, Element):
             return None
         else:

@@ -22,13 +22,13 @@ from tcdsl.ir.nests.values import Element
 from tcdsl.ir.tensor.nodes import Const, Expr, Reduction, rewrite
 from tcdsl.ir.types import Type
 from tcdsl.schedule.cost_tables import GpuCosts
-from tcdsl.schedule.gpu.builder import VECTOR_BYTES, Context, most_parts
+from tcdsl.schedule.gpu.builder import VECTOR_BYTES, GpuContext, most_parts
 from tcdsl.schedule.gpu.contraction_form import (
     COLUMNS,
     ROWS,
     Contraction,
     Merged,
-    Source,
+    TileSource,
     by_falling_stride,
     elements_of,
     merged,
@@ -80,11 +80,11 @@ class ContractionPlan:
         """The elements after each line of a tile in shared memory, which move the next one to other banks."""
         return (_FRAGMENT_BYTES if self.half_type else VECTOR_BYTES) // type.bytes
 
-    def staged_type(self, source: Source) -> Type:
+    def staged_type(self, source: TileSource) -> Type:
         return self.half_type or source.expr.type
 
 
-def vector_width(context: Context, along: Merged, expr: Expr, *tests: Expr) -> int:
+def vector_width(context: GpuContext, along: Merged, expr: Expr, *tests: Expr) -> int:
     """How many neighbours in `along` are one aligned vector in each element of `expr`, and pass the same tests."""
     elements = elements_of(expr, *tests)
     if not elements or any(not is_linear(form_of(e.offset)) or not has_zero_fill(e) for e in elements):
@@ -109,7 +109,7 @@ def has_zero_fill(element: Element) -> bool:
     return element.fill is None or (isinstance(element.fill, Const) and element.fill.has_no_bits_set)
 
 
-def candidate_plans(context: Context, form: Contraction) -> dict[ContractionPlan, float]:
+def candidate_plans(context: GpuContext, form: Contraction) -> dict[ContractionPlan, float]:
     """The plans that fit the GPU, with their cycles."""
     # Many tiles fetch alike.
     width = functools.cache(lambda s, along: vector_width(context, along, s.expr, s.condition, *map(expr_of, s.guards)))
@@ -124,7 +124,7 @@ def candidate_plans(context: Context, form: Contraction) -> dict[ContractionPlan
     return timed
 
 
-def _shapes(context: Context, form: Contraction) -> Iterator[ContractionPlan]:
+def _shapes(context: GpuContext, form: Contraction) -> Iterator[ContractionPlan]:
     half = form.half_type
     if min(side.size for side in form.sides) < FRAGMENT // 2 or (half is Type.BFLOAT16 and context.gpu.arch < 80):
         half = None
@@ -165,8 +165,8 @@ class _Fetch:
 def _best_copy(
     costs: GpuCosts,
     form: Contraction,
-    widths: Callable[[Source, Merged], int],
-    source: Source,
+    widths: Callable[[TileSource, Merged], int],
+    source: TileSource,
     tiled: Merged,
     length: int,
     depth: int,
@@ -222,7 +222,7 @@ def _touched(element: Element, fast: Merged, slow: Merged, width: int, across: i
 
 
 def _splits(
-    context: Context, form: Contraction, plan: ContractionPlan, fetches: list[_Fetch]
+    context: GpuContext, form: Contraction, plan: ContractionPlan, fetches: list[_Fetch]
 ) -> Iterator[tuple[ContractionPlan, float]]:
     """The plan with its best split and its cycles, unless a multiprocessor cannot hold it."""
     gpu, nest, costs = context.gpu, form.nest, context.gpu.costs

@@ -15,13 +15,15 @@ from tcdsl.ir.nests.values import Element
 from tcdsl.ir.tensor.nodes import Expr, Select
 from tcdsl.schedule.common.evaluate import Point, literal
 from tcdsl.schedule.common.reductions import combine
-from tcdsl.schedule.gpu.builder import VECTOR_BYTES
-from tcdsl.schedule.gpu.contraction_block import Block, Origin, decode
+from tcdsl.schedule.gpu.builder import VECTOR_BYTES, IndexValues
+from tcdsl.schedule.gpu.contraction_block import ThreadBlock, decode
 from tcdsl.schedule.gpu.contraction_form import COLUMNS, ROWS, tests_of, with_bounds
 from tcdsl.schedule.gpu.contraction_plan import vector_width
 
 
-def write_results(block: Block, totals: Buffer, pitch: int, target: Element, result: Expr, outer: Origin) -> None:
+def write_results(
+    block: ThreadBlock, totals: Buffer, pitch: int, target: Element, result: Expr, outer: IndexValues
+) -> None:
     """`outer` has the indices of `target` that the nest lacks."""
     code, form, plan = block.code, block.form, block.plan
     rows, columns = form.sides
@@ -41,7 +43,7 @@ def write_results(block: Block, totals: Buffer, pitch: int, target: Element, res
         place = row * pitch + vector * width
         line = outer | decode(code, rows, block.corner[ROWS] + row)
 
-        def origin(lane: Offset) -> Origin:
+        def origin(lane: Offset) -> IndexValues:
             return line | decode(code, columns, block.corner[COLUMNS] + vector * width + lane)
 
         def read() -> list[Value]:
@@ -63,7 +65,7 @@ def write_results(block: Block, totals: Buffer, pitch: int, target: Element, res
         code.store(evaluators[0].address(target, Point()), code.pack(results), mask)
 
 
-def _exact_total(block: Block, origin: Origin) -> Value:
+def _exact_total(block: ThreadBlock, origin: IndexValues) -> Value:
     """One total, term by term from memory, leaving out those whose guards fail rather than multiplying them by 0."""
     code, form, plan, nest = block.code, block.form, block.plan, block.form.nest
     nothing = form.reduction.identity(nest.value.type)

@@ -16,7 +16,7 @@ from tcdsl.ir.types import Type
 from tcdsl.schedule.common.evaluate import Point, literal
 from tcdsl.schedule.common.reductions import combine
 from tcdsl.schedule.gpu.builder import VECTOR_BYTES
-from tcdsl.schedule.gpu.contraction_block import Block
+from tcdsl.schedule.gpu.contraction_block import ThreadBlock
 from tcdsl.schedule.gpu.contraction_form import COLUMNS, ROWS
 from tcdsl.schedule.gpu.contraction_plan import FRAGMENT
 from tcdsl.schedule.gpu.staging import Stage
@@ -27,7 +27,7 @@ _WARP_COLUMNS = 8  # a warp of 4 x 8 threads reads each side's runs from all ban
 
 
 class RegisterTile:
-    def __init__(self, block: Block, stages: Sequence[Stage]) -> None:
+    def __init__(self, block: ThreadBlock, stages: Sequence[Stage]) -> None:
         self.block, self.code, self.stages = block, block.code, stages
         code, form, plan = block.code, block.form, block.plan
         rows, columns = plan.grid
@@ -85,7 +85,7 @@ class RegisterTile:
 
 
 class TensorTile:
-    def __init__(self, block: Block, stages: Sequence[Stage]) -> None:
+    def __init__(self, block: ThreadBlock, stages: Sequence[Stage]) -> None:
         self.block, self.code, self.stages = block, block.code, stages
         code, plan = block.code, block.plan
         warp = code.digits(code.divide(block.thread, WARP), plan.grid)

@@ -7,7 +7,7 @@ from tcdsl.ir.nests.program import FlatProgram, Group
 from tcdsl.ir.tensor.concrete import Abort, Array, Role, row_major
 from tcdsl.schedule.common.memory import Memory
 from tcdsl.schedule.common.steps import FlatStep, argument_buffers, in_role, steps_with_memory, title_of, write_abort
-from tcdsl.schedule.gpu.builder import Context, GpuBuilder
+from tcdsl.schedule.gpu.builder import GpuBuilder, GpuContext
 from tcdsl.schedule.gpu.contraction import write_contraction
 from tcdsl.schedule.gpu.nests import write_group, write_plain
 from tcdsl.schedule.machines import Gpu
@@ -18,7 +18,7 @@ def schedule_for_gpu(program: FlatProgram, gpu: Gpu, thresholds: Thresholds, ali
     arguments = argument_buffers(program)
     code, memory = GpuBuilder(thresholds.gpu_max_blocks), Memory(arguments, program.arrays)
     dense = frozenset(name for name, array in program.arrays.items() if _is_dense(array))
-    context = Context(code, memory, gpu, thresholds, aligned, dense)
+    context = GpuContext(code, memory, gpu, thresholds, aligned, dense)
     sections = []
     for step in steps_with_memory(program, memory):
         with context.briefly(), code.scope(isolated=True) as body:
@@ -34,7 +34,7 @@ def _is_dense(array: Array) -> bool:
     return tuple(stride for stride, _ in long) == row_major([size for _, size in long])
 
 
-def _write_step(context: Context, program: FlatProgram, step: FlatStep) -> None:
+def _write_step(context: GpuContext, program: FlatProgram, step: FlatStep) -> None:
     memory = context.memory
     if isinstance(step, Abort):
         with context.code.launch(1, 1):

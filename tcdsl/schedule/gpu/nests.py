@@ -20,9 +20,9 @@ from tcdsl.ir.nests.shares import flat_share, leaving, merging, shares_size
 from tcdsl.ir.nests.values import Element
 from tcdsl.ir.tensor.nodes import Expr, walk
 from tcdsl.lower.layout.flatten import merge_indices
-from tcdsl.schedule.gpu.builder import Context
+from tcdsl.schedule.gpu.builder import GpuContext
 from tcdsl.schedule.gpu.plan import THREADS, ThreadPlan, best_plan
-from tcdsl.schedule.gpu.tile import SPLIT, TileWriter
+from tcdsl.schedule.gpu.tile import SPLIT, ThreadWriter
 from tcdsl.schedule.gpu.transpose import write_transpose
 from tcdsl.schedule.machines import WARP
 
@@ -30,7 +30,7 @@ _SHARE = "@share"  # not SPLIT, as a merge may be split in its turn
 _GROUP_POINTS = 8  # of each thread, in a group's largest nest
 
 
-def write_plain(context: Context, nest: FlatNest) -> None:
+def write_plain(context: GpuContext, nest: FlatNest) -> None:
     if write_transpose(context, nest):
         return
     code, addend = context.code, _atomic_addend(nest)
@@ -42,7 +42,7 @@ def write_plain(context: Context, nest: FlatNest) -> None:
         return
     context.plans.append((nest, plan))
     nest, merge = _split(context, nest, plan) if plan.splits > 1 else (nest, None)
-    writer = TileWriter(context, nest, plan, addend)
+    writer = ThreadWriter(context, nest, plan, addend)
     with code.launch(plan.splits * writer.rounds, plan.threads) as (block, thread), ExitStack() as loops:
         split, round = code.digits(block, [plan.splits, writer.rounds])
         outer = {i: loops.enter_context(code.loop(i, fixed(0), fixed(nest.extents[i]), unroll=1)) for i in serial}
@@ -51,7 +51,7 @@ def write_plain(context: Context, nest: FlatNest) -> None:
         write_plain(context, merge)
 
 
-def write_group(context: Context, group: Group[FlatNest]) -> None:
+def write_group(context: GpuContext, group: Group[FlatNest]) -> None:
     """A block takes one turn through all the nests."""
     code, nests = context.code, group.body
     indices, counts = list(group.extents), list(group.extents.values())
@@ -64,14 +64,14 @@ def write_group(context: Context, group: Group[FlatNest]) -> None:
                 code.barrier()
             plan = best_plan(context, nest, [index for index in nest.left if index not in indices], threads)
             context.plans.append((nest, plan))
-            writer = TileWriter(context, nest, plan)
+            writer = ThreadWriter(context, nest, plan)
             rounds = writer.rounds
             unroll = rounds if rounds <= 2 and not nest.reduced else 1
             with context.briefly(), code.inline(), code.loop("turn", fixed(0), fixed(rounds), unroll=unroll) as round:
                 writer.write(round, thread, outer)
 
 
-def _peeled(context: Context, nest: FlatNest, plan: ThreadPlan) -> list[FlatNest]:
+def _peeled(context: GpuContext, nest: FlatNest, plan: ThreadPlan) -> list[FlatNest]:
     """A large nest whose extents no tile divides, as one that tiles do divide and a small rest. Otherwise nothing."""
     multiple = context.thresholds.gpu_peeled_multiple
     is_large = math.prod(nest.extents[index] for index in nest.left) >= 4 * context.busy_threads
@@ -93,7 +93,7 @@ def _atomic_addend(nest: FlatNest) -> Expr | None:
     return nest.addend if nest.ordered and is_indirect and nest.target.type.bits >= 32 else None
 
 
-def _split(context: Context, nest: FlatNest, plan: ThreadPlan) -> tuple[FlatNest, FlatNest]:
+def _split(context: GpuContext, nest: FlatNest, plan: ThreadPlan) -> tuple[FlatNest, FlatNest]:
     """A nest that leaves each block's share of the reduction in the workspace, and one that merges the shares."""
     order = plan.left[::-1]
     left = {index: nest.extents[index] for index in order}

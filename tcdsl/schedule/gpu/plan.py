@@ -20,7 +20,7 @@ from tcdsl.ir.nests.cost import cost
 from tcdsl.ir.nests.long_sums import most_in_a_row
 from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.schedule.common.operands import Operand, operand, operands
-from tcdsl.schedule.gpu.builder import VECTOR_BYTES, Context, most_parts
+from tcdsl.schedule.gpu.builder import VECTOR_BYTES, GpuContext, most_parts
 from tcdsl.schedule.gpu.vectors import vector_of
 from tcdsl.schedule.machines import GPU_LINE_BYTES, SECTOR_BYTES, WARP
 
@@ -58,13 +58,13 @@ class ThreadPlan:
         return tuple(index for index in self.reduced if index in taken and self.counts(nest, [index]) != [1])
 
 
-def best_plan(context: Context, nest: FlatNest, left: Sequence[str], threads: int | None = None) -> ThreadPlan:
+def best_plan(context: GpuContext, nest: FlatNest, left: Sequence[str], threads: int | None = None) -> ThreadPlan:
     """`left` are the indices to spread over threads. With `threads`, one block of that many runs the whole nest."""
     return _Planner(context, nest, left, threads).best()
 
 
 class _Planner:
-    def __init__(self, context: Context, nest: FlatNest, left: Sequence[str], threads: int | None) -> None:
+    def __init__(self, context: GpuContext, nest: FlatNest, left: Sequence[str], threads: int | None) -> None:
         self.context, self.nest, self.left, self.threads = context, nest, left, threads
         self.costs = context.gpu.costs
         self.inner = operands(nest, nest.value, nest.condition)

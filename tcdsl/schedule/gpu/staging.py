@@ -16,15 +16,16 @@ from tcdsl.ir.loops.nodes import Address, Name, Space, Value
 from tcdsl.ir.nests.values import Element
 from tcdsl.ir.tensor.nodes import Cast, Expr, Reduction, Select
 from tcdsl.schedule.common.evaluate import Evaluator, Point
-from tcdsl.schedule.gpu.contraction_block import Block, Origin, decode
-from tcdsl.schedule.gpu.contraction_form import Source, elements_of, with_bounds
+from tcdsl.schedule.gpu.builder import IndexValues
+from tcdsl.schedule.gpu.contraction_block import ThreadBlock, decode
+from tcdsl.schedule.gpu.contraction_form import TileSource, elements_of, with_bounds
 from tcdsl.schedule.gpu.contraction_plan import Copy, has_zero_fill
 
 
 class Stage:
     """Two tiles, used in turn. Threads read vectors along the side; tensor cores take either layout."""
 
-    def __init__(self, block: Block, source: Source, copy: Copy) -> None:
+    def __init__(self, block: ThreadBlock, source: TileSource, copy: Copy) -> None:
         self.block, self.code, self.source, self.copy = block, block.code, source, copy
         plan = block.plan
         type, length = plan.staged_type(source), plan.tile[source.side]
@@ -65,7 +66,7 @@ class Stage:
         inside = place * self.pitch + depth if self.is_depth_last else depth * self.pitch + place
         return self.code.address(self.buffer, slot * self._size + inside)
 
-    def _origins(self, step: Offset) -> list[Origin]:
+    def _origins(self, step: Offset) -> list[IndexValues]:
         block = self.block
         fixed_indices, base = block.down(step)
         return [
@@ -88,7 +89,7 @@ class Stage:
         mask = evaluator.inside(element, Point())
         return self.code.load(evaluator.address(element, Point()), self.copy.width, mask)
 
-    def _values(self, origin: Origin, variables: Mapping[Element, Name]) -> list[Value]:
+    def _values(self, origin: IndexValues, variables: Mapping[Element, Name]) -> list[Value]:
         code, values = self.code, []
         pinned = {element: code.pin(variable) for element, variable in variables.items()}
         for lane in range(self.copy.width):

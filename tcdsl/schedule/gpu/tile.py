@@ -8,8 +8,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from typing import TypeAlias
+from collections.abc import Iterator, Sequence
 
 from tcdsl.arith.affine import Form, expr_of, hidden_indices, indices_of
 from tcdsl.arith.integers import ceil_div
@@ -20,7 +19,7 @@ from tcdsl.ir.tensor.nodes import Expr, Var
 from tcdsl.schedule.common.evaluate import Point, literal
 from tcdsl.schedule.common.loop_bounds import extremes, loop_bounds
 from tcdsl.schedule.common.reductions import accumulated, combine, combining
-from tcdsl.schedule.gpu.builder import Context
+from tcdsl.schedule.gpu.builder import GpuContext, IndexValues
 from tcdsl.schedule.gpu.plan import ThreadPlan
 from tcdsl.schedule.gpu.vectors import TileEvaluator
 from tcdsl.schedule.machines import WARP
@@ -28,13 +27,11 @@ from tcdsl.schedule.machines import WARP
 SPLIT = "@split"
 _UNROLLED_POINTS = 16  # a loop is unrolled to about this many, so that several loads are in flight
 
-Origin: TypeAlias = Mapping[str, Offset]
 
-
-class TileWriter:
+class ThreadWriter:
     """With an `addend`, that is merged into the target atomically, in place of storing the nest's result."""
 
-    def __init__(self, context: Context, nest: FlatNest, plan: ThreadPlan, addend: Expr | None = None) -> None:
+    def __init__(self, context: GpuContext, nest: FlatNest, plan: ThreadPlan, addend: Expr | None = None) -> None:
         self.context, self.code, self.nest, self.plan, self.addend = context, context.code, nest, plan, addend
         self.slots = plan.threads // plan.team  # the tiles that a block works on at once
         self.tiles = math.prod(plan.counts(nest, plan.left))
@@ -49,10 +46,10 @@ class TileWriter:
         for steps in itertools.product(*(range(self.plan.tile[index]) for index in tiled)):
             yield Point(dict(zip(tiled, steps, strict=True)))
 
-    def _evaluator(self, origin: Origin, assumed: tuple[Form, ...] = ()) -> TileEvaluator:
+    def _evaluator(self, origin: IndexValues, assumed: tuple[Form, ...] = ()) -> TileEvaluator:
         return TileEvaluator(self.context, self.nest, self.plan.tile, origin, assumed)
 
-    def _origin(self, number: Offset, indices: Sequence[str]) -> dict[str, Offset]:
+    def _origin(self, number: Offset, indices: Sequence[str]) -> IndexValues:
         digits = self.code.digits(number, self.plan.counts(self.nest, indices)[::-1])
         return {index: digit * self.plan.tile.get(index, 1) for index, digit in zip(indices, digits[::-1], strict=True)}
 
@@ -60,13 +57,13 @@ class TileWriter:
         guards = [evaluator.holds(guard, point) for guard in self.nest.guards]
         return self.code.both(*guards, evaluator.value(self.nest.condition, point))
 
-    def _is_wanted(self, origin: Origin) -> Value:
+    def _is_wanted(self, origin: IndexValues) -> Value:
         """Whether any of the tile's totals passes the conditions that are the same for all its terms."""
         evaluator, outer = self._evaluator(origin), self.nest.outer_condition
         masks = dict.fromkeys(evaluator.value(outer, point) for point in self.held) if self.loops else [ALWAYS]
         return functools.reduce(functools.partial(self.code.op, "or"), masks)
 
-    def write(self, round: Offset, thread: Offset, outer: Origin) -> None:
+    def write(self, round: Offset, thread: Offset, outer: IndexValues) -> None:
         """All threads of a block come here together, for each `round` in `0:rounds`."""
         code, nest, plan = self.code, self.nest, self.plan
         if plan.is_team_inner:
@@ -92,7 +89,7 @@ class TileWriter:
             code.branch(is_leader, lambda: self._finish(origin, merged))
 
     def _reduce(
-        self, level: int, origin: Origin, assumed: tuple[Form, ...], sharer: Offset, totals: list[Name]
+        self, level: int, origin: IndexValues, assumed: tuple[Form, ...], sharer: Offset, totals: list[Name]
     ) -> None:
         if level == len(self.loops):
             self._accumulate(self._evaluator(origin, assumed), totals)
@@ -110,7 +107,7 @@ class TileWriter:
             inner = self._origin(at, indices) if indices[1:] else {indices[0]: at * plan.tile.get(indices[0], 1)}
             self._reduce(level + 1, {**origin, **inner}, assumed, sharer, totals)
 
-    def _bounds(self, level: int, origin: Origin, stop: Offset) -> tuple[Offset, Offset, tuple[Form, ...]]:
+    def _bounds(self, level: int, origin: IndexValues, stop: Offset) -> tuple[Offset, Offset, tuple[Form, ...]]:
         """The steps of a loop in which some point passes the guards, and the guards that all points then pass."""
         code, tile, (index,) = self.code, self.plan.tile, self.loops[level]
         later = [other for indices in self.loops[level + 1 :] for other in indices]
@@ -150,7 +147,7 @@ class TileWriter:
         return values
 
     def _merge_block(
-        self, values: Sequence[Value], slot: Offset, member: Offset, is_leader: Value, origin: Origin
+        self, values: Sequence[Value], slot: Offset, member: Offset, is_leader: Value, origin: IndexValues
     ) -> None:
         """Each warp leaves its part in shared memory, and the team's first thread merges them."""
         code, parts = self.code, self.plan.team // self._members_in_warp()
@@ -174,7 +171,7 @@ class TileWriter:
         if self.nest.is_grouped and self.rounds > 1:
             code.barrier()
 
-    def _finish(self, origin: Origin, totals: Sequence[Value] | None) -> None:
+    def _finish(self, origin: IndexValues, totals: Sequence[Value] | None) -> None:
         code, nest, evaluator = self.code, self.nest, self._evaluator(origin)
         masks = [ALWAYS if totals else self._taken(evaluator, point) for point in self.held]
         totals = totals or [evaluator.value(nest.value, point) for point in self.held]

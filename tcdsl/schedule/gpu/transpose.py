@@ -17,7 +17,7 @@ from tcdsl.ir.nests.values import Element
 from tcdsl.ir.tensor.nodes import Expr, rewrite
 from tcdsl.schedule.common.evaluate import Evaluator, Point
 from tcdsl.schedule.common.operands import Operand, operand, operands
-from tcdsl.schedule.gpu.builder import Context
+from tcdsl.schedule.gpu.builder import GpuContext
 from tcdsl.schedule.machines import WARP
 
 _ROWS = 8  # of threads
@@ -26,7 +26,7 @@ _MAX_TURNED = 4
 _CELL = expr_of(variable("@read") * (WARP + 1) + variable("@write"))  # the odd pitch avoids bank conflicts
 
 
-def write_transpose(context: Context, nest: FlatNest) -> bool:
+def write_transpose(context: GpuContext, nest: FlatNest) -> bool:
     """False if the nest is not of this kind."""
     if nest.reduction or (writing := _unit_index(nest, operand(nest.target, nest.extents))) is None:
         return False
@@ -43,7 +43,7 @@ def _unit_index(nest: FlatNest, source: Operand) -> str | None:
     return next((index for index in units if nest.extents[index] >= _MIN_EXTENT and not source.hidden), None)
 
 
-def _write(context: Context, nest: FlatNest, sides: Mapping[str, str], turned: list[Element]) -> None:
+def _write(context: GpuContext, nest: FlatNest, sides: Mapping[str, str], turned: list[Element]) -> None:
     code = context.code
     context.plans.append((nest, sides))
     copies: dict[Expr, Expr] = {}

@@ -15,10 +15,10 @@ from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.ir.nests.values import Element
 from tcdsl.ir.tensor.nodes import Const
 from tcdsl.schedule.common.evaluate import Evaluator, Point, literal
-from tcdsl.schedule.gpu.builder import Context
+from tcdsl.schedule.gpu.builder import GpuContext
 
 
-def vector_of(context: Context, nest: FlatNest, element: Element, tile: Mapping[str, int]) -> tuple[str | None, int]:
+def vector_of(context: GpuContext, nest: FlatNest, element: Element, tile: Mapping[str, int]) -> tuple[str | None, int]:
     """The index along which a tile's elements are neighbours, and how many of them alignment lets move at once."""
     form = form_of(element.offset)
     strides, hidden = coefficients(form), hidden_indices(form)
@@ -36,7 +36,7 @@ class TileEvaluator(Evaluator):
 
     def __init__(
         self,
-        context: Context,
+        context: GpuContext,
         nest: FlatNest,
         tile: Mapping[str, int],
         origin: Mapping[str, Offset],
