@@ -1,4 +1,4 @@
-"""The C functions that a module may need, for what the language defines and C leaves undefined or to the compiler.
+"""The C functions that a module may need, for what tcdsl defines and C leaves undefined or to the compiler.
 
 definitions("mul(x, y)")   ->   the text of `mul`, after that of any helper that it calls
 """

@@ -1,6 +1,6 @@
-"""The functions with which a kernel shares the chunks of a parallel loop among its workers.
+"""Fixed LLVM functions that deal a parallel loop's chunks (its iterations) to the workers, with work stealing.
 
-Each worker takes an id, works through its own share of consecutive chunks, and then helps with the others'
+Each worker takes an id, works through its own *share*, a run of consecutive chunks, and then helps with the others'
 shares. So the loop completes however many workers turn up, and however late.
 """
 

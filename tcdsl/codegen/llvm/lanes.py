@@ -1,4 +1,4 @@
-"""Terms with Python's operators, so that a numerical formula reads as one. Each operator writes an instruction.
+"""LLVM values with Python's operators, so that a numerical formula reads as one. Each operator writes an instruction.
 
 x = Lanes(builder, term)
 where(x < 0, 0, fma(x, x, 1)).term       # fcmp, llvm.fma, select

@@ -70,6 +70,8 @@ class _Scope:
 
 
 class Builder:
+    """Keeps a stack of open scopes, one for each nested block. A scope's depth is its place in that stack."""
+
     def __init__(self) -> None:
         self._scopes = [_Scope(0)]
         self._depths: dict[str, int] = {}

@@ -5,7 +5,8 @@ parallel y in 0:56:
     acc = fma(X[y + k], W[16 * k : 16], acc)
 
 A GPU kernel has a Launch where a CPU kernel has a Parallel. There a vector is only moved: loaded or stored at an
-address aligned to its size, chosen by a scalar, made by `pack` and taken apart by a Shuffle. A mask is a scalar.
+address aligned to its size, chosen by a scalar, made by `pack` and taken apart by a Shuffle. A mask is a scalar,
+or the broadcast of one.
 """
 
 from __future__ import annotations
@@ -70,7 +71,7 @@ class Operation:
     broadcast                a scalar to all lanes
     pack                     on a GPU: a vector of its scalar operands
     any                      a scalar: is any lane true?
-    min, exp, ...            the builtins of `ir.builtins`
+    min, exp, ...            the builtins of `ir.tensor.builtins`
     """
 
     op: str

@@ -1,4 +1,4 @@
-"""Rough costs of the loop IR's values, in the vector multiply-adds of `ir.cost`.
+"""Rough costs of the loop IR's values, in the vector multiply-adds of `ir.nests.cost`.
 
 cost_of(Operation("exp", (x,), Type.FLOAT32, 8))   ->   12
 """

@@ -1,9 +1,9 @@
-"""In which lanes each value of the loop IR matters, as tests of masks.
+"""Backward analysis of a section: in which lanes is each value used? That is the value's *need*, in terms of masks.
 
 t = f(x); u = select(n, t, 0); y = select(m, x, u)   ->   t is needed where m is false and n is true
 
-A need comes from a value's users: an arm of a select, the later operand of `and` or `or`, a masked store, or code in
-a branch. It may hold in more lanes than it has to, so any test may be left out.
+A need is narrowed by the value's users: an arm of a select, the later operand of `and` or `or`, a masked store, or
+code in a branch. It may cover more lanes than it has to, so any test may be left out.
 """
 
 from __future__ import annotations
@@ -28,7 +28,7 @@ _END_TESTS = 3  # of a long chain of choices, so many at each end are kept; all 
 
 
 class Needs:
-    """Those of a section's Lets."""
+    """The needs of a section's Lets."""
 
     def __init__(self, body: Block) -> None:
         self.places: dict[Value, int] = {}  # in the order of the code

@@ -1,7 +1,7 @@
-"""How a nest's reads move through memory as its indices change.
+"""A nest's reads, described by how they move through memory as its indices change.
 
-In `X[58*y + 58*i + x + j]`, `x` and `j` share one axis, and `y` and `i` another: a block of 8 x 3 x 14 x 3
-points touches only 10 x 16 elements.
+Indices that a read sees only through one sum form an *axis*. In `X[58*y + 58*i + x + j]`, `x` and `j` share one axis,
+and `y` and `i` another: a block of 8 x 3 x 14 x 3 points touches only 10 x 16 elements.
 """
 
 from __future__ import annotations

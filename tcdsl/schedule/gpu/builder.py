@@ -1,4 +1,4 @@
-"""Writes the loop IR of a GPU, and holds what all its schedules need.
+"""GpuBuilder writes a GPU's loop IR. GpuContext hands it to the schedules, with the target and scratch memory.
 
 with code.launch(blocks=4, threads=256) as (block, thread):
     code.store(code.address(y, block * 256 + thread), Literal(0.0, Type.FLOAT32))

@@ -1,9 +1,11 @@
-"""Contractions as implicit matrix products: each block keeps one tile of the result and walks through the depth.
+"""A contraction as an implicit matrix product: each thread block computes one tile of the result.
+
+The block walks through the *depth*, the reduced indices, a step at a time. Shared memory is double-buffered:
 
     for step:  fetch this step;  accumulate the one before, from one slot;  put this one in the other;  barrier
 
-With too few tiles to fill the GPU, or a long sum, blocks take parts of the depth, and a second launch merges
-their totals in a fixed order.
+With too few tiles to fill the GPU, or a long sum, blocks take parts of the depth (split-K), and a second launch
+merges their totals in a fixed order.
 """
 
 from __future__ import annotations

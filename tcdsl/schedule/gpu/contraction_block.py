@@ -1,4 +1,4 @@
-"""Where a thread block is in a contraction: its tile, and the steps through the depth that its guards leave.
+"""From a thread block's number to its tile of a contraction, and to the steps of the depth that guards allow.
 
 For `Y(i, j) +=! L(i, k) * X(k, j) where if k <= i`, the block of rows 64 to 127 takes the steps of k in 0:128.
 """

@@ -1,8 +1,9 @@
-"""Sees a nest as a matrix product, by which reads use which indices.
+"""Recognises a nest as a matrix product, by which reads use which indices.
 
     O[n, m, x] = sum over c, k of I[n, c, x + k] * W[m, c, k]      ->      rows m, columns n x, depth c k
 
-The parts of the value that lack the columns, or the rows, are computed once for a tile: they are its sources.
+Rows and columns are the two *sides* of the result, and the reduced indices are its *depth*. A *source* is a part of
+the term that uses only one side, like `W[m, c, k]`, so a tile computes it once for the whole of the other side.
 """
 
 from __future__ import annotations

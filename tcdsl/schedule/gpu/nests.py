@@ -1,7 +1,7 @@
 """The launches of any nest, or group of nests, that is not written as a matrix product.
 
-A reduction with few outputs takes two: blocks leave their shares in the workspace, and these are merged in order.
-So does a large nest whose extents no tile divides: one for the bulk and one for the rest.
+Most take one launch. A reduction with few outputs takes two: blocks leave partial totals in the workspace, and these
+are merged in order. So does a large nest whose extents no tile divides: one for the bulk and one for the rest.
 """
 
 from __future__ import annotations

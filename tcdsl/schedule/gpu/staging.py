@@ -1,4 +1,4 @@
-"""Brings one source of a contraction to shared memory, by way of registers, a step ahead of its use.
+"""Copies one input matrix of a contraction to shared memory, through registers, a step ahead of its use.
 
 stage = Stage(block, source, copy)
 stage.fetch(step);  ...the arithmetic of the step before...;  stage.put(step, step % 2)

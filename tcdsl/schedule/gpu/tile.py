@@ -1,6 +1,7 @@
-"""What one thread does for a planned nest: its share of a tile's reduction, the team's merge, and the store.
+"""The code of one thread, from a nest and its ThreadPlan.
 
-Guards become loop bounds, and masks as well where they differ inside the tile. The order of all additions is fixed.
+A *team* is the threads that share one tile's reduction. Each reduces its part, the team merges the parts in a fixed
+order, and its first thread stores the results. Guards become loop bounds, and also masks if they vary in the tile.
 """
 
 from __future__ import annotations

@@ -1,4 +1,4 @@
-"""A map whose operands run along another index than its target, with each square turned in shared memory.
+"""A map that reads along one index and writes along another, transposed in shared memory so that both coalesce.
 
 Y(i, j) = X(j, i)      ->      a block reads 32 x 32 of X along i, and then writes that of Y along j
 """
