@@ -176,9 +176,9 @@ class Builder:
     def assign(self, variable: Name, value: Value) -> None:
         self.emit(loops.Assign(variable, value))
 
-    def pin(self, value: Value, hint: str = "t", span: Interval | None = None) -> Name:
+    def pin(self, value: Value, hint: str = "t") -> Name:
         """`value` as it is now: for a variable or for memory that may change."""
-        name = self.name(hint, value.type, value.lanes, span)
+        name = self.name(hint, value.type, value.lanes)
         self.emit(loops.Let(name, value))
         return name
 

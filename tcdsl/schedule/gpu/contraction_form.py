@@ -14,17 +14,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
-from tcdsl.arith.affine import (
-    Form,
-    at_least_zero,
-    coefficients,
-    expr_of,
-    form_of,
-    indices_of,
-    is_linear,
-    total,
-    variable,
-)
+from tcdsl.arith.affine import Form, at_least_zero, coefficients, expr_of, form_of, indices_of, is_linear
 from tcdsl.arith.logic import TRUE, conjunction, conjuncts
 from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.ir.nests.values import Element
@@ -54,10 +44,6 @@ class Merged:
     @functools.cached_property
     def weights(self) -> dict[str, int]:
         return {index: math.prod(self.extents[place + 1 :]) for place, index in enumerate(self.indices)}
-
-    @property
-    def number(self) -> Form:
-        return total(variable(index) * weight for index, weight in self.weights.items())
 
 
 def merged(nest: FlatNest, indices: Iterable[str]) -> Merged:
