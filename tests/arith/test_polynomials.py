@@ -13,6 +13,7 @@ from tcdsl.ir.tensor import build
 from tcdsl.ir.tensor.nodes import Binary, Call, Const, Index, Unary, Var
 from tcdsl.ir.tensor.printer import print_expr
 from tests.support.checking import checked
+from tests.support.sweeps import long
 
 OPERATIONS = {"+": operator.add, "-": operator.sub, "*": operator.mul, "/": operator.floordiv}
 OPERATIONS |= {"%": operator.mod, "min": min, "max": max}
@@ -66,30 +67,33 @@ def defined_values(expr):
             continue
 
 
-def test_simplifying_keeps_every_value():
+@pytest.mark.parametrize("count", [100, long(400)])
+def test_simplifying_keeps_every_value(count):
     rng = random.Random(1)
-    for _ in range(400):
+    for _ in range(count):
         expr = random_expression(rng, 4)
         simple = normal_form(expr)
         for point, value in itertools.islice(defined_values(expr), 0, None, 5):
             assert evaluate(simple, point) == value, (print_expr(expr), print_expr(simple), point)
 
 
-def test_what_is_proved_nonnegative_is():
+@pytest.mark.parametrize("count", [400, long(1500)])
+def test_what_is_proved_nonnegative_is(count):
     rng = random.Random(2)
     proved = 0
-    for _ in range(1500):
+    for _ in range(count):
         expr = random_expression(rng, 3)
         if FACTS.nonnegative(expr):
             proved += 1
             assert all(value >= 0 for _, value in defined_values(expr)), print_expr(expr)
-    assert proved > 300
+    assert proved > count / 5
 
 
-def test_ends_enclose_every_value():
+@pytest.mark.parametrize("count", [75, long(300)])
+def test_ends_enclose_every_value(count):
     rng = random.Random(3)
     bounded = 0
-    for _ in range(300):
+    for _ in range(count):
         expr = random_expression(rng, 3)
         if found := ends(polynomial(expr), INDICES, FACTS):
             bounded += 1
@@ -97,7 +101,7 @@ def test_ends_enclose_every_value():
             for point, value in defined_values(expr):
                 sizes = {name: point[name] for name in "Nsp"}
                 assert evaluate(low, sizes) <= value <= evaluate(high, sizes), (print_expr(expr), point)
-    assert bounded > 200
+    assert bounded > count * 2 / 3
 
 
 @pytest.mark.parametrize(

@@ -13,6 +13,7 @@ from tcdsl.arith.sizes import evaluate
 from tcdsl.check import ExtentWarning
 from tcdsl.support.errors import SourceError
 from tests.support.checking import checked, ranges, requirements
+from tests.support.sweeps import long
 
 INPUTS = "float(N) X, float(K) W, int(M) P, float(N, N) L, int s, int d, int p"
 
@@ -83,9 +84,10 @@ def test_the_smaller_extent_wins_with_a_warning():
     assert len(caught) == 1
 
 
-def test_an_inferred_range_is_the_largest_that_stays_in_bounds():
+@pytest.mark.parametrize("count", [50, long(150)])
+def test_an_inferred_range_is_the_largest_that_stays_in_bounds(count):
     rng = random.Random(0)
-    for _ in range(150):
+    for _ in range(count):
         a, b, c = rng.choice([1, 2, 3, -1, -2, "s", "-s"]), rng.choice([1, -1, 2, "p"]), rng.randint(-3, 3)
         subscript = f"({a}*i + {b}*k + {c}) / {rng.choice([1, 1, 2, -3, 'd'])} + {rng.choice([0, 1, 'p'])}"
         statement = definition_of(f"Y +=! X({subscript}) * W(k)").statements[0]
@@ -122,7 +124,8 @@ def test_one_writer(statement, conditional):
     assert any("two points" in requirement.message for requirement in definition.requirements) == conditional
 
 
-def test_an_accepted_assignment_never_writes_an_element_twice():
+@pytest.mark.parametrize("count", [80, long(250)])
+def test_an_accepted_assignment_never_writes_an_element_twice(count):
     rng = random.Random(0)
 
     def subscript():
@@ -131,7 +134,7 @@ def test_an_accepted_assignment_never_writes_an_element_twice():
         return rng.choice([whole, whole, f"{whole} / 2", f"{whole} % 2", f"{whole} % N", f"i / 2 + {whole} % 2 * s"])
 
     accepted = 0
-    for _ in range(250):
+    for _ in range(count):
         text = (
             f"Y({subscript()}, {subscript()}) = 1 where i in 0:N, k in {rng.choice(['0:K', '0:2', '0:i', 'i:i + s'])}"
         )
@@ -152,7 +155,7 @@ def test_an_accepted_assignment_never_writes_an_element_twice():
                 ]
                 elements = {tuple(evaluate(s, point) for s in statement.subscripts) for point in points}
                 assert len(elements) == len(points), (text, sizes)
-    assert accepted > 1000
+    assert accepted > 4 * count
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Nests that share rows run block by block: values stay the reference's, and large temporaries never exist."""
 
+import itertools
 import os
 import random
 
@@ -12,9 +13,10 @@ from tcdsl.driver.recipe import Recipe
 from tcdsl.support.thresholds import Thresholds
 from tests.support.random_plans import random_plan
 from tests.support.recipes import following
+from tests.support.sweeps import sweep
 from tests.support.thresholds import low_thresholds
 
-ROUNDS = int(os.environ.get("TCDSL_TEST_ROUNDS", "2"))
+ROUNDS = max(2, int(os.environ.get("TCDSL_TEST_ROUNDS", "2")))  # odd seeds have random plans
 
 PROGRAM = tcdsl.define("""
 def layer_norm(double(A, B, C) X, double(C) G) -> (Y) {
@@ -57,11 +59,10 @@ def looked_up(double(A, B) X, int(A) P) -> (L, Y) {
   Y(a, 0) = L
 }
 """)
+QUICK = [(name, False, 1) for name in PROGRAM] + [(name, True, int(name == "window")) for name in PROGRAM]
 
 
-@pytest.mark.parametrize("seed", range(ROUNDS))
-@pytest.mark.parametrize("gradient", [False, True])
-@pytest.mark.parametrize("name", list(PROGRAM))
+@pytest.mark.parametrize("name, gradient, seed", sweep(itertools.product(PROGRAM, [False, True], range(ROUNDS)), QUICK))
 def test_groups_keep_the_values(name, gradient, seed):
     rng = random.Random(f"{name}{seed}")
     planner = (lambda nest, _: random_plan(rng, nest)) if seed % 2 else None

@@ -22,6 +22,7 @@ from tcdsl.runtime.targets import cpu_target
 from tcdsl.schedule.cpu.plan import CpuPlan
 from tcdsl.schedule.machines import Gpu
 from tests.support.paths import ROOT
+from tests.support.sweeps import sweep
 
 SWEEP = int(os.environ.get("TCDSL_SWEEP", "1"))
 TARGETS = [cpu_target("skylake-avx512"), Gpu(90), cpu_target("haswell"), cpu_target("neoverse-n1")]
@@ -66,6 +67,9 @@ class Case:
     sizes: str  # with the static scalars; n grows
     kept: Callable[[int], float] = lambda n: 1  # the share of the points that its guards let through
 
+    def __str__(self):
+        return f"{self.name}({self.sizes})"
+
     def sizes_at(self, n):
         pairs = (item.split("=") for item in self.sizes.split(", "))
         return {name: n if value == "n" else int(value) for name, value in pairs}
@@ -92,6 +96,7 @@ CASES = [
     Case("conv1d", "N=2, C=16, IX=n, M=16, KX=5, stride=2, pad=2, dilation=1"),
     Case("conv2d", "N=1, C=16, IY=n, IX=16, M=32, KY=3, KX=3, stride=1, pad=1, dilation=1"),
 ]
+QUICK = [(case, "forward") for case in CASES] + [(case, "gradient") for case in CASES if f"def {case.name}(" in SOURCE]
 
 
 @dataclass(frozen=True)
@@ -134,8 +139,7 @@ def measure(case, function, n, target):
 
 
 @pytest.mark.parametrize("target", TARGETS[:SWEEP], ids=lambda target: target.name)
-@pytest.mark.parametrize("result", MOST_CYCLES)
-@pytest.mark.parametrize("case", CASES, ids=lambda case: f"{case.name}({case.sizes})")
+@pytest.mark.parametrize("case, result", sweep(itertools.product(CASES, MOST_CYCLES), QUICK), ids=str)
 def test_work_and_workspace_follow_the_formula(case, result, target):
     function = tcdsl.grad(PROGRAM[case.name]) if result == "gradient" else PROGRAM[case.name]
     steps = 3 * SWEEP

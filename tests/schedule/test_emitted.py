@@ -7,6 +7,7 @@ import pytest
 
 import tcdsl
 from tcdsl import Spec
+from tests.support.sweeps import crossed
 
 CONV = tcdsl.library("conv")
 
@@ -34,14 +35,17 @@ def test_llvm_of_a_matmul(golden):
     golden("llvm/matmul_haswell.ll", kernel.emit("llvm"))
 
 
-@pytest.mark.parametrize("wrt", [None, "I", "W"])
-@pytest.mark.parametrize(
-    ("cpu", "instruction"),
-    [("neoverse-n1", r"fmla\s+v\d+\.4s"), ("haswell", r"vfmadd\w+ps.*%ymm"), ("skylake-avx512", r"vfmadd\w+ps.*%zmm")],
-)
-def test_convolutions_use_the_widest_vector_fma(wrt, cpu, instruction):
+WIDEST_FMA = {
+    "neoverse-n1": r"fmla\s+v\d+\.4s",
+    "haswell": r"vfmadd\w+ps.*%ymm",
+    "skylake-avx512": r"vfmadd\w+ps.*%zmm",
+}
+
+
+@pytest.mark.parametrize("cpu, wrt", crossed(WIDEST_FMA, ["I", "W", None]))
+def test_convolutions_use_the_widest_vector_fma(cpu, wrt):
     kernel = conv_kernel(wrt, f"cpu:{cpu}", (2, 64, 28, 28), (64, 64, 3, 3), pad=1)
-    assert len(re.findall(instruction, kernel.emit("asm"))) >= 8
+    assert len(re.findall(WIDEST_FMA[cpu], kernel.emit("asm"))) >= 8
 
 
 @pytest.mark.parametrize("wrt", [None, "I", "W"])

@@ -16,7 +16,7 @@ from tcdsl.driver.records import decode, encode, nest_name, planner_of, read_rec
 from tcdsl.runtime.targets import cpu_target
 from tcdsl.schedule.cpu.blocking import best_plan
 from tcdsl.support.thresholds import Thresholds
-from tests.schedule.test_schedule import PROGRAM, random_arguments
+from tests.support.access_patterns import PROGRAM, random_arguments
 from tests.support.random_plans import tuned_plan
 from tests.support.recipes import following
 
