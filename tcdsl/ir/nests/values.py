@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tcdsl.arith.logic import FALSE
@@ -40,13 +39,6 @@ class Estimate(Expr):
             self.value if self.doubt is FALSE else Select(self.doubt, Const(math.nan, self.type), self.value, self.type)
         )
 
-    @property
-    def operands(self) -> tuple[Expr, ...]:
-        return (self.value, self.doubt, self.term)
-
-    def with_operands(self, operands: Sequence[Expr]) -> Expr:
-        return Estimate(*operands)
-
 
 @dataclass(frozen=True, eq=False)
 class Element(Expr):
@@ -60,14 +52,6 @@ class Element(Expr):
     bounds: tuple[Expr, ...]
     fill: Expr | None
     type: Type
-
-    @property
-    def operands(self) -> tuple[Expr, ...]:
-        return (self.offset, *self.bounds, *([self.fill] if self.fill else []))
-
-    def with_operands(self, operands: Sequence[Expr]) -> Expr:
-        bounds = tuple(operands[1 : 1 + len(self.bounds)])
-        return Element(self.array, operands[0], bounds, operands[-1] if self.fill else None, self.type)
 
 
 def converted(value: Expr, type: Type) -> Expr:

@@ -6,6 +6,7 @@ a tree is really a DAG. For that reason positions live in `Statement.spans`, not
 
 from __future__ import annotations
 
+import itertools
 import math
 import threading
 import weakref
@@ -27,26 +28,47 @@ class _Interned(type):
         key = (cls, repr(fields[0]), fields[1]) if cls is Const else (cls, *fields)
         node = _interned.get(key)
         if node is None:
+            node = super().__call__(*fields)
+            object.__setattr__(node, "fields", fields)
+            object.__setattr__(node, "operands", _expressions_in(fields))
             with _interning:
-                node = _interned.setdefault(key, super().__call__(*fields))
+                node = _interned.setdefault(key, node)
         return node
 
 
+def _expressions_in(fields: Sequence[Any]) -> tuple[Expr, ...]:
+    found: tuple[Expr, ...] = ()
+    for value in fields:
+        if isinstance(value, tuple):
+            found += value
+        elif isinstance(value, Expr):
+            found += (value,)
+    return found
+
+
 class Expr(metaclass=_Interned):
-    """An expression. Fields are given by position; `ir.build` works out the types."""
+    """An expression. Fields are given by position; `build.py` works out the types."""
 
     type: Type
-
-    @property
-    def operands(self) -> tuple[Expr, ...]:
-        return ()
+    fields: tuple[Any, ...]
+    operands: tuple[Expr, ...]  # the expressions among its fields, in order
 
     def with_operands(self, operands: Sequence[Expr]) -> Expr:
-        """The same node, type included, over other operands."""
-        return self
+        """The same node, type included, over other operands. A read may get more or fewer subscripts."""
+        new = tuple(operands)
+        if new == self.operands:
+            return self
+        fields, rest = [], iter(new)
+        for value in self.fields:
+            if isinstance(value, tuple):
+                value = tuple(itertools.islice(rest, len(value) + len(new) - len(self.operands)))
+            elif isinstance(value, Expr):
+                value = next(rest)
+            fields.append(value)
+        return type(self)(*fields)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), tuple(getattr(self, name) for name in self.__match_args__)  # type: ignore[attr-defined]
+        return type(self), self.fields
 
 
 @dataclass(frozen=True, eq=False)
@@ -76,13 +98,6 @@ class Read(Expr):
     subscripts: tuple[Expr, ...]
     type: Type
 
-    @property
-    def operands(self) -> tuple[Expr, ...]:
-        return self.subscripts
-
-    def with_operands(self, operands: Sequence[Expr]) -> Expr:
-        return Read(self.tensor, tuple(operands), self.type)
-
 
 @dataclass(frozen=True, eq=False)
 class Padded(Expr):
@@ -94,25 +109,11 @@ class Padded(Expr):
     default: Expr
     type: Type
 
-    @property
-    def operands(self) -> tuple[Expr, ...]:
-        return (*self.subscripts, self.default)
-
-    def with_operands(self, operands: Sequence[Expr]) -> Expr:
-        return Padded(self.tensor, tuple(operands[:-1]), self.element, operands[-1], self.type)
-
 
 @dataclass(frozen=True, eq=False)
 class Cast(Expr):
     operand: Expr
     type: Type
-
-    @property
-    def operands(self) -> tuple[Expr, ...]:
-        return (self.operand,)
-
-    def with_operands(self, operands: Sequence[Expr]) -> Expr:
-        return Cast(operands[0], self.type)
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,13 +123,6 @@ class Unary(Expr):
     op: str
     operand: Expr
     type: Type
-
-    @property
-    def operands(self) -> tuple[Expr, ...]:
-        return (self.operand,)
-
-    def with_operands(self, operands: Sequence[Expr]) -> Expr:
-        return Unary(self.op, operands[0], self.type)
 
 
 ARITHMETIC = ("+", "-", "*", "/", "%")
@@ -146,13 +140,6 @@ class Binary(Expr):
     right: Expr
     type: Type
 
-    @property
-    def operands(self) -> tuple[Expr, ...]:
-        return (self.left, self.right)
-
-    def with_operands(self, operands: Sequence[Expr]) -> Expr:
-        return Binary(self.op, operands[0], operands[1], self.type)
-
 
 @dataclass(frozen=True, eq=False)
 class Select(Expr):
@@ -163,13 +150,6 @@ class Select(Expr):
     otherwise: Expr
     type: Type
 
-    @property
-    def operands(self) -> tuple[Expr, ...]:
-        return (self.condition, self.then, self.otherwise)
-
-    def with_operands(self, operands: Sequence[Expr]) -> Expr:
-        return Select(operands[0], operands[1], operands[2], self.type)
-
 
 @dataclass(frozen=True, eq=False)
 class Call(Expr):
@@ -178,13 +158,6 @@ class Call(Expr):
     function: str
     arguments: tuple[Expr, ...]
     type: Type
-
-    @property
-    def operands(self) -> tuple[Expr, ...]:
-        return self.arguments
-
-    def with_operands(self, operands: Sequence[Expr]) -> Expr:
-        return Call(self.function, tuple(operands), self.type)
 
 
 def walk(*roots: Expr) -> Iterator[Expr]:
