@@ -13,13 +13,13 @@ from dataclasses import replace
 
 from tcdsl.arith.polynomials import normal_form
 from tcdsl.check.expressions import Lowering, describe_type
-from tcdsl.check.renaming import map_statement
 from tcdsl.check.scope import Entry, Scope
 from tcdsl.check.statements import check_conversion
 from tcdsl.ir.tensor import build
 from tcdsl.ir.tensor.builtins import BUILTINS
 from tcdsl.ir.tensor.excerpts import brief
 from tcdsl.ir.tensor.nodes import Const, Def, Expr, Index, Parameter, Read, Statement, Tensor, Var, reads, substitute
+from tcdsl.ir.tensor.renaming import rename_statement
 from tcdsl.ir.types import Type
 from tcdsl.parser import syntax
 from tcdsl.support.spelling import counted, did_you_mean
@@ -91,7 +91,7 @@ class _Call:
         inlined = []
         for statement in callee.statements:
             indices = {index.name: self.names.index(index.name) for index in statement.indices}
-            mapped = map_statement(statement, self.values, self.tensors, indices)
+            mapped = rename_statement(statement, self.values, self.tensors, indices)
             inlined.append(replace(mapped, spans={**self.lowering.spans, **mapped.spans}))
         return [*before, *inlined, *after]
 

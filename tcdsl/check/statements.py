@@ -12,12 +12,12 @@ from tcdsl.check.expressions import Lowering, describe_type
 from tcdsl.check.positive import require_positive_statics
 from tcdsl.check.protection import counted_uses
 from tcdsl.check.ranges import Problem, infer_ranges
-from tcdsl.check.renaming import map_statement
 from tcdsl.check.scope import Entry, Scope
 from tcdsl.check.writers import prove_one_writer
 from tcdsl.ir.tensor import build
 from tcdsl.ir.tensor.nodes import Expr, Index, Read, Reduction, Statement, Var, variables
 from tcdsl.ir.tensor.printer import type_name
+from tcdsl.ir.tensor.renaming import rename_statement
 from tcdsl.ir.types import Type
 from tcdsl.parser import syntax
 from tcdsl.parser.text import MAX_INDICES, too_many_indices
@@ -98,7 +98,7 @@ class _Assignment:
         self._store({index.name: index.stop for index in ranges})
         if opened:
             scope.refuse_open(self.span, *roots)
-            statement = map_statement(statement, {name: scope.sizes[name] for name in opened})
+            statement = rename_statement(statement, {name: scope.sizes[name] for name in opened})
         if self.reduction is None:
             prove_one_writer(scope, statement)
         return statement

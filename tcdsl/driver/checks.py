@@ -8,7 +8,6 @@ from __future__ import annotations
 from tcdsl.driver.routine import Routine
 from tcdsl.driver.signature import CallSignature
 from tcdsl.ir.tensor.nodes import Binary, Def, Read, reads, walk
-from tcdsl.ir.tensor.printer import statement_expressions
 from tcdsl.runtime.disk_cache import remembered_data
 from tcdsl.runtime.forks import compiler_entry
 from tcdsl.support.errors import BoundsError, DivisionError
@@ -38,7 +37,7 @@ def _depends_on_data(definition: Def) -> bool:
     for statement in definition.statements:
         bounds = [bound for index in statement.indices for bound in (index.start, index.stop)]
         checked = [*statement.subscripts, *bounds]
-        for node in walk(*statement_expressions(statement)):
+        for node in walk(*statement.expressions):
             if isinstance(node, Read):
                 checked += node.subscripts
             elif isinstance(node, Binary) and node.op in ("/", "%") and node.type.is_integer:

@@ -142,7 +142,6 @@ def _sources(routine: Routine, tape: Tape, saved: Sequence[str]) -> list[Any]:
 
 
 def _cut(routine: Routine, choice: Sequence[tuple[str, ...]], sources: Sequence[Any]) -> Split:
-    from tcdsl.ir.tensor.printer import statement_expressions
 
     (wrt, of, saved), (results, orders, forward_source, backward_source) = choice, sources
     primal, forward = routine.definition, routine
@@ -151,6 +150,6 @@ def _cut(routine: Routine, choice: Sequence[tuple[str, ...]], sources: Sequence[
         forward = from_source(forward_source, "forward pass", routine, orders)
     backward = from_source(backward_source, "backward pass", routine, wrt)
     definition = backward.definition
-    used = {read.tensor for statement in definition.statements for read in reads(*statement_expressions(statement))}
+    used = {read.tensor for statement in definition.statements for read in reads(*statement.expressions)}
     read = tuple(n for n, p in enumerate(definition.parameters[: len(primal.parameters)]) if p.name in used)
     return Split(forward, backward, tuple(map(results.index, saved)), tuple(map(results.index, of)), read)

@@ -10,7 +10,6 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from tcdsl.ir.tensor.nodes import Const, Def, Expr, Index, Padded, Read, Statement, Var, reads, rewrite, variables
-from tcdsl.ir.tensor.printer import statement_expressions
 from tcdsl.ir.types import Type
 
 
@@ -34,7 +33,7 @@ def with_batch(definition: Def, inputs: Sequence[str]) -> Def:
 
 def _varying(definition: Def, inputs: Sequence[str]) -> set[str]:
     """The tensors that get the batch dimension. The other temporaries are computed once."""
-    sources = [(s.target, {read.tensor for read in reads(*statement_expressions(s))}) for s in definition.statements]
+    sources = [(s.target, {read.tensor for read in reads(*s.expressions)}) for s in definition.statements]
     varying = {*inputs, *definition.outputs}
     while added := {target for target, names in sources if names & varying} - varying:
         varying |= added

@@ -12,8 +12,8 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
-from tcdsl.check.renaming import map_expressions
 from tcdsl.ir.tensor.nodes import Call, Cast, Const, Def, Expr, Padded, Read, Reduction, Select, Statement, Unary
+from tcdsl.ir.tensor.renaming import rewrite_statement
 from tcdsl.ir.types import Type
 
 
@@ -43,12 +43,13 @@ def widen_half_temporaries(definition: Def) -> Def:
         for name, tensor in tensors.items()
     }
     return replace(
-        definition, tensors=stored, statements=tuple(map_expressions(s, widened) for s in definition.statements)
+        definition, tensors=stored, statements=tuple(rewrite_statement(s, widened) for s in definition.statements)
     )
 
 
 def _with_type(node: Expr, type: Type) -> Expr:
-    return node.__class__(*(type if name == "type" else value for name, value in vars(node).items()))
+    fields = (*node.fields[:-1], type)  # a node's type is its last field
+    return node.__class__(*fields)
 
 
 def _only_picks(statement: Statement, definition: Def, wide: set[str]) -> bool:

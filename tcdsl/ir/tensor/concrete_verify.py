@@ -23,7 +23,6 @@ from tcdsl.ir.tensor.nodes import (
     reads,
     walk,
 )
-from tcdsl.ir.tensor.printer import statement_expressions
 from tcdsl.ir.types import Type
 from tcdsl.support.errors import CompilerBug
 
@@ -41,9 +40,8 @@ def abort_faults(abort: Abort) -> Iterator[str]:
 
 
 def _statement_faults(statement: Statement, arrays: Mapping[str, Array]) -> Iterator[str]:
-    roots = statement_expressions(statement)
-    bounds = [bound for index in statement.indices for bound in (index.start, index.stop)]
-    if any(part.type is not Type.INDEX for part in (*statement.subscripts, *bounds)):
+    roots = statement.expressions
+    if any(part.type is not Type.INDEX for part in (*statement.subscripts, *statement.bounds)):
         yield f"a subscript or bound of {statement.target} is not an index"
     if any(guard.type is not Type.BOOL for guard in statement.guards):
         yield f"a guard of {statement.target} is not bool"

@@ -11,7 +11,7 @@ import math
 import threading
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any
 
@@ -235,6 +235,28 @@ class Statement:
     span: Span | None = field(default=None, compare=False)
     # Where a read, a division or a left subscript first stands in the source.
     spans: Mapping[Expr, Span] = field(default_factory=dict, compare=False, repr=False)
+
+    @property
+    def bounds(self) -> list[Expr]:
+        return [bound for index in self.indices for bound in (index.start, index.stop)]
+
+    @property
+    def expressions(self) -> list[Expr]:
+        return [*self.subscripts, self.value, *self.bounds, *self.guards]
+
+    @property
+    def tensors_read(self) -> set[str]:
+        return {read.tensor for read in reads(*self.expressions)}
+
+    def map(self, change: Callable[[Expr], Expr]) -> Statement:
+        """The statement with `change` applied to each of its `expressions`."""
+        return replace(
+            self,
+            subscripts=tuple(map(change, self.subscripts)),
+            indices=tuple(Index(index.name, change(index.start), change(index.stop)) for index in self.indices),
+            guards=tuple(map(change, self.guards)),
+            value=change(self.value),
+        )
 
 
 @dataclass(frozen=True)

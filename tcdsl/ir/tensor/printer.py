@@ -187,12 +187,6 @@ def type_name(type: Type) -> str:
     return _TYPE_NAMES.get(type, type.value)
 
 
-def statement_expressions(statement: Statement) -> list[Expr]:
-    """Every expression in a statement."""
-    bounds = [bound for index in statement.indices for bound in (index.start, index.stop)]
-    return [*statement.subscripts, statement.value, *bounds, *statement.guards]
-
-
 def _names_in(roots: Iterable[Expr]) -> set[str]:
     nodes = [node for node in walk(*roots) if isinstance(node, Var | Read | Padded)]
     return {node.name if isinstance(node, Var) else node.tensor for node in nodes}

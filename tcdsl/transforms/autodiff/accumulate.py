@@ -11,10 +11,9 @@ from functools import reduce
 
 from tcdsl.arith.logic import all_of, split_guards
 from tcdsl.arith.polynomials import polynomial
-from tcdsl.check.renaming import map_statement
 from tcdsl.ir.tensor import build
 from tcdsl.ir.tensor.nodes import Binary, Const, Expr, Padded, Read, Reduction, Statement, Var, variables, walk
-from tcdsl.ir.tensor.printer import statement_expressions
+from tcdsl.ir.tensor.renaming import rename_statement
 from tcdsl.transforms.autodiff.arithmetic import ZERO, add, multiply
 from tcdsl.transforms.autodiff.draft import Draft
 from tcdsl.transforms.autodiff.rules import Guarded
@@ -71,7 +70,7 @@ def _may_fail(guard: Expr) -> bool:
 def without_idle_indices(statement: Statement, draft: Draft) -> Statement:
     """A sum over an index that nothing uses is a multiplication."""
     for index in reversed(statement.indices):
-        if index.name not in variables(*statement_expressions(statement)):
+        if index.name not in variables(*statement.expressions):
             others = tuple(other for other in statement.indices if other is not index)
             extent = (polynomial(index.stop) - polynomial(index.start)).expr
             nonempty = build.binary("<", index.start, index.stop)
@@ -84,7 +83,7 @@ def without_idle_indices(statement: Statement, draft: Draft) -> Statement:
 
 def _renamed(statement: Statement, names: Sequence[str]) -> Statement:
     renaming = {index.name: name for index, name in zip(statement.indices, names, strict=True)}
-    return map_statement(statement, {}, renamed_indices=renaming)
+    return rename_statement(statement, indices=renaming)
 
 
 def _domain(statement: Statement) -> object:

@@ -14,8 +14,8 @@ from tcdsl.arith.facts import Facts
 from tcdsl.arith.polynomials import polynomial
 from tcdsl.arith.sizes import size_names
 from tcdsl.arith.symbolic_intervals import ends
-from tcdsl.ir.tensor.nodes import Binary, Def, Expr, Index, Parameter, Read, Statement, Tensor, Var, reads, walk
-from tcdsl.ir.tensor.printer import statement_expressions
+from tcdsl.ir.tensor.nodes import Binary, Def, Expr, Index, Parameter, Read, Statement, Tensor, Var, walk
+from tcdsl.ir.tensor.renaming import unused_name
 from tcdsl.ir.types import Type
 from tcdsl.support.errors import SourceError
 from tcdsl.transforms.autodiff.arithmetic import ZERO
@@ -34,10 +34,9 @@ class Draft:
 
     def name(self, base: str) -> str:
         """Claim a name for a tensor."""
-        while base in self._symbols or base in self._indices:
-            base += "_"
-        self._symbols.add(base)
-        return base
+        name = unused_name(base, self._symbols, self._indices)
+        self._symbols.add(name)
+        return name
 
     def index_name(self, base: str, taken: Collection[str]) -> str:
         """A name for an index of a statement whose other indices are `taken`."""
@@ -69,7 +68,7 @@ class Draft:
 
     def per_point(self, base: str, type: Type, statement: Statement) -> Read:
         """Declare a tensor with an element for each point of `statement`, and return that element."""
-        bounds = walk(*(bound for index in statement.indices for bound in (index.start, index.stop)))
+        bounds = walk(*statement.bounds)
         divisors = [node.right for node in bounds if isinstance(node, Binary) and node.op in "/%"]
         # A static scalar that divides must be positive.
         statics = {x.name for x in divisors if isinstance(x, Var) and x.name in self.parameters}
@@ -90,7 +89,7 @@ class Draft:
         for statement in reversed(self.statements):
             if statement.target in needed and statement.target not in given:
                 kept.append(statement)
-                needed.update(read.tensor for read in reads(*statement_expressions(statement)))
+                needed |= statement.tensors_read
         tensors = {statement.target: self.tensors[statement.target] for statement in reversed(kept)}
         return Def(name, tuple(self.parameters.values()), tuple(outputs), tensors, tuple(reversed(kept)))
 

@@ -17,9 +17,9 @@ from functools import reduce
 from tcdsl.arith.logic import FALSE, TRUE, all_of, any_of, negation, split_guards
 from tcdsl.arith.polynomials import polynomial
 from tcdsl.arith.symbolic_intervals import ends
-from tcdsl.check.renaming import map_statement
 from tcdsl.ir.tensor.build import binary, call, cast, const, select
 from tcdsl.ir.tensor.nodes import Const, Expr, Index, Read, Reduction, Statement, Var, variables
+from tcdsl.ir.tensor.renaming import rename_statement
 from tcdsl.ir.types import Type
 from tcdsl.transforms.autodiff.arithmetic import ONE, ZERO, compare, multiply, negate
 from tcdsl.transforms.autodiff.draft import Draft
@@ -81,7 +81,7 @@ def _multiplied_out(statement: Statement, draft: Draft) -> Expr:
     twins: dict[str, str] = {}
     for index in _reduced(statement):
         twins[index.name] = draft.index_name(index.name, {*taken, *twins.values()})
-    inner = map_statement(statement, {}, renamed_indices=twins)
+    inner = rename_statement(statement, indices=twins)
     differs = any_of(binary("!=", Var(twin), Var(name)) for name, twin in twins.items())
     subscripts = zip(inner.subscripts, statement.subscripts, strict=True)
     same_element = [binary("==", a, b) for a, b in subscripts if a is not b]

@@ -12,8 +12,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from tcdsl.arith.sizes import shape_of
-from tcdsl.ir.tensor.nodes import Def, Expr, Parameter, Reduction, Tensor, reads
-from tcdsl.ir.tensor.printer import statement_expressions
+from tcdsl.ir.tensor.nodes import Def, Expr, Parameter, Reduction, Tensor
 from tcdsl.transforms.autodiff.draft import Draft
 from tcdsl.transforms.autodiff.reverse import write_gradients
 from tcdsl.transforms.autodiff.source import derived_source
@@ -30,7 +29,7 @@ class Tape:
         self._sources: dict[str, set[str]] = defaultdict(set)  # in the order of writing
         self._reductions: dict[str, Reduction] = {}
         for statement in self._draft.statements:
-            self._sources[statement.target].update(read.tensor for read in reads(*statement_expressions(statement)))
+            self._sources[statement.target] |= statement.tensors_read
             if statement.reduction and not is_pointwise(statement):
                 self._reductions[statement.target] = statement.reduction
 

@@ -17,10 +17,9 @@ from dataclasses import dataclass, replace
 from tcdsl.arith.logic import TRUE, all_of, within
 from tcdsl.arith.polynomials import Polynomial, polynomial
 from tcdsl.arith.symbolic_intervals import ends
-from tcdsl.check.renaming import map_expressions
 from tcdsl.ir.tensor import build
 from tcdsl.ir.tensor.nodes import Expr, Index, Padded, Read, Statement, Tensor, Var, reads, variables
-from tcdsl.ir.tensor.printer import statement_expressions
+from tcdsl.ir.tensor.renaming import rewrite_statement
 from tcdsl.ir.types import Type
 from tcdsl.transforms.autodiff.arithmetic import ZERO
 from tcdsl.transforms.autodiff.draft import Draft
@@ -45,7 +44,7 @@ def in_slices(statements: Sequence[Statement], draft: Draft) -> Iterator[Write]:
     sliced = {name: _Slices(draft.tensors[name], axes, draft) for name, axes in _sliced_axes(statements).items()}
     written: set[str] = set()
     for statement in statements:
-        for read in reads(*statement_expressions(statement)):
+        for read in reads(*statement.expressions):
             if read.tensor in sliced and sliced[read.tensor].reached(read, statement) is None:
                 yield from sliced[read.tensor].join()
         resolved = _reading_slices(statement, sliced) if sliced else statement
@@ -79,7 +78,7 @@ def _reading_slices(statement: Statement, sliced: dict[str, _Slices]) -> Stateme
             return sliced[node.tensor].read(node, statement)
         return node
 
-    return map_expressions(statement, resolved)
+    return rewrite_statement(statement, resolved)
 
 
 class _Slices:

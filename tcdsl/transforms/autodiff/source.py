@@ -14,10 +14,10 @@ from dataclasses import replace
 
 from tcdsl.arith.logic import TRUE, all_of, split_guards
 from tcdsl.check import check
-from tcdsl.check.renaming import map_statement
 from tcdsl.ir.tensor import build
 from tcdsl.ir.tensor.nodes import Call, Def, Expr, Select, Var, substitute, variables, walk
-from tcdsl.ir.tensor.printer import print_def, statement_expressions
+from tcdsl.ir.tensor.printer import print_def
+from tcdsl.ir.tensor.renaming import rename_statement, unused_name
 from tcdsl.ir.types import Type
 from tcdsl.parser import parse
 from tcdsl.support.errors import Source
@@ -73,13 +73,10 @@ def _requiring(conditions: Sequence[Expr], definition: Def) -> Def:
 def _with_builtins_visible(definition: Def) -> Def:
     parameters, tensors = definition.parameters, definition.tensors
     dims = [size for p in parameters for size in p.shape] + [size for t in tensors.values() for size in t.shape]
-    roots = [*dims, *(root for statement in definition.statements for root in statement_expressions(statement))]
+    roots = [*dims, *(root for statement in definition.statements for root in statement.expressions)]
     taken = {*(parameter.name for parameter in parameters), *tensors, *variables(*roots)}
-    names: dict[str, str] = {}
-    for name in sorted(taken & {node.function for node in walk(*roots) if isinstance(node, Call)}):
-        names[name] = name
-        while names[name] in taken:
-            names[name] += "_"
+    called = {node.function for node in walk(*roots) if isinstance(node, Call)}
+    names = {name: unused_name(name, taken) for name in taken & called}
     if not names:
         return definition
     values = {old: Var(new) for old, new in names.items() if old in variables(*roots)}
@@ -93,5 +90,5 @@ def _with_builtins_visible(definition: Def) -> Def:
         parameters=tuple(replace(p, name=names.get(p.name, p.name), shape=resized(p.shape)) for p in parameters),
         outputs=tuple(names.get(name, name) for name in definition.outputs),
         tensors={tensor.name: tensor for tensor in written},
-        statements=tuple(map_statement(s, values, names, names) for s in definition.statements),
+        statements=tuple(rename_statement(s, values, names, names) for s in definition.statements),
     )

@@ -14,7 +14,6 @@ from dataclasses import dataclass, replace
 
 from tcdsl.arith.logic import TRUE, all_of, within
 from tcdsl.arith.polynomials import polynomial
-from tcdsl.check.renaming import map_statement
 from tcdsl.ir.tensor import build
 from tcdsl.ir.tensor.nodes import (
     Binary,
@@ -32,7 +31,7 @@ from tcdsl.ir.tensor.nodes import (
     variables,
     walk,
 )
-from tcdsl.ir.tensor.printer import statement_expressions
+from tcdsl.ir.tensor.renaming import rename_statement
 from tcdsl.ir.types import Type
 from tcdsl.transforms.autodiff.arithmetic import ZERO, choose
 from tcdsl.transforms.autodiff.draft import Draft
@@ -72,7 +71,7 @@ def write_steps(definition: Def, draft: Draft) -> list[Step]:
     for write in writes:
         original = write.statement
         if write.joins:
-            steps.append(Step(map_statement(original, {}, current), joins=True))
+            steps.append(Step(rename_statement(original, tensors=current), joins=True))
             write_step(steps[-1], draft)
             continue
         name, tensor = original.target, draft.tensors[original.target]
@@ -80,7 +79,7 @@ def write_steps(definition: Def, draft: Draft) -> list[Step]:
         version = name
         if remaining[name]:
             version = draft.declare(f"{name}_{totals[name] - remaining[name]}", tensor.type, tensor.shape).name
-        statement = with_indices_used(replace(map_statement(original, {}, current), target=version))
+        statement = with_indices_used(replace(rename_statement(original, tensors=current), target=version))
         previous = None if statement.reset else current.get(name)
         for whole in _update(statement, previous, draft) if previous else [Step(statement)]:
             for step in _in_pieces(whole, draft):
@@ -100,7 +99,7 @@ def write_step(step: Step, draft: Draft) -> None:
 
 def with_indices_used(statement: Statement) -> Statement:
     """Inlining can leave an index that only counts terms, and the language wants each one used."""
-    used = set(variables(*statement_expressions(statement)))
+    used = set(variables(*statement.expressions))
     idle = [build.binary("<=", i.start, Var(i.name)) for i in statement.indices if i.name not in used]
     return replace(statement, guards=(*idle, *statement.guards))
 
@@ -170,8 +169,7 @@ def _in_pieces(step: Step, draft: Draft) -> Iterator[Step]:
 
 def _has_box(statement: Statement) -> bool:
     names = [index.name for index in statement.indices]
-    bounds = [bound for index in statement.indices for bound in (index.start, index.stop)]
-    return not any(polynomial(bound).mentions(names) for bound in bounds)
+    return not any(polynomial(bound).mentions(names) for bound in statement.bounds)
 
 
 def _storing(element: Read, statement: Statement, value: Expr) -> Statement:
