@@ -9,20 +9,14 @@ from __future__ import annotations
 import hashlib
 import weakref
 
-from tcdsl.ir.tensor.nodes import Expr, Var
+from tcdsl.ir.tensor.nodes import Expr, Var, walk
 
 _digests: weakref.WeakKeyDictionary[Expr, str] = weakref.WeakKeyDictionary()
 
 
 def _digest(root: Expr) -> str:
     """A fingerprint that is the same in every process, unlike a node's hash."""
-    pending = [root]
-    while pending:
-        node = pending[-1]
-        if missing := [operand for operand in node.operands if operand not in _digests]:
-            pending += missing
-            continue
-        pending.pop()
+    for node in walk(root, into=lambda node: [operand for operand in node.operands if operand not in _digests]):
         label = [getattr(node, field, None) for field in ("op", "function", "tensor", "name", "value")]
         text = repr((label, node.type.value, [_digests[operand] for operand in node.operands]))
         _digests[node] = hashlib.blake2b(text.encode(), digest_size=8).hexdigest()

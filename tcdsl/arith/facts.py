@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+from tcdsl.arith.overflow import may_wrap
 from tcdsl.arith.polynomials import Polynomial, extremum, polynomial
 from tcdsl.ir.tensor.nodes import Binary, Call, Expr, Index, Select, Var, walk
 from tcdsl.ir.types import Type
@@ -24,12 +25,29 @@ class Facts:
     positive: Collection[str] = ()
     indices: Sequence[Index] = ()  # a range may use the indices before it
 
+    def over(self, indices: Sequence[Index]) -> Facts:
+        return Facts(self.sizes, self.positive, indices)
+
     def nonnegative(self, value: Expr | Polynomial) -> bool:
         """True if proved; False says nothing."""
         value = polynomial(value)
         if value.constant is not None:
             return value.constant >= 0
         return _Proof(self).holds(value)
+
+    def proves(self, condition: Expr) -> bool:
+        """Whether a comparison is sure to hold among unbounded integers."""
+        match condition:
+            case Binary("==", left, right):
+                return polynomial(left) == polynomial(right)
+            case Binary("<" | "<=" | ">" | ">=" as op, left, right):
+                gap = polynomial(right) - polynomial(left)
+                return self.nonnegative((gap if "<" in op else -gap) - (0 if "=" in op else 1))
+        return False
+
+    def always_holds(self, guard: Expr) -> bool:
+        """Whether it is sure to hold in a kernel too, where arithmetic may wrap around."""
+        return all(x.type is Type.INDEX for x in guard.operands) and not may_wrap(guard) and self.proves(guard)
 
     def minimum(self, *values: Polynomial) -> Polynomial:
         return self._extremum("min", values)

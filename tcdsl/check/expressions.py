@@ -5,10 +5,10 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 
+from tcdsl.arith.logic import conjunction
 from tcdsl.check.scope import Entry, Scope
 from tcdsl.ir.tensor import build
 from tcdsl.ir.tensor.builtins import BUILTINS
@@ -94,8 +94,7 @@ class Lowering:
                 return self._chain(node)
             case syntax.Compare(operands, ops):
                 values = [self.lower(operand) for operand in operands]
-                links = map(build.binary, ops, values, values[1:])
-                return functools.reduce(functools.partial(build.binary, "&&"), links)
+                return conjunction(map(build.binary, ops, values, values[1:]))
             case syntax.Select(condition, then, otherwise):
                 return build.select(self.condition(condition), self.lower(then), self.lower(otherwise))
             case syntax.Prefix("!", operand):

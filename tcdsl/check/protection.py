@@ -6,7 +6,7 @@ i + k < N ? X(i + k) * W(k) : 0   ->   W's k counts; X's i + k is protected by t
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from tcdsl.arith.polynomials import Polynomial, polynomial
@@ -82,32 +82,28 @@ class _Statement:
 
     def _exposed(self, names: Names, bare: bool) -> set[Expr]:
         """The nodes that stand somewhere under no condition which protects a subscript of `names`."""
-        protects: Callable[[Expr, bool], Names] = (
-            self._limited if bare else lambda condition, _: self.indices[condition]
-        )
-        pending = list(self.unguarded)
-        for guard in self.guards:
-            pending.append(guard)
-            if names & protects(guard, True):
-                break
-        else:
-            pending += self.guarded
-        seen: set[Expr] = set()
-        while pending:
-            node = pending.pop()
-            if node in seen:
-                continue
-            seen.add(node)
+
+        def protects(condition: Expr, holds: bool) -> bool:
+            return not names.isdisjoint(self._limited(condition, holds) if bare else self.indices[condition])
+
+        def exposed_operands(node: Expr) -> Sequence[Expr]:
             match node:
                 case Select(condition, then, otherwise):
                     arms = [(then, True), (otherwise, False)]
                 case Binary("&&" | "||" as op, condition, right):
                     arms = [(right, op == "&&")]
                 case _:
-                    pending += node.operands
-                    continue
-            pending += [condition, *(arm for arm, holds in arms if not names & protects(condition, holds))]
-        return seen
+                    return node.operands
+            return [condition, *(arm for arm, holds in arms if not protects(condition, holds))]
+
+        roots = list(self.unguarded)
+        for guard in self.guards:
+            roots.append(guard)
+            if protects(guard, True):
+                break
+        else:
+            roots += self.guarded
+        return set(walk(*roots, into=exposed_operands))
 
     def _limited(self, condition: Expr, holds: bool) -> Names:
         """The indices that have a static upper bound wherever `condition` is `holds`."""

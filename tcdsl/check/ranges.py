@@ -9,21 +9,19 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
-from tcdsl.arith.facts import Facts
 from tcdsl.arith.polynomials import Polynomial, polynomial
 from tcdsl.arith.symbolic_intervals import Ends, ends
 from tcdsl.check.guarded_form import DERIVE_IT, backward_axes, guard_clause
 from tcdsl.check.protection import Use
 from tcdsl.check.scope import Scope
 from tcdsl.ir.tensor import build
+from tcdsl.ir.tensor.build import ZERO
 from tcdsl.ir.tensor.excerpts import brief
-from tcdsl.ir.tensor.nodes import Binary, Expr, Index, Padded, Var, variables, walk
+from tcdsl.ir.tensor.nodes import Binary, Expr, Index, Padded, Var, divisions, in_nesting_order, variables
 from tcdsl.ir.types import Type
 from tcdsl.parser import syntax
 from tcdsl.support.errors import SourceError, Span, render
 from tcdsl.support.spelling import did_you_mean
-
-_ZERO = build.const(0)
 
 
 @dataclass(frozen=True)
@@ -68,18 +66,7 @@ class _Inference:
                 raise self._stuck()
             self.solved.update({name: self._intersect(name, found) for name, found in limits.items()})
             self._release_given()
-
-        ordered: dict[str, Index] = {}
-
-        def place(name: str) -> None:
-            if name not in ordered:
-                for needed in self.needs.get(name, ()):
-                    place(needed)
-                ordered[name] = self.solved[name]
-
-        for name in self.problem.indices:
-            place(name)
-        return tuple(ordered.values())
+        return tuple(in_nesting_order(self.solved[name] for name in self.problem.indices))
 
     def _release_given(self) -> None:
         """Rule 1: a given range holds once the indices in its bounds are solved."""
@@ -110,7 +97,7 @@ class _Inference:
     def _limit(self, use: Use, name: str) -> _Limit | None:
         size = self.scope.tensors[use.read.tensor].shape[use.axis]
         if isinstance(use.subscript, Var):
-            return _Limit(use, _ZERO, size)
+            return _Limit(use, ZERO, size)
         positive: list[Expr] = []
         allowed = self._solve(polynomial(use.subscript), name, (polynomial(0), polynomial(size) - 1), positive)
         return _Limit(use, allowed[0].expr, (allowed[1] + 1).expr, tuple(positive)) if allowed else None
@@ -127,7 +114,7 @@ class _Inference:
             return None
         factor, rest = value.split(holders[0])
         solved = list(self.solved.values())
-        facts = Facts(self.scope.input_sizes, self.scope.positive, solved)
+        facts = self.scope.facts.over(solved)
         spread = ends(rest, solved, facts)
         if spread is None or factor.mentions(self.problem.indices):
             return None
@@ -137,7 +124,7 @@ class _Inference:
             factor, low, high = -factor, -high, -low
         low, high = low.ceil_div(factor), high // factor
         # A size may be 0 where it has cancelled, as in X(W*i + j) with H*W elements.
-        divisors = [node.right for node in walk(low.expr, high.expr) if isinstance(node, Binary) and node.op == "/"]
+        divisors = [node.right for node in divisions(low.expr, high.expr) if node.op == "/"]
         if factor.expr in divisors or not facts.nonnegative(factor):
             positive.append(factor.expr)
         match holders[0]:
@@ -164,12 +151,12 @@ class _Inference:
         stop = facts.minimum(*map(polynomial, stops)).expr if stops[1:] else stops[0]
         if name in self.problem.left:  # rule 4
             if self.problem.first_write:
-                late = [limit for limit in limits if limit.start is not _ZERO]
+                late = [limit for limit in limits if limit.start is not ZERO]
                 stop_text = brief(stop) if late else ""
                 for limit in late:
                     self._require_origin(name, limit, stop_text)
                 starts = []
-            starts = list(dict.fromkeys([_ZERO, *starts]))
+            starts = list(dict.fromkeys([ZERO, *starts]))
         start = facts.maximum(*map(polynomial, starts)).expr if starts[1:] else starts[0]
         return Index(name, start, stop)
 
@@ -177,7 +164,7 @@ class _Inference:
         return self.problem.spans.get(limit.use.read)
 
     def _require_origin(self, name: str, limit: _Limit, stop: str) -> None:
-        condition = build.binary("<=", limit.start, _ZERO)
+        condition = build.binary("<=", limit.start, ZERO)
         if self.scope.proves(condition):
             return
         span, start = self._span(limit), brief(limit.start)

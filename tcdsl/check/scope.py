@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tcdsl.arith.facts import Facts
-from tcdsl.arith.polynomials import polynomial
 from tcdsl.check.storage import Storage
 from tcdsl.ir.tensor import build
 from tcdsl.ir.tensor.excerpts import brief
-from tcdsl.ir.tensor.nodes import Binary, Const, Expr, Requirement, Var, substitute, variables
+from tcdsl.ir.tensor.nodes import Const, Expr, Requirement, Var, substitute, variables
 from tcdsl.ir.types import Type
 from tcdsl.parser import syntax
 from tcdsl.parser.text import MAX_RANK, rank_too_high
@@ -109,16 +108,7 @@ class Scope:
             self.positive.add(value.name)
 
     def proves(self, condition: Expr) -> bool:
-        match condition:
-            case Const(value):
-                return bool(value)
-            case Binary("==", left, right):
-                return polynomial(left) == polynomial(right)
-            case Binary(">", greater, less) | Binary("<", less, greater):
-                return self.facts.nonnegative(polynomial(greater) - polynomial(less) - 1)
-            case Binary(">=", greater, less) | Binary("<=", less, greater):
-                return self.facts.nonnegative(polynomial(greater) - polynomial(less))
-        return False
+        return bool(condition.value) if isinstance(condition, Const) else self.facts.proves(condition)
 
     def open_in(self, *roots: Expr) -> list[str]:
         return [name for name in variables(*roots) if name in self.open_sizes] if self.open_sizes else []

@@ -10,7 +10,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import reduce
 
-from tcdsl.ir.tensor.nodes import Const, Expr, Reduction, Select
+from tcdsl.ir.tensor.nodes import Const, Expr, Reduction, Select, walk
 from tcdsl.ir.types import Type, promote
 
 _INTEGERS = sorted((t for t in Type if t.is_integer and not t.is_weak), key=lambda type: type.bits)
@@ -34,15 +34,11 @@ class Storage:
         stored = self._stored[name]
         stored.types.add(value.type)
         stored.wide |= reduction in (Reduction.SUM, Reduction.PRODUCT)
-        pending, seen = [value], set()
-        while pending:
-            node = pending.pop()
-            if node.type is Type.INDEX and node not in seen:
-                seen.add(node)
+        for node in walk(value, into=lambda node: node.operands if node.type is Type.INDEX else ()):
+            if node.type is Type.INDEX:
                 if isinstance(node, Const):
                     stored.literals.add(int(node.value))
                 stored.wide |= not isinstance(node, Const | Select)
-                pending += node.operands
 
     def type_of(self, name: str) -> Type:
         stored = self._stored[name]

@@ -14,7 +14,6 @@ import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
-from tcdsl.arith.facts import Facts
 from tcdsl.arith.polynomials import Polynomial, polynomial
 from tcdsl.arith.symbolic_intervals import ends
 from tcdsl.check.scope import Scope
@@ -53,7 +52,7 @@ class _Proof:
     def __init__(self, scope: Scope, statement: Statement) -> None:
         self.indices = statement.indices
         self.names = [index.name for index in statement.indices]
-        self.facts = Facts(scope.input_sizes, scope.positive, statement.indices)
+        self.facts = scope.facts.over(statement.indices)
         self.known: set[Expr] = set()  # atoms that are equal at any two points which reach one element
         self.values = [polynomial(subscript) for subscript in statement.subscripts]  # and these are too
         self.values += _equalities(statement.guards)

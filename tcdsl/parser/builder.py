@@ -5,6 +5,7 @@ lark calls them as it reduces, so no parse tree is built and nothing recurses.
 
 from __future__ import annotations
 
+from functools import partialmethod
 from typing import Any
 
 from tcdsl.ir.types import Type
@@ -27,10 +28,6 @@ def _name(token: Any) -> syntax.Name:
 
 def _prefix(token: Any, operand: syntax.Node) -> syntax.Prefix:
     return syntax.Prefix(token.value, operand, start=token.start_pos, end=operand.end)
-
-
-def _operands_and_operators(children: Children) -> tuple[tuple[syntax.Node, ...], tuple[str, ...]]:
-    return tuple(children[::2]), tuple(token.value for token in children[1::2])
 
 
 class Builder:
@@ -73,27 +70,23 @@ class Builder:
     def hint(self, children: Children) -> None:
         """`<=> name(args)` is accepted and ignored."""
 
-    def range(self, children: Children) -> syntax.Range:
-        return syntax.Range(*children, start=children[0].start, end=children[-1].end)
+    def _plain(self, kind: type[syntax.Node], children: Children) -> syntax.Node:
+        """The children are the node's fields."""
+        return kind(*children, start=children[0].start, end=children[-1].end)
 
-    def let(self, children: Children) -> syntax.Let:
-        return syntax.Let(*children, start=children[0].start, end=children[-1].end)
+    range = partialmethod(_plain, syntax.Range)
+    let = partialmethod(_plain, syntax.Let)
+    exists = partialmethod(_plain, syntax.Exists)
+    guard = partialmethod(_plain, syntax.Guard)
+    select = partialmethod(_plain, syntax.Select)
 
-    def exists(self, children: Children) -> syntax.Exists:
-        return syntax.Exists(*children, start=children[0].start, end=children[0].end)
+    def _infix(self, kind: type[syntax.Chain | syntax.Compare], children: Children) -> syntax.Node:
+        """Operands and operators take turns."""
+        ops = tuple(token.value for token in children[1::2])
+        return kind(tuple(children[::2]), ops, start=children[0].start, end=children[-1].end)
 
-    def guard(self, children: Children) -> syntax.Guard:
-        return syntax.Guard(*children, start=children[0].start, end=children[0].end)
-
-    def select(self, children: Children) -> syntax.Select:
-        return syntax.Select(*children, start=children[0].start, end=children[-1].end)
-
-    def chain(self, children: Children) -> syntax.Chain:
-        return syntax.Chain(*_operands_and_operators(children), start=children[0].start, end=children[-1].end)
-
-    def compare(self, children: Children) -> syntax.Compare:
-        operands, ops = _operands_and_operators(children)
-        return syntax.Compare(operands, ops, start=operands[0].start, end=operands[-1].end)
+    chain = partialmethod(_infix, syntax.Chain)
+    compare = partialmethod(_infix, syntax.Compare)
 
     def prefix(self, children: Children) -> syntax.Prefix:
         return _prefix(*children)

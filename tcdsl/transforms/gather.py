@@ -22,6 +22,7 @@ from tcdsl.arith.polynomials import Polynomial, linear, normal_form, polynomial
 from tcdsl.arith.symbolic_intervals import ends
 from tcdsl.check.positive import must_be_positive
 from tcdsl.ir.tensor import build
+from tcdsl.ir.tensor.build import ZERO
 from tcdsl.ir.tensor.nodes import (
     Binary,
     Const,
@@ -30,6 +31,8 @@ from tcdsl.ir.tensor.nodes import (
     Read,
     Statement,
     Var,
+    divisions,
+    in_nesting_order,
     reads,
     rewrite,
     substitute,
@@ -39,7 +42,6 @@ from tcdsl.ir.tensor.nodes import (
 from tcdsl.ir.types import Type
 from tcdsl.transforms.gather_waste import MOST_WASTE, Elimination, tangled_axes
 
-ZERO = build.const(0)
 _MAX_INDICES = 30  # splitting adds indices, and the language limits them
 
 
@@ -87,15 +89,9 @@ def _var(name: str) -> Polynomial:
 def _map_index_expressions(roots: Sequence[Expr], change: Callable[[Expr], Expr]) -> list[Expr]:
     """Apply `change` to each largest INDEX subexpression."""
     done: dict[Expr, Expr] = {}
-    pending = list(roots)
-    while pending:
-        node = pending[-1]
-        if node in done:
-            pending.pop()
-        elif node.type is Type.INDEX:
+    for node in walk(*roots, into=lambda node: () if node.type is Type.INDEX else node.operands):
+        if node.type is Type.INDEX:
             done[node] = change(node)
-        elif missing := [operand for operand in node.operands if operand not in done]:
-            pending += missing
         else:
             done[node] = node.with_operands([done[operand] for operand in node.operands])
     return [done[root] for root in roots]
@@ -265,7 +261,7 @@ class _Solver:
             bounds = (index.start, index.stop)
             if not dependent.isdisjoint(variables(*bounds)):
                 dependent.add(index.name)
-                divisors = [n.right for n in walk(*bounds) if isinstance(n, Binary) and n.op in "/%"]
+                divisors = [division.right for division in divisions(*bounds)]
                 if index.name in present or not dependent.isdisjoint(variables(*divisors)):
                     return False
         return True
@@ -295,7 +291,7 @@ class _Solver:
         return equations
 
     def _is_remainder(self, value: Polynomial, divisor: Polynomial) -> bool:
-        facts = replace(self.facts, indices=self._ordered_indices())
+        facts = self.facts.over(self._ordered_indices())
         plain = not any(name.startswith("#") for name in variables(*value.atoms))
         return plain and facts.nonnegative(value) and facts.nonnegative(divisor - value - 1)
 
@@ -321,17 +317,8 @@ class _Solver:
 
     def _ordered_indices(self) -> list[Index]:
         """Left indices first, and each range after the indices that it uses."""
-        ordered = dict(sorted(self.left.items(), key=lambda item: int(item[0][1:])))
-
-        def place(index: Index) -> None:
-            for name in variables(index.start, index.stop):
-                if name in self.open and name not in ordered:
-                    place(self.open[name])
-            ordered[index.name] = index
-
-        for index in self.open.values():
-            place(index)
-        return list(ordered.values())
+        left = sorted(self.left.values(), key=lambda index: int(index.name[1:]))
+        return in_nesting_order([*left, *self.open.values()])
 
     def result(self, free_name: Callable[[str, Collection[str]], str]) -> Statement:
         indices = self._ordered_indices()
@@ -352,11 +339,11 @@ class _Solver:
             return named(expr)
 
         final = [Index(names.get(i.name, i).name, *_map_index_expressions([i.start, i.stop], named)) for i in indices]
-        facts = replace(self.facts, indices=final)
+        facts = self.facts.over(final)
         ranges = [guard for guards in self.range_guards.values() for guard in guards]
         guards = split_guards(*_map_index_expressions([*ranges, *self.guards], named))
         is_unsure = any(may_wrap(guard, self.statics, is_guarded=True) for guard in self.statement.guards)
-        needed = [guard for guard in guards if is_unsure or not always_holds(guard, facts)]
+        needed = [guard for guard in guards if is_unsure or not facts.always_holds(guard)]
         return replace(
             self.statement,
             subscripts=tuple(_map_index_expressions(self.subscripts, named)),
@@ -364,13 +351,3 @@ class _Solver:
             guards=(all_of(needed),) if needed else (),
             value=_map_index_expressions([self.statement.value], changed)[0],
         )
-
-
-def always_holds(guard: Expr, facts: Facts) -> bool:
-    """True if proved; False says nothing."""
-    match guard:
-        case Binary(op, left, right) if left.type is right.type is Type.INDEX and not may_wrap(guard):
-            gap = polynomial(right) - polynomial(left)
-            slack = {"<": gap - 1, "<=": gap, ">": -gap - 1, ">=": -gap}.get(op)
-            return op == "==" and not gap.terms if slack is None else facts.nonnegative(slack)
-    return False

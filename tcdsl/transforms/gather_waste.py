@@ -13,7 +13,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 from tcdsl.arith.polynomials import Polynomial, polynomial
-from tcdsl.ir.tensor.nodes import Binary, Expr, Index, Var, variables, walk
+from tcdsl.ir.tensor.nodes import Expr, Index, Var, divisions, variables
 
 # With a factor of 4 under `%` a gather takes up to 3 times as long as the scatter, and with 3 on two axes 25 times.
 MOST_WASTE = 4
@@ -25,10 +25,9 @@ def tangled_axes(subscripts: Sequence[Expr], indices: Collection[str]) -> set[in
     """The axes with many or huge divisors, or whose divisions share indices with different ones of another axis."""
     divided: list[dict[tuple[Expr, ...], set[str]]] = []
     for subscript in subscripts:
-        divisions = [node for node in walk(subscript) if isinstance(node, Binary) and node.op in "/%"]
-        found = {node.operands: set(variables(node)).intersection(indices) for node in divisions}
+        found = {node.operands: set(variables(node)).intersection(indices) for node in divisions(subscript)}
         divided.append({operands: names for operands, names in found.items() if names})
-    tangled = {axis for axis, divisions in enumerate(divided) if not _are_few_and_small(divisions)}
+    tangled = {axis for axis, pairs in enumerate(divided) if not _are_few_and_small(pairs)}
     for a, b in itertools.combinations(set(range(len(divided))) - tangled, 2):
         only_a = [names for operands, names in divided[a].items() if operands not in divided[b]]
         only_b = [names for operands, names in divided[b].items() if operands not in divided[a]]
@@ -37,9 +36,9 @@ def tangled_axes(subscripts: Sequence[Expr], indices: Collection[str]) -> set[in
     return tangled
 
 
-def _are_few_and_small(divisions: Collection[tuple[Expr, ...]]) -> bool:
-    factors = (factor for _, divisor in divisions for factor in polynomial(divisor).terms.values())
-    return len(divisions) <= _MAX_DIVISIONS and all(abs(factor) <= _MAX_DIVISOR for factor in factors)
+def _are_few_and_small(pairs: Collection[tuple[Expr, ...]]) -> bool:
+    factors = (factor for _, divisor in pairs for factor in polynomial(divisor).terms.values())
+    return len(pairs) <= _MAX_DIVISIONS and all(abs(factor) <= _MAX_DIVISOR for factor in factors)
 
 
 @dataclass(frozen=True)
@@ -80,7 +79,7 @@ class Elimination:
 
     def _range_shrinks(self) -> bool:
         """Whether the divisor is a stride that also shortens the range, as in a convolution."""
-        divisors = [node.right for node in walk(self.index.stop) if isinstance(node, Binary) and node.op == "/"]
+        divisors = [node.right for node in divisions(self.index.stop) if node.op == "/"]
         return not self.index.name.startswith("#") and self.divisor.expr in divisors
 
     def _spans_axis(self) -> bool:

@@ -12,6 +12,8 @@ from tcdsl.ir.tensor.builtins import BUILTINS, Typing
 from tcdsl.ir.tensor.nodes import ARITHMETIC, Binary, Call, Cast, Const, Expr, Padded, Read, Select, Unary
 from tcdsl.ir.types import Type, integer_type, promote
 
+ZERO, ONE = Const(0, Type.INDEX), Const(1, Type.INDEX)
+
 
 def const(value: bool | int | float) -> Const:
     """A literal. Only uint64 holds the integers past 2^63."""
@@ -62,12 +64,12 @@ def common_type(*values: Expr) -> Type:
     return _holding_literals(reduce(promote, [value.type for value in values]), *values)
 
 
-def integer_literal(value: Expr) -> int | None:
-    """The value of an untyped integer literal, negated or not."""
+def literal(value: Expr) -> int | float | None:
+    """The value of an untyped number, negated or not."""
     match value:
-        case Const(int(number), Type.INDEX):
+        case Const(number, type) if type.is_weak:
             return number
-        case Unary("-", Const(int(number), Type.INDEX)):
+        case Unary("-", Const(number, type)) if type.is_weak:
             return -number
     return None
 
@@ -80,10 +82,10 @@ def _holding_literals(type: Type, *values: Expr) -> Type:
     """`type`, widened until it holds the integer literals among `values`."""
     if type.is_weak or not type.is_integer:
         return type
-    for literal in map(integer_literal, values):
+    for number in map(literal, values):
         least, greatest = type.limits
-        if literal is not None and not least <= literal <= greatest:
-            wider = (integer_type(bits, type.is_unsigned and literal >= 0) for bits in (16, 32, 64))
-            fitting = (t for t in wider if t.limits[0] <= literal and max(literal, greatest) <= t.limits[1])
+        if number is not None and not least <= number <= greatest:
+            wider = (integer_type(bits, type.is_unsigned and number >= 0) for bits in (16, 32, 64))
+            fitting = (t for t in wider if t.limits[0] <= number and max(number, greatest) <= t.limits[1])
             type = next(fitting, Type.INT64)
     return type

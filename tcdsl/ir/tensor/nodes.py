@@ -8,9 +8,10 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from typing import Any
@@ -160,8 +161,8 @@ class Call(Expr):
     type: Type
 
 
-def walk(*roots: Expr) -> Iterator[Expr]:
-    """Each distinct node once, operands first and left to right, without recursion."""
+def walk(*roots: Expr, into: Callable[[Expr], Sequence[Expr]] = operator.attrgetter("operands")) -> Iterator[Expr]:
+    """Each distinct node once, operands first and left to right, without recursion. `into` picks the operands."""
     seen: set[Expr] = set()
     stack = [(root, False) for root in reversed(roots)]
     while stack:
@@ -171,7 +172,7 @@ def walk(*roots: Expr) -> Iterator[Expr]:
         elif node not in seen:
             seen.add(node)
             stack.append((node, True))
-            stack.extend([(operand, False) for operand in reversed(node.operands)])
+            stack.extend([(operand, False) for operand in reversed(into(node))])
 
 
 def rewrite(root: Expr, rule: Callable[[Expr], Expr]) -> Expr:
@@ -197,6 +198,11 @@ def reads(*roots: Expr) -> list[Read | Padded]:
     return [node for node in walk(*roots) if isinstance(node, Read | Padded)]
 
 
+def divisions(*roots: Expr) -> list[Binary]:
+    """The quotients and remainders in `roots`."""
+    return [node for node in walk(*roots) if isinstance(node, Binary) and node.op in "/%"]
+
+
 class Reduction(Enum):
     SUM = "+"
     PRODUCT = "*"
@@ -219,6 +225,13 @@ class Index:
     name: str
     start: Expr
     stop: Expr
+
+
+def in_nesting_order(indices: Iterable[Index]) -> list[Index]:
+    """The indices in their order, except that each comes after those in its bounds."""
+    own: dict[Expr, Index] = {Var(index.name): index for index in indices}
+    nodes = walk(*own, into=lambda node: (own[node].start, own[node].stop) if node in own else node.operands)
+    return [own[node] for node in nodes if node in own]
 
 
 @dataclass(frozen=True)

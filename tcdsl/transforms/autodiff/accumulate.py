@@ -12,13 +12,25 @@ from functools import reduce
 from tcdsl.arith.logic import all_of, split_guards
 from tcdsl.arith.polynomials import polynomial
 from tcdsl.ir.tensor import build
-from tcdsl.ir.tensor.nodes import Binary, Const, Expr, Padded, Read, Reduction, Statement, Var, variables, walk
+from tcdsl.ir.tensor.build import ZERO
+from tcdsl.ir.tensor.nodes import (
+    Const,
+    Expr,
+    Padded,
+    Read,
+    Reduction,
+    Statement,
+    Var,
+    divisions,
+    variables,
+    walk,
+)
 from tcdsl.ir.tensor.renaming import rename_statement
-from tcdsl.transforms.autodiff.arithmetic import ZERO, add, multiply
+from tcdsl.transforms.autodiff.arithmetic import add, multiply
 from tcdsl.transforms.autodiff.draft import Draft
 from tcdsl.transforms.autodiff.rules import Guarded
 from tcdsl.transforms.autodiff.steps import is_pointwise
-from tcdsl.transforms.gather import always_holds, gather
+from tcdsl.transforms.gather import gather
 
 
 @dataclass(frozen=True)
@@ -63,8 +75,7 @@ def _data_guards_in_value(statement: Statement, shape: Sequence[Expr]) -> Statem
 
 
 def _may_fail(guard: Expr) -> bool:
-    divisors = [node.right for node in walk(guard) if isinstance(node, Binary) and node.op in "/%"]
-    return not all(isinstance(divisor, Const) and divisor.value for divisor in divisors)
+    return not all(isinstance(division.right, Const) and division.right.value for division in divisions(guard))
 
 
 def without_idle_indices(statement: Statement, draft: Draft) -> Statement:
@@ -75,7 +86,7 @@ def without_idle_indices(statement: Statement, draft: Draft) -> Statement:
             extent = (polynomial(index.stop) - polynomial(index.start)).expr
             nonempty = build.binary("<", index.start, index.stop)
             guards = statement.guards
-            if not always_holds(nonempty, replace(draft.facts, indices=others)):
+            if not draft.facts.over(others).always_holds(nonempty):
                 guards = (all_of([*guards, nonempty]),)
             statement = replace(statement, indices=others, guards=guards, value=multiply(statement.value, extent))
     return statement

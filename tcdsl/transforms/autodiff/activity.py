@@ -34,15 +34,12 @@ def varying_tensors(steps: Sequence[Step], inputs: Sequence[str], draft: Draft) 
 
 def flowing(root: Expr, tensors: Collection[str]) -> list[Expr]:
     """The varying nodes whose slope reaches `root`, operands first."""
-    active, reached = varying(root, tensors), {root}
-    nodes = [node for node in walk(root) if node in active]
-    for node in reversed(nodes):
-        if node in reached:
-            reached.update(_inputs(node))
-    return [node for node in nodes if node in reached]
+    active = varying(root, tensors)
+    reached = active.intersection(walk(root, into=lambda node: _inputs(node) if node in active else ()))
+    return [node for node in walk(root) if node in reached]
 
 
-def _inputs(node: Expr) -> Collection[Expr]:
+def _inputs(node: Expr) -> Sequence[Expr]:
     """The operands along which `node` has a slope."""
     match node:
         case Read():

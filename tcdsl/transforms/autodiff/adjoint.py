@@ -13,10 +13,11 @@ from functools import reduce
 
 from tcdsl.arith.logic import TRUE, all_of, any_of, negation, within
 from tcdsl.ir.tensor import build
+from tcdsl.ir.tensor.build import ZERO
 from tcdsl.ir.tensor.nodes import Expr, Padded, Read, Select, walk
 from tcdsl.support.errors import Span
 from tcdsl.transforms.autodiff.activity import varying
-from tcdsl.transforms.autodiff.arithmetic import ZERO, add, choose
+from tcdsl.transforms.autodiff.arithmetic import add, choose
 from tcdsl.transforms.autodiff.rules import Guarded, chain, formulas
 
 Shapes = Callable[[str], Sequence[Expr]]

@@ -9,21 +9,10 @@ from __future__ import annotations
 from tcdsl.arith.evaluate import COMPARE
 from tcdsl.arith.logic import FALSE, TRUE, negation
 from tcdsl.ir.tensor import build
+from tcdsl.ir.tensor.build import literal
 from tcdsl.ir.tensor.nodes import Binary, Const, Expr, Unary
 
-ZERO, ONE = build.const(0), build.const(1)
-
 _EXACT = 2**31  # literals up to here fold without overflow
-
-
-def literal(value: Expr) -> int | float | None:
-    """The value of an untyped number, negated or not."""
-    match value:
-        case Const(number, type) if type.is_weak:
-            return number
-        case Unary("-", Const(number, type)) if type.is_weak:
-            return -number
-    return None
 
 
 def _small_literals(a: Expr, b: Expr) -> tuple[int | float, int | float] | None:

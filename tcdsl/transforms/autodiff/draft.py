@@ -14,11 +14,11 @@ from tcdsl.arith.facts import Facts
 from tcdsl.arith.polynomials import polynomial
 from tcdsl.arith.sizes import size_names
 from tcdsl.arith.symbolic_intervals import ends
-from tcdsl.ir.tensor.nodes import Binary, Def, Expr, Index, Parameter, Read, Statement, Tensor, Var, walk
+from tcdsl.ir.tensor.build import ZERO
+from tcdsl.ir.tensor.nodes import Binary, Def, Expr, Index, Parameter, Read, Statement, Tensor, Var, divisions
 from tcdsl.ir.tensor.renaming import unused_name
 from tcdsl.ir.types import Type
 from tcdsl.support.errors import SourceError
-from tcdsl.transforms.autodiff.arithmetic import ZERO
 
 
 class Draft:
@@ -68,8 +68,7 @@ class Draft:
 
     def per_point(self, base: str, type: Type, statement: Statement) -> Read:
         """Declare a tensor with an element for each point of `statement`, and return that element."""
-        bounds = walk(*statement.bounds)
-        divisors = [node.right for node in bounds if isinstance(node, Binary) and node.op in "/%"]
+        divisors = [division.right for division in divisions(*statement.bounds)]
         # A static scalar that divides must be positive.
         statics = {x.name for x in divisors if isinstance(x, Var) and x.name in self.parameters}
         facts = replace(self.facts, positive={*self.facts.positive, *statics})

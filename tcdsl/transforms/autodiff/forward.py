@@ -11,10 +11,11 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from tcdsl.ir.tensor import build
+from tcdsl.ir.tensor.build import ONE, ZERO
 from tcdsl.ir.tensor.nodes import Def, Expr, Parameter, Reduction, Statement, reads
 from tcdsl.transforms.autodiff.accumulate import without_idle_indices
 from tcdsl.transforms.autodiff.activity import flowing, varying_tensors
-from tcdsl.transforms.autodiff.arithmetic import ONE, ZERO, choose
+from tcdsl.transforms.autodiff.arithmetic import choose
 from tcdsl.transforms.autodiff.draft import Draft
 from tcdsl.transforms.autodiff.products import other_factors
 from tcdsl.transforms.autodiff.reductions import count_ties

@@ -11,11 +11,10 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from tcdsl.ir.tensor import build
+from tcdsl.ir.tensor.build import ZERO
 from tcdsl.ir.tensor.nodes import Binary, Expr, Index, Read, Reduction, Statement, Unary, Var, reads, variables
 from tcdsl.transforms.autodiff.activity import varying
-from tcdsl.transforms.autodiff.arithmetic import ZERO
 from tcdsl.transforms.autodiff.draft import Draft
-from tcdsl.transforms.gather import always_holds
 
 
 def invariant_factors(statement: Statement, tensors: Collection[str], draft: Draft) -> list[Statement]:
@@ -45,7 +44,7 @@ def _as_map(factor: Expr, indices: list[Index], statement: Statement, draft: Dra
     tensor = draft.declare(f"{statement.target}_factor", factor.type.arithmetic, [index.stop for index in indices])
     # An empty sum never evaluates the factor, so its gradient of 0 must not meet an infinite slope.
     nonempty = [build.binary("<", ZERO, index.stop) for index in statement.indices if index not in indices]
-    guards = (*(test for test in nonempty if not always_holds(test, draft.facts)), *statement.guards)
+    guards = (*(test for test in nonempty if not draft.facts.always_holds(test)), *statement.guards)
     subscripts = tuple(Var(index.name) for index in indices)
     return replace(
         statement,

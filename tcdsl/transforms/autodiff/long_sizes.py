@@ -10,9 +10,9 @@ from dataclasses import replace
 
 from tcdsl.arith.logic import TRUE
 from tcdsl.ir.tensor import build
+from tcdsl.ir.tensor.build import ZERO
 from tcdsl.ir.tensor.nodes import Def, Expr, Index, Statement, Var, walk
 from tcdsl.ir.types import Type
-from tcdsl.transforms.autodiff.arithmetic import ZERO
 from tcdsl.transforms.autodiff.draft import Draft
 
 _LONGEST = 1000  # nodes

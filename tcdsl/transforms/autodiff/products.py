@@ -17,11 +17,11 @@ from functools import reduce
 from tcdsl.arith.logic import FALSE, TRUE, all_of, any_of, negation, split_guards
 from tcdsl.arith.polynomials import polynomial
 from tcdsl.arith.symbolic_intervals import ends
-from tcdsl.ir.tensor.build import binary, call, cast, const, select
+from tcdsl.ir.tensor.build import ONE, ZERO, binary, call, cast, const, select
 from tcdsl.ir.tensor.nodes import Const, Expr, Index, Read, Reduction, Statement, Var, variables
 from tcdsl.ir.tensor.renaming import rename_statement
 from tcdsl.ir.types import Type
-from tcdsl.transforms.autodiff.arithmetic import ONE, ZERO, compare, multiply, negate
+from tcdsl.transforms.autodiff.arithmetic import compare, multiply, negate
 from tcdsl.transforms.autodiff.draft import Draft
 from tcdsl.transforms.autodiff.steps import with_indices_used
 
@@ -58,7 +58,7 @@ def _reduced(statement: Statement) -> list[Index]:
 
 def _is_short(statement: Statement, draft: Draft) -> Expr:
     """A condition on sizes under which no element has more than _SHORT factors."""
-    facts = replace(draft.facts, indices=statement.indices)
+    facts = draft.facts.over(statement.indices)
     extents = [polynomial(index.stop) - polynomial(index.start) for index in _reduced(statement)]
     count = polynomial(1)
     for extent in extents:

@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 
 from tcdsl.arith.logic import any_of
 from tcdsl.ir.tensor import build
+from tcdsl.ir.tensor.build import ONE, ZERO
 from tcdsl.ir.tensor.nodes import Const, Expr, Padded, Read, Reduction, Select, Unary
 from tcdsl.ir.types import Type, promote
-from tcdsl.transforms.autodiff.arithmetic import ONE, ZERO
 from tcdsl.transforms.autodiff.draft import Draft
 from tcdsl.transforms.autodiff.steps import Step, write_step
 

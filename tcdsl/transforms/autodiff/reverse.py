@@ -13,11 +13,12 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tcdsl.ir.tensor import build
+from tcdsl.ir.tensor.build import ONE
 from tcdsl.ir.tensor.nodes import Def, Expr, Parameter, Read, Reduction, Statement, rewrite, variables
 from tcdsl.transforms.autodiff.accumulate import Contribution, accumulate
 from tcdsl.transforms.autodiff.activity import varying_tensors
 from tcdsl.transforms.autodiff.adjoint import adjoints
-from tcdsl.transforms.autodiff.arithmetic import ONE, multiply
+from tcdsl.transforms.autodiff.arithmetic import multiply
 from tcdsl.transforms.autodiff.draft import Draft
 from tcdsl.transforms.autodiff.invariants import invariant_factors
 from tcdsl.transforms.autodiff.products import other_factors

@@ -13,11 +13,12 @@ from dataclasses import dataclass
 
 from tcdsl.arith.logic import all_of, negation
 from tcdsl.ir.tensor import build
+from tcdsl.ir.tensor.build import ZERO, literal
 from tcdsl.ir.tensor.builtins import ARGUMENT_NAMES, BUILTINS
 from tcdsl.ir.tensor.nodes import Binary, Call, Cast, Expr, Select, Unary
 from tcdsl.support.errors import CompilerBug, SourceError, Span
 from tcdsl.transforms.autodiff import arithmetic
-from tcdsl.transforms.autodiff.arithmetic import ZERO, choose, literal
+from tcdsl.transforms.autodiff.arithmetic import choose
 
 _OPERATORS = {
     "+": ("g", "g"),

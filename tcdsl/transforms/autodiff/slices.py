@@ -18,12 +18,11 @@ from tcdsl.arith.logic import TRUE, all_of, within
 from tcdsl.arith.polynomials import Polynomial, polynomial
 from tcdsl.arith.symbolic_intervals import ends
 from tcdsl.ir.tensor import build
+from tcdsl.ir.tensor.build import ZERO
 from tcdsl.ir.tensor.nodes import Expr, Index, Padded, Read, Statement, Tensor, Var, reads, variables
 from tcdsl.ir.tensor.renaming import rewrite_statement
 from tcdsl.ir.types import Type
-from tcdsl.transforms.autodiff.arithmetic import ZERO
 from tcdsl.transforms.autodiff.draft import Draft
-from tcdsl.transforms.gather import always_holds
 
 _FEW_UPDATES = 8  # taking a tensor apart and joining it costs several whole versions itself
 _MOST_CHOICES = 8  # a read that may reach more slices needs the whole tensor, as each choice is tested at every point
@@ -181,9 +180,9 @@ class _Slices:
 
     def _inside(self, fixed: Sequence[Expr], indices: Sequence[Index] = ()) -> tuple[Expr, ...]:
         """What has to be tested to know that a place is in bounds."""
-        facts = replace(self._draft.facts, indices=indices)
+        facts = self._draft.facts.over(indices)
         pairs = zip(fixed, self._fixed(self._tensor.shape), strict=True)
-        return tuple(test for x, size in pairs for test in within(ZERO, x, size) if not always_holds(test, facts))
+        return tuple(test for x, size in pairs for test in within(ZERO, x, size) if not facts.always_holds(test))
 
     def _is_comparable(self, place: Place) -> bool:
         other = next(iter(self._names), place)

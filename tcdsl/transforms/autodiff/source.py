@@ -15,13 +15,13 @@ from dataclasses import replace
 from tcdsl.arith.logic import TRUE, all_of, split_guards
 from tcdsl.check import check
 from tcdsl.ir.tensor import build
+from tcdsl.ir.tensor.build import ZERO, literal
 from tcdsl.ir.tensor.nodes import Call, Def, Expr, Select, Var, substitute, variables, walk
 from tcdsl.ir.tensor.printer import print_def
 from tcdsl.ir.tensor.renaming import rename_statement, unused_name
 from tcdsl.ir.types import Type
 from tcdsl.parser import parse
 from tcdsl.support.errors import Source
-from tcdsl.transforms.autodiff.arithmetic import ZERO, literal
 from tcdsl.transforms.autodiff.draft import Draft
 from tcdsl.transforms.autodiff.long_sizes import with_long_inputs_named, with_long_sizes_named
 from tcdsl.transforms.autodiff.reuse import reusing_stored

@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 from tcdsl.arith.logic import TRUE, all_of, within
 from tcdsl.arith.polynomials import polynomial
 from tcdsl.ir.tensor import build
+from tcdsl.ir.tensor.build import ZERO
 from tcdsl.ir.tensor.nodes import (
     Binary,
     Call,
@@ -33,10 +34,9 @@ from tcdsl.ir.tensor.nodes import (
 )
 from tcdsl.ir.tensor.renaming import rename_statement
 from tcdsl.ir.types import Type
-from tcdsl.transforms.autodiff.arithmetic import ZERO, choose
+from tcdsl.transforms.autodiff.arithmetic import choose
 from tcdsl.transforms.autodiff.draft import Draft
 from tcdsl.transforms.autodiff.slices import in_slices
-from tcdsl.transforms.gather import always_holds
 
 # Every read's gradient repeats the factors around it, which is quadratic in a statement with very many.
 _MANY_READS = 64
@@ -134,9 +134,9 @@ def _pointwise_update(statement: Statement, previous: str, draft: Draft) -> Stat
             after = build.call(statement.reduction.value, before, after)
     sizes = dict(zip(statement.subscripts, draft.tensors[previous].shape, strict=True))
     indices = tuple(Index(index.name, ZERO, sizes[Var(index.name)]) for index in statement.indices)
-    facts = replace(draft.facts, indices=indices)
+    facts = draft.facts.over(indices)
     ranges = [test for index in statement.indices for test in within(index.start, Var(index.name), index.stop)]
-    reached = all_of([*(test for test in ranges if not always_holds(test, facts)), *statement.guards])
+    reached = all_of([*(test for test in ranges if not facts.always_holds(test)), *statement.guards])
     return replace(statement, reduction=None, indices=indices, guards=(), value=choose(reached, after, before))
 
 

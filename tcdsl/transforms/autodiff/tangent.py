@@ -13,11 +13,12 @@ from functools import reduce
 
 from tcdsl.arith.logic import all_of, any_of, negation, within
 from tcdsl.ir.tensor import build
+from tcdsl.ir.tensor.build import ZERO, literal
 from tcdsl.ir.tensor.nodes import Binary, Cast, Expr, Padded, Read, Select
 from tcdsl.ir.types import Type
 from tcdsl.support.errors import Span
 from tcdsl.transforms.autodiff.activity import flowing
-from tcdsl.transforms.autodiff.arithmetic import ZERO, add, choose, literal, multiply, negate
+from tcdsl.transforms.autodiff.arithmetic import add, choose, multiply, negate
 from tcdsl.transforms.autodiff.draft import Draft
 from tcdsl.transforms.autodiff.rules import Guarded, chain, formulas
 
