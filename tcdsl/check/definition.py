@@ -11,7 +11,7 @@ from collections import Counter
 from dataclasses import replace
 
 from tcdsl.check.callgraph import Body
-from tcdsl.check.inline import Callees, Names, inline_call
+from tcdsl.check.inline import Callees, FreshNames, inline_call
 from tcdsl.check.scope import Scope
 from tcdsl.check.signature import check_names, declare, declare_inputs
 from tcdsl.check.statements import check_assignment
@@ -46,7 +46,7 @@ def check_definition(
             verify(checked)
             return checked, scope.warnings
         if checkpoints:
-            settle_types(checkpoints, functools.partial(_check_item, callees=callees, names=Names(definition)))
+            settle_types(checkpoints, functools.partial(_check_item, callees=callees, names=FreshNames(definition)))
         checkpoints = []
 
 
@@ -54,7 +54,7 @@ def _name(output: syntax.Declaration | syntax.Name) -> syntax.Name:
     return output if isinstance(output, syntax.Name) else output.name
 
 
-def _check_item(scope: Scope, item: Item, callees: Callees, names: Names) -> list[Statement]:
+def _check_item(scope: Scope, item: Item, callees: Callees, names: FreshNames) -> list[Statement]:
     if isinstance(item, syntax.Call):
         return inline_call(scope, item, callees, names)
     return [check_assignment(scope, item)]
@@ -65,7 +65,7 @@ def _check_once(
 ) -> Def:
     check_names(scope, definition)
     parameters = declare_inputs(scope, definition.parameters)
-    names = Names(definition)
+    names = FreshNames(definition)
     statements: list[Statement] = []
     for item in (*definition.outputs, *body):
         match item:

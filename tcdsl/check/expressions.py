@@ -34,8 +34,8 @@ def describe_type(type: Type) -> str:
     return {Type.INDEX: "an integer", Type.REAL: "a float"}.get(type, type.value)
 
 
-class Lowering:
-    """Lowers the expressions of one statement, signature or call."""
+class Resolver:
+    """Resolves the expressions of one statement, signature or call."""
 
     def __init__(self, scope: Scope, target: str | None = None) -> None:
         self.scope = scope
@@ -52,7 +52,7 @@ class Lowering:
             self.scope.claim(let.name, "expression")
             if name in self.lets or name == self.target:
                 raise self.scope.error(let.name, f"{name} is defined twice", "rename one of them")
-            self.lets[name] = self.lower(let.value)
+            self.lets[name] = self.resolve(let.value)
 
     def locate(self, value: Expr, node: Node) -> Expr:
         span = self.spans.get(value)
@@ -61,14 +61,14 @@ class Lowering:
         return value
 
     def condition(self, node: Node) -> Expr:
-        value = self.lower(node)
+        value = self.resolve(node)
         if value.type is not Type.BOOL:
             message = f"a condition must be bool, but this is {describe_type(value.type)}"
             raise self.scope.error(node, message, "compare it with something: x != 0")
         return value
 
     def integer(self, node: Node, role: str) -> Expr:
-        value = self.lower(node)
+        value = self.resolve(node)
         if not value.type.is_integer:
             message = f"a {role} must be an integer, but this is {describe_type(value.type)}"
             raise self.scope.error(node, message, "convert it with int(...)")
@@ -80,7 +80,7 @@ class Lowering:
             raise self.scope.error(node, f"a {role} cannot depend on the data in {read.tensor}", hint)
         return value
 
-    def lower(self, node: Node) -> Expr:
+    def resolve(self, node: Node) -> Expr:
         match node:
             case syntax.Name():
                 return self._name(node)
@@ -89,14 +89,14 @@ class Lowering:
             case syntax.Literal():
                 return self._literal(node)
             case syntax.Group(inner):
-                return self.lower(inner)
+                return self.resolve(inner)
             case syntax.Chain():
                 return self._chain(node)
             case syntax.Compare(operands, ops):
-                values = [self.lower(operand) for operand in operands]
+                values = [self.resolve(operand) for operand in operands]
                 return conjunction(map(build.binary, ops, values, values[1:]))
             case syntax.Select(condition, then, otherwise):
-                return build.select(self.condition(condition), self.lower(then), self.lower(otherwise))
+                return build.select(self.condition(condition), self.resolve(then), self.resolve(otherwise))
             case syntax.Prefix("!", operand):
                 return build.unary("!", self.condition(operand))
             case syntax.Prefix(_, operand):
@@ -104,7 +104,7 @@ class Lowering:
             case syntax.Padded():
                 return self._padded(node)
             case syntax.Cast(type, (operand,)):
-                return build.cast(self.scope.bind_type(type, node), self.lower(operand))
+                return build.cast(self.scope.bind_type(type, node), self.resolve(operand))
             case syntax.Cast(_, arguments):
                 message = f"a cast takes 1 value, not {len(arguments)}"
                 raise self.scope.error(node, message, "if this declares a tensor, finish the statement before it")
@@ -128,7 +128,7 @@ class Lowering:
         return build.const(real)
 
     def _negate(self, node: Node) -> Expr:
-        value = self.lower(node)
+        value = self.resolve(node)
         if not isinstance(value, Const) or value.type is Type.BOOL:
             return build.unary("-", value)
         if value.type.is_integer and value.value > 2**63:
@@ -136,10 +136,10 @@ class Lowering:
         return build.const(-value.value)
 
     def _chain(self, node: syntax.Chain) -> Expr:
-        lower = self.condition if node.ops[0] in CONNECTIVES else self.lower
-        total = lower(node.operands[0])
+        resolve = self.condition if node.ops[0] in CONNECTIVES else self.resolve
+        total = resolve(node.operands[0])
         for op, operand in zip(node.ops, node.operands[1:], strict=True):
-            total = build.binary(op, total, lower(operand))
+            total = build.binary(op, total, resolve(operand))
             if op in "/%":
                 self.locate(total, Node(start=node.start, end=operand.end))
         return total
@@ -200,7 +200,7 @@ class Lowering:
             nested = f"nest them: {name}({name}(a, b), c)" if name in ("min", "max") and arguments[2:] else None
             hint = nested or f"write {name}({', '.join('xyzw'[:arity])})"
             raise scope.error(node, f"{name} takes {counted(arity, 'argument')}, not {len(arguments)}", hint)
-        return build.call(name, *[self.lower(argument) for argument in arguments])
+        return build.call(name, *[self.resolve(argument) for argument in arguments])
 
     def _unknown(self, node: syntax.Name) -> SourceError:
         name, scope = node.name, self.scope
@@ -216,7 +216,7 @@ class Lowering:
         return scope.error(node, f"there is no tensor or builtin named {name}", hint)
 
     def _padded(self, node: syntax.Padded) -> Expr:
-        read = self.lower(node.read)
+        read = self.resolve(node.read)
         if not isinstance(read, Read) or not read.subscripts:
             message = "the left side of `??` must be a read of a tensor"
             raise self.scope.error(node.read, message, "pad each read: (A(i) ?? 0) + (B(i) ?? 0)")
@@ -224,7 +224,7 @@ class Lowering:
         if not isinstance(written, syntax.Literal | syntax.Name | syntax.Dim | syntax.Group):
             message = "the right side of `??` must be a literal, a name or an expression in brackets"
             raise self.scope.error(written, message, "put brackets around it")
-        return self.locate(build.padded(read, self.lower(node.default)), node)
+        return self.locate(build.padded(read, self.resolve(node.default)), node)
 
     def _dim(self, node: syntax.Dim) -> Expr:
         name, scope = node.tensor.name, self.scope

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 from tcdsl.arith.polynomials import normal_form
-from tcdsl.check.expressions import Lowering, describe_type
+from tcdsl.check.expressions import Resolver, describe_type
 from tcdsl.check.scope import Entry, Scope
 from tcdsl.check.statements import check_conversion
 from tcdsl.ir.tensor import build
@@ -27,7 +27,7 @@ from tcdsl.support.spelling import counted, did_you_mean
 Callees = Callable[[str, Type], Def]
 
 
-class Names:
+class FreshNames:
     """Names for inlined tensors and indices that mean nothing else anywhere in the caller."""
 
     def __init__(self, definition: syntax.Def) -> None:
@@ -53,7 +53,7 @@ class Names:
         return self.indices[name]
 
 
-def inline_call(scope: Scope, node: syntax.Call, callees: Callees, names: Names) -> list[Statement]:
+def inline_call(scope: Scope, node: syntax.Call, callees: Callees, names: FreshNames) -> list[Statement]:
     return _Call(scope, node, callees, names).inline()
 
 
@@ -63,10 +63,10 @@ def _needs_declaring(tensor: Tensor) -> bool:
 
 
 class _Call:
-    def __init__(self, scope: Scope, node: syntax.Call, callees: Callees, names: Names) -> None:
+    def __init__(self, scope: Scope, node: syntax.Call, callees: Callees, names: FreshNames) -> None:
         self.scope, self.node, self.names = scope, node, names
         self.span = scope.file.span(node)
-        self.lowering = Lowering(scope)
+        self.resolver = Resolver(scope)
         self.values: dict[str, Expr] = {}  # the callee's sizes and scalars
         self.tensors: dict[str, str] = {}
         self.callee = callees(node.apply.callee.name, Type.NUM)
@@ -92,7 +92,7 @@ class _Call:
         for statement in callee.statements:
             indices = {index.name: self.names.index(index.name) for index in statement.indices}
             mapped = rename_statement(statement, self.values, self.tensors, indices)
-            inlined.append(replace(mapped, spans={**self.lowering.spans, **mapped.spans}))
+            inlined.append(replace(mapped, spans={**self.resolver.spans, **mapped.spans}))
         return [*before, *inlined, *after]
 
     def _check_counts(self) -> None:
@@ -140,15 +140,15 @@ class _Call:
         if not scope.describe(name.name):
             hint = did_you_mean(name.name, scope.tensors) or "write it in an earlier statement"
             raise scope.error(name, f"there is no tensor named {name.name}", hint)
-        entry = self.lowering.readable(name)
+        entry = self.resolver.readable(name)
         if len(entry.shape) != rank:
             message = f"{wanted}, but {entry.name} has rank {len(entry.shape)}"
             raise scope.error(node, message, "nothing is broadcast: pass a tensor of that rank")
         return entry
 
     def _scalar(self, node: syntax.Node) -> Expr:
-        value = self.lowering.lower(node)
-        for name, use in self.lowering.free.items():
+        value = self.resolver.resolve(node)
+        for name, use in self.resolver.free.items():
             hint = did_you_mean(name, [*self.scope.sizes, *self.scope.tensors]) or "a call has no indices"
             raise self.scope.error(use, f"there is no size or scalar named {name}", hint)
         self.scope.refuse_open(self.span, value)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tcdsl.check.expressions import Lowering
+from tcdsl.check.expressions import Resolver
 from tcdsl.check.positive import require_positive_statics
 from tcdsl.check.scope import Entry, Scope
 from tcdsl.ir.tensor.nodes import Const, Expr, Parameter, Var
@@ -69,12 +69,12 @@ def _lone_names(item: syntax.Declaration) -> list[syntax.Name]:
 
 def _shape(scope: Scope, item: syntax.Declaration) -> tuple[Expr, ...]:
     scope.check_rank(item.name, len(item.dims))
-    lowering = Lowering(scope)
-    shape = tuple(lowering.static(dim, "size", "pass the size as an integer scalar") for dim in item.dims)
-    for name, node in lowering.free.items():
+    resolver = Resolver(scope)
+    shape = tuple(resolver.static(dim, "size", "pass the size as an integer scalar") for dim in item.dims)
+    for name, node in resolver.free.items():
         hint = did_you_mean(name, scope.sizes) or f"let {name} stand alone as a dimension, or pass it: int {name}"
         raise scope.error(node, f"nothing gives the size {name} a value", hint)
-    require_positive_statics(scope, shape, (), lowering.spans)
+    require_positive_statics(scope, shape, (), resolver.spans)
     return shape
 
 
@@ -84,7 +84,7 @@ def _default(scope: Scope, item: syntax.Declaration) -> bool | int | float | Non
         return None
     if item.dims:
         raise scope.error(node, f"{name} is a tensor, and only a scalar can have a default", "remove it")
-    constant = Lowering(scope).lower(node)
+    constant = Resolver(scope).resolve(node)
     if not isinstance(constant, Const):
         raise scope.error(node, f"the default of {name} must be a literal", "write a number, true or false")
     value = constant.value

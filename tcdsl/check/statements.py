@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tcdsl.arith.polynomials import polynomial
-from tcdsl.check.expressions import Lowering, describe_type
+from tcdsl.check.expressions import Resolver, describe_type
 from tcdsl.check.positive import require_positive_statics
 from tcdsl.check.protection import counted_uses
 from tcdsl.check.ranges import Problem, infer_ranges
@@ -45,12 +45,12 @@ class _Assignment:
         self.left_nodes = node.subscripts or ()
         scope.check_rank(node.target, len(self.left_nodes))
 
-        self.lowering = lowering = Lowering(scope, self.name)
+        self.resolver = resolver = Resolver(scope, self.name)
         if self.entry:
-            lowering.check_subscript_count(self.entry, len(self.left_nodes), node.target)
-        lowering.bind_lets([clause for clause in node.clauses if isinstance(clause, syntax.Let)])
-        self.subscripts = tuple(lowering.locate(lowering.integer(n, "subscript"), n) for n in self.left_nodes)
-        self.value = lowering.lower(node.value)
+            resolver.check_subscript_count(self.entry, len(self.left_nodes), node.target)
+        resolver.bind_lets([clause for clause in node.clauses if isinstance(clause, syntax.Let)])
+        self.subscripts = tuple(resolver.locate(resolver.integer(n, "subscript"), n) for n in self.left_nodes)
+        self.value = resolver.resolve(node.value)
         self.guards: list[Expr] = []
         self.exists: list[Expr] = []
         self.given: dict[str, Index] = {}
@@ -58,13 +58,13 @@ class _Assignment:
         for clause in node.clauses:
             match clause:
                 case syntax.Guard(condition):
-                    self.guards.append(lowering.condition(condition))
+                    self.guards.append(resolver.condition(condition))
                 case syntax.Exists(value):
-                    self.exists.append(lowering.lower(value))
+                    self.exists.append(resolver.resolve(value))
                 case syntax.Range():
                     self._add_range(clause)
         self.bounds = [bound for index in self.given.values() for bound in (index.start, index.stop)]
-        self.left = [name for name in variables(*self.subscripts) if name in lowering.free]
+        self.left = [name for name in variables(*self.subscripts) if name in resolver.free]
 
     def check(self) -> Statement:
         scope, node = self.scope, self.node
@@ -76,7 +76,7 @@ class _Assignment:
             self._give_declared_ranges(self.entry)
 
         written = Read(self.name, self.subscripts, self.entry.type if self.entry else self.value.type)
-        spans = {written: scope.file.span(node.target), **self.lowering.spans}
+        spans = {written: scope.file.span(node.target), **self.resolver.spans}
         roots = [written, self.value, *self.guards, *self.exists, *self.bounds]
         require_positive_statics(scope, roots, indices, spans)
         guarded = [*(self.subscripts if self.first_write else [written]), self.value]
@@ -92,7 +92,7 @@ class _Assignment:
             tuple(self.guards),
             self.value,
             self.span,
-            self.lowering.spans,
+            self.resolver.spans,
         )
         opened = scope.open_in(*roots)
         self._store({index.name: index.stop for index in ranges})
@@ -106,18 +106,18 @@ class _Assignment:
     def _add_range(self, clause: syntax.Range) -> None:
         name = clause.index.name
         self.scope.claim(clause.index, "index")
-        if name in self.lowering.lets or name == self.name:
+        if name in self.resolver.lets or name == self.name:
             raise self.scope.error(clause.index, f"{name} is defined twice", "rename one of them")
         if name in self.given:
             hint = "keep one, and turn the other into an `if`"
             raise self.scope.error(clause.index, f"{name} has two ranges", hint)
         hint = "give a range that covers every case, and narrow it with `if`"
-        start, stop = (self.lowering.static(bound, "bound", hint) for bound in (clause.low, clause.high))
+        start, stop = (self.resolver.static(bound, "bound", hint) for bound in (clause.low, clause.high))
         self.given[name] = Index(name, start, stop)
         self.range_nodes[name] = clause
 
     def _indices(self) -> dict[str, syntax.Name]:
-        free = self.lowering.free
+        free = self.resolver.free
         used = variables(*self.subscripts, self.value, *self.guards, *self.bounds)
         indices = {name: free[name] for name in used if name in free}
         if len(indices) > MAX_INDICES:
@@ -168,7 +168,7 @@ class _Assignment:
         if name in self.given:
             index = self.given[name]
             for other in variables(index.start, index.stop):
-                if other in self.lowering.free:
+                if other in self.resolver.free:
                     message = f"{name} gives {self.name} its shape, so its range cannot depend on {other}"
                     raise self.scope.error(self.range_nodes[name], message, f"use an `if`, or {hint}")
 

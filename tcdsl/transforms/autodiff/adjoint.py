@@ -8,25 +8,23 @@ A shared node passes on one merged adjoint, so the work is linear in the size of
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from functools import reduce
 
-from tcdsl.arith.logic import TRUE, all_of, any_of, negation, within
+from tcdsl.arith.logic import TRUE, all_of, any_of, negation
 from tcdsl.ir.tensor import build
-from tcdsl.ir.tensor.build import ZERO
 from tcdsl.ir.tensor.nodes import Expr, Padded, Read, Select, walk
 from tcdsl.support.errors import Span
 from tcdsl.transforms.autodiff.activity import varying
 from tcdsl.transforms.autodiff.arithmetic import add, choose
+from tcdsl.transforms.autodiff.draft import Draft
 from tcdsl.transforms.autodiff.rules import Guarded, chain, formulas
-
-Shapes = Callable[[str], Sequence[Expr]]
 
 _MOST_ALTERNATIVES = 4  # past this, each arm of a long `?:` chain would repeat the conditions before it
 
 
 def adjoints(
-    root: Expr, seed: Guarded, tensors: Collection[str], shape: Shapes, span: Span | None
+    root: Expr, seed: Guarded, tensors: Collection[str], draft: Draft, span: Span | None
 ) -> list[tuple[Read, Guarded]]:
     """The shares of the reads of `tensors`, from left to right."""
     active = varying(root, tensors)
@@ -41,8 +39,7 @@ def adjoints(
             continue
         adjoint = _joined(_alternatives(parts))
         if isinstance(node, Padded):
-            pairs = zip(node.subscripts, shape(node.tensor), strict=True)
-            inside = all_of(test for subscript, size in pairs for test in within(ZERO, subscript, size))
+            inside = draft.is_inside(node)
             if node.tensor in tensors:
                 shares.append((Read(node.tensor, node.subscripts, node.element), _under(adjoint, inside)))
             incoming[node.default].append(_under(adjoint, negation(inside)))

@@ -1,6 +1,6 @@
 """A derivative def while it is being written: its names, tensors and statements.
 
-draft.declare("d_T", FLOAT32, (N,))   ->   the Tensor d_T, or d_T_ if that name is taken
+draft.declare("d_T", FLOAT32, (N,))   ->   "d_T", or "d_T_" if that name is taken
 draft.finish("f_grad", ...)           ->   a Def with only the statements that its outputs need
 """
 
@@ -11,11 +11,12 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
 
 from tcdsl.arith.facts import Facts
+from tcdsl.arith.logic import all_of, within
 from tcdsl.arith.polynomials import polynomial
 from tcdsl.arith.sizes import size_names
 from tcdsl.arith.symbolic_intervals import ends
 from tcdsl.ir.tensor.build import ZERO
-from tcdsl.ir.tensor.nodes import Binary, Def, Expr, Index, Parameter, Read, Statement, Tensor, Var, divisions
+from tcdsl.ir.tensor.nodes import Binary, Def, Expr, Index, Padded, Parameter, Read, Statement, Tensor, Var, divisions
 from tcdsl.ir.tensor.renaming import unused_name
 from tcdsl.ir.types import Type
 from tcdsl.support.errors import SourceError
@@ -45,16 +46,25 @@ class Draft:
         self._indices.add(name)
         return name
 
-    def declare(self, base: str, type: Type, shape: Sequence[Expr]) -> Tensor:
-        tensor = Tensor(self.name(base), type, tuple(shape), declared=True)
-        self.tensors[tensor.name] = tensor
-        return tensor
+    def declare(self, base: str, type: Type, shape: Sequence[Expr]) -> str:
+        name = self.name(base)
+        self.tensors[name] = Tensor(name, type, tuple(shape), declared=True)
+        return name
+
+    def add_input(self, base: str, like: Tensor | Parameter) -> str:
+        name = self.name(base)
+        self.parameters[name] = Parameter(name, like.type, like.shape)
+        return name
 
     def lookup(self, name: str) -> Tensor | Parameter:
         return self.tensors.get(name) or self.parameters[name]
 
     def read(self, name: str, subscripts: Iterable[Expr]) -> Read:
         return Read(name, tuple(subscripts), self.lookup(name).type)
+
+    def is_inside(self, read: Padded) -> Expr:
+        pairs = zip(read.subscripts, self.lookup(read.tensor).shape, strict=True)
+        return all_of(test for subscript, size in pairs for test in within(ZERO, subscript, size))
 
     def everywhere(self, name: str, like: Sequence[Expr] = ()) -> Statement:
         """`name(i, j, ...) = 0` over the whole tensor, with the index names in `like` where they fit."""
@@ -80,7 +90,7 @@ class Draft:
                 raise SourceError(f"the gradient needs a bound for {index.name}", statement.span, hint=hint)
             shape.append(self.facts.maximum(span[1] - span[0] + 1, polynomial(0)).expr)
             subscripts.append((polynomial(Var(index.name)) - span[0]).expr)
-        return self.read(self.declare(base, type, shape).name, subscripts)
+        return self.read(self.declare(base, type, shape), subscripts)
 
     def finish(self, name: str, outputs: Sequence[str], given: Collection[str] = ()) -> Def:
         """The `given` tensors are read, but not written."""

@@ -10,9 +10,8 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
-from tcdsl.ir.tensor import build
-from tcdsl.ir.tensor.build import ONE, ZERO
-from tcdsl.ir.tensor.nodes import Def, Expr, Parameter, Reduction, Statement, reads
+from tcdsl.ir.tensor.build import ZERO
+from tcdsl.ir.tensor.nodes import Def, Expr, Reduction, Statement, reads
 from tcdsl.transforms.autodiff.accumulate import without_idle_indices
 from tcdsl.transforms.autodiff.activity import flowing, varying_tensors
 from tcdsl.transforms.autodiff.arithmetic import choose
@@ -26,9 +25,7 @@ from tcdsl.transforms.autodiff.tangent import tangent
 def forward(definition: Def, wrt: Sequence[str], of: Sequence[str]) -> Def:
     """`wrt` are floating inputs and `of` floating outputs."""
     draft = Draft(definition)
-    names = {name: draft.name(f"t_{name}") for name in wrt}
-    for name, seed in names.items():
-        draft.parameters[seed] = Parameter(seed, draft.parameters[name].type, draft.parameters[name].shape)
+    names = {name: draft.add_input(f"t_{name}", draft.parameters[name]) for name in wrt}
     outputs = {name: draft.declare(f"t_{name}", draft.tensors[name].type, draft.tensors[name].shape) for name in of}
 
     steps = write_steps(definition, draft)
@@ -36,10 +33,10 @@ def forward(definition: Def, wrt: Sequence[str], of: Sequence[str]) -> Def:
         tensor = draft.tensors[step.statement.target]
         if not step.joins:
             own = outputs.get(tensor.name) or draft.declare(f"t_{tensor.name}", tensor.type.arithmetic, tensor.shape)
-            names[tensor.name] = own.name
+            names[tensor.name] = own
         _write_tangent(step, names[tensor.name], names, draft)
-    draft.statements += [draft.everywhere(target.name) for name, target in outputs.items() if name not in names]
-    return draft.finish(f"{definition.name}_jvp", [target.name for target in outputs.values()])
+    draft.statements += [draft.everywhere(target) for name, target in outputs.items() if name not in names]
+    return draft.finish(f"{definition.name}_jvp", list(outputs.values()))
 
 
 def _needed(steps: Sequence[Step], varying: Collection[str], of: Sequence[str]) -> list[Step]:
@@ -66,14 +63,13 @@ def _write_tangent(step: Step, target: str, names: Mapping[str, str], draft: Dra
         _write_sum(whole, None, statement, slope.times(other_factors(statement, draft)) if slope else None, draft)
     else:
         ties, tensor = count_ties(step, draft), draft.tensors[target]
-        total = draft.declare(f"{target}_sum", tensor.type.arithmetic, tensor.shape).name
+        total = draft.declare(f"{target}_sum", tensor.type.arithmetic, tensor.shape)
         if step.onto and start:
-            start = choose(ties.is_tied(draft.read(step.onto, whole.subscripts), whole.subscripts, draft), start, ZERO)
-        tied = ties.is_tied(statement.value, statement.subscripts, draft)
+            start = choose(ties.is_kept(step.onto, whole.subscripts), start, ZERO)
+        tied = ties.is_tied(statement.value, statement.subscripts)
         term = choose(tied, slope.or_zero, ZERO) if slope else None
         _write_sum(replace(whole, target=total), start, statement, term, draft)
-        count = build.call("max", draft.read(ties.count, whole.subscripts), ONE)
-        draft.statements.append(replace(whole, value=build.binary("/", draft.read(total, whole.subscripts), count)))
+        draft.statements.append(replace(whole, value=ties.share_of(total, whole.subscripts)))
 
 
 def _write_sum(whole: Statement, start: Expr | None, domain: Statement, term: Expr | None, draft: Draft) -> None:

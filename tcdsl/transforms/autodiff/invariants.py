@@ -15,6 +15,7 @@ from tcdsl.ir.tensor.build import ZERO
 from tcdsl.ir.tensor.nodes import Binary, Expr, Index, Read, Reduction, Statement, Unary, Var, reads, variables
 from tcdsl.transforms.autodiff.activity import varying
 from tcdsl.transforms.autodiff.draft import Draft
+from tcdsl.transforms.autodiff.steps import storing
 
 
 def invariant_factors(statement: Statement, tensors: Collection[str], draft: Draft) -> list[Statement]:
@@ -45,14 +46,5 @@ def _as_map(factor: Expr, indices: list[Index], statement: Statement, draft: Dra
     # An empty sum never evaluates the factor, so its gradient of 0 must not meet an infinite slope.
     nonempty = [build.binary("<", ZERO, index.stop) for index in statement.indices if index not in indices]
     guards = (*(test for test in nonempty if not draft.facts.always_holds(test)), *statement.guards)
-    subscripts = tuple(Var(index.name) for index in indices)
-    return replace(
-        statement,
-        target=tensor.name,
-        subscripts=subscripts,
-        reduction=None,
-        reset=False,
-        indices=tuple(indices),
-        guards=guards,
-        value=factor,
-    )
+    element = draft.read(tensor, [Var(index.name) for index in indices])
+    return storing(element, replace(statement, indices=tuple(indices), guards=guards), factor)

@@ -37,7 +37,7 @@ def with_long_sizes_named(definition: Def) -> Def:
                 names[size] = Var(draft.name("size"))
                 if not (isinstance(left, Var) and Index(left.name, ZERO, size) in statement.indices):
                     empty = draft.declare("sized", Type.BOOL, [ZERO, size])
-                    binders.append(replace(draft.everywhere(empty.name), value=TRUE))
+                    binders.append(replace(draft.everywhere(empty), value=TRUE))
     tensors = {**{binder.target: draft.tensors[binder.target] for binder in binders}, **definition.tensors}
     return _resized(replace(definition, tensors=tensors, statements=(*binders, *definition.statements)), names)
 

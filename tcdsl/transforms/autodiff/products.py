@@ -23,7 +23,7 @@ from tcdsl.ir.tensor.renaming import rename_statement
 from tcdsl.ir.types import Type
 from tcdsl.transforms.autodiff.arithmetic import compare, multiply, negate
 from tcdsl.transforms.autodiff.draft import Draft
-from tcdsl.transforms.autodiff.steps import with_indices_used
+from tcdsl.transforms.autodiff.steps import storing, with_indices_used
 
 # Each takes a pass over the factors. More zeros than this make every derivative 0 up to this order.
 _APART = 4
@@ -168,7 +168,7 @@ class _Product:
         """A tensor in the product's shape, and then the slots if `domain` has them."""
         target = self._draft.tensors[self._statement.target]
         shape = (*target.shape, const(_APART))[: len(domain.subscripts)]
-        name = self._draft.declare(f"{target.name}_{role}", type, shape).name
+        name = self._draft.declare(f"{target.name}_{role}", type, shape)
         guards = (all_of([*domain.guards, *when]),) if when else domain.guards
         written = replace(domain, target=name, reduction=how, reset=how is not None, guards=guards, value=value)
         self._draft.statements.append(with_indices_used(written))
@@ -196,9 +196,7 @@ class _Product:
         rank = cast(Type.INT64, cast(Type.INT32, select(is_finite, smallness, beyond)))
         own = binary("+", binary("*", rank, const(2**_POSITION_BITS)), position.expr)
         value = select(all_of([binary("<=", _SMALL, size), is_finite]), ZERO, own)
-        draft.statements.append(
-            replace(statement, target=key.tensor, subscripts=key.subscripts, reduction=None, reset=False, value=value)
-        )
+        draft.statements.append(storing(key, statement, value))
         return key
 
     def _write_apart(self) -> str:

@@ -19,15 +19,22 @@ from tcdsl.transforms.autodiff.steps import Step, write_step
 
 @dataclass(frozen=True)
 class Ties:
-    """The tensors that hold a minimum or maximum before rounding, and how many terms equal it."""
+    """The tensors of `draft` that hold a minimum or maximum before rounding, and how many terms equal it."""
 
+    draft: Draft
     best: str
     count: str
 
-    def is_tied(self, value: Expr, subscripts: tuple[Expr, ...], draft: Draft) -> Expr:
+    def is_tied(self, value: Expr, at: tuple[Expr, ...]) -> Expr:
         """A NaN term is what makes the result NaN, so it counts as tied."""
-        equal = build.binary("==", value, draft.read(self.best, subscripts))
-        return any_of([equal, build.call("isnan", value)])
+        return any_of([build.binary("==", value, self.draft.read(self.best, at)), build.call("isnan", value)])
+
+    def is_kept(self, start: str, at: tuple[Expr, ...]) -> Expr:
+        """Whether the tensor that the reduction started from is among the ties."""
+        return self.is_tied(self.draft.read(start, at), at)
+
+    def share_of(self, total: str, at: tuple[Expr, ...]) -> Expr:
+        return build.binary("/", self.draft.read(total, at), build.call("max", self.draft.read(self.count, at), ONE))
 
 
 def count_ties(step: Step, draft: Draft) -> Ties:
@@ -35,12 +42,12 @@ def count_ties(step: Step, draft: Draft) -> Ties:
     tensor = draft.tensors[statement.target]
     type = statement.value.type if _is_stored(statement.value) else statement.value.type.arithmetic
     best = _result_in(promote(type, tensor.type), step, draft)
-    ties = Ties(best, draft.declare(f"{tensor.name}_ties", Type.INT32, tensor.shape).name)
+    ties = Ties(draft, best, draft.declare(f"{tensor.name}_ties", Type.INT32, tensor.shape))
     if step.onto:
         whole = draft.everywhere(ties.count, statement.subscripts)
-        kept = ties.is_tied(draft.read(step.onto, whole.subscripts), whole.subscripts, draft)
+        kept = ties.is_kept(step.onto, whole.subscripts)
         draft.statements.append(replace(whole, value=build.select(kept, ONE, ZERO)))
-    tied = build.select(ties.is_tied(statement.value, statement.subscripts, draft), ONE, ZERO)
+    tied = build.select(ties.is_tied(statement.value, statement.subscripts), ONE, ZERO)
     draft.statements.append(replace(statement, target=ties.count, reduction=Reduction.SUM, value=tied))
     return ties
 
@@ -70,7 +77,7 @@ def _result_in(type: Type, step: Step, draft: Draft) -> str:
     tensor = draft.tensors[step.statement.target]
     if type is tensor.type:
         return tensor.name
-    exact = draft.declare(f"{tensor.name}_exact", type, tensor.shape).name
+    exact = draft.declare(f"{tensor.name}_exact", type, tensor.shape)
     unrounded_step = replace(step, statement=replace(step.statement, target=exact))
     # Rounding keeps the order of values, so the rounded extreme needs no reduction of its own.
     own = [at for at, statement in enumerate(draft.statements) if statement.target == tensor.name]

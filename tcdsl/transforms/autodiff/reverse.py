@@ -12,9 +12,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from tcdsl.ir.tensor import build
-from tcdsl.ir.tensor.build import ONE
-from tcdsl.ir.tensor.nodes import Def, Expr, Parameter, Read, Reduction, Statement, rewrite, variables
+from tcdsl.ir.tensor.nodes import Def, Expr, Read, Reduction, Statement, rewrite, variables
 from tcdsl.transforms.autodiff.accumulate import Contribution, accumulate
 from tcdsl.transforms.autodiff.activity import varying_tensors
 from tcdsl.transforms.autodiff.adjoint import adjoints
@@ -35,12 +33,9 @@ def reverse(definition: Def, wrt: Sequence[str], of: Sequence[str]) -> Def:
 
 def write_gradients(definition: Def, wrt: Sequence[str], of: Sequence[str], draft: Draft) -> list[str]:
     """Add the seeds and both sweeps to `draft`, and return the gradients' names."""
-    seeds = {}
-    for tensor in (definition.tensors[name] for name in of):
-        seeds[tensor.name] = name = draft.name(f"d_{tensor.name}")
-        draft.parameters[name] = Parameter(name, tensor.type, tensor.shape)
+    seeds = {name: draft.add_input(f"d_{name}", definition.tensors[name]) for name in of}
     inputs = [draft.parameters[name] for name in wrt]
-    outputs = [draft.declare(f"d_{p.name}", p.type, p.shape).name for p in inputs]
+    outputs = [draft.declare(f"d_{p.name}", p.type, p.shape) for p in inputs]
 
     steps = write_steps(definition, draft)
     sweep = _Sweep(draft, varying_tensors(steps, wrt, draft))
@@ -92,7 +87,7 @@ class _Sweep:
         standing: dict[Expr, Expr] = {factor.value: draft.read(factor.target, factor.subscripts) for factor in factors}
         restoring = {read: value for value, read in standing.items()}
         value = _replaced(statement.value, standing)
-        for read, share in adjoints(value, seed, self.varying, lambda n: draft.lookup(n).shape, statement.span):
+        for read, share in adjoints(value, seed, self.varying, draft, statement.span):
             *guards, term = (_replaced(expr, restoring) for expr in (*share.guards, share.value))
             at = [_replaced(subscript, restoring) for subscript in read.subscripts]
             self.send(read.tensor, statement, Guarded(tuple(guards), term), at)
@@ -108,7 +103,7 @@ class _Sweep:
             ):
                 return source
         base = f"d_{name}_total" if f"d_{name}" in self.draft.parameters else f"d_{name}"
-        gradient = self.draft.declare(base, tensor.type.arithmetic, tensor.shape).name
+        gradient = self.draft.declare(base, tensor.type.arithmetic, tensor.shape)
         self.write(gradient, statements)
         return gradient
 
@@ -126,11 +121,10 @@ class _Sweep:
 
         ties = count_ties(step, draft)
         tensor = draft.tensors[statement.target]
-        share = draft.declare(f"d_{tensor.name}_share", tensor.type.arithmetic, tensor.shape).name
-        count = build.call("max", draft.read(ties.count, whole.subscripts), ONE)
-        self.write(share, [replace(whole, value=build.binary("/", draft.read(gradient, whole.subscripts), count))])
+        share = draft.declare(f"d_{tensor.name}_share", tensor.type.arithmetic, tensor.shape)
+        self.write(share, [replace(whole, value=ties.share_of(gradient, whole.subscripts))])
         if step.onto:
-            kept = ties.is_tied(draft.read(step.onto, whole.subscripts), whole.subscripts, draft)
+            kept = ties.is_kept(step.onto, whole.subscripts)
             self.send(step.onto, whole, Guarded((kept,), draft.read(share, whole.subscripts)))
-        tied = ties.is_tied(statement.value, statement.subscripts, draft)
+        tied = ties.is_tied(statement.value, statement.subscripts)
         return Guarded((tied,), draft.read(share, statement.subscripts))

@@ -136,7 +136,7 @@ class _Slices:
             self._certain.add(place)
         if place not in self._names:
             label = "_".join(str(abs(x.terms.get((), 0))) for x in place)
-            self._names[place] = self._draft.declare(f"{self._tensor.name}_at{label}", self._tensor.type, shape).name
+            self._names[place] = self._draft.declare(f"{self._tensor.name}_at{label}", self._tensor.type, shape)
             whole, at = self._over(place, rest)
             yield Write(replace(whole, value=self._draft.read(self._tensor.name, at)))
         yield Write(replace(statement, target=self._names[place], subscripts=rest))
@@ -149,7 +149,7 @@ class _Slices:
         everywhere = draft.everywhere(tensor.name)
         kept: Expr = draft.read(tensor.name, everywhere.subscripts)
         if tensor.type.is_float:  # what is overwritten has no gradient
-            stale = draft.declare(f"{tensor.name}_stale", Type.BOOL, self._fixed(tensor.shape)).name
+            stale = draft.declare(f"{tensor.name}_stale", Type.BOOL, self._fixed(tensor.shape))
             yield from self._marking(stale)
             kept = build.select(draft.read(stale, self._fixed(everywhere.subscripts)), ZERO, kept)
         yield Write(replace(everywhere, value=kept))

@@ -13,6 +13,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from tcdsl.arith.logic import TRUE, all_of, split_guards
+from tcdsl.arith.sizes import all_tensors
 from tcdsl.check import check
 from tcdsl.ir.tensor import build
 from tcdsl.ir.tensor.build import ZERO, literal
@@ -64,15 +65,15 @@ def _conditions(definition: Def) -> list[Expr]:
 def _requiring(conditions: Sequence[Expr], definition: Def) -> Def:
     draft = Draft(definition)
     size = build.select(all_of(conditions), ZERO, build.const(-1))
-    tensor = draft.declare("required", Type.BOOL, [size])
-    statement = replace(draft.everywhere(tensor.name), value=TRUE)
-    tensors = {tensor.name: tensor, **definition.tensors}
+    name = draft.declare("required", Type.BOOL, [size])
+    statement = replace(draft.everywhere(name), value=TRUE)
+    tensors = {name: draft.tensors[name], **definition.tensors}
     return replace(definition, tensors=tensors, statements=(statement, *definition.statements))
 
 
 def _with_builtins_visible(definition: Def) -> Def:
     parameters, tensors = definition.parameters, definition.tensors
-    dims = [size for p in parameters for size in p.shape] + [size for t in tensors.values() for size in t.shape]
+    dims = [size for tensor in all_tensors(definition) for size in tensor.shape]
     roots = [*dims, *(root for statement in definition.statements for root in statement.expressions)]
     taken = {*(parameter.name for parameter in parameters), *tensors, *variables(*roots)}
     called = {node.function for node in walk(*roots) if isinstance(node, Call)}

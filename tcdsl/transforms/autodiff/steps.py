@@ -78,7 +78,7 @@ def write_steps(definition: Def, draft: Draft) -> list[Step]:
         remaining[name] -= 1
         version = name
         if remaining[name]:
-            version = draft.declare(f"{name}_{totals[name] - remaining[name]}", tensor.type, tensor.shape).name
+            version = draft.declare(f"{name}_{totals[name] - remaining[name]}", tensor.type, tensor.shape)
         statement = with_indices_used(replace(rename_statement(original, tensors=current), target=version))
         previous = None if statement.reset else current.get(name)
         for whole in _update(statement, previous, draft) if previous else [Step(statement)]:
@@ -114,13 +114,13 @@ def _update(statement: Statement, previous: str, draft: Draft) -> Iterator[Step]
         yield Step(statement, previous)
     else:
         whole = draft.everywhere(tensor.name, statement.subscripts)
-        new = draft.declare(f"{tensor.name}_new", tensor.type.arithmetic, tensor.shape).name
+        new = draft.declare(f"{tensor.name}_new", tensor.type.arithmetic, tensor.shape)
         yield Step(replace(statement, target=new, reset=statement.reduction is not None))
         before, after = (draft.read(name, whole.subscripts) for name in (previous, new))
         if statement.reduction:
             yield Step(replace(whole, value=build.binary("*", before, after)))
             return
-        reached = draft.declare(f"{tensor.name}_reached", Type.BOOL, tensor.shape).name
+        reached = draft.declare(f"{tensor.name}_reached", Type.BOOL, tensor.shape)
         yield Step(replace(statement, target=reached, value=TRUE))
         yield Step(replace(whole, value=build.select(draft.read(reached, whole.subscripts), after, before)))
 
@@ -159,7 +159,7 @@ def _in_pieces(step: Step, draft: Draft) -> Iterator[Step]:
             if len(sources[operand]) > _READS_PER_PIECE and operand.type.is_float:
                 type = Type.FLOAT64 if operand.type.is_weak else operand.type.arithmetic
                 piece = draft.per_point(f"{statement.target}_part{len(draft.tensors)}", type, statement)
-                yield Step(_storing(piece, statement, done[operand]))
+                yield Step(storing(piece, statement, done[operand]))
                 done[operand], sources[operand] = piece, frozenset([piece])
         done[node] = node.with_operands([done[operand] for operand in node.operands])
         found = [node] if isinstance(node, Read | Padded) else [read for x in node.operands for read in sources[x]]
@@ -172,7 +172,8 @@ def _has_box(statement: Statement) -> bool:
     return not any(polynomial(bound).mentions(names) for bound in statement.bounds)
 
 
-def _storing(element: Read, statement: Statement, value: Expr) -> Statement:
+def storing(element: Read, statement: Statement, value: Expr) -> Statement:
+    """`element = value` at each point of `statement`."""
     return replace(
         statement, target=element.tensor, subscripts=element.subscripts, reduction=None, reset=False, value=value
     )

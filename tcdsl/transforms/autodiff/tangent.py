@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
-from tcdsl.arith.logic import all_of, any_of, negation, within
+from tcdsl.arith.logic import all_of, any_of, negation
 from tcdsl.ir.tensor import build
 from tcdsl.ir.tensor.build import ZERO, literal
 from tcdsl.ir.tensor.nodes import Binary, Cast, Expr, Padded, Read, Select
@@ -63,8 +63,7 @@ def _either(condition: Expr, then: Tangent | None, otherwise: Tangent | None) ->
 
 
 def _of_padded(node: Padded, default: Tangent | None, names: Mapping[str, str], draft: Draft) -> Tangent | None:
-    pairs = zip(node.subscripts, draft.lookup(node.tensor).shape, strict=True)
-    inside = all_of(test for subscript, size in pairs for test in within(ZERO, subscript, size))
+    inside = draft.is_inside(node)
     if node.tensor not in names:
         return _either(inside, None, default)
     read = draft.read(names[node.tensor], node.subscripts)
