@@ -1,4 +1,4 @@
-"""Cheap, sound bounds on lowered integer expressions, from index ranges and the guards in force.
+"""Cheap, sound bounds on integer expressions once sizes are numbers, from index ranges and the guards in force.
 
     known = Knowledge.of_ranges([y in 0:8, k in 0:3])
     known.interval(y - k)                        ->  (-2, 7)

@@ -1,7 +1,7 @@
 """Integer polynomials with floor division, `%`, min and max, over symbolic sizes.
 
 normal_form((2*i + 4) / 2 - i)            ->  2
-linear(s*i + k, "i")                   ->  s, k
+linear(s*i + k, "i")                      ->  s, k
 
 Only INDEX arithmetic is looked into: any other node is an opaque atom. Divisors are taken to be non-zero.
 """

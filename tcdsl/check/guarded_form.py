@@ -1,4 +1,4 @@
-"""Advice for a window that runs backwards off its tensor, as in a convolution's gradient written by hand.
+"""The guard to suggest when a subscript such as `h - k` leaves its tensor, as in a hand-written convolution gradient.
 
 d_I(h) +=! d_O(h - k) * W(k)   ->   if 0 <= h - k < d_O.0
 """

@@ -1,4 +1,6 @@
-"""Which subscripts of a statement take part in range inference (rules 5 and 6).
+"""Which subscripts of a statement count in range inference.
+
+One that holds data does not. Nor does a *protected* one, which stands under a condition on its indices.
 
 i + k < N ? X(i + k) * W(k) : 0   ->   W's k counts; X's i + k is protected by the condition
 """

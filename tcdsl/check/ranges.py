@@ -1,6 +1,8 @@
-"""Range inference: rounds of solving subscripts for one index at a time, on symbolic sizes.
+"""Range inference: an index gets the largest range that keeps its subscripts in bounds, in terms of the size names.
 
 Y(i) +=! X(s*i + k) * W(k)   ->   k in 0:K, then i in 0:(N - K)/s + 1
+
+Each round solves the subscripts that have just one index left without a range.
 """
 
 from __future__ import annotations
@@ -69,7 +71,7 @@ class _Inference:
         return tuple(in_nesting_order(self.solved[name] for name in self.problem.indices))
 
     def _release_given(self) -> None:
-        """Rule 1: a given range holds once the indices in its bounds are solved."""
+        """A given range holds once the indices in its bounds are solved."""
         while ready := [
             name
             for name, needs in self.needs.items()
@@ -86,7 +88,8 @@ class _Inference:
                     if limit := self._limit(use, name):
                         (padded if isinstance(use.read, Padded) else plain)[name].append(limit)
         for name, limits in plain.items():
-            if name not in self.problem.left:  # rule 3
+            # A reduced index with a subscript to itself is not shortened by one that holds a left index.
+            if name not in self.problem.left:
                 kept = [limit for limit in limits if limit.use.indices.isdisjoint(self.problem.left)]
                 if any(limit.use.indices == {name} for limit in limits):
                     plain[name] = kept
@@ -105,7 +108,7 @@ class _Inference:
     def _solve(
         self, value: Polynomial, name: str, within: Ends, positive: list[Expr], always: bool = True
     ) -> Ends | None:
-        """Rule 2: the ends of the largest range of `name` that keeps `value` within the ends `within`.
+        """The ends of the largest range of `name` that keeps `value` within the ends `within`.
 
         Without `always`, it has to be within them only at some values of the solved indices.
         """
@@ -149,7 +152,7 @@ class _Inference:
         stops = list(dict.fromkeys(limit.stop for limit in limits))
         facts = self.scope.facts
         stop = facts.minimum(*map(polynomial, stops)).expr if stops[1:] else stops[0]
-        if name in self.problem.left:  # rule 4
+        if name in self.problem.left:  # a new tensor starts at 0, and no write is below 0
             if self.problem.first_write:
                 late = [limit for limit in limits if limit.start is not ZERO]
                 stop_text = brief(stop) if late else ""
@@ -196,7 +199,6 @@ class _Inference:
         return ", ".join([*ranges.values(), guard_clause(read, axes)])
 
     def _warn_of_extents(self, name: str, limits: Sequence[_Limit]) -> None:
-        """Rule 7."""
         extents: dict[Polynomial, _Limit] = {}
         for limit in limits:
             if isinstance(limit.use.subscript, Var):

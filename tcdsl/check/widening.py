@@ -1,4 +1,4 @@
-"""Settles the types of a def whose later statements widen tensors that earlier ones read.
+"""Settles the types of a def in which a later statement widens the type of a tensor that earlier ones read.
 
 A = 0   B = A   A = 0.5   ->   `B = A` alone is checked again, and B becomes float32
 

@@ -1,4 +1,4 @@
-"""A scattering sum to a guarded gather, in which each element has one writer. Sizes stay symbolic.
+"""A *scatter*, a sum with formulas as left subscripts, to a *gather*, which has bare indices there and guards.
 
 d_X(s*i + k) +=! d_Y(i) * W(k)
 ->   d_X(i) +=! d_Y((i - k)/s) * W(k) where if (i - k) % s == 0 && 0 <= (i - k)/s < d_Y.0

@@ -1,8 +1,8 @@
-"""How many more points a gather visits than its scatter, judged from the equation that is solved. Sizes are symbolic.
+"""Whether a gather is worth having. Its *waste* is the number of points that it tries for each that passes its guards.
 
 d_X((s*i) % N)   gives   i = (N*q + j)/s, which tries s values of q for each one that divides
 
-Linear guards become loop bounds and a stride is undone by residues, so neither wastes anything.
+Linear guards and plain strides waste nothing, as lowering turns them into loop bounds and steps.
 """
 
 from __future__ import annotations

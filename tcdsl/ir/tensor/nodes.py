@@ -154,7 +154,7 @@ class Select(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Call(Expr):
-    """A builtin, by its name in `ir.builtins`."""
+    """A builtin, by its name in `builtins.py`."""
 
     function: str
     arguments: tuple[Expr, ...]

@@ -1,4 +1,4 @@
-"""A statement with other expressions for its variables and scalars, and other names for its tensors.
+"""A statement with other expressions for its variables and scalars, and other names for its tensors and indices.
 
 rename_statement(Y(i) = a * X(i), {"a": 2}, {"X": "A"}, {"i": "j"})   ->   Y(j) = 2 * A(j)
 """

@@ -1,4 +1,4 @@
-"""The scattered contributions to one gradient, as few gathering statements as their domains allow.
+"""The contributions to one gradient, each turned into a gather (see gather.py) and merged where their ranges agree.
 
 d_X(i) += a(i)   d_X(i + 1) += b(i)   ->   d_X(i) = a(i) + (1 <= i ? b(i - 1) : 0)
 """

@@ -1,4 +1,4 @@
-"""Which values vary with some tensors, in the sense that a derivative flows through them.
+"""Which values *vary* with some tensors: their derivative by those may be other than 0.
 
 varying(floor(X(i)) * A(i) + detach(X(i)), {"X"})   ->   {X(i)}
 """

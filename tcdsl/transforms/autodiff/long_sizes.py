@@ -1,4 +1,4 @@
-"""Names for the sizes that are too long to declare. A declaration has no lets, so it writes a DAG out as a tree.
+"""Names for sizes too long to print. A declaration has no `where`, so it repeats shared parts, perhaps exponentially.
 
 float(<long>) T   ->   bool(0, size) sized   sized(i, j) = true where t1 = ..., j in 0:<long>   float(size) T
 """

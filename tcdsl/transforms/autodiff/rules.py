@@ -1,4 +1,4 @@
-"""The derivative of one operation along one operand, times a seed. Rules are linear in the seed.
+"""The derivative of one operation along one operand, times a *seed*: the gradient or tangent that arrives there.
 
 chain(a / b, 0, g)           ->   g / b
 chain(max(x, 0), 0, g)       ->   x == 0 ? 0.5 * g : g, under the guard !(x < 0)

@@ -1,7 +1,7 @@
 """A derived def as .tc text that means the same, and is called the same way as the def that it came from.
 
-A name that hides a builtin in use gains `_`. What the primal asks of its sizes and static scalars, and the
-derived statements no longer show, is kept by a declaration whose size is 0, or negative if that is not met:
+A name that hides a builtin in use gains `_`. The original def, or *primal*, may have conditions on its sizes that
+the derived statements no longer imply. A declaration keeps them, with a size that is negative unless they hold:
 
 bool(s > 0 ? 0 : -1) required
 """
