@@ -13,6 +13,7 @@ import math
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 from tcdsl.arith.atom_order import factor_order, term_order
+from tcdsl.arith.fold import number
 from tcdsl.ir.tensor.nodes import Binary, Call, Const, Expr, Unary, Var, variables
 from tcdsl.ir.types import Type
 
@@ -23,10 +24,6 @@ _MAX_PRODUCT_TERMS = 256
 _MAX_DEGREE = 16
 _MAX_COMPARED_CHOICES = 12  # of a min or max: each pair takes a proof
 _MAX_REMEMBERED = 4096
-
-
-def _literal(value: int) -> Expr:
-    return Const(value, Type.INDEX)
 
 
 class Polynomial:
@@ -157,7 +154,7 @@ class Polynomial:
                 total = _product(factor, monomial)
             else:
                 total = Binary("+" if factor > 0 else "-", total, _product(abs(factor), monomial), Type.INDEX)
-        return total or _literal(0)
+        return total or number(0)
 
 
 def _without(monomial: Monomial, atoms: Monomial) -> Monomial | None:
@@ -174,7 +171,7 @@ def _product(factor: int, monomial: Monomial) -> Expr:
     if factor == -1 and factors:
         factors[0] = Unary("-", factors[0], Type.INDEX)
     elif factor != 1 or not factors:
-        factors.insert(0, _literal(factor))
+        factors.insert(0, number(factor))
     return functools.reduce(lambda a, b: Binary("*", a, b, Type.INDEX), factors)
 
 

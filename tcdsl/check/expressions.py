@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from tcdsl.arith.logic import conjunction
 from tcdsl.check.scope import Entry, Scope
 from tcdsl.ir.tensor import build
-from tcdsl.ir.tensor.builtins import BUILTINS
+from tcdsl.ir.tensor.builtins import ARGUMENT_NAMES, BUILTINS
 from tcdsl.ir.tensor.nodes import CONNECTIVES, Const, Expr, Read, Var, reads
 from tcdsl.ir.types import Type
 from tcdsl.parser import syntax
@@ -198,7 +198,7 @@ class Resolver:
             raise self._unknown(node.callee)
         if len(arguments) != (arity := BUILTINS[name].arity):
             nested = f"nest them: {name}({name}(a, b), c)" if name in ("min", "max") and arguments[2:] else None
-            hint = nested or f"write {name}({', '.join('xyzw'[:arity])})"
+            hint = nested or f"write {name}({', '.join(ARGUMENT_NAMES[:arity])})"
             raise scope.error(node, f"{name} takes {counted(arity, 'argument')}, not {len(arguments)}", hint)
         return build.call(name, *[self.resolve(argument) for argument in arguments])
 

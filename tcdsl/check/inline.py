@@ -256,7 +256,7 @@ class _Call:
 
     def _copy(self, source: Entry, target: Entry) -> Statement:
         names = [self.names.index(f"i{axis}") for axis in range(len(target.shape))]
-        indices = tuple(Index(name, build.const(0), size) for name, size in zip(names, target.shape, strict=True))
+        indices = tuple(Index(name, build.ZERO, size) for name, size in zip(names, target.shape, strict=True))
         subscripts = tuple(map(Var, names))
         value = Read(source.name, subscripts, source.type)
         return Statement(target.name, subscripts, None, False, indices, (), value, self.span)

@@ -101,7 +101,7 @@ class Scope:
             self.requirements[condition] = Requirement(condition, message, hint, span)
 
     def require_positive(self, value: Expr, reason: str, span: Span | None) -> None:
-        condition = build.binary(">", value, build.const(0))
+        condition = build.binary(">", value, build.ZERO)
         text = brief(value)
         self.require(condition, f"{text} must be positive, as it {reason}", f"make {text} 1 or more", span)
         if isinstance(value, Var):

@@ -184,7 +184,7 @@ class _Assignment:
                 dims.setdefault(name, []).append(dim)
         for name, sizes in dims.items():
             stop = self.scope.facts.minimum(*map(polynomial, sizes)).expr if sizes[1:] else sizes[0]
-            self.given[name] = Index(name, build.const(0), stop)
+            self.given[name] = Index(name, build.ZERO, stop)
 
     def _store(self, stops: dict[str, Expr]) -> None:
         scope, entry = self.scope, self.entry

@@ -166,9 +166,9 @@ class _Proof:
             margin = self._margin(terms, atom, order[position + 1 :])
             if margin is None or (margin.constant is not None and margin.constant < 0):
                 return None
-            condition = build.binary(">=", margin.expr, build.const(0))
+            condition = build.binary(">=", margin.expr, build.ZERO)
             if (width := self._width(Polynomial.atom(atom))) is not None:
-                condition = build.binary("||", condition, build.binary("<=", width.expr, build.const(0)))
+                condition = build.binary("||", condition, build.binary("<=", width.expr, build.ZERO))
             conditions.append(condition)
         return _join("&&", conditions)
 
