@@ -22,6 +22,7 @@ from tcdsl.api.program import define
 from tcdsl.ir.dtypes import STORED_TYPES, dtype_of, type_of
 from tcdsl.ir.types import Type, promote
 from tcdsl.support.errors import ArgumentError, ShapeError, Source, Span
+from tcdsl.support.spelling import counted
 from tcdsl.support.untraced import is_compiling
 
 Labels = tuple[str, ...]  # a letter for each dimension; an ellipsis becomes e0, e1, ...
@@ -105,7 +106,7 @@ class _Subscripts:
         """Those of each operand, and of the output."""
         if len(shapes) != len(self.inputs):
             count = len(self.inputs)
-            message = f"the subscripts are for {count} operand{'s' * (count != 1)}, but einsum got {len(shapes)}"
+            message = f"the subscripts are for {counted(count, 'operand')}, but einsum got {len(shapes)}"
             whole = Span(self.source, 0, len(self.source.text))
             raise ArgumentError(message, whole, hint="pass an array for each comma-separated group")
         unnamed = [self._unnamed(position, shape) for position, shape in enumerate(shapes)]
@@ -136,7 +137,7 @@ class _Subscripts:
         named = sum(token.text != "..." for token in term)
         if named > len(shape) or len(term) == named < len(shape):
             raise ShapeError(
-                f"operand {position} has the shape {shape}, but is given {named} subscript{'s' * (named != 1)}",
+                f"operand {position} has the shape {shape}, but is given {counted(named, 'subscript')}",
                 Span(self.source, term[0].start, term[-1].end) if term else None,
                 hint="give it a letter for each dimension, or `...` for several",
             )

@@ -12,7 +12,7 @@ from typing import Any
 
 from tcdsl.ir.tensor.nodes import Parameter
 from tcdsl.support.errors import ArgumentError
-from tcdsl.support.spelling import suggest
+from tcdsl.support.spelling import counted, suggest
 
 RESERVED = frozenset({"out", "target", "seconds", "options"})
 
@@ -37,7 +37,7 @@ class Parameters:
         if given > count:
             names = ", ".join(p.name for p in self._parameters)
             raise ArgumentError(
-                f"{self._owner} takes {count} argument{'s' * (count != 1)} ({names}), but got {given}",
+                f"{self._owner} takes {counted(count, 'argument')} ({names}), but got {given}",
                 note=f"fixed when it was compiled: {', '.join(self._fixed)}" if self._fixed else None,
                 hint="drop the extra ones; an array for the result is passed as out=",
             )

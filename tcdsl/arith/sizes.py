@@ -18,6 +18,7 @@ from tcdsl.ir.tensor.excerpts import brief
 from tcdsl.ir.tensor.nodes import Binary, Call, Const, Def, Expr, Parameter, Select, Tensor, Unary, Var, variables, walk
 from tcdsl.ir.types import Type
 from tcdsl.support.errors import LimitError, ShapeError, Span
+from tcdsl.support.spelling import counted
 
 MAX_BYTES = 2**62
 
@@ -186,7 +187,7 @@ def _check_rank(parameter: Parameter, shape: tuple[int, ...]) -> None:
             f"{parameter.name} must have rank {rank}, but has rank {len(shape)}",
             parameter.span,
             _describe(parameter, shape),
-            f"pass an array with {rank} dimension{'s' * (rank != 1)}" if rank else "pass a single number",
+            f"pass an array with {counted(rank, 'dimension')}" if rank else "pass a single number",
         )
 
 

@@ -18,6 +18,7 @@ from tcdsl.ir.tensor.nodes import Def, Tensor
 from tcdsl.runtime.arrays import overlaps_itself
 from tcdsl.runtime.device.array import DeviceArray, layout_of
 from tcdsl.support.errors import ArgumentError, ShapeError
+from tcdsl.support.spelling import counted
 
 
 def unpack(definition: Def, out: Any) -> Sequence[Any]:
@@ -26,7 +27,7 @@ def unpack(definition: Def, out: Any) -> Sequence[Any]:
     given = (None,) * len(names) if out is None else out if isinstance(out, tuple) else (out,)
     if len(given) != len(names):
         raise ArgumentError(
-            f"{definition.name} has {len(names)} output{'s' * (len(names) != 1)}, but out= has {len(given)}",
+            f"{definition.name} has {counted(len(names), 'output')}, but out= has {len(given)}",
             hint=f"pass out=({', '.join(names)}), a tuple" if len(names) > 1 else "pass one array",
         )
     return given

@@ -12,7 +12,7 @@ from typing import Any
 from tcdsl.explain import cpu as on_cpu
 from tcdsl.explain import gpu as on_gpu
 from tcdsl.explain.fusion import describe_fusion
-from tcdsl.explain.words import Part, checked
+from tcdsl.explain.words import KernelPart, checked
 from tcdsl.ir.loops.nodes import LoopKernel, Section
 from tcdsl.ir.nests.program import Group, nests_in
 from tcdsl.ir.tensor.concrete import Abort, Concrete, Role
@@ -39,7 +39,7 @@ def _report(
     program: Concrete,
     stages: Stages,
     loops: LoopKernel,
-    describe: Callable[[Part], Iterator[str]],
+    describe: Callable[[KernelPart], Iterator[str]],
 ) -> str:
     scans = {read.tensor for step in program.steps if isinstance(step, Abort) for read in reads(step.condition)}
     lines = [heading, *describe_fusion(stages["unfused"], stages["fused"])]
@@ -56,7 +56,7 @@ def _report(
         if isinstance(step, Group) and targets == previous:
             lines.append("  and the same for the rows that are left over")
         elif not scans.issuperset(targets):
-            lines += describe(Part(step, section, [name for name in dict.fromkeys(targets) if name in private]))
+            lines += describe(KernelPart(step, section, [name for name in dict.fromkeys(targets) if name in private]))
         previous = targets if isinstance(step, Group) else []
     if made := dict.fromkeys(re.findall(r"\b([^\W\d]\w*)'\d+", "\n".join(lines))):
         lines.append(f"(a name with ' is a version, copy or part of {listed(made, 'or')})")

@@ -13,7 +13,7 @@ from collections.abc import Iterator
 from tcdsl.arith.affine import indices_of
 from tcdsl.codegen.llvm import print_llvm, trigonometry
 from tcdsl.explain.idle import idle_points
-from tcdsl.explain.words import Names, Part, address_source, arrays_in, ordered_scatter
+from tcdsl.explain.words import KernelPart, Names, address_source, arrays_in, ordered_scatter
 from tcdsl.ir.loops.nodes import Address, Buffer, Literal, Load, LoopKernel, Operation, Space, Store
 from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.ir.nests.program import Group
@@ -31,7 +31,7 @@ from tcdsl.support.spelling import counted, listed
 _FEW_POINTS = 64  # no schedule makes a difference to a nest with fewer
 
 
-def describe(part: Part, cpu: Cpu, planner: Planner | None) -> Iterator[str]:
+def describe(part: KernelPart, cpu: Cpu, planner: Planner | None) -> Iterator[str]:
     if isinstance(part.step, Group):
         chunks = counted(math.prod(part.step.chunk_counts), "chunk")
         yield part.group_heading(part.step, f"in {chunks} for the threads", "cache")

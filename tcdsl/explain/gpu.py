@@ -10,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 
 from tcdsl.explain.idle import idle_points
-from tcdsl.explain.words import Names, Part, address_source, ordered_scatter
+from tcdsl.explain.words import KernelPart, Names, address_source, ordered_scatter
 from tcdsl.ir.loops.nodes import Address, Atomic, Launch, Load, Space, Store
 from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.ir.nests.program import Group
@@ -23,7 +23,7 @@ from tcdsl.support.spelling import counted, listed
 _MANY_POINTS = 1 << 16  # for one block alone
 
 
-def describe(part: Part) -> Iterator[str]:
+def describe(part: KernelPart) -> Iterator[str]:
     launches = list(part.find(Launch))
     shapes = ", then ".join(f"{counted(x.blocks, 'block')} of {counted(x.threads, 'thread')}" for x in launches)
     if isinstance(part.step, Group):
@@ -65,14 +65,14 @@ def _shares(splits: int) -> Iterator[str]:
         yield f"the reduction is cut into {splits} shares, which another launch merges"
 
 
-def _vectors(part: Part) -> str:
+def _vectors(part: KernelPart) -> str:
     moves: list[tuple[Address, int]] = [(load.address, load.lanes) for load in part.find(Load)]
     moves += [(store.address, store.value.lanes) for store in part.find(Store)]
     wide = sorted({at.buffer.name for at, lanes in moves if lanes > 1 and at.buffer.space is Space.ARGUMENT})
     return f"; vector accesses to {listed(wide)}" if wide else ""
 
 
-def _slow_paths(part: Part, nest: FlatNest, names: Names) -> Iterator[str]:
+def _slow_paths(part: KernelPart, nest: FlatNest, names: Names) -> Iterator[str]:
     if nest.ordered and any(part.find(Atomic)):
         yield "slow: points can reach the same element, so it is updated by atomics, in no fixed order"
     elif nest.ordered:

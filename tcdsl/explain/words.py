@@ -26,7 +26,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Part:
+class KernelPart:
     """One nest or group, not yet flattened, and the code that was written for it."""
 
     step: Nest | Group[Nest]

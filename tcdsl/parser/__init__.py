@@ -27,10 +27,10 @@ _LONG_SOURCE = 16 << 10  # characters: below this, the checker finds every limit
 def _parser() -> lark.Lark:
     import lark
 
-    from tcdsl.parser.builder import Builder
+    from tcdsl.parser.builder import SyntaxBuilder
 
     grammar = (resources.folder("grammars") / "tc.lark").read_text(encoding="utf-8")
-    return lark.Lark(grammar, parser="lalr", transformer=Builder(), maybe_placeholders=False)
+    return lark.Lark(grammar, parser="lalr", transformer=SyntaxBuilder(), maybe_placeholders=False)
 
 
 def without_mark(source: Source) -> Source:

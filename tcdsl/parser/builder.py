@@ -30,7 +30,7 @@ def _prefix(token: Any, operand: syntax.Node) -> syntax.Prefix:
     return syntax.Prefix(token.value, operand, start=token.start_pos, end=operand.end)
 
 
-class Builder:
+class SyntaxBuilder:
     def start(self, children: Children) -> tuple[Any, ...]:
         return tuple(children)
 
