@@ -159,7 +159,7 @@ def assert_within(bound, actual, exact, arrays):
     assert errors[worst] <= bound, f"at {[x[worst] for x in arrays]}: {actual[worst]}, not {exact[worst]}"
 
 
-@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("dtype, cpu", crossed(["float32", "float64"], TARGETS), indirect=["cpu"])
 @pytest.mark.parametrize("name", INLINE)
 def test_error_in_ulps(name, dtype, cpu):
     arrays, exact = problem(name, dtype)

@@ -66,8 +66,8 @@ CALLS = {
 }
 # NVRTC takes about a second for each, so `make test` has one of each kind of schedule.
 QUICK = [
-    *((name, 80) for name in ("locally_connected", "embedding", "adaptive_avg_pool", "softmax", "dilation")),
-    *((name, 90) for name in ("divisors", "best_tap", "layer_norm", "linear", "gaussian_sum")),
+    *((name, 80) for name in ("locally_connected", "embedding", "adaptive_avg_pool", "softmax")),
+    *((name, 90) for name in ("divisors", "best_tap", "layer_norm", "linear")),
 ]
 
 

@@ -11,8 +11,10 @@ from tcdsl.ir.tensor.builtins import BUILTINS
 from tcdsl.ir.types import Type
 from tests.support.cases import assert_agree, cases_with
 from tests.support.defs import as_tuple, last_def
+from tests.support.sweeps import sweep
 
 TYPES = [type for type in Type if not type.is_weak and not type.is_generic]
+ALIKE = [Type.INT16, Type.UINT8, Type.UINT16, Type.UINT32]  # with the code of another width or sign
 
 
 @cases_with("results")
@@ -63,7 +65,9 @@ def compare(run, function, arrays, formulas, rtol=0.0, atol=0.0):
             np.testing.assert_allclose(actual.astype(float), wanted.astype(float), rtol, atol, err_msg=formula)
 
 
-@pytest.mark.parametrize("type", TYPES, ids=lambda type: type.value)
+@pytest.mark.parametrize(
+    "type", sweep(TYPES, quick=[type for type in TYPES if type not in ALIKE]), ids=lambda type: type.value
+)
 def test_operators_and_casts_at_the_edges_of_a_type(type, run):
     x, y = (
         np.array(column, dtype_of(type)) for column in zip(*itertools.product(specials(type), repeat=2), strict=True)

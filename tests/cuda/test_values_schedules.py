@@ -56,7 +56,11 @@ CALLS = {
 }
 GPUS = ["large GPU", "tiny GPU"]
 QUICK = [
-    *((name, "tiny GPU") for name in CALLS if name != "window attention"),
+    *(
+        (name, "tiny GPU")
+        for name in CALLS
+        if name not in ("adaptive max pool", "dilation", "cost volume", "window attention")
+    ),
     *((name, "large GPU") for name in ("short rows", "long rows", "columns", "softmax")),
 ]
 

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 import tcdsl
 from tcdsl import ops
 from tcdsl.runtime import launch, threads
+from tests.support.sweeps import sweep
 
 PROGRAM = tcdsl.define("""
 def total(float(N) X) -> (S) { S +=! X(i) }
@@ -82,7 +83,7 @@ THREADED = {
 }
 
 
-@pytest.mark.parametrize("name", THREADED)
+@pytest.mark.parametrize("name", sweep(THREADED, quick=THREADED.keys() - {"layer_norm", "strided conv"}))
 def test_the_same_bits_on_any_number_of_threads(name, monkeypatch):
     shapes, ours, theirs = THREADED[name]
     inputs, results, shared = randn(*shapes), {}, []

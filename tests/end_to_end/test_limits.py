@@ -189,7 +189,7 @@ def test_programs_near_the_limits_run_and_differentiate(case):
 @pytest.mark.parametrize(
     ("case", "count"),
     [
-        *[(flat_sum, 400), (shifted_sum, 60), (choices, 80), (conjunction, 400)],
+        *[(flat_sum, 100), (shifted_sum, 60), (choices, 60), (conjunction, 400)],
         *[long(flat_sum, 2000), long(shifted_sum, 300), long(choices, 500), long(conjunction, 500)],
     ],
 )

@@ -38,8 +38,8 @@ from tests.support.thresholds import low_thresholds
 
 SEEDS = seeds_to_try("TCDSL_TEST_PROGRAMS", rounds=8)
 # Each of these reaches a branch of the compiler that no other quick test does.
-RARE = {38, 40, 49, 58, 68, 87, 88, 91, 104, 107, 116, 121, 127, 131, 136, 142, 143, 146, 150, 152, 162, 174, 175}
-RARE |= {196, 197, 198, 199, 226, 235, 238, 255, 259, 263, 280, 284, 295}
+RARE = {38, 40, 49, 58, 66, 68, 87, 88, 91, 104, 107, 116, 121, 127, 131, 136, 142, 143, 146, 150, 152, 162, 174}
+RARE |= {175, 196, 197, 198, 199, 226, 235, 238, 255, 259, 263, 280, 284, 295}
 QUICK = [seed for seed in SEEDS if seed in SEEDS[: len(TURNS)] or seed in RARE]
 ONCE_FAILED = [30112]  # a worker tested a mask from outside its parallel loop
 TARGETS = ["cpu", "cpu:haswell"] if runs_here(cpu_target("haswell")) else ["cpu"]

@@ -144,8 +144,13 @@ def test_autocast_and_out_inside():
     assert counts.tolist() == [2, 1, 3]
 
 
-def test_a_numpy_call_runs_outside_the_graph():
-    ours = torch.compile(lambda x: x + torch.from_numpy(PROGRAM.reverse(np.float32([1, 2, 3]))), backend="eager")
+@pytest.mark.parametrize("is_compiled", [True, long(False)])
+def test_a_numpy_call_runs_outside_the_graph(is_compiled):
+    """A first call is slow here, as PyTorch traces the compiler."""
+    reverse, values = tcdsl.define(PROGRAM.reverse.source).reverse, np.float32([1, 2, 3])
+    if is_compiled:
+        reverse(values)
+    ours = torch.compile(lambda x: x + torch.from_numpy(reverse(values)), backend="eager")
     assert ours(torch.ones(3)).tolist() == [4, 3, 2]
 
 

@@ -96,7 +96,8 @@ CASES = [
     Case("conv1d", "N=2, C=16, IX=n, M=16, KX=5, stride=2, pad=2, dilation=1"),
     Case("conv2d", "N=1, C=16, IY=n, IX=16, M=32, KY=3, KX=3, stride=1, pad=1, dilation=1"),
 ]
-QUICK = [(case, "forward") for case in CASES] + [(case, "gradient") for case in CASES if f"def {case.name}(" in SOURCE]
+QUICK = [(case, result) for case in CASES for result in MOST_CYCLES if f"def {case.name}(" in SOURCE]
+QUICK += [(case, "forward") for case in CASES if case.name in ("conv1d", "layer_norm", "lower_matmul")]
 
 
 @dataclass(frozen=True)

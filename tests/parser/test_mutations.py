@@ -12,7 +12,6 @@ import pytest
 import tcdsl
 from tests.support.cases import CASES
 from tests.support.random_programs import random_case
-from tests.support.sweeps import sweep
 
 FIRST = int(os.environ.get("TCDSL_TEST_SEED", "0"))
 SEEDS = range(FIRST, FIRST + int(os.environ.get("TCDSL_TEST_MUTANTS", "3000")))
@@ -91,7 +90,7 @@ def is_accepted(source):
 
 
 @pytest.mark.filterwarnings("ignore::tcdsl.check.ExtentWarning")
-@pytest.mark.parametrize("first", sweep(SEEDS[::BATCH], quick=[FIRST]))
+@pytest.mark.parametrize("first", SEEDS[::BATCH])
 def test_only_our_errors_come_out(first):
     verdicts = {is_accepted(mutant(seed)) for seed in range(first, first + BATCH)}
     assert verdicts == {True, False}

@@ -48,11 +48,12 @@ def test_convolutions_use_the_widest_vector_fma(cpu, wrt):
     assert len(re.findall(WIDEST_FMA[cpu], kernel.emit("asm"))) >= 8
 
 
-@pytest.mark.parametrize("wrt", [None, "I", "W"])
 @pytest.mark.parametrize(
-    ("input", "weight"), [((2, 32, 16, 32, 32), (32, 32, 3, 3, 3)), ((8, 512, 7, 7), (512, 512, 3, 3))]
+    "wrt, shapes",
+    crossed([None, "I", "W"], [((2, 32, 16, 32, 32), (32, 32, 3, 3, 3)), ((8, 512, 7, 7), (512, 512, 3, 3))]),
 )
-def test_scratch_memory_is_within_the_arguments_size(wrt, input, weight):
+def test_scratch_memory_is_within_the_arguments_size(wrt, shapes):
+    input, weight = shapes
     kernel = conv_kernel(wrt, "cpu", input, weight, pad=1)
     arguments = 4 * (2 * np.prod(input) + np.prod(weight))
     assert 0 < kernel.workspace_bytes <= arguments + 4 * 2**20 * tcdsl.get_num_threads()

@@ -42,7 +42,9 @@ def unrolled(kind, count):
     return define(f"def f(num(N, D) X) -> (num(N, D) Y) {{ {body} }}")
 
 
-@pytest.mark.parametrize("kind", sweep(ALL, quick=["added", "stencil", "elements", *IRREGULAR]))
+@pytest.mark.parametrize(
+    "kind", sweep(ALL, quick=["added", "stencil", "in part", "maximum", "both ends", "looked up", "with integers"])
+)
 def test_derivatives_match_differences(kind):
     rng, f = np.random.default_rng(0), unrolled(kind, 10)
     X, direction, seed = arguments([(11, 10)] * 3, rng)

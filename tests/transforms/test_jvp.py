@@ -153,7 +153,7 @@ def test_printed_tangent(name, golden):
     golden(f"tangents/{name}.tc", tcdsl.jvp(define(PROGRAMS[name][0])).source)
 
 
-@pytest.mark.parametrize("name", LONG)
+@pytest.mark.parametrize("name", sweep(LONG, quick=["sum", "function_of_a_sum", "product", "arms"]))
 def test_long_programs_have_tangents_of_linear_size(name):
     short, long = (define(ONE.format(LONG[name](n))) for n in (70, 140))
     assert len(tcdsl.jvp(long).source) < 2.4 * len(tcdsl.jvp(short).source)
