@@ -130,7 +130,15 @@ class Polynomial:
 
     def split(self, atom: Expr) -> tuple[Polynomial, Polynomial]:
         """`factor` and `rest`, such that self is `factor * atom + rest` and no term of `rest` has `atom`."""
-        return self._split_multiples(Polynomial.atom(atom))
+        factor: dict[Monomial, int] = {}
+        rest: dict[Monomial, int] = {}
+        for monomial, value in self.terms.items():
+            cofactor = _without(monomial, (atom,))
+            if cofactor is None:
+                rest[monomial] = value
+            else:
+                factor[cofactor] = value
+        return Polynomial(factor), Polynomial(rest)
 
     def mentions(self, names: Collection[str]) -> bool:
         return any(name in names for name in variables(*self.atoms))

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import itertools
 import math
-import operator
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -161,7 +160,7 @@ class Call(Expr):
     type: Type
 
 
-def walk(*roots: Expr, into: Callable[[Expr], Sequence[Expr]] = operator.attrgetter("operands")) -> Iterator[Expr]:
+def walk(*roots: Expr, into: Callable[[Expr], Sequence[Expr]] | None = None) -> Iterator[Expr]:
     """Each distinct node once, operands first and left to right, without recursion. `into` picks the operands."""
     seen: set[Expr] = set()
     stack = [(root, False) for root in reversed(roots)]
@@ -172,7 +171,7 @@ def walk(*roots: Expr, into: Callable[[Expr], Sequence[Expr]] = operator.attrget
         elif node not in seen:
             seen.add(node)
             stack.append((node, True))
-            stack.extend([(operand, False) for operand in reversed(into(node))])
+            stack.extend([(operand, False) for operand in reversed(into(node) if into else node.operands)])
 
 
 def rewrite(root: Expr, rule: Callable[[Expr], Expr]) -> Expr:
