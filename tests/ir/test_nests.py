@@ -11,7 +11,7 @@ from tcdsl.ir.nests.program import NestProgram
 from tcdsl.ir.nests.values import Total
 from tcdsl.ir.nests.verify import verify_nests
 from tcdsl.ir.tensor.concrete_verify import verify_concrete
-from tcdsl.ir.tensor.nodes import Binary, Const, Read, Var
+from tcdsl.ir.tensor.nodes import Binary, Call, Const, Read, Var
 from tcdsl.ir.types import Type
 from tcdsl.support.errors import CompilerBug
 from tcdsl.support.thresholds import Thresholds
@@ -76,8 +76,9 @@ NEST_FAULTS = {
     "every value of n writes the same element": {"target": Read("top", (Const(0, Type.INDEX),), FLOAT)},
     "no array that can be written": {"target": Read("X", (n, n), FLOAT)},
     "Y is read before it is written": {"value": Read("Y", (n, d), FLOAT)},
-    "X takes 2 indices": {"value": Read("X", (n,), FLOAT)},
-    "the operands of [+] are float32 and index": {"value": Binary("+", Const(1.0, FLOAT), d, FLOAT)},
+    "X has rank 2, but 1 subscripts": {"value": Read("X", (n,), FLOAT)},
+    "[+] gives float32 from float32 and index": {"value": Binary("+", Const(1.0, FLOAT), d, FLOAT)},
+    "no builtin expp": {"value": Call("expp", (Const(1.0, FLOAT),), FLOAT)},
     "1 is no constant of float32": {"value": Const(1, FLOAT)},
 }
 

@@ -1,12 +1,13 @@
 """Checks the rules that `concrete.py` lists. Nests keep the same rules for their expressions.
 
-verify_concrete(a program that adds an int to a float)   ->   CompilerBug("f: the operands of + are float32 and int32")
+verify_concrete(a program that adds an int to a float)   ->   CompilerBug("f: + gives float32 from float32 and int32")
 """
 
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
+from tcdsl.ir.tensor.builtins import BUILTINS
 from tcdsl.ir.tensor.concrete import Abort, Array, Concrete
 from tcdsl.ir.tensor.nodes import (
     CONNECTIVES,
@@ -56,7 +57,7 @@ def access_faults(read: Read | Padded, readable: Mapping[str, Array]) -> Iterato
     if (array := readable.get(read.tensor)) is None:
         yield f"{read.tensor} is read before it is written"
     elif len(read.subscripts) != len(array.shape) or any(s.type is not Type.INDEX for s in read.subscripts):
-        yield f"{array.name} takes {len(array.shape)} indices as subscripts"
+        yield f"{array.name} has rank {len(array.shape)}, but {len(read.subscripts)} subscripts or one of another type"
     elif (read.element if isinstance(read, Padded) else read.type) is not array.type:
         yield f"{array.name} is read as another type than {array.type.value}"
 
@@ -76,8 +77,10 @@ def expression_faults(roots: Sequence[Expr], indices: Collection[str]) -> Iterat
                 yield f"the padding of {tensor} is not converted"
             case Select(condition, a, b, type) if (condition.type, a.type, b.type) != (Type.BOOL, type, type):
                 yield "a choice has a condition that is not bool, or arms of other types"
+            case Call(function) if function not in BUILTINS and function != "muladd":
+                yield f"there is no builtin {function}"
             case Unary(op) | Binary(op) | Call(op) if not _is_well_typed(op, node):
-                yield f"the operands of {op} are {' and '.join(operand.type.value for operand in node.operands)}"
+                yield f"{op} gives {node.type.value} from {' and '.join(part.type.value for part in node.operands)}"
 
 
 def _is_well_typed(op: str, node: Expr) -> bool:
