@@ -35,8 +35,7 @@ def _has_checks(definition: Def, sizes: dict[str, int], is_fixed: bool) -> bool:
 def _depends_on_data(definition: Def) -> bool:
     """Is any subscript that must be in bounds, or any integer divisor, worked out from an argument's elements?"""
     for statement in definition.statements:
-        bounds = [bound for index in statement.indices for bound in (index.start, index.stop)]
-        checked = [*statement.subscripts, *bounds]
+        checked = [*statement.subscripts, *statement.bounds]
         for node in walk(*statement.expressions):
             if isinstance(node, Read):
                 checked += node.subscripts

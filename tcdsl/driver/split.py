@@ -16,7 +16,6 @@ from typing import TYPE_CHECKING, Any
 from tcdsl.arith.sizes import bind_sizes
 from tcdsl.driver.derived import Chosen, from_source
 from tcdsl.driver.routine import Routine
-from tcdsl.ir.tensor.nodes import reads
 from tcdsl.runtime.disk_cache import remembered_data
 from tcdsl.runtime.forks import compiler_entry
 from tcdsl.support.lru import Lru
@@ -150,6 +149,6 @@ def _cut(routine: Routine, choice: Sequence[tuple[str, ...]], sources: Sequence[
         forward = from_source(forward_source, "forward pass", routine, orders)
     backward = from_source(backward_source, "backward pass", routine, wrt)
     definition = backward.definition
-    used = {read.tensor for statement in definition.statements for read in reads(*statement.expressions)}
+    used = {name for statement in definition.statements for name in statement.tensors_read}
     read = tuple(n for n, p in enumerate(definition.parameters[: len(primal.parameters)]) if p.name in used)
     return Split(forward, backward, tuple(map(results.index, saved)), tuple(map(results.index, of)), read)

@@ -9,7 +9,8 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from tcdsl.ir.tensor.nodes import Const, Def, Expr, Index, Padded, Read, Statement, Var, reads, rewrite, variables
+from tcdsl.ir.tensor.nodes import Const, Def, Expr, Index, Padded, Read, Statement, Var, rewrite, variables
+from tcdsl.ir.tensor.renaming import unused_name
 from tcdsl.ir.types import Type
 
 
@@ -17,7 +18,7 @@ def with_batch(definition: Def, inputs: Sequence[str]) -> Def:
     """`inputs`, and every output, get the batch as their first dimension."""
     varying = _varying(definition, inputs)
     taken = _names(definition)
-    size, item = _unused("BATCH", taken), _unused("item", taken)
+    size, item = Var(unused_name("BATCH", taken)), Var(unused_name("item", taken))
     index = Index(item.name, Const(0, Type.INDEX), size)
     return replace(
         definition,
@@ -33,7 +34,7 @@ def with_batch(definition: Def, inputs: Sequence[str]) -> Def:
 
 def _varying(definition: Def, inputs: Sequence[str]) -> set[str]:
     """The tensors that get the batch dimension. The other temporaries are computed once."""
-    sources = [(s.target, {read.tensor for read in reads(*s.expressions)}) for s in definition.statements]
+    sources = [(s.target, s.tensors_read) for s in definition.statements]
     varying = {*inputs, *definition.outputs}
     while added := {target for target, names in sources if names & varying} - varying:
         varying |= added
@@ -50,16 +51,8 @@ def _for_each(statement: Statement, index: Index, varying: Collection[str]) -> S
             return node.with_operands((item, *node.operands))
         return node
 
-    def at_item(expr: Expr) -> Expr:
-        return rewrite(expr, subscripted)
-
-    return replace(
-        statement,
-        subscripts=(item, *map(at_item, statement.subscripts)),
-        indices=(index, *[Index(i.name, at_item(i.start), at_item(i.stop)) for i in statement.indices]),
-        guards=tuple(map(at_item, statement.guards)),
-        value=at_item(statement.value),
-    )
+    each = statement.map(lambda expr: rewrite(expr, subscripted))
+    return replace(each, subscripts=(item, *each.subscripts), indices=(index, *each.indices))
 
 
 def _names(definition: Def) -> set[str]:
@@ -70,9 +63,3 @@ def _names(definition: Def) -> set[str]:
         *variables(*[size for parameter in parameters for size in parameter.shape]),
         *[index.name for statement in statements for index in statement.indices],
     }
-
-
-def _unused(name: str, taken: Collection[str]) -> Var:
-    while name in taken:
-        name += "_"
-    return Var(name)

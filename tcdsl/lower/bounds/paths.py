@@ -16,7 +16,7 @@ from tcdsl.arith import fold
 from tcdsl.arith.knowledge import Knowledge
 from tcdsl.arith.logic import FALSE, TRUE, conjuncts, logical_not
 from tcdsl.ir.tensor.nodes import Binary, Expr, Padded, Select, Statement, walk
-from tcdsl.lower.common.conversions import Lowering
+from tcdsl.lower.common.conversions import Converter
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +59,7 @@ class Path:
 
 
 def find_paths(
-    statement: Statement, lowering: Lowering, known: Knowledge, is_wanted: Callable[[Expr], bool]
+    statement: Statement, converter: Converter, known: Knowledge, is_wanted: Callable[[Expr], bool]
 ) -> tuple[dict[Expr, Path], Path]:
     """The paths of the wanted nodes, and the path of the store."""
     nodes = list(walk(*statement.guards, *statement.subscripts, statement.value))
@@ -77,30 +77,30 @@ def find_paths(
     store = Path(known)
     for guard in statement.guards:
         reach(guard, store)
-        store = store.assuming(lowering.expression(guard))
+        store = store.assuming(converter.expression(guard))
     for root in (*statement.subscripts, statement.value):
         reach(root, store)
     for node in reversed(nodes):
         if node in leads_to_wanted:
-            for operand, condition in zip(node.operands, _conditions(node, lowering), strict=True):
+            for operand, condition in zip(node.operands, _conditions(node, converter), strict=True):
                 reach(operand, paths[node], condition)
     return paths, store
 
 
-def _conditions(node: Expr, lowering: Lowering) -> Sequence[Expr]:
+def _conditions(node: Expr, converter: Converter) -> Sequence[Expr]:
     """For each operand, when `node` evaluates it."""
     match node:
         case Select(condition):
-            taken = lowering.expression(condition)
+            taken = converter.expression(condition)
             return TRUE, taken, logical_not(taken)
         case Binary("&&", left):
-            return TRUE, lowering.expression(left)
+            return TRUE, converter.expression(left)
         case Binary("||", left):
-            return TRUE, logical_not(lowering.expression(left))
+            return TRUE, logical_not(converter.expression(left))
         case Padded(tensor, subscripts):
             padding: Expr = FALSE
-            for subscript, size in zip(subscripts, lowering.shapes[tensor], strict=True):
-                padding = fold.either(padding, outside(lowering.subscript(subscript), size))
+            for subscript, size in zip(subscripts, converter.shapes[tensor], strict=True):
+                padding = fold.either(padding, outside(converter.subscript(subscript), size))
             return [*(TRUE for _ in subscripts), padding]
     return [TRUE] * len(node.operands)
 

@@ -22,7 +22,7 @@ from tcdsl.arith.sizes import evaluate
 from tcdsl.ir.tensor.nodes import Binary, Const, Def, Expr, Index, Read, Statement, Var, reads, variables, walk
 from tcdsl.lower.bounds.faults import Fault, bad_division, bad_read, bad_write
 from tcdsl.lower.bounds.paths import Path, find_paths, outside
-from tcdsl.lower.common.conversions import Lowering
+from tcdsl.lower.common.conversions import Converter
 
 # Questions put to isl for one def. Later ones are left to the kernel, which raises the same errors.
 _MAX_QUERIES = 200
@@ -73,7 +73,7 @@ class _Obligation:
 
 def prove_bounds(definition: Def, sizes: Mapping[str, int]) -> Checks:
     """Raise a BoundsError or DivisionError that is certain; return the checks that only data can decide."""
-    prover = _Prover(Lowering(definition, sizes))
+    prover = _Prover(Converter(definition, sizes))
     return tuple(
         tuple(check for part in _parts(statement) for check in prover.prove(part))
         for statement in definition.statements
@@ -95,12 +95,12 @@ def _is_division(node: Expr) -> bool:
 
 
 class _Prover:
-    def __init__(self, lowering: Lowering) -> None:
-        self._lowering = lowering
+    def __init__(self, converter: Converter) -> None:
+        self._converter = converter
         self._queries = 0
 
     def prove(self, statement: Statement) -> Iterator[Check]:
-        indices = tuple(map(self._lowering.range, statement.indices))
+        indices = tuple(map(self._converter.range, statement.indices))
         known = Knowledge.of_ranges(indices)
         box = {index.name: known.interval(Var(index.name)) for index in indices}
         if any(least > greatest for least, greatest in box.values()):
@@ -109,7 +109,7 @@ class _Prover:
         if not obligations:
             return
         wanted = {obligation.node for obligation in obligations}
-        paths, store = find_paths(statement, self._lowering, known, wanted.__contains__)
+        paths, store = find_paths(statement, self._converter, known, wanted.__contains__)
         maybe_empty = {
             index.name
             for position, index in enumerate(indices)
@@ -125,19 +125,19 @@ class _Prover:
                 yield Check(scope, path.condition, obligation.failure, obligation.value, obligation.fault())
 
     def _obligations(self, statement: Statement) -> Iterator[_Obligation]:
-        lowering = self._lowering
+        converter = self._converter
         for node in walk(*statement.guards, *statement.subscripts, statement.value):
             if isinstance(node, Read):
-                for axis, size in enumerate(lowering.shapes[node.tensor]):
+                for axis, size in enumerate(converter.shapes[node.tensor]):
                     fault = partial(bad_read, statement, node, axis, size)
-                    yield _Obligation(node, lowering.subscript(node.subscripts[axis]), size, fault)
+                    yield _Obligation(node, converter.subscript(node.subscripts[axis]), size, fault)
             elif isinstance(node, Binary) and _is_division(node):
-                divisor = lowering.operand(node.right, node.type)
+                divisor = converter.operand(node.right, node.type)
                 yield _Obligation(node, divisor, None, partial(bad_division, statement, node))
         for axis, subscript in enumerate(statement.subscripts):
-            size = lowering.shapes[statement.target][axis]
+            size = converter.shapes[statement.target][axis]
             fault = partial(bad_write, statement, axis, size)
-            yield _Obligation(None, lowering.subscript(subscript), size, fault)
+            yield _Obligation(None, converter.subscript(subscript), size, fault)
 
     def _settle(self, obligation: _Obligation, path: Path, scope: IndexBox) -> bool:
         """Whether isl proves the obligation. If it finds a failing point instead, raise the error."""

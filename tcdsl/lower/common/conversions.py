@@ -45,7 +45,7 @@ def _working(type: Type) -> Type:
     return Type.FLOAT64 if type is Type.REAL else type.arithmetic
 
 
-class Lowering:
+class Converter:
     """Lowers the expressions of one def at one set of sizes, each node once."""
 
     def __init__(self, definition: Def, sizes: Mapping[str, int]) -> None:

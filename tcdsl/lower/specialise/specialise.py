@@ -18,7 +18,7 @@ from tcdsl.ir.types import Type
 from tcdsl.lower.bounds.faults import Site
 from tcdsl.lower.bounds.proof import Checks
 from tcdsl.lower.bounds.runtime_checks import group_checks, scan
-from tcdsl.lower.common.conversions import Lowering
+from tcdsl.lower.common.conversions import Converter
 from tcdsl.lower.specialise.wrapping import with_exact_indices
 
 
@@ -26,14 +26,14 @@ def specialise(
     definition: Def, sizes: Mapping[str, int], strides: Mapping[str, tuple[int, ...]], checks: Checks
 ) -> Concrete:
     """An argument that `strides` leaves out is row-major."""
-    lowering = Lowering(definition, sizes)
+    converter = Converter(definition, sizes)
     roles = {parameter.name: Role.INPUT for parameter in definition.parameters if not parameter.static}
     roles |= dict.fromkeys(definition.outputs, Role.OUTPUT)
     roles |= dict.fromkeys(updated_outputs(definition), Role.UPDATED)
 
     arrays = {}
     for tensor in all_tensors(definition):
-        name, shape = tensor.name, lowering.shapes[tensor.name]
+        name, shape = tensor.name, converter.shapes[tensor.name]
         if name in roles:
             layout = tuple(strides[name]) if name in strides else row_major(shape)
             arrays[name] = Array(name, tensor.type, shape, roles[name], layout)
@@ -50,7 +50,7 @@ def specialise(
             search, abort, site = scan(group, name, len(sites), statement.span)
             steps += [with_exact_indices(search), abort]
             sites.append(site)
-        steps.append(with_exact_indices(lowering.statement(statement)))
+        steps.append(with_exact_indices(converter.statement(statement)))
     return Concrete(definition.name, arrays, tuple(roles), tuple(steps), tuple(sites))
 
 

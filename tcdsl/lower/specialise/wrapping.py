@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from tcdsl.arith import fold
 from tcdsl.arith.evaluate import COMPARE
@@ -21,8 +20,7 @@ LARGEST_EXACT = 1 << 52
 
 def with_exact_indices(statement: Statement) -> Statement:
     known = Knowledge.of_ranges(_box(statement.indices))
-    bounds = [bound for index in statement.indices for bound in (index.start, index.stop)]
-    nodes = list(walk(*bounds, *statement.guards, *statement.subscripts, statement.value))
+    nodes = list(walk(*statement.bounds, *statement.guards, *statement.subscripts, statement.value))
     # A cast holds data, of which nothing is assumed.
     large = {n for n in nodes if n.type is Type.INDEX and not isinstance(n, Cast) and _is_large(known.interval(n))}
     if not large:
@@ -34,13 +32,7 @@ def with_exact_indices(statement: Statement) -> Statement:
             new[node] = _in_int64(node, operands, known)
         else:
             new[node] = node.with_operands(operands)
-    return replace(
-        statement,
-        indices=tuple(Index(index.name, new[index.start], new[index.stop]) for index in statement.indices),
-        guards=tuple(new[guard] for guard in statement.guards),
-        subscripts=tuple(new[subscript] for subscript in statement.subscripts),
-        value=new[statement.value],
-    )
+    return statement.map(new.__getitem__)
 
 
 def _box(indices: Sequence[Index]) -> list[Index]:
