@@ -48,7 +48,7 @@ class Call:
 
     def flops(self) -> list[tuple[int, str]]:
         """For each statement, its arithmetic and the tensor that it writes."""
-        call, _ = prepare_call(self.function, tuple(self.positional), self.named)
+        call = prepare_call(self.function, tuple(self.positional), self.named)
         definition, sizes = call.definition, call.sizes
         return [
             (count_flops(dataclasses.replace(definition, statements=(statement,)), sizes), statement.target)

@@ -16,10 +16,7 @@ from tcdsl.api.pullback import vjp
 from tcdsl.driver.device_copies import copy_into as _copy_into
 from tcdsl.driver.routine import RecompileWarning
 from tcdsl.driver.spec import Spec
-from tcdsl.runtime.device.array import DeviceArray as _DeviceArray
-from tcdsl.runtime.threads import get_num_threads, set_num_threads
-from tcdsl.support import moved
-from tcdsl.support.errors import (
+from tcdsl.errors import (
     ArgumentError,
     BoundsError,
     DeviceError,
@@ -29,6 +26,9 @@ from tcdsl.support.errors import (
     ShapeError,
     SourceError,
 )
+from tcdsl.runtime.device.array import DeviceArray as _DeviceArray
+from tcdsl.runtime.threads import get_num_threads, set_num_threads
+from tcdsl.support.moved import keep_importable as _keep_importable
 
 __version__ = "0.1.0"
 
@@ -64,9 +64,9 @@ __all__ = [
     "vjp",
 ]
 
+
 # Tracebacks and pickles name a class by its module, so give the errors the one that will never move.
 for _name in __all__:
     if _name.endswith(("Error", "Warning")):
         globals()[_name].__module__ = __name__
-
-moved.keep_importable()
+_keep_importable()

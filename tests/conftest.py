@@ -15,7 +15,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    """Tests patch the passes, so no compiled code is kept, unless TCDSL_TEST_CACHE names a folder to keep it in."""
+    """Every pass is to run and be verified, so no code is cached, unless TCDSL_TEST_CACHE names a folder for it."""
     gc.set_threshold(50_000, 20, 100)  # with PyTorch's and JAX's objects to go through, collections add up
     folder = tempfile.TemporaryDirectory(prefix="tcdsl-tests-")
     config.add_cleanup(folder.cleanup)

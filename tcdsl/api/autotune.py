@@ -11,7 +11,7 @@ import time
 from typing import TYPE_CHECKING, Any
 
 from tcdsl.api.function import Function
-from tcdsl.api.kernel import CPU_OR_THEIRS, Kernel, prepare_call
+from tcdsl.api.kernel import CPU_OR_THEIRS, Kernel, signature_for
 from tcdsl.driver.cpu import CpuCall
 from tcdsl.support.errors import ArgumentError, Error
 
@@ -43,10 +43,12 @@ def start_session(
 ) -> Session:
     """The time starts to run here."""
     deadline = time.perf_counter() + check_seconds(seconds)
-    call, arguments = prepare_call(function, args, kwargs, target, "autotune")
-    if not isinstance(call, CpuCall):
-        message = f"tcdsl.autotune searches the schedules of CPU kernels, but the target is {call.signature.target}"
+    routine, signature, arguments = signature_for(function, args, kwargs, target, "autotune")
+    if not signature.target.startswith("cpu"):
+        message = f"tcdsl.autotune searches the schedules of CPU kernels, but the target is {signature.target}"
         raise ArgumentError(message, hint="use tcdsl.compile, which gives that target's one schedule")
+    call = routine.prepare(signature)
+    assert isinstance(call, CpuCall)
     from tcdsl.tuning.session import Session
 
     return Session(call, arguments, deadline)

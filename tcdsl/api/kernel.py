@@ -107,18 +107,21 @@ def compile(function: Function, /, *args: Any, target: str = CPU_OR_THEIRS, **kw
     `target` is "cpu" (this one), "cpu:<LLVM cpu name>", "cuda", "cuda:sm_90" or "reference". Left out, it is "cuda"
     for arrays on a GPU. Only running needs the device.
     """
-    prepared, _ = prepare_call(function, args, kwargs, target)
+    prepared = prepare_call(function, args, kwargs, target)
     return Kernel(prepared.origin, prepared.signature)
 
 
 def prepare_call(
-    function: Function,
-    args: tuple[Any, ...],
-    kwargs: Mapping[str, Any],
-    target: str = CPU_OR_THEIRS,
-    caller: str = "compile",
-) -> tuple[PreparedCall, list[Argument]]:
-    """The prepared call for arguments as `compile` takes them, and the arguments as that call does."""
+    function: Function, args: tuple[Any, ...], kwargs: Mapping[str, Any], target: str = CPU_OR_THEIRS
+) -> PreparedCall:
+    routine, signature, _ = signature_for(function, args, kwargs, target, "compile")
+    return routine.prepare(signature)
+
+
+def signature_for(
+    function: Function, args: tuple[Any, ...], kwargs: Mapping[str, Any], target: str, caller: str
+) -> tuple[Routine, CallSignature, list[Argument]]:
+    """For arguments as `compile` takes them. Also gives the arguments as a prepared call takes them."""
     origin = routine_of(function, caller).origin
     if "out" in kwargs:
         raise ArgumentError(f"tcdsl.{caller} takes no out=", hint="pass out= when calling the kernel")
@@ -128,4 +131,4 @@ def prepare_call(
     views = kinds.foreign_views(routine.definition.parameters, values)[0]
     on_gpu = target is CPU_OR_THEIRS and any(isinstance(view, DeviceArray) for view in views)
     arguments, num = convert(routine.definition.parameters, views)
-    return routine.prepare(routine.signature(arguments, num, on_gpu)), arguments
+    return routine, routine.signature(arguments, num, on_gpu), arguments

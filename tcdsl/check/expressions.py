@@ -9,7 +9,7 @@ import math
 from collections.abc import Sequence
 
 from tcdsl.arith.logic import conjunction
-from tcdsl.check.scope import Entry, Scope
+from tcdsl.check.scope import Scope, ScopeEntry
 from tcdsl.ir.tensor import build
 from tcdsl.ir.tensor.builtins import ARGUMENT_NAMES, BUILTINS
 from tcdsl.ir.tensor.nodes import CONNECTIVES, Const, Expr, Read, Var, reads
@@ -160,7 +160,7 @@ class Resolver:
         self.free.setdefault(name, node)
         return Var(name)
 
-    def readable(self, name: syntax.Name) -> Entry:
+    def readable(self, name: syntax.Name) -> ScopeEntry:
         entry = self.scope.tensors.get(name.name)
         if entry is None or not (entry.is_input or entry.written):
             hint = f"write {name.name} in an earlier statement"
@@ -173,7 +173,7 @@ class Resolver:
         values = tuple([self.integer(subscript, "subscript") for subscript in subscripts])
         return self.locate(Read(entry.name, values, entry.type), node)
 
-    def check_subscript_count(self, entry: Entry, count: int, node: Node) -> None:
+    def check_subscript_count(self, entry: ScopeEntry, count: int, node: Node) -> None:
         if count != (rank := len(entry.shape)):
             example = f"{entry.name}({', '.join('ijklmnopqrstuvwx'[:rank])})" if rank else entry.name
             message = f"{entry.name} has rank {rank}, but is given {counted(count, 'subscript')}"

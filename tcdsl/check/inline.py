@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from tcdsl.arith.polynomials import normal_form
 from tcdsl.check.expressions import Resolver, describe_type
-from tcdsl.check.scope import Entry, Scope
+from tcdsl.check.scope import Scope, ScopeEntry
 from tcdsl.check.statements import check_conversion
 from tcdsl.ir.tensor import build
 from tcdsl.ir.tensor.builtins import BUILTINS
@@ -130,7 +130,7 @@ class _Call:
                 return type
         return self.scope.storage.default_float
 
-    def _tensor(self, parameter: Parameter, node: syntax.Node) -> Entry:
+    def _tensor(self, parameter: Parameter, node: syntax.Node) -> ScopeEntry:
         scope, rank = self.scope, len(parameter.shape)
         name = syntax.ungrouped(node)
         wanted = f"{parameter.name} of {self.callee.name} has rank {rank}"
@@ -205,9 +205,9 @@ class _Call:
     def _shape(self, tensor: Tensor) -> tuple[Expr, ...]:
         return tuple(normal_form(substitute(dim, self.values)) for dim in tensor.shape)
 
-    def _add_temporary(self, tensor: Tensor) -> Entry:
+    def _add_temporary(self, tensor: Tensor) -> ScopeEntry:
         name = self.tensors[tensor.name] = self.names.fresh(tensor.name)
-        entry = Entry(
+        entry = ScopeEntry(
             name, tensor.type, self._shape(tensor), tensor.span, written=True, inlined=_needs_declaring(tensor)
         )
         self.scope.tensors[name] = entry
@@ -222,7 +222,7 @@ class _Call:
         if entry is None or not entry.declared:
             scope.storage.record(name, Read(output.name, (), output.type), None)
         if entry is None:
-            entry = scope.tensors[name] = Entry(name, scope.storage.type_of(name), shape, self.span)
+            entry = scope.tensors[name] = ScopeEntry(name, scope.storage.type_of(name), shape, self.span)
         elif len(entry.shape) != len(shape):
             message = f"{name} has rank {len(entry.shape)}, but this result has rank {len(shape)}"
             raise scope.error(target, message, "take the result in a new tensor")
@@ -254,7 +254,7 @@ class _Call:
             after.append(self._copy(copy, entry))
         entry.written = True
 
-    def _copy(self, source: Entry, target: Entry) -> Statement:
+    def _copy(self, source: ScopeEntry, target: ScopeEntry) -> Statement:
         names = [self.names.index(f"i{axis}") for axis in range(len(target.shape))]
         indices = tuple(Index(name, build.ZERO, size) for name, size in zip(names, target.shape, strict=True))
         subscripts = tuple(map(Var, names))

@@ -17,7 +17,7 @@ from tcdsl.support.errors import SourceError, Span
 
 
 @dataclass
-class Entry:
+class ScopeEntry:
     """A tensor or run-time scalar that has a type and a shape: an input, or one declared or written."""
 
     name: str
@@ -38,7 +38,7 @@ class Scope:
     statics: set[str]
     outputs: tuple[str, ...]
     rewritten: set[str]  # the tensors that several statements write
-    tensors: dict[str, Entry] = field(default_factory=dict)
+    tensors: dict[str, ScopeEntry] = field(default_factory=dict)
     sizes: dict[str, Expr] = field(default_factory=dict)  # static scalars too
     open_sizes: set[str] = field(default_factory=set)  # only declared so far: a first write will bind them
     input_sizes: set[str] = field(default_factory=set)
@@ -80,7 +80,7 @@ class Scope:
         if rank > MAX_RANK:
             raise rank_too_high(name.name, rank, self.file.span(name))
 
-    def writable(self, target: syntax.Name) -> Entry | None:
+    def writable(self, target: syntax.Name) -> ScopeEntry | None:
         """The tensor that a statement is about to write, if it is declared or already written."""
         name = target.name
         match self.describe(name):
@@ -91,7 +91,7 @@ class Scope:
                 raise self.error(target, f"{name} is a size, so it cannot be written", "use another name")
         return self.tensors.get(name)
 
-    def retype(self, entry: Entry) -> None:
+    def retype(self, entry: ScopeEntry) -> None:
         type = self.storage.type_of(entry.name)
         self.retyped |= type is not entry.type
         entry.type = type
@@ -121,7 +121,7 @@ class Scope:
                 hint=f"use {name} as a dimension of an input, or pass it: int {name}",
             )
 
-    def agree(self, entry: Entry, extents: Sequence[Expr], span: Span) -> None:
+    def agree(self, entry: ScopeEntry, extents: Sequence[Expr], span: Span) -> None:
         """Give `entry` these extents: they bind its open sizes, and must equal its other dims."""
         self.refuse_open(span, *extents)
         for dim, extent in zip(entry.shape, extents, strict=True):

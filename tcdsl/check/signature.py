@@ -9,7 +9,7 @@ from collections.abc import Sequence
 
 from tcdsl.check.expressions import Resolver
 from tcdsl.check.positive import require_positive_statics
-from tcdsl.check.scope import Entry, Scope
+from tcdsl.check.scope import Scope, ScopeEntry
 from tcdsl.ir.tensor.nodes import Const, Expr, Parameter, Var
 from tcdsl.ir.types import Type
 from tcdsl.parser import syntax
@@ -46,7 +46,7 @@ def declare_inputs(scope: Scope, inputs: Sequence[syntax.Declaration]) -> tuple[
         static = name.name in scope.statics
         parameters.append(Parameter(name.name, type, shape, _default(scope, item), static, span))
         if not static:
-            scope.tensors[name.name] = Entry(name.name, type, shape, span, is_input=True, declared=True)
+            scope.tensors[name.name] = ScopeEntry(name.name, type, shape, span, is_input=True, declared=True)
     return tuple(parameters)
 
 
@@ -60,7 +60,7 @@ def declare(scope: Scope, item: syntax.Declaration) -> None:
         raise scope.error(item.name, f"{name} is already a size", "give this tensor another name")
     scope.open_sizes |= new
     type = scope.bind_type(item.type, item)
-    scope.tensors[name] = Entry(name, type, _shape(scope, item), scope.file.span(item), declared=True)
+    scope.tensors[name] = ScopeEntry(name, type, _shape(scope, item), scope.file.span(item), declared=True)
 
 
 def _lone_names(item: syntax.Declaration) -> list[syntax.Name]:

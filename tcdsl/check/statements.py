@@ -12,7 +12,7 @@ from tcdsl.check.expressions import Resolver, describe_type
 from tcdsl.check.positive import require_positive_statics
 from tcdsl.check.protection import counted_uses
 from tcdsl.check.ranges import Problem, infer_ranges
-from tcdsl.check.scope import Entry, Scope
+from tcdsl.check.scope import Scope, ScopeEntry
 from tcdsl.check.writers import prove_one_writer
 from tcdsl.ir.tensor import build
 from tcdsl.ir.tensor.nodes import Expr, Index, Read, Reduction, Statement, Var, variables
@@ -172,7 +172,7 @@ class _Assignment:
                     message = f"{name} gives {self.name} its shape, so its range cannot depend on {other}"
                     raise self.scope.error(self.range_nodes[name], message, f"use an `if`, or {hint}")
 
-    def _give_declared_ranges(self, entry: Entry) -> None:
+    def _give_declared_ranges(self, entry: ScopeEntry) -> None:
         dims: dict[str, list[Expr]] = {}
         for subscript, node, dim in zip(self.subscripts, self.left_nodes, entry.shape, strict=True):
             name = self._index_name(subscript)
@@ -193,7 +193,7 @@ class _Assignment:
         if entry is None:
             shape = self._extents(stops, self.subscripts)
             span = scope.file.span(self.node.target)
-            entry = scope.tensors[self.name] = Entry(self.name, scope.storage.type_of(self.name), shape, span)
+            entry = scope.tensors[self.name] = ScopeEntry(self.name, scope.storage.type_of(self.name), shape, span)
         elif entry.declared:
             check_conversion(scope, self.node.value, self.value.type, self.name, entry.type)
             if scope.open_in(*entry.shape):

@@ -31,7 +31,7 @@ _find = PREPARED.get
 
 def key_of(routine: Routine, values: Sequence[Any]) -> Key | None:
     """None unless all are plain NumPy arrays and ints."""
-    key: list[Any] = [routine]
+    key: list[Any] = [routine.handle]  # the routine itself would keep its derivatives alive
     for value in values:
         if type(value) is _ndarray:
             key += value.shape, value.strides, value.dtype
@@ -77,7 +77,7 @@ def prepare(routine: Routine, values: Sequence[Any], place: Place | None = None)
     arguments, num = convert_to_run(routine.definition.parameters, values, routine.num)
     key: Key | None
     if place:
-        key = (routine, "cuda", *[x if type(x) is int else (x.shape, x.strides, x.dtype) for x in arguments])
+        key = (routine.handle, "cuda", *[x if type(x) is int else (x.shape, x.strides, x.dtype) for x in arguments])
     else:
         if routine.is_cuda:  # gaps would be copied to the GPU too
             arguments = [x if type(x) is int else compact(x) for x in arguments]

@@ -89,6 +89,9 @@ class FormerText:
     wrt: tuple[str, ...] | None
     of: tuple[str, ...] | None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return FormerText, (self.primal, self.is_forward, self.wrt, self.of)  # the same bytes once `text` is known
+
     @functools.cached_property
     def text(self) -> str:
         return str(remembered_data(("former", self.primal.key, self.is_forward, self.wrt, self.of), self._derive))

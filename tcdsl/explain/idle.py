@@ -15,7 +15,7 @@ from tcdsl.arith.affine import at_least_zero, hidden_indices, indices_of
 from tcdsl.arith.logic import conjunction, conjuncts
 from tcdsl.ir.dtypes import NDArray
 from tcdsl.ir.nests.nest import Nest
-from tcdsl.ir.tensor.nodes import COMPARISONS, CONNECTIVES, Binary, Expr, reads, walk
+from tcdsl.ir.tensor.nodes import COMPARISONS, CONNECTIVES, Binary, Expr, Select, reads, walk
 from tcdsl.reference.expressions import sample
 from tcdsl.support.spelling import listed
 
@@ -71,6 +71,8 @@ def _idle_share(nest: Nest, visited: Expr, taken: Expr) -> float:
         if isinstance(test, Binary) and test.op in CONNECTIVES:
             left, right = map(may_hold, test.operands)
             return left & right if test.op == "&&" else left | right
+        if isinstance(test, Select) and (chosen := sample(test.condition, points, {})) is not None:
+            return np.where(chosen, may_hold(test.then), may_hold(test.otherwise))
         holds = sample(test, points, {})
         return np.ones(_SAMPLES, bool) if holds is None else holds
 

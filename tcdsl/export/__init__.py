@@ -22,7 +22,7 @@ from tcdsl.support.stack import with_deep_stack
 @with_deep_stack
 def export(function: Function, arguments: Sequence[Spec | int], target: str, name: str) -> dict[str, bytes]:
     """The content of each file, by its name. `arguments` are as for `tcdsl.compile`; `name` is the C function's."""
-    call, _ = prepare_call(function, tuple(arguments), {}, target, "export")
+    call = prepare_call(function, tuple(arguments), {}, target)
     if not isinstance(call, CpuCall | CudaCall):
         raise ArgumentError("the reference interpreter has no code to export", hint="use the target cpu or cuda")
     check_name(name, for_cuda=isinstance(call, CudaCall))

@@ -17,6 +17,7 @@ from typing import ParamSpec, TypeVar
 
 from tcdsl.runtime import jit  # noqa: F401
 from tcdsl.support.stack import with_deep_stack
+from tcdsl.support.untraced import unread
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -40,7 +41,7 @@ def compiler_entry(function: Callable[P, T]) -> Callable[P, T]:
         try:
             with _door:
                 _visits.add(visit)
-            return deep(*args, **kwargs)
+            return unread(deep)(*args, **kwargs)
         finally:
             _visits.discard(visit)
             _own_visit.reset(token)

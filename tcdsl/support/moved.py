@@ -13,8 +13,6 @@ import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 
-_ERRORS = "Error SourceError ShapeError ArgumentError BoundsError DivisionError LimitError DeviceError CompilerBug"
-
 # For each module that is gone, the present path of each of its names that is still wanted.
 _MOVED = {
     "tcdsl.api.dispatch": {"RecompileWarning": "tcdsl.RecompileWarning"},
@@ -22,8 +20,10 @@ _MOVED = {
     "tcdsl.api.names": {"UnknownName": "tcdsl.support.errors.UnknownName"},
     "tcdsl.api.origin": {"_restore": "tcdsl.driver.origin._restore"},
     "tcdsl.api.spec": {"Spec": "tcdsl.Spec"},
-    "tcdsl.errors": {name: f"tcdsl.support.errors.{name}" for name in (*_ERRORS.split(), "Source")},
-    "tcdsl.measure": {name: f"tcdsl.tuning.measure.{name}" for name in ("best_time", "peak_flops")},
+    "tcdsl.measure": {
+        **{name: f"tcdsl.tuning.measure.{name}" for name in ("best_time", "peak_flops", "peak_bandwidth")},
+        "count_flops": "tcdsl.tuning.flops.count_flops",
+    },
 }
 
 
@@ -45,4 +45,3 @@ class _Importer:
 
 def keep_importable() -> None:
     sys.meta_path.append(_Importer())
-    importlib.import_module("tcdsl.errors")  # `except tcdsl.errors.ShapeError` needs no import of its own

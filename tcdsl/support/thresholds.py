@@ -10,6 +10,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+LONG_SUM = 8192  # terms; see `ir/nests/long_sums.py`
+
 
 @dataclass(frozen=True)
 class Thresholds:
@@ -30,7 +32,7 @@ class Thresholds:
     precompute_min_points: int = 1024
     precompute_min_cost: int = 8
 
-    widen_min_points: int = 8192  # that can reach one element: a long sum, as `ir/nests/long_sums.py` has it
+    widen_min_points: int = LONG_SUM  # that can reach one element
     widen_bucket_points: int = 512  # on average, which leaves room for uneven data
     widen_small_target: int = 1 << 15  # single elements reach a target of this size as fast in float64
 

@@ -13,8 +13,9 @@ import sys
 import types
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 # Attributes rather than a dict: a tracer copies a dict when it first meets it, and would miss later entries.
@@ -27,6 +28,12 @@ def is_compiling() -> bool:
     """Is `torch.compile` reading this call, rather than Python running it?"""
     compiler = sys.modules.get("torch.compiler")
     return compiler is not None and compiler.is_dynamo_compiling()
+
+
+def unread(function: Callable[P, T]) -> Callable[P, T]:
+    """After a graph break, `torch.compile` reads every function that runs. On the compiler that takes it seconds."""
+    disable = getattr(sys.modules.get("torch._dynamo"), "disable", None)
+    return disable(function) if disable else function
 
 
 def handle_of(value: object) -> str:

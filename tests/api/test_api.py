@@ -1,11 +1,13 @@
 """The public Python interface: programs, arguments, layouts, out=, kernels and their caches."""
 
 import copy
+import gc
 import inspect
 import pickle
 import pydoc
 import subprocess
 import sys
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -405,3 +407,12 @@ def test_a_function_points_to_compile_for_what_only_kernels_have(name):
     with pytest.raises(AttributeError, match=rf"tcdsl\.compile\(f, \*args\)\.{name}"):
         getattr(f, name)
     assert not hasattr(f, name)
+
+
+def test_a_dropped_function_takes_its_derivatives_with_it():
+    function = tcdsl.define("def f(float(N) X) -> (S) { S +=! X(i) * X(i) }").f
+    function(np.ones(3, np.float32))
+    gradient = weakref.ref(tcdsl.grad(function))
+    del function
+    gc.collect()
+    assert gradient() is None

@@ -58,5 +58,7 @@ def test_a_gradients_record_outlives_the_widening_of_its_temporaries(is_pickled)
     gradient = pickle.loads(pickle.dumps(gradient)) if is_pickled else gradient
     assert "num_float(N, M) T" in gradient.source
     expected = releases.layer_grad(A, B, 1, SEED)[:2]
+    before = pickle.dumps(gradient)
     [plan] = check(FOLDER / "7721bb8/tuning_format_1_gradient", (gradient, A, B, SEED), expected)
+    assert pickle.dumps(gradient) == before
     assert "8 lanes along k; tile i:6 x k:8" in plan

@@ -68,7 +68,7 @@ def test_an_edit_of_the_compiler_starts_afresh_and_spoils_nothing(tmp_path):
     for name in ("tcdsl", "grammars"):
         shutil.copytree(ROOT / name, tmp_path / name)
     recall = "from tcdsl.runtime import disk_cache as c; {}; print(c.remembered('key', lambda: b'{}').decode())"
-    edit = "print('#', file=open('tcdsl/schedule/cpu.py', 'a'), flush=True)"
+    edit = "print('#', file=open('tcdsl/schedule/cpu/tile.py', 'a'), flush=True)"
     assert python(recall.format("pass", "old"), tmp_path) == "old\n"
     assert python(recall.format(f"{edit}; c.keep('key', b'mixed')", "unused"), tmp_path) == "old\n"
     assert python(recall.format("pass", "new"), tmp_path) == "new\n"

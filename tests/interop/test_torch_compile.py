@@ -144,9 +144,8 @@ def test_autocast_and_out_inside():
     assert counts.tolist() == [2, 1, 3]
 
 
-@pytest.mark.parametrize("is_compiled", [True, long(False)])
+@pytest.mark.parametrize("is_compiled", [True, False])
 def test_a_numpy_call_runs_outside_the_graph(is_compiled):
-    """A first call is slow here, as PyTorch traces the compiler."""
     reverse, values = tcdsl.define(PROGRAM.reverse.source).reverse, np.float32([1, 2, 3])
     if is_compiled:
         reverse(values)

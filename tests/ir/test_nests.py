@@ -125,3 +125,8 @@ def test_the_tests_verify_every_pass_and_the_fault_names_it(center):
     with pytest.raises(CompilerBug, match="after drop_a_step: center: the nest of Y: top is read before"):
         Recipe().run(drop_a_step, center["to_nests"])
     assert {"straighten_windows", "inline_maps", "schedule", "skip_unneeded", "with_polls"} <= center.keys()
+
+
+def test_the_total_gives_way_to_a_users_name():
+    function = tcdsl.define("def f(float(N, K) X) -> (Y) { Y(total) +=! X(total, k) }").f
+    assert "Y(total) = total'2" in tcdsl.compile(function, tcdsl.Spec((4, 3), "float32")).emit("nests")

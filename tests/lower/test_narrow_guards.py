@@ -81,6 +81,7 @@ def test_alternatives_act_as_one_statement(dtype, statement):
     [
         ("i*k % 100 == 0", "slow: a guard on i, k leaves about 9"),
         ("i*k % 100 == 0 && X(k) > 0 || k == 0", "slow: a guard on i, k leaves about 9"),
+        ("i < 3 ? X(k) > 0 : i*k % 100 == 0", "slow: a guard on i, k leaves about 9"),
         ("abs(0.3*i - k) < 4", "slow: a guard on i, k leaves about 9"),
         ("int(X(i)) <= k < int(X(i)) + 4", "slow: a guard picks points by the values of X"),
         ("abs(i - k) <= 8", None),

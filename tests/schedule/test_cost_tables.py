@@ -26,7 +26,7 @@ MATMUL = "def matmul(float(M, K) A, float(K, N) B) -> (Y) { Y(i, j) +=! A(i, k) 
 )
 def test_other_costs_give_other_loops_and_another_cache_key(lower, machine, costs):
     arguments = np.zeros((64, 2048), np.float32), np.zeros((2048, 64), np.float32)
-    call, _ = prepare_call(tcdsl.define(MATMUL).matmul, arguments, {})
+    call = prepare_call(tcdsl.define(MATMUL).matmul, arguments, {})
     other = replace(machine, costs=costs)
     assert print_loops(lower(call.program, other)) != print_loops(lower(call.program, machine))
     assert digest(other) != digest(machine)

@@ -31,7 +31,7 @@ def nests_of(function, arguments, thresholds):
     def note(nest, _):
         nests.setdefault(nest_name(nest), nest)
 
-    call, _ = prepare_call(function, tuple(arguments), {})
+    call = prepare_call(function, tuple(arguments), {})
     pipeline.lower(call.program, CPU, Recipe(thresholds, note))
     return nests
 

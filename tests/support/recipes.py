@@ -23,4 +23,4 @@ def compiled(function, /, *args, recipe, target="cpu", **kwargs):
 
 def prepared(function, /, *args, target="cpu", **kwargs):
     """The prepared call that `tcdsl.compile` would build."""
-    return prepare_call(function, args, kwargs, target)[0]
+    return prepare_call(function, args, kwargs, target)

@@ -37,6 +37,7 @@ def test_exact_counts(body, count):
     ("body", "count"),
     [
         ("Y(i) +=! X(j) where i in 0:N, j in 0:i + 1", 100 * 101 // 2),
+        ("Y(i) +=! X(j) where i in 0:N, j in 0:N, if j < 0.5*i", 50 * 50),
         ("Y(i) +=! j <= i ? X(i) * X(j) : 0 where i in 0:N, j in 0:N", 100 * 101),
         ("Y(i) = i < 50 ? X(i) : X(i) * X(i) + 1 where i in 0:N", 2 * 50),
         (

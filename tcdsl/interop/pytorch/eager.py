@@ -103,7 +103,7 @@ def prepare(routine: Routine, values: Values) -> TensorCall:
 
 
 def _key(routine: Routine, values: Values) -> tuple[Any, ...]:
-    key: list[Any] = [routine]
+    key: list[Any] = [routine.handle]
     for x in values:
         if type(x) in _PLAIN:
             device = -1 if x.is_cpu else x.get_device() if x.is_cuda else None

@@ -8,9 +8,8 @@ from __future__ import annotations
 
 from tcdsl.ir.nests.nest import FlatNest, Nest
 from tcdsl.ir.types import Type
-from tcdsl.support.thresholds import Thresholds
+from tcdsl.support.thresholds import LONG_SUM, Thresholds
 
-LONG_SUM = 8192
 _BLOCK_TERMS = 512
 
 

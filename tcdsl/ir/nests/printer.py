@@ -15,11 +15,11 @@ from collections.abc import Iterable, Iterator, Mapping
 from tcdsl.arith.affine import Affine, Form, expr_of, form_of
 from tcdsl.arith.logic import TRUE
 from tcdsl.ir.nests.nest import FlatNest, Nest
-from tcdsl.ir.nests.program import AnyProgram, Group
+from tcdsl.ir.nests.program import AnyProgram, Group, fresh_name
 from tcdsl.ir.nests.values import Element, Estimate, Total
 from tcdsl.ir.tensor.concrete import Abort
 from tcdsl.ir.tensor.concrete_printer import print_abort, print_kernel
-from tcdsl.ir.tensor.nodes import Binary, Call, Expr, Reduction, Var, rewrite
+from tcdsl.ir.tensor.nodes import Binary, Call, Expr, Reduction, Var, reads, rewrite
 from tcdsl.ir.tensor.printer import print_expr, print_together
 from tcdsl.ir.types import Type
 
@@ -51,12 +51,14 @@ def _lines(nest: Nest | FlatNest) -> Iterator[str]:
     tests = [*map(_comparison, nest.guards), *([] if nest.condition is TRUE else [nest.condition])]
     result = nest.result if nest.reduction else nest.result_with(nest.value)
     roots = [result, *([nest.value] if nest.reduction else []), *tests]
-    (stored, *rest), lets = print_together([_plain(root) for root in roots])
+    taken = {*nest.extents, *(read.tensor for read in reads(nest.target, *roots))}
+    total = fresh_name("total", taken)
+    (stored, *rest), lets = print_together([_plain(root, total) for root in roots])
     test = f" if {', '.join(rest[len(rest) - len(tests) :])}" if tests else ""
     yield from (f"let {let}" for let in lets)
     if nest.reduction:
         reduced = {index: nest.extents[index] for index in nest.reduced}
-        yield f"total = {_REDUCTIONS[nest.reduction]}{_loops(reduced)}{test} of {rest[0]}"
+        yield f"{total} = {_REDUCTIONS[nest.reduction]}{_loops(reduced)}{test} of {rest[0]}"
     yield f"{print_expr(_plain(nest.target))} = {stored}{'' if nest.reduction else test}"
 
 
@@ -74,7 +76,7 @@ def _comparison(guard: Form) -> Expr:
     return Binary(">=", expr_of(guard + subtracted), expr_of(subtracted), Type.BOOL)
 
 
-def _plain(root: Expr) -> Expr:
+def _plain(root: Expr, total: str = "") -> Expr:
     """The nodes that only nests have, spelled as names and calls, and `i - k` for the normal form `i + -1*k`."""
 
     def rule(node: Expr) -> Expr:
@@ -84,7 +86,7 @@ def _plain(root: Expr) -> Expr:
             case Binary("+", left, right, Type.INDEX) if _is_negative(form_of(left)):
                 return Binary("-", right, expr_of(-form_of(left)), Type.INDEX)
             case Total():
-                return Var("total")
+                return Var(total)
             case Estimate():
                 return Call("estimate", node.operands, node.type)
             case Element(array, offset, bounds, fill, type):

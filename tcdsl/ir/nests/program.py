@@ -7,7 +7,7 @@ FlatProgram      the same with all arrays laid out, and offsets for subscripts; 
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import Generic, TypeAlias
 
@@ -72,7 +72,7 @@ def new_temporary(arrays: dict[str, Array], like: str, type: Type, shape: tuple[
     return array
 
 
-def fresh_name(name: str, taken: Mapping[str, object]) -> str:
+def fresh_name(name: str, taken: Container[str]) -> str:
     """`name`, or `name'2` and so on: no user's name has an apostrophe."""
     stem, count = name.split("'")[0], 1
     while name in taken:

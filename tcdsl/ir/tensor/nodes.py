@@ -163,15 +163,20 @@ class Call(Expr):
 def walk(*roots: Expr, into: Callable[[Expr], Sequence[Expr]] | None = None) -> Iterator[Expr]:
     """Each distinct node once, operands first and left to right, without recursion. `into` picks the operands."""
     seen: set[Expr] = set()
-    stack = [(root, False) for root in reversed(roots)]
+    stack: list[tuple[Expr | None, Iterator[Expr]]] = [(None, iter(roots))]
     while stack:
-        node, expanded = stack.pop()
-        if expanded:
-            yield node
-        elif node not in seen:
-            seen.add(node)
-            stack.append((node, True))
-            stack.extend([(operand, False) for operand in reversed(into(node) if into else node.operands)])
+        parent, pending = stack[-1]
+        for node in pending:
+            if node not in seen:
+                seen.add(node)
+                if operands := into(node) if into else node.operands:
+                    stack.append((node, iter(operands)))
+                    break
+                yield node
+        else:
+            stack.pop()
+            if parent is not None:
+                yield parent
 
 
 def rewrite(root: Expr, rule: Callable[[Expr], Expr]) -> Expr:

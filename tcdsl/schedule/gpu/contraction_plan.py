@@ -17,7 +17,6 @@ from dataclasses import dataclass, replace
 from tcdsl.arith.affine import expr_of, form_of, indices_of, is_linear
 from tcdsl.arith.integers import ceil_div
 from tcdsl.ir.nests.cost import cost
-from tcdsl.ir.nests.long_sums import LONG_SUM
 from tcdsl.ir.nests.values import Element
 from tcdsl.ir.tensor.nodes import Const, Expr, Reduction, rewrite
 from tcdsl.ir.types import Type
@@ -35,6 +34,7 @@ from tcdsl.schedule.gpu.contraction_form import (
     strides_of,
 )
 from tcdsl.schedule.machines import GPU_LINE_BYTES, SECTOR_BYTES, WARP
+from tcdsl.support.thresholds import LONG_SUM
 
 FRAGMENT = 16  # the tensor cores multiply square matrices of this size
 _FRAGMENT_BYTES = 32  # a thread's share of one. PTX wants each of its rows aligned to this, though CUDA C asks only 16
