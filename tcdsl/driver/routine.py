@@ -121,6 +121,6 @@ def _warn_of_recompiling(name: str) -> None:
         hint="pad or crop the arguments to a few shapes",
     )
     frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__", "").startswith("tcdsl."):
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(("tcdsl.", "torch._dynamo.")):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, RecompileWarning, stacklevel=level)

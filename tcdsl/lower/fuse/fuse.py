@@ -42,7 +42,7 @@ def _is_movable(nest: Nest, program: NestProgram, changing: set[str]) -> bool:
 
 
 def inline_maps(program: NestProgram, store_cost: int) -> NestProgram:
-    """`store_cost` is that of writing an element and fetching it again, in the units of ir.cost."""
+    """`store_cost` is that of writing an element and fetching it again, in the units of `cost`."""
     steps, changing, uses = list(program.steps), changing_arrays(program), readers(program)
     for position in range(len(steps)):
         producer = steps[position]

@@ -23,6 +23,7 @@ from tcdsl.schedule.machines import Cpu
 
 MAX_SPLITS = 64
 _MAX_TILES_TRIED = 4
+_SCRATCH_SHARE, _FREE_SCRATCH_BYTES = 0.8, 1 << 20  # scratch memory stays within the size of the nest's arrays
 _CLOSE_ENOUGH = 1.3  # times the best tile's cycles, for a tile to be tried
 _EXCESS_WEIGHT = 0.05  # steers the search away from oversized blocks, gently enough for the traffic to choose the way
 
@@ -95,8 +96,7 @@ class _Search:
         self.bytes = {s.expr: s.distinct(nest.extents) * s.element.type.bytes for s in (self.target, *self.operands)}
         self.outputs = math.prod(nest.extents[index] for index in nest.left)
         self.total_bytes = self.outputs * nest.value.type.bytes
-        # Scratch memory stays within the size of what the nest reads and writes.
-        self.scratch_limit = 0.8 * sum(self.bytes.values()) + (1 << 20)
+        self.scratch_limit = _SCRATCH_SHARE * sum(self.bytes.values()) + _FREE_SCRATCH_BYTES
         work = tile.cycles + sum(self.bytes.values()) / costs.near_bytes_per_cycle
         self.is_parallel = not nest.is_grouped and work >= costs.min_parallel_cycles
         self.min_chunks = costs.many_workers if work >= costs.large_nest_cycles else 1

@@ -121,9 +121,8 @@ class NestWriter:
         )
         self.partials: Buffer | None = None  # the totals of a block, between blocks of the reduction
         if (rounds := ceil_div(plan.reduction_blocks(nest), plan.splits)) > 1:
-            self.partials = self._allocate(
-                name, carry_type(nest, rounds, context.thresholds), self._block_totals(), Space.PRIVATE
-            )
+            carried = carry_type(nest, rounds, context.thresholds)
+            self.partials = self._allocate(name, carried, self._block_totals(), Space.PRIVATE)
         self.spoiled = spoiled
         self.exact: FlatNest | None = None  # what runs after all, once `spoiled` is set
         has_zeros = type.is_float and any(own and expr is not nest.value for expr, own in absorbed.items())
@@ -208,9 +207,8 @@ class NestWriter:
         first, stop = code.divide(split * rounds, plan.splits), code.divide((split + 1) * rounds, plan.splits)
         with code.loop("block", first, stop) as number:
             numbers += code.digits(number, [plan.count(nest, index) for index in reduced])
-            blocks = {index: outer[index] for index in nest.group_indices} | dict(
-                zip([*left, *reduced], numbers, strict=True)
-            )
+            blocks = {index: outer[index] for index in nest.group_indices}
+            blocks.update(zip([*left, *reduced], numbers, strict=True))
             origin = {**outer, _SPLIT: split, **{block_number(index): value for index, value in blocks.items()}}
             for packed, key in zip(self.packs, self.keys, strict=True):
                 self._fill(packed, key, origin)

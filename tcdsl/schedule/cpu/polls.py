@@ -74,9 +74,8 @@ class _Function:
     def _spend(self, work: Value) -> Block:
         self.filling = (Declare(self.fuel, integer(self.full)),)
         is_empty = Operation("<", (self.fuel, integer(0)), Type.BOOL)
-        return Assign(self.fuel, _op("-", self.fuel, work)), If(
-            is_empty, (Poll(), Assign(self.fuel, integer(self.full)))
-        )
+        refill = Assign(self.fuel, integer(self.full))
+        return Assign(self.fuel, _op("-", self.fuel, work)), If(is_empty, (Poll(), refill))
 
     def whole(self, block: Block) -> _Code:
         """What it has spent since its last poll is forgotten at its end, so its caller counts a whole filling."""
