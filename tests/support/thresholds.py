@@ -9,6 +9,7 @@ TINY_GPU = Thresholds(gpu_threads=4, gpu_group_min_points=4, gpu_group_min_bytes
 
 
 def low_thresholds(rng):
+    rows = rng.randint(1, 3)
     return Thresholds(
         window_min_points=2,
         window_min_overlap=1,
@@ -27,11 +28,11 @@ def low_thresholds(rng):
         spread_min_lanes=2,
         spread_cell_points=1,
         group_large_bytes=1,
-        group_block_rows=rng.randint(1, 3),
+        group_block_rows=rows,
         group_min_chunks=2,
         group_enough_chunks=3,
         group_min_gain=-math.inf,
-        group_partials_cost=rng.choice([3, 0, -100]),  # below 0, it prefers groups that sum over their rows
+        group_partials_cost=(3, 0, -100)[rows - 1],  # below 0, it prefers groups that sum over their rows
         carry_max_blocks=2,
         padding_min_terms=1,
         skip_min_cost=2,
