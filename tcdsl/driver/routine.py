@@ -73,16 +73,16 @@ class Routine:
         target = "cuda" if on_gpu and not self.is_cuda else self.target
         return CallSignature(target, num, tuple(sizes.items()), tuple(strides.items()))
 
-    @compiler_entry
     def prepare(self, signature: CallSignature) -> PreparedCall:
         if self.fixed and signature == self.fixed.signature:
             return self.fixed
-        key = self.origin, signature
-        call = PREPARED.get(key)
-        if call is None:
-            call = PREPARED.put(key, _back_end(signature.target)(self.origin, signature))
-            if next(self.origin.versions) == MANY_VERSIONS:
-                _warn_of_recompiling(self.definition.name)
+        return PREPARED.get((self.origin, signature)) or self._prepare_anew(signature)
+
+    @compiler_entry
+    def _prepare_anew(self, signature: CallSignature) -> PreparedCall:
+        call = PREPARED.put((self.origin, signature), _back_end(signature.target)(self.origin, signature))
+        if next(self.origin.versions) == MANY_VERSIONS:
+            _warn_of_recompiling(self.definition.name)
         return call
 
     def derived(self, key: Hashable, make: Callable[[], T]) -> T:
