@@ -30,10 +30,9 @@ COMPARE: dict[str, Callable[[Any, Any], bool]] = {
 
 _RING: dict[str, Callable[..., Value]] = {"+": operator.add, "-": operator.sub, "*": operator.mul}
 
+INTEGER_OPERATORS: dict[str, Callable[..., Value]] = {**_RING, "/": operator.floordiv, "%": operator.mod}
 _INTEGER: dict[str, Callable[..., Value]] = {
-    **_RING,
-    "/": operator.floordiv,
-    "%": operator.mod,
+    **INTEGER_OPERATORS,
     "min": min,
     "max": max,
     "abs": abs,

@@ -9,11 +9,10 @@ from __future__ import annotations
 
 import functools
 import math
-import operator
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, NamedTuple
 
-from tcdsl.arith.evaluate import COMPARE, Value, apply
+from tcdsl.arith.evaluate import COMPARE, INTEGER_OPERATORS, Value, apply
 from tcdsl.ir.tensor.excerpts import brief
 from tcdsl.ir.tensor.nodes import Binary, Call, Const, Def, Expr, Parameter, Select, Tensor, Unary, Var, variables, walk
 from tcdsl.ir.types import Type
@@ -21,14 +20,6 @@ from tcdsl.support.errors import LimitError, ShapeError, Span
 from tcdsl.support.spelling import counted
 
 MAX_BYTES = 2**62
-
-_OPERATORS: dict[str, Callable[[Any, Any], Any]] = {
-    "+": operator.add,
-    "-": operator.sub,
-    "*": operator.mul,
-    "/": operator.floordiv,
-    "%": operator.mod,
-}
 
 
 class Symbols(NamedTuple):
@@ -133,7 +124,7 @@ def _symbol(node: Expr, operands: list[Any], sizes: Mapping[str, int], symbols: 
         return sizes[node.name]
     if not any(isinstance(operand, symbols.type) for operand in operands):
         return None
-    operators = {**_OPERATORS, "min": symbols.min, "max": symbols.max}
+    operators = {**INTEGER_OPERATORS, "min": symbols.min, "max": symbols.max}
     # `bool` and `int` give a symbol's present value, and tie the graph to it.
     match node:
         case Select():

@@ -19,11 +19,9 @@ from tcdsl.ir.nests.program import AnyProgram, Group, fresh_name
 from tcdsl.ir.nests.values import Element, Estimate, Total
 from tcdsl.ir.tensor.concrete import Abort
 from tcdsl.ir.tensor.concrete_printer import print_abort, print_kernel
-from tcdsl.ir.tensor.nodes import Binary, Call, Expr, Reduction, Var, reads, rewrite
+from tcdsl.ir.tensor.nodes import Binary, Call, Expr, Var, reads, rewrite
 from tcdsl.ir.tensor.printer import print_expr, print_together
 from tcdsl.ir.types import Type
-
-_REDUCTIONS = {Reduction.SUM: "sum", Reduction.PRODUCT: "product", Reduction.MIN: "min", Reduction.MAX: "max"}
 
 
 def print_nests(program: AnyProgram) -> str:
@@ -58,7 +56,7 @@ def _lines(nest: Nest | FlatNest) -> Iterator[str]:
     yield from (f"let {let}" for let in lets)
     if nest.reduction:
         reduced = {index: nest.extents[index] for index in nest.reduced}
-        yield f"{total} = {_REDUCTIONS[nest.reduction]}{_loops(reduced)}{test} of {rest[0]}"
+        yield f"{total} = {nest.reduction.name.lower()}{_loops(reduced)}{test} of {rest[0]}"
     yield f"{print_expr(_plain(nest.target))} = {stored}{'' if nest.reduction else test}"
 
 
