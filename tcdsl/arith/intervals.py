@@ -3,21 +3,20 @@
 of_operation("*", [(-2, 3), (4, 5)], INTEGERS)   ->  (-10, 15)
 of_operation("%", [(0, 9), (4, 4)], INTEGERS)    ->  (0, 3)
 
-Ends are integers, or polynomials in sizes under an `Order` that can compare those. Nothing wraps around here.
+Ends are integers, or formulas in sizes under an `Order` that can compare those. Nothing wraps around here.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Generic, TypeAlias, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
-from tcdsl.arith.polynomials import Polynomial
 from tcdsl.ir.tensor.nodes import Binary, Call, Expr, Select
 from tcdsl.ir.types import Type
 from tcdsl.support.errors import CompilerBug
 
-End = TypeVar("End", int, Polynomial)
+End = TypeVar("End", bound=Any)  # has `+ - * //`, with an int too
 Interval: TypeAlias = tuple[int, int]  # both ends included
 
 

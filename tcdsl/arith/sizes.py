@@ -14,7 +14,20 @@ from typing import Any, NamedTuple
 
 from tcdsl.arith.evaluate import COMPARE, INTEGER_OPERATORS, Value, apply
 from tcdsl.ir.tensor.excerpts import brief
-from tcdsl.ir.tensor.nodes import Binary, Call, Const, Def, Expr, Parameter, Select, Tensor, Unary, Var, variables, walk
+from tcdsl.ir.tensor.nodes import (
+    Binary,
+    Call,
+    Const,
+    Def,
+    Expr,
+    Parameter,
+    Select,
+    Tensor,
+    Unary,
+    Var,
+    divisions,
+    variables,
+)
 from tcdsl.ir.types import Type
 from tcdsl.support.errors import LimitError, ShapeError, Span
 from tcdsl.support.spelling import counted
@@ -197,18 +210,25 @@ def _check_conditions(definition: Def, sizes: Mapping[str, int]) -> None:
 
 
 def _check_divisors(definition: Def, sizes: Mapping[str, int]) -> None:
-    suspects = {Var(p.name): p for p in definition.parameters if p.static and sizes[p.name] <= 0}
-    if not suspects:
-        return
-    for node in walk(*_expressions(definition)):
-        if isinstance(node, Binary) and node.op in "/%" and node.type.is_integer and node.right in suspects:
-            scalar = suspects[node.right]
+    suspects = {p.name: p for p in definition.parameters if p.static and sizes[p.name] <= 0}
+    for name, division in static_divisors(definition).items() if suspects else ():
+        if scalar := suspects.get(name):
             raise ShapeError(
-                f"{scalar.name} must be positive, but is {sizes[scalar.name]}",
+                f"{name} must be positive, but is {sizes[name]}",
                 scalar.span,
-                f"{brief(node)} divides by it",
-                f"pass 1 or more for {scalar.name}",
+                f"{brief(division)} divides by it",
+                f"pass 1 or more for {name}",
             )
+
+
+def static_divisors(definition: Def) -> dict[str, Binary]:
+    """The static scalars that integers are divided by, each with its first division."""
+    statics: dict[Expr, str] = {Var(p.name): p.name for p in definition.parameters if p.static}
+    found: dict[str, Binary] = {}
+    for node in divisions(*_expressions(definition)) if statics else ():
+        if node.type.is_integer and node.right in statics:
+            found.setdefault(statics[node.right], node)
+    return found
 
 
 def _expressions(definition: Def) -> Iterator[Expr]:

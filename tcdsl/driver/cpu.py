@@ -112,9 +112,9 @@ class CpuCall(PreparedCall):
     def emit(self, form: str) -> str:
         from tcdsl.codegen.llvm import print_llvm
         from tcdsl.driver import pipeline
+        from tcdsl.ir.concrete.printer import print_concrete
         from tcdsl.ir.loops.printer import print_loops
         from tcdsl.ir.nests.printer import print_nests
-        from tcdsl.ir.tensor.concrete_printer import print_concrete
 
         if form == "concrete":
             return print_concrete(self.program)

@@ -18,10 +18,10 @@ from tcdsl.driver.origin import Origin
 from tcdsl.driver.prepared import EntryPoint, PreparedCall
 from tcdsl.driver.recipe import DEFAULT
 from tcdsl.driver.signature import CallSignature
+from tcdsl.ir.concrete.printer import print_concrete
 from tcdsl.ir.loops.nodes import LoopKernel
 from tcdsl.ir.loops.printer import print_loops
 from tcdsl.ir.nests.printer import print_nests
-from tcdsl.ir.tensor.concrete_printer import print_concrete
 from tcdsl.runtime.arrays import element_strides
 from tcdsl.runtime.cuda.driver import open_device
 from tcdsl.runtime.cuda.launch import LoadedModule, scratch_bytes

@@ -15,9 +15,9 @@ from collections.abc import Mapping
 
 from tcdsl.codegen.llvm import print_llvm
 from tcdsl.driver.recipe import DEFAULT, Recipe
+from tcdsl.ir.concrete.program import Concrete
 from tcdsl.ir.loops.nodes import LoopKernel
 from tcdsl.ir.nests.program import GroupedProgram, NestProgram
-from tcdsl.ir.tensor.concrete import Concrete
 from tcdsl.ir.tensor.nodes import Def
 from tcdsl.lower.algorithms.estimates import estimates_for_cpu, estimates_for_gpu
 from tcdsl.lower.algorithms.factorise import factorise

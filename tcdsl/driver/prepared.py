@@ -22,7 +22,7 @@ from tcdsl.runtime.device.array import Place
 from tcdsl.support.errors import Error
 
 if TYPE_CHECKING:
-    from tcdsl.ir.tensor.concrete import Concrete
+    from tcdsl.ir.concrete.program import Concrete
 
 # It takes an address for each of a call's `inputs`, then one for each output, and raises if a run-time check fails.
 EntryPoint: TypeAlias = Callable[[Sequence[int]], None]

@@ -12,12 +12,12 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, ParamSpec, TypeVar
 
+from tcdsl.ir.concrete.program import Concrete
+from tcdsl.ir.concrete.verify import verify_concrete
 from tcdsl.ir.loops.nodes import LoopKernel
 from tcdsl.ir.loops.verify import verify_loops
 from tcdsl.ir.nests.program import AnyProgram
 from tcdsl.ir.nests.verify import verify_nests
-from tcdsl.ir.tensor.concrete import Concrete
-from tcdsl.ir.tensor.concrete_verify import verify_concrete
 from tcdsl.ir.tensor.nodes import Def
 from tcdsl.ir.tensor.verify import verify
 from tcdsl.schedule.cpu.kernel import Planner

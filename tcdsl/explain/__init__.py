@@ -13,9 +13,9 @@ from tcdsl.explain import cpu as on_cpu
 from tcdsl.explain import gpu as on_gpu
 from tcdsl.explain.fusion import describe_fusion
 from tcdsl.explain.words import KernelPart, checked
+from tcdsl.ir.concrete.program import Abort, Concrete, Role
 from tcdsl.ir.loops.nodes import LoopKernel, Section
 from tcdsl.ir.nests.program import Group, nests_in
-from tcdsl.ir.tensor.concrete import Abort, Concrete, Role
 from tcdsl.ir.tensor.nodes import reads
 from tcdsl.lower.bounds.faults import Site
 from tcdsl.schedule.cpu.kernel import Planner

@@ -10,7 +10,7 @@ import textwrap
 from collections.abc import Mapping, Sequence
 
 from tcdsl.export.interface import Interface, Status, parameter_name, status_of
-from tcdsl.ir.tensor.concrete import Array, Role
+from tcdsl.ir.concrete.program import Array, Role
 from tcdsl.lower.bounds.faults import Fault, OutOfBounds
 
 _WIDTH = 112

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from enum import IntEnum
 
 from tcdsl.driver.prepared import PreparedCall
-from tcdsl.ir.tensor.concrete import Array, Role
+from tcdsl.ir.concrete.program import Array, Role
 from tcdsl.ir.types import Type
 from tcdsl.lower.bounds.faults import Fault, OutOfBounds, Site
 

@@ -6,11 +6,11 @@ import pytest
 
 import tcdsl
 from tcdsl.driver.recipe import Recipe
+from tcdsl.ir.concrete.verify import verify_concrete
 from tcdsl.ir.nests.printer import print_nests
 from tcdsl.ir.nests.program import NestProgram
 from tcdsl.ir.nests.values import Total
 from tcdsl.ir.nests.verify import verify_nests
-from tcdsl.ir.tensor.concrete_verify import verify_concrete
 from tcdsl.ir.tensor.nodes import Binary, Call, Const, Read, Var
 from tcdsl.ir.types import Type
 from tcdsl.support.errors import CompilerBug

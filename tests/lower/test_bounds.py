@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 from tcdsl.arith import integer_sets
-from tcdsl.ir.tensor.concrete import Abort
+from tcdsl.ir.concrete.program import Abort
 from tcdsl.ir.tensor.nodes import walk
 from tcdsl.support.errors import BoundsError, DivisionError, LimitError
 from tests.support.paths import ROOT

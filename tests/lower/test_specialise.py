@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 from tcdsl.arith.evaluate import COMPARE
+from tcdsl.ir.concrete.printer import print_concrete
+from tcdsl.ir.concrete.program import Role
 from tcdsl.ir.dtypes import dtype_of
-from tcdsl.ir.tensor.concrete import Role
-from tcdsl.ir.tensor.concrete_printer import print_concrete
 from tcdsl.ir.tensor.nodes import Cast, Const, Read, Var, reads, walk
 from tcdsl.ir.types import Type
 from tcdsl.lower.bounds.proof import prove_bounds

@@ -7,9 +7,9 @@ import numpy as np
 from tcdsl.arith import fold
 from tcdsl.arith.sizes import bind_sizes
 from tcdsl.check import check
+from tcdsl.ir.concrete.program import Abort
+from tcdsl.ir.concrete.verify import verify_concrete
 from tcdsl.ir.dtypes import dtype_of
-from tcdsl.ir.tensor.concrete import Abort
-from tcdsl.ir.tensor.concrete_verify import verify_concrete
 from tcdsl.ir.tensor.nodes import (
     Binary,
     Const,

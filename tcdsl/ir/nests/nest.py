@@ -16,8 +16,8 @@ from tcdsl.arith.affine import Form, expr_of, form_of, indices_of, interval, sim
 from tcdsl.arith.fold import number
 from tcdsl.arith.intervals import Interval
 from tcdsl.arith.logic import TRUE, conjunction, conjuncts
+from tcdsl.ir.concrete.program import Array
 from tcdsl.ir.nests.values import Element, Estimate, Total, combined, converted
-from tcdsl.ir.tensor.concrete import Array
 from tcdsl.ir.tensor.nodes import Expr, Read, Reduction, Var, rewrite, walk
 
 Access = TypeVar("Access", Read, Element)

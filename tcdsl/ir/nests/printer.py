@@ -14,11 +14,11 @@ from collections.abc import Iterable, Iterator, Mapping
 
 from tcdsl.arith.affine import Affine, Form, expr_of, form_of
 from tcdsl.arith.logic import TRUE
+from tcdsl.ir.concrete.printer import print_abort, print_kernel
+from tcdsl.ir.concrete.program import Abort
 from tcdsl.ir.nests.nest import FlatNest, Nest
 from tcdsl.ir.nests.program import AnyProgram, Group, fresh_name
 from tcdsl.ir.nests.values import Element, Estimate, Total
-from tcdsl.ir.tensor.concrete import Abort
-from tcdsl.ir.tensor.concrete_printer import print_abort, print_kernel
 from tcdsl.ir.tensor.nodes import Binary, Call, Expr, Var, reads, rewrite
 from tcdsl.ir.tensor.printer import print_expr, print_together
 from tcdsl.ir.types import Type

@@ -12,8 +12,8 @@ from dataclasses import dataclass
 from typing import Generic, TypeAlias
 
 from tcdsl.arith.integers import ceil_div
+from tcdsl.ir.concrete.program import Abort, Array, Role
 from tcdsl.ir.nests.nest import AnyNest, FlatNest, Nest
-from tcdsl.ir.tensor.concrete import Abort, Array, Role
 from tcdsl.ir.types import Type
 
 

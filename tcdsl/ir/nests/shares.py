@@ -12,9 +12,9 @@ from dataclasses import replace
 
 from tcdsl.arith.affine import expr_of, total, variable
 from tcdsl.arith.logic import TRUE
+from tcdsl.ir.concrete.program import Array, row_major
 from tcdsl.ir.nests.nest import AnyNest, FlatNest, Nest, assignment, whole_array
 from tcdsl.ir.nests.values import Element, Total, converted
-from tcdsl.ir.tensor.concrete import Array, row_major
 from tcdsl.ir.tensor.nodes import Expr, rewrite
 
 

@@ -8,11 +8,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 
 from tcdsl.arith.affine import expr_of, indices_of
+from tcdsl.ir.concrete.program import Abort, Array, Role
+from tcdsl.ir.concrete.verify import abort_faults, access_faults, expression_faults
 from tcdsl.ir.nests.nest import FlatNest, Nest
 from tcdsl.ir.nests.program import AnyProgram, FlatProgram, Group, GroupedProgram
 from tcdsl.ir.nests.values import Element, Estimate, Total
-from tcdsl.ir.tensor.concrete import Abort, Array, Role
-from tcdsl.ir.tensor.concrete_verify import abort_faults, access_faults, expression_faults
 from tcdsl.ir.tensor.nodes import Expr, Padded, Read, rewrite, walk
 from tcdsl.ir.types import Type
 from tcdsl.support.errors import CompilerBug

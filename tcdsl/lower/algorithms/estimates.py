@@ -14,10 +14,10 @@ from dataclasses import replace
 
 from tcdsl.arith import fold
 from tcdsl.arith.logic import conjunction, logical_not
+from tcdsl.ir.concrete.program import Array, expand
 from tcdsl.ir.nests.nest import Nest
 from tcdsl.ir.nests.program import NestProgram, new_temporary
 from tcdsl.ir.nests.values import Total
-from tcdsl.ir.tensor.concrete import Array, expand
 from tcdsl.ir.tensor.nodes import Call, Const, Read, Select, Var, reads
 
 # A GPU waits for memory in a nest that uses its elements less often, and has time for the factors as written.

@@ -12,10 +12,10 @@ from dataclasses import dataclass, replace
 
 from tcdsl.arith.affine import expr_of, indices_of
 from tcdsl.arith.logic import TRUE
+from tcdsl.ir.concrete.program import Array, expand
 from tcdsl.ir.nests.nest import Nest
 from tcdsl.ir.nests.program import NestProgram
 from tcdsl.ir.nests.values import Total
-from tcdsl.ir.tensor.concrete import Array, expand
 from tcdsl.ir.tensor.nodes import Binary, Const, Expr, Unary, rewrite
 from tcdsl.lower.common.parts import Part
 from tcdsl.lower.normalise.hoist import Factor, factors, hoist_factors, product, scales_of

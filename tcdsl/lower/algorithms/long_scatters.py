@@ -16,10 +16,10 @@ from dataclasses import replace
 from tcdsl.arith.affine import expr_of, form_of, indices_of, interval, total
 from tcdsl.arith.fold import number
 from tcdsl.arith.logic import TRUE, conjunction, conjuncts, logical_not
+from tcdsl.ir.concrete.program import Array, expand, row_major
 from tcdsl.ir.nests.nest import Nest, assignment, whole_array
 from tcdsl.ir.nests.program import NestProgram, new_temporary
 from tcdsl.ir.nests.values import Total, combined, converted
-from tcdsl.ir.tensor.concrete import Array, expand, row_major
 from tcdsl.ir.tensor.nodes import Binary, Const, Expr, Read, Reduction
 from tcdsl.ir.types import Type
 from tcdsl.support.thresholds import Thresholds

@@ -12,11 +12,11 @@ from dataclasses import replace
 
 from tcdsl.arith.affine import expr_of, variable
 from tcdsl.arith.integers import ceil_div
+from tcdsl.ir.concrete.program import Abort, Array, Role, expand, row_major
 from tcdsl.ir.nests.nest import Nest, assignment, whole_array
 from tcdsl.ir.nests.program import NestProgram, fresh_name
 from tcdsl.ir.nests.shares import clearing, merging
 from tcdsl.ir.nests.values import Total, combined
-from tcdsl.ir.tensor.concrete import Abort, Array, Role, expand, row_major
 from tcdsl.ir.tensor.nodes import Read, Var, rewrite
 from tcdsl.lower.common.dataflow import renamed
 from tcdsl.support.thresholds import Thresholds

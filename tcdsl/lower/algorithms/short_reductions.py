@@ -12,10 +12,10 @@ from dataclasses import replace
 from tcdsl.arith.affine import simplify
 from tcdsl.arith.fold import number
 from tcdsl.arith.logic import TRUE
+from tcdsl.ir.concrete.program import Role
 from tcdsl.ir.nests.nest import Nest
 from tcdsl.ir.nests.program import NestProgram
 from tcdsl.ir.nests.values import combined
-from tcdsl.ir.tensor.concrete import Role
 from tcdsl.ir.tensor.nodes import Binary, Call, Expr, Reduction
 
 _MAX_WRITTEN_OUT = 4

@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 from tcdsl.arith import fold
 from tcdsl.arith.logic import TRUE
-from tcdsl.ir.tensor.concrete import Abort, row_major
+from tcdsl.ir.concrete.program import Abort, row_major
 from tcdsl.ir.tensor.nodes import Expr, Read, Reduction, Statement, Var, substitute
 from tcdsl.ir.types import Type
 from tcdsl.lower.bounds.faults import Site

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 
+from tcdsl.ir.concrete.program import Abort, Role
 from tcdsl.ir.nests.nest import Nest
 from tcdsl.ir.nests.program import NestProgram
-from tcdsl.ir.tensor.concrete import Abort, Role
 from tcdsl.ir.tensor.nodes import Expr, Padded, Read, reads, rewrite
 
 

@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from tcdsl.arith.affine import expr_of, form_of, indices_of, interval, is_linear, variable
 from tcdsl.arith.fold import number
 from tcdsl.arith.intervals import Interval
+from tcdsl.ir.concrete.program import Array
 from tcdsl.ir.nests.nest import Nest
 from tcdsl.ir.nests.program import fresh_name, new_temporary
 from tcdsl.ir.nests.values import Total, converted
-from tcdsl.ir.tensor.concrete import Array
 from tcdsl.ir.tensor.nodes import Expr, Padded, Read, Reduction, Var, reads, variables, walk
 from tcdsl.ir.types import Type
 

@@ -11,10 +11,10 @@ from dataclasses import replace
 
 from tcdsl.arith.affine import indices_of, simplify
 from tcdsl.arith.logic import TRUE
+from tcdsl.ir.concrete.program import Abort, Role
 from tcdsl.ir.nests.cost import cost
 from tcdsl.ir.nests.nest import Nest
 from tcdsl.ir.nests.program import NestProgram
-from tcdsl.ir.tensor.concrete import Abort, Role
 from tcdsl.ir.tensor.nodes import Const, Expr, Padded, Read, Var, reads, rewrite
 from tcdsl.lower.common.dataflow import changing_arrays, readers
 from tcdsl.lower.normalise.normalise import covers

@@ -8,11 +8,11 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
+from tcdsl.ir.concrete.program import Array, expand
 from tcdsl.ir.nests.cost import cost
 from tcdsl.ir.nests.nest import Nest
 from tcdsl.ir.nests.program import NestProgram
 from tcdsl.ir.nests.values import Total
-from tcdsl.ir.tensor.concrete import Array, expand
 from tcdsl.ir.tensor.nodes import Expr, Padded, Read
 from tcdsl.ir.types import Type
 from tcdsl.lower.common.parts import Part, replace_outermost

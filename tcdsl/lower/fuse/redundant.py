@@ -8,9 +8,9 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tcdsl.arith.affine import expr_of
+from tcdsl.ir.concrete.program import Abort, Role
 from tcdsl.ir.nests.nest import Nest
 from tcdsl.ir.nests.program import NestProgram
-from tcdsl.ir.tensor.concrete import Abort, Role
 from tcdsl.ir.tensor.nodes import Var, reads
 from tcdsl.lower.common.dataflow import changing_arrays, renamed
 

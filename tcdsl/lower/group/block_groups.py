@@ -12,9 +12,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tcdsl.arith.integers import ceil_div
+from tcdsl.ir.concrete.program import Abort, row_major
 from tcdsl.ir.nests.nest import Nest
 from tcdsl.ir.nests.program import GroupedProgram, NestProgram
-from tcdsl.ir.tensor.concrete import Abort, row_major
 from tcdsl.lower.group.cuts import Cut, GroupSearch, divisor_near
 from tcdsl.lower.group.groups import form_groups
 from tcdsl.lower.group.rows import Rows

@@ -13,8 +13,8 @@ from dataclasses import dataclass, replace
 
 from tcdsl.arith.affine import indices_of
 from tcdsl.arith.integers import ceil_div
+from tcdsl.ir.concrete.program import Abort, Array, Role
 from tcdsl.ir.nests.nest import Nest
-from tcdsl.ir.tensor.concrete import Abort, Array, Role
 from tcdsl.ir.tensor.nodes import Padded, Read, reads
 from tcdsl.lower.group.rows import RowFinder, Rows
 from tcdsl.support.thresholds import Thresholds

@@ -14,12 +14,12 @@ from dataclasses import replace
 
 from tcdsl.arith.affine import expr_of, variable
 from tcdsl.arith.fold import number
+from tcdsl.ir.concrete.program import Abort, Array, Role
 from tcdsl.ir.nests.long_sums import carry_type
 from tcdsl.ir.nests.nest import Nest
 from tcdsl.ir.nests.program import Group, GroupedProgram, NestProgram, new_temporary
 from tcdsl.ir.nests.shares import clearing, merging
 from tcdsl.ir.nests.values import Total, combined, converted
-from tcdsl.ir.tensor.concrete import Abort, Array, Role
 from tcdsl.ir.tensor.nodes import Binary, Expr, Padded, Read, Var, reads, rewrite
 from tcdsl.ir.types import Type
 from tcdsl.lower.algorithms.estimates import set_apart

@@ -9,8 +9,8 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 from tcdsl.arith.affine import indices_of
+from tcdsl.ir.concrete.program import Abort
 from tcdsl.ir.nests.nest import Nest
-from tcdsl.ir.tensor.concrete import Abort
 from tcdsl.ir.tensor.nodes import Expr, Padded, Read, Var, reads
 
 

@@ -25,10 +25,10 @@ from tcdsl.arith.affine import (
 )
 from tcdsl.arith.fold import number
 from tcdsl.arith.logic import conjunction
+from tcdsl.ir.concrete.program import Abort, Array
 from tcdsl.ir.nests.nest import FlatNest, Nest
 from tcdsl.ir.nests.program import FlatProgram, Group, GroupedProgram, nests_in
 from tcdsl.ir.nests.values import Element, converted
-from tcdsl.ir.tensor.concrete import Abort, Array
 from tcdsl.ir.tensor.nodes import Cast, Const, Expr, Padded, Read, Select, reads, rewrite
 from tcdsl.ir.types import Type
 

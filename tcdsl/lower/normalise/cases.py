@@ -14,8 +14,8 @@ from dataclasses import replace
 from tcdsl.arith.affine import at_least_zero, inequality
 from tcdsl.arith.fold import number
 from tcdsl.arith.logic import conjunction, conjuncts, guard_negation
+from tcdsl.ir.concrete.program import Concrete, expand
 from tcdsl.ir.nests.program import new_temporary
-from tcdsl.ir.tensor.concrete import Concrete, expand
 from tcdsl.ir.tensor.nodes import COMPARISONS, Binary, Expr, Index, Read, Select, Statement, Unary, Var, reads
 from tcdsl.ir.types import Type
 from tcdsl.lower.normalise.guards import alternatives

@@ -29,9 +29,9 @@ from tcdsl.arith.affine import (
 from tcdsl.arith.fold import number
 from tcdsl.arith.integers import ceil_div
 from tcdsl.arith.logic import conjunction, guard_negation
+from tcdsl.ir.concrete.program import Array
 from tcdsl.ir.nests.nest import Nest
 from tcdsl.ir.nests.values import Total
-from tcdsl.ir.tensor.concrete import Array
 from tcdsl.ir.tensor.nodes import Binary, Const, Read, Select, Statement, Var, reads
 from tcdsl.ir.types import Type
 from tcdsl.lower.normalise.domain import Domain, EmptyDomain

@@ -13,10 +13,10 @@ from dataclasses import replace
 from tcdsl.arith import fold
 from tcdsl.arith.affine import at_least_zero, form_of, interval
 from tcdsl.arith.logic import conjunction
+from tcdsl.ir.concrete.program import Abort, Array, Concrete, Role
 from tcdsl.ir.nests.nest import Nest, assignment, whole_array
 from tcdsl.ir.nests.program import NestProgram, new_temporary
 from tcdsl.ir.nests.values import combined, converted
-from tcdsl.ir.tensor.concrete import Abort, Array, Concrete, Role
 from tcdsl.ir.tensor.nodes import Const, Expr, Padded, Read, Reduction, Statement, reads
 from tcdsl.ir.types import Type
 from tcdsl.lower.common.dataflow import rename_reads, renamed

@@ -26,8 +26,8 @@ from tcdsl.arith.affine import (
 )
 from tcdsl.arith.fold import number
 from tcdsl.arith.intervals import Interval
+from tcdsl.ir.concrete.program import Concrete, expand
 from tcdsl.ir.nests.program import fresh_name, new_temporary
-from tcdsl.ir.tensor.concrete import Concrete, expand
 from tcdsl.ir.tensor.nodes import Binary, Const, Expr, Index, Padded, Read, Statement, Var, reads, variables, walk
 from tcdsl.ir.types import Type
 from tcdsl.lower.common.parts import replace_outermost

@@ -12,7 +12,7 @@ import itertools
 from collections.abc import Iterator, Mapping
 
 from tcdsl.arith.sizes import all_tensors, updated_outputs
-from tcdsl.ir.tensor.concrete import Abort, Array, Concrete, Role, row_major
+from tcdsl.ir.concrete.program import Abort, Array, Concrete, Role, row_major
 from tcdsl.ir.tensor.nodes import Def, Statement
 from tcdsl.ir.types import Type
 from tcdsl.lower.bounds.faults import Site

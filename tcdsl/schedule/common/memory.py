@@ -6,9 +6,9 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from tcdsl.arith.integers import round_up
+from tcdsl.ir.concrete.program import Array
 from tcdsl.ir.loops.nodes import Buffer, Space
 from tcdsl.ir.nests.program import fresh_name
-from tcdsl.ir.tensor.concrete import Array
 from tcdsl.ir.types import Type
 
 _ALIGNMENT = 64

@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import TypeAlias
 
+from tcdsl.ir.concrete.program import Abort, Array, Role
 from tcdsl.ir.loops.builder import Builder
 from tcdsl.ir.loops.nodes import Buffer, Fail, Space
 from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.ir.nests.program import FlatProgram, Group, nests_in
 from tcdsl.ir.nests.values import Element
-from tcdsl.ir.tensor.concrete import Abort, Array, Role
 from tcdsl.ir.tensor.nodes import walk
 from tcdsl.schedule.common.evaluate import Evaluator, Point
 from tcdsl.schedule.common.memory import Memory

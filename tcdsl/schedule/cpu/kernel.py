@@ -9,11 +9,11 @@ from dataclasses import replace
 from typing import TypeAlias
 
 from tcdsl.arith.logic import conjunction, conjuncts
+from tcdsl.ir.concrete.program import Abort, Role
 from tcdsl.ir.loops.builder import Builder, Offset, fixed
 from tcdsl.ir.loops.nodes import LoopKernel, Section, Space
 from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.ir.nests.program import FlatProgram, Group
-from tcdsl.ir.tensor.concrete import Abort, Role
 from tcdsl.schedule.common.evaluate import Evaluator, Point
 from tcdsl.schedule.common.memory import Memory
 from tcdsl.schedule.common.steps import FlatStep, argument_buffers, in_role, steps_with_memory, title_of, write_abort

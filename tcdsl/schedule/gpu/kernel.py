@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+from tcdsl.ir.concrete.program import Abort, Array, Role, row_major
 from tcdsl.ir.loops.nodes import LoopKernel, Section, Space
 from tcdsl.ir.nests.program import FlatProgram, Group
-from tcdsl.ir.tensor.concrete import Abort, Array, Role, row_major
 from tcdsl.schedule.common.memory import Memory
 from tcdsl.schedule.common.steps import FlatStep, argument_buffers, in_role, steps_with_memory, title_of, write_abort
 from tcdsl.schedule.gpu.builder import GpuBuilder, GpuContext

@@ -1,4 +1,4 @@
-"""Checks the rules that `concrete.py` lists. Nests keep the same rules for their expressions.
+"""Checks the rules that `program.py` lists. Nests keep the same rules for their expressions.
 
 verify_concrete(a program that adds an int to a float)   ->   CompilerBug("f: + gives float32 from float32 and int32")
 """
@@ -7,8 +7,8 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
+from tcdsl.ir.concrete.program import Abort, Array, Concrete
 from tcdsl.ir.tensor.builtins import BUILTINS
-from tcdsl.ir.tensor.concrete import Abort, Array, Concrete
 from tcdsl.ir.tensor.nodes import (
     CONNECTIVES,
     Binary,

@@ -13,7 +13,7 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 
-from tcdsl.ir.tensor.concrete import Abort, Array, Concrete
+from tcdsl.ir.concrete.program import Abort, Array, Concrete
 from tcdsl.ir.tensor.printer import print_expr, print_statement, type_name
 
 
