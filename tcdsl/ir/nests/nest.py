@@ -42,12 +42,12 @@ class BaseNest(Generic[Access]):
     condition: Expr = TRUE
     ordered: tuple[str, ...] = ()
 
-    @property
+    @functools.cached_property
     def free(self) -> tuple[str, ...]:
         """The indices that a schedule may cut and reorder."""
         return tuple(index for index in self.extents if index not in self.ordered)
 
-    @property
+    @functools.cached_property
     def left(self) -> tuple[str, ...]:
         """The indices that are not reduced."""
         return tuple(index for index in self.extents if index not in self.reduced)
@@ -174,9 +174,9 @@ class FlatNest(BaseNest[Element]):
     def is_grouped(self) -> bool:
         return bool(self.group_writes)
 
-    @property
+    @functools.cached_property
     def free(self) -> tuple[str, ...]:
-        return tuple(index for index in super().free if index not in self.group_indices)
+        return tuple(index for index in self.extents if index not in (*self.ordered, *self.group_indices))
 
 
 AnyNest = TypeVar("AnyNest", Nest, FlatNest)

@@ -6,8 +6,9 @@ and `y` and `i` another: a block of 8 x 3 x 14 x 3 points touches only 10 x 16 e
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from tcdsl.arith.affine import Form, coefficients, form_of, hidden_indices, indices_of, is_linear
@@ -18,11 +19,20 @@ from tcdsl.ir.tensor.nodes import Binary, Cast, Const, Expr, Reduction, Unary, V
 from tcdsl.ir.types import Type
 
 LINE_BYTES = 64
+_REMEMBERED = 256  # planning and writing one nest ask about the same few reads hundreds of times
 
 
 def is_aliasing(stride: int, type: Type) -> bool:
     """Whether rows this far apart fall in few of the cache's sets."""
     return stride * type.bytes % 1024 == 0
+
+
+def points(sizes: Mapping[str, int], indices: Iterable[str]) -> int:
+    """The number of values that `indices` take together in a box of `sizes`."""
+    count = 1
+    for index in indices:
+        count *= sizes.get(index, 1)
+    return count
 
 
 @dataclass(frozen=True)
@@ -33,14 +43,17 @@ class Axis:
     stride: int
 
     def length(self, sizes: Mapping[str, int]) -> int:
-        return 1 + sum(abs(weight) * (sizes.get(index, 1) - 1) for index, weight in self.weights.items())
+        length = 1
+        for index, weight in self.weights.items():
+            length += abs(weight) * (sizes.get(index, 1) - 1)
+        return length
 
     def distinct(self, sizes: Mapping[str, int]) -> int:
-        return min(self.length(sizes), math.prod(sizes.get(index, 1) for index in self.weights))
+        return min(self.length(sizes), points(sizes, self.weights))
 
     def is_window(self, sizes: Mapping[str, int]) -> bool:
         """Whether different points reach the same element."""
-        return self.length(sizes) < math.prod(sizes.get(index, 1) for index in self.weights)
+        return self.length(sizes) < points(sizes, self.weights)
 
 
 @dataclass(frozen=True)
@@ -51,7 +64,7 @@ class Operand:
     hidden: frozenset[str]  # the indices that reach the offset through data or divisions
     axes: tuple[Axis, ...]  # by rising stride
 
-    @property
+    @functools.cached_property
     def indices(self) -> frozenset[str]:
         return indices_of(self.element)
 
@@ -59,19 +72,18 @@ class Operand:
     def bounds(self) -> list[Form]:
         return [form_of(bound) for bound in self.element.bounds]
 
-    @property
+    @functools.cached_property
     def is_packable(self) -> bool:
         return bool(self.axes) and not self.hidden and all(map(is_linear, [form_of(self.element.offset), *self.bounds]))
 
     def distinct(self, sizes: Mapping[str, int]) -> int:
         """How many elements a box of indices reads."""
-        count = math.prod(axis.distinct(sizes) for axis in self.axes)
-        return count * math.prod(sizes.get(index, 1) for index in self.hidden)
+        return math.prod([axis.distinct(sizes) for axis in self.axes]) * points(sizes, self.hidden)
 
     def runs(self, sizes: Mapping[str, int], gap: int = LINE_BYTES) -> tuple[int, int]:
         """How many stretches of memory, more than `gap` bytes apart, a box touches, and each one's bytes."""
         size = self.element.type.bytes
-        count, run = math.prod(sizes.get(index, 1) for index in self.hidden), 1
+        count, run = points(sizes, self.hidden), 1
         for axis in self.axes:
             apart: dict[str, int] = {}
             for index, weight in axis.weights.items():
@@ -87,6 +99,12 @@ class Operand:
 
 def find_axes(element: Element, sizes: Mapping[str, int], lane: str | None = None) -> tuple[Axis, ...]:
     """Group the indices whose steps overlap or run on in a box of `sizes`. `lane` always has weight 1."""
+    return _find_axes(element, tuple(sizes.items()), lane if lane in indices_of(element) else None)
+
+
+@functools.lru_cache(maxsize=_REMEMBERED)
+def _find_axes(element: Element, box: tuple[tuple[str, int], ...], lane: str | None) -> tuple[Axis, ...]:
+    sizes = dict(box)
     forms = [form_of(expr) for expr in (element.offset, *element.bounds)]
     plain = indices_of(element).difference(*map(hidden_indices, forms))
     columns = {index: [form[Var(index)] for form in forms] for index in sizes if index in plain}
@@ -94,7 +112,7 @@ def find_axes(element: Element, sizes: Mapping[str, int], lane: str | None = Non
     for index in sorted(columns, key=lambda index: abs(columns[index][0])):
         for group in groups if sizes[index] > 1 else ():
             axis = _axis({**group, index: columns[index]}, lane)
-            before = _axis(group, lane)
+            before = axis and _axis(group, lane)
             # The lane index joins others only to save memory: alone, it can be laid out tile by tile.
             # So does one whose stride a copy should pad.
             gain = axis is not None and (lane in axis.weights or is_aliasing(columns[index][0], element.type))
@@ -108,10 +126,11 @@ def find_axes(element: Element, sizes: Mapping[str, int], lane: str | None = Non
 
 def _axis(columns: Mapping[str, list[int]], lane: str | None) -> Axis | None:
     """The axis of these columns of coefficients, if they are all multiples of one."""
-    first = next(iter(columns.values()))
+    first, *rest = columns.values()
     row = next(row for row, coefficient in enumerate(first) if coefficient)
-    if any(a * other[row] != b * first[row] for other in columns.values() for a, b in zip(first, other, strict=True)):
-        return None
+    for other in rest:
+        if [a * other[row] for a in first] != [b * first[row] for b in other]:
+            return None
     unit = math.gcd(*(column[row] for column in columns.values()))
     if lane and lane in columns:
         if abs(columns[lane][row]) != unit:
@@ -122,10 +141,16 @@ def _axis(columns: Mapping[str, list[int]], lane: str | None) -> Axis | None:
 
 def operand(element: Expr, extents: Mapping[str, int], expr: Expr | None = None) -> Operand:
     assert isinstance(element, Element)
-    forms = [form_of(expr) for expr in (element.offset, *element.bounds)]
+    return _operand(element, tuple(extents.items()), expr or element)
+
+
+@functools.lru_cache(maxsize=_REMEMBERED)
+def _operand(element: Element, box: tuple[tuple[str, int], ...], expr: Expr) -> Operand:
+    extents = dict(box)
+    forms = [form_of(part) for part in (element.offset, *element.bounds)]
     hidden = frozenset().union(*map(hidden_indices, forms)).intersection(extents)
     strides = {index: c for index, c in coefficients(forms[0]).items() if index in extents}
-    return Operand(expr or element, element, strides, hidden, find_axes(element, extents))
+    return Operand(expr, element, strides, hidden, find_axes(element, extents))
 
 
 def operands(nest: FlatNest, *roots: Expr) -> list[Operand]:

@@ -8,13 +8,14 @@ depends on the number of threads, so neither do the results.
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Iterable, Iterator, Mapping
+from typing import NamedTuple
 
 from tcdsl.arith.integers import ceil_div, even_piece
 from tcdsl.ir.nests.long_sums import most_in_a_row
 from tcdsl.ir.nests.nest import FlatNest
-from tcdsl.schedule.common.operands import LINE_BYTES, Operand, find_axes, is_fresh, operand, operands
+from tcdsl.ir.tensor.nodes import Expr
+from tcdsl.schedule.common.operands import LINE_BYTES, Operand, find_axes, is_fresh, operand, operands, points
 from tcdsl.schedule.cpu.bands import banded_indices, most_trips, trips
 from tcdsl.schedule.cpu.plan import CpuPlan, Tile
 from tcdsl.schedule.cpu.tile_costs import pack_cycles
@@ -33,8 +34,12 @@ def best_plan(nest: FlatNest, cpu: Cpu) -> CpuPlan:
     tiles = [tile for tile in tiles if tile.cycles <= _CLOSE_ENOUGH * tiles[0].cycles]
     # Memory traffic can overturn the tiles' order, but only between those that lay data out differently.
     distinct = {(tile.lane, tile.packed): tile for tile in reversed(tiles)}
-    close = sorted(distinct.values(), key=lambda tile: tile.cycles)[:_MAX_TILES_TRIED]
-    return min((plan_for(nest, tile, cpu) for tile in close), key=lambda plan: plan.cycles)
+    first, *others = sorted(distinct.values(), key=lambda tile: tile.cycles)[:_MAX_TILES_TRIED]
+    best = plan_for(nest, first, cpu)
+    for tile in others:
+        if tile.cycles < best.cycles:  # a plan only adds to its tile's cycles
+            best = min(best, plan_for(nest, tile, cpu), key=lambda plan: plan.cycles)
+    return best
 
 
 def plan_for(nest: FlatNest, tile: Tile, cpu: Cpu) -> CpuPlan:
@@ -73,16 +78,26 @@ def whole_plan(nest: FlatNest, tile: Tile) -> CpuPlan:
     return CpuPlan(tile, order, blocks, tuple(index for index in order if index not in nest.reduced))
 
 
-@dataclass(frozen=True)
-class _Fetch:
+class _Fetch(NamedTuple):
     """What one block of an operand costs. A packed operand could instead come from a copy that all workers share."""
 
-    source: Operand
     cycles: float
-    resident: float  # the bytes that should stay in the cache while the block runs
+    resident: float  # the bytes that should stay in the cache while the block runs, if it uses them again
+    elements: int = 0  # that are read in place
     cycles_from_copy: float = 0
     copy_cycles: float = 0
     copy_bytes: float = math.inf
+
+
+class _Option(NamedTuple):
+    """A plan without its tile and loop order, which a search never changes."""
+
+    excess: float  # how far the blocks are over the limits, in doublings
+    cycles: float
+    blocks: Mapping[str, int]
+    block_order: tuple[str, ...]
+    splits: int
+    shared: tuple[Expr, ...]
 
 
 class _Search:
@@ -103,6 +118,15 @@ class _Search:
         self.packed_axes = {
             s.expr: find_axes(s.element, nest.extents, tile.lane) for s in self.operands if s.expr in tile.packed
         }
+        self.whole_copies = {
+            s.expr: (self._packed_size(s, nest.extents), self._traffic(s, *s.runs(nest.extents)))
+            for s in self.operands
+            if s.expr in tile.packed
+        }
+        self.moved_by = {
+            s.expr: s.indices.union(nest.group_indices if is_fresh(nest, s) else ()) for s in self.operands
+        }
+        self.fetches: dict[Hashable, _Fetch] = {}
         # A window's short indices, such as k in X(i + k), are halved last: each half would fetch the operand again.
         windows = [axis.weights for source in self.operands for axis in source.axes if axis.is_window(nest.extents)]
         self.taps = {
@@ -125,18 +149,19 @@ class _Search:
         best = current = self._costed(self.whole.blocks)
         setbacks = 0
         while setbacks < 3:
-            blocks = current[1].blocks
-            choices = [*self._halvings(blocks, taps=False)]
-            if not choices or self._steps(blocks, self.taps) > self.max_steps:
-                choices += self._halvings(blocks, taps=True)
-            if not (options := [*map(self._costed, choices)]):
+            choices = [*self._halvings(current.blocks, taps=False)]
+            if not choices or self._steps(current.blocks, self.taps) > self.max_steps:
+                choices += self._halvings(current.blocks, taps=True)
+            if not choices:
                 break
-            current = min(options, key=lambda option: option[1].cycles * (1 + _EXCESS_WEIGHT * option[0]))
-            if (current[0], current[1].cycles) < (best[0], best[1].cycles):
+            current = min(map(self._costed, choices), key=lambda new: new.cycles * (1 + _EXCESS_WEIGHT * new.excess))
+            if (current.excess, current.cycles) < (best.excess, best.cycles):
                 best, setbacks = current, 0
-            elif not best[0]:
+            elif not best.excess:
                 setbacks += 1 if self.is_parallel else 3
-        return best[1]
+        return CpuPlan(
+            self.tile, self.whole.order, best.blocks, best.block_order, best.splits, best.shared, best.cycles
+        )
 
     def allows(self, plan: CpuPlan) -> bool:
         nest, size = self.nest, self.nest.value.type.bytes
@@ -160,124 +185,133 @@ class _Search:
                 even = (n for n in range(half, max(now // 3, half - 64, 1) - 1, -1) if total % n == 0)
                 yield {**blocks, index: size * next(even, even_piece(total, half))}
 
-    def _reached(self, blocks: Mapping[str, int]) -> dict[str, int]:
+    def _reached(self, blocks: Mapping[str, int]) -> Mapping[str, int]:
         """The blocks without the parts that guards keep the loops out of."""
-        nest, reached = self.nest, dict(blocks)
-        for index in self.banded:
-            count = trips(nest, nest.ranges, index, lambda other: blocks[other] - 1)
-            reached[index] = min(blocks[index], math.ceil(count))
-        return reached
+        if not self.banded:
+            return blocks
+        nest = self.nest
+        counts = {index: trips(nest, nest.ranges, index, lambda other: blocks[other] - 1) for index in self.banded}
+        return {**blocks, **{index: min(blocks[index], math.ceil(count)) for index, count in counts.items()}}
 
-    def _longest(self, blocks: Mapping[str, int]) -> dict[str, int]:
+    def _longest(self, blocks: Mapping[str, int]) -> Mapping[str, int]:
         """As `_reached`, but where a band is widest, since the rule for long sums holds for every element."""
         reached = self._reached(blocks)
-        return reached | {index: max(reached[index], min(blocks[index], most)) for index, most in self.widest.items()}
+        return {**reached, **{i: max(reached[i], min(blocks[i], most)) for i, most in self.widest.items()}}
 
     def _steps(self, blocks: Mapping[str, int], indices: Iterable[str]) -> int:
         """How many terms an accumulator adds in one block, over the reduced ones of `indices`."""
-        lanes = {self.tile.lane: self.tile.size(self.tile.lane or "")}
-        blocks = self._longest({**blocks, **{index: self.tile.size(index) for index in self.nest.left}})
-        return math.prod(
-            ceil_div(blocks[index], lanes.get(index, 1)) for index in indices if index in self.nest.reduced
-        )
+        tile, steps = self.tile, 1
+        if self.banded:
+            blocks = self._longest({**blocks, **{index: tile.size(index) for index in self.nest.left}})
+        for index in indices:
+            if index in self.nest.reduced:
+                steps *= ceil_div(blocks[index], tile.size(index)) if index == tile.lane else blocks[index]
+        return steps
 
-    def _traffic(self, source: Operand, blocks: Mapping[str, int]) -> float:
-        """The cycles that fetching one block of an operand takes."""
-        (count, run), costs = source.runs(blocks), self.costs
+    def _traffic(self, source: Operand, count: int, run: int) -> float:
+        """The cycles that fetching `count` stretches of `run` bytes of an operand takes."""
+        costs = self.costs
         if self.bytes[source.expr] <= self.cache * costs.near_share or is_fresh(self.nest, source):
             return count * (run + LINE_BYTES / 2) / costs.near_bytes_per_cycle
         return count * ((run + LINE_BYTES) / costs.far_bytes_per_cycle + costs.far_run_cycles)
 
     def _packed_size(self, source: Operand, blocks: Mapping[str, int]) -> int:
-        axes = self.packed_axes[source.expr]
-        sizes = {index: max(size, self.tile.size(index)) for index, size in blocks.items()}
-        return math.prod(min(axis.length(sizes), math.prod(sizes[index] for index in axis.weights)) for axis in axes)
+        sizes = {**blocks, **{index: size for index, size in self.tile.sizes.items() if size > blocks[index]}}
+        return math.prod([axis.distinct(sizes) for axis in self.packed_axes[source.expr]])
 
-    def _costed(self, blocks: Mapping[str, int]) -> tuple[float, CpuPlan]:
-        """How far the blocks are over the limits (in doublings), and the best plan with them."""
+    def _costed(self, blocks: Mapping[str, int]) -> _Option:
+        """The best plan with these blocks."""
         nest, tile, costs = self.nest, self.tile, self.costs
-        plan = replace(self.whole, blocks=blocks)
-        counts = {index: plan.count(nest, index) for index in nest.extents}
-        left_blocks, reduction_blocks = math.prod(counts[i] for i in nest.left), plan.reduction_blocks(nest)
-        fetches = self._fetches(blocks)
-        fixed = tile.cycles + left_blocks * (self._traffic(self.target, blocks) + reduction_blocks * costs.block_cycles)
+        counts = {index: ceil_div(extent, blocks[index]) for index, extent in nest.extents.items()}
+        left_blocks, reduction_blocks = points(counts, nest.left), points(counts, nest.reduced)
+        stores = self._fetch(self.target, blocks).cycles
+        fixed = tile.cycles + left_blocks * (stores + reduction_blocks * costs.block_cycles)
         resident = 0.0
         if reduction_blocks > 1:
             vectors = self.outputs if tile.lane in nest.reduced else self.outputs / tile.width
             fixed += reduction_blocks * vectors * costs.partial_total_cycles
             resident = 2 * self.total_bytes / left_blocks
-        resident = sum((fetch.resident for fetch in fetches), resident)
-        options = [
-            self._shared_out(replace(plan, block_order=order, splits=splits, cycles=float(fixed)), counts, fetches)
-            for splits in self._split_choices(left_blocks, reduction_blocks)
-            for order in (self.block_orders if splits == reduction_blocks else self.block_orders[:1])
-        ]
+        reached = self._reached(blocks)
+        fetches = [self._fetch(s, blocks if s.expr in tile.packed else reached) for s in self.operands]
+        terms = points(self._reached({**blocks, **dict.fromkeys(nest.left, 1)}), nest.reduced)
+        uses = points(blocks, nest.left) * terms
+        resident = sum([fetch.resident for fetch in fetches if uses > 2 * fetch.elements], resident)
         steps = self._steps(blocks, nest.reduced)
         excess = max(0, math.log2(max(resident, 1) / self.cache)) + math.log2(max(1, steps / self.max_steps))
-        return excess, min(options, key=lambda option: option.cycles)
+        options = []
+        for splits in self._split_choices(left_blocks, reduction_blocks):
+            # Only chunks with a single block of the reduction can leave an operand at hand for the next.
+            for order in self.block_orders if splits == reduction_blocks else self.block_orders[:1]:
+                times = [left_blocks * reduction_blocks] * len(fetches)
+                if splits == reduction_blocks:
+                    times = [min(times[0], self._times_fetched(s, order, counts, splits)) for s in self.operands]
+                cycles, shared = self._shared_out(fixed, splits, fetches, times)
+                options.append(
+                    _Option(excess, cycles * self._idling(splits * left_blocks), blocks, order, splits, shared)
+                )
+        return min(options, key=lambda option: option.cycles)
 
-    def _fetches(self, blocks: Mapping[str, int]) -> list[_Fetch]:
-        reached = self._reached(blocks)
-        each_total = self._reached({**blocks, **dict.fromkeys(self.nest.left, 1)})
-        points = math.prod(blocks[index] for index in self.nest.left) * math.prod(each_total.values())
-        return [
-            self._packed_fetch(source, blocks)
-            if source.expr in self.tile.packed
-            else self._direct_fetch(source, reached, points)
-            for source in self.operands
-        ]
+    def _fetch(self, source: Operand, blocks: Mapping[str, int]) -> _Fetch:
+        """Remembered, as halving one index leaves the blocks of many operands as they were."""
+        key = (source.expr, source is self.target, *map(blocks.get, source.indices))
+        if key not in self.fetches:
+            is_packed = source is not self.target and source.expr in self.tile.packed
+            self.fetches[key] = self._packed_fetch(source, blocks) if is_packed else self._direct_fetch(source, blocks)
+        return self.fetches[key]
 
-    def _direct_fetch(self, source: Operand, reached: Mapping[str, int], points: int) -> _Fetch:
-        count, run = source.runs(reached)
-        is_reused = points > 2 * source.distinct(reached)
-        return _Fetch(source, self._traffic(source, reached), count * max(run, LINE_BYTES) if is_reused else 0)
+    def _direct_fetch(self, source: Operand, blocks: Mapping[str, int]) -> _Fetch:
+        count, run = source.runs(blocks)
+        return _Fetch(self._traffic(source, count, run), count * max(run, LINE_BYTES), source.distinct(blocks))
 
     def _packed_fetch(self, source: Operand, blocks: Mapping[str, int]) -> _Fetch:
-        extents, costs = self.nest.extents, self.costs
+        costs, (whole, whole_traffic) = self.costs, self.whole_copies[source.expr]
         each = pack_cycles(source, self.tile.lane, self.tile.width, blocks, costs)
-        size, whole = self._packed_size(source, blocks), self._packed_size(source, extents)
+        size = self._packed_size(source, blocks)
         size_bytes, whole_bytes = size * source.expr.type.bytes, whole * source.expr.type.bytes
-        once = costs.parallel_loop_cycles + whole * each + self._traffic(source, extents)
-        once += whole_bytes / costs.far_bytes_per_cycle
-        cycles = self._traffic(source, blocks) + size * each + costs.pack_block_cycles
-        return _Fetch(source, cycles, size_bytes, size_bytes / costs.far_bytes_per_cycle, once, whole_bytes)
+        once = costs.parallel_loop_cycles + whole * each + whole_traffic + whole_bytes / costs.far_bytes_per_cycle
+        cycles = self._traffic(source, *source.runs(blocks)) + size * each + costs.pack_block_cycles
+        return _Fetch(cycles, size_bytes, 0, size_bytes / costs.far_bytes_per_cycle, once, whole_bytes)
 
-    def _shared_out(self, plan: CpuPlan, counts: Mapping[str, int], fetches: Iterable[_Fetch]) -> CpuPlan:
-        """The plan with the shared copies that pay, and the cycles of its fetches, splits and idle workers added."""
-        costs, cycles, scratch, shared = self.costs, plan.cycles, 0.0, []
-        if plan.splits > 1:
-            scratch = plan.splits * self.total_bytes
+    def _shared_out(
+        self, cycles: float, splits: int, fetches: Iterable[_Fetch], times_fetched: Iterable[int]
+    ) -> tuple[float, tuple[Expr, ...]]:
+        """The cycles with those of fetches and splits added, and the operands whose shared copies pay."""
+        costs, scratch, shared = self.costs, 0.0, []
+        if splits > 1:
+            scratch = splits * self.total_bytes
             cycles += costs.parallel_loop_cycles + 2 * scratch / costs.far_bytes_per_cycle
-        for fetch in fetches:
-            times = self._times_fetched(fetch.source, plan, counts)
+        for source, fetch, times in zip(self.operands, fetches, times_fetched, strict=True):
             pays = fetch.copy_cycles + times * fetch.cycles_from_copy < times * fetch.cycles
-            may_share = self.is_parallel or (self.nest.is_grouped and not is_fresh(self.nest, fetch.source))
+            may_share = self.is_parallel or (self.nest.is_grouped and not is_fresh(self.nest, source))
             if pays and may_share and scratch + fetch.copy_bytes <= self.scratch_limit:
                 cycles = cycles + fetch.copy_cycles + times * fetch.cycles_from_copy
                 scratch += fetch.copy_bytes
-                shared.append(fetch.source.expr)
+                shared.append(source.expr)
             else:
                 cycles += times * fetch.cycles
-        if self.is_parallel:
-            chunks = plan.splits * math.prod(counts[index] for index in plan.block_order)
-            idle_share = costs.idle_chunks / min(chunks, costs.enough_chunks)
-            cycles *= 1 + idle_share + costs.few_chunks_penalty * (chunks < self.min_chunks)
-        return replace(plan, shared=tuple(shared), cycles=cycles)
+        return cycles, tuple(shared)
 
-    def _times_fetched(self, source: Operand, plan: CpuPlan, counts: Mapping[str, int]) -> int:
-        nest, order, every_block = self.nest, plan.block_order, math.prod(counts.values())
-        if plan.splits != math.prod(counts[index] for index in nest.reduced):
-            return every_block
-        # A worker's next chunk finds the same block of the operand at hand, until an index of the operand moves on.
-        own = (*source.indices, *(nest.group_indices if is_fresh(nest, source) else ()))
-        moving = [n for n, index in enumerate(order) if index in own and counts[index] > 1]
-        keys = plan.splits * math.prod(counts[index] for index in order[: max(moving, default=-1) + 1])
-        return min(every_block, keys + (self.costs.typical_workers - 1) * self.is_parallel)
+    def _idling(self, chunks: int) -> float:
+        """The factor on the time, for workers that have run out of chunks."""
+        if not self.is_parallel:
+            return 1
+        costs = self.costs
+        idle_share = costs.idle_chunks / min(chunks, costs.enough_chunks)
+        return 1 + idle_share + costs.few_chunks_penalty * (chunks < self.min_chunks)
+
+    def _times_fetched(self, source: Operand, order: Iterable[str], counts: Mapping[str, int], splits: int) -> int:
+        """A worker's next chunk finds the same block of the operand at hand, until an index of the operand moves on."""
+        own, chunks, keys = self.moved_by[source.expr], splits, splits
+        for index in order:
+            if counts[index] > 1:
+                chunks *= counts[index]
+                keys = chunks if index in own else keys
+        return keys + (self.costs.typical_workers - 1) * self.is_parallel
 
     def _split_choices(self, left_blocks: int, reduction_blocks: int) -> list[int]:
         if not self.is_parallel or self.nest.ordered or left_blocks >= self.costs.many_workers:
             return [1]
         # With one term in each share, merging the shares would be the same nest again, and be split again.
-        terms = math.prod(self.nest.extents[index] for index in self.nest.reduced)
+        terms = points(self.nest.extents, self.nest.reduced)
         most = min(reduction_blocks, terms // 2, MAX_SPLITS, int(self.scratch_limit // self.total_bytes))
         return sorted({1, *(count for count in (2, 4, 8, 16, 32, most) if 1 < count <= most)})

@@ -1,4 +1,4 @@
-"""Estimate the cycles that a nest takes with each of many register tiles, at once, as rows of NumPy arrays.
+"""Estimate the cycles that a nest takes with each of many register tiles, at once, in NumPy arrays.
 
 A *tile* is the points of a nest that are unrolled into straight code. Its *lane* index runs along the vectors. A
 *step* is one pass through the tile's reduction loops, which updates each of its accumulators:
@@ -12,6 +12,7 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 from collections.abc import Iterable, Mapping
 from typing import TypeAlias
 
@@ -21,7 +22,7 @@ import numpy.typing as npt
 from tcdsl.arith.affine import Form, Ranges, coefficients, expr_of, hidden_indices, indices_of, interval, is_linear
 from tcdsl.ir.nests.cost import computed_nodes, cost, own_cost
 from tcdsl.ir.nests.nest import FlatNest
-from tcdsl.ir.tensor.nodes import Binary, Reduction, walk
+from tcdsl.ir.tensor.nodes import Binary, Expr, Reduction, walk
 from tcdsl.ir.types import Type
 from tcdsl.schedule.common.operands import LINE_BYTES, Operand, absorbed_guards, find_axes, operand, operands, refills
 from tcdsl.schedule.common.vectors import MAX_SHUFFLED_STRIDE
@@ -30,8 +31,11 @@ from tcdsl.schedule.cpu.bands import banded_indices, live_share, parallel_guards
 from tcdsl.schedule.cpu.tile import MIN_PEELED_EXTENT
 from tcdsl.schedule.machines import Cpu
 
-Column: TypeAlias = npt.NDArray[np.float64]  # one number for each candidate tile
+# A number for each candidate, by its taps, its packing and its shape. Most vary along few of these, and are broadcast.
+Table: TypeAlias = npt.NDArray[np.float64]
+Flags: TypeAlias = npt.NDArray[np.bool_]
 
+_ZERO, _ONE = np.zeros(1), np.ones(1)
 _MAX_INSTRUCTIONS = 700  # in one step of a tile: bounds the compile time
 _PAGE_BYTES = 4096
 
@@ -47,6 +51,10 @@ def pack_cycles(source: Operand, lane: str | None, width: int, extents: Mapping[
     return vector_cycles * max(1, nearest.stride) / min(width, run)
 
 
+def _all(flags: Iterable[Flags]) -> Flags:
+    return functools.reduce(operator.and_, flags)
+
+
 class Model:
     """What all of a nest's tiles have in common."""
 
@@ -54,7 +62,10 @@ class Model:
         self.nest, self.cpu, self.ranges = nest, cpu, ranges
         self.operands = operands(nest, nest.value, nest.condition)
         self.target = operand(nest.target, nest.extents)
-        inner = [g for g in nest.guards if is_linear(g) and not nest.is_outer(expr_of(g)) and nest.reduction]
+        self.footprints = {source.expr: source.distinct(nest.extents) for source in self.operands}
+        self.inner_guards = [guard for guard in nest.guards if not nest.is_outer(expr_of(guard))]
+        self.absorbed = {source.expr: absorbed_guards(nest, source) for source in self.operands if self.inner_guards}
+        inner = [guard for guard in self.inner_guards if is_linear(guard) and nest.reduction]
         shares = [(list(coefficients(band[0])), live_share(nest, band)) for band in parallel_guards(inner)]
         self.borders = [(indices, live) for indices, live in shares if cpu.costs.min_border_share <= live < 1]
         self.banded = {index for index in banded_indices(nest) if nest.extents[index] >= MIN_PEELED_EXTENT}
@@ -83,38 +94,34 @@ class Model:
 
 
 class Candidates:
-    """Tiles with the same lanes and unrolled reduction. `sizes` counts the lane index in vectors."""
+    """Tiles with the same lanes. `sizes` counts the lane index in vectors; a tap's size is 1 where it is a loop."""
 
     def __init__(
-        self,
-        model: Model,
-        lane: str | None,
-        width: int,
-        units: Mapping[str, int],
-        sizes: dict[str, Column],
-        count: int,
+        self, model: Model, lane: str | None, width: int, units: Mapping[str, int], sizes: dict[str, Table]
     ) -> None:
         self.model, self.nest, self.lane, self.width, self.sizes = model, model.nest, lane, width, sizes
         nest, costs = model.nest, model.cpu.costs
-        self.costs, self.zero, self.one = costs, np.zeros(count), np.ones(count)
+        self.costs = costs
+        self.spans = {i: (np.minimum(n * width, nest.extents[i]) if i == lane else n) - 1 for i, n in sizes.items()}
         tiles = {index: np.ceil(units[index] / size) for index, size in sizes.items()}
         # Costs use the mean tile, which takes the short last one into account.
         self.mean = {index: units[index] / tiles[index] for index in sizes}
         held = [index for index in sizes if index not in nest.reduced or index == lane]
         self.accumulators, self.points = self._product(self.mean, held), self._product(self.mean, sizes)
         self.tiles = self._product(tiles, nest.left) * math.prod(nest.extents[i] for i in nest.left if i not in sizes)
-        self.loops = {index: self._trips(index) for index in nest.reduced if index not in sizes or index == lane}
+        self.loops = {index: self._trips(index) for index in nest.reduced}
         self.steps = self._product(self.loops, self.loops)
-        longest = functools.reduce(np.maximum, self.loops.values(), self.one)
-        self.loop_entries = self.steps / longest if self.loops else 0.0
+        longest = functools.reduce(np.maximum, self.loops.values(), _ONE)
+        has_loops = functools.reduce(operator.or_, map(self._is_looped, nest.reduced), np.False_)
+        self.loop_entries = self.steps / longest * has_loops
         self.loads = {source.expr: self._distinct(source, self.mean) for source in model.operands}
-        self.arithmetic = sum((self._product(self.mean, on) * work for on, work in model.work.items()), self.zero)
+        self.arithmetic = sum((self._product(self.mean, on) * work for on, work in model.work.items()), _ZERO)
         self.store = self._store_cycles()
         points = self._product(sizes, sizes)
         variants = self._product({i: np.where(units[i] % size, 2.0, 1.0) for i, size in sizes.items()}, sizes)
         self.instructions = variants * (points * model.point_cost + self.store)
         kept = [np.where((n := self._distinct(source, sizes)) < points, n, 0) for source in model.operands]
-        largest = functools.reduce(np.maximum, kept, self.zero)  # that operand is loaded as it is needed
+        largest = functools.reduce(np.maximum, kept, _ZERO)  # that operand is loaded as it is needed
         registers = self._product(sizes, held) + sum(kept) - largest + model.temporaries
         is_small = points * model.point_cost <= _MAX_INSTRUCTIONS
         self.fits = (points == 1) | is_small & (registers <= model.cpu.registers + (0 if nest.reduction else 2))
@@ -122,43 +129,53 @@ class Candidates:
         spill_penalty = costs.spill_penalty * (may_spill & (registers > model.cpu.registers - costs.spare_registers))
         self.code_factor = 1 + costs.variant_penalty * (variants - 1) + costs.point_penalty * points + spill_penalty
 
-    def _product(self, columns: Mapping[str, Column], indices: Iterable[str]) -> Column:
-        return functools.reduce(np.multiply, [columns[index] for index in indices if index in columns] or [self.one])
+    def _product(self, tables: Mapping[str, Table], indices: Iterable[str]) -> Table:
+        factors = [tables[index] for index in indices if index in tables]
+        return math.prod(factors[1:], start=factors[0]) if factors else _ONE
 
-    def _span(self, index: str) -> Column:
+    def _span(self, index: str) -> Table:
         """How far a tile reaches along an index."""
-        size = self.sizes.get(index, self.one) * (self.width if index == self.lane else 1)
-        return np.minimum(size, self.nest.extents.get(index, 1)) - 1
+        return self.spans.get(index, _ZERO)
 
-    def _reach(self, form: Form) -> Column:
-        return sum((abs(c) * self._span(index) for index, c in coefficients(form).items()), self.zero)
+    def _reach(self, form: Form) -> Table:
+        terms = [abs(c) * self.spans[index] for index, c in coefficients(form).items() if index in self.spans]
+        return sum(terms[1:], terms[0]) if terms else _ZERO
 
-    def _trips(self, index: str) -> Column:
+    def _is_looped(self, index: str) -> Flags | np.bool_:
+        """Whether a reduced index has a loop, and is not unrolled whole."""
+        return np.True_ if index == self.lane or index not in self.sizes else self.sizes[index] == 1
+
+    def _trips(self, index: str) -> Table:
         """How often the loop of a reduced index runs, for a tile in the middle of the nest."""
-        count: Column = self.one * trips(self.nest, self.model.ranges, index, self._span)
-        return np.ceil(count / self.width) / self.mean[index] if index == self.lane else count
+        count: Table = _ONE * trips(self.nest, self.model.ranges, index, self._span)
+        if index == self.lane:
+            return np.ceil(count / self.width) / self.mean[index]
+        return np.where(self._is_looped(index), count, 1)
 
-    def _distinct(self, source: Operand, sizes: Mapping[str, Column]) -> Column:
+    def _distinct(self, source: Operand, sizes: Mapping[str, Table]) -> Table:
         """The number of different values of an operand in a tile."""
         count = self._product(sizes, source.hidden)
         for axis in source.axes:
             rows = {index: abs(w) for index, w in axis.weights.items() if index in sizes and index != self.lane}
-            distinct = self._product(sizes, rows)
             if len(rows) > 1:
-                distinct = np.minimum(distinct, 1 + sum(w * (sizes[index] - 1) for index, w in rows.items()))
-            count = count * distinct * (sizes[self.lane] if self.lane and self.lane in axis.weights else 1)
+                length = 1 + sum(w * (sizes[index] - 1) for index, w in rows.items())
+                count = count * np.minimum(self._product(sizes, rows), length)
+            elif rows:
+                count = count * self._product(sizes, rows)
+            if self.lane and self.lane in axis.weights:
+                count = count * sizes[self.lane]
         return count
 
     def _vector_load(self, stride: int) -> float:
         is_shuffled = 0 < stride <= MAX_SHUFFLED_STRIDE
         return self.costs.unaligned_load_cycles * stride if is_shuffled else self.costs.gather_lane_cycles * self.width
 
-    def _vector_store(self, stride: int, width: Column | int) -> Column | float:
+    def _vector_store(self, stride: int, width: Table | int) -> Table | float:
         if 0 < abs(stride) <= MAX_SHUFFLED_STRIDE:
             return self.costs.store_cycles if stride == 1 else self.costs.strided_store_cycles * abs(stride)
         return self.costs.scatter_lane_cycles * width
 
-    def _store_cycles(self) -> Column:
+    def _store_cycles(self) -> Table:
         lane, width, target, costs = self.lane, self.width, self.model.target, self.costs
         result, reduce_round = self.model.result_cost / costs.operations_per_cycle, costs.reduce_round_cycles
         own = 0 if lane in target.hidden else target.strides.get(lane or "", 0)
@@ -185,12 +202,12 @@ class Candidates:
             cycles = np.where(self.sizes[index] > 1, transposed, cycles)
         return cycles
 
-    def _mask_instructions(self, form: Form, users: Column) -> Column:
+    def _mask_instructions(self, form: Form, reach: Table, users: Table) -> Table:
         """The mean extra work per step of a constraint that only some tiles satisfy throughout."""
         low, high = interval(form, self.model.ranges)
         indices = [*coefficients(form), *hidden_indices(form)]
-        reach, costs = self._reach(form), self.costs
-        share = np.clip((reach - low) / (high - low + 1), 0, 1) if is_linear(form) else self.one
+        costs = self.costs
+        share = np.maximum((reach - low) / (high - low + 1), 0) if is_linear(form) else _ONE
         share = np.where(share > costs.max_masked_share, 1, share)
         for index, step in coefficients(form).items() if form in self.nest.guards else ():
             if index in self.loops and index != self.lane and self.nest.extents[index] >= MIN_PEELED_EXTENT:
@@ -199,45 +216,30 @@ class Candidates:
         work = share * (costs.mask_instructions * self._product(self.mean, indices) + each_use * users)
         return np.where(reach >= high - low, 0 if self.model.cpu.has_masks else users, work)
 
-    def cycles(self, packed: tuple[Operand, ...]) -> Column:
-        """Of the whole nest, with these operands packed. A tile that does not fit takes infinitely many."""
+    def cycles(self, is_packed: Mapping[Expr, Flags]) -> Table:
+        """Of the whole nest, given where some operands are packed. A tile that does not fit takes infinitely many."""
         nest, model, lane, width, costs = self.nest, self.model, self.lane, self.width, self.costs
-        absorbed = [guard for source in packed for guard in absorbed_guards(nest, source)]
-        load_cycles = load_count = l2_bytes = masks = self.zero
-        arithmetic, slowdown, copies = self.arithmetic, self.one, 0.0
-        inner_guards = [guard for guard in nest.guards if not nest.is_outer(expr_of(guard))]
-        for guard in inner_guards:
-            if guard not in absorbed:
-                masks = masks + np.where(self._reach(guard) > 0, self._mask_instructions(guard, self.points), 0)
+        load_cycles = load_count = l2_bytes = copies = _ZERO
+        arithmetic, slowdown, masks = self.arithmetic, _ONE, self._masks(is_packed)
         for source in model.operands:
             loads, is_vector = self.loads[source.expr], lane in source.indices
             stride = 0 if lane in source.hidden else abs(source.strides.get(lane or "", 0))
             windows = [axis for axis in source.axes if lane in axis.weights and axis.is_window(nest.extents)]
-            footprint = source.distinct(nest.extents)
-            if source in packed:
-                each = costs.unaligned_load_cycles if windows and stride == 1 else costs.load_cycles
-                size = math.prod(axis.length(nest.extents) for axis in find_axes(source.element, nest.extents, lane))
-                size *= refills(nest, source)
-                if banded := model.banded & source.indices:
-                    # A band cannot be cut into blocks, so the copy for even one tile holds all of it.
-                    sizes = [nest.extents[i] if i in banded else self._span(i) + 1 for i in source.indices]
-                    panel = functools.reduce(np.multiply, sizes, self.one) * model.element_bytes
-                    slowdown = slowdown * np.maximum(1, panel / (model.cpu.l2_bytes * costs.band_l2_share)) ** 2
-                per_element = pack_cycles(source, lane, max(width, 4), nest.extents, costs)
-                copies += costs.pack_operand_cycles + costs.pack_factor * size * per_element
-                arithmetic = arithmetic - (loads if source.expr is not source.element else 0)
-            else:
-                each = self._vector_load(stride) if is_vector else costs.load_cycles
-                arithmetic = arithmetic + (loads * stride if 1 < stride <= MAX_SHUFFLED_STRIDE else 0)
-                for bound in source.bounds:
-                    extra = self._mask_instructions(bound, loads * (1 if model.cpu.has_masks else width))
-                    masks = masks + (0 if bound in inner_guards else extra)
-                slowdown = slowdown * self._cache_factor(source, is_vector)
+            each: Table | float = self._vector_load(stride) if is_vector else costs.load_cycles
+            operations: Table | int = stride if 1 < stride <= MAX_SHUFFLED_STRIDE else 0  # for each load
+            factor = self._cache_factor(source, is_vector)
+            if (packed := is_packed.get(source.expr)) is not None:
+                from_copy = costs.unaligned_load_cycles if windows and stride == 1 else costs.load_cycles
+                each = np.where(packed, from_copy, each)
+                operations = np.where(packed, 0 if source.expr is source.element else -1, operations)
+                factor = np.where(packed, self._band_factor(source), factor)
+                copies = copies + packed * self._copy_cycles(source)
+            arithmetic, slowdown = arithmetic + loads * operations, slowdown * factor
             load_cycles, load_count = load_cycles + loads * each, load_count + loads
-            if is_vector and footprint * model.element_bytes > model.cpu.l1_bytes * costs.l1_share:
+            if is_vector and model.footprints[source.expr] * model.element_bytes > model.cpu.l1_bytes * costs.l1_share:
                 # In a sliding window such as X(i + k), neighbouring values of k find their line in the cache.
                 taps = [index for axis in windows for index in axis.weights if index != lane and stride == 1]
-                hits = self._product(self.sizes | {i: nest.extents[i] * self.one for i in nest.reduced}, taps)
+                hits = self._product(self.sizes | {i: nest.extents[i] * _ONE for i in taps if i in nest.reduced}, taps)
                 l2_bytes = l2_bytes + loads * width * model.element_bytes / np.minimum(hits, costs.max_window_hits)
         limits = [
             (arithmetic + masks * costs.mask_operations) / costs.operations_per_cycle,
@@ -255,28 +257,59 @@ class Candidates:
         total = self.tiles * tile * self.code_factor + copies + costs.code_instruction_cycles * self.instructions
         return np.where(self.fits, total, np.inf)
 
-    def _live_share(self) -> Column:
+    def _masks(self, is_packed: Mapping[Expr, Flags]) -> Table:
+        """The instructions in a step for the guards and bounds that no packed copy stands in for."""
+        model, masks = self.model, _ZERO
+        for guard in model.inner_guards:
+            reach = self._reach(guard)
+            is_kept = math.prod([~packed for expr, packed in is_packed.items() if guard in model.absorbed[expr]])
+            masks = masks + (reach > 0) * self._mask_instructions(guard, reach, self.points) * is_kept
+        for source in model.operands:
+            for bound in (bound for bound in source.bounds if bound not in model.inner_guards):
+                users = self.loads[source.expr] * (1 if model.cpu.has_masks else self.width)
+                work = self._mask_instructions(bound, self._reach(bound), users)
+                masks = masks + work * ~is_packed.get(source.expr, np.False_)
+        return masks
+
+    def _copy_cycles(self, source: Operand) -> float:
+        nest, costs = self.nest, self.costs
+        size = math.prod(axis.length(nest.extents) for axis in find_axes(source.element, nest.extents, self.lane))
+        per_element = pack_cycles(source, self.lane, max(self.width, 4), nest.extents, costs)
+        return costs.pack_operand_cycles + costs.pack_factor * (size * refills(nest, source)) * per_element
+
+    def _band_factor(self, source: Operand) -> Table:
+        """The slowdown from packing a band: it cannot be cut into blocks, so even one tile's copy holds all of it."""
+        model = self.model
+        if not (banded := model.banded & source.indices):
+            return _ONE
+        sizes = [self.nest.extents[index] if index in banded else self._span(index) + 1 for index in source.indices]
+        panel = math.prod(sizes, start=_ONE) * model.element_bytes
+        return np.maximum(1, panel / (model.cpu.l2_bytes * self.costs.band_l2_share)) ** 2
+
+    def _live_share(self) -> Table:
         """The share of the steps that guards do not skip, beyond what `_trips` has found."""
-        share = self.one
+        share = _ONE
         for indices, live in self.model.borders:
             # Loop bounds skip single points, and a tile that holds all of a border leaves its points out.
             spans = [(self._span(index), self.nest.extents[index] - 1) for index in indices]
-            is_looped = np.all([span == 0 for span, _ in spans], axis=0)
-            counted = self._product({i: self.loops[i] / self.nest.extents[i] for i in self.loops}, indices)
-            is_unrolled = np.all([span == whole for span, whole in spans], axis=0) & (self.lane not in indices)
+            is_looped = _all(span == 0 for span, _ in spans)
+            counted = self._product(
+                {i: self.loops[i] / self.nest.extents[i] for i in indices if i in self.loops}, indices
+            )
+            is_unrolled = self.lane not in indices and _all(span == whole for span, whole in spans)
             share = share * np.where(is_unrolled, live, np.where(is_looped, live / counted, 1))
         for guard in self.nest.guards:
-            if is_linear(guard) and self.nest.is_outer(expr_of(guard)):
+            if is_linear(guard) and guard not in self.model.inner_guards:
                 low, high = interval(guard, self.model.ranges)
                 share = share * np.clip((high + 1 + self._reach(guard)) / (high - low + 1), 0, 1)
         return share
 
-    def _cache_factor(self, source: Operand, is_vector: bool) -> Column:
+    def _cache_factor(self, source: Operand, is_vector: bool) -> Table:
         """The slowdown from reading an operand in place, at strides that caches and prefetchers handle badly."""
         nest, size, costs = self.nest, source.element.type.bytes, self.costs
-        footprint = source.distinct(nest.extents)
+        footprint = self.model.footprints[source.expr]
         if footprint * size <= self.model.cpu.l1_bytes * costs.l1_share:
-            return self.one
+            return _ONE
         far = [index for index, stride in source.strides.items() if abs(stride) * size > LINE_BYTES]
         streams = self._product(self.sizes, [index for index in far if index != self.lane])
         streams_factor = 1 + costs.stream_penalty * (streams - 1)

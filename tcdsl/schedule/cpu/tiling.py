@@ -11,18 +11,22 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TypeVar
 
 import numpy as np
 
 from tcdsl.arith.affine import Ranges
 from tcdsl.arith.integers import ceil_div, even_piece, power_of_two_above
 from tcdsl.ir.nests.nest import FlatNest
+from tcdsl.ir.tensor.nodes import Expr
 from tcdsl.schedule.common.operands import Operand, refills
 from tcdsl.schedule.common.vectors import MAX_SHUFFLED_STRIDE
 from tcdsl.schedule.cpu.plan import Tile
-from tcdsl.schedule.cpu.tile_costs import Candidates, Model
+from tcdsl.schedule.cpu.tile_costs import Candidates, Model, Table
 from tcdsl.schedule.machines import Cpu
+
+T = TypeVar("T")
 
 _MAX_LANE_CHOICES = 5
 _MAX_ROW_CHOICES = 5
@@ -39,7 +43,7 @@ def best_tiles(
     `outer` has the ranges of enclosing loops. `is_small` asks for little code rather than speed.
     """
     model = _Choices(nest, cpu, {**(outer or {}), **nest.ranges}, may_pack, is_small)
-    tiles = [tile for lane in model.lane_choices() for tile in model.tiles(lane) if tile.cycles < math.inf]
+    tiles = [tile for lane in model.lane_choices() for tile in model.tiles(lane)]
     return sorted(tiles, key=lambda tile: tile.cycles)
 
 
@@ -47,6 +51,11 @@ def best_tiles(
 def _balanced_sizes(extent: int, most: int) -> tuple[int, ...]:
     """The smallest tile size for each number of tiles, up to `most`. An extent of 10 has 1, 2, 3, 4, 5 and 10."""
     return tuple(sorted({even_piece(extent, size) for size in range(1, min(extent, most) + 1)}))
+
+
+def _subsets(items: Sequence[T]) -> list[tuple[T, ...]]:
+    """From none of the items to all."""
+    return [subset for count in range(len(items) + 1) for subset in itertools.combinations(items, count)]
 
 
 class _Choices(Model):
@@ -83,35 +92,51 @@ class _Choices(Model):
         extents = self.nest.extents
         short = [index for index in self.nest.reduced if index != lane and extents[index] <= 8]
         short = sorted(short, key=lambda index: (extents[index], self._nearest_stride(index)))[:3]
-        subsets = [taps for count in range(len(short) + 1) for taps in itertools.combinations(short, count)]
-        return [taps for taps in subsets if math.prod(extents[index] for index in taps) <= self.max_taps]
+        return [taps for taps in _subsets(short) if math.prod(extents[index] for index in taps) <= self.max_taps]
 
     def tiles(self, lane: str | None) -> Iterator[Tile]:
+        """For each choice of taps and packing, the best tile that fits."""
         extents = self.nest.extents
         width = min(self.full_width, power_of_two_above(extents[lane])) if lane else 1
         units = {index: ceil_div(extent, width) if index == lane else extent for index, extent in extents.items()}
-        indices = [*self._row_choices(lane), *([lane] if lane else [])]
-        table = np.ones((1, 0))
-        for index in indices:
-            sizes = _balanced_sizes(units[index], min(self.max_accumulators, 16 if index == lane else 32))
-            table = np.column_stack([np.repeat(table, len(sizes), axis=0), np.tile(sizes, len(table))])
-            is_few = (table > 1).sum(axis=1) <= _MAX_ROW_INDICES + (index == lane)
-            table = table[is_few & (table.prod(axis=1) <= self.max_accumulators)]
+        shapes, tap_sets, packings = self._shapes(lane, units), self._tap_choices(lane), self._packing_choices(lane)
+        sizes = shapes | {
+            index: np.array([extents[index] if index in taps else 1.0 for taps in tap_sets])[:, None, None]
+            for index in dict.fromkeys(itertools.chain(*tap_sets))
+        }
+        is_packed = {expr: np.array([expr in packed for packed in packings])[:, None] for expr in packings[-1]}
+        cycles = (
+            Candidates(self, lane, width, units, sizes).cycles(is_packed).reshape(len(tap_sets) * len(packings), -1)
+        )
+        best = zip(
+            itertools.product(tap_sets, packings), cycles.argmin(1).tolist(), cycles.min(1).tolist(), strict=True
+        )
+        for (taps, packed), shape, least in best:
+            if least < math.inf:
+                chosen = {i: int(size[shape]) * (width if i == lane else 1) for i, size in shapes.items()}
+                chosen |= {index: extents[index] for index in taps}
+                yield Tile(lane, width, {index: size for index, size in chosen.items() if size > 1}, packed, least)
+
+    def _shapes(self, lane: str | None, units: Mapping[str, int]) -> dict[str, Table]:
+        """The sizes of rows and lanes, for each way to combine them that the accumulators allow."""
+        shapes: dict[str, Table] = {}
+        accumulators, unrolled = np.ones(1), np.zeros(1)
+        for index in [*self._row_choices(lane), *([lane] if lane else [])]:
+            most = min(self.max_accumulators, 16 if index == lane else 32)
+            sizes = np.array(_balanced_sizes(units[index], most), float)
+            accumulators, unrolled = accumulators[:, None] * sizes, unrolled[:, None] + (sizes > 1)
+            is_allowed = (accumulators <= self.max_accumulators) & (unrolled <= _MAX_ROW_INDICES + (index == lane))
+            old, new = is_allowed.nonzero()
+            shapes = {other: size[old] for other, size in shapes.items()} | {index: sizes[new]}
+            accumulators, unrolled = accumulators[is_allowed], unrolled[is_allowed]
+        return shapes
+
+    def _packing_choices(self, lane: str | None) -> list[tuple[Expr, ...]]:
         packable = [source for source in self.operands if self.may_pack and self._may_gain(source, lane)]
-        packable = sorted(packable, key=lambda source: -source.distinct(extents))[:_MAX_PACKED]
-        for taps in self._tap_choices(lane):
-            sizes_of = dict(zip(indices, table.T, strict=True))
-            sizes_of |= {index: np.full(len(table), float(extents[index])) for index in taps}
-            candidates = Candidates(self, lane, width, units, sizes_of, len(table))
-            for count in range(len(packable) + 1) if candidates.fits.any() else ():
-                for packed in itertools.combinations(packable, count):
-                    cycles = candidates.cycles(packed)
-                    best = int(cycles.argmin())
-                    chosen = {i: int(size[best]) * (width if i == lane else 1) for i, size in sizes_of.items()}
-                    chosen = {index: size for index, size in chosen.items() if size > 1}
-                    yield Tile(lane, width, chosen, tuple(source.expr for source in packed), float(cycles[best]))
+        packable.sort(key=lambda source: -self.footprints[source.expr])
+        return _subsets([source.expr for source in packable[:_MAX_PACKED]])
 
     def _may_gain(self, source: Operand, lane: str | None) -> bool:
-        is_reused = self.nest.volume >= 2 * source.distinct(self.nest.extents) * refills(self.nest, source)
+        is_reused = self.nest.volume >= 2 * self.footprints[source.expr] * refills(self.nest, source)
         is_scattered = lane in source.indices and source.strides.get(lane) != 1
         return source.is_packable and (is_reused or is_scattered)
