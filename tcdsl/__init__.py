@@ -14,8 +14,9 @@ from tcdsl.api.kernel import Kernel, compile
 from tcdsl.api.program import Program, define, library, load
 from tcdsl.api.pullback import vjp
 from tcdsl.driver.device_copies import copy_into as _copy_into
+from tcdsl.driver.options import options
 from tcdsl.driver.routine import RecompileWarning
-from tcdsl.driver.spec import Spec
+from tcdsl.driver.spec import Dynamic, Spec
 from tcdsl.errors import (
     ArgumentError,
     BoundsError,
@@ -40,6 +41,7 @@ __all__ = [
     "BoundsError",
     "DeviceError",
     "DivisionError",
+    "Dynamic",
     "Error",
     "Function",
     "Kernel",
@@ -60,6 +62,7 @@ __all__ = [
     "library",
     "load",
     "ops",
+    "options",
     "set_num_threads",
     "vjp",
 ]

@@ -10,7 +10,7 @@ import numbers
 import time
 from typing import TYPE_CHECKING, Any
 
-from tcdsl.api.function import Function
+from tcdsl.api.function import Function, routine_of, using_options
 from tcdsl.api.kernel import CPU_OR_THEIRS, Kernel, signature_for
 from tcdsl.driver.cpu import CpuCall
 from tcdsl.support.errors import ArgumentError, Error
@@ -26,15 +26,23 @@ class BudgetError(Error, ValueError):
 
 
 def autotune(
-    function: Function, /, *args: Any, seconds: float = 30, target: str = CPU_OR_THEIRS, **kwargs: Any
+    function: Function,
+    /,
+    *args: Any,
+    seconds: float = 30,
+    target: str = CPU_OR_THEIRS,
+    options: Any = None,
+    **kwargs: Any,
 ) -> Kernel:
     """Search for at most `seconds` for a faster schedule of `function` on these arguments, and return its Kernel.
 
     Arguments and `target` are as for `compile`, and are never written. Each better schedule is stored at once,
     so Ctrl-C keeps the best so far. Only CPU kernels can be tuned.
     """
-    session = start_session(function, args, kwargs, seconds, target)
-    session.run()
+    routine_of(function, "autotune")
+    with using_options(function, options):
+        session = start_session(function, args, kwargs, seconds, target)
+        session.run()
     return Kernel(session.call.origin, session.call.signature)
 
 
@@ -47,6 +55,9 @@ def start_session(
     if not signature.target.startswith("cpu"):
         message = f"tcdsl.autotune searches the schedules of CPU kernels, but the target is {signature.target}"
         raise ArgumentError(message, hint="use tcdsl.compile, which gives that target's one schedule")
+    if signature.symbols:
+        message = "tcdsl.autotune measures a kernel at exact sizes, so none can be Dynamic"
+        raise ArgumentError(message, hint="tune each shape that matters, and call the Function with it")
     call = routine.prepare(signature)
     assert isinstance(call, CpuCall)
     from tcdsl.tuning.session import Session

@@ -31,11 +31,11 @@ Operand = tuple[tuple[int, ...], Type]
 _TOKEN = re.compile(r"\.\.\.|->|\S")
 
 
-def einsum(spec: str, /, *arrays: Any, out: Any = None) -> Any:
+def einsum(spec: str, /, *arrays: Any, out: Any = None, options: Any = None) -> Any:
     """`numpy.einsum(spec, *arrays)`, as one compiled def."""
     if is_compiling():
         return adapters.torch.einsum(spec, arrays, out)
-    return einsum_function(spec, *arrays)(*arrays, out=out)
+    return einsum_function(spec, *arrays)(*arrays, out=out, options=options)
 
 
 def einsum_function(spec: str, /, *arrays: Any) -> Function:

@@ -9,6 +9,7 @@ from __future__ import annotations
 import functools
 import inspect
 from collections.abc import Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any, NoReturn
 
@@ -18,6 +19,7 @@ from tcdsl.api import kinds
 from tcdsl.api.frameworks import adapter_for
 from tcdsl.api.parameters import Parameters
 from tcdsl.driver import dispatch
+from tcdsl.driver.options import using
 from tcdsl.driver.origin import Orders, Origin
 from tcdsl.driver.routine import Routine
 from tcdsl.runtime.device.array import DeviceArray
@@ -35,7 +37,7 @@ def _only_on_kernels(name: str) -> property:
 
 
 class Function:
-    """A def. A call compiles it for the arguments' shapes, strides and types, once, and runs it."""
+    """A def. A call compiles it for the arguments' types and shapes, unless it has code for them, and runs it."""
 
     def __init__(self, routine: Routine) -> None:
         definition = routine.definition
@@ -55,12 +57,20 @@ class Function:
         """Text that `tcdsl.define` accepts: this def, and those that it calls."""
         return self._routine.origin.source
 
+    @property
+    def kernel_count(self) -> int:
+        """How many kernels this def has compiled, or loaded from the disk, in this process."""
+        return self._routine.origin.kernel_count
+
     # Not `__getattr__`, which would slow down every other attribute of a call.
     emit = _only_on_kernels("emit")
     explain = _only_on_kernels("explain")
     workspace_bytes = _only_on_kernels("workspace_bytes")
 
-    def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, out: Any = None, options: Any = None, **kwargs: Any) -> Any:
+        if options is not None:
+            with using_options(self, options):
+                return self(*args, out=out, **kwargs)
         routine = self._routine
         values = args if len(args) == self._count and not kwargs else self._parameters.bind(args, kwargs)
         key = dispatch.key_of(routine, values)
@@ -119,6 +129,13 @@ def function_of(routine: Routine) -> Function:
 def bind(function: Function, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> Sequence[Any]:
     """A value for each parameter, as a call of `function` matches them."""
     return function._parameters.bind(args, kwargs)
+
+
+def using_options(function: Function, options: object) -> AbstractContextManager[None]:
+    """For the `options=` of a call, which does not reach a parameter of that name."""
+    if options is not None and not isinstance(options, Mapping):
+        function._parameters.refuse_keyword("options")
+    return using(options)
 
 
 def with_orders(function: Function, orders: Orders) -> Function:

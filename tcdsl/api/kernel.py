@@ -1,4 +1,4 @@
-"""A Function compiled ahead of its call, for one target and one set of shapes.
+"""A Function compiled ahead of its call, for one target and one set of shapes, in which sizes may be Dynamic.
 
 kernel = compile(f, Spec((8,), "float32"), stride=2)
 kernel(x); kernel.emit("llvm"); kernel.explain()
@@ -12,13 +12,14 @@ from typing import Any
 
 from tcdsl.api import kinds
 from tcdsl.api.frameworks import adapter_for
-from tcdsl.api.function import Function, bind, routine_of
+from tcdsl.api.function import Function, bind, routine_of, using_options
 from tcdsl.api.parameters import Parameters
 from tcdsl.driver.arguments import Argument, convert
 from tcdsl.driver.origin import Origin
 from tcdsl.driver.prepared import PreparedCall
 from tcdsl.driver.routine import Routine
 from tcdsl.driver.signature import CallSignature, check_target
+from tcdsl.driver.spec import Dynamic
 from tcdsl.ir.tensor.printer import print_def
 from tcdsl.runtime.device.array import DeviceArray
 from tcdsl.support.errors import ArgumentError
@@ -33,9 +34,9 @@ CPU_OR_THEIRS = _Default("cpu")
 
 
 class Kernel:
-    """A def fixed to shapes, types and static scalars. It takes the arguments that are not static.
+    """A def fixed to shapes, types and static scalars. It takes the arguments that are not static, or are Dynamic.
 
-    Arrays in other strides than it was compiled for are not copied: they get code of their own.
+    Arrays in other strides than it was compiled for get code of their own. Only one with a Dynamic dimension is copied.
     """
 
     def __init__(self, origin: Origin, signature: CallSignature) -> None:
@@ -43,12 +44,10 @@ class Kernel:
         self._function = Function(routine)
         self._prepared = prepared = routine.prepare(signature)
         prepared.build()
-        self._statics = [(position, prepared.sizes[p.name]) for position, p in enumerate(parameters) if p.static]
-        self._parameters = Parameters(
-            origin.generic.name,
-            [p for p in parameters if not p.static],
-            [p.name for p in parameters if p.static],
-        )
+        numbers = {name: size for name, size in signature.sizes if isinstance(size, int)}
+        fixed = [p.name for p in parameters if p.static and p.name in numbers]
+        self._statics = [(position, numbers[p.name]) for position, p in enumerate(parameters) if p.name in fixed]
+        self._parameters = Parameters(origin.generic.name, [p for p in parameters if p.name not in fixed], fixed)
         self.__signature__: inspect.Signature = self._parameters.signature()
 
     @property
@@ -61,14 +60,14 @@ class Kernel:
 
     @property
     def workspace_bytes(self) -> int:
-        """The scratch memory that a call uses besides inputs and outputs, at the present thread count."""
+        """The scratch memory that a call uses besides inputs and outputs, at this thread count and typical sizes."""
         return self._prepared.workspace_bytes
 
-    def __call__(self, /, *args: Any, out: Any = None, **kwargs: Any) -> Any:
+    def __call__(self, /, *args: Any, out: Any = None, options: Any = None, **kwargs: Any) -> Any:
         values = list(self._parameters.bind(args, kwargs))
         for position, value in self._statics:
             values.insert(position, value)
-        return self._function(*values, out=out)
+        return self._function(*values, out=out, options=options)
 
     @with_deep_stack
     def emit(self, kind: str) -> str:
@@ -91,7 +90,8 @@ class Kernel:
 
     @property
     def _sizes(self) -> str:
-        return ", ".join(f"{name}={value}" for name, value in self._prepared.signature.sizes)
+        sizes = self._prepared.signature.sizes
+        return ", ".join(f"{name}={size if isinstance(size, int) else Dynamic(size.typical)}" for name, size in sizes)
 
     def __repr__(self) -> str:
         return f"<tcdsl.Kernel {self.name}({self._sizes}) for {self.target}>"
@@ -101,25 +101,34 @@ class Kernel:
         return Kernel, (self._prepared.origin, self._prepared.signature)
 
 
-def compile(function: Function, /, *args: Any, target: str = CPU_OR_THEIRS, **kwargs: Any) -> Kernel:
-    """Compile `function` for these arguments, which are arrays, numbers or Specs.
+def compile(
+    function: Function, /, *args: Any, target: str = CPU_OR_THEIRS, options: Any = None, **kwargs: Any
+) -> Kernel:
+    """Compile `function` for these arguments, which are arrays, numbers, Specs or Dynamics.
 
     `target` is "cpu" (this one), "cpu:<LLVM cpu name>", "cuda", "cuda:sm_90" or "reference". Left out, it is "cuda"
     for arrays on a GPU. Only running needs the device.
     """
-    prepared = prepare_call(function, args, kwargs, target)
-    return Kernel(prepared.origin, prepared.signature)
+    routine, signature, _ = signature_for(function, args, kwargs, target, "compile", takes_slices=True)
+    with using_options(function, options):
+        return Kernel(routine.origin, signature)
 
 
 def prepare_call(
     function: Function, args: tuple[Any, ...], kwargs: Mapping[str, Any], target: str = CPU_OR_THEIRS
 ) -> PreparedCall:
+    """The arrays of Specs are dense, at whatever sizes."""
     routine, signature, _ = signature_for(function, args, kwargs, target, "compile")
     return routine.prepare(signature)
 
 
 def signature_for(
-    function: Function, args: tuple[Any, ...], kwargs: Mapping[str, Any], target: str, caller: str
+    function: Function,
+    args: tuple[Any, ...],
+    kwargs: Mapping[str, Any],
+    target: str,
+    caller: str,
+    takes_slices: bool = False,
 ) -> tuple[Routine, CallSignature, list[Argument]]:
     """For arguments as `compile` takes them. Also gives the arguments as a prepared call takes them."""
     origin = routine_of(function, caller).origin
@@ -131,4 +140,4 @@ def signature_for(
     views = kinds.foreign_views(routine.definition.parameters, values)[0]
     on_gpu = target is CPU_OR_THEIRS and any(isinstance(view, DeviceArray) for view in views)
     arguments, num = convert(routine.definition.parameters, views)
-    return routine, routine.signature(arguments, num, on_gpu), arguments
+    return routine, routine.signature(arguments, num, on_gpu, takes_slices), arguments

@@ -70,6 +70,11 @@ class Parameters:
             shown.append(inspect.Parameter(name, own_kind, default=default))
         return inspect.Signature(shown)
 
+    def refuse_keyword(self, name: str) -> None:
+        """If a parameter has this name, which is reserved."""
+        if any(p.name == name for p in self._parameters):
+            raise self._bad_keyword(name)
+
     def _bad_keyword(self, name: str) -> ArgumentError:
         if name in self._positions:
             return ArgumentError(f"{self._owner} got {name} twice", hint="pass it by position or by name")

@@ -13,9 +13,10 @@ import numpy as np
 
 from tcdsl.api import kinds
 from tcdsl.api.frameworks import adapter_for
-from tcdsl.api.function import Function, bind, function_of, routine_of
+from tcdsl.api.function import Function, bind, function_of, routine_of, using_options
 from tcdsl.driver.arguments import convert_to_run
 from tcdsl.driver.dispatch import place_of
+from tcdsl.driver.options import chosen
 from tcdsl.driver.outputs import unpack
 from tcdsl.driver.routine import Routine
 from tcdsl.driver.split import split
@@ -24,13 +25,19 @@ from tcdsl.runtime.device.array import DeviceArray
 from tcdsl.support.errors import ArgumentError, BoundsError, DivisionError
 
 
-def vjp(function: Function, /, *args: Any, out: Any = None, **kwargs: Any) -> tuple[Any, Callable[..., Any]]:
+def vjp(
+    function: Function, /, *args: Any, out: Any = None, options: Any = None, **kwargs: Any
+) -> tuple[Any, Callable[..., Any]]:
     """Run `function`, and return its outputs and a pullback.
 
     The pullback takes a seed for each floating output and returns the gradient of each floating input. It
     has its own copy of what it needs, so the arguments and outputs may change, and it may be called again.
     """
     routine = routine_of(function, "vjp")
+    if options is not None:
+        with using_options(function, options):
+            return vjp(function, *args, out=out, **kwargs)
+    forward_options = chosen()
     definition, values = routine.definition, bind(function, args, kwargs)
     adapter = adapter_for(values, out)
     copy, placeholder = (adapter.copy, adapter.placeholder) if adapter else (_copy, _placeholder)
@@ -58,7 +65,7 @@ def vjp(function: Function, /, *args: Any, out: Any = None, **kwargs: Any) -> tu
                 f"but got {len(seeds)}",
                 hint=f"call pullback({', '.join(f'd_{name}' for name in seeded)})",
             )
-        gradients = backward(*kept, *seeds)
+        gradients = backward(*kept, *seeds, options=None if chosen() == forward_options else forward_options)
         return gradients if example is None else kinds.results_like(gradients, example)
 
     outputs = results[0] if count == 1 else results[:count]

@@ -30,6 +30,7 @@ class Polynomial:
     """An immutable sum of monomials with integer coefficients. Python's `+ - * // %` work on it."""
 
     __slots__ = ("terms",)
+    __match_args__ = ("terms",)
 
     def __init__(self, terms: Mapping[Monomial, int]) -> None:
         self.terms: Mapping[Monomial, int] = terms

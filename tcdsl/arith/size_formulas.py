@@ -49,6 +49,11 @@ def extent_of(expr: Expr, sizes: Sizes) -> Extent:
 
 def size_conditions(definition: Def, sizes: Sizes) -> list[Size]:
     """Formulas that are all 0 or more where `check_sizes` passes. What is known already is left to that."""
+    return [size for size in size_margins(definition, sizes) if isinstance(size, Size) and not is_nonnegative(size)]
+
+
+def size_margins(definition: Def, sizes: Sizes) -> list[Extent]:
+    """`size_conditions`, with those that are known."""
     formula = _Formula(sizes)
     found = [sizes[name] - 1 for name in static_divisors(definition)]
     found += [formula.value(requirement.condition) - 1 for requirement in definition.requirements]
@@ -56,7 +61,7 @@ def size_conditions(definition: Def, sizes: Sizes) -> list[Size]:
         shape = [formula.value(dim) for dim in tensor.shape]
         found += [*shape, MAX_BYTES // tensor.type.bytes - product(maximum(extent, 1) for extent in shape)]
     found += [zero_divisor * -1 for zero_divisor in formula.zero_divisors]
-    return [size for size in dict.fromkeys(found) if isinstance(size, Size) and not is_nonnegative(size)]
+    return list(dict.fromkeys(found))
 
 
 def unsupported_sizes(definition: Def) -> dict[str, Expr]:

@@ -12,15 +12,16 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tcdsl.driver.literals import is_literal, to_array, to_integer
-from tcdsl.driver.spec import Spec
+from tcdsl.driver.signature import Layouts
+from tcdsl.driver.spec import Dynamic, Spec
 from tcdsl.ir.dtypes import NDArray, type_of
 from tcdsl.ir.tensor.nodes import Parameter
 from tcdsl.ir.types import Type
-from tcdsl.runtime.arrays import addressable
+from tcdsl.runtime.arrays import addressable, dense_strides
 from tcdsl.runtime.device.array import DeviceArray
 from tcdsl.support.errors import ArgumentError, Span
 
-Argument: TypeAlias = NDArray | DeviceArray | Spec | int
+Argument: TypeAlias = NDArray | DeviceArray | Spec | Dynamic | int
 
 _ASTYPE = 'astype("{}")'
 
@@ -42,6 +43,9 @@ def convert_to_run(
         if isinstance(argument, Spec):
             message = f"{parameter.name} is a Spec, which has no values to run on"
             raise ArgumentError(message, parameter.span, hint="pass an array; a Spec is for tcdsl.compile")
+        if isinstance(argument, Dynamic):
+            message = f"{parameter.name} is a Dynamic, which has no value to run with"
+            raise ArgumentError(message, parameter.span, hint="pass an integer; a Dynamic is for tcdsl.compile")
     return arguments, num
 
 
@@ -66,7 +70,11 @@ def _convert(parameter: Parameter, value: Any, num: Type, cast: str) -> Argument
         if isinstance(value, Spec):
             message = f"{parameter.name} is static, so compiling needs its value"
             raise ArgumentError(message, parameter.span, hint="pass an integer instead of a Spec")
-        return to_integer(value, parameter)
+        return value if isinstance(value, Dynamic) else to_integer(value, parameter)
+    if isinstance(value, Dynamic):
+        message = f"{parameter.name} is no static scalar, so it cannot be a Dynamic"
+        hint = "pass a Spec with Dynamic dimensions" if parameter.shape else "pass any number: a kernel takes it anyway"
+        raise ArgumentError(message, parameter.span, hint=hint)
     wanted = parameter.type.given(num)
     if is_literal(value) or not (parameter.shape or hasattr(value, "dtype")):
         return to_array(value, parameter, wanted)
@@ -95,3 +103,19 @@ def _find_num(parameters: Sequence[Parameter], values: Sequence[Any]) -> Type:
                     raise ArgumentError(message, parameter.span, hint=hint)
                 return num
     return Type.FLOAT64
+
+
+def layouts_of(arguments: Sequence[Any]) -> Layouts:
+    """For converted arguments without a Dynamic."""
+    layouts: list[Any] = []
+    for x in arguments:
+        if type(x) is int:
+            layouts.append(x)
+        elif type(x) is Spec:
+            layouts.append((x.shape, dense_strides(x.shape)))
+        else:
+            strides, itemsize = [], x.itemsize
+            for stride in x.strides:
+                strides.append(stride // itemsize)
+            layouts.append((x.shape, tuple(strides)))
+    return tuple(layouts)

@@ -5,6 +5,8 @@ def pick(float(N) X, int64(M) P) -> (Y) { Y(i) = X(P(i)) }:   may_check(pick, si
 
 from __future__ import annotations
 
+from typing import Any
+
 from tcdsl.driver.routine import Routine
 from tcdsl.driver.signature import CallSignature
 from tcdsl.ir.tensor.nodes import Binary, Def, Read, reads, walk
@@ -15,7 +17,8 @@ from tcdsl.support.errors import BoundsError, DivisionError
 
 def may_check(routine: Routine, signature: CallSignature, is_fixed: bool) -> bool:
     """Unless `is_fixed`, the sizes may change, and what data decides could be proved at some of them only."""
-    origin, num, sizes = routine.origin, signature.num, signature.sizes
+    origin, num = routine.origin, signature.num
+    sizes: Any = signature.sizes  # which are exact
     key = "checks", origin.key, num, sizes, is_fixed
     return bool(remembered_data(key, lambda: _has_checks(origin.bound(num), dict(sizes), is_fixed)))
 

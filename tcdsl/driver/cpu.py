@@ -7,31 +7,30 @@ Code that is found in the disk cache is loaded without importing the passes, so 
 
 from __future__ import annotations
 
-import itertools
-import os
 import weakref
 from collections.abc import Sequence
-from dataclasses import astuple, dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any
 
 from tcdsl.codegen import abi
 from tcdsl.driver.origin import Origin
-from tcdsl.driver.plain import to_plain
+from tcdsl.driver.plain import from_plain, to_plain
 from tcdsl.driver.prepared import EntryPoint, PreparedCall
 from tcdsl.driver.signature import CallSignature
+from tcdsl.driver.tuned import cpu_of, find_record, tuning_keys
 from tcdsl.ir.dtypes import NDArray
 from tcdsl.runtime import disk_cache, jit
-from tcdsl.runtime.arrays import address
+from tcdsl.runtime.arrays import READABLE, address
 from tcdsl.runtime.device.array import Place
 from tcdsl.runtime.forks import compiler_entry
 from tcdsl.runtime.launch import LoadedKernel
-from tcdsl.runtime.store import TUNING, digest
 from tcdsl.runtime.targets import cpu_target, runs_here
 from tcdsl.runtime.threads import get_num_threads
 from tcdsl.schedule.machines import Cpu
 from tcdsl.support.errors import DeviceError
 
 if TYPE_CHECKING:
+    from tcdsl.arith.extents import Extent
     from tcdsl.driver.recipe import Recipe
     from tcdsl.ir.loops.nodes import LoopKernel
     from tcdsl.schedule.cpu.kernel import Planner
@@ -39,14 +38,15 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class MachineCode:
-    """All that loading a kernel needs, as plain data."""
+    """All that loading a kernel needs."""
 
     object_code: bytes = field(repr=False)
     argument_count: int
-    workspace_bytes: int
-    private_bytes: int
-    max_chunks: int
+    workspace_bytes: Extent
+    private_bytes: Extent
+    max_chunks: Extent
     polls: bool
+    symbol_count: int = 0
 
     @staticmethod
     def of(loops: LoopKernel, cpu: Cpu, recipe: Recipe) -> MachineCode:
@@ -56,8 +56,13 @@ class MachineCode:
         sizes = len(loops.arguments), loops.workspace_bytes, loops.private_bytes, abi.max_chunks(loops.body)
         return MachineCode(pipeline.assemble(polling, cpu), *sizes, polls=polling is not loops)
 
+    @property
+    def description(self) -> tuple[Any, ...]:
+        """The fields after the code."""
+        return tuple([getattr(self, each.name) for each in fields(self)[1:]])
+
     def load(self) -> LoadedKernel:
-        return LoadedKernel(*astuple(self))
+        return LoadedKernel(self.object_code, *self.description)
 
 
 class CpuCall(PreparedCall):
@@ -65,14 +70,9 @@ class CpuCall(PreparedCall):
 
     def __init__(self, origin: Origin, signature: CallSignature) -> None:
         super().__init__(origin, signature)
-        self.cpu = cpu_target(signature.target.partition(":")[2] or None)
-        # Records outlive the compiler, so their key holds only what the user chose, and must never change.
-        types = [parameter.type.value for parameter in self.definition.parameters]
-        chosen = types, sorted(signature.sizes), sorted(signature.strides), self.cpu.name
-        keys = (digest(text, *chosen) for text in origin.sources())
-        self.tuning_key = next(keys)
-        records = map(TUNING.read, itertools.chain([self.tuning_key], keys)) if os.path.isdir(TUNING.folder) else ()
-        self.retune(next(filter(None, records), None))
+        self.cpu = cpu_of(signature)
+        self.tuning_key = next(tuning_keys(origin, signature))
+        self.retune(None if self.typical else find_record(origin, signature))
         _LIVE[id(self)] = self
 
     def retune(self, record: bytes | None) -> None:
@@ -81,10 +81,16 @@ class CpuCall(PreparedCall):
         self._code: MachineCode | None = None
         self._loaded: LoadedKernel | None = None
         if self._is_cached and (payload := disk_cache.recall(self._code_key())):
-            (self.may_stop_midway, *sizes), object_code = disk_cache.detach(payload)
-            self._code = MachineCode(object_code, *sizes)
+            rows, object_code = disk_cache.detach(payload)
+            self.may_stop_midway, self._conditions, description = from_plain(rows)
+            self._code = MachineCode(object_code, *description)
         else:
-            self.may_stop_midway = bool(self.program.sites)
+            self.may_stop_midway, self._conditions = bool(self.program.sites), tuple(super().conditions)
+
+    @property
+    def conditions(self) -> Sequence[Extent]:
+        conditions: Sequence[Extent] = self._conditions
+        return conditions
 
     def offer_default(self, code: MachineCode) -> None:
         """Code that the tuner has compiled with no record, which saves compiling it again."""
@@ -94,19 +100,21 @@ class CpuCall(PreparedCall):
     def build(self) -> None:
         self._machine_code()
 
-    def run(self, values: Sequence[Any], outputs: Sequence[NDArray]) -> None:
-        addresses = []  # in loops, which cost less than comprehensions do
+    def run(self, values: Sequence[Any], outputs: Sequence[NDArray], symbols: Sequence[int] = ()) -> None:
+        locate = _readable_address if symbols else address
+        words = []  # in loops, which cost less than comprehensions do
         for position in self.inputs:
-            addresses.append(address(values[position]))
+            words.append(locate(values[position]))
         for array in outputs:
-            addresses.append(address(array))
-        self.launch(addresses)
+            words.append(locate(array))
+        if failure := (self._loaded or self._load()).run(*words, *symbols):
+            raise self.error(*failure)
 
     def entry_point(self, place: Place | None) -> EntryPoint:
         return self.launch
 
-    def launch(self, addresses: Sequence[int]) -> None:
-        if failure := (self._loaded or self._load()).run(*addresses):
+    def launch(self, words: Sequence[int]) -> None:
+        if failure := (self._loaded or self._load()).run(*words):
             raise self.error(*failure)
 
     def emit(self, form: str) -> str:
@@ -138,8 +146,9 @@ class CpuCall(PreparedCall):
     @property
     def workspace_bytes(self) -> int:
         code = self._machine_code()
-        workers = max(1, min(get_num_threads(), code.max_chunks))
-        return abi.scratch_bytes(code.workspace_bytes, code.private_bytes, workers)
+        needs = code.workspace_bytes, code.private_bytes, code.max_chunks
+        shared_bytes, private_bytes, chunks = (need if isinstance(need, int) else need.typical for need in needs)
+        return abi.scratch_bytes(shared_bytes, private_bytes, max(1, min(get_num_threads(), chunks)))
 
     def compile(self, planner: Planner | None) -> MachineCode:
         """A candidate for the tuner, which this call does not keep."""
@@ -167,16 +176,18 @@ class CpuCall(PreparedCall):
 
     def _code_key(self) -> object:
         definition = to_plain(self.definition, with_spans=False)
-        return "kernel", jit.version(), self.cpu, definition, self.sizes, self.strides, self.tuning
+        return "kernel", jit.version(), self.cpu, definition, self.signature.sizes, self.signature.strides, self.tuning
 
     @compiler_entry
     def _machine_code(self) -> MachineCode:
         code = self._code
         if code is None:
-            self._code = code = MachineCode.of(self.lower(), self.cpu, self.recipe)
+            code = MachineCode.of(self.lower(), self.cpu, self.recipe)
+            self._code = code = replace(code, symbol_count=len(self.typical))
             if self._is_cached:
-                object_code, *sizes = astuple(code)
-                disk_cache.keep(self._code_key(), disk_cache.attach([self.may_stop_midway, *sizes], object_code))
+                rows = to_plain((self.may_stop_midway, self._conditions, code.description))
+                disk_cache.keep(self._code_key(), disk_cache.attach(rows, code.object_code))
+        self.count_kernel()
         return code
 
     def _load(self) -> LoadedKernel:
@@ -187,6 +198,10 @@ class CpuCall(PreparedCall):
             )
         self._loaded = loaded = self._machine_code().load()
         return loaded
+
+
+def _readable_address(array: NDArray) -> int:
+    return address(array) if array.size else READABLE
 
 
 _LIVE: weakref.WeakValueDictionary[int, CpuCall] = weakref.WeakValueDictionary()

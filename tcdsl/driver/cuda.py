@@ -51,7 +51,7 @@ class CudaCall(PreparedCall):
     def build(self) -> None:
         self.module()
 
-    def run(self, values: Sequence[Any], outputs: Sequence[Any]) -> None:
+    def run(self, values: Sequence[Any], outputs: Sequence[Any], symbols: Sequence[int] = ()) -> None:
         """NumPy's arrays are copied to the GPU and back. As outputs, they have no gaps."""
         inputs = [values[position] for position in self.inputs]
         places = list(dict.fromkeys([x.place for x in (*outputs, *inputs) if isinstance(x, DeviceArray)]))
@@ -131,6 +131,7 @@ class CudaCall(PreparedCall):
         key = gpu or self.gpu, aligned
         if key not in self._modules:
             self._modules[key] = print_cuda(self.lower(*key), key[0])
+            self.count_kernel()
         return self._modules[key]
 
     def _load(self, number: int, aligned: bool) -> LoadedModule:

@@ -3,30 +3,34 @@
 call(routine, [x, w, 2], out=None)   ->  the outputs
 
 A repeated call costs one look-up by its arguments' shapes, strides and dtypes. Only arguments that
-passed every check unchanged are remembered that way, so a hit needs no check.
+passed every check unchanged are remembered that way, so a hit needs no check. A call that a kernel with run-time
+sizes serves is remembered apart, so that a stream of sizes does not unload the kernels for exact ones.
 """
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from tcdsl.driver.arguments import Argument, convert_to_run
+from tcdsl.driver.arguments import convert_to_run, layouts_of
+from tcdsl.driver.bound import BoundCall, Call, allocators_on
 from tcdsl.driver.outputs import check_out, unpack
-from tcdsl.driver.prepared import PreparedCall
 from tcdsl.driver.routine import PREPARED, Routine
 from tcdsl.ir.dtypes import NDArray
-from tcdsl.runtime.arrays import compact, element_strides, is_addressable
-from tcdsl.runtime.device.array import Place, common_place, layout_of
+from tcdsl.runtime.arrays import compact, dense_strides, element_strides, is_addressable
+from tcdsl.runtime.device.array import DeviceArray, Place, common_place, layout_of
 from tcdsl.support.errors import DeviceError
+from tcdsl.support.lru import Lru
 
 Key = tuple[Any, ...]
 
 _ndarray = np.ndarray
 _find = PREPARED.get
+_BOUND: Lru[BoundCall] = Lru(256)
 
 
 def key_of(routine: Routine, values: Sequence[Any]) -> Key | None:
@@ -45,21 +49,29 @@ def key_of(routine: Routine, values: Sequence[Any]) -> Key | None:
 def call(routine: Routine, values: Sequence[Any], out: Any, key: Key | None = None) -> Any:
     if out is not None and key:
         return _call_with_out(routine, values, out, key)
-    prepared = _find(key)
-    if prepared is None:
+    found: Call | None = _find(key) or _find_bound(key)
+    if found is None:
         place = None if key else place_of(routine, values, out)
-        values, prepared = prepare(routine, values, place)
+        values, found = prepare(routine, values, place, key)
         if place:
-            return _call_into(routine, prepared, values, out, place)
-    if out is not None or prepared.updated:
-        return _call_into(routine, prepared, values, out)
-    if len(prepared.allocators) == 1:
-        result = prepared.allocators[0]()
-        prepared.run(values, (result,))
+            return _call_into(routine, found, values, out, place)
+    if out is not None or found.updated:
+        return _call_into(routine, found, values, out)
+    if len(found.allocators) == 1:
+        result = found.allocators[0]()
+        found.run(values, (result,))
         return result
-    results = tuple([allocate() for allocate in prepared.allocators])
-    prepared.run(values, results)
+    results = tuple([allocate() for allocate in found.allocators])
+    found.run(values, results)
     return results
+
+
+def _find_bound(key: Key | None) -> BoundCall | None:
+    bound = _BOUND.get(key)
+    if bound is None or bound.again():
+        return bound
+    _BOUND.drop(key)
+    return None
 
 
 def place_of(routine: Routine, values: Sequence[Any], out: Any = None) -> Place | None:
@@ -72,8 +84,10 @@ def place_of(routine: Routine, values: Sequence[Any], out: Any = None) -> Place 
     return place
 
 
-def prepare(routine: Routine, values: Sequence[Any], place: Place | None = None) -> tuple[list[Argument], PreparedCall]:
-    """The values as the code takes them, and the call for those."""
+def prepare(
+    routine: Routine, values: Sequence[Any], place: Place | None = None, missed: Key | None = None
+) -> tuple[list[Any], Call]:
+    """The values as the code takes them, and the call for those. `missed` is a key that has been looked up in vain."""
     arguments, num = convert_to_run(routine.definition.parameters, values, routine.num)
     key: Key | None
     if place:
@@ -81,10 +95,29 @@ def prepare(routine: Routine, values: Sequence[Any], place: Place | None = None)
     else:
         if routine.is_cuda:  # gaps would be copied to the GPU too
             arguments = [x if type(x) is int else compact(x) for x in arguments]
-        key = key_of(routine, arguments)
-    assert key is not None
-    prepared = _find(key) or PREPARED.put(key, routine.prepare(routine.signature(arguments, num, bool(place))))
-    return arguments, prepared
+        key = missed if missed and all(map(operator.is_, arguments, values)) else key_of(routine, arguments)
+    if key is not missed and (known := _find(key) or _find_bound(key)):
+        return arguments, known
+    found = routine.bind(layouts_of(arguments), num, bool(place))
+    if found is None:
+        assert routine.declared
+        varying = routine.declared.varying
+        return prepare(routine, [_row_major(x) if n in varying else x for n, x in enumerate(arguments)], place)
+    if not isinstance(found, BoundCall):
+        PREPARED.put(key, found)
+    elif found.uses_left != 0:
+        _BOUND.put(key, found)
+    return arguments, found
+
+
+def _row_major(array: Any) -> Any:
+    if not isinstance(array, DeviceArray):
+        return np.ascontiguousarray(array)
+    if array.layout().flags.c_contiguous:
+        return array
+    copy = array.place.empty(array.shape, dense_strides(array.shape), array.dtype)
+    copy[...] = array
+    return copy
 
 
 def _call_with_out(routine: Routine, values: Sequence[Any], out: NDArray, key: Key) -> Any:
@@ -96,41 +129,57 @@ def _call_with_out(routine: Routine, values: Sequence[Any], out: NDArray, key: K
         return out
     if prepared := _find(key):
         return _call_into(routine, prepared, values, out, out_key=out_key)
-    values, prepared = prepare(routine, values)
-    return _call_into(routine, prepared, values, out)
+    found: Call | None = _find_bound(key)
+    if found is None:
+        values, found = prepare(routine, values, None, key)
+    if isinstance(found, BoundCall) and _is_like_new(out, found) and _is_apart(out, values):
+        found.run(values, (out,))
+        return out
+    return _call_into(routine, found, values, out)
+
+
+def _is_like_new(out: NDArray, call: BoundCall) -> bool:
+    """Could it be the one array that the call would allocate, and may the call write to it?"""
+    if call.prepared.may_stop_midway or not out.flags.writeable or not out.flags.aligned:
+        return False
+    return [(*layouts_of([out])[0], out.dtype)] == call.layouts  # type: ignore[misc]
 
 
 def _call_into(
     routine: Routine,
-    dense: PreparedCall,
+    dense: Call,
     values: Sequence[Any],
     out: Any,
     place: Place | None = None,
     out_key: Key | None = None,
 ) -> Any:
     """Write straight into `out` where that is safe; elsewhere write to a new array and copy."""
-    given = unpack(dense.definition, out)
+    outputs, given = dense.prepared.outputs, unpack(dense.prepared.definition, out)
     arrays = check_out(dense, given)
     is_copied_back = routine.is_cuda and not place
     direct = {
         output.name: array
-        for output, array in zip(dense.outputs, arrays, strict=True)
+        for output, array in zip(outputs, arrays, strict=True)
         if array is not None and not is_copied_back and _can_write(layout_of(array), values)
     }
-    strides = dense.strides | {name: element_strides(array) for name, array in direct.items()}
-    same = strides == dense.strides
-    prepared = dense if same else routine.prepare(replace(dense.signature, strides=tuple(strides.items())))
-    if prepared.may_stop_midway:
-        prepared, direct = dense, {}
+    own = {output.name: strides for output, (_, strides, _) in zip(outputs, dense.layouts, strict=True)}
+    other = {name: strides for name, array in direct.items() if (strides := element_strides(array)) != own[name]}
+    chosen = dense
+    if isinstance(dense, BoundCall):  # other strides would take a kernel for each size
+        direct = {name: array for name, array in direct.items() if name not in other}
+    elif other:
+        chosen = routine.prepare(replace(dense.signature, strides=tuple((dense.strides | other).items())))
+    if chosen.prepared.may_stop_midway:
+        chosen, direct = dense, {}
     if direct and out_key:
-        PREPARED.put(out_key, prepared)
+        PREPARED.put(out_key, chosen.prepared)
 
     buffers = []
-    for output, array, allocate in zip(dense.outputs, arrays, dense.allocators_on(place), strict=True):
+    for output, array, allocate in zip(outputs, arrays, allocators_on(dense, place), strict=True):
         buffers.append(direct[output.name] if output.name in direct else allocate())
         if output.name in dense.updated and output.name not in direct:
             buffers[-1][...] = array
-    prepared.run(values, buffers)
+    chosen.run(values, buffers)
     for array, buffer in zip(arrays, buffers, strict=True):
         if array is not None and array is not buffer:
             array[...] = buffer

@@ -44,6 +44,7 @@ class Origin:
     def __post_init__(self) -> None:
         self.key = self.file.key, self.generic.name  # for the disk cache
         self.versions = itertools.count(1)  # numbers the signatures that it is compiled for
+        self.kernel_count = 0  # of those whose code has been compiled or loaded
         self._bound: dict[Type, Def] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:

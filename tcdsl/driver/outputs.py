@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from tcdsl.driver.arguments import as_array
-from tcdsl.driver.prepared import PreparedCall
+from tcdsl.driver.bound import Call
 from tcdsl.ir.dtypes import NDArray
 from tcdsl.ir.tensor.nodes import Def, Tensor
 from tcdsl.runtime.arrays import overlaps_itself
@@ -33,9 +33,10 @@ def unpack(definition: Def, out: Any) -> Sequence[Any]:
     return given
 
 
-def check_out(call: PreparedCall, given: Sequence[Any]) -> list[Any]:
-    arrays = [_check(call, *pair) for pair in zip(call.outputs, given, strict=True)]
-    present = [(t.name, array) for t, array in zip(call.outputs, arrays, strict=True) if array is not None]
+def check_out(call: Call, given: Sequence[Any]) -> list[Any]:
+    outputs = call.prepared.outputs
+    arrays = [_check(call, t, layout[0], y) for t, layout, y in zip(outputs, call.layouts, given, strict=True)]
+    present = [(t.name, array) for t, array in zip(outputs, arrays, strict=True) if array is not None]
     for (first, a), (second, b) in itertools.combinations(present, 2):
         if np.shares_memory(layout_of(a), layout_of(b)):
             message = f"the out= arrays for {first} and {second} share elements, which cannot hold both"
@@ -43,14 +44,13 @@ def check_out(call: PreparedCall, given: Sequence[Any]) -> list[Any]:
     return arrays
 
 
-def _check(call: PreparedCall, output: Tensor, value: Any) -> NDArray | DeviceArray | None:
+def _check(call: Call, output: Tensor, shape: tuple[int, ...], value: Any) -> NDArray | DeviceArray | None:
     if value is None:
         if output.name in call.updated:
-            raise missing_start(call.definition, output.name)
+            raise missing_start(call.prepared.definition, output.name)
         return None
     array = value if isinstance(value, DeviceArray) else as_array(value, "out", None)
     layout = layout_of(array)
-    shape = call.shapes[output.name]
     check_fits(output, (output.type.value, shape), (array.dtype.name, array.shape))
     if overlaps_itself(layout):
         message = f"the out= array for {output.name} has elements that share memory, as a broadcast one does"

@@ -1,4 +1,4 @@
-"""A Def as lists, numbers and strings that JSON can hold, and back. Reading builds only the IR's own classes.
+"""A Def or extents as lists, numbers and strings that JSON can hold, and back. Reading builds only the IR's classes.
 
 from_plain(to_plain(definition), source) == definition
 """
@@ -21,8 +21,8 @@ _CLASSES = (
 )
 
 
-def to_plain(definition: Def, with_spans: bool = True) -> list[Any]:
-    """A row for each expression, operands first, so that none is nested or repeated; then one for the def."""
+def to_plain(root: object, with_spans: bool = True) -> list[Any]:
+    """A row for each expression, operands first, so that none is nested or repeated; then one for the root."""
     rows: list[Any] = []
     numbers: dict[Expr, int] = {}
 
@@ -49,24 +49,30 @@ def to_plain(definition: Def, with_spans: bool = True) -> list[Any]:
             return ["dict", *map(plain, value.items())]
         return row(value)
 
-    rows.append(row(definition))
+    rows.append(plain(root))
     return rows
 
 
-def from_plain(rows: list[Any], source: Source) -> Def:
+def from_plain(rows: list[Any], source: Source | None = None) -> Any:
+    """`source` is the text that the spans of a Def lie in."""
     built: list[Any] = []
     makers: dict[str, Callable[..., Any]] = {
         **{kind.__name__: kind for kind in _CLASSES},
         "row": built.__getitem__,
         "tuple": lambda *items: items,
-        "span": lambda start, end: Span(source, start, end),
+        "span": lambda start, end: source and Span(source, start, end),
         "dict": lambda *pairs: dict(pairs),
     }
+
+    if any(row[0] == "Symbol" for row in rows):  # else importing these would only slow the start
+        from tcdsl.arith.extents import Size, Symbol
+        from tcdsl.arith.polynomials import Polynomial
+
+        makers |= {kind.__name__: kind for kind in (Size, Symbol, Polynomial)}
 
     def build(row: list[Any]) -> Any:
         return makers[row[0]](*[build(item) if type(item) is list else item for item in row[1:]])
 
     for row in rows:
         built.append(build(row))
-    definition: Def = built[-1]
-    return definition
+    return built[-1]

@@ -3,6 +3,7 @@
 routine = Routine(origin, "cpu")
 signature = routine.signature([Spec((8, 3), "float32"), 2], Type.FLOAT32)   checks the shapes, and compiles nothing
 routine.prepare(signature).layouts   ->  [((8,), (1,), float32)]
+routine.bind((((8, 3), (3, 1)), 2), Type.FLOAT32)   ->  that call, or one of a kernel with run-time sizes
 """
 
 from __future__ import annotations
@@ -10,21 +11,25 @@ from __future__ import annotations
 import sys
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from tcdsl.arith.sizes import bind_sizes, shape_of, updated_outputs
-from tcdsl.driver.arguments import Argument
+from tcdsl.driver.arguments import Argument, layouts_of
+from tcdsl.driver.bound import Call
 from tcdsl.driver.cpu import CpuCall
 from tcdsl.driver.origin import Origin
 from tcdsl.driver.prepared import PreparedCall
-from tcdsl.driver.signature import CallSignature
-from tcdsl.driver.spec import Spec
+from tcdsl.driver.signature import CallSignature, Layouts
+from tcdsl.driver.spec import is_declared_dynamic
 from tcdsl.ir.types import Type
-from tcdsl.runtime.arrays import dense_strides, element_strides
+from tcdsl.runtime.arrays import canonical_strides
 from tcdsl.runtime.forks import compiler_entry
 from tcdsl.support.errors import ShapeError, render
 from tcdsl.support.lru import Lru
 from tcdsl.support.untraced import handle_of
+
+if TYPE_CHECKING:
+    from tcdsl.driver.declared import DeclaredCalls
 
 T = TypeVar("T")
 
@@ -50,28 +55,60 @@ class Routine:
         self.num = fixed.num if fixed else None
         self._derived: dict[Hashable, Any] = {}
         self.fixed: PreparedCall | None = None
+        self.declared: DeclaredCalls | None = None  # if `fixed` has run-time sizes
         if fixed:
-            self.fixed = self.prepare(fixed)
+            self._fix(fixed)
 
     @compiler_entry
-    def signature(self, arguments: Sequence[Argument], num: Type, on_gpu: bool = False) -> CallSignature:
-        """For converted arguments, with outputs in the def's own layouts."""
+    def _fix(self, signature: CallSignature) -> None:
+        self.fixed = self.prepare(signature)
+        if signature.symbols:
+            from tcdsl.driver.declared import DeclaredCalls
+
+            self.declared = DeclaredCalls(self.fixed, self.prepare)
+
+    def bind(self, layouts: Layouts, num: Type, on_gpu: bool = False) -> Call | None:
+        """What runs one call, whose arguments have been converted and have these layouts.
+
+        Only a Kernel with run-time sizes gives None: it takes the arrays at `declared.varying` as dense copies.
+        """
+        if declared := self.declared:
+            if (call := declared.bind(layouts)) or declared.fits_if_dense(layouts):
+                return call
+            declared.refuse(self.signature_of(layouts, num, on_gpu))
+        return self.prepare(self.signature_of(layouts, num, on_gpu))
+
+    @compiler_entry
+    def signature(
+        self, arguments: Sequence[Argument], num: Type, on_gpu: bool = False, takes_slices: bool = False
+    ) -> CallSignature:
+        """For converted arguments, which may hold Dynamics. `takes_slices` is that of `declared_signature`."""
+        if not any(map(is_declared_dynamic, arguments)):
+            return self.signature_of(layouts_of(arguments), num, on_gpu)
+        from tcdsl.driver.declared import declared_signature
+
+        return declared_signature(self.origin, self._target(on_gpu), num, arguments, takes_slices)
+
+    @compiler_entry
+    def signature_of(self, layouts: Layouts, num: Type, on_gpu: bool = False) -> CallSignature:
+        """For exact sizes, with outputs in the def's own layouts."""
         definition = self.origin.bound(num)
         statics, shapes, strides = {}, {}, {}
-        for parameter, x in zip(definition.parameters, arguments, strict=True):
-            if isinstance(x, int):
-                statics[parameter.name] = x
+        for parameter, layout in zip(definition.parameters, layouts, strict=True):
+            if isinstance(layout, int):
+                statics[parameter.name] = layout
             else:
-                shapes[parameter.name] = x.shape
-                strides[parameter.name] = dense_strides(x.shape) if isinstance(x, Spec) else element_strides(x)
+                shapes[parameter.name], strides[parameter.name] = tuple(layout[0]), canonical_strides(*layout)
         if self.fixed:
             _check_shapes(self.fixed, shapes)
         sizes = bind_sizes(definition, shapes, statics)
         for name in definition.outputs:
             shape = shape_of(definition.tensors[name], sizes)
             strides[name] = self.origin.output_strides(name, shape, lambda input: (shapes[input], strides[input]))
-        target = "cuda" if on_gpu and not self.is_cuda else self.target
-        return CallSignature(target, num, tuple(sizes.items()), tuple(strides.items()))
+        return CallSignature(self._target(on_gpu), num, tuple(sizes.items()), tuple(strides.items()))
+
+    def _target(self, on_gpu: bool) -> str:
+        return "cuda" if on_gpu and not self.is_cuda else self.target
 
     def prepare(self, signature: CallSignature) -> PreparedCall:
         if self.fixed and signature == self.fixed.signature:
@@ -108,9 +145,12 @@ def _back_end(target: str) -> type[PreparedCall]:
 
 def _check_shapes(fixed: PreparedCall, shapes: Mapping[str, tuple[int, ...]]) -> None:
     for name, shape in shapes.items():
-        if shape != fixed.shapes[name]:
+        wanted = fixed.extents[name]
+        differs = [isinstance(extent, int) and extent != size for extent, size in zip(wanted, shape, strict=False)]
+        if len(shape) != len(wanted) or any(differs):
+            listed = ", ".join(map(str, wanted)) + "," * (len(wanted) == 1)
             raise ShapeError(
-                f"{name} has the shape {shape}, but this kernel was compiled for {fixed.shapes[name]}",
+                f"{name} has the shape {shape}, but this kernel was compiled for ({listed})",
                 hint=f"call {fixed.definition.name} itself, which takes any shape, or compile it again",
             )
 

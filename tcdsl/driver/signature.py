@@ -2,25 +2,64 @@
 
 def f(num(N, M) X) -> (Y) { Y(i) +=! X(i, j) }, on a float32 array of shape (8, 3):
 CallSignature("cpu", Type.FLOAT32, sizes=(("N", 8), ("M", 3)), strides=(("X", (3, 1)), ("Y", (1,))))
+
+In the signature of a kernel with run-time sizes, any size or stride may be a formula in symbols instead of a number.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
 
+from tcdsl.driver.plain import from_plain, to_plain
 from tcdsl.ir.types import Type
 from tcdsl.support.errors import ArgumentError
 from tcdsl.support.spelling import suggest
 
+if TYPE_CHECKING:
+    from tcdsl.arith.extents import Extent, Symbol
+
+# For each parameter: a static scalar's value, or an array's shape and its strides in elements.
+Layouts: TypeAlias = tuple[int | tuple[tuple[int, ...], tuple[int, ...]], ...]
+
 
 @dataclass(frozen=True)
 class CallSignature:
-    """It is plain data, so it hashes and pickles."""
+    """It hashes and pickles."""
 
     target: str
     num: Type
-    sizes: tuple[tuple[str, int], ...]  # and static scalars
-    strides: tuple[tuple[str, tuple[int, ...]], ...]  # of the array arguments, then of the outputs
+    sizes: tuple[tuple[str, Extent], ...]  # and static scalars
+    strides: tuple[tuple[str, tuple[Extent, ...]], ...]  # of the array arguments, then of the outputs
+
+    @property
+    def symbols(self) -> tuple[Symbol, ...]:
+        """By their numbers. There are none if the sizes are exact."""
+        extents = [*(size for _, size in self.sizes), *(step for _, strides in self.strides for step in strides)]
+        found = {symbol for extent in extents if not isinstance(extent, int) for symbol in extent.symbols}
+        return tuple(sorted(found, key=lambda symbol: symbol.number))
+
+    def at(self, symbols: Sequence[int]) -> CallSignature:
+        """The exact signature for these values of the symbols."""
+
+        def value(extent: Extent) -> int:
+            return extent if isinstance(extent, int) else extent.at(lambda symbol: symbols[symbol.number])
+
+        sizes = tuple([(name, value(size)) for name, size in self.sizes])
+        strides = tuple([(name, tuple(map(value, strides))) for name, strides in self.strides])
+        return CallSignature(self.target, self.num, sizes, strides)
+
+    def to_plain(self) -> list[Any]:
+        """As data that JSON can hold, and that names no module."""
+        return to_plain((self.target, self.num, self.sizes, self.strides))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return signature_from_plain, (self.to_plain(),)
+
+
+def signature_from_plain(rows: list[Any]) -> CallSignature:
+    return CallSignature(*from_plain(rows))
 
 
 def check_target(target: object) -> str:

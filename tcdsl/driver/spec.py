@@ -1,6 +1,7 @@
-"""A stand-in for an array, for compiling without data.
+"""Stand-ins for an array and for a size, for compiling without data.
 
 tcdsl.compile(f, Spec((8, 64), "float32"))
+tcdsl.compile(f, Spec((Dynamic(8), 64), "float32"))   takes any number of rows
 """
 
 from __future__ import annotations
@@ -17,24 +18,50 @@ from tcdsl.ir.types import Type
 from tcdsl.support.errors import ArgumentError, ShapeError
 
 
+@dataclass(frozen=True, init=False, repr=False)
+class Dynamic:
+    """Any size: a dimension of a Spec, or a static scalar that is a count or an offset.
+
+    The kernel learns it at each call, and its schedule is chosen for about `typical`.
+    """
+
+    typical: int | None
+
+    def __init__(self, typical: int | None = None) -> None:
+        hint = "give the size that the kernel should be fastest at, such as 128"
+        if typical is not None:
+            if isinstance(typical, bool) or not hasattr(typical, "__index__"):
+                raise ArgumentError(f"a typical size must be an integer, not {typical!r}", hint=hint)
+            if (typical := operator.index(typical)) < 0:
+                raise ShapeError(f"a typical size must be 0 or more, not {typical}", hint=hint)
+        object.__setattr__(self, "typical", typical)
+
+    def typical_or(self, default: int) -> int:
+        return default if self.typical is None else self.typical
+
+    def __repr__(self) -> str:
+        return f"Dynamic({'' if self.typical is None else self.typical})"
+
+
 @dataclass(frozen=True, init=False)
 class Spec:
     """The shape and type of a row-major array. `dtype` is a NumPy dtype or its name."""
 
-    shape: tuple[int, ...]
+    shape: tuple[Any, ...]  # ints, and Dynamics
     dtype: np.dtype[Any]
 
-    def __init__(self, shape: int | Iterable[int], dtype: Any) -> None:
+    def __init__(self, shape: int | Dynamic | Iterable[int | Dynamic], dtype: Any) -> None:
         object.__setattr__(self, "shape", _shape(shape))
         object.__setattr__(self, "dtype", _dtype(dtype))
 
 
-def _shape(shape: int | Iterable[int]) -> tuple[int, ...]:
+def _shape(shape: int | Dynamic | Iterable[int | Dynamic]) -> tuple[int | Dynamic, ...]:
     try:
-        sizes = tuple(map(operator.index, shape if isinstance(shape, Iterable) else (shape,)))
+        given = shape if isinstance(shape, Iterable) else (shape,)
+        sizes = tuple([size if isinstance(size, Dynamic) else operator.index(size) for size in given])
     except TypeError:
         raise ArgumentError(f"{shape!r} is not a shape", hint="give a tuple of integers") from None
-    if any(size < 0 for size in sizes):
+    if any(isinstance(size, int) and size < 0 for size in sizes):
         raise ShapeError(f"the shape {sizes} has a negative size", hint="a size must be 0 or more")
     return sizes
 
@@ -49,3 +76,8 @@ def _dtype(dtype: Any) -> np.dtype[Any]:
     if type is None:
         raise ArgumentError(f"{dtype!r} is not an element type", hint=f"use one of {', '.join(STORED_TYPES)}")
     return dtype_of(type)
+
+
+def is_declared_dynamic(argument: object) -> bool:
+    sizes = argument.shape if isinstance(argument, Spec) else (argument,)
+    return any(isinstance(size, Dynamic) for size in sizes)

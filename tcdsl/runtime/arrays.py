@@ -22,6 +22,10 @@ _ALIGN_FROM_BYTES = 16 << 10  # below this, aligning costs more than split vecto
 # NumPy's ABI puts the pointer first after the object header; `array.ctypes.data` is twenty times slower.
 _after_header = ctypes.cast(object.__basicsize__, ctypes.POINTER(ctypes.c_size_t))
 
+# The address of an empty array, for a kernel with run-time sizes, which may read one element of it.
+_readable = ctypes.c_uint64()
+READABLE = ctypes.addressof(_readable)
+
 
 class Strided(Protocol):
     """An array in any memory. Its strides count bytes."""
@@ -63,7 +67,7 @@ def dense_strides(shape: Sequence[int], order: Sequence[int] | None = None) -> t
     for axis in reversed(range(len(shape)) if order is None else order):
         strides[axis] = step
         step *= shape[axis] or 1
-    return tuple(strides) if order is None else _canonical(shape, strides)
+    return tuple(strides) if order is None else canonical_strides(shape, strides)
 
 
 def extent(array: NDArray) -> tuple[NDArray, int]:
@@ -82,10 +86,10 @@ def compact(array: NDArray) -> NDArray:
 
 
 def element_strides(array: Strided) -> tuple[int, ...]:
-    return _canonical(array.shape, [stride // array.itemsize for stride in array.strides])
+    return canonical_strides(array.shape, [stride // array.itemsize for stride in array.strides])
 
 
-def _canonical(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
+def canonical_strides(shape: Sequence[int], strides: Sequence[int]) -> tuple[int, ...]:
     """Strides that are never stepped along become the row-major ones, so that such arrays share a kernel."""
     plain = dense_strides(shape)
     if 0 in shape:

@@ -2,6 +2,8 @@
 
 kernel = LoadedKernel(code, argument_count=2, workspace_bytes=0, private_bytes=0, max_chunks=1)
 kernel.run(X.ctypes.data, Y.ctypes.data)   ->   None, or (site, details) after a failed check
+
+A kernel with run-time sizes takes the value of each symbol after the addresses, and its needs are formulas in those.
 """
 
 from __future__ import annotations
@@ -10,14 +12,19 @@ import ctypes
 import functools
 import struct
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
 from tcdsl.codegen import abi
+from tcdsl.runtime.formulas import evaluator
 from tcdsl.runtime.jit import LinkedCode
 from tcdsl.runtime.openmp import shared_parallel_for, torch_threads
 from tcdsl.runtime.pool import parallel_for
 from tcdsl.runtime.scratch import reserve
 from tcdsl.runtime.signals import handles_signals, run_watched
 from tcdsl.runtime.threads import get_num_threads
+
+if TYPE_CHECKING:
+    from tcdsl.arith.extents import Extent
 
 # ctypes releases the GIL. With no argument types it passes a bytes object's address, at the least cost.
 _KernelFunction = ctypes.CFUNCTYPE(ctypes.c_int)
@@ -30,31 +37,35 @@ class LoadedKernel:
         self,
         object_code: bytes,
         argument_count: int,
-        workspace_bytes: int,
-        private_bytes: int,
-        max_chunks: int,
+        workspace_bytes: Extent,
+        private_bytes: Extent,
+        max_chunks: Extent,
         polls: bool = False,
+        symbol_count: int = 0,
     ) -> None:
         self._library = LinkedCode(object_code, [abi.ENTRY])
         address = self._library.addresses[abi.ENTRY]
         self._entry: Callable[[bytes], int] = _KernelFunction(address)
         if polls:
             self._entry = functools.partial(_run_polling, self._entry, address)
-        self._pack = struct.Struct(f"{abi.ARGUMENTS + argument_count}P").pack
-        self._shared_bytes = abi.padded(workspace_bytes)
-        self._worker_bytes = abi.padded(private_bytes)
-        self._max_chunks = max(max_chunks, 1)
+        self._pack = struct.Struct(f"{abi.ARGUMENTS + argument_count}P{symbol_count}q").pack
+        self._argument_count = argument_count
+        padded: Any = abi.padded
+        self._needs: Any = padded(workspace_bytes), padded(private_bytes), max_chunks
+        is_known = all(isinstance(need, int) for need in self._needs)
+        self._needs_at = None if is_known else evaluator(self._needs, symbol_count)
 
-    def run(self, *addresses: int) -> tuple[int, Sequence[int]] | None:
-        chunks = self._max_chunks
-        if chunks == 1 or (threads := get_num_threads()) == 1:
+    def run(self, *words: int) -> tuple[int, Sequence[int]] | None:
+        needs_at = self._needs_at
+        shared_bytes, worker_bytes, chunks = needs_at(*words[self._argument_count :]) if needs_at else self._needs
+        if chunks <= 1 or (threads := get_num_threads()) == 1:
             pool, threads, workers = 0, 1, 1
         else:
             # With another count than PyTorch's, OpenMP would end and start workers at every change of hands.
             pool = (threads == torch_threads() and shared_parallel_for()) or parallel_for()
             workers = threads if threads < chunks else chunks
-        scratch = reserve(self._shared_bytes + self._worker_bytes * workers)
-        if self._entry(self._pack(scratch.address, scratch.error_address, pool, threads, *addresses)):
+        scratch = reserve(shared_bytes + worker_bytes * workers)
+        if self._entry(self._pack(scratch.address, scratch.error_address, pool, threads, *words)):
             site, count, *details = scratch.error
             return site, details[:count]
         return None

@@ -1,4 +1,4 @@
-"""A bounded cache that drops its least recently used entry.
+"""A bounded cache that drops its least recently used entries.
 
 cache = Lru(2); cache.put("a", 1); cache.get("a")   ->  1
 """
@@ -40,8 +40,12 @@ class Lru(Generic[T]):
     def put(self, key: Hashable, value: T) -> T:
         """Returns the value now stored, which is another thread's if that came first."""
         stored = self._entries.setdefault(key, _Entry(value, next(self._clock)))
-        while len(self._entries) > self.capacity:
-            entries = self._entries.copy()
-            oldest, _ = min(entries.items(), key=lambda item: item[1].last_use)
-            self._entries.pop(oldest, None)
+        if len(self._entries) > self.capacity:
+            # An eighth goes at once, since finding the oldest takes a look at all.
+            entries = sorted(self._entries.copy().items(), key=lambda item: -item[1].last_use)
+            for oldest, _ in entries[self.capacity - self.capacity // 8 :]:
+                self.drop(oldest)
         return stored.value
+
+    def drop(self, key: Hashable) -> None:
+        self._entries.pop(key, None)

@@ -42,7 +42,7 @@ class TensorCall:
         self._routine = routine
         arrays = views(routine, values)
         place = dispatch.place_of(routine, arrays)
-        prepared = dispatch.prepare(routine, arrays, place)[1]
+        prepared = dispatch.prepare(routine, arrays, place)[1].prepared
         self._entry_point = None if prepared.updated else prepared.entry_point(place)
         self._device = torch.device("cuda", place.device) if place else _CPU
         # Each tensor's position, and the alignment that it needs.

@@ -1,0 +1,74 @@
+"""The options of a call: its own, else those of the `with` blocks around it, else the environment's.
+
+with options(dynamic=False):
+    is_dynamic(), chosen()   ->  False, {"dynamic": False}
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+from collections.abc import Iterator, Mapping
+from contextvars import ContextVar
+from types import MappingProxyType
+from typing import Any, TypeAlias
+
+from tcdsl.support.errors import ArgumentError
+from tcdsl.support.spelling import suggest
+
+Options: TypeAlias = Mapping[str, Any]
+
+_VALUES = {"dynamic": ("auto", False)}
+_DYNAMIC_BY_TEXT = {"": "auto", "auto": "auto", "1": "auto", "0": False}
+
+_CHOSEN: ContextVar[Options] = ContextVar("options", default=MappingProxyType({}))
+
+
+def options(**values: Any) -> contextlib.AbstractContextManager[None]:
+    """Options for the calls that this thread or task makes inside a `with` block.
+
+    `dynamic` is "auto", so that a size which changes becomes a run-time one, or False, for a kernel for each shape.
+    """
+    return using(values)
+
+
+def using(values: object) -> contextlib.AbstractContextManager[None]:
+    """`options`, for a call's `options=`, which may be None."""
+    return _block(checked({} if values is None else values))
+
+
+@contextlib.contextmanager
+def _block(values: Options) -> Iterator[None]:
+    token = _CHOSEN.set({**_CHOSEN.get(), **values})
+    try:
+        yield
+    finally:
+        _CHOSEN.reset(token)
+
+
+def checked(values: object) -> Options:
+    if not isinstance(values, Mapping):
+        message = f"options must be a dict, but is a {type(values).__name__}"
+        raise ArgumentError(message, hint='pass one such as {"dynamic": False}')
+    for name, value in values.items():
+        if name not in _VALUES:
+            raise ArgumentError(f"there is no option {name}", hint=suggest(name, _VALUES, "options"))
+        if not any(type(value) is type(allowed) and value == allowed for allowed in _VALUES[name]):
+            hint = f"pass {' or '.join(map(repr, _VALUES[name]))}"
+            raise ArgumentError(f"the option {name} cannot be {value!r}", hint=hint)
+    return values
+
+
+def chosen() -> Options:
+    """Every option's present value, for a backward pass to run `using` later."""
+    return {"dynamic": "auto" if is_dynamic() else False}
+
+
+def is_dynamic() -> bool:
+    value = _CHOSEN.get().get("dynamic")
+    if value is None:
+        text = os.environ.get("TCDSL_DYNAMIC", "")
+        if (value := _DYNAMIC_BY_TEXT.get(text.strip())) is None:
+            hint = "set it to 0 for a kernel for each shape, or unset it"
+            raise ArgumentError(f"TCDSL_DYNAMIC is {text!r}, but must be 0, 1 or auto", hint=hint)
+    return value is not False
