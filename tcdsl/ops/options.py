@@ -7,6 +7,7 @@ sizes([1, 3, 8, 8], "input_size", 4)         ->  (1, 3, 8, 8)
 from __future__ import annotations
 
 import operator
+import sys
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,9 @@ GREATEST = 2**31 - 1  # the formulas take options as `int`
 def integer(value: Any, name: str, least: int | None = 0) -> int:
     number = value
     if type(value) is not int:
+        # A size that `torch.export` follows would be fixed by `operator.index`, and narrowed by a test of GREATEST.
+        if _is_symbol(value) and (least is None or value >= least):
+            return number  # type: ignore[no-any-return]
         try:
             # PyTorch would take the only element of any tensor.
             number = None if isinstance(value, bool) or getattr(value, "shape", None) else operator.index(value)
@@ -32,6 +36,11 @@ def integer(value: Any, name: str, least: int | None = 0) -> int:
         bound = f"at least {least}" if number < least else f"at most {GREATEST}"
         raise ShapeError(f"{name} must be {bound}, but is {number}")
     return number  # type: ignore[no-any-return]
+
+
+def _is_symbol(value: Any) -> bool:
+    torch = sys.modules.get("torch")
+    return torch is not None and isinstance(value, torch.SymInt)
 
 
 def items(value: Any) -> tuple[Any, ...] | None:

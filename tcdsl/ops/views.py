@@ -60,6 +60,8 @@ def reshape_result(x: Array, shape: tuple[int, ...]) -> Array:
     torch = sys.modules.get("torch")
     if torch is None or not isinstance(x, torch.Tensor) or torch.jit.is_tracing():
         return x.reshape(shape)
+    if torch.compiler.is_compiling():  # `torch.export` cannot prove that an axis of 1 merges with one of (N + 1) // 2
+        x = x.squeeze([axis for axis, size in enumerate(x.shape) if size == 1])
     return torch.ops.aten._unsafe_view.default(x, shape)
 
 
