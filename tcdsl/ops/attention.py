@@ -6,6 +6,7 @@ scaled_dot_product_attention(query, key, value, is_causal=True)
 from __future__ import annotations
 
 import math
+from typing import TypeAlias
 
 from tcdsl.ops import broadcasting, dtypes, options, views
 from tcdsl.ops.autocast import autocast
@@ -13,7 +14,7 @@ from tcdsl.ops.formulas import formula
 from tcdsl.ops.views import Array
 from tcdsl.support.errors import ArgumentError, ShapeError
 
-_ONE = (1, 1, 1, 1)
+Shape: TypeAlias = tuple[int, ...]
 
 
 def scaled_dot_product_attention(
@@ -39,15 +40,21 @@ def scaled_dot_product_attention(
     dtype = common = dtypes.require(q, "query", dtypes.FLOATS)
     dtypes.require(k, "key, like query,", (dtype,))
     dtypes.require(v, "value, like query,", (dtype,))
-    scores, leading = _leading_shapes(q, k, v, options.flag(enable_gqa, "enable_gqa"))
-    factor = 1 / math.sqrt(max(q.shape[-1], 1)) if scale is None else options.real(scale, "scale")
+    shapes = tuple(q.shape), tuple(k.shape), tuple(v.shape)
+    _check_shapes(*shapes, options.flag(enable_gqa, "enable_gqa"))
+    scores = leading = shapes[0][:-2]
+    is_alike = q.ndim == k.ndim == v.ndim and leading == shapes[1][:-2] == shapes[2][:-2]
+    if not is_alike:
+        scores, leading = _leading_shapes(*shapes, enable_gqa)
+    (queries, features), (length, width) = shapes[0][-2:], shapes[2][-2:]
+    factor = 1 / math.sqrt(max(features, 1)) if scale is None else options.real(scale, "scale")
     batch, heads = leading[:-1], leading[-1] if leading else 1
 
     keep = bias = None
     if mask is not None:
         mask_type = dtypes.require(mask, "attn_mask", ("bool", dtype) + (() if dtype == "float32" else ("float32",)))
-        if not broadcasting.fits(mask, (*scores, q.shape[-2], k.shape[-2])):
-            message = f"attn_mask must broadcast to the scores' shape {(*scores, q.shape[-2], k.shape[-2])}"
+        if not broadcasting.fits(mask, (*scores, queries, length)):
+            message = f"attn_mask must broadcast to the scores' shape {(*scores, queries, length)}"
             raise ShapeError(f"{message}, but its shape is {tuple(mask.shape)}")
         mask = broadcasting.merge_leading(mask, batch, 3)
         if mask_type == "bool":
@@ -55,33 +62,41 @@ def scaled_dot_product_attention(
         else:
             common = mask_type if dtype in dtypes.HALVES else dtype  # a half type could not hold a float32 mask
             bias = dtypes.cast(mask, common)
-    keys, values = _as_heads(dtypes.cast(k, common), batch), _as_heads(dtypes.cast(v, common), batch)
+    if common != dtype:
+        q, k, v = dtypes.cast(q, common), dtypes.cast(k, common), dtypes.cast(v, common)
+    if len(batch) != 1 or not is_alike:
+        q, k, v = _as_heads(q, batch, heads), _as_heads(k, batch), _as_heads(v, batch)
     y = formula("attention", "attention")(
-        _as_heads(dtypes.cast(q, common), batch, heads),
-        keys,
-        values,
-        dtypes.filled(q, _ONE, 1, "bool") if keep is None else keep,
-        dtypes.filled(q, _ONE, 0, common) if bias is None else bias,
+        q,
+        k,
+        v,
+        dtypes.single(q, 4, 1, "bool") if keep is None else keep,
+        dtypes.single(q, 4, 0, common) if bias is None else bias,
         factor,
         causal,
-        heads // keys.shape[1] if heads else 1,
-        heads // values.shape[1] if heads else 1,
+        heads // k.shape[1] if heads else 1,
+        heads // v.shape[1] if heads else 1,
     )
-    return views.like(dtypes.cast(views.reshape_result(y, (*leading, q.shape[-2], v.shape[-1])), dtype), query)
+    if len(batch) != 1:
+        y = views.reshape_result(y, (*leading, queries, width))
+    return views.like(y if common == dtype else dtypes.cast(y, dtype), query)
 
 
-def _leading_shapes(q: Array, k: Array, v: Array, enable_gqa: bool) -> tuple[tuple[int, ...], tuple[int, ...]]:
-    """The axes before the last two: of the scores, and of the result."""
+def _check_shapes(q: Shape, k: Shape, v: Shape, enable_gqa: bool) -> None:
     least = 3 if enable_gqa else 2
-    if min(q.ndim, k.ndim, v.ndim) < least:
+    if min(len(q), len(k), len(v)) < least:
         raise _misfit(f"query, key and value must have at least {least} dimensions", q, k, v)
-    if q.shape[-1] != k.shape[-1]:
+    if q[-1] != k[-1]:
         raise _misfit("query and key must have the same last dimension", q, k, v)
-    if k.shape[-2] != v.shape[-2]:
+    if k[-2] != v[-2]:
         raise _misfit("key and value must have the same length", q, k, v)
-    shapes = [tuple(x.shape[:-2]) for x in (q, k, v)]
+
+
+def _leading_shapes(q: Shape, k: Shape, v: Shape, enable_gqa: bool) -> tuple[Shape, Shape]:
+    """The axes before the last two: of the scores, and of the result."""
+    shapes = [q[:-2], k[:-2], v[:-2]]
     if enable_gqa:
-        heads = q.shape[-3]
+        heads = q[-3]
         if any(shape[-1] != heads and (shape[-1] == 0 or heads % shape[-1]) for shape in shapes):
             raise _misfit("with enable_gqa, the heads of key and value must divide those of query", q, k, v)
         shapes = [(*shape[:-1], heads) for shape in shapes]
@@ -92,12 +107,11 @@ def _leading_shapes(q: Array, k: Array, v: Array, enable_gqa: bool) -> tuple[tup
     return scores, leading
 
 
-def _misfit(message: str, q: Array, k: Array, v: Array, hint: str | None = None) -> ShapeError:
-    shapes = f"their shapes are {tuple(q.shape)}, {tuple(k.shape)} and {tuple(v.shape)}"
-    return ShapeError(message, note=shapes, hint=hint)
+def _misfit(message: str, q: Shape, k: Shape, v: Shape, hint: str | None = None) -> ShapeError:
+    return ShapeError(message, note=f"their shapes are {q}, {k} and {v}", hint=hint)
 
 
-def _as_heads(x: Array, batch: tuple[int, ...], heads: int | None = None) -> Array:
+def _as_heads(x: Array, batch: Shape, heads: int | None = None) -> Array:
     """As (N, heads, length, features); without `heads`, it keeps its own."""
     x = broadcasting.merge_leading(x, batch, 3)
     return broadcasting.expand(x, (math.prod(batch), x.shape[1] if heads is None else heads, *x.shape[2:]))

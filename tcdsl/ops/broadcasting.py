@@ -41,6 +41,8 @@ def expand(x: Array, shape: tuple[int, ...]) -> Array:
 
 def merge_leading(x: Array, leading: tuple[int, ...], kept: int) -> Array:
     """With one axis before its last `kept`: of size 1 if it does not vary there, else broadcast to all of `leading`."""
+    if x.ndim <= kept or len(leading) <= 1:  # there is nothing to merge
+        return add_axes(x, 0, 1 + kept - x.ndim)
     x = add_axes(x, 0, len(leading) + kept - x.ndim)
     rest = tuple(x.shape[len(leading) :])
     if math.prod(x.shape[: len(leading)]) == 1:

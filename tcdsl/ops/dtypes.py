@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from tcdsl.api import kinds
+from tcdsl.api.frameworks import adapters
 from tcdsl.ir.dtypes import dtype_of
 from tcdsl.ir.types import Type
 from tcdsl.ops.views import Array
@@ -52,7 +53,8 @@ def named(dtype: Any, what: str, allowed: tuple[str, ...]) -> str:
 
 def cast(x: Array, dtype: str) -> Array:
     if kinds.is_torch(x):
-        return x.to(getattr(sys.modules["torch"], dtype))
+        wanted = getattr(sys.modules["torch"], dtype)
+        return x if x.dtype == wanted else x.to(wanted)
     return x.astype(dtype_of(Type(dtype)), copy=False)
 
 
@@ -64,3 +66,10 @@ def filled(example: Array, shape: tuple[int, ...], value: int, dtype: str) -> Ar
     if isinstance(example, DeviceArray):
         return example.place.upload(np.full((), value, dtype_of(Type(dtype)))).broadcast_to(shape)
     return np.full(shape, value, dtype_of(Type(dtype)))
+
+
+def single(example: Array, rank: int, value: int, dtype: str) -> Array:
+    """As `filled`, with one element. It may be shared with other calls."""
+    if kinds.is_torch(example):
+        return adapters.torch.constant(example, rank, value, dtype)
+    return filled(example, (1,) * rank, value, dtype)

@@ -21,21 +21,30 @@ def linear(input: Array, weight: Array, bias: Array | None = None) -> Array:
     x, w, b = autocast("lower", x, w, None if bias is None else views.as_array(bias, "bias"))
     dtype = dtypes.require(x, "the input of linear", dtypes.NUMBERS)
     dtypes.require(w, "weight, like the input,", (dtype,))
-    if x.ndim == 0 or w.ndim not in (1, 2) or x.shape[-1] != w.shape[-1]:
+    shape, weights = tuple(x.shape), tuple(w.shape)
+    if not shape or len(weights) not in (1, 2) or shape[-1] != weights[-1]:
         message = "linear takes an input (*, in_features) and a weight (out_features, in_features)"
-        raise ShapeError(f"{message}, but their shapes are {tuple(x.shape)} and {tuple(w.shape)}")
-    leading, features = tuple(x.shape[:-1]), tuple(w.shape[:-1])
-    rows, matrix = x.reshape((math.prod(leading), x.shape[-1])), views.add_axes(w, 0, 2 - w.ndim)
+        raise ShapeError(f"{message}, but their shapes are {shape} and {weights}")
+    leading, features = shape[:-1], weights[:-1]
+    rows = x if len(leading) == 1 else x.reshape((math.prod(leading), shape[-1]))
+    matrix = views.add_axes(w, 0, 1 - len(features))
     if b is None:
         y = formula("linear", "linear")(rows, matrix)
     else:
         dtypes.require(b, "bias, like the input,", (dtype,))
-        if not broadcasting.fits(b, (*(leading or (1,)), *features)):
-            message = f"bias must broadcast to the result's shape {(*leading, *features)}"
-            raise ShapeError(f"{message}, but its shape is {tuple(b.shape)}")
-        b = broadcasting.merge_leading(views.add_axes(b, b.ndim, 2 - w.ndim), leading or (1,), 1)
-        y = formula("linear", "linear_bias")(rows, matrix, broadcasting.expand(b, (b.shape[0], matrix.shape[0])))
-    return views.like(views.reshape_result(y, (*leading, *features)), input)
+        y = formula("linear", "linear_bias")(rows, matrix, _bias_rows(b, leading, features))
+    return views.like(y if len(leading) == len(features) == 1 else views.reshape_result(y, leading + features), input)
+
+
+def _bias_rows(bias: Array, leading: tuple[int, ...], features: tuple[int, ...]) -> Array:
+    """One row for all, or one for each row of the input."""
+    if bias.ndim == len(features) == 1 and bias.shape == features:
+        return bias.reshape((1, *features))
+    if not broadcasting.fits(bias, (*(leading or (1,)), *features)):
+        message = f"bias must broadcast to the result's shape {(*leading, *features)}"
+        raise ShapeError(f"{message}, but its shape is {tuple(bias.shape)}")
+    rows = broadcasting.merge_leading(views.add_axes(bias, bias.ndim, 1 - len(features)), leading or (1,), 1)
+    return broadcasting.expand(rows, (rows.shape[0], math.prod(features)))
 
 
 def embedding(

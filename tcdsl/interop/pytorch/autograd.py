@@ -17,9 +17,10 @@ from torch.autograd import forward_ad
 from tcdsl.driver.derived import gradient, tangent
 from tcdsl.driver.routine import Routine
 from tcdsl.interop.pytorch import batching, custom_op, eager
+from tcdsl.interop.pytorch.constants import with_boxed_scalars
 from tcdsl.interop.pytorch.reverse import Reverse, floating
 from tcdsl.interop.pytorch.shapes import empty_results, examples
-from tcdsl.interop.pytorch.tensors import Tensor, Values, inputs_of, normalise, with_boxed_scalars
+from tcdsl.interop.pytorch.tensors import Tensor, Values, inputs_of, normalise
 from tcdsl.support.errors import BoundsError, DivisionError, Error
 
 _in_transform = torch._C._are_functorch_transforms_active

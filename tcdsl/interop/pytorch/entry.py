@@ -12,12 +12,13 @@ from typing import Any
 import torch
 
 from tcdsl.driver.routine import Routine
+from tcdsl.interop.pytorch import constants
 from tcdsl.interop.pytorch.outputs import results_of
 from tcdsl.interop.pytorch.tensors import Tensor, Values, examples_of, normalise, num_of
 from tcdsl.ir.types import Type
 from tcdsl.runtime.arrays import placeholder_strides
 
-__all__ = ["call", "converted", "copy", "einsum", "examples_of", "placeholder"]
+__all__ = ["call", "constant", "converted", "copy", "einsum", "examples_of", "placeholder"]
 
 _is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 
@@ -53,3 +54,10 @@ def copy(tensor: Tensor) -> Tensor:
 
 def placeholder(tensor: Tensor) -> Tensor:
     return tensor.new_empty_strided(tensor.shape, placeholder_strides(tensor.shape, tensor.stride()))
+
+
+def constant(example: Tensor, rank: int, value: int, dtype: str) -> Tensor:
+    """One element on the example's device, for `tcdsl.ops`."""
+    if _is_dynamo_compiling():
+        return torch.full((1,) * rank, value, dtype=getattr(torch, dtype), device=example.device)
+    return constants.single(value, getattr(torch, dtype), example.device, rank)

@@ -91,28 +91,6 @@ def normalise(routine: Routine, values: Values, out: Sequence[Tensor] = ()) -> l
     return values
 
 
-def with_boxed_scalars(routine: Routine, values: Values) -> Values:
-    """A short cut to what `normalise` makes of ordinary numbers for float32 and float64 scalars. It checks nothing."""
-    for position, dtype, leader in routine.derived("float scalars", lambda: _float_scalars(routine)):
-        value = values[position]
-        if type(value) in (float, int) and -1e15 < value < 1e15:
-            dtype = dtype or getattr(values[leader], "dtype", None)
-            if dtype is torch.float32 or dtype is torch.float64:
-                values = list(values)
-                device = next((x.device for x in values if isinstance(x, torch.Tensor) and x.is_cuda), _CPU)
-                values[position] = torch.scalar_tensor(float(value), dtype=dtype, device=device)
-    return values
-
-
-def _float_scalars(routine: Routine) -> list[tuple[int, Any, int]]:
-    """For each: its position, its declared type if it has one, and the position of an array that decides `num`."""
-    numbered = list(enumerate(routine.definition.parameters))
-    leader = next((n for n, p in numbered if p.type is Type.NUM and p.shape), None)
-    return [
-        (n, DTYPES.get(p.type), n if leader is None else leader) for n, p in numbered if p.type.is_float and not p.shape
-    ]
-
-
 def num_of(routine: Routine, values: Values) -> Type:
     """The type of `num` for normalised values."""
     pairs = zip(routine.definition.parameters, values, strict=True)
