@@ -25,6 +25,7 @@ CPU_SUITES = {
     "formulas": "formulas that no library has, against the fastest of PyTorch eager, torch.compile and jax.jit",
     "extras": "more such formulas, on ragged sizes",
     "resnet": "a training step of a ResNet-18 on tcdsl.ops, against PyTorch; `layers` breaks it down",
+    "streams": "sizes that keep changing, against PyTorch; kernels for run-time sizes against exact ones",
     "scaling": "all threads against one, chunk counts, and a triangular product against a full one",
     "growth": "time and memory at ten times the batch, against the work",
     "overheads": "compile time, workspace, the cost of a call, and matmul against NumPy",
@@ -50,6 +51,7 @@ def run_all(rounds: int) -> bool:
 
 
 def run_suite(parser: argparse.ArgumentParser, options: argparse.Namespace) -> bool:
+    import tcdsl
     from benchmarks.harness import Settings
 
     suite = importlib.import_module(f"benchmarks.{options.suite}")
@@ -62,8 +64,10 @@ def run_suite(parser: argparse.ArgumentParser, options: argparse.Namespace) -> b
             parser.error(f"{word!r} is no filter of {options.suite}; the words are\n{listing}")
     chosen = {kind: set(words) & set(options.filters) for kind, words in suite.FILTERS.items()}
     measured = results.Results(describe_setup() if options.save else "", options.rounds)
-    if not suite.run(Settings(chosen, options.rounds, measured)):
-        return False
+    # The cases of one def differ in their sizes, and each is to have the kernel for exactly those.
+    with tcdsl.options(dynamic="auto" if options.suite == "streams" else False):
+        if not suite.run(Settings(chosen, options.rounds, measured)):
+            return False
     if options.save:
         try:
             results.save(results.FILE, options.suite, measured, is_partial=bool(options.filters))

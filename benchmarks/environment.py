@@ -25,7 +25,8 @@ def restart_with_fair_environment(threads: int | None) -> None:
         "JAX_PLATFORMS": "cpu",
         "JAX_CPU_ENABLE_ASYNC_DISPATCH": "0",  # every result is awaited, so handing over to a thread only costs
     }
-    wanted = defaults | {k: v for k, v in os.environ.items() if k not in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE")}
+    unset = "OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "TCDSL_DYNAMIC"
+    wanted = defaults | {k: v for k, v in os.environ.items() if k not in unset}
     wanted |= dict.fromkeys(["MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"], str(2**32))
     if threads is None:
         import tcdsl

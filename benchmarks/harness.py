@@ -17,7 +17,7 @@ from typing import Any
 import numpy as np
 
 import tcdsl
-from benchmarks.results import Results, Timing
+from benchmarks.results import Results, Timing, mean_and_worst
 from tcdsl.tuning import measure
 
 PAUSE = 0.02  # seconds, for the previous contender's threads to stop spinning
@@ -151,9 +151,8 @@ def describe_peak(kind: str, rate: float) -> str:
 
 def summarise(timings: Mapping[str, Timing]) -> tuple[float, float, str]:
     """The geometric means of the ratios and of the shares of peak, and the name of the worst case."""
-    ratio = statistics.geometric_mean(timing.ratio for timing in timings.values())
-    share = statistics.geometric_mean(timing.share for timing in timings.values())
-    return ratio, share, min(timings, key=lambda name: timings[name].ratio)
+    ratio, worst = mean_and_worst(timings)
+    return ratio, statistics.geometric_mean(timing.share for timing in timings.values()), worst
 
 
 def compete(cases: Iterable[Case], settings: Settings, machine: Machine = CPU) -> bool:

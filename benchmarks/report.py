@@ -13,7 +13,7 @@ from pathlib import Path
 
 from benchmarks import chart
 from benchmarks.harness import describe_peak, summarise
-from benchmarks.results import Results, Timing
+from benchmarks.results import Results, Streamed, Timing, mean_and_worst
 
 START, END = "<!-- `python -m benchmarks report` writes from here -->", "<!-- to here -->"
 BEST_PEER = "best of three"
@@ -95,10 +95,25 @@ def figures(results: Results) -> str:
     return table(["What", "Figure"], rows) if rows else ""
 
 
-def scaling(results: Results) -> str:
+def group_means(title: str, results: Results) -> str:
     rows = [[group, *mean_row(timings)[:3]] for group, timings in results.groups().items()]
-    speedups = table(["All threads against one", "Kernels", "Geometric mean", "Worst"], rows) if rows else ""
-    return "\n\n".join(filter(None, ["## Scaling", speedups, figures(results)]))
+    return table([title, "Kernels", "Geometric mean", "Worst"], rows) if rows else ""
+
+
+def streams(streamed: Mapping[str, Streamed]) -> str:
+    if not streamed:
+        return ""
+    rows = [
+        [name, x.kernels, times(x.ratio), f"{x.ours * 1e3:.0f} ms", f"{x.ours_in_all:.2f} s", f"{x.peer_in_all:.3f} s"]
+        for name, x in streamed.items()
+    ]
+    heads = ["Stream", "Kernels a pass", "Sizes 21 to 100", "Our total", "All, with compiles", "All, in PyTorch"]
+    about = (
+        "A stream has a hundred sizes, each timed when it is first seen, with no option set and no disk cache.\n"
+        "[size_streams.py](../benchmarks/size_streams.py) has the shapes. "
+        f"The geometric mean against PyTorch is {times(mean_and_worst(streamed)[0])}."
+    )
+    return f"{about}\n\n{table(heads, rows)}"
 
 
 def write(suites: Mapping[str, Results], page: Path) -> None:
@@ -115,11 +130,16 @@ def write(suites: Mapping[str, Results], page: Path) -> None:
         chart.draw({label: [timing.ratio for timing in row.values()] for label, row in rows.items()}, picture)
         parts += [f"![The ratio of every case, by suite]({picture.name})", summary(shown)]
         parts += itertools.starmap(details, shown.items())
+    if "resnet" in suites:  # which is the last of the views
+        parts.append(figures(suites["resnet"]))
+    if changing := suites.get("streams"):
+        kernels = group_means("Run-time sizes against exact ones", changing)
+        parts += ["## Sizes that keep changing", streams(changing.streams), kernels, figures(changing)]
     if "scaling" in suites:
-        parts.append(scaling(suites["scaling"]))
+        parts += ["## Scaling", group_means("All threads against one", suites["scaling"]), figures(suites["scaling"])]
     if "growth" in suites and suites["growth"].figures:
         about = "At 1, time or peak memory grows just as the arithmetic does."
         parts += ["## Ten times the batch", about, figures(suites["growth"])]
     if "overheads" in suites and suites["overheads"].figures:
         parts += ["## Overheads", figures(suites["overheads"])]
-    page.write_text(before + "\n\n".join([start, *parts, end]) + after, encoding="utf-8")
+    page.write_text(before + "\n\n".join([start, *filter(None, parts), end]) + after, encoding="utf-8")

@@ -8,6 +8,8 @@ from __future__ import annotations
 
 import dataclasses
 import json
+import statistics
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -31,6 +33,26 @@ class Timing:
         return self.peers[self.peer] / self.ours
 
 
+@dataclass(frozen=True)
+class Streamed:
+    """A stream of sizes. The times are totals in seconds: without the first sizes, and of them all."""
+
+    kernels: int  # of the pass that has the most
+    ours: float
+    peer: float
+    ours_in_all: float
+    peer_in_all: float
+
+    @property
+    def ratio(self) -> float:
+        return self.peer / self.ours
+
+
+def mean_and_worst(cases: Mapping[str, Timing | Streamed]) -> tuple[float, str]:
+    """The geometric mean of the ratios, and the name of the lowest."""
+    return statistics.geometric_mean(case.ratio for case in cases.values()), min(cases, key=lambda x: cases[x].ratio)
+
+
 @dataclass
 class Results:
     setup: str = ""  # the hardware, the threads and the peers' versions
@@ -38,6 +60,7 @@ class Results:
     peaks: dict[str, float] = field(default_factory=dict)  # per second: FLOPs by type, and bytes under "copy"
     timings: dict[str, Timing] = field(default_factory=dict)
     figures: dict[str, tuple[float, str]] = field(default_factory=dict)  # a value and its unit
+    streams: dict[str, Streamed] = field(default_factory=dict)
 
     def groups(self) -> dict[str, dict[str, Timing]]:
         groups: dict[str, dict[str, Timing]] = {}
@@ -55,6 +78,7 @@ def load(path: Path) -> dict[str, Results]:
     for suite in suites.values():
         suite["timings"] = {name: Timing(**timing) for name, timing in suite["timings"].items()}
         suite["figures"] = {name: tuple(figure) for name, figure in suite["figures"].items()}
+        suite["streams"] = {name: Streamed(**stream) for name, stream in suite.get("streams", {}).items()}
     return {name: Results(**suite) for name, suite in suites.items()}
 
 
@@ -65,7 +89,7 @@ def save(path: Path, suite: str, results: Results, is_partial: bool) -> None:
         if old.setup != results.setup:
             raise MismatchError(f"not saved: the other cases of {suite} ran on {old.setup}; run the whole suite")
         merged = old.peaks | results.peaks, old.timings | results.timings, old.figures | results.figures
-        results = Results(old.setup, min(old.rounds, results.rounds), *merged)
+        results = Results(old.setup, min(old.rounds, results.rounds), *merged, old.streams | results.streams)
     suites[suite] = results
     exact = json.dumps({name: dataclasses.asdict(each) for name, each in suites.items()})
     rounded = json.loads(exact, parse_float=lambda text: float(f"{float(text):.4g}"))

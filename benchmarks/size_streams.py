@@ -1,0 +1,148 @@
+"""Streams of a hundred different sizes through the public API, with no option set, against PyTorch.
+
+measured = STREAMS["linear"].measure("gradient")
+measured.ours[20:], measured.theirs[20:], measured.kernels
+
+Each size is timed once, when it is first seen, so a compile counts wherever it falls.
+"""
+
+from __future__ import annotations
+
+import functools
+import gc
+import random
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+import tcdsl
+from benchmarks.common_formulas import Tensor
+from benchmarks.harness import difference
+from benchmarks.workload import RESULTS
+from tcdsl import ops
+from tcdsl.driver.origin import Origin
+
+COUNT = 100
+BATCH, HEADS, FEATURES = 4, 12, 768  # of sentences, in a model of BERT's size
+POSITIONS = 1024  # of the array that holds the cache of keys
+CHANNELS = 64
+NODES = 2000
+
+SCATTER = "def scatter(float(E, D) X, int64(E) To, int N) -> (float(N, D) Y) { Y(To(e), d) +=! X(e, d) }"
+
+
+@dataclass(frozen=True)
+class Measured:
+    ours: list[float]  # seconds, for each size
+    theirs: list[float]
+    kernels: int  # of the pass that has the most
+    error: float  # the largest at any size, as a share of the largest element
+
+
+@dataclass(frozen=True)
+class Stream:
+    sizes: Sequence[Any]
+    arguments: Callable[[Any], Sequence[Tensor]]
+    call: Callable[..., Tensor]  # takes `tcdsl.ops` or `torch.nn.functional`, then the arguments
+    results: Sequence[str] = RESULTS
+
+    def measure(self, result: str) -> Measured:
+        """In a process that has compiled nothing. A gradient's time includes its forward pass."""
+        torch.manual_seed(0)
+        times: dict[Any, list[float]] = {ops: [], functional: []}
+        error = 0.0
+        for turn, size in enumerate(self.sizes):
+            calls = self.calls(result, self.arguments(size))
+            values = {}
+            # The first to run finds the arguments out of the cache, so each is first in turn.
+            for operators in list(times)[:: -1 if turn % 2 else 1]:
+                start = time.perf_counter()
+                values[operators] = calls(operators)
+                times[operators].append(time.perf_counter() - start)
+            error = max(error, difference(values[ops], values[functional]))
+        return Measured(times[ops], times[functional], most_kernels(), error)
+
+    def calls(self, result: str, tensors: Sequence[Tensor]) -> Callable[[Any], Any]:
+        if result == "forward":
+            return lambda operators: self.call(operators, *tensors)
+        # The meta device gives the shape without showing PyTorch's kernels this size.
+        seed = torch.randn(self.call(functional, *(x.to("meta") for x in tensors)).shape)
+        tensors = [x.detach().requires_grad_(x.is_floating_point()) for x in tensors]
+        inputs = [x for x in tensors if x.requires_grad]
+        return lambda operators: torch.autograd.grad(self.call(operators, *tensors), inputs, seed)
+
+
+def most_kernels() -> int:
+    """Each pass is a def of its own, though the operators and autograd hand out no Function for it."""
+    return max(value.kernel_count for value in gc.get_objects() if type(value) is Origin)
+
+
+def drawn(sizes: Sequence[Any]) -> list[Any]:
+    return random.Random(0).sample(sizes, COUNT)
+
+
+@functools.cache
+def kept(*shape: int) -> Tensor:
+    """A tensor that is the same at every size, as a weight is."""
+    return torch.randn(shape)
+
+
+def sentences(length: int) -> Tensor:
+    return torch.randn(BATCH, length, FEATURES)
+
+
+def heads(length: int) -> list[Tensor]:
+    return [torch.randn(BATCH, HEADS, length, FEATURES // HEADS) for _ in range(3)]
+
+
+def query_and_cache(length: int) -> list[Tensor]:
+    keys, values = kept(2, 1, HEADS, POSITIONS, FEATURES // HEADS)[..., :length, :]
+    return [torch.randn(1, HEADS, 1, FEATURES // HEADS), keys, values]
+
+
+def attend(operators: Any, *tensors: Tensor) -> Tensor:
+    return operators.scaled_dot_product_attention(*tensors)
+
+
+def scatter(operators: Any, X: Tensor, To: Tensor) -> Tensor:
+    if operators is ops:
+        return _scatter(X, To, NODES)
+    return X.new_zeros(NODES, X.shape[1]).index_add_(0, To, X)
+
+
+_scatter = tcdsl.define(SCATTER).scatter
+_LENGTHS = drawn(range(8, 257))
+
+STREAMS = {
+    "linear": Stream(
+        _LENGTHS,
+        lambda length: [sentences(length), kept(FEATURES, FEATURES), kept(FEATURES)],
+        lambda operators, x, weight, bias: operators.linear(x, weight, bias),
+    ),
+    "layer_norm": Stream(
+        _LENGTHS,
+        lambda length: [sentences(length), *kept(2, FEATURES)],
+        lambda operators, x, weight, bias: operators.layer_norm(x, (FEATURES,), weight, bias),
+    ),
+    "attention": Stream(_LENGTHS, heads, attend),
+    "key_cache": Stream(range(128, 128 + COUNT), query_and_cache, attend, ["forward"]),
+    "conv2d": Stream(
+        drawn([(height, width) for height in range(20, 81) for width in range(20, 81)]),
+        lambda image: [torch.randn(2, CHANNELS, *image), kept(CHANNELS, CHANNELS, 3, 3)],
+        lambda operators, x, weight: operators.conv2d(x, weight, padding=1),
+    ),
+    "scatter": Stream(
+        drawn(range(2000, 40_000)),
+        lambda edges: [torch.randn(edges, CHANNELS), torch.randint(NODES, (edges,))],
+        scatter,
+    ),
+}
+
+
+def measure(name: str, result: str) -> Measured:
+    """By name, for another process."""
+    return STREAMS[name].measure(result)
