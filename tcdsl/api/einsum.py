@@ -19,6 +19,7 @@ from tcdsl.api import kinds
 from tcdsl.api.frameworks import adapters
 from tcdsl.api.function import Function
 from tcdsl.api.program import define
+from tcdsl.driver.options import using
 from tcdsl.ir.dtypes import STORED_TYPES, dtype_of, type_of
 from tcdsl.ir.types import Type, promote
 from tcdsl.support.errors import ArgumentError, ShapeError, Source, Span
@@ -34,7 +35,8 @@ _TOKEN = re.compile(r"\.\.\.|->|\S")
 def einsum(spec: str, /, *arrays: Any, out: Any = None, options: Any = None) -> Any:
     """`numpy.einsum(spec, *arrays)`, as one compiled def."""
     if is_compiling():
-        return adapters.torch.einsum(spec, arrays, out)
+        with using(options):
+            return adapters.torch.einsum(spec, arrays, out)
     return einsum_function(spec, *arrays)(*arrays, out=out, options=options)
 
 

@@ -96,18 +96,27 @@ def prepare(
         if routine.is_cuda:  # gaps would be copied to the GPU too
             arguments = [x if type(x) is int else compact(x) for x in arguments]
         key = missed if missed and all(map(operator.is_, arguments, values)) else key_of(routine, arguments)
-    if key is not missed and (known := _find(key) or _find_bound(key)):
+    if key is not missed and (known := recall(key)):
         return arguments, known
     found = routine.bind(layouts_of(arguments), num, bool(place))
     if found is None:
         assert routine.declared
         varying = routine.declared.varying
         return prepare(routine, [_row_major(x) if n in varying else x for n, x in enumerate(arguments)], place)
+    remember(key, found)
+    return arguments, found
+
+
+def recall(key: Key | None) -> Call | None:
+    """What was remembered under this key, if it may serve one more call."""
+    return _find(key) or _find_bound(key)
+
+
+def remember(key: Key | None, found: Call) -> None:
     if not isinstance(found, BoundCall):
         PREPARED.put(key, found)
     elif found.uses_left != 0:
         _BOUND.put(key, found)
-    return arguments, found
 
 
 def _row_major(array: Any) -> Any:

@@ -8,20 +8,25 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextvars import ContextVar
 from types import MappingProxyType
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 from tcdsl.support.errors import ArgumentError
 from tcdsl.support.spelling import suggest
+from tcdsl.support.untraced import is_compiling
 
 Options: TypeAlias = Mapping[str, Any]
+T = TypeVar("T")
 
 _VALUES = {"dynamic": ("auto", False)}
+DEFAULTS = {name: values[0] for name, values in _VALUES.items()}
 _DYNAMIC_BY_TEXT = {"": "auto", "auto": "auto", "1": "auto", "0": False}
 
 _CHOSEN: ContextVar[Options] = ContextVar("options", default=MappingProxyType({}))
+# `torch.compile` cannot follow a ContextVar, so the blocks that it reads stand here. When Python runs, it is empty.
+TRACED: list[Options] = []
 
 
 def options(**values: Any) -> contextlib.AbstractContextManager[None]:
@@ -34,7 +39,24 @@ def options(**values: Any) -> contextlib.AbstractContextManager[None]:
 
 def using(values: object) -> contextlib.AbstractContextManager[None]:
     """`options`, for a call's `options=`, which may be None."""
-    return _block(checked({} if values is None else values))
+    return (_traced_block if is_compiling() else _block)(checked({} if values is None else values))
+
+
+def under(values: Options, function: Callable[..., T], *args: Any) -> T:
+    """`function(*args)` with options that have been checked. It is quick if they hold already."""
+    if values.items() <= chosen().items():
+        return function(*args)
+    with _block(values):
+        return function(*args)
+
+
+@contextlib.contextmanager
+def _traced_block(values: Options) -> Iterator[None]:
+    TRACED.append(values)
+    try:
+        yield
+    finally:
+        TRACED.pop()
 
 
 @contextlib.contextmanager
@@ -60,7 +82,7 @@ def checked(values: object) -> Options:
 
 
 def chosen() -> Options:
-    """Every option's present value, for a backward pass to run `using` later."""
+    """Every option's present value, for a backward pass to run `under` later."""
     return {"dynamic": "auto" if is_dynamic() else False}
 
 

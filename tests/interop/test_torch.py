@@ -125,6 +125,8 @@ def test_meta_tensors_and_subclasses():
 
     y = PROGRAM.reverse(torch.arange(3.0).as_subclass(Tagged))
     assert type(y) is Tagged and y.tolist() == [2, 1, 0]
+    for x in torch.ones(2, 3, 4), torch.ones(3, 1, 2, dtype=torch.float64):  # each finds its own code
+        assert PROGRAM.twice(x.as_subclass(Tagged)).tolist() == (2 * x).tolist()
 
 
 @pytest.mark.parametrize(

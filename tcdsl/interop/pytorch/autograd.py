@@ -15,13 +15,14 @@ import torch
 from torch.autograd import forward_ad
 
 from tcdsl.driver.derived import gradient, tangent
+from tcdsl.driver.options import under
 from tcdsl.driver.routine import Routine
 from tcdsl.interop.pytorch import batching, custom_op, eager
 from tcdsl.interop.pytorch.constants import with_boxed_scalars
-from tcdsl.interop.pytorch.reverse import Reverse, floating
+from tcdsl.interop.pytorch.reverse import floating, reverse_of
 from tcdsl.interop.pytorch.shapes import empty_results, examples
 from tcdsl.interop.pytorch.tensors import Tensor, Values, inputs_of, normalise
-from tcdsl.support.errors import BoundsError, DivisionError, Error
+from tcdsl.support.errors import BoundsError, DivisionError, Error, ShapeError
 
 _in_transform = torch._C._are_functorch_transforms_active
 _is_grad_enabled = torch.is_grad_enabled
@@ -55,16 +56,17 @@ def apply(routine: Routine, values: Values) -> tuple[Tensor, ...]:
     if not (tensor_call.requires_grad and _is_grad_enabled()):
         return tensor_call.run(values)
     recording: _Recording | None = tensor_call.recording
-    if recording is None:
+    if recording is None or not recording.reverse.suits([x if type(x) is int else x.shape for x in values]):
         recording = _Recording(routine, values)
         recording.tensor_call = eager.prepare(recording.forward, values)
-        recording.reverse.keep_placeholders()
         tensor_call.recording = recording
+    elif routine.fixed and recording.forward is not routine:
+        tensor_call.code_for(values)  # which refuses other shapes
     return recording.record(_apply_node, values)
 
 
 class _Recording:
-    """How calls with these shapes, and these arguments requiring grad, are run and differentiated."""
+    """How calls that save the same values, with these arguments requiring grad, are run and differentiated."""
 
     def __init__(self, routine: Routine, values: Values) -> None:
         self.routine = routine
@@ -74,7 +76,7 @@ class _Recording:
         if routine.fixed:  # a Kernel refuses other shapes, which its two halves would take
             empty_results(routine, values)
         needs = tuple([self.is_grad_enabled and getattr(x, "requires_grad", False) for x in values])
-        self.reverse = Reverse(routine, values, needs, examples(values) if any(needs) else None)
+        self.reverse = reverse_of(routine, values, needs, examples(values) if any(needs) else None)
         self.forward = self.reverse.forward
 
     def record(self, node: Callable[..., tuple[Tensor, ...]], values: Values) -> tuple[Tensor, ...]:
@@ -82,15 +84,17 @@ class _Recording:
 
     def run(self, values: Values) -> tuple[Tensor, ...]:
         try:
-            if self.tensor_call:
-                return self.tensor_call.run(values)
-            if eager.is_direct(values):
-                return eager.prepare(self.forward, values).run(values)
-            return custom_op.call(self.forward, values)
-        except (BoundsError, DivisionError) as error:
+            return self.tensor_call.run(values) if self.tensor_call else _run(self.forward, values)
+        except (BoundsError, DivisionError, ShapeError) as error:
+            if self.forward is self.routine:
+                raise
             fault = error
-        eager.prepare(self.routine, values).run(values)  # fails in the same way, but points at the user's source
+        _run(self.routine, values)  # fails in the same way, but points at the user's source
         raise fault
+
+
+def _run(routine: Routine, values: Values) -> tuple[Tensor, ...]:
+    return eager.prepare(routine, values).run(values) if eager.is_direct(values) else custom_op.call(routine, values)
 
 
 class TcdslCall(torch.autograd.Function):  # type: ignore[misc]
@@ -121,7 +125,9 @@ class TcdslTransformable(TcdslCall):
         """Nested transforms each get a node, and each has its own arguments that require grad."""
         recording, *values = inputs
         needs = tuple([recording.is_grad_enabled and need for need in ctx.needs_input_grad[1:]])
-        reverse = recording.reverse if needs == recording.reverse.needs else Reverse(recording.forward, values, needs)
+        reverse = recording.reverse
+        if needs != reverse.needs:
+            reverse = reverse_of(recording.forward, values, needs)
         tensors = [x for x in values if isinstance(x, torch.Tensor)]
         reverse.save(ctx, values, output, marks=any(ctx.needs_input_grad) and not _has_tangents(tensors))
         ctx.save_for_forward(*tensors)  # which are let go as soon as `jvp` has run
@@ -158,7 +164,7 @@ def _has_tangents(tensors: Sequence[Tensor]) -> bool:
 
 def _setup_operator(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
     text, tensors, statics = inputs
-    routine = custom_op.described(text)
+    routine, options = custom_op.described(text)
     values, _ = custom_op.merge(routine, tensors, statics)
     needs = tuple([getattr(x, "requires_grad", False) for x in values])
     # PyTorch takes an empty list of static scalars for a list of tensors.
@@ -168,7 +174,7 @@ def _setup_operator(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> 
     try:
         if routine.accumulates:
             gradient(routine)  # which says why there is none
-        Reverse(routine, values, needs).save(ctx, values, output)
+        under(options, reverse_of(routine, values, needs).save, ctx, values, output)
     except Error as error:  # a graph that was made under no_grad may hold a def that has no gradient
         ctx.refusal = error.with_traceback(None)
 

@@ -1,4 +1,4 @@
-"""Python's numbers as tensors of one element. Making one costs as much as launching a kernel, so they are kept.
+"""Tiny tensors that stand for a number, or for an array that is never read. They are kept, as making one is slow.
 
 def f(num(N) X, num a, int causal):   with_boxed_scalars(f, [x_float32, 2, 1])   ->  [x_float32, tensor(2.), tensor(1)]
 """
@@ -6,6 +6,8 @@ def f(num(N) X, num a, int causal):   with_boxed_scalars(f, [x_float32, 2, 1])  
 from __future__ import annotations
 
 import functools
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +15,7 @@ import torch
 from tcdsl.driver.routine import Routine
 from tcdsl.interop.pytorch.tensors import DTYPES, Tensor, Values
 from tcdsl.ir.types import Type
+from tcdsl.runtime.arrays import placeholder_strides
 
 _CPU = torch.device("cpu")
 # For a kind of number and a type, the values that need no check. 1e15 is exact in float64, and fits in float32.
@@ -25,18 +28,33 @@ _in_transform = torch._C._are_functorch_transforms_active
 _is_tracing = torch._C._is_tracing
 
 
-def single(value: float, dtype: Any, device: Any, rank: int = 0) -> Tensor:
-    """Nothing may write to it. What a tracer makes is not kept, nor what a GPU fills on one of its streams."""
-    # As a key, -0.0 would pass for 0.0.
-    if device != _CPU or _modes() or _in_transform() or _is_tracing() or (not value and type(value) is float):
-        return torch.full((1,) * rank, value, dtype=dtype, device=device)
-    return _kept(value, dtype, rank)
+def _kept(make: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """`make(device, ...)`, with its results shared between calls. Nothing may write to them."""
+
+    @functools.lru_cache(maxsize=256)
+    def cached(*description: Any) -> Tensor:
+        if not torch.is_inference_mode_enabled():
+            return make(*description)
+        with torch.inference_mode(False):  # or autograd could not save it
+            return make(*description)
+
+    def find(device: Any, *description: Any) -> Tensor:
+        # What a tracer or a transform makes belongs to it, and memory on a GPU to one of its streams.
+        is_private = device != _CPU or _modes() or _in_transform() or _is_tracing()
+        return (make if is_private else cached)(device, *description)
+
+    return find
 
 
-@functools.lru_cache(maxsize=256)
-def _kept(value: float, dtype: Any, rank: int) -> Tensor:
-    with torch.inference_mode(False):  # or autograd could not save it
-        return torch.full((1,) * rank, value, dtype=dtype, device=_CPU)
+@_kept
+def single(device: Any, dtype: Any, value: float, rank: int) -> Tensor:
+    return torch.full((1,) * rank, value, dtype=dtype, device=device)
+
+
+@_kept
+def placeholder(device: Any, dtype: Any, shape: Sequence[int], strides: Sequence[int]) -> Tensor:
+    """With this shape and the dimension order of these strides, but next to no memory."""
+    return torch.empty_strided(shape, placeholder_strides(shape, strides), dtype=dtype, device=device)
 
 
 def with_boxed_scalars(routine: Routine, values: Values) -> Values:
@@ -53,8 +71,8 @@ def with_boxed_scalars(routine: Routine, values: Values) -> Values:
         value, dtype = values[position], declared or getattr(values[leader], "dtype", None)
         if (type(value), dtype) in _ORDINARY:
             least, greatest = _ORDINARY[type(value), dtype]
-            if least <= value <= greatest:
-                boxed[position] = single(value, dtype, device)
+            if least <= value <= greatest and (value or math.copysign(1, value) > 0):  # as a key, -0.0 is 0.0
+                boxed[position] = single(device, dtype, value, 0)
     return boxed
 
 

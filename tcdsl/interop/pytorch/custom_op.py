@@ -2,8 +2,8 @@
 
 torch.ops.tcdsl.run(describe(f), [x, w], [2])   ->  [y]
 
-The description holds the def's source, so a graph is right in any process, and so are PyTorch's caches of it.
-After the arguments, the list of tensors has the starting values of the outputs that accumulate. If no
+The description holds the def's source and the call's options, so a graph is right in any process, and so are PyTorch's
+caches of it. After the arguments, the list of tensors has the starting values of the outputs that accumulate. If no
 static scalars are listed apart, they are 0-d tensors among the arguments.
 
 A kernel with run-time checks waits for the GPU, so the operator is tagged as one that no CUDA graph can hold. Its
@@ -20,9 +20,10 @@ import torch
 
 from tcdsl.arith.sizes import updated_outputs
 from tcdsl.driver.checks import may_check
+from tcdsl.driver.options import DEFAULTS, Options, checked, chosen, under
 from tcdsl.driver.origin import reparse
 from tcdsl.driver.routine import Routine
-from tcdsl.driver.signature import CallSignature
+from tcdsl.driver.signature import CallSignature, signature_from_plain
 from tcdsl.interop.pytorch import eager
 from tcdsl.interop.pytorch.shapes import empty_results, example_signature, examples
 from tcdsl.interop.pytorch.tensors import Tensor, Values, normalise, num_of
@@ -30,34 +31,53 @@ from tcdsl.ir.types import Type
 from tcdsl.support.errors import Source
 from tcdsl.support.lru import Lru
 
-_ROUTINES: Lru[Routine] = Lru(1024)
+_DESCRIBED: Lru[tuple[Routine, Options]] = Lru(1024)
 _CHECKS: Lru[bool] = Lru(1024)
 
 
-def describe(routine: Routine) -> str:
-    text = routine.derived("description", lambda: _description(routine))
-    if _ROUTINES.get(text) is None:
-        _ROUTINES.put(text, routine)
+def describe(routine: Routine, options: Options | None = None) -> str:
+    options = options or {}
+    text = routine.derived(("description", *options.items()), lambda: _description(routine, options))
+    if _DESCRIBED.get(text) is None:
+        _DESCRIBED.put(text, (routine, options))
     return text
 
 
-def _description(routine: Routine) -> str:
-    origin, fixed = routine.origin, routine.fixed and routine.fixed.signature
-    signature = fixed and (fixed.num.value, fixed.sizes, fixed.strides)
+def _description(routine: Routine, options: Options) -> str:
+    origin, signature = routine.origin, routine.fixed and _signature_fields(routine.fixed.signature)
     fields = [origin.generic.name, routine.target, dict(origin.orders), origin.is_gradient, signature, origin.source]
+    fields += [options] if options else []
     # Text cannot hold a recipe, so a routine that has one gets a description that is no other's.
     return json.dumps([*fields, routine.handle] if origin.recipe else fields)
 
 
-def described(text: str) -> Routine:
-    return _ROUTINES.get(text) or _ROUTINES.put(text, _rebuild(text))
+def _signature_fields(signature: CallSignature) -> Any:
+    if signature.symbols:
+        return {"symbolic": signature.to_plain()}
+    return signature.num.value, signature.sizes, signature.strides
 
 
-def _rebuild(text: str) -> Routine:
-    name, target, orders, is_gradient, signature, source = _tuples(json.loads(text))
+def _signature(target: str, fields: Any) -> CallSignature:
+    if isinstance(fields, dict):
+        return signature_from_plain(fields["symbolic"])
+    return CallSignature(target, Type(fields[0]), *fields[1:])
+
+
+def described(text: str) -> tuple[Routine, Options]:
+    return _DESCRIBED.get(text) or _DESCRIBED.put(text, _rebuild(text))
+
+
+def _rebuild(text: str) -> tuple[Routine, Options]:
+    name, target, orders, is_gradient, signature, source, *options = _tuples(json.loads(text))
     orders = {output: _tuples(order) for output, order in orders.items()}
     origin = reparse(Source(f"<{name}>", source), name, orders, is_gradient)
-    return Routine(origin, target, signature and CallSignature(target, Type(signature[0]), *signature[1:]))
+    return Routine(origin, target, signature and _signature(target, signature)), checked(options[0] if options else {})
+
+
+def _options_to_hold() -> Options:
+    """A program that is saved leaves those at their defaults to whoever runs it."""
+    is_saved = torch.compiler.is_exporting() or torch.jit.is_tracing()
+    return {name: value for name, value in chosen().items() if not (is_saved and value == DEFAULTS[name])}
 
 
 def _tuples(value: Any) -> Any:
@@ -67,13 +87,18 @@ def _tuples(value: Any) -> Any:
 def call(routine: Routine, values: Values, starts: Sequence[Tensor] = ()) -> tuple[Tensor, ...]:
     tensors = [value for value in values if isinstance(value, torch.Tensor)]
     statics = [value for value in values if not isinstance(value, torch.Tensor)]
-    is_capturable = any(x.is_cuda for x in tensors) and not _may_check(routine, values)
-    return tuple((capturable if is_capturable else operator)(describe(routine), [*tensors, *starts], statics))
+    chosen_operator, options = operator, _options_to_hold()
+    if any(x.is_cuda for x in tensors):
+        sizes = [size for x in values for size in (x.shape if isinstance(x, torch.Tensor) else [x])]
+        is_fixed = not (routine.declared or any(isinstance(size, torch.SymInt) for size in sizes))
+        if not _may_check(routine, values, is_fixed):
+            chosen_operator = capturable
+            if is_fixed and _may_check(routine, values, is_fixed=False):  # only the kernel for these sizes has none
+                options = {**options, "dynamic": False}
+    return tuple(chosen_operator(describe(routine, options), [*tensors, *starts], statics))
 
 
-def _may_check(routine: Routine, values: Values) -> bool:
-    sizes = [size for x in values for size in (x.shape if isinstance(x, torch.Tensor) else [x])]
-    is_fixed = not any(isinstance(size, torch.SymInt) for size in sizes)
+def _may_check(routine: Routine, values: Values, is_fixed: bool) -> bool:
     key = routine, num_of(routine, values), tuple(examples(values)), is_fixed
     if (answer := _CHECKS.get(key)) is None:
         answer = _CHECKS.put(key, may_check(routine, example_signature(routine, values), is_fixed))
@@ -86,7 +111,7 @@ def trace(routine: Routine, values: Values) -> tuple[Tensor, ...]:
     for position, (given, value) in enumerate(zip(values, tensors, strict=True)):
         if isinstance(value, int):
             tensors[position] = given if isinstance(given, torch.Tensor) else torch.full((), value, dtype=torch.int64)
-    return tuple(operator(describe(routine), tensors, []))
+    return tuple(operator(describe(routine, _options_to_hold()), tensors, []))
 
 
 def merge(routine: Routine, tensors: Sequence[Any], statics: Sequence[Any] | None) -> tuple[list[Any], list[Any]]:
@@ -97,8 +122,12 @@ def merge(routine: Routine, tensors: Sequence[Any], statics: Sequence[Any] | Non
 
 
 def _run(text: str, tensors: list[Tensor], statics: list[int] | None) -> list[Tensor]:
-    routine = described(text)
-    values, starts = merge(routine, tensors, statics)
+    routine, options = described(text)
+    values, starts = merge(routine, list(map(eager.plain, tensors)), statics)
+    return under(options, _run_values, routine, values, starts)
+
+
+def _run_values(routine: Routine, values: Values, starts: Sequence[Tensor]) -> list[Tensor]:
     if not starts:
         tensor_call = eager.find(routine, values) or eager.prepare(routine, values := normalise(routine, values))
         return list(tensor_call.run(values))
@@ -109,7 +138,7 @@ def _run(text: str, tensors: list[Tensor], statics: list[int] | None) -> list[Te
 
 
 def _predict(text: str, tensors: list[Tensor], statics: list[int] | None) -> list[Tensor]:
-    routine = described(text)
+    routine, _ = described(text)
     return empty_results(routine, merge(routine, tensors, statics)[0])
 
 

@@ -1,22 +1,42 @@
 """What `torch.compile` puts in its graph for a call. It is imported only then, as Dynamo is slow to load.
 
-call_in_graph(describe(f.handle), None, x, w, 2)   ->  (y,)
+call_in_graph(describe(f.handle), options_in_force(), None, x, w, 2)   ->  (y,)
 """
 
 from __future__ import annotations
 
+from types import ModuleType
 from typing import Any
 
 import torch
 
 from tcdsl.api.einsum import einsum_function
 from tcdsl.api.function import routine_of
+from tcdsl.driver.options import DEFAULTS, TRACED, chosen, under
+from tcdsl.driver.routine import Routine
 from tcdsl.driver.spec import Spec
 from tcdsl.interop.pytorch import custom_op
 from tcdsl.interop.pytorch.outputs import results_of
 from tcdsl.interop.pytorch.shapes import examples
-from tcdsl.interop.pytorch.tensors import Tensor
+from tcdsl.interop.pytorch.tensors import Tensor, Values
 from tcdsl.support.untraced import held
+
+
+def _around_the_graph(name: str) -> Any:
+    if name not in DEFAULTS:
+        raise AttributeError(name)
+    return chosen()[name]
+
+
+# `torch.compile` asks a module for a missing attribute, and asks again before each use of the graph.
+_outside = ModuleType("outside")
+_outside.__getattr__ = _around_the_graph  # type: ignore[method-assign]
+
+
+def options_in_force() -> tuple[Any, ...]:
+    """A value for each option. The graph is made again when those around it differ."""
+    inside = {name: value for block in TRACED for name, value in block.items()}
+    return tuple([inside[name] if name in inside else getattr(_outside, name) for name in DEFAULTS])
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
@@ -25,15 +45,19 @@ def describe(handle: str) -> str:
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def call_in_graph(description: str, out: Any, *values: Any) -> tuple[Tensor, ...]:
-    return results_of(custom_op.described(description), values, out)
+def call_in_graph(description: str, options: tuple[Any, ...], out: Any, *values: Any) -> tuple[Tensor, ...]:
+    return _results(custom_op.described(description)[0], options, values, out)
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def einsum_in_graph(spec: str, out: Any, *arrays: Any) -> Tensor:
+def einsum_in_graph(spec: str, options: tuple[Any, ...], out: Any, *arrays: Any) -> Tensor:
     """Sizes that are symbols only choose the order of the contractions, so their present values will do."""
     operands = [
         Spec(examples([x])[0], str(x.dtype).removeprefix("torch.")) if isinstance(x, torch.Tensor) else x
         for x in arrays
     ]
-    return results_of(routine_of(einsum_function(spec, *operands)), arrays, out)[0]
+    return _results(routine_of(einsum_function(spec, *operands)), options, arrays, out)[0]
+
+
+def _results(routine: Routine, options: tuple[Any, ...], values: Values, out: Any) -> tuple[Tensor, ...]:
+    return under(dict(zip(DEFAULTS, options, strict=True)), results_of, routine, values, out)

@@ -2,8 +2,9 @@
 
 prepare(f, [x, w, 2]).run([x, w, 2])   ->  (y,)
 
-This is the one place that takes a tensor's address and allocates results. Calls are cached by their tensors' shapes,
-strides and types. Only values that have been checked and converted get an entry, so a hit needs no check.
+This is the one place that takes a tensor's address and allocates results. Calls are cached by their tensors' types and
+devices. Only values that have been checked and converted get an entry, so after a hit only the shapes need a check,
+and the routine makes that when it chooses the code.
 """
 
 from __future__ import annotations
@@ -14,9 +15,10 @@ from typing import Any
 import torch
 
 from tcdsl.driver import dispatch
+from tcdsl.driver.bound import Call
 from tcdsl.driver.routine import Routine
 from tcdsl.interop.pytorch.cuda import VisitingPlace
-from tcdsl.interop.pytorch.tensors import DTYPES, Tensor, Values, from_numpy, to_array
+from tcdsl.interop.pytorch.tensors import DTYPES, Tensor, Values, from_numpy, num_of, to_array
 from tcdsl.runtime.arrays import no_memory
 from tcdsl.runtime.device.array import HOST_PLACE, DeviceArray
 from tcdsl.support.errors import ArgumentError, Error
@@ -36,31 +38,46 @@ class OutOfMemoryError(MemoryError, RuntimeError):
 
 
 class TensorCall:
-    """A Routine's code for tensors of one set of shapes, strides and types."""
+    """A Routine on tensors of one set of types and devices, and of any shapes."""
 
     def __init__(self, routine: Routine, values: Values) -> None:
-        self._routine = routine
-        arrays = views(routine, values)
-        place = dispatch.place_of(routine, arrays)
-        prepared = dispatch.prepare(routine, arrays, place)[1].prepared
-        self._entry_point = None if prepared.updated else prepared.entry_point(place)
+        self._routine, self._num = routine, num_of(routine, values)
+        self._place = place = dispatch.place_of(routine, views(routine, values))
         self._device = torch.device("cuda", place.device) if place else _CPU
+        self._token = object()  # for keys, which must not keep the routine alive
+        self._needs_views = routine.accumulates or (routine.is_cuda and not place)
+        definition = routine.origin.bound(self._num)
+        parameters = list(enumerate(definition.parameters))
+        self.static_limits = [(n, *p.type.limits) for n, p in parameters if p.static]
         # Each tensor's position, and the alignment that it needs.
-        self._inputs = [(n, values[n].itemsize if place else 1) for n in prepared.inputs]
-        self._outputs = [(prepared.shapes[t.name], prepared.strides[t.name], DTYPES[t.type]) for t in prepared.outputs]
-        self.requires_grad = any(values[n].requires_grad for n in prepared.inputs)
+        self._inputs = [(n, values[n].itemsize if place else 1) for n, p in parameters if not p.static]
+        self._dtypes = [DTYPES[definition.tensors[name].type] for name in definition.outputs]
+        self.requires_grad = any(values[n].requires_grad for n, _ in self._inputs)
         self.recording: Any = None  # what autograd has worked out for such a call
 
+    def code_for(self, values: Values) -> Call | None:
+        """It checks the shapes, and counts as a use of them. There is none if a tensor has to be copied first."""
+        layouts = []  # in loops, which cost less than comprehensions do
+        for x in values:
+            layouts.append(x if type(x) is int else (x.shape, x.stride()))
+        key = self._token, tuple(layouts)
+        call = dispatch.recall(key)
+        if call is None and (call := self._routine.bind(key[1], self._num, bool(self._place))):
+            dispatch.remember(key, call)
+        return call
+
     def run(self, values: Values) -> tuple[Tensor, ...]:
-        if self._entry_point is None:
-            return self._run_on_views(values)
         addresses = []
         for position, alignment in self._inputs:
             addresses.append(address := values[position].data_ptr())
             if not address or address % alignment:  # an empty tensor, one without memory, or an unaligned one
                 return self._run_on_views(values)
-        outputs = []
-        for shape, strides, dtype in self._outputs:
+        call = None if self._needs_views else self.code_for(values)
+        if call is None or (entry_point := call.entry_point(self._place)) is None:
+            return self._run_on_views(values)
+        outputs: list[Tensor] = []
+        for shape, strides, _ in call.layouts:
+            dtype = self._dtypes[len(outputs)]
             try:
                 outputs.append(output := _empty_strided(shape, strides, dtype=dtype, device=self._device))
             except RuntimeError:
@@ -68,7 +85,7 @@ class TensorCall:
                     raise
                 raise OutOfMemoryError(no_memory(shape, dtype)) from None
             addresses.append(output.data_ptr())
-        self._entry_point(addresses)
+        entry_point(addresses)
         return tuple(outputs)
 
     def _run_on_views(self, values: Values) -> tuple[Tensor, ...]:
@@ -87,17 +104,25 @@ def is_direct(values: Values) -> bool:
     return plain and not _modes() and not _is_tracing()
 
 
+def plain(tensor: Tensor) -> Tensor:
+    """A subclass that has let a call through to its memory is an ordinary tensor from there on."""
+    return tensor if type(tensor) in _PLAIN else tensor.as_subclass(torch.Tensor)
+
+
 def find(routine: Routine, values: Values) -> TensorCall | None:
-    """The cached call for values like these, if they are direct, need no converting and have been seen before."""
+    """The cached call for values like these, if they are direct and need no converting."""
     if _modes() or _is_tracing():
         return None
-    try:
-        return _CALLS.get(_key(routine, values))
-    except RuntimeError:  # a tensor without strides
-        return None
+    found = _CALLS.get(_key(routine, values))
+    if found:
+        for position, least, greatest in found.static_limits:
+            if not least <= values[position] <= greatest:
+                return None
+    return found
 
 
 def prepare(routine: Routine, values: Values) -> TensorCall:
+    """For values that are normalised and plain."""
     key = _key(routine, values)
     return _CALLS.get(key) or _CALLS.put(key, TensorCall(routine, values))
 
@@ -107,9 +132,9 @@ def _key(routine: Routine, values: Values) -> tuple[Any, ...]:
     for x in values:
         if type(x) in _PLAIN:
             device = -1 if x.is_cpu else x.get_device() if x.is_cuda else None
-            key += x.shape, x.stride(), x.dtype, x.requires_grad, device, _has_storage(x) and not x.is_neg()
+            key += x.dtype, x.requires_grad, device, _has_storage(x) and not (x.is_neg() or x.is_nested)
         else:
-            key.append(x if type(x) is int else None)
+            key.append(type(x) is int)
     return tuple(key)
 
 

@@ -16,7 +16,6 @@ from tcdsl.interop.pytorch import constants
 from tcdsl.interop.pytorch.outputs import results_of
 from tcdsl.interop.pytorch.tensors import Tensor, Values, examples_of, normalise, num_of
 from tcdsl.ir.types import Type
-from tcdsl.runtime.arrays import placeholder_strides
 
 __all__ = ["call", "constant", "converted", "copy", "einsum", "examples_of", "placeholder"]
 
@@ -25,9 +24,9 @@ _is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 
 def call(routine: Routine, values: Values, out: Any) -> Any:
     if _is_dynamo_compiling():
-        from tcdsl.interop.pytorch.dynamo import call_in_graph, describe
+        from tcdsl.interop.pytorch.dynamo import call_in_graph, describe, options_in_force
 
-        results = call_in_graph(describe(routine.handle), out, *values)
+        results = call_in_graph(describe(routine.handle), options_in_force(), out, *values)
         if out is not None:  # the graph returns what it has written to as new tensors
             given = out if isinstance(out, tuple) else (out,)
             results = tuple([results[n] if given[n] is None else given[n] for n in range(len(given))])
@@ -37,9 +36,9 @@ def call(routine: Routine, values: Values, out: Any) -> Any:
 
 
 def einsum(spec: str, arrays: Values, out: Any) -> Any:
-    from tcdsl.interop.pytorch.dynamo import einsum_in_graph
+    from tcdsl.interop.pytorch.dynamo import einsum_in_graph, options_in_force
 
-    result = einsum_in_graph(spec, out, *arrays)
+    result = einsum_in_graph(spec, options_in_force(), out, *arrays)
     return result if out is None else out
 
 
@@ -53,11 +52,11 @@ def copy(tensor: Tensor) -> Tensor:
 
 
 def placeholder(tensor: Tensor) -> Tensor:
-    return tensor.new_empty_strided(tensor.shape, placeholder_strides(tensor.shape, tensor.stride()))
+    return constants.placeholder(tensor.device, tensor.dtype, tensor.shape, tensor.stride())
 
 
 def constant(example: Tensor, rank: int, value: int, dtype: str) -> Tensor:
     """One element on the example's device, for `tcdsl.ops`."""
     if _is_dynamo_compiling():
         return torch.full((1,) * rank, value, dtype=getattr(torch, dtype), device=example.device)
-    return constants.single(value, getattr(torch, dtype), example.device, rank)
+    return constants.single(example.device, getattr(torch, dtype), value, rank)

@@ -1,6 +1,6 @@
 """Reverse mode for one call: which tensors autograd saves in the forward pass, and the gradients from them.
 
-reverse = Reverse(f, [x, w], needs=(True, False))
+reverse = reverse_of(f, [x, w], needs=(True, False))
 reverse.save(ctx, [x, w], results)               results of reverse.forward
 reverse.gradients(apply, ctx, [d_y])        ->   [d_x, None]
 """
@@ -10,13 +10,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-import torch
-
+from tcdsl.driver.derived import Chosen
+from tcdsl.driver.options import chosen, under
 from tcdsl.driver.routine import Routine
 from tcdsl.driver.split import Shapes, Split, dependent, second_order, split, split_at_outputs
 from tcdsl.interop.pytorch.batching import Apply
+from tcdsl.interop.pytorch.constants import placeholder
 from tcdsl.interop.pytorch.tensors import Tensor, Values, inputs_of, num_of
-from tcdsl.runtime.arrays import placeholder_strides
 
 
 def floating(routine: Routine, values: Values) -> list[int]:
@@ -26,46 +26,48 @@ def floating(routine: Routine, values: Values) -> list[int]:
     return [n for n, name in enumerate(definition.outputs) if tensors[name].type.is_float]
 
 
-class Reverse:
-    """For calls with these shapes and strides, in which the arguments that `needs` marks require grad."""
+def reverse_of(routine: Routine, values: Values, needs: tuple[bool, ...], shapes: Shapes | None = None) -> Reverse:
+    """`needs` marks the values that require grad. With `shapes`, the routine has yet to run, and may save more."""
+    wrt, outputs = inputs_of(routine, needs), routine.definition.outputs
+    reached = dependent(routine, wrt) if wrt else []
+    of = tuple([outputs[n] for n in reached if n in floating(routine, values)])
+    parts = None
+    if of:
+        parts = split_at_outputs(routine, wrt, of) if shapes is None else split(routine, shapes, wrt, of)
+    return routine.derived(("reverse", needs, of, parts), lambda: Reverse(routine, needs, wrt, of, parts))
 
-    def __init__(self, routine: Routine, values: Values, needs: tuple[bool, ...], shapes: Shapes | None = None) -> None:
-        """With `shapes`, the routine has yet to run, and `forward` may return more than it does."""
-        self.needs = needs
-        self.forward = routine
-        self._parts: Split | None = None
+
+class Reverse:
+    """For the calls, of any shapes, that are split into these `parts`. `forward` may return more than the routine."""
+
+    def __init__(self, routine: Routine, needs: tuple[bool, ...], wrt: Chosen, of: Chosen, parts: Split | None) -> None:
+        self.needs, self._wrt, self._of, self._parts = needs, wrt, of, parts
+        self._routine = self.forward = routine
         self._kept: Sequence[int] = ()
         self._saved: Sequence[int] = ()
         self._seedable: Sequence[int] = ()
-        wrt, outputs = inputs_of(routine, needs), routine.definition.outputs
-        reached = dependent(routine, wrt) if wrt else []
-        of = tuple([outputs[n] for n in reached if n in floating(routine, values)])
-        if of:
-            parts = split_at_outputs(routine, wrt, of) if shapes is None else split(routine, shapes, wrt, of)
-            self._parts, self.forward, self._saved = parts, parts.forward, parts.saved
+        if parts:
+            self.forward, self._saved = parts.forward, parts.saved
             self._seedable, self._kept = second_order(parts, inputs_of(parts.forward, needs))
         self._constants = [n for n in range(len(self.forward.definition.outputs)) if n not in self._seedable]
-        self._picked = [*self._kept, *[len(values) + n for n in self._saved]]  # among the values, then the results
-        self._arguments = [None if isinstance(x, torch.Tensor) else x for x in values]
-        self._unread = [
-            (position, x.shape, placeholder_strides(x.shape, x.stride()), x.dtype, x.device)
-            for position, x in enumerate(values)
-            if self._parts and isinstance(x, torch.Tensor) and position not in self._kept
-        ]
+        self._picked = [*self._kept, *[len(needs) + n for n in self._saved]]  # among the values, then the results
+        others = [(n, p) for n, p in enumerate(routine.definition.parameters) if parts and n not in self._kept]
+        self._statics = [n for n, p in others if p.static]
+        self._unread = [n for n, p in others if not p.static]
 
-    def keep_placeholders(self) -> None:
-        """For one that serves many calls."""
-        self._arguments, self._unread = self._with_placeholders(), []
-
-    def _with_placeholders(self) -> list[Any]:
-        values = self._arguments.copy()
-        for position, shape, strides, dtype, device in self._unread:
-            values[position] = torch.empty_strided(shape, strides, dtype=dtype, device=device)
-        return values
+    def suits(self, shapes: Shapes) -> bool:
+        """Would a call with these shapes save the same values?"""
+        return not self._parts or split(self._routine, shapes, self._wrt, self._of) is self._parts
 
     def save(self, ctx: Any, values: Values, results: Sequence[Tensor], marks: bool = True) -> None:
         """`marks` the results that need no grad, which would stop their tangents too."""
-        ctx.reverse = self
+        arguments: list[Any] = [None] * len(values)
+        ctx.reverse, ctx.options, ctx.arguments = self, chosen(), arguments
+        for position in self._statics:
+            arguments[position] = values[position]
+        for position in self._unread:
+            x = values[position]
+            arguments[position] = x.device, x.dtype, x.shape, x.stride()
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(*map([*values, *results].__getitem__, self._picked))
         if self._constants and marks:
@@ -75,14 +77,16 @@ class Reverse:
         parts, seeded = self._parts, tuple([n for n in self._seedable if seeds[n] is not None])
         if not (parts and seeded):
             return [None] * len(self.needs)
-        tensors, values = ctx.saved_tensors, self._with_placeholders()
+        tensors, values = ctx.saved_tensors, ctx.arguments.copy()
+        for position in self._unread:
+            values[position] = placeholder(*values[position])
         for position, tensor in zip(self._kept, tensors, strict=False):
             values[position] = tensor
         saved = tensors[len(self._kept) :]
         if seeded != parts.seeded:  # Zeros for the absent seeds would cost time, and turn an infinite slope into NaN.
             parts = self._parts_for(seeded)
             saved = [saved[self._saved.index(n)] for n in parts.saved]
-        gradients = iter(apply(parts.backward, [*values, *saved, *[seeds[n] for n in seeded]]))
+        gradients = iter(under(ctx.options, apply, parts.backward, [*values, *saved, *[seeds[n] for n in seeded]]))
         return [next(gradients) if needed else None for needed in self.needs]
 
     def _parts_for(self, seeded: Sequence[int]) -> Split:
