@@ -1,6 +1,7 @@
-"""Index arithmetic once sizes are numbers: integer combinations of atoms, and their ranges.
+"""The index arithmetic of a kernel: integer combinations of atoms plus an extent, and their ranges.
 
-An atom is an index, or whatever is not linear: a floor division, a product, a tensor read.
+An atom is an index, or whatever is not linear: a floor division, a product, a tensor read. A run-time size times
+an index is an atom too, but one with a known *slope*.
 
     simplify((4*i + j) / 4, {"i": (0, 9), "j": (0, 3)})   ->  i
 """
@@ -13,14 +14,30 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Generic, TypeAlias, TypeVar
 
 from tcdsl.arith.evaluate import COMPARE
+from tcdsl.arith.extents import (
+    EXTENTS,
+    Extent,
+    Range,
+    Size,
+    as_expr,
+    as_extent,
+    is_at_most,
+    is_nonnegative,
+    least,
+    limits,
+    maximum,
+    minimum,
+    most,
+)
 from tcdsl.arith.fold import both, either, number, select
-from tcdsl.arith.intervals import INTEGERS, Interval, of_node
+from tcdsl.arith.intervals import Interval, of_node, of_operation
 from tcdsl.arith.logic import logical_not
+from tcdsl.arith.size_formulas import divided
 from tcdsl.ir.tensor.nodes import Binary, Call, Cast, Const, Expr, Padded, Read, Select, Unary, Var, rewrite, walk
 from tcdsl.ir.types import Type
 
 Atom = TypeVar("Atom", bound=Hashable)
-Ranges: TypeAlias = Mapping[str, Interval]
+Ranges: TypeAlias = Mapping[str, Range]
 
 
 class Affine(Generic[Atom]):
@@ -28,12 +45,12 @@ class Affine(Generic[Atom]):
 
     __slots__ = ("constant", "terms")
 
-    def __init__(self, terms: Mapping[Atom, int] | None = None, constant: int = 0) -> None:
+    def __init__(self, terms: Mapping[Atom, int] | None = None, constant: Extent = 0) -> None:
         self.terms: Mapping[Atom, int] = {atom: c for atom, c in terms.items() if c} if terms else {}
         self.constant = constant
 
-    def __add__(self, other: Affine[Atom] | int) -> Affine[Atom]:
-        if isinstance(other, int):
+    def __add__(self, other: Affine[Atom] | Extent) -> Affine[Atom]:
+        if not isinstance(other, Affine):
             return Affine(self.terms, self.constant + other)
         terms = dict(self.terms)
         for atom, coefficient in other.terms.items():
@@ -46,7 +63,7 @@ class Affine(Generic[Atom]):
     def __neg__(self) -> Affine[Atom]:
         return self * -1
 
-    def __sub__(self, other: Affine[Atom] | int) -> Affine[Atom]:
+    def __sub__(self, other: Affine[Atom] | Extent) -> Affine[Atom]:
         return self + -other
 
     def __eq__(self, other: object) -> bool:
@@ -61,12 +78,21 @@ class Affine(Generic[Atom]):
     def without(self, atom: Atom) -> Affine[Atom]:
         return Affine({**self.terms, atom: 0}, self.constant)
 
-    def interval(self, of_atom: Callable[[Atom], Interval]) -> Interval:
+    def interval(self, of_atom: Callable[[Atom], Range]) -> Range:
         low = high = self.constant
         for atom, coefficient in self.terms.items():
-            least, greatest = of_atom(atom)
-            low += coefficient * (least if coefficient > 0 else greatest)
-            high += coefficient * (greatest if coefficient > 0 else least)
+            first, last = of_atom(atom)
+            low += coefficient * (first if coefficient > 0 else last)
+            high += coefficient * (last if coefficient > 0 else first)
+        return low, high
+
+    def limits(self, of_atom: Callable[[Atom], Interval]) -> Interval:
+        """Numbers that hold at every size."""
+        low, high = least(self.constant), most(self.constant)
+        for atom, coefficient in self.terms.items():
+            first, last = of_atom(atom)
+            low += coefficient * (first if coefficient > 0 else last)
+            high += coefficient * (last if coefficient > 0 else first)
         return low, high
 
     def primitive(self) -> Affine[Atom]:
@@ -76,7 +102,7 @@ class Affine(Generic[Atom]):
 
     def implies(self, other: Affine[Atom]) -> bool:
         """Whether `self >= 0` plainly gives `other >= 0`."""
-        return self.terms == other.terms and self.constant <= other.constant
+        return self.terms == other.terms and is_at_most(self.constant, other.constant)
 
 
 Form: TypeAlias = Affine[Expr]
@@ -103,7 +129,28 @@ def form_of(expr: Expr) -> Form:
             return form_of(left) - form_of(right)
         case Binary("*", Const(factor, _), other, Type.INDEX) | Binary("*", other, Const(factor, _), Type.INDEX):
             return form_of(other) * int(factor)
+        case Size():
+            return Affine(constant=expr)
+        case Binary("*", Size() as size, other, Type.INDEX) | Binary("*", other, Size() as size, Type.INDEX):
+            return scaled(form_of(other), size)
     return Affine({expr: 1})
+
+
+def scaled(form: Form, factor: Extent) -> Form:
+    if isinstance(factor, int):
+        return form * factor
+    result: Form = Affine(constant=form.constant * factor)
+    for atom, coefficient in form.terms.items():
+        own, inner = factored(atom)
+        result += Affine({Binary("*", as_expr(own * factor), inner, Type.INDEX): coefficient})
+    return result
+
+
+def factored(atom: Expr) -> tuple[Extent, Expr]:
+    """The run-time size that an atom is a multiple of, or 1, and the rest of the atom."""
+    if isinstance(atom, Binary) and atom.op == "*" and isinstance(atom.left, Size):
+        return atom.left, atom.right
+    return 1, atom
 
 
 def expr_of(form: Form) -> Expr:
@@ -113,8 +160,8 @@ def expr_of(form: Form) -> Expr:
         term = atom if form[atom] == 1 else Binary("*", number(form[atom]), atom, Type.INDEX)
         result = term if result is None else Binary("+", result, term, Type.INDEX)
     if result is None:
-        return number(form.constant)
-    return Binary("+", result, number(form.constant), Type.INDEX) if form.constant else result
+        return as_expr(form.constant)
+    return Binary("+", result, as_expr(form.constant), Type.INDEX) if form.constant else result
 
 
 def is_linear(form: Form) -> bool:
@@ -131,6 +178,25 @@ def hidden_indices(form: Form) -> frozenset[str]:
     return frozenset().union(*(indices_of(atom) for atom in form.terms if not isinstance(atom, Var)))
 
 
+def slopes(form: Form) -> dict[str, Extent]:
+    """As `coefficients`, with those that are run-time sizes."""
+    found: dict[str, Extent] = {}
+    for atom, coefficient in form.terms.items():
+        factor, inner = factored(atom)
+        if isinstance(inner, Var):
+            found[inner.name] = found.get(inner.name, 0) + factor * coefficient
+    return found
+
+
+def has_slopes_only(form: Form) -> bool:
+    return all(isinstance(factored(atom)[1], Var) for atom in form.terms)
+
+
+def opaque_indices(form: Form) -> frozenset[str]:
+    """The indices inside atoms that have no slope."""
+    return frozenset().union(*(indices_of(atom) for atom in form.terms if not isinstance(factored(atom)[1], Var)))
+
+
 @functools.lru_cache(maxsize=32768)
 def indices_of(expr: Expr) -> frozenset[str]:
     if isinstance(expr, Var):
@@ -138,24 +204,41 @@ def indices_of(expr: Expr) -> frozenset[str]:
     return frozenset().union(*[indices_of(operand) for operand in expr.operands])
 
 
-def interval(form: Form, ranges: Ranges) -> Interval:
+def interval(form: Form, ranges: Ranges) -> Range:
     """A range that holds every value of `form`."""
-    known: dict[Expr, Interval] = {}
+    known: dict[Expr, Range] = {}
 
-    def of_expr(expr: Expr) -> Interval:
+    def of_expr(expr: Expr) -> Range:
         if expr not in known:
             known[expr] = form_of(expr).interval(of_atom)
         return known[expr]
 
-    def of_atom(atom: Expr) -> Interval:
+    def of_atom(atom: Expr) -> Range:
         match atom:
             case Var(name):
                 return ranges[name]
             case Cast(operand, _) if not operand.type.is_float and operand.type.bits < 64:
                 return operand.type.limits
-        return of_node(atom, of_expr, INTEGERS) or Type.INT64.limits
+            case Binary("/" | "%" as op, left, right) if any(isinstance(end, Size) for end in of_expr(right)):
+                return _of_division(op, of_expr(left), of_expr(right))
+        return of_node(atom, of_expr, EXTENTS) or Type.INT64.limits
 
     return form.interval(of_atom)
+
+
+def _of_division(op: str, dividend: Range, divisor: Range) -> Range:
+    """A run-time size may be 0, and a kernel's division by that gives 0."""
+    if is_nonnegative(divisor[0] - 1):
+        return of_operation(op, [dividend, divisor], EXTENTS)
+    if not is_nonnegative(divisor[0]):
+        return of_operation(op, [dividend, limits(divisor)], EXTENTS)
+    low, high = of_operation(op, [dividend, (maximum(divisor[0], 1), maximum(divisor[1], 1))], EXTENTS)
+    return minimum(low, 0), maximum(high, 0)
+
+
+def may_fail(guard: Form, ranges: Ranges) -> bool:
+    """Whether `guard` may be below 0."""
+    return not is_nonnegative(interval(guard, ranges)[0])
 
 
 def is_index_arithmetic(expr: Expr) -> bool:
@@ -189,35 +272,45 @@ def _divide(op: str, numerator: Form, divisor: int, ranges: Ranges) -> Form:
 def simplify(expr: Expr, ranges: Ranges, values: Mapping[str, Expr] | None = None) -> Expr:
     """Substitute `values` for indices, put index arithmetic in its one form, and decide what `ranges` can."""
 
-    def span(left: Expr, right: Expr) -> Interval:
-        return interval(form_of(left) - form_of(right), ranges)
-
     def rule(node: Expr) -> Expr:
         match node:
             case Var(name) if values:
                 return values.get(name, node)
             case Binary("/" | "%" as op, left, Const(divisor, _), Type.INDEX) if divisor > 0:
                 return expr_of(_divide(op, form_of(left), int(divisor), ranges))
+            case Binary("/" | "%" as op, left, Size() as size, Type.INDEX):
+                if (known := as_extent(left)) is not None:
+                    return as_expr(divided(op, known, size))
+                low, high = interval(form_of(left), ranges)
+                if is_nonnegative(low) and is_at_most(high + 1, size):
+                    return left if op == "%" else number(0)
             case Binary("+" | "-" | "*", _, _, Type.INDEX) | Unary("-", _, Type.INDEX):
                 return expr_of(form_of(node))
             case Call("min" | "max" as function, (left, right), Type.INDEX):
-                low, high = span(left, right)
-                if low >= 0 or high <= 0:
-                    return left if (low >= 0) == (function == "max") else right
+                low, high = interval(form_of(left) - form_of(right), ranges)
+                if is_nonnegative(low) or is_at_most(high, 0):
+                    return left if is_nonnegative(low) == (function == "max") else right
+                if (a := as_extent(left)) is not None and (b := as_extent(right)) is not None:
+                    return as_expr(minimum(a, b) if function == "min" else maximum(a, b))
             case Binary(op, left, right, Type.BOOL) if left.type is Type.INDEX:
-                low, high = span(left, right)
-                if op in ("<", "<=", ">", ">=") and COMPARE[op](low, 0) == COMPARE[op](high, 0):
-                    return Const(COMPARE[op](low, 0), Type.BOOL)
-                if op in ("==", "!=") and (low == high or low > 0 or high < 0):
-                    return Const((low == 0) == (op == "=="), Type.BOOL)
+                signs = _signs(*interval(form_of(left) - form_of(right), ranges))
+                if len(answers := {COMPARE[op](sign, 0) for sign in signs}) == 1:
+                    return Const(answers.pop(), Type.BOOL)
             case Binary("&&" | "||" as op, left, right) if isinstance(left, Const) or isinstance(right, Const):
                 return both(left, right) if op == "&&" else either(left, right)
-            case Unary("!", Const() as known):
-                return logical_not(known)
-            case Select(Const() as known, then, otherwise):
-                return select(known, then, otherwise)
+            case Unary("!", Const() as test):
+                return logical_not(test)
+            case Select(Const() as test, then, otherwise):
+                return select(test, then, otherwise)
             case Cast(Const(value, Type.INDEX), type) if type.is_float and type.bits >= 32 and abs(value) < 2**24:
                 return Const(float(value), type)
         return node
 
     return rewrite(expr, rule)
+
+
+def _signs(low: Extent, high: Extent) -> range:
+    """Those that a number in the range may have."""
+    first = 1 if is_nonnegative(low - 1) else 0 if is_nonnegative(low) else -1
+    last = -1 if is_at_most(high, -1) else 0 if is_at_most(high, 0) else 1
+    return range(min(first, last), max(first, last) + 1)

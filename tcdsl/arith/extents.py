@@ -27,6 +27,7 @@ from tcdsl.ir.types import Type
 
 # The limit of a symbol. It leaves index arithmetic with steps of up to 4,096 exact: see `lower/specialise/wrapping.py`.
 MAX_SIZE = 2**40
+_LONGEST_REST = 1024
 
 T = TypeVar("T")
 
@@ -112,10 +113,14 @@ class Size(Expr):
                     done[node] = op(name, done[left], done[right])
         return done[self.expr]
 
-    def __str__(self) -> str:
+    @functools.cached_property
+    def _text(self) -> str:
         from tcdsl.ir.tensor.printer import print_expr
 
         return print_expr(self.expr)
+
+    def __str__(self) -> str:
+        return self._text
 
     def __repr__(self) -> str:
         """The same in every process, for the keys of caches."""
@@ -157,8 +162,10 @@ def typical(value: Extent) -> int:
 
 
 def typical_count(value: Extent) -> int:
-    """The typical value of a count. For a Size it is at least 2, since other calls may have more than one."""
-    return value if isinstance(value, int) else max(2, value.typical)
+    """A count to plan for. Other calls may have more than one, and a short rest may be of any length."""
+    if isinstance(value, int):
+        return value
+    return max(2, value.typical, value.limits[1] // 2 if value.limits[1] <= _LONGEST_REST else 0)
 
 
 def typical_volume(counts: Iterable[Extent]) -> int:
@@ -206,6 +213,8 @@ def _extreme(function: str, values: Sequence[Extent]) -> Extent:
     """A number goes only if `limits` can do without it, so that `most(minimum(x, 8))` is never above 8."""
     sign = 1 if function == "min" else -1
     numbers = [value for value in values if isinstance(value, int)]
+    if len(numbers) == len(values):
+        return min(numbers) if sign > 0 else max(numbers)
     kept = list(dict.fromkeys([value for value in values if isinstance(value, Size)]))
     for size in list(kept):
         others: list[Extent] = [*kept, *numbers]
@@ -240,6 +249,11 @@ def pieces(length: Extent, size: Extent) -> Extent:
     return (length + size - 1) // size
 
 
+def limits(ends: Range) -> Interval:
+    """Numbers around a range, at any size."""
+    return least(ends[0]), most(ends[1])
+
+
 def as_expr(value: Extent) -> Expr:
     return Const(value, Type.INDEX) if isinstance(value, int) else value
 
@@ -254,3 +268,11 @@ def as_extent(expr: Expr) -> Extent | None:
 def spelled_out(root: Expr) -> Expr:
     """With the formula in place of each Size."""
     return rewrite(root, lambda node: node.expr if isinstance(node, Size) else node)
+
+
+def at_typical(root: Expr) -> Expr:
+    return rewrite(root, lambda node: as_expr(node.typical) if isinstance(node, Size) else node)
+
+
+def has_sizes(*roots: Expr) -> bool:
+    return any(isinstance(node, Size) for node in walk(*roots))

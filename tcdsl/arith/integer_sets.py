@@ -1,18 +1,23 @@
-"""The first point of a box at which a condition holds. This is the only module that uses islpy.
+"""Where in a box, or at which run-time sizes, a condition holds. This is the only module that uses islpy.
 
     first_point({"i": (0, 7), "k": (0, 2)}, i + k >= 8, ...)   ->  {"i": 6, "k": 2}
+    holding_sizes({"i": (0, 7)}, i >= n, ...)                  ->  1 if n <= 7, and otherwise 0
 
 A comparison that is not affine may go either way, so the answer can be UNKNOWN.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+import operator
+from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
-from functools import reduce
+from functools import partial, reduce
 
 import islpy as isl
 
+from tcdsl.arith.extents import Extent, Size, Symbol, maximum, minimum
+from tcdsl.arith.polynomials import Polynomial
+from tcdsl.arith.size_formulas import is_true
 from tcdsl.ir.tensor.nodes import COMPARISONS, Binary, Call, Cast, Const, Expr, Select, Unary, Var, walk
 from tcdsl.ir.types import Type
 
@@ -21,6 +26,17 @@ _MAX_OPERATIONS = 50_000
 _MAX_PIECES = 64
 
 _COMPARE = {"<": "lt_set", "<=": "le_set", ">": "gt_set", ">=": "ge_set", "==": "eq_set", "!=": "ne_set"}
+
+# isl's tests give 0 or 1 here. Its remainders are of numbers that are not negative, or are only compared with 0.
+_AST_OPERATIONS: dict[str, Callable[..., Extent]] = {
+    **dict.fromkeys(("and_", "and_then", "min"), minimum),
+    **dict.fromkeys(("or_", "or_else", "max"), maximum),
+    **dict.fromkeys(("div", "fdiv_q", "pdiv_q"), operator.floordiv),
+    **dict.fromkeys(("pdiv_r", "zdiv_r"), operator.mod),
+    **dict.fromkeys(("cond", "select"), lambda test, a, b: test * a + (1 - test) * b),
+    **{"minus": operator.neg, "add": operator.add, "sub": operator.sub, "mul": operator.mul},
+    **{name.removesuffix("_set"): partial(is_true, op) for op, name in _COMPARE.items()},
+}
 
 
 class Answer(Enum):
@@ -33,11 +49,8 @@ def first_point(
     box: Mapping[str, tuple[int, int]], condition: Expr, may_wrap: Callable[[Expr], bool]
 ) -> dict[str, int] | Answer:
     """The least point, in the order of `box` (whose ends are included), where `condition` is sure to hold."""
-    context = isl.Context()  # not the default one, which threads would share
-    context.set_max_operations(_MAX_OPERATIONS)
     try:
-        translation = _Translation(context, box, may_wrap)
-        surely, possibly = translation.truth(condition)
+        surely, possibly = _Translation(box, (), may_wrap).truth(condition)
         if possibly.is_empty():
             return Answer.NOWHERE
         if surely.is_empty():
@@ -48,21 +61,56 @@ def first_point(
         return Answer.TOO_HARD
 
 
+def holding_sizes(
+    box: Mapping[str, tuple[int, int]], condition: Expr, may_wrap: Callable[[Expr], bool]
+) -> Extent | Answer:
+    """A formula that is 1 at the run-time sizes where `condition` holds at some point, and 0 at the others."""
+    symbols = list(dict.fromkeys(s for node in walk(condition) if isinstance(node, Size) for s in node.symbols))
+    try:
+        translation = _Translation(box, symbols, may_wrap)
+        surely, possibly = translation.truth(condition)
+        if possibly.is_empty():
+            return Answer.NOWHERE
+        if not surely.is_equal(possibly):
+            return Answer.UNKNOWN
+        return _formula(isl.AstBuild.from_context(translation.sizes).expr_from_set(surely.params()), symbols)
+    except isl.Error:
+        return Answer.TOO_HARD
+
+
+def _formula(node: isl.AstExpr, symbols: Sequence[Symbol]) -> Extent:
+    if node.get_type() == isl.ast_expr_type.int:
+        return int(node.get_val().to_python())
+    if node.get_type() == isl.ast_expr_type.id:
+        return Size(Polynomial.atom(symbols[int(node.get_id().get_name()[1:])]))
+    operands = [_formula(node.get_op_arg(place), symbols) for place in range(node.get_op_n_arg())]
+    return _AST_OPERATIONS[node.get_op_type().name](*operands)
+
+
 class _Translation:
     def __init__(
-        self, context: isl.Context, box: Mapping[str, tuple[int, int]], may_wrap: Callable[[Expr], bool]
+        self, box: Mapping[str, tuple[int, int]], symbols: Sequence[Symbol], may_wrap: Callable[[Expr], bool]
     ) -> None:
-        self._context = context
+        self._context = isl.Context()  # not the default one, which threads would share
+        self._context.set_max_operations(_MAX_OPERATIONS)
         self._may_wrap = may_wrap
-        space = isl.Space.set_alloc(context, 0, len(box))
+        space = isl.Space.set_alloc(self._context, len(symbols), len(box))
+        for position in range(len(symbols)):
+            space = space.set_dim_name(isl.dim_type.param, position, f"p{position}")
         self._universe = self._box = isl.Set.universe(space)
         self._nowhere = isl.Set.empty(space)
         self._values: dict[Expr, isl.PwAff] = {}
         self._truths: dict[Expr, tuple[isl.Set, isl.Set]] = {}  # where surely and where possibly true
-        for position, (name, (least, greatest)) in enumerate(box.items()):
-            value = isl.PwAff.var_on_domain(isl.LocalSpace.from_space(space), isl.dim_type.set, position)
-            self._values[Var(name)] = value
-            self._box &= value.ge_set(self._constant(least)) & value.le_set(self._constant(greatest))
+        for position, symbol in enumerate(symbols):
+            self._limit(symbol, isl.dim_type.param, position, symbol.least, symbol.most)
+        self.sizes = self._box.params()
+        for position, (name, limits) in enumerate(box.items()):
+            self._limit(Var(name), isl.dim_type.set, position, *limits)
+
+    def _limit(self, variable: Expr, kind: isl.dim_type, position: int, least: int, greatest: int) -> None:
+        space = isl.LocalSpace.from_space(self._universe.get_space())
+        value = self._values[variable] = isl.PwAff.var_on_domain(space, kind, position)
+        self._box &= value.ge_set(self._constant(least)) & value.le_set(self._constant(greatest))
 
     def truth(self, condition: Expr) -> tuple[isl.Set, isl.Set]:
         for node in walk(condition):
@@ -104,6 +152,15 @@ class _Translation:
         match node:
             case Const(value):
                 return self._constant(int(value))
+            case Size():
+                for part in walk(node.expr):
+                    if (
+                        part not in values
+                        and (exact := self._value(part)) is not None
+                        and exact.n_piece() <= _MAX_PIECES
+                    ):
+                        values[part] = exact
+                return values.get(node.expr)
             case Cast(operand) if operand.type is Type.BOOL:
                 return self._choice(operand, self._constant(1), self._constant(0))
             case Select(condition, then, otherwise) if then in values and otherwise in values:

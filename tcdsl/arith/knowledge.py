@@ -1,4 +1,4 @@
-"""Cheap, sound bounds on integer expressions once sizes are numbers, from index ranges and the guards in force.
+"""Cheap, sound bounds on a kernel's integer expressions, from index ranges and the guards in force.
 
     known = Knowledge.of_ranges([y in 0:8, k in 0:3])
     known.interval(y - k)                        ->  (-2, 7)
@@ -13,6 +13,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 
 from tcdsl.arith.affine import Affine, Form
+from tcdsl.arith.extents import Size
 from tcdsl.arith.integers import ceil_div
 from tcdsl.arith.intervals import INTEGERS, Interval, fits, narrowed, of_node
 from tcdsl.ir.tensor.nodes import COMPARISONS, OPPOSITE, Binary, Cast, Const, Expr, Index, Unary, Var
@@ -85,7 +86,7 @@ class Knowledge:
 
     def _at_least(self, form: Form, bound: int) -> Knowledge:
         form = form - bound
-        if len(form.terms) != 1:
+        if len(form.terms) != 1 or isinstance(form.constant, Size):
             return replace(self, _relations=(*self._relations[-_MAX_RELATIONS:], form))
         [(atom, coefficient)] = form.terms.items()
         limits = narrowed(self._limits.get(atom, atom.type.limits), coefficient, form.constant)
@@ -106,6 +107,8 @@ class Knowledge:
         match expr:
             case Const(value):
                 return Affine(constant=int(value))
+            case Size():
+                return Affine(constant=expr)
             case Cast(operand) if not operand.type.is_float and expr.type is not Type.BOOL:
                 return self._form(operand)
             case Unary("-", operand):
@@ -133,7 +136,7 @@ class Knowledge:
         return least
 
     def _box(self, form: Form) -> Interval:
-        return form.interval(self._atom)
+        return form.limits(self._atom)
 
     def _atom(self, atom: Expr) -> Interval:
         if atom not in self._atoms:

@@ -90,7 +90,7 @@ def _prove(definition: Def, sizes: Mapping[str, int]) -> list[str]:
     from tcdsl.explain.words import checked
     from tcdsl.lower.bounds.proof import prove_bounds
 
-    left = [f"    {checked(check.fault)}" for checks in prove_bounds(definition, sizes) for check in checks]
+    left = [f"    {checked(check.fault)}" for checks in prove_bounds(definition, sizes).checks for check in checks]
     if not left:
         return ["  bounds: every subscript is proved in bounds"]
     return [f"  bounds: proved, except for {counted(len(left), 'check')} that the kernel makes as it runs", *left]

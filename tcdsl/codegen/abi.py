@@ -5,7 +5,7 @@
         int64_t *error;      // ERROR_WORDS; after a failure: the site, the number of details, the details
         void (*parallel_for)(void (*fn)(void *), void *job, unsigned threads, unsigned flags);
         int64_t threads;     // 1 to MAX_THREADS; with 1, parallel_for may be null
-        void *arguments[];
+        void *arguments[];   // then an int64_t for each symbol of the run-time sizes, by its number
     };
     int entry(const struct call *);  // 0 for success
 
@@ -24,7 +24,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from tcdsl.arith.integers import round_up
+from tcdsl.arith.extents import Extent, maximum, pieces
 
 if TYPE_CHECKING:
     from tcdsl.ir.loops.nodes import Block
@@ -38,20 +38,20 @@ ARRIVALS, DEPARTURES = 3, 4  # the words of a job that count its workers; `look`
 MAX_THREADS = 1024
 
 
-def padded(size: int) -> int:
+def padded(size: Extent) -> Extent:
     """The room taken by the workspace or one worker's memory; prefetchers must not reach a neighbour's."""
-    unit = 4096 if size >= 4096 else 128
-    return round_up(size, unit)
+    unit = 128 if isinstance(size, int) and size < 4096 else 4096
+    return pieces(size, unit) * unit
 
 
-def scratch_bytes(workspace_bytes: int, private_bytes: int, workers: int) -> int:
+def scratch_bytes(workspace_bytes: Extent, private_bytes: Extent, workers: int) -> Extent:
     """Scratch memory holds the workspace, then each worker's private memory."""
     return padded(workspace_bytes) + workers * padded(private_bytes)
 
 
-def max_chunks(block: Block) -> int:
+def max_chunks(block: Block) -> Extent:
     """The most workers that this code can keep busy."""
     from tcdsl.ir.loops.nodes import Parallel  # calling a kernel needs no loop IR
     from tcdsl.ir.loops.traverse import instructions_in
 
-    return max([1, *(loop.chunks for loop in instructions_in(block) if isinstance(loop, Parallel))])
+    return maximum(1, *(loop.chunks for loop in instructions_in(block) if isinstance(loop, Parallel)))

@@ -30,7 +30,7 @@ def _has_checks(definition: Def, sizes: dict[str, int], is_fixed: bool) -> bool:
     if not is_fixed and _depends_on_data(definition):
         return True
     try:
-        return any(prove_bounds(definition, sizes))
+        return any(prove_bounds(definition, sizes).checks)
     except (BoundsError, DivisionError):  # which the call will raise when it runs
         return True
 

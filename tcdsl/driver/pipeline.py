@@ -13,6 +13,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
+from tcdsl.arith.extents import Extent
+from tcdsl.arith.size_formulas import Sizes
 from tcdsl.codegen.llvm import print_llvm
 from tcdsl.driver.recipe import DEFAULT, Recipe
 from tcdsl.ir.concrete.program import Concrete
@@ -46,7 +48,7 @@ from tcdsl.transforms.halves import widen_half_temporaries
 
 
 @with_deep_stack
-def fix(definition: Def, sizes: Mapping[str, int], strides: Mapping[str, tuple[int, ...]]) -> Concrete:
+def fix(definition: Def, sizes: Sizes, strides: Mapping[str, tuple[Extent, ...]]) -> Concrete:
     run = DEFAULT.run
     definition = run(widen_half_temporaries, definition)  # an undeclared float16 temporary is stored as float32
     unproved = prove_bounds(definition, sizes)  # refute a subscript, prove it, or leave it to run time

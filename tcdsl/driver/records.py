@@ -13,7 +13,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, TypeAlias, TypeVar
 
-from tcdsl.ir.nests.nest import FlatNest
+from tcdsl.ir.nests.nest import TypicalNest
 from tcdsl.ir.nests.program import fresh_name
 from tcdsl.ir.tensor.nodes import Expr
 from tcdsl.schedule.common.operands import operands
@@ -58,7 +58,7 @@ def planner_of(plans: Plans) -> Planner:
     return lambda nest, cpu: decode(stored_plan(nest, plans), nest, cpu)
 
 
-def stored_plan(nest: FlatNest, plans: Plans) -> Any:
+def stored_plan(nest: TypicalNest, plans: Plans) -> Any:
     """The nest's own plan, or else one from a release that numbered the same temporaries differently."""
     name = nest_name(nest)
     if name in plans:
@@ -71,7 +71,7 @@ def stored_plan(nest: FlatNest, plans: Plans) -> Any:
     return data | {key: [names.get(str(old)) for old in value] for key, value in lists.items()}
 
 
-def nest_name(nest: FlatNest) -> str:
+def nest_name(nest: TypicalNest) -> str:
     """Nests of one kernel that have the same name share a plan."""
     sides = [", ".join(f"{i}:{nest.extents[i]}" for i in sorted(side)) for side in (nest.left, nest.reduced)]
     sources = ", ".join(sorted(_operands(nest)))
@@ -83,14 +83,14 @@ def unnumbered(name: str) -> str:
     return re.sub(r"'\d+", "", name)
 
 
-def _operands(nest: FlatNest) -> dict[str, Expr]:
+def _operands(nest: TypicalNest) -> dict[str, Expr]:
     named: dict[str, Expr] = {}
     for source in operands(nest, nest.value, nest.condition):
         named[fresh_name(source.element.array, named)] = source.expr
     return named
 
 
-def encode(plan: CpuPlan, nest: FlatNest) -> dict[str, Any]:
+def encode(plan: CpuPlan, nest: TypicalNest) -> dict[str, Any]:
     tile, named = plan.tile, _operands(nest)
     return {
         "lane": tile.lane,
@@ -106,7 +106,7 @@ def encode(plan: CpuPlan, nest: FlatNest) -> dict[str, Any]:
     }
 
 
-def decode(data: Any, nest: FlatNest, cpu: Cpu) -> CpuPlan | None:
+def decode(data: Any, nest: TypicalNest, cpu: Cpu) -> CpuPlan | None:
     """None unless `data` is a legal plan for this nest."""
     try:
         named = _operands(nest)

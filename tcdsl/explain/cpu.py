@@ -11,11 +11,12 @@ import math
 from collections.abc import Iterator
 
 from tcdsl.arith.affine import indices_of
+from tcdsl.arith.extents import typical
 from tcdsl.codegen.llvm import print_llvm, trigonometry
 from tcdsl.explain.idle import idle_points
 from tcdsl.explain.words import KernelPart, Names, address_source, arrays_in, ordered_scatter
 from tcdsl.ir.loops.nodes import Address, Buffer, Literal, Load, LoopKernel, Operation, Space, Store
-from tcdsl.ir.nests.nest import FlatNest
+from tcdsl.ir.nests.nest import TypicalNest
 from tcdsl.ir.nests.program import Group
 from tcdsl.ir.nests.values import Total
 from tcdsl.ir.tensor.nodes import Binary, Call, Expr, walk
@@ -33,7 +34,7 @@ _FEW_POINTS = 64  # no schedule makes a difference to a nest with fewer
 
 def describe(part: KernelPart, cpu: Cpu, planner: Planner | None) -> Iterator[str]:
     if isinstance(part.step, Group):
-        chunks = counted(math.prod(part.step.chunk_counts), "chunk")
+        chunks = counted(math.prod(map(typical, part.step.chunk_counts)), "chunk")
         yield part.group_heading(part.step, f"in {chunks} for the threads", "cache")
     addresses = [load.address for load in part.find(Load)] + [store.address for store in part.find(Store)]
     apart = {address.buffer.name for address in addresses if address.offset.lanes > 1}
@@ -47,7 +48,7 @@ def describe(part: KernelPart, cpu: Cpu, planner: Planner | None) -> Iterator[st
         yield from names.entry(choices, reasons if flat.volume >= _FEW_POINTS else ())
 
 
-def _choices(nest: FlatNest, plan: CpuPlan, names: Names, cpu: Cpu) -> Iterator[str]:
+def _choices(nest: TypicalNest, plan: CpuPlan, names: Names, cpu: Cpu) -> Iterator[str]:
     tile = plan.tile
     yield f"{tile.width} lanes along {names(tile.lane)}" if tile.lane else "no lanes"
     if math.prod(tile.sizes.values()) > tile.width:
@@ -66,7 +67,7 @@ def _choices(nest: FlatNest, plan: CpuPlan, names: Names, cpu: Cpu) -> Iterator[
         yield "one thread" if is_worth_threads(nest, tile, cpu) else "one thread, as there is little work"
 
 
-def _serial(nest: FlatNest, plan: CpuPlan, names: Names, cpu: Cpu, is_tuned: bool) -> Iterator[str]:
+def _serial(nest: TypicalNest, plan: CpuPlan, names: Names, cpu: Cpu, is_tuned: bool) -> Iterator[str]:
     if nest.ordered:
         yield ordered_scatter(nest, names)
     judge = "the tuning record" if is_tuned else "the cost model"
@@ -78,7 +79,7 @@ def _serial(nest: FlatNest, plan: CpuPlan, names: Names, cpu: Cpu, is_tuned: boo
         yield f"slow: one thread, as {why}"
 
 
-def _lane_by_lane(nest: FlatNest, plan: CpuPlan, names: Names, cpu: Cpu, apart: set[str]) -> Iterator[str]:
+def _lane_by_lane(nest: TypicalNest, plan: CpuPlan, names: Names, cpu: Cpu, apart: set[str]) -> Iterator[str]:
     """`apart` has the arrays that the code reaches with an address for each lane. Others may be turned in registers."""
     if (lane := plan.tile.lane) is None:
         return
@@ -98,7 +99,7 @@ def _lane_by_lane(nest: FlatNest, plan: CpuPlan, names: Names, cpu: Cpu, apart: 
         yield f"slow: the C library is called lane by lane for {listed(slow)}"
 
 
-def _is_vector(node: Expr, nest: FlatNest, lane: str) -> bool:
+def _is_vector(node: Expr, nest: TypicalNest, lane: str) -> bool:
     return lane in indices_of(node) or (lane in nest.left and any(isinstance(part, Total) for part in walk(node)))
 
 

@@ -12,6 +12,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from tcdsl.arith.affine import at_least_zero, hidden_indices, indices_of
+from tcdsl.arith.extents import at_typical
 from tcdsl.arith.logic import conjunction, conjuncts
 from tcdsl.ir.dtypes import NDArray
 from tcdsl.ir.nests.nest import Nest
@@ -34,7 +35,10 @@ def idle_points(nest: Nest) -> Iterator[str]:
         is_bound = bool(nest.reduced) and looped.isdisjoint(hidden_indices(guard))
         (bounds if is_bound else tests).append(test)
     on_indices = [test for test in tests if indices_of(test)]
-    if on_indices and (share := _idle_share(nest, conjunction(bounds), conjunction(on_indices))) > 0.5:
+    if (
+        on_indices
+        and (share := _idle_share(nest, *(at_typical(conjunction(each)) for each in (bounds, on_indices)))) > 0.5
+    ):
         yield (
             f"slow: a guard on {_names(nest, *on_indices)} leaves about {min(share, 0.99):.0%} of the points idle, "
             "as it does not become loop bounds"
@@ -63,7 +67,7 @@ def _picks_by_data(test: Expr, nest: Nest) -> bool:
 def _idle_share(nest: Nest, visited: Expr, taken: Expr) -> float:
     """Of a seeded sample of the visited points. A test of data counts as passed."""
     generator = random.Random(0)
-    rows = [[generator.randrange(extent) for extent in nest.extents.values()] for _ in range(_SAMPLES)]
+    rows = [[generator.randrange(extent) for extent in nest.typical_extents.values()] for _ in range(_SAMPLES)]
     points = dict(zip(nest.extents, np.array(rows).T, strict=True))
 
     @functools.cache  # lets share their conditions

@@ -57,12 +57,12 @@ class Names:
         self._merged: dict[str, list[str]] = {}
         order = list(nest.extents)
         lost = [index for index in order if index not in flat.extents]
-        for index in (index for index in order if flat.extents.get(index, 0) > nest.extents[index]):
+        for index in (index for index in order if flat.typical_extents.get(index, 0) > nest.typical_extents[index]):
             alike = [other for other in lost if (other in nest.reduced) == (index in nest.reduced)]
             alike.sort(key=lambda other: (order.index(index) - order.index(other)) % len(order))
             runs = (run for count in range(len(alike), 0, -1) for run in itertools.combinations(alike, count))
-            ratio = flat.extents[index] // nest.extents[index]
-            run = next((run for run in runs if math.prod(nest.extents[other] for other in run) == ratio), ())
+            ratio = flat.typical_extents[index] // nest.typical_extents[index]
+            run = next((run for run in runs if math.prod(nest.typical_extents[other] for other in run) == ratio), ())
             lost = [other for other in lost if other not in run]
             self._merged[index] = sorted([*run, index], key=order.index)
 

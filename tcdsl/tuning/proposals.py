@@ -13,7 +13,7 @@ from random import Random
 from typing import Any
 
 from tcdsl.driver.records import Plans, decode, encode
-from tcdsl.ir.nests.nest import FlatNest
+from tcdsl.ir.nests.nest import TypicalNest
 from tcdsl.schedule.cpu.blocking import best_plan
 from tcdsl.schedule.cpu.plan import CpuPlan
 from tcdsl.schedule.cpu.space import alternatives, is_legal, mutate
@@ -25,7 +25,7 @@ _CLOSE = 1.12  # a plan this near to the best one is worth improving too
 
 
 class _Explorer:
-    def __init__(self, nest: FlatNest, cpu: Cpu) -> None:
+    def __init__(self, nest: TypicalNest, cpu: Cpu) -> None:
         self.nest, self.cpu = nest, cpu
         self.default = best_plan(nest, cpu)
         self.turns = 0
@@ -57,7 +57,7 @@ class _Explorer:
 
 class Proposals:
     @with_deep_stack
-    def __init__(self, nests: Mapping[str, FlatNest], cpu: Cpu) -> None:
+    def __init__(self, nests: Mapping[str, TypicalNest], cpu: Cpu) -> None:
         self._explorers = {name: _Explorer(nest, cpu) for name, nest in nests.items()}
         self._random = Random()  # unseeded, so that tuning again tries other plans
 

@@ -17,7 +17,7 @@ from dataclasses import dataclass, field
 
 from tcdsl.driver.cpu import CpuCall, MachineCode
 from tcdsl.driver.records import Plans, decode, nest_name, planner_of, stored_plan, unnumbered
-from tcdsl.ir.nests.nest import FlatNest
+from tcdsl.ir.nests.nest import TypicalNest
 from tcdsl.runtime.launch import LoadedKernel
 from tcdsl.schedule.cpu.kernel import Planner
 from tcdsl.schedule.machines import Cpu
@@ -64,7 +64,7 @@ class Search:
     def __init__(self, call: CpuCall, trial: Trial, deadline: float) -> None:
         self.outcome = Outcome()
         self._call, self._trial, self._deadline = call, trial, deadline
-        self._nests: dict[str, FlatNest] = {}
+        self._nests: dict[str, TypicalNest] = {}
         self._compiling = self._checking = self._sampling = 0.0  # the seconds that each is expected to take
         self._calls, self._rounds = 1, _MANY
 
@@ -114,7 +114,7 @@ class Search:
         return code
 
     def _measure_default(self) -> None:
-        def note(nest: FlatNest, _: Cpu) -> None:
+        def note(nest: TypicalNest, _: Cpu) -> None:
             self._nests.setdefault(nest_name(nest), nest)
 
         self._afford(0)

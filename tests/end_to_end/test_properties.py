@@ -4,7 +4,6 @@ TCDSL_TEST_PROGRAMS sets how many programs, and TCDSL_TEST_SEED the first seed.
 """
 
 import functools
-import math
 import random
 
 import numpy as np
@@ -12,11 +11,8 @@ import pytest
 
 import tcdsl
 from tcdsl.api.function import routine_of
-from tcdsl.driver.recipe import Recipe
-from tcdsl.ir.nests.cost import cost
 from tcdsl.ir.tensor.printer import print_def
 from tcdsl.runtime.targets import cpu_target, runs_here
-from tcdsl.support.thresholds import Thresholds
 from tests.support.checking import checked
 from tests.support.guard_pages import Placed, random_strides
 from tests.support.properties import (
@@ -31,10 +27,9 @@ from tests.support.properties import (
     title,
     turn_of,
 )
-from tests.support.random_plans import random_plan, tuned_plan
+from tests.support.random_plans import random_recipe
 from tests.support.random_programs import random_case
 from tests.support.sweeps import sweep
-from tests.support.thresholds import low_thresholds
 
 SEEDS = seeds_to_try("TCDSL_TEST_PROGRAMS", rounds=8)
 # Each of these reaches a branch of the compiler that no other quick test does.
@@ -43,25 +38,8 @@ RARE |= {175, 196, 197, 198, 199, 226, 235, 238, 255, 259, 263, 280, 284, 295}
 QUICK = [seed for seed in SEEDS if seed in SEEDS[: len(TURNS)] or seed in RARE]
 ONCE_FAILED = [30112]  # a worker tested a mask from outside its parallel loop
 TARGETS = ["cpu", "cpu:haswell"] if runs_here(cpu_target("haswell")) else ["cpu"]
-MAX_TILE_COST = 2000  # LLVM takes many seconds over a large tile of gathers
 
 pytestmark = pytest.mark.filterwarnings("ignore::tcdsl.check.ExtentWarning")
-
-
-def small_random_plan(rng, nest):
-    while True:
-        plan = random_plan(rng, nest)
-        if not plan.tile.sizes or math.prod(plan.tile.sizes.values()) * cost(*nest.inputs) <= MAX_TILE_COST:
-            return plan
-
-
-def random_recipe(rng, family):
-    """The cost model's plans, a tuner's or any at all, with or without the passes for large arrays."""
-    thresholds = low_thresholds(rng) if rng.random() < 0.5 else Thresholds()
-    plans = rng.choice(["model", "model", "tuned", "any", "any", "any"])
-    if plans == "any" and family not in ("scatter", "gather"):  # these plans ignore the rule for long sums
-        return Recipe(thresholds, lambda nest, _: small_random_plan(rng, nest))
-    return Recipe(thresholds, None if plans == "model" else functools.partial(tuned_plan, rng))
 
 
 def run_between_guard_pages(target, rng, function, arguments, out=()):

@@ -1,12 +1,20 @@
 """Random but legal schedules, so that small shapes reach every path that the cost model keeps for large ones."""
 
+import functools
+import math
 from dataclasses import replace
 from itertools import islice
 
+from tcdsl.driver.recipe import Recipe
+from tcdsl.ir.nests.cost import cost
 from tcdsl.schedule.common.operands import is_fresh, operands
 from tcdsl.schedule.cpu.blocking import best_plan, whole_plan
 from tcdsl.schedule.cpu.plan import Tile
 from tcdsl.schedule.cpu.space import alternatives, is_legal, mutate
+from tcdsl.support.thresholds import Thresholds
+from tests.support.thresholds import low_thresholds
+
+MAX_TILE_COST = 2000  # LLVM takes many seconds over a large tile of gathers
 
 
 def random_plan(random, nest):
@@ -17,7 +25,7 @@ def random_plan(random, nest):
     for index in random.sample(free, min(len(free), random.randint(0, 2))):
         if index in nest.left:
             sizes[index] = random.randint(2, min(nest.extents[index], 5))
-        elif nest.extents[index] <= 3:
+        elif nest.extents[index] <= 3 and index not in nest.most:
             sizes[index] = nest.extents[index]
     if lane:
         sizes[lane] = width * random.randint(1, min(2, -(-nest.extents[lane] // width)))
@@ -48,3 +56,19 @@ def tuned_plan(random, nest, cpu):
         changed = mutate(nest, plan, cpu, random)
         plan = changed if is_legal(nest, changed, cpu) else plan
     return plan
+
+
+def small_random_plan(rng, nest):
+    while True:
+        plan = random_plan(rng, nest)
+        if not plan.tile.sizes or math.prod(plan.tile.sizes.values()) * cost(*nest.inputs) <= MAX_TILE_COST:
+            return plan
+
+
+def random_recipe(rng, family):
+    """The cost model's plans, a tuner's or any at all, with or without the passes for large arrays."""
+    thresholds = low_thresholds(rng) if rng.random() < 0.5 else Thresholds()
+    plans = rng.choice(["model", "model", "tuned", "any", "any", "any"])
+    if plans == "any" and family not in ("scatter", "gather"):  # these plans ignore the rule for long sums
+        return Recipe(thresholds, lambda nest, _: small_random_plan(rng, nest))
+    return Recipe(thresholds, None if plans == "model" else functools.partial(tuned_plan, rng))

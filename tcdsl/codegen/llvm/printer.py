@@ -39,15 +39,21 @@ class _Function:
         self.symbol = f"tcdsl.{identifier(title)}{kind}.{len(module.definitions)}"
         module.definitions[self.symbol] = ""  # callers come before their callees in the text
         self.b = LlvmBuilder(module)
-        self.values = Values(self.b)
+        self.values = Values(self.b, len(kernel.arguments))
         self.can_fail = False
         self.is_worker = False
 
     def find_private(self, worker: str) -> None:
         scratch = self.values.word(abi.SCRATCH, "scratch")
-        start, size = abi.padded(self.kernel.workspace_bytes), abi.padded(self.kernel.private_bytes)
-        first = self.b.at_entry("first", f"getelementptr i8, ptr {scratch}, i64 {start}")
-        self.b.prologue.append(f"  %private = getelementptr [{size} x i8], ptr {first}, i64 {worker}")
+        start, size = (
+            self.values.extent(abi.padded(n)) for n in (self.kernel.workspace_bytes, self.kernel.private_bytes)
+        )
+        first = self.b.at_entry("first", f"getelementptr i8, ptr {scratch}, {start.typed}")
+        if size.number is None:
+            worker = self.b.at_entry("own", f"mul {size.typed}, {worker}")
+        self.b.prologue.append(
+            f"  %private = getelementptr [{1 if size.number is None else size.text} x i8], ptr {first}, i64 {worker}"
+        )
 
     def block(self, block: Block) -> None:
         with self.values.scope():
@@ -175,11 +181,11 @@ class _Function:
     def parallel(self, loop: loops.Parallel) -> None:
         if loop.chunks == 1:
             self.block((*loop.setup, loops.Let(loop.variable, Literal(0, Type.INT64)), *loop.body))
-        elif loop.chunks > 1:
+        elif loop.chunks:
             worker = _Function(self.module, self.kernel, ".worker", self.title)
             worker.work(loop)
             self.module.definitions.update({"tcdsl.run": chunks.RUN, "tcdsl.claim": chunks.CLAIM})
-            self.b.do(f"call void @tcdsl.run(ptr %call, ptr @{worker.symbol}, i64 {loop.chunks})")
+            self.b.do(f"call void @tcdsl.run(ptr %call, ptr @{worker.symbol}, {self.values.extent(loop.chunks).typed})")
 
     def work(self, loop: loops.Parallel) -> None:
         """A worker claims its first chunk before the setup, which a latecomer then skips."""

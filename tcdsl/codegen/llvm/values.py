@@ -8,12 +8,13 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
+from tcdsl.arith.extents import Extent, Symbol, offset_in, typical
 from tcdsl.codegen import abi
 from tcdsl.codegen.llvm.builder import LlvmBuilder, Term, constant, identifier, spell, suffix
 from tcdsl.codegen.llvm.builtins import FUNCTIONS
 from tcdsl.codegen.llvm.casts import cast
 from tcdsl.codegen.llvm.operators import OPERATORS
-from tcdsl.ir.loops.nodes import Address, Buffer, Literal, Load, Name, Operation, Shuffle, Space, Value
+from tcdsl.ir.loops.nodes import Address, Buffer, Literal, Load, Name, Operation, RunTime, Shuffle, Space, Value
 from tcdsl.ir.types import Type
 from tcdsl.support.errors import CompilerBug
 
@@ -23,13 +24,14 @@ _LOWERINGS = {**OPERATORS, **FUNCTIONS}
 class Values:
     """The names of one function, which has `%call` (see `abi`) and `%private`, its worker's memory."""
 
-    def __init__(self, builder: LlvmBuilder) -> None:
-        self.b = builder
+    def __init__(self, builder: LlvmBuilder, argument_count: int) -> None:
+        self.b, self._argument_count = builder, argument_count
         self.terms: dict[str, Term] = {}
         self.slots: dict[str, str] = {}  # the stack slots of declared names
         self.shared: dict[int, Term] = {}  # operands of the present instruction, by identity
         self._words: dict[int, str] = {}
-        self._bases: dict[tuple[bool, int], str] = {}
+        self._bases: dict[tuple[bool, Extent], str] = {}
+        self._sizes: dict[object, Term] = {}
         self._pointers: dict[str, str] = {}
 
     @contextmanager
@@ -47,6 +49,30 @@ class Values:
             self._words[place] = self.b.at_entry(stem, f"load ptr, ptr {field}")
         return self._words[place]
 
+    def extent(self, value: Extent) -> Term:
+        """A run-time one is worked out at the start of the function."""
+        if isinstance(value, int):
+            return constant(value, Type.INT64)
+        if value not in self._sizes:
+            lines, stem, self.b.lines, self.b.stem = self.b.lines, self.b.stem, self.b.prologue, "size"
+            self._sizes[value] = value.fold(self.extent, self._symbol, self._size_operation)
+            self.b.lines, self.b.stem = lines, stem
+        return self._sizes[value]
+
+    def _symbol(self, symbol: Symbol) -> Term:
+        if symbol not in self._sizes:
+            place = abi.ARGUMENTS + self._argument_count + symbol.number
+            field = self.b.register(f"getelementptr i64, ptr %call, i64 {place}")
+            self._sizes[symbol] = Term(
+                self.b.at_entry(identifier(symbol.name), f"load i64, ptr {field}"), Type.INT64, 1
+            )
+        return self._sizes[symbol]
+
+    def _size_operation(self, op: str, a: Term, b: Term) -> Term:
+        if (key := (op, a.text, b.text)) not in self._sizes:
+            self._sizes[key] = _LOWERINGS[op](self.b, a, b)
+        return self._sizes[key]
+
     def term(self, value: Value) -> Term:
         if isinstance(value, Name):
             if value.name in self.terms:
@@ -57,6 +83,8 @@ class Values:
             return self.b.emit(load, value.type, value.lanes)
         if isinstance(value, Literal):
             return constant(value.value, value.type, value.lanes)
+        if isinstance(value, RunTime):
+            return self.extent(value.size)
         if id(value) not in self.shared:
             self.shared[id(value)] = self._compute(value)
         return self.shared[id(value)]
@@ -98,12 +126,13 @@ class Values:
     def _base(self, buffer: Buffer) -> str:
         stem = identifier(buffer.name)
         if buffer.space is Space.ARGUMENT:
-            return self.word(abi.ARGUMENTS + buffer.position, stem)
+            return self.word(abi.ARGUMENTS + typical(buffer.position), stem)
         is_private = buffer.space is Space.PRIVATE
         key = (is_private, buffer.position)
         if key not in self._bases:
             memory = "%private" if is_private else self.word(abi.SCRATCH, "scratch")
-            self._bases[key] = self.b.at_entry(stem, f"getelementptr i8, ptr {memory}, i64 {buffer.position}")
+            position = self.extent(buffer.position)
+            self._bases[key] = self.b.at_entry(stem, f"getelementptr i8, ptr {memory}, {position.typed}")
         return self._bases[key]
 
     def _advance(self, pointer: str, type: Type, offset: Term) -> str:
@@ -120,7 +149,8 @@ class Values:
         offset = self.term(address.offset)
         if not (offset.type is Type.INT32 and offset.lanes > 1):  # gathers are faster with narrow offsets
             offset = cast(self.b, offset, Type.INT64)
-        steps = [offset, Term(str(address.displacement), Type.INT64, 1, address.displacement)]
+        near = offset_in(address.displacement)
+        steps = [offset, self.extent(address.displacement - near), Term(str(near), Type.INT64, 1, near)]
         pointer = self._base(address.buffer)
         for step in steps if offset.lanes == 1 else reversed(steps):
             pointer = self._advance(pointer, _stored(address.buffer.type), step)

@@ -13,12 +13,15 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 
+from tcdsl.arith.extents import spelled_out
 from tcdsl.ir.concrete.program import Abort, Array, Concrete
 from tcdsl.ir.tensor.printer import print_expr, print_statement, type_name
 
 
 def print_concrete(program: Concrete) -> str:
-    steps = (print_abort(step) if isinstance(step, Abort) else print_statement(step) for step in program.steps)
+    steps = [f"require {size} >= 0" for size in program.conditions]
+    for step in program.steps:
+        steps.append(print_abort(step) if isinstance(step, Abort) else print_statement(step.map(spelled_out)))
     return print_kernel(program.name, program.arguments, program.arrays, steps)
 
 
@@ -33,5 +36,6 @@ def _print_array(array: Array) -> str:
 
 
 def print_abort(abort: Abort) -> str:
+    abort = abort.map(spelled_out)
     details = "; ".join(map(print_expr, abort.details))
     return f"abort at site {abort.site} if {print_expr(abort.condition)}, reporting [{details}]"

@@ -2,7 +2,8 @@
 
 Its statements differ from a Def's in these ways:
 
-- The only variables are the statement's own indices. NUM and REAL are gone; INDEX is int64.
+- The only variables are the statement's own indices; a size is a Const or a Size.
+  NUM and REAL are gone; INDEX is int64.
 - Conversions are explicit. The operands of an operator or builtin, both arms of a Select, and a Padded's
   default have one type. Arithmetic never runs in a type under 32 bits. Subscripts and bounds are INDEX.
 - `value` has the type that the statement accumulates in; the store converts it to the target's.
@@ -12,12 +13,12 @@ Its statements differ from a Def's in these ways:
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from enum import Enum
-from typing import TypeVar
+from typing import TypeVar, overload
 
+from tcdsl.arith.extents import Extent, Size, product, typical_volume, volume
 from tcdsl.ir.tensor.nodes import Expr, Statement
 from tcdsl.ir.types import Type
 from tcdsl.support.errors import Error
@@ -39,13 +40,17 @@ class Array:
 
     name: str
     type: Type
-    shape: tuple[int, ...]
+    shape: tuple[Extent, ...]  # a temporary's run-time extents may come to less than 0, which counts as 0
     role: Role
-    strides: tuple[int, ...] | None = None
+    strides: tuple[Extent, ...] | None = None
 
     @property
-    def size(self) -> int:
-        return math.prod(self.shape)
+    def size(self) -> Extent:
+        return volume(self.shape)
+
+    @property
+    def typical_size(self) -> int:
+        return typical_volume(self.shape)
 
 
 @dataclass(frozen=True)
@@ -71,6 +76,7 @@ class Concrete:
     arguments: tuple[str, ...]  # the kernel's pointers: inputs that are not static, then outputs
     steps: tuple[Statement | Abort, ...]
     sites: tuple[Callable[[Sequence[int]], Error], ...] = ()  # the error for each Abort's details
+    conditions: tuple[Size, ...] = ()  # the kernel may run only at sizes where all are 0 or more
 
 
 def expand(steps: Iterable[Step | Abort], replacements: Callable[[Step], Iterable[Step]]) -> tuple[Step | Abort, ...]:
@@ -78,5 +84,9 @@ def expand(steps: Iterable[Step | Abort], replacements: Callable[[Step], Iterabl
     return tuple(new for step in steps for new in ([step] if isinstance(step, Abort) else replacements(step)))
 
 
-def row_major(shape: Sequence[int]) -> tuple[int, ...]:
-    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))
+@overload
+def row_major(shape: Sequence[int]) -> tuple[int, ...]: ...
+@overload
+def row_major(shape: Sequence[Extent]) -> tuple[Extent, ...]: ...
+def row_major(shape: Sequence[Extent]) -> tuple[Extent, ...]:
+    return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))

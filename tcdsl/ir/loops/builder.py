@@ -13,10 +13,11 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from tcdsl.arith.affine import Affine
+from tcdsl.arith.extents import Extent, Size, is_nonnegative, maximum, minimum, most
 from tcdsl.arith.integers import ceil_div
 from tcdsl.arith.intervals import INTEGERS, Interval, of_operation
 from tcdsl.ir.loops import nodes as loops
-from tcdsl.ir.loops.nodes import Address, Block, Buffer, Literal, Load, Name, Operation, Shuffle, Space, Value
+from tcdsl.ir.loops.nodes import Address, Block, Buffer, Literal, Load, Name, Operation, RunTime, Shuffle, Space, Value
 from tcdsl.ir.types import Type
 
 Offset: TypeAlias = Affine[Name]  # over scalar INT64 names
@@ -31,17 +32,23 @@ def integer(value: int) -> Literal:
     return Literal((value + 2**63) % 2**64 - 2**63, Type.INT64)
 
 
+def known(value: Extent) -> Value:
+    return integer(value) if isinstance(value, int) else RunTime(value)
+
+
 def zero(type: Type, lanes: int = 1) -> Literal:
     return Literal(0.0 if type.is_float else 0, type, lanes)
 
 
-def fixed(value: int) -> Offset:
+def fixed(value: Extent) -> Offset:
     return Affine(constant=value)
 
 
 def offset_of(value: Value) -> Offset:
     if isinstance(value, Literal) and not isinstance(value.value, tuple):
         return fixed(int(value.value))
+    if isinstance(value, RunTime):
+        return fixed(value.size)
     assert isinstance(value, Name)
     return Affine({value: 1})
 
@@ -135,16 +142,17 @@ class Builder:
     ) -> Iterator[Offset]:
         """The loop's variable, or a constant if the loop runs exactly once."""
         (low, _), (_, high) = self.interval(start), self.interval(stop)
-        if not (count := stop - start).terms and 0 < count.constant <= step:
+        if not (count := stop - start).terms and isinstance(count.constant, int) and 0 < count.constant <= step:
             yield start
             return
         first, end = self.scalar(start), self.scalar(stop)
         with self.scope() as body:
-            last = high - 1 if start.terms else low + (high - 1 - low) // step * step
+            last = high - 1 if start != fixed(low) else low + (high - 1 - low) // step * step
             variable = self.name(hint, Type.INT64, span=(low, max(low, last)))
             yield offset_of(variable)
-        longest = min(self.interval(limit)[1] for limit in self._bounds(count, is_upper=True))
-        self.emit(loops.For(variable, first, end, step, tuple(body), unroll, max(0, ceil_div(longest, step))))
+        self.emit(
+            loops.For(variable, first, end, step, tuple(body), unroll, max(0, ceil_div(self.longest(count), step)))
+        )
 
     def branch(
         self, condition: Value, then: Callable[[], object], otherwise: Callable[[], object] | None = None
@@ -221,9 +229,9 @@ class Builder:
         return mask if mask.lanes == 1 else self._pure(Operation("any", (mask,), Type.BOOL), (mask,))
 
     def both(self, *masks: Value) -> Value:
-        known = [mask for mask in masks if isinstance(mask, Literal) and mask != ALWAYS]
-        lanes = max((mask.lanes for mask in known), default=1)
-        columns = [lane_values(Literal(mask.value, Type.BOOL, lanes)) for mask in known]
+        literals = [mask for mask in masks if isinstance(mask, Literal) and mask != ALWAYS]
+        lanes = max((mask.lanes for mask in literals), default=1)
+        columns = [lane_values(Literal(mask.value, Type.BOOL, lanes)) for mask in literals]
         result: Value = lane_mask([all(lane) for lane in zip(*columns, strict=True)])
         if result == NEVER:
             return result
@@ -273,7 +281,11 @@ class Builder:
             self.emit(loops.Store(address, value, None if mask == ALWAYS else self.spread(mask, value.lanes)))
 
     def interval(self, offset: Offset) -> Interval:
-        return offset.interval(lambda name: self._ranges.get(name.name, Type.INT64.limits))
+        return offset.limits(lambda name: self._ranges.get(name.name, Type.INT64.limits))
+
+    def longest(self, length: Offset) -> int:
+        """A bound on the distance between two offsets."""
+        return min(self.interval(limit)[1] for limit in self._bounds(length, is_upper=True))
 
     def _bounds(self, offset: Offset, is_upper: bool) -> list[Offset]:
         """`offset` and some bounds on it. Unlike intervals, those of a block's two ends differ by its length."""
@@ -294,8 +306,8 @@ class Builder:
         if low == high:
             return fixed(low)
         if isinstance(value, Name):
-            known = self._ranges.get(value.name, (low, high))
-            self._ranges[value.name] = (max(low, known[0]), min(high, known[1]))
+            before = self._ranges.get(value.name, (low, high))
+            self._ranges[value.name] = (max(low, before[0]), min(high, before[1]))
         return offset_of(value)
 
     def scalar(self, offset: Offset) -> Value:
@@ -304,8 +316,18 @@ class Builder:
             term = name if offset[name] == 1 else self.op("*", name, integer(offset[name]))
             result = term if result is None else self.op("+", result, term)
         if result is None:
-            return integer(offset.constant)
-        return self.op("+", result, integer(offset.constant)) if offset.constant else result
+            return known(offset.constant)
+        return self.op("+", result, known(offset.constant)) if offset.constant else result
+
+    def times(self, offset: Offset, factor: Extent) -> Offset:
+        """Term by term, so that each product is computed in the outermost loop that can."""
+        if isinstance(factor, int):
+            return offset * factor
+        result = fixed(offset.constant * factor)
+        for name, coefficient in offset.terms.items():
+            span = of_operation("*", [self.interval(offset_of(name)), factor.limits], INTEGERS)
+            result += self.within(self.op("*", name, RunTime(factor)), *span) * coefficient
+        return result
 
     def address(self, buffer: Buffer, offset: Offset) -> Address:
         return Address(buffer, self.scalar(offset - offset.constant), offset.constant)
@@ -314,9 +336,17 @@ class Builder:
         low, high = self.interval(offset)
         if low >= 0 or high < 0:
             return ALWAYS if low >= 0 else NEVER
-        return self.op(">=", self.scalar(offset - offset.constant), integer(-offset.constant))
+        if not offset.terms:
+            return ALWAYS if is_nonnegative(offset.constant) else self.op(">=", known(offset.constant), integer(0))
+        return self.op(">=", self.scalar(offset - offset.constant), known(-offset.constant))
 
-    def divide(self, offset: Offset, divisor: int) -> Offset:
+    def divide(self, offset: Offset, divisor: Extent) -> Offset:
+        """`divisor` is positive."""
+        if isinstance(divisor, Size):
+            if not offset.terms:
+                return fixed(offset.constant // divisor)
+            span = of_operation("/", [self.interval(offset), (1, most(divisor))], INTEGERS)
+            return self.within(self.op("/", self.scalar(offset), RunTime(divisor)), *span)
         if (exact := _quotient(offset, divisor)) is not None:
             return exact
         low, high = self.interval(offset)
@@ -328,13 +358,15 @@ class Builder:
             self._limited(value, is_upper, *[quotient for quotient in quotients if quotient is not None])
         return self.within(value, low // divisor, high // divisor)
 
-    def digits(self, number: Offset, radices: Sequence[int]) -> list[Offset]:
-        """`number` in a mixed radix, the most significant digit first."""
-        digits = []
-        for radix in reversed(radices):
-            quotient = self.divide(number, radix)
-            digit = number - quotient * radix
-            digits.append(self.within(self.scalar(digit), 0, radix - 1) if quotient.terms else digit)
+    def digits(self, number: Offset, radices: Sequence[Extent]) -> list[Offset]:
+        """`number` in a mixed radix, the most significant digit first. It is below their product."""
+        digits, has_sizes = [], any(isinstance(radix, Size) for radix in radices)
+        for place, radix in reversed(list(enumerate(radices))):
+            is_leading = has_sizes and all(higher == 1 for higher in radices[:place])
+            quotient = fixed(0) if is_leading else self.divide(number, radix)
+            digit = number - self.times(quotient, radix)
+            is_new = quotient.terms or (is_leading and digit.terms)
+            digits.append(self.within(self.scalar(digit), 0, most(radix) - 1) if is_new else digit)
             number = quotient
         return digits[::-1]
 
@@ -348,5 +380,7 @@ class Builder:
         low, high = self.interval(a - b)
         if low >= 0 or high <= 0:
             return a if (low >= 0) == (op == "max") else b
+        if a.terms == b.terms:
+            return Affine(a.terms, (minimum if op == "min" else maximum)(a.constant, b.constant))
         value = self._limited(self.op(op, self.scalar(a), self.scalar(b)), op == "min", a, b)
         return self.within(value, *of_operation(op, [self.interval(a), self.interval(b)], INTEGERS))

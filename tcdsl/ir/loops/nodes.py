@@ -15,7 +15,8 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import TypeAlias
 
-from tcdsl.ir.nests.nest import FlatNest
+from tcdsl.arith.extents import Extent, Size
+from tcdsl.ir.nests.nest import TypicalNest
 from tcdsl.ir.types import Type
 
 
@@ -33,8 +34,8 @@ class Buffer:
     name: str
     type: Type
     space: Space
-    position: int
-    size: int  # in elements
+    position: Extent
+    size: Extent  # in elements
 
 
 @dataclass(frozen=True)
@@ -44,6 +45,15 @@ class Literal:
     value: bool | int | float | tuple[bool | int | float, ...]
     type: Type
     lanes: int = 1
+
+
+@dataclass(frozen=True)
+class RunTime:
+    """The value of a formula in the call's run-time sizes. Like a Literal, it may be used anywhere."""
+
+    size: Size
+    type = Type.INT64
+    lanes = 1
 
 
 @dataclass(frozen=True)
@@ -106,7 +116,7 @@ class Address:
 
     buffer: Buffer
     offset: Value
-    displacement: int = 0
+    displacement: Extent = 0
 
 
 @dataclass(frozen=True)
@@ -122,7 +132,7 @@ class Load:
         return self.address.buffer.type
 
 
-Value: TypeAlias = Literal | Name | Operation | Shuffle | Load
+Value: TypeAlias = Literal | RunTime | Name | Operation | Shuffle | Load
 
 
 @dataclass(frozen=True)
@@ -184,14 +194,14 @@ class If:
 
 @dataclass(frozen=True)
 class Parallel:
-    """Run `body` once for each `variable` in `0:chunks`, on any worker, and wait for all.
+    """Run `body` once for each `variable` in `0:chunks`, on any worker, and wait for all. There is at least one.
 
     A worker runs `setup` once, whose names stay visible to its chunks, and mostly takes consecutive
     chunks. No name from outside is visible. Parallels do not nest; code outside them runs as worker 0.
     """
 
     variable: Name
-    chunks: int
+    chunks: Extent
     setup: Block
     body: Block
     has_long_chunks: bool = False  # so a worker that runs out of chunks goes on polling until the others have too
@@ -216,7 +226,7 @@ class Section:
 
     title: str
     body: Block
-    plans: tuple[tuple[FlatNest, object], ...] = field(default=(), compare=False, repr=False)  # kept for `explain`
+    plans: tuple[tuple[TypicalNest, object], ...] = field(default=(), compare=False, repr=False)  # kept for `explain`
 
 
 @dataclass(frozen=True)
@@ -227,7 +237,7 @@ class Launch:
     """
 
     block: Name
-    blocks: int
+    blocks: Extent
     thread: Name
     threads: int
     body: Block
@@ -309,6 +319,6 @@ class LoopKernel:
 
     name: str
     arguments: tuple[Buffer, ...]
-    workspace_bytes: int
-    private_bytes: int  # for each worker
+    workspace_bytes: Extent
+    private_bytes: Extent  # for each worker
     body: Block

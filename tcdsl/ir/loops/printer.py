@@ -118,10 +118,9 @@ class _Printer:
             self.scratch[address.buffer] = None
         offset, displacement = address.offset, address.displacement
         if isinstance(offset, Literal) and not isinstance(offset.value, tuple):
-            text = str(offset.value + displacement)
+            text = str(int(offset.value) + displacement)
         else:
-            text = self.value(offset, _SUM)
-            text += f" {'-' if displacement < 0 else '+'} {abs(displacement)}" if displacement else ""
+            text = self.value(offset, _SUM) + f" + {displacement}".replace(" + -", " - ") * bool(displacement)
         if lanes > 1:
             text = f"{text} : {lanes}" if offset.lanes == 1 else f"each {text}"
         if mask is not None:
@@ -139,6 +138,8 @@ class _Printer:
         match value:
             case Literal():
                 return _literal(value), _ATOM
+            case loops.RunTime(size):
+                return str(size), _SUM
             case loops.Name(name):
                 return _name(name), _ATOM
             case loops.Load(address, lanes, mask):

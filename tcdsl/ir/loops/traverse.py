@@ -26,7 +26,7 @@ def _map_address(address: Address, f: Callable[[Value], Value]) -> Address:
 
 def map_operands(value: Value, f: Callable[[Value], Value]) -> Value:
     match value:
-        case Name() | loops.Literal():
+        case Name() | loops.Literal() | loops.RunTime():
             return value
         case loops.Operation(op, operands, type, lanes):
             return loops.Operation(op, tuple(map(f, operands)), type, lanes)

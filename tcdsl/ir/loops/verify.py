@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from typing import TypeAlias
 
+from tcdsl.arith.extents import typical
 from tcdsl.ir.loops import nodes as loops
 from tcdsl.ir.loops.builder import PREDICATES
 from tcdsl.ir.loops.nodes import Address, Block, Fragment, Instruction, LoopKernel, Name, Operation, Space, Value
@@ -220,13 +221,14 @@ class _Verifier:
             self.require(lanes > 1 or self.is_gpu, "a scalar access to {.name} has a mask", buffer)
             self.mask(self.value(mask), lanes)
         if buffer.space is Space.ARGUMENT:
-            is_declared = kernel.arguments[buffer.position : buffer.position + 1] == (buffer,)
+            is_declared = kernel.arguments[typical(buffer.position) :][:1] == (buffer,)
             self.require(is_declared, "{0.name} is not argument {0.position}", buffer)
             return
         foreign = Space.PRIVATE if self.is_gpu else Space.SHARED
         self.require(buffer.space is not foreign, "this target has no {.value} memory", foreign)
-        self.require(buffer.position >= 0 and buffer.position % 64 == 0, "{.name} is not aligned", buffer)
+        position = typical(buffer.position)
+        self.require(position >= 0 and position % 64 == 0, "{.name} is not aligned", buffer)
         if buffer.space is not Space.SHARED:
-            room = kernel.private_bytes if buffer.space is Space.PRIVATE else kernel.workspace_bytes
-            end = buffer.position + buffer.size * buffer.type.bytes
+            room = typical(kernel.private_bytes if buffer.space is Space.PRIVATE else kernel.workspace_bytes)
+            end = position + typical(buffer.size) * buffer.type.bytes
             self.require(end <= room, "{0.name} ends at byte {1} of {2} in {0.space.value} memory", buffer, end, room)

@@ -8,13 +8,13 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, field, replace
 from typing import Generic, Self, TypeVar
 
-from tcdsl.arith.affine import Form, expr_of, form_of, indices_of, interval, simplify
+from tcdsl.arith.affine import Form, expr_of, form_of, indices_of, may_fail, simplify
+from tcdsl.arith.extents import Extent, Range, typical_count
 from tcdsl.arith.fold import number
-from tcdsl.arith.intervals import Interval
 from tcdsl.arith.logic import TRUE, conjunction, conjuncts
 from tcdsl.ir.concrete.program import Array
 from tcdsl.ir.nests.values import Element, Estimate, Total, combined, converted
@@ -29,11 +29,11 @@ class BaseNest(Generic[Access]):
 
     A point takes part if all `guards` are `>= 0` and `condition` holds. With a reduction, the others add
     nothing; without one, they store nothing. Points that differ only in `ordered` indices may reach the
-    same element, so these run in order.
+    same element, so these run in order. A run-time extent may come to 0 or less, and then there are no points.
     """
 
     target: Access
-    extents: Mapping[str, int]
+    extents: Mapping[str, Extent]
     value: Expr  # at one point; a term, if there is a reduction
     result: Expr  # what is stored, in terms of the Total
     reduction: Reduction | None = None
@@ -53,7 +53,7 @@ class BaseNest(Generic[Access]):
         return tuple(index for index in self.extents if index not in self.reduced)
 
     @property
-    def left_extents(self) -> dict[str, int]:
+    def left_extents(self) -> dict[str, Extent]:
         return {index: self.extents[index] for index in self.left}
 
     @property
@@ -61,12 +61,21 @@ class BaseNest(Generic[Access]):
         return self.reduction is Reduction.SUM and self.value.type.is_float
 
     @property
-    def ranges(self) -> dict[str, Interval]:
+    def ranges(self) -> dict[str, Range]:
         return {index: (0, extent - 1) for index, extent in self.extents.items()}
+
+    @functools.cached_property
+    def typical_extents(self) -> dict[str, int]:
+        """These, and the counts of points below, are for weighing choices: no proof may rest on them."""
+        return {index: typical_count(extent) for index, extent in self.extents.items()}
 
     @property
     def volume(self) -> int:
-        return math.prod(self.extents.values())
+        return math.prod(self.typical_extents.values())
+
+    def count(self, indices: Iterable[str]) -> int:
+        """The number of values that these take together."""
+        return math.prod(self.typical_extents[index] for index in indices)
 
     @property
     def inputs(self) -> tuple[Expr, ...]:
@@ -114,8 +123,7 @@ class BaseNest(Generic[Access]):
         return replace(self, result=self.result_with(Estimate(self.estimate.value, self.estimate.doubt, term)))
 
     def points_of(self, expr: Expr) -> int:
-        """The number of values that the indices in `expr` take together."""
-        return math.prod(self.extents[index] for index in indices_of(expr))
+        return self.count(indices_of(expr))
 
     def is_outer(self, expr: Expr) -> bool:
         """Whether the nest is a reduction, and `expr` is the same for all terms of one total."""
@@ -133,14 +141,14 @@ class BaseNest(Generic[Access]):
             guards=tuple(form_of(change(expr_of(guard))) for guard in self.guards),
         )
 
-    def reindex(self, extents: Mapping[str, int], values: Mapping[str, Expr]) -> Self:
+    def reindex(self, extents: Mapping[str, Extent], values: Mapping[str, Expr]) -> Self:
         """The nest over other indices, given what the old ones are in terms of them."""
         ranges = {index: (0, extent - 1) for index, extent in extents.items()}
         nest = self.map(lambda expr: simplify(expr, ranges, values))
         return replace(
             nest,
             extents=extents,
-            guards=tuple(guard for guard in nest.guards if interval(guard, ranges)[0] < 0),
+            guards=tuple(guard for guard in nest.guards if may_fail(guard, ranges)),
             reduced=tuple(index for index in self.reduced if index in extents),
             ordered=tuple(index for index in self.ordered if index in extents),
         )
@@ -179,16 +187,24 @@ class FlatNest(BaseNest[Element]):
         return tuple(index for index in self.extents if index not in (*self.ordered, *self.group_indices))
 
 
+@dataclass(frozen=True)
+class TypicalNest(FlatNest):
+    """A FlatNest with the typical value for each run-time size. Cost models see only these."""
+
+    extents: Mapping[str, int]
+    most: Mapping[str, int] = field(default_factory=dict)  # the limit of each extent that is a run-time one
+
+
 AnyNest = TypeVar("AnyNest", Nest, FlatNest)
 
 
-def assignment(target: Read, extents: Mapping[str, int], value: Expr) -> Nest:
+def assignment(target: Read, extents: Mapping[str, Extent], value: Expr) -> Nest:
     """The nest `target = value`."""
     return Nest(target, extents, converted(value, target.type), Total(target.type))
 
 
-def whole_array(array: Array) -> tuple[Read, dict[str, int]]:
+def whole_array(array: Array) -> tuple[Read, dict[str, Extent]]:
     """A read of every element of `array`, and the extents of its indices."""
-    extents = {f"i{axis}": size for axis, size in enumerate(array.shape) if size > 1}
-    subscripts = (Var(f"i{a}") if size > 1 else number(0) for a, size in enumerate(array.shape))
+    extents = {f"i{axis}": size for axis, size in enumerate(array.shape) if size not in (0, 1)}
+    subscripts = (Var(f"i{a}") if f"i{a}" in extents else number(0) for a in range(len(array.shape)))
     return Read(array.name, tuple(subscripts), array.type), extents

@@ -13,6 +13,7 @@ import textwrap
 from collections.abc import Iterable, Iterator, Mapping
 
 from tcdsl.arith.affine import Affine, Form, expr_of, form_of
+from tcdsl.arith.extents import Extent, offset_in, spelled_out
 from tcdsl.arith.logic import TRUE
 from tcdsl.ir.concrete.printer import print_abort, print_kernel
 from tcdsl.ir.concrete.program import Abort
@@ -33,12 +34,12 @@ def _print_step(step: Nest | FlatNest | Group[Nest] | Group[FlatNest] | Abort) -
         case Abort():
             return print_abort(step.map(_plain))
         case Group(extents, run, body):
-            heading = f"group{_loops(extents)}{f' in runs of {run}' if run > 1 else ''}"
+            heading = f"group{_loops(extents)}{f' in runs of {run}' if run != 1 else ''}"
             return _block(heading, (_print_nest(nest, extents) for nest in body))
     return _print_nest(step, {})
 
 
-def _print_nest(nest: Nest | FlatNest, outer: Mapping[str, int]) -> str:
+def _print_nest(nest: Nest | FlatNest, outer: Mapping[str, Extent]) -> str:
     free = {index: extent for index, extent in nest.left_extents.items() if index not in (*outer, *nest.ordered)}
     ordered = {index: nest.extents[index] for index in nest.ordered}
     heading = f"{_loops(free)}{_loops(ordered)}{' in order' * bool(ordered)}".strip()
@@ -60,7 +61,7 @@ def _lines(nest: Nest | FlatNest) -> Iterator[str]:
     yield f"{print_expr(_plain(nest.target))} = {stored}{'' if nest.reduction else test}"
 
 
-def _loops(extents: Mapping[str, int]) -> str:
+def _loops(extents: Mapping[str, Extent]) -> str:
     return f" for {', '.join(f'{index} in 0:{extent}' for index, extent in extents.items())}" if extents else ""
 
 
@@ -70,7 +71,7 @@ def _block(heading: str, lines: Iterable[str]) -> str:
 
 def _comparison(guard: Form) -> Expr:
     """`guard >= 0`, with what it subtracts on the right."""
-    subtracted = Affine({atom: -c for atom, c in guard.terms.items() if c < 0}, max(0, -guard.constant))
+    subtracted = Affine({atom: -c for atom, c in guard.terms.items() if c < 0}, max(0, -offset_in(guard.constant)))
     return Binary(">=", expr_of(guard + subtracted), expr_of(subtracted), Type.BOOL)
 
 
@@ -92,8 +93,8 @@ def _plain(root: Expr, total: str = "") -> Expr:
                 return Call(f"{array}.at", (offset, *tests, *([fill] if fill else [])), type)
         return node
 
-    return rewrite(root, rule)
+    return spelled_out(rewrite(root, rule))
 
 
 def _is_negative(form: Form) -> bool:
-    return max(form.terms.values(), default=form.constant) < 0 and form.constant <= 0
+    return isinstance(form.constant, int) and max(form.terms.values(), default=form.constant) < 0 and form.constant <= 0

@@ -11,7 +11,7 @@ from collections.abc import Container, Mapping
 from dataclasses import dataclass
 from typing import Generic, TypeAlias
 
-from tcdsl.arith.integers import ceil_div
+from tcdsl.arith.extents import Extent, pieces
 from tcdsl.ir.concrete.program import Abort, Array, Role
 from tcdsl.ir.nests.nest import AnyNest, FlatNest, Nest
 from tcdsl.ir.types import Type
@@ -25,15 +25,15 @@ class Group(Generic[AnyNest]):
     worker, in order.
     """
 
-    extents: Mapping[str, int]
-    run: int
+    extents: Mapping[str, Extent]
+    run: Extent
     body: tuple[AnyNest, ...]
 
     @property
-    def chunk_counts(self) -> list[int]:
+    def chunk_counts(self) -> list[Extent]:
         """How many pieces of work there are along each index."""
         *outer, last = self.extents.values() or [1]
-        return [*outer, ceil_div(last, self.run)]
+        return [*outer, pieces(last, self.run)]
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ def nests_in(step: AnyNest | Group[AnyNest] | Abort) -> tuple[AnyNest, ...]:
     return step.body if isinstance(step, Group) else () if isinstance(step, Abort) else (step,)
 
 
-def new_temporary(arrays: dict[str, Array], like: str, type: Type, shape: tuple[int, ...]) -> Array:
+def new_temporary(arrays: dict[str, Array], like: str, type: Type, shape: tuple[Extent, ...]) -> Array:
     """Adds it to `arrays`."""
     array = Array(fresh_name(like, arrays), type, shape, Role.TEMPORARY)
     arrays[array.name] = array

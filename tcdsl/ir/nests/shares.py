@@ -6,11 +6,11 @@ Y(i) = f(sum over k of X(i, k))      ->      T(s, i) = sum over share s of k of 
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from tcdsl.arith.affine import expr_of, total, variable
+from tcdsl.arith.affine import expr_of, scaled, total, variable
+from tcdsl.arith.extents import Extent, volume
 from tcdsl.arith.logic import TRUE
 from tcdsl.ir.concrete.program import Array, row_major
 from tcdsl.ir.nests.nest import AnyNest, FlatNest, Nest, assignment, whole_array
@@ -24,7 +24,7 @@ def clearing(shares: Array, nest: Nest) -> Nest:
     return assignment(*whole_array(shares), nest.reduction.identity(shares.type))
 
 
-def merging(nest: AnyNest, share: Expr, counts: Mapping[str, int], left: Mapping[str, int]) -> AnyNest:
+def merging(nest: AnyNest, share: Expr, counts: Mapping[str, Extent], left: Mapping[str, Extent]) -> AnyNest:
     """The nest that gives the result of `nest` from its shares. `share` reads one, at indices `counts` and `left`."""
     merged = Total(share.type)
     result = rewrite(nest.result, lambda node: converted(merged, node.type) if isinstance(node, Total) else node)
@@ -32,14 +32,14 @@ def merging(nest: AnyNest, share: Expr, counts: Mapping[str, int], left: Mapping
     return replace(merge, guards=(), condition=TRUE, ordered=()).with_estimated_term(share)
 
 
-def shares_size(nest: FlatNest, count: int) -> int:
-    return count * math.prod(nest.left_extents.values())
+def shares_size(nest: FlatNest, count: Extent) -> Extent:
+    return count * volume(nest.left_extents.values())
 
 
 def flat_share(nest: FlatNest, array: str, number: str, order: Sequence[str]) -> Element:
     """Share `number` of a total, in a dense array whose further axes are the left indices in `order`."""
     strides = row_major([1, *(nest.extents[index] for index in order)])
-    offset = total(variable(index) * stride for index, stride in zip([number, *order], strides, strict=True))
+    offset = total(scaled(variable(index), stride) for index, stride in zip([number, *order], strides, strict=True))
     return Element(array, expr_of(offset), (), None, nest.value.type)
 
 

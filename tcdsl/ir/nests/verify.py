@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 
 from tcdsl.arith.affine import expr_of, indices_of
+from tcdsl.arith.extents import most
 from tcdsl.ir.concrete.program import Abort, Array, Role
 from tcdsl.ir.concrete.verify import abort_faults, access_faults, expression_faults
 from tcdsl.ir.nests.nest import FlatNest, Nest
@@ -50,7 +51,7 @@ def _program_faults(program: AnyProgram) -> Iterator[str]:
 def _nest_faults(nest: Nest | FlatNest) -> Iterator[str]:
     guards = [expr_of(guard) for guard in nest.guards]
     yield from expression_faults([nest.target, *nest.inputs, *guards], nest.extents)
-    yield from (f"{index} has the extent {extent}" for index, extent in nest.extents.items() if extent < 1)
+    yield from (f"{index} has the extent {extent}" for index, extent in nest.extents.items() if most(extent) < 1)
     yield from (f"{index} has no extent" for index in (*nest.reduced, *nest.ordered) if index not in nest.extents)
     if nest.reduced and nest.reduction is None:
         yield "it has reduced indices, but no reduction"
@@ -78,7 +79,7 @@ def _place_faults(nest: Nest | FlatNest, target: Array, group: Group[Nest] | Gro
     if isinstance(nest, FlatNest) and (nest.is_grouped, nest.group_indices) != (bool(group), tuple(shared)):
         yield "it is told of another group than it is in"
     for index, extent in nest.left_extents.items():
-        if extent > 1 and index not in (*shared, *nest.ordered, *indices_of(nest.target)):
+        if most(extent) > 1 and index not in (*shared, *nest.ordered, *indices_of(nest.target)):
             yield f"every value of {index} writes the same element"
 
 

@@ -52,7 +52,7 @@ def estimates_for_gpu(program: NestProgram) -> NestProgram:
     arrays = dict(program.arrays)
 
     def expanded(nest: Nest) -> Iterator[Nest]:
-        largest = max(arrays[access.tensor].size for access in reads(nest.target, nest.value))
+        largest = max(arrays[access.tensor].typical_size for access in reads(nest.target, nest.value))
         if (estimate := nest.estimate) is None or nest.ordered or nest.volume < _MIN_GPU_REUSE * largest:
             yield nest.as_written()
             return

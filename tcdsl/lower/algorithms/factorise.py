@@ -5,12 +5,12 @@ Y(i, j) +=! A(i, k) * B(k, l) * C(l, j)      ->      T(i, l) +=! A(i, k) * B(k, 
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
-from tcdsl.arith.affine import expr_of, indices_of
+from tcdsl.arith.affine import Affine, expr_of, indices_of
+from tcdsl.arith.extents import is_nonnegative
 from tcdsl.arith.logic import TRUE
 from tcdsl.ir.concrete.program import Array, expand
 from tcdsl.ir.nests.nest import Nest
@@ -38,7 +38,7 @@ class _Split:
 
 def factorise(program: NestProgram, thresholds: Thresholds) -> NestProgram:
     arrays = dict(program.arrays)
-    max_size = _MAX_GROWTH * max((array.size for array in arrays.values()), default=0)
+    max_size = _MAX_GROWTH * max((array.typical_size for array in arrays.values()), default=0)
 
     def best_split(nest: Nest) -> _Split | None:
         if not nest.is_float_sum or nest.volume < thresholds.factorise_min_points:
@@ -57,7 +57,10 @@ def factorise(program: NestProgram, thresholds: Thresholds) -> NestProgram:
         extents = {index: extent for index, extent in nest.extents.items() if index not in split.inner.summed}
         reduced = tuple(index for index in nest.reduced if index in extents)
         value = rewrite(split.outer, lambda node: read if isinstance(node, Total) else node)
-        outer = replace(nest.as_written(), extents=extents, reduced=reduced, value=value)
+        # An empty inner sum is no term at all: see `_splits`.
+        lasts = [nest.extents[index] - 1 for index in split.inner.summed]
+        guards = (*nest.guards, *(Affine[Expr](constant=last) for last in lasts if not is_nonnegative(last)))
+        outer = replace(nest.as_written(), extents=extents, reduced=reduced, value=value, guards=guards)
         yield from expanded(hoist_factors(outer, thresholds))
 
     return replace(program, steps=expand(program.steps, expanded), arrays=arrays)
@@ -93,7 +96,7 @@ def _as_bracketed(split: _Split, arrays: Mapping[str, Array]) -> _Split | None:
 
     outer = carved(nest.value)
     fuller = Part.of(product(inside), nest, arrays, inner.summed)
-    saves_a_loop = inner.size * math.prod(nest.extents[index] for index in inner.summed) < nest.volume
+    saves_a_loop = inner.size * nest.count(inner.summed) < nest.volume
     # With no loop saved the inner sum is the whole term, but without the guards that keep its reads in bounds.
     if outer and fuller.size <= inner.size and (saves_a_loop or (not nest.guards and nest.condition is TRUE)):
         return replace(split, inner=fuller, outer=outer)
@@ -113,7 +116,7 @@ def _splits(nest: Nest, arrays: Mapping[str, Array], max_size: int, thresholds: 
         # A plain product is left whole: a register tile does more for it.
         if inside and (outside or len(inside) == 1) and 0 < len(summed) < len(nest.reduced):
             part = Part.of(product(inside), nest, arrays, summed)
-            count = math.prod(nest.extents[index] for index in summed)
+            count = nest.count(summed)
             each = count * max(1, len(inside) - 1) + thresholds.factorise_store_cost
             work = part.size * each + nest.volume / count * len(outside)
             if part.size <= max_size and work <= thresholds.factorise_max_work * nest.volume * max(1, len(terms) - 1):

@@ -13,7 +13,9 @@ import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tcdsl.arith.affine import expr_of, form_of, indices_of, interval, total
+from tcdsl.arith import fold
+from tcdsl.arith.affine import expr_of, form_of, indices_of, interval, scaled, total
+from tcdsl.arith.extents import Extent, Range, as_expr, least, most, volume
 from tcdsl.arith.fold import number
 from tcdsl.arith.logic import TRUE, conjunction, conjuncts, logical_not
 from tcdsl.ir.concrete.program import Array, expand, row_major
@@ -24,6 +26,7 @@ from tcdsl.ir.tensor.nodes import Binary, Const, Expr, Read, Reduction
 from tcdsl.ir.types import Type
 from tcdsl.support.thresholds import Thresholds
 
+_ROOM_TO_GROW = 16  # buckets are few, so run-time sizes get enough for this many times the typical points
 _MIN_ROW = 8  # counting a point costs about as much as adding a row of this length
 
 
@@ -32,17 +35,19 @@ def widen_scatters(program: NestProgram, thresholds: Thresholds, may_count: bool
 
     def expanded(nest: Nest) -> Iterator[Nest]:
         is_float_sum = nest.reduction is Reduction.SUM and nest.target.type is Type.FLOAT32
-        if not is_float_sum or math.prod(nest.extents[index] for index in nest.ordered) <= thresholds.widen_min_points:
+        points, limit = volume(nest.extents[index] for index in nest.ordered), thresholds.widen_min_points
+        if not is_float_sum or most(points) <= limit:
             yield nest
             return
         subscripts = nest.target.operands
         moving = frozenset().union(*(indices_of(s) for s in subscripts if not indices_of(s).isdisjoint(nest.ordered)))
-        is_long: Expr = TRUE
-        has_rows = nest.volume >= _MIN_ROW * math.prod(nest.extents[index] for index in moving)
-        if may_count and (has_rows or arrays[nest.written].size > thresholds.widen_small_target):
-            counting, most = _most_points(nest, moving, arrays, thresholds.widen_bucket_points)
-            is_long = Binary(">", most, Const(thresholds.widen_min_points, most.type), Type.BOOL)
-            yield from counting
+        is_long = TRUE if least(points) > limit else fold.binary(">", as_expr(points), number(limit))
+        has_rows = nest.volume >= _MIN_ROW * nest.count(moving)
+        if may_count and (has_rows or arrays[nest.written].typical_size > thresholds.widen_small_target):
+            counting, fullest = _most_points(nest, moving, arrays, thresholds.widen_bucket_points)
+            yield from (_only_if(is_long, step) for step in counting)
+            is_long = Binary(">", fullest, Const(limit, fullest.type), Type.BOOL)
+        if is_long is not TRUE:
             yield _only_if(logical_not(is_long), nest)
         yield from (_only_if(is_long, step) for step in _widened(nest, arrays))
 
@@ -62,11 +67,12 @@ def _most_points(nest: Nest, moving: frozenset[str], arrays: dict[str, Array], e
     extents = {index: extent for index, extent in nest.extents.items() if index in moving}
     axes = {axis: s for axis, s in enumerate(nest.target.operands) if indices_of(s) and indices_of(s) <= moving}
     strides = row_major([shape[axis] for axis in axes])
-    place = expr_of(total(form_of(s) * stride for s, stride in zip(axes.values(), strides, strict=True)))
+    place = expr_of(total(scaled(form_of(s), stride) for s, stride in zip(axes.values(), strides, strict=True)))
     # A prime, so that addresses with a common stride spread out too.
-    buckets = next(filter(_is_prime, itertools.count(math.prod(extents.values()) // each + 2)))
+    points = min(most(volume(extents.values())), _ROOM_TO_GROW * nest.count(extents))
+    buckets = next(filter(_is_prime, itertools.count(points // each + 2)))
     counts = new_temporary(arrays, nest.written, type, (buckets,))
-    most = Read(new_temporary(arrays, nest.written, type, ()).name, (), type)
+    fullest = Read(new_temporary(arrays, nest.written, type, ()).name, (), type)
     own = Read(counts.name, (Binary("%", place, number(buckets), Type.INDEX),), type)
     guards = tuple(guard for guard in nest.guards if indices_of(expr_of(guard)) <= moving)
     condition = conjunction(test for test in conjuncts(nest.condition) if indices_of(test) <= moving)
@@ -75,8 +81,8 @@ def _most_points(nest: Nest, moving: frozenset[str], arrays: dict[str, Array], e
     return [
         assignment(cell, cells, Const(0, type)),
         Nest(own, extents, Const(1, type), added, Reduction.SUM, (), guards, condition, ordered=tuple(extents)),
-        Nest(most, cells, cell, Total(type), Reduction.MAX, tuple(cells)),
-    ], most
+        Nest(fullest, cells, cell, Total(type), Reduction.MAX, tuple(cells)),
+    ], fullest
 
 
 def _is_prime(value: int) -> bool:
@@ -86,10 +92,8 @@ def _is_prime(value: int) -> bool:
 def _widened(nest: Nest, arrays: dict[str, Array]) -> list[Nest]:
     """The float64 array spans only the box that the subscripts can reach."""
     target, forms = arrays[nest.written], [form_of(subscript) for subscript in nest.target.operands]
-    spans = [interval(form, nest.ranges) for form in forms]
-    starts = [min(max(low, 0), size - 1) for (low, _), size in zip(spans, target.shape, strict=True)]
-    ends = [min(max(high + 1, 1), size) for (_, high), size in zip(spans, target.shape, strict=True)]
-    shape = tuple(end - start for start, end in zip(starts, ends, strict=True))
+    spans = [_reached(interval(form, nest.ranges), size) for form, size in zip(forms, target.shape, strict=True)]
+    starts, shape = [start for start, _ in spans], tuple(stop - start for start, stop in spans)
     wide = new_temporary(arrays, target.name, Type.FLOAT64, shape)
     own = Read(wide.name, tuple(expr_of(form - start) for form, start in zip(forms, starts, strict=True)), wide.type)
     sums, cells = whole_array(wide)
@@ -101,3 +105,9 @@ def _widened(nest: Nest, arrays: dict[str, Array]) -> list[Nest]:
         replace(nest, target=own, result=combined(Reduction.SUM, own, converted(nest.addend, wide.type))),
         assignment(cell, cells, combined(Reduction.SUM, converted(cell, wide.type), sums)),
     ]
+
+
+def _reached(ends: Range, size: Extent) -> tuple[int, Extent]:
+    if not isinstance(size, int):
+        return 0, size
+    return min(max(least(ends[0]), 0), size - 1), min(max(most(ends[1]) + 1, 1), size)

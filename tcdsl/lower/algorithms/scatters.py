@@ -6,12 +6,11 @@ H(P(i)) += 1                                      ->      T(s, P(1000*s + i)) +=
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tcdsl.arith.affine import expr_of, variable
-from tcdsl.arith.integers import ceil_div
+from tcdsl.arith.affine import expr_of, scaled, variable
+from tcdsl.arith.extents import Extent, maximum, minimum, pieces, typical_count, volume
 from tcdsl.ir.concrete.program import Abort, Array, Role, expand, row_major
 from tcdsl.ir.nests.nest import Nest, assignment, whole_array
 from tcdsl.ir.nests.program import NestProgram, fresh_name
@@ -47,13 +46,18 @@ def _is_large_scatter(nest: Nest, thresholds: Thresholds) -> bool:
     return bool(nest.ordered) and nest.reduction is not None and nest.volume >= thresholds.spread_min_points
 
 
-def _lanes_innermost(nest: Nest, arrays: dict[str, Array], thresholds: Thresholds) -> tuple[int, ...] | None:
+def _lanes_innermost(nest: Nest, arrays: dict[str, Array], thresholds: Thresholds) -> tuple[Extent, ...] | None:
     """Better strides for the target, if no free index runs along its memory."""
     target = arrays[nest.written]
     free = [a for a, s in enumerate(nest.target.operands) if isinstance(s, Var) and s.name in nest.free]
-    long = [axis for axis in free if target.shape[axis] >= thresholds.spread_min_lanes]
+    long = [axis for axis in free if typical_count(target.shape[axis]) >= thresholds.spread_min_lanes]
     now = target.strides or row_major(target.shape)
-    if not long or target.role is Role.UPDATED or nest.volume < target.size or any(now[axis] == 1 for axis in long):
+    if (
+        not long
+        or target.role is Role.UPDATED
+        or nest.volume < target.typical_size
+        or any(now[axis] == 1 for axis in long)
+    ):
         return None
     order = sorted(range(len(target.shape)), key=lambda axis: (axis == long[-1], axis not in free))
     strides = row_major([target.shape[axis] for axis in order])
@@ -63,13 +67,15 @@ def _lanes_innermost(nest: Nest, arrays: dict[str, Array], thresholds: Threshold
 def _in_shares(nest: Nest, arrays: dict[str, Array], thresholds: Thresholds) -> Iterator[Nest]:
     target = arrays[nest.written]
     first = nest.ordered[0] if _is_large_scatter(nest, thresholds) else None
-    chunks = max(1, math.prod(nest.extents[index] for index in nest.free) // _CHUNK_POINTS)
-    most = min(_MAX_SHARES // chunks, nest.volume // (thresholds.spread_cell_points * max(1, target.size)))
-    if first is None or nest.reduction is None or nest.reduced or min(most, nest.extents[first]) < 2:
+    enough = _MAX_SHARES // max(1, nest.count(nest.free) // _CHUNK_POINTS)
+    typical = min(enough, nest.volume // (thresholds.spread_cell_points * max(1, target.typical_size)))
+    if first is None or nest.reduction is None or nest.reduced or min(typical, nest.typical_extents[first]) < 2:
         yield nest
         return
-    length = ceil_div(nest.extents[first], most)
-    count, share = ceil_div(nest.extents[first], length), fresh_name("@share", nest.extents)
+    paying = volume(nest.extents.values()) // maximum(thresholds.spread_cell_points * target.size, 1)
+    count = maximum(minimum(enough, paying), 1)
+    length, share = pieces(nest.extents[first], count), fresh_name("@share", nest.extents)
+    count = pieces(nest.extents[first], length) if isinstance(length, int) else count
     strides = (target.size, *target.strides) if target.role is Role.TEMPORARY and target.strides else None
     shares = Array(fresh_name(target.name, arrays), target.type, (count, *target.shape), Role.TEMPORARY, strides)
     arrays[shares.name] = shares
@@ -80,7 +86,7 @@ def _in_shares(nest: Nest, arrays: dict[str, Array], thresholds: Thresholds) -> 
 
     guarded = replace(nest, guards=(*nest.guards, -variable(first) + nest.extents[first] - 1))
     extents = {share: count, **nest.extents, first: length}
-    cut = guarded.reindex(extents, {first: expr_of(variable(share) * length + variable(first))})
+    cut = guarded.reindex(extents, {first: expr_of(scaled(variable(share), length) + variable(first))})
     own = into_share(cut.target)  # other reads of the target are of parts that the nest leaves alone
     yield replace(cut, target=own, result=rewrite(cut.result, lambda node: own if node is cut.target else node))
     cell, cells = whole_array(target)

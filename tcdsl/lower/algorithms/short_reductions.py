@@ -6,10 +6,10 @@ D(i) +=! X(i, k) * X(i, k) where k in 0:2      ->      D(i) = X(i, 0) * X(i, 0) 
 from __future__ import annotations
 
 import itertools
-import math
 from dataclasses import replace
 
 from tcdsl.arith.affine import simplify
+from tcdsl.arith.extents import volume
 from tcdsl.arith.fold import number
 from tcdsl.arith.logic import TRUE
 from tcdsl.ir.concrete.program import Role
@@ -24,8 +24,10 @@ _MAX_WRITTEN_OUT = 4
 def write_out_short_reductions(program: NestProgram) -> NestProgram:
     def is_short(nest: Nest) -> bool:
         is_plain = not (nest.guards or nest.ordered) and nest.condition is TRUE
-        terms = math.prod(nest.extents[index] for index in nest.reduced)
-        return is_plain and 1 < terms <= _MAX_WRITTEN_OUT and program.arrays[nest.written].role is Role.TEMPORARY
+        terms = volume(nest.extents[index] for index in nest.reduced)
+        return (
+            is_plain and terms in range(2, _MAX_WRITTEN_OUT + 1) and program.arrays[nest.written].role is Role.TEMPORARY
+        )
 
     steps = [_written_out(step) if isinstance(step, Nest) and is_short(step) else step for step in program.steps]
     return replace(program, steps=tuple(steps))
@@ -35,7 +37,7 @@ def _written_out(nest: Nest) -> Nest:
     nest = nest.as_written()
     assert nest.reduction is not None
     total: Expr = nest.reduction.identity(nest.value.type)
-    for point in itertools.product(*(range(nest.extents[index]) for index in nest.reduced)):
+    for point in itertools.product(*(range(nest.typical_extents[index]) for index in nest.reduced)):
         match term := simplify(nest.value, nest.ranges, dict(zip(nest.reduced, map(number, point), strict=True))):
             case Binary("*", left, right, type) if type.is_float and nest.reduction is Reduction.SUM:
                 total = Call("muladd", (left, right, total), type)

@@ -10,8 +10,9 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from tcdsl.arith.extents import Extent
 from tcdsl.check.guarded_form import DERIVE_IT, backward_axes, guard_clause
 from tcdsl.check.protection import counted_uses
 from tcdsl.ir.tensor.excerpts import brief
@@ -25,7 +26,7 @@ class OutOfBounds:
     access: str
     verb: str
     where: str  # the tensor, and the dimension if it has several
-    size: int
+    size: Extent
     is_uint64: bool
     span: Span | None
     hints: tuple[str, str]  # for a subscript past the end, and for one before the start
@@ -57,17 +58,23 @@ Fault = OutOfBounds | ZeroDivisor
 
 @dataclass(frozen=True)
 class Site:
-    """Reads an Abort's details: the values of `indices`, the number of the fault, the offending value."""
+    """Reads an Abort's details: the values of `indices`, the number of the fault, and the offending value.
+
+    If a fault's size is a run-time one, its value follows.
+    """
 
     indices: tuple[str, ...]
     faults: tuple[Fault, ...]
 
     def __call__(self, details: Sequence[int]) -> Error:
-        *point, fault, value = map(int, details[: len(self.indices) + 2])
-        return self.faults[fault].error(dict(zip(self.indices, point, strict=True)), value)
+        *point, number, value = map(int, details[: len(self.indices) + 2])
+        fault = self.faults[number]
+        if isinstance(fault, OutOfBounds) and not isinstance(fault.size, int):
+            fault = replace(fault, size=int(details[len(self.indices) + 2]))
+        return fault.error(dict(zip(self.indices, point, strict=True)), value)
 
 
-def bad_read(statement: Statement, read: Read, axis: int, size: int) -> Fault:
+def bad_read(statement: Statement, read: Read, axis: int, size: Extent) -> Fault:
     span = statement.spans.get(read)
     access, subscript = brief(read, span), read.subscripts[axis]
     past, before = (f"{remedy}, or pad with {access} ?? 0" for remedy in _remedies(statement, read, axis))
@@ -80,7 +87,7 @@ def bad_read(statement: Statement, read: Read, axis: int, size: int) -> Fault:
     return OutOfBounds(access, "reads", where, size, is_uint64, span or statement.span, (past, before))
 
 
-def bad_write(statement: Statement, axis: int, size: int) -> Fault:
+def bad_write(statement: Statement, axis: int, size: Extent) -> Fault:
     target, subscript = statement.target, statement.subscripts[axis]
     access = brief(Read(target, statement.subscripts, Type.INDEX))
     guard = f"if 0 <= {brief(subscript)} < {target}.{axis}"

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from tcdsl.arith import fold
+from tcdsl.arith.extents import Extent, as_expr
 from tcdsl.arith.knowledge import Knowledge
 from tcdsl.arith.logic import FALSE, TRUE, conjuncts, logical_not
 from tcdsl.ir.tensor.nodes import Binary, Expr, Padded, Select, Statement, walk
@@ -105,7 +106,7 @@ def _conditions(node: Expr, converter: Converter) -> Sequence[Expr]:
     return [TRUE] * len(node.operands)
 
 
-def outside(subscript: Expr, size: int) -> Expr:
+def outside(subscript: Expr, size: Extent) -> Expr:
     if size == 0:
         return TRUE
-    return fold.either(fold.binary("<", subscript, fold.number(0)), fold.binary(">=", subscript, fold.number(size)))
+    return fold.either(fold.binary("<", subscript, fold.number(0)), fold.binary(">=", subscript, as_expr(size)))

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tcdsl.arith import fold
+from tcdsl.arith.extents import Size, as_expr, typical_volume
 from tcdsl.arith.logic import TRUE
 from tcdsl.ir.concrete.program import Abort, row_major
 from tcdsl.ir.tensor.nodes import Expr, Read, Reduction, Statement, Var, substitute
@@ -32,6 +33,7 @@ class _Failure:
     condition: Expr
     number: Expr
     value: Expr
+    size: Expr
 
 
 def group_checks(checks: Sequence[Check]) -> list[list[Check]]:
@@ -47,7 +49,7 @@ def scan(checks: Sequence[Check], temporary: str, site: int, span: Span | None) 
     scope = checks[0].scope
     extents = [greatest - least + 1 for least, greatest in scope.box]
     strides = row_major(extents)
-    if extents and extents[0] * strides[0] > _NO_FAILURE.value:
+    if typical_volume(extents) > _NO_FAILURE.value:
         hint = "narrow its ranges"
         raise LimitError("this statement has more than 2^63 points to check as it runs", span, hint=hint)
 
@@ -55,10 +57,10 @@ def scan(checks: Sequence[Check], temporary: str, site: int, span: Span | None) 
     number: Expr = fold.number(0)
     point: dict[str, Expr] = {}
     for index, (least, _), extent, stride in zip(scope.indices, scope.box, extents, strides, strict=True):
-        offset = fold.binary("-", Var(index.name), fold.number(least))
-        number = fold.binary("+", number, fold.binary("*", offset, fold.number(stride)))
-        quotient = fold.binary("/", fold.cast(found, Type.INDEX), fold.number(stride))
-        point[index.name] = fold.binary("+", fold.binary("%", quotient, fold.number(extent)), fold.number(least))
+        offset = fold.binary("-", Var(index.name), as_expr(least))
+        number = fold.binary("+", number, fold.binary("*", offset, as_expr(stride)))
+        quotient = fold.binary("/", fold.cast(found, Type.INDEX), as_expr(stride))
+        point[index.name] = fold.binary("+", fold.binary("%", quotient, as_expr(extent)), as_expr(least))
 
     # A path that all checks share stays a guard of its own, which the scheduler can turn into loop bounds.
     shared = checks[0].path if all(check.path is checks[0].path for check in checks) else TRUE
@@ -68,6 +70,7 @@ def scan(checks: Sequence[Check], temporary: str, site: int, span: Span | None) 
                 check.failure if check.path is shared else fold.both(check.path, check.failure),
                 fold.number(position),
                 fold.cast(check.value, Type.INDEX),
+                size if isinstance(size := getattr(check.fault, "size", 0), Size) else fold.number(0),
             )
             for position, check in enumerate(checks)
         ]
@@ -75,6 +78,8 @@ def scan(checks: Sequence[Check], temporary: str, site: int, span: Span | None) 
     guards = tuple(guard for guard in (shared, failure.condition) if guard is not TRUE)
     value = fold.cast(number, Type.INT64)
     details = (*point.values(), substitute(failure.number, point), substitute(failure.value, point))
+    if failure.size is not fold.number(0):
+        details = (*details, substitute(failure.size, point))
     return (
         Statement(temporary, (), Reduction.MIN, True, scope.indices, guards, value, span),
         Abort(fold.binary("!=", found, _NO_FAILURE), site, details),
@@ -92,4 +97,5 @@ def _first(failures: Sequence[_Failure]) -> _Failure:
         fold.either(early.condition, late.condition),
         fold.select(early.condition, early.number, late.number),
         fold.select(early.condition, early.value, late.value),
+        fold.select(early.condition, early.size, late.size),
     )

@@ -1,4 +1,4 @@
-"""From a Def's expressions to a Concrete's: sizes become constants and every conversion is written out.
+"""From a Def's expressions to a Concrete's: sizes become leaves and every conversion is written out.
 
     uint8 A(i) * N, at N=3       ->  int32(A(i)) * 3
     float16 X(i) * 0.5 + X(i)    ->  float32(X(i)) * 0.5 + float32(X(i))
@@ -8,13 +8,14 @@ A lowered expression has the value of the original, but not always its type: a f
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import replace
 
 from tcdsl.arith import fold
 from tcdsl.arith.evaluate import COMPARE
+from tcdsl.arith.extents import as_expr, has_sizes, is_at_most
 from tcdsl.arith.logic import FALSE, TRUE, logical_not
-from tcdsl.arith.sizes import all_tensors, shape_of
+from tcdsl.arith.size_formulas import Sizes, extent_of, extents_of, is_size_formula
+from tcdsl.arith.sizes import all_tensors
 from tcdsl.ir.tensor.nodes import (
     COMPARISONS,
     Binary,
@@ -48,8 +49,8 @@ def _working(type: Type) -> Type:
 class Converter:
     """Lowers the expressions of one def at one set of sizes, each node once."""
 
-    def __init__(self, definition: Def, sizes: Mapping[str, int]) -> None:
-        self.shapes = {tensor.name: shape_of(tensor, sizes) for tensor in all_tensors(definition)}
+    def __init__(self, definition: Def, sizes: Sizes) -> None:
+        self.shapes = {tensor.name: extents_of(tensor, sizes) for tensor in all_tensors(definition)}
         self._types = {name: tensor.type for name, tensor in definition.tensors.items()}
         self._sizes = sizes
         self._lowered: dict[Expr, Expr] = {}
@@ -66,7 +67,12 @@ class Converter:
         )
 
     def range(self, index: Index) -> Index:
-        return Index(index.name, self.subscript(index.start), self.subscript(index.stop))
+        return Index(index.name, self._bound(index.start), self._bound(index.stop))
+
+    def _bound(self, expr: Expr) -> Expr:
+        lowered = self.subscript(expr)
+        is_one_size = has_sizes(lowered) and is_size_formula(expr, self._sizes)
+        return as_expr(extent_of(expr, self._sizes)) if is_one_size else lowered
 
     def subscript(self, expr: Expr) -> Expr:
         # A uint64 past 2^63 turns negative, so it stays outside every tensor.
@@ -95,7 +101,7 @@ class Converter:
             case Const():
                 return node
             case Var(name):
-                return fold.number(self._sizes[name]) if name in self._sizes else node
+                return as_expr(self._sizes[name]) if name in self._sizes else node
             case Read(tensor, subscripts, type):
                 if 0 in self.shapes[tensor]:
                     return fold.zero(_working(type) if type.is_float else type)
@@ -130,12 +136,13 @@ class Converter:
         shape = self.shapes[node.tensor]
         subscripts = tuple(map(self.subscript, node.subscripts))
         outside = any(
-            size == 0 or (isinstance(subscript, Const) and not 0 <= subscript.value < size)
+            size == 0
+            or (isinstance(subscript, Const) and (subscript.value < 0 or is_at_most(size, int(subscript.value))))
             for subscript, size in zip(subscripts, shape, strict=True)
         )
         if outside:
             return default
-        if all(isinstance(subscript, Const) for subscript in subscripts):
+        if all(isinstance(s, Const) and isinstance(size, int) for s, size in zip(subscripts, shape, strict=True)):
             return fold.cast(Read(node.tensor, subscripts, node.element), type)
         return Padded(node.tensor, subscripts, node.element, default, type)
 

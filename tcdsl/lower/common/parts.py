@@ -5,13 +5,12 @@ exp(X(i + k)) in a nest over i and k      ->      the nest T(u) = exp(X(u)), and
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tcdsl.arith.affine import expr_of, form_of, indices_of, interval, is_linear, variable
+from tcdsl.arith.extents import Range, maximum, minimum, typical, typical_volume
 from tcdsl.arith.fold import number
-from tcdsl.arith.intervals import Interval
 from tcdsl.ir.concrete.program import Array
 from tcdsl.ir.nests.nest import Nest
 from tcdsl.ir.nests.program import fresh_name, new_temporary
@@ -27,7 +26,7 @@ class Part:
     value: Expr
     nest: Nest
     summed: tuple[str, ...]
-    axes: Mapping[Expr, Interval]  # the part's indices, or its reads' subscripts if these take no more values
+    axes: Mapping[Expr, Range]  # the part's indices, or its reads' subscripts if these take no more values
 
     @staticmethod
     def of(value: Expr, nest: Nest, arrays: Mapping[str, Array], summed: tuple[str, ...] = ()) -> Part:
@@ -38,7 +37,8 @@ class Part:
 
     @property
     def size(self) -> int:
-        return math.prod(high - low + 1 for low, high in self.axes.values())
+        """The typical one."""
+        return typical_volume(high - low + 1 for low, high in self.axes.values())
 
     def store(self, arrays: dict[str, Array]) -> tuple[Nest, Expr]:
         """Add an array for the part. Gives the nest that fills it, and what to read in the part's place."""
@@ -61,7 +61,7 @@ class Part:
 
 
 def _by_subscript(value: Expr, nest: Nest, arrays: Mapping[str, Array], summed: tuple[str, ...]) -> Part | None:
-    axes: dict[Expr, Interval] = {}
+    axes: dict[Expr, Range] = {}
     # Without a choice in it, the part is wanted only where its plain reads are in bounds.
     may_clip = not any(map(_is_choice, walk(value)))
     for read in reads(value):
@@ -72,11 +72,15 @@ def _by_subscript(value: Expr, nest: Nest, arrays: Mapping[str, Array], summed: 
             for axis in [subscript] if len(kept) == len(indices_of(subscript)) > 0 else kept:
                 low, high = interval(form_of(axis), nest.ranges)
                 if may_clip and not isinstance(read, Padded) and not isinstance(axis, Var):
-                    low, high = max(low, 0), min(high, size - 1)
+                    low, high = maximum(low, 0), minimum(high, size - 1)
                 known = axes.get(axis, (low, high))
-                axes[axis] = (min(low, known[0]), max(high, known[1]))
+                axes[axis] = (minimum(low, known[0]), maximum(high, known[1]))
     unexplained = indices_of(replace_outermost(value, dict.fromkeys(axes, number(0)))).difference(summed)
-    if unexplained or all(isinstance(axis, Var) for axis in axes) or any(low >= high for low, high in axes.values()):
+    if (
+        unexplained
+        or all(isinstance(axis, Var) for axis in axes)
+        or any(typical(high - low) <= 0 for low, high in axes.values())
+    ):
         return None
     return Part(value, nest, summed, axes)
 

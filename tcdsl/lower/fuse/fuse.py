@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from tcdsl.arith.affine import indices_of, simplify
+from tcdsl.arith.extents import Extent
 from tcdsl.arith.logic import TRUE
 from tcdsl.ir.concrete.program import Abort, Role
 from tcdsl.ir.nests.cost import cost
@@ -28,7 +29,7 @@ def _is_plain_map(nest: Nest) -> bool:
     return nest.reduction is None and not nest.guards and nest.condition is TRUE
 
 
-def _bare(subscripts: Sequence[Expr], shape: Sequence[int], extents: Mapping[str, int]) -> dict[str, int] | None:
+def _bare(subscripts: Sequence[Expr], shape: Sequence[Extent], extents: Mapping[str, Extent]) -> dict[str, int] | None:
     """The axis of each index, if the subscripts are distinct indices that run over whole axes."""
     axes = {s.name: axis for axis, s in enumerate(subscripts) if isinstance(s, Var) and extents[s.name] == shape[axis]}
     fixed = sum(isinstance(s, Const) and size == 1 for s, size in zip(subscripts, shape, strict=True))
@@ -56,7 +57,7 @@ def inline_maps(program: NestProgram, store_cost: int) -> NestProgram:
         each = cost(producer.value)
         evaluations = sum(_evaluations(consumers[at], read) for at, read in uses[array.name])
         is_small = all(cost(*consumer.inputs) + each <= _MAX_INLINED_COST for consumer in consumers.values())
-        is_cheaper = evaluations * (each - 1) <= array.size * (each + store_cost)
+        is_cheaper = evaluations * (each - 1) <= array.typical_size * (each + store_cost)
         if each <= 1 or (is_small and is_cheaper):
             for at, consumer in consumers.items():
                 steps[at] = _inlined(consumer, producer, axes)
@@ -65,9 +66,9 @@ def inline_maps(program: NestProgram, store_cost: int) -> NestProgram:
 
 def _evaluations(consumer: Nest, read: Expr) -> int:
     """How often a read is evaluated, with a discount for the reuse inside a tile."""
-    own = math.prod(consumer.extents.get(index, 1) for index in indices_of(read))
+    own = math.prod(consumer.typical_extents.get(index, 1) for index in indices_of(read))
     if read not in reads(consumer.value, consumer.condition):
-        return max(own, math.prod(consumer.extents[index] for index in consumer.left) // 4)
+        return max(own, consumer.count(consumer.left) // 4)
     return max(own, consumer.volume // 4)
 
 

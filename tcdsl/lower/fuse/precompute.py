@@ -24,7 +24,7 @@ _MAX_LOOKS = 32  # at parts that could be small only through sliding subscripts;
 
 def precompute(program: NestProgram, thresholds: Thresholds) -> NestProgram:
     arrays = dict(program.arrays)
-    largest = max((array.size for array in arrays.values()), default=0)
+    largest = max((array.typical_size for array in arrays.values()), default=0)
 
     def expanded(nest: Nest) -> Iterator[Nest]:
         stored: dict[Expr, Expr] = {}

@@ -74,7 +74,7 @@ class _BlockSearch(GroupSearch):
             each = max(1, points // rows.extent)
             least = max(ceil_div(min_bytes, self._pitch(rows)), ceil_div(min_points, each))
             if (size := divisor_near(rows.extent, least, least)) < rows.extent:
-                cuts.append(Cut(rows, size, rows.extent // size))
+                cuts.append(Cut.of(rows, size))
                 points = each * size
         if piece := self._piece_of_a_row(cuts, with_reduced):
             cuts.append(piece)
@@ -96,7 +96,7 @@ class _BlockSearch(GroupSearch):
                 columns.shares_an_index(cut.rows) for cut in cuts
             ):
                 size = divisor_near(columns.extent, 1, fitting * 2 // 3)  # it may be half as large again
-                return Cut(columns, size, columns.extent // size)
+                return Cut.of(columns, size)
         return None
 
     def private(self, rows: Rows) -> set[str]:

@@ -12,6 +12,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tcdsl.arith.affine import indices_of
+from tcdsl.arith.extents import Extent, Size, maximum, minimum, pieces, typical, typical_count
+from tcdsl.arith.extents import most as limit_of
 from tcdsl.arith.integers import ceil_div
 from tcdsl.ir.concrete.program import Abort, Array, Role
 from tcdsl.ir.nests.nest import Nest
@@ -22,6 +24,8 @@ from tcdsl.support.thresholds import Thresholds
 _LOOKAHEAD = 64  # steps
 _MIN_RUN_BYTES = 512  # of consecutive memory, for the prefetcher
 _LONG_ROWS = 8  # in a block, if they outgrow the cache anyway: single rows of distances cost 3 to 4 times the cycles
+# How far above its typical value a run-time size may well be, and how far it must not cost huge scratch memory.
+_NEAR_GROWTH, _FAR_GROWTH = 4, 1024
 _MAX_REUSE = 128  # a nest that uses each element more often than this hardly waits for memory
 
 
@@ -30,10 +34,14 @@ class Cut:
     """`count` blocks of `size` rows, from `start`. A `run` of blocks adds to the same partial results."""
 
     rows: Rows
-    size: int
-    count: int
-    start: int = 0
-    run: int = 1
+    size: Extent
+    count: Extent
+    start: Extent = 0
+    most_slots: int | None = None  # of partial results; by default each block has its own
+
+    @staticmethod
+    def of(rows: Rows, size: int) -> Cut:
+        return Cut(rows, size, rows.extent // size)
 
     @property
     def index(self) -> str:
@@ -41,8 +49,24 @@ class Cut:
         return f"{self.rows.indices[0]}@rows"
 
     @property
-    def slots(self) -> int:
-        return ceil_div(self.count, self.run)
+    def run(self) -> Extent:
+        return maximum(pieces(self.count, self.most_slots), 1) if self.most_slots else 1
+
+    @property
+    def slots(self) -> Extent:
+        slots = pieces(self.count, self.run)
+        return maximum(minimum(slots, self.most_slots or slots), 1)
+
+    @property
+    def rest(self) -> Cut | None:
+        """One block of the rows that are left over."""
+        extent, start = self.rows.extent, self.size * self.count
+        size = minimum(extent - start, self.size - 1, extent)
+        return Cut(self.rows, size, 1, start) if size else None
+
+
+def blocks_in(cuts: Sequence[Cut]) -> int:
+    return math.prod(max(1, cut.rows.typical // typical(cut.size)) for cut in cuts)
 
 
 def touched(nest: Nest) -> list[Read | Padded]:
@@ -65,22 +89,33 @@ class GroupSearch:
     thresholds: Thresholds
 
     def _bytes(self, name: str) -> int:
-        return self.arrays[name].size * self.arrays[name].type.bytes
+        return self.arrays[name].typical_size * self.arrays[name].type.bytes
 
     def _is_large(self, name: str) -> bool:
-        return self._bytes(name) >= (self.thresholds.group_large_bytes or self.cache)
+        is_large = _grown_bytes(self.arrays[name], _NEAR_GROWTH) >= (self.thresholds.group_large_bytes or self.cache)
+        return is_large or self._may_be_huge(name)
 
     @functools.cached_property
     def _argument_bytes(self) -> int:
-        given = [array.name for array in self.arrays.values() if array.role not in (Role.TEMPORARY, Role.PRIVATE)]
-        return sum(map(self._bytes, given))
+        return sum(self._bytes(array.name) for array in self._arguments)
+
+    @functools.cached_property
+    def _arguments(self) -> list[Array]:
+        return [array for array in self.arrays.values() if array.role not in (Role.TEMPORARY, Role.PRIVATE)]
 
     def _is_huge(self, size_bytes: int) -> bool:
         """Whether this much scratch memory dwarfs the arguments, so that memory matters more than speed."""
         return size_bytes >= max(8 * self.cache, 4 * self._argument_bytes)
 
+    def _may_be_huge(self, name: str) -> bool:
+        """At typical sizes, or far above them."""
+        if isinstance(self.arrays[name].size, int):
+            return self._is_huge(self._bytes(name))
+        arguments = sum(_grown_bytes(array, _FAR_GROWTH) for array in self._arguments)
+        return _grown_bytes(self.arrays[name], _FAR_GROWTH) >= max(8 * self.cache, 4 * arguments)
+
     def reuse(self, nest: Nest) -> float:
-        return nest.volume / max(1, *(self.arrays[access.tensor].size for access in touched(nest)))
+        return nest.volume / max(1, *(self.arrays[access.tensor].typical_size for access in touched(nest)))
 
     def members(self, rows: Rows) -> dict[int, Nest]:
         return {at: step for at in sorted(rows.indices) if isinstance(step := self.steps[at], Nest)}
@@ -129,7 +164,7 @@ class GroupSearch:
         names = [access.tensor for access in touched(nest)]
         if index in nest.reduced and not (may_reduce and any(map(self._is_large, names))):
             return False
-        return self.reuse(nest) < _MAX_REUSE or any(self._is_huge(self._bytes(name)) for name in names)
+        return self.reuse(nest) < _MAX_REUSE or any(map(self._may_be_huge, names))
 
     def _least_block(self, rows: Rows, most: float = math.inf) -> int:
         """Fewer rows than this would cost a member its register tile, or memory its long runs.
@@ -141,40 +176,45 @@ class GroupSearch:
         least = 1
         for position, nest in self.members(rows).items():
             shared = [a for a in touched(nest) if rows.indices[position] not in indices_of(a)]
-            share = max((self.arrays[access.tensor].size for access in shared), default=0) * rows.extent / nest.volume
+            share = (
+                max((self.arrays[access.tensor].typical_size for access in shared), default=0)
+                * rows.typical
+                / nest.volume
+            )
             least = max(least, math.ceil(min(1, share) * max(min(8, most), min(48, self.reuse(nest)))))
         for name, axis in rows.axes.items():
             array = self.arrays[name]
-            if array.strides and array.strides[axis] and self._is_large(name):
-                least = max(least, ceil_div(_MIN_RUN_BYTES, abs(array.strides[axis] * array.type.bytes)))
+            if array.strides and (stride := typical(array.strides[axis])) and self._is_large(name):
+                least = max(least, ceil_div(_MIN_RUN_BYTES, abs(stride * array.type.bytes)))
         return least
 
     def _cuts(self, dimensions: Sequence[Rows]) -> list[Cut]:
         """Single rows along the first dimensions and blocks along the last, until a block is small."""
         counts = self._touches(dimensions[0])
         held = float(sum(self._bytes(name) for name in dimensions[0].axes if counts[name] > 1))
-        is_huge = any(self._is_huge(self._bytes(name)) for name in self.private(dimensions[0]))
+        is_huge = any(map(self._may_be_huge, self.private(dimensions[0])))
         min_chunks = self.thresholds.group_min_chunks / (2 if is_huge else 1)
         enough_chunks = self.thresholds.group_enough_chunks
         cuts: list[Cut] = []
         for rows in dimensions:
             if any(rows.shares_an_index(cut.rows) for cut in cuts):
                 continue
-            row_bytes, chunks = max(1, held / rows.extent), math.prod(cut.count for cut in cuts)
+            row_bytes, chunks = max(1, held / rows.typical), blocks_in(cuts)
             fitting = self.cache / row_bytes
             most = max(4 * fitting, min(_LONG_ROWS, self._argument_bytes / row_bytes) if is_huge else 0)
             least = max(1, min(self._least_block(rows, fitting / 2), int(most)))
-            wanted = min(int(fitting / 32), rows.extent * chunks // enough_chunks)
-            size = divisor_near(rows.extent, least, max(least, wanted))
-            if size >= rows.extent:
+            wanted = min(int(fitting / 32), rows.typical * chunks // enough_chunks)
+            size = divisor_near(rows.typical, least, max(least, wanted))
+            if size >= rows.typical and not (is_huge and isinstance(rows.extent, Size)):
                 continue
             if is_huge and cuts and chunks >= min_chunks and self._is_huge(self._partial_bytes(cuts)):
                 break  # only the last cut has runs, so each row of the others would get a partial result
-            cuts.append(Cut(rows, size, rows.extent // size))
+            cuts.append(Cut.of(rows, size))
             held = row_bytes * size
-            if size > 1 or (held <= self.cache / 4 and chunks * rows.extent >= enough_chunks):
+            if size > 1 or (held <= self.cache / 4 and chunks * rows.typical >= enough_chunks):
                 break
-        is_spread = math.prod(cut.count for cut in cuts) >= min_chunks
+        growth = _FAR_GROWTH if is_huge else _NEAR_GROWTH
+        is_spread = blocks_in(cuts) * growth ** any(isinstance(cut.count, Size) for cut in cuts) >= min_chunks
         return cuts if is_spread and (held <= self.cache or is_huge) else []
 
     def _touches(self, rows: Rows) -> Counter[str]:
@@ -182,7 +222,7 @@ class GroupSearch:
 
     def _partial_bytes(self, cuts: Sequence[Cut]) -> int:
         return sum(
-            math.prod(cut.slots for cut in over) * self._bytes(nest.written)
+            math.prod(typical(cut.slots) for cut in over) * self._bytes(nest.written)
             for position, nest in self.members(cuts[-1].rows).items()
             if (over := reduced_cuts(cuts, position, nest))
         )
@@ -195,12 +235,18 @@ class GroupSearch:
         saved = sum(self._bytes(name) * (counts[name] - 1 + (name in private)) for name in large)
         is_reduced = any(reduced_cuts([last], *member) for member in members.items())
         for share in (1, 2, 4, 8):
-            slots = ceil_div(self.thresholds.group_enough_chunks, share * math.prod(cut.count for cut in outer))
-            cuts = [*outer, replace(last, run=ceil_div(last.count, slots) if is_reduced else 1)]
+            slots = ceil_div(self.thresholds.group_enough_chunks, share * blocks_in(outer))
+            cuts = [*outer, replace(last, most_slots=slots if is_reduced else None)]
             partials = self._partial_bytes(cuts)
             if partials <= max(4 * self.cache, saved / 32):
                 break
         return saved - self.thresholds.group_partials_cost * partials, list(cuts)
+
+
+def _grown_bytes(array: Array, growth: int) -> int:
+    """With each run-time extent at so many times its typical value."""
+    extents = (min(limit_of(extent), growth * typical_count(extent)) for extent in array.shape)
+    return math.prod(extents) * array.type.bytes
 
 
 def divisor_near(extent: int, least: int, wanted: int) -> int:

@@ -12,7 +12,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from tcdsl.arith.affine import expr_of, variable
+from tcdsl.arith.affine import expr_of, scaled, variable
+from tcdsl.arith.extents import as_expr
 from tcdsl.arith.fold import number
 from tcdsl.ir.concrete.program import Abort, Array, Role
 from tcdsl.ir.nests.long_sums import carry_type
@@ -20,7 +21,7 @@ from tcdsl.ir.nests.nest import Nest
 from tcdsl.ir.nests.program import Group, GroupedProgram, NestProgram, new_temporary
 from tcdsl.ir.nests.shares import clearing, merging
 from tcdsl.ir.nests.values import Total, combined, converted
-from tcdsl.ir.tensor.nodes import Binary, Expr, Padded, Read, Var, reads, rewrite
+from tcdsl.ir.tensor.nodes import Binary, Call, Expr, Padded, Read, Var, reads, rewrite
 from tcdsl.ir.types import Type
 from tcdsl.lower.algorithms.estimates import set_apart
 from tcdsl.lower.common.dataflow import changing_arrays
@@ -61,11 +62,10 @@ class _Writer:
             self._make_private(name, {cut.rows.axes[name]: cut for cut in cuts})
 
     def steps(self) -> Iterator[Nest | Group[Nest]]:
-        last = self.cuts[-1]
         yield from (clearing(shares, self.members[position]) for position, shares in self.partials.items())
         yield self._group(self.cuts)
-        if rest := last.rows.extent % last.size:
-            yield self._group([*self.cuts[:-1], Cut(last.rows, rest, 1, last.size * last.count)])
+        if rest := self.cuts[-1].rest:
+            yield self._group([*self.cuts[:-1], rest])
         yield from map(self._merge, self.partials)
 
     def _partials(self, position: int) -> Array:
@@ -83,7 +83,7 @@ class _Writer:
 
     def _group(self, cuts: Sequence[Cut]) -> Group[Nest]:
         body = [self._cut(nest, at, cuts) for at in self.members for nest in self._turn(at, cuts)]
-        return Group({cut.index: cut.count for cut in cuts if cut.count > 1}, cuts[-1].run, tuple(body))
+        return Group({cut.index: cut.count for cut in cuts if cut.count != 1}, cuts[-1].run, tuple(body))
 
     def _turn(self, position: int, cuts: Sequence[Cut]) -> list[Nest]:
         """A member, made to add to its partial results if it has any."""
@@ -92,8 +92,7 @@ class _Writer:
             return [nest]
         assert nest.reduction is not None
         over = reduced_cuts(cuts, position, nest)
-        slots = [Binary("/", Var(cut.index), number(cut.run), Type.INDEX) for cut in over]
-        share = Read(array.name, (*slots, *map(Var, nest.left)), array.type)
+        share = Read(array.name, (*map(_slot, over), *map(Var, nest.left)), array.type)
         result = combined(nest.reduction, share, converted(nest.estimate or Total(nest.value.type), array.type))
         adding = replace(nest, target=share, result=result)
         if nest.estimate is None:
@@ -115,7 +114,7 @@ class _Writer:
         for cut in cuts:
             if (index := cut.rows.indices[position]) in extents:
                 extents[index] = cut.size
-                values[index] = expr_of(variable(cut.index) * cut.size + variable(index) + cut.start)
+                values[index] = expr_of(scaled(variable(cut.index), cut.size) + variable(index) + cut.start)
         within = {
             name: {axis: Var(rows.indices[position]) for axis, rows in axes.items()}
             for name, axes in self.private.items()
@@ -127,6 +126,12 @@ class _Writer:
             return node
 
         return _without_unit_indices(nest.reindex(extents, values).map(lambda expr: rewrite(expr, localised)))
+
+
+def _slot(cut: Cut) -> Expr:
+    """The partial result that a block adds to. The `min` changes nothing, but shows it to be in bounds."""
+    slot = Binary("/", Var(cut.index), as_expr(cut.run), Type.INDEX)
+    return slot if isinstance(cut.run, int) else Call("min", (slot, as_expr(cut.slots - 1)), Type.INDEX)
 
 
 def _without_unit_indices(nest: Nest) -> Nest:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 from tcdsl.arith.affine import indices_of
+from tcdsl.arith.extents import Extent, typical_count
 from tcdsl.ir.concrete.program import Abort
 from tcdsl.ir.nests.nest import Nest
 from tcdsl.ir.tensor.nodes import Expr, Padded, Read, Var, reads
@@ -18,10 +19,14 @@ from tcdsl.ir.tensor.nodes import Expr, Padded, Read, Var, reads
 class Rows:
     """A dimension that some steps share. Steps are known by their positions."""
 
-    extent: int
+    extent: Extent
     indices: dict[int, str] = field(default_factory=dict)  # of each member
     axes: dict[str, int] = field(default_factory=dict)  # of the arrays that members touch
     earlier: list[int] = field(default_factory=list)  # other steps, which can run before all members
+
+    @property
+    def typical(self) -> int:
+        return typical_count(self.extent)
 
     def shares_an_index(self, other: Rows) -> bool:
         return bool(self.indices.items() & other.indices.items())

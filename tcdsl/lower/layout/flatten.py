@@ -15,17 +15,19 @@ from tcdsl.arith.affine import (
     Form,
     Ranges,
     at_least_zero,
-    coefficients,
     expr_of,
     form_of,
-    hidden_indices,
     indices_of,
-    interval,
+    may_fail,
+    opaque_indices,
+    scaled,
+    slopes,
     total,
 )
+from tcdsl.arith.extents import Extent, typical, typical_count, volume
 from tcdsl.arith.fold import number
 from tcdsl.arith.logic import conjunction
-from tcdsl.ir.concrete.program import Abort, Array
+from tcdsl.ir.concrete.program import Abort, Array, row_major
 from tcdsl.ir.nests.nest import FlatNest, Nest
 from tcdsl.ir.nests.program import FlatProgram, Group, GroupedProgram, nests_in
 from tcdsl.ir.nests.values import Element, converted
@@ -66,10 +68,10 @@ def _flat_nest(nest: Nest, arrays: Mapping[str, Array]) -> FlatNest:
 
 def _offset(read: Read | Padded, array: Array) -> Form:
     assert array.strides is not None
-    return total(form_of(s) * stride for s, stride in zip(read.subscripts, array.strides, strict=True))
+    return total(scaled(form_of(s), stride) for s, stride in zip(read.subscripts, array.strides, strict=True))
 
 
-def _layout(array: Array, writer: Nest, arrays: Mapping[str, Array]) -> tuple[int, ...]:
+def _layout(array: Array, writer: Nest, arrays: Mapping[str, Array]) -> tuple[Extent, ...]:
     """Row-major, except that the axes which the largest operand shares keep that operand's order.
 
     A short axis stays innermost only if it is so in that operand too.
@@ -77,26 +79,24 @@ def _layout(array: Array, writer: Nest, arrays: Mapping[str, Array]) -> tuple[in
     order = list(range(len(array.shape)))
     sources = [read for read in reads(writer.value, writer.condition) if arrays[read.tensor].strides is not None]
     if sources:
-        largest = max(sources, key=lambda read: arrays[read.tensor].size)
-        steps = coefficients(_offset(largest, arrays[largest.tensor]))
+        largest = max(sources, key=lambda read: arrays[read.tensor].typical_size)
+        steps = {i: typical(step) for i, step in slopes(_offset(largest, arrays[largest.tensor])).items()}
         pitch = [max((abs(steps.get(i, 0)) for i in indices_of(s)), default=0) for s in writer.target.operands]
         shared = [axis for axis in order if pitch[axis]]
         by_pitch = sorted(shared, key=lambda axis: -pitch[axis])
         if by_pitch != shared or len(shared) == len(order):
             order = [by_pitch.pop(0) if pitch[axis] else axis for axis in order]
-        if long := [axis for axis in order if array.shape[axis] >= _VECTOR]:
+        if long := [axis for axis in order if typical_count(array.shape[axis]) >= _VECTOR]:
             inner = order[order.index(long[-1]) :]
             taken = {0, *(pitch[axis] for axis in long)}
             order[-len(inner) :] = sorted(inner, key=lambda axis: axis in long or pitch[axis] not in taken)
-    strides, stride = [0] * len(order), 1
-    for axis in reversed(order):
-        strides[axis], stride = stride, stride * array.shape[axis]
-    return tuple(strides)
+    strides = row_major([array.shape[axis] for axis in order])
+    return tuple(strides[order.index(axis)] for axis in range(len(order)))
 
 
 def undecided(bounds: Iterable[Form], ranges: Ranges) -> tuple[Expr, ...]:
     """Those of `bounds` that can be negative."""
-    return tuple(dict.fromkeys(expr_of(bound.primitive()) for bound in bounds if interval(bound, ranges)[0] < 0))
+    return tuple(dict.fromkeys(expr_of(bound.primitive()) for bound in bounds if may_fail(bound, ranges)))
 
 
 def _elements(expr: Expr, arrays: Mapping[str, Array], ranges: Ranges) -> Expr:
@@ -153,13 +153,13 @@ def merge_indices(nest: FlatNest) -> FlatNest:
     """Make one index of each two that every access walks through as one."""
     while True:
         forms = _forms(nest)
-        columns = [coefficients(form) for form in forms]
-        hidden = frozenset().union(*map(hidden_indices, forms))
+        columns = [slopes(form) for form in forms]
+        hidden = frozenset().union(*map(opaque_indices, forms))
         for outer, inner in itertools.permutations([i for i in nest.free if i not in hidden], 2):
             run = nest.extents[inner]
             is_alike = (outer in nest.reduced) == (inner in nest.reduced)
             if is_alike and all(column.get(outer, 0) == run * column.get(inner, 0) for column in columns):
-                extents = {**nest.extents, inner: run * nest.extents[outer]}
+                extents = {**nest.extents, inner: volume([run, nest.extents[outer]])}
                 del extents[outer]
                 nest = nest.reindex(extents, {outer: number(0)})
                 break

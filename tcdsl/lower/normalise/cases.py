@@ -12,6 +12,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from tcdsl.arith.affine import at_least_zero, inequality
+from tcdsl.arith.extents import as_expr
 from tcdsl.arith.fold import number
 from tcdsl.arith.logic import conjunction, conjuncts, guard_negation
 from tcdsl.ir.concrete.program import Concrete, expand
@@ -46,7 +47,7 @@ def split_cases(program: Concrete, thresholds: Thresholds) -> Concrete:
             return
         total = new_temporary(arrays, target.name, type, target.shape)
         yield from (replace(part, target=total.name, reset=part is parts[0]) for part in parts)
-        indices = tuple(Index(f"i{axis}", number(0), number(size)) for axis, size in enumerate(target.shape))
+        indices = tuple(Index(f"i{axis}", number(0), as_expr(size)) for axis, size in enumerate(target.shape))
         cell = tuple(Var(index.name) for index in indices)
         yield replace(statement, subscripts=cell, indices=indices, guards=(), value=Read(total.name, cell, type))
 

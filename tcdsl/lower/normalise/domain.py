@@ -24,7 +24,7 @@ from tcdsl.arith.affine import (
     simplify,
     variable,
 )
-from tcdsl.arith.intervals import Interval, narrowed
+from tcdsl.arith.extents import Extent, Range, is_at_most, is_nonnegative, most, typical, typical_count
 from tcdsl.arith.logic import FALSE, TRUE, guard_negation
 from tcdsl.ir.nests.program import fresh_name
 from tcdsl.ir.tensor.nodes import Binary, Expr, Unary, Var
@@ -46,7 +46,7 @@ class Domain:
     `subscripts` and `value` are carried along through each change of variables.
     """
 
-    ranges: dict[str, Interval]
+    ranges: dict[str, Range]
     subscripts: list[Form]
     value: Expr
     guards: list[Form] = field(default_factory=list)
@@ -57,15 +57,18 @@ class Domain:
         lists = list(self.guards), list(self.equalities), list(self.conditions)
         return Domain(dict(self.ranges), list(self.subscripts), self.value, *lists)
 
-    def extent(self, index: str) -> int:
+    def extent(self, index: str) -> Extent:
         return self.ranges[index][1] - self.ranges[index][0] + 1
+
+    def typical_extent(self, index: str) -> int:
+        return typical_count(self.extent(index))
 
     @property
     def volume(self) -> int:
-        return math.prod(map(self.extent, self.ranges))
+        return math.prod(map(self.typical_extent, self.ranges))
 
-    def add_index(self, like: str, low: int, high: int) -> str:
-        if low > high:
+    def add_index(self, like: str, low: Extent, high: Extent) -> str:
+        if is_at_most(high + 1, low):
             raise EmptyDomain
         name = fresh_name(like, self.ranges)
         self.ranges[name] = (low, high)
@@ -97,9 +100,9 @@ class Domain:
     def require_guard(self, form: Form) -> None:
         for guard in (guard for each in (*implied(form, self.ranges), form) for guard in self._cases(each)):
             low, high = interval(guard, self.ranges)
-            if high < 0:
+            if is_at_most(high, -1):
                 raise EmptyDomain
-            if low < 0 and not any(known.implies(guard) for known in self.guards):
+            if not is_nonnegative(low) and not any(known.implies(guard) for known in self.guards):
                 self.guards = [known for known in self.guards if not guard.implies(known)] + [guard]
 
     def _cases(self, form: Form) -> list[Form]:
@@ -133,7 +136,7 @@ class Domain:
         """The indices that `form == 0` can be solved for, the longest first."""
         hidden = hidden_indices(form)
         units = [index for index, c in coefficients(form).items() if abs(c) == 1 and index not in hidden]
-        return sorted(units, key=self.extent, reverse=True)
+        return sorted(units, key=self.typical_extent, reverse=True)
 
     def solve_for(self, index: str, equality: Form) -> None:
         self.substitute({index: equality.without(Var(index)) * -equality[Var(index)]})
@@ -141,8 +144,13 @@ class Domain:
     def solve_equalities(self) -> None:
         while self.equalities:
             equality = self.equalities.pop(0)
-            if equality.constant % (math.gcd(*equality.terms.values()) or abs(equality.constant) + 1):
-                raise EmptyDomain
+            step, constant = math.gcd(*equality.terms.values()), equality.constant
+            if rest := constant % step if step else constant:
+                if isinstance(rest, int):
+                    raise EmptyDomain
+                self.require_guard(Affine(constant=rest))
+                self.require_guard(Affine(constant=-rest))
+                equality -= 0 if step else rest
             equality = equality.primitive()
             units = self.unit_indices(equality)
             inner = [index for index in units if not any(form[Var(index)] for form in self.subscripts)]
@@ -157,21 +165,35 @@ class Domain:
         """Shrink the ranges, except those of `keep`, to what the guards allow."""
         for _ in range(_TIGHTENING_ROUNDS):
             before = dict(self.ranges)
-            for guard in self.guards:
+            for guard in list(self.guards):
                 for index, coefficient in coefficients(guard).items():
-                    if index in keep:
-                        continue
-                    greatest = interval(guard.without(Var(index)), self.ranges)[1]
-                    low, high = narrowed(self.ranges[index], coefficient, greatest)
-                    if low > high:
-                        raise EmptyDomain
-                    self.ranges[index] = (low, high)
+                    if index not in keep:
+                        greatest = interval(guard.without(Var(index)), self.ranges)[1]
+                        self._narrow(index, 1 if coefficient < 0 else -1, greatest // abs(coefficient))
             if before == self.ranges:
                 break
         self.substitute({index: Affine(constant=low) for index, (low, high) in self.ranges.items() if low == high})
         self.solve_equalities()
 
-    def bands(self) -> Iterator[tuple[Form, int]]:
+    def _narrow(self, index: str, sign: int, reach: Extent) -> None:
+        """Take in that `sign * index <= reach`.
+
+        Of two ends that only a call can compare, the range gets the typically nearer one, and the other is a guard.
+        An extent that is a number stays one, so that a filter's taps can still be unrolled.
+        """
+        low, high = self.ranges[index]
+        old = high if sign > 0 else -low
+        if isinstance(high - low, int):
+            reach = old + most(reach - old)
+        if reach == old or not (is_at_most(reach, old) or typical(reach) < typical(old)):
+            return
+        low, high = self.ranges[index] = (low, reach) if sign > 0 else (-reach, high)
+        if is_at_most(high + 1, low):
+            raise EmptyDomain
+        if not is_at_most(reach, old):
+            self.require_guard(variable(index) * -sign + old)
+
+    def bands(self) -> Iterator[tuple[Form, Extent]]:
         """Each `(form, width)` for which the guards say `0 <= form < width`."""
         for position, lower in enumerate(self.guards):
             for upper in self.guards[position + 1 :]:
@@ -180,7 +202,7 @@ class Domain:
 
     def start_at_zero(self) -> None:
         """Shift each range to start at 0, and give the indices back the user's names where these are free."""
-        ranges: dict[str, Interval] = {}
+        ranges: dict[str, Range] = {}
         values = {}
         for index, (low, high) in self.ranges.items():
             name = fresh_name(index.split("'")[0], ranges)

@@ -10,11 +10,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 
-from tcdsl.arith.affine import Form, Ranges, form_of, interval, is_index_arithmetic
+from tcdsl.arith.affine import Form, Ranges, form_of, interval, is_index_arithmetic, may_fail
+from tcdsl.arith.extents import limits, maximum, most
 from tcdsl.arith.fold import number
 from tcdsl.ir.tensor.nodes import Binary, Call, Cast, Const, Expr, Unary, Var, walk
 from tcdsl.ir.types import Type
-from tcdsl.lower.specialise.wrapping import LARGEST_EXACT
+from tcdsl.lower.common.exactness import LARGEST_EXACT
 
 _ORDERINGS = ("<", "<=", ">", ">=")
 _WHOLE_FLOATS = {Type.FLOAT32: 1 << 24, Type.FLOAT64: LARGEST_EXACT}  # integers up to here are exact
@@ -44,7 +45,7 @@ def linearised(guard: Form, ranges: Ranges) -> Iterator[Form]:
         match atom:
             case Binary("/", numerator, Const(divisor, _), _) if divisor > 0 and abs(sign) == len(others) == 1:
                 whole = rest * int(divisor) + form_of(numerator) * sign + (0 if sign > 0 else int(divisor) - 1)
-                if max(map(abs, interval(whole, ranges))) <= LARGEST_EXACT:
+                if max(map(abs, limits(interval(whole, ranges)))) <= LARGEST_EXACT:
                     yield from linearised(whole, ranges)
                     return
     yield guard.primitive()
@@ -55,8 +56,8 @@ def implied(guard: Form, ranges: Ranges) -> Iterator[Form]:
     for atom, coefficient in guard.terms.items():
         match atom:
             case Call("abs", (distance,)) | Binary("*", distance, _) if coefficient < 0 and len({*atom.operands}) == 1:
-                most = max(0, interval(guard.without(atom), ranges)[1] // -coefficient)
-                reach = most if isinstance(atom, Call) else math.isqrt(most)
+                room = maximum(0, interval(guard.without(atom), ranges)[1] // -coefficient)
+                reach = room if isinstance(atom, Call) else math.isqrt(most(room))
                 yield from (form_of(distance) + reach, -form_of(distance) + reach)
 
 
@@ -108,12 +109,12 @@ def _as_index(value: Expr, ranges: Ranges) -> tuple[Expr | None, bool]:
                 whole[node] = Call(function.removeprefix("f"), operands, Type.INDEX)
             case _:
                 return None, False
-        low, high = interval(form_of(whole[node]), ranges)
+        low, high = limits(interval(form_of(whole[node]), ranges))
         if max(-low, high) > LARGEST_EXACT or node.type not in _WHOLE_FLOATS:
             return None, False
         if not rounded.isdisjoint(node.operands):
             is_sum = isinstance(node, Binary) and node.op == "+"
-            if not is_sum or any(interval(form_of(operand), ranges)[0] < 0 for operand in operands):
+            if not is_sum or any(may_fail(form_of(operand), ranges) for operand in operands):
                 return None, False
             rounded.add(node)
         elif max(-low, high) > _WHOLE_FLOATS[node.type]:

@@ -14,6 +14,7 @@ from typing import TypeAlias
 
 from tcdsl.arith import fold
 from tcdsl.arith.affine import indices_of, is_index_arithmetic, simplify
+from tcdsl.arith.extents import at_typical, most
 from tcdsl.arith.fold import number
 from tcdsl.arith.logic import FALSE, TRUE, logical_not
 from tcdsl.ir.nests.cost import own_cost
@@ -26,6 +27,7 @@ from tcdsl.support.thresholds import Thresholds
 Factor: TypeAlias = tuple[str, Expr]  # "*" or "/", and the operand
 
 _MAX_FACTORS = 16
+_MAX_TERMS = 2**50  # of a sum that can finish
 _MAX_ENUMERATION = 256
 _MAX_REGROUPED_WORK = 0.8  # the share of the work that may remain
 _SMALLEST_NORMAL = {Type.FLOAT32: 2.0**-126, Type.FLOAT64: 2.0**-1022}
@@ -133,8 +135,8 @@ def hoist_factors(nest: Nest, thresholds: Thresholds) -> Nest:
 def _scaled(nest: Nest, scales: list[Factor], is_sound: bool) -> tuple[Expr, Expr]:
     """The total times the scales, and whether those still to come would magnify a step that may have underflowed."""
     type = nest.value.type
-    zero, terms = Const(0.0, type), math.prod(nest.extents[index] for index in nest.reduced)
-    tiny = Const(_SMALLEST_NORMAL[type] * 2 ** terms.bit_length(), type)
+    zero, terms = Const(0.0, type), math.prod(most(nest.extents[index]) for index in nest.reduced)
+    tiny = Const(_SMALLEST_NORMAL[type] * 2 ** min(terms, _MAX_TERMS).bit_length(), type)
     total: Expr = Total(type)
     doubt: Expr = FALSE
     is_nonzero = fold.binary("!=", total, zero) if is_sound else TRUE
@@ -219,8 +221,9 @@ def _is_below(value: Expr, limit: Expr) -> Expr:
 
 
 def _never_shrinks(op: str, operand: Expr) -> bool:
-    """Then a total that overflows without the factor does so with it too."""
-    return isinstance(operand, Const) and (abs(operand.value) >= 1 if op == "*" else abs(operand.value) <= 1)
+    """Then a total that overflows without the factor does so with it too, and an empty one stays 0."""
+    size = abs(operand.value) if isinstance(operand, Const) else 0
+    return 1 <= size < math.inf if op == "*" else 0 < size <= 1
 
 
 def _count_in(operand: Expr) -> Expr | None:
@@ -237,11 +240,12 @@ def _keeps_zero(op: str, operand: Expr, nest: Nest) -> bool:
 
 
 def _is_never_zero(count: Expr, nest: Nest) -> bool:
+    """At typical sizes. At others, 0 / 0 makes an Estimate that is not finite, so the terms are summed as written."""
     if isinstance(count, Binary) and count.op == "*":
         return _is_never_zero(count.left, nest) and _is_never_zero(count.right, nest)
     indices = sorted(indices_of(count))
-    if math.prod(nest.extents[index] for index in indices) > _MAX_ENUMERATION:
+    if nest.count(indices) > _MAX_ENUMERATION:
         return False
-    points = itertools.product(*(map(number, range(nest.extents[index])) for index in indices))
-    values = (simplify(count, {}, dict(zip(indices, point, strict=True))) for point in points)
+    points = itertools.product(*(map(number, range(nest.typical_extents[index])) for index in indices))
+    values = (simplify(at_typical(count), {}, dict(zip(indices, point, strict=True))) for point in points)
     return all(isinstance(value, Const) and value.value != 0 for value in values)

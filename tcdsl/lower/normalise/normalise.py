@@ -26,8 +26,8 @@ from tcdsl.arith.affine import (
     simplify,
     variable,
 )
+from tcdsl.arith.extents import Extent, is_at_most, maximum, minimum, offset_in, pieces, product, typical, typical_count
 from tcdsl.arith.fold import number
-from tcdsl.arith.integers import ceil_div
 from tcdsl.arith.logic import conjunction, guard_negation
 from tcdsl.ir.concrete.program import Array
 from tcdsl.ir.nests.nest import Nest
@@ -55,7 +55,7 @@ def normalise(statement: Statement, target: Array) -> Nest | None:
                 _solve_floors(domain)
                 candidate = _nest(statement, domain, target)
                 is_as_good = len(candidate.ordered) <= len(nest.ordered) and candidate.volume <= limit * nest.volume
-                if is_as_good or nest.volume > _MAX_WASTE * (candidate.volume + target.size):
+                if is_as_good or nest.volume > _MAX_WASTE * (candidate.volume + target.typical_size):
                     nest = candidate
     except EmptyDomain:
         return None
@@ -112,8 +112,8 @@ def _solve_floors(domain: Domain) -> None:
     for _ in range(len(domain.ranges)):
         for band, width in domain.bands():
             floors = [index for index, c in coefficients(band).items() if abs(c) == width]
-            if floors and is_linear(band) and not domain.unit_indices(band):
-                index, opposite = max(floors, key=domain.extent), -band + width - 1
+            if floors and isinstance(width, int) and is_linear(band) and not domain.unit_indices(band):
+                index, opposite = max(floors, key=domain.typical_extent), -band + width - 1
                 domain.guards = [guard for guard in domain.guards if guard not in (band, opposite)]
                 dividend = (band if band[Var(index)] < 0 else opposite).without(Var(index))
                 quotient = simplify(Binary("/", expr_of(dividend), number(width), Type.INDEX), domain.ranges)
@@ -147,7 +147,7 @@ def _nest(statement: Statement, domain: Domain, target: Array) -> Nest:
         _skew_bands(domain)
         scatter = domain.copy()
         writers = _give_each_element_one_writer(domain, target.shape, cover=statement.reset)
-        if domain.volume > _MAX_WASTE * (scatter.volume + target.size):  # far more residues than values
+        if domain.volume > _MAX_WASTE * (scatter.volume + target.typical_size):  # far more residues than values
             domain, writers = scatter, _bare_indices(scatter)
         domain.tighten(keep=writers)
     # Shifting renames indices, so their roles are read off the subscripts afterwards.
@@ -182,7 +182,9 @@ def _skew_bands(domain: Domain) -> None:
     for _ in range(len(domain.ranges)):
         left = _left_indices(domain)
         for band, width in domain.bands():
-            units = [index for index in domain.unit_indices(band) if domain.extent(index) > width]
+            units = [
+                index for index in domain.unit_indices(band) if domain.typical_extent(index) > typical_count(width)
+            ]
             # A left index is skewed only to undo a stride, which the split by residue then takes up.
             is_strided = any(abs(c) > 1 and index not in left for index, c in coefficients(band).items())
             usable = [index for index in units if index not in left] or (units if is_strided else [])
@@ -194,7 +196,7 @@ def _skew_bands(domain: Domain) -> None:
             return
 
 
-def _give_each_element_one_writer(domain: Domain, shape: Sequence[int], cover: bool) -> frozenset[str]:
+def _give_each_element_one_writer(domain: Domain, shape: Sequence[Extent], cover: bool) -> frozenset[str]:
     """Change variables dimension by dimension; return the indices that an element determines."""
     writers: set[str] = set()
     pending = list(range(len(shape)))
@@ -214,17 +216,17 @@ def _give_each_element_one_writer(domain: Domain, shape: Sequence[int], cover: b
 
 
 def _is_mixed_radix(steps: dict[str, int], domain: Domain) -> bool:
-    reach = 0
+    reach: Extent = 0
     for index in sorted(steps, key=lambda index: abs(steps[index])):
-        if abs(steps[index]) <= reach:
+        if not is_at_most(reach + 1, abs(steps[index])):
             return False
         reach += abs(steps[index]) * (domain.extent(index) - 1)
     return True
 
 
-def _split_by_residue(domain: Domain, axis: int, steps: dict[str, int], size: int, cover: bool) -> list[str]:
+def _split_by_residue(domain: Domain, axis: int, steps: dict[str, int], size: Extent, cover: bool) -> list[str]:
     """Turn `s*q + d*k` into `s*j + d*p`, by `k = period*m + p` and `j = q + (d*period/s)*m`."""
-    for pivot in sorted(steps, key=domain.extent, reverse=True):
+    for pivot in sorted(steps, key=domain.typical_extent, reverse=True):
         stride = steps[pivot]
         periods = {i: abs(stride) // math.gcd(stride, step) for i, step in steps.items() if i != pivot}
         split = [index for index, period in periods.items() if period > 1]
@@ -238,7 +240,7 @@ def _split_by_residue(domain: Domain, axis: int, steps: dict[str, int], size: in
         step = steps[index]
         if period > 1:
             # Start the phases where the subscript is a multiple of the stride, so that none sticks out.
-            offset = domain.subscripts[axis].constant
+            offset = offset_in(domain.subscripts[axis].constant)
             first = next((p for p in range(min(period, 1024)) if (step * p + offset) % stride == 0), 0)
             low, high = domain.ranges[index]
             writers.append(domain.add_index(index, first, first + period - 1))
@@ -248,17 +250,17 @@ def _split_by_residue(domain: Domain, axis: int, steps: dict[str, int], size: in
         moved += variable(index) * (step // stride)
     rest = domain.subscripts[axis] - moved * stride
     rest_low, rest_high = interval(rest, domain.ranges)
-    first, last = (-rest_high, size - 1 - rest_low) if stride > 0 else (rest_low - size + 1, rest_high)
-    low, high = ceil_div(first, abs(stride)), last // abs(stride)
+    start, last = (-rest_high, size - 1 - rest_low) if stride > 0 else (rest_low - size + 1, rest_high)
+    low, high = pieces(start, abs(stride)), last // abs(stride)
     if not cover:
         reached = interval(moved, domain.ranges)
-        low, high = max(low, reached[0]), min(high, reached[1])
+        low, high = maximum(low, reached[0]), minimum(high, reached[1])
     writers.append(domain.add_index(pivot, low, high))
     domain.solve_for(pivot, moved - variable(writers[-1]))
     return writers
 
 
-def covers(nest: Nest, shape: Sequence[int]) -> bool:
+def covers(nest: Nest, shape: Sequence[Extent]) -> bool:
     """Whether the left indices, guards aside, reach each element of the target exactly once."""
     forms = [form_of(subscript) for subscript in nest.target.operands]
     used = [index for form in forms for index in coefficients(form)]
@@ -267,12 +269,14 @@ def covers(nest: Nest, shape: Sequence[int]) -> bool:
     return all(_covers_axis(form, nest, size) for form, size in zip(forms, shape, strict=True))
 
 
-def _covers_axis(form: Form, nest: Nest, size: int) -> bool:
-    steps = sorted((abs(c), nest.extents[index]) for index, c in coefficients(form).items())
+def _covers_axis(form: Form, nest: Nest, size: Extent) -> bool:
+    indices = sorted(coefficients(form), key=lambda index: (abs(form[Var(index)]), nest.typical_extents[index]))
+    steps = [(abs(form[Var(index)]), nest.extents[index]) for index in indices]
     low, high = interval(form, nest.ranges)
-    if all(step == math.prod(extent for _, extent in steps[:place]) for place, (step, _) in enumerate(steps)):
-        return low <= 0 and high >= size - 1
-    if math.prod(extent for _, extent in steps) > _MAX_ENUMERATION:
+    if all(step == product(extent for _, extent in steps[:place]) for place, (step, _) in enumerate(steps)):
+        return is_at_most(low, 0) and is_at_most(size - 1, high)
+    runs = [range(0, step * extent, step) for step, extent in steps if isinstance(extent, int)]
+    if len(runs) < len(steps) or not isinstance(size, int) or nest.count(indices) > _MAX_ENUMERATION:
         return False
-    points = itertools.product(*(range(0, step * extent, step) for step, extent in steps))
-    return [value for value in sorted(low + sum(point) for point in points) if 0 <= value < size] == [*range(size)]
+    reached = sorted(typical(low) + sum(point) for point in itertools.product(*runs))
+    return isinstance(low, int) and [value for value in reached if 0 <= value < size] == [*range(size)]

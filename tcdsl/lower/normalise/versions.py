@@ -12,6 +12,7 @@ from dataclasses import replace
 
 from tcdsl.arith import fold
 from tcdsl.arith.affine import at_least_zero, form_of, interval
+from tcdsl.arith.extents import is_at_most
 from tcdsl.arith.logic import conjunction
 from tcdsl.ir.concrete.program import Abort, Array, Concrete, Role
 from tcdsl.ir.nests.nest import Nest, assignment, whole_array
@@ -78,7 +79,11 @@ class _Versions:
         # A scatter accumulates in memory, which must not round after each term.
         type = nest.value.type if nest and nest.ordered else tensor.type
         hazards = self.hazards(nest, before) if nest and isinstance(before, Array) else []
-        if isinstance(before, Array) and type is tensor.type and sum(part.size for part in hazards) < before.size:
+        if (
+            isinstance(before, Array)
+            and type is tensor.type
+            and sum(part.size for part in hazards) < before.typical_size
+        ):
             after = before
             nest = nest and self.reading_copies(nest, hazards)
         else:
@@ -158,6 +163,6 @@ def _may_meet(read: Read | Padded, nest: Nest) -> bool:
     """Whether the box around what is read overlaps the one around what is written."""
     for pair in zip(read.subscripts, nest.target.operands, strict=True):
         lows, highs = zip(*(interval(form_of(subscript), nest.ranges) for subscript in pair), strict=True)
-        if max(lows) > min(highs):
+        if any(is_at_most(high + 1, low) for low in lows for high in highs):
             return False
     return True

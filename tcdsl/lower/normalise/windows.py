@@ -6,7 +6,6 @@ Y(min(i + k, N - 1)) +=! X(i) * W(k)      ->      T(i + k) +=! X(i) * W(k)   Y(m
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
@@ -24,8 +23,7 @@ from tcdsl.arith.affine import (
     simplify,
     variable,
 )
-from tcdsl.arith.fold import number
-from tcdsl.arith.intervals import Interval
+from tcdsl.arith.extents import Range, as_expr, is_at_most, typical_volume
 from tcdsl.ir.concrete.program import Concrete, expand
 from tcdsl.ir.nests.program import fresh_name, new_temporary
 from tcdsl.ir.tensor.nodes import Binary, Const, Expr, Index, Padded, Read, Statement, Var, reads, variables, walk
@@ -38,12 +36,12 @@ from tcdsl.support.thresholds import Thresholds
 class _Window:
     """An access seen through new indices: `subscripts` in terms of them, and their `values` in the old ones."""
 
-    ranges: dict[str, Interval]
+    ranges: dict[str, Range]
     values: dict[str, Form]
     subscripts: tuple[Expr, ...]
 
     def indices(self) -> tuple[Index, ...]:
-        return tuple(Index(name, number(low), number(high + 1)) for name, (low, high) in self.ranges.items())
+        return tuple(Index(name, as_expr(low), as_expr(high + 1)) for name, (low, high) in self.ranges.items())
 
     def places(self, is_inside: bool) -> tuple[Expr, ...]:
         """The plain array's subscripts, for the statement with the window or for the other."""
@@ -87,7 +85,9 @@ def _box(statement: Statement) -> Ranges:
     """The ranges of the indices, or nothing if one is empty or depends on another."""
     bounds = {i.name: (simplify(i.start, {}), simplify(i.stop, {})) for i in statement.indices if _is_fixed(i)}
     ranges = {name: (form_of(start).constant, form_of(stop).constant - 1) for name, (start, stop) in bounds.items()}
-    is_box = len(ranges) == len(statement.indices) and all(low <= high for low, high in ranges.values())
+    is_box = len(ranges) == len(statement.indices) and not any(
+        is_at_most(high + 1, low) for low, high in ranges.values()
+    )
     return ranges if is_box else {}
 
 
@@ -120,7 +120,7 @@ def _window(subscripts: Sequence[Expr], ranges: Ranges, thresholds: Thresholds) 
 
 
 def _volume(indices: Sequence[str], ranges: Ranges) -> int:
-    return math.prod(ranges[index][1] - ranges[index][0] + 1 for index in indices)
+    return typical_volume(ranges[index][1] - ranges[index][0] + 1 for index in indices)
 
 
 def _pivot(moving: Form, original: Ranges) -> str:

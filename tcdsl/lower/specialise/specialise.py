@@ -11,19 +11,22 @@ from __future__ import annotations
 import itertools
 from collections.abc import Iterator, Mapping
 
+from tcdsl.arith.extents import Extent
+from tcdsl.arith.size_formulas import Sizes, size_conditions
 from tcdsl.arith.sizes import all_tensors, updated_outputs
 from tcdsl.ir.concrete.program import Abort, Array, Concrete, Role, row_major
 from tcdsl.ir.tensor.nodes import Def, Statement
 from tcdsl.ir.types import Type
 from tcdsl.lower.bounds.faults import Site
-from tcdsl.lower.bounds.proof import Checks
+from tcdsl.lower.bounds.proof import Unproved
 from tcdsl.lower.bounds.runtime_checks import group_checks, scan
 from tcdsl.lower.common.conversions import Converter
+from tcdsl.lower.common.exactness import exactness
 from tcdsl.lower.specialise.wrapping import with_exact_indices
 
 
 def specialise(
-    definition: Def, sizes: Mapping[str, int], strides: Mapping[str, tuple[int, ...]], checks: Checks
+    definition: Def, sizes: Sizes, strides: Mapping[str, tuple[Extent, ...]], unproved: Unproved
 ) -> Concrete:
     """An argument that `strides` leaves out is row-major."""
     converter = Converter(definition, sizes)
@@ -43,15 +46,23 @@ def specialise(
     steps: list[Statement | Abort] = []
     sites: list[Site] = []
     free_names = _free_names(definition)
-    for statement, its_checks in zip(definition.statements, checks, strict=True):
+    is_fixed = all(isinstance(size, int) for size in sizes.values())
+    conditions = [*([] if is_fixed else size_conditions(definition, sizes)), *unproved.conditions]
+
+    def exact(statement: Statement) -> Statement:
+        found = exactness(statement)
+        conditions.extend(found.conditions)
+        return with_exact_indices(statement, found)
+
+    for statement, its_checks in zip(definition.statements, unproved.checks, strict=True):
         for group in group_checks(its_checks):
             name = next(free_names)
             arrays[name] = Array(name, Type.INT64, (), Role.TEMPORARY)
             search, abort, site = scan(group, name, len(sites), statement.span)
-            steps += [with_exact_indices(search), abort]
+            steps += [exact(search), abort]
             sites.append(site)
-        steps.append(with_exact_indices(converter.statement(statement)))
-    return Concrete(definition.name, arrays, tuple(roles), tuple(steps), tuple(sites))
+        steps.append(exact(converter.statement(statement)))
+    return Concrete(definition.name, arrays, tuple(roles), tuple(steps), tuple(sites), tuple(dict.fromkeys(conditions)))
 
 
 def _free_names(definition: Def) -> Iterator[str]:

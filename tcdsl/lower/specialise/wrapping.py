@@ -5,49 +5,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 from tcdsl.arith import fold
 from tcdsl.arith.evaluate import COMPARE
 from tcdsl.arith.intervals import Interval
 from tcdsl.arith.knowledge import Knowledge
-from tcdsl.ir.tensor.nodes import COMPARISONS, Binary, Call, Cast, Const, Expr, Index, Select, Statement, Unary, walk
+from tcdsl.ir.tensor.nodes import COMPARISONS, Binary, Call, Cast, Const, Expr, Select, Statement, Unary, walk
 from tcdsl.ir.types import Type
-
-# The passes subtract such numbers from one another, and the last vector's lanes run on past a range.
-LARGEST_EXACT = 1 << 52
+from tcdsl.lower.common.exactness import Exactness
 
 
-def with_exact_indices(statement: Statement) -> Statement:
-    known = Knowledge.of_ranges(_box(statement.indices))
-    nodes = list(walk(*statement.bounds, *statement.guards, *statement.subscripts, statement.value))
-    # A cast holds data, of which nothing is assumed.
-    large = {n for n in nodes if n.type is Type.INDEX and not isinstance(n, Cast) and _is_large(known.interval(n))}
+def with_exact_indices(statement: Statement, exactness: Exactness) -> Statement:
+    known, large = exactness.known, exactness.large
     if not large:
         return statement
     new: dict[Expr, Expr] = {}
-    for node in nodes:
+    for node in walk(*statement.expressions):
         operands = [new[operand] for operand in node.operands]
         if isinstance(node, Unary | Binary | Call | Select) and not large.isdisjoint([node, *node.operands]):
             new[node] = _in_int64(node, operands, known)
         else:
             new[node] = node.with_operands(operands)
     return statement.map(new.__getitem__)
-
-
-def _box(indices: Sequence[Index]) -> list[Index]:
-    """Constant ranges around the given ones. From `k in 0:n` itself, Knowledge would conclude that `n` is positive."""
-    box: list[Index] = []
-    for index in indices:
-        known = Knowledge.of_ranges(box)
-        box.append(
-            Index(index.name, fold.number(known.interval(index.start)[0]), fold.number(known.interval(index.stop)[1]))
-        )
-    return box
-
-
-def _is_large(span: Interval) -> bool:
-    return max(-span[0], span[1]) > LARGEST_EXACT
 
 
 def _in_int64(node: Expr, operands: list[Expr], known: Knowledge) -> Expr:

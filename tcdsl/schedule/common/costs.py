@@ -5,7 +5,7 @@ cost_of(Operation("exp", (x,), Type.FLOAT32, 8))   ->   12
 
 from __future__ import annotations
 
-from tcdsl.ir.loops.nodes import Literal, Load, Name, Operation, Value
+from tcdsl.ir.loops.nodes import Literal, Load, Name, Operation, RunTime, Value
 from tcdsl.ir.nests.cost import LIBRARY_CALL, builtin_cost, division_cost
 from tcdsl.ir.tensor.builtins import BUILTINS
 
@@ -18,7 +18,7 @@ def cost_of(value: Value) -> int:
         return _operation_cost(value)
     if isinstance(value, Load):
         return value.address.offset.lanes
-    return 0 if isinstance(value, Name | Literal) else 1
+    return 0 if isinstance(value, Name | Literal | RunTime) else 1
 
 
 def _operation_cost(value: Operation) -> int:

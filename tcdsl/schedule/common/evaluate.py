@@ -9,8 +9,9 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from tcdsl.arith.affine import Affine, Form, form_of, indices_of, inequality, is_linear
-from tcdsl.ir.loops.builder import ALWAYS, NEVER, Builder, Offset, fixed, integer, lane_mask, offset_of
+from tcdsl.arith.affine import Form, factored, form_of, has_slopes_only, indices_of, inequality
+from tcdsl.arith.extents import Extent, offset_in
+from tcdsl.ir.loops.builder import ALWAYS, NEVER, Builder, Offset, fixed, integer, known, lane_mask, offset_of
 from tcdsl.ir.loops.nodes import Address, Buffer, Literal, Value
 from tcdsl.ir.nests.values import Element, Estimate, Total
 from tcdsl.ir.tensor.nodes import Binary, Call, Cast, Const, Expr, Select, Unary, Var
@@ -105,17 +106,22 @@ class Evaluator:
         raise CompilerBug(f"cannot lower a {expr.__class__.__name__}")
 
     def _position(self, form: Form, point: Point, total: Value | None = None) -> _Position:
-        start, stride, varying = fixed(form.constant), 0, None
+        code, start, varying = self.code, fixed(form.constant), None
+        stride: Extent = 0
         for atom, coefficient in form.terms.items():
-            if isinstance(atom, Var):
-                start += (self.origin[atom.name] + point.steps.get(atom.name, 0)) * coefficient
-                stride += coefficient if atom.name == point.lane and point.width > 1 else 0
-            elif (value := self.value(atom, point, total)).lanes == 1:
-                start += offset_of(value) * coefficient
+            factor, inner = (1, atom) if isinstance(atom, Var) else factored(atom)
+            if isinstance(inner, Var):
+                start += code.times(self.origin[inner.name] + point.steps.get(inner.name, 0), factor * coefficient)
+                stride += factor * coefficient if inner.name == point.lane and point.width > 1 else 0
+            elif (value := self.value(inner, point, total)).lanes == 1:
+                start += code.times(offset_of(value), factor * coefficient)
             else:
-                term = value if coefficient == 1 else self.code.op("*", value, integer(coefficient))
-                varying = term if varying is None else self.code.op("+", varying, term)
-        return _Position(start, stride, varying)
+                term = value if factor * coefficient == 1 else code.op("*", value, known(factor * coefficient))
+                varying = term if varying is None else code.op("+", varying, term)
+        if isinstance(stride, int):
+            return _Position(start, stride, varying)
+        term = code.op("*", Literal(tuple(range(point.width)), Type.INT64, point.width), known(stride))
+        return _Position(start, 0, term if varying is None else code.op("+", varying, term))
 
     def offset(self, form: Form, point: Point) -> Offset:
         """The value of `form` in the first lane."""
@@ -130,7 +136,7 @@ class Evaluator:
 
     def holds(self, form: Form, point: Point) -> Value:
         """The mask of `form >= 0`."""
-        if any(known.implies(form) for known in self.assumed):
+        if any(assumed.implies(form) for assumed in self.assumed):
             return ALWAYS
         code, position = self.code, self._position(form, point)
         if position.varying is not None:
@@ -151,7 +157,7 @@ class Evaluator:
         position, mask = self._position(form_of(element.offset), point), self.inside(element, point)
         if position.varying is not None:
             value = code.load(Address(buffer, self._lanes(position, point)), point.width, mask)
-        elif position.stride in (0, 1) and not element.bounds and is_linear(form_of(element.offset)):
+        elif position.stride in (0, 1) and not element.bounds and has_slopes_only(form_of(element.offset)):
             lanes = point.width if position.stride else 1
             value = code.load(code.address(buffer, position.start), lanes, mask if lanes > 1 else ALWAYS, is_safe=True)
         elif position.stride:
@@ -183,7 +189,10 @@ def lanes_non_negative(code: Builder, start: Offset, stride: int, width: int) ->
     steps = [stride * lane for lane in range(width)]
     if all(low + step >= 0 or high + step < 0 for step in steps):
         return lane_mask([low + step >= 0 for step in steps])
-    moving = Affine(start.terms)
-    limits = tuple(-start.constant - step for step in steps)
+    constant = offset_in(start.constant)
+    moving, limits = start - constant, tuple(-constant - step for step in steps)
+    if max(map(abs, limits)) < 2**30 <= max(map(abs, code.interval(moving))) // 2:
+        # Two scalar steps let the lanes be compared in 32 bits.
+        moving = code.minimum(code.maximum(moving, fixed(min(limits) - 1)), fixed(max(limits)))
     type = Type.INT32 if max(map(abs, (*code.interval(moving), *limits))) < 2**31 else Type.INT64
     return code.op(">=", code.cast(code.scalar(moving), type), Literal(limits, type, width))

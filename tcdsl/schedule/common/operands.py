@@ -11,12 +11,25 @@ import math
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from tcdsl.arith.affine import Form, coefficients, form_of, hidden_indices, indices_of, is_linear
+from tcdsl.arith.affine import (
+    Affine,
+    Form,
+    coefficients,
+    factored,
+    form_of,
+    has_slopes_only,
+    hidden_indices,
+    indices_of,
+    is_linear,
+    total,
+)
+from tcdsl.arith.extents import Extent
 from tcdsl.ir.nests.cost import computed_nodes
 from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.ir.nests.values import Element
 from tcdsl.ir.tensor.nodes import Binary, Cast, Const, Expr, Reduction, Unary, Var
 from tcdsl.ir.types import Type
+from tcdsl.schedule.common.vectors import MAX_SHUFFLED_STRIDE
 
 LINE_BYTES = 64
 _REMEMBERED = 256  # planning and writing one nest ask about the same few reads hundreds of times
@@ -60,7 +73,7 @@ class Axis:
 class Operand:
     expr: Expr  # the element, with the conversion that all its uses apply
     element: Element
-    strides: Mapping[str, int]
+    strides: Mapping[str, int]  # the typical ones
     hidden: frozenset[str]  # the indices that reach the offset through data or divisions
     axes: tuple[Axis, ...]  # by rising stride
 
@@ -74,7 +87,8 @@ class Operand:
 
     @functools.cached_property
     def is_packable(self) -> bool:
-        return bool(self.axes) and not self.hidden and all(map(is_linear, [form_of(self.element.offset), *self.bounds]))
+        is_regular = has_slopes_only(form_of(self.element.offset)) and all(map(is_linear, self.bounds))
+        return bool(self.axes) and not self.hidden and is_regular
 
     def distinct(self, sizes: Mapping[str, int]) -> int:
         """How many elements a box of indices reads."""
@@ -97,6 +111,29 @@ class Operand:
         return count, run * size
 
 
+def typical_stride(stride: Extent) -> int:
+    """A run-time one counts as too long for shuffles, whatever its typical value: lanes along it are gathered."""
+    return stride if isinstance(stride, int) else max(abs(stride.typical), MAX_SHUFFLED_STRIDE + 1)
+
+
+def at_typical_strides(offset: Form) -> Form:
+    typical_terms = (
+        Affine({inner: typical_stride(factor) * c})
+        for atom, c in offset.terms.items()
+        for factor, inner in [factored(atom)]
+    )
+    return offset if is_linear(offset) else total(typical_terms) + offset.constant
+
+
+def by_stride(offset: Form) -> dict[Extent, Form]:
+    """The offset as a sum of forms with numbers for coefficients, each times a run-time stride or 1."""
+    parts: dict[Extent, Form] = {1: Affine(constant=offset.constant)}
+    for atom, coefficient in offset.terms.items():
+        factor, inner = factored(atom)
+        parts[factor] = parts.get(factor, Affine()) + Affine({inner: coefficient})
+    return parts
+
+
 def find_axes(element: Element, sizes: Mapping[str, int], lane: str | None = None) -> tuple[Axis, ...]:
     """Group the indices whose steps overlap or run on in a box of `sizes`. `lane` always has weight 1."""
     return _find_axes(element, tuple(sizes.items()), lane if lane in indices_of(element) else None)
@@ -105,7 +142,10 @@ def find_axes(element: Element, sizes: Mapping[str, int], lane: str | None = Non
 @functools.lru_cache(maxsize=_REMEMBERED)
 def _find_axes(element: Element, box: tuple[tuple[str, int], ...], lane: str | None) -> tuple[Axis, ...]:
     sizes = dict(box)
-    forms = [form_of(expr) for expr in (element.offset, *element.bounds)]
+    offset, *bounds = (form_of(expr) for expr in (element.offset, *element.bounds))
+    forms = (
+        [offset, *bounds] if is_linear(offset) else [at_typical_strides(offset), *by_stride(offset).values(), *bounds]
+    )
     plain = indices_of(element).difference(*map(hidden_indices, forms))
     columns = {index: [form[Var(index)] for form in forms] for index in sizes if index in plain}
     groups: list[dict[str, list[int]]] = []
@@ -147,7 +187,7 @@ def operand(element: Expr, extents: Mapping[str, int], expr: Expr | None = None)
 @functools.lru_cache(maxsize=_REMEMBERED)
 def _operand(element: Element, box: tuple[tuple[str, int], ...], expr: Expr) -> Operand:
     extents = dict(box)
-    forms = [form_of(part) for part in (element.offset, *element.bounds)]
+    forms = [at_typical_strides(form_of(element.offset)), *map(form_of, element.bounds)]
     hidden = frozenset().union(*map(hidden_indices, forms)).intersection(extents)
     strides = {index: c for index, c in coefficients(forms[0]).items() if index in extents}
     return Operand(expr, element, strides, hidden, find_axes(element, extents))
@@ -158,7 +198,7 @@ def operands(nest: FlatNest, *roots: Expr) -> list[Operand]:
     casts = {node.operand: node for node in nodes if isinstance(node, Cast) and node.type.is_float}
     others = {used for node in nodes for used in node.operands if casts.get(used) is not node}
     elements = [node for node in nodes if isinstance(node, Element)]
-    return [operand(e, nest.extents, None if e in others or e in roots else casts.get(e)) for e in elements]
+    return [operand(e, nest.typical_extents, None if e in others or e in roots else casts.get(e)) for e in elements]
 
 
 def is_fresh(nest: FlatNest, source: Operand) -> bool:
@@ -170,7 +210,7 @@ def refills(nest: FlatNest, source: Operand) -> int:
     """How many times the same cells of an operand get new values while the nest runs."""
     if not is_fresh(nest, source):
         return 1
-    return math.prod(nest.extents[index] for index in nest.group_indices if index not in source.indices)
+    return nest.count(index for index in nest.group_indices if index not in source.indices)
 
 
 def neutral_fill(nest: FlatNest, operand: Operand) -> Const | None:

@@ -13,12 +13,13 @@ from typing import Any
 import numpy as np
 
 from tcdsl.arith.affine import Form, Ranges, coefficients, interval, is_linear
-from tcdsl.ir.nests.nest import FlatNest
+from tcdsl.arith.extents import limits, most, typical
+from tcdsl.ir.nests.nest import FlatNest, TypicalNest
 
 _MAX_COUNTED = 20_000
 
 
-def banded_indices(nest: FlatNest) -> set[str]:
+def banded_indices(nest: TypicalNest) -> set[str]:
     """The reduced indices that guards confine to a narrow, moving stretch."""
     signs = {(index, step > 0) for guard in nest.guards for index, step in coefficients(guard).items()}
     bounded = [index for index in nest.reduced if {(index, True), (index, False)} <= signs]
@@ -37,7 +38,7 @@ def parallel_guards(guards: Iterable[Form]) -> list[list[Form]]:
     return bands
 
 
-def live_share(nest: FlatNest, band: Sequence[Form]) -> float:
+def live_share(nest: TypicalNest, band: Sequence[Form]) -> float:
     """The share of the points that pass linear, parallel guards; 1 if there are too many to count."""
     steps = coefficients(band[0])
     if math.prod(nest.extents[index] for index in steps) > _MAX_COUNTED:
@@ -45,11 +46,11 @@ def live_share(nest: FlatNest, band: Sequence[Form]) -> float:
     sums = np.zeros(1)
     for index, step in steps.items():
         sums = np.add.outer(sums, np.arange(nest.extents[index]) * float(step)).ravel()
-    passes = [(sums if guard.terms == band[0].terms else -sums) + guard.constant >= 0 for guard in band]
+    passes = [(sums if guard.terms == band[0].terms else -sums) + typical(guard.constant) >= 0 for guard in band]
     return float(np.all(passes, axis=0).mean())
 
 
-def trips(nest: FlatNest, ranges: Ranges, index: str, span: Callable[[str], Any]) -> Any:
+def trips(nest: TypicalNest, ranges: Ranges, index: str, span: Callable[[str], Any]) -> Any:
     """The values of `index` for a box in the middle of the nest, which reaches `span` along the others.
 
     Spans, and so the result, may be numbers or arrays.
@@ -58,7 +59,10 @@ def trips(nest: FlatNest, ranges: Ranges, index: str, span: Callable[[str], Any]
     for guard in filter(is_linear, nest.guards):
         steps = coefficients(guard)
         if step := steps.pop(index, 0):
-            slack = guard.constant + sum(c * sum(ranges[i]) + abs(c) * span(i) for i, c in steps.items()) / 2
+            slack = (
+                typical(guard.constant)
+                + sum(c * sum(limits(ranges[i])) + abs(c) * span(i) for i, c in steps.items()) / 2
+            )
             if step > 0:
                 start = np.maximum(start, -slack / step)
             else:
@@ -70,8 +74,8 @@ def most_trips(nest: FlatNest, index: str) -> int:
     """A bound on the values of `index` at any one point of the others, which may be far more than in the middle."""
     steps = [(guard, coefficients(guard).get(index, 0)) for guard in nest.guards if is_linear(guard)]
     widths = [
-        interval(start * -fall + stop * rise, nest.ranges)[1] // (rise * -fall) + 1
+        most(interval(start * -fall + stop * rise, nest.ranges)[1]) // (rise * -fall) + 1
         for (start, rise), (stop, fall) in itertools.permutations(steps, 2)
         if rise > 0 > fall
     ]
-    return min([nest.extents[index], *widths])
+    return min([most(nest.extents[index]), *widths])

@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from tcdsl.arith.integers import ceil_div, even_piece
 from tcdsl.ir.nests.long_sums import most_in_a_row
-from tcdsl.ir.nests.nest import FlatNest
+from tcdsl.ir.nests.nest import TypicalNest
 from tcdsl.ir.tensor.nodes import Expr
 from tcdsl.schedule.common.operands import LINE_BYTES, Operand, find_axes, is_fresh, operand, operands, points
 from tcdsl.schedule.cpu.bands import banded_indices, most_trips, trips
@@ -29,7 +29,7 @@ _CLOSE_ENOUGH = 1.3  # times the best tile's cycles, for a tile to be tried
 _EXCESS_WEIGHT = 0.05  # steers the search away from oversized blocks, gently enough for the traffic to choose the way
 
 
-def best_plan(nest: FlatNest, cpu: Cpu) -> CpuPlan:
+def best_plan(nest: TypicalNest, cpu: Cpu) -> CpuPlan:
     tiles = best_tiles(nest, cpu)
     tiles = [tile for tile in tiles if tile.cycles <= _CLOSE_ENOUGH * tiles[0].cycles]
     # Memory traffic can overturn the tiles' order, but only between those that lay data out differently.
@@ -42,16 +42,16 @@ def best_plan(nest: FlatNest, cpu: Cpu) -> CpuPlan:
     return best
 
 
-def plan_for(nest: FlatNest, tile: Tile, cpu: Cpu) -> CpuPlan:
+def plan_for(nest: TypicalNest, tile: Tile, cpu: Cpu) -> CpuPlan:
     return _Search(nest, tile, cpu).run()
 
 
-def is_within_limits(nest: FlatNest, plan: CpuPlan, cpu: Cpu) -> bool:
+def is_within_limits(nest: TypicalNest, plan: CpuPlan, cpu: Cpu) -> bool:
     """Whether a plan from the tuner keeps to the rules for long sums and scratch memory."""
     return _Search(nest, plan.tile, cpu).allows(plan)
 
 
-def loop_order(nest: FlatNest, tile: Tile) -> tuple[str, ...]:
+def loop_order(nest: TypicalNest, tile: Tile) -> tuple[str, ...]:
     """Left indices, then reduced ones, each by falling stride in the largest arrays that are read in place."""
     target = operand(nest.target, nest.extents)
     read = operands(nest, nest.value, nest.condition)
@@ -67,11 +67,11 @@ def loop_order(nest: FlatNest, tile: Tile) -> tuple[str, ...]:
     return (*nest.group_indices, *nest.ordered, *sorted(nest.free, key=key))
 
 
-def is_worth_threads(nest: FlatNest, tile: Tile, cpu: Cpu) -> bool:
+def is_worth_threads(nest: TypicalNest, tile: Tile, cpu: Cpu) -> bool:
     return _Search(nest, tile, cpu).is_parallel
 
 
-def whole_plan(nest: FlatNest, tile: Tile) -> CpuPlan:
+def whole_plan(nest: TypicalNest, tile: Tile) -> CpuPlan:
     """The nest as one block or, in a group, as one for each iteration of the group's loop."""
     order = loop_order(nest, tile)
     blocks = {**nest.extents, **dict.fromkeys(nest.group_indices, 1)}
@@ -101,7 +101,7 @@ class _Option(NamedTuple):
 
 
 class _Search:
-    def __init__(self, nest: FlatNest, tile: Tile, cpu: Cpu) -> None:
+    def __init__(self, nest: TypicalNest, tile: Tile, cpu: Cpu) -> None:
         self.nest, self.tile, self.whole = nest, tile, whole_plan(nest, tile)
         self.costs = costs = cpu.costs
         self.cache = costs.block_l2_share * min(cpu.l2_bytes, costs.max_l2_bytes)
@@ -143,7 +143,7 @@ class _Search:
         ]
         self.block_orders = list(dict.fromkeys([left, *stays]))
         terms = self._longest(dict.fromkeys(nest.left, 1) | {index: nest.extents[index] for index in nest.reduced})
-        self.max_steps = most_in_a_row(nest, math.prod(terms.values())) or math.inf
+        self.max_steps = most_in_a_row(nest, math.prod(nest.most.get(i, terms[i]) for i in nest.reduced)) or math.inf
 
     def run(self) -> CpuPlan:
         best = current = self._costed(self.whole.blocks)

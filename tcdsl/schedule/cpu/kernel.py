@@ -3,37 +3,40 @@
 from __future__ import annotations
 
 import functools
-import math
 from collections.abc import Callable
 from dataclasses import replace
 from typing import TypeAlias
 
+from tcdsl.arith.extents import volume
 from tcdsl.arith.logic import conjunction, conjuncts
 from tcdsl.ir.concrete.program import Abort, Role
 from tcdsl.ir.loops.builder import Builder, Offset, fixed
 from tcdsl.ir.loops.nodes import LoopKernel, Section, Space
-from tcdsl.ir.nests.nest import FlatNest
+from tcdsl.ir.nests.nest import FlatNest, TypicalNest
 from tcdsl.ir.nests.program import FlatProgram, Group
 from tcdsl.schedule.common.evaluate import Evaluator, Point
 from tcdsl.schedule.common.memory import Memory
 from tcdsl.schedule.common.steps import FlatStep, argument_buffers, in_role, steps_with_memory, title_of, write_abort
+from tcdsl.schedule.common.typical import typical_nest
 from tcdsl.schedule.cpu.blocking import best_plan
 from tcdsl.schedule.cpu.nest_writer import CpuContext, NestWriter, parallel, write_nest
 from tcdsl.schedule.cpu.padding import without_padding
 from tcdsl.schedule.cpu.plan import CpuPlan
+from tcdsl.schedule.cpu.planning import adapted
 from tcdsl.schedule.cpu.prefetch import Lookahead
 from tcdsl.schedule.machines import Cpu
 from tcdsl.support.thresholds import Thresholds
 
-Planner: TypeAlias = Callable[[FlatNest, Cpu], CpuPlan | None]  # None leaves a nest to the cost model
+Planner: TypeAlias = Callable[[TypicalNest, Cpu], CpuPlan | None]  # None leaves a nest to the cost model
 
 
 def schedule(program: FlatProgram, cpu: Cpu, thresholds: Thresholds, planner: Planner | None) -> LoopKernel:
-    plans: list[tuple[FlatNest, CpuPlan]] = []
+    plans: list[tuple[TypicalNest, CpuPlan]] = []
 
     def plan(nest: FlatNest) -> CpuPlan:
-        plans.append((nest, (planner(nest, cpu) if planner else None) or best_plan(nest, cpu)))
-        return plans[-1][1]
+        typical = typical_nest(nest)
+        plans.append((typical, (planner(typical, cpu) if planner else None) or best_plan(typical, cpu)))
+        return adapted(nest, *plans[-1], cpu)
 
     arguments = argument_buffers(program)
     code, memory = Builder(), Memory(arguments, program.arrays)
@@ -61,8 +64,8 @@ def _write_step(context: CpuContext, program: FlatProgram, step: FlatStep, plan:
 def _write_alone(context: CpuContext, nest: FlatNest, plan: Callable[[FlatNest], CpuPlan]) -> None:
     known = conjuncts(nest.switch)
     nest = replace(nest, condition=conjunction(test for test in conjuncts(nest.condition) if test not in known))
-    lean = without_padding(nest, context.thresholds)
-    write_nest(context, lean or nest, plan(lean or nest), exact=nest if lean else None)
+    lean, exact = without_padding(nest, context.thresholds) or (nest, None)
+    write_nest(context, lean, plan(lean), exact)
 
 
 def _write_group(
@@ -76,7 +79,8 @@ def _write_group(
 
     def write_chunk(chunk: Offset) -> None:
         *numbers, run = code.digits(chunk, counts)
-        with code.loop("turn", run * group.run, code.minimum((run + 1) * group.run, fixed(last))) as turn:
+        first = code.times(run, group.run)
+        with code.loop("turn", first, code.minimum(first + group.run, fixed(last))) as turn:
             outer = dict(zip(group.extents, [*numbers, turn], strict=False))
             used = [in_role(program, Role.PRIVATE, nest) for nest in nests]
             for number, writer in enumerate(context.memory.holding(writers, used, Space.PRIVATE)):
@@ -88,6 +92,6 @@ def _write_group(
         for writer in writers:
             writer.declare_keys()
 
-    parallel(code, math.prod(counts), setup, write_chunk)
+    parallel(code, volume(counts), setup, write_chunk)
     for writer in writers:
         writer.release()

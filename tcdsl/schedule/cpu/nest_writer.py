@@ -5,11 +5,13 @@ for each chunk, in parallel: for each block of the reduction: pack the operands;
 
 from __future__ import annotations
 
+import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tcdsl.arith.affine import coefficients
+from tcdsl.arith.affine import coefficients, indices_of
+from tcdsl.arith.extents import Extent, Size, most, pieces, product
 from tcdsl.arith.integers import ceil_div
 from tcdsl.ir.loops.builder import Builder, Offset, fixed, integer, offset_of
 from tcdsl.ir.loops.nodes import Address, Buffer, If, Literal, Name, Parallel, Space, Value
@@ -22,11 +24,13 @@ from tcdsl.lower.layout.flatten import merge_indices
 from tcdsl.schedule.common.memory import Memory
 from tcdsl.schedule.common.operands import Operand, absorbed_guards, is_fresh, is_update, operands
 from tcdsl.schedule.common.reductions import combine
-from tcdsl.schedule.cpu.blocking import best_plan, plan_for, whole_plan
+from tcdsl.schedule.cpu.blocks import Blocks
 from tcdsl.schedule.cpu.packing import Pack, block_number, pack, tile_number
+from tcdsl.schedule.cpu.padding import Exact
 from tcdsl.schedule.cpu.plan import CpuPlan
-from tcdsl.schedule.cpu.tile import TileWriter, tile_loop
-from tcdsl.schedule.cpu.tiling import best_tiles
+from tcdsl.schedule.cpu.planning import default_plan, one_block_plan, unpacked_plan
+from tcdsl.schedule.cpu.tile import TileWriter
+from tcdsl.schedule.cpu.tile_loops import ladder, tile_ladder, tile_loop
 from tcdsl.schedule.machines import Cpu
 from tcdsl.support.thresholds import Thresholds
 
@@ -34,6 +38,7 @@ _MAX_OVERLAP = 0.02
 _SPLIT = "@split"
 
 Position = Mapping[str, Offset]
+Totals = Mapping[tuple[int, ...], Value]
 
 
 @dataclass(frozen=True)
@@ -45,7 +50,7 @@ class CpuContext:
 
 
 def write_nest(
-    context: CpuContext, nest: FlatNest, plan: CpuPlan, exact: FlatNest | None = None, spoiled: Address | None = None
+    context: CpuContext, nest: FlatNest, plan: CpuPlan, exact: Exact | None = None, spoiled: Address | None = None
 ) -> None:
     """Write a nest that is in no group, with its chunks spread over the workers.
 
@@ -53,7 +58,7 @@ def write_nest(
     `spoiled` is the flag of another nest, which this one finishes.
     """
     writer = NestWriter(context, nest, plan, exact, spoiled)
-    writer.write(lambda: parallel(context.code, plan.chunks(nest), writer.declare_keys, writer.write_chunk))
+    writer.write(lambda: parallel(context.code, writer.blocks.chunks(), writer.declare_keys, writer.write_chunk))
     writer.release()
 
 
@@ -65,7 +70,7 @@ def write_inside(context: CpuContext, nest: FlatNest, plan: CpuPlan, outer: Posi
     writer.release()
 
 
-def parallel(code: Builder, chunks: int, setup: Callable[[], object], body: Callable[[Offset], object]) -> None:
+def parallel(code: Builder, chunks: Extent, setup: Callable[[], object], body: Callable[[Offset], object]) -> None:
     if chunks == 1:
         setup()
         body(fixed(0))
@@ -73,16 +78,18 @@ def parallel(code: Builder, chunks: int, setup: Callable[[], object], body: Call
     with code.worker() as once:
         setup()
         with code.scope() as each:
-            chunk = code.name("chunk", Type.INT64, span=(0, chunks - 1))
+            chunk = code.name("chunk", Type.INT64, span=(0, most(chunks) - 1))
             body(offset_of(chunk))
-    code.emit(Parallel(chunk, chunks, tuple(once), tuple(each)))
+    code.branch(
+        code.non_negative(fixed(chunks - 1)), lambda: code.emit(Parallel(chunk, chunks, tuple(once), tuple(each)))
+    )
 
 
-def _split(nest: FlatNest, plan: CpuPlan, buffer: Buffer) -> tuple[FlatNest, FlatNest]:
+def _split(nest: FlatNest, plan: CpuPlan, splits: Extent, buffer: Buffer) -> tuple[FlatNest, FlatNest]:
     """A nest that leaves each share of the reduction in `buffer`, and one that merges the shares."""
     order = sorted((index for index in plan.order if index in nest.left), key=lambda index: index == plan.tile.lane)
     share = flat_share(nest, buffer.name, _SPLIT, order)
-    merge = merging(nest, share, {_SPLIT: plan.splits}, {index: nest.extents[index] for index in order})
+    merge = merging(nest, share, {_SPLIT: splits}, {index: nest.extents[index] for index in order})
     return leaving(nest, share), merge_indices(merge)
 
 
@@ -94,23 +101,25 @@ class NestWriter:
         context: CpuContext,
         nest: FlatNest,
         plan: CpuPlan,
-        exact: FlatNest | None = None,
+        exact: Exact | None = None,
         spoiled: Address | None = None,
     ) -> None:
         self.context, self.code, self.plan = context, context.code, plan
+        self.blocks = blocks = Blocks(nest, plan)
         self.scratch: list[str] = []
         self.keys: list[Name] = []  # for each private copy, the number of the block that it holds
         sources = [source for source in operands(nest, nest.value, nest.condition) if source.expr in plan.tile.packed]
         packs = [self._pack(nest, source) for source in sources]
+        self.has_panels = any(tile_number(plan.tile.lane or "") in indices_of(packed.element) for packed in packs)
         self.packs = [packed for packed in packs if packed.source.expr not in plan.shared]
         copies = {packed.source.expr: packed.element for packed in packs}
         value, condition = (rewrite(expr, lambda node: copies.get(node, node)) for expr in (nest.value, nest.condition))
         self.nest = replace(nest, value=value, condition=condition)
         self.merge = None
         name, type = nest.written, nest.value.type.stored
-        if plan.splits > 1:
-            size = shares_size(nest, plan.splits)
-            self.nest, self.merge = _split(self.nest, plan, self._allocate(name, type, size, Space.WORKSPACE))
+        if blocks.splits != 1:
+            shares = self._allocate(name, type, shares_size(nest, blocks.splits), Space.WORKSPACE)
+            self.nest, self.merge = _split(self.nest, plan, blocks.splits, shares)
         absorbed = {
             source.expr: [g for g in absorbed_guards(nest, source) if coefficients(g).keys() & plan.tile.sizes.keys()]
             for source in sources
@@ -120,20 +129,20 @@ class NestWriter:
             self.code, context.memory.buffers, self.nest, plan.tile, plan.order, guards, context.thresholds
         )
         self.partials: Buffer | None = None  # the totals of a block, between blocks of the reduction
-        if (rounds := ceil_div(plan.reduction_blocks(nest), plan.splits)) > 1:
+        if (rounds := ceil_div(most(blocks.rounds), plan.splits)) > 1:
             carried = carry_type(nest, rounds, context.thresholds)
             self.partials = self._allocate(name, carried, self._block_totals(), Space.PRIVATE)
         self.spoiled = spoiled
-        self.exact: FlatNest | None = None  # what runs after all, once `spoiled` is set
+        self.exact: Exact | None = None  # what runs after all, once `spoiled` is set
         has_zeros = type.is_float and any(own and expr is not nest.value for expr, own in absorbed.items())
         if not spoiled and (exact or has_zeros or nest.estimate):
-            self.exact = (exact or nest).as_written()
+            self.exact = replace(exact, nest=exact.nest.as_written()) if exact else Exact(nest.as_written())
             space = Space.PRIVATE if nest.is_grouped else Space.WORKSPACE
             self.spoiled = Address(self._allocate("spoiled", Type.INT32, 1, space), integer(0))
         # An Estimate is checked where it is stored, which for a split nest is in the merge.
         self.checks_totals = self.exact is not None and nest.estimate is None
 
-    def _allocate(self, like: str, type: Type, size: int, space: Space) -> Buffer:
+    def _allocate(self, like: str, type: Type, size: Extent, space: Space) -> Buffer:
         self.scratch.append(self.context.memory.new_name(like))
         return self.context.memory.allocate(self.scratch[-1], type, size, space)
 
@@ -143,45 +152,55 @@ class NestWriter:
     def _pack(self, nest: FlatNest, source: Operand) -> Pack:
         memory, cpu = self.context.memory, self.context.cpu
         self.scratch.append(memory.new_name(source.element.array))
-        packed = pack(nest, self.plan, source, self.scratch[-1])
+        packed = pack(self.blocks, source, self.scratch[-1])
         is_shared = source.expr in self.plan.shared
         memory.allocate(
             self.scratch[-1], source.expr.type, packed.size, Space.WORKSPACE if is_shared else Space.PRIVATE
         )
         if is_shared:
-            tile = best_tiles(packed.copy, cpu, may_pack=False)[0]
-            write_nest(self.context, packed.copy, plan_for(packed.copy, tile, cpu))
+            plan = unpacked_plan(packed.copy, cpu)
+            self.code.branch(self._has_points(nest.extents), lambda: write_nest(self.context, packed.copy, plan))
         return packed
+
+    def _has_points(self, indices: Iterable[str]) -> Value:
+        return self.code.both(*(self.code.non_negative(fixed(self.blocks.nest.extents[i] - 1)) for i in indices))
 
     def _tile_vectors(self) -> int:
         tile = self.plan.tile
         return math.prod(n for i, n in tile.sizes.items() if i not in self.nest.reduced or i == tile.lane)
 
-    def _block_totals(self) -> int:
-        tiles = math.prod(ceil_div(self.plan.blocks[index], self.plan.tile.size(index)) for index in self.nest.left)
-        return tiles * self._tile_vectors()
+    def _block_totals(self) -> Extent:
+        """The rungs of a run-time extent's ladder may together take up one more tile."""
+        nest, tile = self.nest, self.plan.tile
+        spare = {index: isinstance(nest.extents[index], Size) and tile.size(index) > 1 for index in nest.left}
+        return self._tile_vectors() * product(pieces(self.blocks.room(i), tile.size(i)) + spare[i] for i in nest.left)
 
     def declare_keys(self) -> None:
         self.keys = [self.code.declare("packed", integer(-1)) for _ in self.packs]
 
     def write(self, write_chunks: Callable[[], None], outer: Position | None = None) -> None:
         """The chunks, and what has to follow them."""
-        code, context, nest = self.code, self.context, self.exact
-        if nest and self.spoiled:
-            code.store(self.spoiled, Literal(0, Type.INT32))
+        self.code.branch(
+            self._has_points(i for i in self.nest.left if i not in (outer or ())),
+            lambda: self._write(write_chunks, outer),
+        )
+
+    def _write(self, write_chunks: Callable[[], None], outer: Position | None) -> None:
+        code, context, exact = self.code, self.context, self.exact
+        if exact and self.spoiled:
+            holds = code.both(*(code.non_negative(fixed(condition)) for condition in exact.conditions))
+            code.store(self.spoiled, code.select(holds, Literal(0, Type.INT32), Literal(1, Type.INT32)))
         write_chunks()
         if self.merge:
-            unsplit = replace(best_plan(self.merge, context.cpu), splits=1)  # its own index is the split's
+            unsplit = replace(default_plan(self.merge, context.cpu), splits=1)  # its own index is the split's
             write_nest(context, self.merge, unsplit, spoiled=self.spoiled)
-        if nest and self.spoiled:
+        if exact and self.spoiled:
             # A padding zero may have met an infinity or missed one, or moved factors may have left the floats'
             # range. Only then is the nest run again, as it was written.
-            exact = plan_for(nest, best_tiles(nest, context.cpu, may_pack=False, is_small=True)[0], context.cpu)
+            nest, plan = exact.nest, unpacked_plan(exact.nest, context.cpu, is_small=True)
             code.branch(
                 code.op("!=", code.load(self.spoiled), Literal(0, Type.INT32)),
-                lambda: (
-                    write_nest(context, nest, exact) if outer is None else write_inside(context, nest, exact, outer)
-                ),
+                lambda: write_nest(context, nest, plan) if outer is None else write_inside(context, nest, plan, outer),
             )
 
     def write_turn(self, outer: Position) -> None:
@@ -192,39 +211,39 @@ class NestWriter:
                 code.assign(key, integer(-1))
 
         def write_chunks() -> None:
-            count = self.plan.chunks(nest) // math.prod(nest.extents[index] for index in nest.group_indices)
-            with code.loop("chunk", fixed(0), fixed(count)) as chunk:
+            with code.loop("chunk", fixed(0), fixed(self.blocks.chunks(besides=nest.group_indices))) as chunk:
                 self.write_chunk(chunk, outer)
 
         self.write(write_chunks, outer)
 
     def write_chunk(self, chunk: Offset, outer: Position | None = None) -> None:
-        code, nest, plan, outer = self.code, self.nest, self.plan, outer or {}
+        code, nest, plan, blocks, outer = self.code, self.nest, self.plan, self.blocks, outer or {}
         left = [index for index in plan.block_order if index not in nest.group_indices]
-        split, *numbers = code.digits(chunk, [plan.splits, *(plan.count(nest, index) for index in left)])
+        split, *numbers = code.digits(chunk, [blocks.splits, *(blocks.counts[index] for index in left)])
         reduced = [index for index in plan.order if index in nest.reduced]
-        rounds = plan.reduction_blocks(nest)
-        first, stop = code.divide(split * rounds, plan.splits), code.divide((split + 1) * rounds, plan.splits)
+        first, stop = (code.divide(code.times(end, blocks.rounds), blocks.splits) for end in (split, split + 1))
         with code.loop("block", first, stop) as number:
-            numbers += code.digits(number, [plan.count(nest, index) for index in reduced])
-            blocks = {index: outer[index] for index in nest.group_indices}
-            blocks.update(zip([*left, *reduced], numbers, strict=True))
-            origin = {**outer, _SPLIT: split, **{block_number(index): value for index, value in blocks.items()}}
+            numbers += code.digits(number, [blocks.counts[index] for index in reduced])
+            places = {index: outer[index] for index in nest.group_indices}
+            places |= {
+                i: code.times(value, blocks.steps(i)) for i, value in zip([*left, *reduced], numbers, strict=True)
+            }
+            origin = {**outer, _SPLIT: split, **{block_number(index): value for index, value in places.items()}}
             for packed, key in zip(self.packs, self.keys, strict=True):
-                self._fill(packed, key, origin)
+                code.branch(self._has_points(reduced), functools.partial(self._fill, packed, key, origin))
             spans = {}
-            for index, value in blocks.items():
-                start = value * plan.blocks[index]
-                spans[index] = (start, code.minimum(start + plan.blocks[index], fixed(nest.extents[index])))
+            for index, value in places.items():
+                start = value * blocks.units[index]
+                spans[index] = (start, code.minimum(start + blocks.size(index), fixed(nest.extents[index])))
             slot = code.declare("slot", integer(0)) if self.partials else None
 
-            def tile(origin: Position, sizes: Mapping[str, int]) -> None:
-                totals = self.tiles.totals(origin, sizes, spans)
+            def tile(origin: Position, sizes: Mapping[str, int], lane_stop: Offset | None) -> None:
+                totals = self.tiles.totals(origin, sizes, spans, lane_stop)
                 if self.checks_totals:
                     self._spoil(self.tiles.is_not_finite(totals.values()))
 
-                def finish(totals: Mapping[tuple[int, ...], Value]) -> None:
-                    self._spoil(self.tiles.finish(origin, sizes, totals))
+                def finish(totals: Totals) -> None:
+                    self.tiles.finish(origin, sizes, totals, lane_stop, self._spoil)
 
                 if slot is None:
                     finish(totals)
@@ -244,11 +263,10 @@ class NestWriter:
         code, cpu = self.code, self.context.cpu
         wanted = fixed(0)
         for name, (_, last) in packed.outer.items():
-            wanted = wanted * (last + 1) + origin[name]
+            wanted = code.times(wanted, last + 1) + origin[name]
 
         def copy() -> None:
-            tile = best_tiles(packed.copy, cpu, packed.outer, may_pack=False)[0]
-            write_inside(self.context, packed.copy, whole_plan(packed.copy, tile), origin)
+            write_inside(self.context, packed.copy, one_block_plan(packed.copy, cpu, packed.outer), origin)
             code.assign(key, code.scalar(wanted))
 
         code.branch(code.op("==", code.pin(key), code.scalar(wanted)), lambda: None, copy)
@@ -259,43 +277,58 @@ class NestWriter:
         origin: Position,
         sizes: Mapping[str, int],
         spans: Mapping[str, tuple[Offset, Offset]],
-        body: Callable[[Position, Mapping[str, int]], None],
+        body: Callable[[Position, Mapping[str, int], Offset | None], None],
+        lane_stop: Offset | None = None,
     ) -> None:
         if not indices:
-            body(origin, sizes)
+            body(origin, sizes, lane_stop)
             return
-        index, size = indices[0], self.plan.tile.size(indices[0])
+        code, tile, index = self.code, self.plan.tile, indices[0]
+        size, extent = tile.size(index), self.nest.extents[index]
 
-        def inner(start: Offset, count: int) -> None:
-            at = {**origin, index: start, tile_number(index): self.code.divide(start, size)}
-            self._tile_loops(indices[1:], at, {**sizes, index: count} if size > 1 else sizes, spans, body)
+        def inner(start: Offset, count: int, stop: Offset | None = None) -> None:
+            at = {**origin, index: start, tile_number(index): code.divide(start, size)}
+            own = {**sizes, index: count} if size > 1 else sizes
+            self._tile_loops(indices[1:], at, own, spans, body, stop or lane_stop)
 
-        extent = self.nest.extents[index]
-        if self._may_overlap(index):
-            with self.code.loop(index, fixed(0), fixed(ceil_div(extent, size))) as number:
-                inner(self.code.minimum(number * size, fixed(extent - size)), size)
+        if isinstance(extent, int) and self._should_overlap(index, extent):
+            with code.loop(index, fixed(0), fixed(ceil_div(extent, size))) as number:
+                inner(code.minimum(number * size, fixed(extent - size)), size)
+        elif isinstance(extent, int):
+            tile_loop(code, index, *spans[index], extent, size, inner)
+        elif index in self.nest.group_indices:
+            inner(spans[index][0], 1)
+        elif size == 1:
+            with code.loop(index, *spans[index]) as start:
+                inner(start, 1)
         else:
-            tile_loop(self.code, index, *spans[index], extent, size, inner)
+            unit = tile.width if index == tile.lane else 1
+            may_overlap = not is_update(self.nest) and not (index == tile.lane and self.has_panels)
+            # Corners are few, so the lower rungs of one ladder get only short ladders inside them.
+            is_corner = any(n < tile.size(i) and isinstance(self.nest.extents[i], Size) for i, n in sizes.items())
+            rungs = [size] if is_corner else ladder(size, unit, may_overlap)
+            tile_ladder(code, index, *spans[index], rungs, unit, inner, may_overlap)
 
-    def _may_overlap(self, index: str) -> bool:
+    def _should_overlap(self, index: str, extent: int) -> bool:
         """Whether the last tile should redo a few points of the one before, rather than have code of its own."""
-        extent, tile = self.nest.extents[index], self.plan.tile
+        tile = self.plan.tile
         is_small = 0 < -extent % tile.size(index) <= _MAX_OVERLAP * extent
         return is_small and index != tile.lane and self.plan.blocks[index] >= extent and not is_update(self.nest)
 
     def _carry(
         self,
         slot: Name,
-        totals: Mapping[tuple[int, ...], Value],
+        totals: Totals,
         is_first: Value,
         is_last: Value,
-        finish: Callable[[Mapping[tuple[int, ...], Value]], None],
+        finish: Callable[[Totals], None],
     ) -> None:
         """Add this block's totals to the earlier blocks', and finish the tile after the last."""
         code, buffer, reduction, width = self.code, self.partials, self.nest.reduction, self.plan.tile.width
         assert buffer is not None and reduction is not None
         start = offset_of(code.pin(slot))
-        code.assign(slot, code.scalar(start + self._tile_vectors()))
+        is_laddered = any(isinstance(self.nest.extents[index], Size) for index in self.nest.left)
+        code.assign(slot, code.scalar(start + (len(totals) * width if is_laddered else self._tile_vectors())))
         cells = {key: code.address(buffer, start + number * width) for number, key in enumerate(totals)}
 
         def begin() -> None:
@@ -309,8 +342,26 @@ class NestWriter:
                     combine(code, reduction, code.load(cells[key], width), code.cast(value, buffer.type)),
                 )
 
-        code.emit(If(is_first, code.block(begin, isolated=True), code.block(add, isolated=True)))
-        code.branch(
-            is_last,
-            lambda: finish({k: code.cast(code.load(cells[k], width), v.type) for k, v in totals.items()}),
-        )
+        def keep() -> None:
+            code.emit(If(is_first, code.block(begin, isolated=True), code.block(add, isolated=True)))
+
+        def kept() -> Totals:
+            return {key: code.cast(code.load(cells[key], width), value.type) for key, value in totals.items()}
+
+        if isinstance(self.blocks.rounds, int):
+            keep()
+            code.branch(is_last, lambda: finish(kept()))
+            return
+        # At most sizes there may be only one block, whose totals need not go through memory.
+        results = {key: code.declare("total", value) for key, value in totals.items()}
+
+        def fetch() -> None:
+            for key, value in kept().items():
+                code.assign(results[key], value)
+
+        def through_memory() -> None:
+            keep()
+            code.branch(is_last, fetch)
+
+        code.branch(code.op("not", code.both(is_first, is_last)), through_memory)
+        code.branch(is_last, lambda: finish({key: code.pin(result) for key, result in results.items()}))

@@ -8,9 +8,16 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tcdsl.arith.affine import Affine, Form, coefficients, expr_of, form_of, interval, total, variable
-from tcdsl.arith.integers import ceil_div
-from tcdsl.arith.intervals import Interval, narrowed
+from tcdsl.arith.affine import Affine, Form, coefficients, expr_of, form_of, interval, scaled, total, variable
+from tcdsl.arith.extents import (
+    Extent,
+    Range,
+    maximum,
+    minimum,
+    pieces,
+    typical_count,
+    volume,
+)
 from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.ir.nests.values import Element, Total, converted
 from tcdsl.ir.tensor.nodes import Reduction, Var
@@ -20,15 +27,17 @@ from tcdsl.schedule.common.operands import (
     Axis,
     Operand,
     absorbed_guards,
+    by_stride,
     find_axes,
     is_aliasing,
     neutral_fill,
 )
+from tcdsl.schedule.cpu.blocks import Blocks
 from tcdsl.schedule.cpu.plan import CpuPlan
 
 
 def block_number(index: str) -> str:
-    """The variable for which block of `index` is being worked on."""
+    """The variable for where the present block of `index` starts, in the `units` of Blocks."""
     return f"{index}@block"
 
 
@@ -40,49 +49,58 @@ def tile_number(index: str) -> str:
 class Pack:
     source: Operand
     copy: FlatNest  # may use the block numbers in `outer`
-    outer: Mapping[str, Interval]
+    outer: Mapping[str, Range]
     element: Element  # what the tile reads instead; may use the lane index's tile number too
-    size: int
+    size: Extent
 
 
-def pack(nest: FlatNest, plan: CpuPlan, source: Operand, name: str) -> Pack:
-    tile = plan.tile
-    sizes = nest.extents if source.expr in plan.shared else plan.blocks
-    blocked = [index for index in nest.extents if index in source.indices and sizes[index] < nest.extents[index]]
-    outer = {block_number(index): (0, plan.count(nest, index) - 1) for index in blocked}
-    axes = list(find_axes(source.element, sizes, tile.lane))
+def pack(blocks: Blocks, source: Operand, name: str) -> Pack:
+    nest, plan, tile = blocks.nest, blocks.plan, blocks.plan.tile
+    is_shared = source.expr in plan.shared
+    sizes = nest.extents if is_shared else {index: blocks.size(index) for index in nest.extents}
+    room = nest.extents if is_shared else {index: blocks.room(index) for index in nest.extents}
+    blocked = [i for i in nest.extents if i in source.indices and not is_shared and blocks.counts[i] != 1]
+    outer = {block_number(index): (0, pieces(nest.extents[index], blocks.units[index]) - 1) for index in blocked}
+    axes = list(find_axes(source.element, {index: typical_count(size) for index, size in room.items()}, tile.lane))
     lane_axis = next((axis for axis in axes if tile.lane in axis.weights), None)
     is_panel = lane_axis is not None and len(lane_axis.weights) == 1 and tile.lane not in nest.reduced
     if is_panel:
         axes.sort(key=lambda axis: -max(map(plan.order.index, axis.weights)))
     axes.sort(key=lambda axis: axis is not lane_axis)
 
-    originals = [form_of(source.element.offset), *source.bounds]
+    parts = by_stride(form_of(source.element.offset))
+    originals = [*parts.values(), *source.bounds]
     copied: list[Form] = [Affine(constant=form.constant) for form in originals]
     edges: list[Form] = []
     kept: list[Form] = []
-    extents: dict[str, int] = {}
+    extents: dict[str, Extent] = {}
     written: Form = Affine()
     read: Form = Affine()
-    stride = 1
+    stride: Extent = 1
+    panels: Extent = 1
     for number, axis in enumerate(axes):
         along = total(variable(index) * weight for index, weight in axis.weights.items())
-        first = total(variable(block_number(i)) * (w * sizes[i]) for i, w in axis.weights.items() if i in blocked)
-        first += sum(min(0, weight * (sizes[index] - 1)) for index, weight in axis.weights.items())
-        length = axis.length(sizes)
+        first = total(
+            variable(block_number(i)) * (w * blocks.units[i]) for i, w in axis.weights.items() if i in blocked
+        )
+        first += sum(weight * (sizes[index] - 1) for index, weight in axis.weights.items() if weight < 0)
+        length, pitch = _length(axis, sizes), _length(axis, room)
         if not first.terms and (skipped := _never_read(nest, plan, source, axis)):
             low, high = _clipped(axis, skipped, (first.constant, first.constant + length - 1))
-            first, length = Affine(constant=low), max(1, high - low + 1)
+            first, length = Affine(constant=low), maximum(1, high - low + 1)
+            pitch = length if isinstance(length, int) else maximum(pitch, 1)
             kept += skipped
         cell = f"a{number}"
-        extents[cell] = tile.size(tile.lane or "") if is_panel and axis is lane_axis else length
         at = first + variable(cell)
-        written, read = written + variable(cell) * stride, read + (along - first) * stride
-        stride *= extents[cell]
         if is_panel and axis is lane_axis:
-            extents["panel"] = ceil_div(length, extents[cell])
-            at += variable("panel") * extents[cell]
-        elif not is_panel and is_aliasing(stride, source.expr.type):
+            size = tile.size(tile.lane or "")
+            extents[cell], extents["panel"], panels, pitch = size, pieces(length, size), pieces(pitch, size), size
+            at += variable("panel") * size
+        else:
+            extents[cell] = length
+        written, read = written + scaled(variable(cell), stride), read + scaled(along - first, stride)
+        stride *= volume([pitch])
+        if not is_panel and isinstance(stride, int) and is_aliasing(stride, source.expr.type):
             stride += LINE_BYTES // source.expr.type.bytes
         index, weight = next(iter(axis.weights.items()))
         copied = [form + at * (old[Var(index)] // weight) for form, old in zip(copied, originals, strict=True)]
@@ -93,25 +111,32 @@ def pack(nest: FlatNest, plan: CpuPlan, source: Operand, name: str) -> Pack:
         size = tile.size(tile.lane)
         panel = variable(tile_number(tile.lane))
         if tile.lane in blocked:
-            panel -= variable(block_number(tile.lane)) * (sizes[tile.lane] // size)
-        written, read = written + variable("panel") * stride, read + panel * (stride - size)
-        stride *= extents["panel"]
+            panel -= variable(block_number(tile.lane)) * (blocks.units[tile.lane] // size)
+        written, read = written + scaled(variable("panel"), stride), read + scaled(panel, stride - size)
+        stride *= volume([panels])
 
     ranges = {**outer, **{cell: (0, extent - 1) for cell, extent in extents.items()}}
     old, type = source.element, source.expr.type
-    element = Element(old.array, expr_of(copied[0]), undecided([*copied[1:], *edges], ranges), old.fill, old.type)
+    offset = total(scaled(form, factor) for form, factor in zip(copied, parts, strict=False))
+    element = Element(
+        old.array, expr_of(offset), undecided([*copied[len(parts) :], *edges], ranges), old.fill, old.type
+    )
     copy = _copy(nest, source, element, Element(name, expr_of(written), (), None, type), extents)
     return Pack(source, copy, outer, Element(name, expr_of(read), tuple(map(expr_of, kept)), None, type), stride)
 
 
-def _copy(nest: FlatNest, source: Operand, element: Element, target: Element, extents: dict[str, int]) -> FlatNest:
+def _length(axis: Axis, sizes: Mapping[str, Extent]) -> Extent:
+    return 1 + sum(abs(weight) * (sizes[index] - 1) for index, weight in axis.weights.items())
+
+
+def _copy(nest: FlatNest, source: Operand, element: Element, target: Element, extents: dict[str, Extent]) -> FlatNest:
     """The nest `target = element`, with padding that changes no total. `extents` has the innermost first."""
     type = target.type
     neutral = neutral_fill(nest, source) if absorbed_guards(nest, source) else None
     value = converted(element, type) if element.fill else with_default(element, neutral or Reduction.SUM.identity(type))
     copy = FlatNest(target, dict(reversed(extents.items())), converted(value, type), Total(type))
     zero = {cell: expr_of(Affine()) for cell, extent in extents.items() if extent == 1}
-    return merge_indices(copy.reindex({cell: n for cell, n in copy.extents.items() if n > 1}, zero))
+    return merge_indices(copy.reindex({cell: n for cell, n in copy.extents.items() if n != 1}, zero))
 
 
 def _never_read(nest: FlatNest, plan: CpuPlan, source: Operand, axis: Axis) -> list[Form]:
@@ -123,8 +148,10 @@ def _never_read(nest: FlatNest, plan: CpuPlan, source: Operand, axis: Axis) -> l
     ]
 
 
-def _clipped(axis: Axis, bounds: list[Form], span: Interval) -> Interval:
-    index, weight = next(iter(axis.weights.items()))
+def _clipped(axis: Axis, bounds: list[Form], span: Range) -> Range:
+    (low, high), (index, weight) = span, next(iter(axis.weights.items()))
     for bound in bounds:
-        span = narrowed(span, bound[Var(index)] // weight, bound.constant)
-    return span
+        slope = bound[Var(index)] // weight
+        reach = bound.constant // abs(slope)
+        low, high = (maximum(low, -reach), high) if slope > 0 else (low, minimum(high, reach))
+    return low, high

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from tcdsl.arith.integers import ceil_div
-from tcdsl.ir.nests.nest import FlatNest
+from tcdsl.ir.nests.nest import TypicalNest
 from tcdsl.ir.tensor.nodes import Expr
 
 
@@ -35,17 +35,17 @@ class CpuPlan:
 
     tile: Tile
     order: tuple[str, ...]  # of the loops inside a block, outermost first
-    blocks: Mapping[str, int]  # a multiple of the tile's size, or the whole extent
+    blocks: Mapping[str, int]  # a multiple of the tile's size, or the whole extent; see also `blocks.py`
     block_order: tuple[str, ...]  # of the left indices, between chunks
     splits: int = 1
     shared: tuple[Expr, ...] = ()  # packed operands that are copied once for all, not block by block
     cycles: float = 0.0
 
-    def count(self, nest: FlatNest, index: str) -> int:
+    def count(self, nest: TypicalNest, index: str) -> int:
         return ceil_div(nest.extents[index], self.blocks[index])
 
-    def reduction_blocks(self, nest: FlatNest) -> int:
+    def reduction_blocks(self, nest: TypicalNest) -> int:
         return math.prod(self.count(nest, index) for index in nest.reduced)
 
-    def chunks(self, nest: FlatNest) -> int:
+    def chunks(self, nest: TypicalNest) -> int:
         return self.splits * math.prod(self.count(nest, index) for index in nest.left)

@@ -14,6 +14,7 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass, replace
 
+from tcdsl.arith.extents import most
 from tcdsl.arith.integers import ceil_div
 from tcdsl.ir.loops.builder import integer
 from tcdsl.ir.loops.nodes import (
@@ -130,7 +131,7 @@ class _Function:
     def _parallel(self, loop: Parallel) -> _Code:
         """What follows must not run on the results of workers that stopped, so it begins with a poll."""
         setup, body = self.block(loop.setup), self.block(loop.body)
-        total = loop.chunks * (setup.total + body.total)
+        total = most(loop.chunks) * (setup.total + body.total)
         if total <= self.stretch:
             return _Code((loop,), total, total)
         chunk = *body.block, *self._spend(integer(body.uncounted))

@@ -11,7 +11,15 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
-from tcdsl.arith.affine import Form, form_of, interval, is_linear, total, variable
+from tcdsl.arith.affine import (
+    Affine,
+    Form,
+    form_of,
+    has_slopes_only,
+    indices_of,
+    interval,
+    slopes,
+)
 from tcdsl.arith.integers import ceil_div
 from tcdsl.ir.loops.builder import Builder, Offset, integer, offset_of
 from tcdsl.ir.loops.nodes import Buffer, Prefetch
@@ -42,7 +50,7 @@ class Lookahead:
         self.streams = sorted(streams.values(), key=lambda stream: -stream.lines)[:_MAX_STREAMS]
         self.steps = [_steps(nest, plan) for nest, plan in zip(nests, plans, strict=True)]
         cycles = [plan.tile.cycles for plan in plans]
-        turns = math.prod(nests[0].extents[index] for index in nests[0].group_indices)
+        turns = nests[0].count(nests[0].group_indices)
         if sum(cycles) < self.costs.prefetch_min_line_cycles * turns * sum(stream.lines for stream in self.streams):
             self.streams = []
         busy = [own if own >= self.costs.prefetch_min_share * sum(cycles) else 0 for own in cycles]
@@ -74,17 +82,18 @@ class Lookahead:
 
 
 def _steps(nest: FlatNest, plan: CpuPlan) -> int:
-    return math.prod(ceil_div(nest.extents[index], plan.tile.size(index)) for index in nest.free)
+    return math.prod(ceil_div(nest.typical_extents[index], plan.tile.size(index)) for index in nest.free)
 
 
 def _streams(nest: FlatNest, far_bytes: int) -> Iterator[_Stream]:
-    turn = {**nest.extents, **dict.fromkeys(nest.group_indices, 1)}
-    target = operand(nest.target, nest.extents)
+    turn = {**nest.typical_extents, **dict.fromkeys(nest.group_indices, 1)}
+    target = operand(nest.target, nest.typical_extents)
     for source in (*operands(nest, *nest.inputs), target) if nest.group_indices else ():
         offset, size = form_of(source.element.offset), source.element.type.bytes
         count, run = source.runs(turn)
-        is_far = source.distinct(nest.extents) * size >= far_bytes
-        if is_far and count == 1 and is_linear(offset) and nest.group_indices[-1] in source.strides:
-            moving = total(variable(index) * source.strides.get(index, 0) for index in nest.group_indices)
-            start = moving + interval(offset - moving, nest.ranges)[0] + source.strides[nest.group_indices[-1]]
+        is_far = source.distinct(nest.typical_extents) * size >= far_bytes
+        if is_far and count == 1 and has_slopes_only(offset) and nest.group_indices[-1] in source.strides:
+            strides = slopes(offset)
+            moving = Affine({atom: c for atom, c in offset.terms.items() if indices_of(atom) <= {*nest.group_indices}})
+            start = moving + interval(offset - moving, nest.ranges)[0] + strides[nest.group_indices[-1]]
             yield _Stream(source.element.array, start, run // size, run / LINE_BYTES, source is target)

@@ -13,7 +13,7 @@ from random import Random
 
 from tcdsl.arith.integers import ceil_div, even_piece, round_up
 from tcdsl.ir.nests.cost import cost
-from tcdsl.ir.nests.nest import FlatNest
+from tcdsl.ir.nests.nest import TypicalNest
 from tcdsl.ir.tensor.nodes import Expr
 from tcdsl.schedule.common.operands import is_fresh, operands
 from tcdsl.schedule.cpu.blocking import MAX_SPLITS, is_within_limits, plan_for
@@ -27,7 +27,7 @@ _REPEAT_FACTOR = 1.25  # on a tile's cycles, for each better tile with the same 
 _REPLAN_CHANCE = 0.4  # that a changed tile gets the cost model's blocks instead of the old ones
 
 
-def is_legal(nest: FlatNest, plan: CpuPlan, cpu: Cpu) -> bool:
+def is_legal(nest: TypicalNest, plan: CpuPlan, cpu: Cpu) -> bool:
     """Whether the plan gives right and accurate code in bounded memory. Nothing is assumed of its values."""
     return (
         _is_legal_tile(nest, plan.tile, cpu)
@@ -39,17 +39,17 @@ def is_legal(nest: FlatNest, plan: CpuPlan, cpu: Cpu) -> bool:
     )
 
 
-def packable(nest: FlatNest) -> list[Expr]:
+def packable(nest: TypicalNest) -> list[Expr]:
     return [source.expr for source in operands(nest, nest.value, nest.condition) if source.is_packable]
 
 
-def _shareable(nest: FlatNest, tile: Tile) -> list[Expr]:
+def _shareable(nest: TypicalNest, tile: Tile) -> list[Expr]:
     return [
         s.expr for s in operands(nest, nest.value, nest.condition) if s.expr in tile.packed and not is_fresh(nest, s)
     ]
 
 
-def _most_splits(nest: FlatNest, plan: CpuPlan) -> int:
+def _most_splits(nest: TypicalNest, plan: CpuPlan) -> int:
     return 1 if nest.ordered or nest.is_grouped else min(MAX_SPLITS, plan.reduction_blocks(nest))
 
 
@@ -57,7 +57,7 @@ def _is_subset(items: Sequence[object], allowed: Sequence[object]) -> bool:
     return len(set(items)) == len(items) and set(items) <= set(allowed)
 
 
-def _is_legal_tile(nest: FlatNest, tile: Tile, cpu: Cpu) -> bool:
+def _is_legal_tile(nest: TypicalNest, tile: Tile, cpu: Cpu) -> bool:
     widths = [2**n for n in range(1, (cpu.vector_bytes // 4).bit_length())] if tile.lane is not None else [1]
     if tile.width not in widths or not (tile.lane is None or tile.lane in tile.sizes) or not 0 <= tile.cycles < 1e40:
         return False
@@ -65,7 +65,7 @@ def _is_legal_tile(nest: FlatNest, tile: Tile, cpu: Cpu) -> bool:
         step = _step(tile, index)
         if index not in nest.free or size < 2 or size % step or size >= nest.extents[index] + step:
             return False
-        if index in nest.reduced and index != tile.lane and size != nest.extents[index]:
+        if index in nest.reduced and index != tile.lane and (size != nest.extents[index] or index in nest.most):
             return False
     vectors = {index: size // _step(tile, index) for index, size in tile.sizes.items()}
     accumulators = math.prod(n for index, n in vectors.items() if index in nest.left or index == tile.lane)
@@ -78,7 +78,7 @@ def _step(tile: Tile, index: str) -> int:
     return tile.width if index == tile.lane else 1
 
 
-def _has_legal_orders(nest: FlatNest, plan: CpuPlan) -> bool:
+def _has_legal_orders(nest: TypicalNest, plan: CpuPlan) -> bool:
     outer = (*nest.group_indices, *nest.ordered)
     return (
         sorted(plan.order) == sorted(nest.extents)
@@ -87,7 +87,7 @@ def _has_legal_orders(nest: FlatNest, plan: CpuPlan) -> bool:
     )
 
 
-def _has_legal_blocks(nest: FlatNest, plan: CpuPlan) -> bool:
+def _has_legal_blocks(nest: TypicalNest, plan: CpuPlan) -> bool:
     def is_legal_block(index: str, size: int) -> bool:
         extent = nest.extents[index]
         if index not in nest.free:
@@ -97,7 +97,7 @@ def _has_legal_blocks(nest: FlatNest, plan: CpuPlan) -> bool:
     return plan.blocks.keys() == nest.extents.keys() and all(is_legal_block(*item) for item in plan.blocks.items())
 
 
-def alternatives(nest: FlatNest, cpu: Cpu) -> Iterator[CpuPlan]:
+def alternatives(nest: TypicalNest, cpu: Cpu) -> Iterator[CpuPlan]:
     """New choices of lanes and packing tend to come before those that differ only in their unrolling."""
     tiles = best_tiles(nest, cpu)
     seen: dict[object, int] = {}
@@ -110,7 +110,7 @@ def alternatives(nest: FlatNest, cpu: Cpu) -> Iterator[CpuPlan]:
         yield plan_for(nest, tile, cpu)
 
 
-def mutate(nest: FlatNest, plan: CpuPlan, cpu: Cpu, random: Random) -> CpuPlan:
+def mutate(nest: TypicalNest, plan: CpuPlan, cpu: Cpu, random: Random) -> CpuPlan:
     """The plan with one choice drawn anew, or unchanged if the nest does not offer that choice."""
     if not nest.free:
         return plan
@@ -121,7 +121,7 @@ def mutate(nest: FlatNest, plan: CpuPlan, cpu: Cpu, random: Random) -> CpuPlan:
     return _repaired(nest, changed)
 
 
-def _repaired(nest: FlatNest, plan: CpuPlan) -> CpuPlan:
+def _repaired(nest: TypicalNest, plan: CpuPlan) -> CpuPlan:
     """The plan with its blocks, shared copies and splits adjusted to a changed tile or changed blocks."""
     blocks = dict(plan.blocks)
     for index, size in plan.tile.sizes.items():
@@ -136,7 +136,7 @@ def _nearby(count: int, total: int, random: Random) -> int:
     return even_piece(total, wanted)
 
 
-def _resize_tile(nest: FlatNest, plan: CpuPlan, random: Random) -> CpuPlan:
+def _resize_tile(nest: TypicalNest, plan: CpuPlan, random: Random) -> CpuPlan:
     tile, sizes = plan.tile, dict(plan.tile.sizes)
     # Two at once, since in a full tile one index can only grow at another's expense.
     for index in random.choices([*nest.free, *sizes, *sizes], k=random.randint(1, 2)):
@@ -148,7 +148,7 @@ def _resize_tile(nest: FlatNest, plan: CpuPlan, random: Random) -> CpuPlan:
     return replace(plan, tile=replace(tile, sizes={index: size for index, size in sizes.items() if size > 1}))
 
 
-def _resize_blocks(nest: FlatNest, plan: CpuPlan, random: Random) -> CpuPlan:
+def _resize_blocks(nest: TypicalNest, plan: CpuPlan, random: Random) -> CpuPlan:
     blocks = dict(plan.blocks)
     for index in random.choices(nest.free, k=random.randint(1, 2)):
         size, extent = plan.tile.size(index), nest.extents[index]
@@ -164,11 +164,11 @@ def _toggled(chosen: tuple[Expr, ...], allowed: Sequence[Expr], random: Random) 
     return tuple(expr for expr in allowed if (expr in chosen) != (expr is flipped))
 
 
-def _toggle_packing(nest: FlatNest, plan: CpuPlan, random: Random) -> CpuPlan:
+def _toggle_packing(nest: TypicalNest, plan: CpuPlan, random: Random) -> CpuPlan:
     return replace(plan, tile=replace(plan.tile, packed=_toggled(plan.tile.packed, packable(nest), random)))
 
 
-def _toggle_sharing(nest: FlatNest, plan: CpuPlan, random: Random) -> CpuPlan:
+def _toggle_sharing(nest: TypicalNest, plan: CpuPlan, random: Random) -> CpuPlan:
     return replace(plan, shared=_toggled(plan.shared, _shareable(nest, plan.tile), random))
 
 
@@ -179,22 +179,22 @@ def _swapped(order: tuple[str, ...], among: Sequence[str], random: Random) -> tu
     return tuple({a: b, b: a}.get(index, index) for index in order)
 
 
-def _reorder_loops(nest: FlatNest, plan: CpuPlan, random: Random) -> CpuPlan:
+def _reorder_loops(nest: TypicalNest, plan: CpuPlan, random: Random) -> CpuPlan:
     side = random.choice([nest.left, nest.reduced])
     looped = [index for index in side if index in nest.free and plan.blocks[index] > plan.tile.size(index)]
     return replace(plan, order=_swapped(plan.order, looped, random))
 
 
-def _reorder_blocks(nest: FlatNest, plan: CpuPlan, random: Random) -> CpuPlan:
+def _reorder_blocks(nest: TypicalNest, plan: CpuPlan, random: Random) -> CpuPlan:
     cut = [index for index in nest.left if index in nest.free and plan.count(nest, index) > 1]
     return replace(plan, block_order=_swapped(plan.block_order, cut, random))
 
 
-def _resplit(nest: FlatNest, plan: CpuPlan, random: Random) -> CpuPlan:
+def _resplit(nest: TypicalNest, plan: CpuPlan, random: Random) -> CpuPlan:
     return replace(plan, splits=_nearby(plan.splits, _most_splits(nest, plan), random))
 
 
-_MUTATIONS: dict[Callable[[FlatNest, CpuPlan, Random], CpuPlan], int] = {
+_MUTATIONS: dict[Callable[[TypicalNest, CpuPlan, Random], CpuPlan], int] = {
     _resize_tile: 8,
     _resize_blocks: 5,
     _toggle_packing: 2,

@@ -11,11 +11,22 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tcdsl.arith.affine import Form, coefficients, expr_of, form_of, hidden_indices, indices_of, is_linear
+from tcdsl.arith.affine import (
+    Form,
+    coefficients,
+    expr_of,
+    form_of,
+    hidden_indices,
+    indices_of,
+    is_linear,
+    opaque_indices,
+    slopes,
+)
+from tcdsl.arith.extents import MAX_SIZE, most
 from tcdsl.arith.integers import ceil_div, power_of_two_above
 from tcdsl.arith.logic import conjunction, conjuncts
 from tcdsl.ir.loops.builder import ALWAYS, NEVER, Builder, Offset, fixed, integer, lane_mask, offset_of
-from tcdsl.ir.loops.nodes import Buffer, Literal, Name, Value
+from tcdsl.ir.loops.nodes import Buffer, If, Literal, Name, Value
 from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.ir.nests.values import Estimate
 from tcdsl.ir.tensor.nodes import Reduction, Var
@@ -26,6 +37,7 @@ from tcdsl.schedule.common.reductions import accumulated, combine
 from tcdsl.schedule.common.skipping import may_skip
 from tcdsl.schedule.common.vectors import MAX_SHUFFLED_STRIDE, fold_lanes, transpose
 from tcdsl.schedule.cpu.plan import Tile
+from tcdsl.schedule.cpu.tile_loops import tile_ladder, tile_loop
 from tcdsl.support.thresholds import Thresholds
 
 MIN_PEELED_EXTENT = 16  # a reduction's loop of this length runs its border steps apart from the rest
@@ -35,7 +47,7 @@ def store_index(nest: FlatNest, tile: Tile) -> str | None:
     """The tile's index along which results are stored as vectors."""
     if tile.lane is None:
         return None
-    target = operand(nest.target, nest.extents)
+    target = operand(nest.target, nest.typical_extents)
     near = {
         index: abs(stride)
         for index, stride in target.strides.items()
@@ -52,7 +64,7 @@ class _Place:
     origin: Mapping[str, Offset]
     sizes: Mapping[str, int]
     assumed: tuple[Form, ...] = ()
-    lane_stop: Offset | None = None  # where the lanes of a reduced index end, if only known at run time
+    lane_stop: Offset | None = None  # where the lanes end, if only known at run time
     is_border: bool = False  # some mask is surely needed
 
 
@@ -115,10 +127,12 @@ class TileWriter:
         origin: Mapping[str, Offset],
         sizes: Mapping[str, int],
         spans: Mapping[str, tuple[Offset, Offset]],
+        lane_stop: Offset | None,
     ) -> dict[tuple[int, ...], Value]:
         """Reduce the tile at `origin` over `spans`, the start and stop of each reduced index."""
         nest, code = self.nest, self.code
-        place = _Place({**origin, **{index: fixed(0) for index in nest.reduced}}, {**self.tile.sizes, **sizes})
+        origin = {**origin, **{index: fixed(0) for index in nest.reduced}}
+        place = _Place(origin, {**self.tile.sizes, **sizes}, lane_stop=lane_stop)
         start = literal((nest.reduction or Reduction.SUM).identity(nest.value.type))
         start = replace(start, type=start.type.stored, lanes=self.tile.width)
         accumulators = {self._key(point): code.declare("acc", start) for point in self._points(place, self._held)}
@@ -172,13 +186,13 @@ class TileWriter:
                 descend(place)
 
         outside = [guard for guard in self.nest.guards if self.nest.reduction and self._level(guard) == level == -1]
-        usable = [guard for guard in outside if hidden_indices(guard).isdisjoint(place.sizes)]
+        usable = [guard for guard in outside if opaque_indices(guard).isdisjoint(place.sizes)]
         is_live = code.both(*[code.non_negative(self._extremes(guard, place)[1]) for guard in usable])
         exact = [guard for guard in usable if not self._varies(guard, place)]
         code.branch(is_live, lambda: choose(replace(place, assumed=(*place.assumed, *exact))))
 
     def _varies(self, form: Form, place: _Place, besides: str | None = None) -> bool:
-        return any(place.sizes.get(index, 1) > 1 for index in coefficients(form) if index != besides)
+        return any(place.sizes.get(index, 1) > 1 for index in slopes(form) if index != besides)
 
     def _interior_tests(self, place: _Place, level: int) -> dict[Form, Value]:
         """The run-time tests under which no mask is needed, if this is the level to make them at."""
@@ -192,7 +206,9 @@ class TileWriter:
             low, high = self.code.interval(least)
             if low < 0 <= high:
                 tests[form] = self.code.non_negative(least)
-                share *= (high + 1) / (high - low + 1)
+                share *= (
+                    1 if high - low >= MAX_SIZE // 2 else (high + 1) / (high - low + 1)
+                )  # borders are thin at any size
         return tests if share >= 0.25 else {}
 
     def _needs_mask(self, form: Form, place: _Place) -> bool:
@@ -210,14 +226,15 @@ class TileWriter:
         code, index = self.code, self.looped[level]
         start, stop = whole = spans[index]
         for guard in self.nest.guards:
-            if self._level(guard) != level or not hidden_indices(guard).isdisjoint([index, *place.sizes]):
+            is_hidden = index in hidden_indices(guard) or not opaque_indices(guard).isdisjoint(place.sizes)
+            if self._level(guard) != level or is_hidden:
                 continue
             greatest = self._extremes(guard.without(Var(index)), place)[1]
             start, stop = loop_bounds(code, start, stop, guard[Var(index)], greatest)
             if not self._varies(guard, place, besides=index):
                 place = replace(place, assumed=(*place.assumed, guard))
 
-        def run(at: Offset, size: int, lane_stop: Offset | None = None) -> None:
+        def run(at: Offset, size: int, lane_stop: Offset | None = place.lane_stop) -> None:
             sizes = {**place.sizes, index: size} if index in place.sizes else place.sizes
             body(_Place({**place.origin, index: at}, sizes, place.assumed, lane_stop))
 
@@ -225,17 +242,19 @@ class TileWriter:
         if size == 1 and (inside := self._inside(place, level, start, stop)):
             first, end, forms = inside
             with code.loop(index, first, end) as at:
-                body(_Place({**place.origin, index: at}, place.sizes, (*place.assumed, *forms)))
+                body(_Place({**place.origin, index: at}, place.sizes, (*place.assumed, *forms), place.lane_stop))
             # One more loop takes the borders on both sides, by jumping over what is done.
             with code.loop(index, start, stop - end + first) as at:
                 jump = code.select(code.non_negative(at - first), code.scalar(end - first), integer(0))
-                at = code.within(code.scalar(at + offset_of(jump)), 0, self.nest.extents[index] - 1)
-                body(_Place({**place.origin, index: at}, place.sizes, place.assumed, is_border=True))
+                at = code.within(code.scalar(at + offset_of(jump)), 0, most(self.nest.extents[index]) - 1)
+                body(_Place({**place.origin, index: at}, place.sizes, place.assumed, place.lane_stop, is_border=True))
         elif size == 1 or (start, stop) != whole:
             with code.loop(index, start, stop, size) as at:
-                run(at, size, stop if size > 1 else None)
+                run(at, size, stop if size > 1 else place.lane_stop)
+        elif isinstance(extent := self.nest.extents[index], int):
+            tile_loop(code, index, start, stop, extent, size, run)
         else:
-            tile_loop(code, index, start, stop, self.nest.extents[index], size, run)
+            tile_ladder(code, index, start, stop, [size], self.tile.width, run)
 
     def _inside(
         self, place: _Place, level: int, start: Offset, stop: Offset
@@ -244,7 +263,7 @@ class TileWriter:
         code, index = self.code, self.looped[level]
         forms = [form for form in self.masked if form in self.borders and self._level(form) == level]
         forms = [form for form in forms if self._varies(form, place, besides=index)]
-        if not forms or self.nest.extents[index] < MIN_PEELED_EXTENT:
+        if not forms or self.nest.typical_extents[index] < MIN_PEELED_EXTENT:
             return None
         first, end = start, stop
         for form in forms:
@@ -300,16 +319,34 @@ class TileWriter:
         return self.code.any(self.code.op("isnan", self.code.op("-", level[0], level[0])))
 
     def finish(
-        self, origin: Mapping[str, Offset], sizes: Mapping[str, int], totals: Mapping[tuple[int, ...], Value]
-    ) -> Value:
+        self,
+        origin: Mapping[str, Offset],
+        sizes: Mapping[str, int],
+        totals: Mapping[tuple[int, ...], Value],
+        lane_stop: Offset | None,
+        doubt: Callable[[Value], None],
+    ) -> None:
         """Store each result, turning the tile first if the target runs along another index than the lanes.
 
-        Gives whether any of them rests on an Estimate that cannot be trusted.
+        `doubt` is told whether any of them rests on an Estimate that cannot be trusted.
         """
+        code, lane = self.code, self.tile.lane or ""
+        results = self._results(_Place(origin, {**self.tile.sizes, **sizes}, lane_stop=lane_stop), totals)
+        if lane_stop is None or self.store_index == lane:
+            doubt(self._store(origin, results))
+            return
+        # Each lane has become vectors of its own. Nothing may be read for one that is past the end.
+        by_lane = sorted(results, key=lambda result: result[0].steps[lane])
+        for step, own in itertools.groupby(by_lane, key=lambda result: result[0].steps[lane]):
+            with code.scope(isolated=True) as body:
+                doubt(self._store(origin, own))
+            code.emit(If(code.non_negative(lane_stop - origin[lane] - step - 1), tuple(body)))
+
+    def _store(self, origin: Mapping[str, Offset], results: Iterable[tuple[Point, Value]]) -> Value:
         nest, code = self.nest, self.code
         evaluator = Evaluator(code, self.buffers, origin)
         estimates: dict[int, list[Value]] = {}  # by number of lanes
-        for point, total in self._results(_Place(origin, {**self.tile.sizes, **sizes}), totals):
+        for point, total in results:
             mask: Value = ALWAYS
             if nest.reduction is None:
                 guards = [evaluator.holds(guard, point) for guard in nest.guards]
@@ -352,22 +389,3 @@ class TileWriter:
             for step, group in vectors.items():
                 for number, column in enumerate(transpose(code, group, min(width, place.sizes[lane] - step))):
                     yield replace(result, steps={**result.steps, lane: step + number}), column
-
-
-def tile_loop(
-    code: Builder,
-    index: str,
-    start: Offset,
-    stop: Offset,
-    extent: int,
-    size: int,
-    body: Callable[[Offset, int], None],
-) -> None:
-    """Call `body(first, count)` for the whole tiles in `start:stop`, then for the index's last, short one."""
-    whole = extent // size * size
-    if whole:
-        first, end = code.divide(start, size), code.divide(code.minimum(stop, fixed(whole)), size)
-        with code.loop(index, first, end) as number:
-            body(number * size, size)
-    if whole < extent:
-        code.in_one_block(code.non_negative(stop - extent), lambda: body(fixed(whole), extent - whole))

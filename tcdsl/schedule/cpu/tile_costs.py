@@ -20,8 +20,9 @@ import numpy as np
 import numpy.typing as npt
 
 from tcdsl.arith.affine import Form, Ranges, coefficients, expr_of, hidden_indices, indices_of, interval, is_linear
+from tcdsl.arith.extents import limits
 from tcdsl.ir.nests.cost import computed_nodes, cost, own_cost
-from tcdsl.ir.nests.nest import FlatNest
+from tcdsl.ir.nests.nest import TypicalNest
 from tcdsl.ir.tensor.nodes import Binary, Expr, Reduction, walk
 from tcdsl.ir.types import Type
 from tcdsl.schedule.common.operands import LINE_BYTES, Operand, absorbed_guards, find_axes, operand, operands, refills
@@ -58,7 +59,7 @@ def _all(flags: Iterable[Flags]) -> Flags:
 class Model:
     """What all of a nest's tiles have in common."""
 
-    def __init__(self, nest: FlatNest, cpu: Cpu, ranges: Ranges, max_accumulators: int) -> None:
+    def __init__(self, nest: TypicalNest, cpu: Cpu, ranges: Ranges, max_accumulators: int) -> None:
         self.nest, self.cpu, self.ranges = nest, cpu, ranges
         self.operands = operands(nest, nest.value, nest.condition)
         self.target = operand(nest.target, nest.extents)
@@ -204,7 +205,7 @@ class Candidates:
 
     def _mask_instructions(self, form: Form, reach: Table, users: Table) -> Table:
         """The mean extra work per step of a constraint that only some tiles satisfy throughout."""
-        low, high = interval(form, self.model.ranges)
+        low, high = limits(interval(form, self.model.ranges))
         indices = [*coefficients(form), *hidden_indices(form)]
         costs = self.costs
         share = np.maximum((reach - low) / (high - low + 1), 0) if is_linear(form) else _ONE
@@ -241,7 +242,7 @@ class Candidates:
                 taps = [index for axis in windows for index in axis.weights if index != lane and stride == 1]
                 hits = self._product(self.sizes | {i: nest.extents[i] * _ONE for i in taps if i in nest.reduced}, taps)
                 l2_bytes = l2_bytes + loads * width * model.element_bytes / np.minimum(hits, costs.max_window_hits)
-        limits = [
+        resources = [
             (arithmetic + masks * costs.mask_operations) / costs.operations_per_cycle,
             load_cycles,
             (arithmetic + load_count + masks + costs.loop_instructions) / costs.instructions_per_cycle,
@@ -249,9 +250,9 @@ class Candidates:
         ]
         if nest.reduction:  # each addition to an accumulator waits for the one before
             chain = costs.latency_cycles * self.points / self.accumulators
-            limits.append(chain * np.minimum(1, self.steps / costs.full_latency_steps))
-        busiest = functools.reduce(np.maximum, limits)
-        step = busiest + costs.imperfect_overlap * sum(limits) + masks * costs.mask_stall_cycles
+            resources.append(chain * np.minimum(1, self.steps / costs.full_latency_steps))
+        busiest = functools.reduce(np.maximum, resources)
+        step = busiest + costs.imperfect_overlap * sum(resources) + masks * costs.mask_stall_cycles
         loops = self._live_share() * self.steps * step * slowdown + costs.loop_entry_cycles * self.loop_entries
         tile = loops + self.store + costs.tile_entry_cycles
         total = self.tiles * tile * self.code_factor + copies + costs.code_instruction_cycles * self.instructions
@@ -300,7 +301,7 @@ class Candidates:
             share = share * np.where(is_unrolled, live, np.where(is_looped, live / counted, 1))
         for guard in self.nest.guards:
             if is_linear(guard) and guard not in self.model.inner_guards:
-                low, high = interval(guard, self.model.ranges)
+                low, high = limits(interval(guard, self.model.ranges))
                 share = share * np.clip((high + 1 + self._reach(guard)) / (high - low + 1), 0, 1)
         return share
 

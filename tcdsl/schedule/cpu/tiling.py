@@ -18,7 +18,7 @@ import numpy as np
 
 from tcdsl.arith.affine import Ranges
 from tcdsl.arith.integers import ceil_div, even_piece, power_of_two_above
-from tcdsl.ir.nests.nest import FlatNest
+from tcdsl.ir.nests.nest import TypicalNest
 from tcdsl.ir.tensor.nodes import Expr
 from tcdsl.schedule.common.operands import Operand, refills
 from tcdsl.schedule.common.vectors import MAX_SHUFFLED_STRIDE
@@ -36,7 +36,7 @@ _MAX_TAPS = 27
 
 
 def best_tiles(
-    nest: FlatNest, cpu: Cpu, outer: Ranges | None = None, may_pack: bool = True, is_small: bool = False
+    nest: TypicalNest, cpu: Cpu, outer: Ranges | None = None, may_pack: bool = True, is_small: bool = False
 ) -> list[Tile]:
     """The best tile for each choice of lanes, taps and packing, the fastest first.
 
@@ -59,7 +59,7 @@ def _subsets(items: Sequence[T]) -> list[tuple[T, ...]]:
 
 
 class _Choices(Model):
-    def __init__(self, nest: FlatNest, cpu: Cpu, ranges: Ranges, may_pack: bool, is_small: bool) -> None:
+    def __init__(self, nest: TypicalNest, cpu: Cpu, ranges: Ranges, may_pack: bool, is_small: bool) -> None:
         super().__init__(nest, cpu, ranges, max_accumulators=2 if is_small else 64)
         self.may_pack, self.max_taps = may_pack, 1 if is_small else _MAX_TAPS
 
@@ -90,7 +90,7 @@ class _Choices(Model):
     def _tap_choices(self, lane: str | None) -> list[tuple[str, ...]]:
         """The sets of short reduced indices worth unrolling whole."""
         extents = self.nest.extents
-        short = [index for index in self.nest.reduced if index != lane and extents[index] <= 8]
+        short = [index for index in self.nest.reduced if index not in (lane, *self.nest.most) and extents[index] <= 8]
         short = sorted(short, key=lambda index: (extents[index], self._nearest_stride(index)))[:3]
         return [taps for taps in _subsets(short) if math.prod(extents[index] for index in taps) <= self.max_taps]
 

@@ -1,0 +1,94 @@
+"""Plans for nests whose sizes may be run-time ones: the cost model chooses for the typical nest, and that is adapted.
+
+typical: 128 rows in one block      ->      blocks of up to 256 rows, so that more rows get more chunks
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import replace
+
+from tcdsl.arith.affine import Ranges
+from tcdsl.arith.extents import most, typical_count
+from tcdsl.arith.integers import ceil_div, round_up
+from tcdsl.ir.nests.long_sums import most_in_a_row
+from tcdsl.ir.nests.nest import FlatNest, TypicalNest
+from tcdsl.ir.tensor.nodes import Expr
+from tcdsl.schedule.common.operands import find_axes, operands
+from tcdsl.schedule.common.typical import typical_expr, typical_nest
+from tcdsl.schedule.cpu.bands import most_trips
+from tcdsl.schedule.cpu.blocking import best_plan, plan_for, whole_plan
+from tcdsl.schedule.cpu.plan import CpuPlan
+from tcdsl.schedule.cpu.tiling import best_tiles
+from tcdsl.schedule.machines import Cpu
+
+_REDUCTION_GROWTH = 16  # further blocks of a reduction bring no threads, and their totals go through memory
+
+
+def default_plan(nest: FlatNest, cpu: Cpu) -> CpuPlan:
+    typical = typical_nest(nest)
+    return adapted(nest, typical, best_plan(typical, cpu), cpu)
+
+
+def unpacked_plan(nest: FlatNest, cpu: Cpu, is_small: bool = False) -> CpuPlan:
+    typical = typical_nest(nest)
+    tile = best_tiles(typical, cpu, may_pack=False, is_small=is_small)[0]
+    return adapted(nest, typical, plan_for(typical, tile, cpu), cpu)
+
+
+def one_block_plan(nest: FlatNest, cpu: Cpu, outer: Ranges) -> CpuPlan:
+    """For a copy that one worker makes. `outer` has the ranges of enclosing loops."""
+    typical = typical_nest(nest)
+    ranges = {name: (0, typical_count(last + 1) - 1) for name, (_, last) in outer.items()}
+    plan = whole_plan(typical, best_tiles(typical, cpu, ranges, may_pack=False)[0])
+    return replace(plan, blocks={**plan.blocks, **typical.most})
+
+
+def adapted(nest: FlatNest, typical: TypicalNest, plan: CpuPlan, cpu: Cpu) -> CpuPlan:
+    """The typical nest's plan, in terms of the nest's own operands and with blocks for any size."""
+    sources = [source for source in operands(nest, nest.value, nest.condition) if source.is_packable]
+
+    def own(chosen: tuple[Expr, ...]) -> tuple[Expr, ...]:
+        return tuple(source.expr for expr in chosen for source in sources if typical_expr(source.expr) is expr)
+
+    plan = replace(plan, tile=replace(plan.tile, packed=own(plan.tile.packed)), shared=own(plan.shared))
+    return replace(plan, blocks=_longest_blocks(nest, typical, plan, cpu))
+
+
+def _longest_blocks(nest: FlatNest, typical: TypicalNest, plan: CpuPlan, cpu: Cpu) -> dict[str, int]:
+    """A run-time extent that is typically one block stays one when it is somewhat longer.
+
+    Its block doubles once, and then until a chunk is worth a thread or a reduction's overhead is nothing.
+    """
+    blocks = dict(plan.blocks)
+    chunk_cycles = max(plan.tile.cycles / plan.chunks(typical), cpu.costs.block_cycles)
+    for index in plan.order:
+        if index not in typical.most or index in nest.group_indices or blocks[index] < typical.extents[index]:
+            continue
+        if index in nest.ordered or (index in nest.reduced and most_trips(nest, index) < typical.extents[index]):
+            blocks[index] = typical.most[index]  # in order; or in a band, outside which blocks would be empty
+            continue
+        blocks[index] = round_up(blocks[index], plan.tile.size(index))
+        enough = 2 * chunk_cycles if index in nest.left else _REDUCTION_GROWTH * chunk_cycles
+        while chunk_cycles < max(enough, cpu.costs.min_parallel_cycles) and blocks[index] < typical.most[index]:
+            if not _is_bounded(nest, plan, {**blocks, index: 2 * blocks[index]}, cpu):
+                break
+            blocks[index], chunk_cycles = 2 * blocks[index], 2 * chunk_cycles
+    return blocks
+
+
+def _is_bounded(nest: FlatNest, plan: CpuPlan, blocks: Mapping[str, int], cpu: Cpu) -> bool:
+    """Whether a block keeps to the rule for long sums, and its copies and partial totals fit the cache."""
+    tile, trips = plan.tile, {index: most_trips(nest, index) for index in nest.reduced}
+    steps = math.prod(ceil_div(min(blocks[i], trips[i]), tile.size(i) if i == tile.lane else 1) for i in nest.reduced)
+    sizes = {index: nest.typical_extents[index] if index in nest.ordered else blocks[index] for index in blocks}
+    copied = [
+        s for s in operands(nest, nest.value, nest.condition) if s.expr in tile.packed and s.expr not in plan.shared
+    ]
+    held = sum(
+        math.prod(a.length(sizes) for a in find_axes(s.element, sizes, tile.lane)) * s.expr.type.bytes for s in copied
+    )
+    if any(blocks[index] < most(nest.extents[index]) for index in nest.reduced):
+        held += math.prod(sizes[index] for index in nest.left) * nest.value.type.bytes
+    return steps <= (most_in_a_row(nest, math.prod(trips.values())) or steps) and held <= cpu.l2_bytes
