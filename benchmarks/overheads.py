@@ -56,6 +56,9 @@ def show_compiles(settings: Settings) -> None:
         print(f"{name:30}{times[name]:10.2f}{kernel.workspace_bytes / MB:14.2f}{data / MB:21.2f}", flush=True)
         if words[1:] == ("volume", "forward"):
             settings.note(f"workspace of {name}", kernel.workspace_bytes / MB, "MB")
+    if times:
+        print(f"compiling all {len(times)}: {sum(times.values()):.3g} s")
+        settings.note(f"compiling {len(times)} convolution kernels, total", sum(times.values()), "s")
     show_slowest(settings, "compiling a convolution kernel", times, "s")
 
 
