@@ -49,15 +49,23 @@ class Affine(Generic[Atom]):
         self.terms: Mapping[Atom, int] = {atom: c for atom, c in terms.items() if c} if terms else {}
         self.constant = constant
 
+    def with_constant(self, constant: Extent) -> Affine[Atom]:
+        """The same terms, which are not copied."""
+        moved: Affine[Atom] = Affine(None, constant)
+        moved.terms = self.terms
+        return moved
+
     def __add__(self, other: Affine[Atom] | Extent) -> Affine[Atom]:
         if not isinstance(other, Affine):
-            return Affine(self.terms, self.constant + other)
+            return self.with_constant(self.constant + other)
         terms = dict(self.terms)
         for atom, coefficient in other.terms.items():
             terms[atom] = terms.get(atom, 0) + coefficient
         return Affine(terms, self.constant + other.constant)
 
     def __mul__(self, factor: int) -> Affine[Atom]:
+        if factor == 1:
+            return self
         return Affine({atom: c * factor for atom, c in self.terms.items()}, self.constant * factor)
 
     def __neg__(self) -> Affine[Atom]:

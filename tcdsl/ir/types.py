@@ -8,7 +8,7 @@ promote(Type.NUM, Type.FLOAT32)      ->  NUM_FLOAT, which is float32 unless `num
 from __future__ import annotations
 
 from enum import Enum
-from functools import reduce
+from functools import cached_property, reduce
 
 
 class Type(Enum):
@@ -46,7 +46,7 @@ class Type(Enum):
         self.bits: int = 32 if self.is_generic else int(digits) if digits else 8 if name == "bool" else 64
         self.bytes: int = self.bits // 8
 
-    @property
+    @cached_property
     def limits(self) -> tuple[int, int]:
         """The least and greatest value of an integer or bool type."""
         if self is Type.BOOL:

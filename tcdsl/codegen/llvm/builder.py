@@ -45,16 +45,17 @@ def spell(type: Type, lanes: int = 1) -> str:
     return element if lanes == 1 else f"<{lanes} x {element}>"
 
 
+@functools.cache
 def suffix(type: Type, lanes: int) -> str:
     """How the name of an overloaded intrinsic spells a type."""
     element = f"f{type.bits}" if type in (Type.FLOAT32, Type.FLOAT64) else spell(type)
     return element if lanes == 1 else f"v{lanes}{element}"
 
 
-@functools.lru_cache(maxsize=4096)
 def identifier(text: str) -> str:
     """Any text as part of an LLVM name."""
-    return re.sub(r"[^A-Za-z0-9_]|^(?=[0-9]|$)", "_", text[:48])
+    plain = text[:48].replace(".", "_")  # which is all that nearly every name needs
+    return plain if plain.isascii() and plain.isidentifier() else re.sub(r"[^A-Za-z0-9_]|^(?=[0-9]|$)", "_", plain)
 
 
 def constant(value: Number | tuple[Number, ...], type: Type, lanes: int = 1) -> Term:

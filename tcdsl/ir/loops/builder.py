@@ -6,6 +6,7 @@ with code.loop("i", 0, 8) as i:
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -74,6 +75,7 @@ class _Scope:
     body: list[loops.Instruction] = field(default_factory=list)
     values: dict[object, Name] = field(default_factory=dict)
     loads: dict[Load, Name] = field(default_factory=dict)
+    sums: dict[object, Value] = field(default_factory=dict)  # by the terms of an offset, which a tile's points share
 
 
 class Builder:
@@ -191,11 +193,18 @@ class Builder:
         return name
 
     def _pure(self, value: Operation | Shuffle | Load, operands: Sequence[Value], floor: int = 0) -> Name:
-        # repr keeps 0.0 and -0.0 apart.
-        names = [operand.name if isinstance(operand, Name) else repr(operand) for operand in operands]
         kind = value.op if isinstance(value, Operation) else value.picks if isinstance(value, Shuffle) else value
-        key = (kind, value.type, value.lanes, *names)
-        needed = max(floor, *(self._depths.get(name, 0) for name in names))
+        parts: list[object] = [kind, value.type, value.lanes]
+        needed = floor
+        for operand in operands:
+            if isinstance(operand, Name):
+                parts.append(operand.name)
+                needed = max(needed, self._depths.get(operand.name, 0))
+            else:  # repr keeps 0.0 and -0.0 apart
+                parts.append(
+                    (repr(operand.value), operand.type, operand.lanes) if type(operand) is Literal else operand
+                )
+        key = tuple(parts)
         for scope in self._scopes[max(needed, self._horizon) :]:
             if key in scope.values:
                 return scope.values[key]
@@ -217,8 +226,8 @@ class Builder:
         return self._pure(Operation("broadcast", (value,), value.type, lanes), (value,))
 
     def op(self, op: str, *operands: Value, type: Type | None = None) -> Value:
-        lanes = max(operand.lanes for operand in operands)
-        operands = tuple([self.spread(operand, lanes) for operand in operands])
+        lanes = max([operand.lanes for operand in operands])
+        operands = tuple([x if x.lanes == lanes else self.spread(x, lanes) for x in operands])
         type = type or (Type.BOOL if op in PREDICATES else operands[-1].type)
         return self._pure(Operation(op, operands, type, lanes), operands)
 
@@ -229,6 +238,8 @@ class Builder:
         return mask if mask.lanes == 1 else self._pure(Operation("any", (mask,), Type.BOOL), (mask,))
 
     def both(self, *masks: Value) -> Value:
+        if masks.count(ALWAYS) == len(masks):
+            return ALWAYS
         literals = [mask for mask in masks if isinstance(mask, Literal) and mask != ALWAYS]
         lanes = max((mask.lanes for mask in literals), default=1)
         columns = [lane_values(Literal(mask.value, Type.BOOL, lanes)) for mask in literals]
@@ -311,13 +322,18 @@ class Builder:
         return offset_of(value)
 
     def scalar(self, offset: Offset) -> Value:
-        result: Value | None = None
-        for name in sorted(offset.terms, key=lambda name: (self._depths[name.name], name.name)):
-            term = name if offset[name] == 1 else self.op("*", name, integer(offset[name]))
-            result = term if result is None else self.op("+", result, term)
-        if result is None:
+        if not offset.terms:
             return known(offset.constant)
-        return self.op("+", result, known(offset.constant)) if offset.constant else result
+        return self.op("+", self._moving(offset), known(offset.constant)) if offset.constant else self._moving(offset)
+
+    def _moving(self, offset: Offset) -> Value:
+        """The offset less its constant."""
+        sums, key = self._scopes[-1].sums, tuple([(name.name, c) for name, c in offset.terms.items()])
+        if key not in sums:
+            names = sorted(offset.terms, key=lambda name: (self._depths[name.name], name.name))
+            terms = (name if offset[name] == 1 else self.op("*", name, integer(offset[name])) for name in names)
+            sums[key] = functools.reduce(functools.partial(self.op, "+"), terms) if names else integer(0)
+        return sums[key]
 
     def times(self, offset: Offset, factor: Extent) -> Offset:
         """Term by term, so that each product is computed in the outermost loop that can."""
@@ -330,7 +346,7 @@ class Builder:
         return result
 
     def address(self, buffer: Buffer, offset: Offset) -> Address:
-        return Address(buffer, self.scalar(offset - offset.constant), offset.constant)
+        return Address(buffer, self._moving(offset), offset.constant)
 
     def non_negative(self, offset: Offset) -> Value:
         low, high = self.interval(offset)
@@ -338,7 +354,7 @@ class Builder:
             return ALWAYS if low >= 0 else NEVER
         if not offset.terms:
             return ALWAYS if is_nonnegative(offset.constant) else self.op(">=", known(offset.constant), integer(0))
-        return self.op(">=", self.scalar(offset - offset.constant), known(-offset.constant))
+        return self.op(">=", self._moving(offset), known(-offset.constant))
 
     def divide(self, offset: Offset, divisor: Extent) -> Offset:
         """`divisor` is positive."""

@@ -6,10 +6,11 @@ later puts branches around the costly arms.
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from tcdsl.arith.affine import Form, factored, form_of, has_slopes_only, indices_of, inequality
+from tcdsl.arith.affine import Form, coefficients, factored, form_of, has_slopes_only, indices_of, inequality
 from tcdsl.arith.extents import Extent, offset_in
 from tcdsl.ir.loops.builder import ALWAYS, NEVER, Builder, Offset, fixed, integer, known, lane_mask, offset_of
 from tcdsl.ir.loops.nodes import Address, Buffer, Literal, Value
@@ -23,6 +24,8 @@ _UNARY = {"-": "neg", "!": "not"}
 
 
 def literal(const: Const) -> Literal:
+    if const.type is Type.BOOL:
+        return ALWAYS if const.value else NEVER
     return integer(int(const.value)) if const.type is Type.INDEX else Literal(const.value, const.type)
 
 
@@ -36,8 +39,15 @@ class Point:
     live: Value = ALWAYS  # the lanes that are inside the nest
 
 
-@dataclass(frozen=True)
-class _Position:
+class _Parts(NamedTuple):
+    """What all points share of a form: the sum of its constant and its plain indices at the origin, and the rest."""
+
+    at_origin: Offset
+    coefficients: Mapping[str, int]
+    other_terms: Sequence[tuple[Expr, int]]
+
+
+class _Position(NamedTuple):
     """An index expression's value in each lane: `start + stride * lane + varying`."""
 
     start: Offset
@@ -60,12 +70,15 @@ class Evaluator:
     ) -> None:
         self.code, self.buffers, self.origin, self.assumed = code, buffers, origin, assumed
         self._values: dict[object, Value] = {}
+        self._parts: dict[Form, _Parts] = {}
 
     def value(self, expr: Expr, point: Point, total: Value | None = None) -> Value:
         """A vector, or a scalar where all lanes agree. `total` stands for the nest's Total."""
         if isinstance(expr, Total):
             assert total is not None
             return total
+        if isinstance(expr, Const):
+            return literal(expr)
         indices = indices_of(expr)
         steps = tuple([step for index, step in point.steps.items() if index in indices])
         key = (expr, steps, point.lane in indices and (point.lane, point.width, point.live), total)
@@ -76,8 +89,6 @@ class Evaluator:
     def _compute(self, expr: Expr, point: Point, total: Value | None) -> Value:
         code = self.code
         match expr:
-            case Const():
-                return literal(expr)
             case Estimate(value):
                 return self.value(value, point, total)
             case Element():
@@ -105,11 +116,18 @@ class Evaluator:
                 return code.op(function, *operands, type=type.stored)
         raise CompilerBug(f"cannot lower a {expr.__class__.__name__}")
 
+    def _split(self, form: Form) -> _Parts:
+        plain = coefficients(form)
+        at_origin = sum((self.origin[index] * c for index, c in plain.items()), fixed(form.constant))
+        return _Parts(at_origin, plain, [(atom, c) for atom, c in form.terms.items() if not isinstance(atom, Var)])
+
     def _position(self, form: Form, point: Point, total: Value | None = None) -> _Position:
-        code, start, varying = self.code, fixed(form.constant), None
-        stride: Extent = 0
-        for atom, coefficient in form.terms.items():
-            factor, inner = (1, atom) if isinstance(atom, Var) else factored(atom)
+        code, varying = self.code, None
+        start, plain, other_terms = self._parts.get(form) or self._parts.setdefault(form, self._split(form))
+        start += sum([plain[index] * step for index, step in point.steps.items() if index in plain])
+        stride: Extent = plain.get(point.lane or "", 0) if point.width > 1 else 0
+        for atom, coefficient in other_terms:
+            factor, inner = factored(atom)
             if isinstance(inner, Var):
                 start += code.times(self.origin[inner.name] + point.steps.get(inner.name, 0), factor * coefficient)
                 stride += factor * coefficient if inner.name == point.lane and point.width > 1 else 0

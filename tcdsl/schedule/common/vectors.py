@@ -5,6 +5,7 @@ transpose(code, [[a0 a1 a2 a3], [b0 b1 b2 b3]], 4)   ->   [a0 b0], [a1 b1], [a2 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 
 from tcdsl.arith.integers import power_of_two_above
@@ -100,7 +101,8 @@ def transpose(code: Builder, rows: Sequence[Value], columns: int) -> list[Value]
     return result
 
 
-def _interleaving(lanes: int, span: int, run: int, half: int) -> list[int]:
+@functools.cache
+def _interleaving(lanes: int, span: int, run: int, half: int) -> Sequence[int]:
     """Within each `span` lanes, alternate runs from the given half of two vectors."""
     return [
         source * lanes + start + half * span // 2 + position + lane

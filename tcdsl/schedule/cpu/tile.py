@@ -110,7 +110,7 @@ class TileWriter:
             live: Value = ALWAYS
             if lane in at and place.lane_stop is not None:
                 live = lanes_non_negative(self.code, place.lane_stop - place.origin[lane] - at[lane] - 1, -1, width)
-            elif lane in at:
+            elif lane in at and at[lane] + width > place.sizes[lane]:
                 live = lane_mask([at[lane] + number < place.sizes[lane] for number in range(width)])
             yield Point(at, lane, width, live)
 
@@ -120,7 +120,7 @@ class TileWriter:
         return [i for i in self.tile.sizes if i not in self.nest.reduced or i == self.tile.lane]
 
     def _key(self, point: Point) -> tuple[int, ...]:
-        return tuple(point.steps[index] for index in self._held)
+        return tuple([point.steps[index] for index in self._held])
 
     def totals(
         self,
@@ -388,4 +388,4 @@ class TileWriter:
                 continue
             for step, group in vectors.items():
                 for number, column in enumerate(transpose(code, group, min(width, place.sizes[lane] - step))):
-                    yield replace(result, steps={**result.steps, lane: step + number}), column
+                    yield Point({**result.steps, lane: step + number}, along, result.width, live), column
