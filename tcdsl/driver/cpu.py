@@ -3,6 +3,10 @@
 CpuCall(origin, signature).emit("asm")
 
 Code that is found in the disk cache is loaded without importing the passes, so they are imported where they run.
+
+A sum that skips or adds padding zeros has a *rerun*: a second, exact version for totals that are not finite. That is a
+quarter of a convolution's compile and most data never needs it, so where a call can start afresh it is left out until
+one does.
 """
 
 from __future__ import annotations
@@ -28,6 +32,7 @@ from tcdsl.runtime.launch import LoadedKernel
 from tcdsl.runtime.targets import cpu_target, runs_here
 from tcdsl.runtime.threads import get_num_threads
 from tcdsl.schedule.machines import Cpu
+from tcdsl.support.collector import collector_paused
 from tcdsl.support.errors import DeviceError
 
 if TYPE_CHECKING:
@@ -35,6 +40,8 @@ if TYPE_CHECKING:
     from tcdsl.driver.recipe import Recipe
     from tcdsl.ir.loops.nodes import LoopKernel
     from tcdsl.schedule.cpu.kernel import Planner
+
+_NEEDS_RERUN = -1  # the site that code without its reruns fails with
 
 
 @dataclass(frozen=True)
@@ -73,6 +80,8 @@ class CpuCall(PreparedCall):
         super().__init__(origin, signature)
         self.cpu = cpu_of(signature)
         self.tuning_key = next(tuning_keys(origin, signature))
+        # An update in place cannot start afresh, and a kernel for run-time sizes must never compile again.
+        self._has_reruns = bool(self.updated or self.typical)
         self.retune(None if self.typical else find_record(origin, signature))
         _LIVE[id(self)] = self
 
@@ -81,7 +90,7 @@ class CpuCall(PreparedCall):
         self.tuning = record
         self._code: MachineCode | None = None
         self._loaded: LoadedKernel | None = None
-        if self._is_cached and (payload := disk_cache.recall(self._code_key())):
+        if self._is_cached and (payload := disk_cache.recall(self._code_key(self._has_reruns))):
             rows, object_code = disk_cache.detach(payload)
             self.may_stop_midway, self._conditions, description = from_plain(rows)
             self._code = MachineCode(object_code, *description)
@@ -109,14 +118,24 @@ class CpuCall(PreparedCall):
         for array in outputs:
             words.append(locate(array))
         if failure := (self._loaded or self._load()).run(*words, *symbols):
-            raise self.error(*failure)
+            self._recover(*failure)
+            self.run(values, outputs, symbols)
 
     def entry_point(self, place: Place | None) -> EntryPoint:
         return self.launch
 
     def launch(self, words: Sequence[int]) -> None:
         if failure := (self._loaded or self._load()).run(*words):
-            raise self.error(*failure)
+            self._recover(*failure)
+            self.launch(words)
+
+    @compiler_entry
+    def _recover(self, site: int, details: Sequence[int]) -> None:
+        """Raise what a failed check has to say, or get ready to repeat a call that needs the reruns."""
+        if site != _NEEDS_RERUN:
+            raise self.error(site, details)
+        self._has_reruns = True
+        self.retune(self.tuning)
 
     def emit(self, form: str) -> str:
         from tcdsl.codegen.llvm import print_llvm
@@ -158,11 +177,11 @@ class CpuCall(PreparedCall):
         recipe = replace(self.recipe, planner=planner)
         return MachineCode.of(pipeline.lower(self.program, self.cpu, recipe), self.cpu, recipe)
 
-    def lower(self) -> LoopKernel:
+    def lower(self, has_reruns: bool = True) -> LoopKernel:
         """The loops, in the tuned schedule if there is one."""
         from tcdsl.driver import pipeline
 
-        return pipeline.lower(self.program, self.cpu, self.recipe)
+        return pipeline.lower(self.program, self.cpu, self.recipe, None if has_reruns else _NEEDS_RERUN)
 
     @property
     def recipe(self) -> Recipe:
@@ -175,19 +194,21 @@ class CpuCall(PreparedCall):
     def _is_cached(self) -> bool:
         return disk_cache.is_on() and not self.origin.recipe
 
-    def _code_key(self) -> object:
+    def _code_key(self, has_reruns: bool) -> object:
         definition = to_plain(self.definition, with_spans=False)
-        return "kernel", jit.version(), self.cpu, definition, self.signature.sizes, self.signature.strides, self.tuning
+        layout = self.signature.sizes, self.signature.strides
+        return "kernel", jit.version(), self.cpu, definition, layout, self.tuning, has_reruns
 
     @compiler_entry
     def _machine_code(self) -> MachineCode:
-        code = self._code
+        code, has_reruns = self._code, self._has_reruns  # read once, as another thread may change them
         if code is None:
-            code = MachineCode.of(self.lower(), self.cpu, self.recipe)
+            with collector_paused():
+                code = MachineCode.of(self.lower(has_reruns), self.cpu, self.recipe)
             self._code = code = replace(code, symbol_count=len(self.typical))
             if self._is_cached:
                 rows = to_plain((self.may_stop_midway, self._conditions, code.description))
-                disk_cache.keep(self._code_key(), disk_cache.attach(rows, code.object_code))
+                disk_cache.keep(self._code_key(has_reruns), disk_cache.attach(rows, code.object_code))
         self.count_kernel()
         return code
 

@@ -56,10 +56,11 @@ def fix(definition: Def, sizes: Sizes, strides: Mapping[str, tuple[Extent, ...]]
 
 
 @with_deep_stack
-def lower(program: Concrete, cpu: Cpu, recipe: Recipe = DEFAULT) -> LoopKernel:
+def lower(program: Concrete, cpu: Cpu, recipe: Recipe = DEFAULT, rerun_site: int | None = None) -> LoopKernel:
+    """With `rerun_site`, the kernel fails with that site where a sum that is not finite would have to run again."""
     run, thresholds = recipe.run, recipe.thresholds
     flat = run(flatten, nests_for_cpu(program, cpu, recipe))  # layouts for temporaries; subscripts become offsets
-    loops = run(schedule, flat, cpu, thresholds, recipe.planner)  # tiles, blocks, packed copies, chunks for threads
+    loops = run(schedule, flat, cpu, thresholds, recipe.planner, rerun_site)  # tiles, blocks, packed copies, chunks
     return run(skip_unneeded, loops, thresholds)  # branches around costly values that no lane needs
 
 

@@ -16,7 +16,7 @@ import tcdsl
 from tcdsl import cli
 from tcdsl.api.function import routine_of
 from tcdsl.api.program import library_names
-from tcdsl.driver import checked_file, pipeline
+from tcdsl.driver import checked_file
 from tcdsl.driver.plain import from_plain, to_plain
 from tcdsl.runtime import disk_cache, jit
 from tcdsl.runtime.disk_cache import CODE
@@ -27,14 +27,6 @@ SCALE = "def f(num(N) X, int s = 2) -> (Y) { Y(i) = X(i) * s + 1 where i in 0:mi
 X = np.arange(6, dtype=np.float32)
 
 pytestmark = pytest.mark.usefixtures("cache_folder")
-
-
-@pytest.fixture
-def compiles(monkeypatch):
-    """The kernels that reach LLVM. Each `tcdsl.define` has nothing in memory, as in a new process."""
-    seen, assemble = [], pipeline.assemble
-    monkeypatch.setattr(pipeline, "assemble", lambda loops, cpu: seen.append(loops) or assemble(loops, cpu))
-    return seen
 
 
 def call_afresh():

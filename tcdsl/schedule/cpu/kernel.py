@@ -30,7 +30,9 @@ from tcdsl.support.thresholds import Thresholds
 Planner: TypeAlias = Callable[[TypicalNest, Cpu], CpuPlan | None]  # None leaves a nest to the cost model
 
 
-def schedule(program: FlatProgram, cpu: Cpu, thresholds: Thresholds, planner: Planner | None) -> LoopKernel:
+def schedule(
+    program: FlatProgram, cpu: Cpu, thresholds: Thresholds, planner: Planner | None, rerun_site: int | None
+) -> LoopKernel:
     plans: list[tuple[TypicalNest, CpuPlan]] = []
 
     def plan(nest: FlatNest) -> CpuPlan:
@@ -40,7 +42,7 @@ def schedule(program: FlatProgram, cpu: Cpu, thresholds: Thresholds, planner: Pl
 
     arguments = argument_buffers(program)
     code, memory = Builder(), Memory(arguments, program.arrays)
-    context = CpuContext(code, memory, cpu, thresholds)
+    context = CpuContext(code, memory, cpu, thresholds, rerun_site)
     sections = []
     for step in steps_with_memory(program, memory):
         write = functools.partial(_write_step, context, program, step, plan)

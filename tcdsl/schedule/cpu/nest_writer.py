@@ -14,7 +14,7 @@ from tcdsl.arith.affine import coefficients, indices_of
 from tcdsl.arith.extents import Extent, Size, most, pieces, product
 from tcdsl.arith.integers import ceil_div
 from tcdsl.ir.loops.builder import Builder, Offset, fixed, integer, offset_of
-from tcdsl.ir.loops.nodes import Address, Buffer, If, Literal, Name, Parallel, Space, Value
+from tcdsl.ir.loops.nodes import Address, Buffer, Fail, If, Literal, Name, Parallel, Space, Value
 from tcdsl.ir.nests.long_sums import carry_type
 from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.ir.nests.shares import flat_share, leaving, merging, shares_size
@@ -47,6 +47,7 @@ class CpuContext:
     memory: Memory
     cpu: Cpu
     thresholds: Thresholds
+    rerun_site: int | None  # if given, a nest outside a group that has to run again fails with this instead
 
 
 def write_nest(
@@ -197,11 +198,17 @@ class NestWriter:
         if exact and self.spoiled:
             # A padding zero may have met an infinity or missed one, or moved factors may have left the floats'
             # range. Only then is the nest run again, as it was written.
-            nest, plan = exact.nest, unpacked_plan(exact.nest, context.cpu, is_small=True)
-            code.branch(
-                code.op("!=", code.load(self.spoiled), Literal(0, Type.INT32)),
-                lambda: write_nest(context, nest, plan) if outer is None else write_inside(context, nest, plan, outer),
-            )
+            is_spoiled = code.op("!=", code.load(self.spoiled), Literal(0, Type.INT32))
+            code.branch(is_spoiled, lambda: self._rerun(exact.nest, outer))
+
+    def _rerun(self, nest: FlatNest, outer: Position | None) -> None:
+        context = self.context
+        if outer is not None:
+            write_inside(context, nest, unpacked_plan(nest, context.cpu, is_small=True), outer)
+        elif context.rerun_site is None:
+            write_nest(context, nest, unpacked_plan(nest, context.cpu, is_small=True))
+        else:
+            self.code.emit(Fail(context.rerun_site, ()))
 
     def write_turn(self, outer: Position) -> None:
         """All the chunks for one value of the enclosing loops' variables."""
