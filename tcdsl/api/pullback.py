@@ -22,7 +22,7 @@ from tcdsl.driver.routine import Routine
 from tcdsl.driver.split import split
 from tcdsl.runtime.arrays import placeholder_strides
 from tcdsl.runtime.device.array import DeviceArray
-from tcdsl.support.errors import ArgumentError, BoundsError, DivisionError
+from tcdsl.support.errors import ArgumentError, BoundsError, DivisionError, LimitError, ShapeError
 
 
 def vjp(
@@ -81,7 +81,7 @@ def _run(forward: Routine, function: Function, arguments: Sequence[Any], out: An
     extra = (None,) * (len(forward.definition.outputs) - len(given))
     try:
         return tuple(function_of(forward)(*arguments, out=None if out is None else (*given, *extra)))
-    except (BoundsError, DivisionError) as error:
+    except (BoundsError, DivisionError, LimitError, ShapeError) as error:
         fault = error
     function(*arguments)  # fails in the same way, but points at the user's source
     raise fault

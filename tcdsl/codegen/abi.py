@@ -24,9 +24,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from tcdsl.arith.extents import Extent, maximum, pieces
-
 if TYPE_CHECKING:
+    from tcdsl.arith.extents import Extent
     from tcdsl.ir.loops.nodes import Block
 
 ENTRY = "tcdsl_kernel"
@@ -41,7 +40,7 @@ MAX_THREADS = 1024
 def padded(size: Extent) -> Extent:
     """The room taken by the workspace or one worker's memory; prefetchers must not reach a neighbour's."""
     unit = 128 if isinstance(size, int) and size < 4096 else 4096
-    return pieces(size, unit) * unit
+    return (size + unit - 1) // unit * unit
 
 
 def scratch_bytes(workspace_bytes: Extent, private_bytes: Extent, workers: int) -> Extent:
@@ -51,7 +50,8 @@ def scratch_bytes(workspace_bytes: Extent, private_bytes: Extent, workers: int) 
 
 def max_chunks(block: Block) -> Extent:
     """The most workers that this code can keep busy."""
-    from tcdsl.ir.loops.nodes import Parallel  # calling a kernel needs no loop IR
+    from tcdsl.arith.extents import maximum  # calling a kernel needs none of these
+    from tcdsl.ir.loops.nodes import Parallel
     from tcdsl.ir.loops.traverse import instructions_in
 
     return maximum(1, *(loop.chunks for loop in instructions_in(block) if isinstance(loop, Parallel)))

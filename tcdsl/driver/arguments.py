@@ -39,11 +39,11 @@ def convert_to_run(
 ) -> tuple[list[Any], Type]:
     """`convert`, for a call that needs values."""
     arguments, num = convert(parameters, values, num, cast)
-    for parameter, argument in zip(parameters, arguments, strict=True):
-        if isinstance(argument, Spec):
+    for parameter, value in zip(parameters, values, strict=True):
+        if isinstance(value, Spec):
             message = f"{parameter.name} is a Spec, which has no values to run on"
             raise ArgumentError(message, parameter.span, hint="pass an array; a Spec is for tcdsl.compile")
-        if isinstance(argument, Dynamic):
+        if isinstance(value, Dynamic):
             message = f"{parameter.name} is a Dynamic, which has no value to run with"
             raise ArgumentError(message, parameter.span, hint="pass an integer; a Dynamic is for tcdsl.compile")
     return arguments, num
@@ -71,11 +71,12 @@ def _convert(parameter: Parameter, value: Any, num: Type, cast: str) -> Argument
             message = f"{parameter.name} is static, so compiling needs its value"
             raise ArgumentError(message, parameter.span, hint="pass an integer instead of a Spec")
         return value if isinstance(value, Dynamic) else to_integer(value, parameter)
-    if isinstance(value, Dynamic):
-        message = f"{parameter.name} is no static scalar, so it cannot be a Dynamic"
-        hint = "pass a Spec with Dynamic dimensions" if parameter.shape else "pass any number: a kernel takes it anyway"
-        raise ArgumentError(message, parameter.span, hint=hint)
     wanted = parameter.type.given(num)
+    if isinstance(value, Dynamic):
+        if parameter.shape:
+            message = f"{parameter.name} is an array, so it cannot be a Dynamic"
+            raise ArgumentError(message, parameter.span, hint="pass a Spec with Dynamic dimensions")
+        return Spec((), wanted.value)  # a kernel takes such a scalar at each call anyway
     if is_literal(value) or not (parameter.shape or hasattr(value, "dtype")):
         return to_array(value, parameter, wanted)
     array = value if isinstance(value, Spec | DeviceArray) else as_array(value, parameter.name, parameter.span)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, TypeAlias
 
-from tcdsl.driver.options import is_dynamic
+from tcdsl.driver.options import is_still_dynamic
 from tcdsl.driver.prepared import EntryPoint, OutputLayout, PreparedCall
 from tcdsl.runtime.arrays import READABLE, allocator
 from tcdsl.runtime.device.array import Place
@@ -20,13 +20,11 @@ from tcdsl.runtime.device.array import Place
 class BoundCall:
     """Whoever keeps one for later calls of the same layouts asks `again` before each of them."""
 
-    __slots__ = ("allocators", "layouts", "prepared", "sizes", "symbols", "updated", "uses_left", "work")
+    __slots__ = ("allocators", "layouts", "prepared", "symbols", "updated", "uses_left", "work")
 
-    def __init__(
-        self, prepared: PreparedCall, symbols: list[int], layouts: list[OutputLayout], sizes: tuple[int, ...], work: int
-    ) -> None:
+    def __init__(self, prepared: PreparedCall, symbols: list[int], layouts: list[OutputLayout], work: int) -> None:
         self.prepared, self.symbols, self.layouts = prepared, symbols, layouts
-        self.sizes, self.work = sizes, work  # in the signature's order; an estimate in nanoseconds
+        self.work = work  # an estimate, in nanoseconds
         self.updated = prepared.updated
         self.uses_left: int | None = None  # until the automatic choice looks at this shape again; None in a Kernel
         self.allocators = []
@@ -37,7 +35,7 @@ class BoundCall:
         """Count one more call. False if that call has to go through `Routine.bind` instead."""
         if self.uses_left is None:
             return True
-        if self.uses_left <= 0 or not is_dynamic():
+        if self.uses_left <= 0 or not is_still_dynamic():
             return False
         self.uses_left -= 1
         return True

@@ -5,7 +5,7 @@ def pick(float(N) X, int64(M) P) -> (Y) { Y(i) = X(P(i)) }:   may_check(pick, si
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 from tcdsl.driver.routine import Routine
 from tcdsl.driver.signature import CallSignature
@@ -14,17 +14,19 @@ from tcdsl.runtime.disk_cache import remembered_data
 from tcdsl.runtime.forks import compiler_entry
 from tcdsl.support.errors import BoundsError, DivisionError
 
+if TYPE_CHECKING:
+    from tcdsl.arith.extents import Extent
+
 
 def may_check(routine: Routine, signature: CallSignature, is_fixed: bool) -> bool:
     """Unless `is_fixed`, the sizes may change, and what data decides could be proved at some of them only."""
-    origin, num = routine.origin, signature.num
-    sizes: Any = signature.sizes  # which are exact
+    origin, num, sizes = routine.origin, signature.num, signature.sizes
     key = "checks", origin.key, num, sizes, is_fixed
     return bool(remembered_data(key, lambda: _has_checks(origin.bound(num), dict(sizes), is_fixed)))
 
 
 @compiler_entry
-def _has_checks(definition: Def, sizes: dict[str, int], is_fixed: bool) -> bool:
+def _has_checks(definition: Def, sizes: dict[str, Extent], is_fixed: bool) -> bool:
     from tcdsl.lower.bounds.proof import prove_bounds
 
     if not is_fixed and _depends_on_data(definition):

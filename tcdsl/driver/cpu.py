@@ -16,7 +16,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any
 
-from tcdsl.arith.extents import typical
 from tcdsl.codegen import abi
 from tcdsl.driver.origin import Origin
 from tcdsl.driver.plain import from_plain, to_plain
@@ -165,10 +164,11 @@ class CpuCall(PreparedCall):
 
     @property
     def workspace_bytes(self) -> int:
+        from tcdsl.arith.extents import typical
+
         code = self._machine_code()
-        needs = code.workspace_bytes, code.private_bytes, code.max_chunks
-        shared_bytes, private_bytes, chunks = (need if isinstance(need, int) else need.typical for need in needs)
-        return typical(abi.scratch_bytes(shared_bytes, private_bytes, max(1, min(get_num_threads(), chunks))))
+        workers = max(1, min(get_num_threads(), typical(code.max_chunks)))
+        return typical(abi.scratch_bytes(code.workspace_bytes, code.private_bytes, workers))
 
     def compile(self, planner: Planner | None) -> MachineCode:
         """A candidate for the tuner, which this call does not keep."""

@@ -7,7 +7,7 @@ DeclaredCalls(prepared, prepare).bind(layouts)                                  
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from tcdsl.arith.extents import Extent, Size, most, typical
@@ -16,7 +16,7 @@ from tcdsl.arith.sizes import bind_sizes
 from tcdsl.driver.binding import Binder
 from tcdsl.driver.bound import BoundCall
 from tcdsl.driver.origin import Origin
-from tcdsl.driver.prepared import PreparedCall
+from tcdsl.driver.prepared import Prepare, PreparedCall
 from tcdsl.driver.roles import constant_names
 from tcdsl.driver.signature import CallSignature, Layouts
 from tcdsl.driver.spec import Dynamic, Spec
@@ -51,13 +51,21 @@ def declared_signature(
     draft = drafted(_DEFAULT_TYPICAL[0])
     _check(draft, named)
     sensible = (d for d in map(drafted, _DEFAULT_TYPICAL) if all(typical(m) >= 0 for m in _margins(d)))
-    draft, orders = next(sensible, draft), {}
-    for parameter, x in named.items():
-        if isinstance(x, Spec):
-            draft.strides[parameter.name] = _row_major(draft, parameter.name, takes_slices)
-        elif not parameter.static:
-            draft.strides[parameter.name] = strides = element_strides(x)
-            orders[parameter.name] = dimension_order(x.shape, strides)
+    steady = {p.name: element_strides(x) for p, x in named.items() if not (p.static or isinstance(x, Spec))}
+    return _with_strides(next(sensible, draft), steady, {}, takes_slices)
+
+
+def _with_strides(
+    draft: Draft, steady: Mapping[str, tuple[int, ...]], orders: Mapping[str, Sequence[int]], takes_slices: bool
+) -> CallSignature:
+    """The arrays that `steady` has no strides for are dense, and row-major unless `orders` has them."""
+    orders = dict(orders)
+    for name in [p.name for p in draft.definition.parameters if not p.static]:
+        if name in steady:
+            draft.strides[name] = steady[name]
+            orders[name] = dimension_order(list(map(typical, draft.shape(name))), steady[name])
+        else:
+            draft.strides[name] = _dense(draft, name, orders.get(name), takes_slices)
     return draft.finish(orders)
 
 
@@ -129,61 +137,79 @@ def _refuse(definition: Def, named: Mapping[Parameter, Any], sizes: Mapping[str,
     raise ShapeError(f"no sizes fit these arguments of {definition.name}")
 
 
-def _row_major(draft: Draft, name: str, takes_slices: bool) -> tuple[Extent, ...]:
+def _dense(draft: Draft, name: str, order: Sequence[int] | None, takes_slices: bool) -> tuple[Extent, ...]:
     """A stride over a Dynamic dimension is a symbol of its own, so that `cache[:, :n]` is read in place.
 
     Dynamic neighbours, such as an image's height and width, stay together, since their loops may then run as one.
     """
-    shape, strides = draft.shape(name), list[Extent]()
+    shape = draft.shape(name)
+    strides: list[Extent] = [0] * len(shape)
     step: Extent = 1
     inner: Extent = 1
     is_cut = False
-    for axis, size in reversed(list(enumerate(shape))):
-        if size != 1:
+    for axis in reversed(order or range(len(shape))):
+        if (size := shape[axis]) != 1:
             if takes_slices and isinstance(inner, Size) and (is_cut or isinstance(size, int)):
                 step, is_cut = draft.stride_symbol(name, axis, max(typical(step), 1)), True
             inner = size
-        strides.insert(0, step)
+        strides[axis] = step
         step = step * (size or 1)
     return tuple(strides)
 
 
 class DeclaredCalls:
-    """Only an array without a Dynamic dimension gets code of its own for other strides, as in any Kernel."""
+    """As in any Kernel, other strides get code of their own, but only a few of them for an array with a Dynamic.
 
-    def __init__(self, prepared: PreparedCall, prepare: Callable[[CallSignature], PreparedCall]) -> None:
+    Such an array gets code for each order of its dimensions. If it has gaps that this code does not expect, as `x[::2]`
+    has, it is copied, since gaps can change with every size.
+    """
+
+    def __init__(self, prepared: PreparedCall, prepare: Prepare) -> None:
         self._prepared, self._prepare = prepared, prepare
-        self._binder = Binder(prepared)
+        self._binder = self._latest = Binder(prepared)
         self._variants: Lru[Binder] = Lru(16)
-        parameters, shapes = prepared.definition.parameters, prepared.extents
-        self.varying = [n for n in prepared.inputs if not all(isinstance(s, int) for s in shapes[parameters[n].name])]
+        self._names = {n: prepared.definition.parameters[n].name for n in prepared.inputs}
+        self.varying = [n for n, name in self._names.items() if prepared.extents[name] != prepared.shapes[name]]
 
     def bind(self, layouts: Layouts) -> BoundCall | None:
-        """For any strides, None unless the arrays at `varying` fit, as they do if they are dense and row-major."""
+        """None if the sizes do not fit, or if the arrays at `varying` have to be copied."""
         return self._binder.fit(layouts) or self._bind_variant(layouts)
 
     def _bind_variant(self, layouts: Any) -> BoundCall | None:
-        prepared = self._prepared
-        steady = {prepared.definition.parameters[n].name: layouts[n] for n in prepared.inputs if n not in self.varying}
-        if any(shape != prepared.shapes[name] for name, (shape, _) in steady.items()):
-            return None
-        key = tuple([(name, canonical_strides(*layout)) for name, layout in steady.items()])
-        return (self._variants.get(key) or self._variants.put(key, self._variant(dict(key)))).fit(layouts)
+        steady, orders = {}, {}
+        for position, name in self._names.items():
+            shape, strides = layouts[position]
+            if position in self.varying and len(shape) == len(self._prepared.shapes[name]):
+                orders[name] = dimension_order(shape, canonical_strides(shape, strides))
+            elif shape == self._prepared.shapes[name]:
+                steady[name] = canonical_strides(shape, strides)
+            else:
+                return None
+        key = tuple(steady.values()), tuple(orders.values())
+        if binder := self._variants.get(key):
+            return binder.fit(layouts)
+        # A size of 1 hides its place in the order, so such a call may fit the code of the one before.
+        if call := self._latest.fit(layouts):
+            return call
+        self._latest = self._variants.put(key, self._variant(steady, orders))
+        return self._latest.fit(layouts)
 
     @compiler_entry
-    def _variant(self, strides: Mapping[str, tuple[int, ...]]) -> Binder:
-        prepared, signature = self._prepared, self._prepared.signature
-        draft = Draft(prepared.origin, signature.target, signature.num)
-        draft.sizes, draft.strides = dict(signature.sizes), {**dict(signature.strides), **strides}
-        orders = {name: dimension_order(prepared.shapes[name], steps) for name, steps in strides.items()}
-        return Binder(self._prepare(draft.finish(orders)))
+    def _variant(self, steady: Mapping[str, tuple[int, ...]], orders: Mapping[str, Sequence[int]]) -> Binder:
+        signature = self._prepared.signature
+        draft = Draft(self._prepared.origin, signature.target, signature.num)
+        for name, size in signature.sizes:
+            draft.sizes[name] = size if isinstance(size, int) else draft.size_symbol([name], size.typical)
+        return Binder(self._prepare(_with_strides(draft, steady, orders, takes_slices=True)))
 
     def fits_if_dense(self, layouts: Any) -> bool:
-        dense = [(x[0], dense_strides(x[0])) if n in self.varying else x for n, x in enumerate(layouts)]
+        dense = [
+            (x[0], dense_strides(x[0], dimension_order(*x))) if n in self.varying else x for n, x in enumerate(layouts)
+        ]
         return self.bind(tuple(dense)) is not None
 
     @compiler_entry
-    def refuse(self, exact: Any) -> NoReturn:
+    def refuse(self, exact: CallSignature) -> NoReturn:
         """For a call whose shapes suit the def, but not this kernel."""
         from tcdsl.driver import pipeline
 

@@ -80,4 +80,5 @@ def from_source(
         for output, order in zip(parsed.generic.outputs, orders, strict=False)
         if order is not None
     }
-    return Routine(replace(parsed, orders=layouts, former=former, recipe=primal.origin.recipe), primal.target)
+    origin = replace(parsed, orders=layouts, former=former, recipe=primal.origin.recipe)
+    return Routine(origin, primal.target, is_dynamic=primal.is_dynamic)

@@ -21,7 +21,7 @@ from tcdsl.driver.bound import BoundCall, Call, allocators_on
 from tcdsl.driver.outputs import check_out, unpack
 from tcdsl.driver.routine import PREPARED, Routine
 from tcdsl.ir.dtypes import NDArray
-from tcdsl.runtime.arrays import compact, dense_strides, element_strides, is_addressable
+from tcdsl.runtime.arrays import allocator, compact, dense_strides, dimension_order, element_strides, is_addressable
 from tcdsl.runtime.device.array import DeviceArray, Place, common_place, layout_of
 from tcdsl.support.errors import DeviceError
 from tcdsl.support.lru import Lru
@@ -86,8 +86,11 @@ def place_of(routine: Routine, values: Sequence[Any], out: Any = None) -> Place 
 
 def prepare(
     routine: Routine, values: Sequence[Any], place: Place | None = None, missed: Key | None = None
-) -> tuple[list[Any], Call]:
+) -> tuple[Sequence[Any], Call]:
     """The values as the code takes them, and the call for those. `missed` is a key that has been looked up in vain."""
+    if missed and (found := _bind_unconverted(routine, values)):
+        remember(missed, found)
+        return values, found
     arguments, num = convert_to_run(routine.definition.parameters, values, routine.num)
     key: Key | None
     if place:
@@ -102,9 +105,23 @@ def prepare(
     if found is None:
         assert routine.declared
         varying = routine.declared.varying
-        return prepare(routine, [_row_major(x) if n in varying else x for n, x in enumerate(arguments)], place)
+        return prepare(routine, [_without_gaps(x) if n in varying else x for n, x in enumerate(arguments)], place)
+    if key is missed and not routine.is_cuda:
+        routine.unconverted[tuple([type(x) is int or x.dtype for x in values])] = num
     remember(key, found)
     return arguments, found
+
+
+def _bind_unconverted(routine: Routine, values: Sequence[Any]) -> Call | None:
+    """A short cut for a new shape, where values of these types have passed every check unchanged before."""
+    types = []
+    for x in values:
+        types.append(type(x) is int or (x.flags.aligned and x.dtype))
+    num = routine.unconverted.get(tuple(types))
+    for position, least, greatest in routine.static_limits if num else ():
+        if not least <= values[position] <= greatest:
+            return None
+    return num and routine.bind(layouts_of(values), num)
 
 
 def recall(key: Key | None) -> Call | None:
@@ -119,12 +136,16 @@ def remember(key: Key | None, found: Call) -> None:
         _BOUND.put(key, found)
 
 
-def _row_major(array: Any) -> Any:
-    if not isinstance(array, DeviceArray):
-        return np.ascontiguousarray(array)
-    if array.layout().flags.c_contiguous:
+def _without_gaps(array: Any) -> Any:
+    """The array, or a copy in the same dimension order."""
+    strides = element_strides(array)
+    dense = dense_strides(array.shape, dimension_order(array.shape, strides))
+    if dense == strides:
         return array
-    copy = array.place.empty(array.shape, dense_strides(array.shape), array.dtype)
+    if isinstance(array, DeviceArray):
+        copy: Any = array.place.empty(array.shape, dense, array.dtype)
+    else:
+        copy = allocator(array.shape, array.dtype, dense)()
     copy[...] = array
     return copy
 

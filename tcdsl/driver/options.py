@@ -22,7 +22,8 @@ T = TypeVar("T")
 
 _VALUES = {"dynamic": ("auto", False)}
 DEFAULTS = {name: values[0] for name, values in _VALUES.items()}
-_DYNAMIC_BY_TEXT = {"": "auto", "auto": "auto", "1": "auto", "0": False}
+_DYNAMIC_BY_TEXT = {"": True, "auto": True, "1": True, "0": False}
+_was_dynamic = True
 
 _CHOSEN: ContextVar[Options] = ContextVar("options", default=MappingProxyType({}))
 # `torch.compile` cannot follow a ContextVar, so the blocks that it reads stand here. When Python runs, it is empty.
@@ -87,10 +88,18 @@ def chosen() -> Options:
 
 
 def is_dynamic() -> bool:
+    global _was_dynamic
     value = _CHOSEN.get().get("dynamic")
-    if value is None:
-        text = os.environ.get("TCDSL_DYNAMIC", "")
-        if (value := _DYNAMIC_BY_TEXT.get(text.strip())) is None:
-            hint = "set it to 0 for a kernel for each shape, or unset it"
-            raise ArgumentError(f"TCDSL_DYNAMIC is {text!r}, but must be 0, 1 or auto", hint=hint)
-    return value is not False
+    if value is not None:
+        return value is not False
+    text = os.environ.get("TCDSL_DYNAMIC", "")
+    if (is_on := _DYNAMIC_BY_TEXT.get(text.strip())) is None:
+        hint = "set it to 0 for a kernel for each shape, or unset it"
+        raise ArgumentError(f"TCDSL_DYNAMIC is {text!r}, but must be 0, 1 or auto", hint=hint)
+    _was_dynamic = is_on
+    return is_on
+
+
+def is_still_dynamic() -> bool:
+    """For a repeated call. It takes the environment as it was last seen, since a look costs a microsecond."""
+    return _CHOSEN.get().get("dynamic", _was_dynamic) is not False

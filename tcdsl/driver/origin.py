@@ -45,6 +45,7 @@ class Origin:
         self.key = self.file.key, self.generic.name  # for the disk cache
         self.versions = itertools.count(1)  # numbers the signatures that it is compiled for
         self.kernel_count = 0  # of those whose code has been compiled or loaded
+        self.choosers: dict[tuple[str, Type], Any] = {}  # what `choice` has seen of its calls, by target and `num`
         self._bound: dict[Type, Def] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -74,8 +74,7 @@ class PreparedCall(ABC):
     @property
     def conditions(self) -> Sequence[Extent]:
         """The code is right where its symbols are within their limits, and these are all 0 or more."""
-        conditions: Sequence[Extent] = getattr(self.program, "conditions", ())
-        return conditions
+        return self.program.conditions
 
     @property
     def program(self) -> Concrete:
@@ -83,7 +82,7 @@ class PreparedCall(ABC):
         if self._program is None:
             from tcdsl.driver import pipeline
 
-            signature: Any = self.signature
+            signature = self.signature
             self._program = pipeline.fix(self.definition, dict(signature.sizes), dict(signature.strides))
         return self._program
 
@@ -117,6 +116,9 @@ class PreparedCall(ABC):
 
     @abstractmethod
     def explain(self) -> str: ...
+
+
+Prepare: TypeAlias = Callable[[CallSignature], PreparedCall]
 
 
 def _extents(tensors: Sequence[Parameter | Tensor], signature: CallSignature) -> dict[str, tuple[Extent, ...]]:

@@ -30,7 +30,7 @@ T = TypeVar("T")
 
 
 def write_record(plans: Plans, about: Mapping[str, object]) -> bytes:
-    """`about` is for people, and is never read back."""
+    """`about` is for people. Only its "sizes" are read back, to tell which calls need not look for a record."""
     return json.dumps({"format": FORMAT, "about": about, "plans": plans}, indent=1).encode() + b"\n"
 
 

@@ -1,17 +1,18 @@
-"""Which of a def's sizes and static scalars can be run-time ones, from how its statements use them.
+"""What a def's statements use each size and static scalar for, which decides how it is treated if it changes.
 
 def f(float(N) X, float(K) W, int s, int p) -> (Y) { Y(i) +=! X(s*i + k + p) * W(k) }
 constant_names(f)   ->  {"s": "s*i multiplies an index by it"}
+offsets(f), taps(f, {"N": 99, "K": 3, "s": 1, "p": 0}, short=8)   ->  {"s", "p"}, {"K"}
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
-from tcdsl.arith.size_formulas import unsupported_sizes
-from tcdsl.arith.sizes import all_tensors
+from tcdsl.arith.size_formulas import is_size_formula, unsupported_sizes
+from tcdsl.arith.sizes import all_tensors, evaluate
 from tcdsl.ir.tensor.excerpts import brief
-from tcdsl.ir.tensor.nodes import Binary, Def, Expr, Var, walk
+from tcdsl.ir.tensor.nodes import Binary, Def, Expr, Statement, Var, reads, walk
 from tcdsl.ir.types import Type
 
 
@@ -34,14 +35,48 @@ def constant_names(definition: Def) -> dict[str, str]:
     return found
 
 
-def _nodes(definition: Def) -> Iterator[tuple[Expr, set[str]]]:
-    """Each with the indices of its statement."""
+def periods(definition: Def) -> set[str]:
+    """The names that an index is taken modulo, as in `B(n % R)`."""
+    remainders = [
+        (node, indices) for node, indices in _nodes(definition) if isinstance(node, Binary) and node.op == "%"
+    ]
+    return {x.right.name for x, indices in remainders if isinstance(x.right, Var) and _terms(x.left) & indices}
+
+
+def offsets(definition: Def) -> set[str]:
+    """The static scalars that are parts of subscripts, and no tensor's dimension."""
+    statics = {p.name for p in definition.parameters if p.static}
+    dimensions = {dim.name for tensor in all_tensors(definition) for dim in tensor.shape if isinstance(dim, Var)}
+    used = {name for statement in definition.statements for x in _subscripts(statement) for name in _terms(x)}
+    return (used & statics) - dimensions
+
+
+def taps(definition: Def, sizes: Mapping[str, int], short: int) -> set[str]:
+    """The lengths of filters: of an index that shares a subscript with a longer one, which is not `short` itself."""
+    found = set()
     for statement in definition.statements:
-        indices = {index.name for index in statement.indices}
-        yield from ((node, indices) for node in walk(*statement.expressions))
-    formulas = [dim for tensor in all_tensors(definition) for dim in tensor.shape]
-    formulas += [requirement.condition for requirement in definition.requirements]
-    yield from ((node, set()) for node in walk(*formulas))
+        stops = {index.name: index.stop for index in statement.indices if is_size_formula(index.stop, sizes)}
+        for subscript in _subscripts(statement):
+            lengths = {stops[name]: int(evaluate(stops[name], sizes)) for name in _terms(subscript) & stops.keys()}
+            if (longest := max(lengths.values(), default=0)) > short:
+                found |= {stop.name for stop, length in lengths.items() if isinstance(stop, Var) and length < longest}
+    return found
+
+
+def _subscripts(statement: Statement) -> list[Expr]:
+    return [*statement.subscripts, *(x for read in reads(*statement.expressions) for x in read.subscripts)]
+
+
+def _roots(definition: Def) -> Iterator[tuple[list[Expr], set[str]]]:
+    """The expressions of each statement, with its indices; then those outside any."""
+    for statement in definition.statements:
+        yield statement.expressions, {index.name for index in statement.indices}
+    yield [dim for tensor in all_tensors(definition) for dim in tensor.shape], set()
+    yield [requirement.condition for requirement in definition.requirements], set()
+
+
+def _nodes(definition: Def) -> Iterator[tuple[Expr, set[str]]]:
+    return ((node, indices) for roots, indices in _roots(definition) for node in walk(*roots))
 
 
 def _terms(expr: Expr) -> set[str]:

@@ -11,11 +11,14 @@ from __future__ import annotations
 import sys
 import warnings
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from tcdsl.arith.sizes import bind_sizes, shape_of, updated_outputs
+from tcdsl.driver import options
 from tcdsl.driver.arguments import Argument, layouts_of
 from tcdsl.driver.bound import Call
+from tcdsl.driver.choice import Chooser
 from tcdsl.driver.cpu import CpuCall
 from tcdsl.driver.origin import Origin
 from tcdsl.driver.prepared import PreparedCall
@@ -36,6 +39,8 @@ T = TypeVar("T")
 # A prepared call has an entry under its signature, and `dispatch` adds one for each way in which it has been called.
 PREPARED: Lru[PreparedCall] = Lru(1024)
 
+_RUN_TIME_TARGETS = ("cpu", "ref")
+
 MANY_VERSIONS = 200  # more than the layers of a large network ask of one def
 
 
@@ -46,13 +51,20 @@ class RecompileWarning(UserWarning):
 class Routine:
     """With `fixed`, as for a Kernel, it takes only that signature's shapes and types, though in any strides."""
 
-    def __init__(self, origin: Origin, target: str = "cpu", fixed: CallSignature | None = None) -> None:
+    def __init__(
+        self, origin: Origin, target: str = "cpu", fixed: CallSignature | None = None, is_dynamic: bool | None = None
+    ) -> None:
         self.origin, self.target = origin, target
         self.definition = origin.generic
         self.is_cuda = target.startswith("cuda")
         self.accumulates = bool(updated_outputs(self.definition))
         self.handle = handle_of(self)
         self.num = fixed.num if fixed else None
+        # Whether sizes that change become run-time ones, if that is not left to the options: a Kernel's derivatives
+        # are as it is.
+        self.is_dynamic = bool(fixed.symbols) if fixed else is_dynamic
+        self.static_limits = [(n, *p.type.limits) for n, p in enumerate(self.definition.parameters) if p.static]
+        self.unconverted: dict[Hashable, Type] = {}  # `num`, by the types of arguments that `dispatch` took as they are
         self._derived: dict[Hashable, Any] = {}
         self.fixed: PreparedCall | None = None
         self.declared: DeclaredCalls | None = None  # if `fixed` has run-time sizes
@@ -76,7 +88,17 @@ class Routine:
             if (call := declared.bind(layouts)) or declared.fits_if_dense(layouts):
                 return call
             declared.refuse(self.signature_of(layouts, num, on_gpu))
-        return self.prepare(self.signature_of(layouts, num, on_gpu))
+        target = self._target(on_gpu)
+        is_dynamic = options.is_dynamic() if self.is_dynamic is None else self.is_dynamic
+        if self.fixed or not is_dynamic or target[:3] not in _RUN_TIME_TARGETS:
+            return self.prepare(self.signature_of(layouts, num, on_gpu))
+        exact = partial(self.signature_of, layouts, num, on_gpu)
+        return self._chooser(target, num).bind(layouts, exact, self.prepare)
+
+    def _chooser(self, target: str, num: Type) -> Chooser:
+        choosers = self.origin.choosers
+        chooser: Chooser = choosers.get((target, num)) or choosers.setdefault((target, num), Chooser(self.origin))
+        return chooser
 
     @compiler_entry
     def signature(
@@ -118,6 +140,8 @@ class Routine:
     @compiler_entry
     def _prepare_anew(self, signature: CallSignature) -> PreparedCall:
         call = PREPARED.put((self.origin, signature), _back_end(signature.target)(self.origin, signature))
+        if not call.typical:
+            self._chooser(signature.target, signature.num).note_exact(signature)
         if next(self.origin.versions) == MANY_VERSIONS:
             _warn_of_recompiling(self.definition.name)
         return call
@@ -157,8 +181,8 @@ def _check_shapes(fixed: PreparedCall, shapes: Mapping[str, tuple[int, ...]]) ->
 
 def _warn_of_recompiling(name: str) -> None:
     message = render(
-        f"{name} has been compiled {MANY_VERSIONS} times, as each new shape, layout or static scalar recompiles it",
-        hint="pad or crop the arguments to a few shapes",
+        f"{name} has been compiled {MANY_VERSIONS} times, for other shapes, layouts or static scalars",
+        hint='use tcdsl.Dynamic or dynamic="auto" for sizes, and few values for a stride or a divisor',
     )
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(("tcdsl.", "torch._dynamo.")):

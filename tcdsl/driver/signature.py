@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tcdsl.driver.plain import from_plain, to_plain
+from tcdsl.ir.tensor.nodes import Def, Var
 from tcdsl.ir.types import Type
 from tcdsl.support.errors import ArgumentError
 from tcdsl.support.spelling import suggest
@@ -68,3 +69,14 @@ def check_target(target: object) -> str:
         hint = suggest(target, ("cpu", "cpu:<LLVM cpu name>", "cuda", "cuda:sm_90", "reference"), "targets")
         raise ArgumentError(f"{target!r} is not a target", hint=hint)
     return str(target)
+
+
+def size_places(definition: Def) -> dict[str, tuple[int, int | None]]:
+    """Where a call has each of a signature's sizes, in their order: the parameter, and for an array the axis."""
+    parameters = list(enumerate(definition.parameters))
+    places: dict[str, tuple[int, int | None]] = {p.name: (n, None) for n, p in parameters if p.static}
+    for position, parameter in parameters:
+        for axis, dim in enumerate(parameter.shape):
+            if isinstance(dim, Var):
+                places.setdefault(dim.name, (position, axis))
+    return places

@@ -9,21 +9,27 @@ Both are ordinary routines, so each splits again, along any floating argument an
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from tcdsl.arith.sizes import bind_sizes
+from tcdsl.arith.sizes import evaluate
 from tcdsl.driver.derived import Chosen, from_source
+from tcdsl.driver.plain import from_plain, to_plain
 from tcdsl.driver.routine import Routine
+from tcdsl.driver.signature import size_places
+from tcdsl.ir.tensor.nodes import Expr, Var
 from tcdsl.runtime.disk_cache import remembered_data
 from tcdsl.runtime.forks import compiler_entry
-from tcdsl.support.lru import Lru
+from tcdsl.support.errors import Error
 
 if TYPE_CHECKING:
     from tcdsl.transforms.autodiff.saving import Tape
 
 Shapes = Sequence[tuple[int, ...] | int]
+
+_MOST_SAVED = 4  # the size of one saved tensor, in units of all inputs and outputs together
 
 
 @dataclass(frozen=True)
@@ -35,21 +41,41 @@ class Split:
     read: tuple[int, ...]  # the arguments whose elements backward reads; of other arrays it needs only the layout
 
 
-_SPLITS: Lru[Split] = Lru(1024)
-
-
 def split(routine: Routine, shapes: Shapes, wrt: Chosen = None, of: Chosen = None) -> Split:
-    """`shapes` has each argument's shape, or a static scalar's value. They decide only what is too large to save."""
-    key = routine, tuple(shapes), wrt, of
+    """`shapes` has each argument's shape, or a static scalar's value. They decide only what is too large to save.
 
-    def worth_saving(tape: Tape) -> Sequence[str]:
-        definition = routine.definition
-        given = {parameter.name: shape for parameter, shape in zip(definition.parameters, shapes, strict=True)}
-        arrays = {name: shape for name, shape in given.items() if not isinstance(shape, int)}
-        statics = {name: value for name, value in given.items() if isinstance(value, int)}
-        return tape.worth_saving(bind_sizes(definition, arrays, statics))
+    They are not checked. If they are wrong, `forward` says so, and the routine itself says it best.
+    """
+    small = routine.derived(("room", wrt, of), lambda: _Room(routine, wrt, of)).small(shapes)
+    rule = "small", small
+    return routine.derived(
+        ("split", wrt, of, rule), lambda: _choose(routine, wrt, of, rule, lambda tape: tape.worth_saving(small))
+    )
 
-    return _SPLITS.get(key) or _SPLITS.put(key, _choose(routine, wrt, of, ("sizes", shapes), worth_saving))
+
+class _Room:
+    """Tells which reduced temporaries are small enough to save. It is asked at each call, so it is quick."""
+
+    def __init__(self, routine: Routine, wrt: Chosen, of: Chosen) -> None:
+        definition, key = routine.definition, ("reduced", routine.origin.key, wrt, of)
+        self._reduced = from_plain(remembered_data(key, lambda: to_plain(_tape(routine, wrt, of).reduced())))
+        self._outputs = [definition.tensors[name].shape for name in definition.outputs]
+        self._places = size_places(definition)
+
+    def small(self, shapes: Any) -> tuple[str, ...]:
+        if not self._reduced:
+            return ()
+
+        def elements(shape: Sequence[Expr]) -> int:
+            return math.prod([sizes[dim.name] if type(dim) is Var else int(evaluate(dim, sizes)) for dim in shape])
+
+        try:
+            sizes = {name: shapes[n] if axis is None else shapes[n][axis] for name, (n, axis) in self._places.items()}
+            inputs = sum([1 if isinstance(shape, int) else math.prod(shape) for shape in shapes])
+            limit = _MOST_SAVED * (inputs + sum(map(elements, self._outputs)))
+            return tuple([name for name, shape in self._reduced.items() if elements(shape) <= limit])
+        except (IndexError, Error):
+            return ()
 
 
 def split_at_outputs(

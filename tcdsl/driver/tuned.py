@@ -1,12 +1,17 @@
 """Finding the tuning record of a kernel for a CPU.
 
 find_record(origin, signature)   ->  its bytes, or None
+tuned_sizes().may_have((64, 3))  ->  False, with no look at the disk, unless some record is for these sizes
 """
 
 from __future__ import annotations
 
+import functools
+import json
+import operator
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
 from tcdsl.driver.origin import Origin
 from tcdsl.driver.signature import CallSignature
@@ -30,3 +35,32 @@ def tuning_keys(origin: Origin, signature: CallSignature) -> Iterator[str]:
 def find_record(origin: Origin, signature: CallSignature) -> bytes | None:
     records = map(TUNING.read, tuning_keys(origin, signature)) if os.path.isdir(TUNING.folder) else ()
     return next(filter(None, records), None)
+
+
+@dataclass(frozen=True)
+class TunedSizes:
+    """The sizes that records say they are for, each set in order. None stands for a record that does not say."""
+
+    known: frozenset[tuple[int, ...] | None] = frozenset()
+
+    def may_have(self, sizes: Sequence[int]) -> bool:
+        return bool(self.known) and (tuple(sorted(sizes)) in self.known or None in self.known)
+
+
+def tuned_sizes() -> TunedSizes:
+    """Those of the records that are on the disk now."""
+    try:
+        names = [entry.name for entry in TUNING.entries()]
+    except OSError:
+        return TunedSizes()
+    return TunedSizes(frozenset(_sizes_in(name.removesuffix(".tcdsl")) for name in names if name.endswith(".tcdsl")))
+
+
+@functools.cache  # a key is a hash of the sizes
+def _sizes_in(key: str) -> tuple[int, ...] | None:
+    if (record := TUNING.read(key)) is None:
+        return ()
+    try:
+        return tuple(sorted(map(operator.index, json.loads(record)["about"]["sizes"].values())))
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        return None

@@ -115,7 +115,7 @@ def placeholder_strides(shape: Sequence[int], strides: Sequence[int]) -> tuple[i
 def allocator(shape: tuple[int, ...], dtype: np.dtype[Any], strides: Sequence[int]) -> Callable[[], NDArray]:
     """A function that makes an uninitialised array with these dense strides."""
     size = math.prod(shape) * dtype.itemsize
-    if size < _ALIGN_FROM_BYTES and tuple(strides) == dense_strides(shape):
+    if size < _ALIGN_FROM_BYTES and (len(shape) < 2 or tuple(strides) == dense_strides(shape)):
         return partial(np.empty, shape, dtype)
     byte_strides = tuple(stride * dtype.itemsize for stride in strides)
 

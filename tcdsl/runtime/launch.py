@@ -50,8 +50,7 @@ class LoadedKernel:
             self._entry = functools.partial(_run_polling, self._entry, address)
         self._pack = struct.Struct(f"{abi.ARGUMENTS + argument_count}P{symbol_count}q").pack
         self._argument_count = argument_count
-        padded: Any = abi.padded
-        self._needs: Any = padded(workspace_bytes), padded(private_bytes), max_chunks
+        self._needs: Any = abi.padded(workspace_bytes), abi.padded(private_bytes), max_chunks
         is_known = all(isinstance(need, int) for need in self._needs)
         self._needs_at = None if is_known else evaluator(self._needs, symbol_count)
 

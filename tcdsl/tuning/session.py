@@ -10,6 +10,7 @@ import warnings
 from collections.abc import Sequence
 
 from tcdsl.driver.arguments import Argument
+from tcdsl.driver.choice import look_for_records
 from tcdsl.driver.cpu import CpuCall, retune
 from tcdsl.driver.records import Plans, is_newer, read_record, write_record
 from tcdsl.runtime.store import TUNING
@@ -66,3 +67,4 @@ class Session:
             self.unsaved = f"{TUNING.folder}: {error.strerror}"
         finally:
             retune(key, record)
+            look_for_records()

@@ -29,7 +29,7 @@ def resident():
 count = int(sys.argv[1])
 PREPARED.capacity = min(PREPARED.capacity, count // 2)
 f = tcdsl.define("def f(float(N) X) -> (S) { S = X(N - 1) }").f
-with warnings.catch_warnings(record=True, action="always") as caught:
+with warnings.catch_warnings(record=True, action="always") as caught, tcdsl.options(dynamic=False):
     for n in range(1, count + 1):
         assert f(np.arange(n, dtype="f")) == n - 1
         if n == count // 2:
@@ -57,7 +57,7 @@ def test_an_evicted_kernel_is_unloaded(monkeypatch):
     loaded, load = [], MachineCode.load
     monkeypatch.setattr(MachineCode, "load", lambda code: loaded.append(weakref.ref(kernel := load(code))) or kernel)
     f = tcdsl.define("def f(float(N) X) -> (S) { S = X(N - 1) }").f
-    assert [f(np.arange(n, dtype="f")) for n in (1, 2, 1)] == [0, 1, 0]
+    assert [f(np.arange(n, dtype="f"), options={"dynamic": False}) for n in (1, 2, 1)] == [0, 1, 0]
     gc.collect()
     assert [kernel() is None for kernel in loaded] == [True, True, False]
 

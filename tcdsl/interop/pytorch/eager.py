@@ -48,7 +48,6 @@ class TensorCall:
         self._needs_views = routine.accumulates or (routine.is_cuda and not place)
         definition = routine.origin.bound(self._num)
         parameters = list(enumerate(definition.parameters))
-        self.static_limits = [(n, *p.type.limits) for n, p in parameters if p.static]
         # Each tensor's position, and the alignment that it needs.
         self._inputs = [(n, values[n].itemsize if place else 1) for n, p in parameters if not p.static]
         self._dtypes = [DTYPES[definition.tensors[name].type] for name in definition.outputs]
@@ -115,7 +114,7 @@ def find(routine: Routine, values: Values) -> TensorCall | None:
         return None
     found = _CALLS.get(_key(routine, values))
     if found:
-        for position, least, greatest in found.static_limits:
+        for position, least, greatest in routine.static_limits:
             if not least <= values[position] <= greatest:
                 return None
     return found

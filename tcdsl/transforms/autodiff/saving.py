@@ -6,19 +6,15 @@ f(X, W) -> (Y) { T(i) +=! X(i, k) * W(k)  Y(i) = sin(T(i)) }
 
 from __future__ import annotations
 
-import math
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from tcdsl.arith.sizes import shape_of
-from tcdsl.ir.tensor.nodes import Def, Expr, Parameter, Reduction, Tensor
+from tcdsl.ir.tensor.nodes import Def, Expr, Parameter, Reduction
 from tcdsl.transforms.autodiff.draft import Draft
 from tcdsl.transforms.autodiff.reverse import write_gradients
 from tcdsl.transforms.autodiff.source import derived_source
 from tcdsl.transforms.autodiff.steps import is_pointwise
-
-_MOST_SAVED = 4  # the size of one saved tensor, in units of all inputs and outputs together
 
 
 class Tape:
@@ -33,18 +29,14 @@ class Tape:
             if statement.reduction and not is_pointwise(statement):
                 self._reductions[statement.target] = statement.reduction
 
-    def worth_saving(self, sizes: Mapping[str, int]) -> tuple[str, ...]:
-        """The forward values that the backward def should take at these sizes."""
+    def reduced(self) -> dict[str, tuple[Expr, ...]]:
+        """The shapes of the temporaries that are costly to compute again."""
+        names = [name for name in self._reductions if name in self._draft.results]
+        return {name: self.shape(name) for name in names if name not in self.primal.outputs}
 
-        def size(tensor: Tensor | Parameter) -> int:
-            return math.prod(shape_of(tensor, sizes))
-
-        primal = self.primal
-        outputs = [primal.tensors[name] for name in primal.outputs]
-        limit = _MOST_SAVED * (sum(map(size, primal.parameters)) + sum(map(size, outputs)))
-        reduced = [name for name in self._reductions if name in self._draft.results]
-        small = [name for name in reduced if size(self._draft.tensors[name]) <= limit]
-        return self.taken_from(self.usable([*primal.outputs, *small]))
+    def worth_saving(self, small: Collection[str]) -> tuple[str, ...]:
+        """The forward values that the backward def should take, if there is room for these of `reduced`."""
+        return self.taken_from(self.usable([*self.primal.outputs, *small]))
 
     def taken_from(self, given: Collection[str]) -> tuple[str, ...]:
         """Those of the forward values `given` that the backward def reads, when it has to recompute the others."""
