@@ -7,13 +7,14 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from tcdsl.arith.extents import Extent, Symbol
 from tcdsl.ir.loops.nodes import Space
 
 
 @dataclass(frozen=True)
 class Pointer:
     space: Space  # ARGUMENT or WORKSPACE
-    position: int  # as in a Buffer
+    position: Extent  # as in a Buffer
 
 
 @dataclass(frozen=True)
@@ -22,19 +23,21 @@ class Entry:
 
     One that can fail takes one more pointer, to `abi.ERROR_WORDS` words that start at zero. The first check to fail
     writes its site plus one, the number of details, and the details. Later entries still run, and do no harm.
+    The values of `symbols` come last, each as a `long long`. At sizes where its grid is 0, it is not launched.
     """
 
     symbol: str
-    grid: tuple[int, int, int]
+    grid: tuple[Extent, int, int]
     block: tuple[int, int, int]
     shared_bytes: int  # dynamic only
     pointers: tuple[Pointer, ...]
     can_fail: bool
     is_reproducible: bool = True  # or else atomics round a sum or a product in an order that varies
+    symbols: tuple[Symbol, ...] = ()
 
 
 @dataclass(frozen=True)
 class CudaModule:
     source: str
     entries: tuple[Entry, ...]
-    workspace_bytes: int
+    workspace_bytes: Extent
