@@ -119,4 +119,4 @@ def interruptible(loops: LoopKernel, recipe: Recipe) -> LoopKernel:
 
 @with_deep_stack
 def assemble(loops: LoopKernel, cpu: Cpu) -> bytes:
-    return compile_object(print_llvm(loops, cpu), cpu)
+    return compile_object(print_llvm(loops, cpu, is_standalone=False), cpu)

@@ -46,13 +46,19 @@ def assembly(llvm: str, cpu: Cpu) -> str:
 
 
 class LinkedCode:
-    """Object code linked into this process. Its `addresses` are valid while it lives."""
+    """Object code linked into this process. Its `addresses` are valid while it lives.
 
-    def __init__(self, object_code: bytes, symbols: Sequence[str]) -> None:
+    It may call the C library, and the symbols of `uses`.
+    """
+
+    def __init__(self, object_code: bytes, symbols: Sequence[str], uses: LinkedCode | None = None) -> None:
+        self._uses = uses  # stays loaded as long as this does
         with lock:
             builder = _binding().JITLibraryBuilder().add_object_img(object_code).add_current_process()
             for symbol in symbols:
                 builder.export_symbol(symbol)
+            for symbol, address in uses.addresses.items() if uses else ():
+                builder.import_symbol(symbol, address)
             number = next(_library_numbers)
             linker = _linker(number // _LIBRARIES_PER_LINKER)
             tracker = builder.link(linker, f"tcdsl.{number}")

@@ -20,6 +20,7 @@ from tcdsl.runtime.jit import LinkedCode
 from tcdsl.runtime.openmp import shared_parallel_for, torch_threads
 from tcdsl.runtime.pool import parallel_for
 from tcdsl.runtime.scratch import reserve
+from tcdsl.runtime.shared_chunks import chunk_functions_for
 from tcdsl.runtime.signals import handles_signals, run_watched
 from tcdsl.runtime.threads import get_num_threads
 
@@ -43,7 +44,7 @@ class LoadedKernel:
         polls: bool = False,
         symbol_count: int = 0,
     ) -> None:
-        self._library = LinkedCode(object_code, [abi.ENTRY])
+        self._library = LinkedCode(object_code, [abi.ENTRY], uses=chunk_functions_for(object_code))
         address = self._library.addresses[abi.ENTRY]
         self._entry: Callable[[bytes], int] = _KernelFunction(address)
         if polls:

@@ -5,8 +5,7 @@ print_llvm(kernel, cpu)   ->   'define i32 @"tcdsl_kernel"(ptr %call) #0 { ...'
 
 from __future__ import annotations
 
-from tcdsl.codegen import abi
-from tcdsl.codegen.llvm import chunks
+from tcdsl.codegen import abi, chunks
 from tcdsl.codegen.llvm.builder import LlvmBuilder, Module, Term, identifier, spell
 from tcdsl.codegen.llvm.casts import cast
 from tcdsl.codegen.llvm.values import Values
@@ -17,8 +16,11 @@ from tcdsl.schedule.machines import Cpu
 from tcdsl.support.errors import CompilerBug, Error
 
 
-def print_llvm(kernel: LoopKernel, cpu: Cpu, entry: str = abi.ENTRY) -> str:
-    """`entry` is the only symbol that other objects see; `abi` says how to call it."""
+def print_llvm(kernel: LoopKernel, cpu: Cpu, entry: str = abi.ENTRY, is_standalone: bool = True) -> str:
+    """`entry` is the only symbol that other objects see; `abi` says how to call it.
+
+    A module that is not standalone only declares the functions of `chunks.py`.
+    """
     module = Module(cpu)
     function = _Function(module, kernel, "", "kernel")
     function.find_private("0")
@@ -28,6 +30,10 @@ def print_llvm(kernel: LoopKernel, cpu: Cpu, entry: str = abi.ENTRY) -> str:
         raise Error(f"the kernel cannot be called {entry!r}", hint="choose a name that the C library lacks")
     quoted = "".join(chr(c) if 32 <= c < 127 and c not in b'"\\' else f"\\{c:02X}" for c in entry.encode())
     function.b.finish(function.symbol, f'i32 @"{quoted}"(ptr %call)')
+    if not is_standalone:
+        module.definitions |= {
+            name: chunks.declaration(name) for name in chunks.FUNCTIONS if name in module.definitions
+        }
     return module.text(kernel.name)
 
 

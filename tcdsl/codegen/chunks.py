@@ -2,11 +2,15 @@
 
 Each worker takes an id, works through its own *share*, a run of consecutive chunks, and then helps with the others'
 shares. So the loop completes however many workers turn up, and however late.
+
+An exported kernel holds these functions. Those that run in this process share one copy, as compiling them would take
+a tenth of LLVM's time for each.
 """
 
 from __future__ import annotations
 
 from tcdsl.codegen import abi
+from tcdsl.schedule.machines import Cpu
 
 # A job is the words {workers, call, shares, arrivals, departures}. A share is {next, end}, on a cache line of its own.
 
@@ -117,3 +121,17 @@ ask:
 proceed:
   ret i32 0
 }}"""
+
+
+FUNCTIONS = {"tcdsl.run": RUN, "tcdsl.claim": CLAIM, "tcdsl.poll": POLL}
+
+
+def declaration(symbol: str) -> str:
+    """For a kernel that leaves one of `FUNCTIONS` to the shared copy."""
+    return FUNCTIONS[symbol].partition(" {\n")[0].replace("define internal", "declare")
+
+
+def shared_llvm(cpu: Cpu) -> str:
+    """A module that exports all of `FUNCTIONS`."""
+    functions = (text.replace("define internal", "define") for text in FUNCTIONS.values())
+    return "\n\n".join([f'target triple = "{cpu.triple}"', *functions, "attributes #0 = { nounwind }\n"])
