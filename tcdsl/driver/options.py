@@ -45,7 +45,7 @@ def using(values: object) -> contextlib.AbstractContextManager[None]:
 
 def under(values: Options, function: Callable[..., T], *args: Any) -> T:
     """`function(*args)` with options that have been checked. It is quick if they hold already."""
-    if values.items() <= chosen().items():
+    if values.items() <= still_chosen().items():
         return function(*args)
     with _block(values):
         return function(*args)
@@ -103,3 +103,8 @@ def is_dynamic() -> bool:
 def is_still_dynamic() -> bool:
     """For a repeated call. It takes the environment as it was last seen, since a look costs a microsecond."""
     return _CHOSEN.get().get("dynamic", _was_dynamic) is not False
+
+
+def still_chosen() -> Options:
+    """`chosen`, as quickly."""
+    return {"dynamic": "auto" if is_still_dynamic() else False}

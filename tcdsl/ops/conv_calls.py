@@ -35,14 +35,14 @@ def convolve(input: Any, weight: Any, bias: Any, options: Options) -> Array:
     _check_types(x, "input", w, "weight")
     x, w = _inward(x, shapes.data_axes), _inward(w, shapes.weight_axes)
     name = "transposed" if options[1] else "grouped"
-    arrays = [x.reshape(shapes.grouped_input), w.reshape(shapes.grouped_weight)]
+    arrays = [x.reshape(*shapes.grouped_input), w.reshape(*shapes.grouped_weight)]
     if b is not None:
         _check_types(x, "input", b, "bias")
         if b.shape != (shapes.channels,):
             message = f"bias must have the shape ({shapes.channels},), but has {tuple(b.shape)}"
             raise ShapeError(message, hint="give one value for each output channel")
         name += "_bias"
-        arrays.append(b.reshape(shapes.grouped_result[1:3]))
+        arrays.append(b.reshape(*shapes.grouped_result[1:3]))
     function = formula("conv", name, (("O", _DATA_CHANNELS_LAST),) if _is_channels_last(x, shapes) else ())
     return _outward(function(*arrays, *shapes.statics), shapes.result, shapes.data_axes, input)
 
@@ -54,8 +54,8 @@ def input_gradient(input_size: Any, weight: Any, grad_output: Any, options: Opti
     _check_types(w, "weight", seed, "grad_output")
     w, seed = _inward(w, shapes.weight_axes), _seed(seed, shapes, "input_size")
     function = once(_gradient, "I", _DATA_CHANNELS_LAST if _is_channels_last(seed, shapes) else _ROW_MAJOR)
-    arrays = views.placeholder(w, shapes.grouped_input), w.reshape(shapes.grouped_weight)
-    result = function(*arrays, *shapes.statics, seed.reshape(shapes.grouped_result))
+    arrays = views.placeholder(w, shapes.grouped_input), w.reshape(*shapes.grouped_weight)
+    result = function(*arrays, *shapes.statics, seed.reshape(*shapes.grouped_result))
     return _outward(result, shapes.input, shapes.data_axes, grad_output)
 
 
@@ -66,8 +66,8 @@ def weight_gradient(input: Any, weight_size: Any, grad_output: Any, options: Opt
     x, seed = _inward(x, shapes.data_axes), _seed(seed, shapes, "weight_size")
     order = _FILTER_CHANNELS_LAST if _is_channels_last(x, shapes) else _ROW_MAJOR
     function = once(_gradient, "W", order if shapes.weight_axes.inward is None else _FILTER_TENSORFLOW)
-    arrays = x.reshape(shapes.grouped_input), views.placeholder(x, shapes.grouped_weight)
-    result = function(*arrays, *shapes.statics, seed.reshape(shapes.grouped_result))
+    arrays = x.reshape(*shapes.grouped_input), views.placeholder(x, shapes.grouped_weight)
+    result = function(*arrays, *shapes.statics, seed.reshape(*shapes.grouped_result))
     return _outward(result, shapes.weight, shapes.weight_axes, input)
 
 

@@ -26,7 +26,7 @@ def linear(input: Array, weight: Array, bias: Array | None = None) -> Array:
         message = "linear takes an input (*, in_features) and a weight (out_features, in_features)"
         raise ShapeError(f"{message}, but their shapes are {shape} and {weights}")
     leading, features = shape[:-1], weights[:-1]
-    rows = x if len(leading) == 1 else x.reshape((math.prod(leading), shape[-1]))
+    rows = x if len(leading) == 1 else x.reshape(math.prod(leading), shape[-1])
     matrix = views.add_axes(w, 0, 1 - len(features))
     if b is None:
         y = formula("linear", "linear")(rows, matrix)
@@ -39,7 +39,7 @@ def linear(input: Array, weight: Array, bias: Array | None = None) -> Array:
 def _bias_rows(bias: Array, leading: tuple[int, ...], features: tuple[int, ...]) -> Array:
     """One row for all, or one for each row of the input."""
     if bias.ndim == len(features) == 1 and bias.shape == features:
-        return bias.reshape((1, *features))
+        return bias.reshape(1, *features)
     if not broadcasting.fits(bias, (*(leading or (1,)), *features)):
         message = f"bias must broadcast to the result's shape {(*leading, *features)}"
         raise ShapeError(f"{message}, but its shape is {tuple(bias.shape)}")
@@ -79,5 +79,5 @@ def embedding(
         padding %= count
     averages = options.flag(scale_grad_by_freq, "scale_grad_by_freq") and dtype in dtypes.FLOATS
     function = formula("linear", "embedding_by_frequency" if averages else "embedding")
-    y = function(dtypes.cast(ids, "int64").reshape((math.prod(ids.shape),)), table, padding)
+    y = function(dtypes.cast(ids, "int64").reshape(math.prod(ids.shape)), table, padding)
     return views.like(views.reshape_result(y, (*ids.shape, table.shape[1])), weight)

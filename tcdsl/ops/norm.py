@@ -27,9 +27,10 @@ def layer_norm(
     if not listed:
         raise ShapeError(f"normalized_shape must be a flat sequence of integers, but is {normalized_shape!r}")
     shape = options.sizes(listed, "normalized_shape", len(listed))
-    if tuple(x.shape[-len(shape) :]) != shape:
-        raise ShapeError(f"the input's shape must end in normalized_shape {shape}, but is {tuple(x.shape)}")
-    grouped = (math.prod(x.shape[: -len(shape)]), 1, math.prod(shape), 1)
+    whole = tuple(x.shape)
+    if whole[-len(shape) :] != shape:
+        raise ShapeError(f"the input's shape must end in normalized_shape {shape}, but is {whole}")
+    grouped = (math.prod(whole[: -len(shape)]), 1, math.prod(shape), 1)
     return views.like(_normalise("layer_norm", x, grouped, weight, bias, shape, eps, False), input)
 
 
@@ -66,19 +67,21 @@ def _normalise(
     dtype = dtypes.require(x, f"the input of {operator}", dtypes.FLOATS)
     # Half inputs may have float32 parameters, which is what the CPU's autocast leaves them with.
     allowed = (dtype, "float32") if dtype in dtypes.HALVES else (dtype,)
-    given = {}
+    affine: list[Array] = []
     for name, value in (("weight", weight), ("bias", bias)):
         if value is not None:
-            given[name] = parameter = views.as_array(value, name)
+            parameter = views.as_array(value, name)
             allowed = (dtypes.require(parameter, name, allowed),)
             if tuple(parameter.shape) != affine_shape:
                 message = f"{name} must have the shape {affine_shape}, but has {tuple(parameter.shape)}"
                 raise ShapeError(message, note=f"the input's shape is {tuple(x.shape)}")
+            affine.append(parameter.reshape(*grouped[1:3]))
     common = allowed[0]
-    affine = [
-        given[name].reshape(grouped[1:3]) if name in given else dtypes.filled(x, grouped[1:3], default, common)
-        for name, default in (("weight", 1), ("bias", 0))
-    ]
+    if weight is None:
+        affine.insert(0, dtypes.filled(x, grouped[1:3], 1, common))
+    if bias is None:
+        affine.append(dtypes.filled(x, grouped[1:3], 0, common))
     function = formula("norm", "group_norm", _CHANNELS_LAST if channels_last else ())
-    y = function(dtypes.cast(x, common).reshape(grouped), *affine, options.real(eps, "eps"))
-    return dtypes.cast(views.reshape_result(y, tuple(x.shape)), dtype)
+    widened = x if common == dtype else dtypes.cast(x, common)
+    y = views.reshape_result(function(widened.reshape(*grouped), *affine, options.real(eps, "eps")), x.shape)
+    return y if common == dtype else dtypes.cast(y, dtype)

@@ -44,5 +44,5 @@ def _along(name: str, input: Array, dim: int | None, stacklevel: int, dtype: Any
         raise ShapeError(message, note=f"the input's shape is {tuple(x.shape)}")
     axis %= len(shape)
     function = formula("softmax", name)
-    y = function(x.reshape((math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :]))))
+    y = function(x.reshape(math.prod(shape[:axis]), shape[axis], math.prod(shape[axis + 1 :])))
     return views.like(views.reshape_result(y, tuple(x.shape)), input)

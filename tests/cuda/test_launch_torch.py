@@ -275,8 +275,7 @@ def test_a_cuda_graph_outlives_the_caches(randn):
     program.scale(x, 2)
     with torch.cuda.graph(graph):
         y = program.scale(x, 2)
-    for cache in eager._CALLS, PREPARED:
-        cache._entries.clear()
+    PREPARED._entries.clear()
     gc.collect()
     x += 1
     graph.replay()

@@ -18,11 +18,11 @@ from tcdsl.driver.derived import gradient, tangent
 from tcdsl.driver.options import under
 from tcdsl.driver.routine import Routine
 from tcdsl.interop.pytorch import batching, custom_op, eager
-from tcdsl.interop.pytorch.constants import with_boxed_scalars
 from tcdsl.interop.pytorch.reverse import floating, reverse_of
 from tcdsl.interop.pytorch.shapes import empty_results, examples
 from tcdsl.interop.pytorch.tensors import Tensor, Values, inputs_of, normalise
 from tcdsl.support.errors import BoundsError, DivisionError, Error, ShapeError
+from tcdsl.support.lru import Lru
 
 _in_transform = torch._C._are_functorch_transforms_active
 _is_grad_enabled = torch.is_grad_enabled
@@ -36,14 +36,11 @@ def is_transformed() -> bool:
 
 def apply(routine: Routine, values: Values) -> tuple[Tensor, ...]:
     transformed = is_transformed()
-    boxed = values if transformed else with_boxed_scalars(routine, values)
-    tensor_call = None if transformed else eager.find(routine, boxed)
-    if tensor_call is not None:
-        values = boxed
-    else:
+    tensor_call = None if transformed else eager.find(routine, values)
+    if tensor_call is None:
         if _is_tracing():
-            return custom_op.trace(routine, boxed)
-        values = normalise(routine, values)
+            return custom_op.trace(routine, values)
+        given, values = values, normalise(routine, values)
         if batching.has_old_batches(values):
             return batching.over_old_batches(apply, routine, values)
         if transformed:
@@ -52,17 +49,37 @@ def apply(routine: Routine, values: Values) -> tuple[Tensor, ...]:
             if _is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in values):
                 return _Recording(routine, values).record(TcdslCall.apply, values)
             return custom_op.call(routine, values)
-        tensor_call = eager.prepare(routine, values)
+        tensor_call = eager.prepare(routine, values, given)
+    elif tensor_call.numbers:
+        values = tensor_call.boxed(values)
     if not (tensor_call.requires_grad and _is_grad_enabled()):
         return tensor_call.run(values)
-    recording: _Recording | None = tensor_call.recording
-    if recording is None or not recording.reverse.suits([x if type(x) is int else x.shape for x in values]):
-        recording = _Recording(routine, values)
-        recording.tensor_call = eager.prepare(recording.forward, values)
-        tensor_call.recording = recording
-    elif routine.fixed and recording.forward is not routine:
-        tensor_call.code_for(values)  # which refuses other shapes
-    return recording.record(_apply_node, values)
+    recordings: _Recordings | None = tensor_call.recordings
+    if recordings is None:
+        recordings = tensor_call.recordings = _Recordings(routine)
+    return recordings.of(tensor_call, values).record(_apply_node, values)
+
+
+class _Recordings:
+    """Those of one TensorCall. Most shapes share one, as the shapes decide only what is too large to save."""
+
+    def __init__(self, routine: Routine) -> None:
+        self._routine = routine
+        self._by_shapes: Lru[_Recording] = Lru(256)
+        self._last: _Recording | None = None
+
+    def of(self, tensor_call: eager.TensorCall, values: Values) -> _Recording:
+        shapes = tuple([x if type(x) is int else x.shape for x in values])
+        if recording := self._by_shapes.get(shapes):
+            return recording
+        if self._routine.fixed:  # a Kernel refuses other shapes, which its two halves would take
+            tensor_call.check_shapes(values)
+        recording = self._last
+        if not (recording and recording.reverse.suits(shapes)):
+            recording = _Recording(self._routine, values)
+            recording.tensor_call = eager.prepare(recording.forward, values)
+            self._last = recording
+        return self._by_shapes.put(shapes, recording)
 
 
 class _Recording:
@@ -80,21 +97,25 @@ class _Recording:
         self.forward = self.reverse.forward
 
     def record(self, node: Callable[..., tuple[Tensor, ...]], values: Values) -> tuple[Tensor, ...]:
-        return node(self, *values)[: self.count]
+        try:
+            return node(self, *values)[: self.count]
+        except ShapeError as error:
+            fault = error
+        empty_results(self.routine, values)  # fails in the same way, but points at the user's source
+        raise fault
 
     def run(self, values: Values) -> tuple[Tensor, ...]:
         try:
-            return self.tensor_call.run(values) if self.tensor_call else _run(self.forward, values)
-        except (BoundsError, DivisionError, ShapeError) as error:
-            if self.forward is self.routine:
-                raise
+            if self.tensor_call:
+                return self.tensor_call.run(values)
+            if eager.is_direct(values):
+                return eager.prepare(self.forward, values).run(values)
+            return custom_op.call(self.forward, values)
+        except (BoundsError, DivisionError) as error:
             fault = error
-        _run(self.routine, values)  # fails in the same way, but points at the user's source
+        plain = [x if type(x) is int else eager.plain(x) for x in values]
+        eager.prepare(self.routine, plain).run(plain)  # likewise
         raise fault
-
-
-def _run(routine: Routine, values: Values) -> tuple[Tensor, ...]:
-    return eager.prepare(routine, values).run(values) if eager.is_direct(values) else custom_op.call(routine, values)
 
 
 class TcdslCall(torch.autograd.Function):  # type: ignore[misc]

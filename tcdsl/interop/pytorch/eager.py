@@ -10,6 +10,7 @@ and the routine makes that when it chooses the code.
 from __future__ import annotations
 
 from collections.abc import Sequence
+from operator import mod
 from typing import Any
 
 import torch
@@ -17,15 +18,22 @@ import torch
 from tcdsl.driver import dispatch
 from tcdsl.driver.bound import Call
 from tcdsl.driver.routine import Routine
+from tcdsl.driver.signature import Layouts
+from tcdsl.interop.pytorch.constants import single
 from tcdsl.interop.pytorch.cuda import VisitingPlace
-from tcdsl.interop.pytorch.tensors import DTYPES, Tensor, Values, from_numpy, num_of, to_array
+from tcdsl.interop.pytorch.tensors import CPU, DTYPES, Tensor, Values, from_numpy, num_of, to_array
+from tcdsl.ir.types import Type
 from tcdsl.runtime.arrays import no_memory
 from tcdsl.runtime.device.array import HOST_PLACE, DeviceArray
 from tcdsl.support.errors import ArgumentError, Error
-from tcdsl.support.lru import Lru
 
 _PLAIN = (torch.Tensor, torch.nn.Parameter)
-_CPU = torch.device("cpu")
+# The numbers that a type takes with no check. 1e15 fits in float32, and is exact in float64.
+_ORDINARY: dict[Any, tuple[float, float]] = {
+    **dict.fromkeys([torch.float32, torch.float64], (-1e15, 1e15)),
+    **{DTYPES[type]: type.limits for type in (Type.INT32, Type.INT64)},
+}
+_recall = dispatch.recall
 _VISITING = VisitingPlace(0)
 _empty_strided = torch.empty_strided
 _has_storage = torch._C._has_storage
@@ -40,59 +48,74 @@ class OutOfMemoryError(MemoryError, RuntimeError):
 class TensorCall:
     """A Routine on tensors of one set of types and devices, and of any shapes."""
 
-    def __init__(self, routine: Routine, values: Values) -> None:
+    def __init__(self, routine: Routine, values: Values, numbers: Sequence[int] = ()) -> None:
+        """`values` are normalised. At the positions in `numbers`, calls bring Python's numbers instead of tensors."""
         self._routine, self._num = routine, num_of(routine, values)
         self._place = place = dispatch.place_of(routine, views(routine, values))
-        self._device = torch.device("cuda", place.device) if place else _CPU
-        self._token = object()  # for keys, which must not keep the routine alive
+        self._device = torch.device("cuda", place.device) if place else CPU
+        self._token = object()  # for the keys of `dispatch`, which must not keep the routine alive
         self._needs_views = routine.accumulates or (routine.is_cuda and not place)
         definition = routine.origin.bound(self._num)
         parameters = list(enumerate(definition.parameters))
-        # Each tensor's position, and the alignment that it needs.
-        self._inputs = [(n, values[n].itemsize if place else 1) for n, p in parameters if not p.static]
+        self.numbers = [(n, values[n].dtype) for n in numbers]
+        self.limits = [*routine.static_limits, *[(n, *_ORDINARY[dtype]) for n, dtype in self.numbers]]
+        self._alignments = [values[n].itemsize for n, p in parameters if not p.static] if place else None
         self._dtypes = [DTYPES[definition.tensors[name].type] for name in definition.outputs]
-        self.requires_grad = any(values[n].requires_grad for n, _ in self._inputs)
-        self.recording: Any = None  # what autograd has worked out for such a call
+        self.requires_grad = any(values[n].requires_grad for n, p in parameters if not p.static)
+        self.recordings: Any = None  # what autograd has worked out for such calls
 
-    def code_for(self, values: Values) -> Call | None:
-        """It checks the shapes, and counts as a use of them. There is none if a tensor has to be copied first."""
-        layouts = []  # in loops, which cost less than comprehensions do
-        for x in values:
-            layouts.append(x if type(x) is int else (x.shape, x.stride()))
-        key = self._token, tuple(layouts)
-        call = dispatch.recall(key)
-        if call is None and (call := self._routine.bind(key[1], self._num, bool(self._place))):
-            dispatch.remember(key, call)
+    def boxed(self, values: Values) -> Values:
+        """With tensors for the numbers, as `normalise` gives them."""
+        boxed, device = list(values), self._device
+        for position, dtype in self.numbers:
+            value = values[position]
+            is_key = value or type(value) is int  # -0.0 would pass for 0.0
+            boxed[position] = (single.kept if is_key and device is CPU else single.make)(device, dtype, value, 0)
+        return boxed
+
+    def check_shapes(self, values: Values) -> None:
+        self._code_for(tuple([x if type(x) is int else (x.shape, x.stride()) for x in values]))
+
+    def _code_for(self, layouts: Layouts) -> Call | None:
+        """There is none if a tensor has to be copied first."""
+        call = self._routine.bind(layouts, self._num, bool(self._place))
+        if call:
+            dispatch.remember((self._token, layouts), call)
         return call
 
     def run(self, values: Values) -> tuple[Tensor, ...]:
+        layouts: Any = []
         addresses = []
-        for position, alignment in self._inputs:
-            addresses.append(address := values[position].data_ptr())
-            if not address or address % alignment:  # an empty tensor, one without memory, or an unaligned one
-                return self._run_on_views(values)
-        call = None if self._needs_views else self.code_for(values)
+        for x in values:  # in one loop, which costs less than comprehensions do
+            if type(x) is int:
+                layouts.append(x)
+            else:
+                layouts.append((x.shape, x.stride()))
+                addresses.append(x.data_ptr())
+        # An empty tensor has no address, nor has one without memory.
+        if self._needs_views or 0 in addresses or (self._alignments and any(map(mod, addresses, self._alignments))):
+            return self._run_on_views(values)
+        layouts = tuple(layouts)
+        call = _recall((self._token, layouts)) or self._code_for(layouts)
         if call is None or (entry_point := call.entry_point(self._place)) is None:
             return self._run_on_views(values)
-        outputs: list[Tensor] = []
+        outputs: tuple[Tensor, ...] = ()
         for shape, strides, _ in call.layouts:
             dtype = self._dtypes[len(outputs)]
             try:
-                outputs.append(output := _empty_strided(shape, strides, dtype=dtype, device=self._device))
+                output = _empty_strided(shape, strides, dtype=dtype, device=self._device)
             except RuntimeError:
-                if self._device is not _CPU:  # torch.OutOfMemoryError, which users know
+                if self._place:  # torch.OutOfMemoryError, which users know
                     raise
                 raise OutOfMemoryError(no_memory(shape, dtype)) from None
             addresses.append(output.data_ptr())
+            outputs += (output,)
         entry_point(addresses)
-        return tuple(outputs)
+        return outputs
 
     def _run_on_views(self, values: Values) -> tuple[Tensor, ...]:
         results = _call_on_views(self._routine, values, None)
         return tuple(map(_to_tensor, results if type(results) is tuple else (results,)))
-
-
-_CALLS: Lru[TensorCall] = Lru(1024)
 
 
 def is_direct(values: Values) -> bool:
@@ -109,31 +132,36 @@ def plain(tensor: Tensor) -> Tensor:
 
 
 def find(routine: Routine, values: Values) -> TensorCall | None:
-    """The cached call for values like these, if they are direct and need no converting."""
+    """The cached call for values like these, if they are direct, and need no converting but by its `boxed`."""
     if _modes() or _is_tracing():
         return None
-    found = _CALLS.get(_key(routine, values))
+    calls: dict[tuple[Any, ...], TensorCall] = routine.derived("tensor calls", dict)
+    found = calls.get(_key(values))
     if found:
-        for position, least, greatest in routine.static_limits:
+        for position, least, greatest in found.limits:
             if not least <= values[position] <= greatest:
                 return None
     return found
 
 
-def prepare(routine: Routine, values: Values) -> TensorCall:
-    """For values that are normalised and plain."""
-    key = _key(routine, values)
-    return _CALLS.get(key) or _CALLS.put(key, TensorCall(routine, values))
+def prepare(routine: Routine, values: Values, given: Values = ()) -> TensorCall:
+    """For values that are normalised and plain. `find` learns those `given` too, if they differ only by numbers."""
+    calls: dict[tuple[Any, ...], TensorCall] = routine.derived("tensor calls", dict)
+    changed = [n for n, x in enumerate(given) if x is not values[n] and not type(x) is type(values[n]) is int]
+    are_numbers = all(type(given[n]) in (int, float) and values[n].dtype in _ORDINARY for n in changed)
+    if changed and are_numbers and (key := _key(given)) not in calls:
+        calls[key] = TensorCall(routine, values, changed)
+    return calls.get(key := _key(values)) or calls.setdefault(key, TensorCall(routine, values))
 
 
-def _key(routine: Routine, values: Values) -> tuple[Any, ...]:
-    key: list[Any] = [routine.handle]
+def _key(values: Values) -> tuple[Any, ...]:
+    key: list[Any] = []
     for x in values:
         if type(x) in _PLAIN:
             device = -1 if x.is_cpu else x.get_device() if x.is_cuda else None
             key += x.dtype, x.requires_grad, device, _has_storage(x) and not (x.is_neg() or x.is_nested)
         else:
-            key.append(type(x) is int)
+            key.append(type(x))
     return tuple(key)
 
 

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from tcdsl.driver.derived import Chosen
-from tcdsl.driver.options import chosen, under
+from tcdsl.driver.options import still_chosen, under
 from tcdsl.driver.routine import Routine
 from tcdsl.driver.split import Shapes, Split, dependent, second_order, split, split_at_outputs
 from tcdsl.interop.pytorch.batching import Apply
@@ -62,7 +62,7 @@ class Reverse:
     def save(self, ctx: Any, values: Values, results: Sequence[Tensor], marks: bool = True) -> None:
         """`marks` the results that need no grad, which would stop their tangents too."""
         arguments: list[Any] = [None] * len(values)
-        ctx.reverse, ctx.options, ctx.arguments = self, chosen(), arguments
+        ctx.reverse, ctx.options, ctx.arguments = self, still_chosen(), arguments
         for position in self._statics:
             arguments[position] = values[position]
         for position in self._unread:

@@ -31,7 +31,8 @@ DTYPES: dict[Type, Any] = {type: getattr(torch, name) for name, type in STORED_T
 TYPES = {dtype: type for type, dtype in DTYPES.items()}
 
 _SYMBOLS = (torch.SymInt, torch.SymFloat, torch.SymBool)
-_CPU = torch.device("cpu")
+CPU = torch.device("cpu")
+_is_tracing = torch._C._is_tracing
 
 
 def to_array(tensor: Tensor) -> NDArray | DeviceArray:
@@ -82,8 +83,8 @@ def normalise(routine: Routine, values: Values, out: Sequence[Tensor] = ()) -> l
                 values[position] = torch.scalar_tensor(value, dtype=dtype, device=device)
         elif isinstance(argument, int):
             values[position] = argument
-        elif not isinstance(value, torch.Tensor) and device.type == "cuda" and not argument.ndim:
-            # Filling takes no copy from the host, which would wait for the stream.
+        elif not isinstance(value, torch.Tensor) and not argument.ndim and (device.type == "cuda" or _is_tracing()):
+            # A copy from the host would wait for the stream, and `torch.jit.trace` would warn of it.
             values[position] = torch.full((), argument.item(), dtype=DTYPES[parameter.type.given(num)], device=device)
         elif not isinstance(value, torch.Tensor):
             # A copy, since autograd would not notice a later change to the caller's array.
@@ -132,10 +133,10 @@ def _device(parameters: Sequence[Parameter], values: Values, out: Sequence[Tenso
     devices = {x.device: name for name, x in named if isinstance(x, torch.Tensor)}
     on_host = [name for name, x in named if isinstance(x, np.ndarray) and x.ndim]
     if on_host and any(device.type == "cuda" for device in devices):
-        devices[_CPU] = on_host[0]
+        devices[CPU] = on_host[0]
     if len(devices) > 1:
         raise on_different_devices(devices)
-    return next(iter(devices), _CPU)
+    return next(iter(devices), CPU)
 
 
 def _autocast(parameters: Sequence[Parameter], values: list[Any], num: Type | None) -> list[Any]:

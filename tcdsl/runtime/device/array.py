@@ -116,7 +116,8 @@ class DeviceArray:
     def broadcast_to(self, shape: tuple[int, ...]) -> DeviceArray:
         return self._view(np.broadcast_to(self.layout(), shape, subok=True))
 
-    def reshape(self, shape: tuple[int, ...]) -> DeviceArray:
+    def reshape(self, shape: int | tuple[int, ...], *others: int) -> DeviceArray:
+        shape = (shape, *others) if isinstance(shape, int) else shape
         try:
             return self._view(self.layout().reshape(shape, copy=False))
         except ValueError:
