@@ -20,6 +20,7 @@ from tcdsl.api.frameworks import adapters
 from tcdsl.api.function import Function
 from tcdsl.api.program import define
 from tcdsl.driver.options import using
+from tcdsl.driver.spec import DEFAULT_TYPICAL, Dynamic
 from tcdsl.ir.dtypes import STORED_TYPES, dtype_of, type_of
 from tcdsl.ir.types import Type, promote
 from tcdsl.support.errors import ArgumentError, ShapeError, Source, Span
@@ -27,7 +28,7 @@ from tcdsl.support.spelling import counted
 from tcdsl.support.untraced import is_compiling
 
 Labels = tuple[str, ...]  # a letter for each dimension; an ellipsis becomes e0, e1, ...
-Operand = tuple[tuple[int, ...], Type]
+Operand = tuple[tuple[Any, ...], Type]  # a size is an int or a Dynamic
 
 _TOKEN = re.compile(r"\.\.\.|->|\S")
 
@@ -69,9 +70,31 @@ def _describe(array: Any, position: int) -> Operand:
 
 @functools.lru_cache(maxsize=1024)
 def _function(spec: str, operands: tuple[Operand, ...]) -> Function:
+    inputs, output = _Subscripts(spec).labels([shape for shape, _ in operands])
+    operands = _with_typical_sizes(inputs, operands)
     shapes = [shape for shape, _ in operands]
-    inputs, output = _Subscripts(spec).labels(shapes)
     return _defined(_Writer(inputs, output, _sizes(inputs, shapes), operands).source())
+
+
+def _with_typical_sizes(inputs: Sequence[Labels], operands: Sequence[Operand]) -> tuple[Operand, ...]:
+    """A label's Dynamics become one number, which is not 1, since they do not broadcast."""
+    typical: dict[str, int] = {}
+    for labels, (shape, _) in zip(inputs, operands, strict=True):
+        for label, size in zip(labels, shape, strict=True):
+            if isinstance(size, Dynamic):
+                typical[label] = max(typical.get(label, 2), size.typical_or(DEFAULT_TYPICAL))
+    return tuple(
+        (
+            tuple(
+                [
+                    typical[label] if isinstance(size, Dynamic) else size
+                    for label, size in zip(labels, shape, strict=True)
+                ]
+            ),
+            type,
+        )
+        for labels, (shape, type) in zip(inputs, operands, strict=True)
+    )
 
 
 @functools.lru_cache(maxsize=256)

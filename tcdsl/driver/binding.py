@@ -78,7 +78,7 @@ class Binder:
             shape, strides, _ = results[number]
             if strides != dense_strides(shape, dimension_order(*given[position])):
                 return None
-        return BoundCall(self.prepared, symbols, results, work)
+        return BoundCall(self.prepared, symbols, results, work, not self._permuted)
 
 
 def _places(prepared: PreparedCall) -> Iterator[tuple[Extent, tuple[int, int, int]]]:

@@ -22,14 +22,16 @@ class BoundCall:
 
     __slots__ = ("allocators", "layouts", "prepared", "symbols", "updated", "uses_left", "work")
 
-    def __init__(self, prepared: PreparedCall, symbols: list[int], layouts: list[OutputLayout], work: int) -> None:
+    def __init__(
+        self, prepared: PreparedCall, symbols: list[int], layouts: list[OutputLayout], work: int, is_row_major: bool
+    ) -> None:
         self.prepared, self.symbols, self.layouts = prepared, symbols, layouts
         self.work = work  # an estimate, in nanoseconds
         self.updated = prepared.updated
         self.uses_left: int | None = None  # until the automatic choice looks at this shape again; None in a Kernel
         self.allocators = []
         for shape, strides, dtype in layouts:
-            self.allocators.append(allocator(shape, dtype, strides))
+            self.allocators.append(allocator(shape, dtype, strides, is_row_major))
 
     def again(self) -> bool:
         """Count one more call. False if that call has to go through `Routine.bind` instead."""

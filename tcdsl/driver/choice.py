@@ -26,7 +26,7 @@ from tcdsl.support.lru import Lru
 if TYPE_CHECKING:
     from tcdsl.driver.family import Families, Family
 
-_COUNTED_SHAPES = 256
+_SEEN_SHAPES, _COUNTED_SHAPES = 2048, 256
 _EXACT_SHAPES = 1024
 
 # A shape earns its own kernel with the work of this many compiles, in no fewer calls than this.
@@ -60,8 +60,10 @@ class Chooser:
         self._places = list(size_places(origin.generic).values())
         self._first: CallSignature | None = None
         self._families: Families | None = None
+        self.has_families = False
         self._exact: Lru[bool] = Lru(2 * _EXACT_SHAPES)  # their signatures, and for a quick look their sizes
         self._tuned = TunedSizes()
+        self._seen: set[int] = set()  # the hashes of layouts that have come once; most never come again
         self._shapes: dict[Layouts, _Shape] = {}
         self._queue: deque[Layouts] = deque()
         self._earned = 0
@@ -78,7 +80,7 @@ class Chooser:
 
     def bind(self, layouts: Layouts, exact: Callable[[], CallSignature], prepare: Prepare) -> Call:
         """`exact` gives the call's own signature, or raises what is wrong with it. That is slow, so few calls ask."""
-        shape = self._shapes.get(layouts)
+        shape = self._shapes.get(layouts) if self._shapes else None
         if shape and shape.call.again():
             return shape.call
         sizes = self._sizes(layouts)
@@ -88,7 +90,7 @@ class Chooser:
             return prepare(signature)
         for family in self._families.of(sizes):
             if call := family.fit(layouts, sizes):
-                return self._count(layouts, sizes, family, call, prepare) or prepare(exact())
+                return self._count(layouts, shape, sizes, family, call, prepare) or prepare(exact())
         return self._bind_new(layouts, exact(), prepare)
 
     def _sizes(self, layouts: Any) -> tuple[int, ...] | None:
@@ -116,23 +118,30 @@ class Chooser:
             from tcdsl.driver.family import Families  # a slow import, which a def with one shape does without
 
             self._families = Families(self._origin, self._first)
+            self.has_families = True
         self._tuned = tuned_sizes()
         sizes = self._sizes(layouts) or ()
         family = self._families.admit(signature, layouts, sizes, prepare)
         if family and (bound := family.fit(layouts, sizes)):
-            return self._count(layouts, sizes, family, bound, prepare) or prepare(signature)
+            return self._count(layouts, self._shapes.get(layouts), sizes, family, bound, prepare) or prepare(signature)
         return prepare(signature)
 
     def _count(
-        self, layouts: Layouts, sizes: tuple[int, ...], family: Family, call: BoundCall, prepare: Prepare
+        self,
+        layouts: Layouts,
+        shape: _Shape | None,
+        sizes: tuple[int, ...],
+        family: Family,
+        call: BoundCall,
+        prepare: Prepare,
     ) -> BoundCall | None:
         """The call to make, under a new lease. None once the shape has earned a kernel."""
-        shape = self._shapes.get(layouts) or self._add(layouts, call)
-        calls = 1 + shape.end_lease()
-        shape.calls += calls
-        if shape.calls >= _EXACT_CALLS:
+        calls = 1
+        if shape := shape or self._shape_if_seen(layouts, call):
+            calls += shape.end_lease()
+            shape.calls += calls
             price = _EXACT_PRICE * family.compile_time << self._earned // _EXACT_PER_DOUBLING
-            if shape.calls * (call.work + _BINDING_TIME) >= price:
+            if shape.calls >= _EXACT_CALLS and shape.calls * (call.work + _BINDING_TIME) >= price:
                 self._earned += 1
                 return None
         if family.count(sizes, calls, call.work, prepare):
@@ -141,21 +150,27 @@ class Chooser:
                 return None
             call = better
             self._end_leases()
-        if call.prepared is not shape.call.prepared:
+        call.uses_left = 0
+        if shape:
+            # Each lease is a quarter of the calls so far, so a shape is seldom looked at, and is never far overdue.
             shape.call = call
-        # Each lease is a quarter of the calls so far, so a shape is seldom looked at, and is never far overdue.
-        shape.lease = shape.call.uses_left = (shape.calls + 2) // 4
-        return shape.call
+            shape.lease = call.uses_left = (shape.calls + 2) // 4
+        return call
 
-    def _add(self, layouts: Layouts, call: BoundCall) -> _Shape:
-        """The shape that was counted first makes room, unless it has come back since it last had its turn."""
+    def _shape_if_seen(self, layouts: Layouts, call: BoundCall) -> _Shape | None:
+        if (mark := hash(layouts)) not in self._seen:
+            if len(self._seen) >= _SEEN_SHAPES:
+                self._seen.clear()
+            self._seen.add(mark)
+            return None
+        # The shape that came first makes room, unless it has been used since it last had its turn.
         while len(self._queue) >= _COUNTED_SHAPES:
             oldest = self._queue.popleft()
-            if (old := self._shapes.pop(oldest, None)) and old.lease and (used := old.end_lease()):
+            if (old := self._shapes.pop(oldest, None)) and (used := old.end_lease()):
                 old.calls += used
                 self._shapes[oldest] = old
                 self._queue.append(oldest)
-        self._shapes[layouts] = shape = _Shape(call)
+        self._shapes[layouts] = shape = _Shape(call, calls=1)
         self._queue.append(layouts)
         return shape
 

@@ -52,7 +52,7 @@ class MachineCode:
     workspace_bytes: Extent
     private_bytes: Extent
     max_chunks: Extent
-    polls: bool
+    polls: Extent
     symbol_count: int = 0
 
     @staticmethod
@@ -205,7 +205,13 @@ class CpuCall(PreparedCall):
         if code is None:
             with collector_paused():
                 code = MachineCode.of(self.lower(has_reruns), self.cpu, self.recipe)
-            self._code = code = replace(code, symbol_count=len(self.typical))
+            if self.typical:
+                from tcdsl.driver.work import may_be_long
+
+                # Watching for Ctrl-C would nearly double the time of a small call.
+                polls = code.polls and may_be_long(self.definition, dict(self.signature.sizes))
+                code = replace(code, polls=polls, symbol_count=len(self.typical))
+            self._code = code
             if self._is_cached:
                 rows = to_plain((self.may_stop_midway, self._conditions, code.description))
                 disk_cache.keep(self._code_key(has_reruns), disk_cache.attach(rows, code.object_code))

@@ -19,7 +19,7 @@ from tcdsl.driver.origin import Origin
 from tcdsl.driver.prepared import Prepare, PreparedCall
 from tcdsl.driver.roles import constant_names
 from tcdsl.driver.signature import CallSignature, Layouts
-from tcdsl.driver.spec import Dynamic, Spec
+from tcdsl.driver.spec import DEFAULT_TYPICAL, Dynamic, Spec
 from tcdsl.driver.symbols import Draft
 from tcdsl.ir.tensor.excerpts import brief
 from tcdsl.ir.tensor.nodes import Def, Parameter, Var, variables
@@ -30,7 +30,7 @@ from tcdsl.support.errors import ArgumentError, LimitError, ShapeError
 from tcdsl.support.lru import Lru
 
 # What `Dynamic()` is planned for: the first of these at which the def makes sense.
-_DEFAULT_TYPICAL = (256, 1024, 4096, 16384, 65536)
+_DEFAULTS = [DEFAULT_TYPICAL * 4**step for step in range(5)]
 
 
 def declared_signature(
@@ -48,9 +48,9 @@ def declared_signature(
             draft.sizes[name] = size if is_number else draft.size_symbol([name], size.typical_or(default))
         return draft
 
-    draft = drafted(_DEFAULT_TYPICAL[0])
+    draft = drafted(DEFAULT_TYPICAL)
     _check(draft, named)
-    sensible = (d for d in map(drafted, _DEFAULT_TYPICAL) if all(typical(m) >= 0 for m in _margins(d)))
+    sensible = (d for d in map(drafted, _DEFAULTS) if all(typical(m) >= 0 for m in _margins(d)))
     steady = {p.name: element_strides(x) for p, x in named.items() if not (p.static or isinstance(x, Spec))}
     return _with_strides(next(sensible, draft), steady, {}, takes_slices)
 
@@ -125,7 +125,7 @@ def _refuse(definition: Def, named: Mapping[Parameter, Any], sizes: Mapping[str,
     def example(size: Any, dim: Any = None) -> int:
         if not isinstance(size, Dynamic):
             return int(size)
-        return typical(sizes.get(getattr(dim, "name", ""), size.typical_or(_DEFAULT_TYPICAL[0])))
+        return typical(sizes.get(getattr(dim, "name", ""), size.typical_or(DEFAULT_TYPICAL)))
 
     statics = {p.name: example(x, p) for p, x in named.items() if p.static}
     shapes = {

@@ -88,12 +88,14 @@ class Routine:
             if (call := declared.bind(layouts)) or declared.fits_if_dense(layouts):
                 return call
             declared.refuse(self.signature_of(layouts, num, on_gpu))
-        target = self._target(on_gpu)
-        is_dynamic = options.is_dynamic() if self.is_dynamic is None else self.is_dynamic
-        if self.fixed or not is_dynamic or target[:3] not in _RUN_TIME_TARGETS:
-            return self.prepare(self.signature_of(layouts, num, on_gpu))
-        exact = partial(self.signature_of, layouts, num, on_gpu)
-        return self._chooser(target, num).bind(layouts, exact, self.prepare)
+        exact, target = partial(self.signature_of, layouts, num, on_gpu), self._target(on_gpu)
+        if not self.fixed and target[:3] in _RUN_TIME_TARGETS:
+            chooser, is_dynamic = self._chooser(target, num), self.is_dynamic
+            if is_dynamic is None:
+                is_dynamic = (chooser.has_families and options.is_still_dynamic()) or options.is_dynamic()
+            if is_dynamic:
+                return chooser.bind(layouts, exact, self.prepare)
+        return self.prepare(exact())
 
     def _chooser(self, target: str, num: Type) -> Chooser:
         choosers = self.origin.choosers

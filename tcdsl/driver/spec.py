@@ -17,6 +17,8 @@ from tcdsl.ir.dtypes import STORED_TYPES, dtype_of, type_of
 from tcdsl.ir.types import Type
 from tcdsl.support.errors import ArgumentError, ShapeError
 
+DEFAULT_TYPICAL = 256  # long enough for whole tiles and for threads
+
 
 @dataclass(frozen=True, init=False, repr=False)
 class Dynamic:

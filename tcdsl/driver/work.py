@@ -20,6 +20,8 @@ _COMPILE_TIME, _COMPILE_TIME_PER_STATEMENT = 50_000_000, 25_000_000
 
 _GPU_SPEED, _GPU_COMPILE_TIME = 50, 4  # times a CPU's; estimates, as no GPU has run this code
 
+_LONG_TIME = 100_000  # a few hundredths of a second if all loads miss, or nothing runs in vectors
+
 _UNKNOWN_EXTENT = 4  # of a range that depends on data or on another index, as a window's does
 
 
@@ -30,10 +32,17 @@ def compile_time(definition: Def, target: str) -> int:
 
 def run_time(definition: Def, sizes: Sizes, target: str) -> Extent:
     """Every point is counted, whatever guards and fusion spare, and every tensor's bytes once."""
-    operations: Extent = sum(_points(s, sizes) * max(cost(s.value), 1) for s in definition.statements)
+    operations: Extent = sum(_points(s, sizes) * max(cost(s.value, *s.guards), 1) for s in definition.statements)
     size: Extent = sum(product(extents_of(t, sizes)) * t.type.bytes for t in all_tensors(definition))
     time = operations // _OPERATIONS_PER_NANOSECOND + size // _BYTES_PER_NANOSECOND
     return time // _GPU_SPEED if target.startswith("cuda") else time
+
+
+def may_be_long(definition: Def, sizes: Sizes) -> Extent:
+    """Above 0 at the sizes where a CPU may take long enough for Ctrl-C to matter."""
+    if all(is_size_formula(bound, sizes) for statement in definition.statements for bound in statement.bounds):
+        return run_time(definition, sizes, "cpu") // _LONG_TIME
+    return 1
 
 
 def _points(statement: Statement, sizes: Sizes) -> Extent:

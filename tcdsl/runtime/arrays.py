@@ -112,10 +112,12 @@ def placeholder_strides(shape: Sequence[int], strides: Sequence[int]) -> tuple[i
     return tuple([len(order) - order.index(axis) for axis in range(len(order))])
 
 
-def allocator(shape: tuple[int, ...], dtype: np.dtype[Any], strides: Sequence[int]) -> Callable[[], NDArray]:
-    """A function that makes an uninitialised array with these dense strides."""
+def allocator(
+    shape: tuple[int, ...], dtype: np.dtype[Any], strides: Sequence[int], is_row_major: bool = False
+) -> Callable[[], NDArray]:
+    """A function that makes an uninitialised array with these dense strides. `is_row_major` saves finding out."""
     size = math.prod(shape) * dtype.itemsize
-    if size < _ALIGN_FROM_BYTES and (len(shape) < 2 or tuple(strides) == dense_strides(shape)):
+    if size < _ALIGN_FROM_BYTES and (is_row_major or tuple(strides) == dense_strides(shape)):
         return partial(np.empty, shape, dtype)
     byte_strides = tuple(stride * dtype.itemsize for stride in strides)
 

@@ -9,7 +9,6 @@ A kernel with run-time sizes takes the value of each symbol after the addresses,
 from __future__ import annotations
 
 import ctypes
-import functools
 import struct
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
@@ -41,23 +40,22 @@ class LoadedKernel:
         workspace_bytes: Extent,
         private_bytes: Extent,
         max_chunks: Extent,
-        polls: bool = False,
+        polls: Extent = False,
         symbol_count: int = 0,
     ) -> None:
+        """Ctrl-C can stop a call for which `polls` is above 0."""
         self._library = LinkedCode(object_code, [abi.ENTRY], uses=chunk_functions_for(object_code))
-        address = self._library.addresses[abi.ENTRY]
-        self._entry: Callable[[bytes], int] = _KernelFunction(address)
-        if polls:
-            self._entry = functools.partial(_run_polling, self._entry, address)
+        self._address = self._library.addresses[abi.ENTRY]
+        self._entry: Callable[[bytes], int] = _KernelFunction(self._address)
         self._pack = struct.Struct(f"{abi.ARGUMENTS + argument_count}P{symbol_count}q").pack
         self._argument_count = argument_count
-        self._needs: Any = abi.padded(workspace_bytes), abi.padded(private_bytes), max_chunks
+        self._needs: Any = abi.padded(workspace_bytes), abi.padded(private_bytes), max_chunks, polls
         is_known = all(isinstance(need, int) for need in self._needs)
         self._needs_at = None if is_known else evaluator(self._needs, symbol_count)
 
     def run(self, *words: int) -> tuple[int, Sequence[int]] | None:
-        needs_at = self._needs_at
-        shared_bytes, worker_bytes, chunks = needs_at(*words[self._argument_count :]) if needs_at else self._needs
+        needs = self._needs_at(*words[self._argument_count :]) if self._needs_at else self._needs
+        shared_bytes, worker_bytes, chunks, polls = needs
         if chunks <= 1 or (threads := get_num_threads()) == 1:
             pool, threads, workers = 0, 1, 1
         else:
@@ -65,11 +63,8 @@ class LoadedKernel:
             pool = (threads == torch_threads() and shared_parallel_for()) or parallel_for()
             workers = threads if threads < chunks else chunks
         scratch = reserve(shared_bytes + worker_bytes * workers)
-        if self._entry(self._pack(scratch.address, scratch.error_address, pool, threads, *words)):
+        call = self._pack(scratch.address, scratch.error_address, pool, threads, *words)
+        if run_watched(self._address, call) if polls > 0 and handles_signals() else self._entry(call):
             site, count, *details = scratch.error
             return site, details[:count]
         return None
-
-
-def _run_polling(entry: Callable[[bytes], int], address: int, call: bytes) -> int:
-    return run_watched(address, call) if handles_signals() else entry(call)

@@ -21,7 +21,7 @@ def part(float(N) X, int start, int count) -> (float(count) Y) { Y(i) = X(start 
 def shifted(float(N) X, int by) -> (float(N) Y) { Y(i) = X(i + by) ?? 0 }
 def tally(int(N) P, int B) -> (int(B) H) { H(P(i)) += 1 }
 def pairs(float(N) X, int n) -> (float(N / n) Y) { Y(i) = X(i) }
-def root(float(N) X) -> (float(int(sqrt(float(N)))) Y) { Y(i) = X(i) }
+def root(float(N) X) -> (Y) { Y(i) = X(i) where i in 0:int(sqrt(float(N))) }
 """
 SIZES = (0, 1, 2, 7, 16, 17, 300)
 
@@ -193,6 +193,24 @@ def test_misused_dynamics(program):
         Dynamic(1.5)
     with pytest.raises(tcdsl.ShapeError, match="0 or more"):
         Dynamic(-1)
+
+
+def test_einsum_with_dynamic_specs(target):
+    specs = floats(Dynamic(1), Dynamic(5)), floats(Dynamic(9), 3)
+    kernel = tcdsl.compile(tcdsl.einsum_function("ij,jk", *specs), *specs, target=target)
+    for a, b in (random(1, 4), random(4, 3)), (random(6, 1), random(1, 3)):
+        np.testing.assert_allclose(kernel(a, b), a @ b, atol=1e-5)
+
+
+def test_a_size_that_is_more_than_integer_arithmetic_cannot_be_dynamic(program):
+    with pytest.raises(tcdsl.ArgumentError, match=r"N cannot be Dynamic, as .*sqrt"):
+        tcdsl.compile(program.root, floats(Dynamic()))
+    assert [len(program.root(random(n))) for n in (4, 9, 17)] == [2, 3, 4]
+
+
+def test_a_scalar_that_is_not_static_may_be_dynamic_too():
+    f = tcdsl.define("def f(float(N) X, int times) -> (Y) { Y(i) = times * X(i) }").f
+    assert tcdsl.compile(f, floats(2), Dynamic(), target="reference")([1, 2], 3).tolist() == [3, 6]
 
 
 def test_a_pickled_kernel_keeps_its_dynamic_sizes(program, target):
