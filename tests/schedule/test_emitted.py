@@ -48,6 +48,14 @@ def test_convolutions_use_the_widest_vector_fma(cpu, wrt):
     assert len(re.findall(WIDEST_FMA[cpu], kernel.emit("asm"))) >= 8
 
 
+@pytest.mark.parametrize("cpu", ["haswell", "znver4"])
+def test_addresses_from_a_frozen_pointer_stay_displacements(cpu):
+    kernel = conv_kernel(None, f"cpu:{cpu}", (2, 64, 28, 28), (64, 64, 3, 3), pad=1)
+    assert "freeze ptr" in kernel.emit("llvm")
+    step = max(re.split(r"\n\.LBB\w+:|\n\tj", kernel.emit("asm")), key=lambda block: block.count("vfmadd"))
+    assert step.count("vfmadd") >= 8 and len(re.findall(r"\t(?:add|lea|inc|imul)q", step)) <= 4
+
+
 @pytest.mark.parametrize(
     "wrt, shapes",
     crossed([None, "I", "W"], [((2, 32, 16, 32, 32), (32, 32, 3, 3, 3)), ((8, 512, 7, 7), (512, 512, 3, 3))]),

@@ -8,6 +8,7 @@ from __future__ import annotations
 from tcdsl.codegen import abi, chunks
 from tcdsl.codegen.llvm.builder import LlvmBuilder, Module, Term, identifier, spell
 from tcdsl.codegen.llvm.casts import cast
+from tcdsl.codegen.llvm.shared_pointers import shared_pointers
 from tcdsl.codegen.llvm.values import Values
 from tcdsl.ir.loops import nodes as loops
 from tcdsl.ir.loops.nodes import Block, Instruction, Literal, LoopKernel, Name, Value
@@ -48,6 +49,7 @@ class _Function:
         self.values = Values(self.b, len(kernel.arguments))
         self.can_fail = False
         self.is_worker = False
+        self.depth = 0  # of the loops around the present instruction
 
     def find_private(self, worker: str) -> None:
         scratch = self.values.word(abi.SCRATCH, "scratch")
@@ -62,7 +64,7 @@ class _Function:
         )
 
     def block(self, block: Block) -> None:
-        with self.values.scope():
+        with self.values.scope(shared_pointers(block, self.depth)):
             self.instructions(block)
 
     def instructions(self, block: Block) -> None:
@@ -121,7 +123,9 @@ class _Function:
         b.start(body)
         b.do(f"%{stem} = phi i64 [ {start.text}, %{before} ], [ %{stem}.next, %{latch} ]")
         self.values.terms[loop.variable.name] = Term(f"%{stem}", Type.INT64, 1)
+        self.depth += 1
         self.block(loop.body)
+        self.depth -= 1
         b.do(f"br label %{latch}")
         b.start(latch)
         b.do(f"%{stem}.next = add nsw i64 %{stem}, {loop.step}")

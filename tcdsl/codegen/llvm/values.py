@@ -5,7 +5,7 @@ Load(Address(X, i, 16), lanes=8)   ->   two getelementptr and a load of <8 x flo
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Set
 from contextlib import contextmanager
 
 from tcdsl.arith.extents import Extent, Symbol, offset_in, typical
@@ -14,6 +14,7 @@ from tcdsl.codegen.llvm.builder import LlvmBuilder, Term, constant, identifier, 
 from tcdsl.codegen.llvm.builtins import FUNCTIONS
 from tcdsl.codegen.llvm.casts import cast
 from tcdsl.codegen.llvm.operators import OPERATORS
+from tcdsl.codegen.llvm.shared_pointers import Pointer, pointer_of
 from tcdsl.ir.loops.nodes import Address, Buffer, Literal, Load, Name, Operation, RunTime, Shuffle, Space, Value
 from tcdsl.ir.types import Type
 from tcdsl.support.errors import CompilerBug
@@ -33,14 +34,15 @@ class Values:
         self._bases: dict[tuple[bool, Extent], str] = {}
         self._sizes: dict[object, Term] = {}
         self._pointers: dict[str, str] = {}
+        self._frozen: Set[Pointer] = frozenset()
 
     @contextmanager
-    def scope(self) -> Iterator[None]:
-        """Pointers made in a nested block are not at hand after it."""
-        outer = self._pointers
-        self._pointers = dict(outer)
+    def scope(self, frozen: Set[Pointer]) -> Iterator[None]:
+        """Pointers made in a nested block are not at hand after it. For `frozen`, see `shared_pointers.py`."""
+        outer = self._pointers, self._frozen
+        self._pointers, self._frozen = dict(self._pointers), frozen
         yield
-        self._pointers = outer
+        self._pointers, self._frozen = outer
 
     def word(self, place: int, stem: str) -> str:
         """A pointer held by the call."""
@@ -113,8 +115,18 @@ class Values:
         lanes = max(first.lanes, second.lanes, 2)
         moved = [pick if pick < first.lanes else pick - first.lanes + lanes for pick in picks]
         operands = f"{self._widen(first, lanes).typed}, {self._widen(second, lanes).typed}"
-        order = ", ".join("i32 poison" if pick < 0 else f"i32 {pick}" for pick in moved)
-        return self.b.emit(f"shufflevector {operands}, <{len(picks)} x i32> <{order}>", first.type, len(picks))
+        order = ", ".join(["i32 poison" if pick < 0 else f"i32 {pick}" for pick in moved])
+        result = self.b.emit(f"shufflevector {operands}, <{len(picks)} x i32> <{order}>", first.type, len(picks))
+        is_mix = first != second and first.number is None and second.number is None
+        takes_half_of_each = len(picks) == lanes == 2 * len([pick for pick in moved if pick >= lanes])
+        return self._unmerged(result) if is_mix and takes_half_of_each else result
+
+    def _unmerged(self, x: Term) -> Term:
+        """With AVX-512, each round of a transpose is one instruction, but LLVM searches long for rounds to merge."""
+        is_wide = (
+            x.type in (Type.FLOAT32, Type.FLOAT64) and x.lanes * x.type.bytes == self.b.module.cpu.vector_bytes == 64
+        )
+        return self.b.intrinsic("arithmetic.fence", x) if is_wide else x
 
     def _widen(self, x: Term, lanes: int) -> Term:
         if x.lanes == lanes:
@@ -139,7 +151,9 @@ class Values:
         if offset.number == 0 and offset.lanes == 1:
             return pointer
         # Never `inbounds`: the first lanes of a masked access may lie outside the buffer.
-        instruction = f"getelementptr {spell(type)}, ptr {pointer}, {offset.typed}"
+        return self._once(f"getelementptr {spell(type)}, ptr {pointer}, {offset.typed}")
+
+    def _once(self, instruction: str) -> str:
         if instruction not in self._pointers:
             self._pointers[instruction] = self.b.register(instruction)
         return self._pointers[instruction]
@@ -154,6 +168,8 @@ class Values:
         pointer = self._base(address.buffer)
         for step in steps if offset.lanes == 1 else reversed(steps):
             pointer = self._advance(pointer, _stored(address.buffer.type), step)
+            if step is offset and self._frozen and pointer_of(address) in self._frozen:
+                pointer = self._once(f"freeze ptr {pointer}")
         return pointer
 
     def _mask(self, mask: Value | None, lanes: int) -> Term:
