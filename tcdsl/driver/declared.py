@@ -39,20 +39,23 @@ def declared_signature(
     """For converted arguments. With `takes_slices`, a Spec's array may be cut from one that is longer where Dynamic."""
     definition = origin.bound(num)
     named = dict(zip(definition.parameters, arguments, strict=True))
-    given = _given_sizes(definition, named)
+    draft = declared_draft(origin, target, num, _given_sizes(definition, named))
+    _check(draft, named)
+    steady = {p.name: element_strides(x) for p, x in named.items() if not (p.static or isinstance(x, Spec))}
+    return _with_strides(draft, steady, {}, takes_slices)
+
+
+def declared_draft(origin: Origin, target: str, num: Type, given: Mapping[str, int | Dynamic]) -> Draft:
+    """It has the sizes, with a symbol for each Dynamic, but no strides yet."""
 
     def drafted(default: int) -> Draft:
         draft = Draft(origin, target, num)
         for name, size in given.items():
-            is_number = isinstance(size, int)
-            draft.sizes[name] = size if is_number else draft.size_symbol([name], size.typical_or(default))
+            draft.sizes[name] = size if isinstance(size, int) else draft.size_symbol([name], size.typical_or(default))
         return draft
 
-    draft = drafted(DEFAULT_TYPICAL)
-    _check(draft, named)
     sensible = (d for d in map(drafted, _DEFAULTS) if all(typical(m) >= 0 for m in _margins(d)))
-    steady = {p.name: element_strides(x) for p, x in named.items() if not (p.static or isinstance(x, Spec))}
-    return _with_strides(next(sensible, draft), steady, {}, takes_slices)
+    return next(sensible, None) or drafted(DEFAULT_TYPICAL)
 
 
 def _with_strides(
