@@ -12,14 +12,14 @@ from collections.abc import Mapping
 import numpy as np
 
 from tcdsl.api.kernel import compile
-from tcdsl.arith.sizes import shape_of
+from tcdsl.arith.sizes import check_sizes, shape_of
 from tcdsl.cli import options
 from tcdsl.ir.dtypes import NDArray, dtype_of
 from tcdsl.ir.tensor.nodes import Parameter, Tensor
 from tcdsl.ir.types import Type
 from tcdsl.runtime.arrays import allocator, dense_strides
 from tcdsl.runtime.threads import get_num_threads
-from tcdsl.support.spelling import counted
+from tcdsl.support.spelling import counted, listed
 
 # Why a rate can pass its peak.
 _SPARED = "the kernel does fewer operations than the formula has"
@@ -28,27 +28,34 @@ _CACHED = "the arrays fit in cache, or are not read whole"
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_sized(parser)
+    options.add_dynamic(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
     from tcdsl.tuning import measure
     from tcdsl.tuning.flops import count_flops
 
-    function, definition, sizes = options.open_sized(arguments)
+    sized = options.open_sized(arguments)
+    function, definition, sizes = sized.function, sized.definition, sized.sizes
+    check_sizes(definition, sizes)  # compiling for run-time sizes does not
     random = np.random.default_rng(0)
-    inputs = [_sample(p, sizes, random) for p in definition.parameters if not p.static]
+    arrays = {p.name: _sample(p, sizes, random) for p in definition.parameters if not p.static}
+    inputs = [
+        arrays.get(p.name, sizes.get(p.name)) for p in definition.parameters if not p.static or p.name in sized.dynamic
+    ]
     outputs = tuple(_zeros(definition.tensors[name], sizes) for name in definition.outputs)
 
     start = time.perf_counter()
-    kernel = compile(function, *options.specs(definition, sizes))
+    kernel = compile(function, *sized.specs)
     compiling = time.perf_counter() - start
     seconds = measure.best_time(lambda: kernel(*inputs, out=outputs))
 
     flops = count_flops(definition, sizes) / seconds
-    traffic = sum(array.nbytes for array in (*inputs, *outputs)) / seconds
+    traffic = sum(array.nbytes for array in (*arrays.values(), *outputs)) / seconds
     type = max((t.type for t in definition.tensors.values()), key=lambda t: (t.is_float, t.bits))
     threads = get_num_threads()
-    print(f"{function.name}({options.describe(sizes)}), {type.value}, {counted(threads, 'thread')}")
+    run_time = f", with {listed(sized.dynamic)} given at run time" if sized.dynamic else ""
+    print(f"{function.name}({options.describe(sizes)}), {type.value}, {counted(threads, 'thread')}{run_time}")
     print(f"  compile  {duration(compiling)}")
     print(f"  time     {duration(seconds)}")
     print(f"  compute  {_rate(flops, measure.peak_flops(type), 'GFLOP/s', _SPARED)}")

@@ -17,6 +17,7 @@ _DEFAULT_KINDS = {"cpu": "llvm", "cuda": "cuda", "reference": "ir"}
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_sized(parser)
+    options.add_dynamic(parser)
     options.add_target(parser)
     parser.add_argument(
         "--emit", choices=_KINDS, help="a stage (default: llvm for cpu, cuda for cuda), or the choices in words"
@@ -25,8 +26,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    function, definition, sizes = options.open_sized(arguments)
-    kernel = compile(function, *options.specs(definition, sizes), target=arguments.target)
+    sized = options.open_sized(arguments)
+    kernel = compile(sized.function, *sized.specs, target=arguments.target)
     kind = arguments.emit or _DEFAULT_KINDS[kernel.target.partition(":")[0]]
     text = (kernel.explain() if kind == "explain" else kernel.emit(kind)).rstrip("\n")
     if arguments.output == "-":

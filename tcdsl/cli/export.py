@@ -18,6 +18,7 @@ from tcdsl.support.errors import ArgumentError
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_sized(parser)
+    options.add_dynamic(parser)
     parser.add_argument("--target", default="cpu", help="cpu (default), cpu:<LLVM cpu name>, cuda or cuda:sm_XX")
     parser.add_argument(
         "--name", dest="symbol", metavar="C_NAME", help="of the function and its files (default: NAME, or NAME_grad)"
@@ -31,9 +32,9 @@ def run(arguments: argparse.Namespace) -> None:
     folder = arguments.output
     if not folder or (os.path.exists(folder) and not os.path.isdir(folder)):
         raise ArgumentError(f"{folder!r} is not a folder", hint="give -o a folder for the two files")
-    function, definition, sizes = options.open_sized(arguments)
-    name = function.name if arguments.symbol is None else arguments.symbol
-    files = export(function, options.specs(definition, sizes), arguments.target, name)
+    sized = options.open_sized(arguments)
+    name = sized.function.name if arguments.symbol is None else arguments.symbol
+    files = export(sized.function, sized.specs, arguments.target, name, sized.dynamic)
     contents = {os.path.join(folder, file): content for file, content in files.items()}
     os.makedirs(folder, exist_ok=True)
     with contextlib.ExitStack() as stack:  # the files belong together, so none is replaced until all are written

@@ -1,4 +1,4 @@
-"""The arguments that several commands share: FILE, NAME, --size, --dtype, --grad and --target.
+"""The arguments that several commands share: FILE, NAME, --size, --dynamic, --dtype, --grad and --target.
 
 conv conv2d --size N=8,C=64 ...   ->  a Function, its sizes, and a Spec for each of its inputs
 """
@@ -9,14 +9,16 @@ import argparse
 import os
 import re
 import sys
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 
 from tcdsl.api.function import Function, routine_of
 from tcdsl.api.gradient import grad
 from tcdsl.api.program import Program, library, library_names, load, read
+from tcdsl.arith.extents import typical
 from tcdsl.arith.sizes import check_sizes, shape_of, size_names
 from tcdsl.driver.literals import to_integer
-from tcdsl.driver.spec import Spec
+from tcdsl.driver.spec import Dynamic, Spec
 from tcdsl.ir.dtypes import STORED_TYPES
 from tcdsl.ir.tensor.nodes import Def
 from tcdsl.ir.types import Type
@@ -24,6 +26,15 @@ from tcdsl.support.errors import ArgumentError, Error, ShapeError
 from tcdsl.support.spelling import suggest
 
 _ALIASES = {"byte": "uint8", "int": "int32", "half": "float16", "float": "float32", "double": "float64"}
+
+
+@dataclass(frozen=True)
+class Sized:
+    function: Function
+    definition: Def  # with --dtype for `num`
+    sizes: dict[str, int]  # and static scalars; for a run-time one, its typical value
+    specs: Sequence[Spec | Dynamic | int]  # the arguments of `tcdsl.compile`
+    dynamic: Sequence[str] = ()
 
 
 def add_program(parser: argparse.ArgumentParser) -> None:
@@ -58,6 +69,18 @@ def add_sized(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_dynamic(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--dynamic",
+        metavar="N,H",
+        type=_dynamic_names,
+        action="extend",
+        help="make these run-time sizes; a value in --size is then the typical one, and may be left out",
+    )
+    # --d is still short for --dtype.
+    parser.add_argument("--d", dest="dtype", type=_numeric_type, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
+
+
 def add_target(parser: argparse.ArgumentParser) -> None:
     choices = "cpu (default), cpu:<LLVM cpu name>, cuda, cuda:sm_XX or reference"
     parser.add_argument("--target", default="cpu", help=choices)
@@ -69,6 +92,12 @@ def names(text: str) -> tuple[str, ...]:
         advice = "; put FILE and NAME before this option" if text == "-" or os.path.exists(text) else ""
         raise argparse.ArgumentTypeError(f"expected names such as A,B, but got {text!r}{advice}")
     return listed
+
+
+def _dynamic_names(text: str) -> tuple[str, ...]:
+    if "=" in text:
+        raise argparse.ArgumentTypeError(f"expected names such as N,H, but got {text!r}; typical values go in --size")
+    return names(text)
 
 
 def _sizes(text: str) -> list[tuple[str, int]]:
@@ -100,11 +129,23 @@ def open_program(file: str) -> Program:
     return load(file)
 
 
-def open_sized(arguments: argparse.Namespace) -> tuple[Function, Def, dict[str, int]]:
-    """The Function, its def with --dtype for `num`, and all its sizes."""
+def open_sized(arguments: argparse.Namespace) -> Sized:
     function = open_function(arguments)
-    definition = routine_of(function).origin.bound(arguments.dtype)
-    return function, definition, all_sizes(definition, arguments.size)
+    origin = routine_of(function).origin
+    definition = origin.bound(arguments.dtype)
+    if not (run_time := getattr(arguments, "dynamic", None)):
+        sizes = all_sizes(definition, arguments.size)
+        specs = [sizes[p.name] if p.static else Spec(shape_of(p, sizes), p.type.value) for p in definition.parameters]
+        return Sized(function, definition, sizes, specs)
+    from tcdsl.cli import dynamic  # a slow import, which exact sizes do without
+
+    if repeated := [name for name in run_time if run_time.count(name) > 1]:
+        raise argparse.ArgumentTypeError(f"--dynamic gives {repeated[0]} twice")
+    _refuse_unknown(definition, run_time)
+    values = _values(definition, arguments.size, optional=run_time)
+    extents = dynamic.with_symbols(origin, arguments.dtype, values, run_time)
+    sizes = {name: typical(extents[name]) if value is None else value for name, value in values.items()}
+    return Sized(function, definition, sizes, dynamic.specs(definition, extents), run_time)
 
 
 def open_function(arguments: argparse.Namespace) -> Function:
@@ -150,41 +191,46 @@ def _refuse_stray_word(word: str, program: Program) -> None:
         raise argparse.ArgumentTypeError(f"{word} is not the name of a def; sizes are written --size N=8,C=64")
     if word in _input_names(program):
         raise argparse.ArgumentTypeError(f"{word} is an input, not a def; join inputs with commas: A,{word}")
+    if any(word in size_names(routine_of(program[name]).definition) for name in program):
+        raise argparse.ArgumentTypeError(f"{word} is a size, not a def; join sizes with commas: --dynamic N,{word}")
 
 
 def given_sizes(definition: Def, pairs: list[tuple[str, int]]) -> dict[str, int]:
     """What --size gives. Each name must be one of the def's."""
     statics = {p.name: p for p in definition.parameters if p.static}
-    known = [*size_names(definition), *statics]
     sizes: dict[str, int] = {}
     for name, value in pairs:
         if sizes.setdefault(name, value) != value:
             raise argparse.ArgumentTypeError(f"--size gives {name} twice, as {sizes[name]} and {value}")
-    if unknown := [name for name in sizes if name not in known]:
+    _refuse_unknown(definition, sizes)
+    return {name: to_integer(n, statics[name]) if name in statics else n for name, n in sizes.items()}
+
+
+def _refuse_unknown(definition: Def, given: Iterable[str]) -> None:
+    known = [*size_names(definition), *(p.name for p in definition.parameters if p.static)]
+    if unknown := [name for name in given if name not in known]:
         raise ShapeError(
             f"{definition.name} has no size or static scalar named {', '.join(unknown)}",
             hint=suggest(unknown[0], known, "sizes and static scalars"),
         )
-    return {name: to_integer(n, statics[name]) if name in statics else n for name, n in sizes.items()}
 
 
 def all_sizes(definition: Def, pairs: list[tuple[str, int]]) -> dict[str, int]:
     """Every size and static scalar, from --size and the defaults, checked."""
-    defaults = {p.name: p.default for p in definition.parameters if p.static}
-    values = {**dict.fromkeys(size_names(definition)), **defaults, **given_sizes(definition, pairs)}
-    if missing := [name for name, value in values.items() if value is None]:
-        raise ShapeError(
-            f"{definition.name} needs a value for {', '.join(missing)}",
-            hint=f"add --size {','.join(f'{name}=...' for name in missing)}",
-        )
-    sizes = {name: int(value) for name, value in values.items() if value is not None}
+    sizes = {name: value for name, value in _values(definition, pairs).items() if value is not None}
     check_sizes(definition, sizes)
     return sizes
 
 
-def specs(definition: Def, sizes: Mapping[str, int]) -> list[Spec | int]:
-    """The arguments of `tcdsl.compile`, for a def whose `num` is bound."""
-    return [sizes[p.name] if p.static else Spec(shape_of(p, sizes), p.type.value) for p in definition.parameters]
+def _values(definition: Def, pairs: list[tuple[str, int]], optional: Container[str] = ()) -> dict[str, int | None]:
+    defaults = {p.name: None if p.default is None else int(p.default) for p in definition.parameters if p.static}
+    values = {**dict.fromkeys(size_names(definition)), **defaults, **given_sizes(definition, pairs)}
+    if missing := [name for name, value in values.items() if value is None and name not in optional]:
+        raise ShapeError(
+            f"{definition.name} needs a value for {', '.join(missing)}",
+            hint=f"add --size {','.join(f'{name}=...' for name in missing)}",
+        )
+    return values
 
 
 def describe(sizes: Mapping[str, int]) -> str:

@@ -29,9 +29,9 @@ def _seconds(text: str) -> float:
 
 
 def run(arguments: argparse.Namespace) -> None:
-    function, definition, sizes = options.open_sized(arguments)
-    session = start_session(function, tuple(options.specs(definition, sizes)), {}, arguments.seconds)
-    heading = f"{function.name}({options.describe(sizes)})"
+    sized = options.open_sized(arguments)
+    session = start_session(sized.function, tuple(sized.specs), {}, arguments.seconds)
+    heading = f"{sized.function.name}({options.describe(sized.sizes)})"
     try:
         session.run()
     except KeyboardInterrupt:

@@ -1,6 +1,6 @@
 """A prepared call as a header and an object file, which also holds the thread pool, `runtime.ll` and `quota.ll`.
 
-cpu_files("conv2d", call)   ->   {"conv2d.h": b"...", "conv2d.o": b"\\x7fELF..."}
+cpu_files(interface, call)   ->   {"conv2d.h": b"...", "conv2d.o": b"\\x7fELF..."}
 
 Each object has its own copy of that code, built for its own processor. The variables are weak symbols, which the
 linker merges, so all kernels of a program share one pool and each thread's scratch memory.
@@ -11,13 +11,14 @@ from __future__ import annotations
 import hashlib
 import os
 import re
-from collections.abc import Sequence
 from pathlib import Path
 from string import Template
 
+from tcdsl.arith.extents import typical
 from tcdsl.codegen import abi
 from tcdsl.codegen.llvm import print_llvm
 from tcdsl.driver.cpu import CpuCall
+from tcdsl.export.cpu_entries import Needs, print_entries
 from tcdsl.export.header import header, prototype
 from tcdsl.export.interface import Interface, Status
 from tcdsl.runtime import quota
@@ -44,12 +45,13 @@ _APPLE = {
 }
 
 
-def cpu_files(name: str, call: CpuCall) -> dict[str, bytes]:
-    interface, loops, cpu = Interface(name, call), call.lower(), call.cpu
-    chunks = abi.max_chunks(loops.body)
-    shared, private = abi.padded(loops.workspace_bytes), abi.padded(loops.private_bytes)
+def cpu_files(interface: Interface, call: CpuCall) -> dict[str, bytes]:
+    name, loops, cpu = interface.name, call.lower(), call.cpu
+    needs = Needs(abi.padded(loops.workspace_bytes), abi.padded(loops.private_bytes), abi.max_chunks(loops.body))
+    shared, private, chunks = map(typical, needs)
     usage = f"""
-        Link {name}.o with -lm -pthread. Any number of threads may call at once. A call uses up to {chunks}
+        Link {name}.o with -lm -pthread. Any number of threads may call at once.
+        A call {"at the sizes planned for" if interface.symbols else ""} uses up to {chunks}
         thread{"s" * (chunks > 1)}, limited by TCDSL_NUM_THREADS, else OMP_NUM_THREADS, else the usable cores, and
         allocates {shared} bytes of scratch memory, plus {private} for each thread."""
     failures = {
@@ -61,7 +63,7 @@ def cpu_files(name: str, call: CpuCall) -> dict[str, bytes]:
     private_code = re.sub(r"(?m)^define (?!internal )", "define internal ", private_code)
     return {
         f"{name}.h": header(interface, f"{cpu.name} ({cpu.triple})", usage, failures, declaration),
-        f"{name}.o": compile_object(private_code + _entry(interface, shared, private, chunks), cpu),
+        f"{name}.o": compile_object(private_code + print_entries(interface, needs, cpu), cpu),
     }
 
 
@@ -90,28 +92,6 @@ def _runtime(cpu: Cpu) -> str:
     return text.replace("= internal global", "= weak hidden global")
 
 
-def _entry(interface: Interface, shared: int, private: int, chunks: int) -> str:
-    count = len(interface.arrays)
-    lines = [
-        _constant("tcdsl.bytes", interface.byte_counts),
-        _constant("tcdsl.alignments", [array.type.bytes for array in interface.arrays]),
-        _constant("tcdsl.statuses", interface.status_table()),
-        f"define i32 @{interface.name}({', '.join(f'ptr %p{k}' for k in range(count))}) nounwind {{",
-        f"  %call = alloca [{abi.ARGUMENTS + count} x ptr]",
-    ]
-    for k in range(count):
-        lines.append(f"  %p{k}.at = getelementptr ptr, ptr %call, i64 {abi.ARGUMENTS + k}")
-        lines.append(f"  store ptr %p{k}, ptr %p{k}.at")
-    numbers = ", ".join(f"i64 {n}" for n in (interface.input_count, count, shared, private, chunks))
-    tables = "ptr @tcdsl.bytes, ptr @tcdsl.alignments, ptr @tcdsl.statuses"
-    lines += [f"  %status = call i32 @tcdsl.runtime.launch(ptr %call, {tables}, {numbers})", "  ret i32 %status", "}"]
-    return "\n".join(lines)
-
-
 def _string(text: str) -> str:
     data = os.fsencode(text) + b"\0"
     return f"[{len(data)} x i8] [{', '.join(f'i8 {byte}' for byte in data)}]"
-
-
-def _constant(symbol: str, words: Sequence[int]) -> str:
-    return f"@{symbol} = private constant [{len(words)} x i64] [{', '.join(f'i64 {word}' for word in words)}]"

@@ -1,8 +1,9 @@
 """A def as a header and one file of CUDA C: its kernels, then a host launcher made from `launcher.cu`.
 
-cuda_files("conv2d", call)   ->   {"conv2d.h": b"...", "conv2d.cu": b"..."}
+cuda_files(interface, call)   ->   {"conv2d.h": b"...", "conv2d.cu": b"..."}
 
 The caller's workspace holds a record of the check that failed, if one can, and then the kernels' own workspace.
+With run-time sizes there is always room for the record, since its unused end stands in for empty arrays.
 """
 
 from __future__ import annotations
@@ -13,15 +14,21 @@ from dataclasses import replace
 from pathlib import Path
 from string import Template
 
+from tcdsl.arith.extents import Extent, maximum
 from tcdsl.arith.integers import round_up
 from tcdsl.codegen import abi
 from tcdsl.codegen.cuda import CudaModule, print_cuda
+from tcdsl.codegen.cuda.module import Entry
 from tcdsl.driver.cuda import CudaCall
+from tcdsl.export.cuda_sizes import HostSizes
 from tcdsl.export.header import header, prototype
 from tcdsl.export.interface import Interface, Status, parameter_name
+from tcdsl.export.size_table import SizeTable
 from tcdsl.ir.loops.nodes import Space
 
 _RECORD_BYTES = round_up(8 * abi.ERROR_WORDS, 256)  # what follows it stays aligned
+_READABLE = _RECORD_BYTES - 16  # where kernels with run-time sizes may read one element of an empty array
+_MAX_GRID = 2**31 - 1
 _STREAM = "struct CUstream_st *stream"  # a cudaStream_t, in a header that needs none of CUDA's
 _FAILURES = {
     Status.ERROR_MEMORY: "the GPU has no memory for the workspace",
@@ -34,7 +41,7 @@ $blocking;
 
 /* Only enqueues the work on `stream`, a cudaStream_t. Until that is done it needs `workspace` to itself:
  * this many bytes on the GPU, with any content, aligned to 256 as cudaMalloc's are. For 0 bytes it may be NULL. */
-#define ${name}_WORKSPACE_BYTES ${size}ull
+$workspace
 struct CUstream_st;
 $enqueuing;
 
@@ -52,37 +59,72 @@ const int *const site = statuses + 2 * (record[0] - 1);
 return statuses[site[0] + record[site[1]]];""")
 
 
-def cuda_files(name: str, call: CudaCall) -> dict[str, bytes]:
-    interface = Interface(name, call)
-    parameters, modules = interface.parameters(), _modules(name, call)
-    record_bytes = _RECORD_BYTES * any(entry.can_fail for module in modules for entry in module.entries)
+def cuda_files(interface: Interface, call: CudaCall) -> dict[str, bytes]:
+    name, parameters, modules = interface.name, interface.parameters(), _modules(interface.name, call)
+    entries = [entry for module in modules for entry in module.entries]
+    can_fail = any(entry.can_fail for entry in entries)
+    record_bytes = _RECORD_BYTES if can_fail or interface.symbols else 0
+    workspace_bytes = record_bytes + maximum(*(module.workspace_bytes for module in modules))
+    sizes = HostSizes(interface, SizeTable(interface, [workspace_bytes, *_needs(entries, record_bytes)]))
     fields = {
         "name": name,
-        "size": record_bytes + max(module.workspace_bytes for module in modules),
         "blocking": prototype(name, parameters),
         "enqueuing": prototype(f"{name}_async", [*parameters, "void *workspace", _STREAM]),
         "waiting": prototype(f"{name}_wait", ["const void *workspace", _STREAM]),
+        **(_for_run_time_sizes(sizes, workspace_bytes) if interface.symbols else _for_fixed(name, workspace_bytes)),
     }
     wait = "(void)workspace;\nreturn tcdsl_status(cudaStreamSynchronize(stream));"
-    if record_bytes:
+    if can_fail:
         wait = _WAIT_FOR_CHECKS.substitute(words=abi.ERROR_WORDS, statuses=_listed(interface.status_table()))
+    lines = [f"error = cudaMemsetAsync(workspace, 0, {record_bytes}, stream);"] * can_fail
+    lines += _enqueue(interface, modules, sizes, record_bytes)
     launcher = Template(Path(__file__).with_name("launcher.cu").read_text(encoding="utf-8")).substitute(
         fields,
-        count=len(parameters),
+        count=len(interface.arrays),
         inputs=interface.input_count,
-        bytes=_listed(interface.byte_counts),
+        bytes=_listed([sizes.cast(size, "uintptr_t") for size in interface.byte_counts]),
         alignments=_listed([array.type.bytes for array in interface.arrays]),
         pointers=_listed([parameter_name(array) for array in interface.arrays]),
-        launches=textwrap.indent("\n".join(_enqueue(modules, len(parameters), record_bytes)), "  "),
+        launches=textwrap.indent("\n".join(lines), "  "),
         wait=textwrap.indent(wait, "  "),
     )
     usage = f"""
         Compile {name}.cu with nvcc -arch={call.gpu.name} or a later one. All pointers are to memory of the current GPU.
-        {"Unless all are multiples of 16, slower kernels run." * (len(modules) > 1)}"""
+        {"Unless all are multiples of 16, slower kernels run." * (len(modules) > 1)}
+        {"Only `shape` and `bytes` point to the host's." * bool(interface.symbols)}"""
     return {
         f"{name}.h": header(interface, f"CUDA ({call.gpu.name})", usage, _FAILURES, _DECLARATIONS.substitute(fields)),
         f"{name}.cu": "\n".join([*(module.source for module in modules), launcher]).encode(),
     }
+
+
+def _for_fixed(name: str, workspace_bytes: Extent) -> dict[str, str]:
+    """The fields of the templates that depend on the kind of sizes."""
+    return {
+        "workspace": f"#define {name}_WORKSPACE_BYTES {workspace_bytes}ull",
+        "workspace_bytes": f"{name}_WORKSPACE_BYTES",
+        "storage": "static ",
+        **dict.fromkeys(["size_functions", "sizes_parameter", "sizes", "measuring"], ""),
+    }
+
+
+def _for_run_time_sizes(sizes: HostSizes, workspace_bytes: Extent) -> dict[str, str]:
+    return {
+        "workspace": f"{sizes.workspace_prototype};",
+        "workspace_bytes": sizes.text(workspace_bytes),
+        "storage": "",
+        "size_functions": "".join(f"{definition}\n\n" for definition in sizes.definitions(workspace_bytes)),
+        "sizes_parameter": ", const int64_t *sizes",
+        "sizes": ", sizes",
+        "measuring": "".join(f"\n  {line}" for line in sizes.measuring),
+    }
+
+
+def _needs(entries: Sequence[Entry], record_bytes: int) -> Iterator[Extent]:
+    """What `_launches` reads from the table of sizes, and the condition that CUDA takes each grid."""
+    for entry in entries:
+        yield from (entry.grid[0], _MAX_GRID - entry.grid[0])
+        yield from (record_bytes + p.position for p in entry.pointers if p.space is Space.WORKSPACE)
 
 
 def _modules(name: str, call: CudaCall) -> list[CudaModule]:
@@ -94,32 +136,42 @@ def _modules(name: str, call: CudaCall) -> list[CudaModule]:
     return [print_cuda(wide, call.gpu, "tcdsl_aligned_"), general]
 
 
-def _enqueue(modules: Sequence[CudaModule], count: int, record_bytes: int) -> Iterator[str]:
-    if record_bytes:
-        yield f"error = cudaMemsetAsync(workspace, 0, {record_bytes}, stream);"
-    launches = ["\n".join(_launches(module, record_bytes)) for module in modules]
+def _enqueue(interface: Interface, modules: Sequence[CudaModule], sizes: HostSizes, record_bytes: int) -> Iterator[str]:
+    if interface.symbols:
+        yield "const void *const readable[] = {"
+        for k, size in enumerate(interface.byte_counts):
+            yield f"  {sizes.text(size)} != 0 ? pointers[{k}] : workspace + {_READABLE},"
+        yield "};\npointers = readable;"
+    launches = ["\n".join(_launches(module, sizes, record_bytes)) for module in modules]
     if len(modules) == 1:
         yield launches[0] or "(void)stream;"
         return
     aligned, general = (textwrap.indent(text, "  ") for text in launches)
     yield "uintptr_t bits = 0;"
-    yield f"for (int k = 0; k < {count}; k++) bits |= (uintptr_t)pointers[k];"
+    yield f"for (int k = 0; k < {len(interface.arrays)}; k++) bits |= (uintptr_t)pointers[k];"
     yield f"if (bits % 16 == 0) {{\n{aligned}\n}} else {{\n{general}\n}}"
 
 
-def _launches(module: CudaModule, record_bytes: int) -> Iterator[str]:
+def _launches(module: CudaModule, sizes: HostSizes, record_bytes: int) -> Iterator[str]:
     for entry in module.entries:
         values = [
-            f"pointers[{p.position}]" if p.space is Space.ARGUMENT else f"workspace + {record_bytes + p.position}"
+            f"pointers[{p.position}]"
+            if p.space is Space.ARGUMENT
+            else f"workspace + {sizes.text(record_bytes + p.position)}"
             for p in entry.pointers
         ] + ["workspace"] * entry.can_fail
         addresses = [f"&values[{k}]" for k in range(len(values))]
-        yield "if (!error) {"
+        addresses += [f"&symbols[{k}]" for k in range(len(entry.symbols))]
+        blocks = entry.grid[0]
+        yield "if (!error) {" if isinstance(blocks, int) else f"if (!error && {sizes.text(blocks)} != 0) {{"
         yield f"  const void *const kernel = (const void *){entry.symbol};"
         yield f"  const void *values[] = {{{_listed(values or ['nullptr'])}}};"
+        if entry.symbols:
+            yield f"  long long symbols[] = {{{_listed([sizes.text(symbol) for symbol in entry.symbols])}}};"
         yield f"  void *arguments[] = {{{_listed(addresses or ['values'])}}};"
+        grid = _listed([sizes.cast(count, "unsigned") for count in entry.grid])
         launch = (
-            f"error = cudaLaunchKernel(kernel, dim3{entry.grid}, dim3{entry.block}, arguments, "
+            f"error = cudaLaunchKernel(kernel, dim3({grid}), dim3{entry.block}, arguments, "
             f"{entry.shared_bytes}, stream);"
         )
         if entry.shared_bytes:

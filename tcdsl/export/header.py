@@ -9,33 +9,38 @@ import re
 import textwrap
 from collections.abc import Mapping, Sequence
 
-from tcdsl.export.interface import Interface, Status, parameter_name, status_of
+from tcdsl.arith.extents import as_expr, spelled_out
+from tcdsl.export.interface import Interface, Status, parameter_name, size_name, status_of
 from tcdsl.ir.concrete.program import Array, Role
+from tcdsl.ir.tensor.excerpts import brief
 from tcdsl.lower.bounds.faults import Fault, OutOfBounds
 
 _WIDTH = 112
+_SHAPES = "/* Each writes an output's dimensions to `shape`, or nothing if it gives TCDSL_ERROR_SIZE. */"
 
 
 def header(interface: Interface, target: str, usage: str, failures: Mapping[Status, str], declarations: str) -> bytes:
     """`failures` has the causes of the statuses that the target adds."""
     guard = f"TCDSL_EXPORTED_{interface.name}_H"
-    sizes = ", ".join(f"{name}={value}" for name, value in interface.call.sizes.items())
+    sizes = ", ".join(f"{name}={value}" for name, value in interface.call.signature.sizes if isinstance(value, int))
     paragraphs = [
         f"{interface.name}, exported by tcdsl for {target}. Export it again rather than edit it.",
         textwrap.indent(interface.call.origin.source.strip("\n"), "    "),
         textwrap.fill(f"Fixed sizes and static scalars: {sizes or 'none'}.", _WIDTH),
-        "Each argument points at a dense row-major array:\n"
-        + _table([_describe(interface, array) for array in interface.arrays]),
+        _introduce_arrays(interface) + _table([_describe(interface, array) for array in interface.arrays]),
         "The result is TCDSL_OK, which is 0, or one of these, after which the outputs may hold anything:\n"
         + _table(_failure_rows(interface, failures)),
         textwrap.fill(" ".join(usage.split()), _WIDTH),
     ]
-    statuses = "\n".join(f"#define TCDSL_{status.name} {status.value}" for status in Status)
+    statuses = [status for status in Status if interface.symbols or status is not Status.ERROR_SIZE]
+    if interface.symbols:
+        shapes = "\n".join(f"{shape_prototype(interface, array)};" for array in interface.outputs)
+        declarations += f"\n\n{_SHAPES}\n{shapes}"
     parts = [
         comment("\n\n".join(paragraphs)),
         f"#ifndef {guard}\n#define {guard}",
         "#include <stdbool.h>\n#include <stdint.h>",
-        statuses,
+        "\n".join(f"#define TCDSL_{status.name} {status.value}" for status in statuses),
         '#ifdef __cplusplus\nextern "C" {\n#endif',
         declarations,
         "#ifdef __cplusplus\n}\n#endif",
@@ -49,6 +54,11 @@ def prototype(name: str, parameters: Sequence[str]) -> str:
     return line if len(line) <= _WIDTH else f"int {name}(\n    " + ",\n    ".join(parameters) + ")"
 
 
+def shape_prototype(interface: Interface, output: Array) -> str:
+    shape = f"int64_t shape[{len(output.shape)}]" if output.shape else "int64_t *shape"  # C has no empty arrays
+    return prototype(interface.shape_function(output), [*interface.size_parameters(), shape])
+
+
 def comment(text: str) -> str:
     """Any text as an ASCII comment that no compiler warns of."""
     lines = []
@@ -59,6 +69,18 @@ def comment(text: str) -> str:
     return "\n".join(["/*", *lines, " */"])
 
 
+def _introduce_arrays(interface: Interface) -> str:
+    if not interface.symbols:
+        return "Each argument points at a dense row-major array:\n"
+    rows = [
+        (size_name(s), f"{s.name}, from {s.least} to {s.most}", f"planned for {s.typical}") for s in interface.symbols
+    ]
+    return (
+        f"The first arguments are run-time sizes:\n{_table(rows)}\n\n"
+        "Each other one points at a dense row-major array, and may be NULL if that is empty. / and % round down:\n"
+    )
+
+
 def _describe(interface: Interface, array: Array) -> tuple[str, ...]:
     default = next((p.default for p in interface.call.definition.parameters if p.name == array.name), None)
     notes = {
@@ -67,13 +89,15 @@ def _describe(interface: Interface, array: Array) -> tuple[str, ...]:
         f"the formula's default is {str(default).lower()}": default is not None,
         "accumulates onto the values that it holds": array.role is Role.UPDATED,
     }
-    shape = "".join(f"[{size}]" for size in array.shape) or "one value"
+    shape = "".join(f"[{brief(spelled_out(as_expr(size)))}]" for size in array.shape) or "one value"
     return parameter_name(array), array.type.value, shape, "; ".join(note for note, holds in notes.items() if holds)
 
 
 def _failure_rows(interface: Interface, failures: Mapping[Status, str]) -> list[tuple[str, ...]]:
     checks = [(status_of(fault), _cause(fault)) for site in interface.sites for fault in site.faults]
     pointer = Status.ERROR_POINTER, "a pointer is NULL or misaligned, or an output overlaps another argument"
+    if interface.symbols:
+        checks.append((Status.ERROR_SIZE, "the sizes do not fit the formula or their limits; nothing was written"))
     return [(f"TCDSL_{status.name}", cause) for status, cause in sorted({*checks, pointer, *failures.items()})]
 
 

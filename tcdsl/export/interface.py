@@ -1,13 +1,15 @@
-"""What a C caller sees of a kernel on any target: its name, its pointers and its status codes.
+"""What a C caller sees of a kernel on any target: its name, its run-time sizes, its pointers and its status codes.
 
-interface.parameters()   ->   ["const float *in_X", "float *out_Y"]
+interface.parameters()   ->   ["int64_t size_N", "const float *in_X", "float *out_Y"]
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 
+from tcdsl.arith.extents import Extent, Symbol
 from tcdsl.driver.prepared import PreparedCall
 from tcdsl.ir.concrete.program import Array, Role
 from tcdsl.ir.types import Type
@@ -34,12 +36,25 @@ class Status(IntEnum):
     ERROR_POINTER = 4
     ERROR_THREADS = 5
     ERROR_DEVICE = 6
+    ERROR_SIZE = 7  # only from a function with run-time sizes
 
 
 @dataclass(frozen=True)
 class Interface:
     name: str
     call: PreparedCall
+    dynamic: Sequence[str] = ()  # the names of the call's symbols, in the order in which C passes them
+
+    @property
+    def symbols(self) -> list[Symbol]:
+        return sorted(self.call.signature.symbols, key=lambda symbol: self.dynamic.index(symbol.name))
+
+    @property
+    def conditions(self) -> list[Extent]:
+        """The kernel may run where all are 0 or more."""
+        sizes = dict(self.call.signature.sizes)
+        limits = [margin for s in self.symbols for margin in (sizes[s.name] - s.least, s.most - sizes[s.name])]
+        return [*limits, *self.call.conditions]
 
     @property
     def arrays(self) -> list[Array]:
@@ -47,18 +62,28 @@ class Interface:
         return [self.call.program.arrays[name] for name in self.call.program.arguments]
 
     @property
+    def outputs(self) -> list[Array]:
+        return self.arrays[self.input_count :]
+
+    @property
     def input_count(self) -> int:
         return sum(array.role is Role.INPUT for array in self.arrays)
 
     @property
-    def byte_counts(self) -> list[int]:
+    def byte_counts(self) -> list[Extent]:
         return [array.size * array.type.bytes for array in self.arrays]
 
+    def size_parameters(self) -> list[str]:
+        return [f"int64_t {size_name(symbol)}" for symbol in self.symbols]
+
     def parameters(self) -> list[str]:
-        return [
+        return self.size_parameters() + [
             f"{'const ' * (a.role is Role.INPUT)}{_C_TYPES.get(a.type, f'{a.type.value}_t')} *{parameter_name(a)}"
             for a in self.arrays
         ]
+
+    def shape_function(self, output: Array) -> str:
+        return f"{self.name}_{output.name}_shape"
 
     @property
     def sites(self) -> list[Site]:
@@ -78,6 +103,10 @@ class Interface:
 
 def parameter_name(array: Array) -> str:
     return _PREFIXES[array.role] + array.name
+
+
+def size_name(symbol: Symbol) -> str:
+    return f"size_{symbol.name}"
 
 
 def status_of(fault: Fault) -> Status:
