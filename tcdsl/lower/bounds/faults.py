@@ -65,6 +65,7 @@ class Site:
 
     indices: tuple[str, ...]
     faults: tuple[Fault, ...]
+    reads_data: bool = True  # or else the sizes alone decide
 
     def __call__(self, details: Sequence[int]) -> Error:
         *point, number, value = map(int, details[: len(self.indices) + 2])

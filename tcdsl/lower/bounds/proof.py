@@ -51,6 +51,11 @@ class Check:
     value: Expr  # the subscript or divisor
     fault: Fault
 
+    @property
+    def reads_data(self) -> bool:
+        bounds = [bound for index in self.scope.indices for bound in (index.start, index.stop)]
+        return bool(reads(self.path, self.failure, self.value, *bounds))
+
 
 @dataclass(frozen=True)
 class Unproved:

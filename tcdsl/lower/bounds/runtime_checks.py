@@ -83,7 +83,7 @@ def scan(checks: Sequence[Check], temporary: str, site: int, span: Span | None) 
     return (
         Statement(temporary, (), Reduction.MIN, True, scope.indices, guards, value, span),
         Abort(fold.binary("!=", found, _NO_FAILURE), site, details),
-        Site(tuple(point), tuple(check.fault for check in checks)),
+        Site(tuple(point), tuple(check.fault for check in checks), any(check.reads_data for check in checks)),
     )
 
 

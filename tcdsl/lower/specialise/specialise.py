@@ -9,7 +9,7 @@ Each statement is lowered by `conversions`, and follows the scans and Aborts of 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 from tcdsl.arith.extents import Extent
 from tcdsl.arith.size_formulas import Sizes, size_conditions
@@ -18,7 +18,7 @@ from tcdsl.ir.concrete.program import Abort, Array, Concrete, Role, row_major
 from tcdsl.ir.tensor.nodes import Def, Statement
 from tcdsl.ir.types import Type
 from tcdsl.lower.bounds.faults import Site
-from tcdsl.lower.bounds.proof import Unproved
+from tcdsl.lower.bounds.proof import Check, Unproved
 from tcdsl.lower.bounds.runtime_checks import group_checks, scan
 from tcdsl.lower.common.conversions import Converter
 from tcdsl.lower.common.exactness import exactness
@@ -54,13 +54,20 @@ def specialise(
         conditions.extend(found.conditions)
         return with_exact_indices(statement, found)
 
-    for statement, its_checks in zip(definition.statements, unproved.checks, strict=True):
-        for group in group_checks(its_checks):
+    def add_scans(statement: Statement, checks: Sequence[Check]) -> None:
+        for group in group_checks(checks):
             name = next(free_names)
             arrays[name] = Array(name, Type.INT64, (), Role.TEMPORARY)
             search, abort, site = scan(group, name, len(sites), statement.span)
-            steps += [exact(search), abort]
+            steps.extend([exact(search), abort])
             sites.append(site)
+
+    checked = list(zip(definition.statements, unproved.checks, strict=True))
+    if not is_fixed:  # wrong run-time sizes are refused before anything is written, as most fixed ones are
+        for statement, checks in checked:
+            add_scans(statement, [check for check in checks if not check.reads_data])
+    for statement, checks in checked:
+        add_scans(statement, [check for check in checks if is_fixed or check.reads_data])
         steps.append(exact(converter.statement(statement)))
     return Concrete(definition.name, arrays, tuple(roles), tuple(steps), tuple(sites), tuple(dict.fromkeys(conditions)))
 
