@@ -10,7 +10,7 @@ import textwrap
 from collections.abc import Mapping, Sequence
 
 from tcdsl.arith.extents import as_expr, spelled_out
-from tcdsl.export.interface import Interface, Status, parameter_name, size_name, status_of
+from tcdsl.export.interface import Interface, Status, parameter_name, size_name
 from tcdsl.ir.concrete.program import Array, Role
 from tcdsl.ir.tensor.excerpts import brief
 from tcdsl.lower.bounds.faults import Fault, OutOfBounds
@@ -29,7 +29,8 @@ def header(interface: Interface, target: str, usage: str, failures: Mapping[Stat
         textwrap.fill(f"Fixed sizes and static scalars: {sizes or 'none'}.", _WIDTH),
         _introduce_arrays(interface) + _table([_describe(interface, array) for array in interface.arrays]),
         "The result is TCDSL_OK, which is 0, or one of these, after which the outputs may hold anything:\n"
-        + _table(_failure_rows(interface, failures)),
+        + _table(_failure_rows(interface, failures))
+        + "\nOnly TCDSL_ERROR_SIZE is sure to leave them as they were." * bool(interface.symbols),
         textwrap.fill(" ".join(usage.split()), _WIDTH),
     ]
     statuses = [status for status in Status if interface.symbols or status is not Status.ERROR_SIZE]
@@ -94,10 +95,10 @@ def _describe(interface: Interface, array: Array) -> tuple[str, ...]:
 
 
 def _failure_rows(interface: Interface, failures: Mapping[Status, str]) -> list[tuple[str, ...]]:
-    checks = [(status_of(fault), _cause(fault)) for site in interface.sites for fault in site.faults]
+    checks = [(interface.status_of(site, fault), _cause(fault)) for site in interface.sites for fault in site.faults]
     pointer = Status.ERROR_POINTER, "a pointer is NULL or misaligned, or an output overlaps another argument"
     if interface.symbols:
-        checks.append((Status.ERROR_SIZE, "the sizes do not fit the formula or their limits; nothing was written"))
+        checks.append((Status.ERROR_SIZE, "the sizes do not fit the formula or their limits"))
     return [(f"TCDSL_{status.name}", cause) for status, cause in sorted({*checks, pointer, *failures.items()})]
 
 

@@ -97,8 +97,13 @@ class Interface:
         codes: list[int] = []
         for site in self.sites:
             places += [2 * len(self.sites) + len(codes), 2 + len(site.indices)]
-            codes += [status_of(fault).value for fault in site.faults]
+            codes += [self.status_of(site, fault).value for fault in site.faults]
         return places + codes
+
+    def status_of(self, site: Site, fault: Fault) -> Status:
+        if self.dynamic and not site.reads_data:
+            return Status.ERROR_SIZE
+        return Status.ERROR_BOUNDS if isinstance(fault, OutOfBounds) else Status.ERROR_DIVISION
 
 
 def parameter_name(array: Array) -> str:
@@ -107,7 +112,3 @@ def parameter_name(array: Array) -> str:
 
 def size_name(symbol: Symbol) -> str:
     return f"size_{symbol.name}"
-
-
-def status_of(fault: Fault) -> Status:
-    return Status.ERROR_BOUNDS if isinstance(fault, OutOfBounds) else Status.ERROR_DIVISION

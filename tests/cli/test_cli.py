@@ -77,6 +77,14 @@ def test_emit_kernel(command):
     assert "fm" in command(f"{line} --grad --target cpu:haswell --emit asm")
 
 
+def test_emit_kernel_with_run_time_sizes(command):
+    specs = [tcdsl.Spec(tcdsl.Dynamic(typical), "float32") for typical in (99, None)]
+    kernel = tcdsl.compile(tcdsl.define(BLUR).blur, *specs)
+    assert command("emit-kernel blur.tc --size N=99 --dynamic K,N").strip() == kernel.emit("llvm").strip()
+    text = command("emit-kernel blur.tc --size K=300 --dynamic N --grad W --d double --emit ir")
+    assert text.startswith("# s=1, N=Dynamic(1024), K=300\n") and "double(N) X" in text
+
+
 @pytest.mark.parametrize(
     "inputs", ["X=x.npy W=w.npy --size s=2 a=0.5", "blur all.npz s=2 a=0.5", "X=all.npz W=w.npy s=2 a=.5"]
 )
@@ -178,12 +186,30 @@ def test_bench(command, monkeypatch):
     assert "16.00 GFLOP/s above the peak" in report and "64.00 GB/s above the peak" in report and "%" not in report
 
 
+def test_bench_with_run_time_sizes(command, monkeypatch):
+    results = []
+    monkeypatch.setattr(measure, "best_time", lambda call: results.append(call()) or 1e-6)
+    monkeypatch.setattr(measure, "peak_flops", lambda type: 8e9)
+    monkeypatch.setattr(measure, "peak_bandwidth", lambda: 16e9)
+    Path("shift.tc").write_text("def f(int(N) X, int by = -2) -> (S) { S +=! X(i + by) ?? 0 where i in 0:N }")
+    assert "with N and by given at run time" in command("bench shift.tc --size N=9,by=3 --dynamic N,by")
+    assert command("bench shift.tc --dynamic by,N").startswith("f(N=256, by=-2)")
+    assert np.ravel(results).tolist() == [6, 254]
+
+
 @pytest.mark.parametrize(
     ("line", "mentions"),
     [
         ("emit-kernel blur.tc --size N=4 K=2", "--size N=8,C=64"),
         ("emit-kernel blur.tc --size N=4,K=2,a=0.5", "data, not a size"),
         ("grad blur.tc --wrt X W", "commas"),
+        ("bench blur.tc --dynamic N K", "commas"),
+        ("bench blur.tc --dynamic N=8", "typical values go in --size"),
+        ("bench blur.tc --dynamic=", "expected names"),
+        ("bench blur.tc --dynamic N,", "expected names"),
+        ("bench blur.tc --dynamic", "expected one argument"),
+        ("bench blur.tc --dynamic N,K --dynamic N", "--dynamic gives N twice"),
+        ("tune blur.tc --size N=4,K=2 --dynamic N", "unrecognized arguments: --dynamic"),
         ("bench --grad blur.tc --size N=4,K=2", "put FILE and NAME before"),
         ("export --grad conv conv1d -o out", "put FILE before --grad"),
         ("tune conv --grad conv1d", "put NAME before --grad"),
@@ -211,6 +237,12 @@ def test_slips_in_lists(command, line, mentions):
         ("emit-kernel blur.tc --size N=99999999999999999999,K=2", "64 bits"),
         ("emit-kernel blur.tc --size N=4,K=2 --target cuda:sm_60", "sm_60"),
         ("emit-kernel blur.tc --size N=4,K=2 --target reference -o no/k.ll", "no/k.ll"),
+        ("emit-kernel blur.tc --dynamic n,K", "named n"),
+        ("emit-kernel blur.tc --dynamic N", "needs a value for K"),
+        ("emit-kernel blur.tc --dynamic N,K,s", "s cannot be a run-time size, as"),
+        ("emit-kernel blur.tc --dynamic N,K --size N=-4", "-4"),
+        ("emit-kernel blur.tc --dynamic N,K --size s=0", "s must be positive"),
+        ("bench blur.tc --dynamic N --size N=1,K=3", "would be"),
         ("bench blur.tc --size N=100000000000000000,K=2", "out of memory"),
         ("run blur.tc X=x.npy -o o.npz", "W=FILE.npy"),
         ("run blur.tc X=x.npy w=w.npy -o o.npz", "did you mean W"),

@@ -1,6 +1,5 @@
 """Exported object files, linked into C and C++ programs and shared libraries."""
 
-import ctypes
 import os
 import shutil
 
@@ -10,7 +9,7 @@ import pytest
 
 import tcdsl
 from tcdsl.runtime.quota import quota_cores
-from tests.support.exporting import build, execute, export
+from tests.support.exporting import build, execute, export, loaded
 from tests.support.paths import ROOT
 
 SOURCE = """
@@ -128,14 +127,6 @@ def test_the_default_is_the_usable_cores(caller):
 @pytest.mark.parametrize("scene", ["crowd", "failures", "memory"])
 def test_the_callers_own_checks_pass(caller, scene):
     assert execute(caller, scene, data=DATA, TCDSL_NUM_THREADS="3") == b""
-
-
-def loaded(folder, name):
-    """The exported function, taking arrays or None."""
-    (folder / "check.c").write_text(f'#include "{name}.h"\n')
-    build(folder, "cc", "-shared", "-Wl,-z,defs", "check.c", f"{name}.o", "-o", "library.so")
-    function = ctypes.CDLL(str(folder / "library.so"))[name]
-    return lambda *arrays: function(*(None if a is None else ctypes.c_void_p(a.ctypes.data) for a in arrays))
 
 
 def test_every_kind_of_argument(tmp_path):
