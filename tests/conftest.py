@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 import tempfile
 from pathlib import Path
 
@@ -36,6 +37,17 @@ def _quick_collections():
 def _no_cached_code_under_patches(request):
     if "monkeypatch" in request.fixturenames:
         request.getfixturevalue("monkeypatch").setenv("TCDSL_CACHE_MB", "0")
+
+
+@pytest.fixture(autouse=True)
+def _first_calls_are_exact():
+    """Tests share the library's Functions. Which kernel a call gets must not depend on the tests that ran before."""
+    yield
+    if choice := sys.modules.get("tcdsl.driver.choice"):
+        for chooser in list(choice._CHOOSERS.values()):
+            chooser._end_leases()
+            chooser._origin.choosers.clear()
+        choice._CHOOSERS.clear()
 
 
 @pytest.fixture

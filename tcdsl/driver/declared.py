@@ -32,6 +32,8 @@ from tcdsl.support.lru import Lru
 # What `Dynamic()` is planned for: the first of these at which the def makes sense.
 _DEFAULTS = [DEFAULT_TYPICAL * 4**step for step in range(5)]
 
+_LEAST_SLICED_RUN = 64  # elements. A sum over rows of 10 takes 2.3 times as long if they may be apart.
+
 
 def declared_signature(
     origin: Origin, target: str, num: Type, arguments: Sequence[Any], takes_slices: bool
@@ -143,7 +145,7 @@ def _refuse(definition: Def, named: Mapping[Parameter, Any], sizes: Mapping[str,
 def _dense(draft: Draft, name: str, order: Sequence[int] | None, takes_slices: bool) -> tuple[Extent, ...]:
     """A stride over a Dynamic dimension is a symbol of its own, so that `cache[:, :n]` is read in place.
 
-    Dynamic neighbours, such as an image's height and width, stay together, since their loops may then run as one.
+    Short rows, and Dynamic neighbours such as an image's height and width, stay together: their loops may run as one.
     """
     shape = draft.shape(name)
     strides: list[Extent] = [0] * len(shape)
@@ -152,7 +154,8 @@ def _dense(draft: Draft, name: str, order: Sequence[int] | None, takes_slices: b
     is_cut = False
     for axis in reversed(order or range(len(shape))):
         if (size := shape[axis]) != 1:
-            if takes_slices and isinstance(inner, Size) and (is_cut or isinstance(size, int)):
+            is_apart = isinstance(size, int) and typical(step) >= _LEAST_SLICED_RUN
+            if takes_slices and isinstance(inner, Size) and (is_cut or is_apart):
                 step, is_cut = draft.stride_symbol(name, axis, max(typical(step), 1)), True
             inner = size
         strides[axis] = step

@@ -26,7 +26,7 @@ from tcdsl.support.errors import Error
 from tcdsl.support.lru import Lru
 
 _MAX_CONSTANTS = 128  # sets of values, for one def
-_MAX_LAYOUTS = 8  # families that have the same constants
+_MAX_LAYOUTS = 32  # families that have the same constants
 _MAX_CLASSES = 8  # kernels of a family, besides the general one
 _COUNTED_CLASSES = 64
 

@@ -6,7 +6,6 @@ tuned_sizes().may_have((64, 3))  ->  False, with no look at the disk, unless som
 
 from __future__ import annotations
 
-import functools
 import json
 import operator
 import os
@@ -18,6 +17,8 @@ from tcdsl.driver.signature import CallSignature
 from tcdsl.runtime.store import TUNING, digest
 from tcdsl.runtime.targets import cpu_target
 from tcdsl.schedule.machines import Cpu
+
+_SIZES: dict[str, tuple[int, ...]] = {}  # by key, which is a hash of them, so each record is read once
 
 
 def cpu_of(signature: CallSignature) -> Cpu:
@@ -50,17 +51,19 @@ class TunedSizes:
 def tuned_sizes() -> TunedSizes:
     """Those of the records that are on the disk now."""
     try:
-        names = [entry.name for entry in TUNING.entries()]
+        files = [file for file in TUNING.entries() if file.name.endswith(".tcdsl")]
     except OSError:
         return TunedSizes()
-    return TunedSizes(frozenset(_sizes_in(name.removesuffix(".tcdsl")) for name in names if name.endswith(".tcdsl")))
+    return TunedSizes(frozenset(_sizes_in(file.name.removesuffix(".tcdsl")) for file in files))
 
 
-@functools.cache  # a key is a hash of the sizes
 def _sizes_in(key: str) -> tuple[int, ...] | None:
+    if key in _SIZES:
+        return _SIZES[key]
     if (record := TUNING.read(key)) is None:
         return ()
     try:
-        return tuple(sorted(map(operator.index, json.loads(record)["about"]["sizes"].values())))
+        sizes = json.loads(record)["about"]["sizes"].values()
+        return _SIZES.setdefault(key, tuple(sorted(map(operator.index, sizes))))
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return None
