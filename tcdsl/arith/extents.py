@@ -135,7 +135,11 @@ _OPERATIONS: dict[str, Callable[..., float]] = {**INTEGER_OPERATORS, "min": min,
 
 def symbol(name: str, number: int, typical: int, least: int = 0, most: int = MAX_SIZE) -> Size:
     """The names of one kernel's symbols differ."""
-    return Size(Polynomial.atom(Symbol(name, number, least, most, typical)))
+    return size_of(Symbol(name, number, least, most, typical))
+
+
+def size_of(symbol: Symbol) -> Size:
+    return Size(Polynomial.atom(symbol))
 
 
 def _formula(value: Extent) -> Polynomial:
@@ -183,6 +187,11 @@ def most(value: Extent) -> int:
 def offset_in(value: Extent) -> int:
     """The term without symbols: 1 for `N + 1`."""
     return value if isinstance(value, int) else value.formula.terms.get((), 0)
+
+
+def common_factor(value: Extent) -> int:
+    """A number that divides it at every size: 4 for `12*N + 8`."""
+    return abs(value) if isinstance(value, int) else math.gcd(*value.formula.terms.values())
 
 
 def is_nonnegative(value: Extent) -> bool:

@@ -12,6 +12,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from tcdsl.arith.extents import typical
 from tcdsl.codegen.cuda import CudaModule, print_cuda
 from tcdsl.driver import pipeline
 from tcdsl.driver.origin import Origin
@@ -46,6 +47,7 @@ class CudaCall(PreparedCall):
         self._recipe = origin.recipe or DEFAULT
         self._modules: dict[tuple[Gpu, bool], CudaModule] = {}
         self._loaded: dict[tuple[int, bool], LoadedModule] = {}
+        self._array_count = len(self.inputs) + len(self.outputs)
         self.may_stop_midway = bool(self.program.sites)
 
     def build(self) -> None:
@@ -64,7 +66,7 @@ class CudaCall(PreparedCall):
             arrays.append(y)
         if len(places) > 1:  # each library has its own stream
             device.synchronise()
-        self.launch([x.address for x in arrays], place, waits=len(places) > 1)
+        self.launch([*[x.address for x in arrays], *symbols], place, waits=len(places) > 1)
         for y, result in zip(outputs, arrays[len(inputs) :], strict=True):
             if y is not result:
                 result.download_into(y)
@@ -72,17 +74,18 @@ class CudaCall(PreparedCall):
     def entry_point(self, place: Place | None) -> EntryPoint | None:
         return partial(self.launch, place=place) if place else None
 
-    def launch(self, addresses: Sequence[int], place: Place, waits: bool = False) -> None:
-        low_bits = 0
+    def launch(self, words: Sequence[int], place: Place, waits: bool = False) -> None:
+        addresses, low_bits = words[: self._array_count], 0
         for address in addresses:
             low_bits |= address
         key = place.device, not low_bits & 15
         loaded = self._loaded.get(key) or self._loaded.setdefault(key, self._load(*key))
         if not loaded.is_reproducible:
             place.admit_atomics(self.definition.name)
-        scratch, _owner = place.allocate(loaded.scratch_bytes) if loaded.scratch_bytes else (0, None)
+        size, launches = loaded.at_sizes(*words[self._array_count :])
+        scratch, _owner = place.allocate(size) if size else (0, None)
         with loaded.device.queue(place.stream()) as queue:
-            failure = loaded.run(queue, addresses, scratch)
+            failure = loaded.run(queue, addresses, scratch, launches)
         if waits or not place.is_asynchronous:
             loaded.device.synchronise()
         if failure:
@@ -103,9 +106,9 @@ class CudaCall(PreparedCall):
             return binary.ptx
         lines = []
         for entry in module.entries:
-            usage = binary.usage[entry.symbol]
+            usage, grid = binary.usage[entry.symbol], ", ".join(map(str, entry.grid))
             lines.append(
-                f"{entry.symbol}: grid {entry.grid}, block {entry.block}, {usage.registers} registers, "
+                f"{entry.symbol}: grid ({grid}), block {entry.block}, {usage.registers} registers, "
                 f"{usage.spill_bytes} bytes spilled, {usage.shared_bytes + entry.shared_bytes} bytes of shared memory\n"
             )
         return "".join(lines)
@@ -121,7 +124,7 @@ class CudaCall(PreparedCall):
 
     @property
     def workspace_bytes(self) -> int:
-        return scratch_bytes(self.module())
+        return typical(scratch_bytes(self.module()))
 
     def lower(self, gpu: Gpu | None = None, aligned: bool = True) -> LoopKernel:
         return pipeline.lower_for_gpu(self.program, gpu or self.gpu, aligned, self._recipe)
@@ -142,4 +145,4 @@ class CudaCall(PreparedCall):
             hint = 'compile with target="cuda" to run here; emit() works for any target'
             raise DeviceError(f"{device} cannot run code for {self.gpu.name}", hint=hint)
         self.gpu = gpu = self.gpu if self._is_named else Gpu(device.arch)
-        return LoadedModule(self.module(gpu, aligned), device)
+        return LoadedModule(self.module(gpu, aligned), device, len(self.typical))

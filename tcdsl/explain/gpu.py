@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 
+from tcdsl.arith.extents import typical
 from tcdsl.explain.idle import idle_points
 from tcdsl.explain.words import KernelPart, Names, address_source, ordered_scatter
 from tcdsl.ir.loops.nodes import Address, Atomic, Launch, Load, Space, Store
@@ -24,8 +25,10 @@ _MANY_POINTS = 1 << 16  # for one block alone
 
 
 def describe(part: KernelPart) -> Iterator[str]:
-    launches = list(part.find(Launch))
-    shapes = ", then ".join(f"{counted(x.blocks, 'block')} of {counted(x.threads, 'thread')}" for x in launches)
+    launches = [launch for launch in part.find(Launch) if typical(launch.blocks)]
+    shapes = ", then ".join(
+        f"{counted(typical(x.blocks), 'block')} of {counted(x.threads, 'thread')}" for x in launches
+    )
     if isinstance(part.step, Group):
         yield part.group_heading(part.step, f"in one launch of {shapes}", "shared memory")
     # Further plans of a single nest are for its ragged edge, or for merging its shares.
@@ -54,6 +57,8 @@ def _choices(nest: FlatNest, chosen: object, names: Names) -> Iterator[str]:
             if chosen.team > 1:
                 yield f"teams of {chosen.team} threads share a reduction"
             yield from _shares(chosen.splits)
+            if chosen.in_a_row:
+                yield f"a thread's sum is carried into float64 every {chosen.in_a_row} terms"
         case _:
             assert isinstance(chosen, Mapping)
             read, write = names(chosen["@read"]), names(chosen["@write"])

@@ -9,7 +9,15 @@ from tcdsl.support.errors import DeviceError
 from tests.support.cuda.toolchain import ON_GPU, require_compiler, require_nvrtc
 
 # On a GPU, time may run out. The ways of launching come first, and files that are not listed come last.
-BY_IMPORTANCE = ["launch", "launch_torch", "launch_arrays", "values_schedules", "contractions", "values_language"]
+BY_IMPORTANCE = [
+    "launch",
+    "launch_torch",
+    "launch_arrays",
+    "values_schedules",
+    "contractions",
+    "run_time_sizes",
+    "values_language",
+]
 
 
 @pytest.fixture(scope="session")

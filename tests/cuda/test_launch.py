@@ -254,7 +254,7 @@ def test_more_than_48_kb_of_shared_memory(gpu):
     device = open_device(0)
     loaded, memory, y = LoadedModule(large_module(60_000), device), DeviceMemory(device, 4), np.zeros(1, np.int32)
     with device.queue(0) as queue:
-        loaded.run(queue, [memory.address], 0)
+        loaded.run(queue, [memory.address], 0, loaded.at_sizes()[1])
         queue.download(y, memory.address)
     assert y[0] == 7
     with pytest.raises(tcdsl.DeviceError, match="needs 400000 bytes of shared memory"):

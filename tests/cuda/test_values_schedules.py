@@ -151,3 +151,14 @@ def test_a_merge_of_many_shares_is_split_in_its_turn(run):
     function, x = last_def(source), np.full(80_000, 3, np.float32)
     assert tcdsl.compile(function, x, target="cuda").emit("cuda").count("__global__") == 3
     assert run(function, x).tolist() == [240_000, 147_000, 54_000, *[0] * 37]
+
+
+def test_a_group_takes_the_rows_that_its_blocks_leave_over(run):
+    """Blocks of two along `a` leave the seventh, so `b` must not be cut as well."""
+    source = "def f(float(A, B, D) X) -> (Y) { S(a, b) +=! X(a, b, d)  Y(a, b, d) = X(a, b, d) - S(a, b) }"
+    assert_matches(run, last_def(source), [np.random.default_rng(0).standard_normal((7, 25, 20), np.float32)])
+
+
+def test_a_team_reads_its_target_before_that_is_updated(run):
+    function = last_def("def f(float(N, D) X) -> (Y) { Y(n) = X(n, 0)  Y(n) += X(n, d) * Y(n) * Y(n) + d }")
+    assert_matches(run, function, [np.random.default_rng(0).standard_normal((5, 64), np.float32)])

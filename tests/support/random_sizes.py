@@ -11,11 +11,16 @@ import numpy as np
 
 import tcdsl
 from tcdsl.api.function import routine_of
+from tcdsl.api.kernel import signature_for
 from tcdsl.arith.extents import symbol
 from tcdsl.arith.size_formulas import extents_of
 from tcdsl.arith.sizes import shape_of
 from tcdsl.driver.roles import constant_names
+from tcdsl.ir.dtypes import dtype_of
 from tcdsl.ir.tensor.nodes import Var, variables
+from tests.support.defs import as_tuple, run
+from tests.support.properties import assert_same
+from tests.support.random_programs.program import random_values
 
 TYPICAL = [1, 3, 8, 16, 29, 64, 300]
 AROUND_TILES = [0, 1, 2, 3, 5, 6, 7, 8, 9, 13, 15, 16, 17, 23, 31, 32, 33, 47, 65]
@@ -40,6 +45,15 @@ def random_names(rng, function, arguments):
 
 
 def dynamic_kernel(rng, function, arguments, names, target="cpu"):
+    return tcdsl.compile(function, *dynamic_specs(rng, function, arguments, names), target=target)
+
+
+def declared(function, *specs):
+    """The signature of the Kernel for these, which is not compiled."""
+    return signature_for(function, specs, {}, "cpu", "compile", takes_slices=True)[1]
+
+
+def dynamic_specs(rng, function, arguments, names):
     sizes, specs = sizes_of(function, arguments), []
     typical = {name: tcdsl.Dynamic(rng.choice([max(sizes[name], 1), rng.choice(TYPICAL)])) for name in names}
     symbols = sizes | {name: symbol(name, number, 1) for number, name in enumerate(names)}
@@ -53,7 +67,7 @@ def dynamic_kernel(rng, function, arguments, names, target="cpu"):
         dims = zip(parameter.shape, extents_of(parameter, symbols), strict=True)
         shape = [n if isinstance(n, int) else typical.get(getattr(dim, "name", ""), tcdsl.Dynamic()) for dim, n in dims]
         specs.append(tcdsl.Spec(shape, value.dtype))
-    return tcdsl.compile(function, *specs, target=target)
+    return specs
 
 
 def taken_by(function, arguments, names):
@@ -85,3 +99,30 @@ def resized(function, arguments, sizes):
     """The same values, repeated or cut short."""
     pairs = zip(routine_of(function).definition.parameters, arguments, strict=True)
     return [np.resize(value, shape_of(p, sizes)) if p.shape else sizes.get(p.name, value) for p, value in pairs]
+
+
+def result_of(call, *args, **kwargs):
+    try:
+        return as_tuple(call(*args, **kwargs))
+    except tcdsl.Error as error:
+        return error
+
+
+def starting_values(function, sizes, family, seed):
+    definition, numbers = routine_of(function).definition, np.random.default_rng(seed)
+    tensors = [definition.tensors[name] for name in definition.outputs]
+    try:
+        return [random_values(numbers, shape_of(t, sizes), dtype_of(t.type), family) for t in tensors]
+    except (ValueError, tcdsl.Error):  # the sizes do not fit
+        return []
+
+
+def assert_same_as_exact(function, values, out, actual, family):
+    """The interpreter's values, or the error that a kernel for the exact sizes gives."""
+    expected = result_of(run, function, *values, target="reference", out=tuple(map(np.copy, out)) or None)
+    if isinstance(expected, Exception) or isinstance(actual, Exception):
+        assert isinstance(expected, Exception), actual
+        exact = result_of(run, function, *values, target="cpu", out=tuple(out) or None)
+        assert (type(actual), str(actual)) == (type(exact), str(exact)), f"{actual}\n{exact}"
+    else:
+        assert_same(actual, expected, family)

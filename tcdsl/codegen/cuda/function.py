@@ -6,30 +6,51 @@ Store(Address(Y, i, 4), x)   ->   Y[i + 4] = x;
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 
+from tcdsl.arith.extents import Size, Symbol
 from tcdsl.arith.intervals import Interval
 from tcdsl.codegen.cuda import expressions as c
 from tcdsl.codegen.cuda.expressions import C_TYPES, FROM_FLOAT, CExpr, constant, narrowest, spell
 from tcdsl.codegen.cuda.names import Identifiers
 from tcdsl.codegen.cuda.operations import OPERATIONS
 from tcdsl.ir.loops import nodes as loops
-from tcdsl.ir.loops.builder import lane_values
-from tcdsl.ir.loops.nodes import Address, Block, Buffer, Fragment, Literal, Load, Name, Operation, Shuffle, Value
+from tcdsl.ir.loops.builder import known, lane_values
+from tcdsl.ir.loops.nodes import (
+    Address,
+    Block,
+    Buffer,
+    Fragment,
+    Literal,
+    Load,
+    Name,
+    Operation,
+    RunTime,
+    Shuffle,
+    Value,
+)
 from tcdsl.ir.types import Type
 from tcdsl.support.errors import CompilerBug
 
 _WMMA = "nvcuda::wmma"
 _SHORT = 60  # characters; longer lanes get a line each
+_SHORT_FORMULA = 16  # characters; a longer one in run-time sizes gets a name
 
 
 class FunctionWriter:
-    """`arguments` get the first choice of names. After `lines`, `buffers` holds those that were used."""
+    """`arguments` get the first choice of names. After `lines`, `buffers` and `symbols` hold those that were used.
+
+    `formulas` then has the lines that must come first, which work out the run-time sizes.
+    """
 
     def __init__(self, arguments: tuple[Buffer, ...]) -> None:
         self._names = Identifiers()
         self._arguments = {buffer: self._names.new(buffer.name) for buffer in arguments}
         self._exprs: dict[str, CExpr] = {}
         self.buffers: dict[Buffer, str] = {}
+        self.symbols: dict[Symbol, str] = {}
+        self.formulas: list[str] = []
+        self._named: dict[str, CExpr] = {}  # by the text of a formula
         self.written: set[Buffer] = set()
         self.read: set[Buffer] = set()
         self.can_fail = False
@@ -122,17 +143,38 @@ class FunctionWriter:
             self.buffers[buffer] = self._arguments.get(buffer) or self._names.new(buffer.name)
         (self.written if is_write else self.read).add(buffer)
         if address.displacement:
-            step = constant(address.displacement, Type.INT64)
+            step = self._expr(known(address.displacement))
             offset = step if offset.text == "0" else OPERATIONS["+"](Type.INT64, offset, step)
         element = f"{self.buffers[buffer]}[{offset.text}]"
         if lanes == 1:
             return CExpr(element, buffer.type)
         return CExpr(f"*({'const ' * (not is_write)}{spell(buffer.type, lanes)} *)&{element}", buffer.type, c.UNARY)
 
+    def _size(self, size: Size) -> CExpr:
+        """No formula overflows at sizes that a kernel takes, so it is within its limits even where C's type is not."""
+        expr = size.fold(lambda number: constant(number, Type.INT64), self._symbol, self._formula)
+        return replace(expr, span=(max(expr.limits[0], size.limits[0]), min(expr.limits[1], size.limits[1])))
+
+    def _symbol(self, symbol: Symbol) -> CExpr:
+        if symbol not in self.symbols:
+            self.symbols[symbol] = self._names.new(symbol.name)
+        return CExpr(self.symbols[symbol], Type.INT64, span=(symbol.least, symbol.most))
+
+    def _formula(self, op: str, a: CExpr, b: CExpr) -> CExpr:
+        expr = OPERATIONS[op](Type.INT64, a, b)
+        if len(expr.text) <= _SHORT_FORMULA:
+            return expr
+        if expr.text not in self._named:
+            named = self._named[expr.text] = CExpr(self._names.new("size"), expr.type, span=expr.span)
+            self.formulas.append(f"const {spell(expr.type)} {named.text} = {expr.text};")
+        return self._named[expr.text]
+
     def _expr(self, value: Value) -> CExpr:
         match value:
             case Name(name):
                 return self._exprs[name]
+            case RunTime(size):
+                return self._size(size)
             case Literal(_, type, lanes):
                 exprs = [constant(number, type) for number in lane_values(value)]
                 return exprs[0] if lanes == 1 else _pack(type, exprs)

@@ -2,6 +2,8 @@
 
 // grid 4, block 256
 extern "C" __global__ void __launch_bounds__(256, 1) scale_0_Y(const float *__restrict__ X, float *__restrict__ Y)
+
+Run-time sizes are further parameters, as `long long N`, and the comments give grids and workspace as formulas in them.
 """
 
 from __future__ import annotations
@@ -10,6 +12,7 @@ import itertools
 import re
 from collections.abc import Iterator, Mapping
 
+from tcdsl.arith.extents import most, typical
 from tcdsl.codegen.cuda.expressions import C_TYPES
 from tcdsl.codegen.cuda.function import FunctionWriter
 from tcdsl.codegen.cuda.helpers import definitions
@@ -55,17 +58,20 @@ def _launches(block: Block, title: str) -> Iterator[tuple[str, Launch]]:
 
 def _function(symbol: str, launch: Launch, arguments: tuple[Buffer, ...], stem: str) -> tuple[Entry, str]:
     function = FunctionWriter(arguments)
-    places = ((launch.block, launch.blocks, "blockIdx"), (launch.thread, launch.threads, "threadIdx"))
+    places = ((launch.block, most(launch.blocks), "blockIdx"), (launch.thread, launch.threads, "threadIdx"))
     bound = [(function.bind(name, (0, count - 1)), source) for name, count, source in places]
     body = "\n".join(function.lines(launch.body, "  "))
     words = set(re.findall(r"\w+", body))
     shared, dynamic_bytes = _shared({b: name for b, name in function.buffers.items() if b.space is Space.SHARED})
-    start = [f"using namespace {stem}_helpers;"] * bool(definitions(body)) + shared
+    start = [f"using namespace {stem}_helpers;"] * bool(definitions("\n".join([*function.formulas, body]))) + shared
     start += [f"const {declared} = {source}.x;" for declared, source in bound if declared.split()[-1] in words]
+    start += function.formulas
 
     buffers = [buffer for buffer in function.buffers if buffer.space is not Space.SHARED]
-    buffers.sort(key=lambda buffer: (buffer.space.value, buffer.position))
+    buffers.sort(key=lambda buffer: (buffer.space.value, typical(buffer.position)))
+    symbols = tuple(sorted(function.symbols, key=lambda symbol: symbol.number))
     parameters = [_parameter(function, buffer) for buffer in buffers] + ["long long *error"] * function.can_fail
+    parameters += [f"long long {function.symbols[each]}" for each in symbols]
     notes = [f"grid {launch.blocks}", f"block {launch.threads}"]
     notes += [f"{dynamic_bytes} bytes of dynamic shared memory"] * bool(dynamic_bytes)
     notes += [f"{function.buffers[b]} at workspace + {b.position}" for b in buffers if b.space is Space.WORKSPACE]
@@ -79,7 +85,7 @@ def _function(symbol: str, launch: Launch, arguments: tuple[Buffer, ...], stem: 
     ]
     pointers = tuple(Pointer(buffer.space, buffer.position) for buffer in buffers)
     grid, block = (launch.blocks, 1, 1), (launch.threads, 1, 1)
-    entry = Entry(symbol, grid, block, dynamic_bytes, pointers, function.can_fail, function.is_reproducible)
+    entry = Entry(symbol, grid, block, dynamic_bytes, pointers, function.can_fail, function.is_reproducible, symbols)
     return entry, "\n".join(lines)
 
 
@@ -92,7 +98,7 @@ def _parameter(function: FunctionWriter, buffer: Buffer) -> str:
 
 def _shared(names: Mapping[Buffer, str]) -> tuple[list[str], int]:
     """The declarations of the shared buffers, and the bytes that the launch has to ask for."""
-    spans = sorted((buffer.position, buffer.position + buffer.size * buffer.type.bytes) for buffer in names)
+    spans = sorted(map(_shared_span, names))
     end = max((stop for _, stop in spans), default=0)
     if end <= STATIC_SHARED_BYTES and all(a[1] <= b[0] for a, b in itertools.pairwise(spans)):
         return [f"__shared__ __align__(64) {C_TYPES[b.type]} {name}[{b.size}];" for b, name in names.items()], 0
@@ -101,3 +107,9 @@ def _shared(names: Mapping[Buffer, str]) -> tuple[list[str], int]:
         type = C_TYPES[buffer.type]
         lines.append(f"{type} *const {name} = ({type} *)(shared_memory + {buffer.position});")
     return lines, end
+
+
+def _shared_span(buffer: Buffer) -> tuple[int, int]:
+    if not isinstance(buffer.position, int) or not isinstance(buffer.size, int):
+        raise CompilerBug(f"{buffer.name} is in shared memory, but has a run-time size or position")
+    return buffer.position, buffer.position + buffer.size * buffer.type.bytes

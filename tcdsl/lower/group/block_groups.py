@@ -1,21 +1,23 @@
 """Groups for a GPU: one thread block takes a row through all the nests, with the temporaries in shared memory.
 
 top(n) max=! X(n, d)   E(n, d) = exp(X(n, d) - top(n))   ...      ->      one launch; top and E in shared memory
+
+A temporary whose rows have a run-time length stays in the workspace, since a block's shared memory is fixed.
 """
 
 from __future__ import annotations
 
 import functools
 import itertools
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
+from tcdsl.arith.extents import Extent, Size, typical, volume
 from tcdsl.arith.integers import ceil_div
 from tcdsl.ir.concrete.program import Abort, row_major
 from tcdsl.ir.nests.nest import Nest
 from tcdsl.ir.nests.program import GroupedProgram, NestProgram
-from tcdsl.lower.group.cuts import Cut, GroupSearch, divisor_near
+from tcdsl.lower.group.cuts import Cut, GroupSearch, blocks_in, divisor_near
 from tcdsl.lower.group.groups import form_groups
 from tcdsl.lower.group.rows import Rows
 from tcdsl.support.thresholds import Thresholds
@@ -57,51 +59,68 @@ class _BlockSearch(GroupSearch):
     def _pitch(self, rows: Rows) -> int:
         """The fewest bytes between two rows of a large array."""
         arrays = [self.arrays[name] for name in rows.axes]
-        largest = max(array.size for array in arrays)
-        large = [array for array in arrays if 4 * array.size >= largest]
+        largest = max(array.typical_size for array in arrays)
+        large = [array for array in arrays if 4 * array.typical_size >= largest]
         laid_out = [array for array in large if array.strides] or large
-        pitches = [abs((a.strides or row_major(a.shape))[rows.axes[a.name]]) * a.type.bytes for a in laid_out]
+        pitches = [abs(typical((a.strides or row_major(a.shape))[rows.axes[a.name]])) * a.type.bytes for a in laid_out]
         return min(filter(None, pitches), default=self.thresholds.gpu_group_min_bytes)
 
     def _block_cuts(self, dimensions: Sequence[Rows], with_reduced: Sequence[Rows]) -> list[Cut]:
         """Single rows along the outer dimensions, and along the next as many as keep a block busy and coalesced."""
         min_bytes, min_points = self.thresholds.gpu_group_min_bytes, self.thresholds.gpu_group_min_points
         points = max(nest.volume for nest in self.members(dimensions[0]).values())
+        may_outgrow = self._may_outgrow(dimensions[0])
         cuts: list[Cut] = []
         for rows in sorted(dimensions, key=self._pitch, reverse=True):
             if any(rows.shares_an_index(cut.rows) for cut in cuts):
                 continue
-            each = max(1, points // rows.extent)
+            each = max(1, points // rows.typical)
             least = max(ceil_div(min_bytes, self._pitch(rows)), ceil_div(min_points, each))
-            if (size := divisor_near(rows.extent, least, least)) < rows.extent:
+            size = 1 if may_outgrow else divisor_near(rows.typical, least, least)
+            if size < rows.typical or isinstance(rows.extent, Size):
                 cuts.append(Cut.of(rows, size))
                 points = each * size
+                if cuts[-1].rest:  # which only the last cut can have
+                    break
         if piece := self._piece_of_a_row(cuts, with_reduced):
             cuts.append(piece)
-            points = points * piece.size // piece.rows.extent
-        is_parallel = math.prod(cut.count for cut in cuts) >= self.enough_blocks
+            points = points * min(typical(piece.size), piece.rows.typical) // piece.rows.typical
+        is_parallel = may_outgrow or blocks_in(cuts) >= self.enough_blocks
         return cuts if points <= (_MOST_POINTS if is_parallel else _FEW_POINTS) else []
+
+    def _may_outgrow(self, rows: Rows) -> bool:
+        """Whether a temporary dwarfs the arguments once several run-time sizes have grown, as one of N x M does."""
+        return any(
+            sum(isinstance(size, Size) for size in self.arrays[name].shape) > 1 and self._may_be_huge(name)
+            for name in super().private(rows)
+        )
 
     def _piece_of_a_row(self, cuts: Sequence[Cut], dimensions: Sequence[Rows]) -> Cut | None:
         """A cut inside rows that outgrow shared memory, if their temporaries would otherwise dwarf the arguments."""
-        if not cuts or any(cut.size > 1 for cut in cuts):
+        if not cuts or any(cut.size != 1 for cut in cuts):
             return None
         total = sum(map(self._bytes, super().private(cuts[0].rows)))
-        row_bytes = total / math.prod(cut.count for cut in cuts)
-        if row_bytes <= self.cache or not self._is_huge(total):
+        row_bytes = total / blocks_in(cuts)
+        if self._may_outgrow(cuts[0].rows):
+            dimensions = [columns for columns in dimensions if isinstance(columns.extent, Size)]
+        elif row_bytes <= self.cache or not self._is_huge(total):
             return None
         for columns in dimensions:
-            fitting = int(columns.extent * self.cache / row_bytes)
+            fitting = int(columns.typical * self.cache / row_bytes)
             if fitting >= self.thresholds.gpu_group_min_points and not any(
                 columns.shares_an_index(cut.rows) for cut in cuts
             ):
-                size = divisor_near(columns.extent, 1, fitting * 2 // 3)  # it may be half as large again
+                size = divisor_near(columns.typical, 1, fitting * 2 // 3)  # it may be half as large again
                 return Cut.of(columns, size)
         return None
 
     def private(self, rows: Rows) -> set[str]:
         """The smallest of the temporaries that only members use, as many as fit in shared memory."""
-        rows_in_turn, all_rows = math.prod(c.size for c in self.cuts), math.prod(c.rows.extent for c in self.cuts)
         names = sorted(super().private(rows), key=lambda name: (self._bytes(name), name))
-        totals = itertools.accumulate(self._bytes(name) * rows_in_turn // all_rows for name in names)
-        return {name for name, total in zip(names, totals, strict=True) if total <= self.cache}
+        sizes = {name: size for name in names if isinstance(size := self._turn_bytes(name), int)}
+        totals = itertools.accumulate(sizes.values())
+        return {name for name, total in zip(sizes, totals, strict=True) if total <= self.cache}
+
+    def _turn_bytes(self, name: str) -> Extent:
+        array, blocks = self.arrays[name], {cut.rows.axes[name]: cut.size for cut in self.cuts}
+        return volume(blocks.get(axis, size) for axis, size in enumerate(array.shape)) * array.type.bytes

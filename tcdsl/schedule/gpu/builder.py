@@ -12,10 +12,12 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from tcdsl.arith.affine import Affine
+from tcdsl.arith.extents import Extent, common_factor, is_at_most, maximum, minimum, most, pieces
 from tcdsl.ir.loops import nodes as loops
-from tcdsl.ir.loops.builder import ALWAYS, NEVER, Builder, Offset, fixed, integer, offset_of, zero
+from tcdsl.ir.loops.builder import ALWAYS, NEVER, Builder, Offset, fixed, known, offset_of, zero
 from tcdsl.ir.loops.nodes import Address, Buffer, Fragment, Literal, Load, Name, Operation, Space, Value
-from tcdsl.ir.nests.nest import FlatNest
+from tcdsl.ir.loops.traverse import instructions_in
+from tcdsl.ir.nests.nest import TypicalNest
 from tcdsl.ir.types import Type
 from tcdsl.schedule.common.memory import Memory
 from tcdsl.schedule.machines import Gpu
@@ -25,6 +27,7 @@ IndexValues: TypeAlias = dict[str, Offset]  # by the name of a nest's index
 
 VECTOR_BYTES = 16
 _MAX_PARTS_BYTES = 2**30
+_ENDLESS_BLOCKS = 2**48  # no GPU gets through more; below this, a printer can see that threads' numbers do not wrap
 
 
 class GpuBuilder(Builder):
@@ -33,19 +36,21 @@ class GpuBuilder(Builder):
         self._max_blocks = max_blocks
 
     @contextmanager
-    def launch(self, blocks: int, threads: int) -> Iterator[tuple[Offset, Offset]]:
+    def launch(self, blocks: Extent, threads: int) -> Iterator[tuple[Offset, Offset]]:
         """The numbers of the block and of the thread in it. Blocks beyond the grid's limit take turns."""
-        grid = min(blocks, self._max_blocks)
+        grid = minimum(blocks, self._max_blocks)
         with self.worker() as body:
-            block = self.name("block", Type.INT64, span=(0, grid - 1))
+            block = self.name("block", Type.INT64, span=(0, most(grid) - 1))
             thread = self.name("thread", Type.INT64, span=(0, threads - 1))
             own = self.within(thread, 0, threads - 1)
             if grid == blocks:
-                yield self.within(block, 0, grid - 1), own
+                yield self.within(block, 0, most(grid) - 1), own
             else:
-                with self.loop("block", offset_of(block), fixed(blocks), grid) as turn:
+                stop = fixed(minimum(blocks, _ENDLESS_BLOCKS))
+                with self.loop("block", offset_of(block), stop, self._max_blocks, unroll=1) as turn:
                     yield turn, own
-                    self.barrier()
+                    if any(isinstance(x, loops.Barrier) for x in instructions_in(tuple(self._scopes[-1].body))):
+                        self.barrier()  # before the next turn reuses shared memory
         self.emit(loops.Launch(block, grid, thread, threads, tuple(body)))
 
     def barrier(self) -> None:
@@ -68,8 +73,8 @@ class GpuBuilder(Builder):
         if not isinstance(value, Name) or value.name.rpartition(".")[0] == hint:
             return offset
         depth = max(self._depths[value.name], self._scopes[-1].floor)
-        known = self._scopes[depth].values.get((hint, value))
-        return offset_of(known or self._hoist(depth, (hint, value), hint, value, self.interval(offset)))
+        earlier = self._scopes[depth].values.get((hint, value))
+        return offset_of(earlier or self._hoist(depth, (hint, value), hint, value, self.interval(offset)))
 
     def pack(self, values: Sequence[Value]) -> Value:
         if len(values) == 1:
@@ -94,23 +99,46 @@ class GpuBuilder(Builder):
         """In lowest terms, so that the lanes of an aligned vector get one and the same mask."""
         offset = offset.primitive()
         low, high = self.interval(offset)
-        if low >= 0 or high < 0 or any(coefficient > 0 for coefficient in offset.terms.values()):
+        if low >= 0 or high < 0 or not offset.terms or any(coefficient > 0 for coefficient in offset.terms.values()):
             return super().non_negative(offset)
-        return self.op("<", self.scalar(-Affine(offset.terms)), integer(offset.constant + 1))
+        return self.op("<", self.scalar(-Affine(offset.terms)), known(offset.constant + 1))
 
-    def digits(self, number: Offset, radices: Sequence[int]) -> list[Offset]:
-        """By `%`, whose range a printer can see. Every digit is below its radix, whatever the number."""
+    def times(self, offset: Offset, factor: Extent) -> Offset:
+        """With the factor's own multiple as a coefficient, where it shows how an address is aligned."""
+        if isinstance(factor, int):
+            return offset * factor
+        multiple = common_factor(factor)
+        return super().times(offset * multiple, factor // multiple)
+
+    def divide(self, offset: Offset, divisor: Extent) -> Offset:
+        """A run-time divisor may be 0 or less at sizes where the quotient is not used."""
+        return super().divide(offset, maximum(divisor, 1))
+
+    def digits(self, number: Offset, radices: Sequence[Extent]) -> list[Offset]:
+        """By `%`, whose range a printer can see.
+
+        Every digit is below its radix, whatever the number. Only a leading one whose radix is a run-time size is not
+        held to that, which saves a division.
+        """
         digits: list[Offset] = []
-        for radix in reversed(radices):
-            rest = Affine({name: c for name, c in number.terms.items() if c % radix}, number.constant)
-            low, high = self.interval(rest)
-            if low // radix == high // radix:
-                digits.append(rest - low // radix * radix)
+        for place, radix in reversed(list(enumerate(radices))):
+            if isinstance(radix, int):
+                rest = Affine({name: c for name, c in number.terms.items() if c % radix}, number.constant)
+                digits.append(self._remainder(rest, radix))
+                if place:
+                    number = self.divide(number - rest, radix) + self.divide(rest, radix)
+            elif all(higher == 1 for higher in radices[:place]):
+                return [*[fixed(0)] * place, number, *digits[::-1]]
             else:
-                digits.append(self.within(self.op("%", self.scalar(rest), integer(radix)), 0, radix - 1))
-            if len(digits) < len(radices):
-                number = self.divide(number - rest, radix) + self.divide(rest, radix)
+                digits.append(self._remainder(number, maximum(radix, 1)))
+                number = self.divide(number, radix)
         return digits[::-1]
+
+    def _remainder(self, number: Offset, divisor: Extent) -> Offset:
+        low, high = self.interval(number)
+        if isinstance(divisor, int) and low // divisor == high // divisor:
+            return number - low // divisor * divisor
+        return self.within(self.op("%", self.scalar(number), known(divisor)), 0, most(divisor) - 1)
 
 
 @dataclass(frozen=True)
@@ -121,14 +149,14 @@ class GpuContext:
     thresholds: Thresholds
     aligned: bool  # whether the address of every argument is a multiple of VECTOR_BYTES
     dense: frozenset[str] = frozenset()  # the arrays whose elements fill their memory, from offset 0
-    plans: list[tuple[FlatNest, object]] = field(default_factory=list)  # those of the present section
+    plans: list[tuple[TypicalNest, object]] = field(default_factory=list)  # those of the present section
     _scratch: list[str] = field(default_factory=list)
 
     @property
     def busy_threads(self) -> int:
         return self.thresholds.gpu_threads or self.gpu.threads
 
-    def scratch(self, like: str, type: Type, size: int, space: Space) -> Buffer:
+    def scratch(self, like: str, type: Type, size: Extent, space: Space) -> Buffer:
         """A new buffer, in the workspace or in shared memory, that lasts until the innermost `briefly` ends."""
         self._scratch.append(self.memory.new_name(like))
         return self.memory.allocate(self._scratch[-1], type, size, space)
@@ -141,16 +169,16 @@ class GpuContext:
         self.memory.release(*self._scratch[earlier:])
         del self._scratch[earlier:]
 
-    def widest(self, buffer: Buffer, used: int | None = None) -> int:
+    def widest(self, buffer: Buffer, used: Extent | None = None) -> int:
         """The most lanes of aligned vectors that cover the first `used` elements, or all, and lie in the buffer."""
         if buffer.space is Space.ARGUMENT and not self.aligned:
             return 1
-        width = VECTOR_BYTES // buffer.type.bytes
-        while min(used or buffer.size, buffer.size) > buffer.size // width * width:
+        width, size = VECTOR_BYTES // buffer.type.bytes, buffer.size
+        while size % width and not (used and is_at_most(pieces(used, width) * width, size)):
             width //= 2
         return width
 
 
-def most_parts(totals: int, type: Type) -> int:
+def most_parts(totals: Extent, type: Type) -> Extent:
     """How many parts a long sum may be cut into for its precision alone. Each holds a copy of all totals."""
-    return max(1, _MAX_PARTS_BYTES // (totals * type.arithmetic.bytes))
+    return maximum(1, _MAX_PARTS_BYTES // type.arithmetic.bytes // maximum(totals, 1))

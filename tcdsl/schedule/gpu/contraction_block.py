@@ -10,7 +10,8 @@ import math
 from collections.abc import Mapping
 
 from tcdsl.arith.affine import Affine, Form, coefficients, is_linear, variable
-from tcdsl.ir.loops.builder import ALWAYS, NEVER, Offset, fixed, integer, offset_of
+from tcdsl.arith.extents import Extent, Size
+from tcdsl.ir.loops.builder import Offset, fixed, integer, known, offset_of
 from tcdsl.ir.loops.nodes import Value
 from tcdsl.ir.tensor.nodes import Expr
 from tcdsl.schedule.common.evaluate import Evaluator, Point
@@ -25,12 +26,14 @@ def decode(code: GpuBuilder, group: Merged, number: Offset) -> IndexValues:
     origin = {}
     for index, extent in zip(group.indices[:0:-1], group.extents[:0:-1], strict=True):
         quotient = _divide(code, number, extent)
-        origin[index], number = number - quotient * extent, quotient
+        origin[index], number = number - code.times(quotient, extent), quotient
     return {**origin, **dict.fromkeys(group.indices[:1], number)}
 
 
-def _divide(code: GpuBuilder, number: Offset, divisor: int) -> Offset:
+def _divide(code: GpuBuilder, number: Offset, divisor: Extent) -> Offset:
     """Leave out the terms that cannot carry, so that neighbouring numbers share one division."""
+    if isinstance(divisor, Size):
+        return code.divide(number, divisor)
     for unit in sorted({math.gcd(divisor, c) for c in number.terms.values()} - {1}, reverse=True):
         whole = Affine({name: c // unit for name, c in number.terms.items() if c % unit == 0})
         low, high = code.interval(number - whole * unit)
@@ -43,7 +46,7 @@ class Substituting(Evaluator):
     """Takes the values of some expressions as given."""
 
     code: GpuBuilder
-    known: Mapping[Expr, Value] = {}
+    given: Mapping[Expr, Value] = {}
 
     def holds(self, form: Form, point: Point) -> Value:
         """On the indices by name, and with one sum for both ends of a range."""
@@ -53,25 +56,31 @@ class Substituting(Evaluator):
         terms = [code.named(index, self.origin[index]) * c for index, c in sorted(coefficients(form).items())]
         offset = sum(terms, fixed(form.constant))
         low, high = code.interval(offset)
-        if low >= 0 or high < 0:
-            return ALWAYS if low >= 0 else NEVER
+        if low >= 0 or high < 0 or not offset.terms:
+            return code.non_negative(offset)
         moving = offset - offset.constant
         if next(iter(moving.terms.values())) > 0:
-            return code.op(">=", code.scalar(moving), integer(-offset.constant))
-        return code.op("<=", code.scalar(-moving), integer(offset.constant))
+            return code.op(">=", code.scalar(moving), known(-offset.constant))
+        return code.op("<=", code.scalar(-moving), known(offset.constant))
 
     def value(self, expr: Expr, point: Point, total: Value | None = None) -> Value:
-        return self.known[expr] if expr in self.known else super().value(expr, point, total)
+        return self.given[expr] if expr in self.given else super().value(expr, point, total)
 
 
 class ThreadBlock:
     """The block takes the steps in `start:stop`. At each of them the `assumed` guards hold."""
 
     def __init__(
-        self, context: GpuContext, form: Contraction, plan: ContractionPlan, number: Offset, thread: Offset
+        self,
+        context: GpuContext,
+        form: Contraction,
+        plan: ContractionPlan,
+        parts: Extent,
+        number: Offset,
+        thread: Offset,
     ) -> None:
         self.context, self.code, self.form, self.plan, self.thread = context, context.code, form, plan, thread
-        radices = [plan.splits, *form.batch.extents, *plan.tile_counts(form)]
+        radices = [parts, *form.batch.extents, *plan.tile_counts(form)]
         split, *batch, row, column = self.code.digits(number, radices)
         self.split = self.code.named("part", split)
         self.batch = {index: self.code.named(index, at) for index, at in zip(form.batch.indices, batch, strict=True)}
@@ -82,7 +91,7 @@ class ThreadBlock:
         steps = functools.reduce(self._times, (count for _, count in self._loops.values()))
         steps = self._choose(is_wanted, steps)
         self.start, self.stop = (
-            self.code.divide(self._times(steps, part), plan.splits) for part in (self.split, self.split + 1)
+            self.code.divide(self._times(steps, part), parts) for part in (self.split, self.split + 1)
         )
 
     @property
@@ -91,9 +100,9 @@ class ThreadBlock:
         tiled = self.plan.tiled
         return [-variable(tiled.indices[0]) + tiled.extents[0] - 1] if tiled.size % self.plan.depth else []
 
-    def evaluator(self, origin: IndexValues, known: Mapping[Expr, Value] | None = None) -> Evaluator:
+    def evaluator(self, origin: IndexValues, given: Mapping[Expr, Value] | None = None) -> Evaluator:
         evaluator = Substituting(self.code, self.context.memory.buffers, {**self.batch, **origin}, self.assumed)
-        evaluator.known = known or {}
+        evaluator.given = given or {}
         return evaluator
 
     def across(self, side: int, place: Offset, width: int = 1) -> IndexValues:
@@ -108,7 +117,7 @@ class ThreadBlock:
         for place, (index, (first, count)) in reversed(list(enumerate(self._loops.items()))):
             if place == 0:
                 digit = step
-            elif count.terms:
+            elif count.terms or isinstance(count.constant, Size):
                 divisor = code.maximum(count, fixed(1))
                 operands = code.scalar(step), code.scalar(divisor)
                 digit = code.within(code.op("%", *operands), 0, code.interval(divisor)[1] - 1)
@@ -140,7 +149,8 @@ class ThreadBlock:
                     if index != top and coefficients(rest).keys() <= self.batch.keys():
                         self.assumed += (guard,)
             if index == top:
-                first, stop = code.divide(first * weight, depth), code.divide(stop * weight + depth - 1, depth)
+                first, stop = (code.times(end, weight) for end in (first, stop))
+                first, stop = code.divide(first, depth), code.divide(stop + depth - 1, depth)
             loops[index] = first, code.maximum(stop - first, fixed(0))
         outer = [guard for guard in guards if coefficients(guard).keys().isdisjoint(nest.reduced)]
         return loops, code.both(*[code.non_negative(greatest(guard)) for guard in outer])
@@ -165,7 +175,7 @@ class ThreadBlock:
     def _times(self, a: Offset, b: Offset) -> Offset:
         code = self.code
         if not a.terms or not b.terms:
-            return a * b.constant if a.terms else b * a.constant
+            return code.times(a, b.constant) if a.terms else code.times(b, a.constant)
         return code.within(code.op("*", code.scalar(a), code.scalar(b)), 0, code.interval(a)[1] * code.interval(b)[1])
 
     def _choose(self, is_wanted: Value, steps: Offset) -> Offset:

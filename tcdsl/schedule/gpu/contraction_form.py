@@ -15,11 +15,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tcdsl.arith.affine import Form, at_least_zero, coefficients, expr_of, form_of, indices_of, is_linear
+from tcdsl.arith.extents import Extent, product, typical_count, volume
 from tcdsl.arith.logic import TRUE, conjunction, conjuncts
 from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.ir.nests.values import Element
 from tcdsl.ir.tensor.nodes import Binary, Cast, Const, Expr, Reduction, Select, rewrite, walk
 from tcdsl.ir.types import Type
+from tcdsl.schedule.common.operands import at_typical_strides
 
 ROWS, COLUMNS = 0, 1
 
@@ -35,15 +37,23 @@ class Merged:
     """Indices counted as one number, the last of them fastest."""
 
     indices: tuple[str, ...]
-    extents: tuple[int, ...]
+    extents: tuple[Extent, ...]
 
     @functools.cached_property
-    def size(self) -> int:
-        return math.prod(self.extents)
+    def size(self) -> Extent:
+        return volume(self.extents)
 
     @functools.cached_property
-    def weights(self) -> dict[str, int]:
-        return {index: math.prod(self.extents[place + 1 :]) for place, index in enumerate(self.indices)}
+    def weights(self) -> dict[str, Extent]:
+        return {index: product(self.extents[place + 1 :]) for place, index in enumerate(self.indices)}
+
+    @functools.cached_property
+    def typical_extents(self) -> tuple[int, ...]:
+        return tuple(map(typical_count, self.extents))
+
+    @functools.cached_property
+    def typical_size(self) -> int:
+        return math.prod(self.typical_extents)
 
 
 def merged(nest: FlatNest, indices: Iterable[str]) -> Merged:
@@ -80,7 +90,7 @@ class Contraction:
     held: tuple[Expr, ...] = ()  # the parts of the term that are the same at every depth
 
     @property
-    def outputs(self) -> int:
+    def outputs(self) -> Extent:
         return self.batch.size * self.sides[ROWS].size * self.sides[COLUMNS].size
 
     @property
@@ -102,7 +112,8 @@ def elements_of(*roots: Expr) -> list[Element]:
 
 
 def strides_of(element: Element) -> dict[str, int]:
-    return coefficients(form_of(element.offset))
+    """The typical ones, for costs and orders."""
+    return coefficients(at_typical_strides(form_of(element.offset)))
 
 
 def by_falling_stride(indices: Iterable[str], strides: Mapping[str, int]) -> list[str]:
@@ -120,12 +131,12 @@ def as_contraction(nest: FlatNest) -> Contraction | None:
     reads = elements_of(nest.value, nest.condition)
     if nest.reduction is None or nest.ordered or nest.is_grouped or any(read.array == nest.written for read in reads):
         return None
-    if merged(nest, nest.reduced).size < _MIN_DEPTH or nest.volume < _MIN_VOLUME or not _fits(nest.value.type):
+    if nest.count(nest.reduced) < _MIN_DEPTH or nest.volume < _MIN_VOLUME or not _fits(nest.value.type):
         return None
     moving = [read for read in reads if not nest.is_outer(read)][: 2 * _MAX_SOURCES]
     pairs = [_sides(nest, first, second) for first, second in itertools.combinations(moving, 2)]
-    for sides in sorted(pairs, key=lambda sides: -min(side.size for side in sides)):
-        if min(side.size for side in sides) >= _MIN_SIDE:
+    for sides in sorted(pairs, key=lambda sides: -min(side.typical_size for side in sides)):
+        if min(side.typical_size for side in sides) >= _MIN_SIDE:
             batch = merged(nest, (i for i in nest.left if all(i not in side.indices for side in sides)))
             if found := _product(nest, batch, sides) or _general(nest, nest.reduction, batch, sides):
                 return found

@@ -4,6 +4,8 @@
 
 A block of threads computes one *tile* of the result. The *depth* is the reduction, as K in an M x N x K matrix product.
 At each *step*, the block copies a slice of the depth of each operand (a *source*) to shared memory, and multiplies.
+
+Cycles are counted at typical sizes, and vectors are only as wide as all sizes allow.
 """
 
 from __future__ import annotations
@@ -14,8 +16,10 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
-from tcdsl.arith.affine import expr_of, form_of, indices_of, is_linear
+from tcdsl.arith.affine import expr_of, form_of, has_slopes_only, indices_of, slopes
+from tcdsl.arith.extents import Extent, common_factor, maximum, minimum, pieces, product, typical
 from tcdsl.arith.integers import ceil_div
+from tcdsl.ir.concrete.program import row_major
 from tcdsl.ir.nests.cost import cost
 from tcdsl.ir.nests.values import Element
 from tcdsl.ir.tensor.nodes import Const, Expr, Reduction, rewrite
@@ -73,8 +77,25 @@ class ContractionPlan:
     def threads(self) -> int:
         return math.prod(self.grid) * (WARP if self.half_type else 1)
 
-    def tile_counts(self, form: Contraction) -> list[int]:
-        return [ceil_div(side.size, length) for side, length in zip(form.sides, self.tile, strict=True)]
+    def tile_counts(self, form: Contraction) -> list[Extent]:
+        return [pieces(side.size, length) for side, length in zip(form.sides, self.tile, strict=True)]
+
+    def typical_tiles(self, form: Contraction) -> int:
+        counts = (ceil_div(side.typical_size, length) for side, length in zip(form.sides, self.tile, strict=True))
+        return form.batch.typical_size * math.prod(counts)
+
+    def parts(self, form: Contraction) -> Extent:
+        """How many parts a call cuts the depth into: `splits`, but fewer if it has more tiles than is typical.
+
+        A sum that has grown long gets more.
+        """
+        nest, tiles = form.nest, form.batch.size * product(self.tile_counts(form))
+        steps = merged(nest, (index for index in nest.reduced if index not in self.tiled.indices)).size
+        steps *= pieces(self.tiled.size, self.depth)
+        if isinstance(tiles, int) and isinstance(steps, int):
+            return self.splits
+        busy = 1 if self.splits == 1 else pieces(self.splits * self.typical_tiles(form), maximum(tiles, 1))
+        return maximum(minimum(self.splits, busy), _fewest_parts(form, steps * self.depth, form.outputs), 1)
 
     def padding(self, type: Type) -> int:
         """The elements after each line of a tile in shared memory, which move the next one to other banks."""
@@ -87,20 +108,21 @@ class ContractionPlan:
 def vector_width(context: GpuContext, along: Merged, expr: Expr, *tests: Expr) -> int:
     """How many neighbours in `along` are one aligned vector in each element of `expr`, and pass the same tests."""
     elements = elements_of(expr, *tests)
-    if not elements or any(not is_linear(form_of(e.offset)) or not has_zero_fill(e) for e in elements):
+    if not elements or any(not has_slopes_only(form_of(e.offset)) or not has_zero_fill(e) for e in elements):
         return 1
     around = [rewrite(root, lambda n: Const(0, n.type) if isinstance(n, Element) else n) for root in (expr, *tests)]
     varying = frozenset().union(*map(indices_of, [*around, *(bound for e in elements for bound in e.bounds)]))
     weights, width = along.weights, VECTOR_BYTES
     for element in elements:
-        strides, length = strides_of(element), 1
+        offset = form_of(element.offset)
+        strides, length = slopes(offset), 1
         for index, extent in zip(along.indices[::-1], along.extents[::-1], strict=True):
             if index in varying or strides.get(index) != weights[index]:
                 break
-            length *= extent
+            length *= common_factor(extent)
             del strides[index]
         widest = context.widest(context.memory.buffers[element.array])
-        width = math.gcd(width, widest, length, form_of(element.offset).constant, *strides.values())
+        width = math.gcd(width, widest, length, *map(common_factor, (offset.constant, *strides.values())))
     return width
 
 
@@ -126,10 +148,12 @@ def candidate_plans(context: GpuContext, form: Contraction) -> dict[ContractionP
 
 def _shapes(context: GpuContext, form: Contraction) -> Iterator[ContractionPlan]:
     half = form.half_type
-    if min(side.size for side in form.sides) < FRAGMENT // 2 or (half is Type.BFLOAT16 and context.gpu.arch < 80):
+    if min(side.typical_size for side in form.sides) < FRAGMENT // 2 or (
+        half is Type.BFLOAT16 and context.gpu.arch < 80
+    ):
         half = None
     shares, depths = ((16, 32, 64), (16, 32, 64)) if half else ((4, 8), (8, 16))
-    lengths = [[n for n in _SIDES if n < 2 * side.size or n <= 32] for side in form.sides]
+    lengths = [[n for n in _SIDES if n < 2 * side.typical_size or n <= 32] for side in form.sides]
     orders = _depth_orders(form)
     for rows, columns, high, wide in itertools.product(*lengths, shares, shares):
         if high <= rows and wide <= columns:
@@ -140,7 +164,10 @@ def _shapes(context: GpuContext, form: Contraction) -> Iterator[ContractionPlan]
 
 
 def _depth_orders(form: Contraction) -> list[Merged]:
-    """The choices for `tiled`: each reduced index alone, and those with the smallest strides in each source."""
+    """The choices for `tiled`: each reduced index alone, and those with the smallest strides in each source.
+
+    Only the slowest may have a run-time extent, as each load would otherwise divide by it.
+    """
     nest = form.nest
     # Kept outside the tile, an index that only the batch restricts has its empty steps skipped.
     free = {*form.batch.indices, *nest.reduced}
@@ -148,7 +175,8 @@ def _depth_orders(form: Contraction) -> list[Merged]:
     usable = [index for index in nest.reduced if index not in restricted] or list(nest.reduced)
     orders = [by_falling_stride(usable, strides_of(e)) for source in form.sources for e in source.elements[:1]]
     choices = [[index] for index in usable] + [order[start:] for order in orders for start in range(len(order))]
-    return list(dict.fromkeys(merged(nest, choice) for choice in choices))
+    found = dict.fromkeys(merged(nest, choice) for choice in choices)
+    return [tiled for tiled in found if all(isinstance(extent, int) for extent in tiled.extents[1:])]
 
 
 @dataclass(frozen=True)
@@ -176,7 +204,7 @@ def _best_copy(
     side, size = form.sides[source.side], (half or source.expr.type).bytes
     bounds = {*(bound for element in source.elements for bound in element.bounds), *map(expr_of, source.guards)}
     tests = [bound for bound in bounds if not indices_of(bound).isdisjoint(tiled.indices)]
-    is_decoded = len(tiled.indices) > 1 and tiled.extents[-1] % depth != 0
+    is_decoded = len(tiled.indices) > 1 and tiled.typical_extents[-1] % depth != 0
     fetches = []
     for is_along_depth in (False, True):
         fast, slow = (tiled, side) if is_along_depth else (side, tiled)
@@ -214,7 +242,7 @@ def _touched(element: Element, fast: Merged, slow: Merged, width: int, across: i
     strides = strides_of(element)
 
     def offsets(group: Merged, numbers: range) -> list[int]:
-        digits = list(zip(group.indices, group.weights.values(), group.extents, strict=True))
+        digits = list(zip(group.indices, row_major(group.typical_extents), group.typical_extents, strict=True))
         return [sum(n // weight % extent * strides.get(i, 0) for i, weight, extent in digits) for n in numbers]
 
     near, far = offsets(fast, range(0, min(across, WARP) * width, width)), offsets(slow, range(ceil_div(WARP, across)))
@@ -251,9 +279,9 @@ def _splits(
     step += (issued + fetched) * costs.imperfect_overlap
     block_registers = int(plan.threads * (registers + costs.uncounted_registers))
     fit = max(1, min(_ALL_REGISTERS // block_registers, gpu.shared_bytes // shared, _MAX_RESIDENT_BLOCKS))
-    steps = merged(nest, nest.reduced).size // plan.tiled.size * ceil_div(plan.tiled.size, plan.depth)
-    outputs, processors, latency = form.outputs, gpu.multiprocessors, costs.memory_latency_cycles
-    tiles = form.batch.size * math.prod(plan.tile_counts(form))
+    steps = nest.count(nest.reduced) // plan.tiled.typical_size * ceil_div(plan.tiled.typical_size, plan.depth)
+    outputs, processors, latency = nest.count(nest.left), gpu.multiprocessors, costs.memory_latency_cycles
+    tiles = plan.typical_tiles(form)
 
     def cycles(splits: int) -> float:
         blocks = ceil_div(tiles * splits, processors)
@@ -265,9 +293,15 @@ def _splits(
         merge = 2 * splits * outputs * 4 * words / processors / costs.l2_bytes_per_cycle
         return run + (costs.launch_cycles + merge if splits > 1 else 0)
 
-    is_rounded = form.reduction is Reduction.SUM and nest.value.type is Type.FLOAT32
-    # For precision, a long float32 sum is split, as far as there is room for the parts.
-    fewest = min(ceil_div(steps * plan.depth, LONG_SUM), most_parts(outputs, nest.value.type)) if is_rounded else 1
+    fewest = typical(_fewest_parts(form, steps * plan.depth, outputs))
     most = min(steps // 4, 4 * fit * processors // tiles)
     best = min([fewest, *(splits for splits in _SPLITS if fewest < splits <= most)], key=cycles)
     yield replace(plan, copies=tuple(fetch.copy for fetch in fetches), splits=best), cycles(best)
+
+
+def _fewest_parts(form: Contraction, terms: Extent, outputs: Extent) -> Extent:
+    """For precision, a long float32 sum is split, as far as there is room for the parts."""
+    type = form.nest.value.type
+    if form.reduction is not Reduction.SUM or type is not Type.FLOAT32:
+        return 1
+    return minimum(pieces(terms, LONG_SUM), most_parts(outputs, type))

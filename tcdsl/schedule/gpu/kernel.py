@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from tcdsl.ir.concrete.program import Abort, Array, Role, row_major
+from tcdsl.arith.extents import Extent, most
+from tcdsl.ir.concrete.program import Abort, Array, Role
 from tcdsl.ir.loops.nodes import LoopKernel, Section, Space
 from tcdsl.ir.nests.program import FlatProgram, Group
 from tcdsl.schedule.common.memory import Memory
@@ -29,9 +30,14 @@ def schedule_for_gpu(program: FlatProgram, gpu: Gpu, thresholds: Thresholds, ali
 
 
 def _is_dense(array: Array) -> bool:
-    axes = zip(array.strides or (), array.shape, strict=False)
-    long = sorted(((stride, size) for stride, size in axes if size > 1), reverse=True)
-    return tuple(stride for stride, _ in long) == row_major([size for _, size in long])
+    axes = [(stride, size) for stride, size in zip(array.strides or (), array.shape, strict=False) if most(size) > 1]
+    sizes = dict(axes)
+    step: Extent = 1
+    for _ in axes:
+        if step not in sizes:
+            return False
+        step *= sizes[step]
+    return True
 
 
 def _write_step(context: GpuContext, program: FlatProgram, step: FlatStep) -> None:

@@ -1,16 +1,17 @@
 """The launches of any nest, or group of nests, that is not written as a matrix product.
 
 Most take one launch. A reduction with few outputs takes two: blocks leave partial totals in the workspace, and these
-are merged in order. So does a large nest whose extents no tile divides: one for the bulk and one for the rest.
+are merged in order. So does a large nest whose extents no tile divides: one for the bulk and one for the rest. With a
+run-time extent, either may come to no blocks, and is then not launched.
 """
 
 from __future__ import annotations
 
-import math
 from contextlib import ExitStack
 from dataclasses import replace
 
 from tcdsl.arith.affine import expr_of, variable
+from tcdsl.arith.extents import Extent, maximum, minimum, pieces, product, typical_volume, volume
 from tcdsl.arith.integers import ceil_div, power_of_two_above
 from tcdsl.ir.loops.builder import fixed
 from tcdsl.ir.loops.nodes import Space
@@ -20,6 +21,7 @@ from tcdsl.ir.nests.shares import flat_share, leaving, merging, shares_size
 from tcdsl.ir.nests.values import Element
 from tcdsl.ir.tensor.nodes import Expr, walk
 from tcdsl.lower.layout.flatten import merge_indices
+from tcdsl.schedule.common.typical import typical_nest
 from tcdsl.schedule.gpu.builder import GpuContext
 from tcdsl.schedule.gpu.plan import THREADS, ThreadPlan, best_plan
 from tcdsl.schedule.gpu.tile import SPLIT, ThreadWriter
@@ -36,15 +38,16 @@ def write_plain(context: GpuContext, nest: FlatNest) -> None:
     code, addend = context.code, _atomic_addend(nest)
     serial = () if addend else nest.ordered
     plan = best_plan(context, nest, [index for index in nest.left if index not in serial])
-    if pieces := _peeled(context, nest, plan):
-        for piece in pieces:
-            write_plain(context, piece)
+    if parts := _peeled(context, nest, plan):
+        for part in parts:
+            write_plain(context, part)
         return
-    context.plans.append((nest, plan))
-    nest, merge = _split(context, nest, plan) if plan.splits > 1 else (nest, None)
+    context.plans.append((typical_nest(nest), plan))
+    splits = _busy_splits(nest, plan)
+    nest, merge = _split(context, nest, plan, splits) if plan.splits > 1 else (nest, None)
     writer = ThreadWriter(context, nest, plan, addend)
-    with code.launch(plan.splits * writer.rounds, plan.threads) as (block, thread), ExitStack() as loops:
-        split, round = code.digits(block, [plan.splits, writer.rounds])
+    with code.launch(splits * writer.rounds, plan.threads) as (block, thread), ExitStack() as loops:
+        split, round = code.digits(block, [splits, writer.rounds])
         outer = {i: loops.enter_context(code.loop(i, fixed(0), fixed(nest.extents[i]), unroll=1)) for i in serial}
         writer.write(round, thread, {SPLIT: split, **outer})
     if merge:
@@ -55,18 +58,18 @@ def write_group(context: GpuContext, group: Group[FlatNest]) -> None:
     """A block takes one turn through all the nests."""
     code, nests = context.code, group.body
     indices, counts = list(group.extents), list(group.extents.values())
-    points = max(nest.volume for nest in nests) // math.prod(counts)
+    points = max(nest.volume for nest in nests) // typical_volume(counts)
     threads = min(THREADS, max(WARP, power_of_two_above(ceil_div(points, _GROUP_POINTS))))
-    with code.launch(math.prod(counts), threads) as (block, thread):
+    with code.launch(volume(counts), threads) as (block, thread):
         outer = dict(zip(indices, code.digits(block, counts), strict=True))
         for number, nest in enumerate(nests):
             if number:
                 code.barrier()
             plan = best_plan(context, nest, [index for index in nest.left if index not in indices], threads)
-            context.plans.append((nest, plan))
+            context.plans.append((typical_nest(nest), plan))
             writer = ThreadWriter(context, nest, plan)
             rounds = writer.rounds
-            unroll = rounds if rounds <= 2 and not nest.reduced else 1
+            unroll = rounds if isinstance(rounds, int) and rounds <= 2 and not nest.reduced else 1
             with context.briefly(), code.inline(), code.loop("turn", fixed(0), fixed(rounds), unroll=unroll) as round:
                 writer.write(round, thread, outer)
 
@@ -74,13 +77,13 @@ def write_group(context: GpuContext, group: Group[FlatNest]) -> None:
 def _peeled(context: GpuContext, nest: FlatNest, plan: ThreadPlan) -> list[FlatNest]:
     """A large nest whose extents no tile divides, as one that tiles do divide and a small rest. Otherwise nothing."""
     multiple = context.thresholds.gpu_peeled_multiple
-    is_large = math.prod(nest.extents[index] for index in nest.left) >= 4 * context.busy_threads
-    long = [index for index in plan.left if nest.extents[index] >= 4 * multiple]
+    is_large = nest.count(nest.left) >= 4 * context.busy_threads
+    long = [index for index in plan.left if nest.typical_extents[index] >= 4 * multiple]
     if nest.ordered or not is_large or not long or not plan.tile.keys().isdisjoint(nest.left):
         return []
     index = long[-1]  # the slowest, along which a tile keeps a warp's accesses together
-    rest = nest.extents[index] % multiple
-    start = nest.extents[index] - rest
+    extent = maximum(nest.extents[index], 0)
+    start, rest = extent // multiple * multiple, extent % multiple
     bulk = nest.reindex({**nest.extents, index: start}, {})
     if not rest or index not in best_plan(context, bulk, bulk.left).tile:
         return []
@@ -93,11 +96,17 @@ def _atomic_addend(nest: FlatNest) -> Expr | None:
     return nest.addend if nest.ordered and is_indirect and nest.target.type.bits >= 32 else None
 
 
-def _split(context: GpuContext, nest: FlatNest, plan: ThreadPlan) -> tuple[FlatNest, FlatNest]:
+def _busy_splits(nest: FlatNest, plan: ThreadPlan) -> Extent:
+    """A reduction that is far shorter than the typical one leaves the last blocks no terms, so they need no shares."""
+    steps = product(plan.counts(nest, plan.shared(nest)))
+    return plan.splits if isinstance(steps, int) else minimum(plan.splits, maximum(pieces(steps, plan.team), 1))
+
+
+def _split(context: GpuContext, nest: FlatNest, plan: ThreadPlan, splits: Extent) -> tuple[FlatNest, FlatNest]:
     """A nest that leaves each block's share of the reduction in the workspace, and one that merges the shares."""
     order = plan.left[::-1]
     left = {index: nest.extents[index] for index in order}
-    array = context.scratch(nest.written, nest.value.type.stored, shares_size(nest, plan.splits), Space.WORKSPACE).name
+    array = context.scratch(nest.written, nest.value.type.stored, shares_size(nest, splits), Space.WORKSPACE).name
     first = leaving(nest, flat_share(nest, array, SPLIT, order))
-    merge = merging(nest, flat_share(nest, array, _SHARE, order), {_SHARE: plan.splits}, left)
-    return replace(first, extents={SPLIT: plan.splits, **left, **nest.extents}), merge_indices(merge)
+    merge = merging(nest, flat_share(nest, array, _SHARE, order), {_SHARE: splits}, left)
+    return replace(first, extents={SPLIT: splits, **left, **nest.extents}), merge_indices(merge)

@@ -5,16 +5,19 @@
 
 A *tile* is the points that one thread computes in unrolled code. A *team* is the threads of a block that share the
 reduction of the same outputs: 32 in the first example, and 8 in the second.
+
+Costs are counted at typical sizes. A tile's side divides its extent at every size, so `768*N` can have one and `N` not.
 """
 
 from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 from tcdsl.arith.affine import coefficients, hidden_indices
+from tcdsl.arith.extents import Extent, Size, maximum, most, typical, typical_count
 from tcdsl.arith.integers import ceil_div, power_of_two_above
 from tcdsl.ir.nests.cost import cost
 from tcdsl.ir.nests.long_sums import most_in_a_row
@@ -43,9 +46,14 @@ class ThreadPlan:
     team: int = 1  # a power of two
     is_team_inner: bool = False  # whether neighbouring threads are in one team
     splits: int = 1
+    in_a_row: int | None = None  # a run-time sum is carried into float64 after this many terms of a thread
 
-    def counts(self, nest: FlatNest, indices: Sequence[str]) -> list[int]:
-        return [nest.extents[index] // self.tile.get(index, 1) for index in indices]
+    def counts(self, nest: FlatNest, indices: Sequence[str]) -> list[Extent]:
+        """The tiles along each index."""
+        return [maximum(nest.extents[index] // self.tile.get(index, 1), 0) for index in indices]
+
+    def typical_counts(self, nest: FlatNest, indices: Sequence[str]) -> list[int]:
+        return [ceil_div(nest.typical_extents[index], self.tile.get(index, 1)) for index in indices]
 
     def shared(self, nest: FlatNest) -> tuple[str, ...]:
         """The reduced indices that are divided between threads, the fastest first. Each thread loops over the rest."""
@@ -53,7 +61,7 @@ class ThreadPlan:
             return ()
         taken: list[str] = []
         for index in self.reduced if self.is_team_inner else reversed(self.reduced):
-            if math.prod(self.counts(nest, taken)) < 8 * self.team * self.splits:
+            if math.prod(self.typical_counts(nest, taken)) < 8 * self.team * self.splits:
                 taken.append(index)
         return tuple(index for index in self.reduced if index in taken and self.counts(nest, [index]) != [1])
 
@@ -68,8 +76,8 @@ class _Planner:
         self.context, self.nest, self.left, self.threads = context, nest, left, threads
         self.costs = context.gpu.costs
         self.inner = operands(nest, nest.value, nest.condition)
-        self.outer = [operand(nest.target, nest.extents), *operands(nest, nest.result)]
-        self.by_size = sorted([*self.inner, *self.outer], key=lambda source: -source.distinct(nest.extents))
+        self.outer = [operand(nest.target, nest.typical_extents), *operands(nest, nest.result)]
+        self.by_size = sorted([*self.inner, *self.outer], key=lambda source: -source.distinct(nest.typical_extents))
         self.work = cost(nest.value, nest.condition) + len(nest.guards) + 1
         self.final_work = cost(nest.result)
         # Two guards that keep a form in a narrow range: its coefficients, and the width of that range.
@@ -87,7 +95,14 @@ class _Planner:
         found = [
             self._grown(order, least, tile) for order in orders for least in least_teams for tile in self._seeds(order)
         ]
-        return min(found, key=lambda option: option[0])[1]
+        return replace(min(found, key=lambda option: option[0])[1], in_a_row=self._in_a_row())
+
+    def _in_a_row(self) -> int | None:
+        """Exact sizes, and typical ones, get enough threads to keep each one's sum short. Others may not."""
+        nest = self.nest
+        if all(isinstance(nest.extents[index], int) for index in nest.reduced):
+            return None
+        return most_in_a_row(nest, self._steps({}, self.reduced, most))
 
     def _seeds(self, order: tuple[str, ...]) -> Iterator[dict[str, int]]:
         """The tiles to start from: short reduced indices unrolled whole, without and with a vector of outputs."""
@@ -96,8 +111,9 @@ class _Planner:
             window = 1
             for index in self.reduced:
                 extent = self.nest.extents[index]
-                is_short = extent <= _MAX_WINDOW_SIDE and window * extent <= _MAX_WINDOW
-                if index in self.tiled and is_short and self._fits({**tile, index: extent}):
+                if isinstance(extent, Size) or extent > _MAX_WINDOW_SIDE or window * extent > _MAX_WINDOW:
+                    continue
+                if index in self.tiled and self._fits({**tile, index: extent}):
                     tile, window = {**tile, index: extent}, window * extent
             yield tile
 
@@ -142,40 +158,42 @@ class _Planner:
             and loaded <= _MAX_LOADED_BYTES
         )
 
-    def _steps(self, tile: Mapping[str, int], indices: Sequence[str]) -> int:
-        """How often loops over these reduced indices run, once guards have become their bounds."""
+    def _steps(
+        self, tile: Mapping[str, int], indices: Sequence[str], at: Callable[[Extent], int] = typical_count
+    ) -> int:
+        """How often loops over these reduced indices run, once guards have become their bounds. `at` picks sizes."""
         steps = 1
         for index in indices:
-            counts = [self.nest.extents[index] // tile.get(index, 1)]
+            counts = [ceil_div(at(self.nest.extents[index]), tile.get(index, 1))]
             for slopes, width in self.bands:
                 if slopes.keys() & self.reduced == {index}:
-                    reach = width + sum(abs(slope) * (tile.get(other, 1) - 1) for other, slope in slopes.items())
+                    reach = at(width) + sum(abs(slope) * (tile.get(other, 1) - 1) for other, slope in slopes.items())
                     counts.append(max(0, reach) // (abs(slopes[index]) * tile.get(index, 1)) + 1)
             steps *= min(counts)
         return steps
 
     def _plan(self, tile: Mapping[str, int], order: tuple[str, ...], least_team: int) -> ThreadPlan:
-        nest, costs, most = self.nest, self.costs, self.threads or THREADS
-        alone = ThreadPlan(tile, order, self.reduced, most)
-        tiles, steps = math.prod(alone.counts(nest, order)), self._steps(tile, self.reduced)
+        nest, costs, largest = self.nest, self.costs, self.threads or THREADS
+        alone = ThreadPlan(tile, order, self.reduced, largest)
+        tiles, steps = math.prod(alone.typical_counts(nest, order)), self._steps(tile, self.reduced)
         sharers = max(1, min(self.wanted // tiles, steps // (1 if self.threads else costs.min_team_steps)))
         terms = self._steps({}, self.reduced)
         needed = ceil_div(terms, most_in_a_row(nest, terms) or terms)
         sharers = 1 if nest.ordered else max(sharers, needed)
-        room = most if least_team > 1 else most // min(WARP, power_of_two_above(tiles))
+        room = largest if least_team > 1 else largest // min(WARP, power_of_two_above(tiles))
         team = min(room, power_of_two_above(steps), max(least_team, 1 << sharers.bit_length() - 1))
         is_long = steps >= team * costs.min_split_steps
         splits = min(sharers // team, steps // (team * 2 * costs.min_team_steps)) if is_long else 1
-        fewest = min(ceil_div(needed, team), most_parts(tiles * self._totals(tile), nest.value.type))
+        fewest = min(ceil_div(needed, team), typical(most_parts(tiles * self._totals(tile), nest.value.type)))
         splits = 1 if self.threads or nest.ordered else max(splits if splits > 2 else 1, fewest)
-        threads = self.threads or min(most, max(WARP, power_of_two_above(tiles) * team))
+        threads = self.threads or min(largest, max(WARP, power_of_two_above(tiles) * team))
         return ThreadPlan(tile, order, self.reduced, threads, team, least_team > 1, splits)
 
     def _time(self, plan: ThreadPlan) -> float:
         """In cycles of the first-level cache, which serves a warp one line at a time."""
         nest, sharers, totals = self.nest, plan.team * plan.splits, self._totals(plan.tile)
         shared, costs = plan.shared(nest), self.costs
-        dealt = math.prod(plan.counts(nest, shared)) if len(shared) > 1 else self._steps(plan.tile, shared)
+        dealt = math.prod(plan.typical_counts(nest, shared)) if len(shared) > 1 else self._steps(plan.tile, shared)
         steps = ceil_div(dealt, sharers) * self._steps(
             plan.tile, [index for index in plan.reduced if index not in shared]
         )
@@ -189,7 +207,7 @@ class _Planner:
         finish += totals * self.final_work / costs.instructions_per_cycle
         shuffles = costs.shuffle_cycles * totals * (plan.team.bit_length() - 1)
         each = steps * step + finish + costs.thread_entry_cycles + costs.index_cycles * len(plan.left) + shuffles
-        count = math.prod(plan.counts(nest, plan.left)) * sharers
+        count = math.prod(plan.typical_counts(nest, plan.left)) * sharers
         return each * max(count, self.wanted * (1 if self.threads else costs.min_occupancy))
 
     def _lines(self, source: Operand, plan: ThreadPlan, warp: Sequence[tuple[str, int]]) -> float:
@@ -207,7 +225,7 @@ class _Planner:
 
 def _spread(plan: ThreadPlan, nest: FlatNest, indices: Sequence[str], threads: int) -> list[tuple[str, int]]:
     spans = []
-    for index, count in zip(indices, plan.counts(nest, indices), strict=True):
+    for index, count in zip(indices, plan.typical_counts(nest, indices), strict=True):
         spans.append((index, min(count, threads)))
         threads = ceil_div(threads, count)
     return spans

@@ -2,6 +2,8 @@
 
 A *team* is the threads that share one tile's reduction. Each reduces its part, the team merges the parts in a fixed
 order, and its first thread stores the results. Guards become loop bounds, and also masks if they vary in the tile.
+
+A float sum of run-time length goes in *stretches*, after each of which a thread carries its totals into float64.
 """
 
 from __future__ import annotations
@@ -10,15 +12,19 @@ import functools
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from tcdsl.arith.affine import Form, expr_of, hidden_indices, indices_of
+from tcdsl.arith.extents import maximum, most, pieces, product
 from tcdsl.arith.integers import ceil_div
-from tcdsl.ir.loops.builder import ALWAYS, NEVER, Offset, fixed
+from tcdsl.ir.loops.builder import ALWAYS, NEVER, Offset, fixed, zero
 from tcdsl.ir.loops.nodes import Atomic, Name, Space, Value
 from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.ir.tensor.nodes import Expr, Var
+from tcdsl.ir.types import Type
 from tcdsl.schedule.common.evaluate import Point, literal
 from tcdsl.schedule.common.loop_bounds import extremes, loop_bounds
+from tcdsl.schedule.common.operands import operands
 from tcdsl.schedule.common.reductions import accumulated, combine, combining
 from tcdsl.schedule.gpu.builder import GpuContext, IndexValues
 from tcdsl.schedule.gpu.plan import ThreadPlan
@@ -35,12 +41,30 @@ class ThreadWriter:
     def __init__(self, context: GpuContext, nest: FlatNest, plan: ThreadPlan, addend: Expr | None = None) -> None:
         self.context, self.code, self.nest, self.plan, self.addend = context, context.code, nest, plan, addend
         self.slots = plan.threads // plan.team  # the tiles that a block works on at once
-        self.tiles = math.prod(plan.counts(nest, plan.left))
-        self.rounds = ceil_div(self.tiles, self.slots)
+        self.tiles = product(plan.counts(nest, plan.left))
+        self.rounds = pieces(self.tiles, self.slots)
         self.held = list(self._points(plan.left))
         self.shared = plan.shared(nest)
         own = [i for i in reversed(plan.reduced) if i not in self.shared and plan.counts(nest, [i]) != [1]]
         self.loops = [*([self.shared] if self.shared else []), *((index,) for index in own)]
+        self.stretches = self._stretches()
+        self._carries: list[Name] = []
+
+    def _stride(self, indices: tuple[str, ...]) -> int:
+        return self.plan.team * self.plan.splits if indices is self.shared else 1
+
+    def _stretches(self) -> dict[int, int]:
+        """The level of the loop that is cut into stretches, if one is, with the steps in each."""
+        plan = self.plan
+        if plan.in_a_row is None:
+            return {}
+        terms = math.prod(plan.tile.get(index, 1) for index in plan.reduced)
+        for level, indices in reversed(list(enumerate(self.loops))):
+            steps = ceil_div(most(product(plan.counts(self.nest, indices))), self._stride(indices))
+            if terms * steps > plan.in_a_row:
+                return {level: plan.in_a_row // terms}
+            terms *= steps
+        return {}
 
     def _points(self, indices: Sequence[str]) -> Iterator[Point]:
         tiled = [index for index in reversed(indices) if index in self.plan.tile]
@@ -78,16 +102,19 @@ class ThreadWriter:
             code.branch(is_live, lambda: self._finish(origin, None))
             return
         totals = [code.declare("total", literal(nest.reduction.identity(nest.value.type))) for _ in self.held]
+        self._carries = [code.declare("carry", zero(Type.FLOAT64)) for _ in totals if self.stretches]
         sharer = member + outer.get(SPLIT, fixed(0)) * plan.team
         code.branch(
             is_live, lambda: code.branch(self._is_wanted(origin), lambda: self._reduce(0, origin, (), sharer, totals))
         )
-        merged = self._merge_warp([code.pin(total, "total") for total in totals])
+        merged = self._merge_warp([code.cast(code.pin(x, "total"), totals[0].type) for x in self._carries or totals])
         is_leader = code.both(is_live, code.non_negative(-member))
         if plan.team > self._members_in_warp():
             self._merge_block(merged, slot, member, is_leader, origin)
-        else:
-            code.branch(is_leader, lambda: self._finish(origin, merged))
+            return
+        if plan.team > 1 and any(x.element.array == nest.written for x in operands(nest, nest.value, nest.condition)):
+            code.barrier()  # an exchange does not order the team's reads of the target before its leader's store
+        code.branch(is_leader, lambda: self._finish(origin, merged))
 
     def _reduce(
         self, level: int, origin: IndexValues, assumed: tuple[Form, ...], sharer: Offset, totals: list[Name]
@@ -96,17 +123,33 @@ class ThreadWriter:
             self._accumulate(self._evaluator(origin, assumed), totals)
             return
         plan, indices = self.plan, self.loops[level]
-        count = math.prod(plan.counts(self.nest, indices))
+        count = product(plan.counts(self.nest, indices))
         start, stop = fixed(0), fixed(count)
         if len(indices) == 1:
             start, stop, known = self._bounds(level, origin, stop)
             assumed += known
-        first, step = (sharer, plan.team * plan.splits) if indices is self.shared else (fixed(0), 1)
+        first, step = start + sharer if indices is self.shared else start, self._stride(indices)
         is_innermost = level == len(self.loops) - 1
         unroll = max(1, min(4, _UNROLLED_POINTS // math.prod(plan.tile.values()))) if is_innermost else 1
-        with self.code.loop(indices[0], start + first, stop, step, unroll) as at:
+        with (
+            self._stretch(level, first, stop, totals) as ends,
+            self.code.loop(indices[0], *ends, step, unroll) as at,
+        ):
             inner = self._origin(at, indices) if indices[1:] else {indices[0]: at * plan.tile.get(indices[0], 1)}
             self._reduce(level + 1, {**origin, **inner}, assumed, sharer, totals)
+
+    @contextmanager
+    def _stretch(self, level: int, start: Offset, stop: Offset, totals: list[Name]) -> Iterator[tuple[Offset, Offset]]:
+        """The ends of each stretch of a loop in turn. Most loops are left whole."""
+        if level not in self.stretches:
+            yield start, stop
+            return
+        code, length = self.code, self.stretches[level] * self._stride(self.loops[level])
+        with code.loop("stretch", start, stop, length, unroll=1) as first:
+            yield first, code.minimum(stop, first + length)
+            for total, carry in zip(totals, self._carries, strict=True):
+                code.assign(carry, code.op("+", code.pin(carry), code.cast(code.pin(total), carry.type)))
+                code.assign(total, zero(total.type))
 
     def _bounds(self, level: int, origin: IndexValues, stop: Offset) -> tuple[Offset, Offset, tuple[Form, ...]]:
         """The steps of a loop in which some point passes the guards, and the guards that all points then pass."""
@@ -120,7 +163,7 @@ class ThreadWriter:
             least, greatest = extremes(self._evaluator(origin), guard, tile)  # in the loop's first step
             start, stop = loop_bounds(code, start, stop, slope * tile.get(index, 1), greatest)
             known += [guard] if least == greatest else []
-        return code.minimum(start, fixed(self.nest.extents[index])), stop, tuple(known)
+        return code.minimum(start, fixed(maximum(self.nest.extents[index], 0))), stop, tuple(known)
 
     def _accumulate(self, evaluator: TileEvaluator, totals: list[Name]) -> None:
         code = self.code
@@ -169,7 +212,7 @@ class ThreadWriter:
         code.branch(code.non_negative(-rank), leave)
         code.barrier()
         code.branch(is_leader, lambda: self._finish(origin, [merged(number) for number in range(len(values))]))
-        if self.nest.is_grouped and self.rounds > 1:
+        if self.nest.is_grouped and most(self.rounds) > 1:
             code.barrier()
 
     def _finish(self, origin: IndexValues, totals: Sequence[Value] | None) -> None:

@@ -8,7 +8,8 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 
-from tcdsl.arith.affine import Form, coefficients, form_of, hidden_indices, indices_of, interval, is_linear
+from tcdsl.arith.affine import Form, coefficients, factored, form_of, hidden_indices, indices_of, interval, is_linear
+from tcdsl.arith.extents import Extent, common_factor, offset_in
 from tcdsl.ir.loops.builder import Offset
 from tcdsl.ir.loops.nodes import Value
 from tcdsl.ir.nests.nest import FlatNest
@@ -26,9 +27,23 @@ def vector_of(context: GpuContext, nest: FlatNest, element: Element, tile: Mappi
     if not along:
         return None, 1
     index = max(along, key=tile.__getitem__)
-    steps = [c * tile.get(getattr(atom, "name", ""), 1) for atom, c in form.terms.items()]
+    steps = [_sizes_multiple(form.constant)]
+    for atom, coefficient in form.terms.items():
+        factor, inner = factored(atom)
+        steps.append(coefficient * common_factor(factor) * tile.get(getattr(inner, "name", ""), 1))
     used = interval(form, nest.ranges)[1] + 1 if is_linear(form) else None
     return index, math.gcd(context.widest(context.memory.buffers[element.array], used), *steps)
+
+
+def _sizes_multiple(constant: Extent) -> int:
+    """A number that divides the part of `constant` that is known only at run time."""
+    return common_factor(constant - offset_in(constant))
+
+
+def _aligned(place: Offset, width: int) -> tuple[int, int]:
+    """The widest vector, up to `width`, in which `place` is always the same lane, and that lane."""
+    width = math.gcd(width, _sizes_multiple(place.constant), *place.terms.values())
+    return width, offset_in(place.constant) % width
 
 
 class TileEvaluator(Evaluator):
@@ -50,9 +65,9 @@ class TileEvaluator(Evaluator):
         code = self.context.code
         index, width = vector_of(self.context, self.nest, element, self.tile)
         start = self.offset(form_of(element.offset), point)
-        if index is None or (width := math.gcd(width, *start.terms.values())) == 1:
+        width, lane = _aligned(start, width)
+        if index is None or width == 1:
             return super()._load(element, point)
-        lane = start.constant % width
         is_own = lane == point.steps[index] % width and not any(index in indices_of(b) for b in element.bounds)
         # Lanes that the tile does not ask for must exist, and no other thread may be writing them.
         if not is_own and (element.array in self.changing or element.array not in self.context.dense):
@@ -70,7 +85,7 @@ class TileEvaluator(Evaluator):
         runs: dict[tuple[Offset, Value], dict[int, Value]] = {}
         for point, value, mask in results:
             place = self.offset(form_of(target.offset), point)
-            lane = place.constant % math.gcd(width, *place.terms.values())
+            lane = _aligned(place, width)[1]
             runs.setdefault((place - lane, code.both(mask, self.inside(target, point))), {})[lane] = value
         for (start, mask), lanes in runs.items():
             if len(lanes) == width:

@@ -102,14 +102,14 @@ def _declared_alignment(declaration):
 
 
 class Twin:
-    """The host's counterpart of a cubin. Its kernels take only pointers."""
+    """The host's counterpart of a cubin. Its kernels take only pointers and `long long`s, which travel alike."""
 
     def __init__(self, source):
         self._lines = source.split("\n")
         code = re.sub(r"//[^\n]*|/\*.*?\*/", "", source, flags=re.S)
         self.parameter_counts, self.thread_limits, self._alignments = {}, {}, {}
         for bound, symbol, parameters in _KERNEL.findall(code):
-            self.parameter_counts[symbol] = parameters.count("*")
+            self.parameter_counts[symbol] = len(parameters.split(",")) if parameters.strip() else 0
             self.thread_limits[symbol] = int(bound or MAX_THREADS)
         self._dynamic = set()
         for declaration, names in _SHARED.findall(code):
@@ -163,7 +163,7 @@ class Twin:
         if reason := self.refusal(symbol, grid, block, shared_bytes, SHARED_BYTES.get(arch, 99 << 10)):
             raise Finding(f"{symbol}: launch limit: {reason}")
         if len(addresses) != self.parameter_counts[symbol]:
-            raise Finding(f"{symbol} takes {self.parameter_counts[symbol]} pointers, not {len(addresses)}")
+            raise Finding(f"{symbol} takes {self.parameter_counts[symbol]} parameters, not {len(addresses)}")
         shared, dynamic = {}, None
         for owner, name, slot, size in self._shared_of(symbol):
             skew = self._alignments.get(name, 16)

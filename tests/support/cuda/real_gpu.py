@@ -37,17 +37,18 @@ class _Copy:
 
 
 class _OnGpu(CudaCall):
-    def run(self, values, outputs):
+    def run(self, values, outputs, symbols=()):
         for y, name in zip(outputs, self.definition.outputs, strict=True):
             if name not in self.updated:  # or else an element that is never written could be right by chance
                 y[...] = np.full(y.itemsize, FILLER, np.uint8).view(y.dtype)[0]
         inputs = {k: _Copy(x) for k, x in enumerate(values) if type(x) is not int}
         results = [_Copy(y) for y in outputs]
-        super().run([inputs[k].on_gpu if k in inputs else x for k, x in enumerate(values)], [y.on_gpu for y in results])
+        values = [inputs[k].on_gpu if k in inputs else x for k, x in enumerate(values)]
+        super().run(values, [y.on_gpu for y in results], symbols)
         for copy in (*inputs.values(), *results):
             copy.fetch(copy in results)
 
 
-def run_on_gpu(function, /, *args, arch=None, **kwargs):
+def run_on_gpu(function, /, *args, arch=None, declared=None, **kwargs):
     """The GPU at hand decides the architecture."""
-    return with_back_end(routine_of(function).origin, _OnGpu, "cuda")(*args, **kwargs)
+    return with_back_end(routine_of(function).origin, _OnGpu, "cuda", declared)(*args, **kwargs)

@@ -2,6 +2,7 @@
 
 simulate(module, [x, y])           fills y; gives None, or (site, details) after a failed run-time check
 run_simulated(function, x, 2)      like function(x, 2)
+run_simulated(function, x, 2, declared=signature)      like a Kernel with that signature's run-time sizes
 """
 
 import functools
@@ -36,34 +37,41 @@ class _Copy:
                 self.values[...] = array
 
 
-def simulate(module, arrays, *, inputs=(), outputs=(), arch=80):
+def simulate(module, arrays, *, inputs=(), outputs=(), arch=80, symbols=()):
     """Raises a Finding on a race, a stray access and so on.
 
     The arrays at the positions `inputs` may only be read. Those at `outputs` start unset, and must be written in full.
+    `symbols` has the values of the run-time sizes.
     """
     if not module.entries and not any(arrays[k].size for k in outputs):
         return None
+
+    def value(extent):
+        return extent if isinstance(extent, int) else extent.at(lambda symbol: symbols[symbol.number])
+
     twin = twin_of(module.source)
     states = [
         UNSET if k in outputs else READ_ONLY if k in inputs or not array.flags.writeable else SET
         for k, array in enumerate(arrays)
     ]
     copies = [_Copy(f"argument {k}", array, states[k]) for k, array in enumerate(arrays)]
-    workspace = Memory("the workspace", module.workspace_bytes, UNSET)
+    workspace = Memory("the workspace", value(module.workspace_bytes), UNSET)
     error = Memory("the error record", 8 * ERROR_WORDS, SET)
     record = error.bytes.view(np.int64)
     memories = [*(copy.memory for copy in copies), workspace, error]
     for entry in module.entries:
+        if not (grid := tuple(map(value, entry.grid)))[0]:
+            continue
         addresses = [
             copies[pointer.position].address
             if pointer.space is Space.ARGUMENT
-            else workspace.address + pointer.position
+            else workspace.address + value(pointer.position)
             for pointer in entry.pointers
         ]
-        addresses += [error.address] * entry.can_fail
+        addresses += [error.address] * entry.can_fail + [symbols[symbol.number] for symbol in entry.symbols]
         # A failed entry may have left its results unwritten.
         failed = bool(record[0])
-        twin.launch(entry.symbol, entry.grid, entry.block, entry.shared_bytes, addresses, memories, arch, failed)
+        twin.launch(entry.symbol, grid, entry.block, entry.shared_bytes, addresses, memories, arch, failed)
     for array, copy, state in zip(arrays, copies, states, strict=True):
         if state != READ_ONLY:
             array[...] = copy.values
@@ -76,16 +84,17 @@ def simulate(module, arrays, *, inputs=(), outputs=(), arch=80):
 
 
 class _SimulatedCall(CudaCall):
-    def run(self, values, outputs):
+    def run(self, values, outputs, symbols=()):
         arrays = [*(values[k] for k in self.inputs), *outputs]
         module = self.module(aligned=all(array.ctypes.data % 16 == 0 for array in arrays))
         fresh = [k for k, t in enumerate(self.outputs, len(self.inputs)) if t.name not in self.updated]
-        if failure := simulate(module, arrays, inputs=range(len(self.inputs)), outputs=fresh, arch=self.gpu.arch):
+        inputs = range(len(self.inputs))
+        if failure := simulate(module, arrays, inputs=inputs, outputs=fresh, arch=self.gpu.arch, symbols=symbols):
             raise self.error(*failure)
 
 
 @functools.lru_cache(256)
-def with_back_end(origin, back_end, target):
+def with_back_end(origin, back_end, target, declared=None):
     """A Function that gives NumPy's arrays, as they lie in memory, to the `run` of a subclass of CudaCall."""
 
     class OnHostArrays(Routine):
@@ -93,9 +102,9 @@ def with_back_end(origin, back_end, target):
         def prepare(self, signature):
             return back_end(origin, replace(signature, target=target))
 
-    return Function(OnHostArrays(origin))
+    return Function(OnHostArrays(origin, fixed=declared, is_dynamic=False))
 
 
-def run_simulated(function, /, *args, arch="sm_80", **kwargs):
+def run_simulated(function, /, *args, arch="sm_80", declared=None, **kwargs):
     """Like calling the Function on NumPy arrays, with the same errors."""
-    return with_back_end(routine_of(function).origin, _SimulatedCall, f"cuda:{arch}")(*args, **kwargs)
+    return with_back_end(routine_of(function).origin, _SimulatedCall, f"cuda:{arch}", declared)(*args, **kwargs)

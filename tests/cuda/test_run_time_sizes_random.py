@@ -1,0 +1,61 @@
+"""Random programs as CUDA, each compiled once with random sizes as run-time ones and run at many sizes.
+
+TCDSL_TEST_GPU_PROGRAMS sets how many, and TCDSL_TEST_SEED the first seed.
+"""
+
+import random
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import tcdsl
+from tcdsl.driver.recipe import Recipe
+from tests.support import defs
+from tests.support.properties import defined, seeds_to_try
+from tests.support.random_programs import random_case
+from tests.support.random_sizes import (
+    assert_same_as_exact,
+    declared,
+    dynamic_specs,
+    other_sizes,
+    random_names,
+    resized,
+    result_of,
+    sizes_of,
+    starting_values,
+)
+from tests.support.recipes import following
+from tests.support.sweeps import sweep
+from tests.support.thresholds import TINY_GPU
+
+SEEDS = seeds_to_try("TCDSL_TEST_GPU_PROGRAMS", rounds=2)
+RECIPES = [Recipe(), Recipe(TINY_GPU), Recipe(TINY_GPU), Recipe(replace(TINY_GPU, gpu_max_blocks=3))]
+CALLS = 8  # of each kernel
+
+pytestmark = pytest.mark.filterwarnings("ignore::tcdsl.check.ExtentWarning")
+
+
+@pytest.mark.parametrize("seed", sweep(SEEDS, SEEDS[:6]))
+def test_one_kernel_serves_every_size(seed, run):
+    rng = random.Random(f"gpu sizes {seed}")
+    case = random_case(seed, rng.choice(["whole", "whole", "integer", "smooth", "rounded"]))
+    plain, arguments = defined(case)
+    function = following(plain, rng.choice(RECIPES))
+    names, sizes = random_names(rng, function, arguments), sizes_of(function, arguments)
+    try:
+        signature = declared(function, *dynamic_specs(rng, function, arguments, names))
+    except tcdsl.Error:  # for what is wrong at every size
+        out = tuple(starting_values(function, sizes, case.family, seed)) or None
+        assert isinstance(result_of(defs.run, plain, *arguments, target="reference", out=out), tcdsl.Error)
+        return
+    for _ in range(CALLS):
+        values, out = resized(function, arguments, sizes), starting_values(function, sizes, case.family, seed)
+        try:
+            actual = result_of(run, function, *values, declared=signature, out=tuple(map(np.copy, out)) or None)
+            assert_same_as_exact(plain, values, out, actual, case.family)
+        except Exception as error:
+            error.add_note(f"TCDSL_TEST_SEED={seed}\n{case.source}{signature.sizes} at {sizes}")
+            raise
+        sizes = other_sizes(rng, function, arguments, names)
+    assert function.kernel_count <= 1
