@@ -39,8 +39,6 @@ T = TypeVar("T")
 # A prepared call has an entry under its signature, and `dispatch` adds one for each way in which it has been called.
 PREPARED: Lru[PreparedCall] = Lru(1024)
 
-_RUN_TIME_TARGETS = ("cpu", "ref")
-
 MANY_VERSIONS = 200  # more than the layers of a large network ask of one def
 
 
@@ -89,7 +87,7 @@ class Routine:
                 return call
             declared.refuse(self.signature_of(layouts, num, on_gpu))
         exact, target = partial(self.signature_of, layouts, num, on_gpu), self._target(on_gpu)
-        if not self.fixed and target[:3] in _RUN_TIME_TARGETS:
+        if not self.fixed:
             chooser, is_dynamic = self._chooser(target, num), self.is_dynamic
             if is_dynamic is None:
                 is_dynamic = (chooser.has_families and options.is_still_dynamic()) or options.is_dynamic()

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import tcdsl
+from tcdsl import Dynamic, Spec
 from tcdsl.codegen.cuda import CudaModule, Entry, Pointer
 from tcdsl.ir.loops.nodes import Space
 from tcdsl.runtime.cuda.driver import DeviceMemory, open_device
@@ -248,6 +249,37 @@ def large_module(shared_bytes):
     return CudaModule(
         source, (Entry("far", (1, 1, 1), (1, 1, 1), shared_bytes, (Pointer(Space.ARGUMENT, 0),), False),), 0
     )
+
+
+def test_a_kernel_with_run_time_sizes(gpu):
+    centre = tcdsl.define(SOURCE).centre
+    kernel = on_gpu(centre, Spec((Dynamic(100_000),), "float32"))
+    for size in (1, 1000, 7, 20_001):
+        x = np.random.default_rng(size).standard_normal(size).astype(np.float32)
+        y, mean = kernel(x)
+        np.testing.assert_allclose(mean, x.mean(dtype=np.float64), atol=1e-6)
+        np.testing.assert_allclose(y, x - mean, atol=1e-6)
+    assert kernel(np.zeros(0, np.float32))[0].shape == (0,)
+    assert centre.kernel_count == 1
+    assert kernel.workspace_bytes > 0
+    assert "long long N" in kernel.emit("cuda")
+    assert all(kernel.emit(form) for form in ("ir", "concrete", "nests", "loops", "ptx", "resources"))
+
+
+def test_a_check_fails_at_a_run_time_size(gpu):
+    kernel = on_gpu(program.lookup, Spec((Dynamic(),), "float32"), Spec((Dynamic(),), "int32"))
+    places = np.arange(300, dtype=np.int32) % 7
+    assert np.array_equal(kernel(X[0], places), X[0][places])
+    with pytest.raises(tcdsl.BoundsError, match="the subscript is 5; the size is 5"):
+        kernel(X[0, :5], places)
+    with pytest.raises(tcdsl.BoundsError, match="the subscript is 0; the size is 0"):
+        kernel(X[0, :0], places)
+
+
+def test_a_run_time_scalar_may_be_negative(gpu):
+    shift = tcdsl.define("def shift(float(N) X, int s) -> (float(N) Y) { Y(i) = X(i + s) ?? 0 }").shift
+    kernel = on_gpu(shift, X[0], Dynamic(1))
+    assert kernel(X[0], -3).tolist() == [0, 0, 0, *X[0, :5]]
 
 
 def test_more_than_48_kb_of_shared_memory(gpu):

@@ -287,3 +287,11 @@ def test_only_an_array_that_says_it_is_writeable_is_written(capsules):
         program.flip(capsules(x), out=capsules(out, is_versioned=False))
     program.flip(capsules(x), out=capsules(out))
     assert out.tolist() == [2, 1, 0]
+
+
+def test_sizes_that_change_share_a_kernel(cupy):
+    scale = tcdsl.define(program.scale.source).scale
+    for rows in (*range(40, 52), 0):
+        x = random(rows, 8)
+        assert np.array_equal(scale(cupy.asarray(x), 3).get(), 3 * x)
+    assert scale.kernel_count <= 3

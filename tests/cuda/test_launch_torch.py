@@ -292,3 +292,14 @@ def test_every_gpu_and_a_cupy_array_beside_a_tensor(randn):
     theirs = pytest.importorskip("cupy").asarray(w)
     close(program.layer(x, theirs), layer(x, w))
     close(program.layer(x, theirs[::-1]), layer(x, w.flip(0)))
+
+
+def test_sizes_that_change_share_kernels_in_both_passes(randn):
+    function = tcdsl.define(program.layer.source).layer
+    w = randn(24).requires_grad_()
+    for rows in (*range(40, 50), 45, 45):
+        x, seed = randn(rows, 24).requires_grad_(), randn(rows)
+        y, expected = function(x, w), layer(x, w)
+        assert_close(y, expected)
+        assert_close(torch.autograd.grad(y, (x, w), seed), torch.autograd.grad(expected, (x, w), seed))
+    assert function.kernel_count <= 4

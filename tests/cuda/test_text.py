@@ -100,6 +100,10 @@ GOLDEN = {
     ),
     "transpose": ("def transpose(float(N, M) X) -> (Y) { Y(j, i) = X(i, j) }", (1000, 512)),
     "total": ("def total(float(N) X) -> (S) { S +=! X(i) }", (10**8,)),
+    "run_time_sizes": (
+        "def rows(float(N, D) X) -> (S) { S(n) +=! X(n, d) }",
+        (tcdsl.Dynamic(4096), tcdsl.Dynamic(1000)),
+    ),
     "scatter": ("def count(int(N) P) -> (int(256) H) { H(P(i)) +=! 1 }", Spec((5000,), "int32")),
     "softmax": (
         "def softmax(float(N, D) X) -> (Y) {\n  top(n) max=! X(n, d)\n  E(n, d) = exp(X(n, d) - top(n))\n"
