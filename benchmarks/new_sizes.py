@@ -8,11 +8,11 @@ from __future__ import annotations
 
 import random
 import time
-import tracemalloc
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+import psutil
 
 import tcdsl
 
@@ -41,16 +41,13 @@ def first_and_repeated(vector: Any, rounds: int) -> tuple[float, float]:
 
 
 def growth(vector: Any) -> tuple[int, int]:
-    """Over `SIZES` slices: the bytes that Python has gained in the second half of them, and the kernels."""
+    """Over `SIZES` slices: the bytes that the process has gained in the second half of them, and the kernels."""
     add, held = tcdsl.define(SOURCE).add, []
     sizes = random.Random(0).sample(range(1, SIZES + 1), SIZES)
-    seconds_a_call(add, [vector[:size] for size in sizes[:ROUND]])  # tracing would slow the compiler down
-    tracemalloc.start()
-    for half in sizes[ROUND : SIZES // 2], sizes[SIZES // 2 :]:
+    for half in sizes[: SIZES // 2], sizes[SIZES // 2 :]:
         for size in half:
-            add(vector[:size], vector[:size])
-        held.append(tracemalloc.get_traced_memory()[0])
-    tracemalloc.stop()
+            add(x := vector[:size], x)
+        held.append(psutil.Process().memory_info().rss)
     return held[1] - held[0], add.kernel_count
 
 

@@ -3,13 +3,14 @@
 measured = STREAMS["linear"].measure("gradient")
 measured.ours[20:], measured.theirs[20:], measured.kernels
 
-Each size is timed once, when it is first seen, so a compile counts wherever it falls.
+Each size is timed once, when it is first seen, so a compile counts wherever it falls. Values are compared afterwards.
 """
 
 from __future__ import annotations
 
 import functools
 import gc
+import math
 import random
 import time
 from collections.abc import Callable, Sequence
@@ -27,6 +28,8 @@ from tcdsl import ops
 from tcdsl.driver.origin import Origin
 
 COUNT = 100
+TURN = 10  # sizes that one side runs before the other does
+POOL = 2**22  # elements; no argument has more
 BATCH, HEADS, FEATURES = 4, 12, 768  # of sentences, in a model of BERT's size
 POSITIONS = 1024  # of the array that holds the cache of keys
 CHANNELS = 64
@@ -53,24 +56,24 @@ class Stream:
     def measure(self, result: str) -> Measured:
         """In a process that has compiled nothing. A gradient's time includes its forward pass."""
         torch.manual_seed(0)
+        calls = [self.call_on(self.arguments(size), result) for size in self.sizes]
         times: dict[Any, list[float]] = {ops: [], functional: []}
-        error = 0.0
-        for turn, size in enumerate(self.sizes):
-            calls = self.calls(result, self.arguments(size))
-            values = {}
-            # The first to run finds the arguments out of the cache, so each is first in turn.
+        for turn, first in enumerate(range(0, len(calls), TURN)):
+            # Whoever is first finds the arguments out of the cache, and may have to take new pages of memory.
             for operators in list(times)[:: -1 if turn % 2 else 1]:
-                start = time.perf_counter()
-                values[operators] = calls(operators)
-                times[operators].append(time.perf_counter() - start)
-            error = max(error, difference(values[ops], values[functional]))
-        return Measured(times[ops], times[functional], most_kernels(), error)
+                for call in calls[first : first + TURN]:
+                    start = time.perf_counter()
+                    call(operators)
+                    times[operators].append(time.perf_counter() - start)
+        kernels = most_kernels()
+        error = max(difference(call(ops), call(functional)) for call in calls)
+        return Measured(times[ops], times[functional], kernels, error)
 
-    def calls(self, result: str, tensors: Sequence[Tensor]) -> Callable[[Any], Any]:
+    def call_on(self, tensors: Sequence[Tensor], result: str) -> Callable[[Any], Any]:
         if result == "forward":
             return lambda operators: self.call(operators, *tensors)
         # The meta device gives the shape without showing PyTorch's kernels this size.
-        seed = torch.randn(self.call(functional, *(x.to("meta") for x in tensors)).shape)
+        seed = cut("seed", *self.call(functional, *(x.to("meta") for x in tensors)).shape)
         tensors = [x.detach().requires_grad_(x.is_floating_point()) for x in tensors]
         inputs = [x for x in tensors if x.requires_grad]
         return lambda operators: torch.autograd.grad(self.call(operators, *tensors), inputs, seed)
@@ -91,12 +94,22 @@ def kept(*shape: int) -> Tensor:
     return torch.randn(shape)
 
 
+@functools.cache
+def pool(name: str) -> Tensor:
+    return torch.randn(POOL)
+
+
+def cut(name: str, *shape: int) -> Tensor:
+    """A dense random tensor. Those of one name share their memory, as a network's do from one input to the next."""
+    return pool(name)[: math.prod(shape)].view(shape)
+
+
 def sentences(length: int) -> Tensor:
-    return torch.randn(BATCH, length, FEATURES)
+    return cut("X", BATCH, length, FEATURES)
 
 
 def heads(length: int) -> list[Tensor]:
-    return [torch.randn(BATCH, HEADS, length, FEATURES // HEADS) for _ in range(3)]
+    return [cut(name, BATCH, HEADS, length, FEATURES // HEADS) for name in "QKV"]
 
 
 def query_and_cache(length: int) -> list[Tensor]:
@@ -132,12 +145,12 @@ STREAMS = {
     "key_cache": Stream(range(128, 128 + COUNT), query_and_cache, attend, ["forward"]),
     "conv2d": Stream(
         drawn([(height, width) for height in range(20, 81) for width in range(20, 81)]),
-        lambda image: [torch.randn(2, CHANNELS, *image), kept(CHANNELS, CHANNELS, 3, 3)],
+        lambda image: [cut("X", 2, CHANNELS, *image), kept(CHANNELS, CHANNELS, 3, 3)],
         lambda operators, x, weight: operators.conv2d(x, weight, padding=1),
     ),
     "scatter": Stream(
         drawn(range(2000, 40_000)),
-        lambda edges: [torch.randn(edges, CHANNELS), torch.randint(NODES, (edges,))],
+        lambda edges: [cut("X", edges, CHANNELS), torch.randint(NODES, (edges,))],
         scatter,
     ),
 }
