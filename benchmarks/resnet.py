@@ -1,6 +1,6 @@
 """One training step of a ResNet-18 whose convolutions and pools are `tcdsl.ops`, against stock PyTorch.
 
-python -m benchmarks resnet                     # forward, backward and an SGD update
+python -m benchmarks resnet                     # forward, backward and an SGD update; also with no option set
 python -m benchmarks resnet layers contiguous   # each distinct layer alone, with how often a step runs it
 
 Batch norm, ReLU, the classifier and the optimiser are PyTorch's on both sides. Only convolutions count as work.
@@ -14,19 +14,23 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+import tcdsl
 from benchmarks.harness import Case, Settings, compete
 from benchmarks.layers import FORMATS, PASSES, random_arrays
 from tcdsl import ops
+from tcdsl.driver.bound import BoundCall
 
 FILTERS = {"part": ("step", "layers"), "format": FORMATS, "result": PASSES}
 
 IMAGES = (8, 3, 224, 224)
 CLASSES = 1000
+MOST_STEPS = 500  # that are waited for, for the kernels to settle
 WIDTHS = (64, 64, 64, 128, 128, 256, 256, 512, 512)  # after the stem, then after each block
 MEMORY_FORMATS = dict(zip(FORMATS, [torch.contiguous_format, torch.channels_last], strict=True))
 
@@ -144,11 +148,33 @@ def passes() -> Counter[Pass]:
     return found
 
 
+def steps_to_settle(format: str) -> int:
+    """How many steps run a kernel for run-time sizes, before every layer has earned its own."""
+    with mock.patch.object(BoundCall, "entry_point", autospec=True, side_effect=BoundCall.entry_point) as shared:
+        step, count = training_step(ops, format), 0
+        while shared.called and count < MOST_STEPS:
+            shared.reset_mock()
+            step()
+            count += 1
+    return count
+
+
 def step_cases(settings: Settings) -> Iterator[Case]:
     flops = sum(pass_.flops * count for pass_, count in passes().items())
-    for (format,) in settings.combinations({"format": FORMATS}):
+
+    def case(title: str, format: str) -> Case:
         ours, theirs = training_step(ops, format), training_step(functional, format)
-        yield Case(f"step {format}", "step", ours, {"PyTorch": theirs}, flops)
+        return Case(f"{title} {format}", "step", ours, {"PyTorch": theirs}, flops)
+
+    for (format,) in settings.combinations({"format": FORMATS}):
+        # First, or it would find the other case's kernels. The block stays open while its case is timed.
+        with tcdsl.options(dynamic="auto"):
+            count = steps_to_settle(format)
+            name, unit = f"steps to settle with no option set, {format}", "or more" if count == MOST_STEPS else ""
+            print(f"{name}: {count} {unit}", flush=True)
+            settings.note(name, count, unit)
+            yield case("step with no option set, settled", format)
+        yield case("step", format)
 
 
 def layer_cases(settings: Settings) -> Iterator[Case]:

@@ -81,7 +81,7 @@ class Stream:
 
 def most_kernels() -> int:
     """Each pass is a def of its own, though the operators and autograd hand out no Function for it."""
-    return max(value.kernel_count for value in gc.get_objects() if type(value) is Origin)
+    return max((value.kernel_count for value in gc.get_objects() if type(value) is Origin), default=0)
 
 
 def drawn(sizes: Sequence[Any]) -> list[Any]:

@@ -1,12 +1,13 @@
 """The benchmarks' peers compute what our side does."""
 
 import dataclasses
+import functools
 import itertools
 
 import pytest
 
-from benchmarks import extras, formulas, gpu, scaling
-from benchmarks.harness import Case, Settings, disagreements
+from benchmarks import dynamic_kernels, extras, formulas, gpu, scaling, size_streams
+from benchmarks.harness import TOLERANCES, Case, Settings, disagreements
 from benchmarks.workload import RESULTS, Workload, load
 from tests.support.sweeps import sweep
 
@@ -32,6 +33,7 @@ SMALL = {
     "gravity": {"N": 7, "D": 3},
 }
 CASES = itertools.product([*load(formulas.SOURCE), *load(extras.SOURCE)], RESULTS)
+STREAM_CASES = [(name, result) for name, stream in size_streams.STREAMS.items() for result in stream.results]
 QUICK = [("conv_bias_relu", "gradient"), ("cost_volume", "forward"), ("pixel_filter", "forward")]
 
 
@@ -73,3 +75,22 @@ def test_the_main_stage_is_the_one_with_the_most_arithmetic():
     assert scaling.main_chunks(call, [("Other", 500), ("W, O", 70), ("I", 3)]) == 70
     found = scaling.stages(call.kernel)
     assert scaling.main_chunks(call, found) == max(chunks for _, chunks in found) > 1
+
+
+@pytest.mark.parametrize(("name", "result"), sweep(STREAM_CASES, quick=[("scatter", "gradient")]))
+def test_a_stream_times_each_size_and_checks_it(name, result):
+    stream = size_streams.STREAMS[name]
+    assert len(set(stream.sizes)) == 100
+    measured = dataclasses.replace(stream, sizes=sorted(stream.sizes)[:3]).measure(result)
+    assert len(measured.ours) == len(measured.theirs) == 3
+    assert measured.error < TOLERANCES["float32"]
+
+
+@pytest.mark.parametrize("name", sweep(formulas.WORKLOADS, quick=["small_matmuls"]))
+def test_one_kernel_with_dynamic_sizes_serves_two_cases(name):
+    workload, kinds = dataclasses.replace(WORKLOADS[name], sizes=SMALL[name]), list(dynamic_kernels.CHANGING[name])
+    problem = functools.partial(dynamic_kernels.workload_problem, workload, "forward")
+    cases = list(dynamic_kernels.contests(name, problem, kinds[-1:], Settings({"dynamic": set(), "size": set()}, 1)))
+    assert [disagreements(case) for case in cases] == [{}, {}]
+    typical, changed = (case.ours for case in cases)
+    assert typical.func is changed.func and typical().shape != changed().shape

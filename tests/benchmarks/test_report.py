@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks import report, results
 from benchmarks.harness import Case, Machine, Settings, compete
-from benchmarks.results import Results, Timing
+from benchmarks.results import Results, Streamed, Timing
 
 PAGE = results.FILE.with_suffix(".md")
 
@@ -82,6 +82,19 @@ def test_the_page_shows_losses_and_keeps_its_prose(tmp_path):
     assert "| 2 | 2.00x | **0.50x** (blur gradient) | 50% | 1 |" in text
     assert "| a call | 2.35 ms |" in text and "one machine" in text and "400 GFLOP/s" in text
     assert "2.00" in "".join(ElementTree.parse(page.with_suffix(".svg")).getroot().itertext())
+
+
+def test_streams_are_saved_and_shown(tmp_path):
+    page, path = tmp_path / "page.md", tmp_path / "figures.json"
+    page.write_text(f"{report.START}\n{report.END}\n", encoding="utf-8")
+    streamed = measured()
+    streamed.streams = {"a forward": Streamed(2, 0.1, 0.8, 1.5, 1.0), "b forward": Streamed(3, 0.2, 0.1, 2.5, 0.125)}
+    results.save(path, "streams", streamed, is_partial=False)
+    results.save(path, "streams", measured(blur=0.9), is_partial=True)
+    report.write(results.load(path), page)
+    text = page.read_text(encoding="utf-8").replace("\N{MULTIPLICATION SIGN}", "x")
+    assert "| b forward | 3 | **0.50x** | 200 ms | 2.50 s | 0.125 s |" in text and "against PyTorch is 2.00x" in text
+    assert "| all | 1 | **0.90x** |" in text
 
 
 def test_the_published_tables_are_those_of_the_saved_figures(tmp_path):
