@@ -4,10 +4,18 @@ case = CASES["conv2d"]
 case.call(ops, *case.arguments(9))
 """
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+from torch.testing import assert_close
+
+import tcdsl
+from tcdsl.driver.prepared import PreparedCall
+from tcdsl.ops import formulas
+from tcdsl.support import untraced
+from tests.support.paths import ROOT
 
 CACHE = 512
 
@@ -90,7 +98,32 @@ CASES = {
     "avg_pool": on_images(lambda f, x: f.avg_pool2d(x, 3, 2, 1, count_include_pad=False)),
     "avg_pool_ceil": on_images(lambda f, x: f.avg_pool2d(x, 2, ceil_mode=True)),
     "max_pool": on_images(lambda f, x: f.max_pool2d(x, 3, 2, 1)),
-    "adaptive_avg_pool": on_images(lambda f, x: f.adaptive_avg_pool2d(x, (3, None))),
+    "adaptive_avg_pool": on_images(lambda f, x: f.adaptive_avg_pool2d(x, (3, 5))),
     "global_avg_pool": on_images(lambda f, x: f.adaptive_avg_pool2d(x, 1)),
     "adaptive_max_pool": on_images(lambda f, x: f.adaptive_max_pool2d(x, 3)),
 }
+
+
+def count_kernels(monkeypatch):
+    """From now on, by the name of their def. The operators start afresh, with none."""
+    counts, count = Counter(), PreparedCall.count_kernel
+
+    def spy(call):
+        before = call.origin.kernel_count
+        count(call)
+        counts[call.definition.name] += call.origin.kernel_count - before
+
+    monkeypatch.setattr(PreparedCall, "count_kernel", spy)
+    monkeypatch.setattr(untraced, "_names", {})
+    monkeypatch.setattr(formulas, "library", lambda name: tcdsl.load(ROOT / "library" / f"{name}.tc"))
+    return counts
+
+
+def assert_same(ours, theirs, arguments):
+    """Values, and the gradients for a random seed."""
+    arguments = [x.detach().requires_grad_(x.is_floating_point()) for x in arguments]
+    inputs = [x for x in arguments if x.requires_grad]
+    found, expected = ours(*arguments), theirs(*arguments)
+    assert_close(found, expected)
+    seed = torch.randn_like(expected)
+    assert_close(torch.autograd.grad(found, inputs, seed), torch.autograd.grad(expected, inputs, seed))
