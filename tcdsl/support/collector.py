@@ -3,8 +3,8 @@
 with collector_paused():
     code = assemble(lower(program, cpu), cpu)
 
-A compile makes some 100,000 objects and drops nearly all of them by its end. Searching them for cycles meanwhile takes
-a twentieth of its time.
+A compile makes very many small objects and drops nearly all of them by its end. Searching them for cycles meanwhile
+takes a twentieth of its time.
 """
 
 from __future__ import annotations

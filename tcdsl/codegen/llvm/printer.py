@@ -31,10 +31,9 @@ def print_llvm(kernel: LoopKernel, cpu: Cpu, entry: str = abi.ENTRY, is_standalo
         raise Error(f"the kernel cannot be called {entry!r}", hint="choose a name that the C library lacks")
     quoted = "".join(chr(c) if 32 <= c < 127 and c not in b'"\\' else f"\\{c:02X}" for c in entry.encode())
     function.b.finish(function.symbol, f'i32 @"{quoted}"(ptr %call)')
-    if not is_standalone:
-        module.definitions |= {
-            name: chunks.declaration(name) for name in chunks.FUNCTIONS if name in module.definitions
-        }
+    for symbol in chunks.FUNCTIONS:
+        if symbol in module.definitions and not is_standalone:
+            module.definitions[symbol] = chunks.declaration(symbol)
     return module.text(kernel.name)
 
 

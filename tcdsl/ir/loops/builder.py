@@ -200,10 +200,10 @@ class Builder:
             if isinstance(operand, Name):
                 parts.append(operand.name)
                 needed = max(needed, self._depths.get(operand.name, 0))
-            else:  # repr keeps 0.0 and -0.0 apart
-                parts.append(
-                    (repr(operand.value), operand.type, operand.lanes) if type(operand) is Literal else operand
-                )
+            elif isinstance(operand, Literal):
+                parts.append((repr(operand.value), operand.type, operand.lanes))  # repr keeps 0.0 and -0.0 apart
+            else:
+                parts.append(operand)
         key = tuple(parts)
         for scope in self._scopes[max(needed, self._horizon) :]:
             if key in scope.values:

@@ -118,12 +118,12 @@ class _Search:
         self.packed_axes = {
             s.expr: find_axes(s.element, nest.extents, tile.lane) for s in self.operands if s.expr in tile.packed
         }
-        self.whole_copies = {
+        self.whole_copies = {  # the elements in a copy of all of an operand, and the cycles to fetch them
             s.expr: (self._packed_size(s, nest.extents), self._traffic(s, *s.runs(nest.extents)))
             for s in self.operands
             if s.expr in tile.packed
         }
-        self.moved_by = {
+        self.moved_by = {  # the indices whose next block needs other elements of an operand
             s.expr: s.indices.union(nest.group_indices if is_fresh(nest, s) else ()) for s in self.operands
         }
         self.fetches: dict[Hashable, _Fetch] = {}
@@ -246,9 +246,8 @@ class _Search:
                 if splits == reduction_blocks:
                     times = [min(times[0], self._times_fetched(s, order, counts, splits)) for s in self.operands]
                 cycles, shared = self._shared_out(fixed, splits, fetches, times)
-                options.append(
-                    _Option(excess, cycles * self._idling(splits * left_blocks), blocks, order, splits, shared)
-                )
+                cycles *= self._idling(splits * left_blocks)
+                options.append(_Option(excess, cycles, blocks, order, splits, shared))
         return min(options, key=lambda option: option.cycles)
 
     def _fetch(self, source: Operand, blocks: Mapping[str, int]) -> _Fetch:

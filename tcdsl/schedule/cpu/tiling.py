@@ -105,13 +105,9 @@ class _Choices(Model):
             for index in dict.fromkeys(itertools.chain(*tap_sets))
         }
         is_packed = {expr: np.array([expr in packed for packed in packings])[:, None] for expr in packings[-1]}
-        cycles = (
-            Candidates(self, lane, width, units, sizes).cycles(is_packed).reshape(len(tap_sets) * len(packings), -1)
-        )
-        best = zip(
-            itertools.product(tap_sets, packings), cycles.argmin(1).tolist(), cycles.min(1).tolist(), strict=True
-        )
-        for (taps, packed), shape, least in best:
+        choices = list(itertools.product(tap_sets, packings))
+        cycles = Candidates(self, lane, width, units, sizes).cycles(is_packed).reshape(len(choices), -1)
+        for (taps, packed), shape, least in zip(choices, cycles.argmin(1), cycles.min(1).tolist(), strict=True):
             if least < math.inf:
                 chosen = {i: int(size[shape]) * (width if i == lane else 1) for i, size in shapes.items()}
                 chosen |= {index: extents[index] for index in taps}
