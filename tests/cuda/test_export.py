@@ -11,6 +11,7 @@ import pytest
 from tcdsl.cli import main
 from tests.support.cuda.machine import READ_ONLY, SET, UNSET, Memory, twin_of
 from tests.support.cuda.toolchain import compiled, require_compiler, tool
+from tests.support.exporting import FORMULA_SHAPES, FORMULAS, as_words
 
 SOURCE = """
 def layer(float(N, K) X, float(K, M) W, float gain) -> (Y) {
@@ -19,8 +20,13 @@ def layer(float(N, K) X, float(K, M) W, float gain) -> (Y) {
 }
 def take(float(N) X, int(M) P, int(M) D) -> (Y) { Y(i) = X(P(i) / D(i)) }
 def twice(num(N) stream) -> (workspace) { workspace(i) = 2 * stream(i) }
+def padded(float(t) X, int(M) P) -> (Y) { Y(i) = X(P(i)) ?? -1 }
+def squares(float(N) X, int M) -> (Copy, Y) {
+  Copy(n) = X(n)
+  Y(i) = X(i*i) where i in 0:M
+}
 """
-OK, BOUNDS, DIVISION, MEMORY, BAD_POINTER, _, DEVICE = range(7)
+OK, BOUNDS, DIVISION, MEMORY, BAD_POINTER, _, DEVICE, SIZE = range(8)
 
 # The few calls of CUDA's runtime that a launcher makes. A kernel is its name, and the GPU's memory is the host's.
 RUNTIME = """
@@ -57,7 +63,7 @@ HOOKS = {
 
 
 def export(folder, *arguments):
-    (folder / "source.tc").write_text(SOURCE)
+    (folder / "source.tc").write_text(SOURCE + FORMULAS)
     assert main(["export", str(folder / "source.tc"), "--target", "cuda", "-o", str(folder), *arguments]) == 0
 
 
@@ -72,7 +78,8 @@ class Simulated:
         kernels = "".join(f'const char {symbol}[] = "{symbol}";\n' for symbol in self.twin.parameter_counts)
         text = RUNTIME + kernels + host.replace(f'#include "{name}.h"', header)
         self.library = ctypes.CDLL(str(compiled("launcher.cpp", text, ["-shared", "-fPIC", "-Wall", "-Werror"])))
-        self.workspace_bytes = int(re.search(r"_WORKSPACE_BYTES (\d+)", header)[1])
+        if fixed := re.search(r"_WORKSPACE_BYTES (\d+)", header):
+            self.workspace_bytes = int(fixed[1])
         self.memories, self.launches, self.findings = {}, [], []
         self.is_full = self.is_broken = False
         self.hooks = {hook: kind(getattr(self, hook)) for hook, kind in HOOKS.items()}
@@ -95,7 +102,7 @@ class Simulated:
         self.launches.append((symbol, stream))
         if self.is_broken:
             return 999
-        addresses = [values[k][0] for k in range(self.twin.parameter_counts[symbol])]
+        addresses = [values[k][0] or 0 for k in range(self.twin.parameter_counts[symbol])]
         try:
             self.twin.launch(symbol, grid[:3], block[:3], shared_bytes, addresses, list(self.memories.values()))
         except AssertionError as finding:  # it cannot pass through C
@@ -111,25 +118,35 @@ class Simulated:
         return array
 
     def call(self, name, *arguments):
-        addresses = [a.ctypes.data if isinstance(a, np.ndarray) else a for a in arguments]
-        status = self.library[name](*map(c_void_p, addresses))
+        status = self.library[name](*as_words(arguments))
         assert self.findings == []
         return status
+
+
+def check_gradient(gpu, N, K, M, skew, sizes=()):
+    rng, before = np.random.default_rng(0), len(gpu.memories)
+    X, W, gain, d_Y = (rng.uniform(-1, 1, shape).astype(np.float32) for shape in [(N, K), (K, M), 1, (N, M)])
+    inputs = [gpu.array(values, skew=skew) for values in (X, W, gain, d_Y)]
+    outputs = [gpu.array(values, UNSET, skew) for values in (X, W, gain)]
+    assert gpu.call("layer_grad", *sizes, *inputs, *outputs) == OK
+    squashed = np.tanh(X.astype(float) @ W)
+    d_H = d_Y * gain * (1 - squashed**2)
+    for found, expected in zip(outputs, [d_H @ W.T, X.T @ d_H, (d_Y * squashed).sum()], strict=True):
+        np.testing.assert_allclose(found, expected, rtol=0, atol=1e-5 * np.abs(expected).max(initial=0))
+    assert len(gpu.memories) == before + 7  # the workspace was freed
 
 
 @pytest.mark.parametrize("skew", [0, 4])
 def test_a_gradient(tmp_path, skew):
     export(tmp_path, "layer", "--size", "N=24,K=16,M=12", "--grad")
-    gpu, rng = Simulated(tmp_path, "layer_grad"), np.random.default_rng(0)
-    X, W, gain, d_Y = (rng.uniform(-1, 1, shape).astype(np.float32) for shape in [(24, 16), (16, 12), 1, (24, 12)])
-    inputs = [gpu.array(values, skew=skew) for values in (X, W, gain, d_Y)]
-    outputs = [gpu.array(values, UNSET, skew) for values in (X, W, gain)]
-    assert gpu.call("layer_grad", *inputs, *outputs) == OK
-    squashed = np.tanh(X.astype(float) @ W)
-    d_H = d_Y * gain * (1 - squashed**2)
-    for found, expected in zip(outputs, [d_H @ W.T, X.T @ d_H, (d_Y * squashed).sum()], strict=True):
-        np.testing.assert_allclose(found, expected, rtol=0, atol=1e-5 * np.abs(expected).max())
-    assert len(gpu.memories) == 7  # the workspace was freed
+    check_gradient(Simulated(tmp_path, "layer_grad"), 24, 16, 12, skew)
+
+
+def test_a_gradient_at_many_sizes(tmp_path):
+    export(tmp_path, "layer", "--size", "N=24,K=16,M=12", "--dynamic", "M,N", "--grad")
+    gpu = Simulated(tmp_path, "layer_grad")
+    for N, M, skew in (24, 12, 0), (1, 1, 0), (0, 5, 0), (3, 0, 4), (70, 33, 4), (37, 40, 0):
+        check_gradient(gpu, N, 16, M, skew, sizes=(M, N))
 
 
 def test_alignment_chooses_the_kernels(tmp_path):
@@ -167,20 +184,57 @@ def test_a_stream_and_failures(tmp_path):
     assert len(gpu.memories) == 5
 
 
+def test_a_workspace_for_run_time_sizes_stands_in_for_empty_arrays(tmp_path):
+    export(tmp_path, "padded", "--dynamic", "t,M")
+    gpu, size, stream = Simulated(tmp_path, "padded"), np.zeros(1, np.int64), 0x1230
+    P, Y = gpu.array(np.int32([1, 0, 5])), gpu.array(np.empty(3, np.float32), UNSET)
+    assert gpu.call("padded_workspace_bytes", 0, 3, size) == OK
+    workspace = gpu.on_allocate(int(size[0]))
+    for length, X, expected in (0, None, [-1] * 3), (0, 1, [-1] * 3), (2, gpu.array(np.float32([7, 8])), [8, 7, -1]):
+        assert gpu.call("padded_async", length, 3, X, P, Y, workspace, stream) == OK
+        assert (gpu.call("padded_wait", workspace, stream), Y.tolist()) == (OK, expected)
+    assert gpu.call("padded", 0, 0, None, None, None) == OK
+    assert gpu.call("padded", 1, 3, None, P, Y) == gpu.call("padded_workspace_bytes", 0, 3, None) == BAD_POINTER
+
+
+def test_shapes_are_exact_or_refused(tmp_path):
+    export(tmp_path, "formulas", "--dynamic", "A,B,C,shift")
+    gpu = Simulated(tmp_path, "formulas")
+    for sizes, expected in FORMULA_SHAPES:
+        shape = np.full(3, -7)
+        assert gpu.call("formulas_Y_shape", *sizes, shape) == (OK if expected else SIZE), sizes
+        assert tuple(shape) == (expected or (-7, -7, -7))
+        if not expected:
+            assert gpu.call("formulas_workspace_bytes", *sizes, shape) == SIZE
+            assert gpu.call("formulas", *sizes, 256, 512) == gpu.call("formulas_async", *sizes, 256, 512, 0, 0) == SIZE
+    assert gpu.launches == []
+
+
+def test_sizes_that_only_the_kernel_finds_wrong(tmp_path):
+    export(tmp_path, "squares", "--dynamic", "N,M")
+    gpu, values = Simulated(tmp_path, "squares"), np.arange(10, dtype=np.float32)
+    X, Copy, Y = gpu.array(values), gpu.array(-values, SET), gpu.array(-values, SET)
+    assert gpu.call("squares", 10, 5, X, Copy, Y) == SIZE
+    assert Copy.tolist() == Y.tolist() == (-values).tolist()
+    assert (gpu.call("squares", 10, 4, X, Copy, Y), Y[:4].tolist()) == (OK, [0, 1, 4, 9])
+
+
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not installed")
 def test_nvcc_builds_several_kernels_into_a_c_program(tmp_path):
     export(tmp_path, "take", "--size", "N=4,M=3")
     export(tmp_path, "twice", "--size", "N=262144", "--dtype", "half")
     export(tmp_path, "twice", "--size", "N=0", "--name", "empty")
+    export(tmp_path, "padded", "--dynamic", "t,M")
     (tmp_path / "caller.c").write_text("""
         #include "empty.h"
+        #include "padded.h"
         #include "take.h"
         #include "twice.h"
         int main(void) {
           return empty_async(0, 0, 0, 0) != TCDSL_OK || take_async(0, 0, 0, 0, 0, 0) != TCDSL_ERROR_POINTER ||
-                 twice_async(0, 0, 0, 0) != TCDSL_ERROR_POINTER;
+                 twice_async(0, 0, 0, 0) != TCDSL_ERROR_POINTER || padded(-1, 0, 0, 0, 0) != TCDSL_ERROR_SIZE;
         }
     """)
-    files = "take.cu", "twice.cu", "empty.cu", "caller.c"
+    files = "take.cu", "twice.cu", "empty.cu", "padded.cu", "caller.c"
     tool("nvcc", "-arch=sm_80", "-Werror=all-warnings", "-Xcompiler=-Wall,-Werror", *files, directory=tmp_path)
     assert tool(tmp_path / "a.out") == ""  # none of these calls needs a GPU
