@@ -1,14 +1,22 @@
 """Objects exported with --dynamic: their values at many sizes, their shape functions, and sizes that do not fit."""
 
+import random
 import shutil
 
 import numpy as np
 import pytest
 
 import tcdsl
+from tcdsl.api.function import routine_of
+from tcdsl.arith.sizes import shape_of
+from tcdsl.ir.dtypes import dtype_of
 from tests.compatibility.releases import FOLDER
+from tests.support.defs import as_tuple, run
 from tests.support.exporting import FORMULA_SHAPES, FORMULAS, Status, build, execute, export, loaded
 from tests.support.paths import ROOT
+from tests.support.properties import assert_same
+from tests.support.random_programs import random_case
+from tests.support.random_sizes import other_sizes, random_names, resized, sizes_of
 from tests.support.sweeps import sweep
 
 BLUR = """
@@ -74,14 +82,14 @@ def test_its_header_and_a_released_one_meet(blur, order):
 
 def test_shapes_are_exact_or_refused(tmp_path):
     assert export(tmp_path, FORMULAS, "--dynamic", "A,B,C,shift") == 0
-    shape_of, run = loaded(tmp_path, "formulas", "formulas_Y_shape"), loaded(tmp_path, "formulas")
+    measure, formulas = loaded(tmp_path, "formulas", "formulas_Y_shape"), loaded(tmp_path, "formulas")
     for sizes, expected in FORMULA_SHAPES:
         shape = np.full(3, -7)
-        assert shape_of(*sizes, shape) == (Status.OK if expected else Status.ERROR_SIZE), sizes
+        assert measure(*sizes, shape) == (Status.OK if expected else Status.ERROR_SIZE), sizes
         assert tuple(shape) == (expected or (-7, -7, -7))
         if not expected:
-            assert run(*sizes, shape, shape) == Status.ERROR_SIZE
-    assert shape_of(*FORMULA_SHAPES[0][0], None) == Status.ERROR_POINTER
+            assert formulas(*sizes, shape, shape) == Status.ERROR_SIZE
+    assert measure(*FORMULA_SHAPES[0][0], None) == Status.ERROR_POINTER
 
 
 def test_scratch_memory_that_cannot_be_had_or_counted(tmp_path):
@@ -162,3 +170,39 @@ def test_a_named_processor(tmp_path, cpu):
     code = (tmp_path / "formulas.o").read_bytes()
     assert code.startswith(b"\x7fELF") and b"formulas_Y_shape" in code
     assert b"__mulo" not in code  # LLVM's own library, which libgcc does not replace
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("ignore::tcdsl.check.ExtentWarning")
+@pytest.mark.parametrize("seed", range(40))
+def test_a_random_program_takes_and_refuses_the_sizes_that_the_interpreter_does(tmp_path, seed):
+    rng, case = random.Random(f"export {seed}"), random_case(seed, "whole")
+    function, arguments = tcdsl.define(case.source).f, list(case.arguments.values())
+    definition = routine_of(function).definition
+    names, sizes = random_names(rng, function, arguments), sizes_of(function, arguments)
+    rng.shuffle(names)
+    given = ",".join(f"{name}={value}" for name, value in sizes.items())
+    assert export(tmp_path, case.source, "f", "--size", given, "--dynamic", ",".join(names)) == 0
+    for _ in range(8):
+        values, first = resized(function, arguments, sizes), [sizes[name] for name in names]
+        inputs = [
+            np.array(x, dtype_of(p.type), order="C")
+            for p, x in zip(definition.parameters, values, strict=True)
+            if not p.static
+        ]
+        outputs = []
+        for name in definition.outputs:
+            shape = np.zeros(len(definition.tensors[name].shape), np.int64)
+            loaded(tmp_path, "f", f"f_{name}_shape")(*first, shape)
+            outputs.append(np.ones(shape, dtype_of(definition.tensors[name].type)))
+        before = tuple(map(np.copy, outputs))
+        status = loaded(tmp_path, "f")(*first, *inputs, *outputs)
+        if status == Status.OK:
+            assert_same(tuple(outputs), as_tuple(run(function, *values, target="reference", out=before)), case.family)
+        else:
+            assert status != Status.ERROR_SIZE or all(map(np.array_equal, outputs, before))
+            tensors = [definition.tensors[name] for name in definition.outputs]
+            out = tuple(np.ones(np.maximum(shape_of(t, sizes), 0).astype(int), dtype_of(t.type)) for t in tensors)
+            with pytest.raises(tcdsl.Error):
+                run(function, *values, target="reference", out=out)
+        sizes = other_sizes(rng, function, arguments, names)
