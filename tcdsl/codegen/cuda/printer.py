@@ -29,12 +29,17 @@ _MAX_TITLE = 40
 
 
 @with_deep_stack
-def print_cuda(loops: LoopKernel, gpu: Gpu, prefix: str = "") -> CudaModule:
-    """All symbols start with `prefix` and the kernel's name, so several modules can share a file."""
+def print_cuda(loops: LoopKernel, gpu: Gpu, prefix: str = "", stops_on_failure: bool = False) -> CudaModule:
+    """All symbols start with `prefix` and the kernel's name, so several modules can share a file.
+
+    With `stops_on_failure`, the entries after a failed check write nothing.
+    """
     stem = plain(prefix + loops.name)
-    entries, functions = [], []
+    entries, functions = list[Entry](), []
     for number, (title, launch) in enumerate(_launches(fold_lets(drop_unused(loops.body)), "")):
-        entry, text = _function(f"{stem}_{number}_{plain(title)[:_MAX_TITLE]}", launch, loops.arguments, stem)
+        symbol = f"{stem}_{number}_{plain(title)[:_MAX_TITLE]}"
+        may_stop = stops_on_failure and any(earlier.can_fail for earlier in entries)
+        entry, text = _function(symbol, launch, loops.arguments, stem, may_stop)
         entries.append(entry)
         functions.append(text)
     code = "\n\n".join(functions)
@@ -56,7 +61,9 @@ def _launches(block: Block, title: str) -> Iterator[tuple[str, Launch]]:
             raise CompilerBug(f"a {instruction.__class__.__name__} stands outside any launch")
 
 
-def _function(symbol: str, launch: Launch, arguments: tuple[Buffer, ...], stem: str) -> tuple[Entry, str]:
+def _function(
+    symbol: str, launch: Launch, arguments: tuple[Buffer, ...], stem: str, may_stop: bool
+) -> tuple[Entry, str]:
     function = FunctionWriter(arguments)
     places = ((launch.block, most(launch.blocks), "blockIdx"), (launch.thread, launch.threads, "threadIdx"))
     bound = [(function.bind(name, (0, count - 1)), source) for name, count, source in places]
@@ -65,12 +72,13 @@ def _function(symbol: str, launch: Launch, arguments: tuple[Buffer, ...], stem: 
     shared, dynamic_bytes = _shared({b: name for b, name in function.buffers.items() if b.space is Space.SHARED})
     start = [f"using namespace {stem}_helpers;"] * bool(definitions("\n".join([*function.formulas, body]))) + shared
     start += [f"const {declared} = {source}.x;" for declared, source in bound if declared.split()[-1] in words]
-    start += function.formulas
+    start += function.formulas + ["if (error[0] != 0) return;"] * may_stop
+    can_fail = function.can_fail or may_stop
 
     buffers = [buffer for buffer in function.buffers if buffer.space is not Space.SHARED]
     buffers.sort(key=lambda buffer: (buffer.space.value, typical(buffer.position)))
     symbols = tuple(sorted(function.symbols, key=lambda symbol: symbol.number))
-    parameters = [_parameter(function, buffer) for buffer in buffers] + ["long long *error"] * function.can_fail
+    parameters = [_parameter(function, buffer) for buffer in buffers] + ["long long *error"] * can_fail
     parameters += [f"long long {function.symbols[each]}" for each in symbols]
     notes = [f"grid {launch.blocks}", f"block {launch.threads}"]
     notes += [f"{dynamic_bytes} bytes of dynamic shared memory"] * bool(dynamic_bytes)
@@ -85,7 +93,7 @@ def _function(symbol: str, launch: Launch, arguments: tuple[Buffer, ...], stem: 
     ]
     pointers = tuple(Pointer(buffer.space, buffer.position) for buffer in buffers)
     grid, block = (launch.blocks, 1, 1), (launch.threads, 1, 1)
-    entry = Entry(symbol, grid, block, dynamic_bytes, pointers, function.can_fail, function.is_reproducible, symbols)
+    entry = Entry(symbol, grid, block, dynamic_bytes, pointers, can_fail, function.is_reproducible, symbols)
     return entry, "\n".join(lines)
 
 
