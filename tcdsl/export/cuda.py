@@ -11,14 +11,15 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from string import Template
 
 from tcdsl.arith.extents import Extent, maximum
 from tcdsl.arith.integers import round_up
+from tcdsl.arith.sizes import MAX_BYTES
 from tcdsl.codegen import abi
 from tcdsl.codegen.cuda import CudaModule, print_cuda
-from tcdsl.codegen.cuda.module import Entry
 from tcdsl.driver.cuda import CudaCall
 from tcdsl.export.cuda_sizes import HostSizes
 from tcdsl.export.header import header, prototype
@@ -28,7 +29,6 @@ from tcdsl.ir.loops.nodes import Space
 
 _RECORD_BYTES = round_up(8 * abi.ERROR_WORDS, 256)  # what follows it stays aligned
 _READABLE = _RECORD_BYTES - 16  # where kernels with run-time sizes may read one element of an empty array
-_MAX_GRID = 2**31 - 1
 _STREAM = "struct CUstream_st *stream"  # a cudaStream_t, in a header that needs none of CUDA's
 _FAILURES = {
     Status.ERROR_MEMORY: "the GPU has no memory for the workspace",
@@ -60,18 +60,22 @@ return statuses[site[0] + record[site[1]]];""")
 
 
 def cuda_files(interface: Interface, call: CudaCall) -> dict[str, bytes]:
-    name, parameters, modules = interface.name, interface.parameters(), _modules(interface.name, call)
+    name, parameters, modules = interface.name, interface.parameters(), _modules(interface, call)
     entries = [entry for module in modules for entry in module.entries]
     can_fail = any(entry.can_fail for entry in entries)
     record_bytes = _RECORD_BYTES if can_fail or interface.symbols else 0
     workspace_bytes = record_bytes + maximum(*(module.workspace_bytes for module in modules))
-    sizes = HostSizes(interface, SizeTable(interface, [workspace_bytes, *_needs(entries, record_bytes)]))
-    fields = {
+    offsets = [record_bytes + p.position for entry in entries for p in entry.pointers if p.space is Space.WORKSPACE]
+    needs = [workspace_bytes, MAX_BYTES - workspace_bytes, *offsets, *(entry.grid[0] for entry in entries)]
+    sizes = HostSizes(interface, SizeTable(interface, needs))
+    by_sizes = (
+        _for_run_time_sizes(sizes, workspace_bytes) if interface.symbols else _for_fixed(interface, workspace_bytes)
+    )
+    fields = by_sizes | {
         "name": name,
         "blocking": prototype(name, parameters),
         "enqueuing": prototype(f"{name}_async", [*parameters, "void *workspace", _STREAM]),
         "waiting": prototype(f"{name}_wait", ["const void *workspace", _STREAM]),
-        **(_for_run_time_sizes(sizes, workspace_bytes) if interface.symbols else _for_fixed(name, workspace_bytes)),
     }
     wait = "(void)workspace;\nreturn tcdsl_status(cudaStreamSynchronize(stream));"
     if can_fail:
@@ -82,7 +86,6 @@ def cuda_files(interface: Interface, call: CudaCall) -> dict[str, bytes]:
         fields,
         count=len(interface.arrays),
         inputs=interface.input_count,
-        bytes=_listed([sizes.cast(size, "uintptr_t") for size in interface.byte_counts]),
         alignments=_listed([array.type.bytes for array in interface.arrays]),
         pointers=_listed([parameter_name(array) for array in interface.arrays]),
         launches=textwrap.indent("\n".join(lines), "  "),
@@ -98,11 +101,13 @@ def cuda_files(interface: Interface, call: CudaCall) -> dict[str, bytes]:
     }
 
 
-def _for_fixed(name: str, workspace_bytes: Extent) -> dict[str, str]:
+def _for_fixed(interface: Interface, workspace_bytes: Extent) -> dict[str, str]:
     """The fields of the templates that depend on the kind of sizes."""
+    macro = f"{interface.name}_WORKSPACE_BYTES"
     return {
-        "workspace": f"#define {name}_WORKSPACE_BYTES {workspace_bytes}ull",
-        "workspace_bytes": f"{name}_WORKSPACE_BYTES",
+        "workspace": f"#define {macro} {workspace_bytes}ull",
+        "workspace_bytes": macro,
+        "bytes": _listed(interface.byte_counts),
         "storage": "static ",
         **dict.fromkeys(["size_functions", "sizes_parameter", "sizes", "measuring"], ""),
     }
@@ -112,6 +117,7 @@ def _for_run_time_sizes(sizes: HostSizes, workspace_bytes: Extent) -> dict[str, 
     return {
         "workspace": f"{sizes.workspace_prototype};",
         "workspace_bytes": sizes.text(workspace_bytes),
+        "bytes": _listed([f"(uintptr_t){size}" for size in sizes.byte_counts]),
         "storage": "",
         "size_functions": "".join(f"{definition}\n\n" for definition in sizes.definitions(workspace_bytes)),
         "sizes_parameter": ", const int64_t *sizes",
@@ -120,27 +126,21 @@ def _for_run_time_sizes(sizes: HostSizes, workspace_bytes: Extent) -> dict[str, 
     }
 
 
-def _needs(entries: Sequence[Entry], record_bytes: int) -> Iterator[Extent]:
-    """What `_launches` reads from the table of sizes, and the condition that CUDA takes each grid."""
-    for entry in entries:
-        yield from (entry.grid[0], _MAX_GRID - entry.grid[0])
-        yield from (record_bytes + p.position for p in entry.pointers if p.space is Space.WORKSPACE)
-
-
-def _modules(name: str, call: CudaCall) -> list[CudaModule]:
+def _modules(interface: Interface, call: CudaCall) -> list[CudaModule]:
     """The kernels for pointers that are multiples of 16, then those for any, unless they are the same."""
-    wide, narrow = (replace(call.lower(aligned=aligned), name=name) for aligned in (True, False))
-    general = print_cuda(narrow, call.gpu, "tcdsl_any_")
-    if print_cuda(wide, call.gpu, "tcdsl_any_") == general:
+    wide, narrow = (replace(call.lower(aligned=aligned), name=interface.name) for aligned in (True, False))
+    printed = partial(print_cuda, gpu=call.gpu, stops_on_failure=interface.kernel_checks_sizes)
+    general = printed(narrow, prefix="tcdsl_any_")
+    if printed(wide, prefix="tcdsl_any_") == general:
         return [general]
-    return [print_cuda(wide, call.gpu, "tcdsl_aligned_"), general]
+    return [printed(wide, prefix="tcdsl_aligned_"), general]
 
 
 def _enqueue(interface: Interface, modules: Sequence[CudaModule], sizes: HostSizes, record_bytes: int) -> Iterator[str]:
     if interface.symbols:
         yield "const void *const readable[] = {"
-        for k, size in enumerate(interface.byte_counts):
-            yield f"  {sizes.text(size)} != 0 ? pointers[{k}] : workspace + {_READABLE},"
+        for k, size in enumerate(sizes.byte_counts):
+            yield f"  {size} != 0 ? pointers[{k}] : workspace + {_READABLE},"
         yield "};\npointers = readable;"
     launches = ["\n".join(_launches(module, sizes, record_bytes)) for module in modules]
     if len(modules) == 1:
@@ -169,7 +169,7 @@ def _launches(module: CudaModule, sizes: HostSizes, record_bytes: int) -> Iterat
         if entry.symbols:
             yield f"  long long symbols[] = {{{_listed([sizes.text(symbol) for symbol in entry.symbols])}}};"
         yield f"  void *arguments[] = {{{_listed(addresses or ['values'])}}};"
-        grid = _listed([sizes.cast(count, "unsigned") for count in entry.grid])
+        grid = _listed([sizes.text(count) for count in entry.grid])
         launch = (
             f"error = cudaLaunchKernel(kernel, dim3({grid}), dim3{entry.block}, arguments, "
             f"{entry.shared_bytes}, stream);"

@@ -33,8 +33,9 @@ class HostSizes:
             return f"sizes[{self._symbols.index(value)}]"
         return f"sizes[{len(self._symbols) + self._table.place(value)}]"
 
-    def cast(self, value: Extent, type: str) -> str:
-        return str(value) if isinstance(value, int) else f"({type}){self.text(value)}"
+    @property
+    def byte_counts(self) -> list[str]:
+        return [f"sizes[{len(self._symbols) + k}]" for k in range(len(self._interface.arrays))]
 
     @property
     def measuring(self) -> list[str]:

@@ -91,6 +91,11 @@ class Interface:
         assert len(sites) == len(self.call.program.sites)
         return sites
 
+    @property
+    def kernel_checks_sizes(self) -> bool:
+        """Whether some sizes that meet all `conditions` may still be refused, by the kernel's first steps."""
+        return bool(self.dynamic) and not all(site.reads_data for site in self.sites)
+
     def status_table(self) -> list[int]:
         """With `t` this table and `r` an error record from `site`, the status is `t[t[2*site] + r[t[2*site + 1]]]`."""
         places: list[int] = []
