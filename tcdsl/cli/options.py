@@ -175,7 +175,7 @@ def choose(program: Program, arguments: argparse.Namespace) -> Function:
         hint = f"name one after the file: {', '.join(program)}" if len(program) else "add one"
         raise ArgumentError(f"{arguments.file} has {len(program)} defs", hint=hint)
     if arguments.name is not None and arguments.name not in list(program):
-        _refuse_stray_word(arguments.name, program)
+        _refuse_stray_word(arguments.name, program, getattr(arguments, "dynamic", None))
     function = program[next(iter(program)) if arguments.name is None else arguments.name]
     types = {parameter.type for parameter in routine_of(function).definition.parameters}
     if getattr(arguments, "dtype", None) not in (None, Type.FLOAT32, *types) and Type.NUM not in types:
@@ -185,14 +185,14 @@ def choose(program: Program, arguments: argparse.Namespace) -> Function:
     return function if wrt is None else grad(function, wrt or None)
 
 
-def _refuse_stray_word(word: str, program: Program) -> None:
+def _refuse_stray_word(word: str, program: Program, dynamic: Sequence[str] | None) -> None:
     """A space in a list, as in `--size N=8 C=64` or `--wrt A B`, leaves a word where NAME goes."""
     if "=" in word:
         raise argparse.ArgumentTypeError(f"{word} is not the name of a def; sizes are written --size N=8,C=64")
     if word in _input_names(program):
         raise argparse.ArgumentTypeError(f"{word} is an input, not a def; join inputs with commas: A,{word}")
-    if any(word in size_names(routine_of(program[name]).definition) for name in program):
-        raise argparse.ArgumentTypeError(f"{word} is a size, not a def; join sizes with commas: --dynamic N,{word}")
+    if dynamic and any(word in size_names(routine_of(program[name]).definition) for name in program):
+        raise argparse.ArgumentTypeError(f"{word} is a size, not a def; join sizes with commas: {dynamic[-1]},{word}")
 
 
 def given_sizes(definition: Def, pairs: list[tuple[str, int]]) -> dict[str, int]:
