@@ -23,7 +23,7 @@ from tcdsl.driver.options import using
 from tcdsl.driver.spec import DEFAULT_TYPICAL, Dynamic
 from tcdsl.ir.dtypes import STORED_TYPES, dtype_of, type_of
 from tcdsl.ir.types import Type, promote
-from tcdsl.support.errors import ArgumentError, ShapeError, Source, Span
+from tcdsl.support.errors import ArgumentError, Error, ShapeError, Source, Span
 from tcdsl.support.spelling import counted
 from tcdsl.support.untraced import is_compiling
 
@@ -70,6 +70,19 @@ def _describe(array: Any, position: int) -> Operand:
 
 @functools.lru_cache(maxsize=1024)
 def _function(spec: str, operands: tuple[Operand, ...]) -> Function:
+    """With no order of contraction to choose, it only matters which sizes are equal and which are 1."""
+    if len(operands) < 3:
+        numbers = {1: 1}
+        alike = [(tuple([numbers.setdefault(n, len(numbers) + 1) for n in shape]), type) for shape, type in operands]
+        try:
+            return _written(spec, tuple(alike))
+        except Error:  # which is raised again below, with the real sizes
+            pass
+    return _written(spec, operands)
+
+
+@functools.lru_cache(maxsize=256)
+def _written(spec: str, operands: tuple[Operand, ...]) -> Function:
     inputs, output = _Subscripts(spec).labels([shape for shape, _ in operands])
     operands = _with_typical_sizes(inputs, operands)
     shapes = [shape for shape, _ in operands]

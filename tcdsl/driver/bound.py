@@ -1,7 +1,7 @@
 """A kernel with run-time sizes, at the sizes of one call. It runs as a PreparedCall for exact sizes does.
 
 call = routine.bind(layouts, num)
-call.symbols, call.layouts   ->  [8], [((8,), (1,), float32)]
+call.symbols, call.layouts   ->  (8,), [((8,), (1,), float32)]
 call.run([x, 2], [y])
 """
 
@@ -23,7 +23,7 @@ class BoundCall:
     __slots__ = ("allocators", "layouts", "prepared", "symbols", "updated", "uses_left", "work")
 
     def __init__(
-        self, prepared: PreparedCall, symbols: list[int], layouts: list[OutputLayout], work: int, is_row_major: bool
+        self, prepared: PreparedCall, symbols: Sequence[int], layouts: list[OutputLayout], work: int, is_row_major: bool
     ) -> None:
         self.prepared, self.symbols, self.layouts = prepared, symbols, layouts
         self.work = work  # an estimate, in nanoseconds
@@ -51,7 +51,7 @@ class BoundCall:
         return launch and partial(_launch, launch, self.symbols, place)
 
 
-def _launch(launch: EntryPoint, symbols: list[int], place: Place | None, addresses: Sequence[int]) -> None:
+def _launch(launch: EntryPoint, symbols: Sequence[int], place: Place | None, addresses: Sequence[int]) -> None:
     if 0 in addresses:  # such a kernel may read one element of an empty array
         readable, _owner = place.allocate(8) if place else (READABLE, None)
         addresses = [address or readable for address in addresses]

@@ -10,6 +10,7 @@ many calls with N = 1         ->  the general one, and in time one for the class
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -150,19 +151,17 @@ class Families:
     def __init__(self, origin: Origin, first: CallSignature) -> None:
         self._origin = origin
         constants = constant_names(origin.bound(first.num))
-        self._positions = [position for position, (name, _) in enumerate(first.sizes) if name in constants]
+        positions = [position for position, (name, _) in enumerate(first.sizes) if name in constants]
+        self._constants = operator.itemgetter(slice(0), *positions)  # the slice lets there be none
         self._by_constants: Lru[list[Family]] = Lru(_MAX_CONSTANTS)
-        self._by_constants.put(self._constants([size for _, size in first.sizes]), [Family(origin, first)])
+        self._by_constants.put(self._constants(tuple([size for _, size in first.sizes])), [Family(origin, first)])
 
-    def _constants(self, sizes: Sequence[object]) -> tuple[object, ...]:
-        return tuple(map(sizes.__getitem__, self._positions)) if self._positions else ()
-
-    def of(self, sizes: Sequence[int]) -> Sequence[Family]:
+    def of(self, sizes: tuple[int, ...]) -> Sequence[Family]:
         """Those that a call with these sizes may be of."""
         return self._by_constants.get(self._constants(sizes)) or ()
 
     def admit(
-        self, signature: CallSignature, layouts: Layouts, sizes: Sequence[int], prepare: Prepare
+        self, signature: CallSignature, layouts: Layouts, sizes: tuple[int, ...], prepare: Prepare
     ) -> Family | None:
         """For a call that no kernel fits: its family, with a wider one. None if it is to get an exact kernel."""
         families = self._by_constants.put(self._constants(sizes), [])

@@ -5,7 +5,7 @@ evaluator(((n, 768), (n + 3) // 4), count=1)(10)   ->  ((10, 768), 3)
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 if TYPE_CHECKING:
@@ -21,26 +21,44 @@ _OPERATIONS = {
 }
 
 
-def evaluator(extents: Extents, count: int) -> Callable[..., Any]:
-    """It takes the values of `count` symbols by their numbers, and gives tuples that are nested as `extents` is.
+class FunctionText:
+    """The lines of one function, in which symbol 0 is `s0`. They hold only numbers and numbered names."""
 
-    Its text holds only numbers and numbered names.
-    """
-    names: dict[str, str] = {}  # of each step, so that a repeated one is done once
+    def __init__(self, parameters: Iterable[str]) -> None:
+        self._lines = [f"def function({', '.join(parameters)}):"]
+        self._steps: dict[str, str] = {}  # the name of each, so that a repeated one is done once
 
-    def step(op: str, left: str, right: str) -> str:
-        return names.setdefault(_OPERATIONS[op].format(left, right), f"t{len(names)}")
+    def add(self, line: str) -> None:
+        self._lines.append(line)
 
-    def text(item: Extents) -> str:
+    def value(self, item: Extents) -> str:
+        """A name or a number, or tuples of those. It adds the lines that work them out."""
         if isinstance(item, int):
             return f"{item:d}"
         if isinstance(item, Sequence):
-            return f"({''.join([f'{text(part)}, ' for part in item])})"
-        return item.fold("{:d}".format, lambda symbol: f"s{symbol.number:d}", step)
+            return listed(map(self.value, item))
+        return item.fold("{:d}".format, lambda symbol: f"s{symbol.number:d}", self._step)
 
-    result = text(extents)
-    lines = [f"def evaluate({', '.join(f's{number}' for number in range(count))}):"]
-    lines += [*(f"{name} = {formula}" for formula, name in names.items()), f"return {result}"]
-    scope: dict[str, Callable[..., Any]] = {}
-    exec("\n    ".join(lines), {}, scope)
-    return scope["evaluate"]
+    def _step(self, op: str, left: str, right: str) -> str:
+        formula = _OPERATIONS[op].format(left, right)
+        if formula not in self._steps:
+            self._steps[formula] = name = f"t{len(self._steps)}"
+            self.add(f"{name} = {formula}")
+        return self._steps[formula]
+
+    def function(self, **constants: object) -> Callable[..., Any]:
+        defined: dict[str, Callable[..., Any]] = {}
+        exec("\n    ".join(self._lines), constants, defined)
+        return defined["function"]
+
+
+def listed(items: Iterable[str]) -> str:
+    """The text of a tuple."""
+    return f"({''.join([f'{item}, ' for item in items])})"
+
+
+def evaluator(extents: Extents, count: int) -> Callable[..., Any]:
+    """It takes the values of `count` symbols by their numbers, and gives tuples that are nested as `extents` is."""
+    text = FunctionText(f"s{number}" for number in range(count))
+    text.add(f"return {text.value(extents)}")
+    return text.function()
