@@ -5,7 +5,6 @@ from functools import partial
 import pytest
 import torch
 import torch.nn.functional as F
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.export import Dim
 
 from tcdsl import ops
@@ -36,10 +35,10 @@ def test_eagerly(name, kernels):
 
 @pytest.mark.parametrize("name", sweep(CASES, quick=["conv2d_batch"]))
 def test_one_compiled_graph(name, kernels):
-    case, counter = CASES[name], CompileCounterWithBackend("aot_eager")
-    ours = torch.compile(lambda *args: case.call(ops, *args), backend=counter, dynamic=True, fullgraph=True)
-    assert_few_kernels(ours, case, TRACED_SIZES, kernels)
-    assert counter.frame_count == 1
+    case = CASES[name]
+    ours = torch.compile(lambda *args: case.call(ops, *args), backend="aot_eager", dynamic=True, fullgraph=True)
+    with torch._dynamo.config.patch(error_on_recompile=True):
+        assert_few_kernels(ours, case, TRACED_SIZES, kernels)
 
 
 # Export refuses PyTorch's own operators in these two, for the guards of a slice and of `ceil_mode`.

@@ -13,8 +13,10 @@ from torch.testing import assert_close
 
 import tcdsl
 from tcdsl.driver.prepared import PreparedCall
+from tcdsl.interop.pytorch import custom_op
 from tcdsl.ops import formulas
 from tcdsl.support import untraced
+from tcdsl.support.lru import Lru
 from tests.support.paths import ROOT
 
 CACHE = 512
@@ -114,6 +116,7 @@ def count_kernels(monkeypatch):
         counts[call.definition.name] += call.origin.kernel_count - before
 
     monkeypatch.setattr(PreparedCall, "count_kernel", spy)
+    monkeypatch.setattr(custom_op, "_DESCRIBED", Lru(64))
     monkeypatch.setattr(untraced, "_names", {})
     monkeypatch.setattr(formulas, "library", lambda name: tcdsl.load(ROOT / "library" / f"{name}.tc"))
     return counts
