@@ -2,7 +2,7 @@
 
 python examples/generate.py "The tide came in" --tokens 100
 
-The cache of keys is longer at every token, yet only the first few tokens compile anything. Prints the text and both
+The cache of keys is longer at every token, and one kernel serves all of those lengths. Prints the text and both
 times for a token. The exit status is 1 if the tokens differ. It needs `pip install 'tcdsl[generate]'`.
 """
 
@@ -103,7 +103,7 @@ def show_times(times: Mapping[str, Sequence[float]]) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("prompt", nargs="?", default="The tide came in over the flats, and the")
+    parser.add_argument("prompt", nargs="?", default="In the beginning of the nineteenth century, the city of")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="its name at Hugging Face, or a folder")
     parser.add_argument("--tokens", type=int, default=100, help="how many to generate (default 100)")
     options = parser.parse_args()

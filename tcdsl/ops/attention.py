@@ -38,8 +38,9 @@ def scaled_dot_product_attention(
         raise ArgumentError(f"attention does not support dropout, but dropout_p is {dropout_p}", hint="pass 0")
     causal = 1 if options.flag(is_causal, "is_causal") else 0
     dtype = common = dtypes.require(q, "query", dtypes.FLOATS)
-    dtypes.require(k, "key, like query,", (dtype,))
-    dtypes.require(v, "value, like query,", (dtype,))
+    if not (q.dtype is k.dtype is v.dtype):
+        dtypes.require(k, "key, like query,", (dtype,))
+        dtypes.require(v, "value, like query,", (dtype,))
     shapes = tuple(q.shape), tuple(k.shape), tuple(v.shape)
     _check_shapes(*shapes, options.flag(enable_gqa, "enable_gqa"))
     scores = leading = shapes[0][:-2]

@@ -20,7 +20,8 @@ def linear(input: Array, weight: Array, bias: Array | None = None) -> Array:
     x, w = views.as_array(input, "input"), views.as_array(weight, "weight")
     x, w, b = autocast("lower", x, w, None if bias is None else views.as_array(bias, "bias"))
     dtype = dtypes.require(x, "the input of linear", dtypes.NUMBERS)
-    dtypes.require(w, "weight, like the input,", (dtype,))
+    if w.dtype is not x.dtype:
+        dtypes.require(w, "weight, like the input,", (dtype,))
     shape, weights = tuple(x.shape), tuple(w.shape)
     if not shape or len(weights) not in (1, 2) or shape[-1] != weights[-1]:
         message = "linear takes an input (*, in_features) and a weight (out_features, in_features)"
@@ -31,7 +32,8 @@ def linear(input: Array, weight: Array, bias: Array | None = None) -> Array:
     if b is None:
         y = formula("linear", "linear")(rows, matrix)
     else:
-        dtypes.require(b, "bias, like the input,", (dtype,))
+        if b.dtype is not x.dtype:
+            dtypes.require(b, "bias, like the input,", (dtype,))
         y = formula("linear", "linear_bias")(rows, matrix, _bias_rows(b, leading, features))
     return views.like(y if len(leading) == len(features) == 1 else views.reshape_result(y, leading + features), input)
 

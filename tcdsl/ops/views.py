@@ -9,12 +9,12 @@ The operators write `x.reshape(*shape)`, as PyTorch takes two thirds longer over
 
 from __future__ import annotations
 
-import sys
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from tcdsl.api import kinds
+from tcdsl.api.frameworks import adapters
 from tcdsl.runtime.device.array import DeviceArray
 from tcdsl.support.errors import ArgumentError
 
@@ -57,17 +57,8 @@ def add_axes(x: Array, axis: int, count: int = 1) -> Array:
 
 
 def reshape_result(x: Array, shape: tuple[int, ...]) -> Array:
-    """A fresh result in a shape that its strides allow.
-
-    PyTorch is not told that it is a view: autograd would copy the whole gradient for an in-place `relu_` on one.
-    `torch.jit.trace` would take the sizes given to that operator for constants.
-    """
-    torch = sys.modules.get("torch")
-    if torch is None or not isinstance(x, torch.Tensor) or torch.jit.is_tracing():
-        return x.reshape(shape)
-    if torch.compiler.is_compiling():  # `torch.export` cannot prove that an axis of 1 merges with one of (N + 1) // 2
-        x = x.squeeze([axis for axis, size in enumerate(x.shape) if size == 1])
-    return torch.ops.aten._unsafe_view.default(x, shape)
+    """A fresh result in a shape that its strides allow."""
+    return adapters.torch.reshaped(x, shape) if kinds.is_torch(x) else x.reshape(shape)
 
 
 def placeholder(example: Array, shape: tuple[int, ...]) -> Array:

@@ -1,8 +1,8 @@
-"""PyTorch's adapter: the functions of `api.frameworks.Adapter`. Importing it registers `torch.ops.tcdsl.run`.
+"""PyTorch's adapter: the functions of `api.frameworks.Adapter`, and two for `ops`. It registers `torch.ops.tcdsl.run`.
 
 call(f, [x, w, 2], out=None)   ->  y
 
-`torch.compile` reads the Python of `call` and `einsum`, and stops at the functions of `dynamo`.
+`torch.compile` reads the Python of `call`, `einsum` and those two, and stops at the functions of `dynamo`.
 """
 
 from __future__ import annotations
@@ -13,13 +13,16 @@ import torch
 
 from tcdsl.driver.routine import Routine
 from tcdsl.interop.pytorch import constants
+from tcdsl.interop.pytorch.autograd import is_transformed
 from tcdsl.interop.pytorch.outputs import results_of
 from tcdsl.interop.pytorch.tensors import Tensor, Values, examples_of, normalise, num_of
 from tcdsl.ir.types import Type
 
-__all__ = ["call", "constant", "converted", "copy", "einsum", "examples_of", "placeholder"]
+__all__ = ["call", "constant", "converted", "copy", "einsum", "examples_of", "placeholder", "reshaped"]
 
 _is_dynamo_compiling = torch.compiler.is_dynamo_compiling
+_is_tracing = torch._C._is_tracing
+_modes = torch._C._len_torch_dispatch_stack
 
 
 def call(routine: Routine, values: Values, out: Any) -> Any:
@@ -60,3 +63,17 @@ def constant(example: Tensor, rank: int, value: int, dtype: str) -> Tensor:
     if _is_dynamo_compiling():
         return torch.full((1,) * rank, value, dtype=getattr(torch, dtype), device=example.device)
     return constants.single(example.device, getattr(torch, dtype), value, rank)
+
+
+def reshaped(result: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """A fresh result in another shape, for `tcdsl.ops`.
+
+    PyTorch is not told that it is a view: autograd would copy the whole gradient for an in-place `relu_` on one.
+    """
+    if torch.compiler.is_compiling():  # `torch.export` cannot prove that an axis of 1 merges with one of (N + 1) // 2
+        result = result.squeeze([axis for axis, size in enumerate(result.shape) if size == 1])
+    elif _is_tracing():  # which would take the sizes given to `_unsafe_view` for constants
+        return result.reshape(shape)
+    elif shape and type(result) is torch.Tensor and not (result.requires_grad or is_transformed() or _modes()):
+        return result.view(*shape).detach()  # a quarter off a small call's time
+    return torch.ops.aten._unsafe_view.default(result, shape)
