@@ -13,6 +13,7 @@ from tcdsl.arith.extents import typical
 from tcdsl.explain.idle import idle_points
 from tcdsl.explain.words import KernelPart, Names, address_source, ordered_scatter
 from tcdsl.ir.loops.nodes import Address, Atomic, Launch, Load, Space, Store
+from tcdsl.ir.nests.long_sums import most_in_a_row
 from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.ir.nests.program import Group
 from tcdsl.schedule.common.operands import operands
@@ -25,10 +26,9 @@ _MANY_POINTS = 1 << 16  # for one block alone
 
 
 def describe(part: KernelPart) -> Iterator[str]:
-    launches = [launch for launch in part.find(Launch) if typical(launch.blocks)]
-    shapes = ", then ".join(
-        f"{counted(typical(x.blocks), 'block')} of {counted(x.threads, 'thread')}" for x in launches
-    )
+    grids = [(blocks, launch.threads) for launch in part.find(Launch) if (blocks := typical(launch.blocks))]
+    shapes = ", then ".join(f"{counted(blocks, 'block')} of {counted(threads, 'thread')}" for blocks, threads in grids)
+    shapes = shapes or "no blocks at the typical sizes"
     if isinstance(part.step, Group):
         yield part.group_heading(part.step, f"in one launch of {shapes}", "shared memory")
     # Further plans of a single nest are for its ragged edge, or for merging its shares.
@@ -38,7 +38,7 @@ def describe(part: KernelPart) -> Iterator[str]:
         yield from names.entry(
             _choices(flat, chosen, names), [*notes, *_slow_paths(part, flat, names), *idle_points(nest)]
         )
-        if not flat.is_grouped and nest.volume >= _MANY_POINTS and all(launch.blocks == 1 for launch in launches):
+        if not flat.is_grouped and nest.volume >= _MANY_POINTS and {blocks for blocks, _ in grids} == {1}:
             yield "  slow: one block, as too few points are independent"
 
 
@@ -57,8 +57,8 @@ def _choices(nest: FlatNest, chosen: object, names: Names) -> Iterator[str]:
             if chosen.team > 1:
                 yield f"teams of {chosen.team} threads share a reduction"
             yield from _shares(chosen.splits)
-            if chosen.in_a_row:
-                yield f"a thread's sum is carried into float64 every {chosen.in_a_row} terms"
+            if terms := most_in_a_row(nest, chosen.most_terms):
+                yield f"a thread's sum is carried into float64 every {terms} terms"
         case _:
             assert isinstance(chosen, Mapping)
             read, write = names(chosen["@read"]), names(chosen["@write"])

@@ -19,7 +19,8 @@ from tcdsl.runtime.cuda.nvrtc import compile_cuda
 from tcdsl.schedule.gpu import contraction
 from tcdsl.schedule.gpu.contraction_plan import candidate_plans
 from tests.support.defs import last_def
-from tests.support.sweeps import crossed
+from tests.support.random_sizes import declared
+from tests.support.sweeps import crossed, sweep
 
 DRAWS = range(1, 1 + int(os.environ.get("TCDSL_PLANS", "1")))
 MATMUL = "def f(num(M, K) A, num(K, N) B) -> (C) { C(i, j) +=! A(i, k) * B(k, j) }"
@@ -207,6 +208,21 @@ def formula(name):
 def test_formula(run, plans, name, dtype, seed):
     plans.draw(f"{seed} {name}")
     check(run, formula(name), *arrays((133, 44), (44, 76), dtype=dtype))
+    assert plans
+
+
+@pytest.mark.parametrize("seed", DRAWS)
+@pytest.mark.parametrize("name", sweep(FORMULAS, quick=["band", "tropical"]))
+def test_formula_with_run_time_sizes(run, plans, name, seed):
+    plans.draw(f"{seed} {name}")
+    chance, function = random.Random(plans.seed), formula(name)
+    varying = chance.sample("MKN", chance.randint(1, 3))
+    typical = {"M": 133, "K": 44, "N": 76}
+    m, k, n = (tcdsl.Dynamic(size) if letter in varying else size for letter, size in typical.items())
+    signature = declared(function, tcdsl.Spec((m, k), "float32"), tcdsl.Spec((k, n), "float32"))
+    for others in ({}, {"M": 200, "K": 7, "N": 9}, {"M": 2, "K": 65, "N": 129}):
+        m, k, n = (others.get(letter, size) if letter in varying else size for letter, size in typical.items())
+        check(run, function, *arrays((m, k), (k, n)), declared=signature)
     assert plans
 
 

@@ -12,7 +12,7 @@ from tests.support import defs
 from tests.support.defs import as_tuple
 from tests.support.paths import ROOT
 from tests.support.random_sizes import declared
-from tests.support.recipes import following
+from tests.support.recipes import following, prepared
 from tests.support.sweeps import sweep
 
 WORKLOADS = tcdsl.load(ROOT / "benchmarks" / "workloads.tc")
@@ -42,6 +42,8 @@ MAPS_AND_SUMS = {
     "shifted": (FORMULAS.shifted, [(3, "n", 8)], {"n": [40, 0, 1, 7, 65]}),
     "transposing": (FORMULAS.transposing, ["nm"], {"n": [64, 0, 1, 32, 45], "m": [64, 5, 70, 33, 1]}),
     "long rows": (FORMULAS.rows, [(3, "d")], {"d": [100_000, 0, 1, 257, 9001]}),
+    "rows that grow": (FORMULAS.rows, ["nd"], {"n": [4, 0, 3, 2, 3, 70], "d": [128, 9, 0, 100, 30_001, 5000]}),
+    "few long rows": (FORMULAS.rows, [("n", 20_000)], {"n": [2, 0, 1, 3, 50]}),
     "columns": (FORMULAS.columns, [("n", 72)], {"n": [1024, 0, 1, 33, 1100]}),
     "channels": (FORMULAS.channels, [("n", 5, "s")], {"n": [8, 0, 3, 1, 9], "s": [196, 4, 0, 700, 31]}),
     "softmax": (SOFTMAX, [("n", 100, 1)], {"n": [256, 0, 1, 5, 6, 37]}),
@@ -67,7 +69,8 @@ CONTRACTIONS = {
     "images": (CONV, [("n", 16, 9, 8), (24, 16, 3, 3), 1, 1, 1], {"n": [8, 0, 1, 3]}),
     "any image": (CONV, [("n", 16, "h", "w"), (24, 16, 3, 3), 2, 1, 1], IMAGES),
 }
-QUICK = ["scale", "shifted", "transposing", "long rows", "softmax of any width", "nearest"]
+QUICK = [(name, 16) for name in ("scale", "shifted", "transposing", "softmax of any width", "nearest")]
+QUICK += [("rows that grow", None)]
 
 
 def sized(arguments, sizes, make):
@@ -81,8 +84,8 @@ def specs_of(arguments, values, dtype="float32"):
 
 def with_seeds(function, specs, dtype):
     """The arguments of the gradient."""
-    extents = tcdsl.api.kernel.prepare_call(function, tuple(specs), {})
-    shapes = [extents.extents[output.name] for output in extents.outputs]
+    call = prepared(function, *specs, target="cuda")
+    shapes = [call.extents[output.name] for output in call.outputs]
     return [*specs, *(Spec([n if isinstance(n, int) else Dynamic() for n in shape], dtype) for shape in shapes)]
 
 
@@ -106,14 +109,12 @@ def check_at_all_sizes(run, function, arguments, values, dtype="float32", with_g
             assert_matches(run, gradient, [*given, *seeds], declared(gradient, *with_seeds(function, specs, dtype)))
 
 
-@pytest.mark.parametrize(
-    "name, threads", sweep([(name, n) for name in MAPS_AND_SUMS for n in (16, None)], [(name, 16) for name in QUICK])
-)
+@pytest.mark.parametrize("name, threads", sweep([(name, n) for name in MAPS_AND_SUMS for n in (16, None)], QUICK))
 def test_maps_and_sums(name, threads, run):
     """With few threads, small shapes get the tiles that large ones do on a real GPU."""
     function, arguments, values = MAPS_AND_SUMS[name]
     function = following(function, Recipe(Thresholds(gpu_threads=threads)))
-    check_at_all_sizes(run, function, arguments, values, with_gradient=not threads or name not in QUICK)
+    check_at_all_sizes(run, function, arguments, values, with_gradient=(name, threads) not in QUICK)
 
 
 EACH_TYPE = [(name, "float32") for name in CONTRACTIONS]
@@ -187,6 +188,13 @@ def test_vectors_are_only_as_wide_as_every_size_allows():
 
     assert "vector accesses to B, X and Y" in account((Dynamic(4096), 768))
     assert "vector accesses" not in account((4096, Dynamic(768)))
+
+
+def test_a_sum_that_outgrows_its_typical_length_gets_more_blocks():
+    call = prepared(FORMULAS.total, Spec((Dynamic(128),), "float32"), target="cuda")
+    first, merge = (entry.grid[0] for entry in call.module().entries)
+    assert [first.typical, merge.typical] == [1, 0]
+    assert [first.at(lambda _: 10**8), merge.at(lambda _: 10**8)] == [1024, 1]
 
 
 def test_a_temporary_of_all_pairs_is_never_stored():

@@ -12,11 +12,10 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from tcdsl.arith.affine import Affine
-from tcdsl.arith.extents import Extent, common_factor, is_at_most, maximum, minimum, most, pieces
+from tcdsl.arith.extents import Extent, Size, common_factor, is_at_most, maximum, minimum, most, pieces
 from tcdsl.ir.loops import nodes as loops
-from tcdsl.ir.loops.builder import ALWAYS, NEVER, Builder, Offset, fixed, known, offset_of, zero
+from tcdsl.ir.loops.builder import ALWAYS, NEVER, Builder, Offset, fixed, integer, known, offset_of, zero
 from tcdsl.ir.loops.nodes import Address, Buffer, Fragment, Literal, Load, Name, Operation, Space, Value
-from tcdsl.ir.loops.traverse import instructions_in
 from tcdsl.ir.nests.nest import TypicalNest
 from tcdsl.ir.types import Type
 from tcdsl.schedule.common.memory import Memory
@@ -34,6 +33,14 @@ class GpuBuilder(Builder):
     def __init__(self, max_blocks: int) -> None:
         super().__init__()
         self._max_blocks = max_blocks
+        self._switch: Extent = 1
+
+    @contextmanager
+    def only_if(self, switch: Extent) -> Iterator[None]:
+        """The launches inside have no blocks at the sizes where `switch` is 0 rather than 1."""
+        outer, self._switch = self._switch, self._switch * switch
+        yield
+        self._switch = outer
 
     @contextmanager
     def launch(self, blocks: Extent, threads: int) -> Iterator[tuple[Offset, Offset]]:
@@ -47,11 +54,10 @@ class GpuBuilder(Builder):
                 yield self.within(block, 0, most(grid) - 1), own
             else:
                 stop = fixed(minimum(blocks, _ENDLESS_BLOCKS))
-                with self.loop("block", offset_of(block), stop, self._max_blocks, unroll=1) as turn:
+                with self.loop("block", offset_of(block), stop, self._max_blocks) as turn:
                     yield turn, own
-                    if any(isinstance(x, loops.Barrier) for x in instructions_in(tuple(self._scopes[-1].body))):
-                        self.barrier()  # before the next turn reuses shared memory
-        self.emit(loops.Launch(block, grid, thread, threads, tuple(body)))
+                    self.barrier()
+        self.emit(loops.Launch(block, grid * self._switch, thread, threads, tuple(body)))
 
     def barrier(self) -> None:
         self._scopes[-1].loads.clear()
@@ -130,15 +136,21 @@ class GpuBuilder(Builder):
             elif all(higher == 1 for higher in radices[:place]):
                 return [*[fixed(0)] * place, number, *digits[::-1]]
             else:
-                digits.append(self._remainder(number, maximum(radix, 1)))
-                number = self.divide(number, radix)
+                number, digit = self.divide_with_rest(number, radix)
+                digits.append(digit)
         return digits[::-1]
 
-    def _remainder(self, number: Offset, divisor: Extent) -> Offset:
+    def _remainder(self, number: Offset, divisor: int) -> Offset:
         low, high = self.interval(number)
-        if isinstance(divisor, int) and low // divisor == high // divisor:
+        if low // divisor == high // divisor:
             return number - low // divisor * divisor
-        return self.within(self.op("%", self.scalar(number), known(divisor)), 0, most(divisor) - 1)
+        return self.within(self.op("%", self.scalar(number), integer(divisor)), 0, divisor - 1)
+
+    def divide_with_rest(self, number: Offset, divisor: Size) -> tuple[Offset, Offset]:
+        """By one division, since CUDA's compiler makes two of `/` and `%` in 64 bits."""
+        quotient = self.divide(number, divisor)
+        rest = number - self.times(quotient, maximum(divisor, 1))
+        return quotient, self.within(self.scalar(rest), 0, most(divisor) - 1)
 
 
 @dataclass(frozen=True)

@@ -117,11 +117,13 @@ class ThreadBlock:
         for place, (index, (first, count)) in reversed(list(enumerate(self._loops.items()))):
             if place == 0:
                 digit = step
-            elif count.terms or isinstance(count.constant, Size):
+            elif count.terms:
                 divisor = code.maximum(count, fixed(1))
                 operands = code.scalar(step), code.scalar(divisor)
                 digit = code.within(code.op("%", *operands), 0, code.interval(divisor)[1] - 1)
                 step = code.within(code.op("/", *operands), 0, code.interval(step)[1])
+            elif isinstance(count.constant, Size):
+                step, digit = code.divide_with_rest(step, count.constant)
             else:
                 radix = max(1, count.constant)
                 digit, step = code.digits(step, [radix])[0], code.divide(step, radix)

@@ -11,19 +11,18 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from tcdsl.arith.affine import expr_of, variable
-from tcdsl.arith.extents import Extent, maximum, minimum, pieces, product, typical_volume, volume
+from tcdsl.arith.extents import maximum, typical, typical_volume, volume
 from tcdsl.arith.integers import ceil_div, power_of_two_above
 from tcdsl.ir.loops.builder import fixed
-from tcdsl.ir.loops.nodes import Space
 from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.ir.nests.program import Group
-from tcdsl.ir.nests.shares import flat_share, leaving, merging, shares_size
 from tcdsl.ir.nests.values import Element
 from tcdsl.ir.tensor.nodes import Expr, walk
 from tcdsl.lower.layout.flatten import merge_indices
 from tcdsl.schedule.common.typical import typical_nest
 from tcdsl.schedule.gpu.builder import GpuContext
 from tcdsl.schedule.gpu.plan import THREADS, ThreadPlan, best_plan
+from tcdsl.schedule.gpu.splits import Split, split_reduction
 from tcdsl.schedule.gpu.tile import SPLIT, ThreadWriter
 from tcdsl.schedule.gpu.transpose import write_transpose
 from tcdsl.schedule.machines import WARP
@@ -42,16 +41,18 @@ def write_plain(context: GpuContext, nest: FlatNest) -> None:
         for part in parts:
             write_plain(context, part)
         return
-    context.plans.append((typical_nest(nest), plan))
-    splits = _busy_splits(nest, plan)
-    nest, merge = _split(context, nest, plan, splits) if plan.splits > 1 else (nest, None)
-    writer = ThreadWriter(context, nest, plan, addend)
+    splits, order = plan.parts(context, nest), plan.left[::-1]
+    context.plans.append((typical_nest(nest), replace(plan, splits=typical(splits))))
+    split = split_reduction(context, nest, splits, nest.written, order, (SPLIT, _SHARE))
+    writer = ThreadWriter(context, split, plan, addend)
     with code.launch(splits * writer.rounds, plan.threads) as (block, thread), ExitStack() as loops:
-        split, round = code.digits(block, [splits, writer.rounds])
+        own, round = code.digits(block, [splits, writer.rounds])
         outer = {i: loops.enter_context(code.loop(i, fixed(0), fixed(nest.extents[i]), unroll=1)) for i in serial}
-        writer.write(round, thread, {SPLIT: split, **outer})
-    if merge:
-        write_plain(context, merge)
+        writer.write(round, thread, {SPLIT: own, **outer})
+    if split.merge:
+        extents = {index: split.merge.extents[index] for index in (_SHARE, *order)}
+        with code.only_if(split.is_split):
+            write_plain(context, merge_indices(replace(split.merge, extents=extents)))
 
 
 def write_group(context: GpuContext, group: Group[FlatNest]) -> None:
@@ -67,7 +68,7 @@ def write_group(context: GpuContext, group: Group[FlatNest]) -> None:
                 code.barrier()
             plan = best_plan(context, nest, [index for index in nest.left if index not in indices], threads)
             context.plans.append((typical_nest(nest), plan))
-            writer = ThreadWriter(context, nest, plan)
+            writer = ThreadWriter(context, Split.none(nest), plan)
             rounds = writer.rounds
             unroll = rounds if isinstance(rounds, int) and rounds <= 2 and not nest.reduced else 1
             with context.briefly(), code.inline(), code.loop("turn", fixed(0), fixed(rounds), unroll=unroll) as round:
@@ -94,19 +95,3 @@ def _atomic_addend(nest: FlatNest) -> Expr | None:
     """What a scatter to addresses that depend on data merges into its target. Other scatters keep their order."""
     is_indirect = any(isinstance(node, Element) for node in walk(*nest.target.operands))
     return nest.addend if nest.ordered and is_indirect and nest.target.type.bits >= 32 else None
-
-
-def _busy_splits(nest: FlatNest, plan: ThreadPlan) -> Extent:
-    """A reduction that is far shorter than the typical one leaves the last blocks no terms, so they need no shares."""
-    steps = product(plan.counts(nest, plan.shared(nest)))
-    return plan.splits if isinstance(steps, int) else minimum(plan.splits, maximum(pieces(steps, plan.team), 1))
-
-
-def _split(context: GpuContext, nest: FlatNest, plan: ThreadPlan, splits: Extent) -> tuple[FlatNest, FlatNest]:
-    """A nest that leaves each block's share of the reduction in the workspace, and one that merges the shares."""
-    order = plan.left[::-1]
-    left = {index: nest.extents[index] for index in order}
-    array = context.scratch(nest.written, nest.value.type.stored, shares_size(nest, splits), Space.WORKSPACE).name
-    first = leaving(nest, flat_share(nest, array, SPLIT, order))
-    merge = merging(nest, flat_share(nest, array, _SHARE, order), {_SHARE: splits}, left)
-    return replace(first, extents={SPLIT: splits, **left, **nest.extents}), merge_indices(merge)

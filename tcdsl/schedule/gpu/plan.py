@@ -17,7 +17,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tcdsl.arith.affine import coefficients, hidden_indices
-from tcdsl.arith.extents import Extent, Size, maximum, most, typical, typical_count
+from tcdsl.arith.extents import Extent, Size, maximum, minimum, most, pieces, product, typical, typical_count
 from tcdsl.arith.integers import ceil_div, power_of_two_above
 from tcdsl.ir.nests.cost import cost
 from tcdsl.ir.nests.long_sums import most_in_a_row
@@ -26,12 +26,15 @@ from tcdsl.schedule.common.operands import Operand, operand, operands
 from tcdsl.schedule.gpu.builder import VECTOR_BYTES, GpuContext, most_parts
 from tcdsl.schedule.gpu.vectors import vector_of
 from tcdsl.schedule.machines import GPU_LINE_BYTES, SECTOR_BYTES, WARP
+from tcdsl.support.thresholds import LONG_SUM
 
 THREADS = 256
 _MAX_WINDOW, _MAX_WINDOW_SIDE = 32, 7  # short reduced indices are unrolled whole
 _MAX_POINTS, _MAX_WORK = 128, 1536  # of a tile: its points, and their operations
 _MAX_TOTAL_BYTES, _MAX_LOADED_BYTES = 128, 400  # of a tile's registers
 _WORTHWHILE = 0.97  # the share of the time that a larger tile may take, for the search to go on
+_MIN_SPARE_ROOM = 4  # a GPU that is fuller than a quarter gains too little from parts that a call has to work out
+_MAX_GROWN_SPLITS = 1024  # one block merges this many in a few steps
 _FAR = 1021  # stands for the stride of an index that reaches an address through data or a division
 
 
@@ -46,7 +49,7 @@ class ThreadPlan:
     team: int = 1  # a power of two
     is_team_inner: bool = False  # whether neighbouring threads are in one team
     splits: int = 1
-    in_a_row: int | None = None  # a run-time sum is carried into float64 after this many terms of a thread
+    most_terms: int = 0  # of a total at any size, if sizes can leave it too few threads to keep their sums short
 
     def counts(self, nest: FlatNest, indices: Sequence[str]) -> list[Extent]:
         """The tiles along each index."""
@@ -64,6 +67,19 @@ class ThreadPlan:
             if math.prod(self.typical_counts(nest, taken)) < 8 * self.team * self.splits:
                 taken.append(index)
         return tuple(index for index in self.reduced if index in taken and self.counts(nest, [index]) != [1])
+
+    def parts(self, context: GpuContext, nest: FlatNest) -> Extent:
+        """The `splits` of one call. With run-time sizes, as many as the reduction's length and idle threads allow."""
+        tiles, shared = (product(self.counts(nest, indices)) for indices in (self.left, self.shared(nest)))
+        room, costs = context.busy_threads // self.team, context.gpu.costs
+        has_room = room >= _MIN_SPARE_ROOM * math.prod(self.typical_counts(nest, self.left))
+        may_grow = self.most_terms > LONG_SUM and isinstance(shared, Size) and has_room
+        if not (may_grow or (self.most_terms and self.splits > 1)):
+            return self.splits
+        each = 2 * costs.min_team_steps if self.splits > 1 else costs.min_split_steps
+        worthwhile = product(self.counts(nest, self.reduced)) // (self.team * each)
+        idle = room // minimum(maximum(tiles, 1), max(room, 1))  # a division in 32 bits
+        return maximum(minimum(idle, worthwhile, pieces(shared, self.team), max(self.splits, _MAX_GROWN_SPLITS)), 1)
 
 
 def best_plan(context: GpuContext, nest: FlatNest, left: Sequence[str], threads: int | None = None) -> ThreadPlan:
@@ -95,14 +111,10 @@ class _Planner:
         found = [
             self._grown(order, least, tile) for order in orders for least in least_teams for tile in self._seeds(order)
         ]
-        return replace(min(found, key=lambda option: option[0])[1], in_a_row=self._in_a_row())
-
-    def _in_a_row(self) -> int | None:
-        """Exact sizes, and typical ones, get enough threads to keep each one's sum short. Others may not."""
-        nest = self.nest
-        if all(isinstance(nest.extents[index], int) for index in nest.reduced):
-            return None
-        return most_in_a_row(nest, self._steps({}, self.reduced, most))
+        plan = min(found, key=lambda option: option[0])[1]
+        deciding = self.nest.extents if plan.splits > 1 else self.reduced
+        is_open = any(isinstance(self.nest.extents[index], Size) for index in deciding)
+        return replace(plan, most_terms=self._steps({}, self.reduced, most)) if is_open else plan
 
     def _seeds(self, order: tuple[str, ...]) -> Iterator[dict[str, int]]:
         """The tiles to start from: short reduced indices unrolled whole, without and with a vector of outputs."""

@@ -15,10 +15,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from tcdsl.arith.affine import Form, expr_of, hidden_indices, indices_of
-from tcdsl.arith.extents import maximum, most, pieces, product
+from tcdsl.arith.extents import Extent, least, maximum, most, pieces, product
 from tcdsl.arith.integers import ceil_div
 from tcdsl.ir.loops.builder import ALWAYS, NEVER, Offset, fixed, zero
 from tcdsl.ir.loops.nodes import Atomic, Name, Space, Value
+from tcdsl.ir.nests.long_sums import most_in_a_row
 from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.ir.tensor.nodes import Expr, Var
 from tcdsl.ir.types import Type
@@ -28,6 +29,7 @@ from tcdsl.schedule.common.operands import operands
 from tcdsl.schedule.common.reductions import accumulated, combine, combining
 from tcdsl.schedule.gpu.builder import GpuContext, IndexValues
 from tcdsl.schedule.gpu.plan import ThreadPlan
+from tcdsl.schedule.gpu.splits import Split
 from tcdsl.schedule.gpu.vectors import TileEvaluator
 from tcdsl.schedule.machines import WARP
 
@@ -38,7 +40,8 @@ _UNROLLED_POINTS = 16  # a loop is unrolled to about this many, so that several 
 class ThreadWriter:
     """With an `addend`, that is merged into the target atomically, in place of storing the nest's result."""
 
-    def __init__(self, context: GpuContext, nest: FlatNest, plan: ThreadPlan, addend: Expr | None = None) -> None:
+    def __init__(self, context: GpuContext, split: Split, plan: ThreadPlan, addend: Expr | None = None) -> None:
+        nest, self.split = split.whole, split
         self.context, self.code, self.nest, self.plan, self.addend = context, context.code, nest, plan, addend
         self.slots = plan.threads // plan.team  # the tiles that a block works on at once
         self.tiles = product(plan.counts(nest, plan.left))
@@ -51,18 +54,29 @@ class ThreadWriter:
         self._carries: list[Name] = []
 
     def _stride(self, indices: tuple[str, ...]) -> int:
-        return self.plan.team * self.plan.splits if indices is self.shared else 1
+        """A fixed number of blocks take steps in turn. Otherwise each takes a range of its own."""
+        parts = self.split.parts
+        return self.plan.team * (parts if isinstance(parts, int) else 1) if indices is self.shared else 1
+
+    def _own(self, start: Offset, stop: Offset, count: Extent, member: Offset, part: Offset) -> tuple[Offset, Offset]:
+        """The ends of one thread's steps in the shared loop, which has no more than `count`."""
+        team, parts = self.plan.team, self.split.parts
+        if isinstance(parts, int):
+            return start + (member + part * team), stop
+        length = pieces(pieces(count, team), parts) * team
+        first = start + self.code.times(part, length)
+        return first + member, self.code.minimum(stop, first + length)
 
     def _stretches(self) -> dict[int, int]:
         """The level of the loop that is cut into stretches, if one is, with the steps in each."""
-        plan = self.plan
-        if plan.in_a_row is None:
+        plan, limit = self.plan, most_in_a_row(self.nest, self.plan.most_terms)
+        if limit is None:
             return {}
         terms = math.prod(plan.tile.get(index, 1) for index in plan.reduced)
         for level, indices in reversed(list(enumerate(self.loops))):
             steps = ceil_div(most(product(plan.counts(self.nest, indices))), self._stride(indices))
-            if terms * steps > plan.in_a_row:
-                return {level: plan.in_a_row // terms}
+            if terms * steps > limit:
+                return {level: limit // terms}
             terms *= steps
         return {}
 
@@ -103,21 +117,21 @@ class ThreadWriter:
             return
         totals = [code.declare("total", literal(nest.reduction.identity(nest.value.type))) for _ in self.held]
         self._carries = [code.declare("carry", zero(Type.FLOAT64)) for _ in totals if self.stretches]
-        sharer = member + outer.get(SPLIT, fixed(0)) * plan.team
         code.branch(
-            is_live, lambda: code.branch(self._is_wanted(origin), lambda: self._reduce(0, origin, (), sharer, totals))
+            is_live, lambda: code.branch(self._is_wanted(origin), lambda: self._reduce(0, origin, (), member, totals))
         )
         merged = self._merge_warp([code.cast(code.pin(x, "total"), totals[0].type) for x in self._carries or totals])
         is_leader = code.both(is_live, code.non_negative(-member))
         if plan.team > self._members_in_warp():
             self._merge_block(merged, slot, member, is_leader, origin)
             return
-        if plan.team > 1 and any(x.element.array == nest.written for x in operands(nest, nest.value, nest.condition)):
+        reads = [source.element.array for source in operands(nest, nest.value, nest.condition)]
+        if plan.team > 1 and least(self.split.parts) == 1 and nest.written in reads:
             code.barrier()  # an exchange does not order the team's reads of the target before its leader's store
         code.branch(is_leader, lambda: self._finish(origin, merged))
 
     def _reduce(
-        self, level: int, origin: IndexValues, assumed: tuple[Form, ...], sharer: Offset, totals: list[Name]
+        self, level: int, origin: IndexValues, assumed: tuple[Form, ...], member: Offset, totals: list[Name]
     ) -> None:
         if level == len(self.loops):
             self._accumulate(self._evaluator(origin, assumed), totals)
@@ -128,15 +142,16 @@ class ThreadWriter:
         if len(indices) == 1:
             start, stop, known = self._bounds(level, origin, stop)
             assumed += known
-        first, step = start + sharer if indices is self.shared else start, self._stride(indices)
+        if indices is self.shared:
+            start, stop = self._own(start, stop, count, member, origin.get(SPLIT, fixed(0)))
         is_innermost = level == len(self.loops) - 1
         unroll = max(1, min(4, _UNROLLED_POINTS // math.prod(plan.tile.values()))) if is_innermost else 1
         with (
-            self._stretch(level, first, stop, totals) as ends,
-            self.code.loop(indices[0], *ends, step, unroll) as at,
+            self._stretch(level, start, stop, totals) as ends,
+            self.code.loop(indices[0], *ends, self._stride(indices), unroll) as at,
         ):
             inner = self._origin(at, indices) if indices[1:] else {indices[0]: at * plan.tile.get(indices[0], 1)}
-            self._reduce(level + 1, {**origin, **inner}, assumed, sharer, totals)
+            self._reduce(level + 1, {**origin, **inner}, assumed, member, totals)
 
     @contextmanager
     def _stretch(self, level: int, start: Offset, stop: Offset, totals: list[Name]) -> Iterator[tuple[Offset, Offset]]:
@@ -160,9 +175,9 @@ class ThreadWriter:
             slope = guard[Var(index)]
             if not slope or indices_of(expr_of(guard)) & {*later} or hidden_indices(guard) & {index, *tile}:
                 continue
-            least, greatest = extremes(self._evaluator(origin), guard, tile)  # in the loop's first step
+            lowest, greatest = extremes(self._evaluator(origin), guard, tile)  # in the loop's first step
             start, stop = loop_bounds(code, start, stop, slope * tile.get(index, 1), greatest)
-            known += [guard] if least == greatest else []
+            known += [guard] if lowest == greatest else []
         return code.minimum(start, fixed(maximum(self.nest.extents[index], 0))), stop, tuple(known)
 
     def _accumulate(self, evaluator: TileEvaluator, totals: list[Name]) -> None:
@@ -216,7 +231,10 @@ class ThreadWriter:
             code.barrier()
 
     def _finish(self, origin: IndexValues, totals: Sequence[Value] | None) -> None:
-        code, nest, evaluator = self.code, self.nest, self._evaluator(origin)
+        self.split.finish(self.code, lambda nest: self._store(nest, origin, totals))
+
+    def _store(self, nest: FlatNest, origin: IndexValues, totals: Sequence[Value] | None) -> None:
+        code, evaluator = self.code, TileEvaluator(self.context, nest, self.plan.tile, origin)
         masks = [ALWAYS if totals else self._taken(evaluator, point) for point in self.held]
         totals = totals or [evaluator.value(nest.value, point) for point in self.held]
         results = [

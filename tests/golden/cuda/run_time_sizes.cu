@@ -22,7 +22,6 @@ extern "C" __global__ void __launch_bounds__(256, 1) rows_0_S(
   const int t2 = thread / 32;
   const long long t3 = t2 * D;
   const bool t4 = t < 1;
-  #pragma unroll 1
   for (long long block_2 = block; block_2 < (N + 7) / 8; block_2 += 2147483647) {
     const long long t5 = t2 + block_2 * 8;
     const bool t6 = t5 < N;
@@ -54,5 +53,6 @@ extern "C" __global__ void __launch_bounds__(256, 1) rows_0_S(
     if (t4 && t6) {
       S[t5] = t13;
     }
+    __syncthreads();
   }
 }
