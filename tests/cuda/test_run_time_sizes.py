@@ -5,6 +5,7 @@ import pytest
 
 import tcdsl
 from tcdsl import Dynamic, Spec
+from tcdsl.arith.extents import typical
 from tcdsl.driver.recipe import Recipe
 from tcdsl.runtime.cuda.nvrtc import compile_cuda
 from tcdsl.support.thresholds import Thresholds
@@ -30,6 +31,7 @@ def three_rows(num(A, B, D) X) -> (Y) { S(a, b) +=! X(a, b, d)  Y(a, b, d) = X(a
 def nearest(num(N, D) X, num(M, D) Y) -> (A) { S(n, m) +=! abs(X(n, d) - Y(m, d))  A(n) +=! exp(-S(n, m)) }
 def matmul(num(M, K) A, num(K, N) B) -> (C) { C(i, j) +=! A(i, k) * B(k, j) }
 def batched(num(G, M, K) A, num(G, N, K) B) -> (C) { C(g, i, j) +=! A(g, i, k) * B(g, j, k) }
+def bins(num(N) X, int64(N) P) -> (num(4) H) { H(P(i)) +=! X(i) }
 def lookup(num(V, D) T, int64(N) P) -> (Y) { Y(n, d) = T(P(n), d) }
 """)
 CONV, SOFTMAX = tcdsl.library("conv").conv2d, tcdsl.library("softmax").softmax
@@ -78,7 +80,7 @@ def sized(arguments, sizes, make):
 
 
 def specs_of(arguments, values, dtype="float32"):
-    sizes = {name: Dynamic(typical) for name, (typical, *_) in values.items()}
+    sizes = {name: Dynamic(first) for name, (first, *_) in values.items()}
     return sized(arguments, sizes, lambda shape: Spec(shape, dtype))
 
 
@@ -140,7 +142,7 @@ def test_gradients_of_contractions(name, run):
 @pytest.mark.parametrize("name, dtype", sweep(EACH_TYPE, [("all", "float32")]))
 def test_contractions_do_not_spill(nvrtc, name, dtype):
     function, arguments, values = CONTRACTIONS[name]
-    large = {size: [8 * typical] for size, (typical, *_) in values.items()}
+    large = {size: [8 * first] for size, (first, *_) in values.items()}
     kernel = tcdsl.compile(function, *specs_of(arguments, large, dtype), target="cuda:sm_80")
     assert {used.spill_bytes for used in compile_cuda(kernel.emit("cuda"), 80).usage.values()} == {0}
 
@@ -160,6 +162,24 @@ def test_a_product_far_deeper_than_typical_keeps_its_precision(run):
     assert "a matrix product" in tcdsl.compile(FORMULAS.matmul, *specs, target="cuda").explain()
     result = run(FORMULAS.matmul, a, b, declared=declared(FORMULAS.matmul, *specs))
     np.testing.assert_allclose(result, 4000, rtol=1e-4)  # one accumulator is 4e-4 off
+
+
+def test_a_scatter_is_widened_only_at_the_sizes_where_it_is_long(run):
+    specs = Spec((Dynamic(128),), "float32"), Spec((Dynamic(128),), "int64")
+    for size in (0, 8, 8192, 100_000):
+        x, places = np.full(size, 0.1, np.float32), np.arange(size) % 4
+        result = run(FORMULAS.bins, x, places, declared=declared(FORMULAS.bins, *specs))
+        np.testing.assert_allclose(result, size / 40, rtol=1e-6 if size > 8192 else 1e-4)
+    entries = prepared(FORMULAS.bins, *specs, target="cuda").module().entries
+    assert sum(bool(typical(entry.grid[0])) for entry in entries if not entry.is_reproducible) == 1
+
+
+def test_a_size_may_have_any_name(run, nvrtc):
+    sizes = ["block", "threadIdx", "NAN", "size"]
+    function = defs.last_def(f"def f(float({', '.join(sizes)}) X) -> (Y) {{ Y(j, l) +=! X(i, j, k, l) * NAN }}")
+    x, spec = np.ones((2, 3, 4, 5), np.float32), Spec([Dynamic(8) for _ in sizes], "float32")
+    assert np.array_equal(run(function, x, declared=declared(function, spec)), np.full((3, 5), 32))
+    assert tcdsl.compile(function, spec, target="cuda").emit("ptx")
 
 
 def test_offsets_beyond_32_bits(run):

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from tcdsl.arith.extents import Extent, most
+from tcdsl.arith.affine import inequality
+from tcdsl.arith.extents import Extent, Size, maximum, minimum, most, product
+from tcdsl.arith.logic import conjuncts
 from tcdsl.ir.concrete.program import Abort, Array, Role
 from tcdsl.ir.loops.nodes import LoopKernel, Section, Space
+from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.ir.nests.program import FlatProgram, Group
 from tcdsl.schedule.common.memory import Memory
 from tcdsl.schedule.common.steps import FlatStep, argument_buffers, in_role, steps_with_memory, title_of, write_abort
@@ -51,5 +54,13 @@ def _write_step(context: GpuContext, program: FlatProgram, step: FlatStep) -> No
             memory.allocate(array.name, array.type, array.size, Space.SHARED)
         write_group(context, step)
         memory.release(*(array.name for array in private))
-    elif not write_contraction(context, step):
-        write_plain(context, step)
+    else:
+        with context.code.only_if(_is_switched_on(step)):
+            if not write_contraction(context, step):
+                write_plain(context, step)
+
+
+def _is_switched_on(nest: FlatNest) -> Extent:
+    """0 at the sizes that alone tell that the nest changes nothing, and otherwise 1."""
+    margins = [form.constant for form in map(inequality, conjuncts(nest.switch)) if form is not None and not form.terms]
+    return product(minimum(maximum(margin + 1, 0), 1) for margin in margins if isinstance(margin, Size))
