@@ -10,12 +10,13 @@ import numpy as np
 import pytest
 
 import tcdsl
+from tcdsl.api.function import routine_of
 from tcdsl.driver.recipe import Recipe
+from tcdsl.driver.routine import Routine
 from tests.support import defs
-from tests.support.properties import defined, seeds_to_try
+from tests.support.properties import assert_same, defined, seeds_to_try
 from tests.support.random_programs import random_case
 from tests.support.random_sizes import (
-    assert_same_as_exact,
     declared,
     dynamic_specs,
     other_sizes,
@@ -36,6 +37,18 @@ CALLS = 8  # of each kernel
 pytestmark = pytest.mark.filterwarnings("ignore::tcdsl.check.ExtentWarning")
 
 
+def assert_right(function, signature, values, out, actual, family):
+    """The interpreter's values, or the error of a CPU's kernel with the same run-time sizes."""
+    expected = result_of(defs.run, function, *values, target="reference", out=tuple(map(np.copy, out)) or None)
+    if isinstance(expected, Exception) or isinstance(actual, Exception):
+        assert isinstance(expected, Exception), actual
+        on_cpu = tcdsl.Function(Routine(routine_of(function).origin, fixed=signature))
+        error = result_of(on_cpu, *values, out=tuple(out) or None)
+        assert (type(actual), str(actual)) == (type(error), str(error))
+    else:
+        assert_same(actual, expected, family)
+
+
 @pytest.mark.parametrize("seed", sweep(SEEDS, SEEDS[:6]))
 def test_one_kernel_serves_every_size(seed, run):
     rng = random.Random(f"gpu sizes {seed}")
@@ -53,7 +66,7 @@ def test_one_kernel_serves_every_size(seed, run):
         values, out = resized(function, arguments, sizes), starting_values(function, sizes, case.family, seed)
         try:
             actual = result_of(run, function, *values, declared=signature, out=tuple(map(np.copy, out)) or None)
-            assert_same_as_exact(plain, values, out, actual, case.family)
+            assert_right(plain, signature, values, out, actual, case.family)
         except Exception as error:
             error.add_note(f"TCDSL_TEST_SEED={seed}\n{case.source}{signature.sizes} at {sizes}")
             raise

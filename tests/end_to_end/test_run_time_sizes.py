@@ -13,11 +13,10 @@ import tcdsl
 from tcdsl.runtime.targets import cpu_target, runs_here
 from tests.support.defs import as_tuple, run
 from tests.support.guard_pages import Placed
-from tests.support.properties import TURNS, check, defined, outcome, seeds_to_try, title, turn_of
+from tests.support.properties import TURNS, assert_same, check, defined, outcome, seeds_to_try, title, turn_of
 from tests.support.random_plans import random_recipe
 from tests.support.random_programs import random_case
 from tests.support.random_sizes import (
-    assert_same_as_exact,
     dynamic_kernel,
     other_sizes,
     random_names,
@@ -64,6 +63,17 @@ def run_with_random_sizes(rng, function, arguments, out=()):
 def test_each_property_holds_at_other_sizes_than_the_typical_ones(seed):
     rng = random.Random(f"typical {seed}")
     check(seed, functools.partial(run_with_random_sizes, rng), random_recipe(rng, turn_of(seed)[0]))
+
+
+def assert_same_as_exact(function, values, out, actual, family):
+    """The interpreter's values, or the error that a kernel for the exact sizes gives."""
+    expected = result_of(run, function, *values, target="reference", out=tuple(map(np.copy, out)) or None)
+    if isinstance(expected, Exception) or isinstance(actual, Exception):
+        assert isinstance(expected, Exception), actual
+        exact = result_of(run, function, *values, target="cpu", out=tuple(out) or None)
+        assert (type(actual), str(actual)) == (type(exact), str(exact)), f"{actual}\n{exact}"
+    else:
+        assert_same(actual, expected, family)
 
 
 @pytest.mark.parametrize("seed", sweep(SEEDS, SEEDS[:24]))

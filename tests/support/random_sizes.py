@@ -18,8 +18,7 @@ from tcdsl.arith.sizes import shape_of
 from tcdsl.driver.roles import constant_names
 from tcdsl.ir.dtypes import dtype_of
 from tcdsl.ir.tensor.nodes import Var, variables
-from tests.support.defs import as_tuple, run
-from tests.support.properties import assert_same
+from tests.support.defs import as_tuple
 from tests.support.random_programs.program import random_values
 
 TYPICAL = [1, 3, 8, 16, 29, 64, 300]
@@ -115,14 +114,3 @@ def starting_values(function, sizes, family, seed):
         return [random_values(numbers, shape_of(t, sizes), dtype_of(t.type), family) for t in tensors]
     except (ValueError, tcdsl.Error):  # the sizes do not fit
         return []
-
-
-def assert_same_as_exact(function, values, out, actual, family):
-    """The interpreter's values, or the error that a kernel for the exact sizes gives."""
-    expected = result_of(run, function, *values, target="reference", out=tuple(map(np.copy, out)) or None)
-    if isinstance(expected, Exception) or isinstance(actual, Exception):
-        assert isinstance(expected, Exception), actual
-        exact = result_of(run, function, *values, target="cpu", out=tuple(out) or None)
-        assert (type(actual), str(actual)) == (type(exact), str(exact)), f"{actual}\n{exact}"
-    else:
-        assert_same(actual, expected, family)

@@ -60,7 +60,8 @@ def simulate(module, arrays, *, inputs=(), outputs=(), arch=80, symbols=()):
     record = error.bytes.view(np.int64)
     memories = [*(copy.memory for copy in copies), workspace, error]
     for entry in module.entries:
-        if not (grid := tuple(map(value, entry.grid)))[0]:
+        grid = tuple(map(value, entry.grid))
+        if symbols and not grid[0]:
             continue
         addresses = [
             copies[pointer.position].address
