@@ -160,5 +160,6 @@ def test_a_group_takes_the_rows_that_its_blocks_leave_over(run):
 
 
 def test_a_team_reads_its_target_before_that_is_updated(run):
-    function = last_def("def f(float(N, D) X) -> (Y) { Y(n) = X(n, 0)  Y(n) += X(n, d) * Y(n) * Y(n) + d }")
+    body = "Y(n) +=! X(n, d)  Y(n) += max(X(n, d), Y(n)) where n in 1:N"
+    function = last_def(f"def f(float(N, D) X) -> (Y) {{ {body} }}")
     assert_matches(run, function, [np.random.default_rng(0).standard_normal((5, 64), np.float32)])
