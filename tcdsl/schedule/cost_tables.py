@@ -47,6 +47,12 @@ class CpuCosts(NamedTuple):
     max_masked_share: float = 0.5  # of the tiles; if more need masks, all are charged
     min_border_share: float = 0.6  # of the points; a guard that so many pass cuts only the edges
 
+    # An extent that is a run-time size is covered by a ladder of tiles, as in `cpu/tile_loops.py`.
+    tail_waste: float = 0.25  # the share of a tile that its last ones add, on average
+    update_tail_waste: float = 0.6  # if tiles may not overlap
+    run_time_mask_factor: float = 2  # no mask along such an extent is a constant
+    max_run_time_tile_share: float = 0.6  # of the typical extent, so that smaller ones are not left to the last rung
+
     # The size of the code.
     code_instruction_cycles: float = 30  # charged once, so that small nests get small code
     variant_penalty: float = 0.012  # for each further copy of the tile's code, which a short last tile needs

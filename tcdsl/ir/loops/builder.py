@@ -86,6 +86,7 @@ class Builder:
         self._depths: dict[str, int] = {}
         self._ranges: dict[str, Interval] = {}
         self._limits: dict[tuple[str, bool], list[Offset]] = {}  # what a name is at most (True) or at least
+        self._facts: list[Offset] = []  # each is 0 or more in the open scope
         self._numbers = itertools.count()
         self._settled: tuple[int, str] | None = None
         self._private_floor = 0  # loads of a worker's own memory are not hoisted above this depth
@@ -291,8 +292,22 @@ class Builder:
         elif mask != NEVER:
             self.emit(loops.Store(address, value, None if mask == ALWAYS else self.spread(mask, value.lanes)))
 
+    @contextmanager
+    def assuming(self, facts: Sequence[Offset]) -> Iterator[None]:
+        """Each is 0 or more, and holds the open loop's variable, so that what follows from it stays in that loop."""
+        self._facts += facts
+        yield
+        del self._facts[len(self._facts) - len(facts) :]
+
     def interval(self, offset: Offset) -> Interval:
-        return offset.limits(lambda name: self._ranges.get(name.name, Type.INT64.limits))
+        low, high = offset.limits(self._range)
+        for fact in self._facts:
+            if fact.terms and all(offset[name] == c for name, c in fact.terms.items()):
+                low = max(low, (offset - fact).limits(self._range)[0])
+        return low, high
+
+    def _range(self, name: Name) -> Interval:
+        return self._ranges.get(name.name, Type.INT64.limits)
 
     def longest(self, length: Offset) -> int:
         """A bound on the distance between two offsets."""

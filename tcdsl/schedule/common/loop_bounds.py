@@ -8,16 +8,16 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from tcdsl.arith.affine import Form, slopes
-from tcdsl.arith.extents import maximum, minimum
+from tcdsl.arith.extents import Extent, maximum, minimum
 from tcdsl.ir.loops.builder import Builder, Offset
 from tcdsl.schedule.common.evaluate import Evaluator, Point
 
 
-def extremes(evaluator: Evaluator, form: Form, tile: Mapping[str, int]) -> tuple[Offset, Offset]:
+def extremes(evaluator: Evaluator, form: Form, tile: Mapping[str, Extent]) -> tuple[Offset, Offset]:
     """The least and greatest value of `form` in a tile of these sizes, at the evaluator's origin."""
     start = evaluator.offset(form, Point())
-    reaches = [c * (tile.get(index, 1) - 1) for index, c in slopes(form).items()]
-    return start + sum(minimum(r, 0) for r in reaches), start + sum(maximum(r, 0) for r in reaches)
+    reaches = [(slope, tile.get(index, 1) - 1) for index, slope in slopes(form).items()]
+    return start + sum(minimum(c, 0) * n for c, n in reaches), start + sum(maximum(c, 0) * n for c, n in reaches)
 
 
 def loop_bounds(code: Builder, start: Offset, stop: Offset, slope: int, rest: Offset) -> tuple[Offset, Offset]:

@@ -32,12 +32,13 @@ from tcdsl.ir.types import Type
 from tcdsl.schedule.common.vectors import MAX_SHUFFLED_STRIDE
 
 LINE_BYTES = 64
+ALIASING_BYTES = 1024
 _REMEMBERED = 256  # planning and writing one nest ask about the same few reads hundreds of times
 
 
 def is_aliasing(stride: int, type: Type) -> bool:
     """Whether rows this far apart fall in few of the cache's sets."""
-    return stride * type.bytes % 1024 == 0
+    return stride * type.bytes % ALIASING_BYTES == 0
 
 
 def points(sizes: Mapping[str, int], indices: Iterable[str]) -> int:

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tcdsl.arith.affine import coefficients, indices_of
+from tcdsl.arith.affine import coefficients
 from tcdsl.arith.extents import Extent, Size, most, pieces, product
 from tcdsl.arith.integers import ceil_div
 from tcdsl.ir.loops.builder import Builder, Offset, fixed, integer, offset_of
@@ -30,7 +30,7 @@ from tcdsl.schedule.cpu.padding import Exact
 from tcdsl.schedule.cpu.plan import CpuPlan
 from tcdsl.schedule.cpu.planning import default_plan, one_block_plan, unpacked_plan
 from tcdsl.schedule.cpu.tile import TileWriter
-from tcdsl.schedule.cpu.tile_loops import ladder, tile_ladder, tile_loop
+from tcdsl.schedule.cpu.tile_loops import Ladder, Tail, fences, rungs, tile_loop
 from tcdsl.schedule.machines import Cpu
 from tcdsl.support.thresholds import Thresholds
 
@@ -111,7 +111,6 @@ class NestWriter:
         self.keys: list[Name] = []  # for each private copy, the number of the block that it holds
         sources = [source for source in operands(nest, nest.value, nest.condition) if source.expr in plan.tile.packed]
         packs = [self._pack(nest, source) for source in sources]
-        self.has_panels = any(tile_number(plan.tile.lane or "") in indices_of(packed.element) for packed in packs)
         self.packs = [packed for packed in packs if packed.source.expr not in plan.shared]
         copies = {packed.source.expr: packed.element for packed in packs}
         value, condition = (rewrite(expr, lambda node: copies.get(node, node)) for expr in (nest.value, nest.condition))
@@ -171,9 +170,9 @@ class NestWriter:
         return math.prod(n for i, n in tile.sizes.items() if i not in self.nest.reduced or i == tile.lane)
 
     def _block_totals(self) -> Extent:
-        """The rungs of a run-time extent's ladder may together take up one more tile."""
+        """The rungs of a run-time extent's ladder may together take up two more tiles."""
         nest, tile = self.nest, self.plan.tile
-        spare = {index: isinstance(nest.extents[index], Size) and tile.size(index) > 1 for index in nest.left}
+        spare = {index: 2 * (isinstance(nest.extents[index], Size) and tile.size(index) > 1) for index in nest.left}
         return self._tile_vectors() * product(pieces(self.blocks.room(i), tile.size(i)) + spare[i] for i in nest.left)
 
     def declare_keys(self) -> None:
@@ -245,7 +244,9 @@ class NestWriter:
             slot = code.declare("slot", integer(0)) if self.partials else None
 
             def tile(origin: Position, sizes: Mapping[str, int], lane_stop: Offset | None) -> None:
-                totals = self.tiles.totals(origin, sizes, spans, lane_stop)
+                totals = self.tiles.totals(
+                    origin, sizes, spans, None if self._lane_tail is Tail.STICK_OUT else lane_stop
+                )
                 if self.checks_totals:
                     self._spoil(self.tiles.is_not_finite(totals.values()))
 
@@ -310,11 +311,23 @@ class NestWriter:
                 inner(start, 1)
         else:
             unit = tile.width if index == tile.lane else 1
-            may_overlap = not is_update(self.nest) and not (index == tile.lane and self.has_panels)
+            tail = self._lane_tail if index == tile.lane else Tail.NOTHING if is_update(self.nest) else Tail.OVERLAP
             # Corners are few, so the lower rungs of one ladder get only short ladders inside them.
             is_corner = any(n < tile.size(i) and isinstance(self.nest.extents[i], Size) for i, n in sizes.items())
-            rungs = [size] if is_corner else ladder(size, unit, may_overlap)
-            tile_ladder(code, index, *spans[index], rungs, unit, inner, may_overlap)
+            limits = [] if tail is Tail.STICK_OUT else fences(self.nest, self.tiles.borders, index)
+            Ladder(index, [size] if is_corner else rungs(size, unit, tail), unit, tail, limits).write(
+                code, *spans[index], inner
+            )
+
+    @functools.cached_property
+    def _lane_tail(self) -> Tail:
+        """A copy that is laid out tile by tile, as *panels*, is padded to whole ones, but fixes where they start."""
+        nest, lane = self.nest, self.plan.tile.lane or ""
+        along = [source.indices for source in operands(nest, nest.value, nest.condition) if lane in source.indices]
+        are_panels = [tile_number(lane) in indices for indices in along]
+        if any(are_panels):
+            return Tail.STICK_OUT if all(are_panels) and isinstance(nest.extents[lane], Size) else Tail.NOTHING
+        return Tail.NOTHING if is_update(nest) else Tail.OVERLAP
 
     def _should_overlap(self, index: str, extent: int) -> bool:
         """Whether the last tile should redo a few points of the one before, rather than have code of its own."""

@@ -12,6 +12,7 @@ from tcdsl.arith.affine import Affine, Form, coefficients, expr_of, form_of, int
 from tcdsl.arith.extents import (
     Extent,
     Range,
+    Size,
     maximum,
     minimum,
     pieces,
@@ -21,15 +22,16 @@ from tcdsl.arith.extents import (
 from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.ir.nests.values import Element, Total, converted
 from tcdsl.ir.tensor.nodes import Reduction, Var
+from tcdsl.ir.types import Type
 from tcdsl.lower.layout.flatten import merge_indices, undecided, with_default
 from tcdsl.schedule.common.operands import (
+    ALIASING_BYTES,
     LINE_BYTES,
     Axis,
     Operand,
     absorbed_guards,
     by_stride,
     find_axes,
-    is_aliasing,
     neutral_fill,
 )
 from tcdsl.schedule.cpu.blocks import Blocks
@@ -88,7 +90,7 @@ def pack(blocks: Blocks, source: Operand, name: str) -> Pack:
         if not first.terms and (skipped := _never_read(nest, plan, source, axis)):
             low, high = _clipped(axis, skipped, (first.constant, first.constant + length - 1))
             first, length = Affine(constant=low), maximum(1, high - low + 1)
-            pitch = length if isinstance(length, int) else maximum(pitch, 1)
+            pitch = pitch if isinstance(pitch, int) and isinstance(length, Size) else length
             kept += skipped
         cell = f"a{number}"
         at = first + variable(cell)
@@ -100,8 +102,8 @@ def pack(blocks: Blocks, source: Operand, name: str) -> Pack:
             extents[cell] = length
         written, read = written + scaled(variable(cell), stride), read + scaled(along - first, stride)
         stride *= volume([pitch])
-        if not is_panel and isinstance(stride, int) and is_aliasing(stride, source.expr.type):
-            stride += LINE_BYTES // source.expr.type.bytes
+        if not is_panel and (isinstance(stride, int) or number):  # run-time rows are left to run on into each other
+            stride = _unaliased(stride, source.expr.type)
         index, weight = next(iter(axis.weights.items()))
         copied = [form + at * (old[Var(index)] // weight) for form, old in zip(copied, originals, strict=True)]
         low, high = interval(along, nest.ranges)
@@ -123,6 +125,11 @@ def pack(blocks: Blocks, source: Operand, name: str) -> Pack:
     )
     copy = _copy(nest, source, element, Element(name, expr_of(written), (), None, type), extents)
     return Pack(source, copy, outer, Element(name, expr_of(read), tuple(map(expr_of, kept)), None, type), stride)
+
+
+def _unaliased(stride: Extent, type: Type) -> Extent:
+    is_aliasing = 1 - minimum(stride % (ALIASING_BYTES // type.bytes), 1)
+    return stride + is_aliasing * (LINE_BYTES // type.bytes)
 
 
 def _length(axis: Axis, sizes: Mapping[str, Extent]) -> Extent:

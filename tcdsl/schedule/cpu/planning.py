@@ -50,7 +50,7 @@ def adapted(nest: FlatNest, typical: TypicalNest, plan: CpuPlan, cpu: Cpu) -> Cp
     sources = [source for source in operands(nest, nest.value, nest.condition) if source.is_packable]
 
     def own(chosen: tuple[Expr, ...]) -> tuple[Expr, ...]:
-        return tuple(source.expr for expr in chosen for source in sources if typical_expr(source.expr) is expr)
+        return tuple(source.expr for expr in chosen for source in sources if typical_expr(source.expr, nest) is expr)
 
     plan = replace(plan, tile=replace(plan.tile, packed=own(plan.tile.packed)), shared=own(plan.shared))
     return replace(plan, blocks=_longest_blocks(nest, typical, plan, cpu))

@@ -22,7 +22,7 @@ from tcdsl.arith.affine import (
     opaque_indices,
     slopes,
 )
-from tcdsl.arith.extents import MAX_SIZE, most
+from tcdsl.arith.extents import MAX_SIZE, Size, most
 from tcdsl.arith.integers import ceil_div, power_of_two_above
 from tcdsl.arith.logic import conjunction, conjuncts
 from tcdsl.ir.loops.builder import ALWAYS, NEVER, Builder, Offset, fixed, integer, lane_mask, offset_of
@@ -35,9 +35,10 @@ from tcdsl.schedule.common.loop_bounds import extremes, loop_bounds
 from tcdsl.schedule.common.operands import operand, operands
 from tcdsl.schedule.common.reductions import accumulated, combine
 from tcdsl.schedule.common.skipping import may_skip
+from tcdsl.schedule.common.typical import typically_holds
 from tcdsl.schedule.common.vectors import MAX_SHUFFLED_STRIDE, fold_lanes, transpose
 from tcdsl.schedule.cpu.plan import Tile
-from tcdsl.schedule.cpu.tile_loops import tile_ladder, tile_loop
+from tcdsl.schedule.cpu.tile_loops import Ladder, fences, tile_loop
 from tcdsl.support.thresholds import Thresholds
 
 MIN_PEELED_EXTENT = 16  # a reduction's loop of this length runs its border steps apart from the rest
@@ -136,7 +137,7 @@ class TileWriter:
         start = literal((nest.reduction or Reduction.SUM).identity(nest.value.type))
         start = replace(start, type=start.type.stored, lanes=self.tile.width)
         accumulators = {self._key(point): code.declare("acc", start) for point in self._points(place, self._held)}
-        code.branch(self._is_wanted(place), lambda: self._enter(place, -1, spans, accumulators))
+        code.branch(self._is_wanted(place), lambda: self._begin(place, spans, accumulators))
         evaluator = Evaluator(code, self.buffers, place.origin)
         outer = [guard for guard in nest.guards if nest.is_outer(expr_of(guard))]
         totals = {}
@@ -144,6 +145,23 @@ class TileWriter:
             masks = [evaluator.value(self.outer_condition, point), *(evaluator.holds(guard, point) for guard in outer)]
             totals[self._key(point)] = code.select(code.both(*masks), code.pin(accumulators[self._key(point)]), start)
         return totals
+
+    def _begin(
+        self, place: _Place, spans: Mapping[str, tuple[Offset, Offset]], accumulators: Mapping[tuple[int, ...], Name]
+    ) -> None:
+        """Borders that typical sizes never reach are tested once, for the whole reduction."""
+        unusual = [
+            form
+            for form in self.borders
+            if self._level(form) >= 0 and self._needs_mask(form, place) and typically_holds(form, self.nest)
+        ]
+        box = {**place.sizes, **{index: self.nest.extents[index] for index in self.looped}}
+        evaluator = Evaluator(self.code, self.buffers, place.origin)
+        self.code.branch(
+            self.code.both(*(self.code.non_negative(extremes(evaluator, form, box)[0]) for form in unusual)),
+            lambda: self._enter(replace(place, assumed=tuple(unusual)), -1, spans, accumulators),
+            lambda: self._enter(replace(place, is_border=True), -1, spans, accumulators),
+        )
 
     def _is_wanted(self, place: _Place) -> Value:
         """Whether any point of the tile passes the outer condition."""
@@ -238,7 +256,7 @@ class TileWriter:
             sizes = {**place.sizes, index: size} if index in place.sizes else place.sizes
             body(_Place({**place.origin, index: at}, sizes, place.assumed, lane_stop))
 
-        size = self.tile.size(index)
+        size, extent = self.tile.size(index), self.nest.extents[index]
         if size == 1 and (inside := self._inside(place, level, start, stop)):
             first, end, forms = inside
             with code.loop(index, first, end) as at:
@@ -246,15 +264,17 @@ class TileWriter:
             # One more loop takes the borders on both sides, by jumping over what is done.
             with code.loop(index, start, stop - end + first) as at:
                 jump = code.select(code.non_negative(at - first), code.scalar(end - first), integer(0))
-                at = code.within(code.scalar(at + offset_of(jump)), 0, most(self.nest.extents[index]) - 1)
+                at = code.within(code.scalar(at + offset_of(jump)), 0, most(extent) - 1)
                 body(_Place({**place.origin, index: at}, place.sizes, place.assumed, place.lane_stop, is_border=True))
+        elif size > 1 and isinstance(extent, Size):
+            Ladder(index, [size], self.tile.width, fences=fences(self.nest, self.borders, index)).write(
+                code, start, stop, run
+            )
         elif size == 1 or (start, stop) != whole:
             with code.loop(index, start, stop, size) as at:
                 run(at, size, stop if size > 1 else place.lane_stop)
-        elif isinstance(extent := self.nest.extents[index], int):
-            tile_loop(code, index, start, stop, extent, size, run)
         else:
-            tile_ladder(code, index, start, stop, [size], self.tile.width, run)
+            tile_loop(code, index, start, stop, most(extent), size, run)
 
     def _inside(
         self, place: _Place, level: int, start: Offset, stop: Offset
@@ -330,21 +350,40 @@ class TileWriter:
 
         `doubt` is told whether any of them rests on an Estimate that cannot be trusted.
         """
-        code, lane = self.code, self.tile.lane or ""
-        results = self._results(_Place(origin, {**self.tile.sizes, **sizes}, lane_stop=lane_stop), totals)
+        code, place = self.code, _Place(origin, {**self.tile.sizes, **sizes}, lane_stop=lane_stop)
+        # Masked stores are slow, so tiles that run-time sizes do not cut have their own.
+        edges = [
+            form
+            for form in map(form_of, self.nest.target.bounds)
+            if is_linear(form) and isinstance(form.constant, Size)
+        ]
+        margins = [self._extremes(edge, place)[0] for edge in edges]
+        margins += [lane_stop - origin[lane] - place.sizes[lane]] if lane_stop and (lane := self.tile.lane) else []
+        whole = replace(place, assumed=tuple(edges), lane_stop=None)
+        if (is_whole := code.both(*map(code.non_negative, margins))) in (ALWAYS, NEVER):
+            self._finish(whole if is_whole == ALWAYS else place, totals, doubt)
+        else:  # isolated, as the loads of a whole tile's epilogue are not safe in any other
+            arms = (
+                code.block(functools.partial(self._finish, arm, totals, doubt), isolated=True) for arm in (whole, place)
+            )
+            code.emit(If(is_whole, *arms))
+
+    def _finish(self, place: _Place, totals: Mapping[tuple[int, ...], Value], doubt: Callable[[Value], None]) -> None:
+        code, lane, origin, lane_stop = self.code, self.tile.lane or "", place.origin, place.lane_stop
+        results = self._results(place, totals)
         if lane_stop is None or self.store_index == lane:
-            doubt(self._store(origin, results))
+            doubt(self._store(place, results))
             return
         # Each lane has become vectors of its own. Nothing may be read for one that is past the end.
         by_lane = sorted(results, key=lambda result: result[0].steps[lane])
         for step, own in itertools.groupby(by_lane, key=lambda result: result[0].steps[lane]):
             with code.scope(isolated=True) as body:
-                doubt(self._store(origin, own))
+                doubt(self._store(place, own))
             code.emit(If(code.non_negative(lane_stop - origin[lane] - step - 1), tuple(body)))
 
-    def _store(self, origin: Mapping[str, Offset], results: Iterable[tuple[Point, Value]]) -> Value:
+    def _store(self, place: _Place, results: Iterable[tuple[Point, Value]]) -> Value:
         nest, code = self.nest, self.code
-        evaluator = Evaluator(code, self.buffers, origin)
+        evaluator = Evaluator(code, self.buffers, place.origin, place.assumed)
         estimates: dict[int, list[Value]] = {}  # by number of lanes
         for point, total in results:
             mask: Value = ALWAYS

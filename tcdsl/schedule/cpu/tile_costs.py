@@ -25,7 +25,16 @@ from tcdsl.ir.nests.cost import computed_nodes, cost, own_cost
 from tcdsl.ir.nests.nest import TypicalNest
 from tcdsl.ir.tensor.nodes import Binary, Expr, Reduction, walk
 from tcdsl.ir.types import Type
-from tcdsl.schedule.common.operands import LINE_BYTES, Operand, absorbed_guards, find_axes, operand, operands, refills
+from tcdsl.schedule.common.operands import (
+    LINE_BYTES,
+    Operand,
+    absorbed_guards,
+    find_axes,
+    is_update,
+    operand,
+    operands,
+    refills,
+)
 from tcdsl.schedule.common.vectors import MAX_SHUFFLED_STRIDE
 from tcdsl.schedule.cost_tables import CpuCosts
 from tcdsl.schedule.cpu.bands import banded_indices, live_share, parallel_guards, trips
@@ -107,6 +116,11 @@ class Candidates:
         tiles = {index: np.ceil(units[index] / size) for index, size in sizes.items()}
         # Costs use the mean tile, which takes the short last one into account.
         self.mean = {index: units[index] / tiles[index] for index in sizes}
+        laddered = [index for index in sizes if index in nest.most and index in nest.left]
+        for index in laddered:
+            waste = (costs.update_tail_waste if is_update(nest) else costs.tail_waste) * (sizes[index] - 1)
+            length = nest.extents[index] / width + 0.5 if index == lane else nest.extents[index]
+            tiles[index], self.mean[index] = np.maximum((length + waste) / sizes[index], 1), sizes[index]
         held = [index for index in sizes if index not in nest.reduced or index == lane]
         self.accumulators, self.points = self._product(self.mean, held), self._product(self.mean, sizes)
         self.tiles = self._product(tiles, nest.left) * math.prod(nest.extents[i] for i in nest.left if i not in sizes)
@@ -119,7 +133,9 @@ class Candidates:
         self.arithmetic = sum((self._product(self.mean, on) * work for on, work in model.work.items()), _ZERO)
         self.store = self._store_cycles()
         points = self._product(sizes, sizes)
-        variants = self._product({i: np.where(units[i] % size, 2.0, 1.0) for i, size in sizes.items()}, sizes)
+        copies = {index: np.where(units[index] % size, 2.0, 1.0) for index, size in sizes.items()}
+        copies |= dict.fromkeys(laddered, _ONE)
+        variants = self._product(copies, sizes)
         self.instructions = variants * (points * model.point_cost + self.store)
         kept = [np.where((n := self._distinct(source, sizes)) < points, n, 0) for source in model.operands]
         largest = functools.reduce(np.maximum, kept, _ZERO)  # that operand is loaded as it is needed
@@ -215,6 +231,8 @@ class Candidates:
                 share = np.minimum(share, reach / abs(step) / self.loops[index])
         each_use = costs.vector_mask_use_instructions if self.lane in indices else costs.scalar_mask_use_instructions
         work = share * (costs.mask_instructions * self._product(self.mean, indices) + each_use * users)
+        if not self.nest.most.keys().isdisjoint(indices):
+            return work * costs.run_time_mask_factor
         return np.where(reach >= high - low, 0 if self.model.cpu.has_masks else users, work)
 
     def cycles(self, is_packed: Mapping[Expr, Flags]) -> Table:
@@ -314,6 +332,8 @@ class Candidates:
         far = [index for index, stride in source.strides.items() if abs(stride) * size > LINE_BYTES]
         streams = self._product(self.sizes, [index for index in far if index != self.lane])
         streams_factor = 1 + costs.stream_penalty * (streams - 1)
+        if not nest.most.keys().isdisjoint(source.indices):  # some call's strides will make the rows compete
+            streams_factor = streams_factor * np.where(streams > costs.max_aliased_rows, costs.aliased_rows_factor, 1)
         if nest.volume < costs.min_reuse * footprint:
             # Rows less than a page apart break up what would be one stream for the prefetcher.
             near = [index for index in far if abs(source.strides[index]) * size < _PAGE_BYTES and index != self.lane]

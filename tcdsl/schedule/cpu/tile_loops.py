@@ -1,16 +1,26 @@
 """The loops that cover a stretch of an index with tiles.
 
-If the extent is a number, its short last tile has code of its own. A run-time extent goes down a *ladder* of sizes:
+If the extent is a number, its short last tile has code of its own. A run-time extent goes down a *ladder* of sizes,
+whose last rung is one row or one masked vector. For 19 rows and the ladder 6, 4, 1:
 
-    23 rows, on the ladder 6, 3, 1      ->      6 + 6 + 6 + 3 + 1 + 1,   or if tiles may overlap   6 + 6 + 6 + 6
+    6 + 6 + 6 + 1             if each point must be computed once
+    6 + 6 + 4 + 4             if the last tile may move back over the one before
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from enum import Enum
 
+from tcdsl.arith.affine import Form, coefficients, interval, is_linear, variable
+from tcdsl.arith.extents import Size, typical
 from tcdsl.arith.integers import ceil_div
 from tcdsl.ir.loops.builder import Builder, Offset, fixed, integer, offset_of
+from tcdsl.ir.nests.nest import FlatNest
+from tcdsl.ir.tensor.nodes import Var
+from tcdsl.schedule.common.loop_bounds import loop_bounds
 
 
 def tile_loop(
@@ -32,37 +42,86 @@ def tile_loop(
         code.in_one_block(code.non_negative(stop - extent), lambda: body(fixed(whole), extent - whole))
 
 
-def ladder(size: int, unit: int, may_overlap: bool) -> list[int]:
-    """The sizes above the last rung, which is one row, or one masked vector of `unit` lanes."""
-    half = ceil_div(size // unit, 2) * unit
-    is_useful = half > unit or (unit > 1 and may_overlap)
-    return [size, half] if is_useful and half < size else [size]
+class Tail(Enum):
+    """What a tile that would stick out may do."""
+
+    NOTHING = "it is left to a lower rung"
+    OVERLAP = "it moves back"
+    STICK_OUT = "it reads the padding of packed copies, and only its stores are masked"
 
 
-def tile_ladder(
-    code: Builder,
-    index: str,
-    start: Offset,
-    stop: Offset,
-    sizes: Sequence[int],
-    unit: int,
-    body: Callable[[Offset, int, Offset | None], None],
-    may_overlap: bool = False,
-) -> None:
-    """Call `body(first, count, lane_stop)` for each rung. With `may_overlap`, a last tile moves back to fit."""
-    done, highest = start, code.interval(stop)[1]
-    rest = code.longest(stop - start)  # the most that is left for the present rung
-    for size, smaller in zip(sizes, [*sizes[1:], int(unit == 1)], strict=True):
-        count = code.divide(stop - done + (size - 1 - smaller if may_overlap else 0), size)
-        if may_overlap:
-            count = offset_of(code.select(code.non_negative(stop - start - size), code.scalar(count), integer(0)))
-        count = code.within(code.scalar(code.maximum(count, fixed(0))), 0, ceil_div(max(rest, 1), size))
-        with code.loop(index, fixed(0), count) as number:
-            first = done + number * size
-            if may_overlap:
-                first = code.within(code.scalar(code.minimum(first, stop - size)), 0, max(highest - size, 1))
-            body(first, size, None)
-        done, rest = done + count * size, size - 1
-    count = code.maximum(code.divide(stop - done + unit - 1, unit), fixed(0))
-    with code.loop(index, fixed(0), code.within(code.scalar(count), 0, ceil_div(rest, unit))) as number:
-        body(done + number * unit, unit, stop if unit > 1 else None)
+@dataclass(frozen=True)
+class Ladder:
+    index: str
+    sizes: Sequence[int]  # above the last rung
+    unit: int  # the last rung
+    tail: Tail = Tail.NOTHING
+    fences: Sequence[Form] = ()  # in the index alone; only the last rung goes where one is below 0
+
+    def write(
+        self, code: Builder, start: Offset, stop: Offset, body: Callable[[Offset, int, Offset | None], None]
+    ) -> None:
+        """Call `body(first, count, lane_stop)` for each rung."""
+        end, longest = stop, code.longest(stop - start)
+        for fence in self.fences:
+            end = loop_bounds(code, start, end, fence[Var(self.index)], fixed(fence.constant))[1]
+        done, rest = start, longest  # the most that is left for the present rung
+        for size, smaller in itertools.zip_longest(self.sizes, self.sizes[1:]):
+            count = self._count(code, end - done, end - start, size, smaller)
+            count = code.within(code.scalar(code.maximum(count, fixed(0))), 0, ceil_div(max(rest, 1), size))
+            with code.loop(self.index, fixed(0), count) as number:
+                first = done + number * size
+                if self.tail is Tail.OVERLAP:
+                    first = code.within(
+                        code.pin(code.scalar(code.minimum(first, end - size))), 0, max(code.interval(end)[1], 1)
+                    )
+                with code.assuming([(first + size - 1) * f[Var(self.index)] + f.constant for f in self.fences]):
+                    body(first, size, stop if self.tail is Tail.STICK_OUT else None)
+            done, rest = done + count * size, 2 * size
+        if self.tail is Tail.STICK_OUT:
+            return
+        if self.fences:
+            done, rest = code.maximum(start, code.minimum(done, end)), longest
+        count = code.maximum(code.divide(stop - done + self.unit - 1, self.unit), fixed(0))
+        with code.loop(
+            self.index, fixed(0), code.within(code.scalar(count), 0, ceil_div(max(rest, 1), self.unit))
+        ) as number:
+            body(done + number * self.unit, self.unit, stop if self.unit > 1 else None)
+
+    def _count(self, code: Builder, left: Offset, whole: Offset, size: int, smaller: int | None) -> Offset:
+        """The tiles of one rung, which leave to the next what that covers with less waste."""
+        if self.tail is Tail.NOTHING:
+            return code.divide(left, size)
+        passed_on = smaller or 0
+        count = code.divide(left + size - 1 - passed_on, size)
+        if self.tail is Tail.STICK_OUT:
+            return count
+        if 2 * passed_on > size:  # two of the next rung may be less than one of each
+            last = left - count * size
+            is_short = code.both(code.non_negative(last - 1), code.non_negative(-last + 2 * passed_on - size))
+            count -= code.within(code.select(is_short, integer(1), integer(0)), 0, 1)
+        return offset_of(code.select(code.non_negative(whole - size), code.scalar(count), integer(0)))
+
+
+def rungs(size: int, unit: int, tail: Tail) -> list[int]:
+    """The second is two thirds of the first: much smaller tiles have too few accumulators to be any quicker."""
+    second = round(size // unit * 2 / 3) * unit
+    is_useful = second > unit or (unit > 1 and tail is not Tail.NOTHING)
+    return [size, second] if is_useful and second < size else [size]
+
+
+def fences(nest: FlatNest, borders: Iterable[Form], index: str) -> list[Form]:
+    """Limits on the index that keep run-time `borders` as near the end as they typically are.
+
+    In `X(i + k - 1) ?? 0`, only the last lane of a row's last tile then needs a mask, whatever the size of X.
+    """
+    found = []
+    for border in borders:
+        slope = border[Var(index)]
+        others = border.without(Var(index)) - border.constant
+        is_plain = is_linear(border) and all(isinstance(nest.extents.get(i), int) for i in coefficients(others))
+        if slope < 0 and isinstance(border.constant, Size) and is_plain:
+            worst = variable(index) * slope + border.constant + interval(others, nest.ranges)[0]
+            overhang = -typical(worst.constant + slope * nest.extents[index]) - 1  # with a step's worth to spare
+            found.append(worst + max(overhang, 0))
+    return list(dict.fromkeys(found))

@@ -120,6 +120,8 @@ class _Choices(Model):
         for index in [*self._row_choices(lane), *([lane] if lane else [])]:
             most = min(self.max_accumulators, 16 if index == lane else 32)
             sizes = np.array(_balanced_sizes(units[index], most), float)
+            if index in self.nest.most:  # no size divides it
+                sizes = np.arange(1.0, 1 + min(most, math.ceil(units[index] * self.cpu.costs.max_run_time_tile_share)))
             accumulators, unrolled = accumulators[:, None] * sizes, unrolled[:, None] + (sizes > 1)
             is_allowed = (accumulators <= self.max_accumulators) & (unrolled <= _MAX_ROW_INDICES + (index == lane))
             old, new = is_allowed.nonzero()
