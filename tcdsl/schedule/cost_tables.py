@@ -51,6 +51,7 @@ class CpuCosts(NamedTuple):
     tail_waste: float = 0.25  # the share of a tile that its last ones add, on average
     update_tail_waste: float = 0.6  # if tiles may not overlap
     run_time_mask_factor: float = 2  # no mask along such an extent is a constant
+    run_time_spill_penalty: float = 0.05  # for using every register: on Zen 3, one such tile in three then spilled
     max_run_time_tile_share: float = 0.6  # of the typical extent, so that smaller ones are not left to the last rung
 
     # The size of the code.

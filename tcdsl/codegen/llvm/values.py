@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence, Set
 from contextlib import contextmanager
+from dataclasses import replace
 
 from tcdsl.arith.extents import Extent, Symbol, offset_in, typical
 from tcdsl.codegen import abi
@@ -207,6 +208,8 @@ class Values:
         is_scatter = address.offset.lanes > 1
         if active.number and not is_scatter:
             self.b.do(f"store {term.typed}, ptr {pointer}, align {_alignment(address)}")
+        elif not is_scatter and self.b.module.cpu.vector_bytes == 32 and (count := _leading_lanes(mask)):
+            self._store_in_pieces(address, term, count)
         else:
             is_narrow = term.type.bits < 64 and term.type is not Type.FLOAT32
             if not is_scatter and is_narrow and self.b.module.cpu.vector_bytes == 64:
@@ -214,6 +217,21 @@ class Values:
                 active = self._opaque(active)
             symbol, arguments = _masked("scatter" if is_scatter else "store", pointer, address, active)
             self.b.do(self.b.external(symbol, "void", [(spell(term.type, term.lanes), term.text), *arguments]))
+
+    def _store_in_pieces(self, address: Address, term: Term, count: int) -> None:
+        """The first `count` lanes. On AMD's processors, AVX's masked store takes as long as ten plain ones."""
+        start = 0
+        for length in (1 << bit for bit in reversed(range(count.bit_length())) if count >> bit & 1):
+            piece = self._shuffle(term, term, range(start, start + length))
+            pointer = self.pointer(replace(address, displacement=address.displacement + start))
+            self.b.do(f"store {piece.typed}, ptr {pointer}, align {_alignment(address)}")
+            start += length
+
+
+def _leading_lanes(mask: Value | None) -> int:
+    """How many lanes a constant mask has, if they are the first ones."""
+    lanes = mask.value if isinstance(mask, Literal) and isinstance(mask.value, tuple) else ()
+    return lanes.count(True) if list(lanes) == sorted(lanes, reverse=True) else 0
 
 
 def _stored(type: Type) -> Type:

@@ -195,19 +195,27 @@ class TileWriter:
             else:
                 self._loop(place, level + 1, spans, lambda p: self._enter(p, level + 1, spans, accumulators))
 
-        def choose(place: _Place) -> None:
-            tests = {} if place.is_border else self._interior_tests(place, level)
-            if tests:
-                interior = replace(place, assumed=(*place.assumed, *tests))
-                code.branch(code.both(*tests.values()), lambda: descend(interior), lambda: descend(place))
-            else:
+        def choose(place: _Place, tests: Mapping[Form, Value]) -> None:
+            if not tests:
                 descend(place)
+                return
+            # Of a short run-time row, most vectors are at a border. A map is small enough for a third copy, for those.
+            rows = {form: test for form, test in tests.items() if self.tile.lane not in coefficients(form)}
+            is_short = not self.nest.reduction and isinstance(self.nest.extents.get(self.tile.lane or ""), Size)
+            code.branch(
+                code.both(*tests.values()),
+                lambda: descend(replace(place, assumed=(*place.assumed, *tests))),
+                lambda: choose(place, rows if is_short and len(rows) < len(tests) else {}),
+            )
+
+        def enter(place: _Place) -> None:
+            choose(place, {} if place.is_border else self._interior_tests(place, level))
 
         outside = [guard for guard in self.nest.guards if self.nest.reduction and self._level(guard) == level == -1]
         usable = [guard for guard in outside if opaque_indices(guard).isdisjoint(place.sizes)]
         is_live = code.both(*[code.non_negative(self._extremes(guard, place)[1]) for guard in usable])
         exact = [guard for guard in usable if not self._varies(guard, place)]
-        code.branch(is_live, lambda: choose(replace(place, assumed=(*place.assumed, *exact))))
+        code.branch(is_live, lambda: enter(replace(place, assumed=(*place.assumed, *exact))))
 
     def _varies(self, form: Form, place: _Place, besides: str | None = None) -> bool:
         return any(place.sizes.get(index, 1) > 1 for index in slopes(form) if index != besides)

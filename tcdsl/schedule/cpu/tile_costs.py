@@ -144,6 +144,8 @@ class Candidates:
         self.fits = (points == 1) | is_small & (registers <= model.cpu.registers + (0 if nest.reduction else 2))
         may_spill = bool(nest.reduction) and all(lane in source.indices for source in model.operands)
         spill_penalty = costs.spill_penalty * (may_spill & (registers > model.cpu.registers - costs.spare_registers))
+        if nest.most and nest.reduction:
+            spill_penalty = np.maximum(spill_penalty, costs.run_time_spill_penalty * (registers >= model.cpu.registers))
         self.code_factor = 1 + costs.variant_penalty * (variants - 1) + costs.point_penalty * points + spill_penalty
 
     def _product(self, tables: Mapping[str, Table], indices: Iterable[str]) -> Table:
