@@ -117,7 +117,7 @@ class CpuCall(PreparedCall):
         for array in outputs:
             words.append(locate(array))
         if failure := (self._loaded or self._load()).run(*words, *symbols):
-            self._recover(*failure)
+            self._recover(*failure, symbols)
             self.run(values, outputs, symbols)
 
     def entry_point(self, place: Place | None) -> EntryPoint:
@@ -125,14 +125,14 @@ class CpuCall(PreparedCall):
 
     def launch(self, words: Sequence[int]) -> None:
         if failure := (self._loaded or self._load()).run(*words):
-            self._recover(*failure)
+            self._recover(*failure, words[len(self.inputs) + len(self.outputs) :])
             self.launch(words)
 
     @compiler_entry
-    def _recover(self, site: int, details: Sequence[int]) -> None:
+    def _recover(self, site: int, details: Sequence[int], symbols: Sequence[int]) -> None:
         """Raise what a failed check has to say, or get ready to repeat a call that needs the reruns."""
         if site != _NEEDS_RERUN:
-            raise self.error(site, details)
+            raise self.error(site, details, symbols)
         self._has_reruns = True
         self.retune(self.tuning)
 

@@ -89,7 +89,7 @@ class CudaCall(PreparedCall):
         if waits or not place.is_asynchronous:
             loaded.device.synchronise()
         if failure:
-            raise self.error(*failure)
+            raise self.error(*failure, words[self._array_count :])
 
     def emit(self, form: str) -> str:
         if form == "concrete":

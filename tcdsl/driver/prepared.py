@@ -86,8 +86,13 @@ class PreparedCall(ABC):
             self._program = pipeline.fix(self.definition, dict(signature.sizes), dict(signature.strides))
         return self._program
 
-    def error(self, site: int, details: Sequence[int]) -> Error:
-        """What a run-time check that failed has to say."""
+    def error(self, site: int, details: Sequence[int], symbols: Sequence[int]) -> Error:
+        """What a run-time check that failed has to say. A fault that exact sizes make certain is raised instead."""
+        if symbols:
+            from tcdsl.driver import pipeline
+
+            exact = self.signature.at(symbols)
+            pipeline.fix(self.definition, dict(exact.sizes), dict(exact.strides))
         return self.program.sites[site](details)
 
     def build(self) -> None:  # noqa: B027

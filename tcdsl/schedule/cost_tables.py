@@ -48,11 +48,12 @@ class CpuCosts(NamedTuple):
     min_border_share: float = 0.6  # of the points; a guard that so many pass cuts only the edges
 
     # An extent that is a run-time size is covered by a ladder of tiles, as in `cpu/tile_loops.py`.
-    tail_waste: float = 0.25  # the share of a tile that its last ones add, on average
-    update_tail_waste: float = 0.6  # if tiles may not overlap
+    likely_size_factors: tuple[float, ...] = (1, 1, 1, 0.6, 0.77, 1.15, 1.4)  # on the typical extent
+    second_rung_share: float = 0.8  # of a whole tile's time, as it waits longer for its accumulators
+    last_rung_factor: float = 3  # on the time of a row or vector that goes alone
     run_time_mask_factor: float = 2  # no mask along such an extent is a constant
-    run_time_spill_penalty: float = 0.05  # for using every register: on Zen 3, one such tile in three then spilled
-    max_run_time_tile_share: float = 0.6  # of the typical extent, so that smaller ones are not left to the last rung
+    # For a tile that uses every register, and has taps or more vectors than rows. On Zen 3, several such spilled.
+    run_time_spill_penalty: float = 0.05
 
     # The size of the code.
     code_instruction_cycles: float = 30  # charged once, so that small nests get small code

@@ -47,7 +47,7 @@ class Trial:
                 self._expected = [y.copy(order="K") for y in self._outputs]
                 return
         assert failure is not None
-        problem = self._call.error(*failure)
+        problem = self._call.error(*failure, symbols=())
         if any(isinstance(x, Spec) for _, x in self._given):
             message = f"{self._call.definition.name} fails on the data that was made up for tuning it"
             raise Error(message, note=str(problem), hint="call tcdsl.autotune with arrays of real values")

@@ -143,7 +143,7 @@ class _Search:
         ]
         self.block_orders = list(dict.fromkeys([left, *stays]))
         terms = self._longest(dict.fromkeys(nest.left, 1) | {index: nest.extents[index] for index in nest.reduced})
-        self.max_steps = most_in_a_row(nest, math.prod(nest.most.get(i, terms[i]) for i in nest.reduced)) or math.inf
+        self.max_steps = most_in_a_row(nest, math.prod(terms.values())) or math.inf
 
     def run(self) -> CpuPlan:
         best = current = self._costed(self.whole.blocks)

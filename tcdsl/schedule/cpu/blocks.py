@@ -8,13 +8,30 @@ The plan gives the longest block. A call cuts its extent into the fewest that ar
 from __future__ import annotations
 
 import functools
+import math
+from collections.abc import Mapping
 from dataclasses import dataclass
 
-from tcdsl.arith.extents import Extent, maximum, minimum, most, pieces, product
+from tcdsl.arith.extents import Extent, Size, maximum, minimum, most, pieces, product, volume
+from tcdsl.arith.integers import ceil_div, round_up
+from tcdsl.arith.size_formulas import is_true
+from tcdsl.ir.nests.long_sums import most_in_a_row
 from tcdsl.ir.nests.nest import FlatNest
-from tcdsl.schedule.cpu.plan import CpuPlan
+from tcdsl.schedule.cpu.bands import most_trips
+from tcdsl.schedule.cpu.plan import CpuPlan, Tile
+from tcdsl.support.thresholds import LONG_SUM
 
 _LONGEST_FIXED = 4096  # a rest or a block of another nest has a limit below this, and a whole extent one far above
+
+
+def steps_in_a_row(nest: FlatNest, tile: Tile, blocks: Mapping[str, int]) -> int:
+    """The most terms that one accumulator adds in a block."""
+    lanes = {tile.lane: tile.size(tile.lane or "")}
+    return math.prod(ceil_div(min(blocks[i], most_trips(nest, i)), lanes.get(i, 1)) for i in nest.reduced)
+
+
+def _count(extent: Extent, longest: int) -> Extent:
+    return maximum(pieces(extent, longest), 1) if longest < most(extent) else 1
 
 
 @dataclass(frozen=True)
@@ -25,11 +42,23 @@ class Blocks:
     @functools.cached_property
     def counts(self) -> dict[str, Extent]:
         """At least 1, since an empty reduction has a result too."""
-        longest = self.plan.blocks
-        return {
-            index: maximum(pieces(extent, longest[index]), 1) if longest[index] < most(extent) else 1
-            for index, extent in self.nest.extents.items()
-        }
+        nest = self.nest
+        counts = {index: _count(extent, self.plan.blocks[index]) for index, extent in nest.extents.items()}
+        trips = [minimum(nest.extents[index], most_trips(nest, index)) for index in nest.reduced]
+        if isinstance(terms := volume(trips), Size) and (limit := most_in_a_row(nest, most(terms))):
+            # The plan may be one for a short sum. A call whose sum is long cuts it finer.
+            for index, longest in self._shortened(limit).items():
+                finer = is_true(">", terms, LONG_SUM) * _count(nest.extents[index], longest)
+                counts[index] = maximum(counts[index], finer)
+        return counts
+
+    def _shortened(self, most_steps: int) -> dict[str, int]:
+        """The reduced indices whose blocks must shrink to keep to so many steps, the outermost first."""
+        nest, tile, blocks, shortened = self.nest, self.plan.tile, dict(self.plan.blocks), {}
+        for index in (index for index in self.plan.order if index in nest.reduced):
+            while steps_in_a_row(nest, tile, blocks) > most_steps and blocks[index] > tile.size(index):
+                shortened[index] = blocks[index] = round_up(ceil_div(blocks[index], 2), tile.size(index))
+        return shortened
 
     @functools.cached_property
     def units(self) -> dict[str, int]:
@@ -43,7 +72,7 @@ class Blocks:
         return (
             1
             if unit == longest
-            else minimum(pieces(self.nest.extents[index], self.counts[index] * unit), longest // unit)
+            else minimum(pieces(self.nest.extents[index], self.counts[index] * unit), ceil_div(longest, unit))
         )
 
     def size(self, index: str) -> Extent:

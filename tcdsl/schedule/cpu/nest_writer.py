@@ -30,7 +30,7 @@ from tcdsl.schedule.cpu.padding import Exact
 from tcdsl.schedule.cpu.plan import CpuPlan
 from tcdsl.schedule.cpu.planning import default_plan, one_block_plan, unpacked_plan
 from tcdsl.schedule.cpu.tile import TileWriter
-from tcdsl.schedule.cpu.tile_loops import Ladder, Tail, fences, rungs, tile_loop
+from tcdsl.schedule.cpu.tile_loops import Ladder, Tail, rungs, tile_loop
 from tcdsl.schedule.machines import Cpu
 from tcdsl.support.thresholds import Thresholds
 
@@ -314,7 +314,7 @@ class NestWriter:
             tail = self._lane_tail if index == tile.lane else Tail.NOTHING if is_update(self.nest) else Tail.OVERLAP
             # Corners are few, so the lower rungs of one ladder get only short ladders inside them.
             is_corner = any(n < tile.size(i) and isinstance(self.nest.extents[i], Size) for i, n in sizes.items())
-            limits = [] if tail is Tail.STICK_OUT else fences(self.nest, self.tiles.borders, index)
+            limits = [] if tail is Tail.STICK_OUT else self.tiles.fences(origin, index)
             Ladder(index, [size] if is_corner else rungs(size, unit, tail), unit, tail, limits).write(
                 code, *spans[index], inner
             )

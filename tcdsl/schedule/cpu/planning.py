@@ -11,11 +11,10 @@ from dataclasses import replace
 
 from tcdsl.arith.affine import Ranges
 from tcdsl.arith.extents import most, typical_count
-from tcdsl.arith.integers import ceil_div, round_up
-from tcdsl.ir.nests.long_sums import most_in_a_row
+from tcdsl.arith.integers import round_up
 from tcdsl.ir.nests.nest import FlatNest, TypicalNest
 from tcdsl.ir.tensor.nodes import Expr
-from tcdsl.schedule.common.operands import find_axes, operands
+from tcdsl.schedule.common.operands import Operand, find_axes, operands
 from tcdsl.schedule.common.typical import typical_expr, typical_nest
 from tcdsl.schedule.cpu.bands import most_trips
 from tcdsl.schedule.cpu.blocking import best_plan, plan_for, whole_plan
@@ -23,6 +22,7 @@ from tcdsl.schedule.cpu.plan import CpuPlan
 from tcdsl.schedule.cpu.tiling import best_tiles
 from tcdsl.schedule.machines import Cpu
 
+_KEPT_COPY_GROWTH = 8  # packing again for each chunk made a triangular product 4 times slower; leaving the cache, less
 _REDUCTION_GROWTH = 16  # further blocks of a reduction bring no threads, and their totals go through memory
 
 
@@ -70,25 +70,34 @@ def _longest_blocks(nest: FlatNest, typical: TypicalNest, plan: CpuPlan, cpu: Cp
             blocks[index] = typical.most[index]  # in order; or in a band, outside which blocks would be empty
             continue
         blocks[index] = round_up(blocks[index], plan.tile.size(index))
+        if index in nest.reduced and _outlasts_a_chunk(nest, typical, plan):
+            blocks[index] *= _KEPT_COPY_GROWTH
         enough = 2 * chunk_cycles if index in nest.left else _REDUCTION_GROWTH * chunk_cycles
         while chunk_cycles < max(enough, cpu.costs.min_parallel_cycles) and blocks[index] < typical.most[index]:
-            if not _is_bounded(nest, plan, {**blocks, index: 2 * blocks[index]}, cpu):
+            if not _fits_the_cache(nest, plan, {**blocks, index: 2 * blocks[index]}, cpu):
                 break
             blocks[index], chunk_cycles = 2 * blocks[index], 2 * chunk_cycles
     return blocks
 
 
-def _is_bounded(nest: FlatNest, plan: CpuPlan, blocks: Mapping[str, int], cpu: Cpu) -> bool:
-    """Whether a block keeps to the rule for long sums, and its copies and partial totals fit the cache."""
-    tile, trips = plan.tile, {index: most_trips(nest, index) for index in nest.reduced}
-    steps = math.prod(ceil_div(min(blocks[i], trips[i]), tile.size(i) if i == tile.lane else 1) for i in nest.reduced)
+def _outlasts_a_chunk(nest: FlatNest, typical: TypicalNest, plan: CpuPlan) -> bool:
+    """Whether a worker's copy may serve its next chunk too, which it does only while the reduction is one block."""
+    cut = {index for index in nest.left if plan.count(typical, index) > 1}
+    return plan.reduction_blocks(typical) == 1 and any(cut - source.indices for source in _own_copies(nest, plan))
+
+
+def _own_copies(nest: FlatNest, plan: CpuPlan) -> list[Operand]:
+    sources = operands(nest, nest.value, nest.condition)
+    return [source for source in sources if source.expr in plan.tile.packed and source.expr not in plan.shared]
+
+
+def _fits_the_cache(nest: FlatNest, plan: CpuPlan, blocks: Mapping[str, int], cpu: Cpu) -> bool:
+    """Whether a block's copies and partial totals do."""
     sizes = {index: nest.typical_extents[index] if index in nest.ordered else blocks[index] for index in blocks}
-    copied = [
-        s for s in operands(nest, nest.value, nest.condition) if s.expr in tile.packed and s.expr not in plan.shared
-    ]
-    held = sum(
-        math.prod(a.length(sizes) for a in find_axes(s.element, sizes, tile.lane)) * s.expr.type.bytes for s in copied
-    )
+    held = 0
+    for source in _own_copies(nest, plan):
+        axes = find_axes(source.element, sizes, plan.tile.lane)
+        held += math.prod(axis.length(sizes) for axis in axes) * source.expr.type.bytes
     if any(blocks[index] < most(nest.extents[index]) for index in nest.reduced):
         held += math.prod(sizes[index] for index in nest.left) * nest.value.type.bytes
-    return steps <= (most_in_a_row(nest, math.prod(trips.values())) or steps) and held <= cpu.l2_bytes
+    return held <= cpu.l2_bytes

@@ -38,7 +38,7 @@ from tcdsl.schedule.common.skipping import may_skip
 from tcdsl.schedule.common.typical import typically_holds
 from tcdsl.schedule.common.vectors import MAX_SHUFFLED_STRIDE, fold_lanes, transpose
 from tcdsl.schedule.cpu.plan import Tile
-from tcdsl.schedule.cpu.tile_loops import Ladder, fences, tile_loop
+from tcdsl.schedule.cpu.tile_loops import Fence, Ladder, fences, tile_loop
 from tcdsl.support.thresholds import Thresholds
 
 MIN_PEELED_EXTENT = 16  # a reduction's loop of this length runs its border steps apart from the rest
@@ -171,6 +171,9 @@ class TileWriter:
         masks = dict.fromkeys(evaluator.value(self.outer_condition, point) for point in self._points(place, self._held))
         return self.code.any(functools.reduce(functools.partial(self.code.op, "or"), masks))
 
+    def fences(self, origin: Mapping[str, Offset], index: str) -> list[Fence]:
+        return fences(Evaluator(self.code, self.buffers, origin), self.nest, self.borders, index)
+
     def _level(self, form: Form) -> int:
         """The innermost of the reduction's loops that `form` depends on, or -1."""
         indices = indices_of(expr_of(form))
@@ -275,7 +278,7 @@ class TileWriter:
                 at = code.within(code.scalar(at + offset_of(jump)), 0, most(extent) - 1)
                 body(_Place({**place.origin, index: at}, place.sizes, place.assumed, place.lane_stop, is_border=True))
         elif size > 1 and isinstance(extent, Size):
-            Ladder(index, [size], self.tile.width, fences=fences(self.nest, self.borders, index)).write(
+            Ladder(index, [size], self.tile.width, fences=self.fences(place.origin, index)).write(
                 code, start, stop, run
             )
         elif size == 1 or (start, stop) != whole:

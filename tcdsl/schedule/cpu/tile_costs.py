@@ -118,9 +118,7 @@ class Candidates:
         self.mean = {index: units[index] / tiles[index] for index in sizes}
         laddered = [index for index in sizes if index in nest.most and index in nest.left]
         for index in laddered:
-            waste = (costs.update_tail_waste if is_update(nest) else costs.tail_waste) * (sizes[index] - 1)
-            length = nest.extents[index] / width + 0.5 if index == lane else nest.extents[index]
-            tiles[index], self.mean[index] = np.maximum((length + waste) / sizes[index], 1), sizes[index]
+            tiles[index], self.mean[index] = self._laddered_tiles(index), sizes[index]
         held = [index for index in sizes if index not in nest.reduced or index == lane]
         self.accumulators, self.points = self._product(self.mean, held), self._product(self.mean, sizes)
         self.tiles = self._product(tiles, nest.left) * math.prod(nest.extents[i] for i in nest.left if i not in sizes)
@@ -145,8 +143,24 @@ class Candidates:
         may_spill = bool(nest.reduction) and all(lane in source.indices for source in model.operands)
         spill_penalty = costs.spill_penalty * (may_spill & (registers > model.cpu.registers - costs.spare_registers))
         if nest.most and nest.reduction:
-            spill_penalty = np.maximum(spill_penalty, costs.run_time_spill_penalty * (registers >= model.cpu.registers))
+            registers = registers + (lane in nest.most and lane in nest.reduced)  # the last step's mask
+            totals, vectors = self._product(sizes, held), sizes.get(lane or "", _ONE)
+            is_fragile = (registers >= model.cpu.registers) & ((points > totals) | (vectors * vectors > totals))
+            excess = 1 + np.maximum(registers - model.cpu.registers, 0)
+            spill_penalty = spill_penalty + costs.run_time_spill_penalty * excess * is_fragile
         self.code_factor = 1 + costs.variant_penalty * (variants - 1) + costs.point_penalty * points + spill_penalty
+
+    def _laddered_tiles(self, index: str) -> Table:
+        """What covering a run-time extent costs, in whole tiles for its typical value: the mean over likely ones."""
+        size, costs, total = self.sizes[index], self.costs, _ZERO
+        second, alone = np.round(size * 2 / 3), np.minimum(costs.last_rung_factor / size, 1)
+        for factor in costs.likely_size_factors:
+            length = math.ceil(round(self.nest.extents[index] * factor) / (self.width if index == self.lane else 1))
+            whole, rest = np.divmod(length, size)
+            exactly = np.where(rest >= second, costs.second_rung_share + (rest - second) * alone, rest * alone)
+            overlapped = (rest > 0) * np.where(rest <= second, costs.second_rung_share, 1)
+            total = total + (whole + np.where(is_update(self.nest) | (whole == 0), exactly, overlapped)) / factor
+        return total / len(costs.likely_size_factors)
 
     def _product(self, tables: Mapping[str, Table], indices: Iterable[str]) -> Table:
         factors = [tables[index] for index in indices if index in tables]

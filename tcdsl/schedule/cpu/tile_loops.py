@@ -13,13 +13,15 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from enum import Enum
+from typing import TypeAlias
 
-from tcdsl.arith.affine import Form, coefficients, interval, is_linear, variable
+from tcdsl.arith.affine import Affine, Form, coefficients, interval, is_linear
 from tcdsl.arith.extents import Size, typical
 from tcdsl.arith.integers import ceil_div
 from tcdsl.ir.loops.builder import Builder, Offset, fixed, integer, offset_of
 from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.ir.tensor.nodes import Var
+from tcdsl.schedule.common.evaluate import Evaluator, Point
 from tcdsl.schedule.common.loop_bounds import loop_bounds
 
 
@@ -42,6 +44,9 @@ def tile_loop(
         code.in_one_block(code.non_negative(stop - extent), lambda: body(fixed(whole), extent - whole))
 
 
+Fence: TypeAlias = tuple[int, Offset]  # `slope * index + others >= 0`, with a slope below 0
+
+
 class Tail(Enum):
     """What a tile that would stick out may do."""
 
@@ -56,15 +61,15 @@ class Ladder:
     sizes: Sequence[int]  # above the last rung
     unit: int  # the last rung
     tail: Tail = Tail.NOTHING
-    fences: Sequence[Form] = ()  # in the index alone; only the last rung goes where one is below 0
+    fences: Sequence[Fence] = ()  # only the last rung goes beyond these
 
     def write(
         self, code: Builder, start: Offset, stop: Offset, body: Callable[[Offset, int, Offset | None], None]
     ) -> None:
         """Call `body(first, count, lane_stop)` for each rung."""
         end, longest = stop, code.longest(stop - start)
-        for fence in self.fences:
-            end = loop_bounds(code, start, end, fence[Var(self.index)], fixed(fence.constant))[1]
+        for slope, others in self.fences:
+            end = loop_bounds(code, start, end, slope, others)[1]
         done, rest = start, longest  # the most that is left for the present rung
         for size, smaller in itertools.zip_longest(self.sizes, self.sizes[1:]):
             count = self._count(code, end - done, end - start, size, smaller)
@@ -75,7 +80,7 @@ class Ladder:
                     first = code.within(
                         code.pin(code.scalar(code.minimum(first, end - size))), 0, max(code.interval(end)[1], 1)
                     )
-                with code.assuming([(first + size - 1) * f[Var(self.index)] + f.constant for f in self.fences]):
+                with code.assuming([(first + size - 1) * slope + others for slope, others in self.fences]):
                     body(first, size, stop if self.tail is Tail.STICK_OUT else None)
             done, rest = done + count * size, 2 * size
         if self.tail is Tail.STICK_OUT:
@@ -110,18 +115,18 @@ def rungs(size: int, unit: int, tail: Tail) -> list[int]:
     return [size, second] if is_useful and second < size else [size]
 
 
-def fences(nest: FlatNest, borders: Iterable[Form], index: str) -> list[Form]:
+def fences(evaluator: Evaluator, nest: FlatNest, borders: Iterable[Form], index: str) -> list[Fence]:
     """Limits on the index that keep run-time `borders` as near the end as they typically are.
 
     In `X(i + k - 1) ?? 0`, only the last lane of a row's last tile then needs a mask, whatever the size of X.
     """
     found = []
     for border in borders:
-        slope = border[Var(index)]
-        others = border.without(Var(index)) - border.constant
-        is_plain = is_linear(border) and all(isinstance(nest.extents.get(i), int) for i in coefficients(others))
+        slope, others = border[Var(index)], coefficients(border.without(Var(index)))
+        inner: Form = Affine({Var(other): c for other, c in others.items() if other in nest.extents})
+        is_plain = is_linear(border) and all(isinstance(nest.extents[other], int) for other in coefficients(inner))
         if slope < 0 and isinstance(border.constant, Size) and is_plain:
-            worst = variable(index) * slope + border.constant + interval(others, nest.ranges)[0]
+            worst = border.without(Var(index)) - inner + interval(inner, nest.ranges)[0]
             overhang = -typical(worst.constant + slope * nest.extents[index]) - 1  # with a step's worth to spare
-            found.append(worst + max(overhang, 0))
+            found.append((slope, evaluator.offset(worst + max(overhang, 0), Point())))
     return list(dict.fromkeys(found))

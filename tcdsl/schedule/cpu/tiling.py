@@ -16,7 +16,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from tcdsl.arith.affine import Ranges
+from tcdsl.arith.affine import Ranges, coefficients
 from tcdsl.arith.integers import ceil_div, even_piece, power_of_two_above
 from tcdsl.ir.nests.nest import TypicalNest
 from tcdsl.ir.tensor.nodes import Expr
@@ -84,6 +84,9 @@ class _Choices(Model):
             return not is_shared and abs(self.target.strides.get(index, 0)) > MAX_SHUFFLED_STRIDE
 
         free = [index for index in self.nest.left if index != lane and index in self.free]
+        if self.nest.most and not self.nest.reduction:  # there, rows at a border would only multiply the masks
+            bordered = {index for source in self.operands for bound in source.bounds for index in coefficients(bound)}
+            free = [index for index in free if index not in bordered or self._nearest_stride(index) == 1]
         free.sort(key=lambda index: (gains_nothing(index), self._nearest_stride(index)))
         return [i for n, i in enumerate(free) if n < 2 or not gains_nothing(i)][:_MAX_ROW_CHOICES]
 
@@ -121,7 +124,7 @@ class _Choices(Model):
             most = min(self.max_accumulators, 16 if index == lane else 32)
             sizes = np.array(_balanced_sizes(units[index], most), float)
             if index in self.nest.most:  # no size divides it
-                sizes = np.arange(1.0, 1 + min(most, math.ceil(units[index] * self.cpu.costs.max_run_time_tile_share)))
+                sizes = np.arange(1.0, 1 + min(most, units[index]))
             accumulators, unrolled = accumulators[:, None] * sizes, unrolled[:, None] + (sizes > 1)
             is_allowed = (accumulators <= self.max_accumulators) & (unrolled <= _MAX_ROW_INDICES + (index == lane))
             old, new = is_allowed.nonzero()

@@ -91,7 +91,7 @@ class _SimulatedCall(CudaCall):
         fresh = [k for k, t in enumerate(self.outputs, len(self.inputs)) if t.name not in self.updated]
         inputs = range(len(self.inputs))
         if failure := simulate(module, arrays, inputs=inputs, outputs=fresh, arch=self.gpu.arch, symbols=symbols):
-            raise self.error(*failure)
+            raise self.error(*failure, symbols)
 
 
 @functools.lru_cache(256)
