@@ -16,6 +16,8 @@ from tcdsl.ir.types import Type
 from tcdsl.schedule.machines import Cpu
 from tcdsl.support.errors import CompilerBug, Error
 
+_EVEN_ODDS = ', !prof !{!"branch_weights", i32 1, i32 1}'
+
 
 def print_llvm(kernel: LoopKernel, cpu: Cpu, entry: str = abi.ENTRY, is_standalone: bool = True) -> str:
     """`entry` is the only symbol that other objects see; `abi` says how to call it.
@@ -129,7 +131,7 @@ class _Function:
         b.start(latch)
         b.do(f"%{stem}.next = add nsw i64 %{stem}, {loop.step}")
         b.do(f"%{stem}.more = icmp slt i64 %{stem}.next, {stop.text}")
-        b.do(f"br i1 %{stem}.more, label %{body}, label %{after}")
+        b.do(f"br i1 %{stem}.more, label %{body}, label %{after}{_EVEN_ODDS * loop.is_short}")
         b.start(after)
 
     def branch(self, branch: loops.If) -> None:

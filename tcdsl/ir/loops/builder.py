@@ -141,7 +141,7 @@ class Builder:
 
     @contextmanager
     def loop(
-        self, hint: str, start: Offset, stop: Offset, step: int = 1, unroll: int | None = None
+        self, hint: str, start: Offset, stop: Offset, step: int = 1, unroll: int | None = None, is_short: bool = False
     ) -> Iterator[Offset]:
         """The loop's variable, or a constant if the loop runs exactly once."""
         (low, _), (_, high) = self.interval(start), self.interval(stop)
@@ -154,7 +154,9 @@ class Builder:
             variable = self.name(hint, Type.INT64, span=(low, max(low, last)))
             yield offset_of(variable)
         self.emit(
-            loops.For(variable, first, end, step, tuple(body), unroll, max(0, ceil_div(self.longest(count), step)))
+            loops.For(
+                variable, first, end, step, tuple(body), unroll, max(0, ceil_div(self.longest(count), step)), is_short
+            )
         )
 
     def branch(

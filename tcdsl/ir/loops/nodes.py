@@ -183,6 +183,7 @@ class For:
     body: Block
     unroll: int | None = None  # a hint for a GPU: this many steps at a time
     max_trips: int = field(default=2**63, compare=False, repr=False)
+    is_short: bool = False  # a hint for a CPU: it takes a step or two, so other loops should have the registers
 
 
 @dataclass(frozen=True)

@@ -80,12 +80,9 @@ class Blocks:
         return self.nest.extents[index] if is_whole else self.steps(index) * self.units[index]
 
     def room(self, index: str) -> Extent:
-        """No less than `size`, and a number unless a run-time extent is left whole."""
-        return (
-            self.size(index)
-            if self.plan.blocks[index] > _LONGEST_FIXED and self.counts[index] == 1
-            else self.plan.blocks[index]
-        )
+        """What a copy leaves room for. A number keeps its strides constant, but a reduction's would be mostly gaps."""
+        is_whole = self.plan.blocks[index] > _LONGEST_FIXED and self.counts[index] == 1
+        return self.size(index) if is_whole or index in self.nest.reduced else self.plan.blocks[index]
 
     @property
     def rounds(self) -> Extent:

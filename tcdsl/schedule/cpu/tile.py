@@ -28,8 +28,8 @@ from tcdsl.arith.logic import conjunction, conjuncts
 from tcdsl.ir.loops.builder import ALWAYS, NEVER, Builder, Offset, fixed, integer, lane_mask, offset_of
 from tcdsl.ir.loops.nodes import Buffer, If, Literal, Name, Value
 from tcdsl.ir.nests.nest import FlatNest
-from tcdsl.ir.nests.values import Estimate
-from tcdsl.ir.tensor.nodes import Reduction, Var
+from tcdsl.ir.nests.values import Element, Estimate
+from tcdsl.ir.tensor.nodes import Binary, Reduction, Var
 from tcdsl.schedule.common.evaluate import Evaluator, Point, lanes_non_negative, literal
 from tcdsl.schedule.common.loop_bounds import extremes, loop_bounds
 from tcdsl.schedule.common.operands import operand, operands
@@ -273,7 +273,7 @@ class TileWriter:
             with code.loop(index, first, end) as at:
                 body(_Place({**place.origin, index: at}, place.sizes, (*place.assumed, *forms), place.lane_stop))
             # One more loop takes the borders on both sides, by jumping over what is done.
-            with code.loop(index, start, stop - end + first) as at:
+            with code.loop(index, start, stop - end + first, is_short=isinstance(extent, Size)) as at:
                 jump = code.select(code.non_negative(at - first), code.scalar(end - first), integer(0))
                 at = code.within(code.scalar(at + offset_of(jump)), 0, most(extent) - 1)
                 body(_Place({**place.origin, index: at}, place.sizes, place.assumed, place.lane_stop, is_border=True))
@@ -318,7 +318,7 @@ class TileWriter:
                 continue
             if any(self._surely_fails(guard, evaluator, point) for guard in self.absorbed):
                 continue
-            live = point.live if self.tile.lane in nest.reduced else ALWAYS
+            live = point.live if self.tile.lane in nest.reduced and not self._dead_lanes_add_zero else ALWAYS
             mask = code.both(live, *[evaluator.holds(guard, point) for guard in self.masked])
             if mask == NEVER:
                 continue
@@ -327,6 +327,16 @@ class TileWriter:
             current[key] = code.select(mask, accumulated(evaluator, nest, point, old), old)
         for key, value in current.items():
             code.assign(accumulators[key], value)
+
+    @functools.cached_property
+    def _dead_lanes_add_zero(self) -> bool:
+        """Whether the term is a product of masked loads. It matters where a run-time mask takes up a register."""
+        value, lane = self.nest.value, self.tile.lane or ""
+        is_product = self.nest.reduction is Reduction.SUM and isinstance(value, Binary) and value.op == "*"
+        are_masked = all(
+            isinstance(x, Element) and x.fill is None and lane in slopes(form_of(x.offset)) for x in value.operands
+        )
+        return is_product and are_masked and isinstance(self.nest.extents[lane], Size)
 
     def _kept(self, evaluator: Evaluator, point: Point) -> Value:
         """The lanes whose term is not dropped later. Only a costly term is told, so that it can be skipped."""

@@ -74,7 +74,7 @@ class Ladder:
         for size, smaller in itertools.zip_longest(self.sizes, self.sizes[1:]):
             count = self._count(code, end - done, end - start, size, smaller)
             count = code.within(code.scalar(code.maximum(count, fixed(0))), 0, ceil_div(max(rest, 1), size))
-            with code.loop(self.index, fixed(0), count) as number:
+            with code.loop(self.index, fixed(0), count, is_short=size != self.sizes[0]) as number:
                 first = done + number * size
                 if self.tail is Tail.OVERLAP:
                     first = code.within(
@@ -88,9 +88,8 @@ class Ladder:
         if self.fences:
             done, rest = code.maximum(start, code.minimum(done, end)), longest
         count = code.maximum(code.divide(stop - done + self.unit - 1, self.unit), fixed(0))
-        with code.loop(
-            self.index, fixed(0), code.within(code.scalar(count), 0, ceil_div(max(rest, 1), self.unit))
-        ) as number:
+        count = code.within(code.scalar(count), 0, ceil_div(max(rest, 1), self.unit))
+        with code.loop(self.index, fixed(0), count, is_short=True) as number:
             body(done + number * self.unit, self.unit, stop if self.unit > 1 else None)
 
     def _count(self, code: Builder, left: Offset, whole: Offset, size: int, smaller: int | None) -> Offset:
