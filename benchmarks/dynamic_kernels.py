@@ -17,10 +17,11 @@ from typing import Any
 
 import tcdsl
 from benchmarks.formulas import WORKLOADS
-from benchmarks.harness import Case, Settings
+from benchmarks.harness import TURN, Case, Machine, Settings
 from benchmarks.layers import LAYERS, PASSES, Layer
 from benchmarks.workload import RESULTS, Workload
 from tcdsl.api.function import routine_of
+from tcdsl.tuning import measure
 from tcdsl.tuning.flops import count_flops
 
 SETS = ("dense", "other", "formulas")  # the ragged layers run only when they are named
@@ -43,6 +44,13 @@ CHANGING = {
 FACTORS = (1.3, 0.77, 1.1)  # from the typical sizes to the others, which are then seldom round
 
 Arguments = dict[str, Any]
+
+
+class ShortTurns(Machine):
+    """There are over 200 cases, and both sides of each run on the same threads, which are awake already."""
+
+    def time(self, call: Callable[[], object]) -> float:
+        return measure.best_time(call, TURN / 3, calls=1)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -104,7 +112,6 @@ def contests(title: str, problem: Callable[..., Problem], kinds: Sequence[str], 
         for (place,) in settings.combinations({"size": tuple(PLACES)}):
             chosen = problems[place]
             ours, peers = bound(kernel, chosen.arguments), {"exact": chosen.exact}
-            # Both sides use the same threads, so there are none to wait for.
             yield Case(f"{title} {kind} {place}", PLACES[place], ours, peers, chosen.flops, pause=0)
 
 

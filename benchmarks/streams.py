@@ -95,7 +95,7 @@ def chosen_parts(settings: Settings) -> set[str]:
 def run(settings: Settings) -> bool:
     parts = {
         "stream": show_streams,
-        "kernels": lambda settings: compete(dynamic_kernels.cases(settings), settings),
+        "kernels": lambda settings: compete(dynamic_kernels.cases(settings), settings, dynamic_kernels.ShortTurns()),
         "new-size": show_new_sizes,
     }
     outcomes = [show(settings) for part, show in parts.items() if part in chosen_parts(settings)]
