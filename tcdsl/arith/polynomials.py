@@ -49,7 +49,8 @@ class Polynomial:
         return list(dict.fromkeys(atom for monomial in self.terms for atom in monomial))
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Polynomial) and self.terms == other.terms
+        # Not by the class's name, which is gone when the table of interned nodes is cleared at exit.
+        return isinstance(other, self.__class__) and self.terms == other.terms
 
     def __hash__(self) -> int:
         return hash(frozenset(self.terms.items()))
