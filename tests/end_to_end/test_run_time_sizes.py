@@ -12,7 +12,7 @@ import pytest
 import tcdsl
 from tcdsl.runtime.targets import cpu_target, runs_here
 from tests.support.defs import as_tuple, run
-from tests.support.guard_pages import Placed
+from tests.support.guard_pages import Placed, random_strides
 from tests.support.properties import TURNS, assert_same, check, defined, outcome, seeds_to_try, title, turn_of
 from tests.support.random_plans import random_recipe
 from tests.support.random_programs import random_case
@@ -99,3 +99,24 @@ def test_one_kernel_serves_every_size(seed):
             raise
         sizes = other_sizes(rng, function, arguments, names)
     assert function.kernel_count == 1
+
+
+@pytest.mark.parametrize("seed", sweep(SEEDS, SEEDS[:8]))
+def test_sizes_that_change_unasked_in_any_layout(seed):
+    """Each array keeps its order of axes, its reversals and its gaps, so strides change with the sizes."""
+    rng = random.Random(f"unasked {seed}")
+    case = random_case(seed, rng.choice(["whole", "integer", "smooth"]))
+    plain, arguments = defined(case)
+    function = following(plain, random_recipe(rng, case.family))
+    names, sizes = random_names(rng, function, arguments), sizes_of(function, arguments)
+    for number in range(CALLS // 2):
+        values, out = resized(function, arguments, sizes), starting_values(function, sizes, case.family, seed)
+        layouts = random.Random(seed)
+        placed = [Placed(x, random_strides(x.shape, layouts), number % 2) if np.ndim(x) else x for x in values]
+        expected = result_of(run, plain, *values, target="reference", out=tuple(map(np.copy, out)) or None)
+        actual = result_of(function, *(getattr(x, "array", x) for x in placed), out=tuple(out) or None)
+        if isinstance(expected, Exception) or isinstance(actual, Exception):
+            assert isinstance(expected, Exception) and isinstance(actual, Exception), f"{case.source}{sizes}"
+        else:
+            assert_same(actual, expected, case.family)
+        sizes = other_sizes(rng, function, arguments, names)

@@ -26,6 +26,8 @@ _MIN_RUN_BYTES = 512  # of consecutive memory, for the prefetcher
 _LONG_ROWS = 8  # in a block, if they outgrow the cache anyway: single rows of distances cost 3 to 4 times the cycles
 # How far above its typical value a run-time size may well be, and how far it must not cost huge scratch memory.
 _NEAR_GROWTH, _FAR_GROWTH = 4, 1024
+# A run that is typically short adds in float32, which made the gradient of attention a tenth faster. So it has a limit.
+_LONGEST_SHORT_RUN = 256
 _MAX_REUSE = 128  # a nest that uses each element more often than this hardly waits for memory
 
 
@@ -37,7 +39,8 @@ class Cut:
     size: Extent
     count: Extent
     start: Extent = 0
-    most_slots: int | None = None  # of partial results; by default each block has its own
+    wanted_slots: int | None = None  # of partial results; by default each block has its own
+    longest_run: int | None = None  # beyond this, a run-time count gets more slots instead
 
     @staticmethod
     def of(rows: Rows, size: int) -> Cut:
@@ -50,19 +53,19 @@ class Cut:
 
     @property
     def run(self) -> Extent:
-        return maximum(pieces(self.count, self.most_slots), 1) if self.most_slots else 1
+        run = maximum(pieces(self.count, self.wanted_slots), 1) if self.wanted_slots else 1
+        return minimum(run, self.longest_run or run)
 
     @property
     def slots(self) -> Extent:
-        slots = pieces(self.count, self.run)
-        return maximum(minimum(slots, self.most_slots or slots), 1)
+        return maximum(pieces(self.count, self.run), 1)
 
     @property
     def rest(self) -> Cut | None:
         """One block of the rows that are left over."""
         extent, start = self.rows.extent, self.size * self.count
         size = minimum(extent - start, self.size - 1, extent)
-        return Cut(self.rows, size, 1, start) if size else None
+        return Cut(self.rows, size, 1, start) if limit_of(size) > 0 else None
 
 
 def blocks_in(cuts: Sequence[Cut]) -> int:
@@ -236,7 +239,9 @@ class GroupSearch:
         is_reduced = any(reduced_cuts([last], *member) for member in members.items())
         for share in (1, 2, 4, 8):
             slots = ceil_div(self.thresholds.group_enough_chunks, share * blocks_in(outer))
-            cuts = [*outer, replace(last, most_slots=slots if is_reduced else None)]
+            cuts = [*outer, replace(last, wanted_slots=slots if is_reduced else None)]
+            if isinstance(run := cuts[-1].run, Size) and run.typical <= self.thresholds.carry_max_blocks:
+                cuts[-1] = replace(cuts[-1], longest_run=_LONGEST_SHORT_RUN)
             partials = self._partial_bytes(cuts)
             if partials <= max(4 * self.cache, saved / 32):
                 break

@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from tcdsl.arith.affine import expr_of, scaled, variable
-from tcdsl.arith.extents import as_expr
+from tcdsl.arith.extents import as_expr, typical
 from tcdsl.arith.fold import number
 from tcdsl.ir.concrete.program import Abort, Array, Role
 from tcdsl.ir.nests.long_sums import carry_type
@@ -71,7 +71,7 @@ class _Writer:
     def _partials(self, position: int) -> Array:
         nest = self.members[position]
         slots = [cut.slots for cut in reduced_cuts(self.cuts, position, nest)]
-        type = carry_type(nest, self.cuts[-1].run, self.thresholds)
+        type = carry_type(nest, typical(self.cuts[-1].run), self.thresholds)
         return new_temporary(self.arrays, nest.written, type, (*slots, *nest.left_extents.values()))
 
     def _merge(self, position: int) -> Nest:

@@ -83,7 +83,7 @@ class Model:
         self.free = [index for index in nest.free if not (nest.ordered and index in self.target.hidden)]
         nodes = list(computed_nodes(nest.value, nest.condition))
         subscripts = set(walk(*(source.element.offset for source in self.operands)))
-        types = [node.type for node in nodes if node not in subscripts]
+        types = [node.type for node in nodes if node not in subscripts and indices_of(node)]  # others stay scalars
         widest = max(4, *(type.bytes for type in types if type is not Type.INDEX), nest.value.type.bytes)
         self.element_bytes, self.full_width = widest, cpu.vector_bytes // widest
         self.work: dict[frozenset[str], float] = {}  # the operations, by the indices that they depend on
