@@ -115,7 +115,9 @@ def test_the_benchmarks_formulas_under_random_plans(name, result):
     rng, numbers, workload = random.Random(name + result), np.random.default_rng(0), (WORKLOADS | EXTRAS)[name]
     plain = workload.function(result)
     function, definition = following(plain, random_recipe(rng, "smooth")), routine_of(plain).definition
-    small = {size: min(value, 9 if size in ("H", "W") else 5) for size, value in workload.sizes.items()}
+    small = {
+        size: min(value, {"H": 9, "W": 9, "HX": 13, "WX": 13}.get(size, 5)) for size, value in workload.sizes.items()
+    }
 
     def arguments_at(sizes):
         """Eighths have exact sums and products, so that no rounding decides a maximum."""
