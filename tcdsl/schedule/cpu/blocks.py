@@ -69,11 +69,9 @@ class Blocks:
     def steps(self, index: str) -> Extent:
         """The units from one block to the next."""
         unit, longest = self.units[index], self.plan.blocks[index]
-        return (
-            1
-            if unit == longest
-            else minimum(pieces(self.nest.extents[index], self.counts[index] * unit), ceil_div(longest, unit))
-        )
+        if unit == longest:
+            return 1
+        return minimum(pieces(self.nest.extents[index], self.counts[index] * unit), ceil_div(longest, unit))
 
     def size(self, index: str) -> Extent:
         is_whole = self.counts[index] == 1 and not isinstance(self.nest.extents[index], int)

@@ -31,6 +31,7 @@ from tcdsl.schedule.cpu.plan import CpuPlan
 from tcdsl.schedule.cpu.planning import default_plan, one_block_plan, unpacked_plan
 from tcdsl.schedule.cpu.tile import TileWriter
 from tcdsl.schedule.cpu.tile_loops import Ladder, Tail, rungs, tile_loop
+from tcdsl.schedule.cpu.tile_store import TileStore
 from tcdsl.schedule.machines import Cpu
 from tcdsl.support.thresholds import Thresholds
 
@@ -128,6 +129,7 @@ class NestWriter:
         self.tiles = TileWriter(
             self.code, context.memory.buffers, self.nest, plan.tile, plan.order, guards, context.thresholds
         )
+        self.store = TileStore(self.code, context.memory.buffers, self.nest, plan.tile)
         self.partials: Buffer | None = None  # the totals of a block, between blocks of the reduction
         if (rounds := ceil_div(most(blocks.rounds), plan.splits)) > 1:
             carried = carry_type(nest, rounds, context.thresholds)
@@ -248,10 +250,10 @@ class NestWriter:
                     origin, sizes, spans, None if self._lane_tail is Tail.STICK_OUT else lane_stop
                 )
                 if self.checks_totals:
-                    self._spoil(self.tiles.is_not_finite(totals.values()))
+                    self._spoil(self.store.is_not_finite(totals.values()))
 
                 def finish(totals: Totals) -> None:
-                    self.tiles.finish(origin, sizes, totals, lane_stop, self._spoil)
+                    self.store.write(origin, sizes, totals, lane_stop, self._spoil)
 
                 if slot is None:
                     finish(totals)

@@ -1,4 +1,4 @@
-"""The register tile: accumulators over a few vectors and rows, the reduction's loops, and the store.
+"""The register tile: accumulators over a few vectors and rows, and the reduction's loops.
 
 Guards become loop bounds. Those that differ inside the tile also become masks, in a second copy of the loops
 that only tiles at a border run.
@@ -7,9 +7,8 @@ that only tiles at a border run.
 from __future__ import annotations
 
 import functools
-import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 
 from tcdsl.arith.affine import (
     Form,
@@ -23,50 +22,25 @@ from tcdsl.arith.affine import (
     slopes,
 )
 from tcdsl.arith.extents import MAX_SIZE, Size, most
-from tcdsl.arith.integers import ceil_div, power_of_two_above
+from tcdsl.arith.integers import ceil_div
 from tcdsl.arith.logic import conjunction, conjuncts
-from tcdsl.ir.loops.builder import ALWAYS, NEVER, Builder, Offset, fixed, integer, lane_mask, offset_of
-from tcdsl.ir.loops.nodes import Buffer, If, Literal, Name, Value
+from tcdsl.ir.loops.builder import ALWAYS, NEVER, Builder, Offset, fixed, integer, offset_of
+from tcdsl.ir.loops.nodes import Buffer, Literal, Name, Value
 from tcdsl.ir.nests.nest import FlatNest
-from tcdsl.ir.nests.values import Element, Estimate
+from tcdsl.ir.nests.values import Element
 from tcdsl.ir.tensor.nodes import Binary, Reduction, Var
-from tcdsl.schedule.common.evaluate import Evaluator, Point, lanes_non_negative, literal
+from tcdsl.schedule.common.evaluate import Evaluator, Point, literal
 from tcdsl.schedule.common.loop_bounds import extremes, loop_bounds
-from tcdsl.schedule.common.operands import operand, operands
-from tcdsl.schedule.common.reductions import accumulated, combine
+from tcdsl.schedule.common.operands import operands
+from tcdsl.schedule.common.reductions import accumulated
 from tcdsl.schedule.common.skipping import may_skip
 from tcdsl.schedule.common.typical import typically_holds
-from tcdsl.schedule.common.vectors import MAX_SHUFFLED_STRIDE, fold_lanes, transpose
 from tcdsl.schedule.cpu.plan import Tile
 from tcdsl.schedule.cpu.tile_loops import Fence, Ladder, fences, tile_loop
+from tcdsl.schedule.cpu.tile_points import Place, TilePoints
 from tcdsl.support.thresholds import Thresholds
 
 MIN_PEELED_EXTENT = 16  # a reduction's loop of this length runs its border steps apart from the rest
-
-
-def store_index(nest: FlatNest, tile: Tile) -> str | None:
-    """The tile's index along which results are stored as vectors."""
-    if tile.lane is None:
-        return None
-    target = operand(nest.target, nest.typical_extents)
-    near = {
-        index: abs(stride)
-        for index, stride in target.strides.items()
-        if tile.size(index) > 1 and abs(stride) <= MAX_SHUFFLED_STRIDE and index not in target.hidden
-    }
-    own = tile.lane if tile.lane in nest.left else None
-    return min(near, key=lambda index: (near[index], index != own), default=own)
-
-
-@dataclass(frozen=True)
-class _Place:
-    """Where in the reduction's loops the code is, and what is known there."""
-
-    origin: Mapping[str, Offset]
-    sizes: Mapping[str, int]
-    assumed: tuple[Form, ...] = ()
-    lane_stop: Offset | None = None  # where the lanes end, if only known at run time
-    is_border: bool = False  # some mask is surely needed
 
 
 class TileWriter:
@@ -91,37 +65,15 @@ class TileWriter:
         self.condition = conjunction(term for term in conjuncts(nest.condition) if not nest.is_outer(term))
         self.outer_condition = nest.outer_condition
         self.may_skip = may_skip(nest.value, nest.condition, thresholds.skip_min_cost)
-        self.store_index = store_index(nest, tile)
+        self.points = TilePoints(code, nest, tile)
         self.each_step: Callable[[], None] | None = None
         read = operands(nest, nest.value, nest.condition)
         bounds = [bound for source in read for bound in source.bounds if bound not in absorbed]
         self.borders = [form for form in dict.fromkeys([*self.masked, *bounds]) if is_linear(form)]
         # Visiting points in the order of the most numerous reused operand keeps only the others in registers.
         reused = [source for source in read if any(tile.size(i) > 1 and i not in source.indices for i in tile.sizes)]
-        counts = {index: ceil_div(size, self._step(index)) for index, size in tile.sizes.items()}
+        counts = {index: ceil_div(size, self.points.step(index)) for index, size in tile.sizes.items()}
         self.driver = max(reused, key=lambda source: source.distinct(counts)).strides if reused else {}
-
-    def _step(self, index: str) -> int:
-        return self.tile.width if index == self.tile.lane else 1
-
-    def _points(self, place: _Place, indices: Sequence[str]) -> Iterator[Point]:
-        lane, width = self.tile.lane, self.tile.width
-        for steps in itertools.product(*(range(0, place.sizes[index], self._step(index)) for index in indices)):
-            at = dict(zip(indices, steps, strict=True))
-            live: Value = ALWAYS
-            if lane in at and place.lane_stop is not None:
-                live = lanes_non_negative(self.code, place.lane_stop - place.origin[lane] - at[lane] - 1, -1, width)
-            elif lane in at and at[lane] + width > place.sizes[lane]:
-                live = lane_mask([at[lane] + number < place.sizes[lane] for number in range(width)])
-            yield Point(at, lane, width, live)
-
-    @functools.cached_property
-    def _held(self) -> list[str]:
-        """The indices that tell accumulators apart."""
-        return [i for i in self.tile.sizes if i not in self.nest.reduced or i == self.tile.lane]
-
-    def _key(self, point: Point) -> tuple[int, ...]:
-        return tuple([point.steps[index] for index in self._held])
 
     def totals(
         self,
@@ -133,21 +85,25 @@ class TileWriter:
         """Reduce the tile at `origin` over `spans`, the start and stop of each reduced index."""
         nest, code = self.nest, self.code
         origin = {**origin, **{index: fixed(0) for index in nest.reduced}}
-        place = _Place(origin, {**self.tile.sizes, **sizes}, lane_stop=lane_stop)
+        place = Place(origin, {**self.tile.sizes, **sizes}, lane_stop=lane_stop)
         start = literal((nest.reduction or Reduction.SUM).identity(nest.value.type))
         start = replace(start, type=start.type.stored, lanes=self.tile.width)
-        accumulators = {self._key(point): code.declare("acc", start) for point in self._points(place, self._held)}
+        accumulators = {
+            self.points.key(point): code.declare("acc", start) for point in self.points.at(place, self.points.held)
+        }
         code.branch(self._is_wanted(place), lambda: self._begin(place, spans, accumulators))
         evaluator = Evaluator(code, self.buffers, place.origin)
         outer = [guard for guard in nest.guards if nest.is_outer(expr_of(guard))]
         totals = {}
-        for point in self._points(place, self._held):
+        for point in self.points.at(place, self.points.held):
             masks = [evaluator.value(self.outer_condition, point), *(evaluator.holds(guard, point) for guard in outer)]
-            totals[self._key(point)] = code.select(code.both(*masks), code.pin(accumulators[self._key(point)]), start)
+            totals[self.points.key(point)] = code.select(
+                code.both(*masks), code.pin(accumulators[self.points.key(point)]), start
+            )
         return totals
 
     def _begin(
-        self, place: _Place, spans: Mapping[str, tuple[Offset, Offset]], accumulators: Mapping[tuple[int, ...], Name]
+        self, place: Place, spans: Mapping[str, tuple[Offset, Offset]], accumulators: Mapping[tuple[int, ...], Name]
     ) -> None:
         """Borders that typical sizes never reach are tested once, for the whole reduction."""
         unusual = [
@@ -163,12 +119,14 @@ class TileWriter:
             lambda: self._enter(replace(place, is_border=True), -1, spans, accumulators),
         )
 
-    def _is_wanted(self, place: _Place) -> Value:
+    def _is_wanted(self, place: Place) -> Value:
         """Whether any point of the tile passes the outer condition."""
         if not self.looped:
             return ALWAYS
         evaluator = Evaluator(self.code, self.buffers, place.origin)
-        masks = dict.fromkeys(evaluator.value(self.outer_condition, point) for point in self._points(place, self._held))
+        masks = dict.fromkeys(
+            evaluator.value(self.outer_condition, point) for point in self.points.at(place, self.points.held)
+        )
         return self.code.any(functools.reduce(functools.partial(self.code.op, "or"), masks))
 
     def fences(self, origin: Mapping[str, Offset], index: str) -> list[Fence]:
@@ -179,12 +137,12 @@ class TileWriter:
         indices = indices_of(expr_of(form))
         return max((level for level, index in enumerate(self.looped) if index in indices), default=-1)
 
-    def _extremes(self, form: Form, place: _Place) -> tuple[Offset, Offset]:
+    def _extremes(self, form: Form, place: Place) -> tuple[Offset, Offset]:
         return extremes(Evaluator(self.code, self.buffers, place.origin), form, place.sizes)
 
     def _enter(
         self,
-        place: _Place,
+        place: Place,
         level: int,
         spans: Mapping[str, tuple[Offset, Offset]],
         accumulators: Mapping[tuple[int, ...], Name],
@@ -192,13 +150,13 @@ class TileWriter:
         """Write what is inside the loop at `level`: skip empty tiles, and tell interior ones from the rest."""
         code = self.code
 
-        def descend(place: _Place) -> None:
+        def descend(place: Place) -> None:
             if level + 1 == len(self.looped):
                 self._accumulate(place, accumulators)
             else:
                 self._loop(place, level + 1, spans, lambda p: self._enter(p, level + 1, spans, accumulators))
 
-        def choose(place: _Place, tests: Mapping[Form, Value]) -> None:
+        def choose(place: Place, tests: Mapping[Form, Value]) -> None:
             if not tests:
                 descend(place)
                 return
@@ -211,7 +169,7 @@ class TileWriter:
                 lambda: choose(place, rows if is_short and len(rows) < len(tests) else {}),
             )
 
-        def enter(place: _Place) -> None:
+        def enter(place: Place) -> None:
             choose(place, {} if place.is_border else self._interior_tests(place, level))
 
         outside = [guard for guard in self.nest.guards if self.nest.reduction and self._level(guard) == level == -1]
@@ -220,10 +178,10 @@ class TileWriter:
         exact = [guard for guard in usable if not self._varies(guard, place)]
         code.branch(is_live, lambda: enter(replace(place, assumed=(*place.assumed, *exact))))
 
-    def _varies(self, form: Form, place: _Place, besides: str | None = None) -> bool:
+    def _varies(self, form: Form, place: Place, besides: str | None = None) -> bool:
         return any(place.sizes.get(index, 1) > 1 for index in slopes(form) if index != besides)
 
-    def _interior_tests(self, place: _Place, level: int) -> dict[Form, Value]:
+    def _interior_tests(self, place: Place, level: int) -> dict[Form, Value]:
         """The run-time tests under which no mask is needed, if this is the level to make them at."""
         pending = [form for form in self.borders if not any(known.implies(form) for known in place.assumed)]
         if any(self._level(form) > level and self._needs_mask(form, place) for form in pending):
@@ -235,22 +193,21 @@ class TileWriter:
             low, high = self.code.interval(least)
             if low < 0 <= high:
                 tests[form] = self.code.non_negative(least)
-                share *= (
-                    1 if high - low >= MAX_SIZE // 2 else (high + 1) / (high - low + 1)
-                )  # borders are thin at any size
+                if high - low < MAX_SIZE // 2:  # of a run-time extent, borders are thin at any size
+                    share *= (high + 1) / (high - low + 1)
         return tests if share >= 0.25 else {}
 
-    def _needs_mask(self, form: Form, place: _Place) -> bool:
+    def _needs_mask(self, form: Form, place: Place) -> bool:
         """Whether the loop bounds leave some of `form` to be decided inside the tile."""
         is_bound = any(guard.implies(form) for guard in self.nest.guards)
         return not is_bound or self._varies(form, place, besides=self.looped[self._level(form)])
 
     def _loop(
         self,
-        place: _Place,
+        place: Place,
         level: int,
         spans: Mapping[str, tuple[Offset, Offset]],
-        body: Callable[[_Place], None],
+        body: Callable[[Place], None],
     ) -> None:
         code, index = self.code, self.looped[level]
         start, stop = whole = spans[index]
@@ -265,18 +222,18 @@ class TileWriter:
 
         def run(at: Offset, size: int, lane_stop: Offset | None = place.lane_stop) -> None:
             sizes = {**place.sizes, index: size} if index in place.sizes else place.sizes
-            body(_Place({**place.origin, index: at}, sizes, place.assumed, lane_stop))
+            body(Place({**place.origin, index: at}, sizes, place.assumed, lane_stop))
 
         size, extent = self.tile.size(index), self.nest.extents[index]
         if size == 1 and (inside := self._inside(place, level, start, stop)):
             first, end, forms = inside
             with code.loop(index, first, end) as at:
-                body(_Place({**place.origin, index: at}, place.sizes, (*place.assumed, *forms), place.lane_stop))
+                body(Place({**place.origin, index: at}, place.sizes, (*place.assumed, *forms), place.lane_stop))
             # One more loop takes the borders on both sides, by jumping over what is done.
             with code.loop(index, start, stop - end + first, is_short=isinstance(extent, Size)) as at:
                 jump = code.select(code.non_negative(at - first), code.scalar(end - first), integer(0))
                 at = code.within(code.scalar(at + offset_of(jump)), 0, most(extent) - 1)
-                body(_Place({**place.origin, index: at}, place.sizes, place.assumed, place.lane_stop, is_border=True))
+                body(Place({**place.origin, index: at}, place.sizes, place.assumed, place.lane_stop, is_border=True))
         elif size > 1 and isinstance(extent, Size):
             Ladder(index, [size], self.tile.width, fences=self.fences(place.origin, index)).write(
                 code, start, stop, run
@@ -288,7 +245,7 @@ class TileWriter:
             tile_loop(code, index, start, stop, most(extent), size, run)
 
     def _inside(
-        self, place: _Place, level: int, start: Offset, stop: Offset
+        self, place: Place, level: int, start: Offset, stop: Offset
     ) -> tuple[Offset, Offset, list[Form]] | None:
         """The stretch of a long loop where guards that differ inside the tile hold throughout, and those guards."""
         code, index = self.code, self.looped[level]
@@ -302,16 +259,16 @@ class TileWriter:
             first, end = loop_bounds(code, first, end, form[Var(index)], least)
         return first, code.maximum(first, end), forms
 
-    def _accumulate(self, place: _Place, accumulators: Mapping[tuple[int, ...], Name]) -> None:
+    def _accumulate(self, place: Place, accumulators: Mapping[tuple[int, ...], Name]) -> None:
         nest, code = self.nest, self.code
         if self.each_step:
             self.each_step()
         evaluator = Evaluator(code, self.buffers, place.origin, place.assumed)
-        points = list(self._points(place, list(self.tile.sizes)))
+        points = list(self.points.at(place, list(self.tile.sizes)))
         points.sort(key=lambda point: sum(self.driver.get(index, 0) * step for index, step in point.steps.items()))
         current: dict[tuple[int, ...], Value] = {}
         for point in points:
-            key = self._key(point)
+            key = self.points.key(point)
             if nest.reduction is None:
                 kept, value = self._kept(evaluator, point), evaluator.value(nest.value, point)
                 current[key] = code.spread(code.select(kept, value, Literal(0, value.type)), point.width)
@@ -348,104 +305,3 @@ class TileWriter:
     def _surely_fails(self, guard: Form, evaluator: Evaluator, point: Point) -> bool:
         across_lanes = max(0, coefficients(guard).get(point.lane or "", 0) * (point.width - 1))
         return self.code.interval(evaluator.offset(guard, point))[1] + across_lanes < 0
-
-    def is_not_finite(self, totals: Iterable[Value]) -> Value:
-        """True if a total is NaN or infinite, and at worst also if their sum overflows."""
-        level = list(totals)
-        while len(level) > 1:
-            level = [
-                functools.reduce(functools.partial(self.code.op, "+"), level[n : n + 2])
-                for n in range(0, len(level), 2)
-            ]
-        return self.code.any(self.code.op("isnan", self.code.op("-", level[0], level[0])))
-
-    def finish(
-        self,
-        origin: Mapping[str, Offset],
-        sizes: Mapping[str, int],
-        totals: Mapping[tuple[int, ...], Value],
-        lane_stop: Offset | None,
-        doubt: Callable[[Value], None],
-    ) -> None:
-        """Store each result, turning the tile first if the target runs along another index than the lanes.
-
-        `doubt` is told whether any of them rests on an Estimate that cannot be trusted.
-        """
-        code, place = self.code, _Place(origin, {**self.tile.sizes, **sizes}, lane_stop=lane_stop)
-        # Masked stores are slow, so tiles that run-time sizes do not cut have their own.
-        edges = [
-            form
-            for form in map(form_of, self.nest.target.bounds)
-            if is_linear(form) and isinstance(form.constant, Size)
-        ]
-        margins = [self._extremes(edge, place)[0] for edge in edges]
-        margins += [lane_stop - origin[lane] - place.sizes[lane]] if lane_stop and (lane := self.tile.lane) else []
-        whole = replace(place, assumed=tuple(edges), lane_stop=None)
-        if (is_whole := code.both(*map(code.non_negative, margins))) in (ALWAYS, NEVER):
-            self._finish(whole if is_whole == ALWAYS else place, totals, doubt)
-        else:  # isolated, as the loads of a whole tile's epilogue are not safe in any other
-            arms = (
-                code.block(functools.partial(self._finish, arm, totals, doubt), isolated=True) for arm in (whole, place)
-            )
-            code.emit(If(is_whole, *arms))
-
-    def _finish(self, place: _Place, totals: Mapping[tuple[int, ...], Value], doubt: Callable[[Value], None]) -> None:
-        code, lane, origin, lane_stop = self.code, self.tile.lane or "", place.origin, place.lane_stop
-        results = self._results(place, totals)
-        if lane_stop is None or self.store_index == lane:
-            doubt(self._store(place, results))
-            return
-        # Each lane has become vectors of its own. Nothing may be read for one that is past the end.
-        by_lane = sorted(results, key=lambda result: result[0].steps[lane])
-        for step, own in itertools.groupby(by_lane, key=lambda result: result[0].steps[lane]):
-            with code.scope(isolated=True) as body:
-                doubt(self._store(place, own))
-            code.emit(If(code.non_negative(lane_stop - origin[lane] - step - 1), tuple(body)))
-
-    def _store(self, place: _Place, results: Iterable[tuple[Point, Value]]) -> Value:
-        nest, code = self.nest, self.code
-        evaluator = Evaluator(code, self.buffers, place.origin, place.assumed)
-        estimates: dict[int, list[Value]] = {}  # by number of lanes
-        for point, total in results:
-            mask: Value = ALWAYS
-            if nest.reduction is None:
-                guards = [evaluator.holds(guard, point) for guard in nest.guards]
-                mask = code.both(*guards, evaluator.value(nest.condition, point))
-            if nest.estimate:
-                checked = self._checked(nest.estimate, evaluator, point, total)
-                estimates.setdefault(checked.lanes, []).append(checked)
-            evaluator.store(nest.target, point, evaluator.value(nest.result, point, total), mask)
-        doubts = [self.is_not_finite(alike) for alike in estimates.values()]
-        return functools.reduce(functools.partial(code.op, "or"), doubts) if doubts else NEVER
-
-    def _checked(self, estimate: Estimate, evaluator: Evaluator, point: Point, total: Value) -> Value:
-        """Not finite where a stored result cannot be trusted."""
-        is_stored = self.code.both(point.live, *(evaluator.holds(form_of(b), point) for b in self.nest.target.bounds))
-        value = evaluator.value(estimate.or_nan, point, total)
-        return self.code.select(is_stored, value, Literal(0.0, value.type))
-
-    def _results(self, place: _Place, totals: Mapping[tuple[int, ...], Value]) -> Iterator[tuple[Point, Value]]:
-        code, lane, width, along = self.code, self.tile.lane, self.tile.width, self.store_index
-        if along == lane:
-            yield from ((point, totals[self._key(point)]) for point in self._points(place, self._held))
-            return
-        assert lane is not None
-        others = [index for index in self._held if index not in (lane, along)]
-        length = place.sizes[along] if along else 1
-        for base, first in itertools.product(self._points(place, others), range(0, length, width)):
-            count = min(width, length - first)
-            live = lane_mask([number < count for number in range(power_of_two_above(count))])
-            result = Point({**base.steps, **({along: first} if along else {})}, along, power_of_two_above(count), live)
-            rows = [{**base.steps, **({along: first + number} if along else {})} for number in range(count)]
-            vectors = {
-                step: [totals[self._key(Point({**row, lane: step}))] for row in rows]
-                for step in range(0, place.sizes[lane], width)
-            }
-            if (reduction := self.nest.reduction) and lane in self.nest.reduced:
-                merge = functools.partial(combine, code, reduction)
-                merged = [functools.reduce(merge, column) for column in zip(*vectors.values(), strict=True)]
-                yield result, fold_lanes(code, merged, merge)
-                continue
-            for step, group in vectors.items():
-                for number, column in enumerate(transpose(code, group, min(width, place.sizes[lane] - step))):
-                    yield Point({**result.steps, lane: step + number}, along, result.width, live), column
