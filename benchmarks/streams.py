@@ -9,6 +9,7 @@ A word that only one part has chooses that part.
 
 from __future__ import annotations
 
+import functools
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
@@ -21,6 +22,7 @@ from benchmarks.formulas import WORKLOADS
 from benchmarks.harness import TOLERANCES, Settings, compete
 from benchmarks.layers import LAYER_FILTERS, LAYERS, PASSES, random_arrays
 from benchmarks.results import Streamed, mean_and_worst
+from benchmarks.scaling import on_one_thread
 from benchmarks.size_streams import STREAMS
 from benchmarks.workload import RESULTS
 
@@ -72,7 +74,7 @@ def show_new_sizes(settings: Settings) -> bool:
             print(f"{kind}: WRONG")
             return False
         first, repeated = new_sizes.first_and_repeated(x, settings.rounds)
-        gained, kernels = new_sizes.growth(x)
+        gained, kernels = on_one_thread(functools.partial(new_sizes.growth, x))
         figures = {
             "a new size, beyond a repeated call": ((first - repeated) * 1e6, "µs"),
             f"memory gained over the last half of {new_sizes.SIZES:,} sizes": (gained / 1024, "KB"),
