@@ -35,6 +35,8 @@ from tcdsl.support.errors import CompilerBug
 
 Sizes = Mapping[str, Extent]  # of each size name and static scalar
 
+_GREATEST = 2**62  # of a sum or a product. It leaves a margin room in 64 bits, where exported code works that out
+
 
 def extents_of(tensor: Tensor | Parameter, sizes: Sizes) -> tuple[Extent, ...]:
     return tuple(extent_of(dim, sizes) for dim in tensor.shape)
@@ -48,7 +50,7 @@ def extent_of(expr: Expr, sizes: Sizes) -> Extent:
 
 
 def size_conditions(definition: Def, sizes: Sizes) -> list[Size]:
-    """Formulas that are all 0 or more where `check_sizes` passes. What is known already is left to that."""
+    """Formulas that are all 0 or more only where `check_sizes` passes. What is known already is left to that."""
     return [size for size in size_margins(definition, sizes) if isinstance(size, Size) and not is_nonnegative(size)]
 
 
@@ -61,6 +63,11 @@ def size_margins(definition: Def, sizes: Sizes) -> list[Extent]:
         shape = [formula.value(dim) for dim in tensor.shape]
         found += [*shape, MAX_BYTES // tensor.type.bytes - product(maximum(extent, 1) for extent in shape)]
     found += [zero_divisor * -1 for zero_divisor in formula.zero_divisors]
+    # A kernel works out its ranges in 64 bits, and its caller the memory for them in Python's integers.
+    for bound in (bound for statement in definition.statements for bound in statement.bounds):
+        if is_size_formula(bound, sizes) and not is_size_formula(bound, formula.numbers):
+            formula.value(bound)
+    found += [_GREATEST - maximum(value, -value) for value in formula.large]
     return list(dict.fromkeys(found))
 
 
@@ -124,6 +131,7 @@ class _Formula:
         self.sizes = sizes
         self.numbers = {name: value for name, value in sizes.items() if isinstance(value, int)}
         self.zero_divisors: list[Extent] = []  # each is 1 where a division that is evaluated has one
+        self.large: list[Extent] = []  # the sums and products that may pass _GREATEST
         self._values: dict[tuple[Expr, Extent], Extent] = {}
 
     def value(self, node: Expr, is_reached: Extent = 1) -> Extent:
@@ -156,7 +164,10 @@ class _Formula:
             case Unary(op), [a]:
                 return 1 - a if op == "!" else -a
             case Binary("+" | "-" | "*" as op), [a, b]:
-                return a * b if op == "*" else a + b if op == "+" else a - b
+                result = a * b if op == "*" else a + b if op == "+" else a - b
+                if max(-least(result), most(result)) > _GREATEST:
+                    self.large.append(result)
+                return result
             case Binary("/" | "%" as op), [a, b]:
                 self.zero_divisors.append(minimum(is_reached, is_true("==", b, 0)))
                 return divided(op, a, b)

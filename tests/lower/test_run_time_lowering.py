@@ -31,6 +31,8 @@ def separable(float(N) A, float(K) B) -> (S) { S +=! A(i) * B(k) }
 def padded(float(C, N) X, float(M, C, 3) W) -> (float(M, N) Y) { Y(m, i) +=! (X(c, i + k - 1) ?? 0) * W(m, c, k) }
 def prefix(float(N) X, int count) -> (Y) { Y(i) = X(2*i) where i in 0:count }
 def hashed(int count) -> (Y) { Y(i) = (i * 6364136223846793005) % 7 + i*i*i*i % 5 where i in 0:count }
+def capped(float(N) X, int64 a, int64 b) -> (Y) { Y(i) = X(i) where i in 0:min(N, a*b) }
+def skipping(float(N) X, int64 a, int64 b) -> (S) { S +=! X(k) where k in (a*b) % 7:N }
 def kernel_sum(float(N, D) X, float(M, D) Z) -> (Y) {
   dist(i, j) +=! (X(i, d) - Z(j, d)) * (X(i, d) - Z(j, d))
   Y(i) +=! exp(-dist(i, j))
@@ -98,6 +100,15 @@ def test_a_bound_that_sizes_decide_is_a_condition_and_no_pass_over_the_points():
 def test_index_arithmetic_wraps_only_where_it_does_at_exact_sizes():
     i = np.arange(100_000)
     assert np.array_equal(compiled(DEFS.hashed, Dynamic(4))(i.size), i * 6364136223846793005 % 7 + i**4 % 5)
+
+
+def test_a_shape_or_a_range_that_overflows_is_left_to_exact_sizes():
+    x, huge = np.arange(9, dtype=np.float32), 2**32
+    assert [DEFS.capped(x, a, b).size for a, b in [(1, 2), (2, 3)]] == [2, 6]
+    with pytest.raises(tcdsl.LimitError, match="does not fit in 64 bits"):
+        DEFS.capped(x, huge, huge)
+    assert [DEFS.skipping(x, a, b) for a, b in [(1, 1), (2, 3), (huge, huge)]] == [36, 21, 36]
+    assert DEFS.skipping.kernel_count == 3
 
 
 def test_a_table_of_all_pairs_is_never_held_whole():
