@@ -96,18 +96,11 @@ def _with_typical_sizes(inputs: Sequence[Labels], operands: Sequence[Operand]) -
         for label, size in zip(labels, shape, strict=True):
             if isinstance(size, Dynamic):
                 typical[label] = max(typical.get(label, 2), size.typical_or(DEFAULT_TYPICAL))
-    return tuple(
-        (
-            tuple(
-                [
-                    typical[label] if isinstance(size, Dynamic) else size
-                    for label, size in zip(labels, shape, strict=True)
-                ]
-            ),
-            type,
-        )
-        for labels, (shape, type) in zip(inputs, operands, strict=True)
-    )
+
+    def numbers(labels: Labels, shape: Sequence[Any]) -> tuple[int, ...]:
+        return tuple([typical[label] if isinstance(n, Dynamic) else n for label, n in zip(labels, shape, strict=True)])
+
+    return tuple((numbers(labels, shape), type) for labels, (shape, type) in zip(inputs, operands, strict=True))
 
 
 @functools.lru_cache(maxsize=256)

@@ -32,7 +32,7 @@ class Dynamic:
     def __init__(self, typical: int | None = None) -> None:
         hint = "give the size that the kernel should be fastest at, such as 128"
         if typical is not None:
-            if isinstance(typical, bool) or not hasattr(typical, "__index__"):
+            if not _is_integer(typical):
                 raise ArgumentError(f"a typical size must be an integer, not {typical!r}", hint=hint)
             if (typical := operator.index(typical)) < 0:
                 raise ShapeError(f"a typical size must be 0 or more, not {typical}", hint=hint)
@@ -55,6 +55,14 @@ class Spec:
     def __init__(self, shape: int | Dynamic | Iterable[int | Dynamic], dtype: Any) -> None:
         object.__setattr__(self, "shape", _shape(shape))
         object.__setattr__(self, "dtype", _dtype(dtype))
+
+
+def _is_integer(value: Any) -> bool:
+    try:
+        operator.index(value)
+    except TypeError:
+        return False
+    return not isinstance(value, bool)
 
 
 def _shape(shape: int | Dynamic | Iterable[int | Dynamic]) -> tuple[int | Dynamic, ...]:

@@ -191,6 +191,8 @@ def test_misused_dynamics(program):
         program.shifted(random(3), Dynamic())
     with pytest.raises(tcdsl.ArgumentError, match=r"must be an integer, not 1\.5"):
         Dynamic(1.5)
+    with pytest.raises(tcdsl.ArgumentError, match="must be an integer"):
+        Dynamic(np.array([1, 2]))
     with pytest.raises(tcdsl.ShapeError, match="0 or more"):
         Dynamic(-1)
 
