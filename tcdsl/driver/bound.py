@@ -20,7 +20,7 @@ from tcdsl.runtime.device.array import Place
 class BoundCall:
     """Whoever keeps one for later calls of the same layouts asks `again` before each of them."""
 
-    __slots__ = ("allocators", "layouts", "prepared", "symbols", "updated", "uses_left", "work")
+    __slots__ = ("_allocators", "_is_row_major", "layouts", "prepared", "symbols", "updated", "uses_left", "work")
 
     def __init__(
         self, prepared: PreparedCall, symbols: Sequence[int], layouts: list[OutputLayout], work: int, is_row_major: bool
@@ -29,9 +29,18 @@ class BoundCall:
         self.work = work  # an estimate, in nanoseconds
         self.updated = prepared.updated
         self.uses_left: int | None = None  # until the automatic choice looks at this shape again; None in a Kernel
-        self.allocators = []
-        for shape, strides, dtype in layouts:
-            self.allocators.append(allocator(shape, dtype, strides, is_row_major))
+        self._is_row_major = is_row_major
+        self._allocators: list[Callable[[], Any]] | None = None
+
+    @property
+    def allocators(self) -> Sequence[Callable[[], Any]]:
+        """Made on demand, as a framework allocates its own outputs."""
+        if self._allocators is None:
+            allocators = []
+            for shape, strides, dtype in self.layouts:
+                allocators.append(allocator(shape, dtype, strides, self._is_row_major))
+            self._allocators = allocators
+        return self._allocators
 
     def again(self) -> bool:
         """Count one more call. False if that call has to go through `Routine.bind` instead."""

@@ -13,7 +13,7 @@ import weakref
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tcdsl.driver.bound import BoundCall, Call
 from tcdsl.driver.origin import Origin
@@ -21,6 +21,7 @@ from tcdsl.driver.prepared import Prepare
 from tcdsl.driver.signature import CallSignature, Layouts, size_places
 from tcdsl.driver.tuned import TunedSizes, find_record, tuned_sizes
 from tcdsl.runtime.forks import compiler_entry
+from tcdsl.runtime.formulas import FunctionText, listed
 from tcdsl.support.lru import Lru
 
 if TYPE_CHECKING:
@@ -57,7 +58,7 @@ class Chooser:
 
     def __init__(self, origin: Origin) -> None:
         self._origin = origin
-        self._places = list(size_places(origin.generic).values())
+        self._sizes = _sizes_reader(origin)
         self._first: CallSignature | None = None
         self._families: Families | None = None
         self.has_families = False
@@ -92,15 +93,6 @@ class Chooser:
             if call := family.fit(layouts, sizes):
                 return self._count(layouts, shape, sizes, family, call, prepare) or prepare(exact())
         return self._bind_new(layouts, exact(), prepare)
-
-    def _sizes(self, layouts: Any) -> tuple[int, ...] | None:
-        sizes = []
-        try:
-            for position, axis in self._places:
-                sizes.append(layouts[position] if axis is None else layouts[position][0][axis])
-        except IndexError:  # a rank is too low
-            return None
-        return tuple(sizes)
 
     @compiler_entry
     def _has_kernel(self, signature: CallSignature) -> bool:
@@ -181,6 +173,15 @@ class Chooser:
     def _end_leases(self) -> None:
         for shape in list(self._shapes.values()):
             shape.calls += shape.end_lease()
+
+
+def _sizes_reader(origin: Origin) -> Callable[[Layouts], tuple[int, ...] | None]:
+    """A function that gives a call's sizes, or None if a rank is too low."""
+    places = size_places(origin.generic).values()
+    text = FunctionText(["x"])
+    text.add(f"try: return {listed(f'x[{n}]' if axis is None else f'x[{n}][0][{axis}]' for n, axis in places)}")
+    text.add("except IndexError: return None")
+    return text.function()
 
 
 _CHOOSERS: weakref.WeakValueDictionary[int, Chooser] = weakref.WeakValueDictionary()

@@ -57,11 +57,12 @@ def call(routine: Routine, values: Sequence[Any], out: Any, key: Key | None = No
             return _call_into(routine, found, values, out, place)
     if out is not None or found.updated:
         return _call_into(routine, found, values, out)
-    if len(found.allocators) == 1:
-        result = found.allocators[0]()
+    allocators = found.allocators
+    if len(allocators) == 1:
+        result = allocators[0]()
         found.run(values, (result,))
         return result
-    results = tuple([allocate() for allocate in found.allocators])
+    results = tuple([allocate() for allocate in allocators])
     found.run(values, results)
     return results
 

@@ -9,6 +9,7 @@ Both are ordinary routines, so each splits again, along any floating argument an
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -22,6 +23,7 @@ from tcdsl.driver.signature import size_places
 from tcdsl.ir.tensor.nodes import Expr, Var
 from tcdsl.runtime.disk_cache import remembered_data
 from tcdsl.runtime.forks import compiler_entry
+from tcdsl.runtime.formulas import FunctionText, listed
 from tcdsl.support.errors import Error
 
 if TYPE_CHECKING:
@@ -46,36 +48,46 @@ def split(routine: Routine, shapes: Shapes, wrt: Chosen = None, of: Chosen = Non
 
     They are not checked. If they are wrong, `forward` says so, and the routine itself says it best.
     """
-    small = routine.derived(("room", wrt, of), lambda: _Room(routine, wrt, of)).small(shapes)
+    room = routine.derived(("room", wrt, of), lambda: _room(routine, wrt, of))
+    try:
+        small = room(shapes)
+    except (IndexError, Error):
+        small = ()
     rule = "small", small
     return routine.derived(
         ("split", wrt, of, rule), lambda: _choose(routine, wrt, of, rule, lambda tape: tape.worth_saving(small))
     )
 
 
-class _Room:
-    """Tells which reduced temporaries are small enough to save. It is asked at each call, so it is quick."""
+def _room(routine: Routine, wrt: Chosen, of: Chosen) -> Callable[[Shapes], tuple[str, ...]]:
+    """A function that names the reduced temporaries which are small enough to save. Each new shape calls it."""
+    definition, key = routine.definition, ("reduced", routine.origin.key, wrt, of)
+    reduced = from_plain(remembered_data(key, lambda: to_plain(_tape(routine, wrt, of).reduced())))
+    if not reduced:
+        return lambda _: ()
+    places = size_places(definition).items()
+    sizes = {name: f"x[{n}]" if axis is None else f"x[{n}][{axis}]" for name, (n, axis) in places}
+    formulas: list[Expr] = []
 
-    def __init__(self, routine: Routine, wrt: Chosen, of: Chosen) -> None:
-        definition, key = routine.definition, ("reduced", routine.origin.key, wrt, of)
-        self._reduced = from_plain(remembered_data(key, lambda: to_plain(_tape(routine, wrt, of).reduced())))
-        self._outputs = [definition.tensors[name].shape for name in definition.outputs]
-        self._places = size_places(definition)
+    def size(dim: Expr) -> str:
+        if type(dim) is Var:
+            return sizes[dim.name]
+        formulas.append(dim)
+        return f"int(evaluate(formulas[{len(formulas) - 1}], sizes))"
 
-    def small(self, shapes: Any) -> tuple[str, ...]:
-        if not self._reduced:
-            return ()
+    def elements(shape: Sequence[Expr]) -> str:
+        return f"prod({listed(map(size, shape))})"
 
-        def elements(shape: Sequence[Expr]) -> int:
-            return math.prod([sizes[dim.name] if type(dim) is Var else int(evaluate(dim, sizes)) for dim in shape])
-
-        try:
-            sizes = {name: shapes[n] if axis is None else shapes[n][axis] for name, (n, axis) in self._places.items()}
-            inputs = sum([1 if isinstance(shape, int) else math.prod(shape) for shape in shapes])
-            limit = _MOST_SAVED * (inputs + sum(map(elements, self._outputs)))
-            return tuple([name for name, shape in self._reduced.items() if elements(shape) <= limit])
-        except (IndexError, Error):
-            return ()
+    inputs = ["1" if p.static else f"prod(x[{n}])" for n, p in enumerate(definition.parameters)]
+    outputs = [elements(definition.tensors[name].shape) for name in definition.outputs]
+    fits = listed([f"{elements(shape)} <= limit" for shape in reduced.values()])
+    text = FunctionText(["x"])
+    if formulas:
+        text.add(f"sizes = dict(zip(size_names, {listed(sizes.values())}))")
+    text.add(f"limit = {_MOST_SAVED} * sum({listed([*inputs, *outputs])})")
+    text.add(f"return tuple(compress(names, {fits}))")
+    helpers = {"prod": math.prod, "compress": itertools.compress, "evaluate": evaluate}
+    return text.function(names=list(reduced), size_names=list(sizes), formulas=formulas, **helpers)
 
 
 def split_at_outputs(
