@@ -6,11 +6,11 @@ scaled_dot_product_attention(query, key, value, is_causal=True)
 from __future__ import annotations
 
 import math
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from tcdsl.ops import broadcasting, dtypes, options, views
 from tcdsl.ops.autocast import autocast
-from tcdsl.ops.formulas import formula
+from tcdsl.ops.formulas import formula, operate
 from tcdsl.ops.views import Array
 from tcdsl.support.errors import ArgumentError, ShapeError
 
@@ -31,6 +31,25 @@ def scaled_dot_product_attention(
 
     Dropout is not supported.
     """
+    return operate(_attend, _outline, (query, key, value, attn_mask), (dropout_p, is_causal, scale, enable_gqa))
+
+
+def _outline(q: Shape, k: Shape, v: Shape, mask: Shape | None, *_: Any) -> tuple[Any, None]:
+    """The lengths are left to the formula."""
+    masking = mask and (mask[:-2], mask[-2] in (1, q[-2]), mask[-1] in (1, k[-2]))
+    return (q[:-2], k[:-2], v[:-2], q[-1], masking), None
+
+
+def _attend(
+    query: Array,
+    key: Array,
+    value: Array,
+    attn_mask: Array | None,
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None,
+    enable_gqa: bool,
+) -> Array:
     q, k, v = views.as_array(query, "query"), views.as_array(key, "key"), views.as_array(value, "value")
     mask = None if attn_mask is None else views.as_array(attn_mask, "attn_mask")
     q, k, v, mask = autocast("lower", q, k, v, mask)

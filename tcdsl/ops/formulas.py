@@ -5,8 +5,11 @@ formula("conv", "grouped", (("O", (0, 3, 4, 5, 1, 2)),))   ->  a Function whose 
 
 from __future__ import annotations
 
-from typing import TypeAlias
+from collections.abc import Callable
+from typing import Any, TypeAlias
 
+from tcdsl.api import kinds
+from tcdsl.api.frameworks import adapters
 from tcdsl.api.function import Function, with_orders
 from tcdsl.api.program import library
 from tcdsl.support.untraced import once
@@ -17,6 +20,22 @@ Orders: TypeAlias = tuple[tuple[str, tuple[int, ...] | str], ...]
 
 def formula(file: str, name: str, orders: Orders = ()) -> Function:
     return once(_load, file, name, orders)
+
+
+def operate(
+    operator: Callable[..., Any], outline: Callable[..., Any], arrays: tuple[Any, ...], options: tuple[Any, ...] = ()
+) -> Any:
+    """`operator(*arrays, *options)`. On tensors, its checks and views are made once for all calls of one *outline*.
+
+    `outline` takes the arrays' shapes, with None for an absent one, and then the options. It gives a pair:
+
+    - All that the operator asks of the shapes, besides their ranks and what its formula checks too. None means that
+      this call shares nothing with others.
+    - The first array's leading sizes, if they are merged into the formula's first axis and split again in the result.
+    """
+    if kinds.is_torch(arrays[0]):
+        return adapters.torch.operate(operator, outline, arrays, options)
+    return operator(*arrays, *options)
 
 
 def _load(file: str, name: str, orders: Orders) -> Function:

@@ -7,16 +7,26 @@ embedding(tokens, table, padding_idx=0)
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from tcdsl.ops import broadcasting, dtypes, options, views
 from tcdsl.ops.autocast import autocast
-from tcdsl.ops.formulas import formula
+from tcdsl.ops.formulas import formula, operate
 from tcdsl.ops.views import Array
 from tcdsl.support.errors import ArgumentError, ShapeError
 
 
 def linear(input: Array, weight: Array, bias: Array | None = None) -> Array:
     """`input @ weight.T + bias`, as `torch.nn.functional.linear`."""
+    return operate(_linear, _linear_outline, (input, weight, bias))
+
+
+def _linear_outline(x: tuple[int, ...], weight: tuple[int, ...], bias: tuple[int, ...] | None) -> tuple[Any, Any]:
+    is_one_row = bias is None or len(bias) < len(weight)
+    return (x[-1], weight, bias) if is_one_row else None, x[:-1]
+
+
+def _linear(input: Array, weight: Array, bias: Array | None) -> Array:
     x, w = views.as_array(input, "input"), views.as_array(weight, "weight")
     x, w, b = autocast("lower", x, w, None if bias is None else views.as_array(bias, "bias"))
     dtype = dtypes.require(x, "the input of linear", dtypes.NUMBERS)
@@ -62,6 +72,23 @@ def embedding(
 
     `max_norm`, which rewrites `weight`, and `sparse` are not supported.
     """
+    chosen = padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse
+    return operate(_embedding, _embedding_outline, (input, weight), chosen)
+
+
+def _embedding_outline(ids: tuple[int, ...], table: tuple[int, ...], *_: Any) -> tuple[Any, Any]:
+    return table, ids
+
+
+def _embedding(
+    input: Array,
+    weight: Array,
+    padding_idx: int | None,
+    max_norm: float | None,
+    norm_type: float,
+    scale_grad_by_freq: bool,
+    sparse: bool,
+) -> Array:
     ids, table = views.as_array(input, "input"), views.as_array(weight, "weight")
     if max_norm is not None:
         message = "embedding does not support max_norm, which would rewrite weight"

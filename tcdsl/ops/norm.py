@@ -11,7 +11,7 @@ from typing import Any
 
 from tcdsl.ops import dtypes, options, views
 from tcdsl.ops.autocast import autocast
-from tcdsl.ops.formulas import formula
+from tcdsl.ops.formulas import formula, operate
 from tcdsl.ops.views import Array
 from tcdsl.support.errors import ShapeError
 
@@ -22,6 +22,15 @@ def layer_norm(
     input: Array, normalized_shape: Any, weight: Array | None = None, bias: Array | None = None, eps: float = 1e-5
 ) -> Array:
     """Normalise over the last dimensions, as `torch.nn.functional.layer_norm`."""
+    return operate(_layer_norm, _layer_outline, (input, weight, bias), (normalized_shape, eps))
+
+
+def _layer_outline(x: tuple[int, ...], weight: Any, bias: Any, normalized_shape: Any, _: float) -> tuple[Any, Any]:
+    rank = len(normalized_shape)
+    return (x[-rank:], weight, bias), x[:-rank]
+
+
+def _layer_norm(input: Array, weight: Array | None, bias: Array | None, normalized_shape: Any, eps: float) -> Array:
     x = views.as_array(input, "input")
     listed = options.items(normalized_shape)
     if not listed:

@@ -27,7 +27,7 @@ from tcdsl.runtime.arrays import no_memory
 from tcdsl.runtime.device.array import HOST_PLACE, DeviceArray
 from tcdsl.support.errors import ArgumentError, Error
 
-_PLAIN = (torch.Tensor, torch.nn.Parameter)
+PLAIN = (torch.Tensor, torch.nn.Parameter)
 # The numbers that a type takes with no check. 1e15 fits in float32, and is exact in float64.
 _ORDINARY: dict[Any, tuple[float, float]] = {
     **dict.fromkeys([torch.float32, torch.float64], (-1e15, 1e15)),
@@ -35,6 +35,7 @@ _ORDINARY: dict[Any, tuple[float, float]] = {
 }
 _recall = dispatch.recall
 _VISITING = VisitingPlace(0)
+_empty = torch.empty
 _empty_strided = torch.empty_strided
 _has_storage = torch._C._has_storage
 _modes = torch._C._len_torch_dispatch_stack
@@ -92,18 +93,26 @@ class TensorCall:
             else:
                 layouts.append((x.shape, x.stride()))
                 addresses.append(x.data_ptr())
+        return self.launch(tuple(layouts), addresses) or self._run_on_views(values)
+
+    def launch(
+        self, layouts: Layouts, addresses: list[int], result_shape: tuple[int, ...] | None = None
+    ) -> tuple[Tensor, ...] | None:
+        """None if the tensors' addresses will not do. A single row-major output can be given another shape."""
         # An empty tensor has no address, nor has one without memory.
         if self._needs_views or 0 in addresses or (self._alignments and any(map(mod, addresses, self._alignments))):
-            return self._run_on_views(values)
-        layouts = tuple(layouts)
+            return None
         call = _recall((self._token, layouts)) or self._code_for(layouts)
         if call is None or (entry_point := call.entry_point(self._place)) is None:
-            return self._run_on_views(values)
+            return None
         outputs: tuple[Tensor, ...] = ()
         for shape, strides, _ in call.layouts:
             dtype = self._dtypes[len(outputs)]
             try:
-                output = _empty_strided(shape, strides, dtype=dtype, device=self._device)
+                if result_shape is None:
+                    output = _empty_strided(shape, strides, dtype=dtype, device=self._device)
+                else:
+                    output = _empty(result_shape, dtype=dtype, device=self._device)
             except RuntimeError:
                 if self._place:  # torch.OutOfMemoryError, which users know
                     raise
@@ -121,14 +130,14 @@ class TensorCall:
 def is_direct(values: Values) -> bool:
     """Do the tensors hold their values, with nothing watching that must see the call as an operator?"""
     plain = all(
-        type(x) in _PLAIN and (x.is_cpu or x.is_cuda) if isinstance(x, torch.Tensor) else type(x) is int for x in values
+        type(x) in PLAIN and (x.is_cpu or x.is_cuda) if isinstance(x, torch.Tensor) else type(x) is int for x in values
     )
     return plain and not _modes() and not _is_tracing()
 
 
 def plain(tensor: Tensor) -> Tensor:
     """A subclass that has let a call through to its memory is an ordinary tensor from there on."""
-    return tensor if type(tensor) in _PLAIN else tensor.as_subclass(torch.Tensor)
+    return tensor if type(tensor) in PLAIN else tensor.as_subclass(torch.Tensor)
 
 
 def find(routine: Routine, values: Values) -> TensorCall | None:
@@ -157,7 +166,7 @@ def prepare(routine: Routine, values: Values, given: Values = ()) -> TensorCall:
 def _key(values: Values) -> tuple[Any, ...]:
     key: list[Any] = []
     for x in values:
-        if type(x) in _PLAIN:
+        if type(x) in PLAIN:
             device = -1 if x.is_cpu else x.get_device() if x.is_cuda else None
             key += x.dtype, x.requires_grad, device, _has_storage(x) and not (x.is_neg() or x.is_nested)
         else:

@@ -1,28 +1,30 @@
-"""PyTorch's adapter: the functions of `api.frameworks.Adapter`, and two for `ops`. It registers `torch.ops.tcdsl.run`.
+"""PyTorch's adapter: the functions of `api.frameworks.Adapter`, and some for `ops`. It registers `torch.ops.tcdsl.run`.
 
 call(f, [x, w, 2], out=None)   ->  y
 
-`torch.compile` reads the Python of `call`, `einsum` and those two, and stops at the functions of `dynamo`.
+`torch.compile` reads the Python of `call`, `einsum` and those for `ops`, and stops at the functions of `dynamo`.
 """
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from tcdsl.driver.routine import Routine
-from tcdsl.interop.pytorch import constants
+from tcdsl.interop.pytorch import constants, shortcuts
 from tcdsl.interop.pytorch.autograd import is_transformed
 from tcdsl.interop.pytorch.outputs import results_of
 from tcdsl.interop.pytorch.tensors import Tensor, Values, examples_of, normalise, num_of
 from tcdsl.ir.types import Type
 
-__all__ = ["call", "constant", "converted", "copy", "einsum", "examples_of", "placeholder", "reshaped"]
+__all__ = ["call", "constant", "converted", "copy", "einsum", "examples_of", "operate", "placeholder", "reshaped"]
 
 _is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 _is_tracing = torch._C._is_tracing
 _modes = torch._C._len_torch_dispatch_stack
+_watched = shortcuts.WATCHED.get
 
 
 def call(routine: Routine, values: Values, out: Any) -> Any:
@@ -35,6 +37,8 @@ def call(routine: Routine, values: Values, out: Any) -> Any:
             results = tuple([results[n] if given[n] is None else given[n] for n in range(len(given))])
     else:
         results = results_of(routine, values, out)
+        if (seen := _watched()) is not None:
+            seen.append((routine, values, results))
     return results[0] if len(results) == 1 else results
 
 
@@ -56,6 +60,13 @@ def copy(tensor: Tensor) -> Tensor:
 
 def placeholder(tensor: Tensor) -> Tensor:
     return constants.placeholder(tensor.device, tensor.dtype, tensor.shape, tensor.stride())
+
+
+def operate(operator: Callable[..., Tensor], outline: shortcuts.Outline, tensors: Values, options: Values) -> Tensor:
+    """`operator(*tensors, *options)`, for `tcdsl.ops`."""
+    if _is_dynamo_compiling():
+        return operator(*tensors, *options)
+    return shortcuts.run(operator, outline, tensors, options)
 
 
 def constant(example: Tensor, rank: int, value: int, dtype: str) -> Tensor:

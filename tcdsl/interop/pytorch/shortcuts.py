@@ -1,0 +1,165 @@
+"""From an operator of `tcdsl.ops` straight to its kernel, for tensors on the CPU that autograd does not follow.
+
+run(_linear, _linear_outline, (x, w, None), ())   ->  what _linear(x, w, None) gives
+
+An operator checks its arguments, views them with a formula's axes, calls the formula and views the result back. The
+first call of each kind does all that, and is watched. If it came to one kernel on the tensors' own memory, later calls
+of that kind only work out the layouts. Whatever goes wrong with one of them is left to the operator, which words it.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
+from typing import Any, TypeAlias
+
+import torch
+
+from tcdsl.driver.routine import Routine
+from tcdsl.interop.pytorch import eager
+from tcdsl.interop.pytorch.autograd import is_transformed
+from tcdsl.interop.pytorch.tensors import Tensor, Values
+from tcdsl.support.errors import Error
+from tcdsl.support.lru import Lru
+
+Shape: TypeAlias = tuple[int, ...]
+Outline: TypeAlias = Callable[..., tuple[Hashable, Shape | None]]  # as `ops.formulas.operate` describes it
+Seen: TypeAlias = tuple[Routine, Values, tuple[Tensor, ...]]  # a call of a formula, and its results
+
+WATCHED: ContextVar[list[Seen] | None] = ContextVar("watched", default=None)
+
+_SCALARS = frozenset([bool, int, float, type(None)])
+_SEQUENCES = frozenset([tuple, list, torch.Size])
+_PLAIN = eager.PLAIN
+_has_storage = torch._C._has_storage
+_modes = torch._C._len_torch_dispatch_stack
+_is_tracing = torch._C._is_tracing
+_is_autocast_enabled = torch.is_autocast_enabled
+_is_grad_enabled = torch.is_grad_enabled
+
+
+class _Shortcut:
+    """A formula's call in which all is settled but the layouts and addresses of the operator's tensors."""
+
+    def __init__(self, tensor_call: eager.TensorCall, values: Values) -> None:
+        self._tensor_call = tensor_call
+        self._layouts: list[Any] = [x if type(x) is int else (tuple(x.shape), x.stride()) for x in values]
+        self._addresses = [x.data_ptr() for x in values if type(x) is not int]
+        self._constants: list[Tensor] = []  # kept for their addresses
+        # Each has a tensor's position among the operator's, then among the layouts and among the addresses.
+        self._as_given: list[tuple[int, int, int, Shape]] = []  # with the axes of size 1 that are put before it
+        self._reshaped: list[tuple[int, int, int, Shape]] = []  # with the shape that it must come in
+        self._rows: tuple[int, int, Shape, Shape] | None = None  # the first tensor: a row's shape, and the strides
+        self._result_row: Shape | None = None
+
+    def follow(self, tensors: Values, values: Values, leading: Shape | None, output: Tensor, result: Tensor) -> bool:
+        """Find where each tensor went, and where the result came from. False if any was copied on the way."""
+        sources = {x.data_ptr(): n for n, x in enumerate(tensors) if x is not None}
+        arrays = [(position, x) for position, x in enumerate(values) if type(x) is not int]
+        for slot, (position, x) in enumerate(arrays):
+            n = sources.pop(x.data_ptr(), None)
+            if n is None:
+                self._constants.append(x)
+                continue
+            ones = (1,) * (x.ndim - tensors[n].ndim)
+            if x is tensors[n] or (leading is None and x.shape == (*ones, *tensors[n].shape)):
+                self._as_given.append((n, position, slot, ones))
+            elif not (x.is_contiguous() and tensors[n].is_contiguous() and x.numel() == tensors[n].numel()):
+                return False
+            elif n == 0 and leading is not None:
+                row = tuple(x.shape[1:])
+                self._rows = position, slot, row, tuple([math.prod(row[axis:]) for axis in range(x.ndim)])
+            else:
+                self._reshaped.append((n, position, slot, tuple(tensors[n].shape)))
+        if result is not output:
+            if leading is None or result.data_ptr() != output.data_ptr() or not output.is_contiguous():
+                return False
+            self._result_row = tuple(result.shape[len(leading) :])
+        return not sources
+
+    def run(self, tensors: Values, shapes: Sequence[Any], leading: Any) -> Tensor | None:
+        layouts, addresses = self._layouts.copy(), self._addresses.copy()
+        for n, position, slot, ones in self._as_given:
+            x = tensors[n]
+            layouts[position], addresses[slot] = (ones + shapes[n], ones + x.stride()), x.data_ptr()
+        for n, _, slot, shape in self._reshaped:
+            if shapes[n] != shape:
+                return None
+            addresses[slot] = tensors[n].data_ptr()
+        if self._rows:
+            position, slot, row, strides = self._rows
+            layouts[position], addresses[slot] = ((math.prod(leading), *row), strides), tensors[0].data_ptr()
+        result_shape = None if self._result_row is None else leading + self._result_row
+        try:
+            outputs = self._tensor_call.launch(tuple(layouts), addresses, result_shape)
+        except Error:
+            return None
+        return outputs and outputs[0]
+
+
+_SHORTCUTS: Lru[_Shortcut | bool] = Lru(256)  # False for a kind of call that has none
+
+
+def run(operator: Callable[..., Tensor], outline: Outline, tensors: Values, options: Values) -> Tensor:
+    if _modes() or _is_tracing() or is_transformed() or _is_autocast_enabled("cpu"):
+        return operator(*tensors, *options)
+    kind: list[Any] = [operator]
+    shapes: list[Shape | None] = []
+    is_grad_enabled = _is_grad_enabled()
+    for x in tensors:
+        if x is None:
+            kind.append(None)
+            shapes.append(None)
+        elif (
+            type(x) in _PLAIN
+            and not (is_grad_enabled and x.requires_grad)
+            and x.is_cpu
+            and _has_storage(x)
+            and not (x.is_neg() or x.is_nested)
+        ):
+            shapes.append(shape := tuple(x.shape))
+            kind += x.dtype, len(shape), x.is_contiguous()
+        else:
+            return operator(*tensors, *options)
+    for option in options:  # with their types, as 1 would pass for True
+        if type(option) in _SCALARS:
+            kind += type(option), option
+        elif type(option) in _SEQUENCES and set(map(type, option)) == {int}:
+            kind.append(tuple(option))
+        else:
+            return operator(*tensors, *options)
+    try:
+        essentials, leading = outline(*shapes, *options)
+    except (IndexError, TypeError):  # an argument is missing, or has too few axes
+        essentials = None
+    if essentials is None:
+        return operator(*tensors, *options)
+    key = (essentials, *kind)
+    shortcut = _SHORTCUTS.get(key)
+    if shortcut is None:
+        return _learn(key, operator, tensors, options, leading)
+    result = None if isinstance(shortcut, bool) else shortcut.run(tensors, shapes, leading)
+    return operator(*tensors, *options) if result is None else result
+
+
+def _learn(key: Hashable, operator: Callable[..., Tensor], tensors: Values, options: Values, leading: Any) -> Tensor:
+    addresses = [x.data_ptr() for x in tensors if x is not None]
+    if 0 in addresses or len(set(addresses)) < len(addresses):  # they could not be told apart
+        return operator(*tensors, *options)
+    seen: list[Seen] = []
+    token = WATCHED.set(seen)
+    try:
+        result = operator(*tensors, *options)
+    finally:
+        WATCHED.reset(token)
+    shortcut = None
+    if len(seen) == 1:
+        routine, values, (output,) = seen[0]
+        if tensor_call := eager.find(routine, values):
+            values = tensor_call.boxed(values)
+            shortcut = _Shortcut(tensor_call, values)
+            if not shortcut.follow(tensors, values, leading, output, result):
+                shortcut = None
+    _SHORTCUTS.put(key, shortcut or False)
+    return result
