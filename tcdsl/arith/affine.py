@@ -196,6 +196,14 @@ def slopes(form: Form) -> dict[str, Extent]:
     return found
 
 
+def solved_for(form: Form, index: str) -> tuple[Extent, Form] | None:
+    """The `slope` and `rest` of `slope*index + rest`, if the slope has one sign at all sizes."""
+    slope = slopes(form).get(index, 0)
+    if slope == 0 or index in opaque_indices(form) or not (is_nonnegative(slope) or is_at_most(slope, 0)):
+        return None
+    return slope, Affine({atom: c for atom, c in form.terms.items() if factored(atom)[1] != Var(index)}, form.constant)
+
+
 def has_slopes_only(form: Form) -> bool:
     return all(isinstance(factored(atom)[1], Var) for atom in form.terms)
 

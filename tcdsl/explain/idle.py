@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from tcdsl.arith.affine import at_least_zero, hidden_indices, indices_of
+from tcdsl.arith.affine import at_least_zero, indices_of, solved_for
 from tcdsl.arith.extents import at_typical
 from tcdsl.arith.logic import conjunction, conjuncts
 from tcdsl.ir.dtypes import NDArray
@@ -32,7 +32,7 @@ def idle_points(nest: Nest) -> Iterator[str]:
     for guard in nest.guards:
         test = at_least_zero(guard)
         looped = indices_of(test).intersection(nest.reduced)
-        is_bound = bool(nest.reduced) and looped.isdisjoint(hidden_indices(guard))
+        is_bound = bool(nest.reduced) and all(solved_for(guard, index) for index in looped)
         (bounds if is_bound else tests).append(test)
     on_indices = [test for test in tests if indices_of(test)]
     if (

@@ -45,7 +45,7 @@ def adaptive_max_pool3d(input: Array, output_size: Any, return_indices: bool = F
 
 def _average(rank: int, input: Array, output_size: Any) -> Array:
     x = pool_calls.checked(input, f"adaptive_avg_pool{rank}d", rank, dtypes.FLOATS, needs_channels=rank == 3)
-    return pool_calls.pool("adaptive_pool", "adaptive_avg_pool", x, input, _size(x, rank, output_size), ())
+    return _pool("adaptive_avg_pool", x, input, _size(x, rank, output_size))
 
 
 def _maximum(rank: int, input: Array, output_size: Any, return_indices: bool) -> Any:
@@ -54,15 +54,19 @@ def _maximum(rank: int, input: Array, output_size: Any, return_indices: bool) ->
         message = f"adaptive_max_pool{rank}d takes at most {options.GREATEST} cells a channel"
         raise LimitError(message, note=f"the input's shape is {tuple(x.shape)}")
     indices = options.flag(return_indices, "return_indices")
-    return pool_calls.pool("adaptive_pool", "adaptive_max_pool", x, input, _size(x, rank, output_size), (), indices)
+    return _pool("adaptive_max_pool", x, input, _size(x, rank, output_size), indices)
 
 
-def _size(x: Array, rank: int, output_size: Any) -> tuple[int, ...]:
+def _pool(name: str, x: Array, given: Any, size: tuple[int | None, ...], indices: bool = False) -> Any:
+    keeps = any(length is None for length in size)
+    return pool_calls.pool("adaptive_pool", f"{name}_keeping" if keeps else name, x, given, size, (), indices)
+
+
+def _size(x: Array, rank: int, output_size: Any) -> tuple[int | None, ...]:
     listed = options.items(output_size)
     if listed is None:
         return (options.integer(output_size, "output_size"),) * rank
     if len(listed) != rank:
         message = f"output_size must be an integer or a sequence of {rank}, but is {listed}"
         raise ShapeError(message, note=f"the input's shape is {tuple(x.shape)}")
-    pairs = zip(listed, x.shape[-rank:], strict=True)
-    return tuple([own if item is None else options.integer(item, "output_size") for item, own in pairs])
+    return tuple([None if item is None else options.integer(item, "output_size") for item in listed])

@@ -34,9 +34,18 @@ def in_3d(values: tuple[int, ...], missing: int = 1) -> tuple[int, ...]:
 
 
 def pool(
-    file: str, name: str, x: Array, given: Any, size: tuple[int, ...], options: tuple[int, ...], indices: bool = False
+    file: str,
+    name: str,
+    x: Array,
+    given: Any,
+    size: tuple[int | None, ...],
+    options: tuple[int, ...],
+    indices: bool = False,
 ) -> Any:
-    """Run a def on `x`, the output's `size` and the `options`; with `indices`, the variant that gives those too."""
+    """Run a def on `x`, the output's `size` and the `options`; with `indices`, the variant that gives those too.
+
+    A size of None reaches the def as 0.
+    """
     rank = len(size)
     if rank == 3 and not (name == "max_pool" and indices):  # the pools that PyTorch's autocast lists for the CPU
         (x,) = autocast("float32", x, only="cpu")
@@ -46,7 +55,7 @@ def pool(
     function = formula(file, f"{name}_with_indices" if indices else name, orders)
     volume = views.add_axes(views.add_axes(x, 0, not batched), 2, 3 - rank)
     # The formulas divide by the output's sizes, so an empty result is cut from one that is not.
-    results = function(volume, *in_3d(tuple([max(length, 1) for length in size])), *options)
+    results = function(volume, *in_3d(tuple([0 if length is None else max(length, 1) for length in size])), *options)
     restored = []
     for result in results if indices else (results,):
         result = views.reshape_result(result, (*x.shape[:-rank], *result.shape[-rank:]))

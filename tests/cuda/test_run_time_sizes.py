@@ -31,6 +31,7 @@ def three_rows(num(A, B, D) X) -> (Y) { S(a, b) +=! X(a, b, d)  Y(a, b, d) = X(a
 def nearest(num(N, D) X, num(M, D) Y) -> (A) { S(n, m) +=! abs(X(n, d) - Y(m, d))  A(n) +=! exp(-S(n, m)) }
 def matmul(num(M, K) A, num(K, N) B) -> (C) { C(i, j) +=! A(i, k) * B(k, j) }
 def batched(num(G, M, K) A, num(G, N, K) B) -> (C) { C(g, i, j) +=! A(g, i, k) * B(g, j, k) }
+def steps(num(N) X, num(M) Z) -> (num(N) Y) { Y(i) +=! X(k) where if M*k <= i - 1 <= M*(k + 2) }
 def bins(num(N) X, int64(N) P) -> (num(4) H) { H(P(i)) +=! X(i) }
 def lookup(num(V, D) T, int64(N) P) -> (Y) { Y(n, d) = T(P(n), d) }
 """)
@@ -53,6 +54,7 @@ MAPS_AND_SUMS = {
     "layer norm": (WORKLOADS.layer_norm, [("n", 768), (768,), (768,)], {"n": [128, 0, 1, 5]}),
     "three rows": (FORMULAS.three_rows, [("a", 25, 20)], {"a": [700, 0, 1, 2, 7]}),
     "nearest": (FORMULAS.nearest, [("n", 5), ("m", 5)], {"n": [128, 0, 2, 9, 2], "m": [128, 3, 0, 70, 9000]}),
+    "steps": (FORMULAS.steps, ["n", "m"], {"n": [128, 0, 9, 9, 70], "m": [4, 2, 0, 1, 11]}),
     "window attention": (WORKLOADS.window_attention, [*[(2, "t", 8)] * 3, 12], {"t": [128, 0, 1, 11, 40]}),
 }
 IMAGES = {"n": [8, 0, 1, 3], "h": [28, 4, 1, 9], "w": [28, 4, 6, 7]}
@@ -71,7 +73,7 @@ CONTRACTIONS = {
     "images": (CONV, [("n", 16, 9, 8), (24, 16, 3, 3), 1, 1, 1], {"n": [8, 0, 1, 3]}),
     "any image": (CONV, [("n", 16, "h", "w"), (24, 16, 3, 3), 2, 1, 1], IMAGES),
 }
-QUICK = [(name, 16) for name in ("scale", "shifted", "transposing", "softmax of any width", "nearest")]
+QUICK = [(name, 16) for name in ("scale", "shifted", "transposing", "softmax of any width", "nearest", "steps")]
 QUICK += [("rows that grow", None)]
 
 

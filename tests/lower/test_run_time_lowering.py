@@ -33,6 +33,7 @@ def prefix(float(N) X, int count) -> (Y) { Y(i) = X(2*i) where i in 0:count }
 def hashed(int count) -> (Y) { Y(i) = (i * 6364136223846793005) % 7 + i*i*i*i % 5 where i in 0:count }
 def capped(float(N) X, int64 a, int64 b) -> (Y) { Y(i) = X(i) where i in 0:min(N, a*b) }
 def skipping(float(N) X, int64 a, int64 b) -> (S) { S +=! X(k) where k in (a*b) % 7:N }
+def steps(float(N) X, float(M) Z) -> (float(N) Y) { Y(i) +=! X(k) where if M*k <= i - 1 <= M*(k + 2) }
 def kernel_sum(float(N, D) X, float(M, D) Z) -> (Y) {
   dist(i, j) +=! (X(i, d) - Z(j, d)) * (X(i, d) - Z(j, d))
   Y(i) +=! exp(-dist(i, j))
@@ -109,6 +110,23 @@ def test_a_shape_or_a_range_that_overflows_is_left_to_exact_sizes():
         DEFS.capped(x, huge, huge)
     assert [DEFS.skipping(x, a, b) for a, b in [(1, 1), (2, 3), (huge, huge)]] == [36, 21, 36]
     assert DEFS.skipping.kernel_count == 3
+
+
+def test_a_guard_with_a_run_time_slope_becomes_loop_bounds():
+    kernel = tcdsl.compile(DEFS.steps, Spec((Dynamic(500),), "float32"), Spec((Dynamic(4),), "float32"))
+    assert "slow" not in kernel.explain()
+    for length, slope in [(0, 2), (9, 0), (9, 1), (70, 3), (70, 11), (5, 99)]:
+        x = np.arange(1, length + 1, dtype=np.float32)
+        i, k = np.ogrid[:length, :length]
+        assert np.array_equal(kernel(x, tenths(slope)), ((slope * k <= i - 1) & (i - 1 <= slope * (k + 2))) @ x)
+
+
+def test_an_axis_that_a_pool_keeps_has_no_window():
+    gradient = tcdsl.grad(tcdsl.library("adaptive_pool").adaptive_avg_pool_keeping)
+    kernel = compiled(gradient, (2, 3, 1, 4, None), 1, 1, 0, (2, 3, 1, 1, None))
+    assert "sum for" not in kernel.emit("nests")
+    seed = np.random.default_rng(0).random((2, 3, 1, 1, 37), np.float32)
+    assert np.array_equal(kernel(tenths(2, 3, 1, 4, 37), seed), np.repeat(seed / 4, 4, axis=3))
 
 
 def test_a_table_of_all_pairs_is_never_held_whole():

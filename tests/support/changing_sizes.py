@@ -101,6 +101,8 @@ CASES = {
     "avg_pool_ceil": on_images(lambda f, x: f.avg_pool2d(x, 2, ceil_mode=True)),
     "max_pool": on_images(lambda f, x: f.max_pool2d(x, 3, 2, 1)),
     "adaptive_avg_pool": on_images(lambda f, x: f.adaptive_avg_pool2d(x, (3, 5))),
+    "column_means": on_images(lambda f, x: f.adaptive_avg_pool2d(x, (1, None))),
+    "row_maxima": on_images(lambda f, x: f.adaptive_max_pool2d(x, (None, 2))),
     "global_avg_pool": on_images(lambda f, x: f.adaptive_avg_pool2d(x, 1)),
     "adaptive_max_pool": on_images(lambda f, x: f.adaptive_max_pool2d(x, 3)),
 }

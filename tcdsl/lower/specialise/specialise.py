@@ -22,6 +22,7 @@ from tcdsl.lower.bounds.proof import Check, Unproved
 from tcdsl.lower.bounds.runtime_checks import group_checks, scan
 from tcdsl.lower.common.conversions import Converter
 from tcdsl.lower.common.exactness import exactness
+from tcdsl.lower.specialise.cancelling import with_sizes_cancelled
 from tcdsl.lower.specialise.wrapping import with_exact_indices
 
 
@@ -50,6 +51,7 @@ def specialise(
     conditions = [*([] if is_fixed else size_conditions(definition, sizes)), *unproved.conditions]
 
     def exact(statement: Statement) -> Statement:
+        statement = statement if is_fixed else with_sizes_cancelled(statement)
         found = exactness(statement)
         conditions.extend(found.conditions)
         return with_exact_indices(statement, found)

@@ -8,8 +8,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from tcdsl.arith.affine import Form, slopes
-from tcdsl.arith.extents import Extent, maximum, minimum
-from tcdsl.ir.loops.builder import Builder, Offset
+from tcdsl.arith.extents import Extent, is_nonnegative, maximum, minimum
+from tcdsl.ir.loops.builder import Builder, Offset, fixed, offset_of
 from tcdsl.schedule.common.evaluate import Evaluator, Point
 
 
@@ -20,7 +20,14 @@ def extremes(evaluator: Evaluator, form: Form, tile: Mapping[str, Extent]) -> tu
     return start + sum(minimum(c, 0) * n for c, n in reaches), start + sum(maximum(c, 0) * n for c, n in reaches)
 
 
-def loop_bounds(code: Builder, start: Offset, stop: Offset, slope: int, rest: Offset) -> tuple[Offset, Offset]:
+def loop_bounds(code: Builder, start: Offset, stop: Offset, slope: Extent, rest: Offset) -> tuple[Offset, Offset]:
     """The part of `x in start:stop` where `slope*x + rest >= 0`."""
-    reach = code.divide(rest, abs(slope))
-    return (code.maximum(start, -reach), stop) if slope > 0 else (start, code.minimum(stop, reach + 1))
+    rises = is_nonnegative(slope)
+    step = slope if rises else -slope
+    reach = code.divide(rest, maximum(step, 1))
+    end = -reach if rises else reach + 1
+    if not is_nonnegative(step - 1):  # a run-time slope of 0 leaves all of the loop or none
+        own, other = map(code.scalar, (start, stop) if rises else (stop, start))
+        flat = code.select(code.non_negative(rest), own, other)
+        end = offset_of(code.select(code.non_negative(fixed(step - 1)), code.scalar(end), flat))
+    return (code.maximum(start, end), stop) if rises else (start, code.minimum(stop, end))

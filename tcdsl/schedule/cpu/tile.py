@@ -15,11 +15,11 @@ from tcdsl.arith.affine import (
     coefficients,
     expr_of,
     form_of,
-    hidden_indices,
     indices_of,
     is_linear,
     opaque_indices,
     slopes,
+    solved_for,
 )
 from tcdsl.arith.extents import MAX_SIZE, Size, most
 from tcdsl.arith.integers import ceil_div
@@ -212,11 +212,10 @@ class TileWriter:
         code, index = self.code, self.looped[level]
         start, stop = whole = spans[index]
         for guard in self.nest.guards:
-            is_hidden = index in hidden_indices(guard) or not opaque_indices(guard).isdisjoint(place.sizes)
-            if self._level(guard) != level or is_hidden:
+            solved = solved_for(guard, index)
+            if self._level(guard) != level or not solved or not opaque_indices(guard).isdisjoint(place.sizes):
                 continue
-            greatest = self._extremes(guard.without(Var(index)), place)[1]
-            start, stop = loop_bounds(code, start, stop, guard[Var(index)], greatest)
+            start, stop = loop_bounds(code, start, stop, solved[0], self._extremes(solved[1], place)[1])
             if not self._varies(guard, place, besides=index):
                 place = replace(place, assumed=(*place.assumed, guard))
 

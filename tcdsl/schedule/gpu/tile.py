@@ -14,14 +14,14 @@ import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
-from tcdsl.arith.affine import Form, expr_of, hidden_indices, indices_of
+from tcdsl.arith.affine import Form, expr_of, indices_of, opaque_indices, solved_for
 from tcdsl.arith.extents import Extent, least, maximum, most, pieces, product
 from tcdsl.arith.integers import ceil_div
 from tcdsl.ir.loops.builder import ALWAYS, NEVER, Offset, fixed, zero
 from tcdsl.ir.loops.nodes import Atomic, Name, Space, Value
 from tcdsl.ir.nests.long_sums import most_in_a_row
 from tcdsl.ir.nests.nest import FlatNest
-from tcdsl.ir.tensor.nodes import Expr, Var
+from tcdsl.ir.tensor.nodes import Expr
 from tcdsl.ir.types import Type
 from tcdsl.schedule.common.evaluate import Point, literal
 from tcdsl.schedule.common.loop_bounds import extremes, loop_bounds
@@ -172,11 +172,11 @@ class ThreadWriter:
         later = [other for indices in self.loops[level + 1 :] for other in indices]
         start, known = fixed(0), []
         for guard in self.nest.guards:
-            slope = guard[Var(index)]
-            if not slope or indices_of(expr_of(guard)) & {*later} or hidden_indices(guard) & {index, *tile}:
+            solved = solved_for(guard, index)
+            if not solved or indices_of(expr_of(guard)) & {*later} or opaque_indices(guard) & {*tile}:
                 continue
             lowest, greatest = extremes(self._evaluator(origin), guard, tile)  # in the loop's first step
-            start, stop = loop_bounds(code, start, stop, slope * tile.get(index, 1), greatest)
+            start, stop = loop_bounds(code, start, stop, solved[0] * tile.get(index, 1), greatest)
             known += [guard] if lowest == greatest else []
         return code.minimum(start, fixed(maximum(self.nest.extents[index], 0))), stop, tuple(known)
 
