@@ -55,6 +55,37 @@ def test_later_sizes_give_pytorchs_results(case, formula_calls):
     assert bool(formula_calls) != has_shortcut
 
 
+def derivatives(operator, given):
+    """The result, changed in place as an activation may be, its gradients, and the gradients of their squares."""
+    inputs = [x for x in given if getattr(x, "requires_grad", False)]
+    result = operator(*given)
+    if operator.__name__ != "scaled_dot_product_attention":  # which saves its result
+        result.mul_(2)
+    first = torch.autograd.grad(result.sin().sum(), inputs, create_graph=True)
+    return result, first, torch.autograd.grad(sum(x.square().sum() for x in first), inputs)
+
+
+@pytest.mark.parametrize("case", ["growing mask", "layer_norm", "no weight", "linear", "vector", "embedding"])
+def test_later_sizes_give_pytorchs_derivatives(case):
+    name, arguments, _ = CASES[case]
+    for n in (5, 9, 9):
+        given = [
+            x.double().requires_grad_() if torch.is_tensor(x) and x.is_floating_point() else x for x in arguments(n)
+        ]
+        ours = derivatives(getattr(ops, name), given)
+        with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+            torch.testing.assert_close(ours, derivatives(getattr(F, name), given))
+    assert "TcdslOperator" in getattr(ops, name)(*given).grad_fn.name()
+
+
+def test_a_checkpoint_saves_the_same_in_both_runs():
+    from torch.utils.checkpoint import checkpoint
+
+    x, w = randn(3, 2, 13, requires_grad=True), randn(3, 13, requires_grad=True)
+    ours = torch.autograd.grad(checkpoint(ops.linear, x, w, use_reentrant=False).sum(), (x, w))
+    torch.testing.assert_close(ours, torch.autograd.grad(F.linear(x, w).sum(), (x, w)))
+
+
 def test_bad_calls_of_a_known_kind_get_the_operators_errors():
     q, k, v, mask = attention(5, randn(3, 5))
     ops.scaled_dot_product_attention(q, k, v, mask, is_causal=False)

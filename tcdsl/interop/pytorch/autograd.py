@@ -74,12 +74,19 @@ class _Recordings:
             return recording
         if self._routine.fixed:  # a Kernel refuses other shapes, which its two halves would take
             tensor_call.check_shapes(values)
-        recording = self._last
-        if not (recording and recording.reverse.suits(shapes)):
-            recording = _Recording(self._routine, values)
-            recording.tensor_call = eager.prepare(recording.forward, values)
-            self._last = recording
+        if recording := self.find(shapes):
+            return recording
+        recording = _Recording(self._routine, values)
+        recording.tensor_call = eager.prepare(recording.forward, values)
+        self._last = recording
         return self._by_shapes.put(shapes, recording)
+
+    def find(self, shapes: tuple[Any, ...]) -> _Recording | None:
+        """What `of` would give, unless it would have to make one. The shapes are not checked."""
+        if recording := self._by_shapes.get(shapes):
+            return recording
+        recording = self._last
+        return self._by_shapes.put(shapes, recording) if recording and recording.reverse.suits(shapes) else None
 
 
 class _Recording:

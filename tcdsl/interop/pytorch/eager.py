@@ -98,7 +98,7 @@ class TensorCall:
     def launch(
         self, layouts: Layouts, addresses: list[int], result_shape: tuple[int, ...] | None = None
     ) -> tuple[Tensor, ...] | None:
-        """None if the tensors' addresses will not do. A single row-major output can be given another shape."""
+        """None if the tensors' addresses will not do. A row-major first output can be given another shape."""
         # An empty tensor has no address, nor has one without memory.
         if self._needs_views or 0 in addresses or (self._alignments and any(map(mod, addresses, self._alignments))):
             return None
@@ -109,7 +109,7 @@ class TensorCall:
         for shape, strides, _ in call.layouts:
             dtype = self._dtypes[len(outputs)]
             try:
-                if result_shape is None:
+                if result_shape is None or outputs:
                     output = _empty_strided(shape, strides, dtype=dtype, device=self._device)
                 else:
                     output = _empty(result_shape, dtype=dtype, device=self._device)

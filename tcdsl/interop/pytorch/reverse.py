@@ -49,6 +49,7 @@ class Reverse:
         if parts:
             self.forward, self._saved = parts.forward, parts.saved
             self._seedable, self._kept = second_order(parts, inputs_of(parts.forward, needs))
+        self.saves_first_result = 0 in self._saved
         self._constants = [n for n in range(len(self.forward.definition.outputs)) if n not in self._seedable]
         self._picked = [*self._kept, *[len(needs) + n for n in self._saved]]  # among the values, then the results
         others = [(n, p) for n, p in enumerate(routine.definition.parameters) if parts and n not in self._kept]
