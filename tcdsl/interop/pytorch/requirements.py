@@ -18,6 +18,7 @@ NEEDED = [
     "Tag.needs_exact_strides",  # the last of them to appear
     "Tensor._is_zerotensor",
     "_C._are_functorch_transforms_active",
+    "_C._autograd",
     "_C._functorch.is_legacy_batchedtensor",
     "_C._functorch.unwrap_if_dead",
     "_C._has_storage",
