@@ -20,7 +20,8 @@ _COMPILE_TIME, _COMPILE_TIME_PER_STATEMENT = 50_000_000, 25_000_000
 
 _GPU_SPEED, _GPU_COMPILE_TIME = 50, 4  # times a CPU's; estimates, as no GPU has run this code
 
-_LONG_TIME = 100_000  # a few hundredths of a second if all loads miss, or nothing runs in vectors
+# A tenth of a second if all loads miss, or nothing runs in vectors. Signal handlers first run after two tenths.
+_LONG_TIME = 400_000
 
 _UNKNOWN_EXTENT = 4  # of a range that depends on data or on another index, as a window's does
 
