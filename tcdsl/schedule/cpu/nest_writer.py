@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tcdsl.arith.affine import coefficients
-from tcdsl.arith.extents import Extent, Size, most, pieces, product
+from tcdsl.arith.extents import Extent, Size, most, pieces, volume
 from tcdsl.arith.integers import ceil_div
 from tcdsl.ir.loops.builder import Builder, Offset, fixed, integer, offset_of
 from tcdsl.ir.loops.nodes import Address, Buffer, Fail, If, Literal, Name, Parallel, Space, Value
@@ -175,7 +175,7 @@ class NestWriter:
         """The rungs of a run-time extent's ladder may together take up two more tiles."""
         nest, tile = self.nest, self.plan.tile
         spare = {index: 2 * (isinstance(nest.extents[index], Size) and tile.size(index) > 1) for index in nest.left}
-        return self._tile_vectors() * product(pieces(self.blocks.room(i), tile.size(i)) + spare[i] for i in nest.left)
+        return self._tile_vectors() * volume(pieces(self.blocks.room(i), tile.size(i)) + spare[i] for i in nest.left)
 
     def declare_keys(self) -> None:
         self.keys = [self.code.declare("packed", integer(-1)) for _ in self.packs]
