@@ -49,7 +49,8 @@ def reserve(size: int) -> Scratch:
     """Memory for one call from this thread. Hold the result for as long as the call runs."""
     scratch = _kept.scratch
     if scratch is None or scratch.size < size:
-        scratch = Scratch(size)
+        # A new block's pages all fault again, so sizes that keep growing must seldom need one.
+        scratch = Scratch(max(size, min(2 * scratch.size, MAX_KEPT_BYTES)) if scratch else size)
         if size <= MAX_KEPT_BYTES:
             _kept.scratch = scratch
     return scratch

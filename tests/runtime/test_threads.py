@@ -250,6 +250,12 @@ def test_scratch_is_kept_per_thread_unless_large():
         assert executor.submit(scratch.reserve, 100).result() is not kept
 
 
+def test_scratch_that_keeps_growing_is_seldom_replaced():
+    with ThreadPoolExecutor(1) as executor:
+        blocks = set(executor.map(scratch.reserve, range(4096, 1 << 20, 4096)))
+    assert len(blocks) <= 9
+
+
 @pytest.mark.parametrize("size", [2**60, 2**70])
 def test_impossible_scratch_is_a_memory_error(size):
     with pytest.raises(MemoryError, match="scratch memory"):
