@@ -113,6 +113,8 @@ def main() -> int:
     if missing := [name for name in FILES if not (folder / name).exists()]:
         parser.error(f"{options.model} has no {' and no '.join(missing)}")
     model, tokenizer = Model.load(folder), Tokenizer.from_file(str(folder / TOKENIZER))
+    if hasattr(tokenizer, "compile"):  # from tokenizers 1.0 on
+        tokenizer = tokenizer.compile()
     prompt = tokenizer.encode(options.prompt).ids
     if not prompt:
         parser.error("the prompt is empty")
