@@ -96,12 +96,8 @@ class Affine(Generic[Atom]):
 
     def limits(self, of_atom: Callable[[Atom], Interval]) -> Interval:
         """Numbers that hold at every size."""
-        low, high = least(self.constant), most(self.constant)
-        for atom, coefficient in self.terms.items():
-            first, last = of_atom(atom)
-            low += coefficient * (first if coefficient > 0 else last)
-            high += coefficient * (last if coefficient > 0 else first)
-        return low, high
+        low, high = limits(self.with_constant(0).interval(of_atom))
+        return low + least(self.constant), high + most(self.constant)
 
     def primitive(self) -> Affine[Atom]:
         """The constraint `self >= 0` with coprime coefficients."""

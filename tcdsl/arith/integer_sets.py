@@ -15,8 +15,7 @@ from functools import partial, reduce
 
 import islpy as isl
 
-from tcdsl.arith.extents import Extent, Size, Symbol, maximum, minimum
-from tcdsl.arith.polynomials import Polynomial
+from tcdsl.arith.extents import Extent, Size, Symbol, maximum, minimum, size_of
 from tcdsl.arith.size_formulas import is_true
 from tcdsl.ir.tensor.nodes import COMPARISONS, Binary, Call, Cast, Const, Expr, Select, Unary, Var, walk
 from tcdsl.ir.types import Type
@@ -82,7 +81,7 @@ def _formula(node: isl.AstExpr, symbols: Sequence[Symbol]) -> Extent:
     if node.get_type() == isl.ast_expr_type.int:
         return int(node.get_val().to_python())
     if node.get_type() == isl.ast_expr_type.id:
-        return Size(Polynomial.atom(symbols[int(node.get_id().get_name()[1:])]))
+        return size_of(symbols[int(node.get_id().get_name()[1:])])
     operands = [_formula(node.get_op_arg(place), symbols) for place in range(node.get_op_n_arg())]
     return _AST_OPERATIONS[node.get_op_type().name](*operands)
 
