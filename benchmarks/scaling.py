@@ -51,7 +51,7 @@ class Call:
         call = prepare_call(self.function, tuple(self.positional), self.named)
         definition, sizes = call.definition, call.sizes
         return [
-            (count_flops(dataclasses.replace(definition, statements=(statement,)), sizes), statement.target)
+            (count_flops(dataclasses.replace(definition, body=(statement,)), sizes), statement.target)
             for statement in definition.statements
         ]
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
+from tcdsl.ir.tensor.bodies import map_body
 from tcdsl.ir.tensor.nodes import Const, Def, Expr, Index, Padded, Read, Statement, Var, rewrite, variables
 from tcdsl.ir.tensor.renaming import unused_name
 from tcdsl.ir.types import Type
@@ -28,7 +29,7 @@ def with_batch(definition: Def, inputs: Sequence[str]) -> Def:
         tensors={
             name: replace(t, shape=(size, *t.shape)) if name in varying else t for name, t in definition.tensors.items()
         },
-        statements=tuple(_for_each(s, index, varying) if s.target in varying else s for s in definition.statements),
+        body=map_body(definition.body, lambda s: _for_each(s, index, varying) if s.target in varying else s),
     )
 
 

@@ -12,6 +12,7 @@ from __future__ import annotations
 import math
 from dataclasses import replace
 
+from tcdsl.ir.tensor.bodies import map_body
 from tcdsl.ir.tensor.nodes import Call, Cast, Const, Def, Expr, Padded, Read, Reduction, Select, Statement, Unary
 from tcdsl.ir.tensor.renaming import rewrite_statement
 from tcdsl.ir.types import Type
@@ -42,9 +43,7 @@ def widen_half_temporaries(definition: Def) -> Def:
         name: replace(tensor, type=tensor.type.arithmetic if name in wide else tensor.type, declared=True)
         for name, tensor in tensors.items()
     }
-    return replace(
-        definition, tensors=stored, statements=tuple(rewrite_statement(s, widened) for s in definition.statements)
-    )
+    return replace(definition, tensors=stored, body=map_body(definition.body, lambda s: rewrite_statement(s, widened)))
 
 
 def _with_type(node: Expr, type: Type) -> Expr:

@@ -192,4 +192,4 @@ def test_the_verifier_finds_broken_defs():
         ((first, replace(second, reduction=None)), "`=` reduces"),
     ]:
         with pytest.raises(CompilerBug, match=fault):
-            verify(replace(definition, statements=statements))
+            verify(replace(definition, body=statements))

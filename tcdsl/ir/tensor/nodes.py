@@ -1,4 +1,4 @@
-"""The tensor IR: expressions, guarded comprehensions and defs.
+"""The tensor IR: expressions, guarded comprehensions, loops and defs.
 
 Expressions are interned: equal ones are one object, so `is`, `==` and hashing take constant time and
 a tree is really a DAG. For that reason positions live in `Statement.spans`, not in the nodes.
@@ -6,6 +6,7 @@ a tree is really a DAG. For that reason positions live in `Statement.spans`, not
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 import threading
@@ -13,7 +14,7 @@ import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum
-from typing import Any
+from typing import Any, TypeAlias
 
 from tcdsl.ir.types import Type
 from tcdsl.support.errors import Span
@@ -84,7 +85,7 @@ class Const(Expr):
 
 @dataclass(frozen=True, eq=False)
 class Var(Expr):
-    """An index, a size or a static scalar."""
+    """An index, a loop's variable, a size or a static scalar."""
 
     name: str
     type = Type.INDEX
@@ -212,8 +213,14 @@ class Reduction(Enum):
     PRODUCT = "*"
     MIN = "min"
     MAX = "max"
+    LOGSUMEXP = "logsumexp"
+    ARGMAX = "argmax"
+    ARGMIN = "argmin"
 
     def identity(self, type: Type) -> Const:
+        """What it gives for no terms."""
+        if self in (Reduction.ARGMAX, Reduction.ARGMIN):
+            return Const(-1.0 if type.is_float else -1, type)
         if self in (Reduction.SUM, Reduction.PRODUCT):
             value: float = int(self is Reduction.PRODUCT)
         else:
@@ -252,6 +259,7 @@ class Statement:
     span: Span | None = field(default=None, compare=False)
     # Where a read, a division or a left subscript first stands in the source.
     spans: Mapping[Expr, Span] = field(default_factory=dict, compare=False, repr=False)
+    keeps_rest: bool = False  # the `!` on a tensor that a loop carries: it resets only the elements that it reaches
 
     @property
     def bounds(self) -> list[Expr]:
@@ -274,6 +282,30 @@ class Statement:
             guards=tuple(map(change, self.guards)),
             value=change(self.value),
         )
+
+
+@dataclass(frozen=True)
+class Loop:
+    """`body` once for each value of `index`, in order. Each time through is a *turn*.
+
+    Its `locals` are new in each turn. It *carries* every other tensor that its body writes, which holds zeros until
+    something is written to it. A tensor is a local of at most one loop.
+    """
+
+    index: Index
+    body: Body
+    is_reversed: bool = False
+    locals: tuple[str, ...] = ()
+    span: Span | None = field(default=None, compare=False)
+
+
+Body: TypeAlias = tuple[Statement | Loop, ...]
+
+
+def statements_in(body: Iterable[Statement | Loop]) -> Iterator[Statement]:
+    """In the order of the text."""
+    for item in body:
+        yield from statements_in(item.body) if isinstance(item, Loop) else [item]
 
 
 @dataclass(frozen=True)
@@ -317,9 +349,14 @@ class Def:
     parameters: tuple[Parameter, ...]
     outputs: tuple[str, ...]
     tensors: Mapping[str, Tensor]  # every written tensor
-    statements: tuple[Statement, ...]
+    body: Body
     requirements: tuple[Requirement, ...] = ()
     span: Span | None = field(default=None, compare=False)
+
+    @functools.cached_property
+    def statements(self) -> tuple[Statement, ...]:
+        """Those inside loops too."""
+        return tuple(statements_in(self.body))
 
     def holds_unrounded(self, name: str) -> bool:
         """Whether a written tensor has its 16-bit type only for promotion, and keeps its values in float32."""

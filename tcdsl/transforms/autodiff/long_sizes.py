@@ -39,7 +39,7 @@ def with_long_sizes_named(definition: Def) -> Def:
                     empty = draft.declare("sized", Type.BOOL, [ZERO, size])
                     binders.append(replace(draft.everywhere(empty), value=TRUE))
     tensors = {**{binder.target: draft.tensors[binder.target] for binder in binders}, **definition.tensors}
-    return _resized(replace(definition, tensors=tensors, statements=(*binders, *definition.statements)), names)
+    return _resized(replace(definition, tensors=tensors, body=(*binders, *definition.body)), names)
 
 
 def _is_long(size: Expr) -> bool:

@@ -41,7 +41,7 @@ def reusing_stored(definition: Def, seeds: Collection[str]) -> Def:
             read = Read(original.target, original.subscripts, type)
             for value, guards in _formulas(original):
                 stored.setdefault(value, _Stored(read, frozenset(original.indices), frozenset(split_guards(*guards))))
-    return replace(definition, statements=tuple(statements))
+    return replace(definition, body=tuple(statements))
 
 
 def _formulas(statement: Statement) -> list[tuple[Expr, tuple[Expr, ...]]]:

@@ -16,6 +16,7 @@ from tcdsl.arith.logic import TRUE, all_of, split_guards
 from tcdsl.arith.sizes import all_tensors
 from tcdsl.check import check
 from tcdsl.ir.tensor import build
+from tcdsl.ir.tensor.bodies import map_body
 from tcdsl.ir.tensor.build import ZERO, literal
 from tcdsl.ir.tensor.nodes import Call, Def, Expr, Select, Var, substitute, variables, walk
 from tcdsl.ir.tensor.printer import print_def
@@ -68,7 +69,7 @@ def _requiring(conditions: Sequence[Expr], definition: Def) -> Def:
     name = draft.declare("required", Type.BOOL, [size])
     statement = replace(draft.everywhere(name), value=TRUE)
     tensors = {name: draft.tensors[name], **definition.tensors}
-    return replace(definition, tensors=tensors, statements=(statement, *definition.statements))
+    return replace(definition, tensors=tensors, body=(statement, *definition.body))
 
 
 def _with_builtins_visible(definition: Def) -> Def:
@@ -91,5 +92,5 @@ def _with_builtins_visible(definition: Def) -> Def:
         parameters=tuple(replace(p, name=names.get(p.name, p.name), shape=resized(p.shape)) for p in parameters),
         outputs=tuple(names.get(name, name) for name in definition.outputs),
         tensors={tensor.name: tensor for tensor in written},
-        statements=tuple(rename_statement(s, values, names, names) for s in definition.statements),
+        body=map_body(definition.body, lambda s: rename_statement(s, values, names, names)),
     )
