@@ -85,6 +85,10 @@ def fits(bits):
             "log(1 + f) = f + f^2 P(f)",
             *(pick(9, 0), lambda f: (mp.log1p(f) - f) / f**2, abs, 1 / root - 1, root - 1),
         ),
+        "log1p": (
+            "log(1 + e) = e + e^2 P(e - 1/2)",
+            *(pick(8, 20), lambda u: (mp.log1p(u + 0.5) / (u + 0.5) - 1) / (u + 0.5), lambda u: u + 0.5, -0.5, 0.5),
+        ),
         "atanh": ("atanh(s) = s + s^3 P(s^2)", pick(0, 7), *odd(mp.atanh), 0, ratio),
         "atanh_short": ("the same, for float32 results", pick(0, 4), *odd(mp.atanh), 0, ratio),
         "atanh_long": ("atanh(s) = s + s^3 / 3 + s^5 P(s^2)", pick(0, 8), atanh_rest, lambda z: z * z, 0, ratio),

@@ -124,7 +124,7 @@ _IN_OWN_TYPE: dict[str, _Function] = {
 
 _AS_IN_NUMPY = (
     "acos acosh asin asinh atan atan2 atanh cbrt ceil copysign cos cosh exp exp2 expm1 fabs floor fmax fmin "
-    "fmod hypot log log10 log1p log2 sin sinh sqrt tan tanh trunc"
+    "fmod hypot log log10 log1p log2 logaddexp sin sinh sqrt tan tanh trunc"
 )
 _AS_IN_C = "erf erfc fdim fma j0 j1 lgamma logb pow remainder round tgamma y0 y1"
 

@@ -317,7 +317,7 @@ SAME_IN_NUMPY = "cbrt ceil cos cosh exp exp2 expm1 fabs floor log log10 log1p lo
 ORACLES = {
     **{name: (1, getattr(np, name)) for name in SAME_IN_NUMPY.split()},
     **{f"a{name}": (1, getattr(np, f"arc{name}")) for name in ("cos", "cosh", "sin", "sinh", "tan", "tanh")},
-    **{name: (2, getattr(np, name)) for name in ("copysign", "fmod", "hypot")},
+    **{name: (2, getattr(np, name)) for name in ("copysign", "fmod", "hypot", "logaddexp")},
     "atan2": (2, np.arctan2),
     "pow": (2, np.power),
     "fdivide": (2, np.divide),

@@ -51,8 +51,8 @@ def norm(*sides):
 
 IN_TORCH = (
     "abs acos acosh asin asinh atan atan2 atanh ceil copysign cos cosh erf erfc erfinv exp exp2 expm1 floor "
-    "fmax fmin fmod hypot isinf isnan lgamma log log10 log1p log2 nextafter pow rsqrt sigmoid sin sinh sqrt "
-    "tan tanh trunc"
+    "fmax fmin fmod hypot isinf isnan lgamma log log10 log1p log2 logaddexp nextafter pow rsqrt sigmoid sin "
+    "sinh sqrt tan tanh trunc"
 )
 ORACLES = {
     **{name: in_torch(name) for name in IN_TORCH.split()},

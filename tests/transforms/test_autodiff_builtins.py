@@ -50,6 +50,11 @@ def test_bessel_functions_near_zero(name):
         ("fmax(x, y)", np.nan, 1, (0, 1)),
         ("max(sqrt(x), y)", 0, 1, (0, 1)),
         ("tanh(x) + sigmoid(y)", 1000, -1000, (0, 0)),
+        ("logaddexp(x, y)", -np.inf, -np.inf, (0, 0)),
+        ("logaddexp(x, y)", -np.inf, 3, (0, 1)),
+        ("logaddexp(x, y)", np.inf, -np.inf, (1, 0)),
+        ("logaddexp(x, y)", 3, np.inf, (0, 1)),
+        ("logaddexp(x, y)", 1e300, 1e300, (0.5, 0.5)),
         ("expm1(x)", -50, 0, (np.exp(-50), 0)),
         ("fmod(x, y)", 1, 0.1, (1, -9)),
         ("x > 0 ? log(x) * y : 0", -1, np.inf, (0, 0)),
@@ -61,6 +66,14 @@ def test_bessel_functions_near_zero(name):
 def test_special_points(expression, x, y, slopes):
     results = run(tcdsl.grad(elementwise(expression)), [float(x)], [float(y)], [1.0])
     np.testing.assert_allclose(np.concatenate(results), slopes, rtol=1e-12)
+
+
+def test_logaddexp_has_no_curvature_at_infinities():
+    x, y, ones = [-np.inf, -np.inf, 2, np.inf, np.inf], [-np.inf, 2, np.inf, 2, -np.inf], np.ones(5)
+    second = tcdsl.grad(tcdsl.grad(elementwise("logaddexp(x, y)")), wrt=["X", "Y"])
+    third = tcdsl.grad(second, wrt=["X", "Y"])
+    assert not np.any(run(second, x, y, ones, ones, 2 * ones))
+    assert not np.any(run(third, x, y, ones, ones, 2 * ones, ones, 3 * ones))
 
 
 def test_mixed_derivative_of_a_zeroth_power():

@@ -51,6 +51,9 @@ template <typename T, int N> struct alignas(2 * N) Pack<T, N, 2> { union { T at[
   const real e = exp$(-fabs$(x));
   return (x < 0 ? e : 1) / add(e, (real)1);
 }}"""),
+    "logaddexp": _both_floats(f"""{_F} real logaddexp(real a, real b) {{
+  return add(maximum(a, b), log1p$(exp$(a == b ? (real)0 : -fabs$(sub(a, b)))));
+}}"""),
     "saturate": f"""template <typename T, typename F> {_F} T saturate(F x, T least, T greatest) {{
   return x != x ? (T)0 : x <= (F)least ? least : x >= (F)greatest ? greatest : (T)x;
 }}""",

@@ -151,6 +151,7 @@ OPERATIONS: Mapping[str, Lowering] = {
     "abs": lambda type, x: (_math("fabs") if type.is_float else _helper("magnitude"))(type, x),
     "sign": _helper("sign"),
     "sigmoid": _helper("sigmoid"),
+    "logaddexp": _helper("logaddexp"),
     "isnan": lambda type, x: call("is_nan", type, x),
     "isinf": lambda type, x: call("is_inf", type, x),
     "detach": lambda type, x: x,

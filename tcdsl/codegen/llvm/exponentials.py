@@ -20,6 +20,7 @@ from tcdsl.codegen.llvm.lanes import (
     outlined,
     pieces,
     polynomial,
+    shallow_polynomial,
     where,
 )
 from tcdsl.ir.types import Type
@@ -135,6 +136,15 @@ def expm1(x: Lanes) -> Lanes:
 def sigmoid(x: Lanes) -> Lanes:
     small = _quick_exp(at_least(-abs(x), -_limit(x)))
     return where(x < 0, small, 1) / (small + 1)
+
+
+def logaddexp(x: Lanes, y: Lanes) -> Lanes:
+    """The larger, plus log(1 + e) for e = exp(-|x - y|). A recurrence waits for this, so its chains are short."""
+    larger = where(x.equals(x), where(x > y, x, y), x)
+    gap, least = -abs(x - y), -_limit(x)
+    e = _quick_exp(where(gap > least, gap, least))  # the gap between equal infinities is NaN, and counts as wide
+    rest = shallow_polynomial("log1p", e - 0.5)  # the powers of e itself would be subnormal, and slow
+    return fma(e, fma(e, rest, 1), larger)
 
 
 def tanh(x: Lanes) -> Lanes:

@@ -160,6 +160,16 @@ def polynomial(name: str, x: Lanes) -> Lanes:
     return _horner(x, [*coefficients[:2], rest])
 
 
+def shallow_polynomial(name: str, x: Lanes) -> Lanes:
+    """By Estrin's scheme, whose latency grows with the logarithm of the degree."""
+    terms = [x.like(coefficient) for coefficient in COEFFICIENTS[name, x.term.type.bits]]
+    while True:
+        terms = [_horner(x, terms[n : n + 2]) for n in range(0, len(terms), 2)]
+        if len(terms) == 1:
+            return terms[0]
+        x = x * x
+
+
 def _horner(x: Lanes, coefficients: Sequence[Like]) -> Lanes:
     result = x.like(coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):

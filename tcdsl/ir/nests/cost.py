@@ -16,6 +16,7 @@ _BUILTINS_BY_COST = {
     10: "sqrt fdivide",
     12: "exp exp2",
     24: "rsqrt expm1 log log2 log10 log1p sigmoid tanh sinh cosh erf sin cos tan atan",
+    32: "logaddexp",
     48: "exp10 erfc normcdf atan2 pow",
 }
 _BUILTIN_COSTS = {name: cost for cost, names in _BUILTINS_BY_COST.items() for name in names.split()}

@@ -102,6 +102,8 @@ BUILTINS: Mapping[str, Builtin] = {
     "log10": _row(f"g / ({math.log(10)} * x)"),
     "log1p": _row("g / (1 + x)"),
     "log2": _row(f"g / ({math.log(2)} * x)"),
+    # Both slopes come from one exponential. exp(x - r) would lose the digits that r's rounding lost.
+    "logaddexp": _row("g * sigmoid(x - y) if x != -1e999 else 0", "g * sigmoid(-(x - y)) if y != -1e999 else 0"),
     "logb": _row("0"),
     "nextafter": _row("g", "0"),
     "norm3d": _symmetric(3, "g * ({0} / r) if r != 0 else 0"),
