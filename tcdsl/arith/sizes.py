@@ -10,9 +10,10 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tcdsl.arith.evaluate import COMPARE, INTEGER_OPERATORS, Value, apply
+from tcdsl.ir.tensor.bodies import loops_in
 from tcdsl.ir.tensor.excerpts import brief
 from tcdsl.ir.tensor.nodes import (
     Binary,
@@ -31,6 +32,9 @@ from tcdsl.ir.tensor.nodes import (
 from tcdsl.ir.types import Type
 from tcdsl.support.errors import LimitError, ShapeError, Span
 from tcdsl.support.spelling import counted
+
+if TYPE_CHECKING:
+    from tcdsl.arith.solved_sizes import SolvedSize
 
 MAX_BYTES = 2**62
 
@@ -84,6 +88,12 @@ def bind_sizes(definition: Def, shapes: Mapping[str, tuple[int, ...]], statics: 
                 _list_shapes(definition, shapes, dim.name),
                 f"every use of {dim.name} must agree: nothing is broadcast",
             )
+    if any(name not in sizes for name in size_names(definition)):
+        from tcdsl.arith.solved_sizes import solved_sizes
+
+        for size in solved_sizes(definition.parameters):
+            sizes[size.name] = _solve(size, tuple(map(int, shapes[size.parameter.name])), sizes)
+            origins[size.name] = f"{size.name} is {sizes[size.name]}, by dimension {size.axis} of {size.parameter.name}"
     _check_conditions(definition, sizes)
     for parameter, shape, axis in dims:
         dim = parameter.shape[axis]
@@ -97,6 +107,24 @@ def bind_sizes(definition: Def, shapes: Mapping[str, tuple[int, ...]], statics: 
             )
     _check_tensors(definition, sizes)
     return sizes
+
+
+def _solve(size: SolvedSize, shape: tuple[int, ...], sizes: Mapping[str, int]) -> int:
+    name, parameter, axis = size.name, size.parameter, size.axis
+    factor, rest = (int(evaluate(part, sizes, parameter.span)) for part in (size.factor, size.rest))
+    value, remainder = divmod(shape[axis] - rest, factor or 1)
+    if factor and not remainder and value >= 0:
+        return value
+    dim = parameter.shape[axis]
+    if factor or shape[axis] != rest:
+        problem = f"no {name} of 0 or more makes {brief(dim)} equal to that"
+        hint = f"pass {parameter.name} with a shape that fits"
+    else:
+        problem, hint = f"{brief(dim)} is that for every {name}", f"pass {name} as an integer scalar: int {name}"
+    note = "\n".join(filter(None, [_describe(parameter, shape), _where(sizes, dim)]))
+    raise ShapeError(
+        f"dimension {axis} of {parameter.name} is {shape[axis]}, and {problem}", parameter.span, note, hint
+    )
 
 
 def check_sizes(definition: Def, sizes: Mapping[str, int]) -> None:
@@ -234,6 +262,8 @@ def static_divisors(definition: Def) -> dict[str, Binary]:
 def _expressions(definition: Def) -> Iterator[Expr]:
     for tensor in all_tensors(definition):
         yield from tensor.shape
+    for loop in loops_in(definition.body):
+        yield from (loop.index.start, loop.index.stop)
     for statement in definition.statements:
         for index in statement.indices:
             yield from (index.start, index.stop)

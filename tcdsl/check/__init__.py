@@ -9,7 +9,7 @@ from __future__ import annotations
 import warnings
 import weakref
 
-from tcdsl.check.callgraph import Body, resolve_bodies
+from tcdsl.check.callgraph import resolve_bodies
 from tcdsl.check.definition import check_definition
 from tcdsl.ir.tensor.nodes import Def
 from tcdsl.ir.types import Type
@@ -23,7 +23,7 @@ class ExtentWarning(UserWarning):
     """An index runs over dimensions that may differ, and stops at the shortest."""
 
 
-_bodies: weakref.WeakKeyDictionary[syntax.File, dict[str, Body]] = weakref.WeakKeyDictionary()
+_bodies: weakref.WeakKeyDictionary[syntax.File, dict[str, syntax.Body]] = weakref.WeakKeyDictionary()
 _checked: weakref.WeakKeyDictionary[syntax.File, dict[tuple[str, Type], tuple[Def, list[str]]]] = (
     weakref.WeakKeyDictionary()
 )

@@ -6,26 +6,29 @@ T = square(X)   ->   a Call if `square` is a def of the file; otherwise it stays
 from __future__ import annotations
 
 from collections.abc import Collection
+from dataclasses import replace
 
 from tcdsl.ir.tensor.builtins import BUILTINS
 from tcdsl.parser import syntax
+from tcdsl.parser.syntax import Body
 from tcdsl.parser.text import MAX_STATEMENTS, too_many_statements
 from tcdsl.support.errors import SourceError
 from tcdsl.support.spelling import did_you_mean
 
-Body = tuple[syntax.Assignment | syntax.Call | syntax.Declaration, ...]
-
 
 def resolve_bodies(file: syntax.File) -> dict[str, Body]:
     """Counting comes before any inlining, so that calls which double at each level are refused at once."""
-    bodies = {name: _resolve(file, definition) for name, definition in file.defs.items()}
+    bodies = {
+        name: _resolve(file, definition, definition.body, {parameter.name.name for parameter in definition.parameters})
+        for name, definition in file.defs.items()
+    }
     counts: dict[str, int] = {}
     active: dict[str, None] = {}
 
     def count(name: str) -> int:
         active[name] = None
         total = 0
-        for item in bodies[name]:
+        for item in syntax.items_in(bodies[name]):
             if isinstance(item, syntax.Call):
                 callee = item.apply.callee.name
                 if callee in active:
@@ -49,13 +52,14 @@ def resolve_bodies(file: syntax.File) -> dict[str, Body]:
     return bodies
 
 
-def _resolve(file: syntax.File, definition: syntax.Def) -> Body:
-    readable = {parameter.name.name for parameter in definition.parameters}
+def _resolve(file: syntax.File, definition: syntax.Def, items: Body, readable: set[str]) -> Body:
     body = []
-    for item in definition.body:
+    for item in items:
         if isinstance(item, syntax.Assignment):
             item = _as_call(file, definition, item, readable) or item
         match item:
+            case syntax.Loop():
+                item = replace(item, body=_resolve(file, definition, item.body, set(readable)))
             case syntax.Assignment(target):
                 readable.add(target.name)
             case syntax.Call(targets, syntax.Apply(callee)):

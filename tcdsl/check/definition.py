@@ -8,17 +8,20 @@ from __future__ import annotations
 
 import functools
 from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from tcdsl.check.callgraph import Body
 from tcdsl.check.inline import Callees, FreshNames, inline_call
-from tcdsl.check.scope import Scope
+from tcdsl.check.loops import close_loop, open_loop
+from tcdsl.check.scope import Scope, ScopeEntry
 from tcdsl.check.signature import check_names, declare, declare_inputs
 from tcdsl.check.statements import check_assignment
 from tcdsl.check.statics import static_scalars
 from tcdsl.check.storage import Storage
-from tcdsl.check.widening import Checkpoint, Item, settle_types, targets
-from tcdsl.ir.tensor.nodes import Def, Statement, Tensor, substitute
+from tcdsl.check.widening import Checkpoint, Item, settle_types
+from tcdsl.ir.tensor.bodies import loops_in
+from tcdsl.ir.tensor.nodes import Body, Def, Loop, Statement, Tensor, statements_in, substitute
+from tcdsl.ir.tensor.renaming import rename_body
 from tcdsl.ir.tensor.verify import verify
 from tcdsl.ir.types import Type, promote
 from tcdsl.parser import syntax
@@ -28,7 +31,7 @@ from tcdsl.support.spelling import closest
 
 
 def check_definition(
-    file: syntax.File, definition: syntax.Def, body: Body, num: Type, callees: Callees
+    file: syntax.File, definition: syntax.Def, body: syntax.Body, num: Type, callees: Callees
 ) -> tuple[Def, list[str]]:
     """The def and its warnings."""
     generic = any(parameter.type is Type.NUM for parameter in definition.parameters)
@@ -36,7 +39,7 @@ def check_definition(
     storage = Storage(functools.reduce(promote, inputs, Type.FLOAT32))
     statics = static_scalars(definition, body, lambda name: callees(name, Type.NUM))
     outputs = tuple(_name(output).name for output in definition.outputs)
-    writes = Counter(name.name for item in body if not isinstance(item, syntax.Declaration) for name in targets(item))
+    writes = Counter(name.name for item in syntax.items_in(body) for name in syntax.targets(item))
     rewritten = {name for name, count in writes.items() if count > 1}
     checkpoints: list[Checkpoint] | None = None  # most defs need one pass, so the first keeps none
     while True:
@@ -54,32 +57,77 @@ def _name(output: syntax.Declaration | syntax.Name) -> syntax.Name:
     return output if isinstance(output, syntax.Name) else output.name
 
 
-def _check_item(scope: Scope, item: Item, callees: Callees, names: FreshNames) -> list[Statement]:
+def _check_item(scope: Scope, item: Item, callees: Callees, names: FreshNames) -> Sequence[Statement | Loop]:
     if isinstance(item, syntax.Call):
         return inline_call(scope, item, callees, names)
     return [check_assignment(scope, item)]
 
 
+class _Pass:
+    """One way through a def's items."""
+
+    def __init__(
+        self, scope: Scope, definition: syntax.Def, callees: Callees, checkpoints: list[Checkpoint] | None
+    ) -> None:
+        self.scope, self.definition, self.callees, self.checkpoints = scope, definition, callees, checkpoints
+        self.names = FreshNames(definition)
+        self.locals: dict[str, ScopeEntry] = {}  # of the loops that are over
+        self.count = 0
+        self.last_written = {
+            name.name: name.start for item in syntax.items_in(definition.body) for name in syntax.targets(item)
+        }
+
+    def check(self, items: Iterable[syntax.Node]) -> Body:
+        body: list[Statement | Loop] = []
+        for item in items:
+            match item:
+                case syntax.Declaration():
+                    declare(self.scope, item)
+                case syntax.Loop():
+                    body += self._check_loop(item)
+                case syntax.Assignment() | syntax.Call():
+                    body += self._check_statement(item)
+        return tuple(body)
+
+    def _check_statement(self, item: Item) -> Sequence[Statement | Loop]:
+        if self.checkpoints is not None:
+            self.checkpoints.append(Checkpoint.before(item, self.scope))
+        checked = _check_item(self.scope, item, self.callees, self.names)
+        self.count += sum(1 for _ in statements_in(checked))
+        if self.count > MAX_STATEMENTS:
+            raise too_many_statements(self.definition.name.name, self.scope.file.span(item))
+        return checked
+
+    def _check_loop(self, node: syntax.Loop) -> Body:
+        index = open_loop(self.scope, node)
+        body = self.check(node.body)
+        entries = close_loop(self.scope)
+        _refuse_unwritten(entries)
+        if not body:
+            return ()
+        # Tensors have one name each, so a local gives up its own if a later tensor takes it.
+        end = max(item.end for item in syntax.items_in(node.body))
+        renamed = {e.name: self.names.fresh(e.name) for e in entries if self.last_written.get(e.name, 0) > end}
+        for entry in entries:
+            entry.name = renamed.get(entry.name, entry.name)
+            self.locals[entry.name] = entry
+        body = rename_body(body, {}, renamed) if renamed else body
+        own = {entry.name for entry in entries} - {name for inner in loops_in(body) for name in inner.locals}
+        locals = tuple(dict.fromkeys(each.target for each in statements_in(body) if each.target in own))
+        return (Loop(index, body, node.is_reversed, locals, self.scope.file.span(node)),)
+
+
 def _check_once(
-    scope: Scope, definition: syntax.Def, body: Body, callees: Callees, checkpoints: list[Checkpoint] | None
+    scope: Scope, definition: syntax.Def, body: syntax.Body, callees: Callees, checkpoints: list[Checkpoint] | None
 ) -> Def:
     check_names(scope, definition)
     parameters = declare_inputs(scope, definition.parameters)
-    names = FreshNames(definition)
-    statements: list[Statement] = []
-    for item in (*definition.outputs, *body):
-        match item:
-            case syntax.Declaration():
-                declare(scope, item)
-            case syntax.Assignment() | syntax.Call():
-                if checkpoints is not None:
-                    checkpoints.append(Checkpoint.before(item, scope))
-                statements += _check_item(scope, item, callees, names)
-        if len(statements) > MAX_STATEMENTS:
-            raise too_many_statements(definition.name.name, scope.file.span(item))
+    items = _Pass(scope, definition, callees, checkpoints)
+    checked = items.check([*definition.outputs, *body])
     _check_written(scope, definition)
 
-    entries = [scope.tensors[name] for name in dict.fromkeys(statement.target for statement in statements)]
+    known = scope.tensors | items.locals
+    entries = [known[name] for name in dict.fromkeys(statement.target for statement in statements_in(checked))]
     tensors = {e.name: Tensor(e.name, e.type, e.shape, e.declared or e.inlined, e.span) for e in entries}
     # A requirement may date from before a declared size got its value.
     requirements = tuple(
@@ -87,7 +135,7 @@ def _check_once(
         for requirement in scope.requirements.values()
     )
     name = definition.name.name
-    return Def(name, parameters, scope.outputs, tensors, tuple(statements), requirements, definition.span)
+    return Def(name, parameters, scope.outputs, tensors, checked, requirements, definition.span)
 
 
 def _check_written(scope: Scope, definition: syntax.Def) -> None:
@@ -97,7 +145,11 @@ def _check_written(scope: Scope, definition: syntax.Def) -> None:
             close = closest(output.name, sorted(written - set(scope.outputs)))
             hint = f"{close} is written: is it the same tensor?" if close else "write it, or remove it"
             raise scope.error(output, f"the output {output.name} is never written", hint)
-    for entry in scope.tensors.values():
+    _refuse_unwritten(scope.tensors.values())
+
+
+def _refuse_unwritten(entries: Iterable[ScopeEntry]) -> None:
+    for entry in entries:
         if not entry.is_input and not entry.written:
             message = f"{entry.name} is declared but never written"
             raise SourceError(message, entry.span, hint="write it, or remove the declaration")

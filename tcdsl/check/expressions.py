@@ -150,7 +150,7 @@ class Resolver:
             return self.lets[name]
         if name in scope.sizes:
             return scope.sizes[name]
-        if name in scope.open_sizes:
+        if name in scope.open_sizes or name in scope.turns:
             return Var(name)
         if name in self.later_lets:
             hint = "a `where` name sees only the ones before it"
@@ -162,7 +162,8 @@ class Resolver:
 
     def readable(self, name: syntax.Name) -> ScopeEntry:
         entry = self.scope.tensors.get(name.name)
-        if entry is None or not (entry.is_input or entry.written):
+        if entry is None or not self.scope.has_value(entry):
+            self.scope.refuse_local(name)
             hint = f"write {name.name} in an earlier statement"
             raise self.scope.error(name, f"{name.name} is read before it is written", hint)
         return entry
@@ -187,7 +188,7 @@ class Resolver:
         is_tensor = name in scope.tensors or name in scope.outputs
         if meaning and name in BUILTINS:
             entry = scope.tensors.get(name)
-            if not (entry and (entry.is_input or entry.written) and len(entry.shape) == len(arguments)):
+            if not (entry and scope.has_value(entry) and len(entry.shape) == len(arguments)):
                 raise scope.error(node.callee, f"{name} is {meaning} here, which hides the builtin", "rename it")
         if is_tensor or (name == self.target and name not in BUILTINS):
             return self._read(node.callee, arguments, node)
@@ -204,6 +205,7 @@ class Resolver:
 
     def _unknown(self, node: syntax.Name) -> SourceError:
         name, scope = node.name, self.scope
+        scope.refuse_local(node)
         if name in scope.file.defs:
             hint = f"call it on whole tensors, in a statement of its own: T = {name}(...)"
             return scope.error(node, f"{name} is a def, and cannot be called inside an expression", hint)
@@ -229,6 +231,7 @@ class Resolver:
     def _dim(self, node: syntax.Dim) -> Expr:
         name, scope = node.tensor.name, self.scope
         if name not in scope.tensors:
+            scope.refuse_local(node.tensor)
             if name in scope.outputs or name == self.target:
                 raise scope.error(node, f"{name} has no shape yet", f"declare {name}, or write it first")
             raise scope.error(node.tensor, f"{name} is not a tensor here", did_you_mean(name, scope.tensors))

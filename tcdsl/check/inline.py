@@ -11,17 +11,33 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
-from tcdsl.arith.polynomials import normal_form
+from tcdsl.arith.polynomials import normal_form, polynomial
+from tcdsl.arith.solved_sizes import solved_sizes
 from tcdsl.check.expressions import Resolver, describe_type
 from tcdsl.check.scope import Scope, ScopeEntry
 from tcdsl.check.statements import check_conversion
 from tcdsl.ir.tensor import build
+from tcdsl.ir.tensor.bodies import in_their_loops, map_body
 from tcdsl.ir.tensor.builtins import BUILTINS
 from tcdsl.ir.tensor.excerpts import brief
-from tcdsl.ir.tensor.nodes import Const, Def, Expr, Index, Parameter, Read, Statement, Tensor, Var, reads, substitute
-from tcdsl.ir.tensor.renaming import rename_statement
+from tcdsl.ir.tensor.nodes import (
+    Const,
+    Def,
+    Expr,
+    Index,
+    Loop,
+    Parameter,
+    Read,
+    Statement,
+    Tensor,
+    Var,
+    reads,
+    substitute,
+)
+from tcdsl.ir.tensor.renaming import rename_body
 from tcdsl.ir.types import Type
 from tcdsl.parser import syntax
+from tcdsl.parser.text import MAX_LOOP_DEPTH, loops_too_deep
 from tcdsl.support.spelling import counted, did_you_mean
 
 Callees = Callable[[str, Type], Def]
@@ -53,7 +69,7 @@ class FreshNames:
         return self.indices[name]
 
 
-def inline_call(scope: Scope, node: syntax.Call, callees: Callees, names: FreshNames) -> list[Statement]:
+def inline_call(scope: Scope, node: syntax.Call, callees: Callees, names: FreshNames) -> list[Statement | Loop]:
     return _Call(scope, node, callees, names).inline()
 
 
@@ -73,7 +89,7 @@ class _Call:
         self._check_counts()
         self.callee = callees(self.callee.name, self._num())
 
-    def inline(self) -> list[Statement]:
+    def inline(self) -> list[Statement | Loop]:
         scope, callee = self.scope, self.callee
         self._bind_arguments()
         for requirement in callee.requirements:
@@ -88,11 +104,10 @@ class _Call:
             if tensor.name not in self.tensors:
                 self._add_temporary(tensor)
 
-        inlined = []
-        for statement in callee.statements:
-            indices = {index.name: self.names.index(index.name) for index in statement.indices}
-            mapped = rename_statement(statement, self.values, self.tensors, indices)
-            inlined.append(replace(mapped, spans={**self.resolver.spans, **mapped.spans}))
+        if len(scope.loops) + max(len(loops) for _, loops in in_their_loops(callee.body)) > MAX_LOOP_DEPTH:
+            raise loops_too_deep(self.span)
+        renamed = rename_body(callee.body, self.values, self.tensors, self.names.index)
+        inlined = map_body(renamed, lambda each: replace(each, spans={**self.resolver.spans, **each.spans}))
         return [*before, *inlined, *after]
 
     def _check_counts(self) -> None:
@@ -134,10 +149,11 @@ class _Call:
         scope, rank = self.scope, len(parameter.shape)
         name = syntax.ungrouped(node)
         wanted = f"{parameter.name} of {self.callee.name} has rank {rank}"
-        if not isinstance(name, syntax.Name) or name.name in scope.sizes:
+        if not isinstance(name, syntax.Name) or name.name in scope.sizes or name.name in scope.turns:
             hint = "pass a whole tensor by name; compute it in a statement of its own first"
             raise scope.error(node, f"{wanted}, but this is not a tensor", hint)
         if not scope.describe(name.name):
+            scope.refuse_local(name)
             hint = did_you_mean(name.name, scope.tensors) or "write it in an earlier statement"
             raise scope.error(name, f"there is no tensor named {name.name}", hint)
         entry = self.resolver.readable(name)
@@ -149,6 +165,7 @@ class _Call:
     def _scalar(self, node: syntax.Node) -> Expr:
         value = self.resolver.resolve(node)
         for name, use in self.resolver.free.items():
+            self.scope.refuse_local(use)
             hint = did_you_mean(name, [*self.scope.sizes, *self.scope.tensors]) or "a call has no indices"
             raise self.scope.error(use, f"there is no size or scalar named {name}", hint)
         self.scope.refuse_open(self.span, value)
@@ -177,6 +194,7 @@ class _Call:
         for parameter, entry, _, axis in dims:
             if isinstance(dim := parameter.shape[axis], Var):
                 self.values.setdefault(dim.name, entry.shape[axis])
+        self._solve_sizes()
         for parameter, entry, node, axis in dims:
             dim, extent = parameter.shape[axis], entry.shape[axis]
             wanted = substitute(dim, self.values)
@@ -189,6 +207,19 @@ class _Call:
                     "the two must be equal: nothing is broadcast",
                     scope.file.span(node),
                 )
+
+    def _solve_sizes(self) -> None:
+        for name, parameter, axis, *parts in solved_sizes(self.callee.parameters):
+            entry = self.scope.tensors[self.tensors[parameter.name]]
+            factor, rest = (polynomial(substitute(part, self.values)) for part in parts)
+            message = (
+                f"dimension {axis} of {entry.name} is {brief(entry.shape[axis])}, which must give a size {name} "
+                f"to {self.callee.name}, where it is {brief(parameter.shape[axis])}"
+            )
+            if not factor.constant:
+                self.scope.require(build.binary("!=", factor.expr, build.ZERO), message, None, self.span)
+            value = self.values[name] = ((polynomial(entry.shape[axis]) - rest) // factor).expr
+            self.scope.require(build.binary(">=", value, build.ZERO), message, f"{name} must be 0 or more", self.span)
 
     def _bind_scalar(self, parameter: Parameter, value: Expr, node: syntax.Node) -> None:
         scope, type, name = self.scope, parameter.type, f"{parameter.name} of {self.callee.name}"
@@ -207,11 +238,8 @@ class _Call:
 
     def _add_temporary(self, tensor: Tensor) -> ScopeEntry:
         name = self.tensors[tensor.name] = self.names.fresh(tensor.name)
-        entry = ScopeEntry(
-            name, tensor.type, self._shape(tensor), tensor.span, written=True, inlined=_needs_declaring(tensor)
-        )
-        self.scope.tensors[name] = entry
-        return entry
+        shape, inlined = self._shape(tensor), _needs_declaring(tensor)
+        return self.scope.add(ScopeEntry(name, tensor.type, shape, tensor.span, written=True, inlined=inlined))
 
     def _bind_result(
         self, target: syntax.Name, output: Tensor, before: list[Statement], after: list[Statement]
@@ -220,9 +248,9 @@ class _Call:
         scope, name, shape = self.scope, target.name, self._shape(output)
         entry = scope.writable(target)
         if entry is None or not entry.declared:
-            scope.storage.record(name, Read(output.name, (), output.type), None)
+            scope.record(name, Read(output.name, (), output.type), None)
         if entry is None:
-            entry = scope.tensors[name] = ScopeEntry(name, scope.storage.type_of(name), shape, self.span)
+            entry = scope.add(ScopeEntry(name, scope.type_of(name), shape, self.span))
         elif len(entry.shape) != len(shape):
             message = f"{name} has rank {len(entry.shape)}, but this result has rank {len(shape)}"
             raise scope.error(target, message, "take the result in a new tensor")
@@ -235,7 +263,7 @@ class _Call:
         # The callee's declaration rounds its own result, and not what the caller writes there afterwards.
         is_unrounded = output.type.may_be_half and not entry.declared and name not in scope.outputs
         rounds_too_much = is_unrounded and output.declared and name in scope.rewritten
-        direct = not entry.written and entry.type is output.type and not rounds_too_much
+        direct = not (entry.written or scope.is_carried(entry)) and entry.type is output.type and not rounds_too_much
         first = next(statement for statement in self.callee.statements if statement.target == output.name)
         accumulates = first.reduction is not None and not first.reset
         if accumulates and not (entry.written or (direct and name in scope.outputs)):

@@ -117,7 +117,7 @@ class _Inference:
             return None
         factor, rest = value.split(holders[0])
         solved = list(self.solved.values())
-        facts = self.scope.facts.over(solved)
+        facts = self.scope.facts_over(solved)
         spread = ends(rest, solved, facts)
         if spread is None or factor.mentions(self.problem.indices):
             return None

@@ -5,8 +5,10 @@ float(N, 2*N) X, int s = 1   ->   Parameter("X", FLOAT32, (N, 2*N)), Parameter("
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import replace
 
+from tcdsl.arith.solved_sizes import solved_sizes
 from tcdsl.check.expressions import Resolver
 from tcdsl.check.positive import require_positive_statics
 from tcdsl.check.scope import Scope, ScopeEntry
@@ -38,6 +40,7 @@ def declare_inputs(scope: Scope, inputs: Sequence[syntax.Declaration]) -> tuple[
         if name.name not in scope.statics:
             scope.sizes[name.name] = Var(name.name)
             scope.input_sizes.add(name.name)
+    _declare_solved_sizes(scope, inputs, tensors)
 
     parameters = []
     for item in inputs:
@@ -50,6 +53,23 @@ def declare_inputs(scope: Scope, inputs: Sequence[syntax.Declaration]) -> tuple[
     return tuple(parameters)
 
 
+def _declare_solved_sizes(scope: Scope, inputs: Sequence[syntax.Declaration], tensors: Collection[str]) -> None:
+    """A name that cannot be solved stays unknown, and `_shape` refuses it."""
+    names = {node.name for item in inputs for node in syntax.descendants(*item.dims) if isinstance(node, syntax.Name)}
+    if names.issubset([*scope.sizes, *tensors]):
+        return
+    trial, parameters = replace(scope, tensors={}), []
+    for item in inputs:
+        shape = tuple(map(Resolver(trial).resolve, item.dims))
+        parameters.append(Parameter(item.name.name, item.type, shape, static=item.name.name in scope.statics))
+        if not parameters[-1].static:
+            trial.tensors[item.name.name] = ScopeEntry(item.name.name, item.type, shape, None, is_input=True)
+    for size in solved_sizes(parameters):
+        if size.name not in tensors:
+            scope.sizes[size.name] = Var(size.name)
+            scope.input_sizes.add(size.name)
+
+
 def declare(scope: Scope, item: syntax.Declaration) -> None:
     """An output or a temporary. A size name that is new stays open until the tensor is written."""
     name = item.name.name
@@ -60,7 +80,7 @@ def declare(scope: Scope, item: syntax.Declaration) -> None:
         raise scope.error(item.name, f"{name} is already a size", "give this tensor another name")
     scope.open_sizes |= new
     type = scope.bind_type(item.type, item)
-    scope.tensors[name] = ScopeEntry(name, type, _shape(scope, item), scope.file.span(item), declared=True)
+    scope.add(ScopeEntry(name, type, _shape(scope, item), scope.file.span(item), declared=True))
 
 
 def _lone_names(item: syntax.Declaration) -> list[syntax.Name]:

@@ -6,6 +6,7 @@ Y(i) +=! X(i + k) * W(k)   ->   i in 0:N - K + 1, k in 0:K, and Y is float32 wit
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tcdsl.arith.polynomials import polynomial
 from tcdsl.check.expressions import Resolver, describe_type
@@ -15,7 +16,8 @@ from tcdsl.check.ranges import Problem, infer_ranges
 from tcdsl.check.scope import Scope, ScopeEntry
 from tcdsl.check.writers import prove_one_writer
 from tcdsl.ir.tensor import build
-from tcdsl.ir.tensor.nodes import Expr, Index, Read, Reduction, Statement, Var, variables
+from tcdsl.ir.tensor.bodies import assigned_part
+from tcdsl.ir.tensor.nodes import Expr, Index, Read, Reduction, Statement, Var, in_nesting_order, reads, variables
 from tcdsl.ir.tensor.printer import type_name
 from tcdsl.ir.tensor.renaming import rename_statement
 from tcdsl.ir.types import Type
@@ -41,6 +43,7 @@ class _Assignment:
         self.span = scope.file.span(node)
         self.entry = scope.writable(node.target)
         self.first_write = self.entry is None or not self.entry.written
+        self.is_carried = self.entry is not None and scope.is_carried(self.entry)
         self.reduction = None if node.op == "=" else Reduction(node.op.rstrip("=!"))
         self.left_nodes = node.subscripts or ()
         scope.check_rank(node.target, len(self.left_nodes))
@@ -80,7 +83,10 @@ class _Assignment:
         roots = [written, self.value, *self.guards, *self.exists, *self.bounds]
         require_positive_statics(scope, roots, indices, spans)
         guarded = [*(self.subscripts if self.first_write else [written]), self.value]
-        uses = counted_uses(self.guards, guarded, self.exists, indices)
+        # A subscript with an index whose range is read from data says nothing about the others.
+        ragged = self._ragged_indices()
+        uses = counted_uses(self.guards, guarded, [*self.exists, *self.bounds], indices)
+        uses = [use for use in uses if use.indices.isdisjoint(ragged)]
         ranges = infer_ranges(scope, Problem(indices, self.given, self.left, self.first_write, uses, spans))
 
         statement = Statement(
@@ -93,15 +99,45 @@ class _Assignment:
             self.value,
             self.span,
             self.resolver.spans,
+            keeps_rest=node.op.endswith("!") and self.is_carried,
         )
+        roots += statement.bounds
         opened = scope.open_in(*roots)
         self._store({index.name: index.stop for index in ranges})
         if opened:
             scope.refuse_open(self.span, *roots)
             statement = rename_statement(statement, {name: scope.sizes[name] for name in opened})
-        if self.reduction is None:
-            prove_one_writer(scope, statement)
+        self._check_writers(statement)
         return statement
+
+    def _ragged_indices(self) -> set[str]:
+        ragged: set[str] = set()
+        for index in in_nesting_order(self.given.values()):
+            if reads(index.start, index.stop) or not ragged.isdisjoint(variables(index.start, index.stop)):
+                ragged.add(index.name)
+        return ragged
+
+    def _check_writers(self, statement: Statement) -> None:
+        name, op = self.name, self.node.op
+        if self.reduction is None:
+            hint = "use a reduction such as `+=!` or `max=!`, or compute each element from its own indices"
+            prove_one_writer(self.scope, statement, hint)
+        elif statement.keeps_rest or self.reduction.gives_index:
+            indices, guards = assigned_part(statement)
+            for index in indices:
+                for other in variables(index.start, index.stop):
+                    if other in self.resolver.free and other not in self.left:
+                        message = f"`{op}` assigns {name} at each {index.name}, so that range cannot depend on {other}"
+                        hint = f"give {index.name} a range that covers every {other}, and narrow it with `if`"
+                        raise self.scope.error(self.range_nodes[index.name], message, hint)
+            if self.reduction.gives_index:
+                hint = f"put a bare index on the left, and choose its terms with `if`: {name}(s) {op} ... where if ..."
+            else:
+                hint = (
+                    f"in a loop, `{op}` assigns each element that it names: "
+                    f"clear the slice of {name} with `=`, and then use `{op[:-1]}`"
+                )
+            prove_one_writer(self.scope, replace(statement, indices=indices, guards=guards), hint)
 
     def _add_range(self, clause: syntax.Range) -> None:
         name = clause.index.name
@@ -111,8 +147,7 @@ class _Assignment:
         if name in self.given:
             hint = "keep one, and turn the other into an `if`"
             raise self.scope.error(clause.index, f"{name} has two ranges", hint)
-        hint = "give a range that covers every case, and narrow it with `if`"
-        start, stop = (self.resolver.static(bound, "bound", hint) for bound in (clause.low, clause.high))
+        start, stop = (self.resolver.integer(bound, "bound") for bound in (clause.low, clause.high))
         self.given[name] = Index(name, start, stop)
         self.range_nodes[name] = clause
 
@@ -122,6 +157,12 @@ class _Assignment:
         indices = {name: free[name] for name in used if name in free}
         if len(indices) > MAX_INDICES:
             raise too_many_indices(len(indices), self.span)
+        if self.scope.loops or self.scope.ended:
+            subscripts = [
+                subscript for read in reads(self.value, *self.guards, *self.bounds) for subscript in read.subscripts
+            ]
+            for name in indices.keys() - {*self.given, *self.left, *variables(*subscripts)}:
+                self.scope.refuse_local(indices[name])
         for name, clause in self.range_nodes.items():
             if name not in indices:
                 spelling = did_you_mean(name, [index for index in indices if index not in self.given])
@@ -144,11 +185,26 @@ class _Assignment:
                         hint = "there are no named constants: add the clause `where pi = 3.141592653589793`"
                     message = f"the index {name} is not on the left, so it needs a reduction"
                     raise scope.error(indices[name], message, spelling or hint)
+        elif self.reduction.gives_index:
+            self._check_one_reduced([name for name in indices if name not in self.left])
+        elif self.first_write and not op.endswith("!") and scope.loops:
+            message = f"{self.name} has no value yet for `{op}` to accumulate onto"
+            hint = f"to accumulate over the turns, write {self.name} before the loop; `{op}!` starts afresh in each"
+            raise scope.error(self.node.target, message, hint)
         elif self.first_write and not op.endswith("!") and self.name not in scope.outputs:
             message = f"{self.name} has no value yet for `{op}` to accumulate onto"
             spelling = did_you_mean(self.name, [*scope.tensors, *scope.outputs])
             hint = f"write `{op}!` to start afresh"
             raise scope.error(self.node.target, message, f"{spelling} Otherwise {hint}" if spelling else hint)
+
+    def _check_one_reduced(self, reduced: Sequence[str]) -> None:
+        scope, op = self.scope, self.node.op
+        if not op.endswith("!"):
+            raise scope.error(self.node, f"`{op}` cannot accumulate onto an index", f"write `{op}!`")
+        if len(reduced) != 1:
+            found = f"this statement has {len(reduced)}: {', '.join(reduced)}" if reduced else "all are on the left"
+            hint = "merge them into one, as in X(k / M, k % M)" if reduced else f"write it like P(i) {op} X(i, k)"
+            raise scope.error(self.node, f"`{op}` needs exactly one reduced index, but {found}", hint)
 
     def _index_name(self, subscript: Expr) -> str | None:
         return subscript.name if isinstance(subscript, Var) and subscript.name in self.left else None
@@ -167,6 +223,9 @@ class _Assignment:
             raise self.scope.error(node, f"only a bare index can give {self.name} its shape", hint)
         if name in self.given:
             index = self.given[name]
+            for read in reads(index.start, index.stop):
+                message = f"{name} gives {self.name} its shape, so its range cannot depend on the data in {read.tensor}"
+                raise self.scope.error(self.range_nodes[name], message, hint)
             for other in variables(index.start, index.stop):
                 if other in self.resolver.free:
                     message = f"{name} gives {self.name} its shape, so its range cannot depend on {other}"
@@ -189,13 +248,13 @@ class _Assignment:
     def _store(self, stops: dict[str, Expr]) -> None:
         scope, entry = self.scope, self.entry
         if entry is None or not entry.declared:
-            scope.storage.record(self.name, self.value, self.reduction)
+            scope.record(self.name, self.value, self.reduction)
         if entry is None:
             shape = self._extents(stops, self.subscripts)
             span = scope.file.span(self.node.target)
-            entry = scope.tensors[self.name] = ScopeEntry(self.name, scope.storage.type_of(self.name), shape, span)
+            entry = scope.add(ScopeEntry(self.name, scope.type_of(self.name), shape, span))
         elif entry.declared:
-            check_conversion(scope, self.node.value, self.value.type, self.name, entry.type)
+            self._check_declared_type(entry.type)
             if scope.open_in(*entry.shape):
                 pairs = zip(self.subscripts, entry.shape, strict=True)
                 extents = self._extents(stops, [left if scope.open_in(dim) else dim for left, dim in pairs])
@@ -203,6 +262,17 @@ class _Assignment:
         else:
             scope.retype(entry)
         entry.written = True
+
+    def _check_declared_type(self, type: Type) -> None:
+        scope, gives_index = self.scope, self.reduction is not None and self.reduction.gives_index
+        if gives_index and (type is Type.BOOL or type.is_unsigned):
+            message = f"{self.name} is declared {type.value}, but `{self.node.op}` gives an index, or -1"
+            raise scope.error(self.node.target, message, "declare it int or int64")
+        if self.reduction is Reduction.LOGSUMEXP and not type.is_float:
+            message = f"{self.name} is declared {type.value}, but `{self.node.op}` gives a float"
+            raise scope.error(self.node.target, message, "declare it float or double")
+        if not gives_index:
+            check_conversion(scope, self.node.value, self.value.type, self.name, type)
 
     def _extents(self, stops: dict[str, Expr], items: Sequence[Expr]) -> tuple[Expr, ...]:
         """`items`, with each index replaced by the end of its range."""

@@ -1,4 +1,4 @@
-"""Which integer scalars of a def are static: those in a subscript, range, dim or index guard.
+"""Which integer scalars of a def are static: those in a subscript, range, loop bound, dim or index guard.
 
 def f(float(N) X, int s, int scale) -> (Y) { Y(i) = scale * X(s*i) }   ->   {"s"}
 """
@@ -7,32 +7,39 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable
 
-from tcdsl.check.callgraph import Body
 from tcdsl.ir.tensor.nodes import Def
 from tcdsl.parser import syntax
-from tcdsl.parser.syntax import Node, descendants
+from tcdsl.parser.syntax import Body, Node, descendants
 
 
 def static_scalars(definition: syntax.Def, body: Body, callee: Callable[[str], Def]) -> set[str]:
     scalars = {p.name.name for p in definition.parameters if p.type.is_integer and not p.dims}
     if not scalars:
         return set()
-    items = [*definition.parameters, *definition.outputs, *body]
-    dims = [dim for item in items if isinstance(item, syntax.Declaration) for dim in item.dims]
-    found = _names(dims)
-    fixed = found | scalars
-    tensors = {p.name.name for p in definition.parameters} - scalars
+    items = [*definition.parameters, *definition.outputs, *syntax.items_in(body)]
+    found = _names(dim for item in items if isinstance(item, syntax.Declaration) for dim in item.dims)
+    signature = [*definition.parameters, *definition.outputs]
+    tensors = {item.name.name for item in signature if isinstance(item, syntax.Declaration)} - scalars
+    return (found | _static_names(body, found | scalars, tensors, callee)) & scalars
+
+
+def _static_names(body: Body, fixed: set[str], tensors: set[str], callee: Callable[[str], Def]) -> set[str]:
+    found: set[str] = set()
     for item in body:
         match item:
-            case syntax.Assignment(target):
+            case syntax.Assignment():
                 found |= _Statement(item, fixed, tensors).static_names()
-                tensors.add(target.name)
-            case syntax.Call(targets, syntax.Apply(name, arguments)):
+            case syntax.Call(_, syntax.Apply(name, arguments)):
                 pairs = zip(callee(name.name).parameters, arguments, strict=False)
                 found |= _names(argument for parameter, argument in pairs if parameter.static)
                 found |= _names(_subscripts(descendants(*arguments), tensors))
-                tensors.update(target.name for target in targets)
-    return found & scalars
+            case syntax.Loop(variable, low, high, _, inner):
+                found |= _names([low, high])
+                found |= _static_names(inner, fixed | {variable.name}, set(tensors), callee)
+            case syntax.Declaration(name):
+                tensors.add(name.name)
+        tensors.update(target.name for target in syntax.targets(item))
+    return found
 
 
 def _names(roots: Iterable[Node]) -> set[str]:

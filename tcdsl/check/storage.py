@@ -32,7 +32,10 @@ class Storage:
 
     def record(self, name: str, value: Expr, reduction: Reduction | None) -> None:
         stored = self._stored[name]
-        stored.types.add(value.type)
+        if reduction and reduction.gives_index:
+            stored.types.add(Type.INT64)
+            return
+        stored.types.add(Type.REAL if reduction is Reduction.LOGSUMEXP and not value.type.is_float else value.type)
         stored.wide |= reduction in (Reduction.SUM, Reduction.PRODUCT)
         for node in walk(value, into=lambda node: node.operands if node.type is Type.INDEX else ()):
             if node.type is Type.INDEX:

@@ -20,10 +20,6 @@ from tcdsl.support.errors import SourceError
 Item = syntax.Assignment | syntax.Call
 
 
-def targets(item: Item) -> Sequence[syntax.Name]:
-    return item.targets if isinstance(item, syntax.Call) else (item.target,)
-
-
 @dataclass(frozen=True)
 class Checkpoint:
     """A statement, with as much of the scope before it as it can see."""
@@ -42,6 +38,7 @@ def _copy(scope: Scope, names: Sequence[str]) -> Scope:
         scope,
         tensors={name: replace(scope.tensors[name]) for name in names if name in scope.tensors},
         sizes={name: scope.sizes[name] for name in names if name in scope.sizes},
+        loops=list(scope.loops),
         open_sizes=set(scope.open_sizes),
         positive=set(scope.positive),
         requirements={},
@@ -57,8 +54,8 @@ def settle_types(checkpoints: Sequence[Checkpoint], check: Callable[[Scope, Item
     for job, point in zip(jobs, checkpoints, strict=True):
         for entry in point.scope.tensors.values():
             if not entry.declared:
-                readers[entry.name].append(job)
-                if entry.type is not point.scope.storage.type_of(entry.name):
+                readers[point.scope.stored_as(entry.name)].append(job)
+                if entry.type is not point.scope.type_of(entry.name):
                     stale.add(job)
     pending = sorted(stale)
     while pending:
@@ -68,7 +65,8 @@ def settle_types(checkpoints: Sequence[Checkpoint], check: Callable[[Scope, Item
         for entry in scope.tensors.values():
             if not entry.declared:
                 scope.retype(entry)
-        types = {t.name: scope.storage.type_of(t.name) for t in targets(item) if t.name in readers}
+        written = [scope.stored_as(target.name) for target in syntax.targets(item)]
+        types = {name: scope.storage.type_of(name) for name in written if name in readers}
         with contextlib.suppress(SourceError):  # if the final types are at fault too, the next check says so
             check(scope, item)
         for name, type in types.items():

@@ -26,11 +26,10 @@ _Terms = dict[Expr, Polynomial]  # the unknown atoms of a value, and their stati
 _MAX_ORDERED_TERMS = 3  # with symbolic factors, each order of this many terms is tried
 
 
-def prove_one_writer(scope: Scope, statement: Statement) -> None:
+def prove_one_writer(scope: Scope, statement: Statement, hint: str) -> None:
     if all(Var(index.name) in statement.subscripts for index in statement.indices):
         return
     message = f"two points may write the same element of {statement.target}"
-    hint = "use a reduction such as `+=!` or `max=!`, or compute each element from its own indices"
     proof = _Proof(scope, statement)
     while proof.unknown:
         if proof.step():
@@ -52,7 +51,7 @@ class _Proof:
     def __init__(self, scope: Scope, statement: Statement) -> None:
         self.indices = statement.indices
         self.names = [index.name for index in statement.indices]
-        self.facts = scope.facts.over(statement.indices)
+        self.facts = scope.facts_over(statement.indices)
         self.known: set[Expr] = set()  # atoms that are equal at any two points which reach one element
         self.values = [polynomial(subscript) for subscript in statement.subscripts]  # and these are too
         self.values += _equalities(statement.guards)

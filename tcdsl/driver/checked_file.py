@@ -94,7 +94,7 @@ def _callees(definition: syntax.Def) -> Iterator[str]:
     """Every name that may be a call: `A = f(X)` is one unless a tensor hides f."""
     from tcdsl.parser import syntax
 
-    for statement in definition.body:
+    for statement in syntax.items_in(definition.body):
         match statement:
             case syntax.Call(apply=apply) | syntax.Assignment(subscripts=None, value=syntax.Apply() as apply):
                 yield apply.callee.name

@@ -16,8 +16,8 @@ from tcdsl.support.errors import Source, Span
 
 _CLASSES = (
     *(nodes.Const, nodes.Var, nodes.Read, nodes.Padded, nodes.Cast, nodes.Unary, nodes.Binary, nodes.Select),
-    *(nodes.Call, nodes.Index, nodes.Statement, nodes.Tensor, nodes.Parameter, nodes.Requirement, Def),
-    *(nodes.Reduction, Type),
+    *(nodes.Call, nodes.Index, nodes.Statement, nodes.Loop, nodes.Tensor, nodes.Parameter),
+    *(nodes.Requirement, Def, nodes.Reduction, Type),
 )
 
 

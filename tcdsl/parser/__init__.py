@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 from typing import TYPE_CHECKING, Any
 
-from tcdsl.parser.text import check_limits, decode
+from tcdsl.parser.text import MAX_LOOP_DEPTH, check_limits, decode, loops_too_deep
 from tcdsl.support import resources
 from tcdsl.support.errors import Source, SourceError, Span
 
@@ -55,6 +55,11 @@ def parse(source: Source) -> syntax.File:
                 Span(source, name.start, name.end),
                 hint="rename one of them",
             )
+        loops = [item for item in body if isinstance(item, syntax.Loop)]
+        for _ in range(MAX_LOOP_DEPTH):
+            loops = [item for loop in loops for item in loop.body if isinstance(item, syntax.Loop)]
+        if loops:
+            raise loops_too_deep(Span(source, loops[0].start, loops[0].end))
         defs[name.name] = syntax.Def(name, parameters, outputs, body, Span(source, start, end))
     return syntax.File(source, defs)
 

@@ -67,6 +67,17 @@ class SyntaxBuilder:
         *targets, apply = children
         return syntax.Call(tuple(targets), apply, start=targets[0].start, end=apply.end)
 
+    def loop(self, children: Children) -> syntax.Loop:
+        keyword, variable, (low, high, is_reversed, end), body, _ = children
+        return syntax.Loop(variable, low, high, is_reversed, body, start=keyword.start_pos, end=end)
+
+    def turns(self, children: Children) -> tuple[syntax.Node, syntax.Node, bool, int]:
+        """The bounds, whether they are reversed, and where they end."""
+        if len(children) == 2:
+            return children[0], children[1], False, children[1].end
+        _, low, high, close = children
+        return low, high, True, close.end_pos
+
     def hint(self, children: Children) -> None:
         """`<=> name(args)` is accepted and ignored."""
 

@@ -14,6 +14,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 
 from tcdsl.ir.tensor.builtins import BUILTINS
+from tcdsl.ir.tensor.nodes import Reduction
 from tcdsl.parser.builder import TYPES
 from tcdsl.parser.mistakes import RESERVED
 from tcdsl.parser.text import (
@@ -27,21 +28,24 @@ from tcdsl.parser.text import (
 )
 from tcdsl.support.errors import Source, Span
 
-_DEF = re.compile(r"\bdef\s+(\w+)([^{}]*)\{?([^{}]*)")
+_DEF = re.compile(r"\bdef\s+(\w+)([^{}]*)\{?((?:(?!\bdef\b)[^{])*+)")
+_LOOP_HEAD = re.compile(r"\bfor\s++(\w++)\s++in\b(?:(?!\bfor\s++\w++\s++in\b)[^{}])*+\{")
+_REDUCTIONS = "|".join(reduction.value for reduction in Reduction if reduction.value.isalpha())
 _NAME = re.compile(r"(?<![\w.])[A-Za-z_]\w*")
 _BARE_NAME = re.compile(r"(?<![\w.])[A-Za-z_]\w*+(?!\s*\()")
 # A statement starts wherever a name follows a value with no operator or keyword between them.
 _BOUNDARY = re.compile(
     r";\s*|(?:(?<=[\w.])(?<!\bwhere)(?<!\bin)(?<!\bif)(?<!\bexists)\s++|(?<=\))\s*+)"
-    r"(?=[A-Za-z_])(?!(?:where|in|if|exists)\b|(?:min|max)=)"
+    rf"(?=[A-Za-z_])(?!(?:where|in|if|exists)\b|(?:{_REDUCTIONS})=)"
 )
 _CLAUSE = re.compile(
-    r"(?:\bwhere\b|,)\s*+(?:(?P<let>\w++)\s*+=(?!=)|(?P<used>if\b|(?=\w++\s++in\b))|exists\b)|<=>|\b(?:min|max)="
+    r"(?:\bwhere\b|,)\s*+(?:(?P<let>\w++)\s*+=(?!=)|(?P<used>if\b|(?=\w++\s++in\b))|exists\b)|<=>"
+    rf"|\b(?:{_REDUCTIONS})="
 )
 _CALL = re.compile(r"[\w\s,]++=\s*(\w+)\s*\(")
 _LIST_MARK = re.compile(r"[(),]")
 _LAST_WORD = re.compile(r"\w+(?=\s*$)")
-_AFTER_LIST = re.compile(r"\s*+(?:(?P<operator>(?:[+*]|min|max)?=(?!=))|(?P<name>[A-Za-z_]\w*))")
+_AFTER_LIST = re.compile(rf"\s*+(?:(?P<operator>(?:[+*]|{_REDUCTIONS})?=(?!=))|(?P<name>[A-Za-z_]\w*))")
 
 
 @dataclass(frozen=True)
@@ -51,7 +55,9 @@ class _Outline:
 
 
 def skim(source: Source) -> None:
-    text = without_comments(source.text)
+    # A loop's head becomes a piece that only names its variable, as a declaration names its tensor.
+    text = _LOOP_HEAD.sub(lambda head: f";{head[1]};".ljust(len(head[0])), without_comments(source.text))
+    text = text.replace("}", ";")
     matches = list(_DEF.finditer(text))
     _check_ranks(source, text, {match[1] for match in matches})
     outlines = {match[1]: _outline(source, match) for match in matches}
@@ -81,7 +87,7 @@ def _pieces(text: str, start: int, end: int) -> Iterator[tuple[int, int]]:
     """The statements of a body. A declaration comes as two pieces, neither with an `=`."""
     start = end - len(text[start:end].lstrip())
     for boundary in _BOUNDARY.finditer(text, start, end):
-        yield start, boundary.start()
+        yield start, start + len(text[start : boundary.start()].rstrip())
         start = boundary.end()
     yield start, start + len(text[start:end].rstrip())
 
@@ -89,7 +95,7 @@ def _pieces(text: str, start: int, end: int) -> Iterator[tuple[int, int]]:
 def _outline(source: Source, definition: re.Match[str]) -> _Outline:
     """Also refuses a statement with too many indices."""
     text = definition.string
-    known = {*RESERVED, "min", "max", *_NAME.findall(definition[2])}
+    known = {*RESERVED, *_REDUCTIONS.split("|"), *_NAME.findall(definition[2])}
     statements = []
     for start, end in _pieces(text, *definition.span(3)):
         left, equals, right = text[start:end].partition("=")

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import TypeAlias
 
 from tcdsl.ir.types import Type
 from tcdsl.support.errors import Source, Span
@@ -159,12 +160,26 @@ class Declaration(Node):
     default: Node | None = None
 
 
+@dataclass(frozen=True, eq=False, slots=True)
+class Loop(Node):
+    """`for variable in low:high { body }`. It stands at the text before the `{`."""
+
+    variable: Name
+    low: Node
+    high: Node
+    is_reversed: bool
+    body: Body
+
+
+Body: TypeAlias = tuple[Assignment | Call | Declaration | Loop, ...]
+
+
 @dataclass(frozen=True, eq=False)
 class Def:
     name: Name
     parameters: tuple[Declaration, ...]
     outputs: tuple[Declaration | Name, ...]
-    body: tuple[Assignment | Call | Declaration, ...]
+    body: Body
     span: Span
 
 
@@ -185,6 +200,23 @@ def descendants(*roots: Node) -> Iterator[Node]:
         yield node
         if not isinstance(node, Name):
             pending += reversed(list(node.children))
+
+
+def items_in(body: Body) -> Iterator[Assignment | Call | Declaration | Loop]:
+    """In the order of the text: each loop is followed by what is in it."""
+    for item in body:
+        yield item
+        if isinstance(item, Loop):
+            yield from items_in(item.body)
+
+
+def targets(item: Node) -> tuple[Name, ...]:
+    """What a statement writes."""
+    return item.targets if isinstance(item, Call) else (item.target,) if isinstance(item, Assignment) else ()
+
+
+def written_in(body: Body) -> set[str]:
+    return {target.name for item in items_in(body) for target in targets(item)}
 
 
 def ungrouped(node: Node) -> Node:

@@ -12,6 +12,7 @@ from tcdsl.support.errors import LimitError, Source, SourceError, Span
 
 MAX_SOURCE_BYTES = 2**20
 MAX_NESTING = 100
+MAX_LOOP_DEPTH = 16
 MAX_RANK = 16
 MAX_INDICES = 32
 MAX_STATEMENTS = 5000
@@ -64,6 +65,11 @@ def too_many_statements(name: str, span: Span) -> LimitError:
         span,
         hint="split it into defs that Python calls one after another",
     )
+
+
+def loops_too_deep(span: Span) -> LimitError:
+    message = f"loops are nested more than {MAX_LOOP_DEPTH} deep, counting those of the defs that are called"
+    return LimitError(message, span, hint="write the loops whose turns are independent as indices")
 
 
 def without_comments(text: str) -> str:

@@ -9,7 +9,7 @@ Batch(statement, sizes, tensors, {"i": np.arange(3)}).evaluate(<X(i) * 2>)   -> 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import reduce
 from typing import Any
 
@@ -66,6 +66,7 @@ class Batch:
     sizes: Mapping[str, int]
     tensors: Mapping[str, NDArray]
     points: Mapping[str, NDArray]
+    turn: Mapping[str, int] = field(default_factory=dict)  # the variables of the loops around it
     _values: dict[Expr, NDArray] = field(default_factory=dict, init=False)
     _faults: dict[Expr, Faults] = field(default_factory=dict, init=False)
     _culprits: list[Read | Binary] = field(default_factory=list, init=False)
@@ -78,7 +79,7 @@ class Batch:
         keep = self.evaluate(condition)
         points = {name: values[keep] for name, values in self.points.items()}
         # A statement with no index has one point, which needs a coordinate to be dropped by.
-        return Batch(self.statement, self.sizes, self.tensors, points or {"": np.flatnonzero(keep)})
+        return replace(self, points=points or {"": np.flatnonzero(keep)})
 
     def evaluate(self, root: Expr) -> NDArray:
         """The value at each point. Raises the error of the first faulty one."""
@@ -103,8 +104,10 @@ class Batch:
             case Const(value, type):
                 stored = np.array([value], np.float64 if type.is_float else None)
                 return convert(stored, type), None
+            case Var(name) if name in self.points:
+                return self.points[name], None
             case Var(name):
-                return self.points[name] if name in self.points else np.array([self.sizes[name]]), None
+                return np.array([self.turn[name] if name in self.turn else self.sizes[name]]), None
             case Read(tensor, _, type):
                 elements, inside = _gather(self.tensors[tensor], values)
                 return convert(elements, type), _first(*faults, self._blame(node, ~inside))
@@ -147,7 +150,8 @@ class Batch:
     def _error(self, node: Read | Binary, point: int) -> Error:
         span = self.statement.spans.get(node, self.statement.span)
         text = print_expr(node)
-        coordinates = ", ".join(f"{name}={values[point]}" for name, values in self.points.items() if name)
+        place = {**self.turn, **{name: values[point] for name, values in self.points.items() if name}}
+        coordinates = ", ".join(f"{name}={value}" for name, value in place.items())
         at = f"at {coordinates} " if coordinates else ""
         if isinstance(node, Binary):
             hint = "guard the division with ?: or an if clause"

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 
-from tcdsl.ir.tensor.nodes import Body, Loop, Statement
+from tcdsl.ir.tensor.nodes import Binary, Body, Expr, Index, Loop, Statement, variables, walk
 
 
 def in_their_loops(body: Body, around: tuple[Loop, ...] = ()) -> Iterator[tuple[Statement, tuple[Loop, ...]]]:
@@ -46,3 +46,19 @@ def map_body(body: Body, change: Callable[[Statement], Statement]) -> Body:
 def over_all_turns(statement: Statement, around: Sequence[Loop]) -> Statement:
     """The statement with its loops' variables as its first indices. It has the points of all turns, but no order."""
     return replace(statement, indices=(*(loop.index for loop in around), *statement.indices))
+
+
+def assigned_part(statement: Statement) -> tuple[tuple[Index, ...], tuple[Expr, ...]]:
+    """The indices and guards that say which elements a `keeps_rest` statement assigns: those with no reduced index.
+
+    Y(i, j) +=! X(i, k) where k in 0:N, if i > j && k <= j      ->      i and j, and the guard i > j
+    """
+    left = variables(*statement.subscripts)
+    reduced = {index.name for index in statement.indices if index.name not in left}
+    sides = walk(*statement.guards, into=lambda node: node.operands if _is_conjunction(node) else ())
+    guards = tuple(side for side in sides if not _is_conjunction(side) and reduced.isdisjoint(variables(side)))
+    return tuple(index for index in statement.indices if index.name in left), guards
+
+
+def _is_conjunction(node: Expr) -> bool:
+    return isinstance(node, Binary) and node.op == "&&"

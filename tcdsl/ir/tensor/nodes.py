@@ -217,9 +217,13 @@ class Reduction(Enum):
     ARGMAX = "argmax"
     ARGMIN = "argmin"
 
+    @property
+    def gives_index(self) -> bool:
+        return self in (Reduction.ARGMAX, Reduction.ARGMIN)
+
     def identity(self, type: Type) -> Const:
         """What it gives for no terms."""
-        if self in (Reduction.ARGMAX, Reduction.ARGMIN):
+        if self.gives_index:
             return Const(-1.0 if type.is_float else -1, type)
         if self in (Reduction.SUM, Reduction.PRODUCT):
             value: float = int(self is Reduction.PRODUCT)
@@ -231,7 +235,7 @@ class Reduction(Enum):
 
 @dataclass(frozen=True)
 class Index:
-    """`name in start:stop`. The bounds may use indices that come earlier in the statement."""
+    """`name in start:stop`. The bounds may use indices that come earlier in the statement, and may read tensors."""
 
     name: str
     start: Expr

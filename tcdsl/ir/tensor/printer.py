@@ -9,18 +9,21 @@ import itertools
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import IntEnum
 
+from tcdsl.ir.tensor.bodies import loops_in
 from tcdsl.ir.tensor.nodes import (
     COMPARISONS,
     Binary,
+    Body,
     Call,
     Cast,
     Const,
     Def,
     Expr,
     Index,
+    Loop,
     Padded,
     Parameter,
     Read,
@@ -29,6 +32,7 @@ from tcdsl.ir.tensor.nodes import (
     Tensor,
     Unary,
     Var,
+    statements_in,
     walk,
 )
 from tcdsl.ir.types import Type
@@ -299,17 +303,39 @@ def print_def(definition: Def) -> str:
         for axis, size in enumerate(parameter.shape)
         if size.operands and len(print_expr(size)) > _LONGEST_SIZE
     }
-    context = _Context(taken, tensors, dims, "  ")
-    seen: set[str] = set()
-    for statement in definition.statements:
-        tensor, implied = tensors[statement.target], set()
-        if tensor.declared and tensor.name not in seen:
-            implied = _implied_ranges(statement, tensor)
-            if tensor.name not in definition.outputs:
-                lines.append(f"  {_print_declaration(tensor)}")
-        seen.add(tensor.name)
-        lines.append(_print_statement(statement, implied, context))
+    local = {name for loop in loops_in(definition.body) for name in loop.locals}
+    own = [name for name in tensors if name not in local and name not in definition.outputs]
+    lines += _print_body(definition.body, own, tensors, set(), _Context(taken, tensors, dims, "  "))
     return "\n".join([*lines, "}\n"])
+
+
+def _print_body(
+    body: Body, own: Iterable[str], tensors: Mapping[str, Tensor], written: set[str], context: _Context
+) -> Iterator[str]:
+    """`own` are the tensors to declare here. `written` gathers the targets so far."""
+    undeclared = {name for name in own if tensors[name].declared}
+    for item in body:
+        for statement in statements_in([item]):
+            if statement.target in undeclared:
+                undeclared.remove(statement.target)
+                yield f"{context.indent}{_print_declaration(tensors[statement.target])}"
+        if isinstance(item, Loop):
+            yield f"{context.indent}{print_loop_head(item, context.dims)} {{"
+            inside = replace(context, taken={*context.taken, item.index.name}, indent=context.indent + "  ")
+            yield from _print_body(item.body, item.locals, tensors, written, inside)
+            yield f"{context.indent}}}"
+        else:
+            tensor = tensors[item.target]
+            implied = _implied_ranges(item, tensor) if tensor.declared and tensor.name not in written else ()
+            written.add(tensor.name)
+            yield _print_statement(item, implied, context)
+
+
+def print_loop_head(loop: Loop, dims: Mapping[Expr, str] | None = None) -> str:
+    bounds = loop.index.start, loop.index.stop
+    printer = _Printer(bounds, None, _Context(dims=dims or {}))
+    turns = ":".join(printer.text(bound, _Level.SUM) for bound in bounds)
+    return f"for {loop.index.name} in {f'reversed({turns})' if loop.is_reversed else turns}"
 
 
 def continues(before: Expr, after: Expr) -> bool:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from types import MappingProxyType
 
-from tcdsl.ir.tensor.nodes import Expr, Index, Padded, Read, Statement, Var, walk
+from tcdsl.ir.tensor.nodes import Body, Expr, Index, Loop, Padded, Read, Statement, Var, substitute, walk
 
 
 def rename_statement(
@@ -38,6 +38,22 @@ def rename_statement(
         target=tensors.get(statement.target, statement.target),
         indices=tuple(Index(own[i.name], i.start, i.stop) for i in mapped.indices),
     )
+
+
+def rename_body(
+    body: Body, values: Mapping[str, Expr], tensors: Mapping[str, str], index_name: Callable[[str], str] = str
+) -> Body:
+    """`rename_statement` on each statement. `index_name` renames indices and the variables of loops."""
+    items: list[Statement | Loop] = []
+    for item in body:
+        if isinstance(item, Statement):
+            items.append(rename_statement(item, values, tensors, {i.name: index_name(i.name) for i in item.indices}))
+            continue
+        old = item.index
+        index = Index(index_name(old.name), substitute(old.start, values), substitute(old.stop, values))
+        inner = rename_body(item.body, {**values, old.name: Var(index.name)}, tensors, index_name)
+        items.append(replace(item, index=index, body=inner, locals=tuple(tensors.get(x, x) for x in item.locals)))
+    return tuple(items)
 
 
 def rewrite_statement(statement: Statement, rule: Callable[[Expr], Expr]) -> Statement:

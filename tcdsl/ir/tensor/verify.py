@@ -6,15 +6,19 @@ verify(a Def that reads a tensor before writing it)   ->   CompilerBug("f: state
 from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
 
+from tcdsl.ir.tensor.bodies import loops_in
 from tcdsl.ir.tensor.builtins import BUILTINS
 from tcdsl.ir.tensor.nodes import (
     ARITHMETIC,
     CONNECTIVES,
     Binary,
+    Body,
     Call,
     Def,
     Expr,
+    Loop,
     Padded,
     Parameter,
     Read,
@@ -24,6 +28,7 @@ from tcdsl.ir.tensor.nodes import (
     Unary,
     Var,
     reads,
+    statements_in,
     variables,
     walk,
 )
@@ -40,7 +45,7 @@ def verify(definition: Def) -> None:
 
 def _def_faults(definition: Def) -> Iterator[str]:
     parameters, tensors = definition.parameters, definition.tensors
-    sizes = {dim.name for parameter in parameters for dim in parameter.shape if isinstance(dim, Var)}
+    sizes = set(variables(*(dim for parameter in parameters for dim in parameter.shape)))
     sizes |= {parameter.name for parameter in parameters if parameter.static}
     readable: dict[str, Parameter | Tensor] = {p.name: p for p in parameters if not p.static}
     names = [*sizes, *(p.name for p in parameters if not p.static), *tensors]
@@ -55,33 +60,82 @@ def _def_faults(definition: Def) -> Iterator[str]:
     for requirement in definition.requirements:
         yield from _static_faults(requirement.condition, sizes, "a requirement", condition=True)
 
-    for number, statement in enumerate(definition.statements):
-        for fault in _statement_faults(definition, statement, sizes, readable):
-            yield f"statement {number}: {fault}"
-        readable[statement.target] = tensors[statement.target]
-    for name in (*definition.outputs, *tensors):
-        if name not in tensors or name not in readable:
+    local = [name for loop in loops_in(definition.body) for name in loop.locals]
+    if len({*local, *definition.outputs}) < len(local) + len(definition.outputs):
+        yield "a local of a loop is also an output, or a local of another"
+    progress = _Progress(readable, unwritten=set(tensors), hidden=set(local))
+    yield from _body_faults(definition, definition.body, sizes, progress)
+    for name in (*definition.outputs, *local, *tensors):
+        if name not in tensors or name in progress.unwritten:
             yield f"{name} is never written"
 
 
+@dataclass
+class _Progress:
+    readable: dict[str, Parameter | Tensor]
+    unwritten: set[str]
+    hidden: set[str]  # the locals of the loops that are not around this point
+    statements: int = 0
+
+
+def _body_faults(definition: Def, body: Body, known: Collection[str], progress: _Progress) -> Iterator[str]:
+    for item in body:
+        if isinstance(item, Loop):
+            yield from _loop_faults(definition, item, known, progress)
+            continue
+        for fault in _statement_faults(definition, item, known, progress):
+            yield f"statement {progress.statements}: {fault}"
+        progress.statements += 1
+        progress.readable[item.target] = definition.tensors[item.target]
+        progress.unwritten.discard(item.target)
+
+
+def _loop_faults(definition: Def, loop: Loop, known: Collection[str], progress: _Progress) -> Iterator[str]:
+    name = loop.index.name
+    for bound in (loop.index.start, loop.index.stop):
+        yield from _static_faults(bound, known, f"a bound of the loop over {name}")
+    if name in known:
+        yield f"the loop over {name} hides a size or another loop's variable"
+    for statement in statements_in(loop.body):
+        tensor = definition.tensors.get(statement.target)
+        if tensor and tensor.name not in progress.hidden and tensor.name not in progress.readable:
+            progress.readable[tensor.name] = tensor
+            if not tensor.declared or (statement.reduction and not statement.reset):
+                yield f"the loop over {name} carries {tensor.name}: write it before, or declare it and use = or !"
+    for item in loop.body:
+        if isinstance(item, Statement) and item.reset and item.keeps_rest == (item.target in loop.locals):
+            yield f"a `!` on {item.target} must have keeps_rest if its loop carries it, and only then"
+    progress.hidden.difference_update(loop.locals)
+    yield from _body_faults(definition, loop.body, {*known, name}, progress)
+    progress.hidden.update(loop.locals)
+    for local in loop.locals:
+        progress.readable.pop(local, None)
+
+
 def _static_faults(expr: Expr, known: Collection[str], role: str, condition: bool = False) -> Iterator[str]:
+    yield from (f"{role} reads {read.tensor}" for read in reads(expr))
+    yield from _formula_faults(expr, known, role, condition)
+
+
+def _formula_faults(expr: Expr, known: Collection[str], role: str, condition: bool = False) -> Iterator[str]:
     if not (expr.type is Type.BOOL if condition else expr.type.is_integer):
         yield f"{role} has the type {expr.type.value}"
-    yield from (f"{role} reads {read.tensor}" for read in reads(expr))
     yield from (f"{role} uses the unknown {name}" for name in variables(expr) if name not in known)
 
 
 def _statement_faults(
-    definition: Def, statement: Statement, sizes: Collection[str], readable: _Readable
+    definition: Def, statement: Statement, sizes: Collection[str], progress: _Progress
 ) -> Iterator[str]:
-    target = definition.tensors.get(statement.target)
+    target, readable = definition.tensors.get(statement.target), progress.readable
     if target is None:
         yield f"{statement.target} is not an output or a temporary"
         return
+    if target.name in progress.hidden:
+        yield f"{target.name} is written outside the loop that it is a local of"
     known = set(sizes)
     for index in statement.indices:
         for bound in (index.start, index.stop):
-            yield from _static_faults(bound, known, f"a bound of {index.name}")
+            yield from _formula_faults(bound, known, f"a bound of {index.name}")
         if index.name in known:
             yield f"the index {index.name} hides a size or another index"
         known.add(index.name)
@@ -93,10 +147,12 @@ def _statement_faults(
             yield "`=` has a `!`"
     elif not (statement.reset or target.name in readable or target.name in definition.outputs):
         yield f"it accumulates onto {target.name}, which has no value"
+    if statement.keeps_rest and not statement.reset:
+        yield "keeps_rest is set without a `!`"
     if any(guard.type is not Type.BOOL for guard in statement.guards):
         yield "a guard is not bool"
     yield from _subscript_faults(target, statement.subscripts)
-    for node in walk(*statement.subscripts, *statement.guards, statement.value):
+    for node in walk(*statement.expressions):
         yield from _node_faults(node, known, readable)
 
 
