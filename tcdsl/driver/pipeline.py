@@ -21,6 +21,7 @@ from tcdsl.ir.concrete.program import Concrete
 from tcdsl.ir.loops.nodes import LoopKernel
 from tcdsl.ir.nests.program import GroupedProgram, NestProgram
 from tcdsl.ir.tensor.nodes import Def
+from tcdsl.lower.algorithms.compound_reductions import expand_compound_reductions
 from tcdsl.lower.algorithms.estimates import estimates_for_cpu, estimates_for_gpu
 from tcdsl.lower.algorithms.factorise import factorise
 from tcdsl.lower.algorithms.long_scatters import widen_scatters
@@ -95,6 +96,7 @@ def nests_for_gpu(program: Concrete, gpu: Gpu, recipe: Recipe) -> GroupedProgram
 
 def _normalise(program: Concrete, recipe: Recipe) -> NestProgram:
     run, thresholds = recipe.run, recipe.thresholds
+    program = run(expand_compound_reductions, program)  # logsumexp, argmax and argmin become two reductions each
     program = run(straighten_windows, program, thresholds)  # a clamped, mirrored or wrapped window gets a plain copy
     program = run(split_cases, program, thresholds)  # narrow alternatives of a guard are reduced one by one
     return run(to_nests, program, thresholds)  # dense boxes of indices, with one writer for each element

@@ -173,6 +173,8 @@ class Converter:
 
     def _stored_value(self, statement: Statement) -> Expr:
         target, value = self._types[statement.target], statement.value
+        if statement.reduction in (Reduction.ARGMAX, Reduction.ARGMIN):  # terms are compared, and never stored
+            return fold.cast(self.operand(value, value.type), _working(value.type).stored)
         if target.is_float:
             type = target.arithmetic
             # Doubles are summed as doubles, and are rounded to 16 bits in one step.
