@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 
 from tcdsl.arith.affine import Affine, expr_of, indices_of
 from tcdsl.arith.extents import is_nonnegative
+from tcdsl.arith.factors import Factor, factors
 from tcdsl.arith.logic import TRUE
 from tcdsl.ir.concrete.program import Array, expand
 from tcdsl.ir.nests.nest import Nest
@@ -18,7 +19,7 @@ from tcdsl.ir.nests.program import NestProgram
 from tcdsl.ir.nests.values import Total
 from tcdsl.ir.tensor.nodes import Binary, Const, Expr, Unary, rewrite
 from tcdsl.lower.common.parts import Part
-from tcdsl.lower.normalise.hoist import Factor, factors, hoist_factors, product, scales_of
+from tcdsl.lower.normalise.hoist import hoist_factors, product, scales_of
 from tcdsl.support.thresholds import Thresholds
 
 _MAX_GROWTH = 4  # the new array's size, in units of the largest one

@@ -10,11 +10,11 @@ import itertools
 import math
 from collections.abc import Collection
 from dataclasses import replace
-from typing import TypeAlias
 
 from tcdsl.arith import fold
 from tcdsl.arith.affine import indices_of, is_index_arithmetic, simplify
 from tcdsl.arith.extents import at_typical, most
+from tcdsl.arith.factors import Factor, factors
 from tcdsl.arith.fold import number
 from tcdsl.arith.logic import FALSE, TRUE, logical_not
 from tcdsl.ir.nests.cost import own_cost
@@ -24,9 +24,6 @@ from tcdsl.ir.tensor.nodes import Binary, Call, Cast, Const, Expr, Select, Unary
 from tcdsl.ir.types import Type
 from tcdsl.support.thresholds import Thresholds
 
-Factor: TypeAlias = tuple[str, Expr]  # "*" or "/", and the operand
-
-_MAX_FACTORS = 16
 _MAX_TERMS = 2**50  # of a sum that can finish
 _MAX_ENUMERATION = 256
 _MAX_REGROUPED_WORK = 0.8  # the share of the work that may remain
@@ -35,27 +32,6 @@ _SMALLEST_NORMAL = {Type.FLOAT32: 2.0**-126, Type.FLOAT64: 2.0**-1022}
 _HARMLESS_SCALE = 2.0**12
 # A product that is not this much smaller than each of its factors was near underflow as written, too.
 _HARMLESS_SHRINKING = 2.0**-20
-
-
-def factors(expr: Expr) -> list[Factor]:
-    """`expr` as a product, left to right. A divisor stays whole, and so does a product of very many."""
-    found: list[Factor] = []
-    pending = [expr]
-    while pending:
-        if len(found) + len(pending) > _MAX_FACTORS:
-            return [("*", expr)]
-        match node := pending.pop():
-            case Binary("*", left, right, _):
-                pending += [left, right]
-            case Binary("/", left, right, type) if type.is_float:
-                found.append(("/", right))
-                pending.append(left)
-            case Unary("-", operand, type) if type.is_float:
-                found.append(("*", Const(-1.0, type)))
-                pending.append(operand)
-            case _:
-                found.append(("*", node))
-    return found[::-1]
 
 
 def product(terms: list[Factor]) -> Expr:
