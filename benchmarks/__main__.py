@@ -24,6 +24,8 @@ CPU_SUITES = {
     "pooling": "adaptive average pooling and its gradient, against PyTorch",
     "formulas": "formulas that no library has, against the fastest of PyTorch eager, torch.compile and jax.jit",
     "extras": "more such formulas, on ragged sizes",
+    "recurrences": "loops and sparse rows, against the fastest of jax.jit, Numba and a handwritten kernel",
+    "more_recurrences": "more of them: one channel and thousands, with time first and last",
     "resnet": "a training step of a ResNet-18 on tcdsl.ops, against PyTorch; `layers` breaks it down",
     "streams": "sizes that keep changing, against PyTorch; kernels for run-time sizes against exact ones",
     "scaling": "all threads against one, chunk counts, and a triangular product against a full one",
@@ -90,7 +92,7 @@ def main() -> bool:
     parser = argparse.ArgumentParser(
         prog="python -m benchmarks",
         description=__doc__,
-        epilog="suites:\n" + "\n".join(f"  {name:12}{about}" for name, about in COMMANDS.items()),
+        epilog="suites:\n" + "\n".join(f"  {name:18}{about}" for name, about in COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("suite", choices=COMMANDS)

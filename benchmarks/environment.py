@@ -21,6 +21,7 @@ def restart_with_fair_environment(threads: int | None) -> None:
         "TORCHINDUCTOR_CACHE_DIR": str(CACHES / "inductor"),
         "TORCHINDUCTOR_COMPILE_THREADS": "1",  # a pool of compilers would start up while cases are timed
         "JAX_COMPILATION_CACHE_DIR": str(CACHES / "jax"),
+        "NUMBA_CACHE_DIR": str(CACHES / "numba"),
         "JAX_PERSISTENT_CACHE_MIN_COMPILE_TIME_SECS": "0",
         "JAX_PLATFORMS": "cpu",
         "JAX_CPU_ENABLE_ASYNC_DISPATCH": "0",  # every result is awaited, so handing over to a thread only costs
@@ -32,7 +33,7 @@ def restart_with_fair_environment(threads: int | None) -> None:
         import tcdsl
 
         threads = tcdsl.get_num_threads()
-    counts = [f"{library}_NUM_THREADS" for library in ["TCDSL", "OMP", "MKL", "OPENBLAS"]]
+    counts = [f"{library}_NUM_THREADS" for library in ["TCDSL", "OMP", "MKL", "OPENBLAS", "NUMBA"]]
     wanted |= dict.fromkeys([*counts, "PJRT_NPROC"], str(threads))
     if wanted != dict(os.environ):
         os.execve(sys.executable, [sys.executable, *sys.orig_argv[1:]], wanted)
@@ -45,6 +46,6 @@ def describe_setup() -> str:
     cpu, details = cpu_target(None), Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", details.read_text()) if details.exists() else None
     hardware = f"{model[1] if model else platform.machine()} ({cpu.name}, {cpu.vector_bytes * 8}-bit vectors)"
-    peers = {"PyTorch": "torch", "JAX": "jax", "NumPy": "numpy"}
+    peers = {"PyTorch": "torch", "JAX": "jax", "Numba": "numba", "NumPy": "numpy"}
     versions = ", ".join(f"{name} {metadata.version(package)}" for name, package in peers.items())
     return f"{tcdsl.get_num_threads()} threads of {hardware}, with {versions}"

@@ -21,6 +21,7 @@ from benchmarks.results import Results, Timing, mean_and_worst
 from tcdsl.tuning import measure
 
 PAUSE = 0.02  # seconds, for the previous contender's threads to stop spinning
+OPENBLAS_PAUSE = 0.15  # seconds: its threads spin for far longer than PyTorch's
 TURN = 0.03  # seconds of calls in one round
 HOPELESS = 3  # after two rounds, a peer this many times slower than the best one takes no more turns
 TOLERANCES = {"float32": 1e-4, "float64": 1e-12}  # of the largest element; both sides round long sums

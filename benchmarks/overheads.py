@@ -18,7 +18,7 @@ from unittest import mock
 import numpy as np
 
 import tcdsl
-from benchmarks.harness import Case, Settings, compete, race
+from benchmarks.harness import OPENBLAS_PAUSE, Case, Settings, compete, race
 from benchmarks.layers import LAYER_FILTERS, LAYERS, PASSES, Array, Layer, random_arrays
 from tcdsl.api.function import with_orders
 
@@ -29,7 +29,6 @@ def add(float(N) A, float(N) B) -> (C) { C(i) = A(i) + B(i) }
 def matmul(num(M, K) A, num(K, N) B) -> (C) { C(m, n) +=! A(m, k) * B(k, n) }
 """
 MB = 2**20
-OPENBLAS_PAUSE = 0.15  # seconds: its threads spin for far longer than PyTorch's
 
 
 def chosen_kernels(settings: Settings) -> Iterator[tuple[tuple[str, str, str], Layer]]:

@@ -16,7 +16,7 @@ from benchmarks.harness import describe_peak, summarise
 from benchmarks.results import Results, Streamed, Timing, mean_and_worst
 
 START, END = "<!-- `python -m benchmarks report` writes from here -->", "<!-- to here -->"
-BEST_PEER = "best of three"
+BEST_PEER, BEST_LOOP = "best of three", "best loop"
 
 
 @dataclass(frozen=True)
@@ -35,6 +35,10 @@ VIEWS = {
     "pooling": View("Adaptive average pooling", "PyTorch", "The input is 8×256×56×56.", 2),  # noqa: RUF001
     "formulas": View("Custom formulas", BEST_PEER, "The defs of [workloads.tc](../benchmarks/workloads.tc).", 1),
     "extras": View("More formulas, ragged sizes", BEST_PEER, "The defs of [extras.tc](../benchmarks/extras.tc).", 1),
+    "recurrences": View("Recurrences", BEST_LOOP, "The defs of [recurrences.tc](../benchmarks/recurrences.tc).", 1),
+    "more_recurrences": View(
+        "More recurrences", BEST_LOOP, "The defs of [more_recurrences.tc](../benchmarks/more_recurrences.tc).", 1
+    ),
     "overheads": View("Matrix products", "NumPy", "NumPy calls OpenBLAS.", 1),
     "resnet": View("ResNet-18 training step", "PyTorch", "Eight images; convolutions and pools are `tcdsl.ops`.", 1),
 }
@@ -80,7 +84,7 @@ def details(view: View, results: Results) -> str:
     for name, timing in results.timings.items():
         row, *column = name.rsplit(" ", view.column_words)
         cell = f"{times(timing.ratio)} ({timing.share:.0%}{' copy' if timing.limit == 'copy' else ''})"
-        if view.peer == BEST_PEER:
+        if view.peer in (BEST_PEER, BEST_LOOP):
             cell += f", {timing.ours * 1e3:.3g} ms, against {timing.peer}"
         cells.setdefault(row, {})[" ".join(column)] = cell
     columns = list(dict.fromkeys(itertools.chain(*cells.values())))
@@ -140,6 +144,8 @@ def write(suites: Mapping[str, Results], page: Path) -> None:
     if "growth" in suites and suites["growth"].figures:
         about = "At 1, time or peak memory grows just as the arithmetic does."
         parts += ["## Ten times the batch", about, figures(suites["growth"])]
+    if "recurrences" in suites and suites["recurrences"].figures:
+        parts += ["## What loops cost", figures(suites["recurrences"])]
     if "overheads" in suites and suites["overheads"].figures:
         parts += ["## Overheads", figures(suites["overheads"])]
     page.write_text(before + "\n\n".join([start, *filter(None, parts), end]) + after, encoding="utf-8")
