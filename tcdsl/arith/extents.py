@@ -22,7 +22,7 @@ from tcdsl.arith.evaluate import INTEGER_OPERATORS
 from tcdsl.arith.facts import Facts
 from tcdsl.arith.intervals import INTEGERS, Interval, Order, of_operation
 from tcdsl.arith.polynomials import Polynomial, extremum, polynomial
-from tcdsl.ir.tensor.nodes import Binary, Call, Const, Expr, Unary, Var, rewrite, walk
+from tcdsl.ir.tensor.nodes import Binary, Call, Const, Expr, Index, Unary, Var, rewrite, walk
 from tcdsl.ir.types import Type
 
 # The limit of a symbol. It leaves index arithmetic with steps of up to 4,096 exact: see `lower/specialise/wrapping.py`.
@@ -40,6 +40,19 @@ class Symbol(Var):
     least: int
     most: int
     typical: int  # the value that schedules are chosen for
+
+
+@dataclass(frozen=True)
+class TurnRange:
+    start: Extent
+    stop: Extent
+
+
+@dataclass(frozen=True, eq=False)
+class Turn(Symbol):
+    """A loop's variable. No call passes it: the loop gives it each value in its range, and it means nothing outside."""
+
+    range: TurnRange
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -86,6 +99,13 @@ class Size(Expr):
     @functools.cached_property
     def symbols(self) -> tuple[Symbol, ...]:
         return tuple(node for node in walk(self.expr) if isinstance(node, Symbol))
+
+    @functools.cached_property
+    def turns(self) -> tuple[Turn, ...]:
+        """Those in the formula and in their ranges, the outermost first."""
+        own = [symbol for symbol in self.symbols if isinstance(symbol, Turn)]
+        outer = [turn for each in own for end in (each.range.start, each.range.stop) for turn in turns_in(end)]
+        return tuple(dict.fromkeys([*outer, *own]))
 
     @functools.cached_property
     def limits(self) -> Interval:
@@ -136,6 +156,49 @@ _OPERATIONS: dict[str, Callable[..., float]] = {**INTEGER_OPERATORS, "min": min,
 def symbol(name: str, number: int, typical: int, least: int = 0, most: int = MAX_SIZE) -> Size:
     """The names of one kernel's symbols differ."""
     return size_of(Symbol(name, number, least, most, typical))
+
+
+def new_turn(name: str, start: Extent, stop: Extent) -> Turn:
+    """The names of loops that are inside one another differ."""
+    low = least(start)
+    high = max(low, most(stop) - 1)
+    middle = min(max((typical(start) + typical(stop)) // 2, low), high)
+    return Turn(name, -1, low, high, middle, TurnRange(start, stop))
+
+
+def turns_in(value: Extent) -> tuple[Turn, ...]:
+    return () if isinstance(value, int) else value.turns
+
+
+def with_turn(value: Extent, turn: Turn, given: Extent) -> Extent:
+    """The value in one turn."""
+    if turn not in turns_in(value):
+        return value
+    assert isinstance(value, Size)
+
+    def combine(op: str, a: Extent, b: Extent) -> Extent:
+        result: Extent = {**INTEGER_OPERATORS, "min": minimum, "max": maximum}[op](a, b)  # type: ignore[operator]
+        return result
+
+    return value.fold(lambda number: number, lambda each: given if each is turn else size_of(each), combine)
+
+
+def over_turns(value: Extent) -> Range:
+    """A range that holds the value in every turn, and depends on none."""
+    if isinstance(value, int) or not value.turns:
+        return value, value
+
+    def of_symbol(each: Symbol) -> Range:
+        if isinstance(each, Turn):
+            return over_turns(each.range.start)[0], over_turns(each.range.stop)[1] - 1
+        return size_of(each), size_of(each)
+
+    return value.fold(lambda number: (number, number), of_symbol, lambda op, a, b: of_operation(op, [a, b], EXTENTS))
+
+
+def widest(count: Extent) -> Extent:
+    """Room for a count in any turn."""
+    return maximum(over_turns(count)[1], 0) if turns_in(count) else count
 
 
 def size_of(symbol: Symbol) -> Size:
@@ -205,9 +268,12 @@ def is_at_most(a: Extent, b: Extent) -> bool:
 
 @functools.lru_cache(maxsize=8192)
 def _is_proved(value: Size) -> bool:
-    if value.limits[0] >= 0 or value.typical < 0 or value.at(lambda symbol: symbol.least) < 0:
+    if value.limits[0] >= 0 or value.typical < 0 or (not value.turns and value.at(lambda symbol: symbol.least) < 0):
         return value.limits[0] >= 0
-    return Facts([symbol.name for symbol in value.symbols if symbol.least >= 0]).nonnegative(value.formula)
+    loops = [Index(turn.name, _formula(turn.range.start).expr, _formula(turn.range.stop).expr) for turn in value.turns]
+    nodes = walk(value.expr, *(end for loop in loops for end in (loop.start, loop.stop)))
+    sizes = [node.name for node in nodes if isinstance(node, Symbol) and node.least >= 0]
+    return Facts(sizes, (), loops).nonnegative(value.formula)
 
 
 def minimum(*values: Extent) -> Extent:

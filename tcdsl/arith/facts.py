@@ -80,9 +80,10 @@ class _Proof:
         if compound := [atom for atom in atoms if not isinstance(atom, Var)]:
             outermost = [node for node in walk(*compound) if node in compound][-1]
             return self._holds_without(value, outermost)
+        by_name = {atom.name: atom for atom in atoms if isinstance(atom, Var)}
         for name in reversed(self.ranges):
-            if Var(name) in atoms:
-                return self._holds_without(value, Var(name))
+            if name in by_name:
+                return self._holds_without(value, by_name[name])
         return self._holds_by_signs(value)
 
     def _holds_by_signs(self, value: Polynomial) -> bool:

@@ -50,8 +50,8 @@ def scratch_bytes(workspace_bytes: Extent, private_bytes: Extent, workers: int) 
 
 def max_chunks(block: Block) -> Extent:
     """The most workers that this code can keep busy."""
-    from tcdsl.arith.extents import maximum  # calling a kernel needs none of these
+    from tcdsl.arith.extents import maximum, widest  # calling a kernel needs none of these
     from tcdsl.ir.loops.nodes import Parallel
     from tcdsl.ir.loops.traverse import instructions_in
 
-    return maximum(1, *(loop.chunks for loop in instructions_in(block) if isinstance(loop, Parallel)))
+    return maximum(1, *(widest(loop.chunks) for loop in instructions_in(block) if isinstance(loop, Parallel)))

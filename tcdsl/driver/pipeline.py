@@ -19,7 +19,7 @@ from tcdsl.codegen.llvm import print_llvm
 from tcdsl.driver.recipe import DEFAULT, Recipe
 from tcdsl.ir.concrete.program import Concrete
 from tcdsl.ir.loops.nodes import LoopKernel
-from tcdsl.ir.nests.program import GroupedProgram, NestProgram
+from tcdsl.ir.nests.program import GroupedProgram, LoopedProgram
 from tcdsl.ir.tensor.nodes import Def
 from tcdsl.lower.algorithms.compound_reductions import expand_compound_reductions
 from tcdsl.lower.algorithms.estimates import estimates_for_cpu, estimates_for_gpu
@@ -34,9 +34,11 @@ from tcdsl.lower.fuse.redundant import remove_dead, remove_repeats
 from tcdsl.lower.group.block_groups import form_block_groups
 from tcdsl.lower.group.groups import form_groups
 from tcdsl.lower.layout.flatten import flatten
+from tcdsl.lower.loops.stretches import grouping_stretchwise, stretchwise
 from tcdsl.lower.normalise.cases import split_cases
 from tcdsl.lower.normalise.versions import to_nests
 from tcdsl.lower.normalise.windows import straighten_windows
+from tcdsl.lower.specialise.assigning import split_assignments
 from tcdsl.lower.specialise.specialise import specialise
 from tcdsl.runtime.jit import compile_object
 from tcdsl.schedule.common.skipping import skip_unneeded
@@ -76,42 +78,45 @@ def lower_for_gpu(program: Concrete, gpu: Gpu, aligned: bool = True, recipe: Rec
 
 @with_deep_stack
 def nests_for_cpu(program: Concrete, cpu: Cpu, recipe: Recipe) -> GroupedProgram:
-    run, thresholds = recipe.run, recipe.thresholds
+    run, each, thresholds = recipe.run, recipe.run_stretchwise, recipe.thresholds
     nests = _fuse(_normalise(program, recipe), cpu.costs.store_cost, recipe)
-    nests = run(remove_dead, run(estimates_for_cpu, nests))  # a sum whose factors were moved must be able to run again
-    nests = run(widen_scatters, nests, thresholds, may_count=True)  # one element's long sum is carried in float64
-    nests = run(spread_scatters, nests, thresholds)  # lanes and threads for points that collide
-    return recipe.show("grouped", run(form_groups, nests, cpu.l2_bytes, thresholds))  # a block of rows stays in cache
+    nests = each(remove_dead, each(estimates_for_cpu, nests))  # a sum whose factors were moved may have to run again
+    nests = each(widen_scatters, nests, thresholds, may_count=True)  # one element's long sum is carried in float64
+    nests = run(stretchwise(spread_scatters, in_workers=False), nests, thresholds)  # lanes and threads for collisions
+    grouped = run(grouping_stretchwise(form_groups), nests, cpu.l2_bytes, thresholds)  # a block of rows stays in cache
+    return recipe.show("grouped", grouped)
 
 
 @with_deep_stack
 def nests_for_gpu(program: Concrete, gpu: Gpu, recipe: Recipe) -> GroupedProgram:
-    run, thresholds = recipe.run, recipe.thresholds
-    nests = run(write_out_short_reductions, _normalise(program, recipe))  # as maps, they can be inlined
+    run, each, thresholds = recipe.run, recipe.run_stretchwise, recipe.thresholds
+    nests = each(write_out_short_reductions, _normalise(program, recipe))  # as maps, they can be inlined
     nests = _fuse(nests, gpu.costs.store_cost, recipe)
-    nests = run(remove_dead, run(estimates_for_gpu, nests))
-    nests = run(widen_scatters, nests, thresholds, may_count=False)
-    return recipe.show("grouped", run(form_block_groups, nests, gpu.multiprocessors, thresholds))  # in shared memory
+    nests = each(remove_dead, each(estimates_for_gpu, nests))
+    nests = each(widen_scatters, nests, thresholds, may_count=False)
+    grouped = run(grouping_stretchwise(form_block_groups), nests, gpu.multiprocessors, thresholds)  # in shared memory
+    return recipe.show("grouped", grouped)
 
 
-def _normalise(program: Concrete, recipe: Recipe) -> NestProgram:
+def _normalise(program: Concrete, recipe: Recipe) -> LoopedProgram:
     run, thresholds = recipe.run, recipe.thresholds
+    program = run(split_assignments, program)  # `op=!` on a slice becomes a reduction and an `=`
     program = run(expand_compound_reductions, program)  # logsumexp, argmax and argmin become two reductions each
     program = run(straighten_windows, program, thresholds)  # a clamped, mirrored or wrapped window gets a plain copy
     program = run(split_cases, program, thresholds)  # narrow alternatives of a guard are reduced one by one
     return run(to_nests, program, thresholds)  # dense boxes of indices, with one writer for each element
 
 
-def _fuse(nests: NestProgram, store_cost: int, recipe: Recipe) -> NestProgram:
+def _fuse(nests: LoopedProgram, store_cost: int, recipe: Recipe) -> LoopedProgram:
     """Decide which values are stored."""
-    run, thresholds = recipe.run, recipe.thresholds
-    nests = run(remove_dead, recipe.show("unfused", nests))  # what is never read
-    nests = run(remove_repeats, nests)  # what is computed twice
-    nests = run(remove_dead, run(inline_maps, nests, store_cost))  # a cheap map moves into its readers
-    nests = run(factorise, nests, thresholds)  # a sum of products goes index by index
-    nests = run(remove_dead, run(fuse_epilogues, nests))  # a map of a reduction's result moves into its store
-    nests = run(precompute, nests, thresholds)  # a costly part that many points share gets an array
-    return recipe.show("fused", run(remove_repeats, nests))
+    each, thresholds = recipe.run_stretchwise, recipe.thresholds
+    nests = each(remove_dead, recipe.show("unfused", nests))  # what is never read
+    nests = each(remove_repeats, nests)  # what is computed twice
+    nests = each(remove_dead, each(inline_maps, nests, store_cost))  # a cheap map moves into its readers
+    nests = each(factorise, nests, thresholds)  # a sum of products goes index by index
+    nests = each(remove_dead, each(fuse_epilogues, nests))  # a map of a reduction's result moves into its store
+    nests = each(precompute, nests, thresholds)  # a costly part that many points share gets an array
+    return recipe.show("fused", each(remove_repeats, nests))
 
 
 @with_deep_stack

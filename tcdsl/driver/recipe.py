@@ -10,16 +10,17 @@ from __future__ import annotations
 import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from tcdsl.ir.concrete.program import Concrete
 from tcdsl.ir.concrete.verify import verify_concrete
 from tcdsl.ir.loops.nodes import LoopKernel
 from tcdsl.ir.loops.verify import verify_loops
-from tcdsl.ir.nests.program import AnyProgram
+from tcdsl.ir.nests.program import AnyProgram, LoopedProgram, NestProgram
 from tcdsl.ir.nests.verify import verify_nests
 from tcdsl.ir.tensor.nodes import Def
 from tcdsl.ir.tensor.verify import verify
+from tcdsl.lower.loops.stretches import stretchwise
 from tcdsl.schedule.cpu.kernel import Planner
 from tcdsl.support.errors import CompilerBug
 from tcdsl.support.thresholds import Thresholds
@@ -44,6 +45,16 @@ class Recipe:
             except CompilerBug as bug:
                 raise CompilerBug(f"after {step.__name__}: {bug}") from None
         return self.show(step.__name__, result)
+
+    def run_stretchwise(
+        self,
+        step: Callable[Concatenate[NestProgram, Arguments], NestProgram],
+        program: LoopedProgram,
+        *args: Arguments.args,
+        **kwargs: Arguments.kwargs,
+    ) -> LoopedProgram:
+        """For a pass that knows no loops."""
+        return self.run(stretchwise(step), program, *args, **kwargs)
 
     def show(self, name: str, result: Ir) -> Ir:
         if self.observer:

@@ -13,7 +13,7 @@ from tcdsl.explain import cpu as on_cpu
 from tcdsl.explain import gpu as on_gpu
 from tcdsl.explain.fusion import describe_fusion
 from tcdsl.explain.words import KernelPart, checked
-from tcdsl.ir.concrete.program import Abort, Concrete, Role
+from tcdsl.ir.concrete.program import Abort, Concrete, Repeat, Role
 from tcdsl.ir.loops.nodes import LoopKernel, Section
 from tcdsl.ir.nests.program import Group, nests_in
 from tcdsl.ir.tensor.nodes import reads
@@ -49,7 +49,7 @@ def _report(
     private = {name for name, array in stages["grouped"].arrays.items() if array.role is Role.PRIVATE}
     previous: list[str] = []
     for step, section in zip(stages["grouped"].steps, loops.body, strict=True):
-        if isinstance(step, Abort):
+        if isinstance(step, Abort | Repeat):
             continue
         assert isinstance(section, Section)
         targets = [nest.written for nest in nests_in(step)]

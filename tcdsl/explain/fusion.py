@@ -9,17 +9,22 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 from tcdsl.explain.words import REDUCTIONS, stem
+from tcdsl.ir.concrete.program import leaves
 from tcdsl.ir.nests.nest import Nest
-from tcdsl.ir.nests.program import NestProgram
+from tcdsl.ir.nests.program import LoopedProgram
 from tcdsl.ir.tensor.nodes import reads
 from tcdsl.lower.fuse.redundant import remove_dead, remove_repeats
+from tcdsl.lower.loops.stretches import stretchwise
 from tcdsl.support.spelling import listed
 
 Writers = Mapping[str, list[Nest]]
 
 
-def describe_fusion(before: NestProgram, after: NestProgram) -> Iterator[str]:
-    old, new = _writers(remove_dead(remove_repeats(remove_dead(before)))), _writers(after)
+def describe_fusion(before: LoopedProgram, after: LoopedProgram) -> Iterator[str]:
+    lean = before
+    for step in remove_dead, remove_repeats, remove_dead:
+        lean = stretchwise(step)(lean)
+    old, new = _writers(lean), _writers(after)
     # A name that has fallen free may have been given to a new array.
     kept = [name for name in new if name in old and after.arrays[name] is before.arrays[name]]
     gone = {name: nests for name, nests in old.items() if name not in kept}
@@ -47,9 +52,9 @@ def describe_fusion(before: NestProgram, after: NestProgram) -> Iterator[str]:
         yield f"precomputed: costly values that many points share, in {listed(parts)}"
 
 
-def _writers(program: NestProgram) -> Writers:
+def _writers(program: LoopedProgram) -> Writers:
     found: dict[str, list[Nest]] = {}
-    for step in program.steps:
+    for step in leaves(program.steps):
         if isinstance(step, Nest):
             found.setdefault(step.written, []).append(step)
     return found

@@ -92,6 +92,8 @@ class _Function:
                 b.do(b.external("llvm.prefetch.p0", "void", [("ptr", values.pointer(address)), *hints]))
             case loops.For():
                 self.loop(instruction)
+            case loops.Bind(turn, value):
+                values.bind(turn, values.term(value))
             case loops.If():
                 self.branch(instruction)
             case loops.Parallel():

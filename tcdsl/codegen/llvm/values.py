@@ -9,18 +9,20 @@ from collections.abc import Iterator, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import replace
 
-from tcdsl.arith.extents import Extent, Symbol, offset_in, typical
+from tcdsl.arith.extents import Extent, Size, Symbol, Turn, offset_in, size_of, typical
 from tcdsl.codegen import abi
 from tcdsl.codegen.llvm.builder import LlvmBuilder, Term, constant, identifier, spell, suffix
 from tcdsl.codegen.llvm.builtins import FUNCTIONS
 from tcdsl.codegen.llvm.casts import cast
 from tcdsl.codegen.llvm.operators import OPERATORS
 from tcdsl.codegen.llvm.shared_pointers import Pointer, pointer_of
+from tcdsl.ir.loops.builder import zero
 from tcdsl.ir.loops.nodes import Address, Buffer, Literal, Load, Name, Operation, RunTime, Shuffle, Space, Value
 from tcdsl.ir.types import Type
 from tcdsl.support.errors import CompilerBug
 
 _LOWERINGS = {**OPERATORS, **FUNCTIONS}
+_MAX_LANES = 16
 
 
 class Values:
@@ -34,16 +36,23 @@ class Values:
         self._words: dict[int, str] = {}
         self._bases: dict[tuple[bool, Extent], str] = {}
         self._sizes: dict[object, Term] = {}
+        self._in_turn: dict[object, Term] = {}  # as `_sizes`, for what depends on a loop's turn
+        self._stack: dict[str, str] = {}
         self._pointers: dict[str, str] = {}
         self._frozen: Set[Pointer] = frozenset()
 
     @contextmanager
     def scope(self, frozen: Set[Pointer]) -> Iterator[None]:
         """Pointers made in a nested block are not at hand after it. For `frozen`, see `shared_pointers.py`."""
-        outer = self._pointers, self._frozen
-        self._pointers, self._frozen = dict(self._pointers), frozen
+        outer = self._pointers, self._in_turn, self._frozen
+        self._pointers, self._in_turn, self._frozen = dict(self._pointers), dict(self._in_turn), frozen
         yield
-        self._pointers, self._frozen = outer
+        self._pointers, self._in_turn, self._frozen = outer
+
+    def bind(self, turn: Turn, value: Term) -> None:
+        if turn in self._in_turn:  # by a loop of one turn, which has no block of its own
+            self._in_turn = {key: term for key, term in self._in_turn.items() if not isinstance(key, Size)}
+        self._in_turn[turn] = value
 
     def word(self, place: int, stem: str) -> str:
         """A pointer held by the call."""
@@ -53,14 +62,26 @@ class Values:
         return self._words[place]
 
     def extent(self, value: Extent) -> Term:
-        """A run-time one is worked out at the start of the function."""
+        """A run-time one is worked out at the start of the function, or where it is used if it holds a turn."""
         if isinstance(value, int):
             return constant(value, Type.INT64)
+        if value.turns:
+            if value not in self._in_turn:
+                self._in_turn[value] = value.fold(self.extent, self._in_this_turn, self._turn_operation)
+            return self._in_turn[value]
         if value not in self._sizes:
             lines, stem, self.b.lines, self.b.stem = self.b.lines, self.b.stem, self.b.prologue, "size"
             self._sizes[value] = value.fold(self.extent, self._symbol, self._size_operation)
             self.b.lines, self.b.stem = lines, stem
         return self._sizes[value]
+
+    def _in_this_turn(self, symbol: Symbol) -> Term:
+        return self._in_turn[symbol] if isinstance(symbol, Turn) else self.extent(size_of(symbol))
+
+    def _turn_operation(self, op: str, a: Term, b: Term) -> Term:
+        if (key := (op, a.text, b.text)) not in self._in_turn:
+            self._in_turn[key] = _LOWERINGS[op](self.b, a, b)
+        return self._in_turn[key]
 
     def _symbol(self, symbol: Symbol) -> Term:
         if symbol not in self._sizes:
@@ -140,6 +161,13 @@ class Values:
         stem = identifier(buffer.name)
         if buffer.space is Space.ARGUMENT:
             return self.word(abi.ARGUMENTS + typical(buffer.position), stem)
+        if buffer.space is Space.STACK:
+            if buffer.name not in self._stack:
+                room = typical(buffer.size) + _MAX_LANES
+                self._stack[buffer.name] = self.b.at_entry(
+                    stem, f"alloca [{room} x {spell(_stored(buffer.type))}], align 64"
+                )
+            return self._stack[buffer.name]
         is_private = buffer.space is Space.PRIVATE
         key = (is_private, buffer.position)
         if key not in self._bases:
@@ -188,6 +216,9 @@ class Values:
         type, lanes = _stored(load.type), load.lanes
         spelled = spell(type, lanes)
         pointer, mask = self.pointer(load.address), self._mask(load.mask, lanes)
+        if load.mask and _may_be_a_register(load.address):
+            whole = self._load(replace(load, mask=None))
+            return _LOWERINGS["select"](self.b, mask, whole, self.term(zero(load.type, lanes)))
         is_gather = load.address.offset.lanes > 1
         if mask.number and not is_gather:
             instruction = f"load {spelled}, ptr {pointer}, align {_alignment(load.address)}"
@@ -201,6 +232,9 @@ class Values:
 
     def store(self, address: Address, value: Value, mask: Value | None) -> None:
         term = self.term(value)
+        if mask and _may_be_a_register(address):
+            old = self._load(Load(address, term.lanes))
+            term, mask = _LOWERINGS["select"](self.b, self._mask(mask, term.lanes), term, old), None
         if term.type is not address.buffer.type:
             raise CompilerBug(f"{_kind(term)} is stored in {address.buffer.name}: {address.buffer.type.value}")
         term = cast(self.b, term, _stored(term.type))
@@ -226,6 +260,13 @@ class Values:
             pointer = self.pointer(replace(address, displacement=address.displacement + start))
             self.b.do(f"store {piece.typed}, ptr {pointer}, align {_alignment(address)}")
             start += length
+
+
+def _may_be_a_register(address: Address) -> bool:
+    """A masked access would keep it in memory. Whole vectors are safe there, as it has room for one past its end."""
+    if address.buffer.space is not Space.STACK or not isinstance(address.offset, Literal):
+        return False
+    return address.offset.value == 0 and address.displacement in range(typical(address.buffer.size))
 
 
 def _leading_lanes(mask: Value | None) -> int:

@@ -14,15 +14,26 @@ import textwrap
 from collections.abc import Iterable, Mapping, Sequence
 
 from tcdsl.arith.extents import spelled_out
-from tcdsl.ir.concrete.program import Abort, Array, Concrete
+from tcdsl.ir.concrete.program import Abort, Array, Concrete, Order, Repeat
+from tcdsl.ir.tensor.nodes import Statement
 from tcdsl.ir.tensor.printer import print_expr, print_statement, type_name
 
 
 def print_concrete(program: Concrete) -> str:
     steps = [f"require {size} >= 0" for size in program.conditions]
-    for step in program.steps:
-        steps.append(print_abort(step) if isinstance(step, Abort) else print_statement(step.map(spelled_out)))
-    return print_kernel(program.name, program.arguments, program.arrays, steps)
+    return print_kernel(program.name, program.arguments, program.arrays, [*steps, *map(_print_step, program.steps)])
+
+
+def _print_step(step: Statement | Abort | Repeat[Statement]) -> str:
+    if isinstance(step, Repeat):
+        return print_repeat(step, map(_print_step, step.body))
+    return print_abort(step) if isinstance(step, Abort) else print_statement(step.map(spelled_out))
+
+
+def print_repeat(loop: Repeat[object], body: Iterable[str]) -> str:
+    span = f"{loop.turn.range.start}:{loop.turn.range.stop}"
+    span = {Order.UP: span, Order.DOWN: f"reversed({span})", Order.ANY: f"any order({span})"}[loop.order]
+    return "\n".join([f"for {loop.turn.name} in {span} {{", *(textwrap.indent(text, "  ") for text in body), "}"])
 
 
 def print_kernel(name: str, arguments: Sequence[str], arrays: Mapping[str, Array], steps: Iterable[str]) -> str:

@@ -2,7 +2,7 @@
 
 Its statements differ from a Def's in these ways:
 
-- The only variables are the statement's own indices; a size is a Const or a Size.
+- The only variables are the statement's own indices; a size or a loop's variable is a Const or a Size.
   NUM and REAL are gone; INDEX is int64.
 - Conversions are explicit. The operands of an operator or builtin, both arms of a Select, and a Padded's
   default have one type. Arithmetic never runs in a type under 32 bits. Subscripts and bounds are INDEX.
@@ -13,17 +13,18 @@ Its statements differ from a Def's in these ways:
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from enum import Enum
-from typing import TypeVar, overload
+from typing import Generic, TypeAlias, TypeVar, overload
 
-from tcdsl.arith.extents import Extent, Size, product, typical_volume, volume
+from tcdsl.arith.extents import Extent, Size, Turn, product, typical, typical_volume, volume
 from tcdsl.ir.tensor.nodes import Expr, Statement
 from tcdsl.ir.types import Type
 from tcdsl.support.errors import Error
 
 Step = TypeVar("Step")
+Held = TypeVar("Held", covariant=True)
 
 
 class Role(Enum):
@@ -69,19 +70,73 @@ class Abort:
         return Abort(change(self.condition), self.site, tuple(map(change, self.details)))
 
 
+class Order(Enum):
+    UP = "up"
+    DOWN = "down"
+    ANY = "any"  # no turn depends on another, so workers may share them out
+
+
+@dataclass(frozen=True)
+class Repeat(Generic[Held]):
+    """A loop: `body` once for each value of `turn`. What it writes and does not carry is new in each turn."""
+
+    turn: Turn
+    order: Order
+    body: tuple[Held | Abort | Repeat[Held], ...]
+    carried: frozenset[str] = frozenset()
+
+    @property
+    def count(self) -> Extent:
+        """Below 0 it counts as 0."""
+        return self.turn.range.stop - self.turn.range.start
+
+    @property
+    def typical_count(self) -> int:
+        return max(1, typical(self.count))
+
+
+Steps: TypeAlias = tuple[Step | Abort | Repeat[Step], ...]
+
+
 @dataclass(frozen=True)
 class Concrete:
     name: str
     arrays: Mapping[str, Array]
     arguments: tuple[str, ...]  # the kernel's pointers: inputs that are not static, then outputs
-    steps: tuple[Statement | Abort, ...]
+    steps: Steps[Statement]
     sites: tuple[Callable[[Sequence[int]], Error], ...] = ()  # the error for each Abort's details
     conditions: tuple[Size, ...] = ()  # the kernel may run only at sizes where all are 0 or more
 
 
-def expand(steps: Iterable[Step | Abort], replacements: Callable[[Step], Iterable[Step]]) -> tuple[Step | Abort, ...]:
-    """The steps with each one's replacements in its place. Aborts stay."""
-    return tuple(new for step in steps for new in ([step] if isinstance(step, Abort) else replacements(step)))
+@overload
+def expand(
+    steps: Iterable[Step | Abort], replacements: Callable[[Step], Iterable[Step]]
+) -> tuple[Step | Abort, ...]: ...
+@overload
+def expand(
+    steps: Iterable[Step | Abort | Repeat[Step]], replacements: Callable[[Step], Iterable[Step | Repeat[Step]]]
+) -> Steps[Step]: ...
+def expand(
+    steps: Iterable[Step | Abort | Repeat[Step]], replacements: Callable[[Step], Iterable[Step | Repeat[Step]]]
+) -> Steps[Step]:
+    """The steps with each one's replacements in its place, inside loops too. Aborts stay."""
+    new: list[Step | Abort | Repeat[Step]] = []
+    for step in steps:
+        if isinstance(step, Repeat):
+            new.append(replace(step, body=expand(step.body, replacements)))
+        else:
+            new += [step] if isinstance(step, Abort) else replacements(step)
+    return tuple(new)
+
+
+def leaves(steps: Iterable[Step | Abort | Repeat[Step]]) -> Iterator[Step | Abort]:
+    """The steps with each loop's in its place."""
+    for step in steps:
+        if isinstance(step, Repeat):
+            body: Steps[Step] = step.body
+            yield from leaves(body)
+        else:
+            yield step
 
 
 @overload

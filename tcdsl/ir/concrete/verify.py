@@ -7,7 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Mapping, Sequence
 
-from tcdsl.ir.concrete.program import Abort, Array, Concrete
+from tcdsl.ir.concrete.program import Abort, Array, Concrete, leaves
 from tcdsl.ir.tensor.builtins import BUILTINS
 from tcdsl.ir.tensor.nodes import (
     CONNECTIVES,
@@ -29,7 +29,7 @@ from tcdsl.support.errors import CompilerBug
 
 
 def verify_concrete(program: Concrete) -> None:
-    for step in program.steps:
+    for step in leaves(program.steps):
         for fault in abort_faults(step) if isinstance(step, Abort) else _statement_faults(step, program.arrays):
             raise CompilerBug(f"{program.name}: {fault}")
 

@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from tcdsl.arith.affine import Affine
-from tcdsl.arith.extents import Extent, Size, is_nonnegative, maximum, minimum, most
+from tcdsl.arith.extents import Extent, Size, Turn, is_nonnegative, maximum, minimum, most
 from tcdsl.arith.integers import ceil_div
 from tcdsl.arith.intervals import INTEGERS, Interval, of_operation
 from tcdsl.ir.loops import nodes as loops
@@ -158,6 +158,14 @@ class Builder:
                 variable, first, end, step, tuple(body), unroll, max(0, ceil_div(self.longest(count), step)), is_short
             )
         )
+
+    @contextmanager
+    def turns(self, turn: Turn, is_reversed: bool = False, unroll: int | None = None) -> Iterator[None]:
+        """A loop that binds `turn`. Nothing is hoisted out of it, as any run-time size may hold the turn."""
+        start, stop = fixed(turn.range.start), fixed(turn.range.stop)
+        with self.loop(turn.name, start, stop, unroll=unroll) as number, self.inline(isolated=True):
+            self.emit(loops.Bind(turn, self.scalar(start + stop - 1 - number if is_reversed else number)))
+            yield
 
     def branch(
         self, condition: Value, then: Callable[[], object], otherwise: Callable[[], object] | None = None

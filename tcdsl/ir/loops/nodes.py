@@ -15,7 +15,7 @@ from dataclasses import dataclass, field
 from enum import Enum
 from typing import TypeAlias
 
-from tcdsl.arith.extents import Extent, Size
+from tcdsl.arith.extents import Extent, Size, Turn
 from tcdsl.ir.nests.nest import TypicalNest
 from tcdsl.ir.types import Type
 
@@ -24,6 +24,7 @@ class Space(Enum):
     ARGUMENT = "argument"  # `position` is its place among the kernel's pointers
     WORKSPACE = "workspace"  # `position` is a byte offset into scratch memory that all workers share
     PRIVATE = "private"  # `position` is a byte offset into the running worker's own scratch memory
+    STACK = "stack"  # a few elements of one function's own, which stay in registers if all offsets are constants
     SHARED = "shared"  # `position` is a byte offset into the shared memory of a GPU's thread block
 
 
@@ -49,7 +50,7 @@ class Literal:
 
 @dataclass(frozen=True)
 class RunTime:
-    """The value of a formula in the call's run-time sizes. Like a Literal, it may be used anywhere."""
+    """The value of a formula in run-time sizes. It may be used anywhere that its Turns are bound."""
 
     size: Size
     type = Type.INT64
@@ -187,6 +188,14 @@ class For:
 
 
 @dataclass(frozen=True)
+class Bind:
+    """In the rest of the block, formulas in sizes take this value for `turn`. A Parallel's workers need their own."""
+
+    turn: Turn
+    value: Value
+
+
+@dataclass(frozen=True)
 class If:
     condition: Value
     then: Block
@@ -309,7 +318,7 @@ class MultiplyFragments:
 
 GpuInstruction: TypeAlias = Launch | Barrier | Exchange | Atomic | DeclareFragment | MoveFragment | MultiplyFragments
 Instruction: TypeAlias = (
-    Let | Declare | Assign | Store | Prefetch | For | If | Parallel | Poll | Fail | Section | GpuInstruction
+    Let | Declare | Assign | Store | Prefetch | For | Bind | If | Parallel | Poll | Fail | Section | GpuInstruction
 )
 Block: TypeAlias = tuple[Instruction, ...]
 

@@ -79,6 +79,8 @@ class _Printer:
                     span = f"{self.value(start, _SUM)}:{self.value(stop, _SUM)}" + f" step {step}" * (step > 1)
                     yield f"{indent}for {_name(variable.name)} in {span}:"
                     yield from self.block(body, deeper)
+                case loops.Bind(turn, value):
+                    yield f"{indent}turn {_name(turn.name)} = {self.value(value)}"
                 case loops.If(condition, then, otherwise):
                     yield f"{indent}if {self.value(condition)}:"
                     yield from self.block(then, deeper)

@@ -47,6 +47,8 @@ def map_values(instruction: Instruction, f: Callable[[Value], Value]) -> Instruc
             return replace(instruction, address=_map_address(instruction.address, f))
         case loops.For(start=start, stop=stop):
             return replace(instruction, start=f(start), stop=f(stop))
+        case loops.Bind(turn, value):
+            return loops.Bind(turn, f(value))
         case loops.If(condition, then, otherwise):
             return loops.If(f(condition), then, otherwise)
         case loops.Fail(site, details):

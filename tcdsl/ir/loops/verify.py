@@ -108,6 +108,8 @@ class _Verifier:
                 self.expect(self.value(stop), Type.INT64, 1, "the stop")
                 self.require(step > 0, "the step is {}", step)
                 self.block(body, self.scope, variable)
+            case loops.Bind(_, value):
+                self.expect(self.value(value), Type.INT64, 1, "the turn")
             case loops.If(condition, then, otherwise):
                 self.expect(self.value(condition), Type.BOOL, 1, "the condition")
                 self.block(then, self.scope)
@@ -228,7 +230,7 @@ class _Verifier:
         self.require(buffer.space is not foreign, "this target has no {.value} memory", foreign)
         position = typical(buffer.position)
         self.require(position >= 0 and position % 64 == 0, "{.name} is not aligned", buffer)
-        if buffer.space is not Space.SHARED:
+        if buffer.space in (Space.PRIVATE, Space.WORKSPACE):
             room = typical(kernel.private_bytes if buffer.space is Space.PRIVATE else kernel.workspace_bytes)
             end = position + typical(buffer.size) * buffer.type.bytes
             self.require(end <= room, "{0.name} ends at byte {1} of {2} in {0.space.value} memory", buffer, end, room)

@@ -11,12 +11,13 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping
+from typing import TypeAlias
 
 from tcdsl.arith.affine import Affine, Form, expr_of, form_of
 from tcdsl.arith.extents import Extent, offset_in, spelled_out
 from tcdsl.arith.logic import TRUE
-from tcdsl.ir.concrete.printer import print_abort, print_kernel
-from tcdsl.ir.concrete.program import Abort
+from tcdsl.ir.concrete.printer import print_abort, print_kernel, print_repeat
+from tcdsl.ir.concrete.program import Abort, Repeat
 from tcdsl.ir.nests.nest import FlatNest, Nest
 from tcdsl.ir.nests.program import AnyProgram, Group, fresh_name
 from tcdsl.ir.nests.values import Element, Estimate, Total
@@ -29,8 +30,13 @@ def print_nests(program: AnyProgram) -> str:
     return print_kernel(program.name, program.arguments, program.arrays, map(_print_step, program.steps))
 
 
-def _print_step(step: Nest | FlatNest | Group[Nest] | Group[FlatNest] | Abort) -> str:
+_Step: TypeAlias = Nest | FlatNest | Group[Nest] | Group[FlatNest]
+
+
+def _print_step(step: _Step | Abort | Repeat[_Step]) -> str:
     match step:
+        case Repeat():
+            return print_repeat(step, map(_print_step, step.body))
         case Abort():
             return print_abort(step.map(_plain))
         case Group(extents, run, body):

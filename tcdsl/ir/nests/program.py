@@ -1,6 +1,7 @@
 """A whole kernel as nests. Each phase of lowering has a type of its own.
 
-NestProgram      nests in a row; the passes that rewrite and fuse nests take and give this
+LoopedProgram    nests, and loops around some of them
+NestProgram      nests in a row: one stretch of that between loops. The passes that rewrite and fuse nests take this
 GroupedProgram   some of the nests are inside groups
 FlatProgram      the same with all arrays laid out, and offsets for subscripts; the schedulers take this
 """
@@ -12,14 +13,14 @@ from dataclasses import dataclass
 from typing import Generic, TypeAlias
 
 from tcdsl.arith.extents import Extent, pieces
-from tcdsl.ir.concrete.program import Abort, Array, Role
+from tcdsl.ir.concrete.program import Abort, Array, Repeat, Role, Steps
 from tcdsl.ir.nests.nest import AnyNest, FlatNest, Nest
 from tcdsl.ir.types import Type
 
 
 @dataclass(frozen=True)
 class Group(Generic[AnyNest]):
-    """A parallel loop over `extents`. Each *turn* of it runs all of `body`, for one block of rows.
+    """A parallel loop over `extents`. Each turn of it runs all of `body`, for one block of rows.
 
     The loop's indices are left indices of every member too. `run` consecutive values of the last one go to one
     worker, in order.
@@ -49,19 +50,26 @@ class NestProgram(_Program):
 
 
 @dataclass(frozen=True)
+class LoopedProgram(_Program):
+    steps: Steps[Nest]
+
+
+@dataclass(frozen=True)
 class GroupedProgram(_Program):
-    steps: tuple[Nest | Group[Nest] | Abort, ...]
+    steps: Steps[Nest | Group[Nest]]
 
 
 @dataclass(frozen=True)
 class FlatProgram(_Program):
-    steps: tuple[FlatNest | Group[FlatNest] | Abort, ...]
+    steps: Steps[FlatNest | Group[FlatNest]]
 
 
-AnyProgram: TypeAlias = NestProgram | GroupedProgram | FlatProgram
+AnyProgram: TypeAlias = LoopedProgram | NestProgram | GroupedProgram | FlatProgram
 
 
-def nests_in(step: AnyNest | Group[AnyNest] | Abort) -> tuple[AnyNest, ...]:
+def nests_in(step: AnyNest | Group[AnyNest] | Abort | Repeat[AnyNest | Group[AnyNest]]) -> tuple[AnyNest, ...]:
+    if isinstance(step, Repeat):
+        return tuple(nest for inner in step.body for nest in nests_in(inner))
     return step.body if isinstance(step, Group) else () if isinstance(step, Abort) else (step,)
 
 

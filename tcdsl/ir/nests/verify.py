@@ -5,11 +5,12 @@ verify_nests(a program whose nest lost an index)   ->   CompilerBug("f: the nest
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
+from typing import TypeAlias
 
 from tcdsl.arith.affine import expr_of, indices_of
-from tcdsl.arith.extents import most
-from tcdsl.ir.concrete.program import Abort, Array, Role
+from tcdsl.arith.extents import Size, Turn, as_expr, most
+from tcdsl.ir.concrete.program import Abort, Array, Order, Repeat, Role, Steps
 from tcdsl.ir.concrete.verify import abort_faults, access_faults, expression_faults
 from tcdsl.ir.nests.nest import FlatNest, Nest
 from tcdsl.ir.nests.program import AnyProgram, FlatProgram, Group, GroupedProgram
@@ -18,6 +19,8 @@ from tcdsl.ir.tensor.nodes import Expr, Padded, Read, rewrite, walk
 from tcdsl.ir.types import Type
 from tcdsl.support.errors import CompilerBug
 
+_Step: TypeAlias = Nest | FlatNest | Group[Nest] | Group[FlatNest]
+
 
 def verify_nests(program: AnyProgram) -> None:
     for fault in _program_faults(program):
@@ -25,10 +28,23 @@ def verify_nests(program: AnyProgram) -> None:
 
 
 def _program_faults(program: AnyProgram) -> Iterator[str]:
-    arrays, is_flat = program.arrays, isinstance(program, FlatProgram)
     # An empty array has nothing to write, and its reads are never used.
-    ready = {name: a for name, a in arrays.items() if a.role in (Role.INPUT, Role.UPDATED) or not a.size}
-    for step in program.steps:
+    ready = {name: a for name, a in program.arrays.items() if a.role in (Role.INPUT, Role.UPDATED) or not a.size}
+    yield from _step_faults(program, program.steps, ready, ())
+    yield from (f"{name} is never written" for name in program.arguments if name not in ready)
+
+
+def _step_faults(
+    program: AnyProgram, steps: Steps[_Step], ready: dict[str, Array], around: tuple[Repeat[_Step], ...]
+) -> Iterator[str]:
+    """`ready` gains what the steps write."""
+    arrays, is_flat = program.arrays, isinstance(program, FlatProgram)
+    is_in_a_worker = any(loop.order is Order.ANY for loop in around)
+    for step in steps:
+        if isinstance(step, Repeat):
+            ready |= {name: arrays[name] for name in step.carried if name in arrays}
+            yield from _step_faults(program, step.body, ready, (*around, step))
+            continue
         if isinstance(step, Abort):
             yield from abort_faults(step)
             yield from _read_faults(step.inputs, ready, is_flat)
@@ -42,10 +58,19 @@ def _program_faults(program: AnyProgram) -> Iterator[str]:
                 faults.append("its target is no array that can be written")
             else:
                 ready[target.name] = target
+                if target.role is Role.PRIVATE and not (group or is_in_a_worker):
+                    faults.append("it writes a private array outside a group")
                 faults += [*_read_faults((nest.target,), ready, is_flat), *_place_faults(nest, target, group)]
+            faults += _turn_faults(nest, {loop.turn for loop in around})
             yield from (f"the nest of {nest.written}: {fault}" for fault in faults)
-        ready = {name: array for name, array in ready.items() if array.role is not Role.PRIVATE} if group else ready
-    yield from (f"{name} is never written" for name in program.arguments if name not in ready)
+        for name in [name for name, array in ready.items() if array.role is Role.PRIVATE] if group else ():
+            del ready[name]
+
+
+def _turn_faults(nest: Nest | FlatNest, bound: Set[Turn]) -> Iterator[str]:
+    roots = [nest.target, *nest.inputs, *map(expr_of, nest.guards), *map(as_expr, nest.extents.values())]
+    for size in (node for node in walk(*roots) if isinstance(node, Size)):
+        yield from (f"{turn.name} is used outside its loop" for turn in size.turns if turn not in bound)
 
 
 def _nest_faults(nest: Nest | FlatNest) -> Iterator[str]:
@@ -71,8 +96,6 @@ def _nest_faults(nest: Nest | FlatNest) -> Iterator[str]:
 def _place_faults(nest: Nest | FlatNest, target: Array, group: Group[Nest] | Group[FlatNest] | None) -> Iterator[str]:
     """Those of a nest's place inside or outside a group."""
     shared = group.extents if group else {}
-    if target.role is Role.PRIVATE and not group:
-        yield "it writes a private array outside a group"
     for index, extent in shared.items():
         if nest.left_extents.get(index) != extent:
             yield f"the group's {index} is not one of its left indices"

@@ -21,6 +21,7 @@ from tcdsl.arith.knowledge import Knowledge
 from tcdsl.arith.logic import FALSE, conjunction
 from tcdsl.arith.size_formulas import Sizes
 from tcdsl.arith.sizes import evaluate
+from tcdsl.ir.tensor.bodies import assigned_part, in_their_loops, over_all_turns
 from tcdsl.ir.tensor.nodes import Binary, Const, Def, Expr, Index, Read, Statement, Var, reads, variables, walk
 from tcdsl.ir.types import Type
 from tcdsl.lower.bounds.faults import Fault, bad_division, bad_read, bad_write
@@ -59,7 +60,7 @@ class Check:
 
 @dataclass(frozen=True)
 class Unproved:
-    checks: tuple[tuple[Check, ...], ...]  # for each statement, inner reads first
+    checks: tuple[tuple[Check, ...], ...]  # for each statement, inner reads first; its loops' variables are indices
     conditions: tuple[Size, ...]  # on run-time sizes: a call is an error unless each is 0 or more
 
 
@@ -99,10 +100,23 @@ def prove_bounds(definition: Def, sizes: Sizes) -> Unproved:
     """Raise a BoundsError or DivisionError that is certain; return what only data or run-time sizes can decide."""
     prover = _Prover(Converter(definition, sizes), any(isinstance(size, Size) for size in sizes.values()))
     checks = tuple(
-        tuple(check for part in _parts(statement) for check in prover.prove(part))
-        for statement in definition.statements
+        tuple(
+            check
+            for each in _accesses(statement)
+            for part in _parts(over_all_turns(each, around))
+            for check in prover.prove(part)
+        )
+        for statement, around in in_their_loops(definition.body)
     )
     return Unproved(checks, tuple(prover.conditions))
+
+
+def _accesses(statement: Statement) -> Iterator[Statement]:
+    """A reduction that assigns a slice writes there even where it has no terms."""
+    if statement.keeps_rest:
+        indices, guards = assigned_part(statement)
+        yield replace(statement, indices=indices, guards=guards, value=fold.number(0))
+    yield statement
 
 
 def _parts(statement: Statement) -> Iterator[Statement]:

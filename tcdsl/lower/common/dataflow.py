@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping
+from dataclasses import replace
+from typing import overload
 
-from tcdsl.ir.concrete.program import Abort, Role
+from tcdsl.ir.concrete.program import Abort, Repeat, Role
 from tcdsl.ir.nests.nest import Nest
 from tcdsl.ir.nests.program import NestProgram
 from tcdsl.ir.tensor.nodes import Expr, Padded, Read, reads, rewrite
@@ -23,7 +25,14 @@ def rename_reads(expr: Expr, names: Mapping[str, str]) -> Expr:
     return rewrite(expr, rule)
 
 
-def renamed(step: Nest | Abort, names: Mapping[str, str]) -> Nest | Abort:
+@overload
+def renamed(step: Nest | Abort, names: Mapping[str, str]) -> Nest | Abort: ...
+@overload
+def renamed(step: Repeat[Nest], names: Mapping[str, str]) -> Repeat[Nest]: ...
+def renamed(step: Nest | Abort | Repeat[Nest], names: Mapping[str, str]) -> Nest | Abort | Repeat[Nest]:
+    if isinstance(step, Repeat):
+        carried = frozenset(names.get(name, name) for name in step.carried)
+        return replace(step, body=tuple(renamed(inner, names) for inner in step.body), carried=carried)
     return step.map(lambda expr: rename_reads(expr, names))
 
 

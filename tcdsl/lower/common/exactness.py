@@ -32,12 +32,13 @@ class Exactness:
     conditions: tuple[Size, ...]  # each must be 0 or more
 
 
-def exactness(statement: Statement) -> Exactness:
+def exactness(statement: Statement, may_assume: bool = True) -> Exactness:
+    """Unless it `may_assume` them, it has no conditions."""
     known = Knowledge.of_ranges(_constant_box(statement.indices))
     nodes = list(walk(*statement.expressions))
     # A cast holds data, of which nothing is assumed.
     large = [n for n in nodes if n.type is Type.INDEX and not isinstance(n, Cast) and _is_large(known.interval(n))]
-    if not large or not has_sizes(*statement.bounds, *large):
+    if not large or not may_assume or not has_sizes(*statement.bounds, *large):
         return Exactness(known, frozenset(large), ())
     ranges, in_bounds = box_around(statement.indices), set(walk(*statement.bounds))
     conditions: dict[Extent, None] = {}

@@ -24,10 +24,10 @@ from tcdsl.arith.affine import (
     slopes,
     total,
 )
-from tcdsl.arith.extents import Extent, typical, typical_count, volume
+from tcdsl.arith.extents import Extent, typical, typical_count, volume, widest
 from tcdsl.arith.fold import number
 from tcdsl.arith.logic import conjunction
-from tcdsl.ir.concrete.program import Abort, Array, row_major
+from tcdsl.ir.concrete.program import Abort, Array, Repeat, row_major
 from tcdsl.ir.nests.nest import FlatNest, Nest
 from tcdsl.ir.nests.program import FlatProgram, Group, GroupedProgram, nests_in
 from tcdsl.ir.nests.values import Element, converted
@@ -38,7 +38,7 @@ _VECTOR = 16  # an axis shorter than this makes poor lanes
 
 
 def flatten(program: GroupedProgram) -> FlatProgram:
-    arrays = dict(program.arrays)
+    arrays = {name: replace(a, shape=tuple(map(widest, a.shape))) for name, a in program.arrays.items()}
     nests = [nest for step in program.steps for nest in nests_in(step)]
     # A fill suits any layout, so another writer gets to choose.
     for nest in sorted(nests, key=lambda nest: isinstance(nest.value, Const)):
@@ -48,7 +48,11 @@ def flatten(program: GroupedProgram) -> FlatProgram:
     return FlatProgram(program.name, arrays, program.arguments, steps)
 
 
-def _flat_step(step: Nest | Group[Nest] | Abort, arrays: Mapping[str, Array]) -> FlatNest | Group[FlatNest] | Abort:
+def _flat_step(
+    step: Nest | Group[Nest] | Abort | Repeat[Nest | Group[Nest]], arrays: Mapping[str, Array]
+) -> FlatNest | Group[FlatNest] | Abort | Repeat[FlatNest | Group[FlatNest]]:
+    if isinstance(step, Repeat):
+        return Repeat(step.turn, step.order, tuple(_flat_step(inner, arrays) for inner in step.body), step.carried)
     if isinstance(step, Abort):
         return step.map(lambda expr: _elements(expr, arrays, {}))
     if isinstance(step, Nest):

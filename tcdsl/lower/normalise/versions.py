@@ -1,7 +1,8 @@
-"""A Concrete to a NestProgram. Each new value of a tensor gets an array of its own, as in static single assignment.
+"""A Concrete to a LoopedProgram. Each new value of a tensor gets an array of its own, as in static single assignment.
 
 A statement that rewrites a whole tensor makes a new array; one that changes a part works in place,
-after copying what it both reads and could overwrite.
+after copying what it both reads and could overwrite. A loop's turn ends by copying the new arrays of the tensors that
+it carries back to those that it began with.
 
     Y(i) = X(i)   Y(i) = Y(N - 1 - i)      ->      Y'2(i) = X(i)   Y(i) = Y'2(N - 1 - i)
 """
@@ -14,9 +15,9 @@ from tcdsl.arith import fold
 from tcdsl.arith.affine import at_least_zero, form_of, interval
 from tcdsl.arith.extents import is_at_most
 from tcdsl.arith.logic import conjunction
-from tcdsl.ir.concrete.program import Abort, Array, Concrete, Role
+from tcdsl.ir.concrete.program import Abort, Array, Concrete, Repeat, Role, Steps
 from tcdsl.ir.nests.nest import Nest, assignment, whole_array
-from tcdsl.ir.nests.program import NestProgram, new_temporary
+from tcdsl.ir.nests.program import LoopedProgram, new_temporary
 from tcdsl.ir.nests.values import combined, converted
 from tcdsl.ir.tensor.nodes import Const, Expr, Padded, Read, Reduction, Statement, reads
 from tcdsl.ir.types import Type
@@ -27,13 +28,9 @@ from tcdsl.lower.normalise.normalise import covers, normalise
 from tcdsl.support.thresholds import Thresholds
 
 
-def to_nests(program: Concrete, thresholds: Thresholds) -> NestProgram:
+def to_nests(program: Concrete, thresholds: Thresholds) -> LoopedProgram:
     versions = _Versions(program, thresholds)
-    for step in program.steps:
-        if isinstance(step, Abort):
-            versions.steps.append(renamed(step, versions.current))
-        elif program.arrays[step.target].size:
-            versions.write(step)
+    versions.write_all(program.steps)
     return versions.finish()
 
 
@@ -47,7 +44,26 @@ class _Versions:
         self.program, self.thresholds = program, thresholds
         self.arrays = {name: program.arrays[name] for name in program.arguments}
         self.current = {name: name for name, array in self.arrays.items() if array.role is Role.UPDATED}
-        self.steps: list[Nest | Abort] = []
+        self.steps: list[Nest | Abort | Repeat[Nest]] = []
+
+    def write_all(self, steps: Steps[Statement]) -> None:
+        for step in steps:
+            if isinstance(step, Repeat):
+                self.repeat(step)
+            elif isinstance(step, Abort):
+                self.steps.append(renamed(step, self.current))
+            elif self.program.arrays[step.target].size:
+                self.write(step)
+
+    def repeat(self, loop: Repeat[Statement]) -> None:
+        before, self.steps = self.steps, []
+        homes = {name: self.current[name] for name in sorted(loop.carried) if name in self.current}
+        self.write_all(loop.body)
+        for name, home in homes.items():
+            if self.current[name] != home:
+                self.fill(self.arrays[home], self.arrays[self.current[name]])
+        self.current |= homes
+        self.steps = [*before, Repeat(loop.turn, loop.order, tuple(self.steps), frozenset(homes.values()))]
 
     def new_array(self, like: Array, type: Type) -> Array:
         return new_temporary(self.arrays, like.name, type, like.shape)
@@ -136,7 +152,7 @@ class _Versions:
             plain = assignment(nest.target, nest.extents, nest.value)
             self.steps.append(replace(plain, guards=nest.guards, condition=nest.condition))
 
-    def finish(self) -> NestProgram:
+    def finish(self) -> LoopedProgram:
         """Make each output's last version the caller's array."""
         names = {}
         for name in self.program.arguments:
@@ -147,7 +163,7 @@ class _Versions:
                 names[last] = name
         arrays = {name: array for name, array in self.arrays.items() if name not in names}
         steps = tuple(renamed(step, names) for step in self.steps)
-        return NestProgram(self.program.name, arrays, self.program.arguments, steps)
+        return LoopedProgram(self.program.name, arrays, self.program.arguments, steps)
 
 
 def _narrowed(identity: Const, type: Type) -> Const:

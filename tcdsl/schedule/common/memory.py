@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator, Sequence
 from typing import TypeVar
 
-from tcdsl.arith.extents import Extent, Size, is_at_most, maximum, pieces
+from tcdsl.arith.extents import Extent, Size, is_at_most, maximum, pieces, widest
 from tcdsl.ir.concrete.program import Array
 from tcdsl.ir.loops.nodes import Buffer, Space
 from tcdsl.ir.nests.program import fresh_name
@@ -29,6 +29,7 @@ class Memory:
         return name
 
     def allocate(self, name: str, type: Type, size: Extent, space: Space) -> Buffer:
+        size = widest(size)
         # One with a run-time size is never empty, as a masked load reads its first element.
         length = pieces(size * type.bytes + isinstance(size, Size), _ALIGNMENT) * _ALIGNMENT
         position: Extent = 0

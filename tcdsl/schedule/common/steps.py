@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import TypeAlias
 
-from tcdsl.ir.concrete.program import Abort, Array, Role
+from tcdsl.ir.concrete.program import Abort, Array, Repeat, Role
 from tcdsl.ir.loops.builder import Builder
 from tcdsl.ir.loops.nodes import Buffer, Fail, Space
 from tcdsl.ir.nests.nest import FlatNest
@@ -15,7 +15,8 @@ from tcdsl.ir.tensor.nodes import walk
 from tcdsl.schedule.common.evaluate import Evaluator, Point
 from tcdsl.schedule.common.memory import Memory
 
-FlatStep: TypeAlias = FlatNest | Group[FlatNest] | Abort
+FlatLoop: TypeAlias = Repeat[FlatNest | Group[FlatNest]]
+FlatStep: TypeAlias = FlatNest | Group[FlatNest] | Abort | FlatLoop
 
 
 def argument_buffers(program: FlatProgram) -> tuple[Buffer, ...]:
@@ -30,7 +31,8 @@ def steps_with_memory(program: FlatProgram, memory: Memory) -> Iterator[FlatStep
 
 
 def title_of(step: FlatStep) -> str:
-    return ", ".join(nest.written for nest in nests_in(step)) or "check"
+    targets = [nest.written for nest in nests_in(step)]
+    return ", ".join(dict.fromkeys(targets) if isinstance(step, Repeat) else targets) or "check"
 
 
 def in_role(program: FlatProgram, role: Role, step: FlatStep) -> list[Array]:
@@ -39,8 +41,8 @@ def in_role(program: FlatProgram, role: Role, step: FlatStep) -> list[Array]:
 
 def _arrays(step: FlatStep) -> list[str]:
     """The arrays that a step touches, each target before what is read for it."""
-    if isinstance(step, Group):
-        return [name for nest in step.body for name in _arrays(nest)]
+    if isinstance(step, Group | Repeat):
+        return [name for inner in step.body for name in _arrays(inner)]
     roots = step.inputs if isinstance(step, Abort) else (step.target, *step.inputs)
     return [node.array for node in (roots[0], *walk(*roots)) if isinstance(node, Element)]
 

@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 from tcdsl.arith.extents import volume
 from tcdsl.arith.logic import conjunction, conjuncts
-from tcdsl.ir.concrete.program import Abort, Role
+from tcdsl.ir.concrete.program import Abort, Order, Repeat, Role
 from tcdsl.ir.loops.builder import Builder, Offset, fixed
 from tcdsl.ir.loops.nodes import LoopKernel, Section, Space
 from tcdsl.ir.nests.nest import FlatNest, TypicalNest
@@ -19,6 +19,7 @@ from tcdsl.schedule.common.memory import Memory
 from tcdsl.schedule.common.steps import FlatStep, argument_buffers, in_role, steps_with_memory, title_of, write_abort
 from tcdsl.schedule.common.typical import typical_nest
 from tcdsl.schedule.cpu.blocking import best_plan
+from tcdsl.schedule.cpu.loops import write_in_order, write_in_workers
 from tcdsl.schedule.cpu.nest_writer import CpuContext, NestWriter, parallel, write_nest
 from tcdsl.schedule.cpu.padding import without_padding
 from tcdsl.schedule.cpu.plan import CpuPlan
@@ -56,6 +57,10 @@ def schedule(
 def _write_step(context: CpuContext, program: FlatProgram, step: FlatStep, plan: Callable[[FlatNest], CpuPlan]) -> None:
     if isinstance(step, Abort):
         write_abort(context.code, context.memory.buffers, step)
+    elif isinstance(step, Repeat) and step.order is Order.ANY:
+        write_in_workers(context, program, step, plan)
+    elif isinstance(step, Repeat):
+        write_in_order(context, step, lambda inner: _write_step(context, program, inner, plan))
     elif isinstance(step, Group):
         _write_group(context, program, step, plan)
     else:

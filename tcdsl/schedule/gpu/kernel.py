@@ -5,7 +5,7 @@ from __future__ import annotations
 from tcdsl.arith.affine import inequality
 from tcdsl.arith.extents import Extent, Size, maximum, minimum, most, product
 from tcdsl.arith.logic import conjuncts
-from tcdsl.ir.concrete.program import Abort, Array, Role
+from tcdsl.ir.concrete.program import Abort, Array, Repeat, Role
 from tcdsl.ir.loops.nodes import LoopKernel, Section, Space
 from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.ir.nests.program import FlatProgram, Group
@@ -48,6 +48,8 @@ def _write_step(context: GpuContext, program: FlatProgram, step: FlatStep) -> No
     if isinstance(step, Abort):
         with context.code.launch(1, 1):
             write_abort(context.code, memory.buffers, step)
+    elif isinstance(step, Repeat):
+        raise NotImplementedError
     elif isinstance(step, Group):
         private = in_role(program, Role.PRIVATE, step)
         for array in private:

@@ -1,0 +1,138 @@
+"""A program's loops to the loop IR. Their nests are written by `nest_writer.py`, in one of two ways.
+
+    for t { each nest on all threads }          the threads wait for one another in each turn
+    parallel block { for t { each nest } }      inside a loop in any order: one worker takes a block through all turns
+
+A worker packs what no turn changes only once, and keeps its smallest arrays on its stack, or in registers.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Set
+from dataclasses import replace
+
+from tcdsl.arith.affine import expr_of
+from tcdsl.arith.extents import Size, Turn, as_expr, most, size_of, volume
+from tcdsl.ir.concrete.program import Abort, Array, Order, Repeat, Role, Steps
+from tcdsl.ir.loops.builder import Offset, fixed, integer, known
+from tcdsl.ir.loops.nodes import Address, Bind, Block, Instruction, Load, Parallel, Space
+from tcdsl.ir.loops.traverse import instructions_in, map_blocks
+from tcdsl.ir.nests.nest import FlatNest
+from tcdsl.ir.nests.program import FlatProgram, Group, nests_in
+from tcdsl.ir.nests.values import Element
+from tcdsl.ir.tensor.nodes import Expr, walk
+from tcdsl.ir.types import Type
+from tcdsl.schedule.common.evaluate import Evaluator, Point
+from tcdsl.schedule.common.steps import FlatLoop, FlatStep, in_role, write_abort
+from tcdsl.schedule.cpu.nest_writer import CpuContext, NestWriter, parallel
+from tcdsl.schedule.cpu.plan import CpuPlan
+
+_TURN = "@turn"  # tells the cost model how often a nest runs, and so what packing once is worth
+_MANY_TURNS = 1 << 20
+_STACK_ARRAY_BYTES = 1024  # a larger array would not stay in registers anyway
+_STACK_BYTES = 1 << 16
+
+
+def write_in_order(context: CpuContext, loop: FlatLoop, write_step: Callable[[FlatStep], None]) -> None:
+    code, memory = context.code, context.memory
+    cell = memory.allocate(memory.new_name(loop.turn.name), Type.INT64, 1, Space.WORKSPACE)
+    address = Address(cell, integer(0))
+    with code.turns(loop.turn, loop.order is Order.DOWN):
+        with code.scope() as body:
+            for step in loop.body:
+                with code.inline(isolated=True):
+                    write_step(step)
+        if any(isinstance(instruction, Parallel) for instruction in instructions_in(tuple(body))):
+            code.store(address, known(size_of(loop.turn)))
+        for instruction in _telling_workers(tuple(body), Bind(loop.turn, Load(address))):
+            code.emit(instruction)
+    memory.release(cell.name)
+
+
+def _telling_workers(block: Block, bind: Bind) -> Block:
+    def told(instruction: Instruction) -> Instruction:
+        if isinstance(instruction, Parallel):
+            return replace(instruction, setup=(bind, *instruction.setup))
+        return map_blocks(instruction, lambda inner: _telling_workers(inner, bind))
+
+    return tuple(map(told, block))
+
+
+def write_in_workers(
+    context: CpuContext, program: FlatProgram, loop: FlatLoop, plan: Callable[[FlatNest], CpuPlan]
+) -> None:
+    code, memory = context.code, context.memory
+    shared = list(_shared_out(loop))
+    written = frozenset(nest.written for nest in nests_in(loop))
+    nests = [_in_a_worker(nest, times, written) for nest, times in _with_times((loop,), 1)]
+    writers = [NestWriter(context, nest, plan(nest)) for nest in nests]
+    private = in_role(program, Role.PRIVATE, loop)
+    for array in private:
+        memory.allocate(array.name, array.type, array.size, _space_for(array, context))
+    counts = [volume([each.count]) for each in shared]
+
+    def setup() -> None:
+        for writer in writers:
+            writer.declare_keys()
+
+    def write_chunk(chunk: Offset) -> None:
+        with code.inline(isolated=True):
+            for each, number in zip(shared, code.digits(chunk, counts), strict=True):
+                code.emit(Bind(each.turn, code.scalar(number + each.turn.range.start)))
+            _write_alone(context, shared[-1].body, iter(writers))
+
+    parallel(code, volume(counts), setup, write_chunk)
+    memory.release(*(array.name for array in private))
+    for writer in writers:
+        writer.release()
+
+
+def _shared_out(loop: FlatLoop) -> Iterator[FlatLoop]:
+    """It and the loops in any order directly inside it, which make up one parallel loop."""
+    yield loop
+    match loop.body:
+        case (Repeat(order=Order.ANY) as inner,) if loop.turn not in _turns_in(as_expr(inner.count)):
+            yield from _shared_out(inner)
+
+
+def _with_times(steps: Steps[FlatNest | Group[FlatNest]], times: int) -> Iterator[tuple[FlatNest, int]]:
+    """Each nest, and how often it typically runs."""
+    for step in steps:
+        if isinstance(step, Repeat):
+            yield from _with_times(step.body, times * step.typical_count)
+        elif isinstance(step, FlatNest):
+            yield step, times
+
+
+def _in_a_worker(nest: FlatNest, times: int, written: Set[str]) -> FlatNest:
+    """As a member of a group, whose operands are new each time if the loop writes them or moves along them."""
+    elements = [node for node in walk(*nest.inputs) if isinstance(node, Element)]
+    changes_shape = _turns_in(*map(as_expr, nest.extents.values()), *map(expr_of, nest.guards))
+    fresh = {element.array for element in elements if changes_shape or _turns_in(element)}
+    extents = {_TURN: min(times, _MANY_TURNS), **nest.extents}
+    return replace(nest, extents=extents, group_indices=(_TURN,), group_writes=frozenset(written | fresh))
+
+
+def _turns_in(*roots: Expr) -> set[Turn]:
+    return {turn for node in walk(*roots) if isinstance(node, Size) for turn in node.turns}
+
+
+def _space_for(array: Array, context: CpuContext) -> Space:
+    is_small = isinstance(array.size, int) and 0 < array.size * array.type.bytes <= _STACK_ARRAY_BYTES
+    return Space.STACK if is_small and most(context.memory.peak[Space.STACK]) < _STACK_BYTES else Space.PRIVATE
+
+
+def _write_alone(context: CpuContext, steps: Steps[FlatNest | Group[FlatNest]], writers: Iterator[NestWriter]) -> None:
+    code, buffers = context.code, context.memory.buffers
+    for step in steps:
+        with code.inline(isolated=True):
+            if isinstance(step, Repeat):
+                with code.turns(step.turn, step.order is Order.DOWN):
+                    _write_alone(context, step.body, writers)
+            elif isinstance(step, Abort):
+                write_abort(code, buffers, step)
+            else:
+                writer = next(writers)
+                is_on = Evaluator(code, buffers, {}).value(writer.nest.switch, Point())
+                code.branch(is_on, functools.partial(writer.write_turn, {_TURN: fixed(0)}))
