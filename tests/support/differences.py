@@ -1,4 +1,4 @@
-"""Checks a gradient against central differences of the reference interpreter, in float64."""
+"""Checks a gradient or a tangent against central differences of the reference interpreter, in float64."""
 
 import numpy as np
 
@@ -45,3 +45,22 @@ def check_gradient(function, args, rng, order=1):
             )
     if order > 1:
         check_gradient(backward, [*args, *seeds], rng, order - 1)
+
+
+def check_tangent(function, args, rng, order=1):
+    """Returns the arguments that the tangent was checked at."""
+    directions = {n: np.asarray(rng.normal(size=np.shape(x))) for n, x in enumerate(args) if is_floating(x)}
+    ahead, behind = (
+        [
+            y
+            for y in run(function, *(x + h * directions[n] if n in directions else x for n, x in enumerate(args)))
+            if is_floating(y)
+        ]
+        for h in (STEP, -STEP)
+    )
+    tangent, args = tcdsl.jvp(function), [*args, *directions.values()]
+    for ours, a, b in zip(run(tangent, *args), ahead, behind, strict=True):
+        reached = np.isfinite(a)  # an empty max is -inf, and stays so
+        slope = (np.where(reached, a, 0) - np.where(reached, b, 0)) / (2 * STEP)
+        np.testing.assert_allclose(ours, slope, rtol=1e-6, atol=1e-6, err_msg=tangent.source)
+    return check_tangent(tangent, args, rng, order - 1) if order > 1 else args

@@ -9,28 +9,9 @@ import torch
 import tcdsl
 from tcdsl.ir.tensor.builtins import BUILTINS, Typing
 from tests.support.defs import define, run
-from tests.support.differences import STEP, arguments, check_gradient, is_floating
+from tests.support.differences import arguments, check_gradient, check_tangent, is_floating
 from tests.support.differentiable import LONG, ONE, POSITIVE, PROGRAMS, TWO_WAYS, elementwise
 from tests.support.sweeps import sweep
-
-
-def check_tangent(function, args, rng, order=1):
-    """Returns the arguments that the tangent was checked at."""
-    directions = {n: np.asarray(rng.normal(size=np.shape(x))) for n, x in enumerate(args) if is_floating(x)}
-    ahead, behind = (
-        [
-            y
-            for y in run(function, *(x + h * directions[n] if n in directions else x for n, x in enumerate(args)))
-            if is_floating(y)
-        ]
-        for h in (STEP, -STEP)
-    )
-    tangent, args = tcdsl.jvp(function), [*args, *directions.values()]
-    for ours, a, b in zip(run(tangent, *args), ahead, behind, strict=True):
-        reached = np.isfinite(a)  # an empty max is -inf, and stays so
-        slope = (np.where(reached, a, 0) - np.where(reached, b, 0)) / (2 * STEP)
-        np.testing.assert_allclose(ours, slope, rtol=1e-6, atol=1e-6, err_msg=tangent.source)
-    return check_tangent(tangent, args, rng, order - 1) if order > 1 else args
 
 
 @pytest.mark.parametrize("name", PROGRAMS)

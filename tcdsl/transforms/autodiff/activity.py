@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 
 from tcdsl.ir.tensor.builtins import BUILTINS
-from tcdsl.ir.tensor.nodes import Call, Expr, Padded, Read, Select, walk
+from tcdsl.ir.tensor.nodes import Call, Expr, Padded, Read, Reduction, Select, Statement, walk
 from tcdsl.transforms.autodiff.draft import Draft
 from tcdsl.transforms.autodiff.steps import Step
 
@@ -27,9 +27,15 @@ def varying_tensors(steps: Sequence[Step], inputs: Sequence[str], draft: Draft) 
     found = set(inputs)
     for step in steps:
         target, value = step.statement.target, step.statement.value
-        if draft.tensors[target].type.is_float and (step.onto in found or value in varying(value, found)):
+        if has_slope(step.statement, draft) and (step.onto in found or value in varying(value, found)):
             found.add(target)
     return found
+
+
+def has_slope(statement: Statement, draft: Draft) -> bool:
+    """A position has none, even if it is stored as a float."""
+    is_position = statement.reduction in (Reduction.ARGMAX, Reduction.ARGMIN)
+    return draft.tensors[statement.target].type.is_float and not is_position
 
 
 def flowing(root: Expr, tensors: Collection[str]) -> list[Expr]:

@@ -9,6 +9,7 @@ Only `detach` and integer or bool values cut a path. `floor` does not: it has a 
 from __future__ import annotations
 
 from tcdsl.ir.tensor.nodes import Call, Def, Expr, Padded, Read, walk
+from tcdsl.transforms.autodiff.activity import has_slope
 from tcdsl.transforms.autodiff.draft import Draft
 from tcdsl.transforms.autodiff.steps import write_steps
 
@@ -19,7 +20,7 @@ def connected_inputs(definition: Def) -> dict[str, set[str]]:
     for step in write_steps(definition, draft):
         target = step.statement.target
         sources = [*_connected_reads(step.statement.value), *filter(None, [step.onto, target if step.joins else None])]
-        inputs[target] = set().union(*[inputs[name] for name in sources if draft.tensors[target].type.is_float])
+        inputs[target] = set().union(*[inputs[name] for name in sources if has_slope(step.statement, draft)])
     return {name: inputs[name] for name in definition.outputs}
 
 

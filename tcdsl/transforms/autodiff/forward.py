@@ -17,7 +17,8 @@ from tcdsl.transforms.autodiff.activity import flowing, varying_tensors
 from tcdsl.transforms.autodiff.arithmetic import choose
 from tcdsl.transforms.autodiff.draft import Draft
 from tcdsl.transforms.autodiff.products import other_factors
-from tcdsl.transforms.autodiff.reductions import count_ties
+from tcdsl.transforms.autodiff.reductions import count_ties, exact_result, weighted
+from tcdsl.transforms.autodiff.rules import Guarded
 from tcdsl.transforms.autodiff.steps import Step, is_pointwise, with_indices_used, write_steps
 from tcdsl.transforms.autodiff.tangent import tangent
 
@@ -54,7 +55,14 @@ def _write_tangent(step: Step, target: str, names: Mapping[str, str], draft: Dra
     whole = draft.everywhere(target, statement.subscripts)
     start: Expr | None = draft.read(names[step.onto], whole.subscripts) if step.onto and step.onto in names else None
     slope = tangent(statement.value, names, draft, statement.span)
-    if statement.reduction is None or is_pointwise(statement):
+    if statement.reduction is Reduction.LOGSUMEXP:
+        result = exact_result(step, draft)
+        if step.onto and start:
+            start = weighted(start, *(draft.read(name, whole.subscripts) for name in (step.onto, result))).or_zero
+        share = slope and weighted(slope.value, statement.value, draft.read(result, statement.subscripts))
+        term = Guarded((*slope.guards, *share.guards), share.value).or_zero if slope and share else None
+        _write_sum(whole, start, statement, term, draft)
+    elif statement.reduction is None or is_pointwise(statement):
         written = replace(statement, target=target, reduction=None, reset=False, value=slope.or_zero if slope else ZERO)
         draft.statements.append(with_indices_used(written))
     elif statement.reduction is Reduction.SUM:

@@ -1,4 +1,4 @@
-"""The parts of a sum's term that are free of an index. Their gradient is summed once, and then shared out.
+"""The parts of a reduction's term that are free of an index. Their gradient is summed once, and then shared out.
 
 Y(t, d) +=! E(t, r) / total(t) * V(r, d)   ->   the part E(t, r) / total(t), over t and r
 
@@ -9,13 +9,17 @@ from __future__ import annotations
 
 from collections.abc import Collection
 from dataclasses import replace
+from functools import reduce
 
 from tcdsl.ir.tensor import build
 from tcdsl.ir.tensor.build import ZERO
 from tcdsl.ir.tensor.nodes import Binary, Expr, Index, Read, Reduction, Statement, Unary, Var, reads, variables
 from tcdsl.transforms.autodiff.activity import varying
+from tcdsl.transforms.autodiff.arithmetic import add, negate
 from tcdsl.transforms.autodiff.draft import Draft
 from tcdsl.transforms.autodiff.steps import storing
+
+_MOST_ADDENDS = 16  # with `where` names, a short text can add up exponentially many
 
 
 def invariant_factors(statement: Statement, tensors: Collection[str], draft: Draft) -> list[Statement]:
@@ -39,6 +43,26 @@ def invariant_factors(statement: Statement, tensors: Collection[str], draft: Dra
         elif isinstance(node, Unary) or (isinstance(node, Binary) and node.op in "*/"):
             pending += node.operands
     return found
+
+
+def invariant_terms(statement: Statement) -> tuple[Statement | None, Expr]:
+    """A map of what all terms of a logsumexp add, whose slope is 1 and takes no exponentials; and the rest."""
+    left = [index for index in statement.indices if Var(index.name) in statement.subscripts]
+    reduced = {index.name for index in statement.indices if index not in left}
+    addends: list[Expr] = []
+    pending = [statement.value]
+    while pending and len(addends) < _MOST_ADDENDS:
+        match node := pending.pop():
+            case Binary("+" | "-" as op, first, second) if first.type is second.type is node.type:
+                pending += [second if op == "+" else negate(second), first]
+            case _:
+                addends.append(node)
+    shared = [addend for addend in addends if reduced.isdisjoint(variables(addend))]
+    rest = [addend for addend in (*addends, *pending) if addend not in shared]
+    part = replace(statement, indices=tuple(left), reduction=None, reset=False, keeps_rest=False)
+    if not shared or not rest or statement.guards or reduced.intersection(variables(*part.subscripts, *part.bounds)):
+        return None, statement.value
+    return replace(part, value=reduce(add, shared)), reduce(add, rest)
 
 
 def _as_map(factor: Expr, indices: list[Index], statement: Statement, draft: Draft) -> Statement:

@@ -1,6 +1,7 @@
-"""The slope of a minimum or maximum along each of its terms, with the helper tensors that it takes to know it.
+"""The slope of a minimum, maximum or logsumexp along each of its terms, with the helper tensors that it takes.
 
-Y(i) max=! X(i + k)   ->   1 / Y_ties(i) where X(i + k) == Y(i)
+Y(i) max=! X(i + k)         ->   1 / Y_ties(i) where X(i + k) == Y(i)
+Y(i) logsumexp=! X(i + k)   ->   exp(X(i + k) - Y(i)) where X(i + k) != -inf
 """
 
 from __future__ import annotations
@@ -11,9 +12,11 @@ from dataclasses import dataclass, replace
 from tcdsl.arith.logic import any_of
 from tcdsl.ir.tensor import build
 from tcdsl.ir.tensor.build import ONE, ZERO
-from tcdsl.ir.tensor.nodes import Const, Expr, Padded, Read, Reduction, Select, Unary
+from tcdsl.ir.tensor.nodes import Const, Expr, Padded, Read, Reduction, Select, Statement, Unary
 from tcdsl.ir.types import Type, promote
+from tcdsl.transforms.autodiff.arithmetic import multiply
 from tcdsl.transforms.autodiff.draft import Draft
+from tcdsl.transforms.autodiff.rules import Guarded
 from tcdsl.transforms.autodiff.steps import Step, write_step
 
 
@@ -40,8 +43,7 @@ class Ties:
 def count_ties(step: Step, draft: Draft) -> Ties:
     statement = step.statement
     tensor = draft.tensors[statement.target]
-    type = statement.value.type if _is_stored(statement.value) else statement.value.type.arithmetic
-    best = _result_in(promote(type, tensor.type), step, draft)
+    best = exact_result(step, draft)
     ties = Ties(draft, best, draft.declare(f"{tensor.name}_ties", Type.INT32, tensor.shape))
     if step.onto:
         whole = draft.everywhere(ties.count, statement.subscripts)
@@ -50,6 +52,23 @@ def count_ties(step: Step, draft: Draft) -> Ties:
     tied = build.select(ties.is_tied(statement.value, statement.subscripts), ONE, ZERO)
     draft.statements.append(replace(statement, target=ties.count, reduction=Reduction.SUM, value=tied))
     return ties
+
+
+def weighted(seed: Expr, term: Expr, total: Expr) -> Guarded:
+    """`seed` times the share that `term` has in the logsumexp `total`."""
+    return Guarded((counts(term),), multiply(seed, build.call("exp", build.binary("-", term, total))))
+
+
+def counts(term: Expr) -> Expr:
+    """Whether it adds something to a logsumexp."""
+    return build.binary("!=", term, build.unary("-", build.const(math.inf)))
+
+
+def exact_type(statement: Statement, stored_as: Type) -> Type:
+    """The type that holds the result of a minimum, maximum or logsumexp without rounding it again."""
+    value = statement.value
+    is_picked = statement.reduction is not Reduction.LOGSUMEXP and _is_stored(value)
+    return promote(value.type if is_picked else value.type.arithmetic, stored_as)
 
 
 def _is_stored(value: Expr) -> bool:
@@ -72,14 +91,15 @@ def _fits(part: Expr, whole: Expr) -> bool:
     return part.type.is_weak or part.type is whole.type
 
 
-def _result_in(type: Type, step: Step, draft: Draft) -> str:
-    """A tensor of this type with the step's result."""
+def exact_result(step: Step, draft: Draft) -> str:
+    """A tensor of the `exact_type` with the step's result."""
     tensor = draft.tensors[step.statement.target]
+    type = exact_type(step.statement, tensor.type)
     if type is tensor.type:
         return tensor.name
     exact = draft.declare(f"{tensor.name}_exact", type, tensor.shape)
     unrounded_step = replace(step, statement=replace(step.statement, target=exact))
-    # Rounding keeps the order of values, so the rounded extreme needs no reduction of its own.
+    # The rounded result then needs no reduction of its own.
     own = [at for at, statement in enumerate(draft.statements) if statement.target == tensor.name]
     draft.statements, later = draft.statements[: own[0]], draft.statements[own[-1] + 1 :]
     write_step(unrounded_step, draft)

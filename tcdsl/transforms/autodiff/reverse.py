@@ -18,9 +18,9 @@ from tcdsl.transforms.autodiff.activity import varying_tensors
 from tcdsl.transforms.autodiff.adjoint import adjoints
 from tcdsl.transforms.autodiff.arithmetic import multiply
 from tcdsl.transforms.autodiff.draft import Draft
-from tcdsl.transforms.autodiff.invariants import invariant_factors
+from tcdsl.transforms.autodiff.invariants import invariant_factors, invariant_terms
 from tcdsl.transforms.autodiff.products import other_factors
-from tcdsl.transforms.autodiff.reductions import count_ties
+from tcdsl.transforms.autodiff.reductions import count_ties, counts, exact_result, weighted
 from tcdsl.transforms.autodiff.rules import Guarded
 from tcdsl.transforms.autodiff.steps import Step, is_pointwise, write_steps
 
@@ -81,6 +81,9 @@ class _Sweep:
             self.gradients[statement.target] = self._gradient(statement.target)
         if statement.target not in self.gradients:
             return
+        if statement.reduction is Reduction.LOGSUMEXP:
+            self._visit_logsumexp(step, self.gradients[statement.target])
+            return
         seed = self._seed_of_terms(step, self.gradients[statement.target])
         factors = invariant_factors(statement, self.varying, draft)
         self.varying.update(factor.target for factor in factors)
@@ -93,6 +96,23 @@ class _Sweep:
             self.send(read.tensor, statement, Guarded(tuple(guards), term), at)
         for factor in factors:
             self.visit(Step(factor))
+
+    def _visit_logsumexp(self, step: Step, gradient: str) -> None:
+        statement, draft = step.statement, self.draft
+        result = exact_result(step, draft)
+        if step.onto:
+            whole = draft.everywhere(statement.target, statement.subscripts)
+            at = (draft.read(name, whole.subscripts) for name in (gradient, step.onto, result))
+            self.send(step.onto, whole, weighted(*at))
+        seed, total = (draft.read(name, statement.subscripts) for name in (gradient, result))
+        shared, rest = (None, statement.value) if step.onto else invariant_terms(statement)
+        self._share_out(replace(statement, value=rest), weighted(seed, statement.value, total))
+        if shared:
+            self._share_out(shared, Guarded((counts(total),), seed))
+
+    def _share_out(self, statement: Statement, seed: Guarded) -> None:
+        for read, share in adjoints(statement.value, seed, self.varying, self.draft, statement.span):
+            self.send(read.tensor, statement, share, read.subscripts)
 
     def _gradient(self, name: str) -> str:
         """The tensor that holds a version's whole gradient. A mere copy of another is not made."""

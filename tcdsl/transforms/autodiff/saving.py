@@ -16,6 +16,8 @@ from tcdsl.transforms.autodiff.reverse import write_gradients
 from tcdsl.transforms.autodiff.source import derived_source
 from tcdsl.transforms.autodiff.steps import is_pointwise
 
+_ROUNDING = (Reduction.SUM, Reduction.PRODUCT, Reduction.LOGSUMEXP)  # the order of their terms shows in the result
+
 
 class Tape:
     def __init__(self, primal: Def, wrt: Sequence[str], of: Sequence[str]) -> None:
@@ -62,7 +64,7 @@ class Tape:
             could_be_static = tensor.type.is_integer and not tensor.shape
             if name in wanted and not could_be_static and not (drifts and reduction in (Reduction.MIN, Reduction.MAX)):
                 available.add(name)
-            elif drifts or (tensor.type.is_float and reduction in (Reduction.SUM, Reduction.PRODUCT)):
+            elif drifts or (tensor.type.is_float and reduction in _ROUNDING):
                 drifting.add(name)
         return available
 

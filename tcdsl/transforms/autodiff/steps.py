@@ -132,6 +132,8 @@ def _pointwise_update(statement: Statement, previous: str, draft: Draft) -> Stat
             after = build.binary(statement.reduction.value, before, after)
         case Reduction.MIN | Reduction.MAX:
             after = build.call(statement.reduction.value, before, after)
+        case Reduction.LOGSUMEXP:
+            after = build.call("logaddexp", before, after)
     sizes = dict(zip(statement.subscripts, draft.tensors[previous].shape, strict=True))
     indices = tuple(Index(index.name, ZERO, sizes[Var(index.name)]) for index in statement.indices)
     facts = draft.facts.over(indices)
