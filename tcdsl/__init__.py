@@ -26,6 +26,7 @@ from tcdsl.errors import (
     LimitError,
     ShapeError,
     SourceError,
+    SourceWarning,
 )
 from tcdsl.runtime.device.array import DeviceArray as _DeviceArray
 from tcdsl.runtime.threads import get_num_threads, set_num_threads
@@ -50,6 +51,7 @@ __all__ = [
     "RecompileWarning",
     "ShapeError",
     "SourceError",
+    "SourceWarning",
     "Spec",
     "autotune",
     "compile",

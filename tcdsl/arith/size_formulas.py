@@ -14,7 +14,8 @@ from collections.abc import Iterator, Mapping
 
 from tcdsl.arith.extents import Extent, Size, is_nonnegative, least, maximum, minimum, most, product
 from tcdsl.arith.overflow import may_wrap
-from tcdsl.arith.sizes import MAX_BYTES, all_tensors, evaluate, static_divisors
+from tcdsl.arith.sizes import MAX_BYTES, all_tensors, evaluate, sizes_to_solve, static_divisors
+from tcdsl.ir.tensor.bodies import in_their_loops, loops_in, over_all_turns
 from tcdsl.ir.tensor.nodes import (
     COMPARISONS,
     Binary,
@@ -62,6 +63,11 @@ def size_margins(definition: Def, sizes: Sizes) -> list[Extent]:
     for tensor in all_tensors(definition):
         shape = [formula.value(dim) for dim in tensor.shape]
         found += [*shape, MAX_BYTES // tensor.type.bytes - product(maximum(extent, 1) for extent in shape)]
+    found += [is_true("!=", formula.value(size.factor), 0) - 1 for size in sizes_to_solve(definition)]
+    for loop in loops_in(definition.body):
+        for bound in (loop.index.start, loop.index.stop):
+            if is_size_formula(bound, sizes):
+                formula.value(bound)
     found += [zero_divisor * -1 for zero_divisor in formula.zero_divisors]
     # A kernel works out its ranges in 64 bits, and its caller the memory for them in Python's integers.
     for bound in (bound for statement in definition.statements for bound in statement.bounds):
@@ -81,14 +87,16 @@ def unsupported_sizes(definition: Def) -> dict[str, Expr]:
         for node in walk(root)
         if not _is_plain(node) or (node is root and may_wrap(root))
         for name in variables(node)
+        if name in names
     }
 
 
 def _size_formulas(definition: Def, names: set[str]) -> Iterator[Expr]:
     yield from (dim for tensor in all_tensors(definition) for dim in tensor.shape)
     yield from (requirement.condition for requirement in definition.requirements)
-    bounds = (bound for statement in definition.statements for bound in statement.bounds)
-    yield from (bound for bound in bounds if is_size_formula(bound, names))
+    for statement, loops in in_their_loops(definition.body):
+        known = names | {loop.index.name for loop in loops}
+        yield from (bound for bound in over_all_turns(statement, loops).bounds if is_size_formula(bound, known))
 
 
 def is_size_formula(expr: Expr, names: Mapping[str, Extent] | set[str]) -> bool:

@@ -54,6 +54,16 @@ def size_names(definition: Def) -> tuple[str, ...]:
     return tuple(name for name in variables(*dims) if name not in statics)
 
 
+def sizes_to_solve(definition: Def) -> list[SolvedSize]:
+    """The size names that never stand alone as a dimension of an input."""
+    alone = {dim for parameter in definition.parameters for dim in parameter.shape}
+    if alone.issuperset(map(Var, size_names(definition))):
+        return []
+    from tcdsl.arith.solved_sizes import solved_sizes  # a slow import, which most defs do without
+
+    return solved_sizes(definition.parameters)
+
+
 def updated_outputs(definition: Def) -> tuple[str, ...]:
     """The outputs whose first statement accumulates onto the caller's `out=` array."""
     first = {statement.target: statement for statement in reversed(definition.statements)}
@@ -88,12 +98,9 @@ def bind_sizes(definition: Def, shapes: Mapping[str, tuple[int, ...]], statics: 
                 _list_shapes(definition, shapes, dim.name),
                 f"every use of {dim.name} must agree: nothing is broadcast",
             )
-    if any(name not in sizes for name in size_names(definition)):
-        from tcdsl.arith.solved_sizes import solved_sizes
-
-        for size in solved_sizes(definition.parameters):
-            sizes[size.name] = _solve(size, tuple(map(int, shapes[size.parameter.name])), sizes)
-            origins[size.name] = f"{size.name} is {sizes[size.name]}, by dimension {size.axis} of {size.parameter.name}"
+    for size in sizes_to_solve(definition):
+        sizes[size.name] = _solve(size, tuple(map(int, shapes[size.parameter.name])), sizes)
+        origins[size.name] = f"{size.name} is {sizes[size.name]}, by dimension {size.axis} of {size.parameter.name}"
     _check_conditions(definition, sizes)
     for parameter, shape, axis in dims:
         dim = parameter.shape[axis]
@@ -235,6 +242,10 @@ def _check_conditions(definition: Def, sizes: Mapping[str, int]) -> None:
         if not evaluate(requirement.condition, sizes, requirement.span):
             note = _where(sizes, requirement.condition)
             raise ShapeError(requirement.message, requirement.span, note, requirement.hint)
+    for loop in loops_in(definition.body):
+        for bound in (loop.index.start, loop.index.stop):
+            if all(name in sizes for name in variables(bound)):
+                evaluate(bound, sizes, loop.span)
 
 
 def _check_divisors(definition: Def, sizes: Mapping[str, int]) -> None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tcdsl.arith.polynomials import linear
+from tcdsl.arith.polynomials import linear, polynomial
 from tcdsl.ir.tensor.nodes import Expr, Parameter, Var, variables
 from tcdsl.ir.types import Type
 
@@ -21,6 +21,11 @@ class SolvedSize(NamedTuple):
     axis: int
     factor: Expr
     rest: Expr
+
+    @property
+    def formula(self) -> Expr:
+        """The size, rounded down, where its own name stands for the length of the dimension."""
+        return ((polynomial(Var(self.name)) - polynomial(self.rest)) // polynomial(self.factor)).expr
 
 
 def solved_sizes(parameters: Sequence[Parameter]) -> list[SolvedSize]:

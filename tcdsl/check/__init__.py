@@ -6,7 +6,6 @@ check(parse(Source("f.tc", "def f(float(N) X) -> (Y) { Y(i) = X(i + 2) }")), "f"
 
 from __future__ import annotations
 
-import warnings
 import weakref
 
 from tcdsl.check.callgraph import resolve_bodies
@@ -14,17 +13,14 @@ from tcdsl.check.definition import check_definition
 from tcdsl.ir.tensor.nodes import Def
 from tcdsl.ir.types import Type
 from tcdsl.parser import syntax
+from tcdsl.support.errors import Caution, ExtentWarning, warn_of_source
 from tcdsl.support.stack import with_deep_stack
 
 __all__ = ["ExtentWarning", "check", "check_quietly"]
 
 
-class ExtentWarning(UserWarning):
-    """An index runs over dimensions that may differ, and stops at the shortest."""
-
-
 _bodies: weakref.WeakKeyDictionary[syntax.File, dict[str, syntax.Body]] = weakref.WeakKeyDictionary()
-_checked: weakref.WeakKeyDictionary[syntax.File, dict[tuple[str, Type], tuple[Def, list[str]]]] = (
+_checked: weakref.WeakKeyDictionary[syntax.File, dict[tuple[str, Type], tuple[Def, list[Caution]]]] = (
     weakref.WeakKeyDictionary()
 )
 
@@ -33,17 +29,16 @@ def check(file: syntax.File, name: str, num: Type = Type.NUM) -> Def:
     """The def `name`, with `num` as the type of that name. Only the generic check warns."""
     definition, cautions = check_quietly(file, name, num)
     if num is Type.NUM:
-        for caution in cautions:
-            warnings.warn(caution, ExtentWarning, stacklevel=2)
+        warn_of_source(cautions)
     return definition
 
 
-def check_quietly(file: syntax.File, name: str, num: Type) -> tuple[Def, list[str]]:
-    """The def, and the text of its warnings."""
+def check_quietly(file: syntax.File, name: str, num: Type) -> tuple[Def, list[Caution]]:
+    """The def, and its warnings."""
     return with_deep_stack(_check)(file, name, num)
 
 
-def _check(file: syntax.File, name: str, num: Type) -> tuple[Def, list[str]]:
+def _check(file: syntax.File, name: str, num: Type) -> tuple[Def, list[Caution]]:
     if file not in _bodies:
         _bodies[file] = resolve_bodies(file)
     done = _checked.setdefault(file, {})

@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from tcdsl.check.inline import Callees, FreshNames, inline_call
-from tcdsl.check.loops import close_loop, open_loop
+from tcdsl.check.loops import close_loop, open_loop, zeros_for
 from tcdsl.check.scope import Scope, ScopeEntry
 from tcdsl.check.signature import check_names, declare, declare_inputs
 from tcdsl.check.statements import check_assignment
@@ -26,13 +26,13 @@ from tcdsl.ir.tensor.verify import verify
 from tcdsl.ir.types import Type, promote
 from tcdsl.parser import syntax
 from tcdsl.parser.text import MAX_STATEMENTS, too_many_statements
-from tcdsl.support.errors import SourceError
+from tcdsl.support.errors import Caution, SourceError
 from tcdsl.support.spelling import closest
 
 
 def check_definition(
     file: syntax.File, definition: syntax.Def, body: syntax.Body, num: Type, callees: Callees
-) -> tuple[Def, list[str]]:
+) -> tuple[Def, list[Caution]]:
     """The def and its warnings."""
     generic = any(parameter.type is Type.NUM for parameter in definition.parameters)
     inputs = [parameter.type.given(num) for parameter in definition.parameters]
@@ -114,7 +114,8 @@ class _Pass:
         body = rename_body(body, {}, renamed) if renamed else body
         own = {entry.name for entry in entries} - {name for inner in loops_in(body) for name in inner.locals}
         locals = tuple(dict.fromkeys(each.target for each in statements_in(body) if each.target in own))
-        return (Loop(index, body, node.is_reversed, locals, self.scope.file.span(node)),)
+        loop = Loop(index, body, node.is_reversed, locals, self.scope.file.span(node))
+        return (*zeros_for(self.scope, loop, self.names), loop)
 
 
 def _check_once(

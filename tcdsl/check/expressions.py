@@ -24,6 +24,10 @@ _WRITTEN_OTHERWISE = {
     "sum": "sum in a statement of its own: S(i) +=! X(i, j)",
     "prod": "multiply in a statement of its own: P(i) *=! X(i, j)",
     "mean": "sum in a statement of its own, and divide by the size: M(i) +=! X(i, j) / X.1",
+    "logsumexp": "reduce in a statement of its own: S(i) logsumexp=! X(i, j)",
+    "argmax": "reduce in a statement of its own: P(i) argmax=! X(i, j)",
+    "argmin": "reduce in a statement of its own: P(i) argmin=! X(i, j)",
+    "cumsum": "sum in a statement of its own: S(i) +=! X(k) where i in 0:N, k in 0:i + 1",
     "relu": "write max(x, 0)",
     "clip": "write min(max(x, low), high)",
     "clamp": "write min(max(x, low), high)",
@@ -165,6 +169,8 @@ class Resolver:
         if entry is None or not self.scope.has_value(entry):
             self.scope.refuse_local(name)
             hint = f"write {name.name} in an earlier statement"
+            if name.name == self.target:
+                hint += f". For a recurrence, declare {name.name} with its sizes, and loop: for t in 0:T {{ ... }}"
             raise self.scope.error(name, f"{name.name} is read before it is written", hint)
         return entry
 

@@ -38,6 +38,7 @@ from tcdsl.ir.tensor.renaming import rename_body
 from tcdsl.ir.types import Type
 from tcdsl.parser import syntax
 from tcdsl.parser.text import MAX_LOOP_DEPTH, loops_too_deep
+from tcdsl.support.errors import SourceError
 from tcdsl.support.spelling import counted, did_you_mean
 
 Callees = Callable[[str, Type], Def]
@@ -209,17 +210,21 @@ class _Call:
                 )
 
     def _solve_sizes(self) -> None:
-        for name, parameter, axis, *parts in solved_sizes(self.callee.parameters):
+        for size in solved_sizes(self.callee.parameters):
+            name, parameter, axis = size.name, size.parameter, size.axis
             entry = self.scope.tensors[self.tensors[parameter.name]]
-            factor, rest = (polynomial(substitute(part, self.values)) for part in parts)
             message = (
-                f"dimension {axis} of {entry.name} is {brief(entry.shape[axis])}, which must give a size {name} "
-                f"to {self.callee.name}, where it is {brief(parameter.shape[axis])}"
+                f"dimension {axis} of {entry.name} is {brief(entry.shape[axis])}, but {parameter.name} of "
+                f"{self.callee.name} needs {brief(parameter.shape[axis])}, for just one {name} of 0 or more"
             )
-            if not factor.constant:
-                self.scope.require(build.binary("!=", factor.expr, build.ZERO), message, None, self.span)
-            value = self.values[name] = ((polynomial(entry.shape[axis]) - rest) // factor).expr
-            self.scope.require(build.binary(">=", value, build.ZERO), message, f"{name} must be 0 or more", self.span)
+            hint = "pass a tensor with a shape that fits"
+            factor = polynomial(substitute(size.factor, self.values))
+            if factor.constant == 0:
+                raise SourceError(message, self.span, hint=hint)
+            if factor.constant is None:
+                self.scope.require(build.binary("!=", factor.expr, build.ZERO), message, hint, self.span)
+            self.values[name] = normal_form(substitute(size.formula, {**self.values, name: entry.shape[axis]}))
+            self.scope.require(build.binary(">=", self.values[name], build.ZERO), message, hint, self.span)
 
     def _bind_scalar(self, parameter: Parameter, value: Expr, node: syntax.Node) -> None:
         scope, type, name = self.scope, parameter.type, f"{parameter.name} of {self.callee.name}"

@@ -6,10 +6,15 @@ for t in 0:T {   ->   `t` is known, like a size
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+
+from tcdsl.check.cautions import warn_of_countdown
 from tcdsl.check.expressions import Resolver
+from tcdsl.check.inline import FreshNames
 from tcdsl.check.positive import require_positive_statics
 from tcdsl.check.scope import OpenLoop, Scope, ScopeEntry
-from tcdsl.ir.tensor.nodes import Index
+from tcdsl.ir.tensor.build import ZERO, literal
+from tcdsl.ir.tensor.nodes import Index, Loop, Statement, Var, divisions, statements_in, variables
 from tcdsl.parser import syntax
 from tcdsl.support.spelling import did_you_mean
 
@@ -28,7 +33,13 @@ def open_loop(scope: Scope, node: syntax.Loop) -> Index:
         raise scope.error(use, f"there is no size or scalar named {unknown}", hint)
     scope.refuse_open(scope.file.span(node), *bounds)
     require_positive_statics(scope, bounds, (), resolver.spans)
+    # A call checks the divisors of the other bounds as it works them out.
+    varying = [bound for bound in bounds if not scope.turns.keys().isdisjoint(variables(bound))]
+    for division in divisions(*varying):
+        if division.type.is_integer and literal(division.right) in (None, 0):
+            scope.require_positive(division.right, "divides in a loop's bound", resolver.spans.get(division))
     index = Index(name, *bounds)
+    warn_of_countdown(scope, index, scope.file.span(node))
     scope.loops.append(OpenLoop(node, index, syntax.written_in(node.body)))
     return index
 
@@ -39,3 +50,16 @@ def close_loop(scope: Scope) -> list[ScopeEntry]:
     names = [name for name, entry in scope.tensors.items() if entry.depth > len(scope.loops)]
     scope.ended.update(dict.fromkeys(names, node))
     return [scope.tensors.pop(name) for name in names]
+
+
+def zeros_for(scope: Scope, loop: Loop, names: FreshNames) -> Iterator[Statement]:
+    """For each tensor that the loop reads, and that is still only declared after it, a statement that clears it."""
+    for name in sorted({name for statement in statements_in(loop.body) for name in statement.tensors_read}):
+        entry = scope.tensors.get(name)
+        if entry and not scope.has_value(entry):
+            assert loop.span is not None
+            scope.refuse_open(loop.span, *entry.shape)
+            indices = tuple(Index(names.index(f"i{axis}"), ZERO, size) for axis, size in enumerate(entry.shape))
+            yield Statement(
+                name, tuple(Var(index.name) for index in indices), None, False, indices, (), ZERO, loop.span
+            )

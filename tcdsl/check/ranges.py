@@ -22,7 +22,7 @@ from tcdsl.ir.tensor.excerpts import brief
 from tcdsl.ir.tensor.nodes import Binary, Expr, Index, Padded, Var, divisions, in_nesting_order, variables
 from tcdsl.ir.types import Type
 from tcdsl.parser import syntax
-from tcdsl.support.errors import SourceError, Span, render
+from tcdsl.support.errors import ExtentWarning, SourceError, Span
 from tcdsl.support.spelling import did_you_mean
 
 
@@ -33,6 +33,7 @@ class Problem:
     left: Collection[str]  # the indices in the left subscripts
     first_write: bool
     uses: Sequence[Use]
+    spare_uses: Sequence[Use]  # they count only where no other does
     spans: Mapping[Expr, Span]
 
 
@@ -63,7 +64,7 @@ class _Inference:
     def run(self) -> tuple[Index, ...]:
         self._release_given()
         while len(self.solved) < len(self.problem.indices):
-            limits = self._round()
+            limits = self._round(self.problem.uses) or self._round(self.problem.spare_uses)
             if not limits:
                 raise self._stuck()
             self.solved.update({name: self._intersect(name, found) for name, found in limits.items()})
@@ -79,10 +80,10 @@ class _Inference:
         ]:
             self.solved.update({name: self.problem.given[name] for name in ready})
 
-    def _round(self) -> dict[str, list[_Limit]]:
+    def _round(self, uses: Sequence[Use]) -> dict[str, list[_Limit]]:
         plain: defaultdict[str, list[_Limit]] = defaultdict(list)
         padded: defaultdict[str, list[_Limit]] = defaultdict(list)
-        for use in self.problem.uses:
+        for use in uses:
             match [name for name in use.indices if name not in self.solved]:
                 case [name] if name not in self.problem.given:
                     if limit := self._limit(use, name):
@@ -208,7 +209,7 @@ class _Inference:
             listed = " and ".join(f"{brief(limit.stop)} in {limit.use.read.tensor}" for limit in found[:4])
             message = f"{name} has the extent {listed}; the smaller wins"
             hint = f"give the dimensions one size name, or give {name} a range with `where`"
-            self.scope.warnings.append(render(message, self._span(found[1]), hint=hint))
+            self.scope.warn(message, self._span(found[1]), hint, ExtentWarning)
 
     def _stuck(self) -> SourceError:
         problem = self.problem

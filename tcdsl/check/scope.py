@@ -14,7 +14,7 @@ from tcdsl.ir.tensor.nodes import Const, Expr, Index, Reduction, Requirement, Va
 from tcdsl.ir.types import Type
 from tcdsl.parser import syntax
 from tcdsl.parser.text import MAX_RANK, rank_too_high
-from tcdsl.support.errors import SourceError, Span
+from tcdsl.support.errors import Caution, SourceError, SourceWarning, Span, render
 
 
 @dataclass
@@ -55,7 +55,7 @@ class Scope:
     input_sizes: set[str] = field(default_factory=set)
     positive: set[str] = field(default_factory=set)
     requirements: dict[Expr, Requirement] = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)
+    warnings: list[Caution] = field(default_factory=list)
     retyped: bool = False  # a tensor's type has grown since its first statement
     loops: list[OpenLoop] = field(default_factory=list)  # the outermost first
     ended: dict[str, syntax.Loop] = field(default_factory=dict)  # the locals of loops that are over
@@ -74,6 +74,9 @@ class Scope:
 
     def error(self, node: syntax.Node, message: str, hint: str | None = None) -> SourceError:
         return SourceError(message, self.file.span(node), hint=hint)
+
+    def warn(self, message: str, span: Span | None, hint: str, kind: type[SourceWarning] = SourceWarning) -> None:
+        self.warnings.append((kind.__name__, render(message, span, hint=hint)))
 
     def describe(self, name: str) -> str | None:
         """What `name` is, or None if it is free."""
@@ -139,28 +142,25 @@ class Scope:
 
     def has_value(self, entry: ScopeEntry) -> bool:
         """Whether it may be read. One that a loop carries starts as zeros."""
-        if entry.is_input or entry.written:
-            return True
-        return self.is_carried(entry) and entry.name in self.loops[entry.depth].written
+        return entry.is_input or entry.written or self.is_carried(entry)
 
     def refuse_local(self, name: syntax.Name) -> None:
         """Raise if `name`, which has no value here, is a local of a loop that is over or that writes it later."""
         text = name.name
-        carry = "or write it there" if text not in self.outputs else "or write it before the loop"
-        for loop in reversed(self.loops):
+        for loop in self.loops[::-1] if text not in self.tensors else ():
             if text in loop.written:
                 raise SourceError(
                     f"{text} is read before it is written",
                     self.file.span(name),
                     f"{text} is local to the loop over {loop.index.name}, so it is new in each turn",
-                    f"to carry {text} from one turn to the next, declare it before the loop, {carry}",
+                    f"to carry {text} from one turn to the next, declare or write it before the loop",
                 )
-        if node := self.ended.get(text):
+        if text not in self.tensors and (node := self.ended.get(text)):
             raise SourceError(
                 f"{text} is unknown after the loop over {node.variable.name}",
                 self.file.span(name),
                 f"it is local to that loop, which starts on line {self.file.span(node).line}",
-                f"to keep {text}, declare it before the loop, {carry}",
+                f"to keep {text}, declare or write it before the loop",
             )
 
     def stored_as(self, name: str) -> str:

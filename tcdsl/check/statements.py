@@ -5,13 +5,14 @@ Y(i) +=! X(i + k) * W(k)   ->   i in 0:N - K + 1, k in 0:K, and Y is float32 wit
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from tcdsl.arith.polynomials import polynomial
+from tcdsl.check.cautions import warn_of_recurrence
 from tcdsl.check.expressions import Resolver, describe_type
 from tcdsl.check.positive import require_positive_statics
-from tcdsl.check.protection import counted_uses
+from tcdsl.check.protection import Use, counted_uses
 from tcdsl.check.ranges import Problem, infer_ranges
 from tcdsl.check.scope import Scope, ScopeEntry
 from tcdsl.check.writers import prove_one_writer
@@ -83,11 +84,11 @@ class _Assignment:
         roots = [written, self.value, *self.guards, *self.exists, *self.bounds]
         require_positive_statics(scope, roots, indices, spans)
         guarded = [*(self.subscripts if self.first_write else [written]), self.value]
-        # A subscript with an index whose range is read from data says nothing about the others.
-        ragged = self._ragged_indices()
-        uses = counted_uses(self.guards, guarded, [*self.exists, *self.bounds], indices)
-        uses = [use for use in uses if use.indices.isdisjoint(ragged)]
-        ranges = infer_ranges(scope, Problem(indices, self.given, self.left, self.first_write, uses, spans))
+        uses = self._uses(guarded, indices)
+        # `k <= t` caps k as a size would. If nothing else gives k a range, it is read as `k <= i` is.
+        with_turns = self._uses(guarded, [*indices, *scope.turns]) if scope.loops else []
+        spare = [use for use in with_turns if isinstance(use.subscript, Var) and use.subscript.name in indices]
+        ranges = infer_ranges(scope, Problem(indices, self.given, self.left, self.first_write, uses, spare, spans))
 
         statement = Statement(
             self.name,
@@ -108,14 +109,17 @@ class _Assignment:
             scope.refuse_open(self.span, *roots)
             statement = rename_statement(statement, {name: scope.sizes[name] for name in opened})
         self._check_writers(statement)
+        warn_of_recurrence(scope, statement)
         return statement
 
-    def _ragged_indices(self) -> set[str]:
+    def _uses(self, guarded: Sequence[Expr], indices: Collection[str]) -> list[Use]:
+        """A subscript with an index whose range is read from data says nothing about the others."""
         ragged: set[str] = set()
         for index in in_nesting_order(self.given.values()):
             if reads(index.start, index.stop) or not ragged.isdisjoint(variables(index.start, index.stop)):
                 ragged.add(index.name)
-        return ragged
+        uses = counted_uses(self.guards, guarded, [*self.exists, *self.bounds], indices)
+        return [use for use in uses if use.indices.isdisjoint(ragged)]
 
     def _check_writers(self, statement: Statement) -> None:
         name, op = self.name, self.node.op
@@ -161,8 +165,9 @@ class _Assignment:
             subscripts = [
                 subscript for read in reads(self.value, *self.guards, *self.bounds) for subscript in read.subscripts
             ]
-            for name in indices.keys() - {*self.given, *self.left, *variables(*subscripts)}:
-                self.scope.refuse_local(indices[name])
+            for name in indices:
+                if name not in (*self.given, *self.left, *variables(*subscripts)):
+                    self.scope.refuse_local(indices[name])
         for name, clause in self.range_nodes.items():
             if name not in indices:
                 spelling = did_you_mean(name, [index for index in indices if index not in self.given])
@@ -218,7 +223,9 @@ class _Assignment:
         name = self._index_name(subscript)
         hint = f"declare {self.name} with its sizes, as in float(N, M) {self.name}"
         if name is None:
-            if isinstance(subscript, Var):
+            if not self.scope.turns.keys().isdisjoint(variables(subscript)):
+                hint = f"{hint}, before the loop"
+            elif isinstance(subscript, Var):
                 hint = f"{subscript.name} is {self.scope.describe(subscript.name)}: rename the index, or {hint}"
             raise self.scope.error(node, f"only a bare index can give {self.name} its shape", hint)
         if name in self.given:

@@ -18,7 +18,7 @@ from tcdsl.arith.polynomials import Polynomial, polynomial
 from tcdsl.arith.symbolic_intervals import ends
 from tcdsl.check.scope import Scope
 from tcdsl.ir.tensor import build
-from tcdsl.ir.tensor.nodes import Binary, Expr, Statement, Unary, Var, reads, variables, walk
+from tcdsl.ir.tensor.nodes import Binary, Expr, Index, Statement, Unary, Var, reads, variables, walk
 from tcdsl.ir.types import Type
 from tcdsl.support.errors import SourceError
 
@@ -39,7 +39,8 @@ def prove_one_writer(scope: Scope, statement: Statement, hint: str) -> None:
         if condition is None or reads(condition):
             note = f"the left subscripts do not determine {undetermined}"
             raise SourceError(message, statement.span, note, hint)
-        empty = [build.binary("<=", i.stop, i.start) for i in statement.indices if not proof.varies(i.start, i.stop)]
+        fixed = [i for i in statement.indices if not proof.varies(i.start, i.stop) and not reads(i.start, i.stop)]
+        empty = [build.binary("<=", index.stop, index.start) for index in fixed]
         scope.require(_join("||", [condition, *empty]), message, hint, statement.span)
 
 
@@ -84,6 +85,12 @@ class _Proof:
             if width is not None and self.facts.nonnegative(-width):
                 self.known.add(variable)
                 return True
+        for value, bits in self._shifted():
+            for index in self.indices:
+                is_alone = polynomial(Var(index.name)) in (value, -value)
+                if index.name in self.unknown and is_alone and _is_within(index, bits):
+                    self.known.add(Var(index.name))
+                    return True
         return self._eliminate()
 
     def conditional_step(self) -> Expr | None:
@@ -98,13 +105,16 @@ class _Proof:
             if width is not None and divisor.constant is None and not self.varies(divisor.expr):
                 self.values.append(numerator)
                 return build.binary("<", width.expr, divisor.expr)
+        for value, bits in self._shifted():
+            if value not in self.values and (width := self._width(value)) is not None:
+                self.values.append(value)
+                return build.binary("<", width.expr, build.const(2 ** min(bits, 62)))
+        return None
+
+    def _shifted(self) -> Iterator[tuple[Polynomial, int]]:
         for atom in [atom for value in self.values for atom in value.atoms if atom in self.known]:
             if atom.type.is_integer and not atom.type.is_weak and (unshifted := self._unshifted(atom)):
-                value, bits = unshifted
-                if value not in self.values and (width := self._width(value)) is not None:
-                    self.values.append(value)
-                    return build.binary("<", width.expr, build.const(2 ** min(bits, 62)))
-        return None
+                yield unshifted
 
     def _unshifted(self, total: Expr) -> tuple[Polynomial, int] | None:
         """A sum of indices and known data, less the data; and the bits at which it wraps around."""
@@ -196,6 +206,12 @@ class _Proof:
                 ]
                 self.values += [row for row in rows if row not in self.values]
         return True
+
+
+def _is_within(index: Index, bits: int) -> bool:
+    """Whether a range from data has at most 2^bits values, by the type of its bounds."""
+    start, stop = index.start, index.stop
+    return bool(reads(start, stop)) and stop.type.bits <= bits and (start is build.ZERO or start.type is stop.type)
 
 
 def _orders(terms: _Terms) -> Iterable[Sequence[Expr]]:

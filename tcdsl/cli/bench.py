@@ -6,6 +6,7 @@ tcdsl bench conv conv2d --size N=8,C=64,IY=56,IX=56,M=64,KY=3,KX=3,pad=1
 from __future__ import annotations
 
 import argparse
+import contextlib
 import time
 from collections.abc import Mapping
 
@@ -19,6 +20,7 @@ from tcdsl.ir.tensor.nodes import Parameter, Tensor
 from tcdsl.ir.types import Type
 from tcdsl.runtime.arrays import allocator, dense_strides
 from tcdsl.runtime.threads import get_num_threads
+from tcdsl.support.errors import BoundsError, DivisionError
 from tcdsl.support.spelling import counted, listed
 
 # Why a rate can pass its peak.
@@ -34,23 +36,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     from tcdsl.tuning import measure
     from tcdsl.tuning.flops import count_flops
+    from tcdsl.tuning.offsets import made_up_offsets
 
     sized = options.open_sized(arguments)
     function, definition, sizes = sized.function, sized.definition, sized.sizes
     check_sizes(definition, sizes)  # compiling for run-time sizes does not
     random = np.random.default_rng(0)
     arrays = {p.name: _sample(p, sizes, random) for p in definition.parameters if not p.static}
-    inputs = [
-        arrays.get(p.name, sizes.get(p.name)) for p in definition.parameters if not p.static or p.name in sized.dynamic
-    ]
+    passed = [p.name for p in definition.parameters if not p.static or p.name in sized.dynamic]
     outputs = tuple(_zeros(definition.tensors[name], sizes) for name in definition.outputs)
 
     start = time.perf_counter()
     kernel = compile(function, *sized.specs)
     compiling = time.perf_counter() - start
+    if offsets := made_up_offsets(definition, sizes):
+        with contextlib.suppress(BoundsError, DivisionError):  # the def asks more of them than that they rise
+            kernel(*[offsets.get(name, arrays.get(name, sizes.get(name))) for name in passed], out=outputs)
+            arrays |= offsets
+    inputs = [arrays.get(name, sizes.get(name)) for name in passed]
     seconds = measure.best_time(lambda: kernel(*inputs, out=outputs))
 
-    flops = count_flops(definition, sizes) / seconds
+    flops = count_flops(definition, sizes, arrays) / seconds
     traffic = sum(array.nbytes for array in (*arrays.values(), *outputs)) / seconds
     type = max((t.type for t in definition.tensors.values()), key=lambda t: (t.is_float, t.bits))
     threads = get_num_threads()

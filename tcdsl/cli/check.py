@@ -9,13 +9,15 @@ import argparse
 from collections.abc import Iterator, Mapping
 
 from tcdsl.api.function import Function, routine_of
+from tcdsl.arith.size_formulas import is_size_formula
 from tcdsl.arith.sizes import evaluate, size_names
 from tcdsl.cli import options
+from tcdsl.ir.tensor.bodies import loops_in
 from tcdsl.ir.tensor.excerpts import brief
-from tcdsl.ir.tensor.nodes import Const, Def, Expr, Statement, substitute, variables
+from tcdsl.ir.tensor.nodes import Body, Const, Def, Expr, Statement, statements_in, substitute, variables
 from tcdsl.ir.tensor.printer import print_expr
 from tcdsl.ir.types import Type
-from tcdsl.support.errors import ArgumentError
+from tcdsl.support.errors import ArgumentError, Span
 from tcdsl.support.spelling import counted
 from tcdsl.support.stack import with_deep_stack
 
@@ -57,15 +59,32 @@ def _describe(definition: Def, sizes: Mapping[str, int]) -> Iterator[str]:
     for role, type, shape, name in rows:
         dims = f"({', '.join(_formula(dim, sizes) for dim in shape)})" if shape else ""
         yield f"  {role:10}" + _code(f"{type.value}{dims} {name}")
-    for statement in definition.statements:
-        yield from _ranges(statement, sizes)
+    yield from _body(definition.body, sizes)
+
+
+def _body(body: Body, sizes: Mapping[str, int]) -> Iterator[str]:
+    for item in body:
+        if isinstance(item, Statement):
+            yield from _ranges(item, sizes)
+            continue
+        turns = ":".join(_formula(bound, sizes) for bound in (item.index.start, item.index.stop))
+        head = _code(f"for {item.index.name} in {f'reversed({turns})' if item.is_reversed else turns}")
+        written = dict.fromkeys(statement.target for statement in statements_in(item.body))
+        local = {name for loop in loops_in((item,)) for name in loop.locals}
+        roles = {"carries": [name for name in written if name not in local], "local": item.locals}
+        note = "; ".join(f"{role} {', '.join(names)}" for role, names in roles.items() if names)
+        yield f"  {_line(item.span)}{head}" + (f" ({note})" if note else "")
+        yield from (f"  {line}" for line in _body(item.body, sizes))
+
+
+def _line(span: Span | None) -> str:
+    return f"line {span.line}: " if span else ""
 
 
 def _ranges(statement: Statement, sizes: Mapping[str, int]) -> Iterator[str]:
-    line = f"line {statement.span.line}: " if statement.span else ""
     left = f"({', '.join(map(brief, statement.subscripts))})" if statement.subscripts else ""
     op = f"{statement.reduction.value}={'!' * statement.reset}" if statement.reduction else "="
-    yield f"  {line}" + _code(f"{statement.target}{left} {op} {brief(statement.value)}")
+    yield f"  {_line(statement.span)}" + _code(f"{statement.target}{left} {op} {brief(statement.value)}")
     kept = variables(*statement.subscripts)
     for index in statement.indices:
         start, stop = (_formula(bound, sizes) for bound in (index.start, index.stop))
@@ -81,7 +100,7 @@ def _code(text: str) -> str:
 
 
 def _formula(expr: Expr, sizes: Mapping[str, int]) -> str:
-    if sizes and all(name in sizes for name in variables(expr)):
+    if sizes and is_size_formula(expr, sizes):
         return str(evaluate(expr, sizes))
     return print_expr(substitute(expr, {name: Const(size, Type.INDEX) for name, size in sizes.items()}))
 

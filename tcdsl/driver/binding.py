@@ -10,7 +10,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tcdsl.arith.extents import Extent, Size
+from tcdsl.arith.extents import Extent, Size, Symbol, size_of
+from tcdsl.arith.size_formulas import extent_of
+from tcdsl.arith.sizes import sizes_to_solve
 from tcdsl.driver.bound import BoundCall
 from tcdsl.driver.prepared import PreparedCall
 from tcdsl.driver.symbols import dense_extents
@@ -73,9 +75,11 @@ def _matcher(prepared: PreparedCall, work: Extent) -> Callable[..., Any]:
                 steps.append((f"{size}_step", stride, " and ".join([f"{size} > 1", *shape])))
     tests = [*scalars, *lengths, *steps]
     for symbol in signature.symbols:
-        given, _, matters = test = next(t for t in tests if isinstance(t[1], Size) and t[1].expr is symbol)
-        tests.remove(test)
-        text.add(f"s{symbol.number} = {given} if {matters} else 0")
+        if test := next((t for t in tests if isinstance(t[1], Size) and t[1].expr is symbol), None):
+            tests.remove(test)
+            text.add(f"s{symbol.number} = {test[0]} if {test[2]} else 0")
+        else:
+            _solve(text, symbol, prepared)
         text.add(f"if not {symbol.least} <= s{symbol.number} <= {symbol.most}: return None")
     for given, extent, matters in tests:
         text.add(f"if {given} != {text.value(extent)} and {matters}: return None")
@@ -88,6 +92,15 @@ def _matcher(prepared: PreparedCall, work: Extent) -> Callable[..., Any]:
     symbols = listed(f"s{symbol.number}" for symbol in signature.symbols)
     text.add(f"return {symbols}, [{', '.join(outputs)}], {text.value(work)}")
     return text.function(dense_strides=dense_strides, dtypes=[dtype for _, _, dtype in prepared.layouts])
+
+
+def _solve(text: FunctionText, symbol: Symbol, prepared: PreparedCall) -> None:
+    """For a size that never stands alone. Its dimension is tested with the others, and so is any remainder."""
+    definition, sizes = prepared.definition, dict(prepared.signature.sizes)
+    size = next(size for size in sizes_to_solve(definition) if sizes[size.name] == size_of(symbol))
+    factor, rest = (text.value(extent_of(part, sizes)) for part in (size.factor, size.rest))
+    length = f"x{definition.parameters.index(size.parameter)}_{size.axis}"
+    text.add(f"s{symbol.number} = ({length} - {rest}) // ({factor} or 1)")
 
 
 def _may_change_order(shape: Sequence[Extent], strides: Sequence[Extent], dense: Sequence[Extent]) -> bool:

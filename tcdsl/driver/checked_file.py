@@ -7,7 +7,6 @@ file.generic("f"), file.bound("f", Type.INT8)   ->  the Def with `num` unbound, 
 from __future__ import annotations
 
 import json
-import warnings
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -18,7 +17,7 @@ from tcdsl.parser import parse, without_mark
 from tcdsl.runtime import disk_cache
 from tcdsl.runtime.forks import compiler_entry
 from tcdsl.runtime.store import digest
-from tcdsl.support.errors import Source
+from tcdsl.support.errors import Caution, Source, warn_of_source
 
 if TYPE_CHECKING:
     from tcdsl.parser import syntax
@@ -30,7 +29,7 @@ class CheckedFile:
         self.source = source
         self.key = digest(source.name, source.text)  # warnings quote the name
         self._syntax: syntax.File | None = None
-        self._checked: dict[tuple[str, Type], tuple[Def, list[str]]] = {}
+        self._checked: dict[tuple[str, Type], tuple[Def, list[Caution]]] = {}
         self._outline: dict[str, tuple[str, list[str]]] = disk_cache.remembered_data(
             ("outline", self.key),
             lambda: {name: (item.span.text, list(_callees(item))) for name, item in self._parsed().defs.items()},
@@ -60,18 +59,15 @@ class CheckedFile:
 
     def warn(self, name: str) -> None:
         """Check a def, and say what is doubtful in it."""
-        for caution in self._entry(name, Type.NUM)[1]:
-            from tcdsl.check import ExtentWarning
+        warn_of_source(self._entry(name, Type.NUM)[1])
 
-            warnings.warn(caution, ExtentWarning, stacklevel=1)
-
-    def _entry(self, name: str, num: Type) -> tuple[Def, list[str]]:
+    def _entry(self, name: str, num: Type) -> tuple[Def, list[Caution]]:
         if (name, num) not in self._checked:
             self._checked.setdefault((name, num), self._recall_or_check(name, num))
         return self._checked[name, num]
 
     @compiler_entry
-    def _recall_or_check(self, name: str, num: Type) -> tuple[Def, list[str]]:
+    def _recall_or_check(self, name: str, num: Type) -> tuple[Def, list[Caution]]:
         key = "def", self.key, name, num.value
         if payload := disk_cache.recall(key):
             rows, cautions = json.loads(payload)

@@ -15,13 +15,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
+from tcdsl.arith.sizes import sizes_to_solve
 from tcdsl.driver.bound import BoundCall, Call
 from tcdsl.driver.origin import Origin
 from tcdsl.driver.prepared import Prepare
-from tcdsl.driver.signature import CallSignature, Layouts, size_places
+from tcdsl.driver.signature import CallSignature, Layouts, size_places, size_solver
 from tcdsl.driver.tuned import TunedSizes, find_record, tuned_sizes
 from tcdsl.runtime.forks import compiler_entry
 from tcdsl.runtime.formulas import FunctionText, listed
+from tcdsl.support.errors import Error
 from tcdsl.support.lru import Lru
 
 if TYPE_CHECKING:
@@ -176,12 +178,13 @@ class Chooser:
 
 
 def _sizes_reader(origin: Origin) -> Callable[[Layouts], tuple[int, ...] | None]:
-    """A function that gives a call's sizes, or None if a rank is too low."""
+    """A function that gives a call's sizes, or None if a rank is too low or a size cannot be solved."""
     places = size_places(origin.generic).values()
+    sizes = listed(f"x[{n}]" if axis is None else f"x[{n}][0][{axis}]" for n, axis in places)
     text = FunctionText(["x"])
-    text.add(f"try: return {listed(f'x[{n}]' if axis is None else f'x[{n}][0][{axis}]' for n, axis in places)}")
-    text.add("except IndexError: return None")
-    return text.function()
+    text.add(f"try: return {f'tuple(solve({sizes}).values())' if sizes_to_solve(origin.generic) else sizes}")
+    text.add("except (IndexError, Error): return None")
+    return text.function(solve=size_solver(origin.generic), Error=Error)
 
 
 _CHOOSERS: weakref.WeakValueDictionary[int, Chooser] = weakref.WeakValueDictionary()

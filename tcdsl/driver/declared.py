@@ -12,7 +12,8 @@ from typing import Any, NoReturn
 
 from tcdsl.arith.extents import Extent, Size, most, typical
 from tcdsl.arith.size_formulas import size_margins
-from tcdsl.arith.sizes import bind_sizes
+from tcdsl.arith.sizes import bind_sizes, evaluate, sizes_to_solve
+from tcdsl.arith.solved_sizes import SolvedSize
 from tcdsl.driver.binding import Binder
 from tcdsl.driver.bound import BoundCall
 from tcdsl.driver.origin import Origin
@@ -102,7 +103,23 @@ def _given_sizes(definition: Def, named: Mapping[Parameter, Any]) -> dict[str, A
                 message = f"{name} cannot be Dynamic, as {constants[name]}"
                 raise ArgumentError(message, parameter.span, hint=f"give {name} as a number")
             given[name] = max(first, size, key=lambda each: each.typical_or(-1))
+    for solved in sizes_to_solve(definition):
+        length = named[solved.parameter].shape[solved.axis]
+        given[solved.name] = _solved_size(solved, {**given, solved.name: length})
+        if isinstance(length, Dynamic) and solved.name in constants:
+            message = f"{solved.name} cannot be Dynamic, as {constants[solved.name]}"
+            raise ArgumentError(message, solved.parameter.span, hint=f"give {solved.parameter.name} a fixed shape")
     return given
+
+
+def _solved_size(size: SolvedSize, given: Mapping[str, int | Dynamic]) -> int | Dynamic:
+    """`given` has the length of its dimension under its name. If no size fits that, `_check` will say so."""
+    length = given[size.name]
+    if isinstance(length, Dynamic) and length.typical_or(-1) < 0:
+        return length
+    numbers = {name: x if isinstance(x, int) else x.typical_or(DEFAULT_TYPICAL) for name, x in given.items()}
+    value = max(int(evaluate(size.formula, numbers)), 0) if evaluate(size.factor, numbers) else 0
+    return Dynamic(value) if isinstance(length, Dynamic) else value
 
 
 def _check(draft: Draft, named: Mapping[Parameter, Any]) -> None:

@@ -11,6 +11,7 @@ from collections.abc import Iterator, Mapping
 
 from tcdsl.arith.size_formulas import is_size_formula, unsupported_sizes
 from tcdsl.arith.sizes import all_tensors, evaluate
+from tcdsl.ir.tensor.bodies import loops_in
 from tcdsl.ir.tensor.excerpts import brief
 from tcdsl.ir.tensor.nodes import Binary, Def, Expr, Statement, Var, reads, walk
 from tcdsl.ir.types import Type
@@ -72,6 +73,7 @@ def _roots(definition: Def) -> Iterator[tuple[list[Expr], set[str]]]:
     for statement in definition.statements:
         yield statement.expressions, {index.name for index in statement.indices}
     yield [dim for tensor in all_tensors(definition) for dim in tensor.shape], set()
+    yield [bound for loop in loops_in(definition.body) for bound in (loop.index.start, loop.index.stop)], set()
     yield [requirement.condition for requirement in definition.requirements], set()
 
 

@@ -8,10 +8,11 @@ In the signature of a kernel with run-time sizes, any size or stride may be a fo
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+from tcdsl.arith.sizes import Symbols, evaluate, sizes_to_solve
 from tcdsl.driver.plain import from_plain, to_plain
 from tcdsl.ir.tensor.nodes import Def, Var
 from tcdsl.ir.types import Type
@@ -72,11 +73,29 @@ def check_target(target: object) -> str:
 
 
 def size_places(definition: Def) -> dict[str, tuple[int, int | None]]:
-    """Where a call has each of a signature's sizes, in their order: the parameter, and for an array the axis."""
+    """Where a call has each of a signature's sizes, in their order: the parameter, and for an array the axis.
+
+    A size that never stands alone has the place of the dimension that `size_solver` works it out from.
+    """
     parameters = list(enumerate(definition.parameters))
     places: dict[str, tuple[int, int | None]] = {p.name: (n, None) for n, p in parameters if p.static}
     for position, parameter in parameters:
         for axis, dim in enumerate(parameter.shape):
             if isinstance(dim, Var):
                 places.setdefault(dim.name, (position, axis))
-    return places
+    positions = {parameter.name: position for position, parameter in parameters}
+    return places | {size.name: (positions[size.parameter.name], size.axis) for size in sizes_to_solve(definition)}
+
+
+def size_solver(definition: Def, symbols: Symbols | None = None) -> Callable[[Iterable[Any]], dict[str, Any]]:
+    """A function from what a call has at the `size_places` to its sizes. It checks no shape against them."""
+    names = list(size_places(definition))
+    formulas = {size.name: size.formula for size in sizes_to_solve(definition)}
+
+    def solve(values: Iterable[Any]) -> dict[str, Any]:
+        sizes = dict(zip(names, values, strict=True))
+        for name, formula in formulas.items():
+            sizes[name] = evaluate(formula, sizes, symbols=symbols)
+        return sizes
+
+    return solve

@@ -15,11 +15,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from tcdsl.arith.sizes import evaluate
+from tcdsl.arith.sizes import evaluate, sizes_to_solve
 from tcdsl.driver.derived import Chosen, from_source
 from tcdsl.driver.plain import from_plain, to_plain
 from tcdsl.driver.routine import Routine
-from tcdsl.driver.signature import size_places
+from tcdsl.driver.signature import size_places, size_solver
 from tcdsl.ir.tensor.nodes import Expr, Var
 from tcdsl.runtime.disk_cache import remembered_data
 from tcdsl.runtime.forks import compiler_entry
@@ -67,10 +67,11 @@ def _room(routine: Routine, wrt: Chosen, of: Chosen) -> Callable[[Shapes], tuple
         return lambda _: ()
     places = size_places(definition).items()
     sizes = {name: f"x[{n}]" if axis is None else f"x[{n}][{axis}]" for name, (n, axis) in places}
+    solved = {size.name for size in sizes_to_solve(definition)}
     formulas: list[Expr] = []
 
     def size(dim: Expr) -> str:
-        if type(dim) is Var:
+        if type(dim) is Var and dim.name not in solved:
             return sizes[dim.name]
         formulas.append(dim)
         return f"int(evaluate(formulas[{len(formulas) - 1}], sizes))"
@@ -83,11 +84,11 @@ def _room(routine: Routine, wrt: Chosen, of: Chosen) -> Callable[[Shapes], tuple
     fits = listed([f"{elements(shape)} <= limit" for shape in reduced.values()])
     text = FunctionText(["x"])
     if formulas:
-        text.add(f"sizes = dict(zip(size_names, {listed(sizes.values())}))")
+        text.add(f"sizes = solve({listed(sizes.values())})")
     text.add(f"limit = {_MOST_SAVED} * sum({listed([*inputs, *outputs])})")
     text.add(f"return tuple(compress(names, {fits}))")
     helpers = {"prod": math.prod, "compress": itertools.compress, "evaluate": evaluate}
-    return text.function(names=list(reduced), size_names=list(sizes), formulas=formulas, **helpers)
+    return text.function(names=list(reduced), solve=size_solver(definition), formulas=formulas, **helpers)
 
 
 def split_at_outputs(

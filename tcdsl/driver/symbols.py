@@ -12,7 +12,7 @@ from collections.abc import Mapping, Sequence
 
 from tcdsl.arith.extents import MAX_SIZE, Extent, Size, symbol
 from tcdsl.arith.size_formulas import extents_of
-from tcdsl.arith.sizes import all_tensors
+from tcdsl.arith.sizes import all_tensors, size_names
 from tcdsl.driver.origin import Origin
 from tcdsl.driver.signature import CallSignature
 from tcdsl.ir.tensor.nodes import Var
@@ -38,7 +38,8 @@ class Draft:
             if parameter.static and parameter.name in names:
                 low, high = parameter.type.limits
                 least, most = max(least, int(low)), min(most, int(high))
-        if any(Var(name) in tensor.shape for name in names for tensor in self._tensors.values()):
+        is_dimension = any(Var(name) in tensor.shape for name in names for tensor in self._tensors.values())
+        if is_dimension or not set(names).isdisjoint(size_names(self.definition)):
             least = 0
         return self._symbol(names[0], typical, least, most)
 

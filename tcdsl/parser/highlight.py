@@ -32,7 +32,7 @@ def _rules() -> list[tuple[Any, ...]]:
         (r"[\s\ufeff]+", token.Whitespace),
         (r"#[^\r\n]*", token.Comment.Single),
         (rf"({pattern['DEF']})(\s+)(\w+)", heading),
-        ("|".join(keywords), token.Keyword),
+        ("|".join([*keywords, pattern["FOR"], rf"{pattern['REVERSED']}(?=[^)?]*:)"]), token.Keyword),
         (pattern["CONSTANT"], token.Keyword.Constant),
         (pattern["TYPE"], token.Keyword.Type),
         (pattern["REDUCTION"] + "(?!=)", token.Operator.Word),

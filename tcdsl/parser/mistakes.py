@@ -10,6 +10,7 @@ import unicodedata
 from collections.abc import Collection
 
 from tcdsl.parser.builder import TYPES
+from tcdsl.parser.loop_mistakes import loop_error
 from tcdsl.parser.text import open_brackets, without_comments
 from tcdsl.support.errors import Source, SourceError, Span
 from tcdsl.support.spelling import did_you_mean
@@ -81,7 +82,7 @@ def syntax_error(source: Source, position: int | None, expected: Collection[str]
     found, span = match[0], Span(source, position, match.end())
     if not (found.isascii() and found.isprintable()):
         return _strange_character(found, span)
-    if foreign := _foreign_habit(span, before):
+    if foreign := _foreign_habit(span, before) or loop_error(without_comments(text), span, expected):
         return foreign
     if re.match(r"\.?[0-9]", found) and "NUMBER" in expected:
         product = re.fullmatch(r"([0-9.]+)([A-Za-z_]\w*)", found)
@@ -98,6 +99,9 @@ def syntax_error(source: Source, position: int | None, expected: Collection[str]
             return _reserved(found, span)
     if previous == "return":
         return SourceError("there is no `return`", previous_span, hint="a def returns the outputs listed after `->`")
+    if previous in ("break", "continue") and "REDUCTION" in expected:
+        hint = "a loop takes all its turns: skip a statement with `where if cond`"
+        return SourceError(f"there is no `{previous}`", previous_span, hint=hint)
     if previous in TYPES and "OPEN" in expected:
         return SourceError(
             f"`{previous}` is a type, and cannot be a name or a value",

@@ -189,9 +189,14 @@ def _only(taken: NDArray, faults: Faults) -> Faults:
     return None if faults is None else np.where(taken, faults, 0)
 
 
-def sample(root: Expr, points: Mapping[str, NDArray], sizes: Mapping[str, int]) -> NDArray | None:
-    """The values at some points, for those who count them. None if that takes data, or the compiler's own builtins."""
-    if reads(root) or any(isinstance(node, Call) and node.function not in BUILTINS for node in walk(root)):
+def sample(
+    root: Expr, points: Mapping[str, NDArray], sizes: Mapping[str, int], tensors: Mapping[str, NDArray] | None = None
+) -> NDArray | None:
+    """The values at some points, for those who count them. None if that takes other data or internal builtins."""
+    tensors = tensors or {}
+    if any(read.tensor not in tensors for read in reads(root)):
+        return None
+    if any(isinstance(node, Call) and node.function not in BUILTINS for node in walk(root)):
         return None
     with np.errstate(all="ignore"):
-        return Batch(Statement("", (), None, False, (), (), root), sizes, {}, points).unchecked(root)
+        return Batch(Statement("", (), None, False, (), (), root), sizes, tensors, points).unchecked(root)

@@ -9,6 +9,8 @@ from __future__ import annotations
 
 import functools
 import re
+import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 
 
@@ -120,3 +122,21 @@ class UnknownName(Error, AttributeError, KeyError):
 
 class CompilerBug(AssertionError):
     """A broken invariant of the compiler: never the user's mistake."""
+
+
+class SourceWarning(UserWarning):
+    """The source is valid, but almost surely not what was meant."""
+
+
+class ExtentWarning(SourceWarning):
+    """An index runs over dimensions that may differ, and stops at the shortest."""
+
+    __module__ = "tcdsl.check"  # where pickles and warning filters name it
+
+
+Caution = tuple[str, str]  # a SourceWarning as the disk cache holds it: the name of its class, and its text
+
+
+def warn_of_source(cautions: Iterable[Caution]) -> None:
+    for kind, text in cautions:
+        warnings.warn(text, ExtentWarning if kind == ExtentWarning.__name__ else SourceWarning, stacklevel=3)

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from tcdsl.ir.tensor.bodies import map_body
+from tcdsl.ir.tensor.bodies import loops_in, map_body
 from tcdsl.ir.tensor.nodes import Const, Def, Expr, Index, Padded, Read, Statement, Var, rewrite, variables
 from tcdsl.ir.tensor.renaming import unused_name
 from tcdsl.ir.types import Type
@@ -62,5 +62,6 @@ def _names(definition: Def) -> set[str]:
         *definition.tensors,
         *[parameter.name for parameter in parameters],
         *variables(*[size for parameter in parameters for size in parameter.shape]),
+        *[loop.index.name for loop in loops_in(definition.body)],
         *[index.name for statement in statements for index in statement.indices],
     }

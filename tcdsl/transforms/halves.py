@@ -13,7 +13,20 @@ import math
 from dataclasses import replace
 
 from tcdsl.ir.tensor.bodies import map_body
-from tcdsl.ir.tensor.nodes import Call, Cast, Const, Def, Expr, Padded, Read, Reduction, Select, Statement, Unary
+from tcdsl.ir.tensor.nodes import (
+    Call,
+    Cast,
+    Const,
+    Def,
+    Expr,
+    Padded,
+    Read,
+    Reduction,
+    Select,
+    Statement,
+    Unary,
+    statements_in,
+)
 from tcdsl.ir.tensor.renaming import rewrite_statement
 from tcdsl.ir.types import Type
 
@@ -25,9 +38,11 @@ def widen_half_temporaries(definition: Def) -> Def:
     if not unrounded:
         return definition
     wide: set[str] = set()
-    for statement in definition.statements:
-        if statement.target in unrounded and not _only_picks(statement, definition, wide):
-            wide.add(statement.target)
+    for item in definition.body:
+        # In a loop, a statement also picks from what later ones wrote in the turn before.
+        statements = [statement for statement in statements_in([item]) if statement.target in unrounded]
+        while added := {s.target for s in statements if s.target not in wide and not _only_picks(s, definition, wide)}:
+            wide |= added
 
     def widened(node: Expr) -> Expr:
         if isinstance(node, Padded) and node.tensor in wide:
@@ -53,7 +68,7 @@ def _with_type(node: Expr, type: Type) -> Expr:
 
 def _only_picks(statement: Statement, definition: Def, wide: set[str]) -> bool:
     """Whether the target's own type holds every result exactly, so that it need not take twice the memory."""
-    if statement.reduction in (Reduction.SUM, Reduction.PRODUCT):
+    if statement.reduction not in (None, Reduction.MIN, Reduction.MAX):
         return False
     type, pending, seen = definition.tensors[statement.target].type, [statement.value], set()
     while pending:

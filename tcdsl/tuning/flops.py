@@ -6,12 +6,14 @@ count_flops(matmul, {"M": 2, "K": 3, "N": 4})   ->  48
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
 from tcdsl.ir.dtypes import NDArray
+from tcdsl.ir.tensor.bodies import in_their_loops, over_all_turns
 from tcdsl.ir.tensor.nodes import Binary, Call, Const, Def, Expr, Padded, Read, Select, Statement, walk
 from tcdsl.ir.types import Type
 from tcdsl.reference.expressions import sample
@@ -19,17 +21,19 @@ from tcdsl.reference.expressions import sample
 _SAMPLES = 2**16
 
 
-def count_flops(definition: Def, sizes: Mapping[str, int]) -> int:
+def count_flops(definition: Def, sizes: Mapping[str, int], inputs: Mapping[str, NDArray] | None = None) -> int:
     """The operations on data that `definition` asks for; `sizes` holds its sizes and static scalars.
 
     An operator, a builtin and a step of a reduction count one each. Points that a guard or an untaken arm
     leaves out do not count, unless the condition depends on data; a `??` is a read like any other. The count
     is exact for plain ranges, and within about 1% (a seeded sample) under guards and dependent ranges.
+    A range from data is read from `inputs`, and counts as one point if they lack its tensors.
     """
-    return round(sum(_statement_flops(statement, sizes) for statement in definition.statements))
+    statements = itertools.starmap(over_all_turns, in_their_loops(definition.body))
+    return round(sum(_statement_flops(statement, sizes, inputs or {}) for statement in statements))
 
 
-def _statement_flops(statement: Statement, sizes: Mapping[str, int]) -> float:
+def _statement_flops(statement: Statement, sizes: Mapping[str, int], inputs: Mapping[str, NDArray]) -> float:
     random = np.random.default_rng(0)
     points: dict[str, NDArray] = {}
 
@@ -38,7 +42,10 @@ def _statement_flops(statement: Statement, sizes: Mapping[str, int]) -> float:
 
     weight: Any = 1.0  # how many points each sample stands for
     for index in statement.indices:
-        start, stop = at_samples(index.start), at_samples(index.stop)
+        start, stop = (sample(bound, points, sizes, inputs) for bound in (index.start, index.stop))
+        if start is None or stop is None:
+            start, stop = np.zeros(1), np.ones(1)
+        start, stop = start.astype(np.int64), stop.astype(np.int64)
         extent = np.maximum(stop - start, 0)
         points[index.name] = start + random.integers(np.maximum(extent, 1), size=_SAMPLES)
         weight = weight * extent

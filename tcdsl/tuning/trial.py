@@ -21,6 +21,7 @@ from tcdsl.ir.types import Type
 from tcdsl.runtime.arrays import address, allocator, dense_strides, element_strides
 from tcdsl.runtime.launch import LoadedKernel
 from tcdsl.support.errors import Error
+from tcdsl.tuning.offsets import made_up_offsets
 
 # How far two orders of the same sums may differ, relative to an element plus the output's mean magnitude.
 _TOLERANCES = {Type.FLOAT64: 1e-9, Type.FLOAT32: 1e-4, Type.FLOAT16: 4e-3, Type.BFLOAT16: 3e-2}
@@ -58,8 +59,11 @@ class Trial:
         lengths = {length for shape in self._call.shapes.values() for length in shape if length > 1}
         spans = [*((0, length) for length in sorted(lengths, reverse=True)), (1, 2), (0, 1)]
         is_guessed = any(isinstance(x, Spec) and p.type.is_integer for p, x in self._given)
-        for span in spans if is_guessed else spans[:1]:
-            yield [_input(p, x, span, seed, vary=True) for seed, (p, x) in enumerate(self._given)]
+        offsets = made_up_offsets(self._call.definition, self._call.sizes) if is_guessed else {}
+        with_offsets = [(p, offsets.get(p.name, x) if isinstance(x, Spec) else x) for p, x in self._given]
+        for given in [with_offsets, self._given] if offsets else [self._given]:
+            for span in spans if is_guessed else spans[:1]:
+                yield [_input(p, x, span, seed, vary=True) for seed, (p, x) in enumerate(given)]
         yield [_input(p, x, (1, 2), seed, vary=False) for seed, (p, x) in enumerate(self._given)]
 
     def _run_afresh(self, kernel: LoadedKernel) -> tuple[int, Sequence[int]] | None:

@@ -5,16 +5,16 @@ def f(float(N) X) -> (Y) { Y(i) = X(i) + X(i + 1) }:   empty_results(f, [<size s
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from tcdsl.arith.sizes import Symbols, evaluate
 from tcdsl.driver.routine import Routine
-from tcdsl.driver.signature import CallSignature
+from tcdsl.driver.signature import CallSignature, size_places, size_solver
 from tcdsl.driver.spec import Spec
 from tcdsl.interop.pytorch.tensors import DTYPES, Tensor, Values, num_of
-from tcdsl.ir.tensor.nodes import Var
 
 _SYMBOLS = Symbols(torch.SymInt, torch.sym_min, torch.sym_max)
 
@@ -39,11 +39,9 @@ def empty_results(routine: Routine, values: Values) -> list[Tensor]:
     definition = routine.origin.bound(example_signature(routine, values).num)
     named = {parameter.name: value for parameter, value in zip(definition.parameters, values, strict=True)}
     tensors = {name: value for name, value in named.items() if isinstance(value, torch.Tensor)}
-    sizes = {name: value for name, value in named.items() if name not in tensors}
-    for parameter in definition.parameters:
-        for axis, dim in enumerate(parameter.shape):
-            if isinstance(dim, Var):
-                sizes.setdefault(dim.name, tensors[parameter.name].shape[axis])
+    given: Sequence[Any] = values
+    places = size_places(definition).values()
+    sizes = size_solver(definition, _SYMBOLS)(given[n] if axis is None else given[n].shape[axis] for n, axis in places)
     device = next((tensor.device for tensor in tensors.values()), "cpu")
     results = []
     for output in map(definition.tensors.__getitem__, definition.outputs):

@@ -1,0 +1,46 @@
+"""Warnings of code that is valid, and almost always a mistake.
+
+Y(t) += Y(t - 1), outside a loop   ->   it reads the old Y; a recurrence needs `for`
+for t in T:0 { ... }               ->   it has no turns; to count down, write reversed(0:T)
+"""
+
+from __future__ import annotations
+
+from tcdsl.arith.polynomials import polynomial
+from tcdsl.check.scope import Scope
+from tcdsl.ir.tensor.excerpts import brief
+from tcdsl.ir.tensor.nodes import Index, Statement, Var, reads
+from tcdsl.support.errors import Span
+
+
+def warn_of_recurrence(scope: Scope, statement: Statement) -> None:
+    """A stencil reads on both sides, and means the old values. A read on one side only expects new ones."""
+    own = [read for read in reads(statement.value) if read.tensor == statement.target]
+    for axis, left in enumerate(statement.subscripts if own and not scope.loops else ()):
+        written = polynomial(left)
+        shifts = {read: (polynomial(read.subscripts[axis]) - written).constant for read in own}
+        moved = {read: shift for read, shift in shifts.items() if shift}
+        if None in shifts.values() or len({shift > 0 for shift in moved.values()}) != 1:
+            continue
+        read, shift = min(moved.items(), key=lambda pair: abs(pair[1]))
+        for index in statement.indices:
+            step = written.split(Var(index.name))[0].constant
+            length = (polynomial(index.stop) - polynomial(index.start)).constant
+            if step in (1, -1) and (length is None or length > abs(shift)):
+                span, name = statement.spans.get(read, statement.span), statement.target
+                turns = f"{brief(index.start)}:{brief(index.stop)}"
+                head = f"for {index.name} in {turns if shift * step < 0 else f'reversed({turns})'}"
+                scope.warn(
+                    f"{brief(read, span)} reads the old {name}, and not what this statement writes",
+                    span,
+                    f"a recurrence needs a loop: {head} {{ ... }}. If the old {name} is meant, write a new tensor",
+                )
+                return
+
+
+def warn_of_countdown(scope: Scope, index: Index, span: Span) -> None:
+    start, stop = polynomial(index.start), polynomial(index.stop)
+    if start.constant is None and stop.constant in (0, -1) and all(n > 0 for term, n in start.terms.items() if term):
+        name, first = index.name, brief((start + 1).expr if stop.constant else start.expr)
+        message = f"{name} counts up from {brief(index.start)} to {brief(index.stop)}, so this loop has no turns"
+        scope.warn(message, span, f"to count down, write `for {name} in reversed(0:{first})`")
