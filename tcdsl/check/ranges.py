@@ -204,6 +204,11 @@ class _Inference:
         for limit in limits:
             if isinstance(limit.use.subscript, Var):
                 extents.setdefault(polynomial(limit.stop), limit)
+        # With N + 1 elements in Start, `Start(i + 1)` uses the last one, which `Start(i)` seems to leave out.
+        for limit in limits:
+            stop, size = polynomial(limit.stop), self.scope.tensors[limit.use.read.tensor].shape[limit.use.axis]
+            if stop in extents and ((polynomial(size) - stop).constant or 0) > 0:
+                extents.pop(polynomial(size), None)
         if len(extents) > 1:
             found = list(extents.values())
             listed = " and ".join(f"{brief(limit.stop)} in {limit.use.read.tensor}" for limit in found[:4])

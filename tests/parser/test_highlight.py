@@ -32,6 +32,12 @@ def test_each_kind_of_word():
     assert found["1e3f"] is found[".0"] is token.Number and found["# if"] is token.Comment.Single
 
 
+def test_the_words_of_a_loop_are_names_elsewhere():
+    loop, names = kinds("for t in reversed(0:T) { S logsumexp=! X(t) }"), kinds("reversed(i) = for(i) ? 1 : 0")
+    assert loop["for"] is loop["reversed"] is token.Keyword and loop["logsumexp=!"] is token.Operator.Word
+    assert names["for"] is names["reversed"] is token.Name
+
+
 def test_every_builtin_and_type_is_known():
     assert all(kinds(f"{name}(x)")[name] is token.Name.Builtin for name in BUILTINS)
     assert kinds("exp = exp2x(i)")["exp"] is kinds("exp2x(i)")["exp2x"] is token.Name
