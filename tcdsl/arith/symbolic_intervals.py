@@ -13,7 +13,7 @@ from dataclasses import replace
 from tcdsl.arith.facts import NO_FACTS, Facts
 from tcdsl.arith.intervals import Order, of_node, of_operation
 from tcdsl.arith.polynomials import Polynomial, polynomial
-from tcdsl.ir.tensor.nodes import Binary, Call, Expr, Index, Select, Var, walk
+from tcdsl.ir.tensor.nodes import Binary, Call, Expr, Index, Select, Var, reads, walk
 from tcdsl.ir.types import Type
 
 Ends = tuple[Polynomial, Polynomial]
@@ -34,7 +34,7 @@ def ends(value: Polynomial, indices: Sequence[Index], facts: Facts) -> Ends | No
             low, high = sweep.ends(low)[0], sweep.ends(high)[1]
     except _Unbounded:
         return None
-    return low, high
+    return None if reads(low.expr, high.expr) else (low, high)
 
 
 class _Sweep:

@@ -6,7 +6,7 @@ d_X(s*i + k) +=! d_Y(i) * W(k)
 Each left subscript is set equal to a new index over the whole dimension, and the equations are solved
 together. An eliminated index's range, and an equation with nothing left to solve for, become guards.
 A subscript that is constant, reads data, is not affine or may wrap around stays on the left as it is. So does
-one whose gather would try many points for each that counts.
+one whose gather would try many points for each that counts, or that has to do with a range from data.
 """
 
 from __future__ import annotations
@@ -41,6 +41,7 @@ from tcdsl.ir.tensor.nodes import (
 )
 from tcdsl.ir.types import Type
 from tcdsl.transforms.gather_waste import MOST_WASTE, Elimination, tangled_axes
+from tcdsl.transforms.ragged import ragged_axes
 
 _MAX_INDICES = 30  # splitting adds indices, and the language limits them
 
@@ -60,6 +61,7 @@ def gather(
     solver = _Solver(statement, shape, facts, statics, large)
     order = sorted(range(len(shape)), key=lambda axis: _difficulty(statement.subscripts[axis]))
     tangled = tangled_axes(statement.subscripts, [index.name for index in statement.indices])
+    tangled |= ragged_axes(statement)
     for axis in order:
         if axis not in tangled and not may_wrap(statement.subscripts[axis], statics, bool(statement.guards)):
             solver = solver.with_axis_solved(axis)

@@ -22,6 +22,7 @@ from tcdsl.ir.tensor.nodes import (
     Statement,
     Var,
     divisions,
+    reads,
     variables,
     walk,
 )
@@ -79,9 +80,9 @@ def _may_fail(guard: Expr) -> bool:
 
 
 def without_idle_indices(statement: Statement, draft: Draft) -> Statement:
-    """A sum over an index that nothing uses is a multiplication."""
+    """A sum over an index that nothing uses is a multiplication, unless its length is data, which may wrap."""
     for index in reversed(statement.indices):
-        if index.name not in variables(*statement.expressions):
+        if index.name not in variables(*statement.expressions) and not reads(index.start, index.stop):
             others = tuple(other for other in statement.indices if other is not index)
             extent = (polynomial(index.stop) - polynomial(index.start)).expr
             nonempty = build.binary("<", index.start, index.stop)

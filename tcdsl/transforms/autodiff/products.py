@@ -18,12 +18,13 @@ from tcdsl.arith.logic import FALSE, TRUE, all_of, any_of, negation, split_guard
 from tcdsl.arith.polynomials import polynomial
 from tcdsl.arith.symbolic_intervals import ends
 from tcdsl.ir.tensor.build import ONE, ZERO, binary, call, cast, const, select
-from tcdsl.ir.tensor.nodes import Const, Expr, Index, Read, Reduction, Statement, Var, variables
+from tcdsl.ir.tensor.nodes import Const, Expr, Index, Reduction, Statement, Var, variables
 from tcdsl.ir.tensor.renaming import rename_statement
 from tcdsl.ir.types import Type
 from tcdsl.transforms.autodiff.arithmetic import compare, multiply, negate
 from tcdsl.transforms.autodiff.draft import Draft
 from tcdsl.transforms.autodiff.steps import storing, with_indices_used
+from tcdsl.transforms.ragged import is_ragged
 
 # Each takes a pass over the factors. More zeros than this make every derivative 0 up to this order.
 _APART = 4
@@ -31,6 +32,7 @@ _SHORT = 32  # factors: at 16, multiplying out the others for each takes a quart
 _SMALL = const(0.25)  # dividing by a larger factor loses at most two bits in the next derivative
 _ZERO_RANK = 1100  # above -log2 of any other double
 _POSITION_BITS = 48
+_RAGGED_EXTENT = 2**28 + 1  # stands for that of a further range from data: odd, so no step of another index is lost
 _INFINITY = const(math.inf)
 _GREATEST_LOG = const(709)  # of a double
 _LEAST_PRODUCT = const(1e-290)  # a smaller one may have been subnormal on the way
@@ -58,6 +60,8 @@ def _reduced(statement: Statement) -> list[Index]:
 
 def _is_short(statement: Statement, draft: Draft) -> Expr:
     """A condition on sizes under which no element has more than _SHORT factors."""
+    if is_ragged(statement):
+        return FALSE
     facts = draft.facts.over(statement.indices)
     extents = [polynomial(index.stop) - polynomial(index.start) for index in _reduced(statement)]
     count = polynomial(1)
@@ -133,6 +137,29 @@ def _chosen(conditions: Sequence[Expr], values: Sequence[Expr]) -> Expr:
     return values[0] if len(values) == 1 else select(conditions[0], values[0], _chosen(conditions[1:], values[1:]))
 
 
+def _key(factor: Expr, position: Expr) -> Expr:
+    size = call("abs", factor)
+    is_finite = binary("<", size, _INFINITY)
+    smallness = call("min", negate(call("log2", size)), const(_ZERO_RANK))
+    beyond = select(call("isnan", factor), const(_ZERO_RANK + 2), const(_ZERO_RANK + 1))
+    rank = cast(Type.INT64, cast(Type.INT32, select(is_finite, smallness, beyond)))
+    own = binary("+", binary("*", rank, const(2**_POSITION_BITS)), position)
+    return select(all_of([binary("<=", _SMALL, size), is_finite]), ZERO, own)
+
+
+def _ragged_position(statement: Statement, draft: Draft) -> Expr:
+    """A number that tells the factors of one element apart. Only one index can do without an extent."""
+    reduced = _reduced(statement)
+    spans = {index.name: ends(polynomial(Var(index.name)), statement.indices, draft.facts) for index in reduced}
+    unbounded = [index.name for index in reduced if spans[index.name] is None]
+    position: Expr = cast(Type.INT64, Var(unbounded[0]) if unbounded else ZERO)
+    for name, span in spans.items():
+        if name not in unbounded[:1]:
+            extent = const(_RAGGED_EXTENT) if span is None else (span[1] - span[0] + 1).expr
+            position = binary("+", binary("*", position, extent), Var(name))
+    return binary("%", position, const(2**_POSITION_BITS))
+
+
 class _Product:
     """The helper tensors of a long product, which are written as it is made."""
 
@@ -182,21 +209,16 @@ class _Product:
         is_slot = [binary("==", self._slot, const(slot)) for slot in range(_APART)]
         return _chosen(is_slot, [self._draft.read(name, at) for name in self.keys])
 
-    def _write_key(self) -> Read:
+    def _write_key(self) -> Expr:
         """For each factor 0 if it is good to divide by, or else a number of its own: the worse, the greater."""
         statement, draft = self._statement, self._draft
+        if is_ragged(statement):  # no tensor has the shape of its points, so each pass works the keys out again
+            return _key(statement.value, _ragged_position(statement, draft))
         key = draft.per_point(f"{statement.target}_key", Type.INT64, statement)
         position = polynomial(0)
         for subscript, extent in zip(key.subscripts, draft.tensors[key.tensor].shape, strict=True):
             position = position * polynomial(extent) + polynomial(subscript)
-        size = call("abs", statement.value)
-        is_finite = binary("<", size, _INFINITY)
-        smallness = call("min", negate(call("log2", size)), const(_ZERO_RANK))
-        beyond = select(call("isnan", statement.value), const(_ZERO_RANK + 2), const(_ZERO_RANK + 1))
-        rank = cast(Type.INT64, cast(Type.INT32, select(is_finite, smallness, beyond)))
-        own = binary("+", binary("*", rank, const(2**_POSITION_BITS)), position.expr)
-        value = select(all_of([binary("<=", _SMALL, size), is_finite]), ZERO, own)
-        draft.statements.append(storing(key, statement, value))
+        draft.statements.append(storing(key, statement, _key(statement.value, position.expr)))
         return key
 
     def _write_apart(self) -> str:

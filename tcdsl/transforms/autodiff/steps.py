@@ -37,6 +37,7 @@ from tcdsl.ir.types import Type
 from tcdsl.transforms.autodiff.arithmetic import choose
 from tcdsl.transforms.autodiff.draft import Draft
 from tcdsl.transforms.autodiff.slices import in_slices
+from tcdsl.transforms.ragged import is_ragged
 
 # Every read's gradient repeats the factors around it, which is quadratic in a statement with very many.
 _MANY_READS = 64
@@ -171,7 +172,7 @@ def _in_pieces(step: Step, draft: Draft) -> Iterator[Step]:
 
 def _has_box(statement: Statement) -> bool:
     names = [index.name for index in statement.indices]
-    return not any(polynomial(bound).mentions(names) for bound in statement.bounds)
+    return not is_ragged(statement) and not any(polynomial(bound).mentions(names) for bound in statement.bounds)
 
 
 def storing(element: Read, statement: Statement, value: Expr) -> Statement:
