@@ -29,7 +29,7 @@ from tcdsl.arith.extents import (
     minimum,
     most,
 )
-from tcdsl.arith.fold import both, either, number, select
+from tcdsl.arith.fold import both, cast, either, number, select
 from tcdsl.arith.intervals import Interval, of_node, of_operation
 from tcdsl.arith.logic import logical_not
 from tcdsl.arith.size_formulas import divided
@@ -38,6 +38,8 @@ from tcdsl.ir.types import Type
 
 Atom = TypeVar("Atom", bound=Hashable)
 Ranges: TypeAlias = Mapping[str, Range]
+
+DATA_LIMIT = 1 << 50  # no loop gets this far, and sums of a few such numbers are exact
 
 
 class Affine(Generic[Atom]):
@@ -231,11 +233,21 @@ def interval(form: Form, ranges: Ranges) -> Range:
                 return ranges[name]
             case Cast(operand, _) if not operand.type.is_float and operand.type.bits < 64:
                 return operand.type.limits
+            case Cast(Call("min", (Call("max", (operand, _)), _))) if atom is clamped(operand):
+                return -DATA_LIMIT, DATA_LIMIT
             case Binary("/" | "%" as op, left, right) if any(isinstance(end, Size) for end in of_expr(right)):
                 return _of_division(op, of_expr(left), of_expr(right))
         return of_node(atom, of_expr, EXTENTS) or Type.INT64.limits
 
     return form.interval(of_atom)
+
+
+def clamped(data: Expr) -> Expr:
+    """Integer data as an atom that index arithmetic can hold. It compares with nearer numbers as the data does."""
+    value = cast(data, Type.INT64)
+    for function, limit in ("max", -DATA_LIMIT), ("min", DATA_LIMIT):
+        value = Call(function, (value, Const(limit, Type.INT64)), Type.INT64)
+    return Cast(value, Type.INDEX)
 
 
 def _of_division(op: str, dividend: Range, divisor: Range) -> Range:

@@ -13,10 +13,11 @@ from dataclasses import dataclass, field, replace
 from typing import Generic, Self, TypeVar
 
 from tcdsl.arith.affine import Form, expr_of, form_of, indices_of, may_fail, simplify
-from tcdsl.arith.extents import Extent, Range, typical_count
+from tcdsl.arith.extents import Extent, Range, Size, typical_count
 from tcdsl.arith.fold import number
 from tcdsl.arith.logic import TRUE, conjunction, conjuncts
 from tcdsl.ir.concrete.program import Array
+from tcdsl.ir.nests.ragged import is_from_data, rows_first
 from tcdsl.ir.nests.values import Element, Estimate, Total, combined, converted
 from tcdsl.ir.tensor.nodes import Expr, Read, Reduction, Var, rewrite, walk
 
@@ -30,6 +31,7 @@ class BaseNest(Generic[Access]):
     A point takes part if all `guards` are `>= 0` and `condition` holds. With a reduction, the others add
     nothing; without one, they store nothing. Points that differ only in `ordered` indices may reach the
     same element, so these run in order. A run-time extent may come to 0 or less, and then there are no points.
+    A `ragged` index (see `ragged.py`) has no points outside the ranges that its guards read from data.
     """
 
     target: Access
@@ -41,6 +43,7 @@ class BaseNest(Generic[Access]):
     guards: tuple[Form, ...] = ()
     condition: Expr = TRUE
     ordered: tuple[str, ...] = ()
+    ragged: Mapping[str, int] = field(default_factory=dict)  # the typical length of each such index's ranges
 
     @functools.cached_property
     def free(self) -> tuple[str, ...]:
@@ -56,6 +59,16 @@ class BaseNest(Generic[Access]):
     def left_extents(self) -> dict[str, Extent]:
         return {index: self.extents[index] for index in self.left}
 
+    @functools.cached_property
+    def data_guards(self) -> tuple[Form, ...]:
+        return tuple(filter(is_from_data, self.guards))
+
+    @functools.cached_property
+    def ragged_left(self) -> tuple[str, ...]:
+        """Each after its rows."""
+        order = rows_first(self.left, self.data_guards) if self.ragged else ()
+        return tuple(index for index in order if index in self.ragged)
+
     @property
     def is_float_sum(self) -> bool:
         return self.reduction is Reduction.SUM and self.value.type.is_float
@@ -67,11 +80,15 @@ class BaseNest(Generic[Access]):
     @functools.cached_property
     def typical_extents(self) -> dict[str, int]:
         """These, and the counts of points below, are for weighing choices: no proof may rest on them."""
-        return {index: typical_count(extent) for index, extent in self.extents.items()}
+        return {index: self.ragged.get(index) or typical_count(extent) for index, extent in self.extents.items()}
 
     @property
     def volume(self) -> int:
         return math.prod(self.typical_extents.values())
+
+    def varies(self, index: str) -> bool:
+        """Whether the length of its loop is known only at run time."""
+        return index in self.ragged or isinstance(self.extents.get(index), Size)
 
     def count(self, indices: Iterable[str]) -> int:
         """The number of values that these take together."""
@@ -80,7 +97,7 @@ class BaseNest(Generic[Access]):
     @property
     def inputs(self) -> tuple[Expr, ...]:
         """Every expression that can read a tensor."""
-        return (self.value, self.condition, self.result, *self.target.operands)
+        return (self.value, self.condition, self.result, *self.target.operands, *map(expr_of, self.data_guards))
 
     @property
     def addend(self) -> Expr | None:
@@ -151,6 +168,7 @@ class BaseNest(Generic[Access]):
             guards=tuple(guard for guard in nest.guards if may_fail(guard, ranges)),
             reduced=tuple(index for index in self.reduced if index in extents),
             ordered=tuple(index for index in self.ordered if index in extents),
+            ragged={index: length for index, length in self.ragged.items() if index in extents},
         )
 
 

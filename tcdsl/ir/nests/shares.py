@@ -29,7 +29,7 @@ def merging(nest: AnyNest, share: Expr, counts: Mapping[str, Extent], left: Mapp
     merged = Total(share.type)
     result = rewrite(nest.result, lambda node: converted(merged, node.type) if isinstance(node, Total) else node)
     merge = replace(nest, extents={**counts, **left}, value=share, result=result, reduced=tuple(counts))
-    return replace(merge, guards=(), condition=TRUE, ordered=()).with_estimated_term(share)
+    return replace(merge, guards=(), condition=TRUE, ordered=(), ragged={}).with_estimated_term(share)
 
 
 def shares_size(nest: FlatNest, count: Extent) -> Extent:

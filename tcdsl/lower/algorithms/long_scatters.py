@@ -21,6 +21,7 @@ from tcdsl.arith.logic import TRUE, conjunction, conjuncts, logical_not
 from tcdsl.ir.concrete.program import Array, expand, row_major
 from tcdsl.ir.nests.nest import Nest, assignment, whole_array
 from tcdsl.ir.nests.program import NestProgram, new_temporary
+from tcdsl.ir.nests.ragged import rows_of
 from tcdsl.ir.nests.values import Total, combined, converted
 from tcdsl.ir.tensor.nodes import Binary, Const, Expr, Read, Reduction
 from tcdsl.ir.types import Type
@@ -41,6 +42,7 @@ def widen_scatters(program: NestProgram, thresholds: Thresholds, may_count: bool
             return
         subscripts = nest.target.operands
         moving = frozenset().union(*(indices_of(s) for s in subscripts if not indices_of(s).isdisjoint(nest.ordered)))
+        moving = moving.union(nest.ordered, rows_of(nest.guards, nest.ragged_left)) if nest.ragged_left else moving
         is_long = TRUE if least(points) > limit else fold.binary(">", as_expr(points), number(limit))
         has_rows = nest.volume >= _MIN_ROW * nest.count(moving)
         if may_count and (has_rows or arrays[nest.written].typical_size > thresholds.widen_small_target):
@@ -78,9 +80,10 @@ def _most_points(nest: Nest, moving: frozenset[str], arrays: dict[str, Array], e
     condition = conjunction(test for test in conjuncts(nest.condition) if indices_of(test) <= moving)
     added = combined(Reduction.SUM, own, Total(type))
     cell, cells = whole_array(counts)
+    ragged = {index: length for index, length in nest.ragged.items() if index in moving}
     return [
         assignment(cell, cells, Const(0, type)),
-        Nest(own, extents, Const(1, type), added, Reduction.SUM, (), guards, condition, ordered=tuple(extents)),
+        Nest(own, extents, Const(1, type), added, Reduction.SUM, (), guards, condition, tuple(extents), ragged),
         Nest(fullest, cells, cell, Total(type), Reduction.MAX, tuple(cells)),
     ], fullest
 

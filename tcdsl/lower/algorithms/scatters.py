@@ -69,7 +69,13 @@ def _in_shares(nest: Nest, arrays: dict[str, Array], thresholds: Thresholds) -> 
     first = nest.ordered[0] if _is_large_scatter(nest, thresholds) else None
     enough = _MAX_SHARES // max(1, nest.count(nest.free) // _CHUNK_POINTS)
     typical = min(enough, nest.volume // (thresholds.spread_cell_points * max(1, target.typical_size)))
-    if first is None or nest.reduction is None or nest.reduced or min(typical, nest.typical_extents[first]) < 2:
+    if (
+        first is None
+        or first in nest.ragged
+        or nest.reduction is None
+        or nest.reduced
+        or min(typical, nest.typical_extents[first]) < 2
+    ):
         yield nest
         return
     paying = volume(nest.extents.values()) // maximum(thresholds.spread_cell_points * target.size, 1)

@@ -16,7 +16,7 @@ from functools import partial
 
 from tcdsl.arith import fold
 from tcdsl.arith.affine import Ranges, form_of, indices_of, interval
-from tcdsl.arith.extents import Extent, Range, Size, has_sizes, is_at_most, is_nonnegative, limits
+from tcdsl.arith.extents import Extent, Size, has_sizes, is_at_most, is_nonnegative, limits
 from tcdsl.arith.knowledge import Knowledge
 from tcdsl.arith.logic import FALSE, conjunction
 from tcdsl.arith.size_formulas import Sizes
@@ -24,7 +24,9 @@ from tcdsl.arith.sizes import evaluate
 from tcdsl.ir.tensor.bodies import assigned_part, in_their_loops, over_all_turns
 from tcdsl.ir.tensor.nodes import Binary, Const, Def, Expr, Index, Read, Statement, Var, reads, variables, walk
 from tcdsl.ir.types import Type
+from tcdsl.lower.bounds.checks import Check, IndexBox
 from tcdsl.lower.bounds.faults import Fault, bad_division, bad_read, bad_write
+from tcdsl.lower.bounds.long_ranges import without_long_walks
 from tcdsl.lower.bounds.paths import find_paths, outside
 from tcdsl.lower.common.conversions import Converter
 from tcdsl.lower.common.exactness import box_around, exactness
@@ -32,30 +34,6 @@ from tcdsl.lower.common.exactness import box_around, exactness
 # Questions put to isl for one def. Later ones are left to the kernel, which raises the same errors.
 _MAX_QUERIES = 200
 _COST_OF_A_HARD_QUERY = 50
-
-
-@dataclass(frozen=True)
-class IndexBox:
-    """The indices that a check ranges over, with limits around each one's range that depend on no index."""
-
-    indices: tuple[Index, ...]
-    box: tuple[Range, ...]
-
-
-@dataclass(frozen=True)
-class Check:
-    """It is an error if `path` and `failure` hold at a point of `scope`. Expressions are lowered."""
-
-    scope: IndexBox
-    path: Expr
-    failure: Expr
-    value: Expr  # the subscript or divisor
-    fault: Fault
-
-    @property
-    def reads_data(self) -> bool:
-        bounds = [bound for index in self.scope.indices for bound in (index.start, index.stop)]
-        return bool(reads(self.path, self.failure, self.value, *bounds))
 
 
 @dataclass(frozen=True)
@@ -120,10 +98,10 @@ def _accesses(statement: Statement) -> Iterator[Statement]:
 
 
 def _parts(statement: Statement) -> Iterator[Statement]:
-    """The statement, after its bounds that divide: each is evaluated under the earlier indices only."""
+    """The statement, after its bounds that divide or read: each is evaluated under the earlier indices only."""
     for position, index in enumerate(statement.indices):
         for bound in (index.start, index.stop):
-            if any(_is_division(node) for node in walk(bound)):
+            if any(_is_division(node) or isinstance(node, Read) for node in walk(bound)):
                 earlier = statement.indices[:position]
                 yield replace(statement, subscripts=(), indices=earlier, guards=(), value=bound)
     yield statement
@@ -176,7 +154,8 @@ class _Prover:
             others = [fold.binary("<", index.start, index.stop) for index in by_sizes if index not in scope.indices]
             reached = conjunction([*others, path.condition])
             if not self._settle(obligation, reached, known, scope):
-                yield Check(scope, reached, obligation.failure, obligation.value, obligation.fault())
+                check = Check(scope, reached, obligation.failure, obligation.value, obligation.fault())
+                yield from without_long_walks(check)
 
     def _obligations(self, statement: Statement) -> Iterator[_Obligation]:
         converter = self._converter

@@ -70,6 +70,8 @@ class Converter:
         return Index(index.name, self._bound(index.start), self._bound(index.stop))
 
     def _bound(self, expr: Expr) -> Expr:
+        if expr.type is Type.UINT64:  # past 2^63 it would turn negative, and the range empty
+            return fold.cast(Call("min", (self.expression(expr), Const(2**63 - 1, expr.type)), expr.type), Type.INDEX)
         lowered = self.subscript(expr)
         is_one_size = has_sizes(lowered) and is_size_formula(expr, self._sizes)
         return as_expr(extent_of(expr, self._sizes)) if is_one_size else lowered
@@ -150,7 +152,7 @@ class Converter:
         common = promote(left.type, right.type)
         if common.is_float:
             return fold.binary(op, self.operand(left, common), self.operand(right, common))
-        return _compare_integers(op, self._lowered[left], self._lowered[right])
+        return compare_integers(op, self._lowered[left], self._lowered[right])
 
     def _call(self, node: Call) -> Expr:
         arguments = [self._lowered[argument] for argument in node.arguments]
@@ -190,7 +192,7 @@ class Converter:
         return self.operand(value, target)
 
 
-def _compare_integers(op: str, left: Expr, right: Expr) -> Expr:
+def compare_integers(op: str, left: Expr, right: Expr) -> Expr:
     """An exact comparison, in the narrowest type that holds both sides."""
     if isinstance(left, Const) and isinstance(right, Const):
         return Const(COMPARE[op](left.value, right.value), Type.BOOL)

@@ -101,7 +101,7 @@ class RowFinder:
     def _admit(self, rows: Rows, position: int, index: str) -> bool:
         nest = self.steps[position]
         assert isinstance(nest, Nest)
-        if nest.extents[index] != rows.extent or nest.ordered:
+        if nest.extents[index] != rows.extent or nest.ordered or nest.ragged:
             return False
         if index in nest.left and _own_axis(nest.target, index) is None:
             return False

@@ -67,7 +67,9 @@ def _flat_nest(nest: Nest, arrays: Mapping[str, Array]) -> FlatNest:
     target, value, result, condition = map(flat, (nest.target, nest.value, nest.result, nest.condition))
     assert isinstance(target, Element)
     guards = tuple(form_of(flat(expr_of(guard))) for guard in nest.guards)
-    return FlatNest(target, nest.extents, value, result, nest.reduction, nest.reduced, guards, condition, nest.ordered)
+    return FlatNest(
+        target, nest.extents, value, result, nest.reduction, nest.reduced, guards, condition, nest.ordered, nest.ragged
+    )
 
 
 def _offset(read: Read | Padded, array: Array) -> Form:

@@ -29,6 +29,7 @@ from tcdsl.arith.logic import FALSE, TRUE, guard_negation
 from tcdsl.ir.nests.program import fresh_name
 from tcdsl.ir.tensor.nodes import Binary, Expr, Unary, Var
 from tcdsl.ir.types import Type
+from tcdsl.lower.normalise.data_guards import data_guard, ragged_lengths
 from tcdsl.lower.normalise.guards import implied, linearised, on_integers
 
 _TIGHTENING_ROUNDS = 8
@@ -67,6 +68,10 @@ class Domain:
     def volume(self) -> int:
         return math.prod(map(self.typical_extent, self.ranges))
 
+    @property
+    def ragged(self) -> dict[str, int]:
+        return ragged_lengths(self.guards, self.ranges, self.subscripts, [self.value, *self.conditions])
+
     def add_index(self, like: str, low: Extent, high: Extent) -> str:
         if is_at_most(high + 1, low):
             raise EmptyDomain
@@ -87,6 +92,8 @@ class Domain:
                 case Binary("==", left, right, _) if left.type is Type.INDEX and is_index_arithmetic(condition):
                     self.equalities.append(form_of(left) - form_of(right))
                 case _ if (guard := inequality(condition)) is not None:
+                    self.require_guard(guard)
+                case _ if (guard := data_guard(condition, self.ranges)) is not None:
                     self.require_guard(guard)
                 case _ if condition is FALSE:
                     raise EmptyDomain

@@ -93,7 +93,7 @@ def shared_products(nest: Nest, thresholds: Thresholds) -> list[Expr]:
 
 def hoist_factors(nest: Nest, thresholds: Thresholds) -> Nest:
     """Move factors out of a float sum, and multiply together those that depend on the same few indices."""
-    if not nest.is_float_sum or not nest.reduced:
+    if not nest.is_float_sum or not nest.reduced or nest.ragged_left:
         return nest
     type, scales = nest.value.type, scales_of(nest, thresholds)
     in_order = _without_factors(nest.value, scales) or Const(1.0, type)

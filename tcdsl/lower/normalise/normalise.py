@@ -31,6 +31,7 @@ from tcdsl.arith.fold import number
 from tcdsl.arith.logic import conjunction, guard_negation
 from tcdsl.ir.concrete.program import Array
 from tcdsl.ir.nests.nest import Nest
+from tcdsl.ir.nests.ragged import is_from_data, rows_of
 from tcdsl.ir.nests.values import Total
 from tcdsl.ir.tensor.nodes import Binary, Const, Read, Select, Statement, Var, reads
 from tcdsl.ir.types import Type
@@ -51,7 +52,7 @@ def normalise(statement: Statement, target: Array) -> Nest | None:
         dense, narrow = plain.copy(), plain.copy()
         nest = _nest(statement, plain, target)
         for domain, in_guards, limit in ((dense, False, _MAX_GROWTH), (narrow, True, _MAX_GUARDED_WORK)):
-            if _remove_divisions(domain, in_guards):
+            if not nest.ragged and _remove_divisions(domain, in_guards):
                 _solve_floors(domain)
                 candidate = _nest(statement, domain, target)
                 is_as_good = len(candidate.ordered) <= len(nest.ordered) and candidate.volume <= limit * nest.volume
@@ -143,6 +144,8 @@ def _nest(statement: Statement, domain: Domain, target: Array) -> Nest:
     domain.tighten(keep=_bare_indices(domain))
     if statement.reduction is None:
         writers = frozenset(domain.ranges)
+    elif domain.ragged:  # other variables would hide which index the data bound
+        writers = _bare_indices(domain)
     else:
         _skew_bands(domain)
         scatter = domain.copy()
@@ -151,9 +154,9 @@ def _nest(statement: Statement, domain: Domain, target: Array) -> Nest:
             domain, writers = scatter, _bare_indices(scatter)
         domain.tighten(keep=writers)
     # Shifting renames indices, so their roles are read off the subscripts afterwards.
-    is_scatter = not _left_indices(domain) <= writers
+    is_scatter = not _with_rows(_left_indices(domain), domain) <= writers
     domain.start_at_zero()
-    left = _left_indices(domain) if statement.reduction else frozenset(domain.ranges)
+    left = _with_rows(_left_indices(domain), domain) if statement.reduction else frozenset(domain.ranges)
     inside = [form for s, size in zip(domain.subscripts, target.shape, strict=True) for form in (s, -s + size - 1)]
     return Nest(
         target=Read(target.name, tuple(map(expr_of, domain.subscripts)), target.type),
@@ -162,14 +165,21 @@ def _nest(statement: Statement, domain: Domain, target: Array) -> Nest:
         result=Total(domain.value.type),
         reduction=statement.reduction,
         reduced=tuple(index for index in domain.ranges if index not in left),
-        guards=tuple(g for g in domain.guards if not any(form.primitive().implies(g) for form in inside)),
+        guards=tuple(g for g in domain.guards if is_from_data(g) or not any(f.primitive().implies(g) for f in inside)),
         condition=conjunction(domain.conditions),
         ordered=tuple(i for i in domain.ranges if is_scatter and i in left - _bare_indices(domain)),
+        ragged=domain.ragged,
     )
 
 
 def _left_indices(domain: Domain) -> frozenset[str]:
     return frozenset().union(*(indices_of(expr_of(subscript)) for subscript in domain.subscripts))
+
+
+def _with_rows(left: frozenset[str], domain: Domain) -> frozenset[str]:
+    """A ragged index runs inside its rows' loops. So if it is a left one, they scatter rather than reduce."""
+    rows = rows_of(domain.guards, left.intersection(domain.ragged))
+    return left if rows <= left else _with_rows(left | rows, domain)
 
 
 def _bare_indices(domain: Domain) -> frozenset[str]:
@@ -264,7 +274,7 @@ def covers(nest: Nest, shape: Sequence[Extent]) -> bool:
     """Whether the left indices, guards aside, reach each element of the target exactly once."""
     forms = [form_of(subscript) for subscript in nest.target.operands]
     used = [index for form in forms for index in coefficients(form)]
-    if nest.ordered or not all(map(is_linear, forms)) or sorted(used) != sorted(nest.left):
+    if nest.ordered or nest.ragged_left or not all(map(is_linear, forms)) or sorted(used) != sorted(nest.left):
         return False
     return all(_covers_axis(form, nest, size) for form, size in zip(forms, shape, strict=True))
 

@@ -138,7 +138,7 @@ class _Versions:
         if nest.reduction and old is not nest.reduction.identity(result.type):
             result = combined(nest.reduction, converted(old, result.type), result)
         nest = replace(nest, target=_element(after, nest), result=converted(result, after.type))
-        if nest.reduced or nest.ordered:
+        if nest.reduced or nest.ordered or (nest.reduction and nest.ragged):
             self.steps.append(nest)
             return
         taken = conjunction([*map(at_least_zero, nest.guards), nest.condition])
@@ -150,7 +150,7 @@ class _Versions:
             self.steps.append(assignment(nest.target, nest.extents, value))
         else:
             plain = assignment(nest.target, nest.extents, nest.value)
-            self.steps.append(replace(plain, guards=nest.guards, condition=nest.condition))
+            self.steps.append(replace(plain, guards=nest.guards, condition=nest.condition, ragged=nest.ragged))
 
     def finish(self) -> LoopedProgram:
         """Make each output's last version the caller's array."""

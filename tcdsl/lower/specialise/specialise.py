@@ -21,8 +21,10 @@ from tcdsl.ir.concrete.program import Abort, Array, Concrete, Order, Repeat, Rol
 from tcdsl.ir.tensor.bodies import loops_in
 from tcdsl.ir.tensor.nodes import Body, Def, Index, Loop, Statement, Var, reads, statements_in, substitute
 from tcdsl.ir.types import Type
+from tcdsl.lower.bounds.checks import Check, IndexBox
+from tcdsl.lower.bounds.data_ranges import confined
 from tcdsl.lower.bounds.faults import Site
-from tcdsl.lower.bounds.proof import Check, IndexBox, Unproved
+from tcdsl.lower.bounds.proof import Unproved
 from tcdsl.lower.bounds.runtime_checks import group_checks, scan
 from tcdsl.lower.common.conversions import Converter
 from tcdsl.lower.common.exactness import exactness
@@ -59,6 +61,7 @@ class _Writer:
 
     def __init__(self, definition: Def, sizes: Sizes, arrays: dict[str, Array], unproved: Unproved) -> None:
         self.definition, self.sizes, self.arrays = definition, sizes, arrays
+        self.shapes = {name: array.shape for name, array in arrays.items()}
         self.is_fixed = all(isinstance(size, int) for size in sizes.values())
         self.conditions = [*([] if self.is_fixed else size_conditions(definition, sizes)), *unproved.conditions]
         self.pending = [list(checks) for checks in unproved.checks]
@@ -79,7 +82,7 @@ class _Writer:
                 yield from self._loop(item, numbers, turns)
             else:
                 yield from self._scans(numbers, turns, lambda check: True)
-                yield self._exact(converter.statement(item), turns)
+                yield self._exact(confined(converter.statement(item), self.shapes)[0], turns)
                 self.written.add(item.target)
 
     def _loop(self, loop: Loop, numbers: range, turns: Sizes) -> Iterator[_Step]:
@@ -119,11 +122,13 @@ class _Writer:
             due = [_in_one_turn(check, turns) for check in self.pending[number] if is_due(check)]
             self.pending[number] = [check for check in self.pending[number] if not is_due(check)]
             for group in group_checks(due):
-                name = next(self.free_names)
-                self.arrays[name] = Array(name, Type.INT64, (), Role.TEMPORARY)
-                search, abort, site = scan(group, name, len(self.sites), self.definition.statements[number].span)
+                span = self.definition.statements[number].span
+                searches, abort, site = scan(group, self.free_names, self.shapes, len(self.sites), span)
                 self.sites.append(site)
-                yield from (self._exact(search, turns), abort)
+                for search in searches:
+                    self.arrays[search.target] = Array(search.target, Type.INT64, (), Role.TEMPORARY)
+                    yield self._exact(search, turns)
+                yield abort
 
 
 def _tensors_of(check: Check) -> set[str]:

@@ -7,9 +7,10 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from tcdsl.arith.affine import Form, slopes
+from tcdsl.arith.affine import Form, opaque_indices, slopes, solved_for
 from tcdsl.arith.extents import Extent, is_nonnegative, maximum, minimum
 from tcdsl.ir.loops.builder import Builder, Offset, fixed, offset_of
+from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.schedule.common.evaluate import Evaluator, Point
 
 
@@ -31,3 +32,12 @@ def loop_bounds(code: Builder, start: Offset, stop: Offset, slope: Extent, rest:
         flat = code.select(code.non_negative(rest), own, other)
         end = offset_of(code.select(code.non_negative(fixed(step - 1)), code.scalar(end), flat))
     return (code.maximum(start, end), stop) if rises else (start, code.minimum(stop, end))
+
+
+def range_of(evaluator: Evaluator, nest: FlatNest, index: str, box: Mapping[str, Extent]) -> tuple[Offset, Offset]:
+    """The values of `index` at which the guards may hold in a box of the others, at the evaluator's origin."""
+    start, stop = fixed(0), fixed(nest.extents[index])
+    for guard in nest.guards:
+        if (solved := solved_for(guard, index)) and opaque_indices(guard).isdisjoint(box):
+            start, stop = loop_bounds(evaluator.code, start, stop, solved[0], extremes(evaluator, solved[1], box)[1])
+    return start, stop

@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import fields
 
 from tcdsl.arith.affine import Form, expr_of, form_of, indices_of, may_fail
-from tcdsl.arith.extents import Size, at_typical, has_sizes, most
+from tcdsl.arith.extents import at_typical, has_sizes, most
 from tcdsl.ir.nests.nest import FlatNest, TypicalNest
 from tcdsl.ir.nests.values import Element
 from tcdsl.ir.tensor.nodes import Expr, rewrite
@@ -22,7 +22,7 @@ def typical_nest(nest: FlatNest) -> TypicalNest:
         values |= {name: typical_expr(values[name], nest) for name in ("target", "value", "result", "condition")}
         values["guards"] = tuple(_undecided(nest.guards, nest))
     values["extents"] = nest.typical_extents
-    limits = {index: most(extent) for index, extent in nest.extents.items() if isinstance(extent, Size)}
+    limits = {index: most(extent) for index, extent in nest.extents.items() if nest.varies(index)}
     return TypicalNest(**values, most=limits)
 
 

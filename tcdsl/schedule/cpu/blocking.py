@@ -18,6 +18,7 @@ from tcdsl.ir.tensor.nodes import Expr
 from tcdsl.schedule.common.operands import LINE_BYTES, Operand, find_axes, is_fresh, operand, operands, points
 from tcdsl.schedule.cpu.bands import banded_indices, most_trips, trips
 from tcdsl.schedule.cpu.plan import CpuPlan, Tile
+from tcdsl.schedule.cpu.ragged import uncut
 from tcdsl.schedule.cpu.tile_costs import pack_cycles
 from tcdsl.schedule.cpu.tiling import best_tiles
 from tcdsl.schedule.machines import Cpu
@@ -104,6 +105,7 @@ class _Search:
     def __init__(self, nest: TypicalNest, tile: Tile, cpu: Cpu) -> None:
         self.nest, self.tile, self.whole = nest, tile, whole_plan(nest, tile)
         self.costs = costs = cpu.costs
+        self.uncut = uncut(nest)
         self.cache = costs.block_l2_share * min(cpu.l2_bytes, costs.max_l2_bytes)
         self.target = operand(nest.target, nest.extents)
         self.operands = sorted(operands(nest, *nest.inputs), key=lambda source: -source.distinct(nest.extents))
@@ -180,7 +182,7 @@ class _Search:
         for index, extent in self.nest.extents.items():
             size = self.tile.size(index)
             total, now = ceil_div(extent, size), ceil_div(blocks[index], size)
-            if now > 1 and index in self.nest.free and (index in self.taps) == taps:
+            if now > 1 and index in self.nest.free and index not in self.uncut and (index in self.taps) == taps:
                 half = ceil_div(now, 2)
                 even = (n for n in range(half, max(now // 3, half - 64, 1) - 1, -1) if total % n == 0)
                 yield {**blocks, index: size * next(even, even_piece(total, half))}
@@ -204,7 +206,7 @@ class _Search:
         if self.banded:
             blocks = self._longest({**blocks, **{index: tile.size(index) for index in self.nest.left}})
         for index in indices:
-            if index in self.nest.reduced:
+            if index in self.nest.reduced and index not in self.uncut:  # whose loop carries its own totals
                 steps *= ceil_div(blocks[index], tile.size(index)) if index == tile.lane else blocks[index]
         return steps
 

@@ -19,6 +19,7 @@ from tcdsl.ir.nests.long_sums import most_in_a_row
 from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.schedule.cpu.bands import most_trips
 from tcdsl.schedule.cpu.plan import CpuPlan, Tile
+from tcdsl.schedule.cpu.ragged import uncut
 from tcdsl.support.thresholds import LONG_SUM
 
 _LONGEST_FIXED = 4096  # a rest or a block of another nest has a limit below this, and a whole extent one far above
@@ -27,7 +28,9 @@ _LONGEST_FIXED = 4096  # a rest or a block of another nest has a limit below thi
 def steps_in_a_row(nest: FlatNest, tile: Tile, blocks: Mapping[str, int]) -> int:
     """The most terms that one accumulator adds in a block."""
     lanes = {tile.lane: tile.size(tile.lane or "")}
-    return math.prod(ceil_div(min(blocks[i], most_trips(nest, i)), lanes.get(i, 1)) for i in nest.reduced)
+    return math.prod(
+        ceil_div(min(blocks[i], most_trips(nest, i)), lanes.get(i, 1)) for i in nest.reduced if i not in uncut(nest)
+    )
 
 
 def _count(extent: Extent, longest: int) -> Extent:
@@ -55,7 +58,7 @@ class Blocks:
     def _shortened(self, most_steps: int) -> dict[str, int]:
         """The reduced indices whose blocks must shrink to keep to so many steps, the outermost first."""
         nest, tile, blocks, shortened = self.nest, self.plan.tile, dict(self.plan.blocks), {}
-        for index in (index for index in self.plan.order if index in nest.reduced):
+        for index in (index for index in self.plan.order if index in nest.reduced and index not in uncut(nest)):
             while steps_in_a_row(nest, tile, blocks) > most_steps and blocks[index] > tile.size(index):
                 shortened[index] = blocks[index] = round_up(ceil_div(blocks[index], 2), tile.size(index))
         return shortened

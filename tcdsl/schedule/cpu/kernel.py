@@ -25,6 +25,7 @@ from tcdsl.schedule.cpu.padding import without_padding
 from tcdsl.schedule.cpu.plan import CpuPlan
 from tcdsl.schedule.cpu.planning import adapted
 from tcdsl.schedule.cpu.prefetch import Lookahead
+from tcdsl.schedule.cpu.ragged import without_checked_bounds
 from tcdsl.schedule.machines import Cpu
 from tcdsl.support.thresholds import Thresholds
 
@@ -71,6 +72,7 @@ def _write_step(context: CpuContext, program: FlatProgram, step: FlatStep, plan:
 def _write_alone(context: CpuContext, nest: FlatNest, plan: Callable[[FlatNest], CpuPlan]) -> None:
     known = conjuncts(nest.switch)
     nest = replace(nest, condition=conjunction(test for test in conjuncts(nest.condition) if test not in known))
+    nest = without_checked_bounds(nest)
     lean, exact = without_padding(nest, context.thresholds) or (nest, None)
     write_nest(context, lean, plan(lean), exact)
 

@@ -29,6 +29,7 @@ from tcdsl.schedule.cpu.packing import Pack, block_number, pack, tile_number
 from tcdsl.schedule.cpu.padding import Exact
 from tcdsl.schedule.cpu.plan import CpuPlan
 from tcdsl.schedule.cpu.planning import default_plan, one_block_plan, unpacked_plan
+from tcdsl.schedule.cpu.ragged import LeftRanges
 from tcdsl.schedule.cpu.tile import TileWriter
 from tcdsl.schedule.cpu.tile_loops import Ladder, Tail, rungs, tile_loop
 from tcdsl.schedule.cpu.tile_store import TileStore
@@ -115,7 +116,8 @@ class NestWriter:
         self.packs = [packed for packed in packs if packed.source.expr not in plan.shared]
         copies = {packed.source.expr: packed.element for packed in packs}
         value, condition = (rewrite(expr, lambda node: copies.get(node, node)) for expr in (nest.value, nest.condition))
-        self.nest = replace(nest, value=value, condition=condition)
+        self.ranges = LeftRanges(nest, plan)
+        self.nest = replace(nest, value=value, condition=condition, guards=self.ranges.remaining_guards)
         self.merge = None
         name, type = nest.written, nest.value.type.stored
         if blocks.splits != 1:
@@ -301,11 +303,14 @@ class NestWriter:
             own = {**sizes, index: count} if size > 1 else sizes
             self._tile_loops(indices[1:], at, own, spans, body, stop or lane_stop)
 
-        if isinstance(extent, int) and self._should_overlap(index, extent):
-            with code.loop(index, fixed(0), fixed(ceil_div(extent, size))) as number:
+        if index in self.nest.ragged:
+            spans = {**spans, index: self.ranges.span(code, self.context.memory.buffers, origin, sizes, index)}
+        is_fixed = not self.nest.varies(index)
+        if is_fixed and self._should_overlap(index, most(extent)):
+            with code.loop(index, fixed(0), fixed(pieces(extent, size))) as number:
                 inner(code.minimum(number * size, fixed(extent - size)), size)
-        elif isinstance(extent, int):
-            tile_loop(code, index, *spans[index], extent, size, inner)
+        elif is_fixed:
+            tile_loop(code, index, *spans[index], most(extent), size, inner)
         elif index in self.nest.group_indices:
             inner(spans[index][0], 1)
         elif size == 1:
@@ -315,7 +320,7 @@ class NestWriter:
             unit = tile.width if index == tile.lane else 1
             tail = self._lane_tail if index == tile.lane else Tail.NOTHING if is_update(self.nest) else Tail.OVERLAP
             # Corners are few, so the lower rungs of one ladder get only short ladders inside them.
-            is_corner = any(n < tile.size(i) and isinstance(self.nest.extents[i], Size) for i, n in sizes.items())
+            is_corner = any(n < tile.size(i) and self.nest.varies(i) for i, n in sizes.items())
             limits = [] if tail is Tail.STICK_OUT else self.tiles.fences(origin, index)
             Ladder(index, [size] if is_corner else rungs(size, unit, tail), unit, tail, limits).write(
                 code, *spans[index], inner

@@ -19,6 +19,7 @@ from tcdsl.schedule.common.typical import typical_expr, typical_nest
 from tcdsl.schedule.cpu.bands import most_trips
 from tcdsl.schedule.cpu.blocking import best_plan, plan_for, whole_plan
 from tcdsl.schedule.cpu.plan import CpuPlan
+from tcdsl.schedule.cpu.ragged import within_the_rules
 from tcdsl.schedule.cpu.tiling import best_tiles
 from tcdsl.schedule.machines import Cpu
 
@@ -53,7 +54,7 @@ def adapted(nest: FlatNest, typical: TypicalNest, plan: CpuPlan, cpu: Cpu) -> Cp
         return tuple(source.expr for expr in chosen for source in sources if typical_expr(source.expr, nest) is expr)
 
     plan = replace(plan, tile=replace(plan.tile, packed=own(plan.tile.packed)), shared=own(plan.shared))
-    return replace(plan, blocks=_longest_blocks(nest, typical, plan, cpu))
+    return within_the_rules(nest, replace(plan, blocks=_longest_blocks(nest, typical, plan, cpu)))
 
 
 def _longest_blocks(nest: FlatNest, typical: TypicalNest, plan: CpuPlan, cpu: Cpu) -> dict[str, int]:

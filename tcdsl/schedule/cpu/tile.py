@@ -26,6 +26,7 @@ from tcdsl.arith.integers import ceil_div
 from tcdsl.arith.logic import conjunction, conjuncts
 from tcdsl.ir.loops.builder import ALWAYS, NEVER, Builder, Offset, fixed, integer, offset_of
 from tcdsl.ir.loops.nodes import Buffer, Literal, Name, Value
+from tcdsl.ir.nests.long_sums import most_in_a_row
 from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.ir.nests.values import Element
 from tcdsl.ir.tensor.nodes import Binary, Reduction, Var
@@ -35,8 +36,10 @@ from tcdsl.schedule.common.operands import operands
 from tcdsl.schedule.common.reductions import accumulated
 from tcdsl.schedule.common.skipping import may_skip
 from tcdsl.schedule.common.typical import typically_holds
+from tcdsl.schedule.cpu.gathers import far_gathers
 from tcdsl.schedule.cpu.plan import Tile
-from tcdsl.schedule.cpu.tile_loops import Fence, Ladder, fences, tile_loop
+from tcdsl.schedule.cpu.ragged import uncut
+from tcdsl.schedule.cpu.tile_loops import Fence, Ladder, fences, in_stretches, tile_loop
 from tcdsl.schedule.cpu.tile_points import Place, TilePoints
 from tcdsl.support.thresholds import Thresholds
 
@@ -66,6 +69,7 @@ class TileWriter:
         self.outer_condition = nest.outer_condition
         self.may_skip = may_skip(nest.value, nest.condition, thresholds.skip_min_cost)
         self.points = TilePoints(code, nest, tile)
+        self.gathers = far_gathers(nest, tile, buffers)
         self.each_step: Callable[[], None] | None = None
         read = operands(nest, nest.value, nest.condition)
         bounds = [bound for source in read for bound in source.bounds if bound not in absorbed]
@@ -154,7 +158,7 @@ class TileWriter:
             if level + 1 == len(self.looped):
                 self._accumulate(place, accumulators)
             else:
-                self._loop(place, level + 1, spans, lambda p: self._enter(p, level + 1, spans, accumulators))
+                self._loop(place, level + 1, spans, accumulators)
 
         def choose(place: Place, tests: Mapping[Form, Value]) -> None:
             if not tests:
@@ -172,11 +176,17 @@ class TileWriter:
         def enter(place: Place) -> None:
             choose(place, {} if place.is_border else self._interior_tests(place, level))
 
-        outside = [guard for guard in self.nest.guards if self.nest.reduction and self._level(guard) == level == -1]
+        outside = [guard for guard in self.nest.guards if self._may_skip_at(guard, level)]
         usable = [guard for guard in outside if opaque_indices(guard).isdisjoint(place.sizes)]
         is_live = code.both(*[code.non_negative(self._extremes(guard, place)[1]) for guard in usable])
         exact = [guard for guard in usable if not self._varies(guard, place)]
         code.branch(is_live, lambda: enter(replace(place, assumed=(*place.assumed, *exact))))
+
+    def _may_skip_at(self, guard: Form, level: int) -> bool:
+        """Whether a guard that no loop has for a bound is tested here, for the whole tile."""
+        if not self.nest.reduction or self._level(guard) != level:
+            return False
+        return level == -1 or (guard in self.nest.data_guards and not solved_for(guard, self.looped[level]))
 
     def _varies(self, form: Form, place: Place, besides: str | None = None) -> bool:
         return any(place.sizes.get(index, 1) > 1 for index in slopes(form) if index != besides)
@@ -207,10 +217,10 @@ class TileWriter:
         place: Place,
         level: int,
         spans: Mapping[str, tuple[Offset, Offset]],
-        body: Callable[[Place], None],
+        accumulators: Mapping[tuple[int, ...], Name],
     ) -> None:
         code, index = self.code, self.looped[level]
-        start, stop = whole = spans[index]
+        start, stop = spans[index]
         for guard in self.nest.guards:
             solved = solved_for(guard, index)
             if self._level(guard) != level or not solved or not opaque_indices(guard).isdisjoint(place.sizes):
@@ -218,6 +228,20 @@ class TileWriter:
             start, stop = loop_bounds(code, start, stop, solved[0], self._extremes(solved[1], place)[1])
             if not self._varies(guard, place, besides=index):
                 place = replace(place, assumed=(*place.assumed, guard))
+
+        def write(start: Offset, stop: Offset) -> None:
+            is_whole = (start, stop) == spans[index]
+            self._steps(place, level, start, stop, is_whole, lambda p: self._enter(p, level, spans, accumulators))
+
+        if index in uncut(self.nest) and (steps := most_in_a_row(self.nest, most(self.nest.extents[index]))):
+            in_stretches(code, start, stop, steps * self.tile.size(index), list(accumulators.values()), write)
+        else:
+            write(start, stop)
+
+    def _steps(
+        self, place: Place, level: int, start: Offset, stop: Offset, is_whole: bool, body: Callable[[Place], None]
+    ) -> None:
+        code, index = self.code, self.looped[level]
 
         def run(at: Offset, size: int, lane_stop: Offset | None = place.lane_stop) -> None:
             sizes = {**place.sizes, index: size} if index in place.sizes else place.sizes
@@ -233,11 +257,11 @@ class TileWriter:
                 jump = code.select(code.non_negative(at - first), code.scalar(end - first), integer(0))
                 at = code.within(code.scalar(at + offset_of(jump)), 0, most(extent) - 1)
                 body(Place({**place.origin, index: at}, place.sizes, place.assumed, place.lane_stop, is_border=True))
-        elif size > 1 and isinstance(extent, Size):
+        elif size > 1 and self.nest.varies(index):
             Ladder(index, [size], self.tile.width, fences=self.fences(place.origin, index)).write(
                 code, start, stop, run
             )
-        elif size == 1 or (start, stop) != whole:
+        elif size == 1 or not is_whole:
             with code.loop(index, start, stop, size) as at:
                 run(at, size, stop if size > 1 else place.lane_stop)
         else:
@@ -265,6 +289,8 @@ class TileWriter:
         evaluator = Evaluator(code, self.buffers, place.origin, place.assumed)
         points = list(self.points.at(place, list(self.tile.sizes)))
         points.sort(key=lambda point: sum(self.driver.get(index, 0) * step for index, step in point.steps.items()))
+        for gather in self.gathers:
+            gather.prefetch(code, self.buffers, nest, place.origin, points)
         current: dict[tuple[int, ...], Value] = {}
         for point in points:
             key = self.points.key(point)
@@ -292,7 +318,7 @@ class TileWriter:
         are_masked = all(
             isinstance(x, Element) and x.fill is None and lane in slopes(form_of(x.offset)) for x in value.operands
         )
-        return is_product and are_masked and isinstance(self.nest.extents[lane], Size)
+        return is_product and are_masked and self.nest.varies(lane)
 
     def _kept(self, evaluator: Evaluator, point: Point) -> Value:
         """The lanes whose term is not dropped later. Only a costly term is told, so that it can be skipped."""

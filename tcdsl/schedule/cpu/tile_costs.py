@@ -38,6 +38,7 @@ from tcdsl.schedule.common.operands import (
 from tcdsl.schedule.common.vectors import MAX_SHUFFLED_STRIDE
 from tcdsl.schedule.cost_tables import CpuCosts
 from tcdsl.schedule.cpu.bands import banded_indices, live_share, parallel_guards, trips
+from tcdsl.schedule.cpu.ragged import untiled
 from tcdsl.schedule.cpu.tile import MIN_PEELED_EXTENT
 from tcdsl.schedule.machines import Cpu
 
@@ -81,6 +82,7 @@ class Model:
         self.banded = {index for index in banded_indices(nest) if nest.extents[index] >= MIN_PEELED_EXTENT}
         # In a scatter such as Y(I(i), j), the index i is better spent on threads than on scattered lanes.
         self.free = [index for index in nest.free if not (nest.ordered and index in self.target.hidden)]
+        self.free = [index for index in self.free if index not in untiled(nest)]
         nodes = list(computed_nodes(nest.value, nest.condition))
         subscripts = set(walk(*(source.element.offset for source in self.operands)))
         types = [node.type for node in nodes if node not in subscripts and indices_of(node)]  # others stay scalars

@@ -18,9 +18,11 @@ from typing import TypeAlias
 from tcdsl.arith.affine import Affine, Form, coefficients, interval, is_linear
 from tcdsl.arith.extents import Size, typical
 from tcdsl.arith.integers import ceil_div
-from tcdsl.ir.loops.builder import Builder, Offset, fixed, integer, offset_of
+from tcdsl.ir.loops.builder import Builder, Offset, fixed, integer, offset_of, zero
+from tcdsl.ir.loops.nodes import Name
 from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.ir.tensor.nodes import Var
+from tcdsl.ir.types import Type
 from tcdsl.schedule.common.evaluate import Evaluator, Point
 from tcdsl.schedule.common.loop_bounds import loop_bounds
 
@@ -42,6 +44,31 @@ def tile_loop(
             body(number * size, size)
     if whole < extent:
         code.in_one_block(code.non_negative(stop - extent), lambda: body(fixed(whole), extent - whole))
+
+
+def in_stretches(
+    code: Builder,
+    start: Offset,
+    stop: Offset,
+    length: int,
+    sums: Sequence[Name],
+    loop: Callable[[Offset, Offset], None],
+) -> None:
+    """Have `loop` add to `sums` from `start` to `stop`. Past `length`, it goes that far at a time into float64."""
+
+    def carrying() -> None:
+        carries = [code.declare("carry", code.cast(code.pin(total), Type.FLOAT64)) for total in sums]
+        with code.loop("stretch", start, stop, length) as first:
+            for total in sums:
+                code.assign(total, zero(total.type, total.lanes))
+            loop(first, code.minimum(stop, first + length))
+            for total, carry in zip(sums, carries, strict=True):
+                code.assign(carry, code.op("+", code.pin(carry), code.cast(code.pin(total), carry.type)))
+        for total, carry in zip(sums, carries, strict=True):
+            code.assign(total, code.cast(code.pin(carry), total.type))
+
+    is_short = code.non_negative(start + length - stop)
+    code.branch(is_short, lambda: loop(start, code.minimum(stop, start + length)), carrying)
 
 
 Fence: TypeAlias = tuple[int, Offset]  # `slope * index + others >= 0`, with a slope below 0

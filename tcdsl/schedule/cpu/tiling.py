@@ -23,6 +23,7 @@ from tcdsl.ir.tensor.nodes import Expr
 from tcdsl.schedule.common.operands import Operand, refills
 from tcdsl.schedule.common.vectors import MAX_SHUFFLED_STRIDE
 from tcdsl.schedule.cpu.plan import Tile
+from tcdsl.schedule.cpu.ragged import untiled
 from tcdsl.schedule.cpu.tile_costs import Candidates, Model, Table
 from tcdsl.schedule.machines import Cpu
 
@@ -94,6 +95,7 @@ class _Choices(Model):
         """The sets of short reduced indices worth unrolling whole."""
         extents = self.nest.extents
         short = [index for index in self.nest.reduced if index not in (lane, *self.nest.most) and extents[index] <= 8]
+        short = [index for index in short if index not in untiled(self.nest)]
         short = sorted(short, key=lambda index: (extents[index], self._nearest_stride(index)))[:3]
         return [taps for taps in _subsets(short) if math.prod(extents[index] for index in taps) <= self.max_taps]
 
@@ -140,4 +142,4 @@ class _Choices(Model):
     def _may_gain(self, source: Operand, lane: str | None) -> bool:
         is_reused = self.nest.volume >= 2 * self.footprints[source.expr] * refills(self.nest, source)
         is_scattered = lane in source.indices and source.strides.get(lane) != 1
-        return source.is_packable and (is_reused or is_scattered)
+        return source.is_packable and source.indices.isdisjoint(self.nest.ragged) and (is_reused or is_scattered)

@@ -129,7 +129,8 @@ def tests_of(nest: FlatNest, is_outer: bool) -> list[Expr]:
 def as_contraction(nest: FlatNest) -> Contraction | None:
     """None if no two reads span a matrix that is worth its tiles."""
     reads = elements_of(nest.value, nest.condition)
-    if nest.reduction is None or nest.ordered or nest.is_grouped or any(read.array == nest.written for read in reads):
+    is_update = any(read.array == nest.written for read in reads)
+    if nest.reduction is None or nest.ordered or nest.ragged or nest.is_grouped or is_update:
         return None
     if nest.count(nest.reduced) < _MIN_DEPTH or nest.volume < _MIN_VOLUME or not _fits(nest.value.type):
         return None

@@ -35,8 +35,8 @@ def write_plain(context: GpuContext, nest: FlatNest) -> None:
     if write_transpose(context, nest):
         return
     code, addend = context.code, _atomic_addend(nest)
-    serial = () if addend else nest.ordered
-    plan = best_plan(context, nest, [index for index in nest.left if index not in serial])
+    serial = [index for index in nest.ordered if not addend and index not in nest.ragged]
+    plan = best_plan(context, nest, [index for index in nest.left if index not in (*serial, *nest.ragged)])
     if parts := _peeled(context, nest, plan):
         for part in parts:
             write_plain(context, part)
@@ -80,7 +80,7 @@ def _peeled(context: GpuContext, nest: FlatNest, plan: ThreadPlan) -> list[FlatN
     multiple = context.thresholds.gpu_peeled_multiple
     is_large = nest.count(nest.left) >= 4 * context.busy_threads
     long = [index for index in plan.left if nest.typical_extents[index] >= 4 * multiple]
-    if nest.ordered or not is_large or not long or not plan.tile.keys().isdisjoint(nest.left):
+    if nest.ordered or nest.ragged or not is_large or not long or not plan.tile.keys().isdisjoint(nest.left):
         return []
     index = long[-1]  # the slowest, along which a tile keeps a warp's accesses together
     extent = maximum(nest.extents[index], 0)
@@ -94,4 +94,5 @@ def _peeled(context: GpuContext, nest: FlatNest, plan: ThreadPlan) -> list[FlatN
 def _atomic_addend(nest: FlatNest) -> Expr | None:
     """What a scatter to addresses that depend on data merges into its target. Other scatters keep their order."""
     is_indirect = any(isinstance(node, Element) for node in walk(*nest.target.operands))
+    is_indirect = is_indirect or bool(nest.ragged_left)
     return nest.addend if nest.ordered and is_indirect and nest.target.type.bits >= 32 else None

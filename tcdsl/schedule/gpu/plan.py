@@ -22,6 +22,7 @@ from tcdsl.arith.integers import ceil_div, power_of_two_above
 from tcdsl.ir.nests.cost import cost
 from tcdsl.ir.nests.long_sums import most_in_a_row
 from tcdsl.ir.nests.nest import FlatNest
+from tcdsl.ir.nests.ragged import bounded_by_data, rows_first, rows_of
 from tcdsl.schedule.common.operands import Operand, operand, operands
 from tcdsl.schedule.gpu.builder import VECTOR_BYTES, GpuContext, most_parts
 from tcdsl.schedule.gpu.vectors import vector_of
@@ -62,6 +63,10 @@ class ThreadPlan:
         """The reduced indices that are divided between threads, the fastest first. Each thread loops over the rest."""
         if self.team * self.splits == 1:
             return ()
+        if nest.data_guards and not rows_of(nest.guards, self.reduced).isdisjoint(self.reduced):
+            return self.reduced[-1:]  # a row, whose ranges bound the loops inside
+        if bounded := [i for i in self.reduced if any(i in bounded_by_data(guard) for guard in nest.data_guards)]:
+            return (bounded[0],)  # only a loop of its own has bounds
         taken: list[str] = []
         for index in self.reduced if self.is_team_inner else reversed(self.reduced):
             if math.prod(self.typical_counts(nest, taken)) < 8 * self.team * self.splits:
@@ -74,7 +79,7 @@ class ThreadPlan:
         room, costs = context.busy_threads // self.team, context.gpu.costs
         has_room = room >= _MIN_SPARE_ROOM * math.prod(self.typical_counts(nest, self.left))
         may_grow = self.most_terms > LONG_SUM and isinstance(shared, Size) and has_room
-        if not (may_grow or (self.most_terms and self.splits > 1)):
+        if nest.ragged or not (may_grow or (self.most_terms and self.splits > 1)):
             return self.splits
         each = 2 * costs.min_team_steps if self.splits > 1 else costs.min_split_steps
         worthwhile = product(self.counts(nest, self.reduced)) // (self.team * each)
@@ -100,20 +105,22 @@ class _Planner:
         pairs = itertools.combinations(nest.guards, 2)
         self.bands = [(coefficients(a), (a + b).constant) for a, b in pairs if not (a + b).terms]
         self.wanted = threads or context.busy_threads
-        self.reduced = _by_stride(nest.reduced, self.by_size)
+        self.reduced = rows_first(_by_stride(nest.reduced, self.by_size)[::-1], nest.data_guards)[::-1]
+        self.is_solitary = bool(nest.ordered or nest.ragged_left)  # one thread takes all of a total
         hidden = frozenset().union(*map(hidden_indices, nest.guards), *(source.hidden for source in self.by_size))
+        hidden = hidden.union(nest.ragged)
         self.tiled = [index for index in (*self.reduced, *([] if nest.ordered else left)) if index not in hidden]
 
     def best(self) -> ThreadPlan:
         # As the target lies in memory, as the largest operand does, and as the formula names them.
         orders = dict.fromkeys(_by_stride(self.left, x) for x in ([*self.outer, *self.by_size], self.by_size, []))
-        least_teams = (1, 8, WARP) if self.reduced and not self.nest.ordered else (1,)
+        least_teams = (1, 8, WARP) if self.reduced and not self.is_solitary else (1,)
         found = [
             self._grown(order, least, tile) for order in orders for least in least_teams for tile in self._seeds(order)
         ]
         plan = min(found, key=lambda option: option[0])[1]
         deciding = self.nest.extents if plan.splits > 1 else self.reduced
-        is_open = any(isinstance(self.nest.extents[index], Size) for index in deciding)
+        is_open = any(map(self.nest.varies, deciding))
         return replace(plan, most_terms=self._steps({}, self.reduced, most)) if is_open else plan
 
     def _seeds(self, order: tuple[str, ...]) -> Iterator[dict[str, int]]:
@@ -176,7 +183,8 @@ class _Planner:
         """How often loops over these reduced indices run, once guards have become their bounds. `at` picks sizes."""
         steps = 1
         for index in indices:
-            counts = [ceil_div(at(self.nest.extents[index]), tile.get(index, 1))]
+            length = self.nest.typical_extents[index] if at is typical_count else at(self.nest.extents[index])
+            counts = [ceil_div(length, tile.get(index, 1))]
             for slopes, width in self.bands:
                 if slopes.keys() & self.reduced == {index}:
                     reach = at(width) + sum(abs(slope) * (tile.get(other, 1) - 1) for other, slope in slopes.items())
@@ -191,13 +199,13 @@ class _Planner:
         sharers = max(1, min(self.wanted // tiles, steps // (1 if self.threads else costs.min_team_steps)))
         terms = self._steps({}, self.reduced)
         needed = ceil_div(terms, most_in_a_row(nest, terms) or terms)
-        sharers = 1 if nest.ordered else max(sharers, needed)
+        sharers = 1 if self.is_solitary else max(sharers, needed)
         room = largest if least_team > 1 else largest // min(WARP, power_of_two_above(tiles))
         team = min(room, power_of_two_above(steps), max(least_team, 1 << sharers.bit_length() - 1))
         is_long = steps >= team * costs.min_split_steps
         splits = min(sharers // team, steps // (team * 2 * costs.min_team_steps)) if is_long else 1
         fewest = min(ceil_div(needed, team), typical(most_parts(tiles * self._totals(tile), nest.value.type)))
-        splits = 1 if self.threads or nest.ordered else max(splits if splits > 2 else 1, fewest)
+        splits = 1 if self.threads or self.is_solitary else max(splits if splits > 2 else 1, fewest)
         threads = self.threads or min(largest, max(WARP, power_of_two_above(tiles) * team))
         return ThreadPlan(tile, order, self.reduced, threads, team, least_team > 1, splits)
 

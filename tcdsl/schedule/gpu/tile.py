@@ -24,7 +24,7 @@ from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.ir.tensor.nodes import Expr
 from tcdsl.ir.types import Type
 from tcdsl.schedule.common.evaluate import Point, literal
-from tcdsl.schedule.common.loop_bounds import extremes, loop_bounds
+from tcdsl.schedule.common.loop_bounds import extremes, loop_bounds, range_of
 from tcdsl.schedule.common.operands import operands
 from tcdsl.schedule.common.reductions import accumulated, combine, combining
 from tcdsl.schedule.gpu.builder import GpuContext, IndexValues
@@ -112,6 +112,24 @@ class ThreadWriter:
         number = round * self.slots + slot
         is_live = code.non_negative(-number + self.tiles - 1)
         origin = {**outer, **self._origin(number, plan.left), **dict.fromkeys(nest.reduced, fixed(0))}
+        if nest.ragged_left:
+            code.branch(is_live, lambda: self._walk(nest.ragged_left, origin))
+        else:
+            self._write_tile(origin, is_live, slot, member)
+
+    def _walk(self, indices: Sequence[str], origin: IndexValues) -> None:
+        """A thread goes through the ranges of its row alone."""
+        if not indices:
+            self._write_tile(origin, ALWAYS, fixed(0), fixed(0))
+            return
+        index, *later = indices
+        evaluator = self._evaluator({**origin, **dict.fromkeys(later, fixed(0))})
+        box = {**self.plan.tile, **{other: self.nest.extents[other] for other in (*later, *self.nest.reduced)}}
+        with self.code.loop(index, *range_of(evaluator, self.nest, index, box), unroll=1) as at:
+            self._walk(later, {**origin, index: at})
+
+    def _write_tile(self, origin: IndexValues, is_live: Value, slot: Offset, member: Offset) -> None:
+        code, nest, plan = self.code, self.nest, self.plan
         if nest.reduction is None:
             code.branch(is_live, lambda: self._finish(origin, None))
             return

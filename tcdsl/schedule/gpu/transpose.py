@@ -28,7 +28,11 @@ _CELL = expr_of(variable("@read") * (WARP + 1) + variable("@write"))  # the odd 
 
 def write_transpose(context: GpuContext, nest: FlatNest) -> bool:
     """False if the nest is not of this kind."""
-    if nest.reduction or (writing := _unit_index(nest, operand(nest.target, nest.typical_extents))) is None:
+    if (
+        nest.reduction
+        or nest.ragged
+        or (writing := _unit_index(nest, operand(nest.target, nest.typical_extents))) is None
+    ):
         return False
     crossing = [x for x in operands(nest, nest.value) if abs(x.strides.get(writing, 0)) > 1 and _unit_index(nest, x)]
     if not crossing or (reading := _unit_index(nest, crossing[0])) is None:

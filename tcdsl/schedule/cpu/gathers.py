@@ -1,0 +1,66 @@
+"""Prefetch the rows that a ragged loop will reach through data a few steps on, which no processor can foresee.
+
+X(Column(e), d)      ->      prefetch X(Column(min(e + 8, E - 1)), d) for each cache line of the tile
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tcdsl.arith.affine import form_of
+from tcdsl.arith.extents import typical
+from tcdsl.ir.loops.builder import Builder, Offset, fixed
+from tcdsl.ir.loops.nodes import Buffer, Prefetch
+from tcdsl.ir.nests.nest import FlatNest
+from tcdsl.ir.nests.ragged import is_from_data
+from tcdsl.ir.nests.values import Element
+from tcdsl.ir.tensor.nodes import walk
+from tcdsl.schedule.common.evaluate import Evaluator, Point
+from tcdsl.schedule.common.operands import LINE_BYTES, operands
+from tcdsl.schedule.cpu.plan import Tile
+
+_STEPS_AHEAD = 8
+_NEAR_BYTES = 1 << 19  # an array of this size stays in the second-level cache
+
+
+@dataclass(frozen=True)
+class Gather:
+    element: Element
+    index: str  # the ragged one that picks its rows
+
+    def prefetch(
+        self,
+        code: Builder,
+        buffers: Mapping[str, Buffer],
+        nest: FlatNest,
+        origin: Mapping[str, Offset],
+        points: Sequence[Point],
+    ) -> None:
+        later = code.minimum(origin[self.index] + _STEPS_AHEAD, fixed(nest.extents[self.index] - 1))
+        evaluator, buffer = Evaluator(code, buffers, {**origin, self.index: later}), buffers[self.element.array]
+        done: list[Offset] = []
+        for point in points:
+            place = evaluator.offset(form_of(self.element.offset), point)
+            gaps = [typical(gap.constant) for other in done if not (gap := place - other).terms]
+            if all(abs(gap) * buffer.type.bytes >= LINE_BYTES for gap in gaps):
+                done.append(place)
+                code.emit(Prefetch(code.address(buffer, place), self.element is nest.target))
+
+
+def far_gathers(nest: FlatNest, tile: Tile, buffers: Mapping[str, Buffer]) -> list[Gather]:
+    found = []
+    for source in operands(nest, nest.value, nest.target) if nest.ragged else ():
+        element, buffer = source.element, buffers[source.element.array]
+        indices = [index for index in nest.ragged if index in source.hidden and tile.size(index) == 1]
+        inner = [node for node in walk(element.offset) if isinstance(node, Element)]
+        # Further on, an address may be any number. It is safe to prefetch from, but not to read another from.
+        is_safe = inner and not any(is_from_data(form_of(node.offset)) for node in inner)
+        if (
+            indices
+            and is_safe
+            and tile.lane in source.strides
+            and typical(buffer.size) * buffer.type.bytes > _NEAR_BYTES
+        ):
+            found.append(Gather(element, indices[-1]))
+    return found
