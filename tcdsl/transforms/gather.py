@@ -88,7 +88,7 @@ def _var(name: str) -> Polynomial:
     return Polynomial.atom(Var(name))
 
 
-def _map_index_expressions(roots: Sequence[Expr], change: Callable[[Expr], Expr]) -> list[Expr]:
+def map_index_expressions(roots: Sequence[Expr], change: Callable[[Expr], Expr]) -> list[Expr]:
     """Apply `change` to each largest INDEX subexpression."""
     done: dict[Expr, Expr] = {}
     for node in walk(*roots, into=lambda node: () if node.type is Type.INDEX else node.operands):
@@ -308,7 +308,7 @@ class _Solver:
 
     def _change(self, change: Callable[[Expr], Expr], in_ranges: bool = True) -> None:
         def changed(exprs: Sequence[Expr]) -> list[Expr]:
-            return _map_index_expressions(exprs, change)
+            return map_index_expressions(exprs, change)
 
         self.changes.append(change)
         self.subscripts = changed(self.subscripts)
@@ -340,16 +340,16 @@ class _Solver:
                 expr = change(expr)
             return named(expr)
 
-        final = [Index(names.get(i.name, i).name, *_map_index_expressions([i.start, i.stop], named)) for i in indices]
+        final = [Index(names.get(i.name, i).name, *map_index_expressions([i.start, i.stop], named)) for i in indices]
         facts = self.facts.over(final)
         ranges = [guard for guards in self.range_guards.values() for guard in guards]
-        guards = split_guards(*_map_index_expressions([*ranges, *self.guards], named))
+        guards = split_guards(*map_index_expressions([*ranges, *self.guards], named))
         is_unsure = any(may_wrap(guard, self.statics, is_guarded=True) for guard in self.statement.guards)
         needed = [guard for guard in guards if is_unsure or not facts.always_holds(guard)]
         return replace(
             self.statement,
-            subscripts=tuple(_map_index_expressions(self.subscripts, named)),
+            subscripts=tuple(map_index_expressions(self.subscripts, named)),
             indices=tuple(final),
             guards=(all_of(needed),) if needed else (),
-            value=_map_index_expressions([self.statement.value], changed)[0],
+            value=map_index_expressions([self.statement.value], changed)[0],
         )

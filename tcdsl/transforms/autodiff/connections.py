@@ -8,6 +8,7 @@ Only `detach` and integer or bool values cut a path. `floor` does not: it has a 
 
 from __future__ import annotations
 
+from tcdsl.ir.tensor.bodies import loops_in
 from tcdsl.ir.tensor.nodes import Call, Def, Expr, Padded, Read, walk
 from tcdsl.transforms.autodiff.activity import has_slope
 from tcdsl.transforms.autodiff.draft import Draft
@@ -17,10 +18,23 @@ from tcdsl.transforms.autodiff.steps import write_steps
 def connected_inputs(definition: Def) -> dict[str, set[str]]:
     draft = Draft(definition)
     inputs = {parameter.name: {parameter.name} for parameter in definition.parameters}
+    if any(loops_in(definition.body)):
+        return _through_loops(definition, inputs, draft)
     for step in write_steps(definition, draft):
         target = step.statement.target
         sources = [*_connected_reads(step.statement.value), *filter(None, [step.onto, target if step.joins else None])]
         inputs[target] = set().union(*[inputs[name] for name in sources if has_slope(step.statement, draft)])
+    return {name: inputs[name] for name in definition.outputs}
+
+
+def _through_loops(definition: Def, inputs: dict[str, set[str]], draft: Draft) -> dict[str, set[str]]:
+    """A tensor that changes in place is joined to all that any of its statements reads."""
+    inputs |= {name: set() for name in definition.tensors}
+    count = -1
+    while count < (count := sum(map(len, inputs.values()))):
+        for statement in definition.statements:
+            for name in _connected_reads(statement.value) if has_slope(statement, draft) else ():
+                inputs[statement.target] |= inputs[name]
     return {name: inputs[name] for name in definition.outputs}
 
 

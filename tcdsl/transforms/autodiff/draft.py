@@ -7,31 +7,73 @@ draft.finish("f_grad", ...)           ->   a Def with only the statements that i
 from __future__ import annotations
 
 import itertools
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 
 from tcdsl.arith.facts import Facts
-from tcdsl.arith.logic import all_of, within
+from tcdsl.arith.logic import FALSE, all_of, within
 from tcdsl.arith.polynomials import polynomial
 from tcdsl.arith.sizes import size_names
 from tcdsl.arith.symbolic_intervals import ends
+from tcdsl.ir.tensor.bodies import in_their_loops, loops_in
 from tcdsl.ir.tensor.build import ZERO
-from tcdsl.ir.tensor.nodes import Binary, Def, Expr, Index, Padded, Parameter, Read, Statement, Tensor, Var, divisions
+from tcdsl.ir.tensor.nodes import (
+    Binary,
+    Body,
+    Def,
+    Expr,
+    Index,
+    Padded,
+    Parameter,
+    Read,
+    Statement,
+    Tensor,
+    Var,
+    divisions,
+    reads,
+    statements_in,
+)
 from tcdsl.ir.tensor.renaming import unused_name
 from tcdsl.ir.types import Type
 from tcdsl.support.errors import SourceError
+from tcdsl.transforms.autodiff.scopes import needed_part, with_first_values, with_locals
 
 
 class Draft:
     def __init__(self, primal: Def) -> None:
         self.parameters = {parameter.name: parameter for parameter in primal.parameters}
         self.tensors = {name: replace(tensor, declared=True) for name, tensor in primal.tensors.items()}
-        self.statements: list[Statement] = []
+        self.body: Body = ()
+        self.statements: list[Statement] = []  # they follow `body`
+        self.turns: tuple[Index, ...] = ()  # of the loops that new statements are for
         self.results: set[str] = set()  # the tensors that hold the primal's own values
         self.facts = _facts(primal)
         self.statics = {parameter.name: parameter.type for parameter in primal.parameters if parameter.static}
         self._symbols = {*self.parameters, *self.tensors, *size_names(primal)}
         self._indices = {index.name for statement in primal.statements for index in statement.indices}
+        self._indices.update(loop.index.name for loop in loops_in(primal.body))
+        self._depths = {
+            name: depth
+            for _, around in in_their_loops(primal.body)
+            for depth, loop in enumerate(around, 1)
+            for name in loop.locals
+        }
+
+    @contextmanager
+    def within(self, turns: Sequence[Index]) -> Iterator[None]:
+        outer, self.turns = self.turns, tuple(turns)
+        yield
+        self.turns = outer
+
+    def take(self) -> list[Statement]:
+        """Remove `statements`, to place them in a loop."""
+        taken, self.statements = self.statements, []
+        return taken
+
+    def depth(self, name: str) -> int:
+        """The number of loops whose each turn has a new tensor of this name."""
+        return self._depths.get(name, 0)
 
     def name(self, base: str) -> str:
         """Claim a name for a tensor."""
@@ -41,13 +83,16 @@ class Draft:
 
     def index_name(self, base: str, taken: Collection[str]) -> str:
         """A name for an index of a statement whose other indices are `taken`."""
+        taken = {*taken, *(turn.name for turn in self.turns)}
         names = itertools.chain([base], (f"{base}{number}" for number in itertools.count(2)))
         name = next(name for name in names if name not in taken and name not in self._symbols)
         self._indices.add(name)
         return name
 
-    def declare(self, base: str, type: Type, shape: Sequence[Expr]) -> str:
+    def declare(self, base: str, type: Type, shape: Sequence[Expr], depth: int | None = None) -> str:
+        """By default it is a local of the innermost of `turns`."""
         name = self.name(base)
+        self._depths[name] = len(self.turns) if depth is None else depth
         self.tensors[name] = Tensor(name, type, tuple(shape), declared=True)
         return name
 
@@ -76,31 +121,56 @@ class Draft:
             indices[index] = Index(index, ZERO, size)
         return Statement(name, tuple(map(Var, indices)), None, False, tuple(indices.values()), (), ZERO)
 
-    def per_point(self, base: str, type: Type, statement: Statement) -> Read:
-        """Declare a tensor with an element for each point of `statement`, and return that element."""
-        divisors = [division.right for division in divisions(*statement.bounds)]
+    def per_point(
+        self, base: str, type: Type, statement: Statement, depth: int | None = None, rest: Sequence[Expr] = ()
+    ) -> Read:
+        """Declare a tensor with an element for each point of `statement`, and return that element.
+
+        The `turns` past `depth` give it its first axes. The sizes of `rest` come last, and get no subscripts.
+        """
+        indices, depth = (*self.turns, *statement.indices), len(self.turns) if depth is None else depth
+        axes = [self._axis(indices[: position + 1], depth, statement) for position in range(depth, len(indices))]
+        name = self.declare(base, type, [*(size for size, _ in axes), *rest], depth)
+        return self.read(name, [subscript for _, subscript in axes])
+
+    def _axis(self, indices: Sequence[Index], depth: int, statement: Statement) -> tuple[Expr, Expr]:
+        """The size and the subscript of an axis for the last of `indices`. The first `depth` stay as they are."""
+        index, names = indices[-1], [index.name for index in indices]
+        divisors = [division.right for division in divisions(*(x for i in indices for x in (i.start, i.stop)))]
         # A static scalar that divides must be positive.
         statics = {x.name for x in divisors if isinstance(x, Var) and x.name in self.parameters}
         facts = replace(self.facts, positive={*self.facts.positive, *statics})
-        shape, subscripts = [], []
-        for position, index in enumerate(statement.indices):
-            span = ends(polynomial(Var(index.name)), statement.indices[: position + 1], facts)
-            if span is None:
-                hint = f"give {index.name} a range with simpler bounds, and narrow it with `if`"
-                raise SourceError(f"the gradient needs a bound for {index.name}", statement.span, hint=hint)
-            shape.append(self.facts.maximum(span[1] - span[0] + 1, polynomial(0)).expr)
-            subscripts.append((polynomial(Var(index.name)) - span[0]).expr)
-        return self.read(self.declare(base, type, shape), subscripts)
+        first, last = polynomial(index.start), polynomial(index.stop) - 1
+        slides = first.mentions([turn.name for turn in self.turns]) and not (last - first).mentions(names)
+        span = (first, last) if slides else ends(polynomial(Var(index.name)), indices[depth:], facts)
+        sizes = span and ends(span[1] - span[0] + 1, indices[:depth], facts)
+        if span and sizes and not reads(span[0].expr, sizes[1].expr):
+            return self.facts.maximum(sizes[1], polynomial(0)).expr, (polynomial(Var(index.name)) - span[0]).expr
+        return self.size_subscripted_by(index, statement), Var(index.name)
+
+    def size_subscripted_by(self, index: Index, statement: Statement) -> Expr:
+        """A bound for an index whose range does not give one, as it reads data."""
+        plain = [read for read in reads(*statement.expressions) if isinstance(read, Read)]
+        left = [Read(statement.target, statement.subscripts, Type.BOOL), *reads(*statement.subscripts)]
+        for access in (*plain, *left) if reads(*statement.bounds) else ():
+            if Var(index.name) in access.subscripts:
+                return self.lookup(access.tensor).shape[access.subscripts.index(Var(index.name))]
+        hint = f"give {index.name} a range with simpler bounds, and narrow it with `if`"
+        raise SourceError(f"the gradient needs a bound for {index.name}", statement.span, hint=hint)
 
     def finish(self, name: str, outputs: Sequence[str], given: Collection[str] = ()) -> Def:
         """The `given` tensors are read, but not written."""
-        needed, kept = set(outputs), []
-        for statement in reversed(self.statements):
-            if statement.target in needed and statement.target not in given:
-                kept.append(statement)
-                needed |= statement.tensors_read
-        tensors = {statement.target: self.tensors[statement.target] for statement in reversed(kept)}
-        return Def(name, tuple(self.parameters.values()), tuple(outputs), tensors, tuple(reversed(kept)))
+        body = needed_part((*self.body, *self.statements), set(outputs), given)
+        if self.body:
+            own = [tensor for tensor in self.tensors if tensor not in given]
+            body = with_locals(with_first_values(body, self._zeros, {x: self.depth(x) for x in own}), self.depth)
+        tensors = {statement.target: self.tensors[statement.target] for statement in statements_in(body)}
+        return Def(name, tuple(self.parameters.values()), tuple(outputs), tensors, body)
+
+    def _zeros(self, name: str, like: Sequence[Expr], turns: Sequence[Index]) -> Statement:
+        with self.within(turns):
+            whole = self.everywhere(name, like)
+        return replace(whole, value=FALSE) if self.tensors[name].type is Type.BOOL else whole
 
 
 def _facts(definition: Def) -> Facts:

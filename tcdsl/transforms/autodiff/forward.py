@@ -8,19 +8,14 @@ The steps are visited first to last, and each tangent is written over its step's
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
 
-from tcdsl.ir.tensor.build import ZERO
-from tcdsl.ir.tensor.nodes import Def, Expr, Reduction, Statement, reads
-from tcdsl.transforms.autodiff.accumulate import without_idle_indices
+from tcdsl.ir.tensor.bodies import loops_in
+from tcdsl.ir.tensor.nodes import Def, reads
 from tcdsl.transforms.autodiff.activity import flowing, varying_tensors
-from tcdsl.transforms.autodiff.arithmetic import choose
 from tcdsl.transforms.autodiff.draft import Draft
-from tcdsl.transforms.autodiff.products import other_factors
-from tcdsl.transforms.autodiff.reductions import count_ties, exact_result, weighted
-from tcdsl.transforms.autodiff.rules import Guarded
-from tcdsl.transforms.autodiff.steps import Step, is_pointwise, with_indices_used, write_steps
-from tcdsl.transforms.autodiff.tangent import tangent
+from tcdsl.transforms.autodiff.loops.tangents import write_loop_tangents
+from tcdsl.transforms.autodiff.step_tangents import write_tangent
+from tcdsl.transforms.autodiff.steps import Step, write_steps
 
 
 def forward(definition: Def, wrt: Sequence[str], of: Sequence[str]) -> Def:
@@ -29,15 +24,23 @@ def forward(definition: Def, wrt: Sequence[str], of: Sequence[str]) -> Def:
     names = {name: draft.add_input(f"t_{name}", draft.parameters[name]) for name in wrt}
     outputs = {name: draft.declare(f"t_{name}", draft.tensors[name].type, draft.tensors[name].shape) for name in of}
 
+    if any(loops_in(definition.body)):
+        write_loop_tangents(definition, names, outputs, draft)
+    else:
+        _write_tangents(definition, names, outputs, draft)
+    draft.statements += [draft.everywhere(target) for name, target in outputs.items() if name not in names]
+    return draft.finish(f"{definition.name}_jvp", list(outputs.values()))
+
+
+def _write_tangents(definition: Def, names: dict[str, str], outputs: Mapping[str, str], draft: Draft) -> None:
+    """`names` has the inputs' tangents, and gains the others."""
     steps = write_steps(definition, draft)
-    for step in _needed(steps, varying_tensors(steps, wrt, draft), of):
+    for step in _needed(steps, varying_tensors(steps, list(names), draft), list(outputs)):
         tensor = draft.tensors[step.statement.target]
         if not step.joins:
             own = outputs.get(tensor.name) or draft.declare(f"t_{tensor.name}", tensor.type.arithmetic, tensor.shape)
             names[tensor.name] = own
-        _write_tangent(step, names[tensor.name], names, draft)
-    draft.statements += [draft.everywhere(target) for name, target in outputs.items() if name not in names]
-    return draft.finish(f"{definition.name}_jvp", list(outputs.values()))
+        write_tangent(step, names[tensor.name], names, draft)
 
 
 def _needed(steps: Sequence[Step], varying: Collection[str], of: Sequence[str]) -> list[Step]:
@@ -48,42 +51,3 @@ def _needed(steps: Sequence[Step], varying: Collection[str], of: Sequence[str]) 
             nodes = flowing(step.statement.value, varying)
             needed |= {step.onto, *(read.tensor for read in set(reads(step.statement.value)).intersection(nodes))}
     return [step for step in steps if step.statement.target in needed and step.statement.target in varying]
-
-
-def _write_tangent(step: Step, target: str, names: Mapping[str, str], draft: Draft) -> None:
-    statement = step.statement
-    whole = draft.everywhere(target, statement.subscripts)
-    start: Expr | None = draft.read(names[step.onto], whole.subscripts) if step.onto and step.onto in names else None
-    slope = tangent(statement.value, names, draft, statement.span)
-    if statement.reduction is Reduction.LOGSUMEXP:
-        result = exact_result(step, draft)
-        if step.onto and start:
-            start = weighted(start, *(draft.read(name, whole.subscripts) for name in (step.onto, result))).or_zero
-        share = slope and weighted(slope.value, statement.value, draft.read(result, statement.subscripts))
-        term = Guarded((*slope.guards, *share.guards), share.value).or_zero if slope and share else None
-        _write_sum(whole, start, statement, term, draft)
-    elif statement.reduction is None or is_pointwise(statement):
-        written = replace(statement, target=target, reduction=None, reset=False, value=slope.or_zero if slope else ZERO)
-        draft.statements.append(with_indices_used(written))
-    elif statement.reduction is Reduction.SUM:
-        _write_sum(whole, start, statement, slope.or_zero if slope else None, draft)
-    elif statement.reduction is Reduction.PRODUCT:
-        _write_sum(whole, None, statement, slope.times(other_factors(statement, draft)) if slope else None, draft)
-    else:
-        ties, tensor = count_ties(step, draft), draft.tensors[target]
-        total = draft.declare(f"{target}_sum", tensor.type.arithmetic, tensor.shape)
-        if step.onto and start:
-            start = choose(ties.is_kept(step.onto, whole.subscripts), start, ZERO)
-        tied = ties.is_tied(statement.value, statement.subscripts)
-        term = choose(tied, slope.or_zero, ZERO) if slope else None
-        _write_sum(replace(whole, target=total), start, statement, term, draft)
-        draft.statements.append(replace(whole, value=ties.share_of(total, whole.subscripts)))
-
-
-def _write_sum(whole: Statement, start: Expr | None, domain: Statement, term: Expr | None, draft: Draft) -> None:
-    """Write `start` over `whole`, plus the sum of `term` over `domain`."""
-    if start or not term:
-        draft.statements.append(replace(whole, value=start or ZERO))
-    if term:
-        total = replace(domain, target=whole.target, reduction=Reduction.SUM, reset=not start, value=term)
-        draft.statements.append(without_idle_indices(total, draft))

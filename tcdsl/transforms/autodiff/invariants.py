@@ -25,7 +25,10 @@ _MOST_ADDENDS = 16  # with `where` names, a short text can add up exponentially 
 def invariant_factors(statement: Statement, tensors: Collection[str], draft: Draft) -> list[Statement]:
     """A map for each such factor that reads several of `tensors`. Its target is declared, but never written."""
     names = {index.name for index in statement.indices}
-    is_box = all(index.start is ZERO and names.isdisjoint(variables(index.stop)) for index in statement.indices)
+    moving = names.union(turn.name for turn in draft.turns)
+    is_box = all(
+        x.start is ZERO and moving.isdisjoint(variables(x.stop)) and not reads(x.stop) for x in statement.indices
+    )
     if statement.reduction is not Reduction.SUM or not is_box:
         return []
     active, guarding = varying(statement.value, tensors), names.intersection(variables(*statement.guards))

@@ -5,11 +5,26 @@ E(i) = exp(X(i))   ...   d_X(i) = d_E(i) * exp(X(i))   ->   d_X(i) = d_E(i) * E(
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 
 from tcdsl.arith.logic import split_guards
-from tcdsl.ir.tensor.nodes import Const, Def, Expr, Index, Padded, Read, Reduction, Select, Statement, reads, walk
+from tcdsl.ir.tensor.nodes import (
+    Const,
+    Def,
+    Expr,
+    Index,
+    Loop,
+    Padded,
+    Read,
+    Reduction,
+    Select,
+    Statement,
+    reads,
+    statements_in,
+    walk,
+)
 from tcdsl.ir.types import Type
 from tcdsl.transforms.autodiff.steps import is_pointwise
 
@@ -25,23 +40,33 @@ class _Stored:
 
 def reusing_stored(definition: Def, seeds: Collection[str]) -> Def:
     """Only statements that depend on `seeds` change, so that forward values and ties stay bit for bit."""
-    seeded, statements = set(seeds), []
-    last = {statement.target: statement for statement in definition.statements}
+    seeded: set[str] = set(seeds)
+    body: list[Statement | Loop] = []
+    unfinished = Counter(statement.target for statement in definition.statements)  # the writes still to come
     stored: dict[Expr, _Stored] = {}
-    for original in definition.statements:
+    for original in definition.body:
+        unfinished.subtract(statement.target for statement in statements_in([original]))
+        if isinstance(original, Loop):
+            body.append(original)
+            seeded.update(s.target for s in statements_in([original]) if not seeded.isdisjoint(s.tensors_read))
+            continue
         statement, type = original, definition.tensors[original.target].type
         if any(read.tensor in seeded for read in reads(original.value)):
             seeded.add(original.target)
             if original.reduction in (None, Reduction.SUM):
                 statement = replace(original, value=_with_reads(original, stored))
-        statements.append(statement)
+        body.append(statement)
         # A half, which `num` may be, would round the value.
         is_exact = type is original.value.type and type in (Type.FLOAT32, Type.FLOAT64, Type.NUM_FLOAT)
-        if is_exact and original.reduction is None and is_pointwise(original) and last[original.target] is original:
+        sources = original.tensors_read
+        is_lasting = original.target not in sources and not any(
+            unfinished[name] for name in (original.target, *sources)
+        )
+        if is_exact and original.reduction is None and is_pointwise(original) and is_lasting:
             read = Read(original.target, original.subscripts, type)
             for value, guards in _formulas(original):
                 stored.setdefault(value, _Stored(read, frozenset(original.indices), frozenset(split_guards(*guards))))
-    return replace(definition, body=tuple(statements))
+    return replace(definition, body=tuple(body))
 
 
 def _formulas(statement: Statement) -> list[tuple[Expr, tuple[Expr, ...]]]:

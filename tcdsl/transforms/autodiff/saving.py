@@ -10,7 +10,8 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import replace
 
-from tcdsl.ir.tensor.nodes import Def, Expr, Parameter, Reduction
+from tcdsl.ir.tensor.nodes import Def, Expr, Parameter, Reduction, statements_in
+from tcdsl.transforms.accesses import Accesses
 from tcdsl.transforms.autodiff.draft import Draft
 from tcdsl.transforms.autodiff.reverse import write_gradients
 from tcdsl.transforms.autodiff.source import derived_source
@@ -26,14 +27,22 @@ class Tape:
         self._gradients = write_gradients(primal, wrt, of, self._draft)
         self._sources: dict[str, set[str]] = defaultdict(set)  # in the order of writing
         self._reductions: dict[str, Reduction] = {}
-        for statement in self._draft.statements:
+        for statement in statements_in((*self._draft.body, *self._draft.statements)):
             self._sources[statement.target] |= statement.tensors_read
             if statement.reduction and not is_pointwise(statement):
                 self._reductions[statement.target] = statement.reduction
+        self._looped: set[str] = set()  # the forward values that a loop writes
+        self._unsettled: dict[str, set[str]] = defaultdict(set)  # the sources that change after they are read
+        accesses = Accesses(self._draft.body)
+        for site in accesses.sites.values():
+            if (name := site.statement.target) in self._draft.results:
+                self._unsettled[name] |= accesses.unsettled_reads(site)
+                self._looped.update([name] if site.around else [])
 
     def reduced(self) -> dict[str, tuple[Expr, ...]]:
         """The shapes of the temporaries that are costly to compute again."""
-        names = [name for name in self._reductions if name in self._draft.results]
+        costly = [name for name in self._sources if name in self._reductions or name in self._looped]
+        names = [name for name in costly if name in self._draft.results and not self._draft.depth(name)]
         return {name: self.shape(name) for name in names if name not in self.primal.outputs}
 
     def worth_saving(self, small: Collection[str]) -> tuple[str, ...]:
@@ -42,31 +51,52 @@ class Tape:
 
     def taken_from(self, given: Collection[str]) -> tuple[str, ...]:
         """Those of the forward values `given` that the backward def reads, when it has to recompute the others."""
-        needed = self.needed(given)
+        given = self._enough(given)
+        needed = self._reached(given)
         return tuple([name for name in self._sources if name in needed and name in given])
 
     def needed(self, given: Collection[str]) -> set[str]:
         """All that the backward def then reads or writes."""
-        needed = set(self._gradients)
-        for name in reversed(self._sources):
-            if name in needed and name not in given:
-                needed |= self._sources[name]
-        return needed
+        return self._reached(self._enough(given))
+
+    def _reached(self, given: Collection[str]) -> set[str]:
+        found, pending = set(), list(self._gradients)
+        while pending:
+            if (name := pending.pop()) not in found:
+                found.add(name)
+                pending += () if name in given else self._sources.get(name, ())
+        return found
+
+    def _enough(self, given: Collection[str]) -> set[str]:
+        """A tensor's final values are of no use to a loop that has to run again, and reads earlier ones."""
+        found = set(given)
+        while changing := found & {x for name in self._reached(found) - found for x in self._unsettled.get(name, ())}:
+            found -= changing
+        return found
 
     def usable(self, wanted: Collection[str]) -> set[str]:
         """Those of the forward values `wanted` that can stand beside recomputed ones."""
-        available: set[str] = set()
+        results = [name for name in self._sources if name in self._draft.results]
+        extremes = {name for name in results if self._reductions.get(name) in (Reduction.MIN, Reduction.MAX)}
+        if any(self._draft.tensors[name].type.is_float for name in extremes & self._looped):
+            extremes |= self._looped  # any of them may be a copy of one
         # A recomputed sum may add in another order, and then no term would equal a saved maximum.
         drifting: set[str] = set()
-        for name in filter(self._draft.results.__contains__, self._sources):
-            tensor, reduction = self._draft.tensors[name], self._reductions.get(name)
-            drifts = not drifting.isdisjoint(self._sources[name])
-            could_be_static = tensor.type.is_integer and not tensor.shape
-            if name in wanted and not could_be_static and not (drifts and reduction in (Reduction.MIN, Reduction.MAX)):
-                available.add(name)
-            elif drifts or (tensor.type.is_float and reduction in _ROUNDING):
-                drifting.add(name)
+        available = {name for name in results if name in wanted and not self._could_be_static(name)}
+        count = -1
+        while count < (count := len(drifting)):
+            available = self._enough(available)
+            for name in results:
+                drifts = not drifting.isdisjoint(self._sources[name])
+                if drifts and name in extremes:
+                    available.discard(name)
+                is_rounded = self._draft.tensors[name].type.is_float and self._reductions.get(name) in _ROUNDING
+                if name not in available and (drifts or is_rounded):
+                    drifting.add(name)
         return available
+
+    def _could_be_static(self, name: str) -> bool:
+        return self._draft.tensors[name].type.is_integer and not self.shape(name)
 
     def shape(self, name: str) -> tuple[Expr, ...]:
         return self._draft.tensors[name].shape

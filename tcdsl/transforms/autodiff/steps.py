@@ -83,7 +83,7 @@ def write_steps(definition: Def, draft: Draft) -> list[Step]:
         statement = with_indices_used(replace(rename_statement(original, tensors=current), target=version))
         previous = None if statement.reset else current.get(name)
         for whole in _update(statement, previous, draft) if previous else [Step(statement)]:
-            for step in _in_pieces(whole, draft):
+            for step in in_pieces(whole, draft):
                 steps.append(step)
                 write_step(step, draft)
         current[name] = version
@@ -92,10 +92,14 @@ def write_steps(definition: Def, draft: Draft) -> list[Step]:
 
 def write_step(step: Step, draft: Draft) -> None:
     draft.results.add(step.statement.target)
-    if step.onto:
-        copy = draft.everywhere(step.statement.target, step.statement.subscripts)
-        draft.statements.append(replace(copy, value=draft.read(step.onto, copy.subscripts)))
-    draft.statements.append(step.statement)
+    draft.statements += statements_of(step, draft)
+
+
+def statements_of(step: Step, draft: Draft) -> list[Statement]:
+    if not step.onto:
+        return [step.statement]
+    copy = draft.everywhere(step.statement.target, step.statement.subscripts)
+    return [replace(copy, value=draft.read(step.onto, copy.subscripts)), step.statement]
 
 
 def with_indices_used(statement: Statement) -> Statement:
@@ -127,14 +131,8 @@ def _update(statement: Statement, previous: str, draft: Draft) -> Iterator[Step]
 
 
 def _pointwise_update(statement: Statement, previous: str, draft: Draft) -> Statement:
-    before, after = draft.read(previous, statement.subscripts), statement.value
-    match statement.reduction:
-        case Reduction.SUM | Reduction.PRODUCT:
-            after = build.binary(statement.reduction.value, before, after)
-        case Reduction.MIN | Reduction.MAX:
-            after = build.call(statement.reduction.value, before, after)
-        case Reduction.LOGSUMEXP:
-            after = build.call("logaddexp", before, after)
+    before = draft.read(previous, statement.subscripts)
+    after = combined(statement.reduction, before, statement.value)
     sizes = dict(zip(statement.subscripts, draft.tensors[previous].shape, strict=True))
     indices = tuple(Index(index.name, ZERO, sizes[Var(index.name)]) for index in statement.indices)
     facts = draft.facts.over(indices)
@@ -143,7 +141,19 @@ def _pointwise_update(statement: Statement, previous: str, draft: Draft) -> Stat
     return replace(statement, reduction=None, indices=indices, guards=(), value=choose(reached, after, before))
 
 
-def _in_pieces(step: Step, draft: Draft) -> Iterator[Step]:
+def combined(reduction: Reduction | None, before: Expr, term: Expr) -> Expr:
+    """What an element holds after one point of an update."""
+    match reduction:
+        case Reduction.SUM | Reduction.PRODUCT:
+            return build.binary(reduction.value, before, term)
+        case Reduction.MIN | Reduction.MAX:
+            return build.call(reduction.value, before, term)
+        case Reduction.LOGSUMEXP:
+            return build.call("logaddexp", before, term)
+    return term
+
+
+def in_pieces(step: Step, draft: Draft) -> Iterator[Step]:
     """Store the large factors of a huge right side in tensors of their own."""
     statement = step.statement
     if len(reads(statement.value)) <= _MANY_READS or not _has_box(statement):
@@ -177,6 +187,5 @@ def _has_box(statement: Statement) -> bool:
 
 def storing(element: Read, statement: Statement, value: Expr) -> Statement:
     """`element = value` at each point of `statement`."""
-    return replace(
-        statement, target=element.tensor, subscripts=element.subscripts, reduction=None, reset=False, value=value
-    )
+    plain = replace(statement, reduction=None, reset=False, keeps_rest=False)
+    return replace(plain, target=element.tensor, subscripts=element.subscripts, value=value)
