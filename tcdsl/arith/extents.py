@@ -47,6 +47,10 @@ class TurnRange:
     start: Extent
     stop: Extent
 
+    def text(self, is_reversed: bool) -> str:
+        """As a loop is written."""
+        return f"reversed({self.start}:{self.stop})" if is_reversed else f"{self.start}:{self.stop}"
+
 
 @dataclass(frozen=True, eq=False)
 class Turn(Symbol):

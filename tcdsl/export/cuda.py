@@ -15,13 +15,13 @@ from functools import partial
 from pathlib import Path
 from string import Template
 
-from tcdsl.arith.extents import Extent, maximum
+from tcdsl.arith.extents import Extent, maximum, over_turns, widest
 from tcdsl.arith.integers import round_up
 from tcdsl.arith.sizes import MAX_BYTES
 from tcdsl.codegen import abi
-from tcdsl.codegen.cuda import CudaModule, print_cuda
+from tcdsl.codegen.cuda import CudaModule, Entry, EntryLoop, print_cuda
 from tcdsl.driver.cuda import CudaCall
-from tcdsl.export.cuda_sizes import HostSizes
+from tcdsl.export.cuda_sizes import HostSizes, step_function
 from tcdsl.export.header import header, prototype
 from tcdsl.export.interface import Interface, Status, parameter_name
 from tcdsl.export.size_table import SizeTable
@@ -66,7 +66,8 @@ def cuda_files(interface: Interface, call: CudaCall) -> dict[str, bytes]:
     record_bytes = _RECORD_BYTES if can_fail or interface.symbols else 0
     workspace_bytes = record_bytes + maximum(*(module.workspace_bytes for module in modules))
     offsets = [record_bytes + p.position for entry in entries for p in entry.pointers if p.space is Space.WORKSPACE]
-    needs = [workspace_bytes, MAX_BYTES - workspace_bytes, *offsets, *(entry.grid[0] for entry in entries)]
+    needs = [workspace_bytes, MAX_BYTES - workspace_bytes, *offsets, *(widest(entry.grid[0]) for entry in entries)]
+    needs += [maximum(end, 0) for module in modules for end in _loop_ends(module.steps)]
     sizes = HostSizes(interface, SizeTable(interface, needs))
     by_sizes = (
         _for_run_time_sizes(sizes, workspace_bytes) if interface.symbols else _for_fixed(interface, workspace_bytes)
@@ -82,6 +83,8 @@ def cuda_files(interface: Interface, call: CudaCall) -> dict[str, bytes]:
         wait = _WAIT_FOR_CHECKS.substitute(words=abi.ERROR_WORDS, statuses=_listed(interface.status_table()))
     lines = [f"error = cudaMemsetAsync(workspace, 0, {record_bytes}, stream);"] * can_fail
     lines += _enqueue(interface, modules, sizes, record_bytes)
+    if not interface.symbols and any("tcdsl_step(" in line for line in lines):
+        fields["size_functions"] = f"{step_function()}\n\n"
     launcher = Template(Path(__file__).with_name("launcher.cu").read_text(encoding="utf-8")).substitute(
         fields,
         count=len(interface.arrays),
@@ -142,7 +145,7 @@ def _enqueue(interface: Interface, modules: Sequence[CudaModule], sizes: HostSiz
         for k, size in enumerate(sizes.byte_counts):
             yield f"  {size} != 0 ? pointers[{k}] : workspace + {_READABLE},"
         yield "};\npointers = readable;"
-    launches = ["\n".join(_launches(module, sizes, record_bytes)) for module in modules]
+    launches = ["\n".join(_launches(module.steps, sizes, record_bytes)) for module in modules]
     if len(modules) == 1:
         yield launches[0] or "(void)stream;"
         return
@@ -152,33 +155,53 @@ def _enqueue(interface: Interface, modules: Sequence[CudaModule], sizes: HostSiz
     yield f"if (bits % 16 == 0) {{\n{aligned}\n}} else {{\n{general}\n}}"
 
 
-def _launches(module: CudaModule, sizes: HostSizes, record_bytes: int) -> Iterator[str]:
-    for entry in module.entries:
-        values = [
-            f"pointers[{p.position}]"
-            if p.space is Space.ARGUMENT
-            else f"workspace + {sizes.text(record_bytes + p.position)}"
-            for p in entry.pointers
-        ] + ["workspace"] * entry.can_fail
-        addresses = [f"&values[{k}]" for k in range(len(values))]
-        addresses += [f"&symbols[{k}]" for k in range(len(entry.symbols))]
-        blocks = entry.grid[0]
-        yield "if (!error) {" if isinstance(blocks, int) else f"if (!error && {sizes.text(blocks)} != 0) {{"
-        yield f"  const void *const kernel = (const void *){entry.symbol};"
-        yield f"  const void *values[] = {{{_listed(values or ['nullptr'])}}};"
-        if entry.symbols:
-            yield f"  long long symbols[] = {{{_listed([sizes.text(symbol) for symbol in entry.symbols])}}};"
-        yield f"  void *arguments[] = {{{_listed(addresses or ['values'])}}};"
-        grid = _listed([sizes.text(count) for count in entry.grid])
-        launch = (
-            f"error = cudaLaunchKernel(kernel, dim3({grid}), dim3{entry.block}, arguments, "
-            f"{entry.shared_bytes}, stream);"
-        )
-        if entry.shared_bytes:
-            attribute = "cudaFuncAttributeMaxDynamicSharedMemorySize"
-            yield f"  error = cudaFuncSetAttribute(kernel, {attribute}, {entry.shared_bytes});"
-            launch = f"if (!error) {launch}"
-        yield f"  {launch}\n}}"
+def _loop_ends(steps: Sequence[Entry | EntryLoop]) -> Iterator[Extent]:
+    """The least and the greatest value of each end of each loop. Sizes at which one overflows are refused."""
+    for step in steps:
+        if isinstance(step, EntryLoop):
+            yield from (*over_turns(step.turn.range.start), *over_turns(step.turn.range.stop))
+            yield from _loop_ends(step.steps)
+
+
+def _launches(steps: Sequence[Entry | EntryLoop], sizes: HostSizes, record_bytes: int) -> Iterator[str]:
+    for step in steps:
+        if isinstance(step, Entry):
+            yield from _launch(step, sizes, record_bytes)
+            continue
+        turn, (start, stop) = sizes.text(step.turn), (step.turn.range.start, step.turn.range.stop)
+        if step.is_reversed:
+            yield f"for (int64_t {turn} = {sizes.text(stop - 1)}; !error && {turn} >= {sizes.text(start)}; {turn}--) {{"
+        else:
+            yield f"for (int64_t {turn} = {sizes.text(start)}; !error && {turn} < {sizes.text(stop)}; {turn}++) {{"
+        yield from (textwrap.indent(text, "  ") for text in _launches(step.steps, sizes, record_bytes))
+        yield "}"
+
+
+def _launch(entry: Entry, sizes: HostSizes, record_bytes: int) -> Iterator[str]:
+    values = [
+        f"pointers[{p.position}]"
+        if p.space is Space.ARGUMENT
+        else f"workspace + {sizes.text(record_bytes + p.position)}"
+        for p in entry.pointers
+    ] + ["workspace"] * entry.can_fail
+    addresses = [f"&values[{k}]" for k in range(len(values))]
+    addresses += [f"&symbols[{k}]" for k in range(len(entry.symbols))]
+    blocks = entry.grid[0]
+    yield "if (!error) {" if isinstance(blocks, int) else f"if (!error && {sizes.text(blocks)} != 0) {{"
+    yield f"  const void *const kernel = (const void *){entry.symbol};"
+    yield f"  const void *values[] = {{{_listed(values or ['nullptr'])}}};"
+    if entry.symbols:
+        yield f"  long long symbols[] = {{{_listed([sizes.text(symbol) for symbol in entry.symbols])}}};"
+    yield f"  void *arguments[] = {{{_listed(addresses or ['values'])}}};"
+    grid = _listed([sizes.text(count) for count in entry.grid])
+    launch = (
+        f"error = cudaLaunchKernel(kernel, dim3({grid}), dim3{entry.block}, arguments, {entry.shared_bytes}, stream);"
+    )
+    if entry.shared_bytes:
+        attribute = "cudaFuncAttributeMaxDynamicSharedMemorySize"
+        yield f"  error = cudaFuncSetAttribute(kernel, {attribute}, {entry.shared_bytes});"
+        launch = f"if (!error) {launch}"
+    yield f"  {launch}\n}}"
 
 
 def _listed(items: Sequence[object]) -> str:

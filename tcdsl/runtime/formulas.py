@@ -5,11 +5,12 @@ evaluator(((n, 768), (n + 3) // 4), count=1)(10)   ->  ((10, 768), 3)
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 if TYPE_CHECKING:
-    from tcdsl.arith.extents import Extent
+    from tcdsl.arith.extents import Extent, Symbol, Turn
 
 Extents: TypeAlias = "Extent | Sequence[Extents]"
 
@@ -27,9 +28,21 @@ class FunctionText:
     def __init__(self, parameters: Iterable[str]) -> None:
         self._lines = [f"def function({', '.join(parameters)}):"]
         self._steps: dict[str, str] = {}  # the name of each, so that a repeated one is done once
+        self._turns: dict[Symbol, str] = {}  # of the open loops
 
     def add(self, line: str) -> None:
-        self._lines.append(line)
+        self._lines.append("    " * len(self._turns) + line)
+
+    @contextmanager
+    def loop(self, turn: Turn, is_reversed: bool) -> Iterator[None]:
+        """The lines that are added inside run once for each value of `turn`, which their values may hold."""
+        name, values = f"i{len(self._turns)}", f"range{self.value((turn.range.start, turn.range.stop))}"
+        self.add(f"for {name} in {f'reversed({values})' if is_reversed else values}:")
+        outer, self._turns[turn] = dict(self._steps), name
+        self.add("pass")
+        yield
+        self._steps = outer
+        del self._turns[turn]
 
     def value(self, item: Extents) -> str:
         """A name or a number, or tuples of those. It adds the lines that work them out."""
@@ -37,7 +50,7 @@ class FunctionText:
             return f"{item:d}"
         if isinstance(item, Sequence):
             return listed(map(self.value, item))
-        return item.fold("{:d}".format, lambda symbol: f"s{symbol.number:d}", self._step)
+        return item.fold("{:d}".format, lambda symbol: self._turns.get(symbol) or f"s{symbol.number:d}", self._step)
 
     def _step(self, op: str, left: str, right: str) -> str:
         formula = _OPERATIONS[op].format(left, right)

@@ -21,6 +21,13 @@ def layer(float(N, K) X, float(K, M) W, float gain) -> (Y) {
 def take(float(N) X, int(M) P, int(M) D) -> (Y) { Y(i) = X(P(i) / D(i)) }
 def twice(num(N) stream) -> (workspace) { workspace(i) = 2 * stream(i) }
 def padded(float(t) X, int(M) P) -> (Y) { Y(i) = X(P(i)) ?? -1 }
+def solve(float(N, N) L, float(N) B, int(N) P) -> (float(N) X) {
+  X(i) = 0 where i in 0:N
+  for i in reversed(0:N) {
+    for error in i - 2:N - 3 { X(i) += 1 }
+    X(j) += X(i) * L(i, j) + B(P(i)) where j in 0:i
+  }
+}
 def squares(float(N) X, int M) -> (Copy, Y) {
   Copy(n) = X(n)
   Y(i) = X(i*i) where i in 0:M
@@ -217,6 +224,23 @@ def test_sizes_that_only_the_kernel_finds_wrong(tmp_path):
     assert gpu.call("squares", 10, 5, X, Copy, Y) == SIZE
     assert Copy.tolist() == Y.tolist() == (-values).tolist()
     assert (gpu.call("squares", 10, 4, X, Copy, Y), Y[:4].tolist()) == (OK, [0, 1, 4, 9])
+
+
+@pytest.mark.parametrize("sizes", [("--size", "N=12"), ("--dynamic", "N")], ids=["fixed", "run-time"])
+def test_the_launcher_runs_loops(tmp_path, sizes):
+    export(tmp_path, "solve", *sizes)
+    gpu, rng = Simulated(tmp_path, "solve"), np.random.default_rng(0)
+    for n in [12] if sizes[0] == "--size" else [0, 1, 7]:
+        L, B = (rng.uniform(-0.1, 0.1, shape).astype(np.float32) for shape in [(n, n), n])
+        P, expected = rng.permutation(n).astype(np.int32), np.zeros(n)
+        for i in reversed(range(n)):
+            expected[i] += len(range(i - 2, n - 3))
+            expected[:i] += expected[i] * L[i, :i] + B[P[i]]
+        arguments = [*[n] * (sizes[0] == "--dynamic"), gpu.array(L), gpu.array(B), gpu.array(P), gpu.array(B, UNSET)]
+        assert gpu.call("solve", *arguments) == OK
+        np.testing.assert_allclose(arguments[-1], expected, rtol=1e-4, atol=1e-3)
+    arguments[-2][3] = n
+    assert gpu.call("solve", *arguments) == BOUNDS
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not installed")

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tcdsl.arith.extents import Size, Symbol
+from tcdsl.arith.extents import Size, Symbol, Turn
 from tcdsl.arith.intervals import Interval
 from tcdsl.codegen.cuda import expressions as c
 from tcdsl.codegen.cuda.expressions import C_TYPES, FROM_FLOAT, CExpr, constant, narrowest, spell
@@ -38,14 +38,16 @@ _SHORT_FORMULA = 16  # characters; a longer one in run-time sizes gets a name
 
 
 class FunctionWriter:
-    """`arguments` get the first choice of names. After `lines`, `buffers` and `symbols` hold those that were used.
+    """`arguments` and `turns` get the first choice of names.
 
-    `formulas` then has the lines that must come first, which work out the run-time sizes.
+    After `lines`, `buffers` and `symbols` hold those that were used, and `formulas` has
+    the lines that must come first, which work out the run-time sizes.
     """
 
-    def __init__(self, arguments: tuple[Buffer, ...]) -> None:
+    def __init__(self, arguments: tuple[Buffer, ...], turns: tuple[Turn, ...]) -> None:
         self._names = Identifiers()
         self._arguments = {buffer: self._names.new(buffer.name) for buffer in arguments}
+        self._turns: dict[Symbol, str] = {turn: self._names.new(turn.name) for turn in turns}
         self._exprs: dict[str, CExpr] = {}
         self.buffers: dict[Buffer, str] = {}
         self.symbols: dict[Symbol, str] = {}
@@ -157,7 +159,7 @@ class FunctionWriter:
 
     def _symbol(self, symbol: Symbol) -> CExpr:
         if symbol not in self.symbols:
-            self.symbols[symbol] = self._names.new(symbol.name)
+            self.symbols[symbol] = self._turns.get(symbol) or self._names.new(symbol.name)
         return CExpr(self.symbols[symbol], Type.INT64, span=(symbol.least, symbol.most))
 
     def _formula(self, op: str, a: CExpr, b: CExpr) -> CExpr:

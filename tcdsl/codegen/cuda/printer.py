@@ -4,22 +4,25 @@
 extern "C" __global__ void __launch_bounds__(256, 1) scale_0_Y(const float *__restrict__ X, float *__restrict__ Y)
 
 Run-time sizes are further parameters, as `long long N`, and the comments give grids and workspace as formulas in them.
+So is the variable of a loop that the host runs, and the first comment then lists the launches inside their loops.
 """
 
 from __future__ import annotations
 
 import itertools
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
 
-from tcdsl.arith.extents import most, typical
+from tcdsl.arith.extents import Turn, most, typical
 from tcdsl.codegen.cuda.expressions import C_TYPES
 from tcdsl.codegen.cuda.function import FunctionWriter
 from tcdsl.codegen.cuda.helpers import definitions
-from tcdsl.codegen.cuda.module import CudaModule, Entry, Pointer
+from tcdsl.codegen.cuda.module import CudaModule, Entry, EntryLoop, Pointer
 from tcdsl.codegen.cuda.names import plain
 from tcdsl.ir.loops.inline_lets import drop_unused, fold_lets
-from tcdsl.ir.loops.nodes import Block, Buffer, Launch, LoopKernel, Section, Space
+from tcdsl.ir.loops.nodes import Block, Buffer, Fail, HostLoop, Launch, LoopKernel, Section, Space
+from tcdsl.ir.loops.traverse import instructions_in
 from tcdsl.schedule.machines import STATIC_SHARED_BYTES, Gpu
 from tcdsl.support.errors import CompilerBug
 from tcdsl.support.stack import with_deep_stack
@@ -35,36 +38,59 @@ def print_cuda(loops: LoopKernel, gpu: Gpu, prefix: str = "", stops_on_failure: 
     With `stops_on_failure`, the entries after a failed check write nothing.
     """
     stem = plain(prefix + loops.name)
-    entries, functions = list[Entry](), []
-    for number, (title, launch) in enumerate(_launches(fold_lets(drop_unused(loops.body)), "")):
-        symbol = f"{stem}_{number}_{plain(title)[:_MAX_TITLE]}"
-        may_stop = stops_on_failure and any(earlier.can_fail for earlier in entries)
-        entry, text = _function(symbol, launch, loops.arguments, stem, may_stop)
-        entries.append(entry)
-        functions.append(text)
+    printer = _Printer(loops.arguments, stem, stops_on_failure)
+    steps, functions = tuple(printer.steps(fold_lets(drop_unused(loops.body)), "", ())), printer.functions
     code = "\n\n".join(functions)
     parts = [f"// {stem} for {gpu.name}: launch the kernels in order, with {loops.workspace_bytes} bytes of workspace."]
+    if any(isinstance(step, EntryLoop) for step in steps):
+        parts[0] = "\n".join([parts[0], *_order_of_launches(steps, "//   ")])
     if includes := [f"#include <{header}>" for header, use in _HEADERS.items() if re.search(use, code)]:
         parts.append("\n".join(includes))
     if helpers := definitions(code):
         parts.append("\n".join([f"namespace {stem}_helpers {{", *helpers, "}"]))
-    return CudaModule("\n\n".join([*parts, *functions]) + "\n", tuple(entries), loops.workspace_bytes)
+    return CudaModule("\n\n".join([*parts, *functions]) + "\n", steps, loops.workspace_bytes)
 
 
-def _launches(block: Block, title: str) -> Iterator[tuple[str, Launch]]:
-    for instruction in block:
-        if isinstance(instruction, Section):
-            yield from _launches(instruction.body, instruction.title)
-        elif isinstance(instruction, Launch):
-            yield title, instruction
+@dataclass
+class _Printer:
+    arguments: tuple[Buffer, ...]
+    stem: str
+    stops_on_failure: bool
+    functions: list[str] = field(default_factory=list)
+    may_have_failed: bool = False
+
+    def steps(self, block: Block, title: str, turns: tuple[Turn, ...]) -> Iterator[Entry | EntryLoop]:
+        for instruction in block:
+            match instruction:
+                case Section():
+                    yield from self.steps(instruction.body, instruction.title, turns)
+                case HostLoop(turn, is_reversed, body):
+                    self.may_have_failed |= any(isinstance(inner, Fail) for inner in instructions_in(body))
+                    yield EntryLoop(turn, is_reversed, tuple(self.steps(body, title, (*turns, turn))))
+                case Launch():
+                    symbol = f"{self.stem}_{len(self.functions)}_{plain(title)[:_MAX_TITLE]}"
+                    may_stop = self.stops_on_failure and self.may_have_failed
+                    entry, text = _function(symbol, instruction, self.arguments, turns, self.stem, may_stop)
+                    self.functions.append(text)
+                    self.may_have_failed |= entry.can_fail
+                    yield entry
+                case _:
+                    raise CompilerBug(f"a {instruction.__class__.__name__} stands outside any launch")
+
+
+def _order_of_launches(steps: Sequence[Entry | EntryLoop], indent: str) -> Iterator[str]:
+    for step in steps:
+        if isinstance(step, EntryLoop):
+            yield f"{indent}for {plain(step.turn.name)} in {step.turn.range.text(step.is_reversed)}:"
+            yield from _order_of_launches(step.steps, indent + "  ")
         else:
-            raise CompilerBug(f"a {instruction.__class__.__name__} stands outside any launch")
+            yield indent + step.symbol
 
 
 def _function(
-    symbol: str, launch: Launch, arguments: tuple[Buffer, ...], stem: str, may_stop: bool
+    symbol: str, launch: Launch, arguments: tuple[Buffer, ...], turns: tuple[Turn, ...], stem: str, may_stop: bool
 ) -> tuple[Entry, str]:
-    function = FunctionWriter(arguments)
+    function = FunctionWriter(arguments, turns)
     places = ((launch.block, most(launch.blocks), "blockIdx"), (launch.thread, launch.threads, "threadIdx"))
     bound = [(function.bind(name, (0, count - 1)), source) for name, count, source in places]
     body = "\n".join(function.lines(launch.body, "  "))
@@ -77,7 +103,8 @@ def _function(
 
     buffers = [buffer for buffer in function.buffers if buffer.space is not Space.SHARED]
     buffers.sort(key=lambda buffer: (buffer.space.value, typical(buffer.position)))
-    symbols = tuple(sorted(function.symbols, key=lambda symbol: symbol.number))
+    sizes = sorted((each for each in function.symbols if each not in turns), key=lambda each: each.number)
+    symbols = (*sizes, *(turn for turn in turns if turn in function.symbols))
     parameters = [_parameter(function, buffer) for buffer in buffers] + ["long long *error"] * can_fail
     parameters += [f"long long {function.symbols[each]}" for each in symbols]
     notes = [f"grid {launch.blocks}", f"block {launch.threads}"]

@@ -243,13 +243,22 @@ class Section:
 class Launch:
     """Run `body` on a GPU for each `thread` in `0:threads` of each `block` in `0:blocks`, and wait for all.
 
-    No name from outside is visible. Launches do not nest, and a GPU kernel has no code outside them.
+    No name from outside is visible. Launches do not nest, and outside them a GPU kernel has only HostLoops.
     """
 
     block: Name
     blocks: Extent
     thread: Name
     threads: int
+    body: Block
+
+
+@dataclass(frozen=True)
+class HostLoop:
+    """The host makes the launches in `body` once for each value of `turn`, which it passes to them."""
+
+    turn: Turn
+    is_reversed: bool
     body: Block
 
 
@@ -316,7 +325,9 @@ class MultiplyFragments:
     b: Fragment
 
 
-GpuInstruction: TypeAlias = Launch | Barrier | Exchange | Atomic | DeclareFragment | MoveFragment | MultiplyFragments
+GpuInstruction: TypeAlias = (
+    Launch | HostLoop | Barrier | Exchange | Atomic | DeclareFragment | MoveFragment | MultiplyFragments
+)
 Instruction: TypeAlias = (
     Let | Declare | Assign | Store | Prefetch | For | Bind | If | Parallel | Poll | Fail | Section | GpuInstruction
 )

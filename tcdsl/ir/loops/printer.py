@@ -101,6 +101,9 @@ class _Printer:
                 case loops.Launch(number, blocks, thread, threads, body):
                     yield f"{indent}launch {_name(number.name)} in 0:{blocks}, {_name(thread.name)} in 0:{threads}:"
                     yield from self.block(body, deeper)
+                case loops.HostLoop(turn, is_reversed, body):
+                    yield f"{indent}on the host, for {_name(turn.name)} in {turn.range.text(is_reversed)}:"
+                    yield from self.block(body, deeper)
                 case loops.Barrier():
                     yield f"{indent}barrier"
                 case loops.Exchange(name, value, distance):

@@ -16,7 +16,7 @@ from tcdsl.ir.loops.nodes import Address, Block, Instruction, Name, Value
 _BLOCK_FIELDS = {
     loops.If: ("then", "otherwise"),
     loops.Parallel: ("setup", "body"),
-    **dict.fromkeys((loops.For, loops.Section, loops.Launch), ("body",)),
+    **dict.fromkeys((loops.For, loops.Section, loops.Launch, loops.HostLoop), ("body",)),
 }
 
 
@@ -59,7 +59,7 @@ def map_values(instruction: Instruction, f: Callable[[Value], Value]) -> Instruc
             return loops.Atomic(_map_address(address, f), op, f(value))
         case loops.Parallel() | loops.Section() | loops.Launch() | loops.Poll() | loops.Barrier():
             return instruction
-        case loops.DeclareFragment() | loops.MultiplyFragments():
+        case loops.HostLoop() | loops.DeclareFragment() | loops.MultiplyFragments():
             return instruction
 
 

@@ -23,7 +23,7 @@ _ARITIES = {
     **{name: builtin.arity for name, builtin in BUILTINS.items()},
 }
 _MOVES = "pack", "broadcast", "select"  # these compute nothing with their values
-_NOT_IN_A_LAUNCH = loops.Launch, loops.Section, loops.Parallel, loops.Poll, loops.Prefetch
+_NOT_IN_A_LAUNCH = loops.Launch, loops.HostLoop, loops.Section, loops.Parallel, loops.Poll, loops.Prefetch
 
 _Scope: TypeAlias = dict[str, Name | Fragment]
 
@@ -33,7 +33,8 @@ def verify_loops(kernel: LoopKernel) -> None:
 
 
 def _has_launch(block: Block) -> bool:
-    return any(isinstance(i, loops.Launch) or (isinstance(i, loops.Section) and _has_launch(i.body)) for i in block)
+    starts = loops.Launch | loops.HostLoop
+    return any(isinstance(i, starts) or (isinstance(i, loops.Section) and _has_launch(i.body)) for i in block)
 
 
 def _title(instruction: Instruction) -> str:
@@ -85,7 +86,8 @@ class _Verifier:
         elif self.is_in_workers:
             self.require(not isinstance(instruction, _NOT_IN_A_LAUNCH), "it is in a launch")
         else:
-            self.require(isinstance(instruction, loops.Launch | loops.Section), "it is outside any launch")
+            is_for_host = isinstance(instruction, loops.Launch | loops.HostLoop | loops.Section)
+            self.require(is_for_host, "it is outside any launch")
 
     def instruction(self, instruction: Instruction) -> None:
         match instruction:
@@ -114,7 +116,7 @@ class _Verifier:
                 self.expect(self.value(condition), Type.BOOL, 1, "the condition")
                 self.block(then, self.scope)
                 self.block(otherwise, self.scope)
-            case loops.Section(_, body):
+            case loops.Section(body=body) | loops.HostLoop(body=body):
                 self.block(body, {})
             case loops.Parallel(variable, _, setup, body):
                 self.require(not self.is_in_workers, "it is in a parallel loop")

@@ -161,7 +161,7 @@ class GpuContext:
     thresholds: Thresholds
     aligned: bool  # whether the address of every argument is a multiple of VECTOR_BYTES
     dense: frozenset[str] = frozenset()  # the arrays whose elements fill their memory, from offset 0
-    plans: list[tuple[TypicalNest, object]] = field(default_factory=list)  # those of the present section
+    plans: list[tuple[TypicalNest, object]] = field(default_factory=list)  # of all nests so far
     _scratch: list[str] = field(default_factory=list)
 
     @property

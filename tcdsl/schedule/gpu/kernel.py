@@ -1,12 +1,12 @@
-"""A FlatProgram to the loop IR of a GPU kernel: one section of launches for each nest, or group of nests."""
+"""A FlatProgram to the loop IR of a GPU kernel: a section of launches for each nest, group of nests or loop."""
 
 from __future__ import annotations
 
 from tcdsl.arith.affine import inequality
 from tcdsl.arith.extents import Extent, Size, maximum, minimum, most, product
 from tcdsl.arith.logic import conjuncts
-from tcdsl.ir.concrete.program import Abort, Array, Repeat, Role
-from tcdsl.ir.loops.nodes import LoopKernel, Section, Space
+from tcdsl.ir.concrete.program import Abort, Array, Order, Repeat, Role
+from tcdsl.ir.loops.nodes import HostLoop, LoopKernel, Section, Space
 from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.ir.nests.program import FlatProgram, Group
 from tcdsl.schedule.common.memory import Memory
@@ -23,13 +23,15 @@ def schedule_for_gpu(program: FlatProgram, gpu: Gpu, thresholds: Thresholds, ali
     code, memory = GpuBuilder(thresholds.gpu_max_blocks), Memory(arguments, program.arrays)
     dense = frozenset(name for name, array in program.arrays.items() if _is_dense(array))
     context = GpuContext(code, memory, gpu, thresholds, aligned, dense)
-    sections = []
-    for step in steps_with_memory(program, memory):
-        with context.briefly(), code.scope(isolated=True) as body:
-            _write_step(context, program, step)
-        sections.append(Section(title_of(step), tuple(body), tuple(context.plans)))
-        context.plans.clear()
-    return LoopKernel(program.name, arguments, memory.peak[Space.WORKSPACE], 0, tuple(sections))
+    sections = tuple(_section(context, program, step) for step in steps_with_memory(program, memory))
+    return LoopKernel(program.name, arguments, memory.peak[Space.WORKSPACE], 0, sections)
+
+
+def _section(context: GpuContext, program: FlatProgram, step: FlatStep) -> Section:
+    earlier = len(context.plans)
+    with context.briefly(), context.code.scope(isolated=True) as body:
+        _write_step(context, program, step)
+    return Section(title_of(step), tuple(body), tuple(context.plans[earlier:]))
 
 
 def _is_dense(array: Array) -> bool:
@@ -49,7 +51,8 @@ def _write_step(context: GpuContext, program: FlatProgram, step: FlatStep) -> No
         with context.code.launch(1, 1):
             write_abort(context.code, memory.buffers, step)
     elif isinstance(step, Repeat):
-        raise NotImplementedError
+        sections = tuple(_section(context, program, inner) for inner in step.body)
+        context.code.emit(HostLoop(step.turn, step.order is Order.DOWN, sections))
     elif isinstance(step, Group):
         private = in_role(program, Role.PRIVATE, step)
         for array in private:

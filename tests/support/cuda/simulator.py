@@ -12,6 +12,7 @@ import numpy as np
 
 from tcdsl.api.function import Function, routine_of
 from tcdsl.codegen.abi import ERROR_WORDS
+from tcdsl.codegen.cuda import EntryLoop
 from tcdsl.driver.cuda import CudaCall
 from tcdsl.driver.routine import Routine
 from tcdsl.ir.loops.nodes import Space
@@ -46,8 +47,23 @@ def simulate(module, arrays, *, inputs=(), outputs=(), arch=80, symbols=()):
     if not module.entries and not any(arrays[k].size for k in outputs):
         return None
 
+    turns = {}
+
+    def of_symbol(symbol):
+        return turns[symbol] if symbol in turns else symbols[symbol.number]
+
     def value(extent):
-        return extent if isinstance(extent, int) else extent.at(lambda symbol: symbols[symbol.number])
+        return extent if isinstance(extent, int) else extent.at(of_symbol)
+
+    def in_order(steps):
+        for step in steps:
+            if not isinstance(step, EntryLoop):
+                yield step
+                continue
+            values = range(value(step.turn.range.start), value(step.turn.range.stop))
+            for number in reversed(values) if step.is_reversed else values:
+                turns[step.turn] = number
+                yield from in_order(step.steps)
 
     twin = twin_of(module.source)
     states = [
@@ -59,9 +75,9 @@ def simulate(module, arrays, *, inputs=(), outputs=(), arch=80, symbols=()):
     error = Memory("the error record", 8 * ERROR_WORDS, SET)
     record = error.bytes.view(np.int64)
     memories = [*(copy.memory for copy in copies), workspace, error]
-    for entry in module.entries:
+    for entry in in_order(module.steps):
         grid = tuple(map(value, entry.grid))
-        if symbols and not grid[0]:
+        if not isinstance(entry.grid[0], int) and not grid[0]:
             continue
         addresses = [
             copies[pointer.position].address
@@ -69,7 +85,7 @@ def simulate(module, arrays, *, inputs=(), outputs=(), arch=80, symbols=()):
             else workspace.address + value(pointer.position)
             for pointer in entry.pointers
         ]
-        addresses += [error.address] * entry.can_fail + [symbols[symbol.number] for symbol in entry.symbols]
+        addresses += [error.address] * entry.can_fail + [*map(of_symbol, entry.symbols)]
         # A failed entry may have left its results unwritten.
         failed = bool(record[0])
         twin.launch(entry.symbol, grid, entry.block, entry.shared_bytes, addresses, memories, arch, failed)
