@@ -13,6 +13,7 @@ import tcdsl
 from tcdsl.api.function import routine_of
 from tcdsl.ir.tensor.printer import print_def
 from tcdsl.runtime.targets import cpu_target, runs_here
+from tests.support import loop_properties
 from tests.support.checking import checked
 from tests.support.guard_pages import Placed, random_strides
 from tests.support.properties import (
@@ -37,9 +38,11 @@ RARE = {38, 40, 49, 58, 66, 68, 87, 88, 91, 104, 107, 116, 121, 127, 131, 136, 1
 RARE |= {175, 196, 197, 198, 199, 226, 235, 238, 255, 259, 263, 280, 284, 295}
 QUICK = [seed for seed in SEEDS if seed in SEEDS[: len(TURNS)] or seed in RARE]
 ONCE_FAILED = [30112]  # a worker tested a mask from outside its parallel loop
+LOOP_SEEDS = seeds_to_try("TCDSL_TEST_PROGRAMS", rounds=8)
+QUICK_LOOPS = LOOP_SEEDS[: len(loop_properties.TURNS)]
 TARGETS = ["cpu", "cpu:haswell"] if runs_here(cpu_target("haswell")) else ["cpu"]
 
-pytestmark = pytest.mark.filterwarnings("ignore::tcdsl.check.ExtentWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::tcdsl.support.errors.SourceWarning")
 
 
 def run_between_guard_pages(target, rng, function, arguments, out=()):
@@ -67,9 +70,25 @@ def test_a_random_program(seed):
     check(seed, functools.partial(run_between_guard_pages, target, rng), recipe)
 
 
+@pytest.mark.parametrize("seed", sweep(LOOP_SEEDS, QUICK_LOOPS), ids=loop_properties.title)
+def test_a_random_program_with_loops(seed):
+    rng = random.Random(f"back end {seed}")
+    target = rng.choice(TARGETS)
+    recipe = random_recipe(rng, loop_properties.turn_of(seed)[0])
+    loop_properties.check(seed, functools.partial(run_between_guard_pages, target, rng), recipe)
+
+
 @pytest.mark.parametrize("seed", SEEDS[::3])
 def test_a_printed_program_parses_back(seed):
-    case = random_case(seed)
+    assert_parses_back(random_case(seed), seed)
+
+
+@pytest.mark.parametrize("seed", sweep(LOOP_SEEDS, LOOP_SEEDS[:12]))
+def test_a_printed_program_with_loops_parses_back(seed):
+    assert_parses_back(loop_properties.case_of(seed), seed)
+
+
+def assert_parses_back(case, seed):
     function, arguments = defined(case)
     text = print_def(routine_of(function).definition)
     assert print_def(checked(text)) == text, case.source

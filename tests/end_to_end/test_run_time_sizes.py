@@ -11,11 +11,13 @@ import pytest
 
 import tcdsl
 from tcdsl.runtime.targets import cpu_target, runs_here
+from tests.support import loop_properties
 from tests.support.defs import as_tuple, run
 from tests.support.guard_pages import Placed, random_strides
-from tests.support.properties import TURNS, assert_same, check, defined, outcome, seeds_to_try, title, turn_of
+from tests.support.properties import TURNS, assert_same, check, defined, outcome, seeds_to_try, showing, title, turn_of
 from tests.support.random_plans import random_recipe
 from tests.support.random_programs import random_case
+from tests.support.random_programs.loops import random_program
 from tests.support.random_sizes import (
     dynamic_kernel,
     other_sizes,
@@ -33,7 +35,7 @@ SEEDS = seeds_to_try("TCDSL_TEST_PROGRAMS", rounds=4)
 TARGETS = ["cpu", "cpu:haswell"] if runs_here(cpu_target("haswell")) else ["cpu"]
 CALLS = 8  # of each kernel
 
-pytestmark = pytest.mark.filterwarnings("ignore::tcdsl.check.ExtentWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::tcdsl.support.errors.SourceWarning")
 
 
 def call_between_guard_pages(kernel, arguments, out, at_end):
@@ -63,6 +65,13 @@ def run_with_random_sizes(rng, function, arguments, out=()):
 def test_each_property_holds_at_other_sizes_than_the_typical_ones(seed):
     rng = random.Random(f"typical {seed}")
     check(seed, functools.partial(run_with_random_sizes, rng), random_recipe(rng, turn_of(seed)[0]))
+
+
+@pytest.mark.parametrize("seed", sweep(SEEDS, SEEDS[:19:6]), ids=loop_properties.title)
+def test_each_property_of_loops_holds_at_other_sizes_than_the_typical_ones(seed):
+    rng = random.Random(f"typical {seed}")
+    recipe = random_recipe(rng, loop_properties.turn_of(seed)[0])
+    loop_properties.check(seed, functools.partial(run_with_random_sizes, rng), recipe)
 
 
 def assert_same_as_exact(function, values, out, actual, family):
@@ -98,6 +107,28 @@ def test_one_kernel_serves_every_size(seed):
             error.add_note(f"TCDSL_TEST_SEED={seed}\n{case.source}{kernel} at {sizes}")
             raise
         sizes = other_sizes(rng, function, arguments, names)
+    assert function.kernel_count == 1
+
+
+@pytest.mark.parametrize("seed", sweep(SEEDS, SEEDS[:3]))
+def test_one_kernel_serves_every_number_of_turns(seed):
+    rng = random.Random(f"turns {seed}")
+    program = random_program(seed, rng.choice(["whole", "whole", "integer", "smooth"]))
+    case = program.case()
+    plain, arguments = defined(case)
+    function = following(plain, random_recipe(rng, case.family))
+    names = random_names(rng, function, arguments)
+    try:
+        kernel = dynamic_kernel(rng, function, arguments, names, rng.choice(TARGETS))
+    except tcdsl.Error:  # for what is wrong at every size
+        assert isinstance(result_of(run, plain, *arguments, target="reference"), tcdsl.Error), case.source
+        return
+    for number in range(CALLS // 2):
+        with showing(seed, case):
+            values = list(case.arguments.values())
+            actual = result_of(call_between_guard_pages, kernel, taken_by(function, values, names), (), number % 2)
+            assert_same_as_exact(plain, values, (), actual, case.family)
+        case = program.case(program.other_sizes(rng, names))
     assert function.kernel_count == 1
 
 

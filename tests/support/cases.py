@@ -1,4 +1,4 @@
-"""The language's worked examples in tests/cases/language.toml, each a source with its results, gradients or error."""
+"""The language's worked examples in tests/cases/, each a source with its results, gradients or error."""
 
 import tomllib
 
@@ -7,7 +7,8 @@ import pytest
 
 from tests.support.paths import ROOT
 
-CASES = tomllib.loads((ROOT / "tests" / "cases" / "language.toml").read_text(encoding="utf-8"))
+FILES = "language.toml", "loops.toml"
+CASES = tomllib.loads("".join((ROOT / "tests" / "cases" / name).read_text(encoding="utf-8") for name in FILES))
 
 
 def cases_with(key):

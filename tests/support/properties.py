@@ -5,6 +5,7 @@ check(17, run)      where run(function, arguments, out=None) gives the outputs a
 A seed picks a family of programs and a property from `TURNS`, and then the program.
 """
 
+import contextlib
 import os
 from dataclasses import replace
 
@@ -20,12 +21,14 @@ from tests.support import defs
 from tests.support.defs import as_tuple
 from tests.support.random_programs import random_case
 from tests.support.random_programs.program import random_values
+from tests.support.random_sizes import sizes_of
 from tests.support.recipes import following
 
 FAULTS = (tcdsl.BoundsError, tcdsl.DivisionError)
 MEAN_VARIED = 4  # inputs to differentiate by, as the time to compile grows with each
 TOLERANCES = {  # the other families are exact
     "smooth": {"rtol": 1e-9, "atol": 1e-9},
+    "single": {"rtol": 1e-4, "atol": 1e-4},
     "extreme": {"rtol": 1e-4},
     "scatter": {"rtol": 1e-5},
     "gather": {"rtol": 1e-5},
@@ -53,11 +56,7 @@ def defined(case):
 
 
 def random_outputs(function, case, numbers):
-    definition = routine_of(function).definition
-    sizes = {}
-    for parameter, value in zip(definition.parameters, case.arguments.values(), strict=True):
-        names = [parameter.name] if parameter.static else [size.name for size in parameter.shape]
-        sizes |= zip(names, [value] if parameter.static else np.shape(value), strict=True)
+    definition, sizes = routine_of(function).definition, sizes_of(function, case.arguments.values())
     tensors = [definition.tensors[name] for name in definition.outputs]
     return tuple(random_values(numbers, shape_of(t, sizes), dtype_of(t.type), case.family) for t in tensors)
 
@@ -220,14 +219,21 @@ def title(seed):
     return f"{seed}-{family}-{holds.__name__}"
 
 
-def check(seed, run, recipe=None, **options):
-    family, holds = turn_of(seed)
-    case = replace(random_case(seed, family, **options), recipe=recipe)
+@contextlib.contextmanager
+def showing(seed, case):
+    """Adds the program to any error."""
     try:
-        holds(case, run, np.random.default_rng(seed))
+        yield
     except Exception as error:
         sizes = {
             name: np.shape(value) if isinstance(value, np.ndarray) else value for name, value in case.arguments.items()
         }
         error.add_note(f"TCDSL_TEST_SEED={seed}\n{case.source}{sizes}")
         raise
+
+
+def check(seed, run, recipe=None, **options):
+    family, holds = turn_of(seed)
+    case = replace(random_case(seed, family, **options), recipe=recipe)
+    with showing(seed, case):
+        holds(case, run, np.random.default_rng(seed))

@@ -23,6 +23,7 @@ class Case:
     magnitude: float = 0  # a bound on every value
     shift: str | None = None  # an input that is added to each term of the last output's max= or min=
     recipe: object = None  # to lower it by, if not the default
+    written_out: str | None = None  # the source without its loops
 
 
 @dataclass(eq=False)
@@ -49,7 +50,7 @@ def mentions(text, name):
 
 def random_values(numbers, shape, dtype, family):
     dtype = dtype_named(dtype)
-    if family in ("smooth", "peaks") and dtype.kind not in "biu":
+    if family in ("smooth", "single", "peaks") and dtype.kind not in "biu":
         return np.asarray(numbers.uniform(0.3, 1.5, shape) * numbers.choice([-1, 1], shape)).astype(dtype)
     if family in ("scatter", "gather"):
         # Any 8,192 add up exactly in float32. A larger total drops the 1 of each, so errors do not cancel.
