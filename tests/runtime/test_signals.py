@@ -38,6 +38,11 @@ def rests(double(N) X) -> (Y) { Y(i) +=! (X(i) * 1e300) % (X(j) * 1e-300) }
 def attend(float(N, D) X) -> (Y) { S(i, j) +=! X(i, d) * X(j, d)  M(i) max=! S(i, j)  Y(i) +=! exp(S(i, j) - M(i)) }
 def band(float(N) X) -> (Y) { Y(i) +=! X(k) where i in 0:N, k in 0:N, if i - 8 <= k && k <= i + 8 }
 def lookup(float(N) X, int(M) P) -> (Y) { Y(i) = X(P(i)) }
+def orbit(float(C) X, int64 turns) -> (Y) { Y(c) = X(c)  for t in 0:turns { Y(c) = 3.9 * Y(c) * (1 - Y(c)) } }
+def grid(float(C) X, int64 n) -> (Y) { Y(c) = X(c)  for s in 0:n { for t in reversed(0:s) { Y(c) = cos(Y(c)) } } }
+def rotate(float(N) X, int64 turns) -> (Y) { Y(i) = X(i)  for t in 0:turns { Y(i) = Y((i + 1) % N) + X(i) } }
+def settle(float(N) X, int64 turns) -> (Y) { Y(i) = X(i)  for t in 0:turns { Y(i) +=! sin(Y(j) * X(i)) } }
+def rows(int64(N) Stop, float(1) X) -> (Y) { Y(i) +=! sin(X(0) + e) where e in 0:Stop(i) }
 """
 PROGRAM = tcdsl.define(SOURCE)
 MILLION = np.linspace(0, 1, 10**6, dtype=np.float32)
@@ -79,6 +84,19 @@ def ctrl_c_stops_kernels():
         check_interrupt(PROGRAM.attend, wide(300_000, 256))
         check_interrupt(PROGRAM.rests, MILLION.astype(np.float64))
     check_interrupt(PROGRAM.scatter, np.zeros(10**6, np.int32), MILLION, out=np.zeros(100, np.float32))
+
+
+def ctrl_c_stops_loops():
+    """With tiny turns, many channels, few and large turns, and a range that only the data makes long."""
+    for count in 1, 3:
+        tcdsl.set_num_threads(count)
+        for size in 1, 40, 10**6:
+            check_interrupt(PROGRAM.orbit, MILLION[-size:], 10**13)
+        check_interrupt(PROGRAM.grid, MILLION[:3], 10**7)
+        check_interrupt(PROGRAM.rotate, MILLION[:5], 10**13)
+        check_interrupt(PROGRAM.rotate, MILLION, 10**9)
+        check_interrupt(PROGRAM.settle, MILLION, 2)
+        check_interrupt(PROGRAM.rows, np.int64([3, 10**15]), MILLION[:1])
 
 
 def ctrl_c_reaches_a_main_thread_that_has_no_chunk_left():
@@ -188,6 +206,7 @@ def ctrl_c_stops_the_threads_of_pytorch_and_backward_passes():
 
 SCENES = [
     ctrl_c_stops_kernels,
+    ctrl_c_stops_loops,
     ctrl_c_reaches_a_main_thread_that_has_no_chunk_left,
     handlers_that_return_change_no_result,
     other_threads_are_not_disturbed,
