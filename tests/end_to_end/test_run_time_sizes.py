@@ -117,18 +117,19 @@ def test_one_kernel_serves_every_number_of_turns(seed):
     case = program.case()
     plain, arguments = defined(case)
     function = following(plain, random_recipe(rng, case.family))
-    names = random_names(rng, function, arguments)
+    names, sizes = random_names(rng, function, arguments), sizes_of(function, arguments)
     try:
         kernel = dynamic_kernel(rng, function, arguments, names, rng.choice(TARGETS))
     except tcdsl.Error:  # for what is wrong at every size
         assert isinstance(result_of(run, plain, *arguments, target="reference"), tcdsl.Error), case.source
         return
+    fixed = {name: case.arguments[name] for name in case.arguments if name in sizes and name not in names}
     for number in range(CALLS // 2):
         with showing(seed, case):
-            values = list(case.arguments.values())
+            values = list((case.arguments | fixed).values())
             actual = result_of(call_between_guard_pages, kernel, taken_by(function, values, names), (), number % 2)
             assert_same_as_exact(plain, values, (), actual, case.family)
-        case = program.case(program.other_sizes(rng, names))
+        case = program.case(program.other_sizes(rng, [name for name in names if name in program.sizes]))
     assert function.kernel_count == 1
 
 

@@ -81,7 +81,8 @@ class Statement(Values):
     def term(self):
         """The right side, which mentions every reduced index."""
         value = self.expression(self.rng.choice([0, 1, 1] if self.reduced else [0, 1, 1, 2]))
-        unused = [index for index in self.reduced if not mentions(value, index)]
+        # Only a read that is sure to happen cuts a huge range short.
+        unused = [index for index in self.reduced if self.program.fault == "offsets" or not mentions(value, index)]
         if unused or (self.reduced and self.chance(0.4)):
             others = [i for i in self.free | self.reduced if i not in (*unused, *self.hidden) and self.chance(0.5)]
             indices = self.rng.sample(unused + others, len(unused + others))
