@@ -53,7 +53,7 @@ def _magnitudes(root: Expr, weights: Mapping[str, int]) -> dict[Expr, int]:
             case Binary("/"):
                 magnitude = operands[0]
             case _:
-                magnitude = max(operands[isinstance(node, Select) :])
+                magnitude = max(operands[isinstance(node, Select) :], default=1)  # a run-time size has none
         found[node] = min(magnitude, _HUGE)
     return {
         node: magnitude

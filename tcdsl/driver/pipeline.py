@@ -25,6 +25,8 @@ from tcdsl.lower.algorithms.compound_reductions import expand_compound_reduction
 from tcdsl.lower.algorithms.estimates import estimates_for_cpu, estimates_for_gpu
 from tcdsl.lower.algorithms.factorise import factorise
 from tcdsl.lower.algorithms.long_scatters import widen_scatters
+from tcdsl.lower.algorithms.running_reductions import scan_running_reductions
+from tcdsl.lower.algorithms.scans import ScanLimits
 from tcdsl.lower.algorithms.scatters import spread_scatters
 from tcdsl.lower.algorithms.short_reductions import write_out_short_reductions
 from tcdsl.lower.bounds.proof import prove_bounds
@@ -79,7 +81,7 @@ def lower_for_gpu(program: Concrete, gpu: Gpu, aligned: bool = True, recipe: Rec
 @with_deep_stack
 def nests_for_cpu(program: Concrete, cpu: Cpu, recipe: Recipe) -> GroupedProgram:
     run, each, thresholds = recipe.run, recipe.run_stretchwise, recipe.thresholds
-    nests = _fuse(_normalise(program, recipe), cpu.costs.store_cost, recipe)
+    nests = _fuse(_normalise(program, ScanLimits.of_cpu(thresholds), recipe), cpu.costs.store_cost, recipe)
     nests = each(remove_dead, each(estimates_for_cpu, nests))  # a sum whose factors were moved may have to run again
     nests = each(widen_scatters, nests, thresholds, may_count=True)  # one element's long sum is carried in float64
     nests = run(stretchwise(spread_scatters, in_workers=False), nests, thresholds)  # lanes and threads for collisions
@@ -90,7 +92,8 @@ def nests_for_cpu(program: Concrete, cpu: Cpu, recipe: Recipe) -> GroupedProgram
 @with_deep_stack
 def nests_for_gpu(program: Concrete, gpu: Gpu, recipe: Recipe) -> GroupedProgram:
     run, each, thresholds = recipe.run, recipe.run_stretchwise, recipe.thresholds
-    nests = each(write_out_short_reductions, _normalise(program, recipe))  # as maps, they can be inlined
+    nests = _normalise(program, ScanLimits.of_gpu(gpu.threads, thresholds), recipe)
+    nests = each(write_out_short_reductions, nests)  # as maps, they can be inlined
     nests = _fuse(nests, gpu.costs.store_cost, recipe)
     nests = each(remove_dead, each(estimates_for_gpu, nests))
     nests = each(widen_scatters, nests, thresholds, may_count=False)
@@ -98,9 +101,10 @@ def nests_for_gpu(program: Concrete, gpu: Gpu, recipe: Recipe) -> GroupedProgram
     return recipe.show("grouped", grouped)
 
 
-def _normalise(program: Concrete, recipe: Recipe) -> LoopedProgram:
+def _normalise(program: Concrete, scans: ScanLimits, recipe: Recipe) -> LoopedProgram:
     run, thresholds = recipe.run, recipe.thresholds
     program = run(split_assignments, program)  # `op=!` on a slice becomes a reduction and an `=`
+    program = run(scan_running_reductions, program, scans)  # a loop keeps the total so far
     program = run(expand_compound_reductions, program)  # logsumexp, argmax and argmin become two reductions each
     program = run(straighten_windows, program, thresholds)  # a clamped, mirrored or wrapped window gets a plain copy
     program = run(split_cases, program, thresholds)  # narrow alternatives of a guard are reduced one by one

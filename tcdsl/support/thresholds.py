@@ -17,6 +17,12 @@ LONG_SUM = 8192  # terms; see `ir/nests/long_sums.py`
 class Thresholds:
     """Costs are in the units of `ir/nests/cost.py`. A name starts with its pass."""
 
+    running_min_terms: int = 32
+    running_stored_cost: int = 8
+    running_block_terms: int = 256
+    running_min_blocks: int = 8
+    running_channels: int = 16
+
     window_min_points: int = 512
     window_min_overlap: int = 2  # how often the windows reach each element
 
@@ -55,6 +61,7 @@ class Thresholds:
     poll_work: int = 1 << 23  # about a millisecond of arithmetic, and a fifth of a second if all loads miss
 
     gpu_threads: int | None = None  # that keep the card busy; by default the machine's
+    gpu_running_min_terms: int = 256  # an estimate: below it, all terms take less time than a scan's further launches
     gpu_max_blocks: int = 2**31 - 1  # of a grid, in CUDA
     gpu_group_min_points: int = 512  # of a thread block's turn
     gpu_group_min_bytes: int = 128  # of consecutive memory in a turn: one cache line

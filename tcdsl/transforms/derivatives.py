@@ -17,25 +17,30 @@ from tcdsl.transforms.autodiff.reverse import reverse
 from tcdsl.transforms.autodiff.saving import Tape
 from tcdsl.transforms.autodiff.source import derived_source
 from tcdsl.transforms.halves import widen_half_temporaries
+from tcdsl.transforms.running.separate import separate_running_reductions
 
 
 def gradient_source(definition: Def, wrt: Sequence[str] | None = None, of: Sequence[str] | None = None) -> str:
     """`wrt` defaults to every floating input, and `of` to every floating output."""
-    return derived_source(reverse(widen_half_temporaries(definition), *_choices(definition, wrt, of)), definition)
+    return derived_source(reverse(_prepared(definition), *_choices(definition, wrt, of)), definition)
 
 
 def tangent_source(definition: Def, wrt: Sequence[str] | None = None, of: Sequence[str] | None = None) -> str:
-    return derived_source(forward(widen_half_temporaries(definition), *_choices(definition, wrt, of)), definition)
+    return derived_source(forward(_prepared(definition), *_choices(definition, wrt, of)), definition)
 
 
 def former_source(definition: Def, is_forward: bool, wrt: Sequence[str] | None, of: Sequence[str] | None) -> str:
-    """A derivative as the first release wrote it, with 16-bit temporaries. It only serves to find tuning records."""
+    """A derivative as the first release wrote it, with no rewriting before. It only serves to find tuning records."""
     return derived_source((forward if is_forward else reverse)(definition, *_choices(definition, wrt, of)), definition)
 
 
 def record(definition: Def, wrt: Sequence[str] | None = None, of: Sequence[str] | None = None) -> Tape:
     """Both sweeps of the gradient, ready to be cut into a forward and a backward def."""
-    return Tape(widen_half_temporaries(definition), *_choices(definition, wrt, of))
+    return Tape(_prepared(definition), *_choices(definition, wrt, of))
+
+
+def _prepared(definition: Def) -> Def:
+    return separate_running_reductions(widen_half_temporaries(definition))
 
 
 def _choices(definition: Def, wrt: Sequence[str] | None, of: Sequence[str] | None) -> tuple[list[str], list[str]]:

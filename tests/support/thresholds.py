@@ -5,12 +5,19 @@ import math
 from tcdsl.support.thresholds import Thresholds
 
 # Small shapes get the tiles, groups and rests that large ones do on a real GPU.
-TINY_GPU = Thresholds(gpu_threads=4, gpu_group_min_points=4, gpu_group_min_bytes=4, gpu_peeled_multiple=2)
+TINY_GPU = Thresholds(
+    gpu_threads=4, gpu_running_min_terms=2, gpu_group_min_points=4, gpu_group_min_bytes=4, gpu_peeled_multiple=2
+)
 
 
 def low_thresholds(rng):
     rows = rng.randint(1, 3)
     return Thresholds(
+        running_min_terms=rows - 1,
+        running_stored_cost=4 * rows,
+        running_block_terms=rows + 1,
+        running_min_blocks=2,
+        running_channels=(1, 2, 4)[rows - 1],
         window_min_points=2,
         window_min_overlap=1,
         cases_min_points=1,
@@ -37,4 +44,5 @@ def low_thresholds(rng):
         padding_min_terms=1,
         skip_min_cost=2,
         poll_work=40,
+        gpu_running_min_terms=rows - 1,
     )

@@ -57,6 +57,9 @@ class _Versions:
 
     def repeat(self, loop: Repeat[Statement]) -> None:
         before, self.steps = self.steps, []
+        for tensor in (self.program.arrays[name] for name in sorted(loop.carried) if name not in self.current):
+            if tensor.size:  # a scan's results, which need no values to start from
+                self.current[tensor.name] = self.new_array(tensor, tensor.type).name
         homes = {name: self.current[name] for name in sorted(loop.carried) if name in self.current}
         self.write_all(loop.body)
         for name, home in homes.items():

@@ -1,0 +1,1 @@
+"""Running reductions: what one is, and its form as a loop for derivatives."""

@@ -1,0 +1,43 @@
+"""Running reductions, `logsumexp`, `argmax` and `argmin` on a GPU."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import scipy.special
+
+import tcdsl
+from tcdsl.driver.recipe import Recipe
+from tests.support import defs, running
+from tests.support.recipes import following
+from tests.support.sweeps import sweep
+from tests.support.thresholds import TINY_GPU
+
+IN_BLOCKS = Recipe(replace(TINY_GPU, running_block_terms=3, running_min_blocks=2))
+
+
+@pytest.mark.parametrize("case", sweep(running.CASES, quick=["logsumexp exclusive", "max from the end"]))
+def test_running_reductions(run, case):
+    f, args = running.function(case), running.arguments(np.random.default_rng(0))
+    np.testing.assert_allclose(run(following(f, IN_BLOCKS), *args), *defs.run(f, *args), rtol=1e-12, atol=1e-12)
+
+
+def test_the_gradient_of_a_long_running_sum(run):
+    f = defs.define("def f(float(N) X) -> (float(N) Y) { Y(i) +=! X(k) where k in 0:i + 1 }")
+    seed = np.random.default_rng(0).uniform(0, 1, 2500).astype(np.float32)
+    np.testing.assert_allclose(run(tcdsl.grad(f), seed, seed), seed[::-1].cumsum(dtype=np.float64)[::-1], rtol=1e-7)
+
+
+@pytest.mark.parametrize("dtype", sweep(["float16", "float32", "float64"], quick=["float32"]))
+def test_compound_reductions_of_awkward_and_empty_rows(run, dtype):
+    f = defs.define("""def f(num(N, K) X) -> (L, P, Q, LE, PE) {
+        L(i) logsumexp=! X(i, k)   P(i) argmax=! X(i, k)   Q(i) argmin=! X(i, k)
+        LE(i) logsumexp=! X(i, k) where k in 3:3   PE(i) argmax=! X(i, k) where k in 3:3
+    }""")
+    x = np.random.default_rng(0).integers(-8, 8, (7, 37)).astype(dtype)
+    x[0], x[1, 1:], x[2, [3, 7]], x[3, [5, 9]] = -np.inf, -np.inf, np.inf, np.nan
+    x[4] *= 1000
+    total, greatest, least, no_total, no_place = run(f, x)
+    np.testing.assert_allclose(total, scipy.special.logsumexp(x.astype(np.float64), 1), rtol=4 * np.finfo(dtype).eps)
+    np.testing.assert_array_equal([greatest, least], [x.argmax(1), x.argmin(1)])
+    np.testing.assert_array_equal([no_total, no_place], [[-np.inf] * 7, [-1] * 7])
