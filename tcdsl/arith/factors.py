@@ -22,7 +22,7 @@ def factors(expr: Expr) -> list[Factor]:
         if len(found) + len(pending) > _MAX_FACTORS:
             return [("*", expr)]
         match node := pending.pop():
-            case Binary("*", left, right, _):
+            case Binary("*", left, right, type) if type.is_float == expr.type.is_float:  # integers wrap
                 pending += [left, right]
             case Binary("/", left, right, type) if type.is_float:
                 found.append(("/", right))

@@ -72,3 +72,9 @@ def test_infinities_and_nans_as_term_by_term(op):
 def test_a_term_that_no_result_takes_gets_no_slope():
     f = define("def f(float(N) X) -> (float(N) Y) { Y(i) +=! log(X(k)) where k in 0:i }")
     np.testing.assert_array_equal(tcdsl.grad(f)(np.float32([1, 2, 0]), np.float32([1, 2, 4])), [6, 2, 0])
+
+
+def test_a_product_of_integers_wraps_before_it_scales_a_term():
+    f = define("def f(float(N) X, int(N) P) -> (Y) { Y(i) +=! X(k) * (P(i) * P(k)) where if k <= i }")
+    ones, p = np.ones(2, np.float32), np.int32([3, 1 << 16])
+    np.testing.assert_array_equal(tcdsl.grad(f)(ones, p, ones), [9 + 3 * 65536, 0])
