@@ -25,6 +25,7 @@ def shared(num(BATCH) X, num(BATCH) W, num a = 2) -> (Y, S) {
 }
 def scatter(num(N) X, int64(N) P, int B) -> (num(B) H) { H(P(i)) +=! X(i) where if P(i) > 0 }
 def running(num(N) X) -> (Y) { Y(i) max=! X(j) where i in 0:N, j in 0:i + 1 }
+def peaks(num(N) X) -> (L, P) { L logsumexp=! X(i)  P argmin=! X(i) }
 def pick(num(N) X, int64(M) P) -> (Y) { Y(i) = X(P(i)) }
 """)
 
@@ -44,6 +45,8 @@ PLACES = torch.tensor([[0, 1, 1, 2], [2, 2, 0, 1], [1, 0, 0, 0]])
         ("shared", (randn(4), randn(4), randn(3)), (None, None, 0)),
         ("scatter", (randn(4), PLACES, 3), (None, 0, None)),
         ("running", (randn(3, 4),), (0,)),
+        ("running", (randn(3, 99),), (0,)),
+        ("peaks", (randn(4, 3),), (1,)),
         ("pick", (randn(3, 4), PLACES), (0, 0)),
     ],
 )
@@ -52,7 +55,7 @@ def test_one_kernel_gives_every_items_results(name, values, dims, monkeypatch):
     items = [
         function(*[x if d is None else x.select(d, n) for x, d in zip(values, dims, strict=True)]) for n in range(3)
     ]
-    expected = tuple(map(torch.stack, zip(*items, strict=True))) if name == "shared" else torch.stack(items)
+    expected = tuple(map(torch.stack, zip(*items, strict=True))) if isinstance(items[0], tuple) else torch.stack(items)
     launches, launch = [], CpuCall.launch
     monkeypatch.setattr(CpuCall, "launch", lambda self, addresses: launches.append(launch(self, addresses)))
     assert_close(torch.vmap(function, dims)(*values), expected)

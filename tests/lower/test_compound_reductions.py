@@ -82,3 +82,21 @@ def test_run_time_sizes():
     for shape in (7, 0), (0, 7), (1, 1), (40, 300):
         x = np.random.default_rng(0).normal(size=shape).astype(np.float32)
         np.testing.assert_allclose(kernel(x), run(f, x), rtol=1e-6)
+
+
+def test_in_a_loop_with_states_that_cannot_be_reached():
+    f = define("""def f(float(T, S) Emit, float(S, S) Move) -> (float(T, S) Alpha, int(T, S) From, float(S) Seen) {
+        Alpha(0, s) = s == 0 ? 0 : -inf
+        Seen(s) = -inf
+        for t in 1:T {
+            Alpha(t, s) logsumexp=! Alpha(t - 1, r) + Move(r, s) + Emit(t, s)
+            From(t, s) argmax=! Alpha(t - 1, r) + Move(r, s) where if r < s
+            Seen(s) logsumexp= Alpha(t, s)
+        }
+    }""")
+    rng = np.random.default_rng(0)
+    steps = np.subtract.outer(np.arange(19), np.arange(19))
+    move = np.where((steps == 0) | (steps == -1), rng.normal(size=(19, 19)), -INF).astype(np.float32)
+    args = rng.normal(size=(12, 19)).astype(np.float32), move
+    for result, expected in zip(f(*args), run(f, *args), strict=True):
+        np.testing.assert_allclose(result, expected, rtol=1e-5, atol=1e-6)
