@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
@@ -187,14 +187,14 @@ def with_turn(value: Extent, turn: Turn, given: Extent) -> Extent:
     return value.fold(lambda number: number, lambda each: given if each is turn else size_of(each), combine)
 
 
-def over_turns(value: Extent) -> Range:
-    """A range that holds the value in every turn, and depends on none."""
-    if isinstance(value, int) or not value.turns:
+def over_turns(value: Extent, only: Container[Turn] | None = None) -> Range:
+    """A range that holds the value in every turn, and depends on none. `only` keeps that to some inner loops."""
+    if isinstance(value, int) or not any(only is None or turn in only for turn in value.turns):
         return value, value
 
     def of_symbol(each: Symbol) -> Range:
-        if isinstance(each, Turn):
-            return over_turns(each.range.start)[0], over_turns(each.range.stop)[1] - 1
+        if isinstance(each, Turn) and (only is None or each in only):
+            return over_turns(each.range.start, only)[0], over_turns(each.range.stop, only)[1] - 1
         return size_of(each), size_of(each)
 
     return value.fold(lambda number: (number, number), of_symbol, lambda op, a, b: of_operation(op, [a, b], EXTENTS))

@@ -11,6 +11,7 @@ LoopKernel    print_cuda, nvrtc.compile_cuda  ->  cubin         for a GPU, throu
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping
 
 from tcdsl.arith.extents import Extent
@@ -36,7 +37,16 @@ from tcdsl.lower.fuse.redundant import remove_dead, remove_repeats
 from tcdsl.lower.group.block_groups import form_block_groups
 from tcdsl.lower.group.groups import form_groups
 from tcdsl.lower.layout.flatten import flatten
+from tcdsl.lower.loops.block_sizes import block_sizes
+from tcdsl.lower.loops.blocks import share_out_channels
+from tcdsl.lower.loops.copies import spare_copies
+from tcdsl.lower.loops.histories import shorten_histories
+from tcdsl.lower.loops.invariants import hoist_invariants
+from tcdsl.lower.loops.repeats import share_repeats
+from tcdsl.lower.loops.staging import stage_strips
 from tcdsl.lower.loops.stretches import grouping_stretchwise, stretchwise
+from tcdsl.lower.loops.uses import loops_in
+from tcdsl.lower.loops.workers import keep_states_near, make_private, run_small_turns_alone
 from tcdsl.lower.normalise.cases import split_cases
 from tcdsl.lower.normalise.versions import to_nests
 from tcdsl.lower.normalise.windows import straighten_windows
@@ -84,6 +94,7 @@ def nests_for_cpu(program: Concrete, cpu: Cpu, recipe: Recipe) -> GroupedProgram
     nests = _fuse(_normalise(program, ScanLimits.of_cpu(thresholds), recipe), cpu.costs.store_cost, recipe)
     nests = each(remove_dead, each(estimates_for_cpu, nests))  # a sum whose factors were moved may have to run again
     nests = each(widen_scatters, nests, thresholds, may_count=True)  # one element's long sum is carried in float64
+    nests = _loops_for_cpu(nests, cpu, recipe)
     nests = run(stretchwise(spread_scatters, in_workers=False), nests, thresholds)  # lanes and threads for collisions
     grouped = run(grouping_stretchwise(form_groups), nests, cpu.l2_bytes, thresholds)  # a block of rows stays in cache
     return recipe.show("grouped", grouped)
@@ -102,6 +113,23 @@ def nests_for_gpu(program: Concrete, gpu: Gpu, recipe: Recipe) -> GroupedProgram
 
 
 def _normalise(program: Concrete, scans: ScanLimits, recipe: Recipe) -> LoopedProgram:
+def _loops_for_cpu(nests: LoopedProgram, cpu: Cpu, recipe: Recipe) -> LoopedProgram:
+    if not any(loops_in(nests.steps)):
+        return nests
+    run, thresholds, lanes = recipe.run, recipe.thresholds, cpu.vector_bytes // 4
+    nests = run(hoist_invariants, nests, thresholds)  # what no turn changes is computed once
+    choose = functools.partial(block_sizes, lanes=lanes, thresholds=thresholds)
+    nests = run(share_out_channels, nests, choose)  # a worker takes a block of channels through all turns
+    nests = run(shorten_histories, nests, thresholds)  # only the slices that are read again are kept
+    nests = run(share_repeats, nests, thresholds)  # a costly value is computed once, for all nests and the next turn
+    nests = run(spare_copies, nests, thresholds)  # a state is updated in place, or takes turns with another
+    nests = run(run_small_turns_alone, nests, thresholds)  # threads do not wait for one another in each
+    nests = run(keep_states_near, nests, thresholds)  # a worker's states can stay in registers
+    nests = run(stage_strips, nests, thresholds)  # turns that run along memory are transposed in strips
+    return run(make_private, nests, lanes)  # each worker has its own temporaries
+
+
+def _normalise(program: Concrete, recipe: Recipe) -> LoopedProgram:
     run, thresholds = recipe.run, recipe.thresholds
     program = run(split_assignments, program)  # `op=!` on a slice becomes a reduction and an `=`
     program = run(scan_running_reductions, program, scans)  # a loop keeps the total so far

@@ -16,13 +16,13 @@ from tcdsl.codegen.llvm import print_llvm, trigonometry
 from tcdsl.explain.idle import idle_points
 from tcdsl.explain.words import KernelPart, Names, address_source, arrays_in, ordered_scatter
 from tcdsl.ir.loops.nodes import Address, Buffer, Literal, Load, LoopKernel, Operation, Space, Store
+from tcdsl.ir.nests.cost import MAX_SHUFFLED_STRIDE
 from tcdsl.ir.nests.nest import TypicalNest
 from tcdsl.ir.nests.program import Group
 from tcdsl.ir.nests.values import Total
 from tcdsl.ir.tensor.nodes import Binary, Call, Expr, walk
 from tcdsl.ir.types import Type
 from tcdsl.schedule.common.operands import Operand, operand, operands
-from tcdsl.schedule.common.vectors import MAX_SHUFFLED_STRIDE
 from tcdsl.schedule.cpu.blocking import is_worth_threads
 from tcdsl.schedule.cpu.kernel import Planner
 from tcdsl.schedule.cpu.plan import CpuPlan

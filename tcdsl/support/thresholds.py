@@ -54,6 +54,16 @@ class Thresholds:
     group_min_gain: float = 0  # in bytes that no longer come from far memory
     group_partials_cost: float = 3  # partial results are cleared, written and merged
 
+    loop_min_slice: int = 8  # points, which fill a vector
+    loop_state_bytes: int = 1024  # a larger state would not stay in registers
+    loop_min_lanes: int = 16  # of a block of channels: two chains of AVX2 vectors
+    loop_stream_work: int = 4096  # of a block's turn, if each turn reads new rows: a run long enough to prefetch
+    loop_min_rows: int = 16  # of a block, if its turns multiply them by a matrix
+    loop_shared_work: int = 1 << 19  # a whole loop with less is not worth waking threads for
+    loop_pool_work: int = 1 << 18  # a turn with this much is worth sharing out, if the loop has no channels
+    loop_strip_bytes: int = 8192  # of each staged operand, so that a few fit the first-level cache
+    loop_min_strip: int = 16  # turns
+
     carry_max_blocks: int = 16  # more totals of blocks than this are added up in float64
     padding_min_terms: int = 64  # of each total, to pay for checking it
     # Taken half the time at random on Zen 3, a branch slows an exp (12) by 10 to 35%, and an atan2 (48) not at all.

@@ -21,6 +21,7 @@ _BUILTINS_BY_COST = {
 }
 _BUILTIN_COSTS = {name: cost for cost, names in _BUILTINS_BY_COST.items() for name in names.split()}
 LIBRARY_CALL = 150  # the others are called lane by lane
+MAX_SHUFFLED_STRIDE = 4  # up to this, whole vectors and shuffles beat a gather
 
 
 def builtin_cost(name: str) -> int:

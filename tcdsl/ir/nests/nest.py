@@ -12,9 +12,9 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Generic, Self, TypeVar
 
-from tcdsl.arith.affine import Form, expr_of, form_of, indices_of, may_fail, simplify
+from tcdsl.arith.affine import Form, at_least_zero, expr_of, form_of, indices_of, may_fail, simplify
 from tcdsl.arith.extents import Extent, Range, Size, typical_count
-from tcdsl.arith.fold import number
+from tcdsl.arith.fold import number, select
 from tcdsl.arith.logic import TRUE, conjunction, conjuncts
 from tcdsl.ir.concrete.program import Array
 from tcdsl.ir.nests.ragged import is_from_data, rows_first
@@ -183,6 +183,14 @@ class Nest(BaseNest[Read]):
     def finished(self, total: Expr) -> Nest:
         """The map that stores `result_with(total)`."""
         return assignment(self.target, self.left_extents, self.result_with(total))
+
+    def as_a_map(self) -> Nest:
+        """The same, if it is a reduction of one term for each element."""
+        if self.reduction is None or self.reduced or self.ordered or self.ragged:
+            return self
+        taken = conjunction([*map(at_least_zero, self.guards), self.condition])
+        nest = self.as_written()
+        return nest.finished(select(taken, nest.value, self.reduction.identity(nest.value.type)))
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,11 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import overload
 
+from tcdsl.arith.affine import indices_of
 from tcdsl.ir.concrete.program import Abort, Repeat, Role
 from tcdsl.ir.nests.nest import Nest
 from tcdsl.ir.nests.program import NestProgram
-from tcdsl.ir.tensor.nodes import Expr, Padded, Read, reads, rewrite
+from tcdsl.ir.tensor.nodes import Expr, Padded, Read, Var, reads, rewrite
 
 
 def rename_reads(expr: Expr, names: Mapping[str, str]) -> Expr:
@@ -49,3 +50,10 @@ def changing_arrays(program: NestProgram) -> set[str]:
     """The arrays that hold different values at different times, so that reads of them cannot move."""
     writes = Counter(step.written for step in program.steps if isinstance(step, Nest))
     return {name for name, count in writes.items() if count > 1 or program.arrays[name].role is Role.UPDATED}
+
+
+def own_axis(access: Expr, index: str) -> int | None:
+    """The axis whose subscript is `index` alone, if no other subscript holds it."""
+    assert isinstance(access, Read | Padded)
+    axes = [axis for axis, subscript in enumerate(access.subscripts) if index in indices_of(subscript)]
+    return axes[0] if len(axes) == 1 and access.subscripts[axes[0]] is Var(index) else None

@@ -96,6 +96,8 @@ def fuse_epilogues(program: NestProgram) -> NestProgram:
         consumer = steps[at]
         if isinstance(consumer, Abort) or not _is_plain_map(consumer) or isinstance(read, Padded):
             continue
+        if any(read in reads(*other.subscripts) for other in reads(consumer.value)):  # no address waits for a total
+            continue
         axes = _bare(read.subscripts, array.shape, consumer.extents)
         target = program.arrays[consumer.written]
         is_whole = axes is not None and axes.keys() == consumer.extents.keys() and covers(consumer, target.shape)

@@ -8,11 +8,11 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
-from tcdsl.arith.affine import indices_of
 from tcdsl.arith.extents import Extent, typical_count
 from tcdsl.ir.concrete.program import Abort
 from tcdsl.ir.nests.nest import Nest
-from tcdsl.ir.tensor.nodes import Expr, Padded, Read, Var, reads
+from tcdsl.ir.tensor.nodes import Padded, Read, Var, reads
+from tcdsl.lower.common.dataflow import own_axis
 
 
 @dataclass
@@ -103,18 +103,11 @@ class RowFinder:
         assert isinstance(nest, Nest)
         if nest.extents[index] != rows.extent or nest.ordered or nest.ragged:
             return False
-        if index in nest.left and _own_axis(nest.target, index) is None:
+        if index in nest.left and own_axis(nest.target, index) is None:
             return False
         rows.indices[position] = index
         for access in (nest.target, *self.reads[position]):
             assert isinstance(access, Read | Padded)
-            if (axis := _own_axis(access, index)) is not None:
+            if (axis := own_axis(access, index)) is not None:
                 rows.axes.setdefault(access.tensor, axis)
         return True
-
-
-def _own_axis(access: Expr, index: str) -> int | None:
-    """The axis whose subscript is `index` alone, if no other subscript holds it."""
-    assert isinstance(access, Read | Padded)
-    axes = [axis for axis, subscript in enumerate(access.subscripts) if index in indices_of(subscript)]
-    return axes[0] if len(axes) == 1 and access.subscripts[axes[0]] is Var(index) else None

@@ -7,15 +7,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 from tcdsl.arith.affine import expr_of
 from tcdsl.ir.concrete.program import Abort, Repeat, Steps, leaves
+from tcdsl.ir.nests.cost import cost
 from tcdsl.ir.nests.nest import Nest
-from tcdsl.ir.tensor.nodes import Expr, Padded, Read, reads
+from tcdsl.ir.tensor.nodes import Expr, Padded, Read, reads, rewrite
 
 Loop: TypeAlias = Repeat[Nest]
 Step: TypeAlias = Nest | Abort | Loop
+Leaf = TypeVar("Leaf", bound=Nest | Abort)
+
+_CONTRACTION_REUSE = 4
+_CONTRACTION_COST = 6  # a product of two or three reads
 
 
 def loops_in(steps: Iterable[Step]) -> Iterator[Loop]:
@@ -50,19 +55,51 @@ def arrays_used(steps: Iterable[Step]) -> list[str]:
     return list(dict.fromkeys(access.tensor for step in leaves(steps) for access in accesses_of(step)))
 
 
-def typical_points(steps: Iterable[Step], weight: Callable[[Nest], float] = lambda nest: 1) -> float:
-    """Those of all nests in all turns, each times its nest's weight."""
+def conflict(a: Iterable[Step], b: Iterable[Step]) -> bool:
+    """Whether one writes an array that the other uses."""
+    a, b = list(a), list(b)
+    return not (written_in(a).isdisjoint(arrays_used(b)) and written_in(b).isdisjoint(arrays_used(a)))
+
+
+def work_of(steps: Iterable[Step]) -> int:
+    """The typical cost of all points of all nests in all turns."""
     return sum(
-        step.typical_count * typical_points(step.body, weight)
+        step.typical_count * work_of(step.body)
         if isinstance(step, Repeat)
-        else step.volume * weight(step)
+        else step.volume * (1 + cost(step.value, step.condition))
         for step in steps
         if not isinstance(step, Abort)
     )
 
 
-def map_expressions(steps: Iterable[Step], change: Callable[[Expr], Expr]) -> Steps[Nest]:
+def is_contraction(nest: Nest) -> bool:
+    """Whether it uses each element so often that it needs tiles of many rows."""
+    largest = max(nest.points_of(access) for access in accesses_of(nest))
+    return nest.volume >= _CONTRACTION_REUSE * largest and cost(nest.value) <= _CONTRACTION_COST
+
+
+def map_steps(steps: Iterable[Step], change: Callable[[Nest | Abort], Nest | Abort]) -> Steps[Nest]:
     return tuple(
-        replace(step, body=map_expressions(step.body, change)) if isinstance(step, Repeat) else step.map(change)
+        replace(step, body=map_steps(step.body, change)) if isinstance(step, Repeat) else change(step) for step in steps
+    )
+
+
+def map_accesses(step: Leaf, name: str, change: Callable[[Read | Padded], Expr]) -> Leaf:
+    """With the reads and the target that name one array changed."""
+
+    def rule(node: Expr) -> Expr:
+        return change(node) if isinstance(node, Read | Padded) and node.tensor == name else node
+
+    if all(access.tensor != name for access in accesses_of(step)):
+        return step
+    return step.map(lambda expr: rewrite(expr, rule))  # type: ignore[return-value]
+
+
+def carrying(steps: Iterable[Step], name: str) -> Steps[Nest]:
+    """With each loop that writes an array carrying it."""
+    return tuple(
+        replace(step, body=carrying(step.body, name), carried=step.carried | {name})
+        if isinstance(step, Repeat) and name in written_in([step])
+        else step
         for step in steps
     )

@@ -24,12 +24,11 @@ from tcdsl.arith.affine import (
     total,
 )
 from tcdsl.arith.extents import Extent
-from tcdsl.ir.nests.cost import computed_nodes
+from tcdsl.ir.nests.cost import MAX_SHUFFLED_STRIDE, computed_nodes
 from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.ir.nests.values import Element
 from tcdsl.ir.tensor.nodes import Binary, Cast, Const, Expr, Reduction, Unary, Var
 from tcdsl.ir.types import Type
-from tcdsl.schedule.common.vectors import MAX_SHUFFLED_STRIDE
 
 LINE_BYTES = 64
 ALIASING_BYTES = 1024

@@ -11,10 +11,8 @@ from collections.abc import Callable, Sequence
 from tcdsl.arith.integers import power_of_two_above
 from tcdsl.ir.loops.builder import ALWAYS, NEVER, Builder, Offset, lane_mask, lane_values, zero
 from tcdsl.ir.loops.nodes import Address, Buffer, Literal, Value
+from tcdsl.ir.nests.cost import MAX_SHUFFLED_STRIDE
 from tcdsl.ir.types import Type
-
-# Up to this stride, whole vectors and shuffles beat a gather.
-MAX_SHUFFLED_STRIDE = 4
 
 
 def _lane_offsets(code: Builder, buffer: Buffer, start: Offset, stride: int, lanes: int) -> Address:

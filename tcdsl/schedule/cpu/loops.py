@@ -66,10 +66,10 @@ def write_in_workers(
     shared = list(_shared_out(loop))
     written = frozenset(nest.written for nest in nests_in(loop))
     nests = [_in_a_worker(nest, times, written) for nest, times in _with_times((loop,), 1)]
-    writers = [NestWriter(context, nest, plan(nest)) for nest in nests]
     private = in_role(program, Role.PRIVATE, loop)
     for array in private:
         memory.allocate(array.name, array.type, array.size, _space_for(array, context))
+    writers = [NestWriter(context, nest, plan(nest)) for nest in nests]
     counts = [volume([each.count]) for each in shared]
 
     def setup() -> None:

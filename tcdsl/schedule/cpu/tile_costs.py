@@ -21,7 +21,7 @@ import numpy.typing as npt
 
 from tcdsl.arith.affine import Form, Ranges, coefficients, expr_of, hidden_indices, indices_of, interval, is_linear
 from tcdsl.arith.extents import limits
-from tcdsl.ir.nests.cost import computed_nodes, cost, own_cost
+from tcdsl.ir.nests.cost import MAX_SHUFFLED_STRIDE, computed_nodes, cost, own_cost
 from tcdsl.ir.nests.nest import TypicalNest
 from tcdsl.ir.tensor.nodes import Binary, Expr, Reduction, walk
 from tcdsl.ir.types import Type
@@ -35,7 +35,6 @@ from tcdsl.schedule.common.operands import (
     operands,
     refills,
 )
-from tcdsl.schedule.common.vectors import MAX_SHUFFLED_STRIDE
 from tcdsl.schedule.cost_tables import CpuCosts
 from tcdsl.schedule.cpu.bands import banded_indices, live_share, parallel_guards, trips
 from tcdsl.schedule.cpu.ragged import untiled

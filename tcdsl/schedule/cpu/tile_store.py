@@ -15,13 +15,14 @@ from tcdsl.arith.extents import Size
 from tcdsl.arith.integers import power_of_two_above
 from tcdsl.ir.loops.builder import ALWAYS, NEVER, Builder, Offset, lane_mask
 from tcdsl.ir.loops.nodes import Buffer, If, Literal, Value
+from tcdsl.ir.nests.cost import MAX_SHUFFLED_STRIDE
 from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.ir.nests.values import Estimate
 from tcdsl.schedule.common.evaluate import Evaluator, Point
 from tcdsl.schedule.common.loop_bounds import extremes
 from tcdsl.schedule.common.operands import operand
 from tcdsl.schedule.common.reductions import combine
-from tcdsl.schedule.common.vectors import MAX_SHUFFLED_STRIDE, fold_lanes, transpose
+from tcdsl.schedule.common.vectors import fold_lanes, transpose
 from tcdsl.schedule.cpu.plan import Tile
 from tcdsl.schedule.cpu.tile_points import Place, TilePoints
 

@@ -18,10 +18,10 @@ import numpy as np
 
 from tcdsl.arith.affine import Ranges, coefficients
 from tcdsl.arith.integers import ceil_div, even_piece, power_of_two_above
+from tcdsl.ir.nests.cost import MAX_SHUFFLED_STRIDE
 from tcdsl.ir.nests.nest import TypicalNest
 from tcdsl.ir.tensor.nodes import Expr
 from tcdsl.schedule.common.operands import Operand, refills
-from tcdsl.schedule.common.vectors import MAX_SHUFFLED_STRIDE
 from tcdsl.schedule.cpu.plan import Tile
 from tcdsl.schedule.cpu.ragged import untiled
 from tcdsl.schedule.cpu.tile_costs import Candidates, Model, Table
