@@ -112,7 +112,6 @@ def nests_for_gpu(program: Concrete, gpu: Gpu, recipe: Recipe) -> GroupedProgram
     return recipe.show("grouped", grouped)
 
 
-def _normalise(program: Concrete, scans: ScanLimits, recipe: Recipe) -> LoopedProgram:
 def _loops_for_cpu(nests: LoopedProgram, cpu: Cpu, recipe: Recipe) -> LoopedProgram:
     if not any(loops_in(nests.steps)):
         return nests
@@ -129,7 +128,7 @@ def _loops_for_cpu(nests: LoopedProgram, cpu: Cpu, recipe: Recipe) -> LoopedProg
     return run(make_private, nests, lanes)  # each worker has its own temporaries
 
 
-def _normalise(program: Concrete, recipe: Recipe) -> LoopedProgram:
+def _normalise(program: Concrete, scans: ScanLimits, recipe: Recipe) -> LoopedProgram:
     run, thresholds = recipe.run, recipe.thresholds
     program = run(split_assignments, program)  # `op=!` on a slice becomes a reduction and an `=`
     program = run(scan_running_reductions, program, scans)  # a loop keeps the total so far
