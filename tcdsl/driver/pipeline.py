@@ -31,6 +31,7 @@ from tcdsl.lower.algorithms.scans import ScanLimits
 from tcdsl.lower.algorithms.scatters import spread_scatters
 from tcdsl.lower.algorithms.short_reductions import write_out_short_reductions
 from tcdsl.lower.bounds.proof import prove_bounds
+from tcdsl.lower.checkpoints.checkpoints import keep_checkpoints
 from tcdsl.lower.fuse.fuse import fuse_epilogues, inline_maps
 from tcdsl.lower.fuse.precompute import precompute
 from tcdsl.lower.fuse.redundant import remove_dead, remove_repeats
@@ -130,6 +131,7 @@ def _loops_for_cpu(nests: LoopedProgram, cpu: Cpu, recipe: Recipe) -> LoopedProg
 
 def _normalise(program: Concrete, scans: ScanLimits, recipe: Recipe) -> LoopedProgram:
     run, thresholds = recipe.run, recipe.thresholds
+    program = run(keep_checkpoints, program, thresholds)  # a huge history is recomputed, a segment at a time
     program = run(split_assignments, program)  # `op=!` on a slice becomes a reduction and an `=`
     program = run(scan_running_reductions, program, scans)  # a loop keeps the total so far
     program = run(expand_compound_reductions, program)  # logsumexp, argmax and argmin become two reductions each

@@ -23,6 +23,10 @@ class Thresholds:
     running_min_blocks: int = 8
     running_channels: int = 16
 
+    checkpoint_min_bytes: int = 256 << 20  # of all histories
+    checkpoint_min_inputs: int = 4  # the same, in units of all inputs
+    checkpoint_max_share: float = 0.5  # of the histories' bytes that may remain
+
     window_min_points: int = 512
     window_min_overlap: int = 2  # how often the windows reach each element
 
