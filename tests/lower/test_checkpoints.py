@@ -11,9 +11,10 @@ import tcdsl
 from tcdsl.driver.recipe import Recipe
 from tcdsl.ir.concrete.printer import print_concrete
 from tcdsl.support.thresholds import Thresholds
-from tests.support.defs import as_tuple, run
+from tests.support.defs import as_tuple, define, run
 from tests.support.differentiable_loops import LOOPS, loop_arguments, loop_def
-from tests.support.recipes import compiled
+from tests.support.recipes import compiled, following
+from tests.support.sweeps import sweep
 
 ROOT = Path(__file__).parents[2]
 ALWAYS = Recipe(Thresholds(checkpoint_min_bytes=0, checkpoint_min_inputs=0, checkpoint_max_share=math.inf))

@@ -41,10 +41,13 @@ def segment_length(stages: Stages, kept: Extent, inputs: Extent, thresholds: Thr
         if at(kept) <= at(limit) or min(at(count), at(each)) < 1:
             continue
         best = max(1, math.isqrt(at(count) * max(at(state), 1) // at(each)))
-        left = best * at(each) + at(pieces(count, best) * state)
-        if left <= thresholds.checkpoint_max_share * at(count * each):
-            root = _near_divisor(best, count) if isinstance(count, int) else best if best == 1 else _root(count)
-            return root if is_at_most(limit + 1, kept) else maximum(root, count * is_true("<=", kept, limit))
+        spare = (best - 1) * at(each) + at(pieces(count, best) * state)  # one turn's slices are kept in any case
+        if spare > thresholds.checkpoint_max_share * at(count * each):
+            continue
+        if best == 1 and (isinstance(count, int) or state == 0):
+            return 1  # at every size, so that the loops inside can have segments too
+        root = _near_divisor(best, count) if isinstance(count, int) else _root(count)
+        return root if is_at_most(limit + 1, kept) else maximum(root, count * is_true("<=", kept, limit))
     return None
 
 

@@ -30,7 +30,7 @@ from tcdsl.ir.tensor.renaming import rename_statement
 from tcdsl.transforms.autodiff.arithmetic import add, multiply
 from tcdsl.transforms.autodiff.draft import Draft
 from tcdsl.transforms.autodiff.rules import Guarded
-from tcdsl.transforms.autodiff.steps import is_pointwise
+from tcdsl.transforms.autodiff.steps import is_pointwise, with_indices_used
 from tcdsl.transforms.gather import gather
 
 
@@ -90,7 +90,7 @@ def without_idle_indices(statement: Statement, draft: Draft) -> Statement:
             if not draft.facts.over(others).always_holds(nonempty):
                 guards = (all_of([*guards, nonempty]),)
             statement = replace(statement, indices=others, guards=guards, value=multiply(statement.value, extent))
-    return statement
+    return with_indices_used(statement)
 
 
 def _renamed(statement: Statement, names: Sequence[str]) -> Statement:

@@ -42,6 +42,7 @@ from tcdsl.transforms.autodiff.loops.outline import Outline
 from tcdsl.transforms.autodiff.rules import Guarded
 from tcdsl.transforms.autodiff.steps import storing
 from tcdsl.transforms.autodiff.sweep import Sweep, replaced
+from tcdsl.transforms.rotations import unrotated
 
 
 def write_reversed_loops(definition: Def, outputs: Mapping[str, str], seeds: Mapping[str, str], draft: Draft) -> None:
@@ -256,7 +257,10 @@ class _LoopSweep(Sweep):
             return super().deliver(contribution)
         self._emit_helpers()
         original, name = contribution.scatter, contribution.scatter.target
-        contribution = replace(contribution, scatter=self._keeper.resolve(self._reading_result(original, site), site))
+        scatter = self._keeper.resolve(self._reading_result(original, site), site)
+        contribution = replace(
+            contribution, scatter=unrotated(scatter, self.draft.lookup(name).shape, self.draft.statics)
+        )
         if name in self._gathers:
             over_turns = self._over_turns(contribution, self.draft.depth(name))
             return self._gathers[name].contributions.append((over_turns, site.access(original.subscripts, original)))

@@ -27,6 +27,7 @@ from tcdsl.transforms.autodiff.loops.outline import Outline
 from tcdsl.transforms.autodiff.rules import Guarded
 from tcdsl.transforms.autodiff.steps import with_indices_used
 from tcdsl.transforms.gather import gather, map_index_expressions
+from tcdsl.transforms.rotations import unrotated
 
 
 def is_gatherable(name: str, outline: Outline, keeper: Keeper, draft: Draft) -> bool:
@@ -67,6 +68,7 @@ def _finds_turn(name: str, subscripts: tuple[Expr, ...], reader: Site, draft: Dr
     depth, statement = draft.depth(name), reader.statement
     turns = reader.turns[depth:]
     scatter = Statement(name, subscripts, Reduction.SUM, False, (*turns, *statement.indices), (), ZERO)
+    scatter = unrotated(scatter, draft.tensors[name].shape, draft.statics)
     large = [*(turn.name for turn in turns), *variables(*statement.subscripts)]
     with draft.within(reader.turns[:depth]):
         gathered = gather(scatter, draft.tensors[name].shape, draft.facts, draft.statics, large, draft.index_name)
