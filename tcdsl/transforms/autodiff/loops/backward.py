@@ -33,12 +33,14 @@ from tcdsl.ir.tensor.nodes import (
 from tcdsl.transforms.accesses import Access, Path, Site, may_overlap
 from tcdsl.transforms.autodiff.accumulate import Contribution, accumulate
 from tcdsl.transforms.autodiff.activity import has_slope
+from tcdsl.transforms.autodiff.adjoint import adjoints
 from tcdsl.transforms.autodiff.arithmetic import add
 from tcdsl.transforms.autodiff.draft import Draft
 from tcdsl.transforms.autodiff.loops import gathers, updates
 from tcdsl.transforms.autodiff.loops.footprints import cleared, footprint, is_whole, unsure, updates_state
 from tcdsl.transforms.autodiff.loops.keeping import RESULT, Keeper
 from tcdsl.transforms.autodiff.loops.outline import Outline
+from tcdsl.transforms.autodiff.loops.sharing import costly_calls, repeated_calls
 from tcdsl.transforms.autodiff.rules import Guarded
 from tcdsl.transforms.autodiff.steps import storing
 from tcdsl.transforms.autodiff.sweep import Sweep, replaced
@@ -93,6 +95,7 @@ class _LoopSweep(Sweep):
         self._steady = set(filter(self._is_steady, outline.mutable & outline.active))
         self._gathers: dict[str, _Gather] = {}
         self._copies: dict[object, Read] = {}
+        self._shared_calls: set[Expr] = set()  # of the site
         self._undoings: list[tuple[Site, _Block]] = []
         self._starts: list[tuple[Path, _Block]] = []
 
@@ -252,6 +255,19 @@ class _LoopSweep(Sweep):
 
     # Where a contribution goes
 
+    def pass_down(self, statement: Statement, seed: Guarded) -> None:
+        shares = adjoints(statement.value, seed, self.varying, self.draft, statement.span)
+        own = [(read, share) for read, share in shares if read.tensor not in self._gathers]
+        self._shared_calls = repeated_calls(
+            x.value for at, x in own if self._is_new_each_turn(at.tensor, at.subscripts)
+        )
+        super().pass_down(statement, seed)
+        self._shared_calls = set()
+
+    def _is_new_each_turn(self, name: str, subscripts: Sequence[Expr]) -> bool:
+        turns = [turn.name for turn in self.draft.turns[self.draft.depth(name) :]]
+        return set(turns) <= set(variables(*subscripts))
+
     def deliver(self, contribution: Contribution) -> None:
         if (site := self._site) is None:
             return super().deliver(contribution)
@@ -267,7 +283,9 @@ class _LoopSweep(Sweep):
         writers = self._accesses.writers.get(name, ())
         shared = [n for n in range(len(site.path)) if any(writer.is_inside(site.path[:n]) for writer in writers)]
         depth = max([self.draft.depth(name), *shared])  # the loops past this leave the tensor alone
-        if depth < len(site.around) and self._is_better_after(contribution.scatter, depth):
+        shares_calls = not self._shared_calls.isdisjoint(costly_calls(original.value))
+        stays = shares_calls and self._is_new_each_turn(name, original.subscripts)  # see sharing.py
+        if depth < len(site.around) and not stays and self._is_better_after(contribution.scatter, depth):
             return self._levels[depth].received[name].append(self._over_turns(contribution, depth))
         if depth < len(site.around) and self._sums_channels(contribution.scatter, depth):
             contribution = self._by_channel(contribution, depth, site)
