@@ -46,7 +46,7 @@ def test_gradients_keep_their_values(name):
     assert_matches_the_reference(kernel(*args), tcdsl.grad(f), args)
 
 
-@pytest.mark.parametrize("name", sweep(LOOPS, quick=["state"]))
+@pytest.mark.parametrize("name", sweep(LOOPS, quick=["looked up"]))
 def test_second_derivatives_keep_their_values(name):
     rng, f = np.random.default_rng(1), loop_def(name)
     args = with_seeds(tcdsl.grad(f), with_seeds(f, loop_arguments(rng, turns=7), rng), rng)

@@ -121,7 +121,7 @@ class Walks:
     def _can_start(self, track: History, at: int, is_first: bool) -> bool:
         """Whether the step can fill any window instead."""
         step = self.steps[at]
-        if not isinstance(step, Statement) or step.keeps_rest:
+        if not isinstance(step, Statement) or step.keeps_rest or at in self.statements:
             return False
         if step.reduction and not (is_first and step.reduction is Reduction.SUM):
             return False
