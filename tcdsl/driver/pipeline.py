@@ -41,13 +41,15 @@ from tcdsl.lower.layout.flatten import flatten
 from tcdsl.lower.loops.block_sizes import block_sizes
 from tcdsl.lower.loops.blocks import share_out_channels
 from tcdsl.lower.loops.copies import spare_copies
+from tcdsl.lower.loops.endless import cut_endless_loops
+from tcdsl.lower.loops.gpu_workers import GpuChooser
 from tcdsl.lower.loops.histories import shorten_histories
 from tcdsl.lower.loops.invariants import hoist_invariants
 from tcdsl.lower.loops.repeats import share_repeats
 from tcdsl.lower.loops.staging import stage_strips
 from tcdsl.lower.loops.stretches import grouping_stretchwise, stretchwise
 from tcdsl.lower.loops.uses import loops_in
-from tcdsl.lower.loops.workers import keep_states_near, make_private, run_small_turns_alone
+from tcdsl.lower.loops.workers import has_small_turns, keep_states_near, make_private, run_small_turns_alone
 from tcdsl.lower.normalise.cases import split_cases
 from tcdsl.lower.normalise.versions import to_nests
 from tcdsl.lower.normalise.windows import straighten_windows
@@ -58,7 +60,7 @@ from tcdsl.schedule.common.skipping import skip_unneeded
 from tcdsl.schedule.cpu.kernel import schedule
 from tcdsl.schedule.cpu.polls import with_polls
 from tcdsl.schedule.gpu.kernel import schedule_for_gpu
-from tcdsl.schedule.machines import Cpu, Gpu
+from tcdsl.schedule.machines import WARP, Cpu, Gpu
 from tcdsl.support.stack import with_deep_stack
 from tcdsl.transforms.halves import widen_half_temporaries
 
@@ -109,6 +111,7 @@ def nests_for_gpu(program: Concrete, gpu: Gpu, recipe: Recipe) -> GroupedProgram
     nests = _fuse(nests, gpu.costs.store_cost, recipe)
     nests = each(remove_dead, each(estimates_for_gpu, nests))
     nests = each(widen_scatters, nests, thresholds, may_count=False)
+    nests = _loops_for_gpu(nests, gpu, recipe)
     grouped = run(grouping_stretchwise(form_block_groups), nests, gpu.multiprocessors, thresholds)  # in shared memory
     return recipe.show("grouped", grouped)
 
@@ -123,10 +126,25 @@ def _loops_for_cpu(nests: LoopedProgram, cpu: Cpu, recipe: Recipe) -> LoopedProg
     nests = run(shorten_histories, nests, thresholds)  # only the slices that are read again are kept
     nests = run(share_repeats, nests, thresholds)  # a costly value is computed once, for all nests and the next turn
     nests = run(spare_copies, nests, thresholds)  # a state is updated in place, or takes turns with another
-    nests = run(run_small_turns_alone, nests, thresholds)  # threads do not wait for one another in each
+    is_small = functools.partial(has_small_turns, work=thresholds.loop_pool_work)
+    nests = run(run_small_turns_alone, nests, is_small)  # threads do not wait for one another in each
     nests = run(keep_states_near, nests, thresholds)  # a worker's states can stay in registers
     nests = run(stage_strips, nests, thresholds)  # turns that run along memory are transposed in strips
     return run(make_private, nests, lanes)  # each worker has its own temporaries
+
+
+def _loops_for_gpu(nests: LoopedProgram, gpu: Gpu, recipe: Recipe) -> LoopedProgram:
+    if not any(loops_in(nests.steps)):
+        return nests
+    run, thresholds = recipe.run, recipe.thresholds
+    nests = run(hoist_invariants, nests, thresholds)
+    chooser = GpuChooser(nests, gpu.multiprocessors, thresholds)
+    nests = run(cut_endless_loops, nests, chooser.fits_a_launch, thresholds)  # no launch runs for ever
+    nests = run(share_out_channels, nests, chooser.block_sizes)  # one launch, with a thread or a block for each
+    nests = run(shorten_histories, nests, thresholds)
+    nests = run(spare_copies, nests, thresholds)
+    nests = run(run_small_turns_alone, nests, chooser.fits_one_block)  # one launch of one thread or block
+    return run(make_private, run(keep_states_near, nests, thresholds), WARP)
 
 
 def _normalise(program: Concrete, scans: ScanLimits, recipe: Recipe) -> LoopedProgram:

@@ -12,9 +12,10 @@ from typing import Any
 from tcdsl.explain import cpu as on_cpu
 from tcdsl.explain import gpu as on_gpu
 from tcdsl.explain.fusion import describe_fusion
-from tcdsl.explain.words import KernelPart, checked
-from tcdsl.ir.concrete.program import Abort, Concrete, Repeat, Role
-from tcdsl.ir.loops.nodes import LoopKernel, Section
+from tcdsl.explain.words import KernelPart, checked, loop_heading
+from tcdsl.ir.concrete.program import Abort, Concrete, Repeat, Role, Steps
+from tcdsl.ir.loops.nodes import Block, HostLoop, LoopKernel, Section
+from tcdsl.ir.nests.nest import Nest
 from tcdsl.ir.nests.program import Group, nests_in
 from tcdsl.ir.tensor.nodes import reads
 from tcdsl.lower.bounds.faults import Site
@@ -47,17 +48,24 @@ def _report(
         assert isinstance(site, Site)
         lines += dict.fromkeys(f"slow: an extra pass checks that {checked(fault)}" for fault in site.faults)
     private = {name for name, array in stages["grouped"].arrays.items() if array.role is Role.PRIVATE}
-    previous: list[str] = []
-    for step, section in zip(stages["grouped"].steps, loops.body, strict=True):
-        if isinstance(step, Abort | Repeat):
-            continue
-        assert isinstance(section, Section)
-        targets = [nest.written for nest in nests_in(step)]
-        if isinstance(step, Group) and targets == previous:
-            lines.append("  and the same for the rows that are left over")
-        elif not scans.issuperset(targets):
-            lines += describe(KernelPart(step, section, [name for name in dict.fromkeys(targets) if name in private]))
-        previous = targets if isinstance(step, Group) else []
+
+    def parts(steps: Steps[Nest | Group[Nest]], sections: Block) -> Iterator[str]:
+        previous: list[str] = []
+        for step, section in zip(steps, sections, strict=True):
+            if isinstance(step, Abort):
+                continue
+            assert isinstance(section, Section)
+            targets = [nest.written for nest in nests_in(step)]
+            if isinstance(step, Repeat) and section.body and isinstance(launches := section.body[0], HostLoop):
+                yield f"{loop_heading(step)}, each launched by the host"
+                yield from (f"  {line}" for line in parts(step.body, launches.body))
+            elif isinstance(step, Group) and targets == previous:
+                yield "  and the same for the rows that are left over"
+            elif not scans.issuperset(targets):
+                yield from describe(KernelPart(step, section, [x for x in dict.fromkeys(targets) if x in private]))
+            previous = targets if isinstance(step, Group) else []
+
+    lines += parts(stages["grouped"].steps, loops.body)
     if made := dict.fromkeys(re.findall(r"\b([^\W\d]\w*)'\d+", "\n".join(lines))):
         lines.append(f"(a name with ' is a version, copy or part of {listed(made, 'or')})")
     return "\n".join(lines) + "\n"

@@ -15,6 +15,7 @@ from tcdsl.arith.extents import typical
 from tcdsl.codegen.llvm import print_llvm, trigonometry
 from tcdsl.explain.idle import idle_points
 from tcdsl.explain.words import KernelPart, Names, address_source, arrays_in, ordered_scatter
+from tcdsl.ir.concrete.program import Repeat
 from tcdsl.ir.loops.nodes import Address, Buffer, Literal, Load, LoopKernel, Operation, Space, Store
 from tcdsl.ir.nests.cost import MAX_SHUFFLED_STRIDE
 from tcdsl.ir.nests.nest import TypicalNest
@@ -33,6 +34,9 @@ _FEW_POINTS = 64  # no schedule makes a difference to a nest with fewer
 
 
 def describe(part: KernelPart, cpu: Cpu, planner: Planner | None) -> Iterator[str]:
+    if isinstance(part.step, Repeat):
+        yield from part.outline(iter([()] * len(part.nests)))
+        return
     if isinstance(part.step, Group):
         chunks = counted(math.prod(map(typical, part.step.chunk_counts)), "chunk")
         yield part.group_heading(part.step, f"in {chunks} for the threads", "cache")

@@ -12,23 +12,29 @@ from collections.abc import Iterator, Mapping
 from tcdsl.arith.extents import typical
 from tcdsl.explain.idle import idle_points
 from tcdsl.explain.words import KernelPart, Names, address_source, ordered_scatter
+from tcdsl.ir.concrete.program import Repeat, typical_runs
 from tcdsl.ir.loops.nodes import Address, Atomic, Launch, Load, Space, Store
 from tcdsl.ir.nests.long_sums import most_in_a_row
-from tcdsl.ir.nests.nest import FlatNest
+from tcdsl.ir.nests.nest import FlatNest, Nest
 from tcdsl.ir.nests.program import Group
 from tcdsl.schedule.common.operands import operands
+from tcdsl.schedule.common.steps import shared_out
 from tcdsl.schedule.gpu import contraction_plan, plan
 from tcdsl.schedule.gpu.contraction_form import Contraction
 from tcdsl.schedule.machines import WARP
 from tcdsl.support.spelling import counted, listed
 
 _MANY_POINTS = 1 << 16  # for one block alone
+_PLACES = {Space.STACK: "the thread's own memory", Space.SHARED: "shared memory"}
 
 
 def describe(part: KernelPart) -> Iterator[str]:
     grids = [(blocks, launch.threads) for launch in part.find(Launch) if (blocks := typical(launch.blocks))]
     shapes = ", then ".join(f"{counted(blocks, 'block')} of {counted(threads, 'thread')}" for blocks, threads in grids)
     shapes = shapes or "no blocks at the typical sizes"
+    if isinstance(part.step, Repeat):
+        yield from _loop(part, part.step, shapes)
+        return
     if isinstance(part.step, Group):
         yield part.group_heading(part.step, f"in one launch of {shapes}", "shared memory")
     # Further plans of a single nest are for its ragged edge, or for merging its shares.
@@ -40,6 +46,29 @@ def describe(part: KernelPart) -> Iterator[str]:
         )
         if not flat.is_grouped and nest.volume >= _MANY_POINTS and {blocks for blocks, _ in grids} == {1}:
             yield "  slow: one block, as too few points are independent"
+
+
+def _loop(part: KernelPart, loop: Repeat[Nest | Group[Nest]], shapes: str) -> Iterator[str]:
+    plans = [chosen for _, chosen in part.section.plans if isinstance(chosen, plan.ThreadPlan)]
+    worker = "thread" if all(chosen.threads == 1 for chosen in plans) else "block"
+    is_alone = all(each.count == 1 for each in shared_out(loop))
+    spaces = {store.address.buffer.name: store.address.buffer.space for store in part.find(Store)}
+    kept = [
+        f"{listed(own)} {'stay' if own[1:] else 'stays'} in {place}"
+        for space, place in _PLACES.items()
+        if (own := [name for name in part.private if spaces.get(name) is space])
+    ]
+    how = f"one {worker} runs" if is_alone else f"each {worker} takes its own channels through"
+    yield "; ".join([f"{how} all turns, in one launch of {shapes}", *kept])
+    entries = []
+    for nest, (flat, chosen) in zip(part.nests, part.section.plans, strict=True):
+        names = Names(nest, flat)
+        entries.append(
+            names.entry(_choices(flat, chosen, names), [*_slow_paths(part, flat, names), *idle_points(nest)])
+        )
+    yield from part.outline(iter(entries))
+    if is_alone and worker == "thread" and sum(n for _, n in typical_runs(loop)) >= _MANY_POINTS:
+        yield "  slow: one thread, as each turn waits for the one before"
 
 
 def _choices(nest: FlatNest, chosen: object, names: Names) -> Iterator[str]:

@@ -11,6 +11,8 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
+from tcdsl.arith.extents import typical
+from tcdsl.ir.concrete.program import Order, Repeat, Steps
 from tcdsl.ir.loops.nodes import Section
 from tcdsl.ir.loops.traverse import instructions_in, values_in
 from tcdsl.ir.nests.nest import FlatNest, Nest
@@ -18,7 +20,7 @@ from tcdsl.ir.nests.program import Group, nests_in
 from tcdsl.ir.nests.values import Element
 from tcdsl.ir.tensor.nodes import Const, Expr, Reduction, walk
 from tcdsl.lower.bounds.faults import Fault, OutOfBounds
-from tcdsl.support.spelling import listed
+from tcdsl.support.spelling import counted, listed
 
 REDUCTIONS = {Reduction.SUM: "sum", Reduction.PRODUCT: "product", Reduction.MIN: "minimum", Reduction.MAX: "maximum"}
 
@@ -27,9 +29,9 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class KernelPart:
-    """One nest or group, not yet flattened, and the code that was written for it."""
+    """One nest, group or loop, not yet flattened, and the code that was written for it."""
 
-    step: Nest | Group[Nest]
+    step: Nest | Group[Nest] | Repeat[Nest | Group[Nest]]
     section: Section
     private: Sequence[str]  # the temporaries that exist only a block at a time
 
@@ -41,6 +43,21 @@ class KernelPart:
         """The instructions or values of one kind in the code."""
         for instruction in instructions_in(self.section.body):
             yield from (node for node in (instruction, *values_in(instruction)) if isinstance(node, kind))
+
+    def outline(self, entries: Iterator[Iterable[str]]) -> Iterator[str]:
+        """The lines of each nest, from `entries`, under those of the loops that run in order."""
+
+        def lines(steps: Steps[Nest | Group[Nest]], indent: str) -> Iterator[str]:
+            for step in steps:
+                if not isinstance(step, Repeat):
+                    yield from (indent + line for _ in nests_in(step) for line in next(entries))
+                elif step.order is Order.ANY:
+                    yield from lines(step.body, indent)
+                else:
+                    yield f"{indent}  {loop_heading(step)}"
+                    yield from lines(step.body, indent + "  ")
+
+        return lines((self.step,), "")
 
     def group_heading(self, group: Group[Nest], how: str, where: str) -> str:
         members = listed(dict.fromkeys(nest.written for nest in group.body))
@@ -88,6 +105,12 @@ class Names:
         if nest.reduction and nest.reduced:
             return f"{name}: {REDUCTIONS[nest.reduction]} over {', '.join(nest.reduced).replace('@', '')}"
         return f"{name}: {'fill' if isinstance(nest.value, Const) else 'map'}"
+
+
+def loop_heading(loop: Repeat[object]) -> str:
+    count = max(0, typical(loop.count))
+    turns = counted(count, "turn") if isinstance(loop.count, int) else f"typically {counted(count, 'turn')}"
+    return f"loop over {stem(loop.turn.name)}{', backwards' * (loop.order is Order.DOWN)}: {turns}"
 
 
 def stem(name: str) -> str:

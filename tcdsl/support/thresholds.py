@@ -8,6 +8,7 @@ with lower values:
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 LONG_SUM = 8192  # terms; see `ir/nests/long_sums.py`
@@ -80,3 +81,17 @@ class Thresholds:
     gpu_group_min_points: int = 512  # of a thread block's turn
     gpu_group_min_bytes: int = 128  # of consecutive memory in a turn: one cache line
     gpu_peeled_multiple: int = 16  # the longest side of a thread's tile
+
+    # A loop runs in one launch. These are estimates, as no GPU has been timed.
+    gpu_thread_points: int = 4  # of a nest that a thread runs alone; with more, a warp's lanes would do it sooner
+    gpu_many_workers: int = 512  # from here on, threads fill many warps even if each has to run
+    gpu_many_thread_points: int = 32  # this many points, which still fit in its registers
+    gpu_thread_bytes: int = 512  # of its own arrays: half of the registers that it can have
+    gpu_block_bytes: int = 24 * 1024  # likewise, of the shared memory that a block has without asking
+    gpu_launch_work: int = 1 << 18  # what one block does in the time of a launch, and of filling and draining the card
+    gpu_launch_turns: int = 4096  # a few milliseconds; more go into one launch only if they walk along an array
+
+    def suits_threads(self, runs: Sequence[tuple[int, int]], workers: int) -> bool:
+        """Whether a GPU's workers should be threads, not blocks, if each runs nests of so many points so often."""
+        points = self.gpu_many_thread_points if workers >= self.gpu_many_workers else self.gpu_thread_points
+        return sum(volume * times for volume, times in runs) <= points * sum(times for _, times in runs)

@@ -16,6 +16,7 @@ BY_IMPORTANCE = [
     "values_schedules",
     "contractions",
     "run_time_sizes",
+    "loops",
     "values_language",
 ]
 

@@ -8,10 +8,16 @@ from ctypes import CFUNCTYPE, POINTER, c_char_p, c_int, c_size_t, c_uint, c_void
 import numpy as np
 import pytest
 
+import tcdsl
+from tcdsl import Dynamic, Spec
 from tcdsl.cli import main
+from tcdsl.driver.recipe import Recipe
+from tcdsl.export import export as export_function
 from tests.support.cuda.machine import READ_ONLY, SET, UNSET, Memory, twin_of
 from tests.support.cuda.toolchain import compiled, require_compiler, tool
 from tests.support.exporting import FORMULA_SHAPES, FORMULAS, as_words
+from tests.support.recipes import following
+from tests.support.thresholds import GPU_LOOP_FORMS
 
 SOURCE = """
 def layer(float(N, K) X, float(K, M) W, float gain) -> (Y) {
@@ -226,17 +232,21 @@ def test_sizes_that_only_the_kernel_finds_wrong(tmp_path):
     assert (gpu.call("squares", 10, 4, X, Copy, Y), Y[:4].tolist()) == (OK, [0, 1, 4, 9])
 
 
-@pytest.mark.parametrize("sizes", [("--size", "N=12"), ("--dynamic", "N")], ids=["fixed", "run-time"])
-def test_the_launcher_runs_loops(tmp_path, sizes):
-    export(tmp_path, "solve", *sizes)
+@pytest.mark.parametrize("dynamic", [(), ("N",)], ids=["fixed", "run-time"])
+def test_the_launcher_runs_loops(tmp_path, dynamic):
+    solve, n = following(tcdsl.define(SOURCE).solve, Recipe(GPU_LOOP_FORMS["host"])), Dynamic(40) if dynamic else 40
+    specs = Spec((n, n), "float32"), Spec((n,), "float32"), Spec((n,), "int32")
+    for file, content in export_function(solve, specs, "cuda", "solve", dynamic).items():
+        (tmp_path / file).write_bytes(content)
+    assert "for (int64_t turn_i = " in (tmp_path / "solve.cu").read_text()
     gpu, rng = Simulated(tmp_path, "solve"), np.random.default_rng(0)
-    for n in [12] if sizes[0] == "--size" else [0, 1, 7]:
+    for n in [0, 1, 7] if dynamic else [40]:
         L, B = (rng.uniform(-0.1, 0.1, shape).astype(np.float32) for shape in [(n, n), n])
         P, expected = rng.permutation(n).astype(np.int32), np.zeros(n)
         for i in reversed(range(n)):
             expected[i] += len(range(i - 2, n - 3))
             expected[:i] += expected[i] * L[i, :i] + B[P[i]]
-        arguments = [*[n] * (sizes[0] == "--dynamic"), gpu.array(L), gpu.array(B), gpu.array(P), gpu.array(B, UNSET)]
+        arguments = [*[n] * len(dynamic), gpu.array(L), gpu.array(B), gpu.array(P), gpu.array(B, UNSET)]
         assert gpu.call("solve", *arguments) == OK
         np.testing.assert_allclose(arguments[-1], expected, rtol=1e-4, atol=1e-3)
     arguments[-2][3] = n

@@ -14,8 +14,9 @@ from tcdsl.api.function import routine_of
 from tcdsl.driver.recipe import Recipe
 from tcdsl.driver.routine import Routine
 from tests.support import defs
-from tests.support.properties import assert_same, defined, seeds_to_try
+from tests.support.properties import assert_same, defined, seeds_to_try, showing
 from tests.support.random_programs import random_case
+from tests.support.random_programs.loops import random_program
 from tests.support.random_sizes import (
     declared,
     dynamic_specs,
@@ -28,7 +29,7 @@ from tests.support.random_sizes import (
 )
 from tests.support.recipes import following
 from tests.support.sweeps import sweep
-from tests.support.thresholds import TINY_GPU
+from tests.support.thresholds import GPU_LOOP_FORMS, TINY_GPU
 
 SEEDS = seeds_to_try("TCDSL_TEST_GPU_PROGRAMS", rounds=2)
 RECIPES = [Recipe(), Recipe(TINY_GPU), Recipe(TINY_GPU), Recipe(replace(TINY_GPU, gpu_max_blocks=3))]
@@ -71,4 +72,26 @@ def test_one_kernel_serves_every_size(seed, run):
             error.add_note(f"TCDSL_TEST_SEED={seed}\n{case.source}{signature.sizes} at {sizes}")
             raise
         sizes = other_sizes(rng, function, arguments, names)
+    assert function.kernel_count <= 1
+
+
+@pytest.mark.parametrize("seed", sweep(SEEDS, SEEDS[:2]))
+def test_one_kernel_serves_every_number_of_turns(seed, run):
+    rng = random.Random(f"gpu turns {seed}")
+    program = random_program(seed, rng.choice(["whole", "whole", "integer", "smooth"]))
+    case = program.case()
+    plain, arguments = defined(case)
+    function = following(plain, rng.choice([Recipe(), *map(Recipe, GPU_LOOP_FORMS.values())]))
+    names = random_names(rng, function, arguments)
+    try:
+        signature = declared(function, *dynamic_specs(rng, function, arguments, names))
+    except tcdsl.Error:  # for what is wrong at every size
+        assert isinstance(result_of(defs.run, plain, *arguments, target="reference"), tcdsl.Error)
+        return
+    for _ in range(CALLS // 2):
+        values = list(case.arguments.values())
+        with showing(seed, case):
+            actual = result_of(run, function, *values, declared=signature)
+            assert_right(plain, signature, values, (), actual, case.family)
+        case = program.case(program.other_sizes(rng, names))
     assert function.kernel_count <= 1

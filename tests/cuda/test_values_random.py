@@ -13,7 +13,7 @@ from tests.support import loop_properties
 from tests.support.guard_pages import Placed, random_strides
 from tests.support.properties import check, outcome, pullbacks_pass_on_the_seeds, seeds_to_try, title, turn_of
 from tests.support.sweeps import sweep
-from tests.support.thresholds import TINY_GPU
+from tests.support.thresholds import GPU_LOOP_FORMS, TINY_GPU
 
 SEEDS = seeds_to_try("TCDSL_TEST_GPU_PROGRAMS", rounds=1)
 EVEN_EXTENTS = [1, 2, 3, 4, 4, 8, 8, 12, 16, 20, 32, 64]  # they make room for vectors
@@ -44,4 +44,5 @@ def test_a_random_program(seed, run):
 
 @pytest.mark.parametrize("seed", sweep(SEEDS, SEEDS[:19:6]), ids=loop_properties.title)
 def test_a_random_program_with_loops(seed, run):
-    loop_properties.check(seed, placing_at_random(seed, run), Recipe(TINY_GPU) if seed % 4 else None)
+    recipe = random.Random(f"form {seed}").choice([None, *map(Recipe, GPU_LOOP_FORMS.values())])
+    loop_properties.check(seed, placing_at_random(seed, run), recipe)

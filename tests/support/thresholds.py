@@ -1,6 +1,7 @@
 """Thresholds under which the passes act on arrays small enough for the reference interpreter to check."""
 
 import math
+from dataclasses import replace
 
 from tcdsl.support.thresholds import Thresholds
 
@@ -8,6 +9,17 @@ from tcdsl.support.thresholds import Thresholds
 TINY_GPU = Thresholds(
     gpu_threads=4, gpu_running_min_terms=2, gpu_group_min_points=4, gpu_group_min_bytes=4, gpu_peeled_multiple=2
 )
+
+# What runs a GPU's loops, whatever their size.
+_NO_THREADS = replace(TINY_GPU, gpu_thread_points=0, gpu_many_thread_points=0)
+_THREADS = replace(TINY_GPU, gpu_thread_points=1 << 20, gpu_many_thread_points=1 << 20)
+GPU_LOOP_FORMS = {
+    "host": replace(_NO_THREADS, gpu_launch_work=0, loop_state_bytes=0),
+    "threads": _THREADS,
+    "blocks": _NO_THREADS,
+    "threads in the workspace": replace(_THREADS, gpu_thread_bytes=0, gpu_launch_turns=2, loop_min_slice=1),
+    "blocks in the workspace": replace(_NO_THREADS, gpu_block_bytes=0, gpu_launch_turns=3, gpu_max_blocks=2),
+}
 
 
 def low_thresholds(rng):

@@ -5,8 +5,10 @@ Store(Address(Y, i, 4), x)   ->   Y[i + 4] = x;
 
 from __future__ import annotations
 
+import re
+from collections import deque
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
 from tcdsl.arith.extents import Size, Symbol, Turn
 from tcdsl.arith.intervals import Interval
@@ -29,12 +31,23 @@ from tcdsl.ir.loops.nodes import (
     Shuffle,
     Value,
 )
+from tcdsl.ir.loops.traverse import instructions_in
 from tcdsl.ir.types import Type
 from tcdsl.support.errors import CompilerBug
 
 _WMMA = "nvcuda::wmma"
 _SHORT = 60  # characters; longer lanes get a line each
 _SHORT_FORMULA = 16  # characters; a longer one in run-time sizes gets a name
+
+
+@dataclass
+class _Binding:
+    """The variable of a loop inside the launch, and the formulas that have to be worked out after it."""
+
+    expr: CExpr
+    is_used: bool = False
+    formulas: list[str] = field(default_factory=list)
+    named: dict[str, CExpr] = field(default_factory=dict)
 
 
 class FunctionWriter:
@@ -44,10 +57,14 @@ class FunctionWriter:
     the lines that must come first, which work out the run-time sizes.
     """
 
-    def __init__(self, arguments: tuple[Buffer, ...], turns: tuple[Turn, ...]) -> None:
+    def __init__(self, arguments: tuple[Buffer, ...], turns: tuple[Turn, ...], launch: loops.Launch) -> None:
         self._names = Identifiers()
         self._arguments = {buffer: self._names.new(buffer.name) for buffer in arguments}
         self._turns: dict[Symbol, str] = {turn: self._names.new(turn.name) for turn in turns}
+        binds = [each for each in instructions_in(launch.body) if isinstance(each, loops.Bind)]
+        self._bound_names = deque(self._names.new(bind.turn.name) for bind in binds)
+        self._bindings: dict[Symbol, _Binding] = {}  # the outermost first
+        self._has_one_thread = launch.threads == 1
         self._exprs: dict[str, CExpr] = {}
         self.buffers: dict[Buffer, str] = {}
         self.symbols: dict[Symbol, str] = {}
@@ -58,16 +75,19 @@ class FunctionWriter:
         self.can_fail = False
         self.is_reproducible = True
 
-    def bind(self, name: Name, span: Interval | None = None) -> str:
+    def bind(self, name: Name, span: Interval | None = None, text: str | None = None) -> str:
         """The name's declaration, without a value."""
         type = narrowest(name.type, span if name.lanes == 1 else None)
-        self._exprs[name.name] = expr = CExpr(self._names.new(name.name), type, c.ATOM, span)
+        self._exprs[name.name] = expr = CExpr(text or self._names.new(name.name), type, c.ATOM, span)
         return f"{spell(type, name.lanes)} {expr.text}"
 
     def lines(self, block: Block, indent: str) -> Iterator[str]:
         deeper = indent + "  "
-        for instruction in block:
+        for place, instruction in enumerate(block):
             match instruction:
+                case loops.Bind():
+                    yield from self._in_turn(instruction, block[place + 1 :], indent)
+                    return
                 case loops.For():
                     if instruction.unroll:
                         yield f"{indent}#pragma unroll {instruction.unroll}"
@@ -84,16 +104,35 @@ class FunctionWriter:
                 case loops.Fail(site, details):
                     self.can_fail = True
                     words = [str(site + 1), str(len(details)), *(self._expr(detail).text for detail in details)]
-                    yield f"{indent}if (error[0] != 0) return;"
-                    yield from (f"{indent}error[{place}] = {word};" for place, word in enumerate(words))
+                    yield f"{indent}if ({'threadIdx.x != 0 || ' * (not self._has_one_thread)}error[0] != 0) return;"
+                    yield from (f"{indent}error[{number}] = {word};" for number, word in enumerate(words))
+                    yield f"{indent}return;"
                 case _:
                     yield f"{indent}{self._statement(instruction)};".replace("\n", f"\n{deeper}  ")
+
+    def _in_turn(self, bind: loops.Bind, rest: Block, indent: str) -> Iterator[str]:
+        turn, name = bind.turn, self._bound_names.popleft()
+        known_as = self._exprs.get(bind.value.name) if isinstance(bind.value, Name) else None
+        is_counter = known_as is not None and known_as.text == name
+        span = turn.least, turn.most
+        type = known_as.type if known_as and is_counter else narrowest(Type.INT64, span)
+        outer = self._bindings
+        binding = _Binding(CExpr(name, type, span=span))
+        self._bindings = {**{each: outer[each] for each in outer if each is not turn}, turn: binding}
+        lines = list(self.lines(rest, indent))
+        self._bindings = outer
+        if binding.is_used and not is_counter:
+            yield f"{indent}const {spell(type)} {name} = {self._expr(bind.value).text};"
+        yield from (indent + line for line in binding.formulas)
+        yield from lines
 
     def _loop(self, loop: loops.For) -> str:
         start, stop = self._expr(loop.start), self._expr(loop.stop)
         # The span includes the step that ends the loop, which the variable's type must hold too.
         span = (start.limits[0], min(max(start.limits[1], stop.limits[1] - 1 + loop.step), 2**63 - 1))
-        declaration, name = self.bind(loop.variable, span), self._expr(loop.variable).text
+        is_turn = any(isinstance(first, loops.Bind) and first.value == loop.variable for first in loop.body[:1])
+        text = self._bound_names[0] if is_turn else None
+        declaration, name = self.bind(loop.variable, span, text), self._expr(loop.variable).text
         advance = f"{name}++" if loop.step == 1 else f"{name} += {loop.step}"
         return f"{declaration} = {start.text}; {name} < {stop.at(c.SUM)}; {advance}"
 
@@ -158,6 +197,9 @@ class FunctionWriter:
         return replace(expr, span=(max(expr.limits[0], size.limits[0]), min(expr.limits[1], size.limits[1])))
 
     def _symbol(self, symbol: Symbol) -> CExpr:
+        if binding := self._bindings.get(symbol):
+            binding.is_used = True
+            return binding.expr
         if symbol not in self.symbols:
             self.symbols[symbol] = self._turns.get(symbol) or self._names.new(symbol.name)
         return CExpr(self.symbols[symbol], Type.INT64, span=(symbol.least, symbol.most))
@@ -166,10 +208,14 @@ class FunctionWriter:
         expr = OPERATIONS[op](Type.INT64, a, b)
         if len(expr.text) <= _SHORT_FORMULA:
             return expr
-        if expr.text not in self._named:
-            named = self._named[expr.text] = CExpr(self._names.new("size"), expr.type, span=expr.span)
-            self.formulas.append(f"const {spell(expr.type)} {named.text} = {expr.text};")
-        return self._named[expr.text]
+        words, formulas, named = set(re.findall(r"\w+", expr.text)), self.formulas, self._named
+        for binding in self._bindings.values():
+            if any(each.text in words for each in (binding.expr, *binding.named.values())):
+                formulas, named = binding.formulas, binding.named
+        if expr.text not in named:
+            named[expr.text] = CExpr(self._names.new("size"), expr.type, span=expr.span)
+            formulas.append(f"const {spell(expr.type)} {named[expr.text].text} = {expr.text};")
+        return named[expr.text]
 
     def _expr(self, value: Value) -> CExpr:
         match value:

@@ -35,7 +35,7 @@ _MAX_TITLE = 40
 def print_cuda(loops: LoopKernel, gpu: Gpu, prefix: str = "", stops_on_failure: bool = False) -> CudaModule:
     """All symbols start with `prefix` and the kernel's name, so several modules can share a file.
 
-    With `stops_on_failure`, the entries after a failed check write nothing.
+    With `stops_on_failure`, the entries after a failed check write nothing. Those in a loop with a check never do.
     """
     stem = plain(prefix + loops.name)
     printer = _Printer(loops.arguments, stem, stops_on_failure)
@@ -58,6 +58,7 @@ class _Printer:
     stops_on_failure: bool
     functions: list[str] = field(default_factory=list)
     may_have_failed: bool = False
+    checking_loops: int = 0  # how many of the open loops hold a check
 
     def steps(self, block: Block, title: str, turns: tuple[Turn, ...]) -> Iterator[Entry | EntryLoop]:
         for instruction in block:
@@ -65,11 +66,13 @@ class _Printer:
                 case Section():
                     yield from self.steps(instruction.body, instruction.title, turns)
                 case HostLoop(turn, is_reversed, body):
-                    self.may_have_failed |= any(isinstance(inner, Fail) for inner in instructions_in(body))
+                    has_check = any(isinstance(inner, Fail) for inner in instructions_in(body))
+                    self.checking_loops += has_check
                     yield EntryLoop(turn, is_reversed, tuple(self.steps(body, title, (*turns, turn))))
+                    self.checking_loops -= has_check
                 case Launch():
                     symbol = f"{self.stem}_{len(self.functions)}_{plain(title)[:_MAX_TITLE]}"
-                    may_stop = self.stops_on_failure and self.may_have_failed
+                    may_stop = self.checking_loops > 0 or (self.stops_on_failure and self.may_have_failed)
                     entry, text = _function(symbol, instruction, self.arguments, turns, self.stem, may_stop)
                     self.functions.append(text)
                     self.may_have_failed |= entry.can_fail
@@ -90,18 +93,19 @@ def _order_of_launches(steps: Sequence[Entry | EntryLoop], indent: str) -> Itera
 def _function(
     symbol: str, launch: Launch, arguments: tuple[Buffer, ...], turns: tuple[Turn, ...], stem: str, may_stop: bool
 ) -> tuple[Entry, str]:
-    function = FunctionWriter(arguments, turns)
+    function = FunctionWriter(arguments, turns, launch)
     places = ((launch.block, most(launch.blocks), "blockIdx"), (launch.thread, launch.threads, "threadIdx"))
     bound = [(function.bind(name, (0, count - 1)), source) for name, count, source in places]
     body = "\n".join(function.lines(launch.body, "  "))
     words = set(re.findall(r"\w+", body))
     shared, dynamic_bytes = _shared({b: name for b, name in function.buffers.items() if b.space is Space.SHARED})
     start = [f"using namespace {stem}_helpers;"] * bool(definitions("\n".join([*function.formulas, body]))) + shared
+    start += [f"{C_TYPES[b.type]} {name}[{b.size}];" for b, name in function.buffers.items() if b.space is Space.STACK]
     start += [f"const {declared} = {source}.x;" for declared, source in bound if declared.split()[-1] in words]
     start += function.formulas + ["if (error[0] != 0) return;"] * may_stop
     can_fail = function.can_fail or may_stop
 
-    buffers = [buffer for buffer in function.buffers if buffer.space is not Space.SHARED]
+    buffers = [buffer for buffer in function.buffers if buffer.space in (Space.ARGUMENT, Space.WORKSPACE)]
     buffers.sort(key=lambda buffer: (buffer.space.value, typical(buffer.position)))
     sizes = sorted((each for each in function.symbols if each not in turns), key=lambda each: each.number)
     symbols = (*sizes, *(turn for turn in turns if turn in function.symbols))

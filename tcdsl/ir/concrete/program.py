@@ -139,6 +139,15 @@ def leaves(steps: Iterable[Step | Abort | Repeat[Step]]) -> Iterator[Step | Abor
             yield step
 
 
+def typical_runs(loop: Repeat[Step], times: int = 1) -> Iterator[tuple[Step, int]]:
+    """Its leaves but for Aborts, each with how often it typically runs."""
+    for step in loop.body:
+        if isinstance(step, Repeat):
+            yield from typical_runs(step, times * loop.typical_count)
+        elif not isinstance(step, Abort):
+            yield step, times * loop.typical_count
+
+
 @overload
 def row_major(shape: Sequence[int]) -> tuple[int, ...]: ...
 @overload

@@ -180,10 +180,15 @@ class _Writer:
             rest = self._any_order(maximum(number, whole), number + 1, lambda _: self._rest([*numbers, whole], extent))
             return (full, rest)
 
-        return self._any_order(0, cut.count, inside)
+        # Single channels keep the name that the loop's own statements have for them.
+        indices = filter(None, map(cut.channel.index_in, nests_of(loops_in(self.region.steps))))
+        return self._any_order(0, cut.count, inside, next(indices, "block") if cut.size == 1 else "block")
 
-    def _any_order(self, start: Extent, stop: Extent, body: Callable[[Extent], Steps[Nest]]) -> Loop:
-        self.taken.add(name := next(name for n in itertools.count() if (name := f"block{n or ''}") not in self.taken))
+    def _any_order(
+        self, start: Extent, stop: Extent, body: Callable[[Extent], Steps[Nest]], like: str = "block"
+    ) -> Loop:
+        names = (f"block{n or ''}" if like == "block" else like + "'" * (n + 1) for n in itertools.count())
+        self.taken.add(name := next(name for name in names if name not in self.taken))
         turn = new_turn(name, start, stop)
         steps = () if is_at_most(stop, start) else body(size_of(turn))
         shared = written_in(self.region.steps) - self.private | {array.name for array in self.shares.values()}

@@ -5,7 +5,7 @@ for t { S = f(S, X(t)) }      ->      for one block { Own = S   for t { Own = f(
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tcdsl.arith.extents import new_turn, typical_count, widest
@@ -29,15 +29,18 @@ from tcdsl.lower.loops.uses import (
 from tcdsl.support.thresholds import Thresholds
 
 
-def run_small_turns_alone(program: LoopedProgram, thresholds: Thresholds) -> LoopedProgram:
+def has_small_turns(loop: Loop, work: int) -> bool:
+    return all(work_of([nest]) < work for nest in nests_of([loop]))
+
+
+def run_small_turns_alone(program: LoopedProgram, is_small: Callable[[Loop], bool]) -> LoopedProgram:
     name = fresh_name("alone", {loop.turn.name for loop in loops_in(program.steps)})
 
     def change(level: Level) -> None:
         for at, loop in enumerate(level.steps):
             if not isinstance(loop, Repeat) or loop.order is Order.ANY or level.is_in_a_worker:
                 continue
-            is_small = all(work_of([nest]) < thresholds.loop_pool_work for nest in nests_of([loop]))
-            if is_small and all(inner.order is not Order.ANY for inner in loops_in(loop.body)):
+            if is_small(loop) and all(inner.order is not Order.ANY for inner in loops_in(loop.body)):
                 shared = level.used_besides([at]) & written_in([loop])
                 level.steps[at] = Repeat[Nest](new_turn(name, 0, 1), Order.ANY, (loop,), shared)
 

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
-from tcdsl.ir.concrete.program import Abort, Array, Repeat, Role
+from tcdsl.arith.extents import turns_in
+from tcdsl.ir.concrete.program import Abort, Array, Order, Repeat, Role, typical_runs
 from tcdsl.ir.loops.builder import Builder
 from tcdsl.ir.loops.nodes import Buffer, Fail, Space
 from tcdsl.ir.nests.nest import FlatNest
@@ -15,6 +16,7 @@ from tcdsl.ir.tensor.nodes import walk
 from tcdsl.schedule.common.evaluate import Evaluator, Point
 from tcdsl.schedule.common.memory import Memory
 
+Step = TypeVar("Step")
 FlatLoop: TypeAlias = Repeat[FlatNest | Group[FlatNest]]
 FlatStep: TypeAlias = FlatNest | Group[FlatNest] | Abort | FlatLoop
 
@@ -32,7 +34,9 @@ def steps_with_memory(program: FlatProgram, memory: Memory) -> Iterator[FlatStep
 
 def title_of(step: FlatStep) -> str:
     targets = [nest.written for nest in nests_in(step)]
-    return ", ".join(dict.fromkeys(targets) if isinstance(step, Repeat) else targets) or "check"
+    if isinstance(step, Repeat):  # which has many versions of each
+        targets = list(dict.fromkeys(name.partition("'")[0] for name in targets))
+    return ", ".join(targets) or "check"
 
 
 def in_role(program: FlatProgram, role: Role, step: FlatStep) -> list[Array]:
@@ -45,6 +49,19 @@ def _arrays(step: FlatStep) -> list[str]:
         return [name for inner in step.body for name in _arrays(inner)]
     roots = step.inputs if isinstance(step, Abort) else (step.target, *step.inputs)
     return [node.array for node in (roots[0], *walk(*roots)) if isinstance(node, Element)]
+
+
+def shared_out(loop: Repeat[Step]) -> Iterator[Repeat[Step]]:
+    """It and the loops in any order directly inside it, which make up one parallel loop."""
+    yield loop
+    match loop.body:
+        case (Repeat(order=Order.ANY) as inner,) if loop.turn not in turns_in(inner.count):
+            yield from shared_out(inner)
+
+
+def nest_runs(loop: FlatLoop) -> list[tuple[FlatNest, int]]:
+    """Each nest, and how often it typically runs."""
+    return [(nest, times) for step, times in typical_runs(loop) for nest in nests_in(step)]
 
 
 def write_abort(code: Builder, buffers: Mapping[str, Buffer], abort: Abort) -> None:

@@ -24,7 +24,7 @@ from tcdsl.ir.nests.values import Element
 from tcdsl.ir.tensor.nodes import Expr, walk
 from tcdsl.ir.types import Type
 from tcdsl.schedule.common.evaluate import Evaluator, Point
-from tcdsl.schedule.common.steps import FlatLoop, FlatStep, in_role, write_abort
+from tcdsl.schedule.common.steps import FlatLoop, FlatStep, in_role, nest_runs, shared_out, write_abort
 from tcdsl.schedule.cpu.nest_writer import CpuContext, NestWriter, parallel
 from tcdsl.schedule.cpu.plan import CpuPlan
 
@@ -63,9 +63,9 @@ def write_in_workers(
     context: CpuContext, program: FlatProgram, loop: FlatLoop, plan: Callable[[FlatNest], CpuPlan]
 ) -> None:
     code, memory = context.code, context.memory
-    shared = list(_shared_out(loop))
+    shared = list(shared_out(loop))
     written = frozenset(nest.written for nest in nests_in(loop))
-    nests = [_in_a_worker(nest, times, written) for nest, times in _with_times((loop,), 1)]
+    nests = [_in_a_worker(nest, times, written) for nest, times in nest_runs(loop)]
     private = in_role(program, Role.PRIVATE, loop)
     for array in private:
         memory.allocate(array.name, array.type, array.size, _space_for(array, context))
@@ -86,23 +86,6 @@ def write_in_workers(
     memory.release(*(array.name for array in private))
     for writer in writers:
         writer.release()
-
-
-def _shared_out(loop: FlatLoop) -> Iterator[FlatLoop]:
-    """It and the loops in any order directly inside it, which make up one parallel loop."""
-    yield loop
-    match loop.body:
-        case (Repeat(order=Order.ANY) as inner,) if loop.turn not in _turns_in(as_expr(inner.count)):
-            yield from _shared_out(inner)
-
-
-def _with_times(steps: Steps[FlatNest | Group[FlatNest]], times: int) -> Iterator[tuple[FlatNest, int]]:
-    """Each nest, and how often it typically runs."""
-    for step in steps:
-        if isinstance(step, Repeat):
-            yield from _with_times(step.body, times * step.typical_count)
-        elif isinstance(step, FlatNest):
-            yield step, times
 
 
 def _in_a_worker(nest: FlatNest, times: int, written: Set[str]) -> FlatNest:

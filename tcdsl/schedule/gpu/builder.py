@@ -183,7 +183,7 @@ class GpuContext:
 
     def widest(self, buffer: Buffer, used: Extent | None = None) -> int:
         """The most lanes of aligned vectors that cover the first `used` elements, or all, and lie in the buffer."""
-        if buffer.space is Space.ARGUMENT and not self.aligned:
+        if buffer.space is Space.STACK or (buffer.space is Space.ARGUMENT and not self.aligned):
             return 1
         width, size = VECTOR_BYTES // buffer.type.bytes, buffer.size
         while size % width and not (used and is_at_most(pieces(used, width) * width, size)):

@@ -13,6 +13,7 @@ from tcdsl.schedule.common.memory import Memory
 from tcdsl.schedule.common.steps import FlatStep, argument_buffers, in_role, steps_with_memory, title_of, write_abort
 from tcdsl.schedule.gpu.builder import GpuBuilder, GpuContext
 from tcdsl.schedule.gpu.contraction import write_contraction
+from tcdsl.schedule.gpu.loops import write_in_workers
 from tcdsl.schedule.gpu.nests import write_group, write_plain
 from tcdsl.schedule.machines import Gpu
 from tcdsl.support.thresholds import Thresholds
@@ -50,6 +51,8 @@ def _write_step(context: GpuContext, program: FlatProgram, step: FlatStep) -> No
     if isinstance(step, Abort):
         with context.code.launch(1, 1):
             write_abort(context.code, memory.buffers, step)
+    elif isinstance(step, Repeat) and step.order is Order.ANY:
+        write_in_workers(context, program, step)
     elif isinstance(step, Repeat):
         sections = tuple(_section(context, program, inner) for inner in step.body)
         context.code.emit(HostLoop(step.turn, step.order is Order.DOWN, sections))

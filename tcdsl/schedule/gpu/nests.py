@@ -7,20 +7,21 @@ run-time extent, either may come to no blocks, and is then not launched.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
 from tcdsl.arith.affine import expr_of, variable
 from tcdsl.arith.extents import maximum, typical, typical_volume, volume
 from tcdsl.arith.integers import ceil_div, power_of_two_above
-from tcdsl.ir.loops.builder import fixed
+from tcdsl.ir.loops.builder import Offset, fixed
 from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.ir.nests.program import Group
 from tcdsl.ir.nests.values import Element
 from tcdsl.ir.tensor.nodes import Expr, walk
 from tcdsl.lower.layout.flatten import merge_indices
 from tcdsl.schedule.common.typical import typical_nest
-from tcdsl.schedule.gpu.builder import GpuContext
+from tcdsl.schedule.gpu.builder import GpuBuilder, GpuContext, IndexValues
 from tcdsl.schedule.gpu.plan import THREADS, ThreadPlan, best_plan
 from tcdsl.schedule.gpu.splits import Split, split_reduction
 from tcdsl.schedule.gpu.tile import SPLIT, ThreadWriter
@@ -47,8 +48,7 @@ def write_plain(context: GpuContext, nest: FlatNest) -> None:
     writer = ThreadWriter(context, split, plan, addend)
     with code.launch(splits * writer.rounds, plan.threads) as (block, thread), ExitStack() as loops:
         own, round = code.digits(block, [splits, writer.rounds])
-        outer = {i: loops.enter_context(code.loop(i, fixed(0), fixed(nest.extents[i]), unroll=1)) for i in serial}
-        writer.write(round, thread, {SPLIT: own, **outer})
+        writer.write(round, thread, {SPLIT: own, **_one_by_one(code, nest, serial, loops)})
     if split.merge:
         extents = {index: split.merge.extents[index] for index in (_SHARE, *order)}
         with code.only_if(split.is_split):
@@ -60,19 +60,36 @@ def write_group(context: GpuContext, group: Group[FlatNest]) -> None:
     code, nests = context.code, group.body
     indices, counts = list(group.extents), list(group.extents.values())
     points = max(nest.volume for nest in nests) // typical_volume(counts)
-    threads = min(THREADS, max(WARP, power_of_two_above(ceil_div(points, _GROUP_POINTS))))
+    threads = threads_for(points)
     with code.launch(volume(counts), threads) as (block, thread):
         outer = dict(zip(indices, code.digits(block, counts), strict=True))
         for number, nest in enumerate(nests):
             if number:
                 code.barrier()
-            plan = best_plan(context, nest, [index for index in nest.left if index not in indices], threads)
-            context.plans.append((typical_nest(nest), plan))
-            writer = ThreadWriter(context, Split.none(nest), plan)
-            rounds = writer.rounds
-            unroll = rounds if isinstance(rounds, int) and rounds <= 2 and not nest.reduced else 1
-            with context.briefly(), code.inline(), code.loop("turn", fixed(0), fixed(rounds), unroll=unroll) as round:
-                writer.write(round, thread, outer)
+            write_in_worker(context, nest, outer, thread, threads)
+
+
+def threads_for(points: int, results: int = 1) -> int:
+    """Those of a block that runs a nest alone, and that has one for each of `results` if it can."""
+    return min(THREADS, max(WARP, power_of_two_above(max(results, ceil_div(points, _GROUP_POINTS)))))
+
+
+def write_in_worker(context: GpuContext, nest: FlatNest, outer: IndexValues, thread: Offset, threads: int) -> None:
+    """One block of `threads` runs all of a nest at the `outer` indices, or else one thread does."""
+    code, serial = context.code, [index for index in nest.ordered if index not in nest.ragged]
+    spread = [index for index in nest.left if index not in (*outer, *serial, *nest.ragged)]
+    plan = best_plan(context, nest, spread, threads)
+    context.plans.append((typical_nest(nest), plan))
+    writer = ThreadWriter(context, Split.none(nest), plan)
+    rounds = writer.rounds
+    unroll = rounds if isinstance(rounds, int) and 0 < rounds <= 2 and not nest.reduced else 1
+    with context.briefly(), code.inline(), ExitStack() as loops:
+        round = loops.enter_context(code.loop("turn", fixed(0), fixed(rounds), unroll=unroll))
+        writer.write(round, thread, outer | _one_by_one(code, nest, serial, loops))
+
+
+def _one_by_one(code: GpuBuilder, nest: FlatNest, indices: Sequence[str], loops: ExitStack) -> IndexValues:
+    return {i: loops.enter_context(code.loop(i, fixed(0), fixed(nest.extents[i]), unroll=1)) for i in indices}
 
 
 def _peeled(context: GpuContext, nest: FlatNest, plan: ThreadPlan) -> list[FlatNest]:

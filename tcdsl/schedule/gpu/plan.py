@@ -112,16 +112,27 @@ class _Planner:
         self.tiled = [index for index in (*self.reduced, *([] if nest.ordered else left)) if index not in hidden]
 
     def best(self) -> ThreadPlan:
+        plan = self._for_one_thread() if self.threads == 1 else self._fastest()
+        deciding = self.nest.extents if plan.splits > 1 else self.reduced
+        is_open = any(map(self.nest.varies, deciding))
+        return replace(plan, most_terms=self._steps({}, self.reduced, most)) if is_open else plan
+
+    def _for_one_thread(self) -> ThreadPlan:
+        """As much as fits is unrolled, since only constant offsets keep a thread's own arrays in registers."""
+        order, tile = _by_stride(self.left, [*self.outer, *self.by_size]), dict[str, int]()
+        for index in self.tiled:
+            if isinstance(extent := self.nest.extents[index], int) and extent and self._fits({**tile, index: extent}):
+                tile[index] = extent
+        return ThreadPlan(tile, order, self.reduced, threads=1)
+
+    def _fastest(self) -> ThreadPlan:
         # As the target lies in memory, as the largest operand does, and as the formula names them.
         orders = dict.fromkeys(_by_stride(self.left, x) for x in ([*self.outer, *self.by_size], self.by_size, []))
         least_teams = (1, 8, WARP) if self.reduced and not self.is_solitary else (1,)
         found = [
             self._grown(order, least, tile) for order in orders for least in least_teams for tile in self._seeds(order)
         ]
-        plan = min(found, key=lambda option: option[0])[1]
-        deciding = self.nest.extents if plan.splits > 1 else self.reduced
-        is_open = any(map(self.nest.varies, deciding))
-        return replace(plan, most_terms=self._steps({}, self.reduced, most)) if is_open else plan
+        return min(found, key=lambda option: option[0])[1]
 
     def _seeds(self, order: tuple[str, ...]) -> Iterator[dict[str, int]]:
         """The tiles to start from: short reduced indices unrolled whole, without and with a vector of outputs."""

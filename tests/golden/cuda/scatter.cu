@@ -80,6 +80,7 @@ extern "C" __global__ void __launch_bounds__(1, 1) count_1_check(
     error[2] = t;
     error[3] = 0;
     error[4] = P[t];
+    return;
   }
 }
 
