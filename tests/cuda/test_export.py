@@ -259,6 +259,7 @@ def test_nvcc_builds_several_kernels_into_a_c_program(tmp_path):
     export(tmp_path, "twice", "--size", "N=262144", "--dtype", "half")
     export(tmp_path, "twice", "--size", "N=0", "--name", "empty")
     export(tmp_path, "padded", "--dynamic", "t,M")
+    export(tmp_path, "solve", "--dynamic", "N")
     (tmp_path / "caller.c").write_text("""
         #include "empty.h"
         #include "padded.h"
@@ -269,6 +270,6 @@ def test_nvcc_builds_several_kernels_into_a_c_program(tmp_path):
                  twice_async(0, 0, 0, 0) != TCDSL_ERROR_POINTER || padded(-1, 0, 0, 0, 0) != TCDSL_ERROR_SIZE;
         }
     """)
-    files = "take.cu", "twice.cu", "empty.cu", "padded.cu", "caller.c"
+    files = "take.cu", "twice.cu", "empty.cu", "padded.cu", "solve.cu", "caller.c"
     tool("nvcc", "-arch=sm_80", "-Werror=all-warnings", "-Xcompiler=-Wall,-Werror", *files, directory=tmp_path)
     assert tool(tmp_path / "a.out") == ""  # none of these calls needs a GPU
