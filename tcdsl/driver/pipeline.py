@@ -23,6 +23,7 @@ from tcdsl.ir.loops.nodes import LoopKernel
 from tcdsl.ir.nests.program import GroupedProgram, LoopedProgram
 from tcdsl.ir.tensor.nodes import Def
 from tcdsl.lower.algorithms.compound_reductions import expand_compound_reductions
+from tcdsl.lower.algorithms.disjoint_rows import free_disjoint_rows
 from tcdsl.lower.algorithms.estimates import estimates_for_cpu, estimates_for_gpu
 from tcdsl.lower.algorithms.factorise import factorise
 from tcdsl.lower.algorithms.long_scatters import widen_scatters
@@ -96,7 +97,9 @@ def nests_for_cpu(program: Concrete, cpu: Cpu, recipe: Recipe) -> GroupedProgram
     run, each, thresholds = recipe.run, recipe.run_stretchwise, recipe.thresholds
     nests = _fuse(_normalise(program, ScanLimits.of_cpu(thresholds), recipe), cpu.costs.store_cost, recipe)
     nests = each(remove_dead, each(estimates_for_cpu, nests))  # a sum whose factors were moved may have to run again
+    nests = run(stretchwise(free_disjoint_rows, in_workers=False), nests, thresholds)  # ranges that do not overlap
     nests = each(widen_scatters, nests, thresholds, may_count=True)  # one element's long sum is carried in float64
+    nests = each(remove_repeats, nests)  # several scatters may ask whether the same ranges overlap
     nests = _loops_for_cpu(nests, cpu, recipe)
     nests = run(stretchwise(spread_scatters, in_workers=False), nests, thresholds)  # lanes and threads for collisions
     grouped = run(grouping_stretchwise(form_groups), nests, cpu.l2_bytes, thresholds)  # a block of rows stays in cache

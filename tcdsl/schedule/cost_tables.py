@@ -30,6 +30,7 @@ class CpuCosts(NamedTuple):
     load_cycles: float = 0.5
     unaligned_load_cycles: float = 1
     gather_lane_cycles: float = 1.3
+    masked_gather_lane_cycles: float = 9  # short of AVX-512; measured on Zen 3, where no mask can be predicted
     store_cycles: float = 1
     strided_store_cycles: float = 2  # for each unit of a short stride
     scatter_lane_cycles: float = 6

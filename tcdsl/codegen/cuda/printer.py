@@ -35,7 +35,8 @@ _MAX_TITLE = 40
 def print_cuda(loops: LoopKernel, gpu: Gpu, prefix: str = "", stops_on_failure: bool = False) -> CudaModule:
     """All symbols start with `prefix` and the kernel's name, so several modules can share a file.
 
-    With `stops_on_failure`, the entries after a failed check write nothing. Those in a loop with a check never do.
+    With `stops_on_failure`, the entries after a failed check write nothing. Those in a loop with a check never do,
+    nor any from the first range from data on, as that may then be of any length.
     """
     stem = plain(prefix + loops.name)
     printer = _Printer(loops.arguments, stem, stops_on_failure)
@@ -64,6 +65,7 @@ class _Printer:
         for instruction in block:
             match instruction:
                 case Section():
+                    self.stops_on_failure |= any(nest.ragged for nest, _ in instruction.plans)
                     yield from self.steps(instruction.body, instruction.title, turns)
                 case HostLoop(turn, is_reversed, body):
                     has_check = any(isinstance(inner, Fail) for inner in instructions_in(body))

@@ -31,7 +31,8 @@ class BaseNest(Generic[Access]):
     A point takes part if all `guards` are `>= 0` and `condition` holds. With a reduction, the others add
     nothing; without one, they store nothing. Points that differ only in `ordered` indices may reach the
     same element, so these run in order. A run-time extent may come to 0 or less, and then there are no points.
-    A `ragged` index (see `ragged.py`) has no points outside the ranges that its guards read from data.
+    A `ragged` index (see `ragged.py`) has no points outside the ranges that its guards read from data. Its rows need
+    no order if their ranges are known to be disjoint.
     """
 
     target: Access

@@ -14,6 +14,8 @@ from tcdsl.arith.affine import Form, coefficients, hidden_indices
 from tcdsl.ir.nests.values import Element
 from tcdsl.ir.tensor.nodes import Binary, Expr, Padded, Read, Select, Var, walk
 
+LONG_ROW = 256  # points. With shorter rows, one pass along a whole array is quicker than a loop for each row
+
 
 def reads_data(*roots: Expr) -> bool:
     return any(isinstance(node, Read | Padded | Element) for node in walk(*roots))

@@ -14,6 +14,7 @@ from tcdsl.ir.concrete.program import Abort, Array, Order, Repeat, Role, Steps
 from tcdsl.ir.concrete.verify import abort_faults, access_faults, expression_faults
 from tcdsl.ir.nests.nest import FlatNest, Nest
 from tcdsl.ir.nests.program import AnyProgram, FlatProgram, Group, GroupedProgram
+from tcdsl.ir.nests.ragged import rows_of
 from tcdsl.ir.nests.values import Element, Estimate, Total
 from tcdsl.ir.tensor.nodes import Expr, Padded, Read, rewrite, walk
 from tcdsl.ir.types import Type
@@ -101,8 +102,9 @@ def _place_faults(nest: Nest | FlatNest, target: Array, group: Group[Nest] | Gro
             yield f"the group's {index} is not one of its left indices"
     if isinstance(nest, FlatNest) and (nest.is_grouped, nest.group_indices) != (bool(group), tuple(shared)):
         yield "it is told of another group than it is in"
+    rows = rows_of(nest.guards, nest.ragged_left)
     for index, extent in nest.left_extents.items():
-        if most(extent) > 1 and index not in (*shared, *nest.ordered, *indices_of(nest.target)):
+        if most(extent) > 1 and index not in (*shared, *nest.ordered, *rows, *indices_of(nest.target)):
             yield f"every value of {index} writes the same element"
 
 

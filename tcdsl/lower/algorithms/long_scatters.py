@@ -15,19 +15,21 @@ from dataclasses import replace
 
 from tcdsl.arith import fold
 from tcdsl.arith.affine import expr_of, form_of, indices_of, interval, scaled, total
-from tcdsl.arith.extents import Extent, Range, as_expr, least, most, volume
+from tcdsl.arith.extents import Extent, Range, as_expr, least, most, typical_count, volume
 from tcdsl.arith.fold import number
-from tcdsl.arith.logic import TRUE, conjunction, conjuncts, logical_not
+from tcdsl.arith.logic import TRUE, any_of, conjunction, conjuncts, logical_not
 from tcdsl.ir.concrete.program import Array, expand, row_major
 from tcdsl.ir.nests.nest import Nest, assignment, whole_array
 from tcdsl.ir.nests.program import NestProgram, new_temporary
-from tcdsl.ir.nests.ragged import rows_of
+from tcdsl.ir.nests.ragged import LONG_ROW, rows_of
 from tcdsl.ir.nests.values import Total, combined, converted
-from tcdsl.ir.tensor.nodes import Binary, Const, Expr, Read, Reduction
+from tcdsl.ir.tensor.nodes import Binary, Cast, Const, Expr, Read, Reduction
 from tcdsl.ir.types import Type
+from tcdsl.lower.algorithms.disjoint_rows import finding_overlap, lone_row
 from tcdsl.support.thresholds import Thresholds
 
 _ROOM_TO_GROW = 16  # buckets are few, so run-time sizes get enough for this many times the typical points
+_RAGGED_SLACK = 8  # on a small target's size: a loop for each row hides the misses of a second-level cache
 _MIN_ROW = 8  # counting a point costs about as much as adding a row of this length
 
 
@@ -42,22 +44,40 @@ def widen_scatters(program: NestProgram, thresholds: Thresholds, may_count: bool
             return
         subscripts = nest.target.operands
         moving = frozenset().union(*(indices_of(s) for s in subscripts if not indices_of(s).isdisjoint(nest.ordered)))
-        moving = moving.union(nest.ordered, rows_of(nest.guards, nest.ragged_left)) if nest.ragged_left else moving
+        if moving and nest.ragged_left:
+            moving = moving.union(nest.ordered, rows_of(nest.guards, nest.ragged_left))
         is_long = TRUE if least(points) > limit else fold.binary(">", as_expr(points), number(limit))
         has_rows = nest.volume >= _MIN_ROW * nest.count(moving)
-        if may_count and (has_rows or arrays[nest.written].typical_size > thresholds.widen_small_target):
-            counting, fullest = _most_points(nest, moving, arrays, thresholds.widen_bucket_points)
+        small = thresholds.widen_small_target * (_RAGGED_SLACK if nest.ragged else 1)
+        if may_count and (moving or not nest.ragged) and (has_rows or arrays[nest.written].typical_size > small):
+            counting, is_crowded = _finding_crowds(nest, moving, arrays, thresholds)
             yield from (_only_if(is_long, step) for step in counting)
-            is_long = Binary(">", fullest, Const(limit, fullest.type), Type.BOOL)
+            is_long = is_crowded
         if is_long is not TRUE:
             yield _only_if(logical_not(is_long), nest)
-        yield from (_only_if(is_long, step) for step in _widened(nest, arrays))
+        yield from (_only_if(conjunction([is_long, nest.switch]), step) for step in _widened(nest, arrays))
 
     return replace(program, steps=expand(program.steps, expanded), arrays=arrays)
 
 
 def _only_if(condition: Expr, nest: Nest) -> Nest:
-    return replace(nest, condition=conjunction([condition, nest.condition]))
+    return replace(nest, condition=conjunction(conjuncts(condition, nest.condition)))
+
+
+def _finding_crowds(
+    nest: Nest, moving: frozenset[str], arrays: dict[str, Array], thresholds: Thresholds
+) -> tuple[list[Nest], Expr]:
+    """Nests, and a test that then holds if some element may get too many points.
+
+    Short ranges from data are counted in one pass along their whole array, which is enough unless they overlap.
+    """
+    steps, tests, row = [], [], lone_row(nest)
+    if row and typical_count(nest.extents[nest.ragged_left[0]]) <= LONG_ROW * nest.typical_extents[row]:
+        search, overlap = finding_overlap(nest, row, arrays)
+        steps, tests, nest, moving = [search], [overlap], replace(nest, ragged={}), moving - {row}
+    counting, fullest = _most_points(nest, moving, arrays, thresholds.widen_bucket_points)
+    is_full = Binary(">", fullest, Const(thresholds.widen_min_points, fullest.type), Type.BOOL)
+    return [*steps, *counting], any_of([*tests, is_full])
 
 
 def _most_points(nest: Nest, moving: frozenset[str], arrays: dict[str, Array], each: int) -> tuple[list[Nest], Read]:
@@ -75,6 +95,7 @@ def _most_points(nest: Nest, moving: frozenset[str], arrays: dict[str, Array], e
     buckets = next(filter(_is_prime, itertools.count(points // each + 2)))
     counts = new_temporary(arrays, nest.written, type, (buckets,))
     fullest = Read(new_temporary(arrays, nest.written, type, ()).name, (), type)
+    place = Cast(fold.cast(place, Type.UINT32), Type.INDEX)  # whose remainder is quicker
     own = Read(counts.name, (Binary("%", place, number(buckets), Type.INDEX),), type)
     guards = tuple(guard for guard in nest.guards if indices_of(expr_of(guard)) <= moving)
     condition = conjunction(test for test in conjuncts(nest.condition) if indices_of(test) <= moving)

@@ -22,6 +22,9 @@ from tcdsl.support.thresholds import Thresholds
 
 _MAX_SHARES = 64
 _CHUNK_POINTS = 64  # of the free indices: less than this is no chunk of its own
+_RAGGED_WEIGHT = (
+    3  # a single point of a range from data takes as long as this many others, as rows' ends are a surprise
+)
 
 
 def spread_scatters(program: NestProgram, thresholds: Thresholds) -> NestProgram:
@@ -68,7 +71,8 @@ def _in_shares(nest: Nest, arrays: dict[str, Array], thresholds: Thresholds) -> 
     target = arrays[nest.written]
     first = nest.ordered[0] if _is_large_scatter(nest, thresholds) else None
     enough = _MAX_SHARES // max(1, nest.count(nest.free) // _CHUNK_POINTS)
-    typical = min(enough, nest.volume // (thresholds.spread_cell_points * max(1, target.typical_size)))
+    weight = _RAGGED_WEIGHT if nest.ragged and not nest.free else 1
+    typical = min(enough, weight * nest.volume // (thresholds.spread_cell_points * max(1, target.typical_size)))
     if (
         first is None
         or first in nest.ragged
@@ -78,7 +82,8 @@ def _in_shares(nest: Nest, arrays: dict[str, Array], thresholds: Thresholds) -> 
     ):
         yield nest
         return
-    paying = volume(nest.extents.values()) // maximum(thresholds.spread_cell_points * target.size, 1)
+    points = weight * volume(nest.ragged.get(index, extent) for index, extent in nest.extents.items())
+    paying = points // maximum(thresholds.spread_cell_points * target.size, 1)
     count = maximum(minimum(enough, paying), 1)
     length, share = pieces(nest.extents[first], count), fresh_name("@share", nest.extents)
     count = pieces(nest.extents[first], length) if isinstance(length, int) else count

@@ -17,13 +17,14 @@ from dataclasses import dataclass, replace
 from tcdsl.arith import fold
 from tcdsl.arith.affine import Ranges
 from tcdsl.arith.extents import Range, Size, as_expr, typical_volume
-from tcdsl.arith.logic import TRUE
+from tcdsl.arith.logic import TRUE, conjunction, conjuncts
 from tcdsl.ir.concrete.program import Abort, row_major
 from tcdsl.ir.tensor.nodes import Expr, Read, Reduction, Statement, Var, substitute
 from tcdsl.ir.types import Type
 from tcdsl.lower.bounds.checks import Check, IndexBox
 from tcdsl.lower.bounds.data_ranges import Shapes, confined, is_read_from_data
 from tcdsl.lower.bounds.faults import Site
+from tcdsl.lower.bounds.screens import SUSPECT, screen
 from tcdsl.lower.common.exactness import box_around
 from tcdsl.support.errors import LimitError, Span
 
@@ -53,14 +54,13 @@ def group_checks(checks: Sequence[Check]) -> list[list[Check]]:
 def scan(
     checks: Sequence[Check], temporaries: Iterator[str], shapes: Shapes, site: int, span: Span | None
 ) -> tuple[list[Statement], Abort, Site]:
-    """Find the first failing point of `checks`, which have one scope. Each statement writes a new int64 scalar."""
+    """Find the first failing point of `checks`, which have one scope. Each statement writes a new scalar."""
     scope = checks[0].scope
-    # A path that all checks share stays a guard of its own, which the scheduler can turn into loop bounds.
-    shared = checks[0].path if all(check.path is checks[0].path for check in checks) else TRUE
+    shared = _shared_path(checks)
     failure = _first(
         [
             _Failure(
-                check.failure if check.path is shared else fold.both(check.path, check.failure),
+                fold.both(_without(shared, check.path), check.failure),
                 fold.number(position),
                 fold.cast(check.value, Type.INDEX),
                 size if isinstance(size := getattr(check.fault, "size", 0), Size) else fold.number(0),
@@ -82,6 +82,9 @@ def scan(
         raise LimitError("this statement has more than 2^63 points to check as it runs", span, hint=hint)
     searches, point = [], dict[str, Expr]()
     found: Expr = TRUE
+    if quick := screen(search):
+        searches.append(replace(quick, target=next(temporaries)))
+        found = fold.binary("==", Read(searches[0].target, (), SUSPECT.type), SUSPECT)
     for box in _countable_parts(scope):
         rest = tuple(index for index in search.indices if index.name not in point)
         narrowed = replace(search, indices=rest).map(functools.partial(substitute, values=point))
@@ -96,6 +99,19 @@ def scan(
         Abort(found, site, tuple(substitute(detail, point) for detail in details)),
         Site((*shown, *checks[0].solved), tuple(check.fault for check in checks), any(c.reads_data for c in checks)),
     )
+
+
+def _shared_path(checks: Sequence[Check]) -> Expr:
+    """It stays a guard of its own, which the scheduler can turn into loop bounds."""
+    if all(check.path is checks[0].path for check in checks):
+        return checks[0].path
+    first, *others = (conjuncts(check.path) for check in checks)
+    return conjunction(test for test in first if all(test in other for other in others))
+
+
+def _without(shared: Expr, path: Expr) -> Expr:
+    known = conjuncts(shared)
+    return conjunction(test for test in conjuncts(path) if test not in known) if known else path
 
 
 def _countable_parts(scope: IndexBox) -> list[dict[str, Range]]:

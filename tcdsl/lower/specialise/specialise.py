@@ -126,7 +126,7 @@ class _Writer:
                 searches, abort, site = scan(group, self.free_names, self.shapes, len(self.sites), span)
                 self.sites.append(site)
                 for search in searches:
-                    self.arrays[search.target] = Array(search.target, Type.INT64, (), Role.TEMPORARY)
+                    self.arrays[search.target] = Array(search.target, search.value.type, (), Role.TEMPORARY)
                     yield self._exact(search, turns)
                 yield abort
 

@@ -1,6 +1,6 @@
 """Prefetch the rows that a ragged loop will reach through data a few steps on, which no processor can foresee.
 
-X(Column(e), d)      ->      prefetch X(Column(min(e + 8, E - 1)), d) for each cache line of the tile
+X(Column(e), d)      ->      prefetch X(Column(min(e + 16, E - 1)), d) for each cache line of the tile
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from tcdsl.schedule.common.evaluate import Evaluator, Point
 from tcdsl.schedule.common.operands import LINE_BYTES, operands
 from tcdsl.schedule.cpu.plan import Tile
 
-_STEPS_AHEAD = 8
+_STEPS_AHEAD = 16  # on Zen 3, rows of 256 bytes come 10% slower with 8, and no quicker with 32
 _NEAR_BYTES = 1 << 19  # an array of this size stays in the second-level cache
 
 
@@ -45,7 +45,10 @@ class Gather:
             gaps = [typical(gap.constant) for other in done if not (gap := place - other).terms]
             if all(abs(gap) * buffer.type.bytes >= LINE_BYTES for gap in gaps):
                 done.append(place)
-                code.emit(Prefetch(code.address(buffer, place), self.element is nest.target))
+        if points and self.element is not nest.target:  # NumPy's rows seldom start a line, so they end in one more
+            done.append(evaluator.offset(form_of(self.element.offset), points[-1]) + points[-1].width - 1)
+        for place in done:
+            code.emit(Prefetch(code.address(buffer, place), self.element is nest.target))
 
 
 def far_gathers(nest: FlatNest, tile: Tile, buffers: Mapping[str, Buffer]) -> list[Gather]:

@@ -10,16 +10,16 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
-from tcdsl.arith.affine import Form, expr_of, form_of, indices_of, opaque_indices, slopes, solved_for
+from tcdsl.arith.affine import Form, expr_of, form_of, indices_of, is_linear, opaque_indices, slopes, solved_for
 from tcdsl.arith.extents import most
 from tcdsl.arith.logic import TRUE
-from tcdsl.ir.loops.builder import Builder, Offset, fixed
+from tcdsl.ir.loops.builder import Builder, Offset, fixed, integer
 from tcdsl.ir.loops.nodes import Buffer
 from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.ir.nests.ragged import always_evaluated, bounded_by_data, is_from_data, rows_first, rows_of
 from tcdsl.ir.nests.values import Element
 from tcdsl.ir.tensor.nodes import Expr, walk
-from tcdsl.schedule.common.evaluate import Evaluator
+from tcdsl.schedule.common.evaluate import Evaluator, Point
 from tcdsl.schedule.common.loop_bounds import range_of
 from tcdsl.schedule.common.operands import operands
 from tcdsl.schedule.cpu.plan import CpuPlan
@@ -74,6 +74,8 @@ class LeftRanges:
         return tuple(guard for guard in self.nest.guards if not self._is_exact(guard))
 
     def _is_exact(self, guard: Form) -> bool:
+        if guard in _row_guards(self.nest):
+            return True
         *others, last = [index for index in self.plan.order if index in indices_of(expr_of(guard))] or [""]
         is_bound = last in self.nest.ragged_left and solved_for(guard, last) is not None
         return is_bound and all(self.plan.tile.size(index) == 1 for index in others)
@@ -90,7 +92,19 @@ class LeftRanges:
         nest, outer = self.nest, self.plan.order[: self.plan.order.index(index)]
         inner = {other: extent for other, extent in nest.extents.items() if other not in outer}
         evaluator = Evaluator(code, buffers, {**origin, **dict.fromkeys(inner, fixed(0))})
-        return range_of(evaluator, nest, index, {**inner, **sizes})
+        start, stop = range_of(evaluator, nest, index, {**inner, **sizes})
+        tests = [evaluator.holds(guard, Point()) for guard in _row_guards(nest) if index == nest.ragged_left[0]]
+        if not tests:
+            return start, stop
+        low, high = code.interval(stop)
+        end = code.select(code.both(*tests), code.scalar(stop), integer(0))
+        return start, code.within(end, min(low, 0), max(high, 0))
+
+
+def _row_guards(nest: FlatNest) -> list[Form]:
+    """Those that hold only the rows of the first ragged left index, whose range is empty where one fails."""
+    rows = rows_of(nest.guards, nest.ragged_left[:1])
+    return [guard for guard in nest.guards if rows and is_linear(guard) and indices_of(expr_of(guard)) <= rows]
 
 
 def without_checked_bounds(nest: FlatNest) -> FlatNest:
@@ -103,7 +117,8 @@ def without_checked_bounds(nest: FlatNest) -> FlatNest:
 
     order = rows_first(list(nest.extents), nest.guards)
     is_nested = all(order.index(row) < order.index(i) for i in nest.ragged for row in rows_of(nest.guards, [i]))
-    if not (nest.ragged and is_nested and nest.condition is TRUE and all(map(is_exact, nest.guards))):
+    others = [guard for guard in nest.guards if guard not in _row_guards(nest)]
+    if not (nest.ragged and is_nested and nest.condition is TRUE and all(map(is_exact, others))):
         return nest
     checked = set(always_evaluated(nest.target, nest.value))
     checked -= set(walk(*map(expr_of, nest.guards)))

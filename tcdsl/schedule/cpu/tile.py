@@ -39,7 +39,7 @@ from tcdsl.schedule.common.typical import typically_holds
 from tcdsl.schedule.cpu.gathers import far_gathers
 from tcdsl.schedule.cpu.plan import Tile
 from tcdsl.schedule.cpu.ragged import uncut
-from tcdsl.schedule.cpu.tile_loops import Fence, Ladder, fences, in_stretches, tile_loop
+from tcdsl.schedule.cpu.tile_loops import Fence, Ladder, fences, in_stretches, taking_turns, tile_loop
 from tcdsl.schedule.cpu.tile_points import Place, TilePoints
 from tcdsl.support.thresholds import Thresholds
 
@@ -231,12 +231,25 @@ class TileWriter:
 
         def write(start: Offset, stop: Offset) -> None:
             is_whole = (start, stop) == spans[index]
-            self._steps(place, level, start, stop, is_whole, lambda p: self._enter(p, level, spans, accumulators))
+            totals = list(accumulators.values())
+            with taking_turns(code, self.nest, totals if self._has_spares(level, totals) else []) as swap:
+
+                def step(place: Place) -> None:
+                    self._enter(place, level, spans, accumulators)
+                    swap()
+
+                self._steps(place, level, start, stop, is_whole, step)
 
         if index in uncut(self.nest) and (steps := most_in_a_row(self.nest, most(self.nest.extents[index]))):
             in_stretches(code, start, stop, steps * self.tile.size(index), list(accumulators.values()), write)
         else:
             write(start, stop)
+
+    def _has_spares(self, level: int, totals: Sequence[Name]) -> bool:
+        """A ragged loop is too short to unroll, and with one accumulator each of its steps would wait for the last."""
+        index = self.looped[level]
+        is_chain = len(totals) == 1 and index == self.looped[-1] != self.tile.lane
+        return is_chain and index in self.nest.ragged and self.nest.value.type.is_float
 
     def _steps(
         self, place: Place, level: int, start: Offset, stop: Offset, is_whole: bool, body: Callable[[Place], None]

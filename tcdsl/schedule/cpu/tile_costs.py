@@ -289,9 +289,16 @@ class Candidates:
         busiest = functools.reduce(np.maximum, resources)
         step = busiest + costs.imperfect_overlap * sum(resources) + masks * costs.mask_stall_cycles
         loops = self._live_share() * self.steps * step * slowdown + costs.loop_entry_cycles * self.loop_entries
-        tile = loops + self.store + costs.tile_entry_cycles
+        tile = loops + self.store + costs.tile_entry_cycles + self._ragged_tail_cycles()
         total = self.tiles * tile * self.code_factor + copies + costs.code_instruction_cycles * self.instructions
         return np.where(self.fits, total, np.inf)
+
+    def _ragged_tail_cycles(self) -> float:
+        """Lanes along a range from data end each row with a masked step, whose gathers may branch for each lane."""
+        if self.lane not in self.nest.ragged or self.model.cpu.vector_bytes == 64:
+            return 0
+        gathers = sum(self.lane in source.hidden for source in self.model.operands)
+        return self.costs.masked_gather_lane_cycles * self.width * gathers
 
     def _masks(self, is_packed: Mapping[Expr, Flags]) -> Table:
         """The instructions in a step for the guards and bounds that no packed copy stands in for."""

@@ -10,8 +10,9 @@ whose last rung is one row or one masked vector. For 19 rows and the ladder 6, 4
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from enum import Enum
 from typing import TypeAlias
 
@@ -21,10 +22,11 @@ from tcdsl.arith.integers import ceil_div
 from tcdsl.ir.loops.builder import Builder, Offset, fixed, integer, offset_of, zero
 from tcdsl.ir.loops.nodes import Name
 from tcdsl.ir.nests.nest import FlatNest
-from tcdsl.ir.tensor.nodes import Var
+from tcdsl.ir.tensor.nodes import Reduction, Var
 from tcdsl.ir.types import Type
-from tcdsl.schedule.common.evaluate import Evaluator, Point
+from tcdsl.schedule.common.evaluate import Evaluator, Point, literal
 from tcdsl.schedule.common.loop_bounds import loop_bounds
+from tcdsl.schedule.common.reductions import combine
 
 
 def tile_loop(
@@ -69,6 +71,23 @@ def in_stretches(
 
     is_short = code.non_negative(start + length - stop)
     code.branch(is_short, lambda: loop(start, code.minimum(stop, start + length)), carrying)
+
+
+@contextmanager
+def taking_turns(code: Builder, nest: FlatNest, totals: Sequence[Name]) -> Iterator[Callable[[], None]]:
+    """Around a reduction's loop. Gives each total a spare, and what to call after a step to swap the two."""
+    reduction = nest.reduction or Reduction.SUM
+    start = literal(reduction.identity(nest.value.type))
+    pairs = [(total, code.declare("spare", replace(start, type=total.type, lanes=total.lanes))) for total in totals]
+
+    def swap() -> None:
+        for pair in pairs:
+            for name, value in zip(pair, [code.pin(other) for other in pair[::-1]], strict=True):
+                code.assign(name, value)
+
+    yield swap
+    for total, spare in pairs:
+        code.assign(total, combine(code, reduction, code.pin(total), code.pin(spare)))
 
 
 Fence: TypeAlias = tuple[int, Offset]  # `slope * index + others >= 0`, with a slope below 0

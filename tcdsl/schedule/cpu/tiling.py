@@ -84,7 +84,7 @@ class _Choices(Model):
             )
             return not is_shared and abs(self.target.strides.get(index, 0)) > MAX_SHUFFLED_STRIDE
 
-        free = [index for index in self.nest.left if index != lane and index in self.free]
+        free = [index for index in self.nest.left if index not in (lane, *self.nest.ragged) and index in self.free]
         if self.nest.most and not self.nest.reduction:  # there, rows at a border would only multiply the masks
             bordered = {index for source in self.operands for bound in source.bounds for index in coefficients(bound)}
             free = [index for index in free if index not in bordered or self._nearest_stride(index) == 1]
@@ -96,6 +96,8 @@ class _Choices(Model):
         extents = self.nest.extents
         short = [index for index in self.nest.reduced if index not in (lane, *self.nest.most) and extents[index] <= 8]
         short = [index for index in short if index not in untiled(self.nest)]
+        if self.nest.ragged and lane is None:  # a chain of scalar sums cannot overlap with the next row's
+            short = [index for index in short if extents[index] < self.full_width]
         short = sorted(short, key=lambda index: (extents[index], self._nearest_stride(index)))[:3]
         return [taps for taps in _subsets(short) if math.prod(extents[index] for index in taps) <= self.max_taps]
 

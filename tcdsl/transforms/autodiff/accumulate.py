@@ -32,6 +32,7 @@ from tcdsl.transforms.autodiff.draft import Draft
 from tcdsl.transforms.autodiff.rules import Guarded
 from tcdsl.transforms.autodiff.steps import is_pointwise, with_indices_used
 from tcdsl.transforms.gather import gather
+from tcdsl.transforms.ragged import is_ragged
 
 
 @dataclass(frozen=True)
@@ -47,7 +48,8 @@ def accumulate(contributions: Sequence[Contribution], shape: Sequence[Expr], dra
     groups: dict[object, list[Statement]] = {}
     for contribution in contributions:
         gathered = gather(contribution.scatter, shape, draft.facts, draft.statics, contribution.large, draft.index_name)
-        statement = without_idle_indices(_data_guards_in_value(gathered, shape), draft)
+        keeps_guards = len(contributions) > 1 and is_ragged(gathered)  # a sum of `?:` would bound no loop
+        statement = without_idle_indices(gathered if keeps_guards else _data_guards_in_value(gathered, shape), draft)
         groups.setdefault(_domain(statement), []).append(statement)
     sums = sorted(map(_one_statement, groups.values()), key=is_pointwise)
     if sums:
