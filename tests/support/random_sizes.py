@@ -14,7 +14,7 @@ from tcdsl.api.function import routine_of
 from tcdsl.api.kernel import signature_for
 from tcdsl.arith.extents import symbol
 from tcdsl.arith.size_formulas import extents_of
-from tcdsl.arith.sizes import shape_of
+from tcdsl.arith.sizes import bind_sizes, shape_of, sizes_to_solve
 from tcdsl.driver.roles import constant_names
 from tcdsl.ir.dtypes import dtype_of
 from tcdsl.ir.tensor.nodes import Var, variables
@@ -28,12 +28,15 @@ MAX_POINTS = 60_000  # of a statement, for the interpreter
 
 
 def sizes_of(function, arguments):
-    sizes = {}
-    for parameter, value in zip(routine_of(function).definition.parameters, arguments, strict=True):
+    definition, sizes = routine_of(function).definition, {}
+    for parameter, value in zip(definition.parameters, arguments := list(arguments), strict=True):
         pairs = (
             [(Var(parameter.name), value)] if parameter.static else zip(parameter.shape, np.shape(value), strict=True)
         )
         sizes |= {dim.name: size for dim, size in pairs if isinstance(dim, Var)}
+    if sizes_to_solve(definition):
+        shapes = {parameter.name: np.shape(x) for parameter, x in zip(definition.parameters, arguments, strict=True)}
+        return bind_sizes(definition, shapes, sizes)
     return sizes
 
 

@@ -39,10 +39,14 @@ class LoopProgram(Program):
         self.type, self.is_exact = rng.choice(TYPES[family]), family in ("integer", "whole")
         self.oddity = rng.choice([0, 0, 0.1, 0.3])  # of subscripts that are not a fixed distance back
         self.raggedness = rng.choice([0, 0, 0.15, 0.5])
+        # Short statements on tensors of one shape are what the compiler forwards, merges and keeps in registers.
+        self.is_plain = self.numbers.random() < 0.3
+        if self.is_plain:
+            self.oddity = self.raggedness = 0
         self.fault = rng.choice([None] * 14 + ["subscript", "offsets"]) if self.is_exact else None
         self.times = [self.size(0) for _ in range(rng.choice([1, 1, 2]))]
         channels = [self.size(0) for _ in range(rng.choice([0, 1, 1, 1, 2, 2, 3]))]
-        self.independent = [dim for dim in channels if self.chance(0.55)]
+        self.independent = [dim for dim in channels if self.chance(0.85 if self.is_plain else 0.55)]
         self.mixed = [dim for dim in channels if dim not in self.independent]
         self.order = rng.sample(list(self.sizes), len(self.sizes))
         self.max_turns, self.turns = (25, FEW_TURNS) if is_short else (MAX_TURNS, TURNS)
@@ -116,12 +120,15 @@ class LoopProgram(Program):
 
     def new_tensor(self, dims, type=None):
         self.count += 1
-        tensor = State(f"S{self.count}", type or self.type, dims, depth=len(self.loops), grows=self.chance(0.4))
+        grows = self.chance(0.1 if self.is_plain else 0.4)
+        tensor = State(f"S{self.count}", type or self.type, dims, depth=len(self.loops), grows=grows)
         for loop in self.loops:
             loop.locals.append(tensor.name)
         return tensor
 
     def some_dims(self, times):
+        if self.is_plain:
+            return self.arranged(self.independent + self.mixed + times)
         dims = [dim for dim in self.independent if self.chance(0.93)]
         dims += [dim for dim in self.mixed if self.chance(0.75)]
         twice = [dim for dim in self.mixed + times if dim in dims + times and self.chance(0.07)][:1]
@@ -169,7 +176,7 @@ class LoopProgram(Program):
         """The lines that make a tensor for a loop over `dim` to carry: a history, or a state that it overwrites."""
         outer = [loop.dim for loop in self.loops]
         others = [time for time in self.times if time != dim and time not in outer and self.chance(0.7)]
-        dims = self.some_dims(others + [dim] * (dim in self.times and self.chance(0.65)))
+        dims = self.some_dims(others + [dim] * (dim in self.times and self.chance(0.45 if self.is_plain else 0.65)))
         tensor = self.new_tensor(dims)
         if self.chance(0.6 if dim in dims else 0.2):
             zeros = Statement(self, tensor).line("=", "0").text
@@ -193,7 +200,8 @@ class LoopProgram(Program):
 
     def loop(self, dim, inherited=()):
         """A loop, after the lines that make what it carries. It also writes the `inherited` tensors."""
-        made = [self.carried(dim) for _ in range(self.rng.choice([0, 0, 1] if inherited else [1, 1, 1, 2, 2, 3]))]
+        count = self.rng.choice([0, 0, 1] if inherited else [1, 2, 2, 3] if self.is_plain else [1, 1, 1, 2, 2, 3])
+        made = [self.carried(dim) for _ in range(count)]
         targets = written = [*inherited, *(tensor for tensor, _ in made)]
         loop, known = self.new_loop(dim), len(self.visible)
         self.loops.append(loop)
@@ -206,8 +214,20 @@ class LoopProgram(Program):
             count = self.rng.choice([len(targets), self.rng.randint(0, len(targets))])
             loop.body += self.loop(self.rng.choice(inner), targets[:count])
             targets = targets[count:] + targets[:count] * self.chance(0.2)
+        delayed = {
+            tensor: self.new_tensor(self.some_dims([])) for tensor in targets if self.is_plain and self.chance(0.3)
+        }
+        for local in delayed.values():
+            loop.body += self.write(local)
+            self.visible.append(local)
+        targets = [tensor for tensor in targets if tensor not in delayed]
         for tensor in targets + [tensor for tensor in targets if self.chance(0.25)]:
             loop.body += self.write(tensor)
+            if self.is_plain and self.chance(0.3):
+                loop.body += self.fresh(self.some_dims([]))
+        for tensor, local in delayed.items():  # as in a swap, whose new values wait in locals
+            loop.body.append(Statement(self, tensor).copy(local))
+            tensor.is_written = True
         del self.visible[known:]
         for tensor in written:
             tensor.is_read = False  # so that something needs the last turn

@@ -25,7 +25,11 @@ class Statement(Values):
             turn = self.rng.choice(turns)
             return self.rng.choice([f"{dim} - 1 - {turn}", f"{turn} / 2"]) if self.chance(self.program.oddity) else turn
         index = self.new_index(self.free, "i", dim)
-        if self.target.is_carried and dim not in self.program.independent and self.chance(0.3 if turns else 0.12):
+        if (
+            self.target.is_carried
+            and dim not in self.program.independent
+            and self.chance(0.04 if self.program.is_plain else 0.3 if turns else 0.12)
+        ):
             parts = [
                 f"1:{dim} - 1",
                 f"0:{dim} / 2",
@@ -93,6 +97,8 @@ class Statement(Values):
         """A right side that reads the target."""
         target, program = self.target, self.program
         past = self.element(target)
+        if program.is_plain and not (target.grows or program.is_exact) and self.chance(0.5):
+            return f"{self.input('W')} * {past} / 2 + {self.rng.choice([self.read, self.input])()} / 2"
         if target.grows and self.chance(0.6):
             return f"{self.rng.choice(['', self.input('W') + ' * '])}{past} + {self.term()}"
         value = self.combined(self.small(target, past), self.expression(self.rng.randint(0, 1)))
@@ -122,7 +128,7 @@ class Statement(Values):
 
     def operator(self):
         program, may_update = self.program, self.target.is_written
-        if self.chance(0.55 if program.loops else 0.55 - program.raggedness):
+        if self.chance(0.75 if program.is_plain else 0.55 if program.loops else 0.55 - program.raggedness):
             return "="
         operators = ["+="] * 5 + ["*="] + ["min=", "max="] * (program.family != "single")
         operator = self.rng.choice(operators + ["logsumexp="] * 2 * (not program.is_exact))
@@ -133,10 +139,13 @@ class Statement(Values):
     def lines(self):
         program, target, operator = self.program, self.target, self.operator()
         kind, taming = operator.rstrip("!"), "{} % 7 - 3" if program.is_exact else "tanh({})"
-        if target.is_carried and self.chance(0.15):
+        if target.is_carried and self.chance(0.03 if program.is_plain else 0.15):
             self.left_guards.append(self.condition())
         if operator == "=":
-            value = self.recurrence() if program.carries(target) and self.chance(0.8) else self.term()
+            recurs = program.carries(target) and self.chance(0.55 if program.is_plain else 0.8)
+            value = self.recurrence() if recurs else self.term()
+            if target.is_carried and not target.is_written and "X" not in value:  # or it might stay at zero
+                value = f"{value} + {self.input()}" if program.is_exact else f"({value}) / 2 + {self.input()} / 2"
             if program.family == "whole" and not target.grows:
                 value = taming.format(f"({value})")
             return [self.line("=", value)]
@@ -155,6 +164,10 @@ class Statement(Values):
         if not (target.grows or is_small or program.family == "integer"):
             lines.append(self.then(taming))
         return lines
+
+    def copy(self, source):
+        value = self.small(source, self.bare_read(source))
+        return self.line("=", value if self.target.is_written else f"{value} * {self.input('W')}")
 
     def place(self):
         """The line of an `argmax` or `argmin`. Where values round, two that tie could be told apart either way."""

@@ -34,7 +34,7 @@ class Values:
                 return f"{name} {'+' if loop.is_reversed else '-'} {lag}", lag > loop.margin
             if not self.chance(program.oddity):
                 return name, False
-        elif dim in program.independent or not self.chance(0.2 + program.oddity):
+        elif dim in program.independent or not self.chance(0.1 if program.is_plain else 0.2 + program.oddity):
             return name, False
         if self.chance(0.3):
             return self.lookup(dim)
@@ -91,7 +91,7 @@ class Values:
         states = program.states()
         unread = [tensor for tensor in states if not tensor.is_read and tensor is not self.target]
         fitting = [tensor for tensor in states if all(map(self.subscripts_for, tensor.dims))]
-        if states and self.chance(0.6):
+        if states and self.chance(0.8 if program.is_plain else 0.6):
             tensor = self.rng.choice(unread * 3 + fitting * 2 + states)
             return self.small(tensor, self.element(tensor))
         return self.element(program.input("X", self.some_dims()))
@@ -111,6 +111,10 @@ class Values:
 
     def expression(self, depth):
         program = self.program
+        if program.is_plain and self.chance(0.5):
+            return self.rng.choice(["{}", "{}", "(-{})", "{} * 2" if program.is_exact else "0.9 * {}"]).format(
+                self.read()
+            )
         if depth == 0 or self.chance(0.15):
             if program.loops and self.chance(0.06):
                 turn = f"{program.type}({self.rng.choice(program.loops).turn} % 4)"
