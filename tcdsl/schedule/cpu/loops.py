@@ -14,6 +14,7 @@ from dataclasses import replace
 
 from tcdsl.arith.affine import expr_of
 from tcdsl.arith.extents import Size, Turn, as_expr, most, size_of, volume
+from tcdsl.arith.integers import round_up
 from tcdsl.ir.concrete.program import Abort, Array, Order, Repeat, Role, Steps
 from tcdsl.ir.loops.builder import Offset, fixed, integer, known
 from tcdsl.ir.loops.nodes import Address, Bind, Block, Instruction, Load, Parallel, Space
@@ -32,6 +33,7 @@ _TURN = "@turn"  # tells the cost model how often a nest runs, and so what packi
 _MANY_TURNS = 1 << 20
 _STACK_ARRAY_BYTES = 1024  # a larger array would not stay in registers anyway
 _STACK_BYTES = 1 << 16
+_STATE_VECTORS = 8  # half of AVX2's registers
 
 
 def write_in_order(context: CpuContext, loop: FlatLoop, write_step: Callable[[FlatStep], None]) -> None:
@@ -69,7 +71,7 @@ def write_in_workers(
     private = in_role(program, Role.PRIVATE, loop)
     for array in private:
         memory.allocate(array.name, array.type, array.size, _space_for(array, context))
-    writers = [NestWriter(context, nest, plan(nest)) for nest in nests]
+    writers = [NestWriter(context, nest, _unrolled(nest, plan(nest), context)) for nest in nests]
     counts = [volume([each.count]) for each in shared]
 
     def setup() -> None:
@@ -95,6 +97,21 @@ def _in_a_worker(nest: FlatNest, times: int, written: Set[str]) -> FlatNest:
     fresh = {element.array for element in elements if changes_shape or _turns_in(element)}
     extents = {_TURN: min(times, _MANY_TURNS), **nest.extents}
     return replace(nest, extents=extents, group_indices=(_TURN,), group_writes=frozenset(written | fresh))
+
+
+def _unrolled(nest: FlatNest, plan: CpuPlan, context: CpuContext) -> CpuPlan:
+    """A short map is one tile if it uses the stack: one loop over a state, however cold, keeps it out of registers."""
+    tile, buffers = plan.tile, context.memory.buffers
+    used = (buffers[node.array] for node in walk(nest.target, *nest.inputs) if isinstance(node, Element))
+    if tile.lane is None or tile.packed or nest.reduction or set(nest.extents) != {_TURN, tile.lane}:
+        return plan
+    extent = nest.extents[tile.lane]
+    if not isinstance(extent, int) or extent > _STATE_VECTORS * tile.width:
+        return plan
+    if all(buffer.space is not Space.STACK for buffer in used):
+        return plan
+    whole = replace(tile, sizes={**tile.sizes, tile.lane: round_up(extent, tile.width)})
+    return replace(plan, tile=whole, blocks={**plan.blocks, tile.lane: extent})
 
 
 def _turns_in(*roots: Expr) -> set[Turn]:
