@@ -18,11 +18,13 @@ LONG_SUM = 8192  # terms; see `ir/nests/long_sums.py`
 class Thresholds:
     """Costs are in the units of `ir/nests/cost.py`. A name starts with its pass."""
 
-    running_min_terms: int = 32
-    running_stored_cost: int = 8
-    running_block_terms: int = 256
-    running_min_blocks: int = 8
-    running_channels: int = 16
+    running_min_terms: int = 24  # on Zen 3 a scan takes up to twice as long as all terms at 8, and half as long at 24
+    running_stored_cost: int = 8  # of a term, from which a scan with few channels does not compute it itself
+    running_block_terms: int = 80  # 48 to 256 are as fast; the rows of a power of two would share sets of the cache
+    running_block_multiple: int = 16  # `loop_min_lanes`: a last set with fewer blocks would be transposed by elements
+    running_min_blocked_terms: int = 4096  # from here blocks gain a quarter or more
+    running_channels: int = 64  # fewer give under four chunks, and blocks of them are no slower on one thread
+    running_adjacent_channels: int = 2  # blocks of 2 or 3 interleaved channels took 1.2 and 2 times as long
 
     checkpoint_min_bytes: int = 256 << 20  # of all histories
     checkpoint_min_inputs: int = 4  # the same, in units of all inputs

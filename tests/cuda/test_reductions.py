@@ -13,7 +13,7 @@ from tests.support.recipes import following
 from tests.support.sweeps import sweep
 from tests.support.thresholds import TINY_GPU
 
-IN_BLOCKS = Recipe(replace(TINY_GPU, running_block_terms=3, running_min_blocks=2))
+IN_BLOCKS = Recipe(replace(TINY_GPU, **running.SMALL_BLOCKS))
 
 
 @pytest.mark.parametrize("case", sweep(running.CASES, quick=["logsumexp exclusive", "max from the end"]))
@@ -24,8 +24,8 @@ def test_running_reductions(run, case):
 
 def test_the_gradient_of_a_long_running_sum(run):
     f = defs.define("def f(float(N) X) -> (float(N) Y) { Y(i) +=! X(k) where k in 0:i + 1 }")
-    seed = np.random.default_rng(0).uniform(0, 1, 2500).astype(np.float32)
-    np.testing.assert_allclose(run(tcdsl.grad(f), seed, seed), seed[::-1].cumsum(dtype=np.float64)[::-1], rtol=1e-7)
+    seed = np.random.default_rng(0).integers(-99, 99, 4500).astype(np.float32)
+    np.testing.assert_array_equal(run(tcdsl.grad(f), seed, seed), seed[::-1].cumsum()[::-1])
 
 
 @pytest.mark.parametrize("dtype", sweep(["float16", "float32", "float64"], quick=["float32"]))

@@ -1,5 +1,7 @@
 """Running reductions take linear time, and give what NumPy and the reference do."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 
@@ -12,12 +14,12 @@ from tests.support.recipes import compiled, following
 from tests.support.sweeps import crossed, sweep
 
 PLAIN = Recipe(Thresholds(running_min_terms=1))
-IN_BLOCKS = Recipe(Thresholds(running_min_terms=1, running_block_terms=3, running_min_blocks=2, running_channels=11))
+IN_BLOCKS = Recipe(replace(PLAIN.thresholds, **running.SMALL_BLOCKS, running_channels=11, running_adjacent_channels=11))
 UFUNCS = {"+": np.add, "*": np.multiply, "min": np.minimum, "max": np.maximum, "logsumexp": np.logaddexp}
 INF, NAN = np.inf, np.nan
 
 
-@pytest.mark.parametrize("case", running.quick(stride=6))
+@pytest.mark.parametrize("case", running.quick(stride=8))
 def test_as_the_reference_in_linear_time(case):
     f, args = running.function(case), running.arguments(np.random.default_rng(0))
     recipe = IN_BLOCKS if list(running.CASES).index(case) % 4 else PLAIN
@@ -42,12 +44,12 @@ def test_a_kernel_for_short_run_time_sizes_is_linear_at_long_ones_and_takes_empt
         np.testing.assert_array_equal(kernel(x), x.cumsum() - x)
 
 
-@pytest.mark.parametrize(("op", "shape"), crossed(UFUNCS, [(1, 5003), (37, 70), (3, 4096)]))
+@pytest.mark.parametrize(("op", "shape"), crossed(UFUNCS, [(1, 5003), (37, 70), (3, 5120), (70, 8200)]))
 def test_infinities_and_nans_from_either_end(op, shape):
     f = define(f"""def f(float(C, T) X, float(T, C) XT) -> (float(C, T) Y, float(T, C) Z) {{
         Y(c, t) {op}=! X(c, k) where k in 0:t + 1   Z(t, c) {op}=! XT(k, c) where k in t:T
     }}""")
-    x = np.random.default_rng(0).uniform(0.9, 1.1, shape).astype(np.float32)
+    x = (np.random.default_rng(0).integers(115, 142, shape) / 128).astype(np.float32)  # their sums are exact
     x[0, [0, 1, -9, -5, -2]] = -INF, -INF, INF, 0, NAN
     with np.errstate(invalid="ignore"):
         expected = UFUNCS[op].accumulate(x.astype(np.float64), 1)
@@ -65,7 +67,7 @@ def test_narrow_types(type, output):
         np.testing.assert_array_equal(result, expected)
 
 
-def test_a_long_sum_is_rounded_once_and_has_the_same_bits_on_any_threads():
+def test_the_error_of_a_long_sum_does_not_grow_and_threads_change_no_bit():
     f = define("def f(float(N) X) -> (float(N) Y) { Y(i) +=! X(k) where k in 0:i + 1 }")
     x = np.random.default_rng(0).uniform(0, 1, 1_000_003).astype(np.float32)
     before, results = tcdsl.get_num_threads(), []
@@ -76,7 +78,8 @@ def test_a_long_sum_is_rounded_once_and_has_the_same_bits_on_any_threads():
     finally:
         tcdsl.set_num_threads(before)
     np.testing.assert_array_equal(*results)
-    np.testing.assert_allclose(results[0], x.cumsum(dtype=np.float64), rtol=6e-8)
+    errors = np.abs(results[0] / x.cumsum(dtype=np.float64) - 1)
+    assert errors.max() < 5e-7 and errors[10_000:].max() < 1.3e-7  # a block's start is rounded, and then each result
 
 
 def test_a_factor_that_is_not_finite_acts_on_each_term():

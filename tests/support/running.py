@@ -12,6 +12,7 @@ from tcdsl.runtime.targets import cpu_target
 from tests.support.defs import define
 from tests.support.sweeps import sweep
 
+SMALL_BLOCKS = {"running_block_terms": 3, "running_block_multiple": 2, "running_min_blocked_terms": 5}
 LINEAR = 1_000_000
 IDENTITIES = {"+": "0", "*": "1", "min": "inf", "max": "-inf", "logsumexp": "-inf"}
 

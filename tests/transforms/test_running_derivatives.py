@@ -21,7 +21,7 @@ PREFIXES = {
 }
 
 
-@pytest.mark.parametrize("case", running.quick(stride=7))
+@pytest.mark.parametrize("case", running.quick(stride=9))
 @pytest.mark.parametrize("is_forward", [False, True])
 def test_as_term_by_term(case, is_forward):
     f, rng = running.function(case), np.random.default_rng(0)

@@ -28,6 +28,7 @@ from tcdsl.transforms.autodiff.steps import is_pointwise, with_indices_used
 from tcdsl.transforms.running.match import Running, has_one_term_each, match_running
 
 _EXTREMES = (Reduction.MIN, Reduction.MAX)
+_FEW_TERMS = polynomial(8)  # at which the derivative of a maximum or logsumexp is faster term by term
 
 
 def separate_running_reductions(definition: Def) -> Def:
@@ -79,6 +80,8 @@ class _Writer:
         if running.contracted or (statement.reduction is Reduction.SUM and _is_plain(statement)):
             return None  # each of its derivatives is one product, and so a running sum
         if statement.reduction in _EXTREMES and not has_one_term_each(running.results):
+            return None
+        if draft.facts.over(loops).nonnegative(_FEW_TERMS - _length(running.along)):
             return None
         spans = [ends(_length(axis), loops, draft.facts) for axis in running.axes]
         shape = [span[1] for span in spans if span]
