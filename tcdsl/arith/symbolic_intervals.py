@@ -25,12 +25,15 @@ class _Unbounded(Exception):
     pass
 
 
-def ends(value: Polynomial, indices: Sequence[Index], facts: Facts) -> Ends | None:
-    """None if no bound is known. The last index goes first, since its range may use the others."""
+def ends(value: Polynomial, indices: Sequence[Index], facts: Facts, may_be_loose: bool = False) -> Ends | None:
+    """None if no bound is known. The last index goes first, since its range may use the others.
+
+    With `may_be_loose`, a quotient or remainder by a divisor that moves has ends too, which may be far apart.
+    """
     low = high = value
     try:
         for index in reversed(indices):
-            sweep = _Sweep(index, facts)
+            sweep = _Sweep(index, facts, may_be_loose)
             low, high = sweep.ends(low)[0], sweep.ends(high)[1]
     except _Unbounded:
         return None
@@ -40,8 +43,8 @@ def ends(value: Polynomial, indices: Sequence[Index], facts: Facts) -> Ends | No
 class _Sweep:
     """Takes one index out of expressions."""
 
-    def __init__(self, index: Index, facts: Facts) -> None:
-        self.names = [index.name]
+    def __init__(self, index: Index, facts: Facts, may_be_loose: bool) -> None:
+        self.names, self.may_be_loose = [index.name], may_be_loose
         self.order = Order(polynomial(0), facts.nonnegative, facts.minimum, facts.maximum)
         self.known: dict[Expr, Ends] = {Var(index.name): (polynomial(index.start), polynomial(index.stop) - 1)}
 
@@ -71,8 +74,12 @@ class _Sweep:
         match atom:
             case Binary("*", left, right):
                 return of_operation("*", [self.ends(polynomial(left)), self.ends(polynomial(right))], self.order)
-            case Binary(op, _, right) if not self._is_plain_divisor(op, polynomial(right)):
-                raise _Unbounded
+            case Binary(op, left, right) if not self._is_plain_divisor(op, polynomial(right)):
+                if not self.may_be_loose:
+                    raise _Unbounded
+                low, high = self.ends(polynomial(left if op == "/" else right))
+                magnitude = self.order.maximum(-low, high)
+                return -magnitude, magnitude
             case Call("sign"):
                 raise _Unbounded
         if found := of_node(atom, lambda operand: self.ends(polynomial(operand)), self._order_for(atom)):

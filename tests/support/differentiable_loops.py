@@ -65,6 +65,10 @@ LOOPS = {
         f"{STATE}, num(N) V",
         f"{START}  for t in 0:T {{ V(i) = V(i) + sin(Y(i)) * W(0, i)  Y(i) += V(i) * (V(i + 1) ?? 1) / 4 }}",
     ),
+    "swap": (
+        f"{STATE}, num(N) V",
+        f"{START}  V(i) = X(1, i)  for t in 0:T {{ S(i) = 2 * V(i)  V(i) = sin(V(i)) + Y(i)  Y(i) = S(i) }}",
+    ),
     "state read at both ends": (
         HISTORY,
         "num(N) H  for t in reversed(0:T) { H(i) = H(i) * X(t, i) + 1  Y(t, i) +=! H(k) * W(k, i) }",
@@ -98,6 +102,11 @@ LOOPS = {
     "ranges from data": (
         STATE,
         f"{START}  for t in 0:T {{ Y(i) += sin(Y(k)) * W(i, k) where k in P(0, i):P(t, i) + 1 }}",
+    ),
+    "multiples": (STATE, f"{START}  for p in 1:N {{ Y(p*m) = sin(Y(p*m)) * Y(p) where m in 2:(N - 1)/p + 1 }}"),
+    "scatter over a range from data": (
+        STATE,
+        f"{START}  for t in 0:T {{ Y(min(k + 1, N - 1)) += sin(Y(0) * Y(N - 1)) * X(t, 0) where k in 0:P(t, 0) + 2 }}",
     ),
     # Locals and nests
     "local that is updated": (

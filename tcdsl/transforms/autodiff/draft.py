@@ -128,12 +128,22 @@ class Draft:
 
         The `turns` past `depth` give it its first axes. The sizes of `rest` come last, and get no subscripts.
         """
-        indices, depth = (*self.turns, *statement.indices), len(self.turns) if depth is None else depth
-        axes = [self._axis(indices[: position + 1], depth, statement) for position in range(depth, len(indices))]
+        depth = len(self.turns) if depth is None else depth
+        axes = [axis or self._axis_of_access(index, statement) for index, axis in self._axes(statement, depth)]
         name = self.declare(base, type, [*(size for size, _ in axes), *rest], depth)
         return self.read(name, [subscript for _, subscript in axes])
 
-    def _axis(self, indices: Sequence[Index], depth: int, statement: Statement) -> tuple[Expr, Expr]:
+    def has_bounds(self, statement: Statement, depth: int) -> bool:
+        """Whether `per_point` can find its sizes."""
+        return all(axis or self._size_of_access(index, statement) for index, axis in self._axes(statement, depth))
+
+    def _axes(self, statement: Statement, depth: int) -> Iterator[tuple[Index, tuple[Expr, Expr] | None]]:
+        indices = (*self.turns, *statement.indices)
+        return (
+            (indices[position], self._axis(indices[: position + 1], depth)) for position in range(depth, len(indices))
+        )
+
+    def _axis(self, indices: Sequence[Index], depth: int) -> tuple[Expr, Expr] | None:
         """The size and the subscript of an axis for the last of `indices`. The first `depth` stay as they are."""
         index, names = indices[-1], [index.name for index in indices]
         divisors = [division.right for division in divisions(*(x for i in indices for x in (i.start, i.stop)))]
@@ -142,21 +152,26 @@ class Draft:
         facts = replace(self.facts, positive={*self.facts.positive, *statics})
         first, last = polynomial(index.start), polynomial(index.stop) - 1
         slides = first.mentions([turn.name for turn in self.turns]) and not (last - first).mentions(names)
-        span = (first, last) if slides else ends(polynomial(Var(index.name)), indices[depth:], facts)
-        sizes = span and ends(span[1] - span[0] + 1, indices[:depth], facts)
+        span = (first, last) if slides else ends(polynomial(Var(index.name)), indices[depth:], facts, may_be_loose=True)
+        sizes = span and ends(span[1] - span[0] + 1, indices[:depth], facts, may_be_loose=True)
         if span and sizes and not reads(span[0].expr, sizes[1].expr):
             return self.facts.maximum(sizes[1], polynomial(0)).expr, (polynomial(Var(index.name)) - span[0]).expr
-        return self.size_subscripted_by(index, statement), Var(index.name)
+        return None
 
-    def size_subscripted_by(self, index: Index, statement: Statement) -> Expr:
+    def _axis_of_access(self, index: Index, statement: Statement) -> tuple[Expr, Expr]:
+        if size := self._size_of_access(index, statement):
+            return size, Var(index.name)
+        hint = f"give {index.name} a range with simpler bounds, and narrow it with `if`"
+        raise SourceError(f"the gradient needs a bound for {index.name}", statement.span, hint=hint)
+
+    def _size_of_access(self, index: Index, statement: Statement) -> Expr | None:
         """A bound for an index whose range does not give one, as it reads data."""
         plain = [read for read in reads(*statement.expressions) if isinstance(read, Read)]
         left = [Read(statement.target, statement.subscripts, Type.BOOL), *reads(*statement.subscripts)]
         for access in (*plain, *left) if reads(*statement.bounds) else ():
             if Var(index.name) in access.subscripts:
                 return self.lookup(access.tensor).shape[access.subscripts.index(Var(index.name))]
-        hint = f"give {index.name} a range with simpler bounds, and narrow it with `if`"
-        raise SourceError(f"the gradient needs a bound for {index.name}", statement.span, hint=hint)
+        return None
 
     def finish(self, name: str, outputs: Sequence[str], given: Collection[str] = ()) -> Def:
         """The `given` tensors are read, but not written."""

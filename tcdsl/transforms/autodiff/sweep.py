@@ -106,12 +106,16 @@ class Sweep:
         tensor, statements = self.draft.tensors[name], self.total(name)
         match statements:
             case [Statement(_, left, None, _, _, (), Read(source, right))] if (
-                left == right and self.draft.lookup(source).shape == tensor.shape
+                left == right and self.draft.lookup(source).shape == tensor.shape and self.is_final(source)
             ):
                 return source
         gradient = self.declare_gradient(name)
         self.write(gradient, statements)
         return gradient
+
+    def is_final(self, gradient: str) -> bool:
+        """Whether it keeps the values that it has now."""
+        return True
 
     def declare_gradient(self, name: str) -> str:
         draft, tensor = self.draft, self.draft.lookup(name)

@@ -37,7 +37,15 @@ from tcdsl.transforms.autodiff.adjoint import adjoints
 from tcdsl.transforms.autodiff.arithmetic import add
 from tcdsl.transforms.autodiff.draft import Draft
 from tcdsl.transforms.autodiff.loops import gathers, updates
-from tcdsl.transforms.autodiff.loops.footprints import cleared, footprint, is_whole, unsure, updates_state
+from tcdsl.transforms.autodiff.loops.footprints import (
+    bounded,
+    cleared,
+    footprint,
+    in_copy,
+    is_whole,
+    unsure,
+    updates_state,
+)
 from tcdsl.transforms.autodiff.loops.keeping import RESULT, Keeper
 from tcdsl.transforms.autodiff.loops.outline import Outline
 from tcdsl.transforms.autodiff.loops.sharing import costly_calls, repeated_calls
@@ -100,8 +108,12 @@ class _LoopSweep(Sweep):
         self._starts: list[tuple[Path, _Block]] = []
 
     def run(self, seeds: Mapping[str, str]) -> Body:
+        found = [read for site in self._accesses.sites.values() for read in self._outline.active_reads(site)]
         for name, seed in seeds.items():
-            self.send_seed(name, seed, self._accesses.writers[name][-1].statement.subscripts)
+            if name in self._steady - {read.tensor for read in found}:
+                self._totals[name] = seed  # nothing is added to it
+            else:
+                self.send_seed(name, seed, self._accesses.writers[name][-1].statement.subscripts)
         self._visit_body(self._outline.body, ())
         for name, output in self._outputs.items():
             if name not in self._totals:
@@ -234,9 +246,11 @@ class _LoopSweep(Sweep):
         in_place = store.subscripts if store.reduction is None else None
         overlaps = any(at != in_place and may_overlap(site.access(at), site.written) for at in own)
         if overlaps:
-            points = self._keeper.resolve(footprint(seed, store, draft), site)
-            seed = draft.per_point(f"{gradient}_new", seed.type, points)
-            self._emit(storing(seed, points, points.value))
+            points = footprint(seed, store, draft)
+            wide = bounded(points, len(draft.turns), draft)
+            copy = draft.per_point(f"{gradient}_new", seed.type, wide)
+            self._emit(self._keeper.resolve(storing(copy, wide, wide.value), site))
+            seed = in_copy(copy, points, wide)
         self._pass_down_store(store, seed)
         if not self._discards(site):
             return self._flush(store.target)
@@ -304,6 +318,9 @@ class _LoopSweep(Sweep):
 
     def _changing(self) -> set[str]:
         return {total for name, total in self._totals.items() if name in self._outline.mutable - self._steady}
+
+    def is_final(self, gradient: str) -> bool:
+        return gradient not in self._changing()
 
     def _passing_reads(self, scatter: Statement, depth: int) -> list[Read]:
         """Those of gradients that will be gone after the loops past `depth`."""

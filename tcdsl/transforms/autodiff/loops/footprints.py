@@ -15,7 +15,7 @@ from tcdsl.arith.polynomials import linear, polynomial
 from tcdsl.ir.tensor import build
 from tcdsl.ir.tensor.bodies import assigned_part
 from tcdsl.ir.tensor.build import ZERO
-from tcdsl.ir.tensor.nodes import Expr, Index, Read, Statement, Var, divisions, reads, rewrite, variables
+from tcdsl.ir.tensor.nodes import Expr, Index, Read, Statement, Var, divisions, reads, rewrite, substitute, variables
 from tcdsl.transforms.autodiff.draft import Draft
 
 
@@ -35,6 +35,24 @@ def footprint(access: Read, domain: Statement, draft: Draft) -> Statement:
     element = draft.read(access.tensor, subscripts)
     whole = Statement(access.tensor, subscripts, None, False, indices, (*guards, *inside), element, domain.span)
     return without_sure_guards(whole, draft)
+
+
+def bounded(points: Statement, depth: int, draft: Draft) -> Statement:
+    """A footprint whose points a tensor can hold. Where data leaves them no bound, it takes in whole axes."""
+    if draft.has_bounds(points, depth):
+        return points
+    whole, own = draft.everywhere(points.target, points.subscripts), {index.name for index in points.indices}
+    pairs = zip(points.subscripts, whole.subscripts, strict=True)
+    return footprint(
+        draft.read(points.target, [x if own.isdisjoint(variables(x)) else i for x, i in pairs]), whole, draft
+    )
+
+
+def in_copy(copy: Read, points: Statement, wide: Statement) -> Read:
+    """The element for each of `points`, given that for each of the `bounded` ones."""
+    pairs = zip(wide.subscripts, points.subscripts, strict=True)
+    values = {own.name: subscript for own, subscript in pairs if isinstance(own, Var) and wide is not points}
+    return Read(copy.tensor, tuple(substitute(subscript, values) for subscript in copy.subscripts), copy.type)
 
 
 def _may_divide_by_zero(guard: Expr) -> bool:

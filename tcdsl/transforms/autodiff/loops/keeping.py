@@ -36,7 +36,14 @@ from tcdsl.ir.tensor.nodes import (
 from tcdsl.ir.tensor.renaming import rewrite_statement
 from tcdsl.transforms.accesses import Access, Path, Site
 from tcdsl.transforms.autodiff.draft import Draft
-from tcdsl.transforms.autodiff.loops.footprints import colliding_indices, footprint, is_whole, updates_state
+from tcdsl.transforms.autodiff.loops.footprints import (
+    bounded,
+    colliding_indices,
+    footprint,
+    in_copy,
+    is_whole,
+    updates_state,
+)
 from tcdsl.transforms.autodiff.loops.outline import Outline
 from tcdsl.transforms.autodiff.steps import statements_of, storing
 
@@ -169,12 +176,13 @@ class Keeper:
         draft = self._draft
         with draft.within(site.turns):
             points = footprint(draft.read(read.tensor, read.subscripts), domain, draft)
-            if (points, place) not in self._footprints:
+            wide = bounded(points, 0, draft)
+            if (wide, place) not in self._footprints:
                 role = "old" if place == site.path else "kept"
-                copy = draft.per_point(f"{read.tensor}_{role}", points.value.type, points, 0)
-                self._copies[place].append(storing(copy, points, points.value))
-                self._footprints[points, place] = copy
-        return self._footprints[points, place]
+                copy = draft.per_point(f"{read.tensor}_{role}", wide.value.type, wide, 0)
+                self._copies[place].append(storing(copy, wide, wide.value))
+                self._footprints[wide, place] = copy
+        return in_copy(self._footprints[wide, place], points, wide)
 
     def undoing(self, site: Site) -> Statement | Loop | None:
         """What takes a store back, if it may change something that the backward pass has asked for so far."""
@@ -188,6 +196,8 @@ class Keeper:
                 statement = replace(statement, indices=site.written.indices, guards=site.written.guards)
             element = draft.read(statement.target, statement.subscripts)
             points = footprint(element, statement, draft)
+            if (wide := bounded(points, 0, draft)) is not points:
+                statement, points, element = wide, wide, draft.read(wide.target, wide.subscripts)
         old = self._footprint_copy(element, statement, site, site.path)
         undo = replace(self.resolve(replace(points, value=ZERO), site), target=self.undone[statement.target], value=old)
         # An `=` must not name an element twice, even with the same value. Loops may.
