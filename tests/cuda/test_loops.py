@@ -18,7 +18,7 @@ from tcdsl.runtime.cuda.launch import LoadedModule
 from tcdsl.runtime.cuda.nvrtc import compile_cuda
 from tests.support.recipes import following, prepared
 from tests.support.recurrence_calls import RECURRENCES, SMALL, arguments_at, assert_like_interpreter, floats, with_seeds
-from tests.support.sweeps import sweep
+from tests.support.sweeps import long, sweep
 from tests.support.thresholds import GPU_LOOP_FORMS
 
 FORMULAS = tcdsl.define("""
@@ -32,6 +32,10 @@ def solve(float(N, N) L, float(N) B) -> (X) {
 def walk(float(N, D) X, int(T) P) -> (float(D) Y) {
   Y(d) = 0
   for t in 0:T { Y(d) = Y(d) / 2 + X(P(t), d) }
+}
+def settle(float(C, T) X) -> (float(C, T) Y, Total) {
+  for t in 0:T { Y(c, t) = (Y(c, t - 1) ?? 0) / 2 + X(c, t) }
+  Total(c) +=! Y(c, t)
 }
 def chase(int(N) Next, int(B) First, int steps) -> (At) {
   At(b) = First(b)
@@ -157,6 +161,14 @@ def test_one_kernel_runs_nested_loops_at_any_size(form, gpu):
     for size in 0, 1, 2, 9:
         arguments = floats(size, size), floats(size)
         assert_like_interpreter(FORMULAS.solve, arguments, kernel(*arguments))
+
+
+@pytest.mark.parametrize("form", ["threads", long("blocks")])
+def test_a_long_sum_that_joins_a_loop_stays_accurate(form, run):
+    function, X = in_form(FORMULAS.settle, form), np.full((2, 40_000), 0.1, np.float32)
+    assert len(launches(prepared(function, X, target="cuda").module())) == 1
+    Y, total = run(function, X)
+    np.testing.assert_allclose(total, Y.sum(axis=1, dtype=float), rtol=1e-5)
 
 
 def test_a_failed_check_names_its_turn(run):

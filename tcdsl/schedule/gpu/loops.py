@@ -96,14 +96,15 @@ class _Worker:
 
     def write(self, steps: Steps[FlatNest | Group[FlatNest]]) -> None:
         code = self.context.code
-        for step in steps:
+        for previous, step in zip((None, *steps), steps, strict=False):
             with code.inline(isolated=True):
                 if isinstance(step, Repeat):
                     with code.turns(step.turn, step.order is Order.DOWN, self._unrolled_turns(step)):
                         self.write(step.body)
                     continue
                 if isinstance(step, Abort):
-                    self._barrier()  # after the threads' look at the error record, with which a launch may start
+                    if not isinstance(previous, FlatNest):
+                        self._barrier()  # after the threads' look at the error record, with which a launch may start
                     write_abort(code, self.context.memory.buffers, step.map(self._in_own_copies))
                 else:
                     assert isinstance(step, FlatNest)

@@ -50,7 +50,7 @@ class ThreadPlan:
     team: int = 1  # a power of two
     is_team_inner: bool = False  # whether neighbouring threads are in one team
     splits: int = 1
-    most_terms: int = 0  # of a total at any size, if sizes can leave it too few threads to keep their sums short
+    most_terms: int = 0  # of a total at any size, if it may have too few threads to keep their sums short
 
     def counts(self, nest: FlatNest, indices: Sequence[str]) -> list[Extent]:
         """The tiles along each index."""
@@ -114,8 +114,9 @@ class _Planner:
     def best(self) -> ThreadPlan:
         plan = self._for_one_thread() if self.threads == 1 else self._fastest()
         deciding = self.nest.extents if plan.splits > 1 else self.reduced
-        is_open = any(map(self.nest.varies, deciding))
-        return replace(plan, most_terms=self._steps({}, self.reduced, most)) if is_open else plan
+        terms = self._steps({}, self.reduced, most)
+        is_short_handed = self.threads and terms > plan.team * (most_in_a_row(self.nest, terms) or terms)
+        return replace(plan, most_terms=terms) if is_short_handed or any(map(self.nest.varies, deciding)) else plan
 
     def _for_one_thread(self) -> ThreadPlan:
         """As much as fits is unrolled, since only constant offsets keep a thread's own arrays in registers."""
