@@ -143,7 +143,7 @@ def _loops_for_gpu(nests: LoopedProgram, gpu: Gpu, recipe: Recipe) -> LoopedProg
     nests = run(hoist_invariants, nests, thresholds)
     chooser = GpuChooser(nests, gpu.multiprocessors, thresholds)
     nests = run(cut_endless_loops, nests, chooser.fits_a_launch, thresholds)  # no launch runs for ever
-    nests = run(share_out_channels, nests, chooser.block_sizes)  # one launch, with a thread or a block for each
+    nests = run(share_out_channels, nests, chooser.block_sizes, chooser.may_join)  # a thread or a block for each
     nests = run(shorten_histories, nests, thresholds)
     nests = run(spare_copies, nests, thresholds)
     nests = run(run_small_turns_alone, nests, chooser.fits_one_block)  # one launch of one thread or block

@@ -16,6 +16,8 @@ from tcdsl.driver.recipe import Recipe
 from tcdsl.ir.dtypes import dtype_of
 from tcdsl.runtime.cuda.launch import LoadedModule
 from tcdsl.runtime.cuda.nvrtc import compile_cuda
+from tests.support import defs
+from tests.support.random_sizes import result_of
 from tests.support.recipes import following, prepared
 from tests.support.recurrence_calls import RECURRENCES, SMALL, arguments_at, assert_like_interpreter, floats, with_seeds
 from tests.support.sweeps import long, sweep
@@ -37,11 +39,28 @@ def settle(float(C, T) X) -> (float(C, T) Y, Total) {
   for t in 0:T { Y(c, t) = (Y(c, t - 1) ?? 0) / 2 + X(c, t) }
   Total(c) +=! Y(c, t)
 }
+def spread(float(C, T) X, float(M) W, int steps) -> (Z, U) {
+  float(C, T) Y
+  for t in 0:T { Y(c, t) = (Y(c, t - 1) ?? 0) / 2 + X(c, t) }
+  Z(c, t, m) = Y(c, t) * W(m)
+  U(c) = X(c, 0)
+  for s in 0:steps { U(c) = cos(U(c)) }
+}
 def chase(int(N) Next, int(B) First, int steps) -> (At) {
   At(b) = First(b)
   for t in 0:steps { At(b) = Next(At(b)) }
 }
 """)
+BENCHMARKS = {
+    "smooth": {"C": 64, "T": 48000},
+    "selective_scan": {"B": 2, "T": 1024, "D": 384, "N": 16},
+    "gru": {"T": 200, "B": 32, "D": 128},
+    "soft_dtw": {"B": 32, "N": 200, "M": 240},
+    "chain_likelihood": {"B": 32, "T": 250, "S": 48},
+    "diffuse": {"H": 256, "W": 256, "steps": 200},
+    "csr_matmul": {"N": 50000, "E": 600000, "D": 64},
+    "edge_attention": {"N": 50000, "E": 600000, "D": 64},
+}
 CASES = list(itertools.product(RECURRENCES, (False, True), [None, *GPU_LOOP_FORMS]))
 QUICK = [
     ("smooth", True, None),
@@ -69,6 +88,20 @@ def test_recurrences(name, is_gradient, form, run):
     assert_like_interpreter(function, arguments, run(function, *arguments))
 
 
+EDGES = [(name, size, n) for name, sizes in BENCHMARKS.items() for size in sizes for n in (0, 1)]
+
+
+@pytest.mark.parametrize("name, size, value", sweep(EDGES, [("smooth", "C", 0), ("gru", "T", 0)]))
+def test_a_size_of_zero_or_one(name, size, value, run):
+    function = RECURRENCES[name]
+    arguments = arguments_at(function, SMALL | {size: value})
+    if isinstance(error := result_of(defs.run, function, *arguments), tcdsl.Error):
+        assert type(result_of(run, function, *arguments)) is type(error)
+        return
+    for each, given in (function, arguments), (tcdsl.grad(function), with_seeds(function, arguments)):
+        assert_like_interpreter(each, given, run(each, *given))
+
+
 def at_sizes(name, sizes, is_gradient=False):
     """The prepared call for a GPU."""
     function, sizes = RECURRENCES[name], dict(sizes)
@@ -82,18 +115,6 @@ def at_sizes(name, sizes, is_gradient=False):
 def launches(module):
     """The threads of each launch, in lists for the host's loops."""
     return [launches(x) if isinstance(x, EntryLoop) else x.grid[0] * x.block[0] for x in module.steps]
-
-
-BENCHMARKS = {
-    "smooth": {"C": 64, "T": 48000},
-    "selective_scan": {"B": 2, "T": 1024, "D": 384, "N": 16},
-    "gru": {"T": 200, "B": 32, "D": 128},
-    "soft_dtw": {"B": 32, "N": 200, "M": 240},
-    "chain_likelihood": {"B": 32, "T": 250, "S": 48},
-    "diffuse": {"H": 256, "W": 256, "steps": 200},
-    "csr_matmul": {"N": 50000, "E": 600000, "D": 64},
-    "edge_attention": {"N": 50000, "E": 600000, "D": 64},
-}
 
 
 @pytest.mark.parametrize(
@@ -111,6 +132,12 @@ BENCHMARKS = {
 )
 def test_what_runs_the_turns(name, sizes, expected):
     assert launches(at_sizes(name, BENCHMARKS.get(name, {"T": 10**6}) | sizes).module()) == expected
+
+
+def test_neither_a_large_nest_nor_an_endless_loop_joins_a_launch_of_few_threads():
+    call = prepared(FORMULAS.spread, floats(4, 1000), floats(1024), 5000, target="cuda")
+    first, outer, *_, runs = launches(call.module())
+    assert (first, runs) == (32, [32]) and outer > 100_000
 
 
 def test_a_large_product_in_each_turn_gets_the_whole_card():

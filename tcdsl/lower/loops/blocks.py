@@ -8,6 +8,7 @@ The steps around the loop that have the same channels come along, and their temp
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
@@ -52,8 +53,10 @@ class _Cut:
         return pieces(self.channel.extent, self.size)
 
 
-def share_out_channels(program: LoopedProgram, choose: Chooser) -> LoopedProgram:
-    """Only the last channel that is cut may have blocks of more than one."""
+def share_out_channels(
+    program: LoopedProgram, choose: Chooser, may_join: Callable[[Loop, Step], bool] = lambda loop, step: True
+) -> LoopedProgram:
+    """Only the last channel that is cut may have blocks of more than one. `may_join` can turn steps away."""
     taken = {loop.turn.name for loop in loops_in(program.steps)}
 
     def change(level: Level) -> None:
@@ -64,7 +67,7 @@ def share_out_channels(program: LoopedProgram, choose: Chooser) -> LoopedProgram
                 channels = channels_of(loop, level.arrays, level.used_besides([position]))
                 sizes = choose(loop, channels, level.arrays) if channels else []
                 if cuts := [_Cut(channel, size) for channel, size in zip(channels, sizes, strict=True) if size]:
-                    position = _Region(level, [position], cuts).grown().write(taken)
+                    position = _Region(level, [position], cuts, functools.partial(may_join, loop)).grown().write(taken)
             position += 1
 
     return on_each_level(program, change)
@@ -75,6 +78,7 @@ class _Region:
     level: Level
     members: list[int]  # positions, in order
     cuts: list[_Cut]
+    admits: Callable[[Step], bool]
 
     @property
     def steps(self) -> list[Step]:
@@ -111,7 +115,7 @@ class _Region:
         step, arrays = self.level.steps[at], self.level.arrays
         if isinstance(step, Abort) or (isinstance(step, Nest) and is_contraction(step)):
             return self
-        if any(loop.order is Order.ANY for loop in loops_in([step])):
+        if any(loop.order is Order.ANY for loop in loops_in([step])) or not self.admits(step):
             return self
         region = replace(self, members=sorted([*self.members, at]))
         shared = self.level.used_besides(region.members)

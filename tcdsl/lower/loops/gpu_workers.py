@@ -20,10 +20,17 @@ from tcdsl.lower.group.cuts import divisor_near
 from tcdsl.lower.loops.channels import Channel
 from tcdsl.lower.loops.endless import is_endless
 from tcdsl.lower.loops.turns import written_track
-from tcdsl.lower.loops.uses import Loop, is_contraction, loops_in, nests_of, reads_of, work_of
+from tcdsl.lower.loops.uses import Loop, Step, is_contraction, loops_in, nests_of, reads_of, work_of
 from tcdsl.support.thresholds import Thresholds
 
 _WARP_RESULTS, _BLOCK_RESULTS = 32, 256  # one for each thread
+_MAX_JOINED = 8  # times the work of a loop: room for a costly reader of a cheap one, which spares storing its history
+
+
+def _idling(nest: Nest) -> int:
+    """How many times longer a block takes over a scatter, whose points in order go to one thread."""
+    busy = nest.count(index for index in nest.left if index in nest.free)
+    return ceil_div(_WARP_RESULTS, max(busy, 1)) if nest.ordered else 1
 
 
 def _share(nest: Nest, channels: Sequence[Channel]) -> int:
@@ -45,13 +52,19 @@ class GpuChooser:
     def _beats_launches(self, loop: Loop, work: Callable[[Nest], int]) -> bool:
         """Whether a multiprocessor with this much of each nest is done before the host could have launched them."""
         levels = ([step for step in each.body if isinstance(step, Nest)] for each in loops_in([loop]))
-        return all(sum(map(work, nests)) <= len(nests) * self.thresholds.gpu_launch_work for nests in levels)
+        limit = self.thresholds.gpu_launch_work
+        return all(sum(work(nest) * _idling(nest) for nest in nests) <= len(nests) * limit for nests in levels)
 
     def fits_a_launch(self, loop: Loop, channels: Sequence[Channel]) -> bool:
         return self.fits_one_block(loop) or any(self.block_sizes(loop, channels, self.program.arrays))
 
-    def _ends(self, loop: Loop) -> bool:
-        return not any(is_endless(each, self.thresholds) for each in loops_in([loop]))
+    def may_join(self, loop: Loop, step: Step) -> bool:
+        """A loop's workers may be few, so a step that would dwarf it gets a launch of its own."""
+        most = max(_MAX_JOINED * work_of([loop]), self.thresholds.gpu_launch_work)
+        return work_of([step]) <= most and self._ends(step)
+
+    def _ends(self, step: Step) -> bool:
+        return not any(is_endless(loop, self.thresholds) for loop in loops_in([step]))
 
     def block_sizes(self, loop: Loop, channels: Sequence[Channel], arrays: Mapping[str, Array]) -> list[int | None]:
         """A `Chooser` of `blocks.py`."""
