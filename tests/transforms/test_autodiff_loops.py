@@ -1,10 +1,12 @@
 """Derivatives of defs with loops are right to any order, by `grad`, `jvp`, `vjp` and autograd."""
 
+import re
+
 import numpy as np
 import pytest
 
 import tcdsl
-from tests.support.defs import as_tuple, run
+from tests.support.defs import as_tuple, define, run
 from tests.support.differences import check_gradient, check_tangent
 from tests.support.differentiable_loops import LOOPS, loop_arguments, loop_def
 from tests.support.sweeps import sweep
@@ -41,3 +43,62 @@ def test_compiled_pullback_matches_the_interpreted_gradient(name):
     expected = (*run(f, *args), *run(tcdsl.grad(f), *args, *seeds))
     for got, wanted in zip((*as_tuple(outputs), *pullback(*seeds)), expected, strict=True):
         np.testing.assert_allclose(got, wanted, rtol=1e-9, atol=1e-12)
+
+
+@pytest.mark.parametrize("name", sweep(LOOPS, quick=["state read at both ends"]))
+def test_double_backward_matches_the_interpreted_second_gradient(name):
+    torch = pytest.importorskip("torch")
+    rng, f = np.random.default_rng(3), loop_def(name)
+    args = loop_arguments(rng, turns=4, width=3)
+    seeds = seeds_for(f, args, rng)
+    weights = seeds_for(tcdsl.grad(f), [*args, *seeds], rng)
+    x, w, *d_ys = leaves = [torch.tensor(value, requires_grad=True) for value in (*args[:2], *seeds)]
+    unused = {"allow_unused": True, "materialize_grads": True}
+    gradients = torch.autograd.grad(f(x, w, torch.tensor(args[2])), (x, w), d_ys, create_graph=True, **unused)
+    total = sum((gradient * torch.tensor(weight)).sum() for gradient, weight in zip(gradients, weights, strict=True))
+    expected = run(tcdsl.grad(tcdsl.grad(f)), *args, *seeds, *weights)
+    for got, wanted in zip(torch.autograd.grad(total, leaves, **unused), expected, strict=True):
+        np.testing.assert_allclose(got, wanted, rtol=1e-8, atol=1e-10)
+
+
+def test_torch_func_gives_the_hessian():
+    torch = pytest.importorskip("torch")
+    rng, f = np.random.default_rng(4), loop_def("matrix state")
+    x, w, p = map(torch.tensor, loop_arguments(rng, turns=3, width=2))
+
+    def written_out(w):
+        y = x[0]
+        for _ in x:
+            y = w @ y.tanh()
+        return y
+
+    ours, theirs = (torch.func.hessian(g)(w) for g in (lambda w: f(x, w, p), written_out))
+    torch.testing.assert_close(ours, theirs)
+
+
+@pytest.mark.parametrize("name", sweep(LOOPS, quick=["chain"]))
+@pytest.mark.parametrize("turns", [1, 2])
+def test_loops_of_one_turn_or_none(name, turns):
+    rng, f = np.random.default_rng(5), loop_def(name)
+    args = loop_arguments(rng, turns)
+    try:
+        run(f, *args)
+    except tcdsl.BoundsError:
+        pytest.skip("the def reads a second row")
+    check_gradient(f, args, rng)
+
+
+@pytest.mark.parametrize(
+    ("name", "histories"),
+    [("filter", []), ("state", ["Y_kept"]), ("state read at both ends", ["H_kept"]), ("in place", [])],
+)
+def test_only_overwritten_values_that_are_read_are_kept(name, histories):
+    source = tcdsl.grad(loop_def(name), wrt="X").source
+    assert sorted(set(re.findall(r"\b(?!d_)\w+_(?:kept|old)\w*", source))) == histories
+
+
+def test_a_linear_update_keeps_nothing():
+    f = define("def f(num(N) X, int n) -> (Y) { Y(i) = X(i)  for t in 0:n { Y(i) = Y((i + 1) % N) - Y(i) / 2 } }")
+    source = tcdsl.grad(f).source
+    assert source.count("for t") == 1
+    assert "+=" not in source  # the rotation is gathered
