@@ -41,3 +41,8 @@ def test_compound_reductions_of_awkward_and_empty_rows(run, dtype):
     np.testing.assert_allclose(total, scipy.special.logsumexp(x.astype(np.float64), 1), rtol=4 * np.finfo(dtype).eps)
     np.testing.assert_array_equal([greatest, least], [x.argmax(1), x.argmin(1)])
     np.testing.assert_array_equal([no_total, no_place], [[-np.inf] * 7, [-1] * 7])
+
+
+def test_a_result_without_terms_reads_no_unwritten_memory(run):
+    f = defs.define("def f(float(N) X) -> (Y) { P(i) *=! X(k) where i in 0:N, k in i + 1:N  Y(i) = P(i) + 1 }")
+    np.testing.assert_array_equal(run(following(f, IN_BLOCKS), np.float32([5, 2, 3, 4])), [25, 13, 5, 2])

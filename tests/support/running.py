@@ -21,6 +21,8 @@ FORMS = {
     "range": ("B, N", "Y(b, i) OP=! X(b, k) where k in 0:i + 1"),
     "exclusive": ("N, B", "Y(i, b) OP=! T(k, b) where k in 0:i"),
     "from the end": ("B, N", "Y(b, i) OP=! X(b, k) * T(k, b) where k in i:N"),
+    "from the other end": ("B, N", "Y(b, i) OP=! X(b, k) where k in 0:N - i - 2"),
+    "to the other end": ("B, N", "Y(b, i) OP=! X(b, k) where k in N - i + 1:N"),
     "guard": ("B, M", "Y(b, i) OP=! X(b, k) where if k <= i"),
     "choice": ("N, B", "Y(i, b) OP=! k <= i ? X(b, k) : NONE"),
     "opposite choice": ("B, N", "Y(b, i) OP=! k <= i ? NONE : 2 * X(b, k)"),

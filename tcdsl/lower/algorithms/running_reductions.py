@@ -14,10 +14,10 @@ from dataclasses import replace
 
 from tcdsl.arith import fold
 from tcdsl.arith.affine import coefficients, expr_of, form_of, indices_of, interval, is_linear, simplify, variable
-from tcdsl.arith.extents import as_expr, is_at_most, most, typical_volume
+from tcdsl.arith.extents import as_expr, is_at_most, maximum, minimum, most, typical_volume
 from tcdsl.arith.factors import Factor
 from tcdsl.arith.facts import NO_FACTS
-from tcdsl.arith.logic import TRUE, negation, within
+from tcdsl.arith.logic import TRUE, within
 from tcdsl.ir.concrete.program import Array, Concrete, expand
 from tcdsl.ir.tensor.nodes import (
     Call,
@@ -98,8 +98,9 @@ def _in_step(running: Running, target: Array, writer: ScanWriter) -> Written | N
 
     def assigning() -> Written:
         yield from writer.steps(_scan(running, lambda totals: uses(totals, None)))
-        if (has_terms := simplify(running.has_terms[0], box_around(results.indices))) is not TRUE:
-            yield replace(results, reduction=None, reset=False, guards=(negation(has_terms),), value=nothing)
+        if not is_at_most(length(idle := _without_terms(running, index, own, slope)), 0):
+            indices = tuple(idle if each == index else each for each in results.indices)
+            yield replace(results, reduction=None, reset=False, indices=indices, value=nothing)
 
     def adding() -> Written:
         if results.reset:
@@ -112,6 +113,16 @@ def _in_step(running: Running, target: Array, writer: ScanWriter) -> Written | N
     if results.reset and is_whole and not running.contracted and not (is_clamped and target.type is not nothing.type):
         return assigning()
     return adding() if running.reduction is Reduction.SUM else None
+
+
+def _without_terms(running: Running, index: Index, own: Expr, slope: int) -> Index:
+    """The part of `index` that comes before the first term's `own` result."""
+    along, start, stop = running.along, extent(index.start), extent(index.stop)
+    first_term = extent(along.stop) - 1 if running.is_reversed else extent(along.start)
+    first = extent(substitute(own, {along.name: as_expr(first_term)}))
+    if (slope < 0) == running.is_reversed:
+        return replace(index, stop=as_expr(minimum(stop, first)))
+    return replace(index, start=as_expr(maximum(start, first + 1)))
 
 
 def _spans(index: Index, target: Array, statement: Statement) -> bool:
