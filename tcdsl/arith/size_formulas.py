@@ -10,7 +10,7 @@ A test becomes 0 or 1 by way of min and max, so every result is an extent and it
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Set
 
 from tcdsl.arith.extents import Extent, Size, is_nonnegative, least, maximum, minimum, most, product
 from tcdsl.arith.overflow import may_wrap
@@ -102,6 +102,17 @@ def _size_formulas(definition: Def, names: set[str]) -> Iterator[Expr]:
 def is_size_formula(expr: Expr, names: Mapping[str, Extent] | set[str]) -> bool:
     """Whether it is the same at every point."""
     return all(name in names for name in variables(expr)) and not reads(expr)
+
+
+def is_extent_formula(expr: Expr, sizes: Sizes) -> bool:
+    """Whether `extent_of` takes it. A loop's variable is a run-time size even in `int(sqrt(t))`."""
+    varying = {name for name, value in sizes.items() if isinstance(value, Size)}
+    return is_size_formula(expr, sizes) and not intricate_parts(expr, varying)
+
+
+def intricate_parts(root: Expr, names: Set[str]) -> list[Expr]:
+    """The nodes that do more than plain integer arithmetic with some of the names."""
+    return [node for node in walk(root) if not _is_plain(node) and not names.isdisjoint(variables(node))]
 
 
 def _is_plain(node: Expr) -> bool:

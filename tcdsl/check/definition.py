@@ -12,7 +12,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from tcdsl.check.inline import Callees, FreshNames, inline_call
-from tcdsl.check.loops import close_loop, open_loop, zeros_for
+from tcdsl.check.loops import close_loop, open_loop, refuse_intricate_bounds, zeros_for
 from tcdsl.check.scope import Scope, ScopeEntry
 from tcdsl.check.signature import check_names, declare, declare_inputs
 from tcdsl.check.statements import check_assignment
@@ -126,6 +126,7 @@ def _check_once(
     items = _Pass(scope, definition, callees, checkpoints)
     checked = items.check([*definition.outputs, *body])
     _check_written(scope, definition)
+    refuse_intricate_bounds(checked)
 
     known = scope.tensors | items.locals
     entries = [known[name] for name in dict.fromkeys(statement.target for statement in statements_in(checked))]

@@ -8,14 +8,17 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 
+from tcdsl.arith.size_formulas import intricate_parts
 from tcdsl.check.cautions import warn_of_countdown
 from tcdsl.check.expressions import Resolver
 from tcdsl.check.inline import FreshNames
 from tcdsl.check.positive import require_positive_statics
 from tcdsl.check.scope import OpenLoop, Scope, ScopeEntry
 from tcdsl.ir.tensor.build import ZERO, literal
-from tcdsl.ir.tensor.nodes import Index, Loop, Statement, Var, divisions, statements_in, variables
+from tcdsl.ir.tensor.excerpts import brief
+from tcdsl.ir.tensor.nodes import Body, Index, Loop, Statement, Var, divisions, statements_in, variables
 from tcdsl.parser import syntax
+from tcdsl.support.errors import SourceError
 from tcdsl.support.spelling import did_you_mean
 
 
@@ -42,6 +45,17 @@ def open_loop(scope: Scope, node: syntax.Loop) -> Index:
     warn_of_countdown(scope, index, scope.file.span(node))
     scope.loops.append(OpenLoop(node, index, syntax.written_in(node.body)))
     return index
+
+
+def refuse_intricate_bounds(body: Body, turns: frozenset[str] = frozenset()) -> None:
+    """A loop may come from a called def, whose scalars are only now known to be loops' variables."""
+    for loop in (item for item in body if isinstance(item, Loop)):
+        for bound in (bound for bound in (loop.index.start, loop.index.stop) if intricate_parts(bound, turns)):
+            name = min(turns.intersection(variables(bound)))
+            message = f"a loop's bound can use {name} only in plain integer arithmetic, which {brief(bound)} is not"
+            test = f"{loop.index.name} {'<' if bound is loop.index.stop else '>='} {brief(bound)}"
+            raise SourceError(message, loop.span, hint=f"loop over more, and guard the statements: `where if {test}`")
+        refuse_intricate_bounds(loop.body, turns | {loop.index.name})
 
 
 def close_loop(scope: Scope) -> list[ScopeEntry]:

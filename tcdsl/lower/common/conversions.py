@@ -14,7 +14,7 @@ from tcdsl.arith import fold
 from tcdsl.arith.evaluate import COMPARE
 from tcdsl.arith.extents import as_expr, has_sizes, is_at_most
 from tcdsl.arith.logic import FALSE, TRUE, logical_not
-from tcdsl.arith.size_formulas import Sizes, extent_of, extents_of, is_size_formula
+from tcdsl.arith.size_formulas import Sizes, extent_of, extents_of, is_extent_formula
 from tcdsl.arith.sizes import all_tensors
 from tcdsl.ir.tensor.nodes import (
     COMPARISONS,
@@ -73,7 +73,7 @@ class Converter:
         if expr.type is Type.UINT64:  # past 2^63 it would turn negative, and the range empty
             return fold.cast(Call("min", (self.expression(expr), Const(2**63 - 1, expr.type)), expr.type), Type.INDEX)
         lowered = self.subscript(expr)
-        is_one_size = has_sizes(lowered) and is_size_formula(expr, self._sizes)
+        is_one_size = has_sizes(lowered) and is_extent_formula(expr, self._sizes)
         return as_expr(extent_of(expr, self._sizes)) if is_one_size else lowered
 
     def subscript(self, expr: Expr) -> Expr:
