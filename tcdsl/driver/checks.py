@@ -28,11 +28,12 @@ def may_check(routine: Routine, signature: CallSignature, is_fixed: bool) -> boo
 @compiler_entry
 def _has_checks(definition: Def, sizes: dict[str, Extent], is_fixed: bool) -> bool:
     from tcdsl.lower.bounds.proof import prove_bounds
+    from tcdsl.lower.bounds.turn_formulas import store_turn_formulas
 
     if not is_fixed and _depends_on_data(definition):
         return True
     try:
-        return any(prove_bounds(definition, sizes).checks)
+        return any(prove_bounds(store_turn_formulas(definition), sizes).checks)
     except (BoundsError, DivisionError):  # which the call will raise when it runs
         return True
 

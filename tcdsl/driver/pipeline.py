@@ -32,6 +32,7 @@ from tcdsl.lower.algorithms.scans import ScanLimits
 from tcdsl.lower.algorithms.scatters import spread_scatters
 from tcdsl.lower.algorithms.short_reductions import write_out_short_reductions
 from tcdsl.lower.bounds.proof import prove_bounds
+from tcdsl.lower.bounds.turn_formulas import store_turn_formulas
 from tcdsl.lower.checkpoints.checkpoints import keep_checkpoints
 from tcdsl.lower.fuse.fuse import fuse_epilogues, inline_maps
 from tcdsl.lower.fuse.precompute import precompute
@@ -70,6 +71,7 @@ from tcdsl.transforms.halves import widen_half_temporaries
 def fix(definition: Def, sizes: Sizes, strides: Mapping[str, tuple[Extent, ...]]) -> Concrete:
     run = DEFAULT.run
     definition = run(widen_half_temporaries, definition)  # an undeclared float16 temporary is stored as float32
+    definition = run(store_turn_formulas, definition)  # a bound such as int(pow(2, t)) is treated as data
     unproved = prove_bounds(definition, sizes)  # refute a subscript, prove it, or leave it to run time
     return run(specialise, definition, sizes, strides, unproved)  # numbers for sizes; explicit conversions and checks
 

@@ -19,7 +19,7 @@ from tcdsl.arith.affine import Ranges
 from tcdsl.arith.extents import Range, Size, as_expr, typical_volume
 from tcdsl.arith.logic import TRUE, conjunction, conjuncts
 from tcdsl.ir.concrete.program import Abort, row_major
-from tcdsl.ir.tensor.nodes import Expr, Read, Reduction, Statement, Var, reads, substitute, walk
+from tcdsl.ir.tensor.nodes import Expr, Read, Reduction, Statement, Var, substitute
 from tcdsl.ir.types import Type
 from tcdsl.lower.bounds.checks import Check, IndexBox
 from tcdsl.lower.bounds.data_ranges import Shapes, confined, is_read_from_data
@@ -77,7 +77,7 @@ def scan(
     if any(map(is_read_from_data, scope.indices)):
         search, details = confined(search, shapes, details)
         scope = IndexBox(search.indices, tuple(box_around(search.indices).values()))
-    elif not _is_loose(scope) and typical_volume(high - low + 1 for low, high in scope.box) > _NO_FAILURE.value:
+    elif typical_volume(greatest - least + 1 for least, greatest in scope.box) > _NO_FAILURE.value:
         hint = "narrow its ranges"
         raise LimitError("this statement has more than 2^63 points to check as it runs", span, hint=hint)
     searches, point = [], dict[str, Expr]()
@@ -114,19 +114,13 @@ def _without(shared: Expr, path: Expr) -> Expr:
     return conjunction(test for test in conjuncts(path) if test not in known) if known else path
 
 
-def _is_loose(scope: IndexBox) -> bool:
-    """Whether the box may be far larger than the ranges, as nothing is known of a bound's data or floats."""
-    bounds = [bound for index in scope.indices for bound in (index.start, index.stop)]
-    return bool(reads(*bounds)) or any(node.type.is_float for node in walk(*bounds))
-
-
 def _countable_parts(scope: IndexBox) -> list[dict[str, Range]]:
-    """The box in runs of indices whose points an int64 can number. A loose one may need more than one."""
+    """The box in runs of indices whose points an int64 can number. Ranges from data may need more than one."""
     parts: list[dict[str, Range]] = [{}]
-    is_loose = _is_loose(scope)
+    is_from_data = any(map(is_read_from_data, scope.indices))
     for index, ends in zip(scope.indices, scope.box, strict=True):
         points = typical_volume(greatest - least + 1 for least, greatest in (*parts[-1].values(), ends))
-        if is_loose and parts[-1] and points > _MOST_POINTS:
+        if is_from_data and parts[-1] and points > _MOST_POINTS:
             parts.append({})
         parts[-1][index.name] = ends
     return parts
