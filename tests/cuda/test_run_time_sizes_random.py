@@ -82,16 +82,17 @@ def test_one_kernel_serves_every_number_of_turns(seed, run):
     case = program.case()
     plain, arguments = defined(case)
     function = following(plain, rng.choice([Recipe(), *map(Recipe, GPU_LOOP_FORMS.values())]))
-    names = random_names(rng, function, arguments)
+    names, sizes = random_names(rng, function, arguments), sizes_of(function, arguments)
     try:
         signature = declared(function, *dynamic_specs(rng, function, arguments, names))
     except tcdsl.Error:  # for what is wrong at every size
         assert isinstance(result_of(defs.run, plain, *arguments, target="reference"), tcdsl.Error)
         return
+    fixed = {name: case.arguments[name] for name in case.arguments if name in sizes and name not in names}
     for _ in range(CALLS // 2):
-        values = list(case.arguments.values())
+        values = list((case.arguments | fixed).values())
         with showing(seed, case):
             actual = result_of(run, function, *values, declared=signature)
             assert_right(plain, signature, values, (), actual, case.family)
-        case = program.case(program.other_sizes(rng, names))
+        case = program.case(program.other_sizes(rng, [name for name in names if name in program.sizes]))
     assert function.kernel_count <= 1
