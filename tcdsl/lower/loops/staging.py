@@ -83,6 +83,13 @@ def stage_strips(program: LoopedProgram, thresholds: Thresholds) -> LoopedProgra
     return on_each_level(program, change)
 
 
+def _strip_length(count: Extent, fitting: int, unit: int) -> int:
+    """One that divides the turns, if there is one near, so that the copies have a fixed shape."""
+    lengths = sorted(range(unit, 2 * fitting + 1, unit), key=lambda length: abs(length - fitting))
+    even = (length for length in lengths if isinstance(count, int) and 2 * length >= fitting)
+    return next((length for length in even if count % length == 0 or is_at_most(count, length)), lengths[0])
+
+
 @dataclass
 class _Stager:
     loop: Loop
@@ -101,7 +108,7 @@ class _Stager:
         if not sizes:
             return loop
         fitting = max(self.thresholds.loop_min_strip, self.thresholds.loop_strip_bytes // max(sizes))
-        length = min(_MAX_STRIP, 1 << (fitting.bit_length() - 1))
+        length = _strip_length(loop.count, min(_MAX_STRIP, fitting), self.thresholds.loop_min_strip)
         strip = new_turn(f"{loop.turn.name}'strip", 0, pieces(loop.count, length))
         is_one = is_at_most(loop.count, length)
         first = loop.turn.range.start + (0 if is_one else size_of(strip) * length)
@@ -162,7 +169,7 @@ class _Stager:
         size = nest.points_of(access) * self.arrays[access.tensor].type.bytes * self.thresholds.loop_min_strip
         is_apart = nest.points_of(access) >= _MIN_POINTS and min(steps, default=0) > MAX_SHUFFLED_STRIDE
         is_near = 0 < pitch_in_time(access, self.loop.turn, self.arrays) <= MAX_SHUFFLED_STRIDE
-        return is_apart and is_near and size <= 2 * self.thresholds.loop_strip_bytes
+        return is_apart and is_near and size <= self.thresholds.loop_strip_bytes
 
     def _is_staged_output(self, nest: Nest) -> bool:
         """The loop must store each of the strip's elements once, and do nothing else with the array."""
