@@ -42,14 +42,17 @@ from tcdsl.lower.group.groups import form_groups
 from tcdsl.lower.layout.flatten import flatten
 from tcdsl.lower.loops.block_sizes import block_sizes
 from tcdsl.lower.loops.blocks import share_out_channels
+from tcdsl.lower.loops.borders import straighten_borders
 from tcdsl.lower.loops.copies import spare_copies
 from tcdsl.lower.loops.endless import cut_endless_loops
 from tcdsl.lower.loops.gpu_workers import GpuChooser
+from tcdsl.lower.loops.guessing import guess_states
 from tcdsl.lower.loops.histories import shorten_histories
 from tcdsl.lower.loops.invariants import hoist_invariants
 from tcdsl.lower.loops.repeats import share_repeats
 from tcdsl.lower.loops.staging import stage_strips
 from tcdsl.lower.loops.stretches import grouping_stretchwise, stretchwise
+from tcdsl.lower.loops.taps import write_out_taps
 from tcdsl.lower.loops.uses import loops_in
 from tcdsl.lower.loops.workers import has_small_turns, keep_states_near, make_private, run_small_turns_alone
 from tcdsl.lower.normalise.cases import split_cases
@@ -125,17 +128,20 @@ def _loops_for_cpu(nests: LoopedProgram, cpu: Cpu, recipe: Recipe) -> LoopedProg
     if not any(loops_in(nests.steps)):
         return nests
     run, thresholds, lanes = recipe.run, recipe.thresholds, cpu.vector_bytes // 4
+    nests = run(straighten_borders, nests)  # a wrapped or clamped neighbour is read as a plain one
     nests = run(hoist_invariants, nests, thresholds)  # what no turn changes is computed once
     choose = functools.partial(block_sizes, lanes=lanes, thresholds=thresholds)
     nests = run(share_out_channels, nests, choose)  # a worker takes a block of channels through all turns
     nests = run(shorten_histories, nests, thresholds)  # only the slices that are read again are kept
     nests = run(share_repeats, nests, thresholds)  # a costly value is computed once, for all nests and the next turn
     nests = run(spare_copies, nests, thresholds)  # a state is updated in place, or takes turns with another
+    nests = run(guess_states, nests, thresholds)  # with few channels, stretches of turns become the channels
+    nests = run(share_out_channels, nests, choose)
     is_small = functools.partial(has_small_turns, work=thresholds.loop_pool_work)
     nests = run(run_small_turns_alone, nests, is_small)  # threads do not wait for one another in each
     nests = run(keep_states_near, nests, thresholds)  # a worker's states can stay in registers
-    nests = run(stage_strips, nests, thresholds)  # turns that run along memory are transposed in strips
-    return run(make_private, nests, lanes)  # each worker has its own temporaries
+    nests = run(make_private, nests, lanes)  # each worker has its own temporaries
+    return run(stage_strips, nests, thresholds)  # turns that run along memory are transposed in strips
 
 
 def _loops_for_gpu(nests: LoopedProgram, gpu: Gpu, recipe: Recipe) -> LoopedProgram:
@@ -160,7 +166,8 @@ def _normalise(program: Concrete, scans: ScanLimits, recipe: Recipe) -> LoopedPr
     program = run(expand_compound_reductions, program)  # logsumexp, argmax and argmin become two reductions each
     program = run(straighten_windows, program, thresholds)  # a clamped, mirrored or wrapped window gets a plain copy
     program = run(split_cases, program, thresholds)  # narrow alternatives of a guard are reduced one by one
-    return run(to_nests, program, thresholds)  # dense boxes of indices, with one writer for each element
+    nests = run(to_nests, program, thresholds)  # dense boxes of indices, with one writer for each element
+    return run(write_out_taps, nests)  # a short sum over the last few turns becomes a map
 
 
 def _fuse(nests: LoopedProgram, store_cost: int, recipe: Recipe) -> LoopedProgram:

@@ -69,6 +69,7 @@ class Thresholds:
     loop_shared_work: int = 1 << 19  # a whole loop with less is not worth waking threads for
     loop_pool_work: int = 1 << 18  # a turn with this much is worth sharing out, if the loop has no channels
     loop_strip_bytes: int = 8192  # of each staged operand, so that a few fit the first-level cache
+    loop_guess_turns: int = 1 << 14  # which give each stretch 500 turns to forget a wrong guess
     loop_min_strip: int = 8  # turns, which fill a vector
 
     carry_max_blocks: int = 16  # more totals of blocks than this are added up in float64

@@ -109,6 +109,11 @@ class BaseNest(Generic[Access]):
         return last if self.result is combined(self.reduction, self.target, last) else None
 
     @property
+    def taken(self) -> Expr:
+        """Whether a point takes part."""
+        return conjunction([*map(at_least_zero, self.guards), self.condition])
+
+    @property
     def outer_condition(self) -> Expr:
         """The part of the condition that holds or fails for a whole total."""
         return conjunction(test for test in conjuncts(self.condition) if self.is_outer(test))
@@ -189,9 +194,8 @@ class Nest(BaseNest[Read]):
         """The same, if it is a reduction of one term for each element."""
         if self.reduction is None or self.reduced or self.ordered or self.ragged:
             return self
-        taken = conjunction([*map(at_least_zero, self.guards), self.condition])
         nest = self.as_written()
-        return nest.finished(select(taken, nest.value, self.reduction.identity(nest.value.type)))
+        return nest.finished(select(nest.taken, nest.value, self.reduction.identity(nest.value.type)))
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from tcdsl.arith.affine import simplify
 from tcdsl.arith.extents import volume
-from tcdsl.arith.fold import number
+from tcdsl.arith.fold import number, select
 from tcdsl.arith.logic import TRUE
 from tcdsl.ir.concrete.program import Role
 from tcdsl.ir.nests.nest import Nest
@@ -29,18 +29,21 @@ def write_out_short_reductions(program: NestProgram) -> NestProgram:
             is_plain and terms in range(2, _MAX_WRITTEN_OUT + 1) and program.arrays[nest.written].role is Role.TEMPORARY
         )
 
-    steps = [_written_out(step) if isinstance(step, Nest) and is_short(step) else step for step in program.steps]
+    steps = [written_out(step) if isinstance(step, Nest) and is_short(step) else step for step in program.steps]
     return replace(program, steps=tuple(steps))
 
 
-def _written_out(nest: Nest) -> Nest:
+def written_out(nest: Nest, is_reversed: bool = False) -> Nest:
     nest = nest.as_written()
     assert nest.reduction is not None
     total: Expr = nest.reduction.identity(nest.value.type)
-    for point in itertools.product(*(range(nest.typical_extents[index]) for index in nest.reduced)):
-        match term := simplify(nest.value, nest.ranges, dict(zip(nest.reduced, map(number, point), strict=True))):
+    points = list(itertools.product(*(range(nest.typical_extents[index]) for index in nest.reduced)))
+    for point in reversed(points) if is_reversed else points:
+        values = dict(zip(nest.reduced, map(number, point), strict=True))
+        match term := simplify(nest.value, nest.ranges, values):
             case Binary("*", left, right, type) if type.is_float and nest.reduction is Reduction.SUM:
-                total = Call("muladd", (left, right, total), type)
+                more: Expr = Call("muladd", (left, right, total), type)
             case _:
-                total = combined(nest.reduction, total, term)
+                more = combined(nest.reduction, total, term)
+        total = select(simplify(nest.taken, nest.ranges, values), more, total)
     return nest.finished(total)

@@ -12,10 +12,10 @@ from collections.abc import Mapping, Sequence
 from tcdsl.arith.extents import Size
 from tcdsl.arith.integers import ceil_div, round_up
 from tcdsl.ir.concrete.program import Array
-from tcdsl.ir.nests.cost import MAX_SHUFFLED_STRIDE, cost
+from tcdsl.ir.nests.cost import MAX_SHUFFLED_STRIDE
 from tcdsl.lower.loops.channels import Channel
 from tcdsl.lower.loops.staging import pitch_in_time
-from tcdsl.lower.loops.uses import Loop, accesses_of, is_contraction, loops_in, nests_of, work_of
+from tcdsl.lower.loops.uses import Loop, accesses_of, is_contraction, loops_in, nests_of, value_cost, work_of
 from tcdsl.support.thresholds import Thresholds
 
 _COSTLY = 16  # a value that costs this much has a long chain of dependent operations, which more lanes hide
@@ -34,7 +34,7 @@ def block_sizes(
     main, turn_work = max(nests, key=lambda nest: work_of([nest])), work_of(hot.body)
     points = ceil_div(main.volume, count)
     unit = least = ceil_div(min(lanes, thresholds.loop_min_lanes), points)
-    wanted = ceil_div(thresholds.loop_min_lanes * (2 if cost(main.value) >= _COSTLY else 1), points)
+    wanted = ceil_div(thresholds.loop_min_lanes * (2 if value_cost(main.value) >= _COSTLY else 1), points)
     pitches = [pitch_in_time(access, hot.turn, arrays) for nest in nests for access in accesses_of(nest)]
     if any(pitch > MAX_SHUFFLED_STRIDE for pitch in pitches) and not any(
         0 < pitch <= MAX_SHUFFLED_STRIDE for pitch in pitches

@@ -35,14 +35,16 @@ def copied_from(step: Step, arrays: Mapping[str, Array]) -> str | None:
 
 
 def spare_copies(program: LoopedProgram, thresholds: Thresholds) -> LoopedProgram:
-    def change(level: Level) -> None:
+    def spare(level: Level) -> None:
+        while _spare_one(level):
+            pass
+
+    def rotate(level: Level) -> None:
         for position in level.ordered_loops():
-            while _update_one_in_place(level, position):
-                pass
             while chain := _chain(level, position, thresholds):
                 position = _rotate(level, position, chain)
 
-    return drop_needless_stores(on_each_level(program, change))
+    return drop_needless_stores(on_each_level(on_each_level(program, spare), rotate))
 
 
 def _is_local(name: str, level: Level, position: int) -> bool:
@@ -50,18 +52,17 @@ def _is_local(name: str, level: Level, position: int) -> bool:
     return name in written_in([loop]) and name not in loop.carried and name not in level.used_besides([position])
 
 
-def _update_one_in_place(level: Level, position: int) -> bool:
-    loop = level.loop_at(position)
-    body = list(loop.body)
-    for at, copy in enumerate(body):
-        if (new := copied_from(copy, level.arrays)) is None or not _is_local(new, level, position):
+def _spare_one(level: Level) -> bool:
+    """Compute an array where it would be copied to."""
+    steps = level.steps
+    for at, copy in enumerate(steps):
+        if (new := copied_from(copy, level.arrays)) is None or new in level.shared:
             continue
-        assert isinstance(copy, Nest)
-        old, first = copy.written, next(n for n, step in enumerate(body) if new in arrays_used([step]))
-        is_free = old not in arrays_used(body[first + 1 : at]) and not written_in(body[at + 1 :]) & {old, new}
-        if is_free and _may_overwrite(body[first], old):
-            del body[at]
-            level.steps[position] = renamed(replace(loop, body=tuple(body)), {new: old})
+        [old], first = written_in([copy]), next(n for n, step in enumerate(steps) if new in arrays_used([step]))
+        is_last = new not in arrays_used(steps[at + 1 :]) or not written_in(steps[at + 1 :]) & {old, new}
+        is_free = is_last and old not in arrays_used(steps[first + 1 : at])
+        if first < at and is_free and _may_overwrite(steps[first], old):
+            steps[:] = [renamed(step, {new: old}) for step in steps if step is not copy]
             return True
     return False
 

@@ -12,7 +12,6 @@ from dataclasses import replace
 from tcdsl.arith.affine import indices_of
 from tcdsl.arith.extents import as_expr
 from tcdsl.ir.concrete.program import Array, Repeat, Steps
-from tcdsl.ir.nests.cost import cost
 from tcdsl.ir.nests.nest import Nest
 from tcdsl.ir.nests.program import LoopedProgram
 from tcdsl.ir.nests.values import Estimate, Total
@@ -20,7 +19,7 @@ from tcdsl.ir.tensor.nodes import Expr, Padded, Read, walk
 from tcdsl.ir.types import Type
 from tcdsl.lower.common.parts import Part, replace_outermost
 from tcdsl.lower.loops.turns import holds_turn, shape_of
-from tcdsl.lower.loops.uses import Loop, Step, loops_in, nests_of, read_in, written_in
+from tcdsl.lower.loops.uses import Loop, Step, loops_in, nests_of, read_in, value_cost, written_in
 from tcdsl.support.thresholds import Thresholds
 
 
@@ -82,7 +81,7 @@ def _hoisted(loop: Loop, arrays: dict[str, Array], thresholds: Thresholds) -> It
 
         def is_wanted(node: Expr, nest: Nest = step) -> bool:
             extents = [as_expr(nest.extents[index]) for index in indices_of(node)]
-            is_costly = node.type.is_float and cost(node) >= thresholds.precompute_min_cost
+            is_costly = node.type.is_float and value_cost(node) >= thresholds.precompute_min_cost
             return is_costly and nest.points_of(node) <= largest and not holds_turn(loop.turn, node, *extents)
 
         stored: dict[Expr, Expr] = {}

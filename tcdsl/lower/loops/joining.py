@@ -23,7 +23,7 @@ from tcdsl.ir.types import Type
 from tcdsl.lower.loops.boxes import are_apart, box_of, uses_of, with_side
 from tcdsl.lower.loops.levels import Level
 from tcdsl.lower.loops.turns import Track, first_and_past, track_of, written_track
-from tcdsl.lower.loops.uses import Loop, Step, arrays_used, conflict, is_contraction, read_in, reads_of, written_in
+from tcdsl.lower.loops.uses import Loop, Step, conflict, is_contraction, read_in, reads_of, written_in
 from tcdsl.support.thresholds import LONG_SUM, Thresholds
 
 _CHEAP = 8  # the cost of a value that hides behind a turn's latency even without lanes
@@ -98,14 +98,15 @@ def _join(level: Level, position: int, at: int, thresholds: Thresholds) -> int |
     between = level.steps[position + 1 : at]
     if not all(isinstance(step, Nest) for step in between) or conflict(between, [reader]):
         return None
-    if reader.written in arrays_used([loop]) or not (place := _place_in_step(reader, loop)):
+    if not (place := _place_in_step(reader, loop)) or not _may_write(reader, place, loop):
         return None
     before, nest, after = (
         _accumulating(reader, level, loop) if place[0] in reader.reduced else ([], reader.as_written(), [])
     )
     margins, each = _divided(nest, *place, loop)
     is_masked = each.reduction and each.addend is None and each.condition is not _sliced(nest, *place).condition
-    if is_masked or not _has_lanes(each, thresholds):
+    is_few = before and each.volume < thresholds.loop_min_slice  # a running total would keep `guessing.py` out
+    if is_masked or is_few or not _has_lanes(each, thresholds):
         return None
     level.steps[at : at + 1] = [*margins, *after]
     joined = replace(loop, body=(*loop.body, each), carried=loop.carried | {nest.written})
@@ -145,6 +146,16 @@ def _place_in_step(reader: Nest, loop: Loop) -> tuple[str, Track] | None:
     delays = [(first.lead - track.lead) * first.step for _, track in places]
     known = [delay for delay in delays if isinstance(delay, int)]
     return (index, replace(first, lead=first.lead - max(known) * first.step)) if known == delays else None
+
+
+def _may_write(reader: Nest, place: tuple[str, Track], loop: Loop) -> bool:
+    """Whether the loop leaves its target alone, or is done with each slice of that when the reader comes to it."""
+    accesses = [use.access for use in uses_of(reader.written, loop.body)]
+    track = track_of(loop, accesses)
+    if track is None or any(track.lag(access) for access in accesses):
+        return not accesses
+    own = _place_on(track, reader.target)
+    return own is not None and (own[0], own[1].step, own[1].lead) == (place[0], place[1].step, place[1].lead)
 
 
 def _accumulating(nest: Nest, level: Level, loop: Loop) -> tuple[list[Nest], Nest, list[Nest]]:

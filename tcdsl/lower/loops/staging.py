@@ -43,8 +43,8 @@ from tcdsl.arith.extents import (
     with_turn,
 )
 from tcdsl.arith.logic import TRUE
-from tcdsl.ir.concrete.program import Array, Repeat, row_major
-from tcdsl.ir.nests.cost import MAX_SHUFFLED_STRIDE, cost
+from tcdsl.ir.concrete.program import Array, Repeat, Role, row_major
+from tcdsl.ir.nests.cost import MAX_SHUFFLED_STRIDE
 from tcdsl.ir.nests.nest import Nest, assignment
 from tcdsl.ir.nests.program import LoopedProgram, new_temporary
 from tcdsl.ir.nests.values import converted
@@ -52,7 +52,7 @@ from tcdsl.ir.tensor.nodes import Expr, Padded, Read, Var, reads
 from tcdsl.lower.loops.invariants import unchanging_parts, with_parts
 from tcdsl.lower.loops.levels import Level, on_each_level
 from tcdsl.lower.loops.turns import holds_turn, in_turn, shape_of, turn_as_index
-from tcdsl.lower.loops.uses import Loop, Step, arrays_used, loops_in, nests_of, read_in, written_in
+from tcdsl.lower.loops.uses import Loop, Step, arrays_used, loops_in, nests_of, read_in, value_cost, written_in
 from tcdsl.support.thresholds import Thresholds
 
 _STEP = "@step"
@@ -61,7 +61,7 @@ _MAX_STRIP = 512
 
 
 def pitch_in_time(access: Read | Padded, turn: Turn, arrays: Mapping[str, Array]) -> int:
-    """How far it typically moves in memory from turn to turn; 0 in an array that has no layout yet."""
+    """How far it typically moves in memory from turn to turn, or 0 in an array that has no layout yet."""
     start = _offset(access, arrays).constant
     return abs(typical(with_turn(start, turn, size_of(turn) + 1) - start))
 
@@ -124,7 +124,7 @@ class _Stager:
             order = sorted(own, key=lambda index: nest.typical_extents[index] >= self.thresholds.loop_min_slice)
             shape = (most(count), *(own[index] for index in order))
             array = new_temporary(self.arrays, next(iter(reads(part)), nest.target).tensor, part.type.stored, shape)
-            self.arrays[array.name] = replace(array, strides=row_major(shape))
+            self.arrays[array.name] = replace(array, role=Role.PRIVATE, strides=row_major(shape))
             extents = {_STEP: count, **own}
             ranges = {index: (0, extent - 1) for index, extent in extents.items()}
             spread = simplify(turn_as_index(part, loop.turn, expr_of(variable(_STEP) + first)), ranges)
@@ -157,7 +157,7 @@ class _Stager:
         def is_wanted(part: Expr) -> bool:
             if isinstance(part, Read | Padded) and self._runs_along_turns(part, nest):
                 return True
-            is_costly = cost(part) >= self.thresholds.precompute_min_cost
+            is_costly = value_cost(part) >= self.thresholds.precompute_min_cost
             return (
                 is_costly and nest.points_of(part) < self.thresholds.loop_min_slice and holds_turn(self.loop.turn, part)
             )

@@ -26,7 +26,7 @@ from tcdsl.lower.loops.turns import Track, first_and_past, written_track
 from tcdsl.lower.loops.uses import Loop, Step, carrying, loops_in, map_accesses, map_steps, written_in
 from tcdsl.support.thresholds import Thresholds
 
-_MAX_LAG = 16  # each state is a nest of its own
+MAX_LAG = 16  # each state is a nest of its own
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class _History:
     def lag(self, access: Read | Padded, step: Nest | Abort) -> int | None:
         """That of the state which holds all that the access reaches."""
         lag = self.track.lag(access)
-        if lag is None or not 0 <= lag <= _MAX_LAG:
+        if lag is None or not 0 <= lag <= MAX_LAG:
             return None
         return lag if boxes.contains(self.slice_at(lag), boxes.box_of(access, step), self.array.shape) else None
 

@@ -14,17 +14,38 @@ from tcdsl.arith.extents import is_at_most
 from tcdsl.ir.concrete.program import Abort, Array, Role, Steps, expand, leaves
 from tcdsl.ir.nests.nest import Nest
 from tcdsl.ir.nests.program import LoopedProgram
-from tcdsl.ir.tensor.nodes import Const, Expr, Padded, Read, rewrite
+from tcdsl.ir.tensor.nodes import Const, Expr, Padded, Read, Var, rewrite
 from tcdsl.lower.loops import boxes
 from tcdsl.lower.loops.boxes import uses_of
 from tcdsl.lower.loops.levels import Level, on_each_level
-from tcdsl.lower.loops.uses import loops_in, map_accesses, map_steps, nests_of, read_in, written_in
+from tcdsl.lower.loops.uses import Step, loops_in, map_accesses, map_steps, nests_of, read_in, written_in
 
 
 def drop_overwritten(level: Level) -> None:
+    level.steps[:] = [part for at in range(len(level.steps)) for part in _in_slices(level, at)]
     for at in reversed(range(len(level.steps))):
         if isinstance(nest := level.steps[at], Nest) and _is_taken_over(level, at, nest):
             del level.steps[at]
+
+
+def _in_slices(level: Level, at: int) -> list[Step]:
+    """A fill as one for each place on a short axis, if the next nests store those one by one."""
+    fill = level.steps[at]
+    if not isinstance(fill, Nest) or fill.reduction or not isinstance(fill.value, Const):
+        return [fill]
+    targets = [step.target for step in level.steps[at + 1 :] if isinstance(step, Nest) and step.written == fill.written]
+    for axis, index in enumerate(fill.target.subscripts):
+        count = fill.extents[index.name] if isinstance(index, Var) else None
+        places = {target.subscripts[axis] for target in targets}
+        if (
+            isinstance(index, Var)
+            and isinstance(count, int)
+            and count <= len(places)
+            and places >= {*map(fold.number, range(count))}
+        ):
+            others = {other: extent for other, extent in fill.extents.items() if other != index.name}
+            return [fill.reindex(others, {index.name: fold.number(place)}) for place in range(count)]
+    return [fill]
 
 
 def _is_taken_over(level: Level, at: int, nest: Nest) -> bool:

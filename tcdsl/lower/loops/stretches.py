@@ -10,13 +10,14 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Set
 from dataclasses import replace
 from typing import Concatenate, ParamSpec, TypeVar
 
 from tcdsl.ir.concrete.program import Abort, Array, Order, Repeat, Role, Steps, leaves
 from tcdsl.ir.nests.nest import Nest
 from tcdsl.ir.nests.program import Group, GroupedProgram, LoopedProgram, NestProgram
+from tcdsl.ir.tensor.nodes import Read
 from tcdsl.lower.loops.uses import arrays_used, loops_in, written_in
 
 Arguments = ParamSpec("Arguments")
@@ -63,10 +64,11 @@ def _changed(
 ) -> tuple[dict[str, Array], Steps[Nest | Step]]:
     if not any(loops_in(program.steps)):
         return change(NestProgram(program.name, program.arrays, program.arguments, tuple(leaves(program.steps))))
-    arrays, stretches = dict(program.arrays), list(_stretches(program.steps))
+    carried = {name for loop in loops_in(program.steps) for name in loop.carried}
+    arrays = dict(program.arrays)
+    stretches = [part for stretch in _stretches(program.steps) for part in _cut_at_updates(stretch, carried)]
     users = Counter(name for stretch in stretches for name in arrays_used(stretch))
     writers = Counter(name for stretch in stretches for name in written_in(stretch))
-    carried = {name for loop in loops_in(program.steps) for name in loop.carried}
 
     def changed_stretch(stretch: tuple[Nest | Abort, ...]) -> tuple[Step | Abort, ...]:
         used, written = arrays_used(stretch), written_in(stretch)
@@ -85,12 +87,26 @@ def _changed(
     def changed_steps(steps: Steps[Nest]) -> Iterator[Nest | Step | Abort | Repeat[Nest | Step]]:
         for is_loop, run in itertools.groupby(steps, lambda step: isinstance(step, Repeat)):
             if not is_loop:
-                yield from changed_stretch(tuple(leaves(run)))
+                for stretch in _cut_at_updates(tuple(leaves(run)), carried):
+                    yield from changed_stretch(stretch)
             for loop in (step for step in run if isinstance(step, Repeat)):
                 is_kept = loop.order is Order.ANY and not in_workers
                 yield loop if is_kept else Repeat(loop.turn, loop.order, tuple(changed_steps(loop.body)), loop.carried)
 
     return arrays, tuple(changed_steps(program.steps))
+
+
+def _cut_at_updates(stretch: tuple[Nest | Abort, ...], carried: Set[str]) -> list[tuple[Nest | Abort, ...]]:
+    """The copies that end a turn are a stretch of their own, so that the states do not change in the rest."""
+    end = len(stretch)
+    while end and isinstance(last := stretch[end - 1], Nest) and last.written in carried and _is_a_copy(last):
+        end -= 1
+    return [part for part in (stretch[:end], stretch[end:]) if part]
+
+
+def _is_a_copy(nest: Nest) -> bool:
+    source = nest.result_with(nest.value)
+    return nest.reduction is None and isinstance(source, Read) and source.subscripts == nest.target.subscripts
 
 
 def _stretches(steps: Steps[Nest]) -> Iterator[tuple[Nest | Abort, ...]]:

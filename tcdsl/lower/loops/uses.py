@@ -11,9 +11,10 @@ from typing import TypeAlias, TypeVar
 
 from tcdsl.arith.affine import expr_of
 from tcdsl.ir.concrete.program import Abort, Repeat, Steps, leaves
-from tcdsl.ir.nests.cost import cost
+from tcdsl.ir.nests.cost import computed_nodes, cost, own_cost
 from tcdsl.ir.nests.nest import Nest
 from tcdsl.ir.tensor.nodes import Expr, Padded, Read, reads, rewrite
+from tcdsl.ir.types import Type
 
 Loop: TypeAlias = Repeat[Nest]
 Step: TypeAlias = Nest | Abort | Loop
@@ -66,10 +67,16 @@ def work_of(steps: Iterable[Step]) -> int:
     return sum(
         step.typical_count * work_of(step.body)
         if isinstance(step, Repeat)
-        else step.volume * (1 + cost(step.value, step.condition))
+        else step.volume * (1 + value_cost(step.value, step.condition))
         for step in steps
         if not isinstance(step, Abort)
     )
+
+
+def value_cost(*roots: Expr) -> int:
+    """Without the arithmetic of addresses, which most points share with others."""
+    nodes = (node for node in computed_nodes(*roots) if node.type is not Type.INDEX)
+    return sum(own_cost(node) + isinstance(node, Read | Padded) for node in nodes)
 
 
 def is_contraction(nest: Nest) -> bool:

@@ -79,24 +79,30 @@ def _with_own_copy(loop: Loop, array: Array, level: Level, thresholds: Threshold
 
 
 def make_private(program: LoopedProgram, lanes: int) -> LoopedProgram:
+    """It also lays out all the temporaries that workers write, as their loops have less choice than other nests."""
+
     def change(level: Level) -> None:
-        for name in sorted(level.own & written_in(level.steps)):
-            if (array := level.arrays[name]).role is Role.TEMPORARY:
+        for name in sorted(written_in(level.steps)) if level.is_in_a_worker else ():
+            array = level.arrays[name]
+            if array.role is Role.TEMPORARY and name in level.own:
+                array = replace(array, role=Role.PRIVATE)
+            if array.strides is None:
                 order = _order(array, level.steps, lanes)
                 strides = row_major([widest(array.shape[axis]) for axis in order])
-                laid_out = tuple(strides[order.index(axis)] for axis in range(len(order)))
-                level.arrays[name] = replace(array, role=Role.PRIVATE, strides=array.strides or laid_out)
+                array = replace(array, strides=tuple(strides[order.index(axis)] for axis in range(len(order))))
+            level.arrays[name] = array
 
     return on_each_level(program, change)
 
 
 def _order(array: Array, steps: Sequence[Step], lanes: int) -> list[int]:
     """The axes that loops move along come first. Of the others, the last must be long enough for lanes."""
+    turns = [loop.turn for loop in loops_in(steps) if loop.order is not Order.ANY]
     moving = {
         axis
         for use in boxes.uses_of(array.name, steps)
         for axis, subscript in enumerate(use.access.subscripts)
-        if any(holds_turn(turn, subscript) for turn in use.around)
+        if any(holds_turn(turn, subscript) for turn in turns)
     }
     order = sorted(range(len(array.shape)), key=lambda axis: axis not in moving)
     if long := [axis for axis in order if axis not in moving and typical_count(array.shape[axis]) >= lanes]:

@@ -12,9 +12,8 @@ from __future__ import annotations
 from dataclasses import replace
 
 from tcdsl.arith import fold
-from tcdsl.arith.affine import at_least_zero, form_of, interval
+from tcdsl.arith.affine import form_of, interval
 from tcdsl.arith.extents import is_at_most
-from tcdsl.arith.logic import conjunction
 from tcdsl.ir.concrete.program import Abort, Array, Concrete, Repeat, Role, Steps
 from tcdsl.ir.nests.nest import Nest, assignment, whole_array
 from tcdsl.ir.nests.program import LoopedProgram, new_temporary
@@ -144,12 +143,11 @@ class _Versions:
         if nest.reduced or nest.ordered or (nest.reduction and nest.ragged):
             self.steps.append(nest)
             return
-        taken = conjunction([*map(at_least_zero, nest.guards), nest.condition])
         if nest.reduction:
-            term = fold.select(taken, nest.value, nest.reduction.identity(nest.value.type))
+            term = fold.select(nest.taken, nest.value, nest.reduction.identity(nest.value.type))
             self.steps.append(nest.finished(term))
         elif is_whole:
-            value = fold.select(taken, converted(nest.value, after.type), converted(old, after.type))
+            value = fold.select(nest.taken, converted(nest.value, after.type), converted(old, after.type))
             self.steps.append(assignment(nest.target, nest.extents, value))
         else:
             plain = assignment(nest.target, nest.extents, nest.value)

@@ -15,7 +15,8 @@ from dataclasses import replace
 from tcdsl.arith.affine import expr_of
 from tcdsl.arith.extents import Size, Turn, as_expr, most, size_of, volume
 from tcdsl.arith.integers import round_up
-from tcdsl.ir.concrete.program import Abort, Array, Order, Repeat, Role, Steps
+from tcdsl.arith.logic import TRUE
+from tcdsl.ir.concrete.program import Abort, Array, Order, Repeat, Role, Steps, leaves
 from tcdsl.ir.loops.builder import Offset, fixed, integer, known
 from tcdsl.ir.loops.nodes import Address, Bind, Block, Instruction, Load, Parallel, Space
 from tcdsl.ir.loops.traverse import instructions_in, map_blocks
@@ -123,13 +124,28 @@ def _space_for(array: Array, context: CpuContext) -> Space:
     return Space.STACK if is_small and most(context.memory.peak[Space.STACK]) < _STACK_BYTES else Space.PRIVATE
 
 
+def _switch_of(loop: FlatLoop) -> Expr:
+    """A flag that the loop does not write, and without which it changes nothing."""
+    switches = {nest.switch for nest in nests_in(loop) if nest.written in loop.carried}
+    written, has_checks = {nest.written for nest in nests_in(loop)}, any(isinstance(s, Abort) for s in leaves([loop]))
+    match [*switches]:
+        case [Element(array) as flag] if not (has_checks or array in written or _turns_in(flag)):
+            return flag
+    return TRUE
+
+
+def _write_loop(context: CpuContext, loop: FlatLoop, writers: Iterator[NestWriter]) -> None:
+    with context.code.turns(loop.turn, loop.order is Order.DOWN):
+        _write_alone(context, loop.body, writers)
+
+
 def _write_alone(context: CpuContext, steps: Steps[FlatNest | Group[FlatNest]], writers: Iterator[NestWriter]) -> None:
     code, buffers = context.code, context.memory.buffers
     for step in steps:
         with code.inline(isolated=True):
             if isinstance(step, Repeat):
-                with code.turns(step.turn, step.order is Order.DOWN):
-                    _write_alone(context, step.body, writers)
+                is_on = Evaluator(code, buffers, {}).value(_switch_of(step), Point())
+                code.branch(is_on, functools.partial(_write_loop, context, step, writers))
             elif isinstance(step, Abort):
                 write_abort(code, buffers, step)
             else:
