@@ -7,6 +7,7 @@ Y: sum over k
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 from collections.abc import Iterator
 
@@ -15,15 +16,16 @@ from tcdsl.arith.extents import typical
 from tcdsl.codegen.llvm import print_llvm, trigonometry
 from tcdsl.explain.idle import idle_points
 from tcdsl.explain.words import KernelPart, Names, address_source, arrays_in, ordered_scatter
-from tcdsl.ir.concrete.program import Repeat
+from tcdsl.ir.concrete.program import Order, Repeat
 from tcdsl.ir.loops.nodes import Address, Buffer, Literal, Load, LoopKernel, Operation, Space, Store
 from tcdsl.ir.nests.cost import MAX_SHUFFLED_STRIDE
-from tcdsl.ir.nests.nest import TypicalNest
+from tcdsl.ir.nests.nest import Nest, TypicalNest
 from tcdsl.ir.nests.program import Group
 from tcdsl.ir.nests.values import Total
 from tcdsl.ir.tensor.nodes import Binary, Call, Expr, walk
 from tcdsl.ir.types import Type
 from tcdsl.schedule.common.operands import Operand, operand, operands
+from tcdsl.schedule.common.steps import shared_out
 from tcdsl.schedule.cpu.blocking import is_worth_threads
 from tcdsl.schedule.cpu.kernel import Planner
 from tcdsl.schedule.cpu.plan import CpuPlan
@@ -35,11 +37,25 @@ _FEW_POINTS = 64  # no schedule makes a difference to a nest with fewer
 
 def describe(part: KernelPart, cpu: Cpu, planner: Planner | None) -> Iterator[str]:
     if isinstance(part.step, Repeat):
-        yield from part.outline(iter([()] * len(part.nests)))
+        yield _loop_summary(part.step)
+        yield from part.outline(_entries(part, cpu, planner))
         return
     if isinstance(part.step, Group):
         chunks = counted(math.prod(map(typical, part.step.chunk_counts)), "chunk")
         yield part.group_heading(part.step, f"in {chunks} for the threads", "cache")
+    yield from itertools.chain.from_iterable(_entries(part, cpu, planner))
+
+
+def _loop_summary(loop: Repeat[Nest | Group[Nest]]) -> str:
+    if loop.order is not Order.ANY:
+        return "the threads share the work of each turn, and wait for one another"
+    if (blocks := math.prod(each.typical_count for each in shared_out(loop))) > 1:
+        return f"{blocks} blocks of channels for the threads, each of which takes one through all turns"
+    return "one thread runs all turns"
+
+
+def _entries(part: KernelPart, cpu: Cpu, planner: Planner | None) -> Iterator[list[str]]:
+    """The lines of each nest."""
     addresses = [load.address for load in part.find(Load)] + [store.address for store in part.find(Store)]
     apart = {address.buffer.name for address in addresses if address.offset.lanes > 1}
     for nest, (flat, plan) in zip(part.nests, part.section.plans, strict=True):
@@ -49,7 +65,9 @@ def describe(part: KernelPart, cpu: Cpu, planner: Planner | None) -> Iterator[st
         choices = [*_choices(flat, plan, names, cpu), *["tuned"] * is_tuned]
         reasons = [*_serial(flat, plan, names, cpu, is_tuned), *_lane_by_lane(flat, plan, names, cpu, apart)]
         reasons += idle_points(nest)
-        yield from names.entry(choices, reasons if flat.volume >= _FEW_POINTS else ())
+        points = nest.volume if isinstance(part.step, Repeat) else flat.volume
+        lines = list(names.entry(choices, reasons if points >= _FEW_POINTS else ()))
+        yield [f"  {line}" for line in lines] if isinstance(part.step, Repeat) and not flat.is_grouped else lines
 
 
 def _choices(nest: TypicalNest, plan: CpuPlan, names: Names, cpu: Cpu) -> Iterator[str]:

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from tcdsl.arith.extents import typical
+from tcdsl.arith.extents import turns_in, typical
 from tcdsl.ir.concrete.program import Order, Repeat, Steps
 from tcdsl.ir.loops.nodes import Section
 from tcdsl.ir.loops.traverse import instructions_in, values_in
@@ -51,6 +51,9 @@ class KernelPart:
             for step in steps:
                 if not isinstance(step, Repeat):
                     yield from (indent + line for _ in nests_in(step) for line in next(entries))
+                elif step.order is Order.ANY and turns_in(step.count) and step is not steps[0]:
+                    list(lines(step.body, indent))
+                    yield f"{indent}  and the same for the channels that are left over"
                 elif step.order is Order.ANY:
                     yield from lines(step.body, indent)
                 else:
@@ -109,7 +112,8 @@ class Names:
 
 def loop_heading(loop: Repeat[object]) -> str:
     count = max(0, typical(loop.count))
-    turns = counted(count, "turn") if isinstance(loop.count, int) else f"typically {counted(count, 'turn')}"
+    unit = "strip" if loop.turn.name.endswith("'strip") else "turn"
+    turns = counted(count, unit) if isinstance(loop.count, int) else f"typically {counted(count, unit)}"
     return f"loop over {stem(loop.turn.name)}{', backwards' * (loop.order is Order.DOWN)}: {turns}"
 
 

@@ -24,7 +24,7 @@ def random_plan(random, nest):
     sizes = {}
     for index in random.sample(free, min(len(free), random.randint(0, 2))):
         if index in nest.left:
-            sizes[index] = random.randint(2, min(nest.extents[index], 5))
+            sizes[index] = random.randint(min(nest.extents[index], 2), min(nest.extents[index], 5))
         elif nest.extents[index] <= 3 and index not in nest.most:
             sizes[index] = nest.extents[index]
     if lane:

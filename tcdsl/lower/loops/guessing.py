@@ -45,7 +45,8 @@ def guess_states(program: LoopedProgram, thresholds: Thresholds) -> LoopedProgra
         for at in reversed(range(len(level.steps))) if not level.is_in_a_worker else ():
             loop = level.steps[at]
             if isinstance(loop, Repeat) and _may_forget(loop, thresholds):
-                level.steps[at : at + 1] = _Stretches(loop, level.arrays, thresholds).steps()
+                stretches = _Stretches(loop, level.arrays, thresholds)
+                level.steps[at : at + 1] = stretches.steps() if stretches.length else [loop]
 
     return on_each_level(program, change)
 
@@ -68,8 +69,8 @@ def _may_forget(loop: Loop, thresholds: Thresholds) -> bool:
         if nest.written in states and (is_summed or not nest.target.type.is_float):
             return False
     is_driven = any(holds_turn(loop.turn, read) for nest in nests for read in reads_of(nest))
-    is_local_or_sliced = (name not in loop.carried or written_track(loop, name) for name in written - read_in(nests))
-    return bool(states) and is_driven and all(is_local_or_sliced) and not turns_in(loop.count)
+    is_sliced = (written_track(loop, name) for name in written - read_in(nests))
+    return bool(states) and is_driven and all(is_sliced) and not turns_in(loop.count)
 
 
 def _states(loop: Loop) -> list[str]:

@@ -127,7 +127,10 @@ def _space_for(array: Array, context: CpuContext) -> Space:
 def _switch_of(loop: FlatLoop) -> Expr:
     """A flag that the loop does not write, and without which it changes nothing."""
     switches = {nest.switch for nest in nests_in(loop) if nest.written in loop.carried}
-    written, has_checks = {nest.written for nest in nests_in(loop)}, any(isinstance(s, Abort) for s in leaves([loop]))
+    written, has_checks = (
+        {nest.written for nest in nests_in(loop)},
+        any(isinstance(s, Abort) for s in leaves(loop.body)),
+    )
     match [*switches]:
         case [Element(array) as flag] if not (has_checks or array in written or _turns_in(flag)):
             return flag
