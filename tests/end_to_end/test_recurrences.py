@@ -101,7 +101,7 @@ SPECS = {
 @pytest.mark.parametrize("name", sweep(SPECS, quick=["smooth"]))
 @pytest.mark.parametrize("is_gradient", [False, True], ids=["forward", "gradient"])
 def test_the_code_does_not_grow_with_the_turns(name, is_gradient):
-    """Ten turns take less code than many, as they need no polls for signals, no threads and no split sums."""
+    """Ten turns take less code than many, as they need no polls for signals, no threads and no transposed strips."""
 
     def lines(turns):
         specs = SPECS[name](turns)
@@ -110,4 +110,5 @@ def test_the_code_does_not_grow_with_the_turns(name, is_gradient):
         )
         return kernel.emit("loops").count("\n")
 
-    assert lines(10**8) < 1.1 * lines(10**6) < 3 * lines(10)
+    assert lines(10**8) < 1.1 * lines(10**6)
+    assert lines(10**6) < 3 * lines(10)

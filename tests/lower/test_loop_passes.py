@@ -20,7 +20,7 @@ def normal(*shape, seed=0):
 
 def filtered(x, a):
     """Along the first axis."""
-    y, state = np.empty_like(x), np.zeros_like(x[0])
+    y, state = np.empty_like(x), np.zeros(x.shape[1:], x.dtype)
     for t, row in enumerate(x):
         y[t] = state = a * state + row
     return y
@@ -97,9 +97,9 @@ def test_a_table_keeps_only_two_rows():
       Longest = L(N, M)
     }""")
     a = np.arange(3000, dtype=np.int32)
-    b = np.concatenate([a[::7], -a[1:2000], a[5::7]])  # the second rising run adds nothing after the first
+    b = np.concatenate([a[::7], -a[1:2000], a[5::7]])  # changing from one rising run to the other gains nothing
     kernel = tcdsl.compile(f, a, b)
-    assert kernel(a, b) == len(a[::7]) + 1
+    assert kernel(a, b) == len(a[::7])
     assert kernel.workspace_bytes < 64 * b.nbytes
 
 
@@ -147,7 +147,7 @@ def test_costly_values_are_computed_once():
         Z(t, k) = (Z(t - 1, k) ?? 0) * 0.5 + exp(X(t, k) ?? 0) - exp(X(t - 1, k) ?? 0) where k in 0:C
       }
     }""")
-    x, a = normal(30, 24).astype(float), normal(24).astype(float)
+    x, a = normal(30, 32).astype(float), normal(32).astype(float)
     kernel = tcdsl.compile(f, x, a)
     before, loop = kernel.emit("nests").split("for t in")
     assert "tanh" in before and "tanh" not in loop and loop.count("exp(") == 1

@@ -62,7 +62,7 @@ def low_thresholds(rng):
         loop_min_lanes=rng.choice([1, 2, 3, 16]),
         loop_stream_work=rng.choice([1, 64]),
         loop_min_rows=rows,
-        loop_shared_work=rng.choice([0, 0, 1 << 19]),
+        loop_chunk_work=rng.choice([1, 256, 1 << 18]),
         loop_pool_work=rng.choice([16, 1 << 18, 1 << 18]),
         loop_strip_bytes=rng.choice([128, 512]),
         loop_guess_turns=rng.choice([2, 1 << 14]),

@@ -44,9 +44,8 @@ def block_sizes(
         wanted, least = max(wanted, thresholds.loop_min_rows), max(least, min(_MIN_ROWS, thresholds.loop_min_rows))
     wanted = min(wanted, max(least, ceil_div(count, 2)))
     chunks, may_grow = ceil_div(count, wanted), any(isinstance(channel.extent, Size) for channel in channels)
-    is_small = chunks < 2 or work_of([loop]) < thresholds.loop_shared_work
     needs_all = thresholds.loop_pool_work * (_HUGE_TURN if chunks > 1 else 1)
-    if (is_small and not may_grow) or (chunks < _ENOUGH_CHUNKS and turn_work >= needs_all):
+    if (chunks < 2 and not may_grow) or (chunks < _ENOUGH_CHUNKS and turn_work >= needs_all):
         return [None] * len(channels)
     return _sizes(channels, wanted, unit)
 

@@ -29,9 +29,9 @@ def drop_overwritten(level: Level) -> None:
 
 
 def _in_slices(level: Level, at: int) -> list[Step]:
-    """A fill as one for each place on a short axis, if the next nests store those one by one."""
+    """A fill or a copy as one for each place on a short axis, if the next nests store those one by one."""
     fill = level.steps[at]
-    if not isinstance(fill, Nest) or fill.reduction or not isinstance(fill.value, Const):
+    if not isinstance(fill, Nest) or not _is_a_copy(fill) or fill.written in read_in([fill]):
         return [fill]
     targets = [step.target for step in level.steps[at + 1 :] if isinstance(step, Nest) and step.written == fill.written]
     for axis, index in enumerate(fill.target.subscripts):

@@ -13,13 +13,14 @@ from collections.abc import Callable, Iterator, Set
 from dataclasses import replace
 
 from tcdsl.arith.affine import expr_of
-from tcdsl.arith.extents import Size, Turn, as_expr, most, size_of, volume
+from tcdsl.arith.extents import Extent, Size, Turn, as_expr, maximum, most, pieces, size_of, typical, volume, widest
 from tcdsl.arith.integers import round_up
 from tcdsl.arith.logic import TRUE
 from tcdsl.ir.concrete.program import Abort, Array, Order, Repeat, Role, Steps, leaves
 from tcdsl.ir.loops.builder import Offset, fixed, integer, known
 from tcdsl.ir.loops.nodes import Address, Bind, Block, Instruction, Load, Parallel, Space
 from tcdsl.ir.loops.traverse import instructions_in, map_blocks
+from tcdsl.ir.nests.cost import cost
 from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.ir.nests.program import FlatProgram, Group, nests_in
 from tcdsl.ir.nests.values import Element
@@ -74,21 +75,32 @@ def write_in_workers(
         memory.allocate(array.name, array.type, array.size, _space_for(array, context))
     writers = [NestWriter(context, nest, _unrolled(nest, plan(nest), context)) for nest in nests]
     counts = [volume([each.count]) for each in shared]
+    blocks = volume(counts)
+    run = 1 if blocks == 1 else pieces(context.thresholds.loop_chunk_work, maximum(_work(shared[-1].body), 1))
 
     def setup() -> None:
         for writer in writers:
             writer.declare_keys()
 
     def write_chunk(chunk: Offset) -> None:
-        with code.inline(isolated=True):
-            for each, number in zip(shared, code.digits(chunk, counts), strict=True):
+        first = code.times(chunk, run)
+        with code.loop("block", first, code.minimum(first + run, fixed(blocks))) as block, code.inline(isolated=True):
+            for each, number in zip(shared, code.digits(block, counts), strict=True):
                 code.emit(Bind(each.turn, code.scalar(number + each.turn.range.start)))
             _write_alone(context, shared[-1].body, iter(writers))
 
-    parallel(code, volume(counts), setup, write_chunk)
+    parallel(code, pieces(blocks, run), setup, write_chunk)
     memory.release(*(array.name for array in private))
     for writer in writers:
         writer.release()
+
+
+def _work(steps: Steps[FlatNest | Group[FlatNest]]) -> Extent:
+    """That of a block, for which only the turns of its longest loop count as they are at run time."""
+    loops = [step for step in steps if isinstance(step, Repeat)]
+    own = sum(step.volume * (1 + cost(step.value)) for step in steps if isinstance(step, FlatNest))
+    works = ((1 if loop.order is Order.ANY else volume([widest(loop.count)])) * _work(loop.body) for loop in loops)
+    return max(works, key=typical, default=0) + own
 
 
 def _in_a_worker(nest: FlatNest, times: int, written: Set[str]) -> FlatNest:
