@@ -95,7 +95,7 @@ class BaseNest(Generic[Access]):
         """The number of values that these take together."""
         return math.prod(self.typical_extents[index] for index in indices)
 
-    @property
+    @functools.cached_property
     def inputs(self) -> tuple[Expr, ...]:
         """Every expression that can read a tensor."""
         return (self.value, self.condition, self.result, *self.target.operands, *map(expr_of, self.data_guards))

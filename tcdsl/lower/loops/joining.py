@@ -8,12 +8,13 @@ That lets `stores.py` drop the zeros, and `states.py` the history.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
 from tcdsl.arith.affine import at_least_zero, coefficients, expr_of, form_of, may_fail, variable
 from tcdsl.arith.extents import Extent, as_expr, is_at_most, maximum, minimum, most, volume
 from tcdsl.arith.logic import conjunction
+from tcdsl.ir.concrete.program import Array
 from tcdsl.ir.nests.cost import cost
 from tcdsl.ir.nests.nest import Nest, assignment
 from tcdsl.ir.nests.program import new_temporary
@@ -42,7 +43,7 @@ def sink_producers(level: Level, position: int, thresholds: Thresholds) -> int:
         start, stop = track.passed(loop)
         if not all(are_apart(use.box, with_side(box, track.axis, (start, stop - 1))) for use in uses_of(name, between)):
             continue
-        margins, each = _divided(nest, *place, loop)
+        margins, each = _divided(nest, *place, loop, level.arrays)
         is_only_for_the_loop = name not in level.used_besides([at, position])
         if _has_lanes(each, thresholds) and (name in loop.carried or is_only_for_the_loop):
             level.steps[position] = replace(loop, body=(each, *loop.body), carried=loop.carried | {name})
@@ -103,7 +104,7 @@ def _join(level: Level, position: int, at: int, thresholds: Thresholds) -> int |
     before, nest, after = (
         _accumulating(reader, level, loop) if place[0] in reader.reduced else ([], reader.as_written(), [])
     )
-    margins, each = _divided(nest, *place, loop)
+    margins, each = _divided(nest, *place, loop, level.arrays)
     is_masked = each.reduction and each.addend is None and each.condition is not _sliced(nest, *place).condition
     is_few = before and each.volume < thresholds.loop_min_slice  # a running total would keep `guessing.py` out
     if is_masked or is_few or not _has_lanes(each, thresholds):
@@ -173,11 +174,12 @@ def _accumulating(nest: Nest, level: Level, loop: Loop) -> tuple[list[Nest], Nes
     return [start], adding, [nest.finished(converted(totals, nest.value.type))]
 
 
-def _divided(nest: Nest, index: str, track: Track, loop: Loop) -> tuple[list[Nest], Nest]:
+def _divided(nest: Nest, index: str, track: Track, loop: Loop, arrays: Mapping[str, Array]) -> tuple[list[Nest], Nest]:
     """The margins, and the slice for each turn, in which `index` is the track's lead."""
     each, extent = _sliced(nest, index, track), nest.extents[index]
     inside = form_of(as_expr(track.lead)), form_of(as_expr(extent - 1 - track.lead))
-    tests = [at_least_zero(form) for form in inside if may_fail(form, {})]
+    is_clipped = (Var(index), extent) in zip(nest.target.subscripts, arrays[nest.written].shape, strict=True)
+    tests = [at_least_zero(form) for form in inside if may_fail(form, {}) and not is_clipped]
     start, stop = track.passed(loop)
     margins = [*_part(nest, index, 0, minimum(start, extent)), *_part(nest, index, maximum(stop, 0), extent)]
     return margins, replace(each, condition=conjunction([each.condition, *tests])) if tests else each

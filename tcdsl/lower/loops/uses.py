@@ -5,11 +5,11 @@ written_in([for t { Y(t) = X(t) }])   ->   {"Y"}
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import TypeAlias, TypeVar
 
-from tcdsl.arith.affine import expr_of
 from tcdsl.ir.concrete.program import Abort, Repeat, Steps, leaves
 from tcdsl.ir.nests.cost import computed_nodes, cost, own_cost
 from tcdsl.ir.nests.nest import Nest
@@ -37,7 +37,12 @@ def nests_of(steps: Iterable[Step]) -> list[Nest]:
 
 
 def reads_of(step: Nest | Abort) -> list[Read | Padded]:
-    return reads(*step.inputs, *map(expr_of, step.guards if isinstance(step, Nest) else ()))
+    return list(_reads_in(step.inputs))
+
+
+@functools.lru_cache(maxsize=4096)
+def _reads_in(roots: tuple[Expr, ...]) -> tuple[Read | Padded, ...]:
+    return tuple(reads(*roots))
 
 
 def accesses_of(step: Nest | Abort) -> list[Read | Padded]:
