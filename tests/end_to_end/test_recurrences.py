@@ -110,5 +110,13 @@ def test_the_code_does_not_grow_with_the_turns(name, is_gradient):
         )
         return kernel.emit("loops").count("\n")
 
-    assert lines(10**8) < 1.1 * lines(10**6)
+    assert lines(2 * 10**9) < 1.1 * lines(2 * 10**7)  # both have checkpoints, if either has
     assert lines(10**6) < 3 * lines(10)
+
+
+@pytest.mark.parametrize("turns", [1024, long(tcdsl.Dynamic(1024))], ids=["fixed", "run-time"])
+def test_a_scan_whose_history_is_only_summed_stores_none(turns):
+    signal, state = (2, turns, 384), (2, turns, 16)
+    kernel = tcdsl.compile(TIMED.selective_scan, *floats(signal, signal, (384, 16), state, state))
+    history = 2 * 1024 * 384 * 16 * 4
+    assert kernel.workspace_bytes < history / 100
