@@ -128,6 +128,21 @@ LOOPS = {
         HISTORY,
         "for t in 0:T { S(i) = X(t, i)  for r in 0:t { S(i) = sin(S(i)) * W(0, i) }  Y(t, i) = S(i) * S(0) }",
     ),
+    "cascade": (
+        HISTORY,
+        """num(N, N) Z
+        for t in 0:T {
+          Y(t, i) = X(t, i)
+          for s in 1:N { Z(s, i) = (W(s + 1, 0) ?? 1) * Y(t, i) + W(s, 1) * Z(s, i) / 2  Y(t, i) = sin(Z(s, i)) }
+        }""",
+    ),
+    "two weights": (
+        HISTORY,
+        """for t in 0:T {
+          G(i) +=! W(k, i) * X(t, k)  G(i) += W(i, k) * (Y(t - 1, k) ?? 0)  G(i) *= X(t, i)  G(i) += W(i, k) * X(0, k)
+          Y(t, i) = tanh(G(i))
+        }""",
+    ),
     "stages": (
         STATE,
         f"""{START}  for t in 0:T {{

@@ -10,7 +10,7 @@ until something that it reads is about to change, so that one statement can add 
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import reduce
@@ -21,11 +21,13 @@ from tcdsl.ir.tensor.nodes import (
     Body,
     Def,
     Expr,
+    Index,
     Loop,
     Read,
     Reduction,
     Statement,
     Var,
+    divisions,
     reads,
     statements_in,
     variables,
@@ -42,9 +44,10 @@ from tcdsl.transforms.autodiff.loops.footprints import (
     cleared,
     footprint,
     in_copy,
-    is_whole,
+    inside_tests,
     unsure,
     updates_state,
+    without_sure_guards,
 )
 from tcdsl.transforms.autodiff.loops.keeping import RESULT, Keeper
 from tcdsl.transforms.autodiff.loops.outline import Outline
@@ -104,6 +107,7 @@ class _LoopSweep(Sweep):
         self._gathers: dict[str, _Gather] = {}
         self._copies: dict[object, Read] = {}
         self._shared_calls: set[Expr] = set()  # of the site
+        self._stores: Counter[str] = Counter()  # written so far, for each gradient
         self._undoings: list[tuple[Site, _Block]] = []
         self._starts: list[tuple[Path, _Block]] = []
 
@@ -342,7 +346,7 @@ class _LoopSweep(Sweep):
         copies: dict[Expr, Expr] = {}
         for read in self._passing_reads(scatter, depth):
             points = footprint(read, replace(scatter, guards=scatter.guards[: len(self._site.statement.guards)]), draft)
-            if (key := (points, depth, self._site)) not in self._copies:
+            if (key := (points, depth, self._site.path[:-1], self._stores[read.tensor])) not in self._copies:
                 self._copies[key] = draft.per_point(f"{read.tensor}_kept", read.type, points, depth)
                 self._emit(storing(self._copies[key], points, points.value))
             copies[read] = self._copies[key]
@@ -351,24 +355,32 @@ class _LoopSweep(Sweep):
         large = [*(turn.name for turn in turns), *contribution.large]
         return Contribution(replace(scatter, indices=(*turns, *scatter.indices)), large)
 
+    def _picking_turns(self, scatter: Statement, depth: int) -> list[Index]:
+        """Those past `depth` that say which elements it adds to."""
+        return [turn for turn in self.draft.turns[depth:] if turn.name in variables(*scatter.subscripts)]
+
     def _sums_channels(self, scatter: Statement, depth: int) -> bool:
-        """Whether it adds the points of a fixed box to the same few elements in each turn."""
-        turns = {turn.name for turn in self.draft.turns[depth:]}
-        is_box = turns.isdisjoint(variables(*scatter.bounds)) and not reads(*scatter.bounds)
+        """Whether it adds the points of a fixed box to the same few elements in each turn of the loop at `depth`."""
+        turns, picking = self.draft.turns[depth:], self._picking_turns(scatter, depth)
+        bounds = [*scatter.bounds, *(bound for turn in picking for bound in (turn.start, turn.stop))]
+        is_box = set(variables(*bounds)).isdisjoint(turn.name for turn in turns) and not reads(*bounds)
         is_map = self._site is not None and len(gathers.assigned(self._site)) == len(scatter.indices)
-        shape = self.draft.lookup(scatter.target).shape
-        return is_box and is_map and len(scatter.indices) > len(shape) and is_whole(scatter, shape)
+        is_summed = any(index.name not in variables(*scatter.subscripts) for index in scatter.indices)
+        is_plain = not reads(*scatter.subscripts) and not divisions(*scatter.subscripts)
+        return is_box and is_map and is_summed and is_plain and turns[0] not in picking
 
     def _by_channel(self, contribution: Contribution, depth: int, site: Site) -> Contribution:
         """Each point gets a total of its own, and those are summed after the loop: no point then waits for another."""
         draft, scatter = self.draft, contribution.scatter
-        if (key := (scatter.target, scatter.subscripts, scatter.indices, site.path[: depth + 1])) not in self._copies:
+        points = replace(scatter, indices=(*self._picking_turns(scatter, depth), *scatter.indices))
+        if (key := (points.target, points.subscripts, points.indices, site.path[: depth + 1])) not in self._copies:
             with draft.within(draft.turns[:depth]):
-                type = draft.lookup(scatter.target).type.arithmetic
-                parts = self._copies[key] = draft.per_point(f"d_{scatter.target}_parts", type, scatter)
+                target = draft.lookup(scatter.target)
+                parts = self._copies[key] = draft.per_point(f"d_{target.name}_parts", target.type.arithmetic, points)
+                inside = tuple(inside_tests(scatter.subscripts, target.shape))
+                total = without_sure_guards(replace(points, guards=inside, value=parts), draft)
             self._totals[parts.tensor] = parts.tensor
-            total = replace(contribution, scatter=replace(scatter, guards=(), value=parts))
-            self._levels[depth].received[scatter.target].append(total)
+            self._levels[depth].received[scatter.target].append(replace(contribution, scatter=total))
         parts = self._copies[key]
         return replace(contribution, scatter=replace(scatter, target=parts.tensor, subscripts=parts.subscripts))
 
@@ -428,7 +440,7 @@ class _LoopSweep(Sweep):
         for statement in statements:
             if name not in self._steady:
                 self._flush_readers({statement.target})
-            self._levels[-1].block.items.append(statement)
+            self._append(statement)
 
     def _flush_readers(self, tensors: set[str]) -> None:
         for name in list(self.received):
@@ -448,6 +460,10 @@ class _LoopSweep(Sweep):
 
     def _emit(self, statement: Statement) -> None:
         self._flush_readers({statement.target} & self._changing())
+        self._append(statement)
+
+    def _append(self, statement: Statement) -> None:
+        self._stores[statement.target] += 1
         self._levels[-1].block.items.append(statement)
 
     def _gap(self) -> _Block:

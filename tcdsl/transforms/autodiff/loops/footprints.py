@@ -30,11 +30,14 @@ def footprint(access: Read, domain: Statement, draft: Draft) -> Statement:
     tests = split_guards(*domain.guards)
     guards = [x for x in tests if others.isdisjoint(variables(x)) and not reads(x) and not _may_divide_by_zero(x)]
     subscripts = tuple(map(_padded, access.subscripts)) if guards != tests or others else access.subscripts
-    sizes = zip(subscripts, draft.lookup(access.tensor).shape, strict=True)
-    inside = [test for subscript, size in sizes for test in within(ZERO, subscript, size)]
+    inside = inside_tests(subscripts, draft.lookup(access.tensor).shape)
     element = draft.read(access.tensor, subscripts)
     whole = Statement(access.tensor, subscripts, None, False, indices, (*guards, *inside), element, domain.span)
     return without_sure_guards(whole, draft)
+
+
+def inside_tests(subscripts: Sequence[Expr], shape: Sequence[Expr]) -> list[Expr]:
+    return [test for subscript, size in zip(subscripts, shape, strict=True) for test in within(ZERO, subscript, size)]
 
 
 def bounded(points: Statement, depth: int, draft: Draft) -> Statement:
