@@ -120,6 +120,12 @@ def test_long_diffusion_fits_in_256_mib(steps):
     assert tcdsl.compile(gradient, grid, grid, steps, grid).workspace_bytes < 256 << 20
 
 
+def test_a_run_time_size_of_the_state_can_bring_checkpoints():
+    gradient, side = tcdsl.grad(define(STEPPING % PENDULUM)), tcdsl.Dynamic(1 << 13)
+    state, weights = tcdsl.Spec((side,), "float32"), tcdsl.Spec((side, side), "float32")
+    assert tcdsl.compile(gradient, state, weights, tcdsl.Dynamic(40_000), state).workspace_bytes < 32 << 20
+
+
 def test_a_history_within_either_limit_is_kept():
     gradient = tcdsl.grad(loop_def("state"))
     for turns, width in ((1000, 8), (1 << 24, 8)):  # the second has more than 256 MiB, but so has X

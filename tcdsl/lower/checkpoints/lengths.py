@@ -10,14 +10,15 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from tcdsl.arith.extents import Extent, Size, Symbol, is_at_most, maximum, minimum, pieces, volume
+from tcdsl.arith.extents import Extent, Size, Symbol, is_at_most, maximum, minimum, pieces, typical, volume
 from tcdsl.arith.size_formulas import is_true
 from tcdsl.ir.concrete.program import Array
 from tcdsl.lower.checkpoints.histories import History
 from tcdsl.lower.checkpoints.replays import Stages
 from tcdsl.support.thresholds import Thresholds
 
-_TANGENTS = (8, 128, 2048)  # where lines touch the square root. The lowest is at most 2.2 times that, up to 10**8
+_TANGENT_AT = 10  # times the least count with checkpoints. Up to 100 times, that takes a sixth more memory at most
+_ROOTS = (16, 512)  # where tangents touch if that count is unknown. Each further one slows compiling
 _HUGE = 1 << 24  # stands for a run-time size that is far above its typical value
 
 
@@ -46,7 +47,8 @@ def segment_length(stages: Stages, kept: Extent, inputs: Extent, thresholds: Thr
             continue
         if best == 1 and (isinstance(count, int) or state == 0):
             return 1  # at every size, so that the loops inside can have segments too
-        root = _near_divisor(best, count) if isinstance(count, int) else _root(count)
+        fitting = typical(limit) // each if isinstance(each, int) else None
+        root = _near_divisor(best, count) if isinstance(count, int) else _root(count, fitting)
         return root if is_at_most(limit + 1, kept) else maximum(root, count * is_true("<=", kept, limit))
     return None
 
@@ -72,5 +74,7 @@ def _near_divisor(length: int, count: int) -> int:
     return min((n for n in near if count % n == 0), key=lambda n: abs(n - length), default=length)
 
 
-def _root(count: Extent) -> Extent:
-    return minimum(*(maximum(count, 0) // (2 * point) + point // 2 for point in _TANGENTS))
+def _root(count: Extent, fitting: int | None) -> Extent:
+    """About the square root, by its tangents, for counts above the most that are `fitting`."""
+    points = _ROOTS if fitting is None else [max(2, math.isqrt(_TANGENT_AT * fitting))]
+    return minimum(*(maximum(count, 0) // (2 * point) + point // 2 for point in points))

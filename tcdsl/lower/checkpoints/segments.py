@@ -206,7 +206,7 @@ class Segments:
             yield at, replace(part, target=checkpoints.name, subscripts=(boundary, *part.subscripts))
 
     def _open(self, history: History, segment: _Segment) -> None:
-        size = self._length + history.depth
+        size = minimum(self._length, self._count) + history.depth
         window = segment.windows[history.array.name] = self._like(history.array, _with_length(history, size))
         segment.steps.append(zeros(window))
         for _, start in self._starts(history):
