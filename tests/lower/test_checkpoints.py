@@ -14,7 +14,7 @@ from tcdsl.support.thresholds import Thresholds
 from tests.support.defs import as_tuple, define, run
 from tests.support.differentiable_loops import LOOPS, loop_arguments, loop_def
 from tests.support.recipes import compiled, following
-from tests.support.sweeps import sweep
+from tests.support.sweeps import long, sweep
 
 ROOT = Path(__file__).parents[2]
 ALWAYS = Recipe(Thresholds(checkpoint_min_bytes=0, checkpoint_min_inputs=0, checkpoint_max_share=math.inf))
@@ -37,7 +37,7 @@ def is_segmented(kernel):
 WHOLE = {"first row apart", "table", "two stores", "history of logsumexp", "history of maxima", "no turns"}
 
 
-@pytest.mark.parametrize("name", sweep(LOOPS, quick=["chain", "state read at both ends", "pointer"]))
+@pytest.mark.parametrize("name", sweep(LOOPS, quick=["chain", "pointer"]))
 def test_gradients_keep_their_values(name):
     rng, f = np.random.default_rng(0), loop_def(name)
     args = with_seeds(f, loop_arguments(rng, turns=11, width=5), rng)
@@ -91,7 +91,7 @@ def test_workspace_grows_with_the_root_of_the_turns(name):
     assert tcdsl.compile(tcdsl.grad(define(STEPPING % BODIES[name])), *args).workspace_bytes < 8 * root * slice_bytes
 
 
-@pytest.mark.parametrize("name", sweep(BODIES, quick=["a short loop around"]))
+@pytest.mark.parametrize("name", sweep(BODIES, quick=["a weight"]))
 def test_autograd_recomputes_too(name):
     torch = pytest.importorskip("torch")
     rng, f = np.random.default_rng(3), define(STEPPING % BODIES[name])
@@ -113,17 +113,13 @@ def test_a_sum_over_segments_is_rounded_once():
     np.testing.assert_array_equal(kernel(*args[:2], args[3])[1], expected)
 
 
-@pytest.mark.parametrize("steps", [20_000, tcdsl.Dynamic(20_000)], ids=["fixed", "run-time"])
-def test_long_diffusion_fits_in_256_mib(steps):
-    grid = tcdsl.Spec((256, 256), "float32")
+@pytest.mark.parametrize(
+    ("rows", "steps"), [(256, 20_000), (256, tcdsl.Dynamic(20_000)), long(tcdsl.Dynamic(256), tcdsl.Dynamic(20_000))]
+)
+def test_long_diffusion_fits_in_256_mib(rows, steps):
+    grid = tcdsl.Spec((rows, 256), "float32")
     gradient = tcdsl.grad(tcdsl.load(ROOT / "benchmarks" / "recurrences.tc").diffuse)
     assert tcdsl.compile(gradient, grid, grid, steps, grid).workspace_bytes < 256 << 20
-
-
-def test_a_run_time_size_of_the_state_can_bring_checkpoints():
-    gradient, side = tcdsl.grad(define(STEPPING % PENDULUM)), tcdsl.Dynamic(1 << 13)
-    state, weights = tcdsl.Spec((side,), "float32"), tcdsl.Spec((side, side), "float32")
-    assert tcdsl.compile(gradient, state, weights, tcdsl.Dynamic(40_000), state).workspace_bytes < 32 << 20
 
 
 def test_a_history_within_either_limit_is_kept():

@@ -108,6 +108,20 @@ LOOPS = {
         STATE,
         f"{START}  for t in 0:T {{ Y(min(k + 1, N - 1)) += sin(Y(0) * Y(N - 1)) * X(t, 0) where k in 0:P(t, 0) + 2 }}",
     ),
+    "sparse solve by columns": (
+        STATE,
+        f"{START}  for j in 0:N {{ Y(P(1, e)) += W(j, e) * sin(Y(j)) where e in P(0, j) / 2:P(1, j) + 1 }}",
+    ),
+    "sparse update of all": (
+        STATE,
+        f"{START}  for t in 0:T {{ Y(P(1, e)) += W(i, e) * sin(Y(i) * Y(N - 1 - i)) / 4 where e in 0:P(t, 0) }}",
+    ),
+    "moving stretch": (
+        STATE,
+        f"""int At  At = 0  {START}
+        for t in 0:T {{ Y(At + k) = sin(Y(At + k) * Y(0)) where k in 0:P(t, 0) / 2 + 1  At = P(t, 1) / 2 }}""",
+    ),
+    "sliding product": (STATE, "for j in 0:N { Y(j) *=! X(0, k) + Y(k) / 4 where k in max(j - 2, 0):j + 1 }"),
     # Locals and nests
     "local that is updated": (
         HISTORY,

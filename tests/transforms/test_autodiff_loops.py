@@ -24,7 +24,7 @@ def test_first_order_matches_differences(name):
     check_tangent(f, args, rng)
 
 
-@pytest.mark.parametrize("name", sweep(LOOPS, quick=["gates", "state read at both ends", "chain", "pointer", "lu"]))
+@pytest.mark.parametrize("name", sweep(LOOPS, quick=["swap", "chain", "pointer", "lu"]))
 def test_second_order_matches_differences(name):
     rng, f = np.random.default_rng(1), loop_def(name)
     args = loop_arguments(rng, turns=4)

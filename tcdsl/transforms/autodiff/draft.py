@@ -13,7 +13,7 @@ from dataclasses import replace
 
 from tcdsl.arith.facts import Facts
 from tcdsl.arith.logic import FALSE, all_of, within
-from tcdsl.arith.polynomials import polynomial
+from tcdsl.arith.polynomials import Polynomial, polynomial
 from tcdsl.arith.sizes import size_names
 from tcdsl.arith.symbolic_intervals import ends
 from tcdsl.ir.tensor.bodies import in_their_loops, loops_in
@@ -21,6 +21,7 @@ from tcdsl.ir.tensor.build import ZERO
 from tcdsl.ir.tensor.nodes import (
     Binary,
     Body,
+    Call,
     Def,
     Expr,
     Index,
@@ -150,9 +151,14 @@ class Draft:
         # A static scalar that divides must be positive.
         statics = {x.name for x in divisors if isinstance(x, Var) and x.name in self.parameters}
         facts = replace(self.facts, positive={*self.facts.positive, *statics})
-        first, last = polynomial(index.start), polynomial(index.stop) - 1
-        slides = first.mentions([turn.name for turn in self.turns]) and not (last - first).mentions(names)
-        span = (first, last) if slides else ends(polynomial(Var(index.name)), indices[depth:], facts, may_be_loose=True)
+        turns = [turn.name for turn in self.turns]
+        sliding = [
+            (first, stop - 1)
+            for first in _arguments("max", index.start)
+            for stop in _arguments("min", index.stop)
+            if first.mentions(turns) and not (stop - first).mentions(names)
+        ]
+        span = sliding[0] if sliding else ends(polynomial(Var(index.name)), indices[depth:], facts, may_be_loose=True)
         sizes = span and ends(span[1] - span[0] + 1, indices[:depth], facts, may_be_loose=True)
         if span and sizes and not reads(span[0].expr, sizes[1].expr):
             return self.facts.maximum(sizes[1], polynomial(0)).expr, (polynomial(Var(index.name)) - span[0]).expr
@@ -186,6 +192,12 @@ class Draft:
         with self.within(turns):
             whole = self.everywhere(name, like)
         return replace(whole, value=FALSE) if self.tensors[name].type is Type.BOOL else whole
+
+
+def _arguments(function: str, bound: Expr) -> list[Polynomial]:
+    """The bound, and those that it is the `function` of."""
+    is_extreme = isinstance(bound, Call) and bound.function == function
+    return [polynomial(x) for x in (bound, *(bound.operands if is_extreme else ()))]
 
 
 def _facts(definition: Def) -> Facts:

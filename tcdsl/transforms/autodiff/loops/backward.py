@@ -249,12 +249,13 @@ class _LoopSweep(Sweep):
         store, draft, gradient = site.statement, self.draft, seed.tensor
         in_place = store.subscripts if store.reduction is None else None
         overlaps = any(at != in_place and may_overlap(site.access(at), site.written) for at in own)
-        if overlaps:
-            points = footprint(seed, store, draft)
-            wide = bounded(points, len(draft.turns), draft)
-            copy = draft.per_point(f"{gradient}_new", seed.type, wide)
-            self._emit(self._keeper.resolve(storing(copy, wide, wide.value), site))
-            seed = in_copy(copy, points, wide)
+        shares = adjoints(store.value, Guarded((), seed), {store.target}, draft, store.span) if overlaps else ()
+        # One statement reads all of its seeds before it adds to any.
+        if overlaps and (self._discards(site) or len(shares) > 1):
+            points = bounded(footprint(seed, store, draft), len(draft.turns), draft)
+            copy = draft.per_point(f"{gradient}_new", seed.type, points)
+            self._emit(self._keeper.resolve(storing(copy, points, points.value), site))
+            seed = in_copy(copy, seed.subscripts, points)
         self._pass_down_store(store, seed)
         if not self._discards(site):
             return self._flush(store.target)

@@ -41,9 +41,12 @@ def inside_tests(subscripts: Sequence[Expr], shape: Sequence[Expr]) -> list[Expr
 
 
 def bounded(points: Statement, depth: int, draft: Draft) -> Statement:
-    """A footprint whose points a tensor can hold. Where data leaves them no bound, it takes in whole axes."""
-    if draft.has_bounds(points, depth):
-        return points
+    """A footprint whose points a tensor can hold. Data may leave them no bound."""
+    return points if draft.has_bounds(points, depth) else whole_axes(points, draft)
+
+
+def whole_axes(points: Statement, draft: Draft) -> Statement:
+    """The footprint with all of each axis that it moves along."""
     whole, own = draft.everywhere(points.target, points.subscripts), {index.name for index in points.indices}
     pairs = zip(points.subscripts, whole.subscripts, strict=True)
     return footprint(
@@ -51,10 +54,11 @@ def bounded(points: Statement, depth: int, draft: Draft) -> Statement:
     )
 
 
-def in_copy(copy: Read, points: Statement, wide: Statement) -> Read:
-    """The element for each of `points`, given that for each of the `bounded` ones."""
-    pairs = zip(wide.subscripts, points.subscripts, strict=True)
-    values = {own.name: subscript for own, subscript in pairs if isinstance(own, Var) and wide is not points}
+def in_copy(copy: Read, subscripts: Sequence[Expr], points: Statement) -> Read:
+    """Where the element at `subscripts` is, if `copy` is where that of each of the footprint's `points` is."""
+    own = {index.name for index in points.indices}
+    pairs = zip(points.subscripts, subscripts, strict=True)
+    values = {place.name: subscript for place, subscript in pairs if isinstance(place, Var) and place.name in own}
     return Read(copy.tensor, tuple(substitute(subscript, values) for subscript in copy.subscripts), copy.type)
 
 

@@ -5,6 +5,7 @@ it is of a local that is a cheap map      exp(A(d) * S(t))     the formula
 it is of any other local                  G_kept(t, b, d)      a copy from each turn
 each turn updates the whole tensor        U_kept(t, y, x)      a copy from each turn
 it is of the elements being written       A_old(k, i)          a copy of those
+it is of fewer elements than are written  A_old(k)             a copy of those
 otherwise                                 A_undone(i, j)       a copy, whose stores the backward pass takes back
 
 Only the last changes as the backward pass runs. The others are *lasting*: they may be read at any later time.
@@ -43,6 +44,7 @@ from tcdsl.transforms.autodiff.loops.footprints import (
     in_copy,
     is_whole,
     updates_state,
+    whole_axes,
 )
 from tcdsl.transforms.autodiff.loops.outline import Outline
 from tcdsl.transforms.autodiff.steps import statements_of, storing
@@ -103,9 +105,11 @@ class Keeper:
         now = _next(now) if is_after else now
         if (place := self._state_place(name, now, site)) is not None:
             return _in_history(resolved, self._history(name, place))
-        if _is_own_element(read, site.statement):
-            points = site.statement if read.subscripts == site.statement.subscripts else domain
-            return self._in_place_of(resolved, self._footprint_copy(read, points, site, now))
+        is_own = _is_own_element(read, site.statement)
+        is_written = is_own and read.subscripts == site.statement.subscripts
+        points = self._footprint(name, read.subscripts, site.statement if is_written else domain, site)
+        if is_own or self._is_cheaper_than_undoing(points, access, site):
+            return self._in_place_of(resolved, self._footprint_copy(points, resolved.subscripts, site, now))
         if name not in self.undone:
             tensor = self._draft.tensors[name]
             self.undone[name] = self._draft.declare(
@@ -172,17 +176,29 @@ class Keeper:
             self._histories[name, place] = turn
         return self._histories[name, place]
 
-    def _footprint_copy(self, read: Read | Padded, domain: Statement, site: Site, place: Path) -> Read:
+    def _footprint_copy(self, points: Statement, subscripts: Sequence[Expr], site: Site, place: Path) -> Read:
+        """Keep a footprint as it is before the item at `place`, and give the copy of the element at `subscripts`."""
         draft = self._draft
         with draft.within(site.turns):
-            points = footprint(draft.read(read.tensor, read.subscripts), domain, draft)
-            wide = bounded(points, 0, draft)
-            if (wide, place) not in self._footprints:
+            points = bounded(points, 0, draft)
+            if (points, place) not in self._footprints:
                 role = "old" if place == site.path else "kept"
-                copy = draft.per_point(f"{read.tensor}_{role}", wide.value.type, wide, 0)
-                self._copies[place].append(storing(copy, wide, wide.value))
-                self._footprints[wide, place] = copy
-        return in_copy(self._footprints[wide, place], points, wide)
+                copy = draft.per_point(f"{points.target}_{role}", points.value.type, points, 0)
+                self._copies[place].append(storing(copy, points, points.value))
+                self._footprints[points, place] = copy
+        return in_copy(self._footprints[points, place], subscripts, points)
+
+    def _footprint(self, name: str, subscripts: Sequence[Expr], domain: Statement, site: Site) -> Statement:
+        with self._draft.within(site.turns):
+            return footprint(self._draft.read(name, subscripts), domain, self._draft)
+
+    def _is_cheaper_than_undoing(self, points: Statement, access: Access, site: Site) -> bool:
+        """Whether a read's footprint has fewer axes, over all turns, than that of a store which may overwrite it."""
+        if not points.tensors_read <= {*self._accesses.writers, *self._draft.parameters}:
+            return False
+        stores = [x for x in self._accesses.writers[points.target] if self._accesses.overwrites(x, access)]
+        logs = [(x, self._footprint(points.target, x.statement.subscripts, x.statement, x)) for x in stores]
+        return any(len(site.around) + len(points.indices) < len(x.around) + len(log.indices) for x, log in logs)
 
     def undoing(self, site: Site) -> Statement | Loop | None:
         """What takes a store back, if it may change something that the backward pass has asked for so far."""
@@ -194,11 +210,10 @@ class Keeper:
                 statement = draft.everywhere(statement.target, statement.subscripts)
             elif statement.keeps_rest:
                 statement = replace(statement, indices=site.written.indices, guards=site.written.guards)
-            element = draft.read(statement.target, statement.subscripts)
-            points = footprint(element, statement, draft)
-            if (wide := bounded(points, 0, draft)) is not points:
-                statement, points, element = wide, wide, draft.read(wide.target, wide.subscripts)
-        old = self._footprint_copy(element, statement, site, site.path)
+            points = bounded(self._footprint(statement.target, statement.subscripts, statement, site), 0, draft)
+            if colliding_indices(points) and reads(*points.bounds):  # they cannot be loops
+                points = whole_axes(points, draft)
+        old = self._footprint_copy(points, points.subscripts, site, site.path)
         undo = replace(self.resolve(replace(points, value=ZERO), site), target=self.undone[statement.target], value=old)
         # An `=` must not name an element twice, even with the same value. Loops may.
         looped = colliding_indices(undo)
