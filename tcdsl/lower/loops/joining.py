@@ -101,6 +101,8 @@ def _join(level: Level, position: int, at: int, thresholds: Thresholds) -> int |
         return None
     if not (place := _place_in_step(reader, loop)) or not _may_write(reader, place, loop):
         return None
+    if place[0] in reader.reduced and any(reader.is_outer(expr_of(guard)) for guard in reader.guards):
+        return None  # it skips whole totals, which each turn would have to visit
     before, nest, after = (
         _accumulating(reader, level, loop) if place[0] in reader.reduced else ([], reader.as_written(), [])
     )
