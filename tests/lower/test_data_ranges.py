@@ -12,11 +12,14 @@ import scipy.special
 
 import tcdsl
 from tcdsl.driver.recipe import Recipe
+from tcdsl.schedule.cpu.blocking import plan_for
+from tcdsl.schedule.cpu.plan import Tile
 from tests.support.defs import as_tuple
 from tests.support.defs import run as run_on
 from tests.support.differences import check_gradient, check_tangent
+from tests.support.guard_pages import Placed
 from tests.support.ragged import FORMULAS, PROGRAM, arguments
-from tests.support.recipes import following
+from tests.support.recipes import compiled, following
 from tests.support.sweeps import long, sweep
 from tests.support.thresholds import low_thresholds
 
@@ -130,6 +133,48 @@ def test_the_work_is_the_total_length(name, order):
     begun = time.process_time()
     kernel(*args)
     assert time.process_time() - begun < 1
+
+
+ROW = "e in Start(i):Start(i + 1)"
+
+
+@pytest.mark.parametrize(
+    "statement",
+    [
+        f"Y(i) +=! V(e) * V(g) where {ROW}, g in Start(i):e",
+        "Y(i) +=! V(e) where if Column(e) < i && Start(i) <= e < Start(i + 1)",
+        long(f"Y(i) +=! V(e) where {ROW}, if Column(e) < i"),
+        long("Y(i) +=! V(j - k) ?? 1 where k in 0:Start(i + 1) - Start(i), j in 0:k"),
+        long("Y(i) +=! V(Start(i) + k) * X(k) where k in 0:Start(i + 1) - Start(i)"),
+        f"for i in 0:N {{ S +=! V(e) * Y(Column(e)) / 9 where {ROW}  Y(i) = X(i) - S }}",
+    ],
+)
+def test_ranges_that_depend_on_one_another_keep_the_work_linear(statement):
+    head = "def f(int(N + 1) Start, int(E) Column, float(E) V, float(N) X) -> (float(N) Y)"
+    backward, rng = tcdsl.grad(tcdsl.define(f"{head} {{ {statement} }}").f), np.random.default_rng(13)
+    for size in 9, 300_000:
+        _, column, V, X = arguments("matvec", size, 3 * size, 1, rng)
+        args = 3 * np.arange(size + 1, dtype=np.int32), column, V, X, X
+        kernel, begun = tcdsl.compile(backward, *args), time.process_time()
+        found = kernel(*args)
+        assert time.process_time() - begun < 2 and kernel.workspace_bytes < 1 << 26
+        if size == 9:
+            assert_close(found, run_on(backward, *args))
+
+
+def test_lanes_along_the_rows_read_no_length_past_the_last():
+    """A tile may stick out of a packed copy, but not out of the lengths."""
+    f = tcdsl.define("def f(uint8(N) L, double(T, N) X) -> (Y) { Y(i) max=! X(t, i) where if t < L(i) }").f
+
+    def packing(nest, cpu):
+        tile = Tile("i", 2, {"i": 4}, (nest.value,))
+        return plan_for(nest, tile, cpu)
+
+    rows = tcdsl.Dynamic(40)
+    specs = tcdsl.Spec((rows,), "uint8"), tcdsl.Spec((5, rows), "float64")
+    kernel = compiled(f, *specs, recipe=Recipe(planner=packing))
+    L, X = Placed(np.uint8([1, 2, 3]), [1], at_end=True), np.arange(15.0).reshape(5, 3)
+    assert kernel(L.array, X).tolist() == [0, 4, 8]
 
 
 @pytest.mark.parametrize("name", ["padded_guard", "padded_range"])

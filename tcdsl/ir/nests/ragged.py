@@ -10,9 +10,10 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from tcdsl.arith.affine import Form, coefficients, hidden_indices
+from tcdsl.arith.affine import Form, coefficients, expr_of, hidden_indices
+from tcdsl.arith.extents import Size, Turn
 from tcdsl.ir.nests.values import Element
-from tcdsl.ir.tensor.nodes import Binary, Expr, Padded, Read, Select, Var, walk
+from tcdsl.ir.tensor.nodes import Binary, Expr, Padded, Read, Select, Var, reads, walk
 
 LONG_ROW = 256  # points. With shorter rows, one pass along a whole array is quicker than a loop for each row
 
@@ -35,6 +36,12 @@ def rows_of(guards: Iterable[Form], indices: Iterable[str]) -> frozenset[str]:
     """The indices that choose the data that bound these."""
     own = set(indices)
     return frozenset().union(*(hidden_indices(g) for g in guards if not own.isdisjoint(bounded_by_data(g))))
+
+
+def turns_of(guards: Iterable[Form]) -> set[Turn]:
+    """The loops' variables that choose the data."""
+    sizes = [node for guard in guards for read in reads(expr_of(guard)) for node in walk(read)]
+    return {turn for size in sizes if isinstance(size, Size) for turn in size.turns}
 
 
 def rows_first(order: Sequence[str], guards: Sequence[Form]) -> tuple[str, ...]:

@@ -21,7 +21,7 @@ from tcdsl.arith.logic import TRUE, any_of, conjunction, conjuncts, logical_not
 from tcdsl.ir.concrete.program import Array, expand, row_major
 from tcdsl.ir.nests.nest import Nest, assignment, whole_array
 from tcdsl.ir.nests.program import NestProgram, new_temporary
-from tcdsl.ir.nests.ragged import LONG_ROW, rows_of
+from tcdsl.ir.nests.ragged import LONG_ROW, rows_of, turns_of
 from tcdsl.ir.nests.values import Total, combined, converted
 from tcdsl.ir.tensor.nodes import Binary, Cast, Const, Expr, Read, Reduction
 from tcdsl.ir.types import Type
@@ -47,6 +47,9 @@ def widen_scatters(program: NestProgram, thresholds: Thresholds, may_count: bool
         if moving and nest.ragged_left:
             moving = moving.union(nest.ordered, rows_of(nest.guards, nest.ragged_left))
         is_long = TRUE if least(points) > limit else fold.binary(">", as_expr(points), number(limit))
+        if turns_of(nest.data_guards):  # one turn's ranges are too short to pay for a pass over the target
+            counting_all, is_long = _counting_all(nest, arrays, limit)
+            yield counting_all
         has_rows = nest.volume >= _MIN_ROW * nest.count(moving)
         small = thresholds.widen_small_target * (_RAGGED_SLACK if nest.ragged else 1)
         if may_count and (moving or not nest.ragged) and (has_rows or arrays[nest.written].typical_size > small):
@@ -62,6 +65,17 @@ def widen_scatters(program: NestProgram, thresholds: Thresholds, may_count: bool
 
 def _only_if(condition: Expr, nest: Nest) -> Nest:
     return replace(nest, condition=conjunction(conjuncts(condition, nest.condition)))
+
+
+def _counting_all(nest: Nest, arrays: dict[str, Array], limit: int) -> tuple[Nest, Expr]:
+    """A nest, and a test that then holds if the ordered indices take more than `limit` values in all."""
+    extents = {index: nest.extents[index] for index in (*nest.ordered, *sorted(rows_of(nest.guards, nest.ordered)))}
+    guards = tuple(guard for guard in nest.guards if indices_of(expr_of(guard)) <= extents.keys())
+    ragged = {index: length for index, length in nest.ragged.items() if index in extents}
+    count = Read(new_temporary(arrays, nest.written, Type.INT64, ()).name, (), Type.INT64)
+    one = Const(1, count.type)
+    counting = Nest(count, extents, one, Total(count.type), Reduction.SUM, tuple(extents), guards, ragged=ragged)
+    return counting, Binary(">", count, Const(limit, count.type), Type.BOOL)
 
 
 def _finding_crowds(

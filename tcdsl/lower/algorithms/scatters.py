@@ -22,9 +22,8 @@ from tcdsl.support.thresholds import Thresholds
 
 _MAX_SHARES = 64
 _CHUNK_POINTS = 64  # of the free indices: less than this is no chunk of its own
-_RAGGED_WEIGHT = (
-    3  # a single point of a range from data takes as long as this many others, as rows' ends are a surprise
-)
+_RAGGED_WEIGHT = 3  # the points that take as long as one of a range from data, whose end is never predicted
+_FEW_SHARES, _GUESSED_CELLS = 4, 1 << 22  # the most to spend on such ranges, as their lengths are a guess
 
 
 def spread_scatters(program: NestProgram, thresholds: Thresholds) -> NestProgram:
@@ -71,6 +70,8 @@ def _in_shares(nest: Nest, arrays: dict[str, Array], thresholds: Thresholds) -> 
     target = arrays[nest.written]
     first = nest.ordered[0] if _is_large_scatter(nest, thresholds) else None
     enough = _MAX_SHARES // max(1, nest.count(nest.free) // _CHUNK_POINTS)
+    if nest.ragged:
+        enough = min(enough, max(_FEW_SHARES, _GUESSED_CELLS // max(1, target.typical_size)))
     weight = _RAGGED_WEIGHT if nest.ragged and not nest.free else 1
     typical = min(enough, weight * nest.volume // (thresholds.spread_cell_points * max(1, target.typical_size)))
     if (

@@ -5,8 +5,9 @@ Start(i) <= e      ->      e - Start(i) >= 0, where e is ragged if no array has 
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 from tcdsl.arith import fold
 from tcdsl.arith.affine import (
@@ -17,13 +18,14 @@ from tcdsl.arith.affine import (
     coefficients,
     expr_of,
     form_of,
+    hidden_indices,
     indices_of,
     interval,
     is_index_arithmetic,
     is_linear,
 )
-from tcdsl.arith.extents import Size, limits, typical_count
-from tcdsl.ir.nests.ragged import bounded_by_data, rows_first, rows_of
+from tcdsl.arith.extents import limits, typical_count
+from tcdsl.ir.nests.ragged import bounded_by_data, is_from_data, rows_first, rows_of, turns_of
 from tcdsl.ir.tensor.nodes import Binary, Call, Cast, Const, Expr, Read, Var, reads, walk
 from tcdsl.ir.types import Type
 
@@ -53,6 +55,36 @@ def data_guard(condition: Expr, ranges: Ranges) -> Form | None:
     return (difference if op[0] == ">" else -difference) - (0 if "=" in op else 1)
 
 
+def makes_a_circle(guard: Form, known: Sequence[Form]) -> bool:
+    """Whether it bounds an index that chooses its own data, as `Column(e) < i` does if `i` is the row of `e`."""
+    rows = hidden_indices(guard)
+    while more := rows_of(known, rows) - rows:
+        rows |= more
+    return not rows.isdisjoint(bounded_by_data(guard))
+
+
+def ranges_first(tests: Sequence[Expr], ranges: Ranges) -> list[Expr]:
+    """A bound from data with none on the index's other side goes last. Of a circle, it is then the one left out."""
+    guards = {test: guard for test in tests if (guard := data_guard(test, ranges)) is not None}
+    sides = {(index, guard[Var(index)] > 0) for guard in guards.values() for index in bounded_by_data(guard)}
+
+    def is_alone(test: Expr) -> bool:
+        bounded = bounded_by_data(guards[test]) if test in guards else []
+        return any((index, guards[test][Var(index)] < 0) not in sides for index in bounded)
+
+    return sorted(tests, key=is_alone)
+
+
+def passed_on(guards: Sequence[Form]) -> Iterator[Form]:
+    """What an index gets from one that data bound: `g < e` and `e < Start(i + 1)` give `g < Start(i + 1) - 1`."""
+    for link, guard in itertools.product(filter(is_linear, guards), guards):
+        for index in bounded_by_data(guard):
+            if link[Var(index)] == -guard[Var(index)]:
+                found = link + guard
+                if len(coefficients(found)) == len(bounded_by_data(found)) == 1 and not makes_a_circle(found, guards):
+                    yield found
+
+
 def _is_near(form: Form, ranges: Ranges) -> bool:
     return max(map(abs, limits(interval(form, ranges)))) < DATA_LIMIT
 
@@ -67,6 +99,7 @@ def ragged_lengths(
         return {}
     read = [list(map(form_of, node.subscripts)) for node in walk(*roots) if isinstance(node, Read)]
     axes = [{index for form in forms for index in coefficients(form)} for forms in (subscripts, *read)]
+    through_data = [indices_of(expr_of(form)) for forms in (subscripts, *read) for form in forms if is_from_data(form)]
     lengths: dict[str, int] = {}
     for index in (index for index in rows_first(list(ranges), guards) if index in bounded):
         own = [guard for guard in guards if index in bounded_by_data(guard)]
@@ -78,6 +111,8 @@ def ragged_lengths(
             is_two_sided = len({guard[Var(index)] > 0 for guard in own}) == 2
             count = turns * _count(rows, guards, {**extents, **lengths}) if is_two_sided else 2
             lengths[index] = max(extents[index] // count, min(extents[index], _SHORTEST))
+            if not is_two_sided and any({index, *rows} <= used for used in through_data):  # as in V(Start(i) + k)
+                lengths[index] = min(lengths[index], _USUAL_LENGTH)
     return lengths
 
 
@@ -88,6 +123,4 @@ def _count(rows: frozenset[str], guards: Sequence[Form], extents: Mapping[str, i
 
 def _turns(guards: Sequence[Form]) -> int:
     """How many turns of the enclosing loops typically choose other data."""
-    sizes = [node for guard in guards for read in reads(expr_of(guard)) for node in walk(read)]
-    turns = {turn for size in sizes if isinstance(size, Size) for turn in size.turns}
-    return math.prod(max(1, typical_count(turn.range.stop - turn.range.start)) for turn in turns)
+    return math.prod(max(1, typical_count(turn.range.stop - turn.range.start)) for turn in turns_of(guards))

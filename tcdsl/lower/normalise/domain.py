@@ -29,7 +29,7 @@ from tcdsl.arith.logic import FALSE, TRUE, guard_negation
 from tcdsl.ir.nests.program import fresh_name
 from tcdsl.ir.tensor.nodes import Binary, Expr, Unary, Var
 from tcdsl.ir.types import Type
-from tcdsl.lower.normalise.data_guards import data_guard, ragged_lengths
+from tcdsl.lower.normalise.data_guards import data_guard, makes_a_circle, passed_on, ragged_lengths
 from tcdsl.lower.normalise.guards import implied, linearised, on_integers
 
 _TIGHTENING_ROUNDS = 8
@@ -93,7 +93,7 @@ class Domain:
                     self.equalities.append(form_of(left) - form_of(right))
                 case _ if (guard := inequality(condition)) is not None:
                     self.require_guard(guard)
-                case _ if (guard := data_guard(condition, self.ranges)) is not None:
+                case _ if (guard := data_guard(condition, self.ranges)) is not None and self._may_bound(guard):
                     self.require_guard(guard)
                 case _ if condition is FALSE:
                     raise EmptyDomain
@@ -103,6 +103,14 @@ class Domain:
                     if not is_same:
                         self.conditions.append(condition)
             seen.add(condition)
+
+    def _may_bound(self, guard: Form) -> bool:
+        return not makes_a_circle(guard, self.guards)
+
+    def pass_on_data_guards(self) -> None:
+        for _ in range(len(self.ranges) - 1):  # the links of the longest chain
+            for guard in list(passed_on(self.guards)):
+                self.require_guard(guard)
 
     def require_guard(self, form: Form) -> None:
         for guard in (guard for each in (*implied(form, self.ranges), form) for guard in self._cases(each)):

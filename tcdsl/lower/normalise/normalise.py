@@ -28,13 +28,14 @@ from tcdsl.arith.affine import (
 )
 from tcdsl.arith.extents import Extent, is_at_most, maximum, minimum, offset_in, pieces, product, typical, typical_count
 from tcdsl.arith.fold import number
-from tcdsl.arith.logic import conjunction, guard_negation
+from tcdsl.arith.logic import conjunction, conjuncts, guard_negation
 from tcdsl.ir.concrete.program import Array
 from tcdsl.ir.nests.nest import Nest
 from tcdsl.ir.nests.ragged import is_from_data, rows_of
 from tcdsl.ir.nests.values import Total
 from tcdsl.ir.tensor.nodes import Binary, Const, Read, Select, Statement, Var, reads
 from tcdsl.ir.types import Type
+from tcdsl.lower.normalise.data_guards import ranges_first
 from tcdsl.lower.normalise.domain import Domain, EmptyDomain
 
 # Removing divisions may grow the box by this much: masked points are far cheaper than gathers.
@@ -73,8 +74,10 @@ def _domain(statement: Statement) -> Domain:
         domain.require_guard(stop - position - 1)
     domain.subscripts = [form_of(simplify(subscript, domain.ranges)) for subscript in statement.subscripts]
     statement = with_arms_as_guards(replace(statement, value=simplify(statement.value, domain.ranges)))
-    for guard in statement.guards:
-        domain.require(simplify(guard, domain.ranges))
+    tests = conjuncts(*(simplify(guard, domain.ranges) for guard in statement.guards))
+    for test in ranges_first(tests, domain.ranges):
+        domain.require(test)
+    domain.pass_on_data_guards()
     domain.value = statement.value
     return domain
 

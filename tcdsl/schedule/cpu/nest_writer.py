@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tcdsl.arith.affine import coefficients
+from tcdsl.arith.affine import coefficients, expr_of
 from tcdsl.arith.extents import Extent, Size, most, pieces, volume
 from tcdsl.arith.integers import ceil_div
 from tcdsl.ir.loops.builder import Builder, Offset, fixed, integer, offset_of
@@ -330,7 +330,8 @@ class NestWriter:
     def _lane_tail(self) -> Tail:
         """A copy that is laid out tile by tile, as *panels*, is padded to whole ones, but fixes where they start."""
         nest, lane = self.nest, self.plan.tile.lane or ""
-        along = [source.indices for source in operands(nest, nest.value, nest.condition) if lane in source.indices]
+        read = operands(nest, nest.value, nest.condition, *map(expr_of, nest.data_guards))
+        along = [source.indices for source in read if lane in source.indices]
         are_panels = [tile_number(lane) in indices for indices in along]
         if any(are_panels):
             return Tail.STICK_OUT if all(are_panels) and isinstance(nest.extents[lane], Size) else Tail.NOTHING
