@@ -15,6 +15,7 @@ from tcdsl.ir.concrete.program import Array
 from tcdsl.ir.nests.cost import MAX_SHUFFLED_STRIDE
 from tcdsl.lower.loops.channels import Channel
 from tcdsl.lower.loops.staging import pitch_in_time
+from tcdsl.lower.loops.turns import holds_turn
 from tcdsl.lower.loops.uses import Loop, accesses_of, is_contraction, loops_in, nests_of, value_cost, work_of
 from tcdsl.support.thresholds import Thresholds
 
@@ -40,6 +41,9 @@ def block_sizes(
         0 < pitch <= MAX_SHUFFLED_STRIDE for pitch in pitches
     ):
         wanted = max(wanted, ceil_div(thresholds.loop_stream_work * count, turn_work))
+    moving = (access for access in accesses_of(main) if holds_turn(hot.turn, access))
+    if any(1 < main.points_of(access) < main.count(main.left) for access in moving):  # channels share what a turn reads
+        wanted = max(wanted, ceil_div(thresholds.loop_state_bytes // main.value.type.stored.bytes, points))
     if any(is_contraction(nest) for nest in nests):
         wanted, least = max(wanted, thresholds.loop_min_rows), max(least, min(_MIN_ROWS, thresholds.loop_min_rows))
     wanted = min(wanted, max(least, ceil_div(count, 2)))

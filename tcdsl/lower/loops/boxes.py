@@ -5,11 +5,11 @@ for t in 1:T { Y(t, c) = ... }      ->      (t..t, 0..C-1) in one turn; (1..T-1,
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-from tcdsl.arith.affine import coefficients, expr_of, form_of, interval, is_linear, variable
+from tcdsl.arith.affine import Form, coefficients, expr_of, form_of, interval, is_linear, scaled, total, variable
 from tcdsl.arith.extents import Extent, Range, Turn, as_expr, is_at_most, maximum, minimum, over_turns, typical_volume
 from tcdsl.arith.logic import TRUE
 from tcdsl.ir.concrete.program import Abort, Array, Repeat
@@ -46,6 +46,14 @@ def uses_of(name: str, steps: Iterable[Step], around: tuple[Turn, ...] = ()) -> 
 def box_of(access: Read | Padded, step: Nest | Abort) -> Box:
     ranges = step.ranges if isinstance(step, Nest) else {}
     return tuple(interval(form_of(subscript), ranges) for subscript in access.subscripts)
+
+
+def offset_of(access: Read | Padded, arrays: Mapping[str, Array]) -> Form:
+    """Its place in memory, or 0 in an array that has no layout yet."""
+    strides = arrays[access.tensor].strides or ()
+    return total(
+        scaled(form_of(subscript), stride) for subscript, stride in zip(access.subscripts, strides, strict=False)
+    )
 
 
 def stored_box(nest: Nest) -> Box | None:

@@ -8,13 +8,14 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence, Set
 from dataclasses import dataclass
 
-from tcdsl.arith.affine import form_of, interval, is_linear
-from tcdsl.arith.extents import Extent, is_at_most, over_turns, turns_in, typical_count
+from tcdsl.arith.affine import form_of, interval, is_linear, slopes
+from tcdsl.arith.extents import Extent, is_at_most, over_turns, turns_in, typical, typical_count
 from tcdsl.ir.concrete.program import Abort, Array, leaves
 from tcdsl.ir.nests.nest import Nest
-from tcdsl.ir.tensor.nodes import Expr, Var
+from tcdsl.ir.nests.values import Total
+from tcdsl.ir.tensor.nodes import Expr, Var, reads
 from tcdsl.lower.common.dataflow import own_axis
-from tcdsl.lower.loops.boxes import uses_of
+from tcdsl.lower.loops.boxes import offset_of, uses_of
 from tcdsl.lower.loops.uses import Loop, Step, accesses_of, arrays_used, nests_of, written_in
 
 _MAX_REPEATED = 4  # a nest that each block runs for itself may have this many times the points of one channel
@@ -24,7 +25,7 @@ _MAX_REPEATED = 4  # a nest that each block runs for itself may have this many t
 class Channel:
     """A nest without its index writes a temporary that each block of the channel can compute for itself.
 
-    A nest outside the loops may also reduce over the index, if none of the steps uses the result.
+    A nest may also reduce over the index, if none of the steps uses the result. In a loop it must add to its target.
     """
 
     extent: Extent
@@ -40,6 +41,9 @@ class Channel:
     def index_in(self, nest: Nest) -> str | None:
         return next((subscript.name for subscript in self.subscripts_in(nest) if isinstance(subscript, Var)), None)
 
+    def is_summed_in(self, steps: Sequence[Step]) -> bool:
+        return any(self.index_in(nest) in nest.reduced for nest in nests_of(steps))
+
 
 def channels_of(loop: Loop, arrays: Mapping[str, Array], shared: Set[str]) -> list[Channel]:
     """The outermost in memory comes first. `shared` has the arrays that are used outside the loop too."""
@@ -53,7 +57,19 @@ def channels_of(loop: Loop, arrays: Mapping[str, Array], shared: Set[str]) -> li
         channel = followed(Channel(array.shape[axis], {array.name: axis}), [loop], arrays, shared)
         if channel and not turns_in(channel.extent) and are_distinct([*found, channel], nests):
             found.append(channel)
-    return found
+    return sorted(found, key=lambda channel: -_pitch(channel, nests, arrays))
+
+
+def _pitch(channel: Channel, nests: Sequence[Nest], arrays: Mapping[str, Array]) -> int:
+    """The least distance between two channels in an array that the turns move through."""
+    pitches = [
+        abs(typical(slope))
+        for nest in nests
+        for access in accesses_of(nest)
+        if (slope := slopes(offset := offset_of(access, arrays)).get(channel.index_in(nest) or ""))
+        if turns_in(offset.constant) or access is nest.target
+    ]
+    return min(pitches, default=0)
 
 
 def _bare_points(nest: Nest) -> int:
@@ -83,13 +99,26 @@ def followed(channel: Channel, steps: Sequence[Step], arrays: Mapping[str, Array
         elif len(subscripts) > 1 or index is None or nest.extents[index] != channel.extent:
             is_fine = False
         elif index in nest.reduced:
-            others = [step for step in steps if step is not nest]
-            is_fine = len(others) < len(steps) and nest.written not in arrays_used(others) and not nest.ordered
+            users = [other for other in nests if nest.written in arrays_used([other])]
+            is_unused = all(other.written == nest.written and channel.is_summed_in([other]) for other in users)
+            is_unused &= all(
+                read.tensor != nest.written for read in reads(nest.value, nest.taken, *nest.target.subscripts)
+            )
+            is_fine = (
+                is_unused
+                and not nest.ordered
+                and not nest.ragged_left
+                and (_only_adds(nest) or any(step is nest for step in steps))
+            )
         else:
             is_fine = nest.written in axes or _writes_own_stretch(nest, index, steps)
         if not is_fine or index in (*nest.ordered, *nest.ragged):
             return None
     return channel
+
+
+def _only_adds(nest: Nest) -> bool:
+    return isinstance(nest.as_written().addend, Total)
 
 
 def _writes_own_stretch(nest: Nest, index: str, steps: Sequence[Step]) -> bool:

@@ -25,7 +25,7 @@ from tcdsl.ir.concrete.program import Array, Order, Repeat
 from tcdsl.ir.nests.nest import Nest, assignment, whole_array
 from tcdsl.ir.nests.program import LoopedProgram, new_temporary
 from tcdsl.ir.nests.values import Total, combined, converted
-from tcdsl.ir.tensor.nodes import Binary, Call, Cast, Const, Expr, Padded, Read, Reduction, Select, Var
+from tcdsl.ir.tensor.nodes import Binary, Call, Cast, Const, Expr, Padded, Read, Reduction, Select, Var, reads
 from tcdsl.ir.types import Type
 from tcdsl.lower.loops.boxes import stored_box
 from tcdsl.lower.loops.levels import Level, on_each_level
@@ -65,8 +65,7 @@ def _may_forget(loop: Loop, thresholds: Thresholds) -> bool:
             return False
         if any(holds_turn(loop.turn, *a.subscripts) for a in accesses_of(nest) if a.tensor in written & read_in(nests)):
             return False
-        is_summed = nest.target in _kept_whole(nest.result_with(nest.value))
-        if nest.written in states and (is_summed or not nest.target.type.is_float):
+        if nest.written in states and (_never_forgets(nest) or not nest.target.type.is_float):
             return False
     is_driven = any(holds_turn(loop.turn, read) for nest in nests for read in reads_of(nest))
     is_sliced = (written_track(loop, name) for name in written - read_in(nests))
@@ -77,18 +76,19 @@ def _states(loop: Loop) -> list[str]:
     return sorted(loop.carried & written_in([loop]) & read_in([loop]))
 
 
-def _kept_whole(value: Expr) -> Iterator[Expr]:
-    """The values that it is a sum or an extreme of. A state that is among them never forgets."""
+def _never_forgets(nest: Nest) -> bool:
+    """Whether a state is plainly a running total or extreme: its old value is one term, and no other holds it."""
+    own = [term for term in _terms(nest.result_with(nest.value)) if any(r.tensor == nest.written for r in reads(term))]
+    return len(own) == 1 and isinstance(own[0], Read | Padded) and own[0].subscripts == nest.target.subscripts
+
+
+def _terms(value: Expr) -> Iterator[Expr]:
     match value:
-        case Binary("+" | "-") | Call("logaddexp") | Cast():
+        case Binary("+" | "-") | Call("logaddexp" | "min" | "max") | Cast():
             for operand in value.operands:
-                yield from _kept_whole(operand)
+                yield from _terms(operand)
         case Select(condition, then, otherwise) if is_index_arithmetic(condition):
-            yield from (*_kept_whole(then), *_kept_whole(otherwise))
-        case Call("min" | "max", operands):
-            yield from (operand for operand in operands if isinstance(operand, Read))
-        case Padded(tensor, subscripts, element):
-            yield Read(tensor, subscripts, element)
+            yield from (*_terms(then), *_terms(otherwise))
         case _:
             yield value
 

@@ -23,10 +23,8 @@ from tcdsl.arith.affine import (
     form_of,
     indices_of,
     is_linear,
-    scaled,
     simplify,
     slopes,
-    total,
     variable,
 )
 from tcdsl.arith.extents import (
@@ -49,6 +47,7 @@ from tcdsl.ir.nests.nest import Nest, assignment
 from tcdsl.ir.nests.program import LoopedProgram, new_temporary
 from tcdsl.ir.nests.values import converted
 from tcdsl.ir.tensor.nodes import Expr, Padded, Read, Var, reads
+from tcdsl.lower.loops.boxes import offset_of
 from tcdsl.lower.loops.invariants import unchanging_parts, with_parts
 from tcdsl.lower.loops.levels import Level, on_each_level
 from tcdsl.lower.loops.turns import holds_turn, in_turn, shape_of, turn_as_index
@@ -57,20 +56,14 @@ from tcdsl.support.thresholds import Thresholds
 
 _STEP = "@step"
 _MIN_POINTS = 4  # fewer channels are read and written one by one as quickly
+_LONG_RUN = 8
 _MAX_STRIP = 512
 
 
 def pitch_in_time(access: Read | Padded, turn: Turn, arrays: Mapping[str, Array]) -> int:
-    """How far it typically moves in memory from turn to turn, or 0 in an array that has no layout yet."""
-    start = _offset(access, arrays).constant
+    """How far it typically moves in memory from turn to turn."""
+    start = offset_of(access, arrays).constant
     return abs(typical(with_turn(start, turn, size_of(turn) + 1) - start))
-
-
-def _offset(access: Read | Padded, arrays: Mapping[str, Array]) -> Form:
-    strides = arrays[access.tensor].strides or ()
-    return total(
-        scaled(form_of(subscript), stride) for subscript, stride in zip(access.subscripts, strides, strict=False)
-    )
 
 
 def stage_strips(program: LoopedProgram, thresholds: Thresholds) -> LoopedProgram:
@@ -165,11 +158,13 @@ class _Stager:
         return is_wanted
 
     def _runs_along_turns(self, access: Read | Padded, nest: Nest) -> bool:
-        steps = [abs(typical(slope)) for slope in slopes(_offset(access, self.arrays)).values()]
-        size = nest.points_of(access) * self.arrays[access.tensor].type.bytes * self.thresholds.loop_min_strip
-        is_apart = nest.points_of(access) >= _MIN_POINTS and min(steps, default=0) > MAX_SHUFFLED_STRIDE
-        is_near = 0 < pitch_in_time(access, self.loop.turn, self.arrays) <= MAX_SHUFFLED_STRIDE
-        return is_apart and is_near and size <= self.thresholds.loop_strip_bytes
+        """Whether it has no long run of memory in a turn, but has in a strip."""
+        steps = slopes(offset_of(access, self.arrays))
+        run = nest.count(index for index, step in steps.items() if abs(typical(step)) <= MAX_SHUFFLED_STRIDE)
+        points, pitch = nest.points_of(access), pitch_in_time(access, self.loop.turn, self.arrays)
+        size = points * self.arrays[access.tensor].type.bytes * self.thresholds.loop_min_strip
+        is_apart = points >= _MIN_POINTS and run < min(points, _LONG_RUN)
+        return is_apart and 0 < pitch <= max(run, MAX_SHUFFLED_STRIDE) and size <= self.thresholds.loop_strip_bytes
 
     def _is_staged_output(self, nest: Nest) -> bool:
         """The loop must store each of the strip's elements once, and do nothing else with the array."""

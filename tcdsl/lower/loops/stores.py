@@ -9,8 +9,9 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from tcdsl.arith import fold
-from tcdsl.arith.affine import coefficients, expr_of, form_of, simplify
+from tcdsl.arith.affine import at_least_zero, coefficients, expr_of, form_of, simplify
 from tcdsl.arith.extents import is_at_most
+from tcdsl.arith.logic import conjunction
 from tcdsl.ir.concrete.program import Abort, Array, Role, Steps, expand, leaves
 from tcdsl.ir.nests.nest import Nest
 from tcdsl.ir.nests.program import LoopedProgram
@@ -18,7 +19,9 @@ from tcdsl.ir.tensor.nodes import Const, Expr, Padded, Read, Var, rewrite
 from tcdsl.lower.loops import boxes
 from tcdsl.lower.loops.boxes import uses_of
 from tcdsl.lower.loops.levels import Level, on_each_level
-from tcdsl.lower.loops.uses import Step, loops_in, map_accesses, map_steps, nests_of, read_in, written_in
+from tcdsl.lower.loops.uses import Step, arrays_used, loops_in, map_accesses, map_steps, nests_of, read_in, written_in
+
+_MOST = 0.75  # of a grid
 
 
 def drop_overwritten(level: Level) -> None:
@@ -55,6 +58,8 @@ def _is_taken_over(level: Level, at: int, nest: Nest) -> bool:
         uses = [use for use in uses_of(nest.written, [step]) if not boxes.are_apart(use.box, box)]
         seen = {use.access for use in uses if not use.is_write}
         stored = boxes.stored_box(step) if isinstance(step, Nest) and step.written == nest.written else None
+        if stored is not None and not seen and _merge_with_border(level, at, position):
+            return True
         if stored is None or not boxes.contains(stored, box, shape):
             if uses:
                 return False
@@ -68,6 +73,25 @@ def _is_taken_over(level: Level, at: int, nest: Nest) -> bool:
             return True
         return False
     return False
+
+
+def _merge_with_border(level: Level, at: int, position: int) -> bool:
+    """A copy of a grid and a new value for its interior become one map, which chooses."""
+    copy, inner = level.steps[at], level.steps[position]
+    assert isinstance(copy, Nest) and isinstance(inner, Nest)
+    whole, part = boxes.stored_box(copy), boxes.box_of(inner.target, inner)
+    if whole is None or inner.reduction or not _is_a_copy(copy) or not isinstance(copy.value, Read):
+        return False
+    is_most = _MOST * boxes.typical_size(whole) <= boxes.typical_size(part) and whole != part
+    is_inside = all(is_at_most(a[0], b[0]) and is_at_most(b[1], a[1]) for a, b in zip(whole, part, strict=True))
+    is_alone = copy.written not in {*read_in([copy, inner]), *arrays_used(level.steps[at + 1 : position])}
+    if not (is_most and is_inside and is_alone and read_in([copy]).isdisjoint(written_in(level.steps[at:position]))):
+        return False
+    places = zip(map(form_of, copy.target.subscripts), part, strict=True)
+    inside = conjunction(at_least_zero(form) for place, (low, high) in places for form in (place - low, -place + high))
+    new = fold.select(simplify(inside, copy.ranges), _stored_at(inner, copy.target, copy), copy.value)
+    level.steps[position] = replace(copy, value=new)
+    return True
 
 
 def _with_old_value(update: Nest, first: Nest) -> Nest:

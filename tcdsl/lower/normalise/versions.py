@@ -17,8 +17,8 @@ from tcdsl.arith.extents import is_at_most
 from tcdsl.ir.concrete.program import Abort, Array, Concrete, Repeat, Role, Steps
 from tcdsl.ir.nests.nest import Nest, assignment, whole_array
 from tcdsl.ir.nests.program import LoopedProgram, new_temporary
-from tcdsl.ir.nests.values import combined, converted
-from tcdsl.ir.tensor.nodes import Const, Expr, Padded, Read, Reduction, Statement, reads
+from tcdsl.ir.nests.values import Total, combined, converted
+from tcdsl.ir.tensor.nodes import Const, Expr, Padded, Read, Reduction, Statement, Var, reads
 from tcdsl.ir.types import Type
 from tcdsl.lower.common.dataflow import rename_reads, renamed
 from tcdsl.lower.common.parts import Part, replace_outermost
@@ -44,6 +44,7 @@ class _Versions:
         self.arrays = {name: program.arrays[name] for name in program.arguments}
         self.current = {name: name for name, array in self.arrays.items() if array.role is Role.UPDATED}
         self.steps: list[Nest | Abort | Repeat[Nest]] = []
+        self.depth = 0  # of the loops around the present statement
 
     def write_all(self, steps: Steps[Statement]) -> None:
         for step in steps:
@@ -60,7 +61,9 @@ class _Versions:
             if tensor.size:  # a scan's results, which need no values to start from
                 self.current[tensor.name] = self.new_array(tensor, tensor.type).name
         homes = {name: self.current[name] for name in sorted(loop.carried) if name in self.current}
+        self.depth += 1
         self.write_all(loop.body)
+        self.depth -= 1
         for name, home in homes.items():
             if self.current[name] != home:
                 self.fill(self.arrays[home], self.arrays[self.current[name]])
@@ -97,6 +100,9 @@ class _Versions:
         # A scatter accumulates in memory, which must not round after each term.
         type = nest.value.type if nest and nest.ordered else tensor.type
         hazards = self.hazards(nest, before) if nest and isinstance(before, Array) else []
+        if nest and isinstance(before, Array) and self._should_reduce_first(nest, hazards):
+            nest = self.reduced_first(nest)
+            hazards = self.hazards(nest, before)
         if (
             isinstance(before, Array)
             and type is tensor.type
@@ -115,6 +121,19 @@ class _Versions:
         rounded = self.new_array(tensor, tensor.type)
         self.fill(rounded, after)
         return rounded
+
+    def _should_reduce_first(self, nest: Nest, hazards: list[Part]) -> bool:
+        """Whether its totals are fewer than what it would have to copy, which a loop would do in each turn."""
+        is_dense = bool(nest.reduced) and not nest.ordered and not nest.ragged_left
+        return self.depth > 0 and is_dense and nest.count(nest.left) < sum(part.size for part in hazards)
+
+    def reduced_first(self, nest: Nest) -> Nest:
+        """Append a nest for the totals, and give the one that merges them into the target."""
+        array = new_temporary(self.arrays, nest.written, nest.value.type.stored, tuple(nest.left_extents.values()))
+        totals = Read(array.name, tuple(map(Var, nest.left)), array.type)
+        self.steps.append(replace(nest, target=totals, result=converted(nest.result, array.type)))
+        value = converted(totals, nest.value.type)
+        return Nest(nest.target, nest.left_extents, value, Total(value.type), nest.reduction)
 
     def hazards(self, nest: Nest, array: Array) -> list[Part]:
         """The reads whose values could change if the nest worked in place."""
