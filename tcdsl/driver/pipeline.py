@@ -43,6 +43,7 @@ from tcdsl.lower.layout.flatten import flatten
 from tcdsl.lower.loops.block_sizes import block_sizes
 from tcdsl.lower.loops.blocks import share_out_channels
 from tcdsl.lower.loops.borders import straighten_borders
+from tcdsl.lower.loops.chains import shorten_chains
 from tcdsl.lower.loops.copies import spare_copies
 from tcdsl.lower.loops.endless import cut_endless_loops
 from tcdsl.lower.loops.gpu_workers import GpuChooser
@@ -135,6 +136,7 @@ def _loops_for_cpu(nests: LoopedProgram, cpu: Cpu, recipe: Recipe) -> LoopedProg
     nests = run(shorten_histories, nests, thresholds)  # only the slices that are read again are kept
     nests = run(share_repeats, nests, thresholds)  # a costly value is computed once, for all nests and the next turn
     nests = run(spare_copies, nests, thresholds)  # a state is updated in place, or takes turns with another
+    nests = run(shorten_chains, nests)  # a state enters a minimum or maximum last
     nests = run(guess_states, nests, thresholds)  # with few channels, stretches of turns become the channels
     nests = run(share_out_channels, nests, choose)
     is_small = functools.partial(has_small_turns, work=thresholds.loop_pool_work)

@@ -19,7 +19,7 @@ from tcdsl.lower.loops import boxes
 from tcdsl.lower.loops.levels import Level, on_each_level
 from tcdsl.lower.loops.stores import drop_needless_stores
 from tcdsl.lower.loops.turns import direction, first_and_past
-from tcdsl.lower.loops.uses import Step, arrays_used, carrying, map_accesses, map_steps, reads_of, written_in
+from tcdsl.lower.loops.uses import Step, arrays_used, carrying, loops_in, map_accesses, map_steps, reads_of, written_in
 from tcdsl.support.thresholds import Thresholds
 
 _MIN_TURNS = 4  # filling and emptying a ring takes two copies of each state
@@ -79,6 +79,8 @@ def _may_overwrite(step: Step, name: str) -> bool:
 def _chain(level: Level, position: int, thresholds: Thresholds) -> list[str] | None:
     """A local array, the state that it is copied to, the one that that is copied to, and so on."""
     loop = level.loop_at(position)
+    if any(loops_in(loop.body)):  # which outweighs the copies, and is better off with arrays that it only reads
+        return None
     sources = {at: name for at, step in enumerate(loop.body) if (name := copied_from(step, level.arrays))}
     for last, name in sources.items():
         array = level.arrays[name]

@@ -56,6 +56,7 @@ from tcdsl.support.thresholds import Thresholds
 
 _STEP = "@step"
 _MIN_POINTS = 4  # fewer channels are read and written one by one as quickly
+_MIN_COST = 4  # of a value that lanes along the turns make cheaper, its store and its load included
 _LONG_RUN = 8
 _MAX_STRIP = 512
 
@@ -150,7 +151,7 @@ class _Stager:
         def is_wanted(part: Expr) -> bool:
             if isinstance(part, Read | Padded) and self._runs_along_turns(part, nest):
                 return True
-            is_costly = value_cost(part) >= self.thresholds.precompute_min_cost
+            is_costly = value_cost(part) >= _MIN_COST
             return (
                 is_costly and nest.points_of(part) < self.thresholds.loop_min_slice and holds_turn(self.loop.turn, part)
             )

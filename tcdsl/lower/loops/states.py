@@ -139,8 +139,11 @@ def _rewrite(level: Level, position: int, history: _History) -> int:
             map_steps(steps, lambda step: map_accesses(step, array.name, lambda access: in_state(access, step)))
         )
 
+    is_filled = array.name in level.shared or array.name in written_in(level.steps[:position])
     first = history.at(loop, first_and_past(loop)[0])
-    starts = [assignment(cells[lag], extents, _old_slice(first, lag, padding)) for lag in range(1, depth + 1)]
+    starts = [
+        assignment(cells[lag], extents, _old_slice(first, lag, padding, is_filled)) for lag in range(1, depth + 1)
+    ]
     body = [
         assignment(cells[0], extents, present),
         *carrying(redirected(list(loop.body), history, 0), states[0].name),
@@ -161,9 +164,9 @@ def _padding(history: _History, lagging: list[Use]) -> Const | None:
     return default if isinstance(default, Const) and default.type is history.array.type else None
 
 
-def _old_slice(first: _History, lag: int, padding: Const | None) -> Expr:
+def _old_slice(first: _History, lag: int, padding: Const | None, is_filled: bool) -> Expr:
     array, box = first.array, first.slice_at(lag)
     read = boxes.part_of(array, box)[0]
-    if boxes.are_apart(box, boxes.whole_box(array.shape)):
+    if not is_filled or boxes.are_apart(box, boxes.whole_box(array.shape)):
         return padding or fold.zero(array.type if array.type is Type.BOOL else array.type.arithmetic)
     return Padded(array.name, read.subscripts, array.type, padding, array.type) if padding else read
