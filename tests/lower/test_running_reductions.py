@@ -98,6 +98,14 @@ def test_linear_attention_keeps_no_history():
     assert kernel.workspace_bytes < 1 << 16
 
 
+@pytest.mark.parametrize("start", [2, 3, 5])
+def test_another_reduced_index_may_have_an_empty_range(start):
+    statement = f"Y(i, j) +=! X(k, m) * W(j, m) where k in 0:i + 1, m in {start}:M"
+    f = define(f"def f(int(N, M) X, int(N, M) W) -> (int(N, N) Y) {{ {statement} }}")
+    x, w = np.random.default_rng(0).integers(9, size=(2, 7, 3), dtype=np.int32)
+    np.testing.assert_array_equal(following(f, PLAIN)(x, w), x.cumsum(0)[:, start:] @ w[:, start:].T)
+
+
 @pytest.mark.parametrize(
     "statement",
     [

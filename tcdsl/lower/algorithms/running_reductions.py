@@ -46,7 +46,7 @@ def scan_running_reductions(program: Concrete, limits: ScanLimits) -> Concrete:
         target = arrays[statement.target]
         matches = match_running(statement, [as_expr(size) for size in target.shape], NO_FACTS)
         running = next((each for each in matches if _pays(each, limits.min_terms)), None)
-        if running is None or not target.size:
+        if running is None or not target.size or any(is_at_most(length(index), 0) for index in running.axes):
             yield statement
         elif target.name not in statement.tensors_read and (steps := _in_step(running, target, writer)):
             yield from steps
