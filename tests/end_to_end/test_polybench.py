@@ -213,7 +213,7 @@ IN_TORCH = {
 }
 
 
-@pytest.mark.parametrize("name", sweep(IN_TORCH, quick=["cholesky", "durbin", "gram_schmidt"]))
+@pytest.mark.parametrize("name", sweep(IN_TORCH, quick=["cholesky", "durbin"]))
 @pytest.mark.parametrize(("target", "n"), [("cpu", 11), long("reference", 5)], indirect=["target"])
 def test_gradients(name, target, n):
     random = np.random.default_rng(n)

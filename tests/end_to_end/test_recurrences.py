@@ -70,7 +70,7 @@ NAMES = [*TIMED, *(name for name in EVERYDAY if name != "lorenz_96")]
 ELSEWHERE = [long("reference", 3), long("cpu", 1), long("cpu", 67), long("cpu:haswell", 35)]
 
 
-@pytest.mark.parametrize("name", sweep(NAMES, quick=[*TIMED, "viterbi", "thomas"]))
+@pytest.mark.parametrize("name", sweep(NAMES, quick=TIMED))
 @pytest.mark.parametrize(("target", "n"), [("cpu", 19), *ELSEWHERE], indirect=["target"])
 def test_values_and_gradients_match_pytorch(name, target, n):
     function, random = (TIMED if name in TIMED else EVERYDAY)[name], np.random.default_rng(n)

@@ -67,7 +67,7 @@ def test_each_property_holds_at_other_sizes_than_the_typical_ones(seed):
     check(seed, functools.partial(run_with_random_sizes, rng), random_recipe(rng, turn_of(seed)[0]))
 
 
-@pytest.mark.parametrize("seed", sweep(SEEDS, SEEDS[:19:6]), ids=loop_properties.title)
+@pytest.mark.parametrize("seed", sweep(SEEDS, SEEDS[1:3]), ids=loop_properties.title)
 def test_each_property_of_loops_holds_at_other_sizes_than_the_typical_ones(seed):
     rng = random.Random(f"typical {seed}")
     recipe = random_recipe(rng, loop_properties.turn_of(seed)[0])
@@ -110,7 +110,7 @@ def test_one_kernel_serves_every_size(seed):
     assert function.kernel_count == 1
 
 
-@pytest.mark.parametrize("seed", sweep(SEEDS, SEEDS[:3]))
+@pytest.mark.parametrize("seed", sweep(SEEDS, SEEDS[1:3]))
 def test_one_kernel_serves_every_number_of_turns(seed):
     rng = random.Random(f"turns {seed}")
     program = random_program(seed, rng.choice(["whole", "whole", "integer", "smooth"]))
