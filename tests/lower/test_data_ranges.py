@@ -144,7 +144,7 @@ ROW = "e in Start(i):Start(i + 1)"
         f"Y(i) +=! V(e) * V(g) where {ROW}, g in Start(i):e",
         "Y(i) +=! V(e) where if Column(e) < i && Start(i) <= e < Start(i + 1)",
         long(f"Y(i) +=! V(e) where {ROW}, if Column(e) < i"),
-        long("Y(i) +=! V(j - k) ?? 1 where k in 0:Start(i + 1) - Start(i), j in 0:k"),
+        long("Y(i) +=! V(k - j) ?? 1 where k in 0:Start(i + 1) - Start(i), j in 0:k"),
         long("Y(i) +=! V(Start(i) + k) * X(k) where k in 0:Start(i + 1) - Start(i)"),
         f"for i in 0:N {{ S +=! V(e) * Y(Column(e)) / 9 where {ROW}  Y(i) = X(i) - S }}",
     ],

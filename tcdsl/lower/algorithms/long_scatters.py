@@ -106,7 +106,8 @@ def _most_points(nest: Nest, moving: frozenset[str], arrays: dict[str, Array], e
     place = expr_of(total(scaled(form_of(s), stride) for s, stride in zip(axes.values(), strides, strict=True)))
     # A prime, so that addresses with a common stride spread out too.
     points = min(most(volume(extents.values())), _ROOM_TO_GROW * nest.count(extents))
-    buckets = next(filter(_is_prime, itertools.count(points // each + 2)))
+    wanted = min(points // each, most(volume(shape[axis] for axis in axes)))  # more than one for each place is no use
+    buckets = next(filter(_is_prime, itertools.count(wanted + 2)))
     counts = new_temporary(arrays, nest.written, type, (buckets,))
     fullest = Read(new_temporary(arrays, nest.written, type, ()).name, (), type)
     place = Cast(fold.cast(place, Type.UINT32), Type.INDEX)  # whose remainder is quicker
