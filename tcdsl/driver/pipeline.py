@@ -30,6 +30,7 @@ from tcdsl.lower.algorithms.long_scatters import widen_scatters
 from tcdsl.lower.algorithms.running_reductions import scan_running_reductions
 from tcdsl.lower.algorithms.scans import ScanLimits
 from tcdsl.lower.algorithms.scatters import spread_scatters
+from tcdsl.lower.algorithms.shared_entries import share_entries
 from tcdsl.lower.algorithms.short_reductions import write_out_short_reductions
 from tcdsl.lower.bounds.proof import prove_bounds
 from tcdsl.lower.bounds.turn_formulas import store_turn_formulas
@@ -103,6 +104,7 @@ def nests_for_cpu(program: Concrete, cpu: Cpu, recipe: Recipe) -> GroupedProgram
     run, each, thresholds = recipe.run, recipe.run_stretchwise, recipe.thresholds
     nests = _fuse(_normalise(program, ScanLimits.of_cpu(thresholds), recipe), cpu.costs.store_cost, recipe)
     nests = each(remove_dead, each(estimates_for_cpu, nests))  # a sum whose factors were moved may have to run again
+    nests = run(stretchwise(share_entries, in_workers=False), nests, thresholds)  # inner sums of a ragged softmax
     nests = run(stretchwise(free_disjoint_rows, in_workers=False), nests, thresholds)  # ranges that do not overlap
     nests = each(widen_scatters, nests, thresholds, may_count=True)  # one element's long sum is carried in float64
     nests = each(remove_repeats, nests)  # several scatters may ask whether the same ranges overlap

@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import re
 import time
 
 import numpy as np
@@ -248,6 +249,22 @@ def test_disjoint_rows_are_shared_out():
     args = with_seeds(PROGRAM.matvec, arguments("matvec", 9000, 100_000, 1, rng), rng)
     text = tcdsl.compile(tcdsl.grad(PROGRAM.matvec, wrt="Value"), *args).emit("nests")
     assert "for i in 0:9000, e in 0:100000:" in text and "for i in 0:9000 in order" in text
+
+
+@pytest.mark.parametrize("kind", ["rising", "shuffled"])
+def test_a_softmax_gradient_shares_its_inner_sums(kind):
+    rng = np.random.default_rng(14)
+    start, *rest = with_seeds(PROGRAM.attention, arguments("attention", 40, 5000, 16, rng), rng)
+    args, backward = [rng.permutation(start) if kind == "shuffled" else start, *rest], tcdsl.grad(PROGRAM.attention)
+    kernel = tcdsl.compile(backward, *args)
+    assert re.search(r"sum for e in 0:5000 if .* of d_Value'\d+\(e\)\n", kernel.emit("nests"))
+    assert_close(kernel(*args), run_on(backward, *args), 1e-4)
+
+
+def test_a_wide_scatter_is_cut_for_two_threads():
+    specs = [tcdsl.Spec(shape, type) for shape, type in [(50_001, "int32"), (600_000, "int32"), (600_000, "float32")]]
+    kernel = tcdsl.compile(PROGRAM.transposed_matmul, *specs, tcdsl.Spec((50_000, 64), "float32"), target="cpu:haswell")
+    assert "tile d:32; 2 chunks" in kernel.explain()
 
 
 def test_checks_with_different_paths_share_their_guard():

@@ -32,8 +32,7 @@ def free_disjoint_rows(program: NestProgram, thresholds: Thresholds) -> NestProg
     arrays = dict(program.arrays)
 
     def expanded(nest: Nest) -> Iterator[Nest]:
-        row = lone_row(nest)
-        if row is None or nest.ordered != (row,) or nest.addend is None or not _pays(nest, row, thresholds):
+        if (row := row_to_free(nest, thresholds)) is None:
             yield nest
             return
         search, overlap = finding_overlap(nest, row, arrays)
@@ -44,8 +43,13 @@ def free_disjoint_rows(program: NestProgram, thresholds: Thresholds) -> NestProg
     return replace(program, steps=expand(program.steps, expanded), arrays=arrays)
 
 
-def _pays(nest: Nest, row: str, thresholds: Thresholds) -> bool:
-    return nest.volume >= thresholds.spread_min_points or most(nest.extents[row]) > thresholds.widen_min_points
+def row_to_free(nest: Nest, thresholds: Thresholds) -> str | None:
+    """The row of a scatter that would be none without overlaps, if that is worth finding out."""
+    row = lone_row(nest)
+    if row is None or nest.ordered != (row,) or nest.addend is None or reads(nest.switch):
+        return None
+    is_large = nest.volume >= thresholds.spread_min_points or most(nest.extents[row]) > thresholds.widen_min_points
+    return row if is_large and most(nest.extents[row]) > 1 else None
 
 
 def lone_row(nest: Nest) -> str | None:

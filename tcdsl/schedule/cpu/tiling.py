@@ -34,6 +34,7 @@ _MAX_ROW_CHOICES = 5
 _MAX_ROW_INDICES = 3
 _MAX_PACKED = 3
 _MAX_TAPS = 27
+_MIN_CUT_BYTES = 128  # on Zen 3, two passes with this much of each row take 1.3 times as long as one with all
 
 
 def best_tiles(
@@ -120,12 +121,21 @@ class _Choices(Model):
                 chosen |= {index: extents[index] for index in taps}
                 yield Tile(lane, width, {index: size for index, size in chosen.items() if size > 1}, packed, least)
 
+    def _needs_halves(self, lane: str) -> bool:
+        """Whether a large scatter over ranges from data can get threads only from a cut across its lanes."""
+        nest = self.nest
+        is_wide = nest.extents[lane] * self.element_bytes >= 2 * _MIN_CUT_BYTES
+        is_large = nest.volume >= self.cpu.costs.large_nest_cycles
+        return bool(nest.ragged) and nest.free == (lane,) and lane in nest.left and is_wide and is_large
+
     def _shapes(self, lane: str | None, units: Mapping[str, int]) -> dict[str, Table]:
         """The sizes of rows and lanes, for each way to combine them that the accumulators allow."""
         shapes: dict[str, Table] = {}
         accumulators, unrolled = np.ones(1), np.zeros(1)
         for index in [*self._row_choices(lane), *([lane] if lane else [])]:
             most = min(self.max_accumulators, 16 if index == lane else 32)
+            if index == lane and self._needs_halves(lane):
+                most = min(most, ceil_div(units[index], 2))
             sizes = np.array(_balanced_sizes(units[index], most), float)
             if index in self.nest.most:  # no size divides it
                 sizes = np.arange(1.0, 1 + min(most, units[index]))
