@@ -23,3 +23,9 @@ def even_piece(length: int, most: int) -> int:
 
 def power_of_two_above(count: int) -> int:
     return 1 << (count - 1).bit_length()
+
+
+def divisor_near(extent: int, least: int, wanted: int) -> int:
+    """A block size that leaves no rest if there is one nearby, as a rest needs code of its own."""
+    sizes = [*range(wanted, max(least * 2 // 3, wanted // 2), -1), *range(wanted + 1, 3 * wanted // 2 + 1)]
+    return next((size for size in sizes if extent % size == 0), wanted)

@@ -14,7 +14,6 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from tcdsl.arith.integer_sets import Answer, first_point
 from tcdsl.arith.logic import TRUE, any_of, conjunction, within
 from tcdsl.arith.overflow import may_wrap
 from tcdsl.ir.tensor.bodies import assigned_part
@@ -143,5 +142,7 @@ def _domain(access: Access) -> Expr:
 
 @functools.lru_cache(maxsize=4096)
 def _may_hold(condition: Expr) -> bool:
+    from tcdsl.arith.integer_sets import Answer, first_point  # isl is slow to import, and only loops need it here
+
     box = dict.fromkeys(variables(condition), Type.INDEX.limits)
     return first_point(box, condition, lambda x: x.type is not Type.INDEX or may_wrap(x)) is not Answer.NOWHERE

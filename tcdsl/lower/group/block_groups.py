@@ -13,11 +13,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tcdsl.arith.extents import Extent, Size, typical, volume
-from tcdsl.arith.integers import ceil_div
+from tcdsl.arith.integers import ceil_div, divisor_near
 from tcdsl.ir.concrete.program import Abort, row_major
 from tcdsl.ir.nests.nest import Nest
 from tcdsl.ir.nests.program import GroupedProgram, NestProgram
-from tcdsl.lower.group.cuts import Cut, GroupSearch, blocks_in, divisor_near
+from tcdsl.lower.group.cuts import Cut, GroupSearch, blocks_in
 from tcdsl.lower.group.groups import form_groups
 from tcdsl.lower.group.rows import Rows
 from tcdsl.support.thresholds import Thresholds

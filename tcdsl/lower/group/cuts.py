@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from tcdsl.arith.affine import indices_of
 from tcdsl.arith.extents import Extent, Size, maximum, minimum, pieces, typical, typical_count
 from tcdsl.arith.extents import most as limit_of
-from tcdsl.arith.integers import ceil_div
+from tcdsl.arith.integers import ceil_div, divisor_near
 from tcdsl.ir.concrete.program import Abort, Array, Role
 from tcdsl.ir.nests.nest import Nest
 from tcdsl.ir.tensor.nodes import Padded, Read, reads
@@ -252,9 +252,3 @@ def _grown_bytes(array: Array, growth: int) -> int:
     """With each run-time extent at so many times its typical value."""
     extents = (min(limit_of(extent), growth * typical_count(extent)) for extent in array.shape)
     return math.prod(extents) * array.type.bytes
-
-
-def divisor_near(extent: int, least: int, wanted: int) -> int:
-    """A block size that leaves no rest if there is one nearby, as a rest needs code of its own."""
-    sizes = [*range(wanted, max(least * 2 // 3, wanted // 2), -1), *range(wanted + 1, 3 * wanted // 2 + 1)]
-    return next((size for size in sizes if extent % size == 0), wanted)

@@ -12,11 +12,10 @@ from dataclasses import dataclass
 
 from tcdsl.arith.affine import indices_of
 from tcdsl.arith.extents import Size
-from tcdsl.arith.integers import ceil_div
+from tcdsl.arith.integers import ceil_div, divisor_near
 from tcdsl.ir.concrete.program import Array, Role, typical_runs
 from tcdsl.ir.nests.nest import Nest
 from tcdsl.ir.nests.program import LoopedProgram
-from tcdsl.lower.group.cuts import divisor_near
 from tcdsl.lower.loops.channels import Channel
 from tcdsl.lower.loops.endless import is_endless
 from tcdsl.lower.loops.turns import written_track
