@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass
 from typing import TypeAlias, TypeVar
 
@@ -288,7 +288,8 @@ def maximum(*values: Extent) -> Extent:
     return _extreme("max", values)
 
 
-def _extreme(function: str, values: Sequence[Extent]) -> Extent:
+@functools.lru_cache(maxsize=8192)
+def _extreme(function: str, values: tuple[Extent, ...]) -> Extent:
     """A number goes only if `limits` can do without it, so that `most(minimum(x, 8))` is never above 8."""
     sign = 1 if function == "min" else -1
     numbers = [value for value in values if isinstance(value, int)]

@@ -58,7 +58,7 @@ def test_second_derivatives_keep_their_values(name):
 def test_one_kernel_serves_calls_on_both_sides_of_the_limit(name):
     rng, f = np.random.default_rng(2), loop_def(name)
     recipe = Recipe(replace(ALWAYS.thresholds, checkpoint_min_bytes=400))
-    turns = tcdsl.Dynamic(5)
+    turns = tcdsl.Dynamic(20)
     shapes = [np.shape(x) for x in with_seeds(f, loop_arguments(rng, turns=7), rng)]
     specs = [
         tcdsl.Spec([turns if n in (7, 14) else n for n in shape], "int32" if at == 2 else "float64")

@@ -15,6 +15,7 @@ from tcdsl.arith.size_formulas import is_true
 from tcdsl.ir.concrete.program import Array
 from tcdsl.lower.checkpoints.histories import History
 from tcdsl.lower.checkpoints.replays import Stages
+from tcdsl.lower.checkpoints.steps import read_in
 from tcdsl.support.thresholds import Thresholds
 
 _TANGENT_AT = 10  # times the least count with checkpoints. Up to 100 times, that takes a sixth more memory at most
@@ -38,8 +39,10 @@ def segment_length(stages: Stages, kept: Extent, inputs: Extent, thresholds: Thr
     state = bytes_of(walks.arrays[name] for replay in stages.replays.values() for name in replay.states)
     for history in histories:
         each, state = each + _slice_bytes(history), state + _slice_bytes(history) * history.depth
-    for at in _calls([count, each, state, kept, limit]):
-        if at(kept) <= at(limit) or min(at(count), at(each)) < 1:
+    # Formulas slow compiling about threefold. So sizes that may never come count only for what a loop overwrites.
+    copies = [x for at in stages.replays for x in stages.own(at) if x.array.name not in read_in([walks.loops[at]])]
+    for number, at in enumerate(_calls([count, each, state, kept, limit])):
+        if at(bytes_of(x.array for x in copies) if number else kept) <= at(limit) or min(at(count), at(each)) < 1:
             continue
         best = max(1, math.isqrt(at(count) * max(at(state), 1) // at(each)))
         spare = (best - 1) * at(each) + at(pieces(count, best) * state)  # one turn's slices are kept in any case

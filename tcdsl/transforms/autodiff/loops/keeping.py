@@ -262,12 +262,14 @@ class Keeper:
             is_reversed, tensor = last.around[axis].is_reversed, self._draft.tensors[end.tensor]
             count = tensor.shape[axis]
             shape = (*tensor.shape[:axis], (polynomial(count) + 1).expr, *tensor.shape[axis + 1 :])
-            self._draft.tensors[end.tensor] = replace(tensor, shape=shape)
-            moved[start.tensor] = end.tensor, axis, int(is_reversed)
-            moved[end.tensor] = end.tensor, axis, int(not is_reversed)
+            shared = min(start.tensor, end.tensor)  # the shorter name
+            self._draft.tensors[shared] = replace(tensor, name=shared, shape=shape)
+            moved[start.tensor] = shared, axis, int(is_reversed)
+            moved[end.tensor] = shared, axis, int(not is_reversed)
             self._copies[place] = [copy for copy in self._copies[place] if copy.target != start.tensor]
             copies = self._copies[closing]
             at = next(n for n, copy in enumerate(copies) if copy.target == end.tensor)
+            copies[at] = replace(copies[at], target=shared)
             self._copies[path].append(_at_slot(copies[at], axis, count if is_reversed else ZERO))
             copies[at] = _at_slot(copies[at], axis, (polynomial(end.subscripts[axis]) + int(not is_reversed)).expr)
         return moved
