@@ -9,7 +9,7 @@ import tcdsl
 from tests.support.defs import as_tuple, define, run
 from tests.support.differences import check_gradient, check_tangent
 from tests.support.differentiable_loops import LOOPS, loop_arguments, loop_def
-from tests.support.sweeps import sweep
+from tests.support.sweeps import long, sweep
 
 
 def seeds_for(f, args, rng):
@@ -102,3 +102,17 @@ def test_a_linear_update_keeps_nothing():
     source = tcdsl.grad(f).source
     assert source.count("for t") == 1
     assert "+=" not in source  # the rotation is gathered
+
+
+@pytest.mark.parametrize("turns", [9, long(4), long(1)])
+def test_a_stencil_steps_from_slice_to_slice_of_its_history(turns):
+    rng = np.random.default_rng(6)
+    f = define("""def f(num(N) X, int n) -> (Z) {
+      Y(i) = X(i)
+      for t in 0:n { Y(i) = Y((i + 1) % N) * sin(Y(i - 1) ?? 1) }
+      Z(i) = Y(i) * Y(i)
+    }""")
+    x, seed = rng.uniform(1, 2, (2, 300))
+    kernel = tcdsl.compile(tcdsl.grad(f), x, turns, seed)
+    assert "Y_kept(t + 1" in kernel.emit("nests") or turns == 1
+    np.testing.assert_allclose(kernel(x, seed), run(tcdsl.grad(f), x, turns, seed)[0], rtol=1e-9, atol=1e-12)

@@ -2,6 +2,7 @@
 
 for t { N(i) = 2 * U(i)   U(i) = N(i) }          ->      for t { U(i) = 2 * U(i) }
 for t { N(i) = U(i - 1)   U(i) = N(i) }          ->      for t { R((t + 1) % 2, i) = R(t % 2, i - 1) }
+the same, with K(t, i) = U(i) first              ->      for t { K(t + 1, i) = K(t, i - 1) }
 """
 
 from __future__ import annotations
@@ -9,7 +10,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from tcdsl.arith.extents import Extent, as_expr, size_of
+from tcdsl.arith.extents import Extent, as_expr, is_at_most, size_of
 from tcdsl.ir.concrete.program import Abort, Array
 from tcdsl.ir.nests.nest import Nest, assignment, whole_array
 from tcdsl.ir.nests.program import LoopedProgram, new_temporary
@@ -100,15 +101,41 @@ def _chain(level: Level, position: int, thresholds: Thresholds) -> list[str] | N
     return None
 
 
+def _history_copy(level: Level, position: int, state: str) -> Nest | None:
+    """The nest that fills a temporary with the state of each turn, if nothing would notice one more slice there."""
+    loop = level.loop_at(position)
+    for step in loop.body:
+        if not isinstance(step, Nest) or step.reduction or step.written in level.shared:
+            continue
+        array, source = level.arrays[step.written], step.result_with(step.value)
+        if not isinstance(source, Read) or source.tensor != state or array.shape[1:] != level.arrays[state].shape:
+            continue
+        slices = boxes.with_side(boxes.whole_box(array.shape), 0, (size_of(loop.turn),) * 2)
+        is_copy = step.target.subscripts[1:] == source.subscripts and boxes.stored_box(step) == slices
+        is_filled = first_and_past(loop) == (0, array.shape[0])
+        others = [*level.steps[:position], *(other for other in loop.body if other is not step)]
+        later = [
+            use for use in boxes.uses_of(array.name, level.steps[position + 1 :]) if isinstance(use.access, Padded)
+        ]
+        is_inside = all(is_at_most(use.box[0][1] + 1, array.shape[0]) for use in later)
+        if is_copy and is_filled and is_inside and array.name not in arrays_used(others):
+            return step
+    return None
+
+
 def _rotate(level: Level, position: int, chain: Sequence[str]) -> int:
     """Gives the loop's new position."""
     loop, like = level.loop_at(position), level.arrays[chain[0]]
-    ring = new_temporary(level.arrays, chain[1], like.type, (len(chain), *like.shape))
     first, past = first_and_past(loop)
+    if copy := _history_copy(level, position, chain[1]) if len(chain) == 2 else None:
+        ring = level.arrays[copy.written] = replace(level.arrays[copy.written], shape=(past + 1, *like.shape))
+        loop = replace(loop, body=tuple(step for step in loop.body if step is not copy))
+    else:
+        ring = new_temporary(level.arrays, chain[1], like.type, (len(chain), *like.shape))
 
     def in_ring(access: Read | Padded, turn: Extent) -> Expr:
-        slot = as_expr((turn * direction(loop) - chain.index(access.tensor)) % len(chain))
-        whole = access.with_operands((slot, *access.operands))
+        place = turn * direction(loop) - chain.index(access.tensor)
+        whole = access.with_operands((as_expr(place + 1 if copy else place % len(chain)), *access.operands))
         assert isinstance(whole, Read | Padded)
         return type(whole)(ring.name, *whole.fields[1:])
 
