@@ -23,7 +23,7 @@ class Thresholds:
     running_block_terms: int = 80  # 48 to 256 are as fast; the rows of a power of two would share sets of the cache
     running_block_multiple: int = 16  # `loop_min_lanes`: a last set with fewer blocks would be transposed by elements
     running_min_blocked_terms: int = 4096  # from here blocks gain a quarter or more
-    running_channels: int = 64  # fewer give under four chunks, and blocks of them are no slower on one thread
+    running_channels: int = 16  # two chunks; at 50 channels, blocks took 3 to 5 times as long
     running_adjacent_channels: int = 2  # blocks of 2 or 3 interleaved channels took 1.2 and 2 times as long
 
     checkpoint_min_bytes: int = 256 << 20  # of all histories

@@ -9,7 +9,7 @@ The steps around the loop that have the same channels come along, and their temp
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -63,7 +63,7 @@ def _best_region(
     loop, arrays = level.loop_at(position), level.arrays
     histories = written_in([loop]) - level.shared
     later = [at for at, step in enumerate(level.steps) if at > position and isinstance(step, Repeat)]
-    partners = [at for at in later if histories & read_in([level.steps[at]])]
+    partners = [at for at in later if _mostly_reads(level.steps[at], histories, arrays)]
     both, shared = [loop, *(level.steps[at] for at in partners)], level.used_besides([position, *partners])
     own = channels_of(loop, arrays, level.used_besides([position]))
     joint = {at: found for at, channel in enumerate(own) if (found := followed(channel, both, arrays, shared))}
@@ -85,6 +85,12 @@ def _best_region(
             if {*partners} <= {*regions[-1].members}:
                 return regions[-1]
     return regions[-1] if regions else None
+
+
+def _mostly_reads(step: Step, names: Set[str], arrays: Mapping[str, Array]) -> bool:
+    """Whether one of these arrays is among the largest that a step reads."""
+    sizes = {name: arrays[name].typical_size for name in read_in([step])}
+    return any(2 * size >= max(sizes.values()) for name, size in sizes.items() if name in names)
 
 
 @dataclass(frozen=True)

@@ -22,7 +22,7 @@ from tcdsl.ir.types import Type
 from tcdsl.lower.loops import boxes
 from tcdsl.lower.loops.boxes import Box, Use, uses_of
 from tcdsl.lower.loops.levels import Level
-from tcdsl.lower.loops.turns import Track, first_and_past, written_track
+from tcdsl.lower.loops.turns import Track, first_and_past, track_of
 from tcdsl.lower.loops.uses import Loop, Step, carrying, loops_in, map_accesses, map_steps, written_in
 from tcdsl.support.thresholds import Thresholds
 
@@ -33,7 +33,8 @@ MAX_LAG = 16  # each state is a nest of its own
 class _History:
     array: Array
     track: Track
-    box: Box  # of the slice that a turn writes
+    box: Box  # of a slice, as far as turns write it
+    settles: int  # the greatest lag that is written. A slice goes to the array at the end of that turn
 
     def slice_at(self, lag: int) -> Box:
         place = self.track.lead - lag * self.track.step
@@ -63,20 +64,19 @@ def keep_states(level: Level, position: int, thresholds: Thresholds) -> None:
 
 
 def _history(loop: Loop, array: Array) -> _History | None:
-    if not (track := written_track(loop, array.name)):
-        return None
     uses = list(uses_of(array.name, loop.body))
-    box = boxes.with_side(boxes.hull((use.box for use in uses if use.is_write), array.shape), track.axis, (0, 0))
-    if any(loop.turn in turns_in(end) for side in box for end in side) or any(
-        is_at_most(n, 0) for n in boxes.lengths(box)
-    ):
+    writes = [use for use in uses if use.is_write]
+    if not (track := track_of(loop, (use.access for use in writes))):
         return None
-    history = _History(array, track, box)
-    # The present slice reaches the array only at the turn's end.
+    box = boxes.with_side(boxes.hull((use.box for use in writes), array.shape), track.axis, (0, 0))
+    is_steady = all(loop.turn not in turns_in(end) for side in box for end in side)
+    if not is_steady or any(is_at_most(length, 0) for length in boxes.lengths(box)):
+        return None
+    history = _History(array, track, box, max(track.lag(use.access) or 0 for use in writes))
     others = [use for use in uses if history.lag(use.access, use.step) is None]
-    return (
-        history if all(not use.is_write and boxes.are_apart(use.box, history.slice_at(0)) for use in others) else None
-    )
+    unsettled = [history.slice_at(lag) for lag in range(min(history.settles, MAX_LAG) + 1)]
+    are_safe = all(not use.is_write and boxes.are_apart(use.box, box) for use in others for box in unsettled)
+    return history if are_safe else None
 
 
 def _fits_registers(level: Level, position: int, history: _History, thresholds: Thresholds) -> bool:
@@ -94,7 +94,8 @@ def _is_a_ring(level: Level, position: int, history: _History) -> bool:
     stored = [
         box for step in loop.body if isinstance(step, Nest) and step.written == name and (box := boxes.stored_box(step))
     ]
-    if name in level.shared or not any(boxes.contains(box, history.slice_at(0), history.array.shape) for box in stored):
+    is_stored = any(boxes.contains(box, history.slice_at(0), history.array.shape) for box in stored)
+    if name in level.shared or history.settles or not is_stored:
         return False
     start, stop = history.track.passed(loop)
     written, last = boxes.with_side(history.box, history.track.axis, (start, stop - 1)), _at_the_end(history, loop)
@@ -125,6 +126,9 @@ def _rewrite(level: Level, position: int, history: _History) -> int:
     cells = [boxes.part_of(state, boxes.whole_box(state.shape))[0] for state in states]
     present, extents = boxes.part_of(array, history.slice_at(0))
 
+    def stored(seen_from: _History, lag: int) -> Nest:
+        return assignment(boxes.part_of(array, seen_from.slice_at(lag))[0], extents, cells[lag])
+
     def redirected(steps: list[Step], seen_from: _History, least_lag: int) -> list[Step]:
         def in_state(access: Read | Padded, step: Nest | Abort) -> Expr:
             if (lag := seen_from.lag(access, step)) is None or lag < least_lag:
@@ -144,21 +148,26 @@ def _rewrite(level: Level, position: int, history: _History) -> int:
     starts = [
         assignment(cells[lag], extents, _old_slice(first, lag, padding, is_filled)) for lag in range(1, depth + 1)
     ]
+    own = tuple(redirected(list(loop.body), history, 0))
+    for state in states:
+        own = carrying(own, state.name)
     body = [
         assignment(cells[0], extents, present),
-        *carrying(redirected(list(loop.body), history, 0), states[0].name),
-        assignment(present, extents, cells[0]),
+        *own,
+        stored(history, history.settles),
         *(assignment(cells[lag], extents, cells[lag - 1]) for lag in range(depth, 0, -1)),
     ]
     kept = replace(loop, body=tuple(body), carried=loop.carried | {state.name for state in states[1:]})
-    level.steps[position:end] = [*starts, kept, *redirected(later, last, 1)]
+    ends = [stored(last, lag) for lag in range(1, history.settles + 1)]
+    level.steps[position:end] = [*starts, kept, *ends, *redirected(later, last, 1)]
     return position + depth
 
 
 def _padding(history: _History, lagging: list[Use]) -> Const | None:
     """A value that states can hold for what lies before the array, so that no turn has to test for that."""
     defaults = {use.access.default for use in lagging if isinstance(use.access, Padded)}
-    if len(defaults) != 1 or history.doubts(as_expr(history.track.lead)):
+    ends = (history.slice_at(lag)[history.track.axis][0] for lag in (0, history.settles))
+    if len(defaults) != 1 or any(history.doubts(as_expr(end)) for end in ends):
         return None
     default = defaults.pop()
     return default if isinstance(default, Const) and default.type is history.array.type else None

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from tcdsl.arith.extents import new_turn, typical_count, widest
+from tcdsl.arith.extents import new_turn, typical_count, typical_volume, widest
 from tcdsl.ir.concrete.program import Array, Order, Repeat, Role, row_major
 from tcdsl.ir.nests.nest import Nest, assignment
 from tcdsl.ir.nests.program import LoopedProgram, fresh_name, new_temporary
@@ -96,7 +96,10 @@ def make_private(program: LoopedProgram, lanes: int) -> LoopedProgram:
 
 
 def _order(array: Array, steps: Sequence[Step], lanes: int) -> list[int]:
-    """The axes that loops move along come first. Of the others, the last must be long enough for lanes."""
+    """The axes that loops move along come first. Of the others, the last must be long enough for lanes.
+
+    A slice too small for lanes gains nothing, and keeps the order that its array's other readers expect.
+    """
     turns = [loop.turn for loop in loops_in(steps) if loop.order is not Order.ANY]
     moving = {
         axis
@@ -108,4 +111,6 @@ def _order(array: Array, steps: Sequence[Step], lanes: int) -> list[int]:
     if long := [axis for axis in order if axis not in moving and typical_count(array.shape[axis]) >= lanes]:
         order.remove(long[-1])
         order.append(long[-1])
-    return order
+    return (
+        order if typical_volume(array.shape[axis] for axis in order if axis not in moving) >= lanes else sorted(order)
+    )
