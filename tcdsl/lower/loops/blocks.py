@@ -9,7 +9,7 @@ The steps around the loop that have the same channels come along, and their temp
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence, Set
+from collections.abc import Callable, Iterable, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
@@ -33,6 +33,7 @@ from tcdsl.lower.loops.uses import (
 )
 
 _MAX_SHARES = 4  # partial results may be this many times the largest argument
+_MAX_GROWTH = 8  # a loop whose turns are wider than that has more channels, and wants blocks of its own
 
 # The size of the blocks along each of a loop's channels, or None to keep it whole.
 Chooser: TypeAlias = Callable[[Loop, Sequence[Channel], Mapping[str, Array]], Sequence[int | None]]
@@ -136,6 +137,8 @@ class _Region:
             return self
         if any(loop.order is Order.ANY for loop in loops_in([step])) or region.late() is None:
             return self
+        if isinstance(step, Repeat) and _widest([step]) > _MAX_GROWTH * _widest(loops_in(self.steps)):
+            return self
         arrays, shared = self.level.arrays, self.level.used_besides(region.members)
         channels = [found for cut in self.cuts if (found := followed(cut.channel, region.steps, arrays, shared))]
         if len(channels) < len(self.cuts) or not are_distinct(channels, nests_of(region.steps)):
@@ -159,6 +162,11 @@ class _Region:
         writer = BlockWriter(self.steps, self.cuts, level.arrays, level.used_besides(self.members), taken)
         level.steps[:end] = [*early, *writer.written(), *(level.steps[at] for at in late)]
         return len(early)
+
+
+def _widest(loops: Iterable[Step]) -> int:
+    """The most results of one nest in a turn."""
+    return max((nest.count(nest.left) for nest in nests_of(loops)), default=0)
 
 
 def _has_checks(steps: Sequence[Step]) -> bool:
