@@ -50,6 +50,7 @@ class LoopProgram(Program):
         self.mixed = [dim for dim in channels if dim not in self.independent]
         self.order = rng.sample(list(self.sizes), len(self.sizes))
         self.max_turns, self.turns = (25, FEW_TURNS) if is_short else (MAX_TURNS, TURNS)
+        self.nests = []  # the sizes that each nest of loops runs over
         self.sizes = self.other_sizes(rng, list(self.sizes))
         self.loops, self.visible = [], []
         self.body = self.whole_body(has_loops=is_short or self.chance(0.8))
@@ -61,7 +62,8 @@ class LoopProgram(Program):
             turns, channels = (
                 math.prod(max(sizes[dim], 1) for dim in dims) for dims in (self.times, self.independent + self.mixed)
             )
-            if turns <= self.max_turns and channels <= MAX_CHANNELS and turns * channels <= MAX_ELEMENTS:
+            deepest = max([turns, *(math.prod(sizes[dim] for dim in dims) for dims in self.nests)])
+            if deepest <= self.max_turns and channels <= MAX_CHANNELS and turns * channels <= MAX_ELEMENTS:
                 return sizes
 
     def arranged(self, dims):
@@ -165,6 +167,7 @@ class LoopProgram(Program):
         turns = math.prod(self.shape([loop.dim for loop in self.loops]))
         if axes := [n for n, size in enumerate(self.shape(source.dims)) if size * turns <= self.max_turns]:
             n = self.rng.choice(axes)
+            self.nests.append([*(loop.dim for loop in self.loops), source.dims[n]])
             before = Y.at([f"{i} - 1" if i == indices[n] else i for i in indices])
             body = f"for {indices[n]} in 0:{dims[n]} {{ {body} - ({before} ?? 0) }}"
         self.helpers += f"def make_{tensor.name}({X}) -> ({Y}) {{ {body} }}\n"
@@ -205,6 +208,7 @@ class LoopProgram(Program):
         targets = written = [*inherited, *(tensor for tensor, _ in made)]
         loop, known = self.new_loop(dim), len(self.visible)
         self.loops.append(loop)
+        self.nests.append([each.dim for each in self.loops])
         turns = math.prod(max(size, 1) for size in self.shape([each.dim for each in self.loops]))
         inner = [time for time in self.times if all(time != each.dim for each in self.loops)] * 4
         inner = [dim for dim in inner + self.times + self.mixed if self.sizes[dim] * turns <= self.max_turns]
