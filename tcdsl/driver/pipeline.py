@@ -50,6 +50,7 @@ from tcdsl.lower.loops.endless import cut_endless_loops
 from tcdsl.lower.loops.gpu_workers import GpuChooser
 from tcdsl.lower.loops.guessing import guess_states
 from tcdsl.lower.loops.histories import shorten_histories
+from tcdsl.lower.loops.interleaving import interleave_maps
 from tcdsl.lower.loops.invariants import hoist_invariants
 from tcdsl.lower.loops.repeats import share_repeats
 from tcdsl.lower.loops.staging import stage_strips
@@ -145,7 +146,8 @@ def _loops_for_cpu(nests: LoopedProgram, cpu: Cpu, recipe: Recipe) -> LoopedProg
     nests = run(run_small_turns_alone, nests, is_small)  # threads do not wait for one another in each
     nests = run(keep_states_near, nests, thresholds)  # a worker's states can stay in registers
     nests = run(make_private, nests, lanes)  # each worker has its own temporaries
-    return run(stage_strips, nests, thresholds)  # turns that run along memory are transposed in strips
+    nests = run(stage_strips, nests, thresholds)  # turns that run along memory are transposed in strips
+    return run(interleave_maps, nests, thresholds)  # a long row goes through a turn's maps piece by piece
 
 
 def _loops_for_gpu(nests: LoopedProgram, gpu: Gpu, recipe: Recipe) -> LoopedProgram:

@@ -64,12 +64,13 @@ class Thresholds:
     loop_min_slice: int = 8  # points, which fill a vector
     loop_state_bytes: int = 1024  # a larger state would not stay in registers
     loop_min_lanes: int = 16  # of a block of channels: two chains of AVX2 vectors
-    loop_stream_work: int = 4096  # of a block's turn, if each turn reads new rows: a run long enough to prefetch
+    loop_stream_work: int = 1 << 14  # of a block's turn, if each reads new rows; at 4,096 a filter took a fifth longer
     loop_min_rows: int = 16  # of a block, if its turns multiply them by a matrix
     loop_chunk_work: int = 1 << 18  # blocks with less go to a thread several at a time
     loop_pool_work: int = 1 << 18  # a turn with this much is worth sharing out, if the loop has no channels
     loop_strip_bytes: int = 8192  # of each staged operand, so that a few fit the first-level cache
     loop_guess_turns: int = 1 << 14  # which give each stretch 500 turns to forget a wrong guess
+    loop_piece_points: int = 64  # of a row, which go through all maps together
     loop_min_strip: int = 8  # turns, which fill a vector
 
     carry_max_blocks: int = 16  # more totals of blocks than this are added up in float64

@@ -66,6 +66,7 @@ def low_thresholds(rng):
         loop_pool_work=rng.choice([16, 1 << 18, 1 << 18]),
         loop_strip_bytes=rng.choice([128, 512]),
         loop_guess_turns=rng.choice([2, 1 << 14]),
+        loop_piece_points=rng.choice([1, 2, 64]),
         loop_min_strip=rng.choice([1, 2]),
         carry_max_blocks=2,
         padding_min_terms=1,
