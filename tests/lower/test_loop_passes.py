@@ -172,3 +172,45 @@ def test_no_address_waits_for_a_total():
     f = define("def f(float(N, K) X, float(K) V) -> (Y) { P(i) argmax=! X(i, k)   Y(i) = 2 * (V(P(i)) ?? 0) }")
     x, v = normal(5, 40), normal(40)
     np.testing.assert_array_equal(f(x, v), 2 * v[x.argmax(1)])
+
+
+def test_two_kinds_of_reduction_over_channels_keep_the_order_of_turns():
+    f = define("""def f(float(C, T) X) -> (float(T) E) {
+      float(C) H
+      E(t) = 1
+      for t in 0:T { H(c) = 0.5 * H(c) + X(c, t)   E(t / 2) max= H(c)   E(t / 2) min= H(c) + 5 }
+    }""")
+    x, expected = normal(64, 20), np.ones(20, np.float32)
+    for t, row in enumerate(filtered(x.T, np.float32(0.5))):
+        expected[t // 2] = min(max(expected[t // 2], row.max()), row.min() + 5)
+    assert_same_bits(f(x), expected)
+
+
+def test_padding_starts_at_the_end_of_a_state_that_shrinks():
+    f = define("""def f(float(T, C) X) -> (float(T, C) H) {
+      H(t, c) = X(t, c)
+      for i in 0:C { for t in 0:T { H(t, c) = (H(t - 1, c + 1) ?? 0) + 0.5 * H(t, c) where c in i:C } }
+    }""")
+    x = normal(6, 9)
+    padded = np.pad(x, ((1, 0), (0, 1)))
+    for i, t in np.ndindex(9, 6):
+        padded[t + 1, i:-1] = padded[t, i + 1 :] + np.float32(0.5) * padded[t + 1, i:-1]
+    assert_same_bits(f(x), padded[1:, :-1].copy())
+
+
+def test_a_flag_that_each_turn_picks_does_not_switch_the_whole_loop():
+    f = define("""def f(float(T, K) X, bool(K) Wanted) -> (float(2) Y) {
+      Y(i) = 0
+      for t in 0:T { Best argmax=! X(t, k)   Y(0) = Y(0) + X(t, 0) where if Wanted(Best) ?? false }
+    }""")
+    x = normal(30, 8)
+    for wanted in np.arange(8) < 4, np.arange(8) >= 4:
+        np.testing.assert_allclose(f(x, wanted), [x[wanted[x.argmax(1)], 0].sum(), 0], atol=1e-5)
+
+
+def test_a_store_stays_if_the_next_one_reads_it_in_a_guard():
+    f = define("""def f(int(T, C) L, int(E) X) -> (int(T, C) S) {
+      for t in 0:T { S(t, c) = L(t, c)   S(t, c) += X(e) where e in 0:E, if e < S(t, c) }
+    }""")
+    lengths, x = np.arange(20, dtype=np.int32).reshape(5, 4), np.arange(1, 21, dtype=np.int32)
+    np.testing.assert_array_equal(f(lengths, x), lengths + lengths * (lengths + 1) // 2)

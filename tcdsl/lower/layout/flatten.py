@@ -44,7 +44,9 @@ def flatten(program: GroupedProgram) -> FlatProgram:
     for nest in sorted(nests, key=lambda nest: isinstance(nest.value, Const)):
         if (target := arrays[nest.written]).strides is None:
             arrays[target.name] = replace(target, strides=_layout(target, nest, arrays))
-    steps = tuple(_flat_step(step, arrays) for step in program.steps)
+    # An array has room for its widest turn, but `??` has to see its ends in this one.
+    in_a_turn = {name: replace(array, shape=program.arrays[name].shape) for name, array in arrays.items()}
+    steps = tuple(_flat_step(step, in_a_turn) for step in program.steps)
     return FlatProgram(program.name, arrays, program.arguments, steps)
 
 
@@ -111,7 +113,8 @@ def _elements(expr: Expr, arrays: Mapping[str, Array], ranges: Ranges) -> Expr:
             return node
         array = arrays[node.tensor]
         forms = [form_of(subscript) for subscript in node.subscripts]
-        bounds = undecided((b for f, size in zip(forms, array.shape, strict=True) for b in (f, -f + size - 1)), ranges)
+        shape = array.shape if isinstance(node, Padded) else map(widest, array.shape)
+        bounds = undecided((b for f, size in zip(forms, shape, strict=True) for b in (f, -f + size - 1)), ranges)
         offset = expr_of(_offset(node, array))
         plain = Element(array.name, offset, bounds, None, array.type)
         return plain if isinstance(node, Read) else with_default(plain, node.default)

@@ -101,6 +101,7 @@ def followed(channel: Channel, steps: Sequence[Step], arrays: Mapping[str, Array
         elif index in nest.reduced:
             users = [other for other in nests if nest.written in arrays_used([other])]
             is_unused = all(other.written == nest.written and channel.is_summed_in([other]) for other in users)
+            is_unused &= all(other.reduction is nest.reduction for other in users)  # shares lose the order of turns
             is_unused &= all(
                 read.tensor != nest.written for read in reads(nest.value, nest.taken, *nest.target.subscripts)
             )

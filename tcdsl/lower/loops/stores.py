@@ -15,7 +15,7 @@ from tcdsl.arith.logic import conjunction
 from tcdsl.ir.concrete.program import Abort, Array, Role, Steps, expand, leaves
 from tcdsl.ir.nests.nest import Nest
 from tcdsl.ir.nests.program import LoopedProgram
-from tcdsl.ir.tensor.nodes import Const, Expr, Padded, Read, Var, rewrite
+from tcdsl.ir.tensor.nodes import Const, Expr, Padded, Read, Var, reads, rewrite
 from tcdsl.lower.loops import boxes
 from tcdsl.lower.loops.boxes import uses_of
 from tcdsl.lower.loops.levels import Level, on_each_level
@@ -68,6 +68,7 @@ def _is_taken_over(level: Level, at: int, nest: Nest) -> bool:
         if not seen:
             return True
         is_plain = nest.reduction is None and boxes.stored_box(nest) == stored and seen == {step.target}
+        is_plain &= step.target not in reads(*map(expr_of, step.data_guards))
         if is_plain and read_in([nest]).isdisjoint(written_in(level.steps[at : position + 1])):
             level.steps[position] = _with_old_value(step, nest)
             return True

@@ -137,15 +137,15 @@ def _space_for(array: Array, context: CpuContext) -> Space:
 
 
 def _switch_of(loop: FlatLoop) -> Expr:
-    """A flag that the loop does not write, and without which it changes nothing."""
+    """A flag that reads nothing that the loop writes, and without which it changes nothing."""
     switches = {nest.switch for nest in nests_in(loop) if nest.written in loop.carried}
     written, has_checks = (
         {nest.written for nest in nests_in(loop)},
         any(isinstance(s, Abort) for s in leaves(loop.body)),
     )
     match [*switches]:
-        case [Element(array) as flag] if not (has_checks or array in written or _turns_in(flag)):
-            return flag
+        case [Element() as flag] if not (has_checks or _turns_in(flag)):
+            return TRUE if any(isinstance(node, Element) and node.array in written for node in walk(flag)) else flag
     return TRUE
 
 
