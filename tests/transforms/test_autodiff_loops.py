@@ -116,3 +116,12 @@ def test_a_stencil_steps_from_slice_to_slice_of_its_history(turns):
     kernel = tcdsl.compile(tcdsl.grad(f), x, turns, seed)
     assert "Y_kept(t + 1" in kernel.emit("nests") or turns == 1
     np.testing.assert_allclose(kernel(x, seed), run(tcdsl.grad(f), x, turns, seed)[0], rtol=1e-9, atol=1e-12)
+
+
+@pytest.mark.parametrize(("size", "turn"), [("N", "cos"), ("N", "max"), ("max", "t"), ("cos", "max")])
+def test_names_in_the_head_of_a_loop_may_hide_builtins_that_a_derivative_calls(size, turn):
+    f = define(f"def f(double({size}) X) -> (Y) {{ Y = X(0)  for {turn} in 1:{size} {{ Y = sin(Y) * X({turn}) }} }}")
+    rng = np.random.default_rng(0)
+    args = [rng.uniform(1, 2, 4)]
+    check_gradient(f, args, rng)
+    check_tangent(f, args, rng)

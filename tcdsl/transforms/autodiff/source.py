@@ -16,11 +16,11 @@ from tcdsl.arith.logic import TRUE, all_of, split_guards
 from tcdsl.arith.sizes import all_tensors
 from tcdsl.check import check
 from tcdsl.ir.tensor import build
-from tcdsl.ir.tensor.bodies import map_body
+from tcdsl.ir.tensor.bodies import loops_in
 from tcdsl.ir.tensor.build import ZERO, literal
 from tcdsl.ir.tensor.nodes import Call, Def, Expr, Select, Var, substitute, variables, walk
 from tcdsl.ir.tensor.printer import print_def
-from tcdsl.ir.tensor.renaming import rename_statement, unused_name
+from tcdsl.ir.tensor.renaming import rename_body, unused_name
 from tcdsl.ir.types import Type
 from tcdsl.parser import parse
 from tcdsl.support.errors import Source
@@ -75,7 +75,9 @@ def _requiring(conditions: Sequence[Expr], definition: Def) -> Def:
 def _with_builtins_visible(definition: Def) -> Def:
     parameters, tensors = definition.parameters, definition.tensors
     dims = [size for tensor in all_tensors(definition) for size in tensor.shape]
-    roots = [*dims, *(root for statement in definition.statements for root in statement.expressions)]
+    turns = [loop.index for loop in loops_in(definition.body)]
+    heads = [part for turn in turns for part in (Var(turn.name), turn.start, turn.stop)]
+    roots = [*dims, *heads, *(root for statement in definition.statements for root in statement.expressions)]
     taken = {*(parameter.name for parameter in parameters), *tensors, *variables(*roots)}
     called = {node.function for node in walk(*roots) if isinstance(node, Call)}
     names = {name: unused_name(name, taken) for name in taken & called}
@@ -92,5 +94,5 @@ def _with_builtins_visible(definition: Def) -> Def:
         parameters=tuple(replace(p, name=names.get(p.name, p.name), shape=resized(p.shape)) for p in parameters),
         outputs=tuple(names.get(name, name) for name in definition.outputs),
         tensors={tensor.name: tensor for tensor in written},
-        body=map_body(definition.body, lambda s: rename_statement(s, values, names, names)),
+        body=rename_body(definition.body, values, names, lambda name: names.get(name, name)),
     )
