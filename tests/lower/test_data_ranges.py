@@ -332,3 +332,10 @@ def test_run_time_sizes(name):
         for sizes in (1, 0), (60, 500), (2, 300):
             args = extend(arguments(name, *sizes, 8, rng))
             assert_close(kernel(*args), run_on(each, *args), 1e-4)
+
+
+@pytest.mark.parametrize("offsets", [[0, 4], [-1, 2]])
+def test_an_error_names_the_tensor_of_offsets(offsets):
+    text = "def f(int(N + 1) Start, float(E) V) -> (float(N) Y) { Y(i) +=! V(e) where e in Start(i):Start(i + 1) }"
+    with pytest.raises(tcdsl.BoundsError, match="help: check the values of Start"):
+        tcdsl.define(text).f(offsets, [1, 2, 3])

@@ -16,7 +16,7 @@ from tcdsl.arith.extents import Extent
 from tcdsl.check.guarded_form import DERIVE_IT, backward_axes, guard_clause
 from tcdsl.check.protection import counted_uses
 from tcdsl.ir.tensor.excerpts import brief
-from tcdsl.ir.tensor.nodes import Binary, Read, Statement, reads, variables
+from tcdsl.ir.tensor.nodes import Binary, Expr, Read, Statement, reads, variables
 from tcdsl.ir.types import Type
 from tcdsl.support.errors import BoundsError, DivisionError, Error, Span
 
@@ -105,8 +105,8 @@ def bad_division(statement: Statement, division: Binary) -> Fault:
 
 def _remedies(statement: Statement, read: Read, axis: int) -> tuple[str, str]:
     subscript = read.subscripts[axis]
-    if sources := dict.fromkeys(inner.tensor for inner in reversed(reads(subscript))):
-        return (f"check the values of {' and '.join(list(sources)[:3])}",) * 2
+    if remedy := _check_the_data(statement, subscript):
+        return remedy, remedy
     indices = [index.name for index in statement.indices]
     moving = [name for name in variables(subscript) if name in indices]
     uses = counted_uses(statement.guards, [statement.value], [], indices)
@@ -119,6 +119,14 @@ def _remedies(statement: Statement, read: Read, axis: int) -> tuple[str, str]:
         if re.search(rf"\b{re.escape(name)}\s+in\b", text):
             return f"drop the range of {name} to have it inferred", f"narrow the range of {name}"
     return ("check the sizes, guard the read with a condition",) * 2
+
+
+def _check_the_data(statement: Statement, subscript: Expr) -> str | None:
+    """Names the tensors that the subscript reads, or else those that the ranges of its indices do."""
+    moving = [index for index in statement.indices if index.name in variables(subscript)]
+    found = reads(subscript) or reads(*(bound for index in moving for bound in (index.start, index.stop)))
+    sources = list(dict.fromkeys(read.tensor for read in reversed(found)))
+    return f"check the values of {' and '.join(sources[:3])}" if sources else None
 
 
 def _dimension(tensor: str, axis: int, rank: int) -> str:
