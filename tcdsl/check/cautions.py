@@ -6,10 +6,12 @@ for t in T:0 { ... }               ->   it has no turns; to count down, write re
 
 from __future__ import annotations
 
-from tcdsl.arith.polynomials import polynomial
+from tcdsl.arith.facts import Facts
+from tcdsl.arith.polynomials import Polynomial, polynomial
+from tcdsl.arith.symbolic_intervals import ends
 from tcdsl.check.scope import Scope
 from tcdsl.ir.tensor.excerpts import brief
-from tcdsl.ir.tensor.nodes import Index, Statement, Var, reads
+from tcdsl.ir.tensor.nodes import Index, Statement, Var, reads, variables
 from tcdsl.support.errors import Span
 
 
@@ -18,24 +20,36 @@ def warn_of_recurrence(scope: Scope, statement: Statement) -> None:
     own = [read for read in reads(statement.value) if read.tensor == statement.target]
     for axis, left in enumerate(statement.subscripts if own and not scope.loops else ()):
         written = polynomial(left)
-        shifts = {read: (polynomial(read.subscripts[axis]) - written).constant for read in own}
-        moved = {read: shift for read, shift in shifts.items() if shift}
-        if None in shifts.values() or len({shift > 0 for shift in moved.values()}) != 1:
+        moved = {read: shift for read in own if (shift := polynomial(read.subscripts[axis]) - written).terms}
+        sides = {read: _side(shift, statement, scope) for read, shift in moved.items()}
+        if set(sides.values()) not in ({1}, {-1}):
             continue
-        read, shift = min(moved.items(), key=lambda pair: abs(pair[1]))
+        read = min(moved, key=lambda read: abs(moved[read].constant or 0))
+        side = sides[read]
         for index in statement.indices:
             step = written.split(Var(index.name))[0].constant
-            length = (polynomial(index.stop) - polynomial(index.start)).constant
-            if step in (1, -1) and (length is None or length > abs(shift)):
+            length = polynomial(index.stop) - polynomial(index.start)
+            if step in (1, -1) and not scope.facts_over(statement.indices).nonnegative(moved[read] * side - length):
                 span, name = statement.spans.get(read, statement.span), statement.target
                 turns = f"{brief(index.start)}:{brief(index.stop)}"
-                head = f"for {index.name} in {turns if shift * step < 0 else f'reversed({turns})'}"
+                head = f"for {index.name} in {turns if side * step < 0 else f'reversed({turns})'}"
                 scope.warn(
                     f"{brief(read, span)} reads the old {name}, and not what this statement writes",
                     span,
                     f"a recurrence needs a loop: {head} {{ ... }}. If the old {name} is meant, write a new tensor",
                 )
                 return
+
+
+def _side(shift: Polynomial, statement: Statement, scope: Scope) -> int:
+    """The sign of a shift by numbers, reduced indices and static scalars, or 0 if unknown. Delays count as positive."""
+    reduced = {index.name for index in statement.indices}.difference(variables(*statement.subscripts))
+    if not {*reduced, *scope.statics}.issuperset(variables(shift.expr)):
+        return 0
+    facts = Facts(scope.input_sizes, {*scope.positive, *scope.statics})
+    if (span := ends(shift, statement.indices, facts)) is None:
+        return 0
+    return 1 if facts.nonnegative(span[0] - 1) else -1 if facts.nonnegative(-span[1] - 1) else 0
 
 
 def warn_of_countdown(scope: Scope, index: Index, span: Span) -> None:

@@ -201,6 +201,8 @@ def test_warnings(golden):
         "Y(t) += Y(t + T / 2) where t in 0:T / 2",
         "Y(t) += Y(t + 4) where t in 0:4",
         "Y(2*t) += Y(2*t + 1)",
+        "Y(t) +=! X(k) * Y(t + k - 1) where k in 0:3, t in 1:T - 1",
+        "Y(t) += A(k, t) * Y(k) where k in t + 1:T",
         "Z(3, j) += Z(2, j)",
         "W(t) = Y(t + 1)",
         "for s in 0:T { Y(t) += Y(t - 1) }",
@@ -210,6 +212,20 @@ def test_warnings(golden):
 )
 def test_usual_code_has_no_warning(text):
     assert warnings_of(text) == []
+
+
+@pytest.mark.parametrize(
+    ("update", "head"),
+    [
+        ("Y(t) += Y(t - delay) ?? 0", "for t in 0:T"),
+        ("Y(t) += X(k) * (Y(t - k) ?? 0) where k in 1:T", "for t in 0:T"),
+        ("Y(t) += X(k) * (Y(t + 1 + k*delay) ?? 0)", "for t in reversed(0:T)"),
+    ],
+)
+def test_a_shift_need_not_be_a_number(update, head):
+    with pytest.warns(tcdsl.SourceWarning, match="reads the old Y") as caught:
+        tcdsl.define(f"def f(float(T) X, int delay) -> (Y) {{ Y(t) = X(t)  {update} }}")
+    assert head in str(caught[0].message)
 
 
 def test_the_library_has_no_warning():
