@@ -52,6 +52,7 @@ from tcdsl.lower.loops.guessing import guess_states
 from tcdsl.lower.loops.histories import shorten_histories
 from tcdsl.lower.loops.interleaving import interleave_maps
 from tcdsl.lower.loops.invariants import hoist_invariants
+from tcdsl.lower.loops.lodging import lodge_histories
 from tcdsl.lower.loops.repeats import share_repeats
 from tcdsl.lower.loops.staging import stage_strips
 from tcdsl.lower.loops.stretches import grouping_stretchwise, stretchwise
@@ -139,6 +140,7 @@ def _loops_for_cpu(nests: LoopedProgram, cpu: Cpu, recipe: Recipe) -> LoopedProg
     nests = run(shorten_histories, nests, thresholds)  # only the slices that are read again are kept
     nests = run(share_repeats, nests, thresholds)  # a costly value is computed once, for all nests and the next turn
     nests = run(spare_copies, nests, thresholds)  # a state is updated in place, or takes turns with another
+    nests = run(lodge_histories, nests, thresholds)  # a history lives in the output that replaces it
     nests = run(shorten_chains, nests)  # a state enters a minimum or maximum last
     nests = run(guess_states, nests, thresholds)  # with few channels, stretches of turns become the channels
     nests = run(share_out_channels, nests, choose)

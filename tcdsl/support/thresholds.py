@@ -71,6 +71,7 @@ class Thresholds:
     loop_strip_bytes: int = 8192  # of each staged operand, so that a few fit the first-level cache
     loop_guess_turns: int = 1 << 14  # which give each stretch 500 turns to forget a wrong guess
     loop_piece_points: int = 64  # of a row, which go through all maps together
+    loop_lodge_bytes: int = 1 << 19  # a smaller history stays in the second-level cache
     loop_min_strip: int = 8  # turns, which fill a vector
 
     carry_max_blocks: int = 16  # more totals of blocks than this are added up in float64

@@ -40,6 +40,15 @@ def test_blocks_of_channels_are_transposed_in_strips(channels):
         assert "strips" in text and "left over" in text and "slow" not in text
 
 
+def test_a_gradient_keeps_its_history_in_its_output():
+    x, a, seed = normal(300, 1203), normal(1203) / 4, normal(300, 1203, seed=1)
+    kernel = tcdsl.compile(tcdsl.grad(define(TIME_FIRST)), x, a, seed)
+    assert kernel.workspace_bytes < x.nbytes / 10 and "pieces" in kernel.explain()
+    d_x, d_a = kernel(x, a, seed)
+    assert_same_bits(d_x, filtered(seed[::-1], a)[::-1].copy())
+    np.testing.assert_allclose(d_a, (d_x[1:] * filtered(x, a)[:-1].astype(float)).sum(0), rtol=1e-4, atol=1e-3)
+
+
 def test_a_run_time_number_of_channels_has_whole_blocks_and_a_rest():
     channels = tcdsl.Dynamic(2000)
     kernel = tcdsl.compile(

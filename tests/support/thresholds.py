@@ -67,6 +67,7 @@ def low_thresholds(rng):
         loop_strip_bytes=rng.choice([128, 512]),
         loop_guess_turns=rng.choice([2, 1 << 14]),
         loop_piece_points=rng.choice([1, 2, 64]),
+        loop_lodge_bytes=0,
         loop_min_strip=rng.choice([1, 2]),
         carry_max_blocks=2,
         padding_min_terms=1,
