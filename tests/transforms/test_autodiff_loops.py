@@ -125,3 +125,11 @@ def test_names_in_the_head_of_a_loop_may_hide_builtins_that_a_derivative_calls(s
     args = [rng.uniform(1, 2, 4)]
     check_gradient(f, args, rng)
     check_tangent(f, args, rng)
+
+
+def test_a_weight_s_gradient_stays_accurate_over_millions_of_turns():
+    f = tcdsl.define(
+        "def f(float(T) X, float a) -> (float(T) Y) { S = 0.0  for t in 0:T { S = a*S + X(t)  Y(t) = S } }"
+    ).f
+    x = np.full(4_000_000, 0.3, np.float32)
+    np.testing.assert_allclose(tcdsl.grad(f)(x, 0.5, x)[1], len(x) * 0.6 * 0.6, rtol=1e-5)

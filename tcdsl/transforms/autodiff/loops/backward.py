@@ -32,6 +32,7 @@ from tcdsl.ir.tensor.nodes import (
     statements_in,
     variables,
 )
+from tcdsl.ir.types import Type
 from tcdsl.transforms.accesses import Access, Path, Site, may_overlap
 from tcdsl.transforms.autodiff.accumulate import Contribution, accumulate
 from tcdsl.transforms.autodiff.activity import has_slope
@@ -368,7 +369,12 @@ class _LoopSweep(Sweep):
         is_map = self._site is not None and len(gathers.assigned(self._site)) == len(scatter.indices)
         is_summed = any(index.name not in variables(*scatter.subscripts) for index in scatter.indices)
         is_plain = not reads(*scatter.subscripts) and not divisions(*scatter.subscripts)
-        return is_box and is_map and is_summed and is_plain and turns[0] not in picking
+        is_worth_it = is_summed or (scatter.target in self._outputs and self._is_narrow(scatter, depth))
+        return is_box and is_map and is_worth_it and is_plain and turns[0] not in picking
+
+    def _is_narrow(self, scatter: Statement, depth: int) -> bool:
+        """Whether a turn has at most one row of points. Such loops run for millions of turns, too many for float32."""
+        return len(scatter.indices) + len(self._picking_turns(scatter, depth)) <= 1
 
     def _by_channel(self, contribution: Contribution, depth: int, site: Site) -> Contribution:
         """Each point gets a total of its own, and those are summed after the loop: no point then waits for another."""
@@ -377,7 +383,8 @@ class _LoopSweep(Sweep):
         if (key := (points.target, points.subscripts, points.indices, site.path[: depth + 1])) not in self._copies:
             with draft.within(draft.turns[:depth]):
                 target = draft.lookup(scatter.target)
-                parts = self._copies[key] = draft.per_point(f"d_{target.name}_parts", target.type.arithmetic, points)
+                type = Type.FLOAT64 if self._is_narrow(scatter, depth) else target.type.arithmetic
+                parts = self._copies[key] = draft.per_point(f"d_{target.name}_parts", type, points)
                 inside = tuple(inside_tests(scatter.subscripts, target.shape))
                 total = without_sure_guards(replace(points, guards=inside, value=parts), draft)
             self._totals[parts.tensor] = parts.tensor
