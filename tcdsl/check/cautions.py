@@ -11,13 +11,14 @@ from tcdsl.arith.polynomials import Polynomial, polynomial
 from tcdsl.arith.symbolic_intervals import ends
 from tcdsl.check.scope import Scope
 from tcdsl.ir.tensor.excerpts import brief
-from tcdsl.ir.tensor.nodes import Index, Statement, Var, reads, variables
+from tcdsl.ir.tensor.nodes import Const, Expr, Index, Statement, Var, reads, variables
 from tcdsl.support.errors import Span
 
 
 def warn_of_recurrence(scope: Scope, statement: Statement) -> None:
     """A stencil reads on both sides, and means the old values. A read on one side only expects new ones."""
     own = [read for read in reads(statement.value) if read.tensor == statement.target]
+    own = [read for read in own if not any(map(_are_other_places, read.subscripts, statement.subscripts))]
     for axis, left in enumerate(statement.subscripts if own and not scope.loops else ()):
         written = polynomial(left)
         moved = {read: shift for read in own if (shift := polynomial(read.subscripts[axis]) - written).terms}
@@ -50,6 +51,10 @@ def _side(shift: Polynomial, statement: Statement, scope: Scope) -> int:
     if (span := ends(shift, statement.indices, facts)) is None:
         return 0
     return 1 if facts.nonnegative(span[0] - 1) else -1 if facts.nonnegative(-span[1] - 1) else 0
+
+
+def _are_other_places(a: Expr, b: Expr) -> bool:
+    return isinstance(a, Const) and isinstance(b, Const) and a.value != b.value
 
 
 def warn_of_countdown(scope: Scope, index: Index, span: Span) -> None:

@@ -204,6 +204,7 @@ def test_warnings(golden):
         "Y(t) +=! X(k) * Y(t + k - 1) where k in 0:3, t in 1:T - 1",
         "Y(t) += A(k, t) * Y(k) where k in t + 1:T",
         "Z(3, j) += Z(2, j)",
+        "Z(3, j) += Z(2, j - 1)",
         "W(t) = Y(t + 1)",
         "for s in 0:T { Y(t) += Y(t - 1) }",
         "for s in -T:0 { Y(s + T) = 1 }",

@@ -366,6 +366,8 @@ def test_builtins_are_accurate_and_alike_at_any_width(type):
     for name, (arity, oracle) in ORACLES.items():
         expected = oracle(*(x.astype(np.float64) for x in inputs[:arity])).astype(dtype_of(type))
         tolerance = {"rtol": 8 * info.eps, "atol": 2 * info.smallest_subnormal}
+        if name == "logaddexp":  # near 0 it is a difference of two numbers below 1, in NumPy too
+            tolerance["atol"] = info.eps
         np.testing.assert_allclose(scalars[name], expected, err_msg=name, **tolerance)
         assert_same(vectors[name], scalars[name], name)
 

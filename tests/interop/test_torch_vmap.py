@@ -63,7 +63,7 @@ def test_one_kernel_gives_every_items_results(name, values, dims, monkeypatch):
 
 
 def test_errors_point_at_the_users_def():
-    with pytest.raises(tcdsl.BoundsError, match="<source>:9"):
+    with pytest.raises(tcdsl.BoundsError, match="<source>:10"):
         torch.vmap(PROGRAM.pick)(randn(3, 2), PLACES)
     with pytest.raises(tcdsl.ShapeError, match="<source>:2"):
         torch.vmap(PROGRAM.shared)(randn(3, 2), randn(3, 4))
