@@ -223,3 +223,13 @@ def test_a_store_stays_if_the_next_one_reads_it_in_a_guard():
     }""")
     lengths, x = np.arange(20, dtype=np.int32).reshape(5, 4), np.arange(1, 21, dtype=np.int32)
     np.testing.assert_array_equal(f(lengths, x), lengths + lengths * (lengths + 1) // 2)
+
+
+def test_a_read_that_is_always_outside_needs_no_state():
+    f = define("""def f(float(T, C) X) -> (Y) {
+      float(2, T, C) H
+      for t in 0:T { H(i, t, c) = (H(-1, t, c) ?? 1) + X(t, c) }
+      Y(i, t, c) = H(1 - i, t, c) where i in 0:2
+    }""")
+    x = normal(19, 5)
+    np.testing.assert_array_equal(f(x), [x + 1, x + 1])

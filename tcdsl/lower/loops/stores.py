@@ -5,7 +5,7 @@ S(c) = 0   S(c) = S(c) + X(t, c)      ->      S(c) = 0 + X(t, c)
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from tcdsl.arith import fold
@@ -137,7 +137,8 @@ def drop_needless_stores(program: LoopedProgram) -> LoopedProgram:
         drop_overwritten(level)
 
     program = on_each_level(program, change)
-    arrays, steps = dict(program.arrays), _live(program.steps, program.arguments)
+    arrays = dict(program.arrays)
+    steps = _live(map_steps(program.steps, lambda step: _without_reads_outside(step, arrays)), program.arguments)
     for name in sorted({name for loop in loops_in(steps) for name in loop.carried} & read_in(steps)):
         if arrays[name].role is Role.TEMPORARY and arrays[name].strides is None:
             arrays[name], steps = _trimmed(arrays[name], steps)
@@ -158,18 +159,22 @@ def _without_empty_loops(steps: Steps[Nest]) -> Steps[Nest]:
     return tuple(s if isinstance(s, Nest | Abort) else replace(s, body=_without_empty_loops(s.body)) for s in kept)
 
 
-def _unless_outside(access: Read | Padded, step: Nest | Abort, array: Array) -> Expr:
-    is_outside = boxes.are_apart(boxes.box_of(access, step), boxes.whole_box(array.shape))
-    if not is_outside or (isinstance(step, Nest) and access is step.target):
-        return access
-    return access.default if isinstance(access, Padded) else fold.zero(access.type)
+def _without_reads_outside(step: Nest | Abort, arrays: Mapping[str, Array]) -> Nest | Abort:
+    """Those of temporaries, which may have lost all their stores."""
+
+    def rule(node: Expr) -> Expr:
+        is_target = isinstance(step, Nest) and node is step.target
+        if is_target or not isinstance(node, Read | Padded) or arrays[node.tensor].role is not Role.TEMPORARY:
+            return node
+        if not boxes.are_apart(boxes.box_of(node, step), boxes.whole_box(arrays[node.tensor].shape)):
+            return node
+        return node.default if isinstance(node, Padded) else fold.zero(node.type)
+
+    return step.map(lambda expr: rewrite(expr, rule))
 
 
 def _trimmed(array: Array, steps: Steps[Nest]) -> tuple[Array, Steps[Nest]]:
     """Cut down to the box that is read, if whole nests store outside that."""
-    steps = map_steps(
-        steps, lambda step: map_accesses(step, array.name, lambda read: _unless_outside(read, step, array))
-    )
     uses = list(uses_of(array.name, steps))
     if all(use.is_write for use in uses):
         return array, steps
