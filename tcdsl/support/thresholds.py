@@ -65,7 +65,7 @@ class Thresholds:
     loop_state_bytes: int = 1024  # a larger state would not stay in registers
     loop_min_lanes: int = 16  # of a block of channels: two chains of AVX2 vectors
     loop_stream_work: int = 1 << 14  # of a block's turn, if each reads new rows; at 4,096 a filter took a fifth longer
-    loop_min_rows: int = 16  # of a block, if its turns multiply them by a matrix
+    loop_min_rows: int = 8  # of a block whose turns multiply them by a matrix; 4 to 16 were as fast for a GRU
     loop_chunk_work: int = 1 << 18  # blocks with less go to a thread several at a time
     loop_pool_work: int = 1 << 18  # a turn with this much is worth sharing out, if the loop has no channels
     loop_strip_bytes: int = 8192  # of each staged operand, so that a few fit the first-level cache

@@ -22,7 +22,7 @@ from tcdsl.support.thresholds import Thresholds
 _COSTLY = 16  # a value that costs this much has a long chain of dependent operations, which more lanes hide
 _MIN_ROWS = 4
 _ENOUGH_CHUNKS = 8
-_HUGE_TURN = 64  # times `loop_pool_work`: waiting for one another then costs threads nothing, and all of them get work
+_HUGE_TURN = 256  # times `loop_pool_work`. From about a millisecond, waiting for one another costs the threads nothing
 
 
 def block_sizes(
