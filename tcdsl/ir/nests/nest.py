@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from typing import Generic, Self, TypeVar
 
 from tcdsl.arith.affine import Form, at_least_zero, expr_of, form_of, indices_of, may_fail, simplify
-from tcdsl.arith.extents import Extent, Range, Size, typical_count
+from tcdsl.arith.extents import Extent, Range, Size, as_expr, typical_count
 from tcdsl.arith.fold import number, select
 from tcdsl.arith.logic import TRUE, conjunction, conjuncts
 from tcdsl.ir.concrete.program import Array
@@ -189,6 +189,16 @@ class Nest(BaseNest[Read]):
     def finished(self, total: Expr) -> Nest:
         """The map that stores `result_with(total)`."""
         return assignment(self.target, self.left_extents, self.result_with(total))
+
+    @property
+    def always_stores(self) -> bool:
+        """Whether each point of its left indices does."""
+        return self.reduction is not None or (not self.guards and self.condition is TRUE)
+
+    def at(self, index: str, value: Extent) -> Nest:
+        """The points at which an index has this value."""
+        others = {other: extent for other, extent in self.extents.items() if other != index}
+        return self.reindex(others, {index: as_expr(value)})
 
     def as_a_map(self) -> Nest:
         """The same, if it is a reduction of one term for each element."""

@@ -11,7 +11,6 @@ from typing import TypeAlias
 
 from tcdsl.arith.affine import Form, coefficients, expr_of, form_of, interval, is_linear, scaled, total, variable
 from tcdsl.arith.extents import Extent, Range, Turn, as_expr, is_at_most, maximum, minimum, over_turns, typical_volume
-from tcdsl.arith.logic import TRUE
 from tcdsl.ir.concrete.program import Abort, Array, Repeat
 from tcdsl.ir.nests.nest import Nest
 from tcdsl.ir.tensor.nodes import Padded, Read
@@ -61,8 +60,7 @@ def stored_box(nest: Nest) -> Box | None:
     forms = [form_of(subscript) for subscript in nest.target.subscripts]
     is_dense = all(is_linear(form) and [*map(abs, form.terms.values())] in ([], [1]) for form in forms)
     is_onto = sorted(index for form in forms for index in coefficients(form)) == sorted(nest.left)
-    is_sure = nest.reduction is not None or (not nest.guards and nest.condition is TRUE)
-    return box_of(nest.target, nest) if is_dense and is_onto and is_sure and not nest.ragged_left else None
+    return box_of(nest.target, nest) if is_dense and is_onto and nest.always_stores and not nest.ragged_left else None
 
 
 def are_apart(a: Box, b: Box) -> bool:

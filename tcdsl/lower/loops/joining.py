@@ -63,7 +63,6 @@ def join_readers(level: Level, position: int, thresholds: Thresholds) -> int:
 
 
 def _join_all(level: Level, position: int, name: str, thresholds: Thresholds) -> int | None:
-    """A reader's own result may be a history now, whose readers follow if they all can."""
     loop = level.loop_at(position)
     if not (track := written_track(loop, name)):
         return None
@@ -74,8 +73,7 @@ def _join_all(level: Level, position: int, name: str, thresholds: Thresholds) ->
         if any(last.lag(use.access) is None for use in uses_of(name, [step]) if not use.is_write)
     ]
     for reader in readers:
-        at = next(at for at, step in enumerate(level.steps) if step is reader)
-        if (moved := _join(level, position, at, thresholds)) is None:
+        if (moved := _join(level, position, _position(level, reader), thresholds)) is None:
             return None
         position = moved
     return position
@@ -188,16 +186,11 @@ def _divided(nest: Nest, index: str, track: Track, loop: Loop, arrays: Mapping[s
 
 
 def _sliced(nest: Nest, index: str, track: Track) -> Nest:
-    return _at(nest, index, track.lead)
-
-
-def _at(nest: Nest, index: str, value: Extent) -> Nest:
-    others = {other: extent for other, extent in nest.extents.items() if other != index}
-    return nest.reindex(others, {index: as_expr(value)}).as_a_map()
+    return nest.at(index, track.lead).as_a_map()
 
 
 def _part(nest: Nest, index: str, start: Extent, stop: Extent) -> Iterator[Nest]:
     if stop - start == 1:
-        yield _at(nest, index, start)
+        yield nest.at(index, start).as_a_map()
     elif not is_at_most(stop, start):
         yield nest.reindex({**nest.extents, index: stop - start}, {index: expr_of(variable(index) + start)})

@@ -40,7 +40,6 @@ from tcdsl.arith.extents import (
     typical,
     with_turn,
 )
-from tcdsl.arith.logic import TRUE
 from tcdsl.ir.concrete.program import Array, Repeat, Role, row_major
 from tcdsl.ir.nests.cost import MAX_SHUFFLED_STRIDE
 from tcdsl.ir.nests.nest import Nest, assignment
@@ -171,7 +170,7 @@ class _Stager:
         """The loop must store each of the strip's elements once, and do nothing else with the array."""
         others = [step for step in self.loop.body if step is not nest]
         is_alone = nest.written not in {*arrays_used(others), *read_in([nest])}
-        is_sure = not nest.ordered and (nest.reduction is not None or (not nest.guards and nest.condition is TRUE))
+        is_sure = not nest.ordered and nest.always_stores
         is_apart = any(self._moves_on(form_of(subscript)) for subscript in nest.target.subscripts)
         is_plain = all(is_linear(form_of(subscript)) for subscript in nest.target.subscripts)
         return is_alone and is_sure and is_apart and is_plain and self._runs_along_turns(nest.target, nest)

@@ -46,8 +46,7 @@ def _in_slices(level: Level, at: int) -> list[Step]:
             and count <= len(places)
             and places >= {*map(fold.number, range(count))}
         ):
-            others = {other: extent for other, extent in fill.extents.items() if other != index.name}
-            return [fill.reindex(others, {index.name: fold.number(place)}) for place in range(count)]
+            return [fill.at(index.name, place) for place in range(count)]
     return [fill]
 
 

@@ -13,7 +13,6 @@ from dataclasses import replace
 
 from tcdsl.arith.affine import coefficients, form_of
 from tcdsl.arith.extents import Extent, size_of, turns_in
-from tcdsl.arith.fold import number
 from tcdsl.ir.nests.nest import Nest
 from tcdsl.ir.nests.program import LoopedProgram
 from tcdsl.lower.algorithms.short_reductions import written_out
@@ -47,8 +46,7 @@ def _with_taps(step: Step, loop: Loop) -> list[Step]:
                 if step.reduced == (index,):
                     return [written_out(step, is_reversed=slope * direction(loop) < 0)]
                 if access is step.target and step.reduction is None and _overlaps(form.constant, loop):
-                    others = {other: extent for other, extent in step.extents.items() if other != index}
-                    return [step.reindex(others, {index: number(tap)}) for tap in range(count)]
+                    return [step.at(index, tap) for tap in range(count)]
     return [step]
 
 
