@@ -60,7 +60,8 @@ class Function:
     @property
     def kernel_count(self) -> int:
         """How many kernels this def has compiled, or loaded from the disk, in this process."""
-        return self._routine.origin.kernel_count
+        origin = self._routine.origin
+        return sum(each.kernel_count for each in (origin, *origin.twins.values()))
 
     # Not `__getattr__`, which would slow down every other attribute of a call.
     emit = _only_on_kernels("emit")
@@ -75,18 +76,20 @@ class Function:
         values = args if len(args) == self._count and not kwargs else self._parameters.bind(args, kwargs)
         key = dispatch.key_of(routine, values)
         if key is not None and (out is None or type(out) is _ndarray):
-            return dispatch.call(routine, values, out, key)
+            chosen = routine.as_chosen()  # no earlier, as `torch.compile` reads the way that tensors take
+            return dispatch.call(chosen, values, out, key if chosen is routine else dispatch.key_for(chosen, key))
         adapter = adapter_for(values, out)
         return self._call_converting(values, out) if adapter is None else adapter.call(routine, values, out)
 
     def _call_converting(self, values: Sequence[Any], out: Any) -> Any:
-        views, example = kinds.foreign_views(self._routine.definition.parameters, values)
+        routine = self._routine.as_chosen()
+        views, example = kinds.foreign_views(routine.definition.parameters, values)
         if out is None:
-            results = dispatch.call(self._routine, views, None)
+            results = dispatch.call(routine, views, None)
             return results if example is None else kinds.results_like(results, example)
         given = out if isinstance(out, tuple) else (out,)
         targets = tuple(map(kinds.gpu_view, given))
-        results = dispatch.call(self._routine, views, targets)
+        results = dispatch.call(routine, views, targets)
         # New outputs beside those given are of the same kind.
         example = next((item for item, target in zip(given, targets, strict=True) if item is not target), example)
         filled = [

@@ -109,8 +109,9 @@ def compile(
     `target` is "cpu" (this one), "cpu:<LLVM cpu name>", "cuda", "cuda:sm_90" or "reference". Left out, it is "cuda"
     for arrays on a GPU. Only running needs the device.
     """
-    routine, signature, _ = signature_for(function, args, kwargs, target, "compile", takes_slices=True)
+    routine_of(function, "compile")
     with using_options(function, options):
+        routine, signature, _ = signature_for(function, args, kwargs, target, "compile", takes_slices=True)
         return Kernel(routine.origin, signature)
 
 
@@ -131,7 +132,7 @@ def signature_for(
     takes_slices: bool = False,
 ) -> tuple[Routine, CallSignature, list[Argument]]:
     """For arguments as `compile` takes them. Also gives the arguments as a prepared call takes them."""
-    origin = routine_of(function, caller).origin
+    origin = routine_of(function, caller).as_chosen().origin
     if "out" in kwargs:
         raise ArgumentError(f"tcdsl.{caller} takes no out=", hint="pass out= when calling the kernel")
     routine, values = Routine(origin, check_target(target)), bind(function, args, kwargs)

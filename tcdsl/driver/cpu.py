@@ -197,7 +197,16 @@ class CpuCall(PreparedCall):
     def _code_key(self, has_reruns: bool) -> object:
         definition = to_plain(self.definition, with_spans=False)
         layout = self.signature.sizes, self.signature.strides
-        return "kernel", jit.version(), self.cpu, definition, layout, self.tuning, has_reruns
+        return (
+            "kernel",
+            jit.version(),
+            self.cpu,
+            definition,
+            layout,
+            self.origin.precision.value,
+            self.tuning,
+            has_reruns,
+        )
 
     @compiler_entry
     def _machine_code(self) -> MachineCode:

@@ -80,5 +80,6 @@ def from_source(
         for output, order in zip(parsed.generic.outputs, orders, strict=False)
         if order is not None
     }
-    origin = replace(parsed, orders=layouts, former=former, recipe=primal.origin.recipe)
+    recipe, precision = primal.origin.recipe, primal.origin.precision
+    origin = replace(parsed, orders=layouts, former=former, recipe=recipe, precision=precision)
     return Routine(origin, primal.target, is_dynamic=primal.is_dynamic)

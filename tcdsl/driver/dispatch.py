@@ -46,6 +46,11 @@ def key_of(routine: Routine, values: Sequence[Any]) -> Key | None:
     return tuple(key)
 
 
+def key_for(routine: Routine, key: Key) -> Key:
+    """The key of the same values in a call of this routine."""
+    return (routine.handle,) + key[1:]  # noqa: RUF005  # quicker than unpacking
+
+
 def call(routine: Routine, values: Sequence[Any], out: Any, key: Key | None = None) -> Any:
     if out is not None and key:
         return _call_with_out(routine, values, out, key)

@@ -1,7 +1,7 @@
 """The options of a call: its own, else those of the `with` blocks around it, else the environment's.
 
 with options(dynamic=False):
-    is_dynamic(), chosen()   ->  False, {"dynamic": False}
+    is_dynamic(), is_fast(), chosen()   ->  False, False, {"dynamic": False, "precision": "strict"}
 """
 
 from __future__ import annotations
@@ -14,16 +14,21 @@ from types import MappingProxyType
 from typing import Any, TypeAlias, TypeVar
 
 from tcdsl.support.errors import ArgumentError
+from tcdsl.support.precision import Precision
 from tcdsl.support.spelling import suggest
 from tcdsl.support.untraced import is_compiling
 
 Options: TypeAlias = Mapping[str, Any]
 T = TypeVar("T")
 
-_VALUES = {"dynamic": ("auto", False)}
+_VALUES = {"dynamic": ("auto", False), "precision": tuple([each.value for each in Precision])}
 DEFAULTS = {name: values[0] for name, values in _VALUES.items()}
 _DYNAMIC_BY_TEXT = {"": True, "auto": True, "1": True, "0": False}
 _was_dynamic = True
+# Every call looks at TCDSL_PRECISION. `os.environ` takes a microsecond for that, and the dict under it does not.
+_ENVIRONMENT: Mapping[Any, Any] = vars(os.environ)["_data"]
+_PRECISION_KEY = os.environ.encodekey("TCDSL_PRECISION")
+_FAST_BY_TEXT = {os.environ.encodevalue(text): text == "fast" for text in ("", "strict", "fast")}
 
 _CHOSEN: ContextVar[Options] = ContextVar("options", default=MappingProxyType({}))
 # `torch.compile` cannot follow a ContextVar, so the blocks that it reads stand here. When Python runs, it is empty.
@@ -34,6 +39,7 @@ def options(**values: Any) -> contextlib.AbstractContextManager[None]:
     """Options for the calls that this thread or task makes inside a `with` block.
 
     `dynamic` is "auto", so that a size which changes becomes a run-time one, or False, for a kernel for each shape.
+    `precision` is "strict", or "fast" to allow algorithms whose error is bounded only against the largest output.
     """
     return using(values)
 
@@ -83,8 +89,21 @@ def checked(values: object) -> Options:
 
 
 def chosen() -> Options:
-    """Every option's present value, for a backward pass to run `under` later."""
-    return {"dynamic": "auto" if is_dynamic() else False}
+    """Every option's present value."""
+    return {"dynamic": "auto" if is_dynamic() else False, "precision": "fast" if is_fast() else "strict"}
+
+
+def is_fast() -> bool:
+    chosen = _CHOSEN.get()
+    if "precision" in chosen:
+        return bool(chosen["precision"] == "fast")
+    if _PRECISION_KEY not in _ENVIRONMENT:
+        return False
+    answer = _FAST_BY_TEXT.get(_ENVIRONMENT.get(_PRECISION_KEY, b"").strip())
+    if answer is None:
+        message = f"TCDSL_PRECISION is {os.environ.get('TCDSL_PRECISION')!r}, but must be strict or fast"
+        raise ArgumentError(message, hint="unset it for strict, the default")
+    return answer
 
 
 def is_dynamic() -> bool:
@@ -106,5 +125,5 @@ def is_still_dynamic() -> bool:
 
 
 def still_chosen() -> Options:
-    """`chosen`, as quickly."""
+    """Likewise for the options that a routine leaves to each call. Its precision is its own."""
     return {"dynamic": "auto" if is_still_dynamic() else False}

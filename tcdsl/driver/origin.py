@@ -20,6 +20,7 @@ from tcdsl.runtime.arrays import dense_strides, dimension_order
 from tcdsl.runtime.disk_cache import remembered_data
 from tcdsl.runtime.forks import compiler_entry
 from tcdsl.support.errors import ArgumentError, Source
+from tcdsl.support.precision import Precision
 
 if TYPE_CHECKING:
     from tcdsl.driver.recipe import Recipe
@@ -31,7 +32,10 @@ Layout: TypeAlias = tuple[Sequence[int], Sequence[int]]
 
 @dataclass(eq=False, repr=False)
 class Origin:
-    """Compiled code is found by the identity of its Origin, so a copy that `replace` makes shares none."""
+    """Compiled code is found by the identity of its Origin, so a copy that `replace` makes shares none.
+
+    That is also what keeps the two precisions apart in every cache in memory: each has an Origin of its own.
+    """
 
     file: CheckedFile
     generic: Def
@@ -40,6 +44,7 @@ class Origin:
     former: FormerText | None = None
     # Tests lower in other ways than the default. Such code follows no tuning record, and stays out of the disk cache.
     recipe: Recipe | None = None
+    precision: Precision = Precision.STRICT
 
     def __post_init__(self) -> None:
         self.key = self.file.key, self.generic.name  # for the disk cache
@@ -47,13 +52,21 @@ class Origin:
         self.kernel_count = 0  # of those whose code has been compiled or loaded
         self.choosers: dict[tuple[str, Type], Any] = {}  # what `choice` has seen of its calls, by target and `num`
         self._bound: dict[Type, Def] = {}
+        self.twins: dict[Precision, Origin] = {}  # those that `at` has made
 
     def __reduce__(self) -> tuple[Any, ...]:
         orders = tuple(self.orders.items())
-        return _restore, (self.file.source, self.generic.name, orders, self.is_gradient, self.former)
+        fields = self.file.source, self.generic.name, orders, self.is_gradient, self.former
+        return _restore, fields if self.precision is Precision.STRICT else (*fields, self.precision.value)
 
     def __deepcopy__(self, memo: object) -> Origin:
         return self
+
+    def at(self, precision: Precision) -> Origin:
+        """The same def with this precision."""
+        if precision is self.precision:
+            return self
+        return self.twins.get(precision) or self.twins.setdefault(precision, replace(self, precision=precision))
 
     def bound(self, num: Type) -> Def:
         if num not in self._bound:
@@ -120,7 +133,12 @@ def reparse(source: Source, name: str | None, orders: Orders, is_gradient: bool)
 
 @functools.lru_cache(maxsize=128)
 def _restore(
-    source: Source, name: str, orders: tuple[Any, ...], is_gradient: bool, former: FormerText | None = None
+    source: Source,
+    name: str,
+    orders: tuple[Any, ...],
+    is_gradient: bool,
+    former: FormerText | None = None,
+    precision: str = "strict",
 ) -> Origin:
     """A worker gets its Function anew with every task. Code is found by Origin, so equal ones must be the same."""
-    return replace(reparse(source, name, dict(orders), is_gradient), former=former)
+    return replace(reparse(source, name, dict(orders), is_gradient), former=former, precision=Precision(precision))

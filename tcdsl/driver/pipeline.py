@@ -13,6 +13,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
+from dataclasses import replace
 
 from tcdsl.arith.extents import Extent
 from tcdsl.arith.size_formulas import Sizes
@@ -70,17 +71,21 @@ from tcdsl.schedule.cpu.kernel import schedule
 from tcdsl.schedule.cpu.polls import with_polls
 from tcdsl.schedule.gpu.kernel import schedule_for_gpu
 from tcdsl.schedule.machines import WARP, Cpu, Gpu
+from tcdsl.support.precision import Precision
 from tcdsl.support.stack import with_deep_stack
 from tcdsl.transforms.halves import widen_half_temporaries
 
 
 @with_deep_stack
-def fix(definition: Def, sizes: Sizes, strides: Mapping[str, tuple[Extent, ...]]) -> Concrete:
+def fix(
+    definition: Def, sizes: Sizes, strides: Mapping[str, tuple[Extent, ...]], precision: Precision = Precision.STRICT
+) -> Concrete:
     run = DEFAULT.run
     definition = run(widen_half_temporaries, definition)  # an undeclared float16 temporary is stored as float32
     definition = run(store_turn_formulas, definition)  # a bound such as int(pow(2, t)) is treated as data
     unproved = prove_bounds(definition, sizes)  # refute a subscript, prove it, or leave it to run time
-    return run(specialise, definition, sizes, strides, unproved)  # numbers for sizes; explicit conversions and checks
+    program = run(specialise, definition, sizes, strides, unproved)  # numbers for sizes; conversions and checks
+    return replace(program, precision=precision)
 
 
 @with_deep_stack

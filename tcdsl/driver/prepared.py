@@ -82,8 +82,8 @@ class PreparedCall(ABC):
         if self._program is None:
             from tcdsl.driver import pipeline
 
-            signature = self.signature
-            self._program = pipeline.fix(self.definition, dict(signature.sizes), dict(signature.strides))
+            sizes, strides = dict(self.signature.sizes), dict(self.signature.strides)
+            self._program = pipeline.fix(self.definition, sizes, strides, self.origin.precision)
         return self._program
 
     def error(self, site: int, details: Sequence[int], symbols: Sequence[int]) -> Error:

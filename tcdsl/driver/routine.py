@@ -29,6 +29,7 @@ from tcdsl.runtime.arrays import canonical_strides
 from tcdsl.runtime.forks import compiler_entry
 from tcdsl.support.errors import ShapeError, render
 from tcdsl.support.lru import Lru
+from tcdsl.support.precision import Precision
 from tcdsl.support.untraced import handle_of
 
 if TYPE_CHECKING:
@@ -64,6 +65,7 @@ class Routine:
         self.static_limits = [(n, *p.type.limits) for n, p in enumerate(self.definition.parameters) if p.static]
         self.unconverted: dict[Hashable, Type] = {}  # `num`, by the types of arguments that `dispatch` took as they are
         self._derived: dict[Hashable, Any] = {}
+        self._fast: Routine | None = None
         self.fixed: PreparedCall | None = None
         self.declared: DeclaredCalls | None = None  # if `fixed` has run-time sizes
         if fixed:
@@ -76,6 +78,20 @@ class Routine:
             from tcdsl.driver.declared import DeclaredCalls
 
             self.declared = DeclaredCalls(self.fixed, self.prepare)
+
+    def as_chosen(self) -> Routine:
+        """The routine for the precision that the options ask for now. A Kernel's keeps its own.
+
+        Only the ways into tcdsl ask. What is derived from a routine has its precision, whenever and wherever it runs.
+        """
+        if not options.is_fast() or self.fixed:
+            return self
+        return self._fast or self._make_fast()
+
+    def _make_fast(self) -> Routine:
+        origin = self.origin.at(Precision.FAST)
+        self._fast = self.derived("fast", lambda: Routine(origin, self.target, is_dynamic=self.is_dynamic))
+        return self._fast
 
     def bind(self, layouts: Layouts, num: Type, on_gpu: bool = False) -> Call | None:
         """What runs one call, whose arguments have been converted and have these layouts.

@@ -17,6 +17,7 @@ from tcdsl.driver.signature import CallSignature
 from tcdsl.runtime.store import TUNING, digest
 from tcdsl.runtime.targets import cpu_target
 from tcdsl.schedule.machines import Cpu
+from tcdsl.support.precision import Precision
 
 _SIZES: dict[str, tuple[int, ...]] = {}  # by key, which is a hash of them, so each record is read once
 
@@ -30,6 +31,8 @@ def tuning_keys(origin: Origin, signature: CallSignature) -> Iterator[str]:
     # Records outlive the compiler, so their key holds only what the user chose, and must never change.
     types = [parameter.type.value for parameter in origin.bound(signature.num).parameters]
     chosen = types, sorted(signature.sizes), sorted(signature.strides), cpu_of(signature).name
+    if origin.precision is not Precision.STRICT:  # its nests may be others, and no release had it under a former text
+        return iter([digest(origin.source, *chosen, origin.precision.value)])
     return (digest(text, *chosen) for text in origin.sources())
 
 

@@ -20,7 +20,7 @@ import torch
 
 from tcdsl.arith.sizes import updated_outputs
 from tcdsl.driver.checks import may_check
-from tcdsl.driver.options import DEFAULTS, Options, checked, chosen, under
+from tcdsl.driver.options import Options, checked, is_dynamic, under
 from tcdsl.driver.origin import reparse
 from tcdsl.driver.routine import Routine
 from tcdsl.driver.signature import CallSignature, signature_from_plain
@@ -30,6 +30,7 @@ from tcdsl.interop.pytorch.tensors import Tensor, Values, normalise, num_of
 from tcdsl.ir.types import Type
 from tcdsl.support.errors import Source
 from tcdsl.support.lru import Lru
+from tcdsl.support.precision import Precision
 
 _DESCRIBED: Lru[tuple[Routine, Options]] = Lru(1024)
 _CHECKS: Lru[bool] = Lru(1024)
@@ -46,6 +47,8 @@ def describe(routine: Routine, options: Options | None = None) -> str:
 def _description(routine: Routine, options: Options) -> str:
     origin, signature = routine.origin, routine.fixed and _signature_fields(routine.fixed.signature)
     fields = [origin.generic.name, routine.target, dict(origin.orders), origin.is_gradient, signature, origin.source]
+    if origin.precision is not Precision.STRICT:
+        options = {**options, "precision": origin.precision.value}
     fields += [options] if options else []
     # Text cannot hold a recipe, so a routine that has one gets a description that is no other's.
     return json.dumps([*fields, routine.handle] if origin.recipe else fields)
@@ -68,16 +71,20 @@ def described(text: str) -> tuple[Routine, Options]:
 
 
 def _rebuild(text: str) -> tuple[Routine, Options]:
-    name, target, orders, is_gradient, signature, source, *options = _tuples(json.loads(text))
+    name, target, orders, is_gradient, signature, source, *held = _tuples(json.loads(text))
+    options = dict(checked(held[0] if held else {}))
     orders = {output: _tuples(order) for output, order in orders.items()}
-    origin = reparse(Source(f"<{name}>", source), name, orders, is_gradient)
-    return Routine(origin, target, signature and _signature(target, signature)), checked(options[0] if options else {})
+    origin = reparse(Source(f"<{name}>", source), name, orders, is_gradient).at(
+        Precision(options.pop("precision", "strict"))
+    )
+    return Routine(origin, target, signature and _signature(target, signature)), options
 
 
 def _options_to_hold() -> Options:
-    """A program that is saved leaves those at their defaults to whoever runs it."""
-    is_saved = torch.compiler.is_exporting() or torch.jit.is_tracing()
-    return {name: value for name, value in chosen().items() if not (is_saved and value == DEFAULTS[name])}
+    """Those besides the routine's own precision. A saved program leaves any at its default to whoever runs it."""
+    if not is_dynamic():
+        return {"dynamic": False}
+    return {} if torch.compiler.is_exporting() or torch.jit.is_tracing() else {"dynamic": "auto"}
 
 
 def _tuples(value: Any) -> Any:

@@ -12,7 +12,7 @@ import torch
 
 from tcdsl.api.einsum import einsum_function
 from tcdsl.api.function import routine_of
-from tcdsl.driver.options import DEFAULTS, TRACED, chosen, under
+from tcdsl.driver.options import DEFAULTS, TRACED, chosen, using
 from tcdsl.driver.routine import Routine
 from tcdsl.driver.spec import Spec
 from tcdsl.interop.pytorch import custom_op
@@ -60,4 +60,5 @@ def einsum_in_graph(spec: str, options: tuple[Any, ...], out: Any, *arrays: Any)
 
 
 def _results(routine: Routine, options: tuple[Any, ...], values: Values, out: Any) -> tuple[Tensor, ...]:
-    return under(dict(zip(DEFAULTS, options, strict=True)), results_of, routine, values, out)
+    with using(dict(zip(DEFAULTS, options, strict=True))):
+        return results_of(routine.as_chosen(), values, out)

@@ -36,6 +36,7 @@ def call(routine: Routine, values: Values, out: Any) -> Any:
             given = out if isinstance(out, tuple) else (out,)
             results = tuple([results[n] if given[n] is None else given[n] for n in range(len(given))])
     else:
+        routine = routine.as_chosen()
         results = results_of(routine, values, out)
         if (seen := _watched()) is not None:
             seen.append((routine, values, results))

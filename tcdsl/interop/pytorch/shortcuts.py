@@ -18,6 +18,7 @@ from typing import Any, TypeAlias
 
 import torch
 
+from tcdsl.driver.options import is_fast
 from tcdsl.driver.routine import Routine
 from tcdsl.interop.pytorch import eager
 from tcdsl.interop.pytorch.autograd import apply, is_transformed
@@ -158,7 +159,7 @@ _SHORTCUTS: Lru[_Shortcut | bool] = Lru(256)  # False for a kind of call that ha
 def run(operator: Callable[..., Tensor], outline: Outline, tensors: Values, options: Values) -> Tensor:
     if _modes() or _is_tracing() or is_transformed() or _is_autocast_enabled("cpu"):
         return operator(*tensors, *options)
-    kind: list[Any] = [operator]
+    kind: list[Any] = [operator, is_fast()]
     shapes: list[Shape | None] = []
     is_grad_enabled, needs_grad = _is_grad_enabled(), False
     for x in tensors:

@@ -22,6 +22,7 @@ from tcdsl.arith.extents import Extent, Size, Turn, product, typical, typical_vo
 from tcdsl.ir.tensor.nodes import Expr, Statement
 from tcdsl.ir.types import Type
 from tcdsl.support.errors import Error
+from tcdsl.support.precision import Precision
 
 Step = TypeVar("Step")
 Held = TypeVar("Held", covariant=True)
@@ -106,6 +107,7 @@ class Concrete:
     steps: Steps[Statement]
     sites: tuple[Callable[[Sequence[int]], Error], ...] = ()  # the error for each Abort's details
     conditions: tuple[Size, ...] = ()  # the kernel may run only at sizes where all are 0 or more
+    precision: Precision = Precision.STRICT
 
 
 @overload
