@@ -2,6 +2,7 @@
 
 python -m benchmarks conv dense ragged contiguous
 python -m benchmarks conv --quick early strided d_W
+python -m benchmarks conv dense --precision fast
 python -m benchmarks formulas dilation --save    # and update docs/performance.*
 """
 
@@ -66,6 +67,7 @@ def run_suite(parser: argparse.ArgumentParser, options: argparse.Namespace) -> b
             parser.error(f"{word!r} is no filter of {options.suite}; the words are\n{listing}")
     chosen = {kind: set(words) & set(options.filters) for kind, words in suite.FILTERS.items()}
     measured = results.Results(describe_setup() if options.save else "", options.rounds)
+    print(f"precision: {options.precision}, unless a row says otherwise", flush=True)
     # The cases of one def differ in their sizes, and each is to have the kernel for exactly those.
     with tcdsl.options(dynamic="auto" if options.suite == "streams" else False):
         if not suite.run(Settings(chosen, options.rounds, measured)):
@@ -101,6 +103,9 @@ def main() -> bool:
     parser.add_argument("--rounds", type=int, default=6, help="turns that each contender takes (default 6)")
     parser.add_argument("--quick", action="store_const", const=4, dest="rounds", help="the same as --rounds 4")
     parser.add_argument("--threads", type=int, help="for every contender (default: all cores)")
+    parser.add_argument(
+        "--precision", choices=("strict", "fast"), default="strict", help="for the cases that have none of their own"
+    )
     parser.add_argument("--save", action="store_true", help="merge the figures into docs/performance.json, and report")
     options = parser.parse_intermixed_args()
     if options.rounds < 1 or (options.threads is not None and options.threads < 1):
@@ -109,9 +114,11 @@ def main() -> bool:
         parser.error(f"{options.suite} has no filter words")
     if options.suite == "gpu" and options.save:
         parser.error("--save is for the CPU suites")
+    if options.precision != "strict" and (options.save or options.suite == "all"):
+        parser.error("--precision fast is not saved, as it would replace strict figures; saved cases choose their own")
     if options.suite == "report":
         return redraw()
-    restart_with_fair_environment(options.threads)
+    restart_with_fair_environment(options.threads, options.precision)
     return run_all(options.rounds) if options.suite == "all" else run_suite(parser, options)
 
 

@@ -12,7 +12,7 @@ from pathlib import Path
 CACHES = Path(__file__).parents[1] / "build" / "benchmarks"
 
 
-def restart_with_fair_environment(threads: int | None) -> None:
+def restart_with_fair_environment(threads: int | None, precision: str) -> None:
     """Peers are at their best without page faults and with their own choice of BLAS kernel.
 
     glibc and OpenBLAS read these settings only at start-up.
@@ -29,6 +29,7 @@ def restart_with_fair_environment(threads: int | None) -> None:
     unset = "OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE", "TCDSL_DYNAMIC"
     wanted = defaults | {k: v for k, v in os.environ.items() if k not in unset}
     wanted |= dict.fromkeys(["MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_"], str(2**32))
+    wanted["TCDSL_PRECISION"] = precision  # which reaches the processes that a suite starts
     if threads is None:
         import tcdsl
 

@@ -18,6 +18,7 @@ import numpy as np
 
 import tcdsl
 from benchmarks.results import Results, Timing, mean_and_worst
+from tcdsl.driver.options import chosen
 from tcdsl.tuning import measure
 
 PAUSE = 0.02  # seconds, for the previous contender's threads to stop spinning
@@ -57,6 +58,7 @@ class Case:
     dtype: str = "float32"
     pause: float = PAUSE
     traffic: int = 0  # bytes that must be read or written; give it where memory may be the limit
+    precision: str = field(default_factory=lambda: chosen()["precision"])  # `ours` runs under it
 
 
 def best_reading(peak: Callable[[], float]) -> float:
@@ -156,27 +158,33 @@ def summarise(timings: Mapping[str, Timing]) -> tuple[float, float, str]:
     return ratio, statistics.geometric_mean(timing.share for timing in timings.values()), worst
 
 
+def precision_of(timings: Mapping[str, Timing]) -> str:
+    return ", ".join(dict.fromkeys(timing.precision for timing in timings.values()))
+
+
 def compete(cases: Iterable[Case], settings: Settings, machine: Machine = CPU) -> bool:
     """Check, time, print and keep each case as it comes, then sum up each group. False if a value was wrong."""
     print(f"{machine}, best of {settings.rounds} rounds; ratio = peer's time / ours")
-    print(f"{'case':44}{'ours ms':>9}{'peer ms':>9}{'ratio':>7}{'GFLOP/s':>9}{'of peak':>12}  peer")
+    print(f"{'case':44}{'ours ms':>9}{'peer ms':>9}{'ratio':>7}{'GFLOP/s':>9}{'of peak':>12}  precision  peer")
     results, all_right = settings.results, True
     for case in cases:
-        if not (peers := right_peers(case)):
-            all_right = False
-            continue
-        ours, others = race_peers(case, peers, settings.rounds, machine)
+        with tcdsl.options(precision=case.precision):
+            if not (peers := right_peers(case)):
+                all_right = False
+                continue
+            ours, others = race_peers(case, peers, settings.rounds, machine)
         least, limit = floor(case, results.peaks, machine)  # before any race, a peak can read half its value
-        timing = results.timings[case.name] = Timing(case.group, ours, others, least / ours, limit)
+        timing = results.timings[case.name] = Timing(case.group, ours, others, least / ours, limit, case.precision)
         times = f"{ours * 1e3:9.3f}{others[timing.peer] * 1e3:9.3f}{timing.ratio:7.2f}{case.flops / ours / 1e9:9.1f}"
-        print(f"{case.name:44}{times}{timing.share:7.0%} {limit:4}  {timing.peer}", flush=True)
+        print(f"{case.name:44}{times}{timing.share:7.0%} {limit:4}  {case.precision:9}  {timing.peer}", flush=True)
 
     if not results.timings:
         print("no case has all of these filter words" if all_right else "no case was right")
         return False
-    print(f"\n{'geometric means':44}{'cases':>9}{'ratio':>9}{'of peak':>9}  worst")
+    print(f"\n{'geometric means':44}{'cases':>9}{'ratio':>9}{'of peak':>9}  precision  worst")
     for group, timings in results.groups().items():
         ratio, share, worst = summarise(timings)
-        print(f"{group:44}{len(timings):9}{ratio:9.2f}{share:9.0%}  {timings[worst].ratio:.2f} ({worst})")
+        means = f"{len(timings):9}{ratio:9.2f}{share:9.0%}  {precision_of(timings):9}"
+        print(f"{group:44}{means}  {timings[worst].ratio:.2f} ({worst})")
     print("measured:", ", ".join(itertools.starmap(describe_peak, results.peaks.items())))
     return all_right

@@ -8,11 +8,11 @@ from __future__ import annotations
 import itertools
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from benchmarks import chart
-from benchmarks.harness import describe_peak, summarise
+from benchmarks.harness import describe_peak, precision_of, summarise
 from benchmarks.results import Results, Streamed, Timing, mean_and_worst
 
 START, END = "<!-- `python -m benchmarks report` writes from here -->", "<!-- to here -->"
@@ -75,8 +75,8 @@ def summary(shown: Mapping[View, Results]) -> str:
     rows = []
     for view, results in shown.items():
         losses = sum(round(timing.ratio, 2) < 1 for timing in results.timings.values())
-        rows.append([view.title, view.peer, *mean_row(results.timings), losses])
-    return table(["Suite", "Peer", "Cases", "Geometric mean", "Worst", "Share of peak", "Losses"], rows)
+        rows.append([view.title, precision_of(results.timings), view.peer, *mean_row(results.timings), losses])
+    return table(["Suite", "Precision", "Peer", "Cases", "Geometric mean", "Worst", "Share of peak", "Losses"], rows)
 
 
 def details(view: View, results: Results) -> str:
@@ -90,18 +90,19 @@ def details(view: View, results: Results) -> str:
     columns = list(dict.fromkeys(itertools.chain(*cells.values())))
     rows = [[name, *(row.get(column, "") for column in columns)] for name, row in cells.items()]
     means = [f"{group} {times(summarise(timings)[0])}" for group, timings in results.groups().items()]
-    about = view.about + (f"\nGeometric means: {', '.join(means)}." if len(means) > 1 else "")
+    about = f"{view.about} Precision: {precision_of(results.timings)}."
+    about += f"\nGeometric means: {', '.join(means)}." if len(means) > 1 else ""
     return f"## {view.title}\n\n{about}\n\n{table(['', *columns], rows)}"
 
 
 def figures(results: Results) -> str:
     rows = [[name, f"{float(f'{value:.3g}'):g} {unit}".strip()] for name, (value, unit) in results.figures.items()]
-    return table(["What", "Figure"], rows) if rows else ""
+    return table(["What (strict precision, unless it says otherwise)", "Figure"], rows) if rows else ""
 
 
 def group_means(title: str, results: Results) -> str:
-    rows = [[group, *mean_row(timings)[:3]] for group, timings in results.groups().items()]
-    return table([title, "Kernels", "Geometric mean", "Worst"], rows) if rows else ""
+    rows = [[group, precision_of(timings), *mean_row(timings)[:3]] for group, timings in results.groups().items()]
+    return table([title, "Precision", "Kernels", "Geometric mean", "Worst"], rows) if rows else ""
 
 
 def streams(streamed: Mapping[str, Streamed]) -> str:
@@ -114,10 +115,20 @@ def streams(streamed: Mapping[str, Streamed]) -> str:
     heads = ["Stream", "Kernels a pass", "Sizes 21 to 100", "Our total", "All, with compiles", "All, in PyTorch"]
     about = (
         "A stream has a hundred sizes, each timed when it is first seen, with no option set and no disk cache.\n"
-        "[size_streams.py](../benchmarks/size_streams.py) has the shapes. "
+        "[size_streams.py](../benchmarks/size_streams.py) has the shapes. Precision: strict. "
         f"The geometric mean against PyTorch is {times(mean_and_worst(streamed)[0])}."
     )
     return f"{about}\n\n{table(heads, rows)}"
+
+
+def by_precision(view: View, results: Results) -> dict[View, Results]:
+    """No mean or table mixes the two."""
+    parts = {}
+    for precision in dict.fromkeys(timing.precision for timing in results.timings.values()):
+        timings = {name: timing for name, timing in results.timings.items() if timing.precision == precision}
+        title = view.title if precision == "strict" else f"{view.title}, {precision} precision"
+        parts[replace(view, title=title)] = replace(results, timings=timings)
+    return parts
 
 
 def write(suites: Mapping[str, Results], page: Path) -> None:
@@ -126,7 +137,9 @@ def write(suites: Mapping[str, Results], page: Path) -> None:
     _, end, after = rest.partition(END)
     if not end:
         raise SystemExit(f"{page} needs the lines {START} and {END}")
-    shown = {view: suites[name] for name, view in VIEWS.items() if name in suites and suites[name].timings}
+    shown: dict[View, Results] = {}
+    for name, view in VIEWS.items():
+        shown |= by_precision(view, suites.get(name, Results()))
     parts = [setup(suites)]
     if shown:
         picture = page.with_suffix(".svg")

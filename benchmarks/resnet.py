@@ -1,6 +1,6 @@
 """One training step of a ResNet-18 whose convolutions and pools are `tcdsl.ops`, against stock PyTorch.
 
-python -m benchmarks resnet                     # forward, backward and an SGD update; also with no option set
+python -m benchmarks resnet                     # forward, backward and an SGD update: strict, fast, and no option
 python -m benchmarks resnet layers contiguous   # each distinct layer alone, with how often a step runs it
 
 Batch norm, ReLU, the classifier and the optimiser are PyTorch's on both sides. Only convolutions count as work.
@@ -25,6 +25,7 @@ from benchmarks.harness import Case, Settings, compete
 from benchmarks.layers import FORMATS, PASSES, random_arrays
 from tcdsl import ops
 from tcdsl.driver.bound import BoundCall
+from tcdsl.driver.options import is_fast
 
 FILTERS = {"part": ("step", "layers"), "format": FORMATS, "result": PASSES}
 
@@ -162,9 +163,9 @@ def steps_to_settle(format: str) -> int:
 def step_cases(settings: Settings) -> Iterator[Case]:
     flops = sum(pass_.flops * count for pass_, count in passes().items())
 
-    def case(title: str, format: str) -> Case:
+    def case(title: str, format: str, group: str = "step") -> Case:
         ours, theirs = training_step(ops, format), training_step(functional, format)
-        return Case(f"{title} {format}", "step", ours, {"PyTorch": theirs}, flops)
+        return Case(f"{title} {format}", group, ours, {"PyTorch": theirs}, flops)
 
     for (format,) in settings.combinations({"format": FORMATS}):
         # First, or it would find the other case's kernels. The block stays open while its case is timed.
@@ -175,6 +176,10 @@ def step_cases(settings: Settings) -> Iterator[Case]:
             settings.note(name, count, unit)
             yield case("step with no option set, settled", format)
         yield case("step", format)
+        if not is_fast():
+            with tcdsl.options(precision="fast"):
+                fast = case("fast step", format, "fast step")
+            yield fast
 
 
 def layer_cases(settings: Settings) -> Iterator[Case]:

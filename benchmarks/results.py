@@ -23,6 +23,7 @@ class Timing:
     peers: dict[str, float]  # seconds of those whose values were right
     share: float  # of the peak that limits the case
     limit: str  # "FMA" or "copy"
+    precision: str = "strict"
 
     @property
     def peer(self) -> str:

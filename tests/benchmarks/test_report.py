@@ -6,6 +6,7 @@ from xml.etree import ElementTree
 import numpy as np
 import pytest
 
+import tcdsl
 from benchmarks import report, results
 from benchmarks.harness import Case, Machine, Settings, compete
 from benchmarks.results import Results, Streamed, Timing
@@ -51,6 +52,29 @@ def test_a_result_that_the_judge_rejects_is_not_timed(value):
     assert contest(contender(value, 1), judge=contender(1, 1), other=contender(value, 1)) == (False, {})
 
 
+def test_a_case_runs_at_the_precision_that_its_figures_name(capsys, tmp_path):
+    f = tcdsl.define("def f(float X) -> (Y) { Y = X }").f
+
+    def ours():
+        return np.float32([tcdsl.compile(f, 1, target="reference").precision == "fast"])
+
+    ours.seconds, ours.turns = 1, 0
+    cases = [Case("old way", "old", ours, {"peer": contender(0, 2)}, 50, pause=0)]
+    with tcdsl.options(precision="fast"):
+        cases.append(Case("new way", "new", ours, {"peer": contender(1, 8)}, 50, pause=0))
+    settings = Settings({}, 3)
+    assert compete(cases, settings, Scripted())
+    rows = [line for line in capsys.readouterr().out.splitlines() if line.startswith(("old", "new"))]
+    assert [("strict" in row, "fast" in row) for row in rows] == [(True, False), (False, True)] * 2
+
+    page, path = tmp_path / "page.md", tmp_path / "figures.json"
+    page.write_text(f"{report.START}\n{report.END}\n", encoding="utf-8")
+    results.save(path, "resnet", settings.results, is_partial=False)
+    report.write(results.load(path), page)
+    text = page.read_text(encoding="utf-8")
+    assert "| strict | PyTorch | 1 | 2.00" in text and "fast precision | fast | PyTorch | 1 | 8.00" in text
+
+
 def measured(setup="one machine", **ratios):
     timings = {name.replace("_", " "): Timing("all", 1.0, {"eager": x}, 0.5, "FMA") for name, x in ratios.items()}
     return Results(setup, 6, {"float32": 4e11}, timings)
@@ -94,7 +118,7 @@ def test_streams_are_saved_and_shown(tmp_path):
     report.write(results.load(path), page)
     text = page.read_text(encoding="utf-8").replace("\N{MULTIPLICATION SIGN}", "x")
     assert "| b forward | 3 | **0.50x** | 200 ms | 2.50 s | 0.125 s |" in text and "against PyTorch is 2.00x" in text
-    assert "| all | 1 | **0.90x** |" in text
+    assert "| all | strict | 1 | **0.90x** |" in text
 
 
 def test_the_published_tables_are_those_of_the_saved_figures(tmp_path):
