@@ -19,7 +19,7 @@ from tcdsl.api import kinds
 from tcdsl.api.frameworks import adapter_for
 from tcdsl.api.parameters import Parameters
 from tcdsl.driver import dispatch
-from tcdsl.driver.options import using
+from tcdsl.driver.options import is_fast, using
 from tcdsl.driver.origin import Orders, Origin
 from tcdsl.driver.routine import Routine
 from tcdsl.runtime.device.array import DeviceArray
@@ -76,8 +76,10 @@ class Function:
         values = args if len(args) == self._count and not kwargs else self._parameters.bind(args, kwargs)
         key = dispatch.key_of(routine, values)
         if key is not None and (out is None or type(out) is _ndarray):
-            chosen = routine.as_chosen()  # no earlier, as `torch.compile` reads the way that tensors take
-            return dispatch.call(chosen, values, out, key if chosen is routine else dispatch.key_for(chosen, key))
+            if is_fast():  # asked no earlier, as `torch.compile` reads the way that tensors take
+                routine = routine.at_fast_precision()
+                key = dispatch.key_for(routine, key)
+            return dispatch.call(routine, values, out, key)
         adapter = adapter_for(values, out)
         return self._call_converting(values, out) if adapter is None else adapter.call(routine, values, out)
 

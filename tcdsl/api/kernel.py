@@ -15,6 +15,7 @@ from tcdsl.api.frameworks import adapter_for
 from tcdsl.api.function import Function, bind, routine_of, using_options
 from tcdsl.api.parameters import Parameters
 from tcdsl.driver.arguments import Argument, convert
+from tcdsl.driver.options import checked
 from tcdsl.driver.origin import Origin
 from tcdsl.driver.prepared import PreparedCall
 from tcdsl.driver.routine import Routine
@@ -23,6 +24,7 @@ from tcdsl.driver.spec import Dynamic
 from tcdsl.ir.tensor.printer import print_def
 from tcdsl.runtime.device.array import DeviceArray
 from tcdsl.support.errors import ArgumentError
+from tcdsl.support.precision import Precision
 from tcdsl.support.stack import with_deep_stack
 
 
@@ -34,7 +36,7 @@ CPU_OR_THEIRS = _Default("cpu")
 
 
 class Kernel:
-    """A def fixed to shapes, types and static scalars. It takes the arguments that are not static, or are Dynamic.
+    """A def fixed to shapes, types, static scalars and a precision. It takes the arguments that it is not fixed to.
 
     Arrays in other strides than it was compiled for get code of their own. Only one with a Dynamic dimension is copied.
     """
@@ -44,6 +46,7 @@ class Kernel:
         self._function = Function(routine)
         self._prepared = prepared = routine.prepare(signature)
         prepared.build()
+        self._precision: str = origin.precision.value
         numbers = {name: size for name, size in signature.sizes if isinstance(size, int)}
         fixed = [p.name for p in parameters if p.static and p.name in numbers]
         self._statics = [(position, numbers[p.name]) for position, p in enumerate(parameters) if p.name in fixed]
@@ -59,15 +62,29 @@ class Kernel:
         return self._prepared.signature.target
 
     @property
+    def precision(self) -> str:
+        """That of the options when it was compiled: "strict" or "fast". It keeps that, in its gradients too."""
+        return self._precision
+
+    @property
     def workspace_bytes(self) -> int:
         """The scratch memory that a call uses besides inputs and outputs, at this thread count and typical sizes."""
         return self._prepared.workspace_bytes
 
     def __call__(self, /, *args: Any, out: Any = None, options: Any = None, **kwargs: Any) -> Any:
+        if options is not None and isinstance(options, Mapping):
+            self._check_precision(checked(options).get("precision", self._precision))
         values = list(self._parameters.bind(args, kwargs))
         for position, value in self._statics:
             values.insert(position, value)
         return self._function(*values, out=out, options=options)
+
+    def _check_precision(self, wanted: str) -> None:
+        if wanted != self._precision:
+            raise ArgumentError(
+                f"this call asks for {wanted} precision, but the kernel was compiled for {self._precision}",
+                hint=f'pass options={{"precision": "{wanted}"}} to tcdsl.compile',
+            )
 
     @with_deep_stack
     def emit(self, kind: str) -> str:
@@ -86,7 +103,12 @@ class Kernel:
     @with_deep_stack
     def explain(self) -> str:
         """A few lines on what was fused, tiled, vectorised and threaded. Slow paths are marked "slow:"."""
-        return f"{self.name}({self._sizes})\n{self._prepared.explain()}"
+        precision = "precision: fast\n" * self._is_fast
+        return f"{self.name}({self._sizes})\n{precision}{self._prepared.explain()}"
+
+    @property
+    def _is_fast(self) -> bool:
+        return self._prepared.origin.precision is Precision.FAST
 
     @property
     def _sizes(self) -> str:
@@ -94,7 +116,7 @@ class Kernel:
         return ", ".join(f"{name}={size if isinstance(size, int) else Dynamic(size.typical)}" for name, size in sizes)
 
     def __repr__(self) -> str:
-        return f"<tcdsl.Kernel {self.name}({self._sizes}) for {self.target}>"
+        return f"<tcdsl.Kernel {self.name}({self._sizes}) for {self.target}{', fast precision' * self._is_fast}>"
 
     def __reduce__(self) -> tuple[Any, ...]:
         # Machine code is not stored: "cpu" may mean another processor where this is loaded.

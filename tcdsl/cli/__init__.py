@@ -14,7 +14,8 @@ from collections.abc import Sequence
 from types import ModuleType
 
 from tcdsl import __version__
-from tcdsl.cli import bench, cache, check, emit_kernel, export, grad, run, tune
+from tcdsl.cli import bench, cache, check, emit_kernel, export, grad, options, run, tune
+from tcdsl.driver.options import using
 from tcdsl.support.errors import Error
 
 _COMMANDS: dict[str, ModuleType] = {
@@ -76,7 +77,7 @@ def _dispatch(argv: list[str]) -> int:
             parser.error("the command must come first")
         command = commands.choices[argv[0]]
         arguments = command.parse_intermixed_args(argv[1:])
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), using(options.call_options(arguments)):
             warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
             try:
                 _COMMANDS[argv[0]].run(arguments)

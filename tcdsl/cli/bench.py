@@ -61,7 +61,8 @@ def run(arguments: argparse.Namespace) -> None:
     type = max((t.type for t in definition.tensors.values()), key=lambda t: (t.is_float, t.bits))
     threads = get_num_threads()
     run_time = f", with {listed(sized.dynamic)} given at run time" if sized.dynamic else ""
-    print(f"{function.name}({options.describe(sizes)}), {type.value}, {counted(threads, 'thread')}{run_time}")
+    setting = f"{type.value}, {kernel.precision} precision, {counted(threads, 'thread')}"
+    print(f"{function.name}({options.describe(sizes)}), {setting}{run_time}")
     print(f"  compile  {duration(compiling)}")
     print(f"  time     {duration(seconds)}")
     print(f"  compute  {_rate(flops, measure.peak_flops(type), 'GFLOP/s', _SPARED)}")

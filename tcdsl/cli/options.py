@@ -1,4 +1,4 @@
-"""The arguments that several commands share: FILE, NAME, --size, --dynamic, --dtype, --grad and --target.
+"""The arguments that several commands share: FILE, NAME, --size, --dynamic, --dtype, --grad, --precision, --target.
 
 conv conv2d --size N=8,C=64 ...   ->  a Function, its sizes, and a Spec for each of its inputs
 """
@@ -23,6 +23,7 @@ from tcdsl.ir.dtypes import STORED_TYPES
 from tcdsl.ir.tensor.nodes import Def
 from tcdsl.ir.types import Type
 from tcdsl.support.errors import ArgumentError, Error, ShapeError
+from tcdsl.support.precision import Precision
 from tcdsl.support.spelling import suggest
 
 _ALIASES = {"byte": "uint8", "int": "int32", "half": "float16", "float": "float32", "double": "float64"}
@@ -56,9 +57,10 @@ def add_sizes(parser: argparse.ArgumentParser, dtype: Type | None = Type.FLOAT32
 
 
 def add_sized(parser: argparse.ArgumentParser) -> None:
-    """All that `open_sized` reads."""
+    """All that `open_sized` reads, and the precision."""
     add_program(parser)
     add_sizes(parser)
+    add_precision(parser)
     parser.add_argument(
         "--grad",
         metavar="A,B",
@@ -79,6 +81,20 @@ def add_dynamic(parser: argparse.ArgumentParser) -> None:
     )
     # --d is still short for --dtype.
     parser.add_argument("--d", dest="dtype", type=_numeric_type, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
+
+
+def add_precision(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--precision",
+        choices=[precision.value for precision in Precision],
+        help="fast allows algorithms that round more (default: TCDSL_PRECISION, else strict)",
+    )
+
+
+def call_options(arguments: argparse.Namespace) -> dict[str, str]:
+    """The options that a command runs under."""
+    precision = getattr(arguments, "precision", None)
+    return {"precision": precision} if precision else {}
 
 
 def add_target(parser: argparse.ArgumentParser) -> None:

@@ -36,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="an input and its file, a scalar and its value, or a .npz file of inputs by name",
     )
     options.add_sizes(parser, dtype=None)
+    options.add_precision(parser)
     options.add_target(parser)
     parser.add_argument("-o", "--output", metavar="OUT.npz", required=True, help="or OUT.npy, for a single output")
 

@@ -31,7 +31,8 @@ def _seconds(text: str) -> float:
 def run(arguments: argparse.Namespace) -> None:
     sized = options.open_sized(arguments)
     session = start_session(sized.function, tuple(sized.specs), {}, arguments.seconds)
-    heading = f"{sized.function.name}({options.describe(sized.sizes)})"
+    precision = session.call.origin.precision.value
+    heading = f"{sized.function.name}({options.describe(sized.sizes)}), {precision} precision"
     try:
         session.run()
     except KeyboardInterrupt:

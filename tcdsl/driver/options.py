@@ -30,7 +30,9 @@ _ENVIRONMENT: Mapping[Any, Any] = vars(os.environ)["_data"]
 _PRECISION_KEY = os.environ.encodekey("TCDSL_PRECISION")
 _FAST_BY_TEXT = {os.environ.encodevalue(text): text == "fast" for text in ("", "strict", "fast")}
 
-_CHOSEN: ContextVar[Options] = ContextVar("options", default=MappingProxyType({}))
+_NONE_CHOSEN: Options = MappingProxyType({})
+_CHOSEN: ContextVar[Options] = ContextVar("options", default=_NONE_CHOSEN)
+_chosen_in_blocks = _CHOSEN.get
 # `torch.compile` cannot follow a ContextVar, so the blocks that it reads stand here. When Python runs, it is empty.
 TRACED: list[Options] = []
 
@@ -94,9 +96,9 @@ def chosen() -> Options:
 
 
 def is_fast() -> bool:
-    chosen = _CHOSEN.get()
-    if "precision" in chosen:
-        return bool(chosen["precision"] == "fast")
+    values: Mapping[str, object] = _chosen_in_blocks()
+    if values is not _NONE_CHOSEN and "precision" in values:
+        return values["precision"] == "fast"
     if _PRECISION_KEY not in _ENVIRONMENT:
         return False
     answer = _FAST_BY_TEXT.get(_ENVIRONMENT.get(_PRECISION_KEY, b"").strip())

@@ -80,18 +80,18 @@ class Routine:
             self.declared = DeclaredCalls(self.fixed, self.prepare)
 
     def as_chosen(self) -> Routine:
-        """The routine for the precision that the options ask for now. A Kernel's keeps its own.
+        """The routine for the precision that the options ask for now.
 
         Only the ways into tcdsl ask. What is derived from a routine has its precision, whenever and wherever it runs.
         """
-        if not options.is_fast() or self.fixed:
-            return self
-        return self._fast or self._make_fast()
+        return self.at_fast_precision() if options.is_fast() else self
 
-    def _make_fast(self) -> Routine:
-        origin = self.origin.at(Precision.FAST)
-        self._fast = self.derived("fast", lambda: Routine(origin, self.target, is_dynamic=self.is_dynamic))
-        return self._fast
+    def at_fast_precision(self) -> Routine:
+        """A Kernel's routine keeps its own."""
+        if self._fast is None and not self.fixed:
+            origin = self.origin.at(Precision.FAST)
+            self._fast = self.derived("fast", lambda: Routine(origin, self.target, is_dynamic=self.is_dynamic))
+        return self._fast or self
 
     def bind(self, layouts: Layouts, num: Type, on_gpu: bool = False) -> Call | None:
         """What runs one call, whose arguments have been converted and have these layouts.

@@ -14,9 +14,14 @@ from tcdsl.export.interface import Interface, Status, parameter_name, size_name
 from tcdsl.ir.concrete.program import Array, Role
 from tcdsl.ir.tensor.excerpts import brief
 from tcdsl.lower.bounds.faults import Fault, OutOfBounds
+from tcdsl.support.precision import Precision
 
 _WIDTH = 112
 _SHAPES = "/* Each writes an output's dimensions to `shape`, or nothing if it gives TCDSL_ERROR_SIZE. */"
+_PRECISIONS = {
+    Precision.STRICT: "Precision: strict.",
+    Precision.FAST: "Precision: fast. Errors are small beside the largest output, and subnormals may count as 0.",
+}
 
 
 def header(interface: Interface, target: str, usage: str, failures: Mapping[Status, str], declarations: str) -> bytes:
@@ -27,6 +32,7 @@ def header(interface: Interface, target: str, usage: str, failures: Mapping[Stat
         f"{interface.name}, exported by tcdsl for {target}. Export it again rather than edit it.",
         textwrap.indent(interface.call.origin.source.strip("\n"), "    "),
         textwrap.fill(f"Fixed sizes and static scalars: {sizes or 'none'}.", _WIDTH),
+        _PRECISIONS[interface.call.origin.precision],
         _introduce_arrays(interface) + _table([_describe(interface, array) for array in interface.arrays]),
         "The result is TCDSL_OK, which is 0, or one of these, after which the outputs may hold anything:\n"
         + _table(_failure_rows(interface, failures))

@@ -53,6 +53,7 @@ class Session:
             "def": self.call.definition.name,
             "sizes": self.call.sizes,
             "cpu": self.call.cpu.name,
+            "precision": self.call.origin.precision.value,
             "threads": get_num_threads(),
             "speed_up": round(1 / self.outcome.share, 3),
         }

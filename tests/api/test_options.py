@@ -101,6 +101,8 @@ def test_einsum_takes_options():
         ({"dynamik": False}, "there is no option dynamik(.|\n)*dynamic"),
         ({"dynamic": True}, "the option dynamic cannot be True(.|\n)*pass 'auto' or False"),
         ({"dynamic": 0}, "cannot be 0"),
+        ({"precision": "tf32"}, "the option precision cannot be 'tf32'(.|\n)*pass 'strict' or 'fast'"),
+        ({"precision": None}, "the option precision cannot be None"),
         ({"dynamic": np.ones(2)}, "cannot be array"),
         ({1: 2}, "there is no option 1"),
         ("dynamic", "options must be a dict, but is a str"),

@@ -128,6 +128,34 @@ print(tcdsl.compile(tcdsl.define({MATMUL!r}).matmul, *specs).emit("loops"), end=
     assert loops() == default
 
 
+def test_each_precision_has_its_own_record(machine):
+    def both():
+        with tcdsl.options(precision="fast"):
+            fast = loops()
+        return loops(), fast
+
+    default, _ = both()
+    store({"format": 1, "plans": {NEST: PLAN}})
+    strict, fast = both()
+    assert strict != default == fast
+    machine.reset()
+    kernel = tcdsl.autotune(matmul(), A, B, seconds=6, options={"precision": "fast"})
+    assert kernel.precision == "fast" and kernel.emit("loops") not in (default, strict)
+    assert both() == (strict, kernel.emit("loops"))
+    assert sorted(record.get("about", {}).get("precision", "") for record in records()) == ["", "fast"]
+
+
+def test_the_command_tunes_the_precision_that_it_is_given(machine, capsys, tmp_path):
+    (tmp_path / "f.tc").write_text(MATMUL)
+    default = loops()
+    machine.reset()
+    assert main(["tune", str(tmp_path / "f.tc"), "--size=N=12,K=10,M=8", "--seconds=6", "--precision=fast"]) == 0
+    assert "M=8), fast precision" in capsys.readouterr().out
+    assert loops() == default
+    with tcdsl.options(precision="fast"):
+        assert loops() != default
+
+
 @pytest.mark.parametrize("kind", ["slower", "equal", "lucky at first", "drifting"])
 def test_noise_does_not_beat_the_default(kind, machine):
     rng, calls = random.Random(1), itertools.count()

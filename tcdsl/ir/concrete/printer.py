@@ -17,10 +17,12 @@ from tcdsl.arith.extents import spelled_out
 from tcdsl.ir.concrete.program import Abort, Array, Concrete, Order, Repeat
 from tcdsl.ir.tensor.nodes import Statement
 from tcdsl.ir.tensor.printer import print_expr, print_statement, type_name
+from tcdsl.support.precision import Precision
 
 
 def print_concrete(program: Concrete) -> str:
     steps = [f"require {size} >= 0" for size in program.conditions]
+    steps += [] if program.precision is Precision.STRICT else [f"precision {program.precision.value}"]
     return print_kernel(program.name, program.arguments, program.arrays, [*steps, *map(_print_step, program.steps)])
 
 
