@@ -13,7 +13,7 @@ import tcdsl
 from tcdsl.api.function import routine_of
 from tcdsl.ir.tensor.printer import print_def
 from tcdsl.runtime.targets import cpu_target, runs_here
-from tests.support import loop_properties
+from tests.support import fast_properties, loop_properties
 from tests.support.checking import checked
 from tests.support.guard_pages import Placed, random_strides
 from tests.support.properties import (
@@ -76,6 +76,14 @@ def test_a_random_program_with_loops(seed):
     target = rng.choice(TARGETS)
     recipe = random_recipe(rng, loop_properties.turn_of(seed)[0])
     loop_properties.check(seed, functools.partial(run_between_guard_pages, target, rng), recipe)
+
+
+@pytest.mark.parametrize("seed", sweep(SEEDS, SEEDS[: 2 * len(fast_properties.TURNS)]), ids=fast_properties.title)
+def test_a_random_program_at_fast_precision(seed):
+    rng = random.Random(f"back end {seed}")
+    target = rng.choice(TARGETS)
+    recipe = random_recipe(rng, fast_properties.turn_of(seed)[0])
+    fast_properties.check(seed, functools.partial(run_between_guard_pages, target, rng), recipe)
 
 
 @pytest.mark.parametrize("seed", SEEDS[::3])

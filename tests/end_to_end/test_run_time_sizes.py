@@ -11,7 +11,7 @@ import pytest
 
 import tcdsl
 from tcdsl.runtime.targets import cpu_target, runs_here
-from tests.support import loop_properties
+from tests.support import fast_properties, loop_properties
 from tests.support.defs import as_tuple, run
 from tests.support.guard_pages import Placed, random_strides
 from tests.support.properties import TURNS, assert_same, check, defined, outcome, seeds_to_try, showing, title, turn_of
@@ -72,6 +72,13 @@ def test_each_property_of_loops_holds_at_other_sizes_than_the_typical_ones(seed)
     rng = random.Random(f"typical {seed}")
     recipe = random_recipe(rng, loop_properties.turn_of(seed)[0])
     loop_properties.check(seed, functools.partial(run_with_random_sizes, rng), recipe)
+
+
+@pytest.mark.parametrize("seed", sweep(SEEDS, SEEDS[:6]), ids=fast_properties.title)
+def test_fast_precision_holds_at_other_sizes_than_the_typical_ones(seed):
+    rng = random.Random(f"typical {seed}")
+    recipe = random_recipe(rng, fast_properties.turn_of(seed)[0])
+    fast_properties.check(seed, functools.partial(run_with_random_sizes, rng), recipe)
 
 
 def assert_same_as_exact(function, values, out, actual, family):

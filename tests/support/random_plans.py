@@ -67,7 +67,7 @@ def small_random_plan(rng, nest):
 
 def random_recipe(rng, family):
     """The cost model's plans, a tuner's or any at all, with or without the passes for large arrays."""
-    thresholds = low_thresholds(rng) if rng.random() < 0.5 else Thresholds()
+    thresholds = low_thresholds(rng) if rng.random() < 0.5 or family == "windows" else Thresholds()
     plans = rng.choice(["model", "model", "tuned", "any", "any", "any"])
     if plans == "any" and family not in ("scatter", "gather"):  # these plans ignore the rule for long sums
         return Recipe(thresholds, lambda nest, _: small_random_plan(rng, nest))

@@ -14,6 +14,7 @@ peaks      maxima and minima of terms that are linear in those inputs, with valu
 extreme    sums of products whose factors are near overflow and underflow
 scatter    tens of thousands of terms go to one element
 gather     tens of thousands of points read one element, so the gradient is such a scatter
+windows    convolutions and matrix products whose sums are about 1, for fast precision
 """
 
 import random
@@ -23,6 +24,7 @@ from tests.support.random_programs.general import GeneralProgram
 from tests.support.random_programs.linear import LinearProgram
 from tests.support.random_programs.long_sums import long_case
 from tests.support.random_programs.program import EXTENTS
+from tests.support.random_programs.windows import windows_case
 
 MAX_MAGNITUDE = 60_000  # float16 stays finite, and float32 exact
 
@@ -33,6 +35,8 @@ def random_case(seed, family=None, extents=EXTENTS):
     family = family or rng.choice(["whole", "whole", "whole", "integer", "smooth"])
     if family == "extreme":
         return extreme_case(rng)
+    if family == "windows":
+        return windows_case(rng)
     if family in ("scatter", "gather"):
         return long_case(rng, family)
     while True:

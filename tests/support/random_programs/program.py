@@ -50,7 +50,7 @@ def mentions(text, name):
 
 def random_values(numbers, shape, dtype, family):
     dtype = dtype_named(dtype)
-    if family in ("smooth", "single", "peaks") and dtype.kind not in "biu":
+    if family in ("smooth", "single", "peaks", "windows") and dtype.kind not in "biu":
         return np.asarray(numbers.uniform(0.3, 1.5, shape) * numbers.choice([-1, 1], shape)).astype(dtype)
     if family in ("scatter", "gather"):
         # Any 8,192 add up exactly in float32. A larger total drops the 1 of each, so errors do not cancel.
