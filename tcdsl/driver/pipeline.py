@@ -20,6 +20,7 @@ from tcdsl.arith.size_formulas import Sizes
 from tcdsl.codegen.llvm import print_llvm
 from tcdsl.driver.recipe import DEFAULT, Recipe
 from tcdsl.ir.concrete.program import Concrete
+from tcdsl.ir.dot_instructions import DotInstruction
 from tcdsl.ir.loops.nodes import LoopKernel
 from tcdsl.ir.nests.program import GroupedProgram, LoopedProgram
 from tcdsl.ir.tensor.nodes import Def
@@ -28,6 +29,7 @@ from tcdsl.lower.algorithms.disjoint_rows import free_disjoint_rows
 from tcdsl.lower.algorithms.estimates import estimates_for_cpu, estimates_for_gpu
 from tcdsl.lower.algorithms.factorise import factorise
 from tcdsl.lower.algorithms.long_scatters import widen_scatters
+from tcdsl.lower.algorithms.narrow_products import narrow_products
 from tcdsl.lower.algorithms.running_reductions import scan_running_reductions
 from tcdsl.lower.algorithms.scans import ScanLimits
 from tcdsl.lower.algorithms.scatters import spread_scatters
@@ -67,6 +69,7 @@ from tcdsl.lower.specialise.assigning import split_assignments
 from tcdsl.lower.specialise.specialise import specialise
 from tcdsl.runtime.jit import compile_object
 from tcdsl.schedule.common.skipping import skip_unneeded
+from tcdsl.schedule.cpu.dots import use_dot_instructions
 from tcdsl.schedule.cpu.kernel import schedule
 from tcdsl.schedule.cpu.polls import with_polls
 from tcdsl.schedule.gpu.kernel import schedule_for_gpu
@@ -93,6 +96,7 @@ def lower(program: Concrete, cpu: Cpu, recipe: Recipe = DEFAULT, rerun_site: int
     """With `rerun_site`, the kernel fails with that site where a sum that is not finite would have to run again."""
     run, thresholds = recipe.run, recipe.thresholds
     flat = run(flatten, nests_for_cpu(program, cpu, recipe))  # layouts for temporaries; subscripts become offsets
+    flat = run(use_dot_instructions, flat, cpu, _dots(program, cpu), thresholds)  # several narrow terms in each lane
     loops = run(schedule, flat, cpu, thresholds, recipe.planner, rerun_site)  # tiles, blocks, packed copies, chunks
     return run(skip_unneeded, loops, thresholds)  # branches around costly values that no lane needs
 
@@ -110,6 +114,7 @@ def lower_for_gpu(program: Concrete, gpu: Gpu, aligned: bool = True, recipe: Rec
 def nests_for_cpu(program: Concrete, cpu: Cpu, recipe: Recipe) -> GroupedProgram:
     run, each, thresholds = recipe.run, recipe.run_stretchwise, recipe.thresholds
     nests = _fuse(_normalise(program, ScanLimits.of_cpu(thresholds), recipe), cpu.costs.store_cost, recipe)
+    nests = each(narrow_products, nests, cpu.dots, thresholds)  # integer factors come to fit a dot instruction
     nests = each(remove_dead, each(estimates_for_cpu, nests))  # a sum whose factors were moved may have to run again
     nests = run(stretchwise(share_entries, in_workers=False), nests, thresholds)  # inner sums of a ragged softmax
     nests = run(stretchwise(free_disjoint_rows, in_workers=False), nests, thresholds)  # ranges that do not overlap
@@ -132,6 +137,10 @@ def nests_for_gpu(program: Concrete, gpu: Gpu, recipe: Recipe) -> GroupedProgram
     nests = _loops_for_gpu(nests, gpu, recipe)
     grouped = run(grouping_stretchwise(form_block_groups), nests, gpu.multiprocessors, thresholds)  # in shared memory
     return recipe.show("grouped", grouped)
+
+
+def _dots(program: Concrete, cpu: Cpu) -> list[DotInstruction]:
+    return [instruction for instruction in cpu.dots if instruction.is_exact or program.precision is Precision.FAST]
 
 
 def _loops_for_cpu(nests: LoopedProgram, cpu: Cpu, recipe: Recipe) -> LoopedProgram:

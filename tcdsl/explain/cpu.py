@@ -17,11 +17,12 @@ from tcdsl.codegen.llvm import print_llvm, trigonometry
 from tcdsl.explain.idle import idle_points
 from tcdsl.explain.words import KernelPart, Names, address_source, arrays_in, ordered_scatter
 from tcdsl.ir.concrete.program import Order, Repeat
+from tcdsl.ir.dot_instructions import DOT_INSTRUCTIONS
 from tcdsl.ir.loops.nodes import Address, Buffer, Literal, Load, LoopKernel, Operation, Space, Store
 from tcdsl.ir.nests.cost import MAX_SHUFFLED_STRIDE
 from tcdsl.ir.nests.nest import Nest, TypicalNest
 from tcdsl.ir.nests.program import Group
-from tcdsl.ir.nests.values import Total
+from tcdsl.ir.nests.values import Dot, Total
 from tcdsl.ir.tensor.nodes import Binary, Call, Expr, walk
 from tcdsl.ir.types import Type
 from tcdsl.schedule.common.operands import Operand, operand, operands
@@ -73,6 +74,10 @@ def _entries(part: KernelPart, cpu: Cpu, planner: Planner | None) -> Iterator[li
 def _choices(nest: TypicalNest, plan: CpuPlan, names: Names, cpu: Cpu) -> Iterator[str]:
     tile = plan.tile
     yield f"{tile.width} lanes along {names(tile.lane)}" if tile.lane else "no lanes"
+    if isinstance(nest.value, Dot):
+        instruction = DOT_INSTRUCTIONS[nest.value.instruction]
+        types = " x ".join(type.value for type in (instruction.left, instruction.right))
+        yield f"{instruction.name} sums {instruction.parts} products of {types} in each"
     if math.prod(tile.sizes.values()) > tile.width:
         yield f"tile {names.sizes({index: tile.sizes[index] for index in nest.extents if index in tile.sizes})}"
     if private := arrays_in(*(expr for expr in tile.packed if expr not in plan.shared)):

@@ -11,10 +11,11 @@ import functools
 import platform
 import re
 import sys
-from collections.abc import Set
+from collections.abc import Mapping, Set
 from dataclasses import dataclass
 from pathlib import Path
 
+from tcdsl.ir.dot_instructions import DOT_INSTRUCTIONS, DotInstruction
 from tcdsl.schedule.machines import Cpu, Gpu
 from tcdsl.support.errors import DeviceError, Error
 
@@ -37,6 +38,7 @@ _V2 = f"{_V1} sse3 ssse3 sse4.1 sse4.2 popcnt"
 _V3 = f"{_V2} avx avx2 fma f16c bmi bmi2 lzcnt movbe"
 _V4 = f"{_V3} avx512f avx512bw avx512cd avx512dq avx512vl"
 _ICE_LAKE = f"{_V4} avx512vbmi avx512vbmi2 avx512vnni avx512ifma avx512bitalg avx512vpopcntdq gfni"
+_ARM_8_6 = "lse dotprod i8mm bf16"
 
 # LLVM aborts the process on some names that it does not know, so only these reach it.
 _FAMILIES = (
@@ -53,17 +55,37 @@ _FAMILIES = (
     _Family("cooperlake", f"{_V4} avx512vnni avx512bf16", 32, 1024),
     _Family("icelake-client rocketlake", _ICE_LAKE, 48, 512),
     _Family("icelake-server tigerlake", _ICE_LAKE, 48, 1280),
-    _Family("sapphirerapids emeraldrapids graniterapids", f"{_ICE_LAKE} avx512bf16 avx512fp16", 48, 2048),
+    _Family("sapphirerapids emeraldrapids graniterapids", f"{_ICE_LAKE} avx512bf16 avx512fp16 avxvnni", 48, 2048),
     _Family("znver4", f"{_ICE_LAKE} avx512bf16 sse4a", 32, 1024),
     _Family("znver5", f"{_ICE_LAKE} avx512bf16 sse4a avxvnni", 48, 1024),
     _Family("cortex-a53 cortex-a57 cortex-a72", "", 32, 512, is_arm=True),
-    _Family("cortex-a55 cortex-a76 cortex-a78", "lse", 32, 256, is_arm=True),
-    _Family("neoverse-n1 ampere1", "lse", 64, 1024, is_arm=True),
-    _Family("neoverse-v1", "lse sve", 64, 1024, is_arm=True),
-    _Family("neoverse-n2 neoverse-n3 neoverse-v2 neoverse-v3 grace", "lse sve sve2", 64, 1024, is_arm=True),
-    _Family("apple-m1 apple-m2 apple-m3 apple-m4", "lse", 128, 3072, is_arm=True),
+    _Family("cortex-a55 cortex-a76 cortex-a78", "lse dotprod", 32, 256, is_arm=True),
+    _Family("neoverse-n1", "lse dotprod", 64, 1024, is_arm=True),
+    _Family("ampere1", _ARM_8_6, 64, 1024, is_arm=True),
+    _Family("neoverse-v1", f"{_ARM_8_6} sve", 64, 1024, is_arm=True),
+    _Family("neoverse-n2 neoverse-n3 neoverse-v2 neoverse-v3 grace", f"{_ARM_8_6} sve sve2", 64, 1024, is_arm=True),
+    _Family("apple-m1", "lse dotprod", 128, 3072, is_arm=True),
+    _Family("apple-m2 apple-m3 apple-m4", _ARM_8_6, 128, 3072, is_arm=True),
 )
 _NAMED = {name: family for family in _FAMILIES for name in family.names.split()}
+
+# The dot instructions that each set of features brings. They have to work on the processor's widest vectors.
+_DOTS = {
+    "sse2": "pmaddwd",
+    "avx2": "vpmaddwd",
+    "avxvnni": "vpdpwssd vpdpbusd",
+    "avxvnniint8": "vpdpbssd vpdpbuud",
+    "dotprod": "sdot udot",
+    "i8mm": "usdot",
+    "bf16": "bfdot",
+}
+_AVX512_DOTS = {
+    "avx512bw": "vpmaddwd",
+    "avx512bw avx512vl avx512vnni": "vpdpwssd vpdpbusd",
+    "avx512bw avx512vl avx512bf16": "vdpbf16ps",
+}
+# LLVM does not report these features of an Arm host. Each has a name in Linux's /proc/cpuinfo, and one in macOS.
+_ARM_DOT_FEATURES = {"dotprod": ("asimddp", "DotProd"), "i8mm": ("i8mm", "I8MM"), "bf16": ("bf16", "BF16")}
 
 
 @functools.cache
@@ -92,8 +114,8 @@ def runs_here(cpu: Cpu) -> bool:
     if cpu.triple != host.triple or cpu.name not in _NAMED:
         return False
     present = _enabled(host.features)
-    if host.name in _NAMED and _NAMED[host.name].is_arm and not present:  # macOS lists no features
-        present = set(_NAMED[host.name].needs.split())
+    if host.name in _NAMED and _NAMED[host.name].is_arm and present <= _ARM_DOT_FEATURES.keys():  # as on macOS
+        present |= set(_NAMED[host.name].needs.split()) - _ARM_DOT_FEATURES.keys()
     return present >= {*_NAMED[cpu.name].needs.split(), *_enabled(cpu.features)}
 
 
@@ -109,11 +131,16 @@ def _triple(is_arm: bool, is_apple: bool) -> str:
 
 def _describe(name: str, triple: str, features: str, has: Set[str], l1_bytes: int, l2_bytes: int) -> Cpu:
     if not triple.startswith("x86_64"):
-        return Cpu(name, triple, features, 16, 32, True, False, l1_bytes, l2_bytes)
+        return Cpu(name, triple, features, 16, 32, True, False, l1_bytes, l2_bytes, _dots(_DOTS, has))
     if "avx512f" in has:
-        return Cpu(name, triple, features, 64, 32, True, True, l1_bytes, l2_bytes)
-    vector_bytes = 32 if "avx" in has else 16
-    return Cpu(name, triple, features, vector_bytes, 16, "fma" in has, "avx" in has, l1_bytes, l2_bytes)
+        return Cpu(name, triple, features, 64, 32, True, True, l1_bytes, l2_bytes, _dots(_AVX512_DOTS, has))
+    vector_bytes, dots = 32 if "avx" in has else 16, _dots(_DOTS, has - {"sse2"} if "avx2" in has else has)
+    return Cpu(name, triple, features, vector_bytes, 16, "fma" in has, "avx" in has, l1_bytes, l2_bytes, dots)
+
+
+def _dots(table: Mapping[str, str], has: Set[str]) -> tuple[DotInstruction, ...]:
+    names = " ".join(names for needs, names in table.items() if has >= set(needs.split()))
+    return tuple(DOT_INSTRUCTIONS[name] for name in names.split())
 
 
 def _host() -> Cpu:
@@ -127,11 +154,27 @@ def _host() -> Cpu:
         )
     triple = _triple(machine != "x86_64", is_apple=sys.platform == "darwin")
     features = llvm.get_host_cpu_features().flatten()
+    if machine != "x86_64":
+        features = ",".join(filter(None, [features, *_arm_dot_features()]))
     sizes = _darwin_caches() if sys.platform == "darwin" else _linux_caches()
     # Virtual machines report no caches, or absurd ones.
     l1_bytes = sizes[1] if 16 * _KIB <= sizes.get(1, 0) <= 256 * _KIB else 32 * _KIB
     l2_bytes = min(sizes[2], 4096 * _KIB) if sizes.get(2, 0) >= 128 * _KIB else 512 * _KIB
     return _describe(llvm.get_host_cpu_name(), triple, features, _enabled(features), l1_bytes, l2_bytes)
+
+
+def _arm_dot_features() -> list[str]:
+    """In LLVM's spelling. Those that the host lacks are switched off, whatever its name implies."""
+    if sys.platform == "darwin":
+        has = {name: _sysctl(f"hw.optional.arm.FEAT_{own}") for name, (_, own) in _ARM_DOT_FEATURES.items()}
+    else:
+        try:
+            lines = re.findall(r"^Features\s*:(.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE)
+        except OSError:
+            lines = []
+        cores = [line.split() for line in lines] or [[]]
+        has = {name: all(own in core for core in cores) for name, (own, _) in _ARM_DOT_FEATURES.items()}
+    return [f"{'+' if is_present else '-'}{name}" for name, is_present in has.items()]
 
 
 def _linux_caches() -> dict[int, int]:
@@ -147,18 +190,19 @@ def _linux_caches() -> dict[int, int]:
     return sizes
 
 
-def _darwin_caches() -> dict[int, int]:
-    def setting(name: str) -> int:
-        value, size = ctypes.c_int64(), ctypes.c_size_t(8)
-        query = ctypes.CDLL(None).sysctlbyname
-        failed = query(name.encode(), ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0))
-        return 0 if failed else value.value
+def _sysctl(name: str) -> int:
+    value, size = ctypes.c_int64(), ctypes.c_size_t(8)
+    query = ctypes.CDLL(None).sysctlbyname
+    failed = query(name.encode(), ctypes.byref(value), ctypes.byref(size), None, ctypes.c_size_t(0))
+    return 0 if failed else value.value
 
+
+def _darwin_caches() -> dict[int, int]:
     # On Apple's processors, level 0 is the fast cores, and a cluster of them shares its L2.
-    shared_l2 = setting("hw.perflevel0.l2cachesize") // max(1, setting("hw.perflevel0.cpusperl2"))
+    shared_l2 = _sysctl("hw.perflevel0.l2cachesize") // max(1, _sysctl("hw.perflevel0.cpusperl2"))
     return {
-        1: setting("hw.perflevel0.l1dcachesize") or setting("hw.l1dcachesize"),
-        2: shared_l2 or setting("hw.l2cachesize"),
+        1: _sysctl("hw.perflevel0.l1dcachesize") or _sysctl("hw.l1dcachesize"),
+        2: shared_l2 or _sysctl("hw.l2cachesize"),
     }
 
 

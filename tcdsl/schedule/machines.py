@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from tcdsl.ir.dot_instructions import DotInstruction
 from tcdsl.schedule.cost_tables import ANY_GPU, ZEN_5, CpuCosts, GpuCosts
 
 
@@ -18,6 +19,7 @@ class Cpu:
     has_masks: bool  # masked vector loads and stores are single instructions
     l1_bytes: int
     l2_bytes: int
+    dots: tuple[DotInstruction, ...] = ()
     costs: CpuCosts = ZEN_5
 
 

@@ -45,6 +45,11 @@ class Thresholds:
     precompute_min_points: int = 1024
     precompute_min_cost: int = 8
 
+    dot_min_points: int = 512
+    dot_max_cycles: float = 1  # as a share of those without a dot instruction
+    dot_store_cost: int = 6  # of an element of a narrow copy
+    dot_sum_cost: int = 2  # of a term in the sum that makes up for an offset
+
     widen_min_points: int = LONG_SUM  # that can reach one element
     widen_bucket_points: int = 512  # on average, which leaves room for uneven data
     widen_small_target: int = 1 << 15  # single elements reach a target of this size as fast in float64

@@ -14,6 +14,7 @@ from tcdsl.codegen import abi
 from tcdsl.codegen.llvm.builder import LlvmBuilder, Term, constant, identifier, spell, suffix
 from tcdsl.codegen.llvm.builtins import FUNCTIONS
 from tcdsl.codegen.llvm.casts import cast
+from tcdsl.codegen.llvm.dots import DOTS
 from tcdsl.codegen.llvm.operators import OPERATORS
 from tcdsl.codegen.llvm.shared_pointers import Pointer, pointer_of
 from tcdsl.ir.loops.builder import zero
@@ -123,6 +124,8 @@ class Values:
             result = cast(self.b, operands[0], value.type)
         elif value.op == "broadcast":
             result = self.b.broadcast(operands[0], value.lanes)
+        elif value.op in DOTS:
+            result = DOTS[value.op](self.b, *operands)
         else:
             _check_operands(value.op, operands[1:] if value.op == "select" else operands)
             result = _LOWERINGS[value.op](self.b, *operands)

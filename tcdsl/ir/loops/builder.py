@@ -17,6 +17,7 @@ from tcdsl.arith.affine import Affine
 from tcdsl.arith.extents import Extent, Size, Turn, is_nonnegative, maximum, minimum, most
 from tcdsl.arith.integers import ceil_div
 from tcdsl.arith.intervals import INTEGERS, Interval, of_operation
+from tcdsl.ir.dot_instructions import WORD
 from tcdsl.ir.loops import nodes as loops
 from tcdsl.ir.loops.nodes import Address, Block, Buffer, Literal, Load, Name, Operation, RunTime, Shuffle, Space, Value
 from tcdsl.ir.types import Type
@@ -244,6 +245,9 @@ class Builder:
 
     def cast(self, value: Value, type: Type) -> Value:
         return value if value.type is type else self.op("cast", value, type=type)
+
+    def words(self, parts: Value) -> Value:
+        return self._pure(Operation("words", (parts,), WORD, parts.lanes * parts.type.bits // WORD.bits), (parts,))
 
     def any(self, mask: Value) -> Value:
         return mask if mask.lanes == 1 else self._pure(Operation("any", (mask,), Type.BOOL), (mask,))

@@ -82,6 +82,8 @@ class Operation:
     broadcast                a scalar to all lanes
     pack                     on a GPU: a vector of its scalar operands
     any                      a scalar: is any lane true?
+    words                    on a CPU: each two or four narrow lanes as the bits of one INT32
+    vpmaddwd, sdot, ...      on a CPU: `(a, b, total)` for words a and b, as in `ir.dot_instructions`
     min, exp, ...            the builtins of `ir.tensor.builtins`
     """
 

@@ -9,6 +9,7 @@ from __future__ import annotations
 from typing import TypeAlias
 
 from tcdsl.arith.extents import typical
+from tcdsl.ir.dot_instructions import DOT_INSTRUCTIONS, WORD
 from tcdsl.ir.loops import nodes as loops
 from tcdsl.ir.loops.builder import PREDICATES
 from tcdsl.ir.loops.nodes import Address, Block, Fragment, Instruction, LoopKernel, Name, Operation, Space, Value
@@ -17,9 +18,9 @@ from tcdsl.ir.types import Type
 from tcdsl.support.errors import CompilerBug
 
 _ARITIES = {
-    **dict.fromkeys(("neg", "not", "cast", "broadcast", "any"), 1),
+    **dict.fromkeys(("neg", "not", "cast", "broadcast", "any", "words"), 1),
     **dict.fromkeys(("+", "-", "*", "/", "%", "<", "<=", ">", ">=", "==", "!=", "and", "or"), 2),
-    **dict.fromkeys(("select", "muladd"), 3),
+    **dict.fromkeys(("select", "muladd", *DOT_INSTRUCTIONS), 3),
     **{name: builtin.arity for name, builtin in BUILTINS.items()},
 }
 _MOVES = "pack", "broadcast", "select"  # these compute nothing with their values
@@ -198,6 +199,17 @@ class _Verifier:
         self.require(len(operands) == arity, "there is no operation {} with {} operands", op, len(operands))
         self.require(lanes.bit_count() == 1, "{} has {} lanes", op, lanes)
         self.require(lanes == 1 or op in _MOVES or not self.is_gpu, "a GPU has no {} of vectors", op)
+        if op == "words":
+            self.require(
+                operands[0].lanes * operands[0].type.bits == lanes * WORD.bits, "the parts do not fill the words"
+            )
+            self.expect(operation, WORD, lanes, "the result of words")
+            return
+        if op in DOT_INSTRUCTIONS:
+            total = DOT_INSTRUCTIONS[op].total
+            for value, wanted in zip([*operands, operation], (WORD, WORD, total, total), strict=True):
+                self.expect(value, wanted, lanes, f"a value of {op}")
+            return
         if op == "select":
             self.mask(operands.pop(0), lanes)
         if op in PREDICATES or op in ("and", "or", "not", "any"):

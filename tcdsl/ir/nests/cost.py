@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tcdsl.arith.affine import form_of
-from tcdsl.ir.nests.values import Element, Estimate
+from tcdsl.ir.nests.values import Dot, Element, Estimate, Word
 from tcdsl.ir.tensor.nodes import Binary, Call, Cast, Expr, Padded, Read, Select, Unary
 from tcdsl.ir.types import Type
 
@@ -39,7 +39,7 @@ def own_cost(node: Expr) -> int:
             return division_cost(type)
         case Call(function, _, _):
             return builtin_cost(function)
-        case Binary() | Unary() | Select() | Cast():
+        case Binary() | Unary() | Select() | Cast() | Dot():
             return 1
     return 0
 
@@ -57,6 +57,9 @@ def computed_nodes(*roots: Expr) -> Iterator[Expr]:
             pending += form_of(node).terms
         elif isinstance(node, Estimate):
             pending.append(node.value)
+        elif isinstance(node, Word):  # one read, whatever its parts
+            yield node
+            pending += [operand for part in node.parts for operand in reversed(part.operands)]
         else:
             yield node
             pending += reversed(node.operands)
@@ -64,4 +67,4 @@ def computed_nodes(*roots: Expr) -> Iterator[Expr]:
 
 def cost(*roots: Expr) -> int:
     """The arithmetic and loads of evaluating `roots` once."""
-    return sum(own_cost(node) + isinstance(node, Read | Padded | Element) for node in computed_nodes(*roots))
+    return sum(own_cost(node) + isinstance(node, Read | Padded | Element | Word) for node in computed_nodes(*roots))

@@ -20,8 +20,8 @@ from tcdsl.ir.concrete.printer import print_abort, print_kernel, print_repeat
 from tcdsl.ir.concrete.program import Abort, Repeat
 from tcdsl.ir.nests.nest import FlatNest, Nest
 from tcdsl.ir.nests.program import AnyProgram, Group, fresh_name
-from tcdsl.ir.nests.values import Element, Estimate, Total
-from tcdsl.ir.tensor.nodes import Binary, Call, Expr, Var, reads, rewrite
+from tcdsl.ir.nests.values import Dot, Element, Estimate, Total, Word
+from tcdsl.ir.tensor.nodes import Binary, Call, Const, Expr, Var, reads, rewrite
 from tcdsl.ir.tensor.printer import print_expr, print_together
 from tcdsl.ir.types import Type
 
@@ -94,6 +94,11 @@ def _plain(root: Expr, total: str = "") -> Expr:
                 return Var(total)
             case Estimate():
                 return Call("estimate", node.operands, node.type)
+            case Dot(instruction):
+                return Call(instruction, node.operands, node.type)
+            case Word(parts, shift):
+                shifted = (Binary("+", part, Const(shift, part.type), part.type) if shift else part for part in parts)
+                return Call("word", tuple(shifted), node.type)
             case Element(array, offset, bounds, fill, type):
                 tests = tuple(_comparison(form_of(bound)) for bound in bounds)
                 return Call(f"{array}.at", (offset, *tests, *([fill] if fill else [])), type)

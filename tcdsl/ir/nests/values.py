@@ -2,10 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 
+from tcdsl.arith.affine import form_of
+from tcdsl.arith.extents import Extent
 from tcdsl.arith.logic import FALSE
+from tcdsl.ir.dot_instructions import DOT_INSTRUCTIONS, WORD
 from tcdsl.ir.tensor.nodes import Binary, Call, Cast, Const, Expr, Reduction, Select
 from tcdsl.ir.types import Type
 
@@ -52,6 +56,34 @@ class Element(Expr):
     bounds: tuple[Expr, ...]
     fill: Expr | None
     type: Type
+
+
+@dataclass(frozen=True, eq=False)
+class Word(Expr):
+    """Neighbouring terms' elements of one array, side by side in 32 bits: each as a `part_type`, plus `shift`."""
+
+    parts: tuple[Element, ...]  # each has a fill
+    shift: int
+    part_type: Type
+    type = WORD
+
+    @functools.cached_property
+    def step(self) -> Extent:
+        """From one part's offset to the next's."""
+        return (form_of(self.parts[1].offset) - form_of(self.parts[0].offset)).constant
+
+
+@dataclass(frozen=True, eq=False)
+class Dot(Expr):
+    """The sum of the products of two words' parts, by one of DOT_INSTRUCTIONS. It is only ever a sum's whole term."""
+
+    instruction: str
+    left: Expr
+    right: Expr
+
+    @property
+    def type(self) -> Type:  # type: ignore[override]
+        return DOT_INSTRUCTIONS[self.instruction].total
 
 
 def converted(value: Expr, type: Type) -> Expr:

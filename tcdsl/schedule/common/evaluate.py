@@ -14,10 +14,10 @@ from tcdsl.arith.affine import Form, coefficients, factored, form_of, has_slopes
 from tcdsl.arith.extents import Extent, offset_in
 from tcdsl.ir.loops.builder import ALWAYS, NEVER, Builder, Offset, fixed, integer, known, lane_mask, offset_of
 from tcdsl.ir.loops.nodes import Address, Buffer, Literal, Value
-from tcdsl.ir.nests.values import Element, Estimate, Total
+from tcdsl.ir.nests.values import Element, Estimate, Total, Word
 from tcdsl.ir.tensor.nodes import Binary, Call, Cast, Const, Expr, Select, Unary, Var
 from tcdsl.ir.types import Type
-from tcdsl.schedule.common.vectors import load_strided, store_strided
+from tcdsl.schedule.common.vectors import interleave, load_strided, store_strided
 from tcdsl.support.errors import CompilerBug
 
 _UNARY = {"-": "neg", "!": "not"}
@@ -93,6 +93,8 @@ class Evaluator:
                 return self.value(value, point, total)
             case Element():
                 return self._load(expr, point)
+            case Word():
+                return self._word(expr, point)
             case _ if expr.type is Type.INDEX and (isinstance(expr, Var) or form_of(expr).terms.keys() != {expr}):
                 return self._lanes(self._position(form_of(expr), point, total), point)
             case Cast(operand, type):
@@ -187,6 +189,26 @@ class Evaluator:
         if not isinstance(element.fill, Const) or (element.fill.has_no_bits_set and value.lanes >= mask.lanes):
             return value
         return code.select(mask, value, literal(element.fill))
+
+    def _word(self, word: Word, point: Point) -> Value:
+        code, parts = self.code, self._adjacent_parts(word, point)
+        if parts is None:
+            values = [self.value(part, point) for part in word.parts]
+            parts = interleave(code, [code.spread(value, max(x.lanes for x in values)) for value in values])
+        parts = code.cast(parts, word.part_type)
+        return code.words(code.op("+", parts, Literal(word.shift, word.part_type)) if word.shift else parts)
+
+    def _adjacent_parts(self, word: Word, point: Point) -> Value | None:
+        """The parts of all lanes in one load, if they lie side by side and need no mask."""
+        code, first, count = self.code, word.parts[0], len(word.parts)
+        position = self._position(form_of(first.offset), point)
+        if word.step != 1 or position.varying is not None or position.stride not in (0, count):
+            return None
+        if any(self.inside(part, point) != ALWAYS for part in word.parts):
+            return None
+        is_safe = not any(part.bounds for part in word.parts) and has_slopes_only(form_of(first.offset))
+        lanes = count * (point.width if position.stride else 1)
+        return code.load(code.address(self.buffers[first.array], position.start), lanes, is_safe=is_safe)
 
     def store(self, target: Expr, point: Point, value: Value, mask: Value = ALWAYS) -> None:
         assert isinstance(target, Element)

@@ -23,15 +23,16 @@ from tcdsl.arith.affine import (
     is_linear,
     total,
 )
-from tcdsl.arith.extents import Extent
+from tcdsl.arith.extents import Extent, typical
 from tcdsl.ir.nests.cost import MAX_SHUFFLED_STRIDE, computed_nodes
 from tcdsl.ir.nests.nest import FlatNest
-from tcdsl.ir.nests.values import Element
+from tcdsl.ir.nests.values import Dot, Element, Word
 from tcdsl.ir.tensor.nodes import Binary, Cast, Const, Expr, Reduction, Unary, Var
 from tcdsl.ir.types import Type
 
 LINE_BYTES = 64
 ALIASING_BYTES = 1024
+_PART = "@part"  # an index over the parts of a word
 _REMEMBERED = 256  # planning and writing one nest ask about the same few reads hundreds of times
 
 
@@ -71,8 +72,8 @@ class Axis:
 
 @dataclass(frozen=True)
 class Operand:
-    expr: Expr  # the element, with the conversion that all its uses apply
-    element: Element
+    expr: Expr  # the element, with the conversion that all its uses apply; or a Word
+    element: Element  # of a Word, its first part with the bounds of all
     strides: Mapping[str, int]  # the typical ones
     hidden: frozenset[str]  # the indices that reach the offset through data or divisions
     axes: tuple[Axis, ...]  # by rising stride
@@ -84,6 +85,24 @@ class Operand:
     @property
     def bounds(self) -> list[Form]:
         return [form_of(bound) for bound in self.element.bounds]
+
+    @property
+    def parts(self) -> int:
+        return len(self.expr.parts) if isinstance(self.expr, Word) else 1
+
+    @property
+    def bytes(self) -> int:
+        """Those that one value takes up where it is read in place."""
+        return self.parts * self.element.type.bytes
+
+    @property
+    def adjacent_parts(self) -> int:
+        """How many neighbouring elements one value is read from."""
+        return self.parts if isinstance(self.expr, Word) and self.expr.step == 1 else 1
+
+    def in_values(self, stride: int) -> int:
+        """A stride in elements, as a number of values: 1 where words follow one another."""
+        return stride if stride % self.adjacent_parts else stride // self.adjacent_parts
 
     @functools.cached_property
     def is_packable(self) -> bool:
@@ -97,8 +116,11 @@ class Operand:
     def runs(self, sizes: Mapping[str, int], gap: int = LINE_BYTES) -> tuple[int, int]:
         """How many stretches of memory, more than `gap` bytes apart, a box touches, and each one's bytes."""
         size = self.element.type.bytes
-        count, run = points(sizes, self.hidden), 1
-        for axis in self.axes:
+        count, run, axes = points(sizes, self.hidden), 1, self.axes
+        if isinstance(self.expr, Word):
+            sizes, step = {**sizes, _PART: self.parts}, abs(typical(self.expr.step))
+            axes = tuple(sorted([Axis({_PART: 1}, step), *axes], key=lambda axis: axis.stride))
+        for axis in axes:
             apart: dict[str, int] = {}
             for index, weight in axis.weights.items():
                 if axis.stride * abs(weight) <= run + gap // size and not apart:
@@ -195,10 +217,17 @@ def _operand(element: Element, box: tuple[tuple[str, int], ...], expr: Expr) -> 
 
 def operands(nest: FlatNest, *roots: Expr) -> list[Operand]:
     nodes = list(computed_nodes(*roots))
+    words = [node for node in nodes if isinstance(node, Word)]
     casts = {node.operand: node for node in nodes if isinstance(node, Cast) and node.type.is_float}
     others = {used for node in nodes for used in node.operands if casts.get(used) is not node}
     elements = [node for node in nodes if isinstance(node, Element)]
-    return [operand(e, nest.typical_extents, None if e in others or e in roots else casts.get(e)) for e in elements]
+    alone = [operand(e, nest.typical_extents, None if e in others or e in roots else casts.get(e)) for e in elements]
+    return [*(operand(_first_part(word), nest.typical_extents, word) for word in words), *alone]
+
+
+def _first_part(word: Word) -> Element:
+    first, bounds = word.parts[0], dict.fromkeys(bound for part in word.parts for bound in part.bounds)
+    return Element(first.array, first.offset, tuple(bounds), first.fill, first.type)
 
 
 def is_fresh(nest: FlatNest, source: Operand) -> bool:
@@ -215,6 +244,9 @@ def refills(nest: FlatNest, source: Operand) -> int:
 
 def neutral_fill(nest: FlatNest, operand: Operand) -> Const | None:
     """A value of the operand that makes the nest's term add nothing, or else NaN."""
+    if isinstance(word := operand.expr, Word):
+        is_zero = isinstance(operand.element.fill, Const) and operand.element.fill.value + word.shift == 0
+        return Const(0, word.type) if is_zero and isinstance(nest.value, Dot) else None
     if nest.reduction is None or operand.element.fill is not None:
         return None
     if nest.value is operand.expr:

@@ -8,6 +8,7 @@ from __future__ import annotations
 from tcdsl.ir.loops.builder import Builder
 from tcdsl.ir.loops.nodes import Value
 from tcdsl.ir.nests.nest import FlatNest
+from tcdsl.ir.nests.values import Dot
 from tcdsl.ir.tensor.nodes import Binary, Reduction
 from tcdsl.ir.types import Type
 from tcdsl.schedule.common.evaluate import Evaluator, Point
@@ -29,4 +30,6 @@ def accumulated(evaluator: Evaluator, nest: FlatNest, point: Point, old: Value) 
     match nest.value:
         case Binary("*", left, right, type) if type.is_float and nest.reduction is Reduction.SUM:
             return evaluator.code.op("muladd", evaluator.value(left, point), evaluator.value(right, point), old)
+        case Dot(instruction, left, right):
+            return evaluator.code.op(instruction, evaluator.value(left, point), evaluator.value(right, point), old)
     return combine(evaluator.code, nest.reduction, old, evaluator.value(nest.value, point))

@@ -69,6 +69,16 @@ def store_strided(code: Builder, buffer: Buffer, start: Offset, stride: int, val
                 code.store(code.address(buffer, start + offset), code.shuffle(value, value, owners), wanted)
 
 
+def interleave(code: Builder, vectors: Sequence[Value]) -> Value:
+    """One vector with the first lanes of all, then their second ones, and so on. They are a power of two."""
+    if len(vectors) == 1:
+        return vectors[0]
+    run = len(vectors) // 2
+    low, high = interleave(code, vectors[:run]), interleave(code, vectors[run:])
+    picks = [side + start + n for start in range(0, low.lanes, run) for side in (0, low.lanes) for n in range(run)]
+    return code.shuffle(low, high, picks)
+
+
 def transpose(code: Builder, rows: Sequence[Value], columns: int) -> list[Value]:
     """The first `columns` columns of `rows`, each as a vector of the least power of two that holds it."""
     lanes, height = rows[0].lanes, power_of_two_above(len(rows))

@@ -110,7 +110,7 @@ class _Search:
         self.target = operand(nest.target, nest.extents)
         self.operands = sorted(operands(nest, *nest.inputs), key=lambda source: -source.distinct(nest.extents))
         self.operands = [source for n, source in enumerate(self.operands) if n < 6 or source.expr in tile.packed]
-        self.bytes = {s.expr: s.distinct(nest.extents) * s.element.type.bytes for s in (self.target, *self.operands)}
+        self.bytes = {s.expr: s.distinct(nest.extents) * s.bytes for s in (self.target, *self.operands)}
         self.outputs = math.prod(nest.extents[index] for index in nest.left)
         self.total_bytes = self.outputs * nest.value.type.bytes
         self.scratch_limit = _SCRATCH_SHARE * sum(self.bytes.values()) + _FREE_SCRATCH_BYTES

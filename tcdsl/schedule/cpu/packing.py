@@ -5,7 +5,7 @@ W[576*m + k], lanes along m      ->      W'[32*576*tile + 32*k + lane], filled b
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 
 from tcdsl.arith.affine import Affine, Form, coefficients, expr_of, form_of, interval, scaled, total, variable
@@ -20,8 +20,8 @@ from tcdsl.arith.extents import (
     volume,
 )
 from tcdsl.ir.nests.nest import FlatNest
-from tcdsl.ir.nests.values import Element, Total, converted
-from tcdsl.ir.tensor.nodes import Reduction, Var
+from tcdsl.ir.nests.values import Element, Total, Word, converted
+from tcdsl.ir.tensor.nodes import Expr, Reduction, Var
 from tcdsl.ir.types import Type
 from tcdsl.lower.layout.flatten import merge_indices, undecided, with_default
 from tcdsl.schedule.common.operands import (
@@ -70,9 +70,7 @@ def pack(blocks: Blocks, source: Operand, name: str) -> Pack:
         axes.sort(key=lambda axis: -max(map(plan.order.index, axis.weights)))
     axes.sort(key=lambda axis: axis is not lane_axis)
 
-    parts = by_stride(form_of(source.element.offset))
-    originals = [*parts.values(), *source.bounds]
-    copied: list[Form] = [Affine(constant=form.constant) for form in originals]
+    places: dict[str, tuple[int, Form]] = {}  # for one index of each axis: its weight, and the cell's place on the axis
     edges: list[Form] = []
     kept: list[Form] = []
     extents: dict[str, Extent] = {}
@@ -105,7 +103,7 @@ def pack(blocks: Blocks, source: Operand, name: str) -> Pack:
         if not is_panel and (isinstance(stride, int) or number):  # run-time rows are left to run on into each other
             stride = _unaliased(stride, source.expr.type)
         index, weight = next(iter(axis.weights.items()))
-        copied = [form + at * (old[Var(index)] // weight) for form, old in zip(copied, originals, strict=True)]
+        places[index] = weight, at
         low, high = interval(along, nest.ranges)
         edges += [at - low, -at + high]
     if is_panel:
@@ -118,12 +116,17 @@ def pack(blocks: Blocks, source: Operand, name: str) -> Pack:
         stride *= volume([panels])
 
     ranges = {**outer, **{cell: (0, extent - 1) for cell, extent in extents.items()}}
-    old, type = source.element, source.expr.type
-    offset = total(scaled(form, factor) for form, factor in zip(copied, parts, strict=False))
-    element = Element(
-        old.array, expr_of(offset), undecided([*copied[len(parts) :], *edges], ranges), old.fill, old.type
-    )
-    copy = _copy(nest, source, element, Element(name, expr_of(written), (), None, type), extents)
+
+    def moved(form: Form) -> Form:
+        return total(at * (form[Var(index)] // weight) for index, (weight, at) in places.items()) + form.constant
+
+    def at_cell(old: Element) -> Element:
+        offset = total(scaled(moved(form), factor) for factor, form in by_stride(form_of(old.offset)).items())
+        bounds = undecided([*(moved(form_of(bound)) for bound in old.bounds), *edges], ranges)
+        return Element(old.array, expr_of(offset), bounds, old.fill, old.type)
+
+    type = source.expr.type
+    copy = _copy(_padded(nest, source, at_cell), Element(name, expr_of(written), (), None, type), extents)
     return Pack(source, copy, outer, Element(name, expr_of(read), tuple(map(expr_of, kept)), None, type), stride)
 
 
@@ -136,12 +139,18 @@ def _length(axis: Axis, sizes: Mapping[str, Extent]) -> Extent:
     return 1 + sum(abs(weight) * (sizes[index] - 1) for index, weight in axis.weights.items())
 
 
-def _copy(nest: FlatNest, source: Operand, element: Element, target: Element, extents: dict[str, Extent]) -> FlatNest:
-    """The nest `target = element`, with padding that changes no total. `extents` has the innermost first."""
-    type = target.type
+def _padded(nest: FlatNest, source: Operand, at_cell: Callable[[Element], Element]) -> Expr:
+    """What a cell of the copy holds, with padding that changes no total."""
+    if isinstance(word := source.expr, Word):
+        return Word(tuple(map(at_cell, word.parts)), word.shift, word.part_type)
+    element, type = at_cell(source.element), source.expr.type
     neutral = neutral_fill(nest, source) if absorbed_guards(nest, source) else None
-    value = converted(element, type) if element.fill else with_default(element, neutral or Reduction.SUM.identity(type))
-    copy = FlatNest(target, dict(reversed(extents.items())), converted(value, type), Total(type))
+    return converted(element, type) if element.fill else with_default(element, neutral or Reduction.SUM.identity(type))
+
+
+def _copy(value: Expr, target: Element, extents: dict[str, Extent]) -> FlatNest:
+    """The nest `target = value`. `extents` has the innermost first."""
+    copy = FlatNest(target, dict(reversed(extents.items())), converted(value, target.type), Total(target.type))
     zero = {cell: expr_of(Affine()) for cell, extent in extents.items() if extent == 1}
     return merge_indices(copy.reindex({cell: n for cell, n in copy.extents.items() if n != 1}, zero))
 

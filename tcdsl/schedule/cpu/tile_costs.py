@@ -21,8 +21,10 @@ import numpy.typing as npt
 
 from tcdsl.arith.affine import Form, Ranges, coefficients, expr_of, hidden_indices, indices_of, interval, is_linear
 from tcdsl.arith.extents import limits
+from tcdsl.ir.dot_instructions import DOT_INSTRUCTIONS
 from tcdsl.ir.nests.cost import MAX_SHUFFLED_STRIDE, computed_nodes, cost, own_cost
 from tcdsl.ir.nests.nest import TypicalNest
+from tcdsl.ir.nests.values import Dot, Word
 from tcdsl.ir.tensor.nodes import Binary, Expr, Reduction, walk
 from tcdsl.ir.types import Type
 from tcdsl.schedule.common.operands import (
@@ -53,12 +55,14 @@ _PAGE_BYTES = 4096
 def pack_cycles(source: Operand, lane: str | None, width: int, extents: Mapping[str, int], costs: CpuCosts) -> float:
     """The work of copying one element into a packed buffer."""
     nearest = source.axes[0]
-    if nearest.stride > MAX_SHUFFLED_STRIDE or width == 1:
-        return costs.pack_element_cycles
+    stride = source.in_values(nearest.stride)
+    if stride > MAX_SHUFFLED_STRIDE or width == 1:
+        return costs.pack_element_cycles * source.parts / source.adjacent_parts
     is_transposed = lane in source.indices and lane not in nearest.weights
-    run = source.runs(extents, gap=nearest.stride * source.element.type.bytes)[1] / source.element.type.bytes
+    run = source.runs(extents, gap=nearest.stride * source.element.type.bytes)[1]
+    run_values = run / (source.adjacent_parts * source.element.type.bytes)
     vector_cycles = costs.pack_transposed_vector_cycles if is_transposed else costs.pack_vector_cycles
-    return vector_cycles * max(1, nearest.stride) / min(width, run)
+    return vector_cycles * max(1, stride) / min(width, run_values)
 
 
 def _all(flags: Iterable[Flags]) -> Flags:
@@ -89,6 +93,7 @@ class Model:
         self.element_bytes, self.full_width = widest, cpu.vector_bytes // widest
         self.work: dict[frozenset[str], float] = {}  # the operations, by the indices that they depend on
         is_product = isinstance(nest.value, Binary) and nest.value.op == "*" and nest.reduction is Reduction.SUM
+        is_product |= isinstance(nest.value, Dot)
         for node in nodes:
             indices = frozenset(nest.extents) if is_product and node is nest.value else indices_of(node)
             self.work[indices] = self.work.get(indices, 0) + own_cost(node)
@@ -98,6 +103,8 @@ class Model:
         self.result_cost = cost(nest.result)
         self.point_cost = max(1, sum(map(own_cost, nodes)) + len(self.operands) // 3)
         self.temporaries = 1 if self.point_cost <= 2 else 2 if self.point_cost < 16 else 6  # in registers
+        if isinstance(nest.value, Dot):
+            self.temporaries = DOT_INSTRUCTIONS[nest.value.instruction].operations
         room = cpu.registers - 2 if nest.reduction else max(cpu.registers // 2, self.full_width)
         if cpu.vector_bytes == 16:  # there, a broadcast operand takes a register of its own while it waits
             room = min(room, cpu.registers * 3 // 4)
@@ -259,15 +266,17 @@ class Candidates:
         arithmetic, slowdown, masks = self.arithmetic, _ONE, self._masks(is_packed)
         for source in model.operands:
             loads, is_vector = self.loads[source.expr], lane in source.indices
-            stride = 0 if lane in source.hidden else abs(source.strides.get(lane or "", 0))
+            stride = 0 if lane in source.hidden else source.in_values(abs(source.strides.get(lane or "", 0)))
             windows = [axis for axis in source.axes if lane in axis.weights and axis.is_window(nest.extents)]
             each: Table | float = self._vector_load(stride) if is_vector else costs.load_cycles
             operations: Table | int = stride if 1 < stride <= MAX_SHUFFLED_STRIDE else 0  # for each load
+            if isinstance(source.expr, Word):
+                each, operations = self._word_in_place(source, source.expr)
             factor = self._cache_factor(source, is_vector)
             if (packed := is_packed.get(source.expr)) is not None:
                 from_copy = costs.unaligned_load_cycles if windows and stride == 1 else costs.load_cycles
                 each = np.where(packed, from_copy, each)
-                operations = np.where(packed, 0 if source.expr is source.element else -1, operations)
+                operations = np.where(packed, -own_cost(source.expr), operations)
                 factor = np.where(packed, self._band_factor(source), factor)
                 copies = copies + packed * self._copy_cycles(source)
             arithmetic, slowdown = arithmetic + loads * operations, slowdown * factor
@@ -292,6 +301,19 @@ class Candidates:
         tile = loops + self.store + costs.tile_entry_cycles + self._ragged_tail_cycles()
         total = self.tiles * tile * self.code_factor + copies + costs.code_instruction_cycles * self.instructions
         return np.where(self.fits, total, np.inf)
+
+    def _word_in_place(self, source: Operand, word: Word) -> tuple[float, int]:
+        """The cycles of its loads, and the operations that put it together."""
+        changes = (word.part_type.bits > source.element.type.bits) + bool(word.shift)
+        if self.lane not in source.indices:
+            loads = source.parts // source.adjacent_parts
+            operations = changes + loads - 1
+            return loads * self.costs.load_cycles, operations + bool(operations)  # and a broadcast from a register
+        stride = 0 if self.lane in source.hidden else abs(source.strides.get(self.lane, 0))
+        if stride == source.adjacent_parts == source.parts:
+            return self._vector_load(1), changes
+        shuffles = stride if 1 < stride <= MAX_SHUFFLED_STRIDE else 1
+        return source.parts * self._vector_load(stride), changes + source.parts * shuffles
 
     def _ragged_tail_cycles(self) -> float:
         """Lanes along a range from data end each row with a masked step, whose gathers may branch for each lane."""
@@ -351,7 +373,7 @@ class Candidates:
         """The slowdown from reading an operand in place, at strides that caches and prefetchers handle badly."""
         nest, size, costs = self.nest, source.element.type.bytes, self.costs
         footprint = self.model.footprints[source.expr]
-        if footprint * size <= self.model.cpu.l1_bytes * costs.l1_share:
+        if footprint * source.bytes <= self.model.cpu.l1_bytes * costs.l1_share:
             return _ONE
         far = [index for index, stride in source.strides.items() if abs(stride) * size > LINE_BYTES]
         streams = self._product(self.sizes, [index for index in far if index != self.lane])
@@ -370,7 +392,7 @@ class Candidates:
         is_crowded = self._product(self.sizes, aliased) > costs.max_aliased_rows
         factor = np.where(is_crowded, costs.aliased_rows_factor, 1.0) * streams_factor
         # A copy also fetches far memory in order, ahead of the arithmetic that would wait for it.
-        if footprint * size > self.model.cpu.l2_bytes:
+        if footprint * source.bytes > self.model.cpu.l2_bytes:
             factor = factor * (costs.beyond_l2_masked_factor if source.bounds else costs.beyond_l2_factor)
         walks = [index for index in far if index in nest.reduced and nest.extents[index] >= costs.min_walk_steps]
         if any(index in aliased for index in walks):

@@ -66,7 +66,7 @@ class _Choices(Model):
         self.may_pack, self.max_taps = may_pack, 1 if is_small else _MAX_TAPS
 
     def _nearest_stride(self, index: str) -> float:
-        strides = [abs(source.strides.get(index, 0)) for source in (self.target, *self.operands)]
+        strides = [source.in_values(abs(source.strides.get(index, 0))) for source in (self.target, *self.operands)]
         return min(filter(None, strides), default=math.inf)
 
     def lane_choices(self) -> list[str | None]:
@@ -153,5 +153,5 @@ class _Choices(Model):
 
     def _may_gain(self, source: Operand, lane: str | None) -> bool:
         is_reused = self.nest.volume >= 2 * self.footprints[source.expr] * refills(self.nest, source)
-        is_scattered = lane in source.indices and source.strides.get(lane) != 1
+        is_scattered = lane in source.indices and source.strides.get(lane) != source.adjacent_parts
         return source.is_packable and source.indices.isdisjoint(self.nest.ragged) and (is_reused or is_scattered)
