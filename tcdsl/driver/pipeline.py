@@ -65,6 +65,7 @@ from tcdsl.lower.loops.workers import has_small_turns, keep_states_near, make_pr
 from tcdsl.lower.normalise.cases import split_cases
 from tcdsl.lower.normalise.versions import to_nests
 from tcdsl.lower.normalise.windows import straighten_windows
+from tcdsl.lower.panels.panels import cut_into_panels
 from tcdsl.lower.specialise.assigning import split_assignments
 from tcdsl.lower.specialise.specialise import specialise
 from tcdsl.runtime.jit import compile_object
@@ -122,7 +123,9 @@ def nests_for_cpu(program: Concrete, cpu: Cpu, recipe: Recipe) -> GroupedProgram
     nests = each(remove_repeats, nests)  # several scatters may ask whether the same ranges overlap
     nests = _loops_for_cpu(nests, cpu, recipe)
     nests = run(stretchwise(spread_scatters, in_workers=False), nests, thresholds)  # lanes and threads for collisions
-    grouped = run(grouping_stretchwise(form_groups), nests, cpu.l2_bytes, thresholds)  # a block of rows stays in cache
+    group = grouping_stretchwise(form_groups)
+    nests = run(cut_into_panels, nests, thresholds, lambda x: group(x, cpu.l2_bytes, thresholds))  # bounded memory
+    grouped = run(group, nests, cpu.l2_bytes, thresholds)  # a block of rows stays in cache
     return recipe.show("grouped", grouped)
 
 

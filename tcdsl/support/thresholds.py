@@ -58,6 +58,14 @@ class Thresholds:
     spread_min_lanes: int = 8
     spread_cell_points: int = 8  # the least that a share should add to each of its cells, on average
 
+    # A unit is the size of the inputs, or of the outputs. The promise is 8 and 32 MiB, and packed copies come on top.
+    panel_min_units: float = 6  # temporaries may take so many before the largest are cut into panels,
+    panel_min_bytes: int = 24 << 20  # and so much more
+    panel_units: int = 2  # the panels of one loop may take so many,
+    panel_bytes: int = 14 << 20  # and so much more
+    panel_cached_bytes: int = 8 << 20  # they take no more than this, unless further rows share an operand
+    panel_rows: int | None = None  # of a block; by default those that fit
+
     group_cache_bytes: int | None = None  # where a block of rows stays; by default the machine's
     group_large_bytes: int | None = None  # an array worth keeping there; by default one that does not fit
     group_block_rows: int | None = None  # the fewest rows in a block; by default what the members' tiles need

@@ -12,7 +12,7 @@ from tcdsl.schedule.cpu.blocking import best_plan, whole_plan
 from tcdsl.schedule.cpu.plan import Tile
 from tcdsl.schedule.cpu.space import alternatives, is_legal, mutate
 from tcdsl.support.thresholds import Thresholds
-from tests.support.thresholds import low_thresholds
+from tests.support.thresholds import low_thresholds, with_panels
 
 MAX_TILE_COST = 2000  # LLVM takes many seconds over a large tile of gathers
 
@@ -69,6 +69,8 @@ def random_recipe(rng, family):
     """The cost model's plans, a tuner's or any at all, with or without the passes for large arrays."""
     thresholds = low_thresholds(rng) if rng.random() < 0.5 or family == "windows" else Thresholds()
     plans = rng.choice(["model", "model", "tuned", "any", "any", "any"])
+    if thresholds.loop_piece_points == 2:  # a third of the low ones; another draw would change what each seed reaches
+        thresholds = with_panels(thresholds)
     if plans == "any" and family not in ("scatter", "gather"):  # these plans ignore the rule for long sums
         return Recipe(thresholds, lambda nest, _: small_random_plan(rng, nest))
     return Recipe(thresholds, None if plans == "model" else functools.partial(tuned_plan, rng))

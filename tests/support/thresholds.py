@@ -79,3 +79,9 @@ def low_thresholds(rng):
         poll_work=40,
         gpu_running_min_terms=rows - 1,
     )
+
+
+def with_panels(thresholds):
+    """Every temporary that can be computed a few rows at a time is, which leaves little for groups."""
+    rows = (thresholds.group_block_rows or 4) + 1
+    return replace(thresholds, panel_min_units=0, panel_min_bytes=0, panel_bytes=1 << 40, panel_rows=rows)

@@ -45,6 +45,8 @@ class BaseNest(Generic[Access]):
     condition: Expr = TRUE
     ordered: tuple[str, ...] = ()
     ragged: Mapping[str, int] = field(default_factory=dict)  # the typical length of each such index's ranges
+    # Whether it must add in an order that depends on its reduced indices alone, as another nest has to get its bits.
+    is_repeatable: bool = field(default=False, kw_only=True)
 
     @functools.cached_property
     def free(self) -> tuple[str, ...]:
@@ -199,6 +201,10 @@ class Nest(BaseNest[Read]):
         """The points at which an index has this value."""
         others = {other: extent for other, extent in self.extents.items() if other != index}
         return self.reindex(others, {index: as_expr(value)})
+
+    def without_unit_indices(self) -> Nest:
+        units = {index: number(0) for index, extent in self.extents.items() if extent == 1}
+        return self.reindex({index: extent for index, extent in self.extents.items() if index not in units}, units)
 
     def as_a_map(self) -> Nest:
         """The same, if it is a reduction of one term for each element."""

@@ -50,16 +50,17 @@ def estimates_for_cpu(program: NestProgram) -> NestProgram:
 
 def estimates_for_gpu(program: NestProgram) -> NestProgram:
     arrays = dict(program.arrays)
+    return replace(program, steps=expand(program.steps, lambda nest: mended_by_element(nest, arrays)), arrays=arrays)
 
-    def expanded(nest: Nest) -> Iterator[Nest]:
-        largest = max(arrays[access.tensor].typical_size for access in reads(nest.target, nest.value))
-        if (estimate := nest.estimate) is None or nest.ordered or nest.volume < _MIN_GPU_REUSE * largest:
-            yield nest.as_written()
-            return
-        summed, total = set_apart(nest, arrays)
-        yield replace(summed, result=estimate.or_nan)
-        is_wanted = logical_not(fold.binary("<", Call("abs", (total,), total.type), Const(math.inf, total.type)))
-        result = nest.result_with(Select(is_wanted, Total(total.type), total, total.type))
-        yield replace(nest, value=estimate.term, condition=conjunction([is_wanted, nest.condition]), result=result)
 
-    return replace(program, steps=expand(program.steps, expanded), arrays=arrays)
+def mended_by_element(nest: Nest, arrays: dict[str, Array]) -> Iterator[Nest]:
+    """Nests with no Estimate, in which only the doubtful elements are summed again."""
+    largest = max(arrays[access.tensor].typical_size for access in reads(nest.target, nest.value))
+    if (estimate := nest.estimate) is None or nest.ordered or nest.volume < _MIN_GPU_REUSE * largest:
+        yield nest.as_written()
+        return
+    summed, total = set_apart(nest, arrays)
+    yield replace(summed, result=estimate.or_nan)
+    is_wanted = logical_not(fold.binary("<", Call("abs", (total,), total.type), Const(math.inf, total.type)))
+    result = nest.result_with(Select(is_wanted, Total(total.type), total, total.type))
+    yield replace(nest, value=estimate.term, condition=conjunction([is_wanted, nest.condition]), result=result)

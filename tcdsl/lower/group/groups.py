@@ -14,7 +14,6 @@ from dataclasses import replace
 
 from tcdsl.arith.affine import expr_of, scaled, variable
 from tcdsl.arith.extents import as_expr, typical
-from tcdsl.arith.fold import number
 from tcdsl.ir.concrete.program import Abort, Array, Role
 from tcdsl.ir.nests.long_sums import carry_type
 from tcdsl.ir.nests.nest import Nest
@@ -79,7 +78,7 @@ class _Writer:
         slots = {f"@slot{axis}": size for axis, size in enumerate(array.shape[: len(array.shape) - len(nest.left)])}
         share = Read(array.name, tuple(map(Var, (*slots, *nest.left))), array.type)
         settled = replace(nest, result=nest.result_with(Total(nest.value.type)))  # each turn corrects its own estimate
-        return _without_unit_indices(merging(settled, share, slots, nest.left_extents))
+        return merging(settled, share, slots, nest.left_extents).without_unit_indices()
 
     def _group(self, cuts: Sequence[Cut]) -> Group[Nest]:
         body = [self._cut(nest, at, cuts) for at in self.members for nest in self._turn(at, cuts)]
@@ -125,15 +124,10 @@ class _Writer:
                 return node.with_operands([within[node.tensor].get(n, old) for n, old in enumerate(node.operands)])
             return node
 
-        return _without_unit_indices(nest.reindex(extents, values).map(lambda expr: rewrite(expr, localised)))
+        return nest.reindex(extents, values).map(lambda expr: rewrite(expr, localised)).without_unit_indices()
 
 
 def _slot(cut: Cut) -> Expr:
     """The partial result that a block adds to. The `min` changes nothing, but shows it to be in bounds."""
     slot = Binary("/", Var(cut.index), as_expr(cut.run), Type.INDEX)
     return slot if isinstance(cut.run, int) else Call("min", (slot, as_expr(cut.slots - 1)), Type.INDEX)
-
-
-def _without_unit_indices(nest: Nest) -> Nest:
-    units = {index: number(0) for index, extent in nest.extents.items() if extent == 1}
-    return nest.reindex({index: extent for index, extent in nest.extents.items() if index not in units}, units)

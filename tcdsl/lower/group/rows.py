@@ -103,6 +103,8 @@ class RowFinder:
         assert isinstance(nest, Nest)
         if nest.extents[index] != rows.extent or nest.ordered or nest.ragged:
             return False
+        if index in nest.reduced and nest.is_repeatable:
+            return False
         if index in nest.left and own_axis(nest.target, index) is None:
             return False
         rows.indices[position] = index

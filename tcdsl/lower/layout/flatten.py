@@ -70,7 +70,17 @@ def _flat_nest(nest: Nest, arrays: Mapping[str, Array]) -> FlatNest:
     assert isinstance(target, Element)
     guards = tuple(form_of(flat(expr_of(guard))) for guard in nest.guards)
     return FlatNest(
-        target, nest.extents, value, result, nest.reduction, nest.reduced, guards, condition, nest.ordered, nest.ragged
+        target,
+        nest.extents,
+        value,
+        result,
+        nest.reduction,
+        nest.reduced,
+        guards,
+        condition,
+        nest.ordered,
+        nest.ragged,
+        is_repeatable=nest.is_repeatable,
     )
 
 
@@ -164,6 +174,7 @@ def merge_indices(nest: FlatNest) -> FlatNest:
         forms = _forms(nest)
         columns = [slopes(form) for form in forms]
         hidden = frozenset().union(*map(opaque_indices, forms))
+        hidden |= frozenset(nest.reduced if nest.is_repeatable else ())
         for outer, inner in itertools.permutations([i for i in nest.free if i not in hidden], 2):
             run = nest.extents[inner]
             is_alike = (outer in nest.reduced) == (inner in nest.reduced)

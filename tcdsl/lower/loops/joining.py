@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from tcdsl.arith.affine import at_least_zero, coefficients, expr_of, form_of, may_fail, variable
+from tcdsl.arith.affine import at_least_zero, coefficients, expr_of, form_of, indices_of, may_fail, variable
 from tcdsl.arith.extents import Extent, as_expr, is_at_most, maximum, minimum, most, volume
 from tcdsl.arith.logic import conjunction
 from tcdsl.ir.concrete.program import Array
@@ -101,6 +101,8 @@ def _join(level: Level, position: int, at: int, thresholds: Thresholds) -> int |
         return None
     if place[0] in reader.reduced and any(reader.is_outer(expr_of(guard)) for guard in reader.guards):
         return None  # it skips whole totals, which each turn would have to visit
+    if place[0] in reader.reduced and _outgrows_histories(reader, loop, thresholds):
+        return None
     before, nest, after = (
         _accumulating(reader, level, loop) if place[0] in reader.reduced else ([], reader.as_written(), [])
     )
@@ -113,6 +115,17 @@ def _join(level: Level, position: int, at: int, thresholds: Thresholds) -> int |
     joined = replace(loop, body=(*loop.body, each), carried=loop.carried | {nest.written})
     level.steps[position : position + 1] = [*before, joined]
     return position + len(before)
+
+
+def _outgrows_histories(reader: Nest, loop: Loop, thresholds: Thresholds) -> bool:
+    """Whether its running totals could be a large table, with an element for each pair of the histories' channels."""
+    histories = [read for read in reads_of(reader) if read.tensor in written_in([loop])]
+    is_pairwise = not any(indices_of(read).issuperset(reader.left) for read in histories)
+    is_larger = reader.count(reader.left) > sum(map(reader.points_of, histories)) or any(
+        map(reader.varies, reader.left)
+    )
+    most_bytes = most(volume(reader.left_extents.values())) * reader.value.type.bytes
+    return is_pairwise and is_larger and most_bytes >= thresholds.panel_cached_bytes
 
 
 def _position(level: Level, step: Step) -> int:

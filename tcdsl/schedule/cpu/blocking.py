@@ -17,6 +17,7 @@ from tcdsl.ir.nests.nest import TypicalNest
 from tcdsl.ir.tensor.nodes import Expr
 from tcdsl.schedule.common.operands import LINE_BYTES, Operand, find_axes, is_fresh, operand, operands, points
 from tcdsl.schedule.cpu.bands import banded_indices, most_trips, trips
+from tcdsl.schedule.cpu.fixed_order import fixed_blocks, keeps_the_order
 from tcdsl.schedule.cpu.plan import CpuPlan, Tile
 from tcdsl.schedule.cpu.ragged import uncut
 from tcdsl.schedule.cpu.tile_costs import pack_cycles
@@ -49,7 +50,7 @@ def plan_for(nest: TypicalNest, tile: Tile, cpu: Cpu) -> CpuPlan:
 
 def is_within_limits(nest: TypicalNest, plan: CpuPlan, cpu: Cpu) -> bool:
     """Whether a plan from the tuner keeps to the rules for long sums and scratch memory."""
-    return _Search(nest, plan.tile, cpu).allows(plan)
+    return keeps_the_order(nest, plan) and _Search(nest, plan.tile, cpu).allows(plan)
 
 
 def loop_order(nest: TypicalNest, tile: Tile) -> tuple[str, ...]:
@@ -62,6 +63,8 @@ def loop_order(nest: TypicalNest, tile: Tile) -> tuple[str, ...]:
         ranked.insert(0, target)
 
     def key(index: str) -> tuple[float, ...]:
+        if nest.is_repeatable and index in nest.reduced:
+            return (True, nest.reduced.index(index))
         strides = (-math.inf if index in s.hidden else -abs(s.strides.get(index, 0)) for s in ranked)
         return (index in nest.reduced, index == tile.lane and index in nest.reduced, *strides)
 
@@ -76,6 +79,7 @@ def whole_plan(nest: TypicalNest, tile: Tile) -> CpuPlan:
     """The nest as one block or, in a group, as one for each iteration of the group's loop."""
     order = loop_order(nest, tile)
     blocks = {**nest.extents, **dict.fromkeys(nest.group_indices, 1)}
+    blocks |= {index: min(size, nest.extents[index]) for index, size in fixed_blocks(nest).items()}
     return CpuPlan(tile, order, blocks, tuple(index for index in order if index not in nest.reduced))
 
 
@@ -182,6 +186,8 @@ class _Search:
         for index, extent in self.nest.extents.items():
             size = self.tile.size(index)
             total, now = ceil_div(extent, size), ceil_div(blocks[index], size)
+            if self.nest.is_repeatable and index in self.nest.reduced:
+                continue
             if now > 1 and index in self.nest.free and index not in self.uncut and (index in self.taps) == taps:
                 half = ceil_div(now, 2)
                 even = (n for n in range(half, max(now // 3, half - 64, 1) - 1, -1) if total % n == 0)
@@ -310,7 +316,12 @@ class _Search:
         return keys + (self.costs.typical_workers - 1) * self.is_parallel
 
     def _split_choices(self, left_blocks: int, reduction_blocks: int) -> list[int]:
-        if not self.is_parallel or self.nest.ordered or left_blocks >= self.costs.many_workers:
+        if (
+            not self.is_parallel
+            or self.nest.ordered
+            or self.nest.is_repeatable
+            or left_blocks >= self.costs.many_workers
+        ):
             return [1]
         # With one term in each share, merging the shares would be the same nest again, and be split again.
         terms = points(self.nest.extents, self.nest.reduced)

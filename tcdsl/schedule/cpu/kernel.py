@@ -19,6 +19,7 @@ from tcdsl.schedule.common.memory import Memory
 from tcdsl.schedule.common.steps import FlatStep, argument_buffers, in_role, steps_with_memory, title_of, write_abort
 from tcdsl.schedule.common.typical import typical_nest
 from tcdsl.schedule.cpu.blocking import best_plan
+from tcdsl.schedule.cpu.fixed_order import keeps_the_order
 from tcdsl.schedule.cpu.loops import write_in_order, write_in_workers
 from tcdsl.schedule.cpu.nest_writer import CpuContext, NestWriter, parallel, write_nest
 from tcdsl.schedule.cpu.padding import without_padding
@@ -39,7 +40,8 @@ def schedule(
 
     def plan(nest: FlatNest) -> CpuPlan:
         typical = typical_nest(nest)
-        plans.append((typical, (planner(typical, cpu) if planner else None) or best_plan(typical, cpu)))
+        given = planner(typical, cpu) if planner else None
+        plans.append((typical, given if given and keeps_the_order(typical, given) else best_plan(typical, cpu)))
         return adapted(nest, *plans[-1], cpu)
 
     arguments = argument_buffers(program)

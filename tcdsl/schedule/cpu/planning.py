@@ -18,6 +18,7 @@ from tcdsl.schedule.common.operands import Operand, find_axes, operands
 from tcdsl.schedule.common.typical import typical_expr, typical_nest
 from tcdsl.schedule.cpu.bands import most_trips
 from tcdsl.schedule.cpu.blocking import best_plan, plan_for, whole_plan
+from tcdsl.schedule.cpu.fixed_order import fixed_blocks
 from tcdsl.schedule.cpu.plan import CpuPlan
 from tcdsl.schedule.cpu.ragged import within_the_rules
 from tcdsl.schedule.cpu.tiling import best_tiles
@@ -78,7 +79,7 @@ def _longest_blocks(nest: FlatNest, typical: TypicalNest, plan: CpuPlan, cpu: Cp
             if not _fits_the_cache(nest, plan, {**blocks, index: 2 * blocks[index]}, cpu):
                 break
             blocks[index], chunk_cycles = 2 * blocks[index], 2 * chunk_cycles
-    return blocks
+    return blocks | fixed_blocks(typical)
 
 
 def _outlasts_a_chunk(nest: FlatNest, typical: TypicalNest, plan: CpuPlan) -> bool:

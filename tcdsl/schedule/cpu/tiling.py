@@ -71,8 +71,9 @@ class _Choices(Model):
 
     def lane_choices(self) -> list[str | None]:
         extents = self.nest.extents
-        near = [index for index in self.free if self._nearest_stride(index) <= MAX_SHUFFLED_STRIDE]
-        long = sorted((i for i in self.free if i not in near and extents[i] >= 8), key=lambda index: -extents[index])
+        free = [index for index in self.free if not (self.nest.is_repeatable and index in self.nest.reduced)]
+        near = [index for index in free if self._nearest_stride(index) <= MAX_SHUFFLED_STRIDE]
+        long = sorted((i for i in free if i not in near and extents[i] >= 8), key=lambda index: -extents[index])
         chosen = sorted([*near, *(long if self.may_pack or not near else [])], key=lambda index: extents[index] < 4)
         chosen = chosen[:_MAX_LANE_CHOICES]
         return [*chosen] if near and max(extents[index] for index in chosen) >= 64 else [*chosen, None]
@@ -97,6 +98,8 @@ class _Choices(Model):
         extents = self.nest.extents
         short = [index for index in self.nest.reduced if index not in (lane, *self.nest.most) and extents[index] <= 8]
         short = [index for index in short if index not in untiled(self.nest)]
+        if self.nest.is_repeatable and (len(self.nest.reduced) > 1):
+            short = []
         if self.nest.ragged and lane is None:  # a chain of scalar sums cannot overlap with the next row's
             short = [index for index in short if extents[index] < self.full_width]
         short = sorted(short, key=lambda index: (extents[index], self._nearest_stride(index)))[:3]

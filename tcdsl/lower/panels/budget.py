@@ -1,0 +1,125 @@
+"""How much scratch memory a kernel may take, and which temporaries stand in the way.
+
+S(i, j) +=! X(i, d) * Z(j, d)   a(i) max=! S(i, j)   b(j) max=! S(i, j)      ->      S, if it has many rows and columns
+
+A *probe* is one value for each run-time size. A kernel is judged at a few probes, in which some sizes have grown a lot.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+from collections import Counter
+from collections.abc import Iterator, Mapping, Set
+from dataclasses import dataclass, field
+
+from tcdsl.arith.extents import Extent, Size, Symbol, Turn, widest
+from tcdsl.ir.concrete.program import Array, Role
+from tcdsl.ir.nests.program import GroupedProgram, LoopedProgram, nests_in
+from tcdsl.lower.loops.uses import arrays_used
+from tcdsl.support.thresholds import Thresholds
+
+_WORKERS = 2  # for which the budget is stated
+_STORED_SHARE = 1 / 3  # of the limit, for the temporaries that stay whole
+_GROWTHS = (16, 256, 1 << 20)  # of all sizes together; the last also of each one and each two
+
+
+@dataclass(frozen=True)
+class Probe:
+    growth: int = 1
+    grown: Set[Symbol] = frozenset()
+    _known: dict[Size, int] = field(default_factory=dict, compare=False)
+
+    def __call__(self, extent: Extent) -> int:
+        if isinstance(extent, int):
+            return extent
+        if extent not in self._known:
+            room = widest(extent)
+            self._known[extent] = max(1, room if isinstance(room, int) else room.at(self._value))
+        return self._known[extent]
+
+    def _value(self, symbol: Symbol) -> int:
+        return min(symbol.most, max(1, symbol.typical) * (self.growth if symbol in self.grown else 1))
+
+    def elements(self, array: Array) -> int:
+        return functools.reduce(lambda count, side: count * self(side), array.shape, 1)
+
+    def bytes(self, array: Array) -> int:
+        return self.elements(array) * array.type.bytes
+
+
+@dataclass(frozen=True)
+class Budget:
+    """Its unit is the size of the inputs, or that of the outputs if that is more."""
+
+    program: LoopedProgram
+    thresholds: Thresholds
+
+    @functools.cached_property
+    def probes(self) -> list[Probe]:
+        """The typical sizes come first."""
+        sides = [widest(side) for array in self.program.arrays.values() for side in array.shape]
+        found = (symbol for side in sides if isinstance(side, Size) for symbol in side.symbols)
+        symbols = list(dict.fromkeys(symbol for symbol in found if not isinstance(symbol, Turn)))
+        some = [group for count in (2, 1) if count < len(symbols) for group in itertools.combinations(symbols, count)]
+        together = [Probe(growth, frozenset(symbols)) for growth in _GROWTHS if symbols]
+        return [Probe(), *together[:-1], *(Probe(_GROWTHS[-1], frozenset(group)) for group in some), *together[-1:]]
+
+    @functools.cached_property
+    def _sides(self) -> tuple[list[Array], list[Array]]:
+        arguments = [self.program.arrays[name] for name in self.program.arguments]
+        return [a for a in arguments if a.role is Role.INPUT], [a for a in arguments if a.role is not Role.INPUT]
+
+    def unit(self, probe: Probe) -> int:
+        return max(sum(map(probe.bytes, side)) for side in self._sides)
+
+    def room(self, probe: Probe) -> int:
+        """For the panels of one loop."""
+        return self.thresholds.panel_units * self.unit(probe) + self.thresholds.panel_bytes
+
+    @functools.cached_property
+    def room_at_run_time(self) -> Extent:
+        """A short formula that is never more than `room`."""
+        larger = max(self._sides, key=lambda side: sum(map(self.probes[0].bytes, side)))
+        unit: Extent = sum(array.size * array.type.bytes for array in larger)
+        return unit * self.thresholds.panel_units + self.thresholds.panel_bytes
+
+    def is_exceeded(self, program: LoopedProgram | GroupedProgram, probe: Probe) -> bool:
+        return _peak(program, probe) > self._limit(probe)
+
+    def _limit(self, probe: Probe) -> float:
+        return self.thresholds.panel_min_units * self.unit(probe) + self.thresholds.panel_min_bytes
+
+    def oversized(self, probe: Probe) -> set[str]:
+        """The largest temporaries, down to those that leave room for panels. Arrays of one size go together."""
+        least = min(1, self.thresholds.panel_min_units) * self.unit(probe)
+        scratch = [a for a in self.program.arrays.values() if a.name not in self.program.arguments]
+        large = sorted((a for a in scratch if probe.bytes(a) > least), key=probe.elements, reverse=True)
+        found: set[str] = set()
+        for _, alike in itertools.groupby(large, probe.elements):
+            found.update(array.name for array in alike)
+            if _peak(self.program, probe, found) <= _STORED_SHARE * self._limit(probe):
+                break
+        return found
+
+
+def _peak(program: LoopedProgram | GroupedProgram, probe: Probe, without: Set[str] = frozenset()) -> int:
+    """The most bytes of temporaries that are needed at once. A loop holds all of its own throughout."""
+    first: dict[str, int] = {}
+    last: dict[str, int] = {}
+    for position, step in enumerate(program.steps):
+        for name in arrays_used(nests_in(step)):
+            first.setdefault(name, position)
+            last[name] = position
+    changes: Counter[int] = Counter()
+    for name, size in _scratch_bytes(program.arrays, probe):
+        if name in first and name not in without:
+            changes[first[name]] += size
+            changes[last[name] + 1] -= size
+    return max(itertools.accumulate(changes[position] for position in sorted(changes)), default=0)
+
+
+def _scratch_bytes(arrays: Mapping[str, Array], probe: Probe) -> Iterator[tuple[str, int]]:
+    for name, array in arrays.items():
+        if array.role in (Role.TEMPORARY, Role.PRIVATE):
+            yield name, probe.bytes(array) * (_WORKERS if array.role is Role.PRIVATE else 1)

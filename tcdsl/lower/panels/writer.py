@@ -1,0 +1,188 @@
+"""A sweep as a loop of nests.
+
+a(i) max=! S(i, j)   b(j) +=! S(i, j) - a(i)      ->      b(j) = 0
+                                                          for each block of rows: that panel of S; a; b(j) += ...
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence, Set
+from dataclasses import dataclass, replace
+
+from tcdsl.arith.affine import at_least_zero, expr_of, form_of, variable
+from tcdsl.arith.extents import Extent, Turn, maximum, minimum, new_turn, pieces, product, size_of
+from tcdsl.arith.fold import select
+from tcdsl.arith.logic import conjunction
+from tcdsl.ir.concrete.program import Array, Order, Repeat
+from tcdsl.ir.nests.long_sums import carry_type
+from tcdsl.ir.nests.nest import Nest, assignment
+from tcdsl.ir.nests.program import fresh_name, new_temporary
+from tcdsl.ir.nests.shares import clearing
+from tcdsl.ir.nests.values import combined, converted
+from tcdsl.ir.tensor.nodes import Expr, Padded, Read, Var, walk
+from tcdsl.lower.algorithms.estimates import set_apart
+from tcdsl.lower.loops.uses import reads_of
+from tcdsl.lower.panels.boxes import Demand, Part, Span, Spans, holds
+from tcdsl.lower.panels.sweeps import Member, Sweep, total_only
+from tcdsl.support.thresholds import Thresholds
+
+PANEL = "@panel"  # ends the name of a sweep's turn
+
+
+@dataclass(frozen=True)
+class _Dimension:
+    extent: Extent
+    turn: Turn | None  # None if one block has all rows
+    start: Extent
+    length: Extent
+
+    @staticmethod
+    def of(name: str, extent: Extent, size: Extent) -> _Dimension:
+        if (count := pieces(extent, size)) == 1:
+            return _Dimension(extent, None, 0, extent)
+        turn = new_turn(name, 0, count)
+        start = size * size_of(turn)
+        return _Dimension(extent, turn, start, size if count * size == extent else minimum(size, extent - start))
+
+
+class SweepWriter:
+    """`arrays` gains the new temporaries."""
+
+    def __init__(
+        self,
+        sweep: Sweep,
+        blocks: Sequence[Extent],
+        demand: Demand,
+        arrays: dict[str, Array],
+        turns: Set[str],
+        thresholds: Thresholds,
+    ) -> None:
+        self.sweep, self.demand, self.arrays, self.thresholds = sweep, demand, arrays, thresholds
+        names = (fresh_name(index, turns) + PANEL for index in sweep.members[0].indices)
+        self.dimensions = list(map(_Dimension.of, names, sweep.extents, blocks))
+        self.panels = demand.panels(sweep.needs)
+        self.held: dict[Part, str] = {}  # the arrays that have parts of others in this turn
+        self.body: list[Nest] = []
+        self.carried: set[str] = set()
+        self.totals = {id(member): self._total(member) for member in sweep.members if member.is_deferred}
+
+    def _total(self, member: Member) -> Read:
+        nest = member.nest
+        cut = [d.turn for d, index in zip(self.dimensions, member.indices, strict=True) if index in nest.reduced]
+        type = carry_type(nest, product(turn.range.stop for turn in cut if turn), self.thresholds)
+        array = new_temporary(self.arrays, nest.written, type, tuple(nest.left_extents.values()))
+        return Read(array.name, tuple(map(Var, nest.left)), type)
+
+    def finishing(self, member: Member) -> Nest:
+        """The nest that gives a deferred member's result, after the loop."""
+        return member.nest.finished(converted(self.totals[id(member)], member.nest.value.type))
+
+    def steps(self, wanted: Set[str]) -> Iterator[Nest | Repeat[Nest]]:
+        """`wanted` has the members' results that are read outside the loop."""
+        copies = []
+        for member in self.sweep.members:
+            nest, spans = member.nest, member.spans
+            for part in member.needs:
+                self._compute(part)
+            if member.is_deferred:
+                yield from self._add(member)
+            elif rows := self.sweep.finished.get(nest.written):
+                self._hold(rows)
+                self.body.append(self._cut(nest, spans, rows))
+                if nest.written in wanted:
+                    copy = self._cut(assignment(nest.target, nest.left_extents, nest.target), spans)
+                    copies.append(copy)
+            else:
+                self.body.append(self._cut(nest, spans))
+                self.carried.add(nest.written)
+        carried = frozenset([*self.carried, *(copy.written for copy in copies)])
+        steps: tuple[Nest | Repeat[Nest], ...] = (*self.body, *copies)
+        for dimension in reversed(self.dimensions):
+            steps = (Repeat(dimension.turn, Order.UP, steps, carried),) if dimension.turn else steps
+        yield from steps
+
+    def _add(self, member: Member) -> Iterator[Nest]:
+        """Gives what must run before the loop."""
+        total, nest = self.totals[id(member)], total_only(member.nest)
+        self.carried.add(total.tensor)
+        nest = replace(nest, target=total, result=converted(nest.result, total.type))
+        if not member.accumulates:
+            self.body.append(self._cut(nest, member.spans))
+            return
+        assert nest.reduction is not None
+        yield clearing(self.arrays[total.tensor], nest)
+        adding = self._cut(replace(nest, result=combined(nest.reduction, total, nest.result)), member.spans)
+        if adding.estimate is None:
+            self.body.append(adding)
+        else:  # it may have to run again
+            summed, own = set_apart(adding, self.arrays)
+            self.body += [summed, adding.finished(own)]
+
+    def _compute(self, part: Part) -> None:
+        panel = next((panel for panel in self.panels if holds(panel, part)), None)
+        if panel is None or panel in self.held:
+            return
+        writers = list(self.demand.writers(panel))
+        for nest, spans in writers:
+            for source in self.demand.of_nest(nest, spans):
+                self._compute(source)
+        self._hold(panel)
+        self.body += [self._cut(nest, spans, panel) for nest, spans in writers]
+
+    def _hold(self, part: Part) -> None:
+        array = self.arrays[part.array]
+        shape = (self._range(span)[1] if span else side for span, side in zip(part.box, array.shape, strict=True))
+        self.held[part] = new_temporary(self.arrays, array.name, array.type, tuple(shape)).name
+
+    def _range(self, span: Span) -> tuple[Extent, Extent]:
+        """Its start and length in this turn."""
+        dimension = self.dimensions[span.dimension]
+        return dimension.start * span.step + span.low, span.length(dimension.length)
+
+    def _cut(self, nest: Nest, spans: Spans, filled: Part | None = None) -> Nest:
+        """This turn's points of a nest, with what the turn holds in place of the whole arrays."""
+        extents, values = dict(nest.extents), {}
+        for index, span in spans.items():
+            start, length = self._range(span)
+            if span != Span(span.dimension) or extents[index] != self.dimensions[span.dimension].extent:
+                start, length = maximum(start, 0), minimum(start + length, extents[index]) - maximum(start, 0)
+            extents[index], values[index] = length, expr_of(variable(index) + start)
+        places: dict[Expr, Part] = {nest.target: filled} if filled else {}
+        for read in reads_of(nest):
+            part = self.demand.part(read, nest, spans)
+            if held := next((held for held in self.held if holds(held, part)), None):
+                places.setdefault(read, held)
+        moved = _with_replaced(nest, places, self._moved, keeps_target=filled is None)
+        return moved.reindex(extents, values).without_unit_indices()
+
+    def _moved(self, access: Read | Padded, part: Part) -> Expr:
+        forms = [form_of(subscript) for subscript in access.subscripts]
+        within = (form - self._range(span)[0] if span else form for form, span in zip(forms, part.box, strict=True))
+        array = self.arrays[part.array]
+        read = Read(self.held[part], tuple(map(expr_of, within)), array.type)
+        return read if isinstance(access, Read) else padded(read, access, array)
+
+
+def padded(element: Expr, access: Padded, array: Array) -> Expr:
+    """`access`, given the element that it reads where that is inside the array."""
+    sides = zip(map(form_of, access.subscripts), array.shape, strict=True)
+    inside = conjunction(at_least_zero(bound) for form, side in sides for bound in (form, -form + side - 1))
+    return select(inside, converted(element, access.type), access.default)
+
+
+def _with_replaced(
+    nest: Nest, places: Mapping[Expr, Part], moved: Callable[[Read | Padded, Part], Expr], keeps_target: bool
+) -> Nest:
+    done: dict[Expr, Expr] = {}
+
+    def change(expr: Expr) -> Expr:
+        for node in walk(expr):
+            if node not in done:
+                new = node.with_operands([done[operand] for operand in node.operands])
+                done[node] = moved(new, places[node]) if node in places and isinstance(new, Read | Padded) else new
+        return done[expr]
+
+    changed = nest.map(change)
+    if keeps_target:
+        return replace(changed, target=Read(nest.written, tuple(map(change, nest.target.subscripts)), nest.target.type))
+    return changed
