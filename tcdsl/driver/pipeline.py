@@ -35,6 +35,8 @@ from tcdsl.lower.algorithms.scans import ScanLimits
 from tcdsl.lower.algorithms.scatters import spread_scatters
 from tcdsl.lower.algorithms.shared_entries import share_entries
 from tcdsl.lower.algorithms.short_reductions import write_out_short_reductions
+from tcdsl.lower.algorithms.winograd.costs import Core
+from tcdsl.lower.algorithms.winograd.rewrite import use_winograd
 from tcdsl.lower.bounds.proof import prove_bounds
 from tcdsl.lower.bounds.turn_formulas import store_turn_formulas
 from tcdsl.lower.checkpoints.checkpoints import keep_checkpoints
@@ -126,6 +128,9 @@ def nests_for_cpu(program: Concrete, cpu: Cpu, recipe: Recipe) -> GroupedProgram
     group = grouping_stretchwise(form_groups)
     nests = run(cut_into_panels, nests, thresholds, lambda x: group(x, cpu.l2_bytes, thresholds))  # bounded memory
     grouped = run(group, nests, cpu.l2_bytes, thresholds)  # a block of rows stays in cache
+    if program.precision is Precision.FAST:
+        core = Core(cpu.vector_bytes, cpu.registers, cpu.l2_bytes)
+        grouped = run(use_winograd, recipe.show("direct", grouped), core, thresholds)  # fewer products for three taps
     return recipe.show("grouped", grouped)
 
 

@@ -48,6 +48,7 @@ def _report(
         assert isinstance(site, Site)
         lines += dict.fromkeys(f"slow: an extra pass checks that {checked(fault)}" for fault in site.faults)
     private = {name for name, array in stages["grouped"].arrays.items() if array.role is Role.PRIVATE}
+    unspoken = stages["grouped"].arrays.keys() - stages.get("direct", stages["grouped"]).arrays.keys()
 
     def parts(steps: Steps[Nest | Group[Nest]], sections: Block) -> Iterator[str]:
         previous: list[str] = []
@@ -62,7 +63,8 @@ def _report(
             elif isinstance(step, Group) and targets == previous:
                 yield "  and the same for the rows that are left over"
             elif not scans.issuperset(targets):
-                yield from describe(KernelPart(step, section, [x for x in dict.fromkeys(targets) if x in private]))
+                kept = [name for name in dict.fromkeys(targets) if name in private]
+                yield from describe(KernelPart(step, section, kept, unspoken))
             previous = targets if isinstance(step, Group) else []
 
     lines += parts(stages["grouped"].steps, loops.body)

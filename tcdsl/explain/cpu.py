@@ -15,6 +15,7 @@ from tcdsl.arith.affine import indices_of
 from tcdsl.arith.extents import typical
 from tcdsl.codegen.llvm import print_llvm, trigonometry
 from tcdsl.explain.idle import idle_points
+from tcdsl.explain.winograd import describe_winograd
 from tcdsl.explain.words import KernelPart, Names, address_source, arrays_in, ordered_scatter
 from tcdsl.ir.concrete.program import Order, Repeat
 from tcdsl.ir.dot_instructions import DOT_INSTRUCTIONS
@@ -25,6 +26,7 @@ from tcdsl.ir.nests.program import Group
 from tcdsl.ir.nests.values import Dot, Total
 from tcdsl.ir.tensor.nodes import Binary, Call, Expr, walk
 from tcdsl.ir.types import Type
+from tcdsl.lower.algorithms.winograd.plan import WinogradPlan
 from tcdsl.schedule.common.operands import Operand, operand, operands
 from tcdsl.schedule.common.steps import shared_out
 from tcdsl.schedule.cpu.blocking import is_worth_threads
@@ -37,6 +39,8 @@ _FEW_POINTS = 64  # no schedule makes a difference to a nest with fewer
 
 
 def describe(part: KernelPart, cpu: Cpu, planner: Planner | None) -> Iterator[str]:
+    if not any(map(part.is_spoken_of, part.nests)):
+        return
     if isinstance(part.step, Repeat):
         yield _loop_summary(part.step)
         yield from part.outline(_entries(part, cpu, planner))
@@ -67,7 +71,9 @@ def _entries(part: KernelPart, cpu: Cpu, planner: Planner | None) -> Iterator[li
         reasons = [*_serial(flat, plan, names, cpu, is_tuned), *_lane_by_lane(flat, plan, names, cpu, apart)]
         reasons += idle_points(nest)
         points = nest.volume if isinstance(part.step, Repeat) else flat.volume
-        lines = list(names.entry(choices, reasons if points >= _FEW_POINTS else ()))
+        lines = list(names.entry(choices, reasons if points >= _FEW_POINTS else ())) if part.is_spoken_of(nest) else []
+        if nest.rerun and isinstance(nest.rerun.method, WinogradPlan):
+            lines = [f"  {line}" if flat.is_grouped else line for line in describe_winograd(nest.rerun.method)]
         yield [f"  {line}" for line in lines] if isinstance(part.step, Repeat) and not flat.is_grouped else lines
 
 

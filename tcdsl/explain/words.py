@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -20,6 +20,7 @@ from tcdsl.ir.nests.program import Group, nests_in
 from tcdsl.ir.nests.values import Element
 from tcdsl.ir.tensor.nodes import Const, Expr, Reduction, walk
 from tcdsl.lower.bounds.faults import Fault, OutOfBounds
+from tcdsl.lower.loops.uses import arrays_used
 from tcdsl.support.spelling import counted, listed
 
 REDUCTIONS = {Reduction.SUM: "sum", Reduction.PRODUCT: "product", Reduction.MIN: "minimum", Reduction.MAX: "maximum"}
@@ -34,10 +35,14 @@ class KernelPart:
     step: Nest | Group[Nest] | Repeat[Nest | Group[Nest]]
     section: Section
     private: Sequence[str]  # the temporaries that exist only a block at a time
+    unspoken: Set[str] = frozenset()  # arrays whose nests get no lines, as those of a rerun cover them
 
     @property
     def nests(self) -> tuple[Nest, ...]:
         return nests_in(self.step)
+
+    def is_spoken_of(self, nest: Nest) -> bool:
+        return nest.rerun is not None or self.unspoken.isdisjoint(arrays_used([nest]))
 
     def find(self, kind: type[T]) -> Iterator[T]:
         """The instructions or values of one kind in the code."""
@@ -56,9 +61,8 @@ class KernelPart:
                     yield f"{indent}  and the same for the channels that are left over"
                 elif step.order is Order.ANY:
                     yield from lines(step.body, indent)
-                else:
-                    yield f"{indent}  {loop_heading(step)}"
-                    yield from lines(step.body, indent + "  ")
+                elif inner := list(lines(step.body, indent + "  ")):
+                    yield from (f"{indent}  {loop_heading(step)}", *inner)
 
         return lines((self.step,), "")
 

@@ -87,6 +87,11 @@ class Thresholds:
     loop_lodge_bytes: int = 1 << 19  # a smaller history stays in the second-level cache
     loop_min_strip: int = 8  # turns, which fill a vector
 
+    winograd_min_gain: float = 1.2  # in estimated cycles, which are within 15% of those measured
+    winograd_box_patches: int = 256  # from here, transforming the filter again for each box costs under 2%
+    winograd_max_bytes: int = 6 << 20  # of a transformed box and filter, which should stay in the last-level cache
+    winograd_float_boxes: int = 256  # more results of boxes than this are added up in float64
+
     carry_max_blocks: int = 16  # more totals of blocks than this are added up in float64
     padding_min_terms: int = 64  # of each total, to pay for checking it
     # Taken half the time at random on Zen 3, a branch slows an exp (12) by 10 to 35%, and an atan2 (48) not at all.

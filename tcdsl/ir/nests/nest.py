@@ -25,6 +25,26 @@ Access = TypeVar("Access", Read, Element)
 
 
 @dataclass(frozen=True)
+class FixedTile:
+    """The points that a CPU computes together, for a nest whose arrays a pass has laid out to suit them.
+
+    A map that has one has no guards or condition, and its points are stored one by one.
+    """
+
+    lane: str
+    width: int
+    sizes: Mapping[str, int]  # of the lane index and those that are unrolled
+
+
+@dataclass(frozen=True)
+class Rerun:
+    """Earlier steps have worked out a nest's target in a quicker way. It runs only if they set the `flag`."""
+
+    flag: Expr
+    method: object = field(compare=False, repr=False)  # kept for `explain`
+
+
+@dataclass(frozen=True)
 class BaseNest(Generic[Access]):
     """`target = result` for each point of the left indices; a target outside its array is skipped.
 
@@ -45,6 +65,8 @@ class BaseNest(Generic[Access]):
     condition: Expr = TRUE
     ordered: tuple[str, ...] = ()
     ragged: Mapping[str, int] = field(default_factory=dict)  # the typical length of each such index's ranges
+    tile: FixedTile | None = None  # None leaves the choice to the scheduler
+    rerun: Rerun | None = None
     # Whether it must add in an order that depends on its reduced indices alone, as another nest has to get its bits.
     is_repeatable: bool = field(default=False, kw_only=True)
 
@@ -100,7 +122,8 @@ class BaseNest(Generic[Access]):
     @functools.cached_property
     def inputs(self) -> tuple[Expr, ...]:
         """Every expression that can read a tensor."""
-        return (self.value, self.condition, self.result, *self.target.operands, *map(expr_of, self.data_guards))
+        flags: list[Expr] = [self.rerun.flag] if self.rerun else []
+        return (self.value, self.condition, self.result, *self.target.operands, *map(expr_of, self.data_guards), *flags)
 
     @property
     def addend(self) -> Expr | None:
@@ -122,9 +145,10 @@ class BaseNest(Generic[Access]):
 
     @property
     def switch(self) -> Expr:
-        """The part of the condition that holds no index, if the nest changes nothing where that is false."""
+        """The part of the condition that holds no index, if the nest changes nothing without it; and a rerun's flag."""
         is_idle = self.reduction is None or self.addend is not None
-        return conjunction(test for test in conjuncts(self.condition) if is_idle and not indices_of(test))
+        tests: list[Expr] = [test for test in conjuncts(self.condition) if is_idle and not indices_of(test)]
+        return conjunction([*tests, self.rerun.flag if self.rerun else TRUE])
 
     @functools.cached_property
     def estimate(self) -> Estimate | None:
@@ -163,6 +187,7 @@ class BaseNest(Generic[Access]):
             value=change(self.value),
             result=change(self.result),
             condition=change(self.condition),
+            rerun=self.rerun and replace(self.rerun, flag=change(self.rerun.flag)),
             guards=tuple(form_of(change(expr_of(guard))) for guard in self.guards),
         )
 

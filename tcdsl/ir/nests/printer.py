@@ -49,7 +49,8 @@ def _print_nest(nest: Nest | FlatNest, outer: Mapping[str, Extent]) -> str:
     free = {index: extent for index, extent in nest.left_extents.items() if index not in (*outer, *nest.ordered)}
     ordered = {index: nest.extents[index] for index in nest.ordered}
     heading = f"{_loops(free)}{_loops(ordered)}{' in order' * bool(ordered)}".strip()
-    return _block(heading, _lines(nest)) if heading else "\n".join(_lines(nest))
+    text = _block(heading, _lines(nest)) if heading else "\n".join(_lines(nest))
+    return _block(f"if {print_expr(_plain(nest.rerun.flag))}", [text]) if nest.rerun else text
 
 
 def _lines(nest: Nest | FlatNest) -> Iterator[str]:

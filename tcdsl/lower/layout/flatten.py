@@ -80,6 +80,8 @@ def _flat_nest(nest: Nest, arrays: Mapping[str, Array]) -> FlatNest:
         condition,
         nest.ordered,
         nest.ragged,
+        nest.tile,
+        nest.rerun and replace(nest.rerun, flag=flat(nest.rerun.flag)),
         is_repeatable=nest.is_repeatable,
     )
 

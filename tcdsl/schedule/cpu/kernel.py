@@ -11,7 +11,7 @@ from tcdsl.arith.extents import volume
 from tcdsl.arith.logic import conjunction, conjuncts
 from tcdsl.ir.concrete.program import Abort, Order, Repeat, Role
 from tcdsl.ir.loops.builder import Builder, Offset, fixed
-from tcdsl.ir.loops.nodes import LoopKernel, Section, Space
+from tcdsl.ir.loops.nodes import Fail, LoopKernel, Section, Space
 from tcdsl.ir.nests.nest import FlatNest, TypicalNest
 from tcdsl.ir.nests.program import FlatProgram, Group
 from tcdsl.schedule.common.evaluate import Evaluator, Point
@@ -24,7 +24,7 @@ from tcdsl.schedule.cpu.loops import write_in_order, write_in_workers
 from tcdsl.schedule.cpu.nest_writer import CpuContext, NestWriter, parallel, write_nest
 from tcdsl.schedule.cpu.padding import without_padding
 from tcdsl.schedule.cpu.plan import CpuPlan
-from tcdsl.schedule.cpu.planning import adapted
+from tcdsl.schedule.cpu.planning import adapted, settled_plan
 from tcdsl.schedule.cpu.prefetch import Lookahead
 from tcdsl.schedule.cpu.ragged import without_checked_bounds
 from tcdsl.schedule.machines import Cpu
@@ -40,7 +40,7 @@ def schedule(
 
     def plan(nest: FlatNest) -> CpuPlan:
         typical = typical_nest(nest)
-        given = planner(typical, cpu) if planner else None
+        given = settled_plan(typical, cpu) or (planner(typical, cpu) if planner else None)
         plans.append((typical, given if given and keeps_the_order(typical, given) else best_plan(typical, cpu)))
         return adapted(nest, *plans[-1], cpu)
 
@@ -75,8 +75,13 @@ def _write_alone(context: CpuContext, nest: FlatNest, plan: Callable[[FlatNest],
     known = conjuncts(nest.switch)
     nest = replace(nest, condition=conjunction(test for test in conjuncts(nest.condition) if test not in known))
     nest = without_checked_bounds(nest)
-    lean, exact = without_padding(nest, context.thresholds) or (nest, None)
-    write_nest(context, lean, plan(lean), exact)
+    if nest.rerun is None:
+        lean, exact = without_padding(nest, context.thresholds) or (nest, None)
+        write_nest(context, lean, plan(lean), exact)
+    elif context.rerun_site is None:
+        write_nest(context, nest, plan(nest))
+    else:
+        context.code.emit(Fail(context.rerun_site, ()))
 
 
 def _write_group(

@@ -248,6 +248,9 @@ class NestWriter:
             slot = code.declare("slot", integer(0)) if self.partials else None
 
             def tile(origin: Position, sizes: Mapping[str, int], lane_stop: Offset | None) -> None:
+                if nest.tile and nest.reduction is None:
+                    self.tiles.store_each(origin, sizes, lane_stop)
+                    return
                 totals = self.tiles.totals(
                     origin, sizes, spans, None if self._lane_tail is Tail.STICK_OUT else lane_stop
                 )

@@ -19,7 +19,7 @@ from tcdsl.schedule.common.typical import typical_expr, typical_nest
 from tcdsl.schedule.cpu.bands import most_trips
 from tcdsl.schedule.cpu.blocking import best_plan, plan_for, whole_plan
 from tcdsl.schedule.cpu.fixed_order import fixed_blocks
-from tcdsl.schedule.cpu.plan import CpuPlan
+from tcdsl.schedule.cpu.plan import CpuPlan, Tile
 from tcdsl.schedule.cpu.ragged import within_the_rules
 from tcdsl.schedule.cpu.tiling import best_tiles
 from tcdsl.schedule.machines import Cpu
@@ -37,6 +37,17 @@ def unpacked_plan(nest: FlatNest, cpu: Cpu, is_small: bool = False) -> CpuPlan:
     typical = typical_nest(nest)
     tile = best_tiles(typical, cpu, may_pack=False, is_small=is_small)[0]
     return adapted(nest, typical, plan_for(typical, tile, cpu), cpu)
+
+
+def settled_plan(nest: TypicalNest, cpu: Cpu) -> CpuPlan | None:
+    """That of a nest which leaves nothing to search for: it has its tile, or hardly ever runs."""
+    if nest.rerun:
+        return plan_for(nest, best_tiles(nest, cpu, may_pack=False, is_small=True)[0], cpu)
+    if nest.tile is None:
+        return None
+    sizes = {index: size for index, size in nest.tile.sizes.items() if index in nest.extents and size > 1}
+    plan = whole_plan(nest, Tile(nest.tile.lane, nest.tile.width, sizes))
+    return replace(plan, blocks={**plan.blocks, **nest.most})
 
 
 def one_block_plan(nest: FlatNest, cpu: Cpu, outer: Ranges) -> CpuPlan:

@@ -106,6 +106,10 @@ class TileWriter:
             )
         return totals
 
+    def store_each(self, origin: Mapping[str, Offset], sizes: Mapping[str, int], lane_stop: Offset | None) -> None:
+        """Of a map without guards, store each point as soon as it is computed, so that it needs no register."""
+        self._begin(Place(origin, {**self.tile.sizes, **sizes}, lane_stop=lane_stop), {}, {})
+
     def _begin(
         self, place: Place, spans: Mapping[str, tuple[Offset, Offset]], accumulators: Mapping[tuple[int, ...], Name]
     ) -> None:
@@ -301,6 +305,12 @@ class TileWriter:
             self.each_step()
         evaluator = Evaluator(code, self.buffers, place.origin, place.assumed)
         points = list(self.points.at(place, list(self.tile.sizes)))
+        if nest.reduction is None and not accumulators:
+            for point in points:
+                evaluator.store(
+                    nest.target, point, evaluator.value(nest.result, point, evaluator.value(nest.value, point))
+                )
+            return
         points.sort(key=lambda point: sum(self.driver.get(index, 0) * step for index, step in point.steps.items()))
         for gather in self.gathers:
             gather.prefetch(code, self.buffers, nest, place.origin, points)

@@ -1,0 +1,145 @@
+"""Recognise a nest as a convolution: a sum of products of two operands, one of which is seen through windows.
+
+    O(n, m, x) = sum over c, k if x + 1 >= k of I(n, c, x - k + 1) * W(m, c, k)
+    ->   image (I(n, c, x - 1) ?? 0), other W(m, c, k), a mirrored window x, k; rows n, depth c, columns m
+
+The *image* depends on a window's *position* x and *tap* k only through `x + k` or `x - k`. The other operand has the
+taps and the result the positions or, as in a filter's gradient, the other way round.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+from tcdsl.arith.affine import at_least_zero, expr_of, indices_of, simplify, variable
+from tcdsl.arith.extents import MAX_SIZE
+from tcdsl.arith.logic import TRUE, conjuncts
+from tcdsl.ir.nests.nest import Nest
+from tcdsl.ir.tensor.nodes import Binary, Expr
+from tcdsl.ir.types import Type
+from tcdsl.lower.algorithms.winograd.transforms import TAPS
+
+_MAX_WINDOWS = 3
+
+
+@dataclass(frozen=True)
+class Window:
+    position: str
+    tap: str
+    is_mirrored: bool  # `x - k`
+
+
+@dataclass(frozen=True)
+class Operand:
+    """The product of `factors` where all `tests` hold, and 0 elsewhere."""
+
+    factors: tuple[Expr, ...]
+    tests: tuple[Expr, ...]
+
+    @property
+    def product(self) -> Expr:
+        return reduce(lambda a, b: Binary("*", a, b, a.type), self.factors)
+
+    @property
+    def indices(self) -> frozenset[str]:
+        return frozenset().union(*map(indices_of, (*self.factors, *self.tests)))
+
+
+@dataclass(frozen=True)
+class Convolution:
+    """In `image`, each window's position runs over the whole padded image: two further than in the nest.
+
+    The other indices are sorted as those of a matrix product from taps to positions. A window that is not among
+    `windows` has its position in the rows and its tap in the depth.
+    """
+
+    nest: Nest
+    windows: tuple[Window, ...]
+    image: Operand
+    other: Operand
+    groups: tuple[str, ...]  # in all three arrays
+    rows: tuple[str, ...]  # in the image and with the positions
+    depth: tuple[str, ...]  # in the image and with the taps; the longest last
+    columns: tuple[str, ...]  # not in the image; the longest last
+
+    @property
+    def gives_taps(self) -> bool:
+        """Whether the positions are summed over."""
+        return self.windows[0].position in self.nest.reduced
+
+
+def convolutions(nest: Nest) -> Iterator[Convolution]:
+    """The nest seen through each set of its windows."""
+    if not nest.is_float_sum or nest.ordered or nest.ragged or nest.data_guards:
+        return
+    if nest.is_repeatable or nest.switch is not TRUE:
+        return
+    parts = [*_factors(nest.value), *map(at_least_zero, nest.guards), *conjuncts(nest.condition)]
+    parts = [part for part in parts if part is not TRUE]
+    for positions, taps in (nest.left, nest.reduced), (nest.reduced, nest.left):
+        candidates = (Window(*each) for each in itertools.product(positions, taps, (False, True)))
+        windows = [each for each in candidates if nest.extents[each.tap] == TAPS and _is_window(each, parts, nest)]
+        for count in range(1, _MAX_WINDOWS + 1):
+            for chosen in itertools.combinations(windows, count):
+                if convolution := _through(chosen, parts, nest, positions):
+                    yield convolution
+
+
+def _factors(term: Expr) -> Iterator[Expr]:
+    if isinstance(term, Binary) and term.op == "*":
+        yield from _factors(term.left)
+        yield from _factors(term.right)
+    else:
+        yield term
+
+
+def _on_the_image(part: Expr, windows: Sequence[Window], nest: Nest) -> Expr:
+    """With each position counting along the image. The tap of a true window cancels."""
+    ranges, values = nest.ranges, {}
+    for window in windows:
+        position, tap = variable(window.position), variable(window.tap)
+        values[window.position] = expr_of(position + tap - (TAPS - 1) if window.is_mirrored else position - tap)
+        ranges[window.position] = (-2 * MAX_SIZE, 2 * MAX_SIZE)
+    return simplify(part, ranges, values)
+
+
+def _is_window(window: Window, parts: Sequence[Expr], nest: Nest) -> bool:
+    sliding = [part for part in parts if {window.position, window.tap} <= indices_of(part)]
+    has_values = any(part.type is not Type.BOOL for part in sliding)
+    return has_values and all(window.tap not in indices_of(_on_the_image(part, [window], nest)) for part in sliding)
+
+
+def _through(
+    windows: tuple[Window, ...], parts: Sequence[Expr], nest: Nest, with_positions: Sequence[str]
+) -> Convolution | None:
+    pairs = [{window.position, window.tap} for window in windows]
+    own = set().union(*pairs)
+    sliding = [part for part in parts if any(pair <= indices_of(part) for pair in pairs)]
+    seen = frozenset().union(*map(indices_of, sliding)) - own
+    image = [part for part in parts if part in sliding or indices_of(part) <= seen]
+    other = _operand([part for part in parts if part not in image])
+    is_partly_sliding = any(len(pair & indices_of(part)) == 1 for pair in pairs for part in image)
+    if len(own) < 2 * len(windows) or is_partly_sliding or not other.factors:
+        return None
+    if other.indices & own != own.intersection(nest.reduced):
+        return None
+    rest = [index for index in nest.extents if index not in own]
+    if any((index in seen) + (index in other.indices) + (index in nest.left) < 2 for index in rest):
+        return None
+    groups = tuple(index for index in rest if index in seen and index in other.indices and index in nest.left)
+    rows = tuple(index for index in rest if index in seen and index in with_positions and index not in groups)
+    depth = tuple(index for index in rest if index in seen and index not in (*rows, *groups))
+    columns = tuple(index for index in rest if index not in seen)
+    if not depth or not columns:
+        return None
+    depth, columns = (tuple(sorted(each, key=nest.typical_extents.__getitem__)) for each in (depth, columns))
+    image = [_on_the_image(part, windows, nest) for part in image]
+    return Convolution(nest, windows, _operand(image), other, groups, rows, depth, columns)
+
+
+def _operand(parts: Sequence[Expr]) -> Operand:
+    tests = tuple(part for part in parts if part.type is Type.BOOL)
+    return Operand(tuple(part for part in parts if part not in tests), tests)
