@@ -204,6 +204,7 @@ class CpuCall(PreparedCall):
             definition,
             layout,
             self.origin.precision.value,
+            self.origin.saved,
             self.tuning,
             has_reruns,
         )

@@ -70,8 +70,12 @@ def from_source(
     primal: Routine,
     orders: Sequence[tuple[int, ...] | str | None] = (),
     former: FormerText | None = None,
+    saved: Sequence[int] = (),
 ) -> Routine:
-    """`orders` has the layouts of the first outputs. An input is named as in `primal`; it may have been renamed."""
+    """`orders` has the layouts of the first outputs. An input is named as in `primal`; it may have been renamed.
+
+    `saved` has the positions of saved temporaries, among the parameters and then the outputs.
+    """
     parsed = reparse(Source(f"<{kind} of {primal.definition.name}>", text), None, {}, True)
     pairs = zip(primal.definition.parameters, parsed.generic.parameters, strict=False)
     renamed = {old.name: new.name for old, new in pairs}
@@ -81,5 +85,7 @@ def from_source(
         if order is not None
     }
     recipe, precision = primal.origin.recipe, primal.origin.precision
-    origin = replace(parsed, orders=layouts, former=former, recipe=recipe, precision=precision)
+    names = [*(parameter.name for parameter in parsed.generic.parameters), *parsed.generic.outputs]
+    kept = (*(renamed[name] for name in primal.origin.saved if name in renamed), *(names[at] for at in saved))
+    origin = replace(parsed, orders=layouts, former=former, recipe=recipe, precision=precision, saved=kept)
     return Routine(origin, primal.target, is_dynamic=primal.is_dynamic)

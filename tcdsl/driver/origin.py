@@ -45,6 +45,7 @@ class Origin:
     # Tests lower in other ways than the default. Such code follows no tuning record, and stays out of the disk cache.
     recipe: Recipe | None = None
     precision: Precision = Precision.STRICT
+    saved: tuple[str, ...] = ()  # the parameters and outputs that only carry temporaries to a backward pass
 
     def __post_init__(self) -> None:
         self.key = self.file.key, self.generic.name  # for the disk cache
@@ -57,6 +58,8 @@ class Origin:
     def __reduce__(self) -> tuple[Any, ...]:
         orders = tuple(self.orders.items())
         fields = self.file.source, self.generic.name, orders, self.is_gradient, self.former
+        if self.saved:
+            return _restore, (*fields, self.precision.value, self.saved)
         return _restore, fields if self.precision is Precision.STRICT else (*fields, self.precision.value)
 
     def __deepcopy__(self, memo: object) -> Origin:
@@ -139,6 +142,8 @@ def _restore(
     is_gradient: bool,
     former: FormerText | None = None,
     precision: str = "strict",
+    saved: tuple[str, ...] = (),
 ) -> Origin:
     """A worker gets its Function anew with every task. Code is found by Origin, so equal ones must be the same."""
-    return replace(reparse(source, name, dict(orders), is_gradient), former=former, precision=Precision(precision))
+    origin = reparse(source, name, dict(orders), is_gradient)
+    return replace(origin, former=former, precision=Precision(precision), saved=saved)

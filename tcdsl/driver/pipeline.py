@@ -126,7 +126,8 @@ def nests_for_cpu(program: Concrete, cpu: Cpu, recipe: Recipe) -> GroupedProgram
     nests = _loops_for_cpu(nests, cpu, recipe)
     nests = run(stretchwise(spread_scatters, in_workers=False), nests, thresholds)  # lanes and threads for collisions
     group = grouping_stretchwise(form_groups)
-    nests = run(cut_into_panels, nests, thresholds, lambda x: group(x, cpu.l2_bytes, thresholds))  # bounded memory
+    # Where groups would leave a temporary that dwarfs the arguments, it is computed in blocks for each pass over it.
+    nests = run(cut_into_panels, nests, program.saved, thresholds, lambda x: group(x, cpu.l2_bytes, thresholds))
     grouped = run(group, nests, cpu.l2_bytes, thresholds)  # a block of rows stays in cache
     if program.precision is Precision.FAST:
         core = Core(cpu.vector_bytes, cpu.registers, cpu.l2_bytes)

@@ -13,6 +13,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias
 
 import numpy as np
@@ -83,7 +84,8 @@ class PreparedCall(ABC):
             from tcdsl.driver import pipeline
 
             sizes, strides = dict(self.signature.sizes), dict(self.signature.strides)
-            self._program = pipeline.fix(self.definition, sizes, strides, self.origin.precision)
+            program = pipeline.fix(self.definition, sizes, strides, self.origin.precision)
+            self._program = replace(program, saved=self.origin.saved)
         return self._program
 
     def error(self, site: int, details: Sequence[int], symbols: Sequence[int]) -> Error:

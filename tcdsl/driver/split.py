@@ -9,7 +9,6 @@ Both are ordinary routines, so each splits again, along any floating argument an
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -32,6 +31,7 @@ if TYPE_CHECKING:
 Shapes = Sequence[tuple[int, ...] | int]
 
 _MOST_SAVED = 4  # the size of one saved tensor, in units of all inputs and outputs together
+_SPARE_ELEMENTS = 1 << 22  # all saved tensors together may have so many more
 
 
 @dataclass(frozen=True)
@@ -81,14 +81,22 @@ def _room(routine: Routine, wrt: Chosen, of: Chosen) -> Callable[[Shapes], tuple
 
     inputs = ["1" if p.static else f"prod(x[{n}])" for n, p in enumerate(definition.parameters)]
     outputs = [elements(definition.tensors[name].shape) for name in definition.outputs]
-    fits = listed([f"{elements(shape)} <= limit" for shape in reduced.values()])
+    counts = listed(map(elements, reduced.values()))
     text = FunctionText(["x"])
     if formulas:
         text.add(f"sizes = solve({listed(sizes.values())})")
     text.add(f"limit = {_MOST_SAVED} * sum({listed([*inputs, *outputs])})")
-    text.add(f"return tuple(compress(names, {fits}))")
-    helpers = {"prod": math.prod, "compress": itertools.compress, "evaluate": evaluate}
+    text.add(f"return fitting(names, {counts}, limit)")
+    helpers = {"prod": math.prod, "fitting": _fitting, "evaluate": evaluate}
     return text.function(names=list(reduced), solve=size_solver(definition), formulas=formulas, **helpers)
+
+
+def _fitting(names: Sequence[str], counts: Sequence[int], limit: int) -> tuple[str, ...]:
+    """The largest go first, where there is no room for all."""
+    kept = [(count, name) for count, name in zip(counts, names, strict=True) if count <= limit]
+    while sum([count for count, _ in kept]) > limit + _SPARE_ELEMENTS:
+        kept.remove(max(kept))
+    return tuple([name for _, name in kept])
 
 
 def split_at_outputs(
@@ -180,14 +188,16 @@ def _sources(routine: Routine, tape: Tape, saved: Sequence[str]) -> list[Any]:
 
 
 def _cut(routine: Routine, choice: Sequence[tuple[str, ...]], sources: Sequence[Any]) -> Split:
-
     (wrt, of, saved), (results, orders, forward_source, backward_source) = choice, sources
     primal, forward = routine.definition, routine
+    inputs = len(primal.parameters)
     if forward_source:
         orders = [tuple(order) if isinstance(order, list) else order for order in orders]
-        forward = from_source(forward_source, "forward pass", routine, orders)
-    backward = from_source(backward_source, "backward pass", routine, wrt)
+        added = range(inputs + len(primal.outputs), inputs + len(results))
+        forward = from_source(forward_source, "forward pass", routine, orders, saved=added)
+    taken = [inputs + n for n, name in enumerate(saved) if name not in primal.outputs or name in routine.origin.saved]
+    backward = from_source(backward_source, "backward pass", routine, wrt, saved=taken)
     definition = backward.definition
     used = {name for statement in definition.statements for name in statement.tensors_read}
-    read = tuple(n for n, p in enumerate(definition.parameters[: len(primal.parameters)]) if p.name in used)
+    read = tuple(n for n, p in enumerate(definition.parameters[:inputs]) if p.name in used)
     return Split(forward, backward, tuple(map(results.index, saved)), tuple(map(results.index, of)), read)

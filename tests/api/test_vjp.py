@@ -90,6 +90,40 @@ def test_what_is_saved(name, sizes, saved):
     assert split(WORKLOADS[name], sizes) == parts
 
 
+ATTENTION = """def f(float(N, D) Q, float(M, D) K, float(M, D) V) -> (Y) {
+  S(i, j) +=! Q(i, d) * K(j, d) / D
+  top(i) max=! detach(S(i, j))
+  E(i, j) = %s
+  total(i) +=! E(i, j)
+  Y(i, d) +=! E(i, j) * V(j, d) / total(i)
+}"""
+
+
+@pytest.mark.parametrize(
+    ("weight", "saved"),
+    [
+        ("exp(S(i, j) - top(i))", ["top", "total"]),
+        ("exp(S(i, j) - (top(i) == -inf ? 0 : top(i)))", ["top", "total"]),
+        ("exp(S(i, j) == top(i) ? S(i, j) : 0)", ["total"]),
+        ("sqrt(top(i) - S(i, j) + 1)", ["total"]),
+    ],
+)
+def test_scores_are_never_saved_and_their_maximum_is_if_it_is_a_mere_shift(weight, saved):
+    function, rng = define(ATTENTION % weight), np.random.default_rng(0)
+    *args, seed = (rng.normal(size=(rows, 19)).astype(np.float32) for rows in (5, 7, 7, 5))
+    assert list(inspect.signature(split(function, shapes(args)).backward).parameters)[3:-1] == saved
+    assert_all_close(tcdsl.vjp(function, *args)[1](seed), run(tcdsl.grad(function), *args, seed), rtol=1e-4)
+
+
+def test_saved_tensors_have_a_limit_together():
+    sums = [f"T{n}(i, j) +=! X(i, d) * W(j, d) * {n + 2}" for n in range(4)]
+    source = (
+        f"def f(float(N, D) X, float(N, D) W) -> (Y) {{ {'  '.join(sums)}  Y +=! T0(i, j)*T1(i, j)*T2(i, j)*T3(i, j) }}"
+    )
+    assert len(split(define(source), [(256, 64)] * 2).saved) == 4
+    assert len(split(define(source), [(4096, 1024)] * 2).saved) == 2
+
+
 @pytest.mark.parametrize(("points", "saved"), [(8, 2), (400, 0)])
 def test_an_extreme_is_saved_only_with_the_sums_that_it_compares(points, saved):
     rng = np.random.default_rng(0)

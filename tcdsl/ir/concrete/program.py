@@ -108,6 +108,7 @@ class Concrete:
     sites: tuple[Callable[[Sequence[int]], Error], ...] = ()  # the error for each Abort's details
     conditions: tuple[Size, ...] = ()  # the kernel may run only at sizes where all are 0 or more
     precision: Precision = Precision.STRICT
+    saved: tuple[str, ...] = ()  # the arguments that are temporaries of the user's def, saved for a backward pass
 
 
 @overload

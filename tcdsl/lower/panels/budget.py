@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Iterator, Mapping, Set
+from collections.abc import Collection, Iterator, Mapping, Set
 from dataclasses import dataclass, field
 
 from tcdsl.arith.extents import Extent, Size, Symbol, Turn, widest
@@ -50,9 +50,13 @@ class Probe:
 
 @dataclass(frozen=True)
 class Budget:
-    """Its unit is the size of the inputs, or that of the outputs if that is more."""
+    """Its unit is the size of the inputs, or that of the outputs if that is more.
+
+    The arguments that are `saved` for a backward pass count as scratch memory.
+    """
 
     program: LoopedProgram
+    saved: Collection[str]
     thresholds: Thresholds
 
     @functools.cached_property
@@ -67,7 +71,7 @@ class Budget:
 
     @functools.cached_property
     def _sides(self) -> tuple[list[Array], list[Array]]:
-        arguments = [self.program.arrays[name] for name in self.program.arguments]
+        arguments = [self.program.arrays[name] for name in self.program.arguments if name not in self.saved]
         return [a for a in arguments if a.role is Role.INPUT], [a for a in arguments if a.role is not Role.INPUT]
 
     def unit(self, probe: Probe) -> int:
@@ -88,7 +92,9 @@ class Budget:
         return _peak(program, probe) > self._limit(probe)
 
     def _limit(self, probe: Probe) -> float:
-        return self.thresholds.panel_min_units * self.unit(probe) + self.thresholds.panel_min_bytes
+        saved = sum(probe.bytes(self.program.arrays[name]) for name in self.saved)
+        limit = self.thresholds.panel_min_units * self.unit(probe) + self.thresholds.panel_min_bytes
+        return max(limit - saved, min(limit, self.room(probe)))
 
     def oversized(self, probe: Probe) -> set[str]:
         """The largest temporaries, down to those that leave room for panels. Arrays of one size go together."""

@@ -11,7 +11,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence, Set
+from collections.abc import Callable, Collection, Iterator, Sequence, Set
 from dataclasses import replace
 
 from tcdsl.arith.affine import indices_of
@@ -36,10 +36,13 @@ _WORKERS = 2
 
 
 def cut_into_panels(
-    program: LoopedProgram, thresholds: Thresholds, grouped: Callable[[LoopedProgram], GroupedProgram]
+    program: LoopedProgram,
+    saved: Collection[str],
+    thresholds: Thresholds,
+    grouped: Callable[[LoopedProgram], GroupedProgram],
 ) -> LoopedProgram:
     """`grouped` forms the groups, which may be enough."""
-    budget = Budget(program, thresholds)
+    budget = Budget(program, saved, thresholds)
     probes = [probe for probe in budget.probes if budget.is_exceeded(program, probe) and budget.oversized(probe)]
     if probes and thresholds.panel_min_units:
         in_groups = grouped(program)

@@ -14,6 +14,7 @@ from tcdsl.ir.tensor.nodes import Def, Expr, Parameter, Reduction, statements_in
 from tcdsl.transforms.accesses import Accesses
 from tcdsl.transforms.autodiff.draft import Draft
 from tcdsl.transforms.autodiff.reverse import write_gradients
+from tcdsl.transforms.autodiff.softmaxes import attention_scores, mere_shifts
 from tcdsl.transforms.autodiff.source import derived_source
 from tcdsl.transforms.autodiff.steps import is_pointwise
 
@@ -43,7 +44,9 @@ class Tape:
         """The shapes of the temporaries that are costly to compute again."""
         costly = [name for name in self._sources if name in self._reductions or name in self._looped]
         names = [name for name in costly if name in self._draft.results and not self._draft.depth(name)]
-        return {name: self.shape(name) for name in names if name not in self.primal.outputs}
+        # With no scores to store, the forward pass goes block by block, and may skip some.
+        unwanted = {*self.primal.outputs, *attention_scores(self.primal)}
+        return {name: self.shape(name) for name in names if name not in unwanted}
 
     def worth_saving(self, small: Collection[str]) -> tuple[str, ...]:
         """The forward values that the backward def should take, if there is room for these of `reduced`."""
@@ -78,6 +81,9 @@ class Tape:
         """Those of the forward values `wanted` that can stand beside recomputed ones."""
         results = [name for name in self._sources if name in self._draft.results]
         extremes = {name for name in results if self._reductions.get(name) in (Reduction.MIN, Reduction.MAX)}
+        needed = self._reached(())
+        statements = [s for s in statements_in((*self._draft.body, *self._draft.statements)) if s.target in needed]
+        extremes -= mere_shifts(extremes - self._looped, statements)
         if any(self._draft.tensors[name].type.is_float for name in extremes & self._looped):
             extremes |= self._looped  # any of them may be a copy of one
         # A recomputed sum may add in another order, and then no term would equal a saved maximum.

@@ -1,0 +1,91 @@
+"""The parts of a softmax that matter to what a forward pass saves.
+
+S(i, j) +=! Q(i, d) * K(j, d)   top(i) max=! detach(S(i, j))   Y(i, e) +=! exp(S(i, j) - top(i)) * V(j, e)
+->      S is attention's scores, and top is a mere shift
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence, Set
+
+from tcdsl.arith.affine import indices_of
+from tcdsl.ir.tensor.nodes import Binary, Call, Const, Def, Expr, Padded, Read, Reduction, Statement, Unary, reads, walk
+from tcdsl.ir.types import Type
+from tcdsl.transforms.autodiff.steps import is_pointwise
+
+
+def attention_scores(definition: Def) -> Iterator[str]:
+    """The pairwise sums of products that have a maximum taken along one axis, and then weigh another tensor."""
+    statements = list(definition.statements)
+    for first in statements:
+        if first.reduction is not Reduction.SUM or is_pointwise(first) or not _is_product(first.value):
+            continue
+        if not _is_pairwise(definition.tensors[first.target].shape, definition):
+            continue
+        alike, has_maximum, weighs = {first.target}, False, False
+        for statement in statements:
+            found = [read for read in reads(statement.value) if read.tensor in alike]
+            if not found:
+                continue
+            left, own = _indices(statement.subscripts), _indices(found)
+            if is_pointwise(statement):
+                alike.add(statement.target)
+            elif statement.reduction in (Reduction.MAX, Reduction.LOGSUMEXP):
+                has_maximum = True
+            elif statement.reduction is Reduction.SUM and left - own and own - left:
+                weighs = has_maximum
+        if weighs:
+            yield first.target
+
+
+def _indices(roots: Sequence[Expr]) -> frozenset[str]:
+    return frozenset().union(*map(indices_of, roots))
+
+
+def _is_product(value: Expr) -> bool:
+    """Of two tensors, and perhaps of a scale."""
+    if isinstance(value, Binary) and value.op in "*/" and not any(read.subscripts for read in reads(value.right)):
+        return _is_product(value.left)
+    is_term = isinstance(value, Binary) and value.op == "*"
+    return is_term and [sum(bool(read.subscripts) for read in reads(side)) for side in value.operands] == [1, 1]
+
+
+def _is_pairwise(shape: Sequence[Expr], definition: Def) -> bool:
+    """Whether each axis is one of an input, and none that of a window."""
+    return {side for parameter in definition.parameters for side in parameter.shape}.issuperset(shape)
+
+
+def mere_shifts(extremes: Set[str], statements: Sequence[Statement]) -> set[str]:
+    """Those that meet other tensors only inside an `exp`, where their last bit decides nothing."""
+    return {name for name in extremes if _is_mere_shift(name, statements)}
+
+
+def _is_mere_shift(name: str, statements: Sequence[Statement]) -> bool:
+    alike = {name}  # it, and the maps of it alone
+    for statement in statements:
+        if statement.target == name or alike.isdisjoint(statement.tensors_read):
+            continue
+        if statement.tensors_read <= alike and is_pointwise(statement):
+            alike.add(statement.target)
+        elif not alike.isdisjoint(_outside_exponentials(statement.expressions)):
+            return False
+    return True
+
+
+def _outside_exponentials(roots: Sequence[Expr]) -> set[str]:
+    """The tensors that are read there, or in any comparison with what is not a constant."""
+    found: dict[Expr, frozenset[str]] = {}
+    compared: set[str] = set()
+    for node in walk(*roots):
+        inside = frozenset().union(*(found[operand] for operand in node.operands))
+        is_test = isinstance(node, Binary) and node.type is Type.BOOL
+        if (isinstance(node, Call) and node.function == "exp") or (is_test and any(map(_is_constant, node.operands))):
+            inside = frozenset()
+        elif is_test:
+            compared |= inside
+        found[node] = inside | {node.tensor} if isinstance(node, Read | Padded) else inside
+    return compared.union(*(found[root] for root in roots))
+
+
+def _is_constant(value: Expr) -> bool:
+    return isinstance(value.operand if isinstance(value, Unary) else value, Const)
