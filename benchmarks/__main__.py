@@ -21,6 +21,7 @@ from benchmarks.environment import describe_setup, restart_with_fair_environment
 # report.py says how its figures are shown.
 CPU_SUITES = {
     "conv": "convolutions and their two gradients, against PyTorch",
+    "winograd": "dense layers of three taps at fast precision, against PyTorch and against strict precision",
     "guards": "handwritten and derived gradients with border guards, against PyTorch",
     "pooling": "adaptive average pooling and its gradient, against PyTorch",
     "formulas": "formulas that no library has, against the fastest of PyTorch eager, torch.compile and jax.jit",

@@ -31,6 +31,12 @@ class View:
 
 VIEWS = {
     "conv": View("Convolutions", "PyTorch", "[layers.py](../benchmarks/layers.py) has the shapes.", 2),
+    "winograd": View(
+        "Layers of three taps",
+        "PyTorch",
+        "A row gives the batch, the input channels and the image's size. PyTorch runs in its better memory format.",
+        2,
+    ),
     "guards": View("Gradients with border guards", "PyTorch", "One call gives both gradients of a convolution.", 1),
     "pooling": View("Adaptive average pooling", "PyTorch", "The input is 8×256×56×56.", 2),  # noqa: RUF001
     "formulas": View("Custom formulas", BEST_PEER, "The defs of [workloads.tc](../benchmarks/workloads.tc).", 1),
@@ -149,6 +155,8 @@ def write(suites: Mapping[str, Results], page: Path) -> None:
         parts += itertools.starmap(details, shown.items())
     if "resnet" in suites:  # which is the last of the views
         parts.append(figures(suites["resnet"]))
+    if "winograd" in suites and suites["winograd"].figures:
+        parts += ["## What Winograd's algorithm gains and loses", figures(suites["winograd"])]
     if changing := suites.get("streams"):
         kernels = group_means("Run-time sizes against exact ones", changing)
         parts += ["## Sizes that keep changing", streams(changing.streams), kernels, figures(changing)]

@@ -45,6 +45,9 @@ def wrapped(float(N, H, X, C) I, float(3, 3, C, M) W, float(M) B) -> (float(N, H
 def activated(float(N, H, X, C) I, float(3, 3, C, M) W, float(M) B) -> (O) {
   O(n, y, x, m) +=! tanh(I(n, y + i, x + j, c)) * W(i, j, c, m) * B(m) / 9
 }
+def rectified(float(N, H, X, C) I, float(3, 3, C, M) W, float(M) B) -> (O) {
+  O(n, y, x, m) +=! max(I(n, y + i, x + j, c), 0) * W(i, j, c, m)
+}
 def modulated(float(N, H, X, C) I, float(3, 3, C, M) W, float(M) B) -> (O) {
   O(n, y, x, m) +=! I(n, y + i, x + j, c) * W(i, j, c, m) * I(n, 0, 0, c) where y in 0:H - 2, x in 0:X - 2, if i + j < 4
 }
@@ -65,6 +68,9 @@ def recurrent(float(N, H, X, C) I, float(3, 3, C, M) W, float(M) B) -> (float(N,
   O(n, y, x, m) = S(2, n, y, x, m)
 }
 def scaled(float(N, C, X) I, float(M, C, 3) W, float s) -> (O) { O(n, m, x) +=! s * I(n, c, x + k) * W(m, c, k) }
+def corner(float(N, C, X) I, float(M, C, 3) W) -> (float(N, M, X - 2) O) {
+  O(n, m, x) +=! I(n, c, x + k) * W(m, c, k) where x in 0:X - 2, if c + m < 100
+}
 def update(float(N, C, X) I, float(M, C, 3) W) -> (float(N, M, X - 2) O) { O(n, m, x) += I(n, c, x + k) * W(m, c, k) }
 """)
 
@@ -92,6 +98,7 @@ FORMULAS = {
     "clamped": lambda I, W, B: conv(I, W, "replicate"),
     "wrapped": lambda I, W, B: conv(I, W, "circular"),
     "activated": lambda I, W, B: conv(I.tanh(), W) * B / 9,
+    "rectified": lambda I, W, B: conv(I.relu(), W),
     "modulated": lambda I, W, B: conv(I * I[:, :1, :1], W * CORNERLESS),
     "half_strided": lambda I, W, B: conv(I, W, stride=(2, 1)),
     "residual": lambda I, W, B: B + functional.pad(conv(I, W), (0, 0, 1, 1, 1, 1)),
@@ -188,7 +195,7 @@ def test_formulas(name, pass_):
     arrays = normal((2, 9, 10, 12), (3, 3, 12, 12), (12,))
     right, seeds = expected(FORMULAS[name], arrays, pass_)
     kernel = compiled(of_pass(PROGRAM[name], pass_), *arrays, **seeds, recipe=ALWAYS, options=FAST)
-    assert "Winograd" in kernel.explain()
+    assert "Winograd" in kernel.explain() or (name, pass_) == ("wrapped", "I")  # which sums over the wraps too
     assert_close(kernel(*arrays, **seeds), right)
 
 
@@ -239,6 +246,12 @@ def test_a_factor_that_was_moved_out_of_the_sum_stays_in_range(scale, size):
     kernel = compiled(PROGRAM.scaled, I, W, scale, recipe=ALWAYS, options=FAST)
     assert uses_winograd(kernel)
     assert_close(kernel(I, W, scale), scale * expected(functional.conv1d, (I, W), "forward")[0])
+
+
+def test_a_guard_that_leaves_few_terms_keeps_the_sum_direct():
+    specs = tcdsl.Spec((4, 128, 512), "float32"), tcdsl.Spec((128, 128, 3), "float32")
+    assert uses_winograd(tcdsl.compile(PROGRAM.update, *specs, target="cpu:haswell", options=FAST))
+    assert not uses_winograd(tcdsl.compile(PROGRAM.corner, *specs, target="cpu:haswell", options=FAST))
 
 
 def test_an_update_in_place_is_added_once_even_if_the_sum_runs_again():

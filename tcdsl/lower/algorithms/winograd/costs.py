@@ -11,8 +11,13 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
+from tcdsl.arith.affine import coefficients, is_linear
+from tcdsl.arith.extents import typical
 from tcdsl.arith.integers import ceil_div
 from tcdsl.ir.nests.cost import cost
+from tcdsl.ir.nests.nest import Nest
 from tcdsl.lower.algorithms.winograd.match import Convolution
 from tcdsl.lower.algorithms.winograd.plan import WinogradPlan
 from tcdsl.lower.algorithms.winograd.transforms import TAPS
@@ -28,6 +33,7 @@ _DIRECT_COPY_CYCLES, _DIRECT_FAR_FILTER_CYCLES = 2.0, 8.0  # the second is for p
 _FAR_CYCLES = 0.8  # more, for a vector that has to come from beyond the second-level cache
 _NEST_CYCLES = 60
 _PARALLEL_CYCLES = 4000  # to start the threads and wait for them
+_SAMPLE, _BORDER_SHARE = 512, 0.8  # guards that leave more of the points than this save nothing, as they cut tiles
 _MANY_CHUNKS = 16
 _FEW_CHUNKS_PENALTY = 0.15  # for what a larger machine would lose
 
@@ -45,6 +51,7 @@ def direct_cycles(convolution: Convolution, core: Core) -> float:
     """On the low side: all lanes are taken to be busy, and each row to skip a term that falls on padding."""
     nest, windows = convolution.nest, convolution.windows
     live = math.prod(1 - 1 / (TAPS * nest.typical_extents[window.position]) for window in windows)
+    live = min(live, _share_of_guards(nest) / _BORDER_SHARE)
     lanes, sizes = (
         core.vector_bytes // nest.value.type.bytes,
         [nest.count(convolution.other.indices), nest.count(nest.left)],
@@ -53,6 +60,17 @@ def direct_cycles(convolution: Convolution, core: Core) -> float:
     copies = (nest.count(convolution.image.indices) + positions + taps) * _DIRECT_COPY_CYCLES
     copies += taps * _DIRECT_FAR_FILTER_CYCLES * _far_share(taps // lanes, core)
     return (nest.volume * live * _DIRECT_PRODUCT_CYCLES + copies * _width_factor(core)) / lanes
+
+
+def _share_of_guards(nest: Nest) -> float:
+    """The share of the points that pass the linear ones, in a sample that is always the same."""
+    if not nest.guards:
+        return 1
+    rng, is_live = np.random.RandomState(0), np.ones(_SAMPLE, bool)  # this generator's stream never changes
+    points = {index: rng.randint(extent, size=_SAMPLE) for index, extent in nest.typical_extents.items()}
+    for guard in filter(is_linear, nest.guards):
+        is_live &= sum(points[index] * c for index, c in coefficients(guard).items()) + typical(guard.constant) >= 0
+    return float(is_live.mean())
 
 
 def tile_cycles(rows: int, tile_rows: int, vectors: int, steps: int) -> float:

@@ -22,11 +22,11 @@ from tcdsl.arith.logic import logical_not
 from tcdsl.ir.concrete.program import Array, Order, Repeat, Role, leaves, row_major
 from tcdsl.ir.nests.nest import Nest, Rerun, assignment, whole_array
 from tcdsl.ir.nests.values import Total, converted
-from tcdsl.ir.tensor.nodes import Binary, Call, Const, Read, Reduction
+from tcdsl.ir.tensor.nodes import Read, Reduction
 from tcdsl.ir.types import Type
 from tcdsl.lower.algorithms.winograd.plan import Counts, Place, WinogradPlan
 from tcdsl.lower.algorithms.winograd.stages import PATCH, Stages
-from tcdsl.lower.algorithms.winograd.values import Values, added, element_at, tidied
+from tcdsl.lower.algorithms.winograd.values import Values, added, element_at, is_below, tidied
 from tcdsl.support.thresholds import Thresholds
 
 Step: TypeAlias = Nest | Repeat[Nest]
@@ -126,7 +126,7 @@ class _Writer:
 
     def rerun(self) -> list[Nest]:
         type, (checks, extents) = self.stages.type, whole_array(self.arrays[self.checks.tensor])
-        is_finite = Binary("<", Call("abs", (Total(type),), type), Const(math.inf, type), Type.BOOL)
+        is_finite = is_below(Total(type), math.inf)
         flag = self.stages.array("@spoiled", {}, self.shared, Type.BOOL)
         test = Nest(flag, extents, checks, logical_not(is_finite), Reduction.SUM, tuple(extents))
         return [test.as_a_map(), replace(self.nest.as_written(), rerun=Rerun(flag, self.plan))]

@@ -10,15 +10,17 @@ taps and the result the positions or, as in a filter's gradient, the other way r
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import reduce
 
 from tcdsl.arith.affine import at_least_zero, expr_of, indices_of, simplify, variable
 from tcdsl.arith.extents import MAX_SIZE
+from tcdsl.arith.factors import factors
 from tcdsl.arith.logic import TRUE, conjuncts
 from tcdsl.ir.nests.nest import Nest
-from tcdsl.ir.tensor.nodes import Binary, Expr
+from tcdsl.ir.tensor.nodes import Binary, Const, Expr, Select
 from tcdsl.ir.types import Type
 from tcdsl.lower.algorithms.winograd.transforms import TAPS
 
@@ -41,7 +43,7 @@ class Operand:
 
     @property
     def product(self) -> Expr:
-        return reduce(lambda a, b: Binary("*", a, b, a.type), self.factors)
+        return _product(self.factors)
 
     @property
     def indices(self) -> frozenset[str]:
@@ -60,6 +62,7 @@ class Convolution:
     windows: tuple[Window, ...]
     image: Operand
     other: Operand
+    scale: Operand  # what is the same for all terms of a total, and so can be applied to that
     groups: tuple[str, ...]  # in all three arrays
     rows: tuple[str, ...]  # in the image and with the positions
     depth: tuple[str, ...]  # in the image and with the taps; the longest last
@@ -75,25 +78,37 @@ def convolutions(nest: Nest) -> Iterator[Convolution]:
     """The nest seen through each set of its windows."""
     if not nest.is_float_sum or nest.ordered or nest.ragged or nest.data_guards:
         return
-    if nest.is_repeatable or nest.switch is not TRUE:
+    # As written, whole tiles are skipped by a condition that holds or fails for many totals at once.
+    if nest.is_repeatable or (nest.outer_condition is not TRUE and indices_of(nest.outer_condition) != {*nest.left}):
         return
-    parts = [*_factors(nest.value), *map(at_least_zero, nest.guards), *conjuncts(nest.condition)]
-    parts = [part for part in parts if part is not TRUE]
+    parts = [*_factors(nest.value, nest), *map(at_least_zero, nest.guards), *conjuncts(nest.condition)]
+    scale = _operand([part for part in parts if nest.is_outer(part) and part is not TRUE])
+    parts = [part for part in parts if not nest.is_outer(part)]
     for positions, taps in (nest.left, nest.reduced), (nest.reduced, nest.left):
         candidates = (Window(*each) for each in itertools.product(positions, taps, (False, True)))
         windows = [each for each in candidates if nest.extents[each.tap] == TAPS and _is_window(each, parts, nest)]
         for count in range(1, _MAX_WINDOWS + 1):
             for chosen in itertools.combinations(windows, count):
-                if convolution := _through(chosen, parts, nest, positions):
+                if convolution := _through(chosen, parts, scale, nest, positions):
                     yield convolution
 
 
-def _factors(term: Expr) -> Iterator[Expr]:
-    if isinstance(term, Binary) and term.op == "*":
-        yield from _factors(term.left)
-        yield from _factors(term.right)
-    else:
-        yield term
+def _factors(term: Expr, nest: Nest) -> list[Expr]:
+    """Also those that both arms of a `?:` have, as in `X == 0 ? 0.5 * A * B : A * B` from the gradient of `max`."""
+    found, one = [], Const(1.0, term.type)
+    for op, factor in factors(term):
+        if op == "*" and isinstance(factor, Select) and nest.is_outer(factor.condition):
+            arms = [Counter(_factors(arm, nest)) for arm in (factor.then, factor.otherwise)]
+            common = arms[0] & arms[1]
+            then, otherwise = (_product([*(arm - common).elements()] or [one]) for arm in arms)
+            found += [*common.elements(), Select(factor.condition, then, otherwise, term.type)]
+        else:
+            found.append(factor if op == "*" else Binary("/", one, factor, term.type))
+    return found
+
+
+def _product(values: Sequence[Expr]) -> Expr:
+    return reduce(lambda a, b: Binary("*", a, b, a.type), values)
 
 
 def _on_the_image(part: Expr, windows: Sequence[Window], nest: Nest) -> Expr:
@@ -113,7 +128,7 @@ def _is_window(window: Window, parts: Sequence[Expr], nest: Nest) -> bool:
 
 
 def _through(
-    windows: tuple[Window, ...], parts: Sequence[Expr], nest: Nest, with_positions: Sequence[str]
+    windows: tuple[Window, ...], parts: Sequence[Expr], scale: Operand, nest: Nest, with_positions: Sequence[str]
 ) -> Convolution | None:
     pairs = [{window.position, window.tap} for window in windows]
     own = set().union(*pairs)
@@ -137,7 +152,7 @@ def _through(
         return None
     depth, columns = (tuple(sorted(each, key=nest.typical_extents.__getitem__)) for each in (depth, columns))
     image = [_on_the_image(part, windows, nest) for part in image]
-    return Convolution(nest, windows, _operand(image), other, groups, rows, depth, columns)
+    return Convolution(nest, windows, _operand(image), other, scale, groups, rows, depth, columns)
 
 
 def _operand(parts: Sequence[Expr]) -> Operand:

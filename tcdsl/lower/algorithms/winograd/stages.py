@@ -11,16 +11,19 @@ whole, so its `?:` costs nothing and its arms share their parts.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from tcdsl.arith.affine import Form, at_least_zero, variable
 from tcdsl.arith.extents import Extent, common_factor, most, product
+from tcdsl.arith.fold import either, select, zero
+from tcdsl.arith.logic import conjunction, logical_not
 from tcdsl.ir.concrete.program import Array, Role, row_major
 from tcdsl.ir.nests.nest import FixedTile, Nest, assignment
 from tcdsl.ir.nests.program import fresh_name
 from tcdsl.ir.nests.values import Total, converted
-from tcdsl.ir.tensor.nodes import Binary, Expr, Read, Reduction, Var, reads, rewrite
+from tcdsl.ir.tensor.nodes import Binary, Const, Expr, Read, Reduction, Var, reads, rewrite
 from tcdsl.ir.types import Type
 from tcdsl.lower.algorithms.winograd.match import Operand, Window
 from tcdsl.lower.algorithms.winograd.plan import Counts, Place, WinogradPlan
@@ -31,6 +34,7 @@ from tcdsl.lower.algorithms.winograd.values import (
     at,
     cases,
     element_at,
+    is_below,
     or_zero,
     plain_read,
     strides_in,
@@ -39,6 +43,8 @@ from tcdsl.lower.algorithms.winograd.values import (
 
 PATCH = "@patch"
 _ALIASING_BYTES = 512  # 36 points a multiple of this apart crowd into few sets of the first-level cache
+_HARMLESS_SCALE = 2.0**12  # what underflow loses stays tiny under a factor up to this
+_TINY = {Type.FLOAT32: 2.0**-100, Type.FLOAT64: 2.0**-960}
 
 _Change = Callable[[Values, Window, Algorithm], Values]
 
@@ -154,13 +160,25 @@ class Stages:
         extents = {i: plan.length(i, place) if i in plan.sides else count for i, count in totals.extents.items()}
         moved = self._moved(place, extents)
 
-        def with_totals(expr: Expr) -> Expr:
-            return rewrite(at(expr, moved), lambda node: totals.expr if isinstance(node, Total) else node)
+        scaled = self._scaled(totals.expr, moved)
 
-        checked = Values(with_totals(nest.estimate.or_nan), extents) if nest.estimate else totals
+        def with_totals(expr: Expr) -> Expr:
+            return rewrite(at(expr, moved), lambda node: scaled if isinstance(node, Total) else node)
+
+        trusted = with_totals(nest.estimate.or_nan) if nest.estimate else scaled
+        checked = totals if trusted is totals.expr else Values(trusted, extents)
         checking = Nest(check, checked.extents, checked.expr, Total(self.type), Reduction.SUM, tuple(checked.extents))
         result = nest.result_with(nest.estimate.value) if nest.estimate else nest.result
         return [tidied(checking), tidied(assignment(element_at(nest.target, moved), extents, with_totals(result)))]
+
+    def _scaled(self, total: Expr, moved: Mapping[str, Form | Extent]) -> Expr:
+        """NaN where a large factor meets a total that may have underflowed."""
+        scale = self.convolution.scale
+        if scale.factors:
+            factor = at(scale.product, moved)
+            is_sound = either(is_below(factor, _HARMLESS_SCALE), logical_not(is_below(total, _TINY[self.type])))
+            total = select(is_sound, Binary("*", total, factor, self.type), Const(math.nan, self.type))
+        return select(at(conjunction(scale.tests), moved), total, zero(self.type))
 
     def _moved(self, place: Place, own: Iterable[str]) -> dict[str, Form | Extent]:
         """The nest's indices in terms of a block's `own`."""

@@ -15,7 +15,7 @@ from tcdsl.arith.fold import number, select, zero
 from tcdsl.arith.logic import conjunction
 from tcdsl.ir.concrete.program import Array
 from tcdsl.ir.nests.nest import Nest
-from tcdsl.ir.tensor.nodes import Binary, Cast, Const, Expr, Padded, Read, Select, Var, reads, rewrite
+from tcdsl.ir.tensor.nodes import Binary, Call, Cast, Const, Expr, Padded, Read, Select, Var, reads, rewrite
 from tcdsl.ir.types import Type
 
 
@@ -51,6 +51,11 @@ def cases(index: str, values: Sequence[Expr]) -> Expr:
     for case, value in reversed([*enumerate(values[:-1])]):
         result = Select(Binary("<=", Var(index), number(case), Type.BOOL), value, result, value.type)
     return result
+
+
+def is_below(value: Expr, limit: float) -> Expr:
+    """In magnitude; a NaN is not."""
+    return Binary("<", Call("abs", (value,), value.type), Const(limit, value.type), Type.BOOL)
 
 
 def tidied(nest: Nest) -> Nest:
