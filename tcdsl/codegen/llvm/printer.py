@@ -115,6 +115,7 @@ class _Function:
     def loop(self, loop: loops.For) -> None:
         b = self.b
         start, stop = self.values.term(loop.start), self.values.term(loop.stop)
+        self.values.work_out_sizes(loop.body)
         stem = b.fresh(identifier(loop.variable.name))
         before, body, latch, after = b.block, f"{stem}.loop", f"{stem}.again", f"{stem}.done"
         if start.number is None or stop.number is None:

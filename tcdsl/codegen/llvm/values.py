@@ -17,8 +17,10 @@ from tcdsl.codegen.llvm.casts import cast
 from tcdsl.codegen.llvm.dots import DOTS
 from tcdsl.codegen.llvm.operators import OPERATORS
 from tcdsl.codegen.llvm.shared_pointers import Pointer, pointer_of
+from tcdsl.ir.loops import nodes as loops
 from tcdsl.ir.loops.builder import zero
 from tcdsl.ir.loops.nodes import Address, Buffer, Literal, Load, Name, Operation, RunTime, Shuffle, Space, Value
+from tcdsl.ir.loops.traverse import instructions_in, values_in
 from tcdsl.ir.types import Type
 from tcdsl.support.errors import CompilerBug
 
@@ -75,6 +77,17 @@ class Values:
             self._sizes[value] = value.fold(self.extent, self._symbol, self._size_operation)
             self.b.lines, self.b.stem = lines, stem
         return self._sizes[value]
+
+    def work_out_sizes(self, body: loops.Block) -> None:
+        """Before an innermost loop, those of its body that hold a turn. LLVM would leave their arithmetic inside it."""
+        if not self._in_turn or any(isinstance(each, loops.For | loops.Bind) for each in instructions_in(body)):
+            return
+        for instruction in instructions_in(body):
+            for part in (instruction, *values_in(instruction)):
+                if isinstance(part, RunTime):
+                    self.extent(part.size)
+                elif isinstance(part, Load | loops.Store):
+                    self.extent(part.address.displacement - offset_in(part.address.displacement))
 
     def _in_this_turn(self, symbol: Symbol) -> Term:
         return self._in_turn[symbol] if isinstance(symbol, Turn) else self.extent(size_of(symbol))
