@@ -67,6 +67,7 @@ from tcdsl.lower.loops.workers import has_small_turns, keep_states_near, make_pr
 from tcdsl.lower.normalise.cases import split_cases
 from tcdsl.lower.normalise.versions import to_nests
 from tcdsl.lower.normalise.windows import straighten_windows
+from tcdsl.lower.pairwise.blockwise import block_pairs
 from tcdsl.lower.panels.panels import cut_into_panels
 from tcdsl.lower.specialise.assigning import split_assignments
 from tcdsl.lower.specialise.specialise import specialise
@@ -124,6 +125,7 @@ def nests_for_cpu(program: Concrete, cpu: Cpu, recipe: Recipe) -> GroupedProgram
     nests = each(widen_scatters, nests, thresholds, may_count=True)  # one element's long sum is carried in float64
     nests = each(remove_repeats, nests)  # several scatters may ask whether the same ranges overlap
     nests = _loops_for_cpu(nests, cpu, recipe)
+    nests = run(block_pairs, nests, cpu.vector_bytes // 4, thresholds)  # attention goes a block of scores at a time
     nests = run(stretchwise(spread_scatters, in_workers=False), nests, thresholds)  # lanes and threads for collisions
     group = grouping_stretchwise(form_groups)
     # Where groups would leave a temporary that dwarfs the arguments, it is computed in blocks for each pass over it.

@@ -66,6 +66,16 @@ class Thresholds:
     panel_cached_bytes: int = 8 << 20  # they take no more than this, unless further rows share an operand
     panel_rows: int | None = None  # of a block; by default those that fit
 
+    pairs_min_depth: int = 8  # terms for each pair; with fewer, a table's arithmetic is no contraction
+    pairs_min_side: int = 32  # rows or columns; fewer rows would leave lanes idle
+    pairs_min_points: int = 1 << 14  # of a table
+    pairs_block_rows: int | None = None  # by default, those that waste the least
+    pairs_block_columns: int = 96  # 72 to 128 are as fast; at 192, a column's operand leaves the first-level cache
+    pairs_min_chunks: int = 16
+    pairs_kept_bytes: int = 8 << 20  # that a worker may hold between trips, beyond the size of the arguments
+    pairs_share_bytes: int = 8 << 20  # that all shares may take, beyond three times that size
+    pairs_always: bool = False  # otherwise only with an exponential or a diagonal
+
     group_cache_bytes: int | None = None  # where a block of rows stays; by default the machine's
     group_large_bytes: int | None = None  # an array worth keeping there; by default one that does not fit
     group_block_rows: int | None = None  # the fewest rows in a block; by default what the members' tiles need

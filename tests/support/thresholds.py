@@ -55,6 +55,13 @@ def low_thresholds(rng):
         spread_min_points=2,
         spread_min_lanes=2,
         spread_cell_points=1,
+        pairs_min_depth=1,
+        pairs_min_side=2,
+        pairs_min_points=(1, 1, 1 << 62)[rows - 1],  # the last leaves all tables to groups and panels
+        pairs_block_rows=rows + 1,
+        pairs_block_columns=4 - rows,
+        pairs_min_chunks=4,
+        pairs_always=True,
         group_large_bytes=1,
         group_block_rows=rows,
         group_min_chunks=2,

@@ -27,6 +27,7 @@ from tcdsl.ir.types import Type
 
 LN2 = Fraction("0.69314718055994530941723212145817656807550013436")
 LN10 = Fraction("2.30258509299404568401799145468436420760110148863")
+_LIFT = 64  # added to an exponent, it makes that of every subnormal float32 a normal one
 
 
 @dataclass(frozen=True)
@@ -91,6 +92,19 @@ def _reduce(x: Lanes, extra: Lanes | None = None) -> tuple[_Exponent, Lanes, Lan
 
 def exp(x: Lanes) -> Lanes:
     return _quick_exp(clamp(x, _limit(x)))
+
+
+def low_exp(x: Lanes) -> Lanes:
+    """The bits of exp(x) up to x = 44, and infinity above. In that range one factor does for 2^n, with its lift."""
+    if not x.is_single or x.fills_avx512:
+        return exp(x)
+    x = at_most(at_least(x, -110), 44.5)
+    shift = (3 << (x.fraction_bits - 1)) + x.bias + _LIFT
+    shifted = fma(x, float(1 / LN2), shift)
+    n, (high, low) = shifted - shift, ln2_pieces(x)
+    r = fma(n, -low, fma(n, -high, x))
+    lowered = fma(polynomial("exp", r, 2.0**-_LIFT), r, 2.0**-_LIFT)
+    return lowered * (shifted.as_bits() << x.fraction_bits).as_float()
 
 
 def exp_of_sum(x: Lanes, extra: Lanes) -> Lanes:

@@ -150,8 +150,8 @@ def flip_sign(x: Lanes, bits: Lanes) -> Lanes:
     return (x.as_bits() ^ (bits & (1 << x.pick(31, 63)))).as_float()
 
 
-def polynomial(name: str, x: Lanes) -> Lanes:
-    coefficients = COEFFICIENTS[name, x.term.type.bits]
+def polynomial(name: str, x: Lanes, factor: float = 1) -> Lanes:
+    coefficients = [coefficient * factor for coefficient in COEFFICIENTS[name, x.term.type.bits]]
     if len(coefficients) < 9:
         return _horner(x, coefficients)
     # Two chains halve the latency. The leading terms, which decide the rounding, stay in one.

@@ -35,7 +35,8 @@ def _print_step(step: Statement | Abort | Repeat[Statement]) -> str:
 def print_repeat(loop: Repeat[object], body: Iterable[str]) -> str:
     span = f"{loop.turn.range.start}:{loop.turn.range.stop}"
     span = {Order.UP: span, Order.DOWN: f"reversed({span})", Order.ANY: f"any order({span})"}[loop.order]
-    return "\n".join([f"for {loop.turn.name} in {span} {{", *(textwrap.indent(text, "  ") for text in body), "}"])
+    heading = f"again if {print_expr(loop.rerun_if)}" if loop.rerun_if else f"for {loop.turn.name} in {span}"
+    return "\n".join([f"{heading} {{", *(textwrap.indent(text, "  ") for text in body), "}"])
 
 
 def print_kernel(name: str, arguments: Sequence[str], arrays: Mapping[str, Array], steps: Iterable[str]) -> str:

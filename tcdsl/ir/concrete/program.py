@@ -79,12 +79,16 @@ class Order(Enum):
 
 @dataclass(frozen=True)
 class Repeat(Generic[Held]):
-    """A loop: `body` once for each value of `turn`. What it writes and does not carry is new in each turn."""
+    """A loop: `body` once for each value of `turn`. What it writes and does not carry is new in each turn.
+
+    With `rerun_if`, it is a *rerun*: it runs only if that holds, to put right what a faster form has written.
+    """
 
     turn: Turn
     order: Order
     body: tuple[Held | Abort | Repeat[Held], ...]
     carried: frozenset[str] = frozenset()
+    rerun_if: Expr | None = None  # has no indices
 
     @property
     def count(self) -> Extent:

@@ -77,7 +77,7 @@ def expression_faults(roots: Sequence[Expr], indices: Collection[str]) -> Iterat
                 yield f"the padding of {tensor} is not converted"
             case Select(condition, a, b, type) if (condition.type, a.type, b.type) != (Type.BOOL, type, type):
                 yield "a choice has a condition that is not bool, or arms of other types"
-            case Call(function) if function not in BUILTINS and function != "muladd":
+            case Call(function) if function not in BUILTINS and function not in ("muladd", "low_exp"):
                 yield f"there is no builtin {function}"
             case Unary(op) | Binary(op) | Call(op) if not _is_well_typed(op, node):
                 yield f"{op} gives {node.type.value} from {' and '.join(part.type.value for part in node.operands)}"

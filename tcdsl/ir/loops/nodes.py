@@ -78,6 +78,7 @@ class Operation:
     < <= > >= == !=          give BOOL
     and or not select        evaluate all operands; a select's condition may be scalar
     cast                     as the language's cast, between any two types
+    low_exp                  exp on a CPU, which may overflow from 44 on
     muladd                   a * b + c on floats, fused exactly where the target has FMA
     broadcast                a scalar to all lanes
     pack                     on a GPU: a vector of its scalar operands

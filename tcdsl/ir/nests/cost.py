@@ -14,7 +14,7 @@ _BUILTINS_BY_COST = {
     2: "min max fmin fmax isinf",
     4: "sign round fdim",
     10: "sqrt fdivide",
-    12: "exp exp2",
+    12: "exp exp2 low_exp",
     24: "rsqrt expm1 log log2 log10 log1p sigmoid tanh sinh cosh erf sin cos tan atan",
     32: "logaddexp",
     48: "exp10 erfc normcdf atan2 pow",

@@ -11,6 +11,7 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from typing import TypeAlias
 
 from tcdsl.arith.affine import Affine, Form, expr_of, form_of
@@ -36,7 +37,8 @@ _Step: TypeAlias = Nest | FlatNest | Group[Nest] | Group[FlatNest]
 def _print_step(step: _Step | Abort | Repeat[_Step]) -> str:
     match step:
         case Repeat():
-            return print_repeat(step, map(_print_step, step.body))
+            shown = replace(step, rerun_if=step.rerun_if and _plain(step.rerun_if))
+            return print_repeat(shown, map(_print_step, step.body))
         case Abort():
             return print_abort(step.map(_plain))
         case Group(extents, run, body):

@@ -43,6 +43,7 @@ def _step_faults(
     is_in_a_worker = any(loop.order is Order.ANY for loop in around)
     for step in steps:
         if isinstance(step, Repeat):
+            yield from _read_faults((step.rerun_if,), ready, is_flat) if step.rerun_if else ()
             ready |= {name: arrays[name] for name in step.carried if name in arrays}
             yield from _step_faults(program, step.body, ready, (*around, step))
             continue

@@ -24,12 +24,14 @@ _MAX_INLINED_COST = 160
 _MAX_EPILOGUE_COST = 48
 
 
-def _is_plain_map(nest: Nest) -> bool:
+def is_plain_map(nest: Nest) -> bool:
     """Whether the nest is `target = value` at every point."""
     return nest.reduction is None and not nest.guards and nest.condition is TRUE
 
 
-def _bare(subscripts: Sequence[Expr], shape: Sequence[Extent], extents: Mapping[str, Extent]) -> dict[str, int] | None:
+def bare_axes(
+    subscripts: Sequence[Expr], shape: Sequence[Extent], extents: Mapping[str, Extent]
+) -> dict[str, int] | None:
     """The axis of each index, if the subscripts are distinct indices that run over whole axes."""
     axes = {s.name: axis for axis, s in enumerate(subscripts) if isinstance(s, Var) and extents[s.name] == shape[axis]}
     fixed = sum(isinstance(s, Const) and size == 1 for s, size in zip(subscripts, shape, strict=True))
@@ -47,10 +49,10 @@ def inline_maps(program: NestProgram, store_cost: int) -> NestProgram:
     steps, changing, uses = list(program.steps), changing_arrays(program), readers(program)
     for position in range(len(steps)):
         producer = steps[position]
-        if isinstance(producer, Abort) or not _is_plain_map(producer) or not _is_movable(producer, program, changing):
+        if isinstance(producer, Abort) or not is_plain_map(producer) or not _is_movable(producer, program, changing):
             continue
         array = program.arrays[producer.written]
-        axes = _bare(producer.target.operands, array.shape, producer.extents)
+        axes = bare_axes(producer.target.operands, array.shape, producer.extents)
         consumers = {at: step for at, _ in uses[array.name] if isinstance(step := steps[at], Nest)}
         if axes is None or any(at not in consumers or isinstance(read, Padded) for at, read in uses[array.name]):
             continue
@@ -60,7 +62,7 @@ def inline_maps(program: NestProgram, store_cost: int) -> NestProgram:
         is_cheaper = evaluations * (each - 1) <= array.typical_size * (each + store_cost)
         if each <= 1 or (is_small and is_cheaper):
             for at, consumer in consumers.items():
-                steps[at] = _inlined(consumer, producer, axes)
+                steps[at] = inlined(consumer, producer, axes)
     return replace(program, steps=tuple(steps))
 
 
@@ -72,7 +74,7 @@ def _evaluations(consumer: Nest, read: Expr) -> int:
     return max(own, consumer.volume // 4)
 
 
-def _inlined(consumer: Nest, producer: Nest, axes: Mapping[str, int]) -> Nest:
+def inlined(consumer: Nest, producer: Nest, axes: Mapping[str, int]) -> Nest:
     name, ranges = producer.written, consumer.ranges
 
     def rule(node: Expr) -> Expr:
@@ -94,14 +96,14 @@ def fuse_epilogues(program: NestProgram) -> NestProgram:
             continue
         at, read = uses[array.name][0]
         consumer = steps[at]
-        if isinstance(consumer, Abort) or not _is_plain_map(consumer) or isinstance(read, Padded):
+        if isinstance(consumer, Abort) or not is_plain_map(consumer) or isinstance(read, Padded):
             continue
         if any(read in reads(*other.subscripts) for other in reads(consumer.value)):  # no address waits for a total
             continue
-        axes = _bare(read.subscripts, array.shape, consumer.extents)
+        axes = bare_axes(read.subscripts, array.shape, consumer.extents)
         target = program.arrays[consumer.written]
         is_whole = axes is not None and axes.keys() == consumer.extents.keys() and covers(consumer, target.shape)
-        is_aligned = _bare(consumer.target.operands, target.shape, consumer.extents) is not None
+        is_aligned = bare_axes(consumer.target.operands, target.shape, consumer.extents) is not None
         if axes is None or not is_whole or not is_aligned or cost(consumer.value, producer.result) > _MAX_EPILOGUE_COST:
             continue
         values = {index: producer.target.operands[axis] for index, axis in axes.items()}

@@ -54,7 +54,8 @@ def _flat_step(
     step: Nest | Group[Nest] | Abort | Repeat[Nest | Group[Nest]], arrays: Mapping[str, Array]
 ) -> FlatNest | Group[FlatNest] | Abort | Repeat[FlatNest | Group[FlatNest]]:
     if isinstance(step, Repeat):
-        return Repeat(step.turn, step.order, tuple(_flat_step(inner, arrays) for inner in step.body), step.carried)
+        body = tuple(_flat_step(inner, arrays) for inner in step.body)
+        return Repeat(step.turn, step.order, body, step.carried, step.rerun_if and _elements(step.rerun_if, arrays, {}))
     if isinstance(step, Abort):
         return step.map(lambda expr: _elements(expr, arrays, {}))
     if isinstance(step, Nest):

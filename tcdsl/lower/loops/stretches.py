@@ -17,7 +17,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 from tcdsl.ir.concrete.program import Abort, Array, Order, Repeat, Role, Steps, leaves
 from tcdsl.ir.nests.nest import Nest
 from tcdsl.ir.nests.program import Group, GroupedProgram, LoopedProgram, NestProgram
-from tcdsl.ir.tensor.nodes import Read
+from tcdsl.ir.tensor.nodes import Read, reads
 from tcdsl.lower.loops.uses import arrays_used, loops_in, written_in
 
 Arguments = ParamSpec("Arguments")
@@ -68,6 +68,7 @@ def _changed(
     arrays = dict(program.arrays)
     stretches = [part for stretch in _stretches(program.steps) for part in _cut_at_updates(stretch, carried)]
     users = Counter(name for stretch in stretches for name in arrays_used(stretch))
+    users.update(read.tensor for loop in loops_in(program.steps) if loop.rerun_if for read in reads(loop.rerun_if))
     writers = Counter(name for stretch in stretches for name in written_in(stretch))
 
     def changed_stretch(stretch: tuple[Nest | Abort, ...]) -> tuple[Step | Abort, ...]:
@@ -91,7 +92,8 @@ def _changed(
                     yield from changed_stretch(stretch)
             for loop in (step for step in run if isinstance(step, Repeat)):
                 is_kept = loop.order is Order.ANY and not in_workers
-                yield loop if is_kept else Repeat(loop.turn, loop.order, tuple(changed_steps(loop.body)), loop.carried)
+                body = loop.body if is_kept else tuple(changed_steps(loop.body))
+                yield Repeat(loop.turn, loop.order, body, loop.carried, loop.rerun_if)
 
     return arrays, tuple(changed_steps(program.steps))
 

@@ -46,7 +46,9 @@ def in_role(program: FlatProgram, role: Role, step: FlatStep) -> list[Array]:
 def _arrays(step: FlatStep) -> list[str]:
     """The arrays that a step touches, each target before what is read for it."""
     if isinstance(step, Group | Repeat):
-        return [name for inner in step.body for name in _arrays(inner)]
+        tested = walk(step.rerun_if) if isinstance(step, Repeat) and step.rerun_if else ()
+        own = [node.array for node in tested if isinstance(node, Element)]
+        return [*own, *(name for inner in step.body for name in _arrays(inner))]
     roots = step.inputs if isinstance(step, Abort) else (step.target, *step.inputs)
     return [node.array for node in (roots[0], *walk(*roots)) if isinstance(node, Element)]
 

@@ -16,7 +16,15 @@ from tcdsl.ir.nests.nest import FlatNest, TypicalNest
 from tcdsl.ir.nests.program import FlatProgram, Group
 from tcdsl.schedule.common.evaluate import Evaluator, Point
 from tcdsl.schedule.common.memory import Memory
-from tcdsl.schedule.common.steps import FlatStep, argument_buffers, in_role, steps_with_memory, title_of, write_abort
+from tcdsl.schedule.common.steps import (
+    FlatLoop,
+    FlatStep,
+    argument_buffers,
+    in_role,
+    steps_with_memory,
+    title_of,
+    write_abort,
+)
 from tcdsl.schedule.common.typical import typical_nest
 from tcdsl.schedule.cpu.blocking import best_plan
 from tcdsl.schedule.cpu.fixed_order import keeps_the_order
@@ -60,6 +68,9 @@ def schedule(
 def _write_step(context: CpuContext, program: FlatProgram, step: FlatStep, plan: Callable[[FlatNest], CpuPlan]) -> None:
     if isinstance(step, Abort):
         write_abort(context.code, context.memory.buffers, step)
+    elif isinstance(step, Repeat) and step.rerun_if:
+        is_needed = Evaluator(context.code, context.memory.buffers, {}).value(step.rerun_if, Point())
+        context.code.branch(is_needed, lambda: _write_rerun(context, program, step, plan))
     elif isinstance(step, Repeat) and step.order is Order.ANY:
         write_in_workers(context, program, step, plan)
     elif isinstance(step, Repeat):
@@ -69,6 +80,17 @@ def _write_step(context: CpuContext, program: FlatProgram, step: FlatStep, plan:
     else:
         is_on = Evaluator(context.code, context.memory.buffers, {}).value(step.switch, Point())
         context.code.branch(is_on, lambda: _write_alone(context, step, plan))
+
+
+def _write_rerun(
+    context: CpuContext, program: FlatProgram, rerun: FlatLoop, plan: Callable[[FlatNest], CpuPlan]
+) -> None:
+    if context.rerun_site is not None:
+        context.code.emit(Fail(context.rerun_site, ()))
+        return
+    for step in rerun.body:
+        with context.code.inline(isolated=True):
+            _write_step(context, program, step, plan)
 
 
 def _write_alone(context: CpuContext, nest: FlatNest, plan: Callable[[FlatNest], CpuPlan]) -> None:

@@ -1,0 +1,106 @@
+"""How a region is cut: the sides of a block, and what makes up a chunk for a thread.
+
+12 heads of 1,024 by 1,024 pairs      ->      blocks of 64 by 96; a chunk is one head and every second block of rows
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from tcdsl.arith.affine import Form, indices_of
+from tcdsl.arith.extents import Extent, Size, maximum, minimum, pieces, typical, typical_count, typical_volume
+from tcdsl.arith.integers import ceil_div
+from tcdsl.ir.concrete.program import Array
+from tcdsl.ir.tensor.nodes import Var
+from tcdsl.lower.pairwise.region import Kind, Member, Region, argument_bytes
+from tcdsl.support.thresholds import Thresholds
+
+_BLOCK_OVERHEAD_ROWS = 4
+_SHARE_ARGUMENTS = 3  # the memory that all shares may take, in units of the arguments
+
+
+@dataclass(frozen=True)
+class Blocking:
+    rows: int
+    columns: int
+    in_order: tuple[str, ...]  # the indices of the batch that one worker goes through
+    slots: int | None  # of workers that share a table's blocks of rows; None if each block is a chunk
+
+    def share_axes(self, member: Member, region: Region) -> dict[str, Extent]:
+        """The member's reduced indices for whose values different workers keep different shares."""
+        spread = {index for index in region.batch if index not in self.in_order}
+        indices = [index for index in member.source.reduced if indices_of(member.places[index]) <= spread]
+        return {index: member.source.extents[index] for index in indices}
+
+
+def column_range(region: Region, diagonals: Sequence[Form], first_row: Extent, rows: int) -> tuple[Extent, Extent]:
+    """The start and stop of the columns that these rows need."""
+    starts, stops = column_limits(region, diagonals, first_row, rows)
+    return maximum(0, *starts), minimum(region.extents[region.column], *stops)
+
+
+def column_limits(
+    region: Region, diagonals: Sequence[Form], first_row: Extent, rows: int
+) -> tuple[list[Extent], list[Extent]]:
+    starts: list[Extent] = []
+    stops: list[Extent] = []
+    for guard in diagonals:
+        down, across = guard[Var(region.row)], guard[Var(region.column)]
+        reach = down * (first_row + (rows - 1) * (down > 0)) + guard.constant
+        (starts if across > 0 else stops).append(pieces(-reach, across) if across > 0 else reach // -across + 1)
+    return starts, stops
+
+
+def visited_pairs(region: Region, diagonals: Sequence[Form], rows: int) -> float:
+    """Of one table, typically. A few blocks stand for all."""
+    blocks = ceil_div(region.rows, rows)
+    sampled = range(blocks // 16, blocks, ceil_div(blocks, 8))
+    ranges = [column_range(region, diagonals, block * rows, rows) for block in sampled]
+    padded = region.rows + rows / 2 if isinstance(region.extents[region.row], Size) else blocks * rows
+    return (
+        padded
+        * sum(max(0, min(typical(stop), region.columns) - typical(start)) for start, stop in ranges)
+        / len(ranges)
+    )
+
+
+def choose_blocking(
+    region: Region, diagonals: Sequence[Form], arrays: Mapping[str, Array], lanes: int, thresholds: Thresholds
+) -> Blocking:
+    tables = typical_volume(region.extents[index] for index in region.batch)
+
+    def cycles(rows: int) -> float:
+        idle = max(1, thresholds.pairs_min_chunks / 4 / (tables * ceil_div(region.rows, rows)))
+        return visited_pairs(region, diagonals, rows) * (1 + _BLOCK_OVERHEAD_ROWS / rows) * idle
+
+    rows = thresholds.pairs_block_rows or min(range(2 * lanes, max(97, 8 * lanes + 1), 2 * lanes), key=cycles)
+    columns = thresholds.pairs_block_columns
+    summing = [member for member in region.of_kind(Kind.DOWN) if member.nest.reduction]
+    room = _SHARE_ARGUMENTS * argument_bytes(arrays) + thresholds.pairs_share_bytes
+
+    def share_bytes(blocking: Blocking) -> int:
+        return sum(
+            typical_volume([*blocking.share_axes(member, region).values(), *member.source.left_extents.values()])
+            * (blocking.slots or 1 if region.row in member.nest.reduced else 1)
+            * member.nest.value.type.bytes
+            for member in summing
+        )
+
+    in_order: tuple[str, ...] = ()
+    for index in region.batch:
+        is_summed = any(index in member.nest.reduced for member in summing)
+        if is_summed and share_bytes(Blocking(rows, columns, in_order, 1)) > room:
+            in_order += (index,)
+    if not any(region.row in member.nest.reduced for member in summing):
+        return Blocking(rows, columns, in_order, None)
+    spread = math.prod(typical_count(region.extents[index]) for index in region.batch if index not in in_order)
+    blocks = ceil_div(region.rows, rows) * (4 if isinstance(region.extents[region.row], Size) else 1)
+    slots = max(
+        min(ceil_div(thresholds.pairs_min_chunks, spread), ceil_div(blocks, 2)),
+        min(ceil_div(4 * thresholds.pairs_min_chunks, spread), blocks // 16),
+    )
+    while slots > 1 and share_bytes(Blocking(rows, columns, in_order, slots)) > room:
+        slots = slots * 2 // 3 if slots > 8 else slots - 1
+    return Blocking(rows, columns, in_order, slots)

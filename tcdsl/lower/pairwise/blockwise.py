@@ -1,0 +1,118 @@
+"""The pass: find the regions that gain from blocks of pairs, and write each with its check and its plain form.
+
+attention's seven nests      ->      the blocks, with diagonals and running statistics
+                                     failed = whether any claim is false
+                                     if failed: the blocks again, with neither
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+from tcdsl.arith import fold
+from tcdsl.arith.affine import indices_of
+from tcdsl.arith.extents import Extent, Size, new_turn, typical_count
+from tcdsl.arith.logic import any_of, conjunction
+from tcdsl.ir.concrete.program import Array, Order, Repeat, Role
+from tcdsl.ir.nests.nest import Nest
+from tcdsl.ir.nests.program import LoopedProgram, fresh_name, new_temporary
+from tcdsl.ir.nests.values import Total
+from tcdsl.ir.tensor.nodes import Call, Const, Expr, Read, Reduction, reads, walk
+from tcdsl.ir.types import Type
+from tcdsl.lower.loops.uses import Step, arrays_used, loops_in, written_in
+from tcdsl.lower.pairwise.blocking import choose_blocking, visited_pairs
+from tcdsl.lower.pairwise.claims import Claim
+from tcdsl.lower.pairwise.frame import Frame
+from tcdsl.lower.pairwise.masks import under_its_guards
+from tcdsl.lower.pairwise.region import Kind, Region, argument_bytes
+from tcdsl.lower.pairwise.running import find_running
+from tcdsl.lower.pairwise.search import find_region
+from tcdsl.lower.pairwise.skipping import Skipping, find_skipping
+from tcdsl.lower.pairwise.writer import Method, RegionWriter
+from tcdsl.support.thresholds import Thresholds
+
+_MAX_VISITED = 0.9  # the share of the pairs that must be left, for skipping to pay for its checks
+
+
+def block_pairs(program: LoopedProgram, lanes: int, thresholds: Thresholds) -> LoopedProgram:
+    steps, arrays = list(program.steps), dict(program.arrays)
+    tried: set[str] = set()
+    while seed := next((s for s in steps if isinstance(s, Nest) and s.reduced and s.written not in tried), None):
+        tried.add(seed.written)
+        for row, column in _sides(seed, arrays, thresholds):
+            own = dict(arrays)
+            if (region := find_region(steps, own, seed, row, column)) and (
+                written := _written(region, own, {loop.turn.name for loop in loops_in(steps)}, lanes, thresholds)
+            ):
+                steps = [*region.before, *written, *region.after]
+                tried |= written_in(written)
+                used = {*arrays_used(steps), *program.arguments}
+                arrays = {name: array for name, array in own.items() if name in used}
+                break
+    return replace(program, steps=tuple(steps), arrays=arrays)
+
+
+def _sides(seed: Nest, arrays: Mapping[str, Array], thresholds: Thresholds) -> Iterator[tuple[int, int]]:
+    """The axes of a reduction's target that could be a table's rows and columns: no operand has both."""
+    if seed.count(seed.reduced) < thresholds.pairs_min_depth or seed.count(seed.left) < thresholds.pairs_min_points:
+        return
+    shape, indices = arrays[seed.written].shape, [indices_of(subscript) for subscript in seed.target.subscripts]
+    operands = [indices_of(read) for read in reads(seed.value) if not indices_of(read).isdisjoint(seed.reduced)]
+    long = [axis for axis, side in enumerate(shape) if typical_count(side) >= thresholds.pairs_min_side]
+    for row, column in itertools.permutations([axis for axis in long if len(indices[axis]) == 1], 2):
+        kinds = {(indices[row] <= operand, indices[column] <= operand) for operand in operands}
+        if {(True, False), (False, True)} <= kinds and (True, True) not in kinds:
+            yield row, column
+
+
+def _written(
+    region: Region, arrays: dict[str, Array], loops: set[str], lanes: int, thresholds: Thresholds
+) -> list[Step] | None:
+    if not any(member.nest.reduction for member in region.of_kind(Kind.ACROSS, Kind.DOWN)):
+        return None
+    region = replace(region, members=tuple(replace(m, nest=under_its_guards(m.nest)) for m in region.members))
+    skipping = find_skipping(region, arrays)
+    blocking = choose_blocking(region, skipping.diagonals, arrays, lanes, thresholds)
+    pairs = visited_pairs(region, (), blocking.rows)
+    is_fixed = not any(isinstance(extent, Size) for extent in region.extents.values())
+    if is_fixed and visited_pairs(region, skipping.diagonals, blocking.rows) > _MAX_VISITED * pairs:
+        skipping = Skipping()
+    if not _gains(region, skipping, arrays, thresholds):
+        return None
+    may_keep = (argument_bytes(arrays) + thresholds.pairs_kept_bytes) // (blocking.rows * region.columns)
+    method = Method(skipping, find_running(region), may_keep, may_claim=True)
+    writer = RegionWriter(Frame(region, blocking, skipping.diagonals, arrays, loops), method)
+    steps = writer.steps()
+    if not writer.claims:
+        return steps
+    checks = list(_checks(writer.claims, arrays))
+    exact = tuple(replace(m, nest=m.nest.as_written(), source=m.source.as_written()) for m in region.members)
+    plain = RegionWriter(Frame(replace(region, members=exact), blocking, (), arrays, loops), Method()).steps()
+    failed = any_of(fold.binary(">", nest.target, fold.zero(Type.INT32)) for nest in checks)
+    shared = frozenset(name for name in written_in(plain) if arrays[name].role is not Role.PRIVATE)
+    loops.add(name := fresh_name("again", loops))
+    return [*steps, *checks, Repeat(new_turn(name, 0, 1), Order.UP, tuple(plain), shared, rerun_if=failed)]
+
+
+def _gains(region: Region, skipping: Skipping, arrays: Mapping[str, Array], thresholds: Thresholds) -> bool:
+    terms = [member.nest.value for member in region.of_kind(Kind.ACROSS, Kind.DOWN)]
+    has_exponentials = any(isinstance(node, Call) and node.function in ("exp", "exp2") for node in walk(*terms))
+    contractions = sum(bool(region.own_extents(m.nest)) for m in region.members if m.kind is not Kind.ROW)
+    if contractions < 2 and any(member.nest.reduction is None for member in region.of_kind(Kind.DOWN)):
+        return False
+    return bool(skipping.diagonals) or has_exponentials or thresholds.pairs_always
+
+
+def _checks(claims: Sequence[Claim], arrays: dict[str, Array]) -> Iterator[Nest]:
+    """Nests that each give more than 0 if one of the claims fails."""
+    alike: dict[tuple[tuple[str, Extent], ...], list[Expr]] = defaultdict(list)
+    for claim in dict.fromkeys(claims):
+        alike[claim.extents].append(claim.test)
+    for extents, tests in alike.items():
+        flag = new_temporary(arrays, "failed", Type.INT32, ())
+        fails = fold.select(conjunction(tests), fold.zero(Type.INT32), Const(1, Type.INT32))
+        indices = dict(extents)
+        yield Nest(Read(flag.name, (), flag.type), indices, fails, Total(flag.type), Reduction.MAX, tuple(indices))
