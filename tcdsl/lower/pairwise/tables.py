@@ -58,7 +58,7 @@ class Tables:
     def table_in(self, nest: Nest) -> dict[str, Expr] | None:
         """The subscripts of the first table that it writes or reads."""
         access = next((access for access in (nest.target, *reads_of(nest)) if access.tensor in self.layouts), None)
-        return access and subscripts_in(access, self.layouts[access.tensor])
+        return subscripts_in(access, self.layouts[access.tensor]) if access else None
 
     def layout_of(self, access: Read | Padded, subscripts: Mapping[str, Expr]) -> Layout | None:
         """None unless each of these subscripts has a whole axis."""
