@@ -21,6 +21,7 @@ Number: TypeAlias = bool | int | float
 
 # The 16-bit floats travel as integers: LLVM would call compiler-rt for them, which a process may lack.
 _SPELLINGS = {Type.BOOL: "i1", Type.FLOAT32: "float", Type.FLOAT64: "double"}
+_LIKELY = ', !prof !{!"branch_weights", i32 1000, i32 1}'
 
 
 class Term(NamedTuple):
@@ -101,8 +102,11 @@ class Module:
     def text(self, title: str) -> str:
         # Without the two widths, LLVM may split 512-bit vectors on Intel's processors.
         bits = 8 * self.cpu.vector_bytes
+        # SSE4a's shuffles have no AVX encoding. Among AVX instructions, they made loops on Zen 3 up to 20 times slower.
+        has_sse4a = self.cpu.name.startswith("znver") or "+sse4a" in self.cpu.features
+        features = ",".join(filter(None, [self.cpu.features, "-sse4a" * has_sse4a]))
         attributes = (
-            f'noinline nounwind "target-cpu"="{self.cpu.name}" "target-features"="{self.cpu.features}" '
+            f'noinline nounwind "target-cpu"="{self.cpu.name}" "target-features"="{features}" '
             f'"min-legal-vector-width"="{bits}" "prefer-vector-width"="{bits}"'
         )
         parts = [
@@ -174,6 +178,24 @@ class LlvmBuilder:
         if spell(x.type) == spell(type):
             return Term(x.text, type, x.lanes)
         return self.emit(f"{opcode} {x.typed} to {spell(type, x.lanes)}", type, x.lanes)
+
+    def load(self, pointer: str, type: Type, lanes: int, alignment: int) -> Term:
+        if self.module.is_arm and lanes > 1 and lanes * type.bits == 32:  # else LLVM widens the lanes, and narrows them
+            word = self.load(pointer, Type.INT32, 1, alignment)
+            return self.emit(f"bitcast {word.typed} to {spell(type, lanes)}", type, lanes)
+        return self.emit(f"load {spell(type, lanes)}, ptr {pointer}, align {alignment}", type, lanes)
+
+    def either(self, condition: Term, usual: Callable[[], Term], rare: Callable[[], Term]) -> Term:
+        """What one of two branches gives."""
+        stem, sources = self.fresh("if"), []
+        self.do(f"br {condition.typed}, label %{stem}.usual, label %{stem}.rare{_LIKELY}")
+        for label, write in ("usual", usual), ("rare", rare):
+            self.start(f"{stem}.{label}")
+            result = write()
+            sources.append(f"[ {result.text}, %{self.block} ]")
+            self.do(f"br label %{stem}.done")
+        self.start(f"{stem}.done")
+        return self.emit(f"phi {spell(result.type, result.lanes)} {', '.join(sources)}", result.type, result.lanes)
 
     def extract(self, x: Term, lane: int) -> Term:
         return x if x.lanes == 1 else self.emit(f"extractelement {x.typed}, i32 {lane}", x.type, 1)

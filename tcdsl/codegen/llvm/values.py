@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence, Set
 from contextlib import contextmanager
 from dataclasses import replace
 
-from tcdsl.arith.extents import Extent, Size, Symbol, Turn, offset_in, size_of, typical
+from tcdsl.arith.extents import Extent, Size, Symbol, Turn, maximum, offset_in, size_of, typical
 from tcdsl.codegen import abi
 from tcdsl.codegen.llvm.builder import LlvmBuilder, Term, constant, identifier, spell, suffix
 from tcdsl.codegen.llvm.builtins import FUNCTIONS
@@ -18,7 +18,7 @@ from tcdsl.codegen.llvm.dots import DOTS
 from tcdsl.codegen.llvm.operators import OPERATORS
 from tcdsl.codegen.llvm.shared_pointers import Pointer, pointer_of
 from tcdsl.ir.loops import nodes as loops
-from tcdsl.ir.loops.builder import zero
+from tcdsl.ir.loops.builder import lane_values, zero
 from tcdsl.ir.loops.nodes import Address, Buffer, Literal, Load, Name, Operation, RunTime, Shuffle, Space, Value
 from tcdsl.ir.loops.traverse import instructions_in, values_in
 from tcdsl.ir.types import Type
@@ -229,22 +229,57 @@ class Values:
         return b.compare("slt", b.convert("bitcast", b.intrinsic("arithmetic.fence", bits), Type.INT32), 0)
 
     def _load(self, load: Load) -> Term:
-        type, lanes = _stored(load.type), load.lanes
-        spelled = spell(type, lanes)
-        pointer, mask = self.pointer(load.address), self._mask(load.mask, lanes)
-        if load.mask and _may_be_a_register(load.address):
-            whole = self._load(replace(load, mask=None))
-            return _LOWERINGS["select"](self.b, mask, whole, self.term(zero(load.type, lanes)))
-        is_gather = load.address.offset.lanes > 1
+        type, lanes, address = _stored(load.type), load.lanes, load.address
+        pointer, mask = self.pointer(address), self._mask(load.mask, lanes)
+        is_gather = address.offset.lanes > 1
+        # Only AVX-512 masks narrow lanes. Elsewhere LLVM would load them one by one, each behind a branch.
+        lacks_masks = type.bits < 32 and self.b.module.cpu.vector_bytes < 64 and not is_gather
+        if load.mask and _may_be_a_register(address):
+            return self._kept(mask, self._load(replace(load, mask=None)))
         if mask.number and not is_gather:
-            instruction = f"load {spelled}, ptr {pointer}, align {_alignment(load.address)}"
+            loaded = self.b.load(pointer, type, lanes, _alignment(address))
+        elif lacks_masks and isinstance(load.mask, Literal) and mask.number is None:
+            return self._kept(mask, self._load_between(address, lane_values(load.mask)))
+        elif lacks_masks and address.buffer.reach != 0:
+            loaded = self.b.either(
+                self._is_within_reach(address, lanes),
+                lambda: self._kept(mask, self.b.load(pointer, type, lanes, _alignment(address))),
+                lambda: self._masked_load(load, pointer, mask),
+            )
         else:
-            if not is_gather and not isinstance(load.mask, Literal) and self.b.module.cpu.vector_bytes == 32:
-                # AVX folds false lanes to any value without a sign bit, then takes all but 0 for true.
-                mask = self._opaque(mask)
-            symbol, arguments = _masked("gather" if is_gather else "load", pointer, load.address, mask)
-            instruction = self.b.external(symbol, spelled, [*arguments, (spelled, "zeroinitializer")])
-        return cast(self.b, self.b.emit(instruction, type, lanes), load.type)
+            loaded = self._masked_load(load, pointer, mask)
+        return cast(self.b, loaded, load.type)
+
+    def _kept(self, mask: Term, x: Term) -> Term:
+        return self.b.select(mask, x, self.term(zero(x.type, x.lanes)))
+
+    def _masked_load(self, load: Load, pointer: str, mask: Term) -> Term:
+        type, is_gather = _stored(load.type), load.address.offset.lanes > 1
+        if not is_gather and not isinstance(load.mask, Literal) and self.b.module.cpu.vector_bytes == 32:
+            # AVX folds false lanes to any value without a sign bit, then takes all but 0 for true.
+            mask = self._opaque(mask)
+        symbol, arguments = _masked("gather" if is_gather else "load", pointer, load.address, mask)
+        spelled = spell(type, load.lanes)
+        return self.b.emit(
+            self.b.external(symbol, spelled, [*arguments, (spelled, "zeroinitializer")]), type, load.lanes
+        )
+
+    def _load_between(self, address: Address, wanted: Sequence[object]) -> Term:
+        """The lanes from the first that is wanted to the last, in one load or two that overlap."""
+        first, *_, last = 2 * [lane for lane, is_wanted in enumerate(wanted) if is_wanted]
+        length = 1 << (last + 1 - first).bit_length() - 1
+        second = last + 1 - length
+        pieces = {
+            start: self._load(Load(replace(address, displacement=address.displacement + start), length))
+            for start in (first, second)
+        }
+        picks = [*[-1] * first, *range(length), *range(2 * length + first - second, 2 * length)]
+        return self._shuffle(pieces[first], pieces[second], picks + [-1] * (len(wanted) - len(picks)))
+
+    def _is_within_reach(self, address: Address, lanes: int) -> Term:
+        b = self.b
+        start = b.binary("add", cast(b, self.term(address.offset), Type.INT64), self.extent(address.displacement))
+        return b.compare("ult", start, self.extent(maximum(address.buffer.reach - lanes + 1, 0)))
 
     def store(self, address: Address, value: Value, mask: Value | None) -> None:
         term = self.term(value)

@@ -37,6 +37,7 @@ class Buffer:
     space: Space
     position: Extent
     size: Extent  # in elements
+    reach: Extent = field(default=0, compare=False)  # the offsets from 0 to below this are known to be safe to read
 
 
 @dataclass(frozen=True)

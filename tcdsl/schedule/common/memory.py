@@ -40,7 +40,7 @@ class Memory:
                     place = number
                     break
                 position = end
-        buffer = self.buffers[name] = Buffer(name, type, space, position, size)
+        buffer = self.buffers[name] = Buffer(name, type, space, position, size, reach=size)
         self._live.insert(place, (buffer, position + length))
         self.peak[space] = maximum(self.peak[space], position + length)
         return buffer

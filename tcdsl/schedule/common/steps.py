@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import TypeAlias, TypeVar
 
-from tcdsl.arith.extents import turns_in
+from tcdsl.arith.extents import Extent, maximum, minimum, turns_in
 from tcdsl.ir.concrete.program import Abort, Array, Order, Repeat, Role, typical_runs
 from tcdsl.ir.loops.builder import Builder
 from tcdsl.ir.loops.nodes import Buffer, Fail, Space
@@ -23,7 +23,15 @@ FlatStep: TypeAlias = FlatNest | Group[FlatNest] | Abort | FlatLoop
 
 def argument_buffers(program: FlatProgram) -> tuple[Buffer, ...]:
     given = [program.arrays[name] for name in program.arguments]
-    return tuple(Buffer(a.name, a.type, Space.ARGUMENT, position, a.size) for position, a in enumerate(given))
+    return tuple(
+        Buffer(a.name, a.type, Space.ARGUMENT, position, a.size, _reach(a)) for position, a in enumerate(given)
+    )
+
+
+def _reach(array: Array) -> Extent:
+    """The cells between an array's elements belong to the same allocation."""
+    steps = zip(array.shape, array.strides or (), strict=True)
+    return minimum(array.size, 1) * (1 + sum((size - 1) * maximum(stride, 0) for size, stride in steps))
 
 
 def steps_with_memory(program: FlatProgram, memory: Memory) -> Iterator[FlatStep]:
