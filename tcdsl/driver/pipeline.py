@@ -29,7 +29,7 @@ from tcdsl.lower.algorithms.disjoint_rows import free_disjoint_rows
 from tcdsl.lower.algorithms.estimates import estimates_for_cpu, estimates_for_gpu
 from tcdsl.lower.algorithms.factorise import factorise
 from tcdsl.lower.algorithms.long_scatters import widen_scatters
-from tcdsl.lower.algorithms.narrow_products import narrow_products
+from tcdsl.lower.algorithms.narrow.narrow_products import narrow_products
 from tcdsl.lower.algorithms.running_reductions import scan_running_reductions
 from tcdsl.lower.algorithms.scans import ScanLimits
 from tcdsl.lower.algorithms.scatters import spread_scatters

@@ -38,6 +38,7 @@ class CpuCosts(NamedTuple):
     reduced_store_cycles: float = 2
     transpose_shuffle_cycles: float = 0.7  # a tile is transposed if its target does not run along its lanes
     transposed_store_factor: float = 1.5
+    part_shuffle_operations: float = 2  # of a shuffle that interleaves or widens the parts of a word, or broadcasts it
 
     # Guards that differ inside a tile become masks.
     mask_instructions: float = 3  # to compute one
@@ -66,6 +67,7 @@ class CpuCosts(NamedTuple):
     # Packing.
     pack_element_cycles: float = 1.5
     pack_vector_cycles: float = 5
+    pack_word_vector_cycles: float = 2.5  # on Zen 3, packing int8 rows pays from about 12 rows of the other operand
     pack_transposed_vector_cycles: float = 8
     pack_operand_cycles: float = 300  # once for each packed operand
     pack_block_cycles: float = 50  # once for each block of it
@@ -87,6 +89,7 @@ class CpuCosts(NamedTuple):
     scalar_walk_factor: float = 1.06
     vector_walk_factor: float = 1.12
     aliased_walk_factor: float = 1.15
+    sliver_penalty: float = 0.06  # for each further tile that reads words from the same lines; fitted on Zen 3
 
     # Blocks. The first two also bound a plan's packed copies, so lowering them can make a tuned plan illegal.
     block_l2_share: float = 0.65  # of the cache, for a block's operands

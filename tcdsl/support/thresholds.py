@@ -46,7 +46,7 @@ class Thresholds:
     precompute_min_cost: int = 8
 
     dot_min_points: int = 512
-    dot_max_cycles: float = 1  # as a share of those without a dot instruction
+    dot_max_work: float = 1  # as a share of that without a dot instruction
     dot_store_cost: int = 6  # of an element of a narrow copy
     dot_sum_cost: int = 2  # of a term in the sum that makes up for an offset
 

@@ -33,19 +33,22 @@ def random_array(rng, shape, type):
 
 
 class _Writer:
-    def __init__(self, rng, is_float):
-        self.rng, self.is_float = rng, is_float
+    def __init__(self, rng, kind):
+        self.rng, self.kind, self.before, self.ranks = rng, kind, [], {}
         self.parameters, self.arguments, self.guards = [], [], []
         self.extents = {"i": rng.choice([1, 2, 7, 9, 16, 21]), "k": rng.choice([2, 3, 4, 5, 7, 8, 16, 18, 37, 64, 131])}
         self.extents |= {index: rng.choice([2, 3, 4, 9, 17]) for index in "jbr" if rng.random() < 0.6}
         while np.prod(list(self.extents.values())) > MAX_POINTS:
             longest = max(self.extents, key=lambda index: self.extents[index] * rng.random())
             self.extents[longest] = self.extents[longest] // 2 + 1
+        if kind == "float":
+            self.extents["k"] = min(self.extents["k"], 256 // self.extents.get("r", 1))
         self.left = [index for index in self.extents if index in "ijb"]
         rng.shuffle(self.left)
 
     def tensor(self, type, shape):
-        name = "ACDEFGHL"[len(self.parameters)]
+        name = "ACDEFGHLMNOPQS"[len(self.parameters)]
+        self.ranks[name] = len(shape)
         sizes = ", ".join(f"{name}{axis}" for axis in range(len(shape)))
         self.parameters.append(f"{type}({sizes}) {name}" if shape else f"{type}() {name}")
         self.arguments.append(random_array(self.rng, shape, type))
@@ -66,50 +69,63 @@ class _Writer:
             if pad and rng.random() < 0.3:
                 guarded = subscript
             elif pad:
-                plain = type in ("bool", "bfloat16")
+                plain = type == "bool" or self.kind != "integer"
                 default = " ?? " + rng.choice(["0"] if plain else ["0", "0", "0", "5", f"({self.tensor(type, ())}())"])
         rng.shuffle(axes)
         subscripts, shape = zip(*axes, strict=True)
         name = self.tensor(type, shape)
         if guarded:
             self.guards.append(f"0 <= {guarded} < {name}{subscripts.index(guarded)}")
-        return f"({name}({', '.join(subscripts)}){default})"
+        return name, f"({name}({', '.join(subscripts)}){default})"
 
     def factor(self, own, has_window):
-        rng, type = self.rng, "bfloat16" if self.is_float else self.rng.choice(TYPES)
+        rng, type = self.rng, "bfloat16" if self.kind == "bfloat16" else self.rng.choice(TYPES)
+        type = rng.choice(["int8", "uint8"]) if self.kind == "float" else type
         indices = [own, "k", *(index for index in "br" if rng.random() < 0.8)]
-        read = self.read(type, indices, has_window)
-        if self.is_float:
-            return read
-        match rng.randrange(12):
+        name, read = self.read(type, indices, has_window)
+        if self.kind != "integer":
+            return read if self.kind == "bfloat16" else rng.choice([read, f"float{read}"])
+        match rng.randrange(14):
             case 0 | 1:
                 return f"(int{read} - {rng.choice([3, 128, 255, -128, 1000, 70000])})"
             case 2 | 3:
-                return f"(int{read} - {self.tensor(rng.choice([type, 'int32']), ())}())"
+                zero = f"({self.tensor(rng.choice([type, 'int32']), ())}())"
+                return f"(int{read.replace('?? 0', f'?? {zero}')} - {zero})"
             case 4 if own in self.extents:
                 return f"(int{read} + {self.tensor(type, (self.extents[own],))}({own}))"
             case 5:
-                return rng.choice(["max(int{}, 0)", "(int{} / 16 - 8)", "(3 - int{})", "-int{} * 5", "int64{}"]).format(
-                    read
-                )
+                forms = ["max(int{}, 0)", "(int{} / 16 - 8)", "(3 - int{})", "-int{} * 5", "int64{}"]
+                return rng.choice(forms).format(read)
+            case 6:
+                point = f"({', '.join('xyzw'[: self.ranks[name]])})"
+                self.before.append(f"{name}z{point} = int({name}{point}) - {self.tensor('int32', ())}()")
+                return read.replace(f"({name}(", f"({name}z(")
         return f"int{read}"
 
+    def product(self):
+        factors = [self.factor("i", has_window=self.rng.random() < 0.5), self.factor("j", has_window=False)]
+        self.rng.shuffle(factors)
+        return " * ".join(factors)
 
-def random_product(rng, is_float=False):
-    writer = _Writer(rng, is_float)
-    factors = [writer.factor("i", has_window=rng.random() < 0.5), writer.factor("j", has_window=False)]
-    rng.shuffle(factors)
-    extents, left = writer.extents, writer.left
-    if rng.random() < 0.1:
+
+def random_product(rng, kind="integer"):
+    """With the kind "float", narrow integers are summed as floats. No total of any kind rounds."""
+    writer, is_integer = _Writer(rng, kind), kind == "integer"
+    extents, left, value = writer.extents, writer.left, writer.product()
+    if is_integer:
+        value = rng.choice(["", "", "", "3 * "]) + value + (f" - {writer.product()}" if rng.random() < 0.1 else "")
+    else:
+        value = rng.choice(["{}", "0.5 * {}", "{} * float(i + 1 > 2 ? 2 : 4)", "{} / 4.0"]).format(value)
+    if rng.random() < 0.2:
         writer.guards.append(rng.choice(["k <= i", "2*i + 3 <= k", "i >= 1", "i % 3 != 1", "k % 3 != 1"]))
-    type = "float32" if is_float else rng.choice(["int32"] * 6 + ["int64", "uint32", "int8"])
-    shape = tuple(extents[index] for index in left)
-    point = f"({', '.join(left)})"
-    start = f"Y{point} = {writer.tensor(type, shape)}{point}\n  " if rng.random() < 0.2 and not is_float else ""
-    product = rng.choice(["", "", "", "0.5 * " if is_float else "3 * "]) + " * ".join(factors)
-    used = [index for index in extents if index in left or re.search(rf"\b{index}\b", product)]
+    type = rng.choice(["int32"] * 6 + ["int64", "uint32", "int8"]) if is_integer else "float32"
+    point, operator = f"({', '.join(left)})", "+=!"
+    if rng.random() < 0.2 and is_integer:
+        writer.before.append(f"Y{point} = {writer.tensor(type, [extents[index] for index in left])}{point}")
+        operator = "+="
+    used = [index for index in extents if index in left or re.search(rf"\b{index}\b", value)]
     clauses = [f"{index} in 0:{index.upper()}" for index in used] + [f"if {guard}" for guard in writer.guards]
-    body = f"{start}Y{point} +={'' if start else '!'} {product} where {', '.join(clauses)}"
+    body = "\n  ".join([*writer.before, f"Y{point} {operator} {value} where {', '.join(clauses)}"])
     parameters = ", ".join([*writer.parameters, *(f"int {index.upper()}" for index in used)])
     source = f"def f({parameters}) -> ({type}{point.upper()} Y) {{\n  {body}\n}}"
     return Product(source, writer.arguments, {index.upper(): extents[index] for index in used})

@@ -46,7 +46,7 @@ def low_thresholds(rng):
         precompute_min_points=8,
         precompute_min_cost=2,
         dot_min_points=2,
-        dot_max_cycles=math.inf,
+        dot_max_work=math.inf,
         dot_store_cost=(0, 6, 1000)[rows - 1],
         dot_sum_cost=(1000, 2, 0)[rows - 1],
         widen_min_points=3,

@@ -163,7 +163,7 @@ class BaseNest(Generic[Access]):
         """The nest with no Estimate."""
         if self.estimate is None:
             return self
-        return replace(self, value=self.estimate.term, result=self.result_with(Total(self.value.type)))
+        return replace(self, value=self.estimate.term, result=self.result_with(Total(self.estimate.type)))
 
     def with_estimated_term(self, term: Expr) -> Self:
         """The nest whose Estimate, if it has one, stands for the sum of another term."""

@@ -4,6 +4,7 @@ for i in 0:8:
   total = sum for k in 0:3 if i >= k of X(i - k) * W(k)
   Y(i) = max(total, float(0.0))
 
+A Word is `word(parts...)`, and a Dot a call of its instruction.
 An Estimate is `estimate(value, doubt, term)`, and an Element is `X.at(offset, bounds..., fill)`.
 """
 

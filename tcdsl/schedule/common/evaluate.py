@@ -6,21 +6,24 @@ later puts branches around the costly arms.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tcdsl.arith.affine import Form, coefficients, factored, form_of, has_slopes_only, indices_of, inequality
 from tcdsl.arith.extents import Extent, offset_in
+from tcdsl.ir.dot_instructions import WORD
 from tcdsl.ir.loops.builder import ALWAYS, NEVER, Builder, Offset, fixed, integer, known, lane_mask, offset_of
 from tcdsl.ir.loops.nodes import Address, Buffer, Literal, Value
 from tcdsl.ir.nests.values import Element, Estimate, Total, Word
 from tcdsl.ir.tensor.nodes import Binary, Call, Cast, Const, Expr, Select, Unary, Var
-from tcdsl.ir.types import Type
-from tcdsl.schedule.common.vectors import interleave, load_strided, store_strided
+from tcdsl.ir.types import Type, integer_type
+from tcdsl.schedule.common.vectors import interleave, interleave_masks, interleaved_pieces, load_strided, store_strided
 from tcdsl.support.errors import CompilerBug
 
 _UNARY = {"-": "neg", "!": "not"}
+_SHORT_VECTOR_BYTES = 16  # x86 and Arm both interleave vectors of this length in one instruction
 
 
 def literal(const: Const) -> Literal:
@@ -37,6 +40,7 @@ class Point:
     lane: str | None = None
     width: int = 1
     live: Value = ALWAYS  # the lanes that are inside the nest
+    live_steps: int = 0  # the tile's steps of `lane` up to here are inside it too
 
 
 class _Parts(NamedTuple):
@@ -186,29 +190,61 @@ class Evaluator:
             value = code.load(code.address(buffer, position.start), 1, mask)
         else:
             value = code.load(code.address(buffer, position.start), 1, code.any(mask))
+        return self._filled(element, value, mask)
+
+    def _filled(self, element: Element, value: Value, mask: Value) -> Value:
         if not isinstance(element.fill, Const) or (element.fill.has_no_bits_set and value.lanes >= mask.lanes):
             return value
-        return code.select(mask, value, literal(element.fill))
+        return self.code.select(mask, value, literal(element.fill))
 
     def _word(self, word: Word, point: Point) -> Value:
-        code, parts = self.code, self._adjacent_parts(word, point)
+        code, parts = self.code, self._adjacent_parts(word, point) or self._parts_from_long_loads(word, point)
         if parts is None:
             values = [self.value(part, point) for part in word.parts]
-            parts = interleave(code, [code.spread(value, max(x.lanes for x in values)) for value in values])
-        parts = code.cast(parts, word.part_type)
-        return code.words(code.op("+", parts, Literal(word.shift, word.part_type)) if word.shift else parts)
+            if (lanes := max(value.lanes for value in values)) == 1 and word.part_type.is_integer:
+                return self._scalar_word(word, values)
+            parts = interleave(code, [code.spread(value, lanes) for value in values])
+        return code.words(self._as_parts(word, parts))
+
+    def _parts_from_long_loads(self, word: Word, point: Point) -> Value | None:
+        """Where one part of each lane is less than a short vector, neighbouring points share the loads of such."""
+        lane, count, lanes = point.lane or "", len(word.parts), _SHORT_VECTOR_BYTES // word.parts[0].type.bytes
+        if not point.width < lanes <= point.width * count or form_of(word.parts[0].offset)[Var(lane)] != 1:
+            return None
+        skipped = point.steps[lane] % lanes
+        long = Point({**point.steps, lane: point.steps[lane] - skipped}, lane, lanes)
+        if long.steps[lane] + lanes > point.live_steps or any(self.inside(part, long) != ALWAYS for part in word.parts):
+            return None
+        pieces = interleaved_pieces(self.code, [self.value(part, long) for part in word.parts])
+        first, *others = pieces[skipped * count // lanes : (skipped + point.width) * count // lanes]
+        return self.code.shuffle(first, others[0], range(2 * lanes)) if others else first
+
+    def _as_parts(self, word: Word, elements: Value) -> Value:
+        parts = self.code.cast(elements, word.part_type)
+        return self.code.op("+", parts, Literal(word.shift, word.part_type)) if word.shift else parts
+
+    def _scalar_word(self, word: Word, elements: Sequence[Value]) -> Value:
+        """By arithmetic: from a vector of parts, LLVM would fill each lane of the word's broadcast part by part."""
+        code, bits = self.code, word.part_type.bits
+        unsigned = [code.cast(self._as_parts(word, x), integer_type(bits, unsigned=True)) for x in elements]
+        placed = [code.op("*", code.cast(x, WORD), Literal(1 << n * bits, WORD)) for n, x in enumerate(unsigned)]
+        return functools.reduce(functools.partial(code.op, "+"), placed)
 
     def _adjacent_parts(self, word: Word, point: Point) -> Value | None:
-        """The parts of all lanes in one load, if they lie side by side and need no mask."""
+        """The elements of all lanes in one load, if they lie side by side."""
         code, first, count = self.code, word.parts[0], len(word.parts)
         position = self._position(form_of(first.offset), point)
         if word.step != 1 or position.varying is not None or position.stride not in (0, count):
             return None
-        if any(self.inside(part, point) != ALWAYS for part in word.parts):
+        masks = [self.inside(part, point) for part in word.parts]
+        is_masked = any(mask != ALWAYS for mask in masks)
+        if is_masked and not position.stride:
             return None
+        mask = interleave_masks(code, masks, point.width) if is_masked else ALWAYS
         is_safe = not any(part.bounds for part in word.parts) and has_slopes_only(form_of(first.offset))
         lanes = count * (point.width if position.stride else 1)
-        return code.load(code.address(self.buffers[first.array], position.start), lanes, is_safe=is_safe)
+        address = code.address(self.buffers[first.array], position.start)
+        return code.spread(self._filled(first, code.load(address, lanes, mask, is_safe), mask), lanes)
 
     def store(self, target: Expr, point: Point, value: Value, mask: Value = ALWAYS) -> None:
         assert isinstance(target, Element)

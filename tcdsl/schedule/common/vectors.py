@@ -79,6 +79,24 @@ def interleave(code: Builder, vectors: Sequence[Value]) -> Value:
     return code.shuffle(low, high, picks)
 
 
+def interleaved_pieces(code: Builder, vectors: Sequence[Value]) -> list[Value]:
+    """What `interleave` gives, in pieces as long as the vectors."""
+    if len(vectors) == 1:
+        return [*vectors]
+    run, lanes = len(vectors) // 2, vectors[0].lanes
+    pairs = zip(interleaved_pieces(code, vectors[:run]), interleaved_pieces(code, vectors[run:]), strict=True)
+    return [code.shuffle(a, b, _interleaving(lanes, lanes, run, half)) for a, b in pairs for half in (0, 1)]
+
+
+def interleave_masks(code: Builder, masks: Sequence[Value], lanes: int) -> Value:
+    """Constants give a constant."""
+    spread = [code.spread(mask, lanes) for mask in masks]
+    constants = [lane_values(mask) for mask in spread if isinstance(mask, Literal)]
+    if len(constants) < len(masks):
+        return interleave(code, spread)
+    return lane_mask([bool(flag) for flags in zip(*constants, strict=True) for flag in flags])
+
+
 def transpose(code: Builder, rows: Sequence[Value], columns: int) -> list[Value]:
     """The first `columns` columns of `rows`, each as a vector of the least power of two that holds it."""
     lanes, height = rows[0].lanes, power_of_two_above(len(rows))

@@ -4,7 +4,7 @@
     ->   sum for k in 0:32 of vpmaddwd(word(A.at(64*i + 2*k), A.at(64*i + 2*k + 1)), word(B.at(16*k + j), ...))
 
 From here on a word is an operand like any other, which the tile reads in place or from a packed copy.
-`lower/algorithms/narrow_products.py` has brought integer products into this form.
+`lower/algorithms/narrow/` has brought integer products into this form.
 """
 
 from __future__ import annotations
@@ -15,6 +15,7 @@ from dataclasses import dataclass, replace
 
 from tcdsl.arith.affine import (
     Form,
+    at_least_zero,
     expr_of,
     form_of,
     indices_of,
@@ -25,16 +26,18 @@ from tcdsl.arith.affine import (
     total,
     variable,
 )
-from tcdsl.arith.extents import pieces
-from tcdsl.arith.fold import binary, zero
+from tcdsl.arith.extents import most, pieces, volume
+from tcdsl.arith.fold import binary, select, zero
 from tcdsl.arith.integers import round_up
-from tcdsl.arith.intervals import fits
+from tcdsl.arith.intervals import INTEGERS, Interval, fits, of_operation
+from tcdsl.arith.logic import conjunction
 from tcdsl.ir.concrete.program import expand
 from tcdsl.ir.dot_instructions import DotInstruction
 from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.ir.nests.program import FlatProgram, Group
-from tcdsl.ir.nests.values import Dot, Element, Word
-from tcdsl.ir.tensor.nodes import Binary, Cast, Const, Expr, Reduction, Var, walk
+from tcdsl.ir.nests.values import Dot, Element, Total, Word
+from tcdsl.ir.tensor.nodes import Binary, Cast, Const, Expr, Reduction, Var, rewrite, walk
+from tcdsl.ir.types import Type
 from tcdsl.lower.layout.flatten import undecided
 from tcdsl.schedule.common.operands import operand
 from tcdsl.schedule.common.typical import typical_nest
@@ -44,16 +47,17 @@ from tcdsl.schedule.machines import Cpu
 from tcdsl.support.thresholds import Thresholds
 
 _MAX_INDICES_TRIED = 2
+_EXACT_IN_FLOAT32 = 1 << 24
 
 
 def use_dot_instructions(
     program: FlatProgram, cpu: Cpu, instructions: Sequence[DotInstruction], thresholds: Thresholds
 ) -> FlatProgram:
     def fastest(nest: FlatNest) -> FlatNest:
-        if nest.volume < thresholds.dot_min_points or not (choices := list(_choices(nest, instructions))):
+        if nest.volume < thresholds.dot_min_points or not (choices := list(_choices(_in_integers(nest), instructions))):
             return nest
         cycles, best = min(((_cycles(choice, cpu), choice) for choice in choices), key=lambda pair: pair[0])
-        return best if cycles <= thresholds.dot_max_cycles * _cycles(nest, cpu) else nest
+        return best if cycles <= thresholds.dot_max_work * _cycles(nest, cpu) else nest
 
     def changed(step: FlatNest | Group[FlatNest]) -> list[FlatNest | Group[FlatNest]]:
         return [replace(step, body=tuple(map(fastest, step.body))) if isinstance(step, Group) else fastest(step)]
@@ -85,12 +89,45 @@ class _Factor:
         return _Factor(Element(old.array, old.offset, old.bounds, fill, old.type), shift)
 
     @property
+    def limits(self) -> Interval:
+        least, greatest = self.element.type.limits
+        return least + self.shift, greatest + self.shift
+
+    def under(self, guard: Form) -> _Factor:
+        """With the guard as one more bound, if it then is 0 where the guard fails and gains no index."""
+        old = self.element
+        if not self.is_zero_outside or not indices_of(expr_of(guard)) <= indices_of(old):
+            return self
+        bounds = tuple(dict.fromkeys([*old.bounds, expr_of(guard)]))
+        return _Factor(Element(old.array, old.offset, bounds, old.fill, old.type), self.shift)
+
+    @property
     def is_zero_outside(self) -> bool:
         return isinstance(self.element.fill, Const) and self.element.fill.value + self.shift == 0
 
     @property
     def bounds(self) -> list[Form]:
         return [form_of(bound) for bound in self.element.bounds]
+
+
+def _in_integers(nest: FlatNest) -> FlatNest:
+    """A float sum of integer products as an int32 one, if no term rounds and the total cannot wrap around."""
+    match nest.value:
+        case Cast(Binary("*", left, right, Type.INT32)):
+            integers = [left, right]
+        case Binary("*", Cast(left), Cast(right)) if left.type.is_integer and right.type.is_integer:
+            integers = [Cast(left, Type.INT32), Cast(right, Type.INT32)]
+        case _:
+            return nest
+    factors = [factor for factor in map(_Factor.of, integers) if factor and factor.element.type.is_integer]
+    if not nest.is_float_sum or len(factors) < 2:
+        return nest
+    largest = max(map(abs, of_operation("*", [factor.limits for factor in factors], INTEGERS)))
+    terms = most(volume(nest.extents[index] for index in nest.reduced))
+    if largest > _EXACT_IN_FLOAT32 or largest * terms > Type.INT32.limits[1]:
+        return nest
+    result = rewrite(nest.result, lambda node: Cast(Total(Type.INT32), node.type) if isinstance(node, Total) else node)
+    return replace(nest, value=Binary("*", integers[0], integers[1], Type.INT32), result=result)
 
 
 def _choices(nest: FlatNest, instructions: Sequence[DotInstruction]) -> Iterator[FlatNest]:
@@ -120,7 +157,7 @@ def _takes(instruction: DotInstruction, *factors: _Factor) -> bool:
         if not (type.is_integer and part.is_integer):
             if type is not part:
                 return False
-        elif not fits((type.limits[0] + factor.shift, type.limits[1] + factor.shift), part):
+        elif not fits(factor.limits, part):
             return False
     return True
 
@@ -158,9 +195,11 @@ def _split(nest: FlatNest, index: str, instruction: DotInstruction, factors: Seq
     has_rest = extent % count != 0
     guards = [guard for guard in nest.guards if index in indices_of(expr_of(guard))]
     enough = any if instruction.is_exact else all
-    if has_rest and (nest.estimate or not enough(factor.is_zero_outside for factor in factors)):
+    if has_rest and not enough(factor.is_zero_outside for factor in factors):
         return None
     for guard in guards:
+        if not enough(f.is_zero_outside and guard in f.bounds for f in factors):
+            factors = [factor.under(guard) for factor in factors]
         if not is_linear(guard) or not enough(f.is_zero_outside and guard in f.bounds for f in factors):
             return None
     ends = [_window_end(nest, index, factor) or end for factor in factors]
@@ -180,13 +219,24 @@ def _split(nest: FlatNest, index: str, instruction: DotInstruction, factors: Seq
     loosest = [forms[-1 if guard[Var(index)] > 0 else 0] for guard, forms in zip(guards, at_parts(guards), strict=True)]
     kept = [*(guard for guard in nest.guards if guard not in guards), *map(form_of, undecided(loosest, ranges))]
     if nest.estimate:
-        if guards:
-            return None
-        terms = (simplify(nest.estimate.term, ranges, place) for place in places)
+        term = _bounded(nest.estimate.term, index, [*guards, *[end] * has_rest])
+        terms = (simplify(term, ranges, place) for place in places)
         nest = nest.with_estimated_term(functools.reduce(functools.partial(binary, "+"), terms))
     split = replace(nest, extents=extents, value=Dot(instruction.name, *words), guards=tuple(kept))
     single = {index: expr_of(variable(index) * 0)} if extents[index] == 1 else {}
     return split.reindex({name: n for name, n in extents.items() if name not in single}, single) if single else split
+
+
+def _bounded(term: Expr, index: str, tests: Sequence[Form]) -> Expr:
+    """The term where the tests hold. Elsewhere it is 0, and reads nothing along the index."""
+
+    def rule(node: Expr) -> Expr:
+        if not isinstance(node, Element) or index not in indices_of(node):
+            return node
+        bounds = tuple(dict.fromkeys([*node.bounds, *map(expr_of, tests)]))
+        return Element(node.array, node.offset, bounds, node.fill, node.type)
+
+    return select(conjunction(map(at_least_zero, tests)), rewrite(term, rule), zero(term.type))
 
 
 def _window_end(nest: FlatNest, index: str, factor: _Factor) -> Form | None:

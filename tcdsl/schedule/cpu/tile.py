@@ -28,7 +28,7 @@ from tcdsl.ir.loops.builder import ALWAYS, NEVER, Builder, Offset, fixed, intege
 from tcdsl.ir.loops.nodes import Buffer, Literal, Name, Value
 from tcdsl.ir.nests.long_sums import most_in_a_row
 from tcdsl.ir.nests.nest import FlatNest
-from tcdsl.ir.nests.values import Element
+from tcdsl.ir.nests.values import Dot, Element
 from tcdsl.ir.tensor.nodes import Binary, Reduction, Var
 from tcdsl.schedule.common.evaluate import Evaluator, Point, literal
 from tcdsl.schedule.common.loop_bounds import extremes, loop_bounds
@@ -291,6 +291,8 @@ class TileWriter:
         code, index = self.code, self.looped[level]
         forms = [form for form in self.masked if form in self.borders and self._level(form) == level]
         forms = [form for form in forms if self._varies(form, place, besides=index)]
+        if isinstance(self.nest.value, Dot):  # only the last word can lack parts
+            forms += [form for form in self.borders if coefficients(form).keys() == {index}]
         if not forms or self.nest.typical_extents[index] < MIN_PEELED_EXTENT:
             return None
         first, end = start, stop

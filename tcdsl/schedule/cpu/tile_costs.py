@@ -20,7 +20,7 @@ import numpy as np
 import numpy.typing as npt
 
 from tcdsl.arith.affine import Form, Ranges, coefficients, expr_of, hidden_indices, indices_of, interval, is_linear
-from tcdsl.arith.extents import limits
+from tcdsl.arith.extents import limits, typical
 from tcdsl.ir.dot_instructions import DOT_INSTRUCTIONS
 from tcdsl.ir.nests.cost import MAX_SHUFFLED_STRIDE, computed_nodes, cost, own_cost
 from tcdsl.ir.nests.nest import TypicalNest
@@ -62,6 +62,8 @@ def pack_cycles(source: Operand, lane: str | None, width: int, extents: Mapping[
     run = source.runs(extents, gap=nearest.stride * source.element.type.bytes)[1]
     run_values = run / (source.adjacent_parts * source.element.type.bytes)
     vector_cycles = costs.pack_transposed_vector_cycles if is_transposed else costs.pack_vector_cycles
+    if source.parts > 1 and lane in nearest.weights:
+        vector_cycles = costs.pack_word_vector_cycles
     return vector_cycles * max(1, stride) / min(width, run_values)
 
 
@@ -103,8 +105,10 @@ class Model:
         self.result_cost = cost(nest.result)
         self.point_cost = max(1, sum(map(own_cost, nodes)) + len(self.operands) // 3)
         self.temporaries = 1 if self.point_cost <= 2 else 2 if self.point_cost < 16 else 6  # in registers
+        self.additions = 0  # at each point, after a dot instruction that makes none; other units take these
         if isinstance(nest.value, Dot):
-            self.temporaries = DOT_INSTRUCTIONS[nest.value.instruction].operations
+            self.additions = DOT_INSTRUCTIONS[nest.value.instruction].operations - 1
+            self.temporaries = 1 + self.additions
         room = cpu.registers - 2 if nest.reduction else max(cpu.registers // 2, self.full_width)
         if cpu.vector_bytes == 16:  # there, a broadcast operand takes a register of its own while it waits
             room = min(room, cpu.registers * 3 // 4)
@@ -148,6 +152,7 @@ class Candidates:
         registers = self._product(sizes, held) + sum(kept) - largest + model.temporaries
         is_small = points * model.point_cost <= _MAX_INSTRUCTIONS
         self.fits = (points == 1) | is_small & (registers <= model.cpu.registers + (0 if nest.reduction else 2))
+        self.free_registers = model.cpu.registers - registers
         may_spill = bool(nest.reduction) and all(lane in source.indices for source in model.operands)
         spill_penalty = costs.spill_penalty * (may_spill & (registers > model.cpu.registers - costs.spare_registers))
         if nest.most and nest.reduction:
@@ -269,10 +274,11 @@ class Candidates:
             stride = 0 if lane in source.hidden else source.in_values(abs(source.strides.get(lane or "", 0)))
             windows = [axis for axis in source.axes if lane in axis.weights and axis.is_window(nest.extents)]
             each: Table | float = self._vector_load(stride) if is_vector else costs.load_cycles
-            operations: Table | int = stride if 1 < stride <= MAX_SHUFFLED_STRIDE else 0  # for each load
+            operations: Table | float = stride if 1 < stride <= MAX_SHUFFLED_STRIDE else 0  # for each load
+            factor = self._cache_factor(source, is_vector)
             if isinstance(source.expr, Word):
                 each, operations = self._word_in_place(source, source.expr)
-            factor = self._cache_factor(source, is_vector)
+                factor = factor * self._apart_factor(source, source.expr)
             if (packed := is_packed.get(source.expr)) is not None:
                 from_copy = costs.unaligned_load_cycles if windows and stride == 1 else costs.load_cycles
                 each = np.where(packed, from_copy, each)
@@ -286,10 +292,11 @@ class Candidates:
                 taps = [index for axis in windows for index in axis.weights if index != lane and stride == 1]
                 hits = self._product(self.sizes | {i: nest.extents[i] * _ONE for i in taps if i in nest.reduced}, taps)
                 l2_bytes = l2_bytes + loads * width * model.element_bytes / np.minimum(hits, costs.max_window_hits)
+        instructions = arithmetic + self.points * model.additions + load_count + masks + costs.loop_instructions
         resources = [
             (arithmetic + masks * costs.mask_operations) / costs.operations_per_cycle,
             load_cycles,
-            (arithmetic + load_count + masks + costs.loop_instructions) / costs.instructions_per_cycle,
+            instructions / costs.instructions_per_cycle,
             l2_bytes / costs.l2_bytes_per_cycle,
         ]
         if nest.reduction:  # each addition to an accumulator waits for the one before
@@ -302,18 +309,29 @@ class Candidates:
         total = self.tiles * tile * self.code_factor + copies + costs.code_instruction_cycles * self.instructions
         return np.where(self.fits, total, np.inf)
 
-    def _word_in_place(self, source: Operand, word: Word) -> tuple[float, int]:
+    def _word_in_place(self, source: Operand, word: Word) -> tuple[float, float]:
         """The cycles of its loads, and the operations that put it together."""
-        changes = (word.part_type.bits > source.element.type.bits) + bool(word.shift)
+        costs = self.costs
+        changes = (word.part_type.bits > source.element.type.bits) * costs.part_shuffle_operations + bool(word.shift)
         if self.lane not in source.indices:
-            loads = source.parts // source.adjacent_parts
+            loads = source.parts if word.step != 1 or source.bounds else 1
             operations = changes + loads - 1
-            return loads * self.costs.load_cycles, operations + bool(operations)  # and a broadcast from a register
+            return loads * costs.load_cycles, operations + bool(operations) * costs.part_shuffle_operations
         stride = 0 if self.lane in source.hidden else abs(source.strides.get(self.lane, 0))
         if stride == source.adjacent_parts == source.parts:
             return self._vector_load(1), changes
-        shuffles = stride if 1 < stride <= MAX_SHUFFLED_STRIDE else 1
-        return source.parts * self._vector_load(stride), changes + source.parts * shuffles
+        shuffles = source.parts * (stride if 1 < stride <= MAX_SHUFFLED_STRIDE else 1) - 1
+        return source.parts * self._vector_load(stride), changes + shuffles * costs.part_shuffle_operations
+
+    def _apart_factor(self, source: Operand, word: Word) -> Table:
+        """The slowdown from interleaving parts in the tile: they take registers, and may use only slivers of lines."""
+        costs, size = self.costs, source.element.type.bytes
+        if self.lane not in source.indices or source.strides.get(self.lane) == source.adjacent_parts == source.parts:
+            return _ONE
+        spills: Table = np.maximum(source.parts - self.free_registers, 0) * (self.sizes[self.lane] > 1)
+        slivers: Table = np.maximum(LINE_BYTES / ((self._span(self.lane) + 1) * size), 1)
+        has_own_lines = abs(typical(word.step)) * size >= LINE_BYTES
+        return (1 + costs.spill_penalty * spills) * (1 + costs.sliver_penalty * (slivers - 1) * has_own_lines)
 
     def _ragged_tail_cycles(self) -> float:
         """Lanes along a range from data end each row with a masked step, whose gathers may branch for each lane."""

@@ -46,7 +46,7 @@ class TilePoints:
                 live = lanes_non_negative(self.code, place.lane_stop - place.origin[lane] - at[lane] - 1, -1, width)
             elif lane in at and at[lane] + width > place.sizes[lane]:
                 live = lane_mask([at[lane] + number < place.sizes[lane] for number in range(width)])
-            yield Point(at, lane, width, live)
+            yield Point(at, lane, width, live, place.sizes[lane] if lane in at and place.lane_stop is None else 0)
 
     @functools.cached_property
     def held(self) -> list[str]:

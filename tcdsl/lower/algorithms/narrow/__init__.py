@@ -1,0 +1,1 @@
+"""Sums of products of narrow integers, made ready for dot instructions."""
