@@ -22,6 +22,7 @@ from benchmarks.environment import describe_setup, restart_with_fair_environment
 CPU_SUITES = {
     "conv": "convolutions and their two gradients, against PyTorch",
     "winograd": "dense layers of three taps at fast precision, against PyTorch and against strict precision",
+    "integers": "int8 and uint8 products, against torch._int_mm, PyTorch's float32 and our own",
     "guards": "handwritten and derived gradients with border guards, against PyTorch",
     "pooling": "adaptive average pooling and its gradient, against PyTorch",
     "formulas": "formulas that no library has, against the fastest of PyTorch eager, torch.compile and jax.jit",

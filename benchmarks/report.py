@@ -37,6 +37,13 @@ VIEWS = {
         "A row gives the batch, the input channels and the image's size. PyTorch runs in its better memory format.",
         2,
     ),
+    "integers": View(
+        "Products of 8-bit integers",
+        "PyTorch",
+        "The peer is the faster of `torch._int_mm` and float32, and the peak is that of float32. A column gives the "
+        "data's type; the weights are int8. [integers.py](../benchmarks/integers.py) has the shapes.",
+        1,
+    ),
     "guards": View("Gradients with border guards", "PyTorch", "One call gives both gradients of a convolution.", 1),
     "pooling": View("Adaptive average pooling", "PyTorch", "The input is 8×256×56×56.", 2),  # noqa: RUF001
     "formulas": View("Custom formulas", BEST_PEER, "The defs of [workloads.tc](../benchmarks/workloads.tc).", 1),
@@ -157,6 +164,8 @@ def write(suites: Mapping[str, Results], page: Path) -> None:
         parts.append(figures(suites["resnet"]))
     if "winograd" in suites and suites["winograd"].figures:
         parts += ["## What Winograd's algorithm gains and loses", figures(suites["winograd"])]
+    if "integers" in suites and suites["integers"].figures:
+        parts += ["## Integers against our own floats", figures(suites["integers"])]
     if changing := suites.get("streams"):
         kernels = group_means("Run-time sizes against exact ones", changing)
         parts += ["## Sizes that keep changing", streams(changing.streams), kernels, figures(changing)]

@@ -6,7 +6,7 @@ import itertools
 
 import pytest
 
-from benchmarks import dynamic_kernels, extras, formulas, gpu, scaling, size_streams
+from benchmarks import dynamic_kernels, extras, formulas, gpu, integers, scaling, size_streams
 from benchmarks.harness import TOLERANCES, Case, Settings, disagreements
 from benchmarks.workload import RESULTS, Workload, load
 from tests.support.sweeps import sweep
@@ -44,6 +44,14 @@ def test_each_formulation_agrees_with_its_def(name, result):
     # A JAX gradient is made from the same formulation, and takes far longer to compile.
     jitted = workload.jax_peers(result) if result == "forward" or name == "window_attention" else {}
     assert disagreements(dataclasses.replace(case, peers={**case.peers, **jitted})) == {}
+
+
+@pytest.mark.parametrize(
+    "product",
+    [integers.matmul(9, 21, 10), integers.linear(1, 8, 9), integers.batched(2, 3, 5), integers.conv(1, 3, 2, 7, 3, 2)],
+)
+def test_each_integer_product_agrees_with_its_peers(product):
+    assert disagreements(integers.case("small", "all", product, *product.arrays("int8"))) == {}
 
 
 def test_the_gpu_suite_has_every_workload_and_builds_its_cases():
