@@ -78,7 +78,7 @@ def test_a_random_program_with_loops(seed):
     loop_properties.check(seed, functools.partial(run_between_guard_pages, target, rng), recipe)
 
 
-@pytest.mark.parametrize("seed", sweep(SEEDS, SEEDS[: 2 * len(fast_properties.TURNS)]), ids=fast_properties.title)
+@pytest.mark.parametrize("seed", sweep(fast_properties.SEEDS, fast_properties.SEEDS[:14]), ids=fast_properties.title)
 def test_a_random_program_at_fast_precision(seed):
     rng = random.Random(f"back end {seed}")
     target = rng.choice(TARGETS)

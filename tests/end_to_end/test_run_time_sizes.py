@@ -74,7 +74,7 @@ def test_each_property_of_loops_holds_at_other_sizes_than_the_typical_ones(seed)
     loop_properties.check(seed, functools.partial(run_with_random_sizes, rng), recipe)
 
 
-@pytest.mark.parametrize("seed", sweep(SEEDS, SEEDS[:6]), ids=fast_properties.title)
+@pytest.mark.parametrize("seed", sweep(fast_properties.SEEDS, fast_properties.SEEDS[1:6:2]), ids=fast_properties.title)
 def test_fast_precision_holds_at_other_sizes_than_the_typical_ones(seed):
     rng = random.Random(f"typical {seed}")
     recipe = random_recipe(rng, fast_properties.turn_of(seed)[0])

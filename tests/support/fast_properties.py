@@ -9,9 +9,10 @@ import numpy as np
 from ml_dtypes import finfo
 
 import tcdsl
-from tests.support.properties import defined, interpret, random_outputs, showing
+from tests.support.properties import defined, interpret, random_outputs, seeds_to_try, showing
 from tests.support.random_programs import random_case
 
+SEEDS = seeds_to_try("TCDSL_TEST_PROGRAMS", rounds=2)
 BOUNDS = {8: 1e-12, 4: 1e-4, 2: 1e-4}  # by the bytes of an element; half types also round each result
 
 
