@@ -68,6 +68,7 @@ from tcdsl.lower.normalise.cases import split_cases
 from tcdsl.lower.normalise.versions import to_nests
 from tcdsl.lower.normalise.windows import straighten_windows
 from tcdsl.lower.pairwise.blockwise import block_pairs
+from tcdsl.lower.panels.budget import Trial
 from tcdsl.lower.panels.panels import cut_into_panels
 from tcdsl.lower.specialise.assigning import split_assignments
 from tcdsl.lower.specialise.specialise import specialise
@@ -80,6 +81,7 @@ from tcdsl.schedule.gpu.kernel import schedule_for_gpu
 from tcdsl.schedule.machines import WARP, Cpu, Gpu
 from tcdsl.support.precision import Precision
 from tcdsl.support.stack import with_deep_stack
+from tcdsl.support.thresholds import Thresholds
 from tcdsl.transforms.halves import widen_half_temporaries
 
 
@@ -127,10 +129,9 @@ def nests_for_cpu(program: Concrete, cpu: Cpu, recipe: Recipe) -> GroupedProgram
     nests = _loops_for_cpu(nests, cpu, recipe)
     nests = run(block_pairs, nests, cpu.vector_bytes // 4, thresholds)  # attention goes a block of scores at a time
     nests = run(stretchwise(spread_scatters, in_workers=False), nests, thresholds)  # lanes and threads for collisions
-    group = grouping_stretchwise(form_groups)
     # Where groups would leave a temporary that dwarfs the arguments, it is computed in blocks for each pass over it.
-    nests = run(cut_into_panels, nests, program.saved, thresholds, lambda x: group(x, cpu.l2_bytes, thresholds))
-    grouped = run(group, nests, cpu.l2_bytes, thresholds)  # a block of rows stays in cache
+    nests = run(cut_into_panels, recipe.show("whole", nests), program.saved, thresholds, _trial(cpu, thresholds))
+    grouped = run(grouping_stretchwise(form_groups), nests, cpu.l2_bytes, thresholds)  # a block of rows stays in cache
     if program.precision is Precision.FAST:
         core = Core(cpu.vector_bytes, cpu.registers, cpu.l2_bytes)
         grouped = run(use_winograd, recipe.show("direct", grouped), core, thresholds)  # fewer products for three taps
@@ -148,6 +149,14 @@ def nests_for_gpu(program: Concrete, gpu: Gpu, recipe: Recipe) -> GroupedProgram
     nests = _loops_for_gpu(nests, gpu, recipe)
     grouped = run(grouping_stretchwise(form_block_groups), nests, gpu.multiprocessors, thresholds)  # in shared memory
     return recipe.show("grouped", grouped)
+
+
+def _trial(cpu: Cpu, thresholds: Thresholds) -> Trial:
+    def scratch(program: GroupedProgram) -> tuple[Extent, Extent]:
+        loops = schedule(flatten(program), cpu, thresholds, None, None)
+        return loops.workspace_bytes, loops.private_bytes
+
+    return Trial(lambda program: grouping_stretchwise(form_groups)(program, cpu.l2_bytes, thresholds), scratch)
 
 
 def _dots(program: Concrete, cpu: Cpu) -> list[DotInstruction]:

@@ -12,6 +12,7 @@ from typing import Any
 from tcdsl.explain import cpu as on_cpu
 from tcdsl.explain import gpu as on_gpu
 from tcdsl.explain.fusion import describe_fusion
+from tcdsl.explain.panels import describe_panels
 from tcdsl.explain.words import KernelPart, checked, loop_heading
 from tcdsl.ir.concrete.program import Abort, Concrete, Repeat, Role, Steps
 from tcdsl.ir.loops.nodes import Block, HostLoop, LoopKernel, Section
@@ -44,6 +45,8 @@ def _report(
 ) -> str:
     scans = {read.tensor for step in program.steps if isinstance(step, Abort) for read in reads(step.condition)}
     lines = [heading, *describe_fusion(stages["unfused"], stages["fused"])]
+    if "cut_into_panels" in stages:
+        lines += describe_panels(stages["whole"], stages["cut_into_panels"])
     for site in program.sites:
         assert isinstance(site, Site)
         lines += dict.fromkeys(f"slow: an extra pass checks that {checked(fault)}" for fault in site.faults)

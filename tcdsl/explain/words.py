@@ -116,7 +116,7 @@ class Names:
 
 def loop_heading(loop: Repeat[object]) -> str:
     count = max(0, typical(loop.count))
-    unit = next((unit for unit in ("strip", "piece") if loop.turn.name.endswith(f"'{unit}")), "turn")
+    unit = next((unit for unit in ("strip", "piece", "panel") if loop.turn.name.endswith(f"'{unit}")), "turn")
     turns = counted(count, unit) if isinstance(loop.count, int) else f"typically {counted(count, unit)}"
     return f"loop over {stem(loop.turn.name)}{', backwards' * (loop.order is Order.DOWN)}: {turns}"
 

@@ -58,12 +58,14 @@ class Thresholds:
     spread_min_lanes: int = 8
     spread_cell_points: int = 8  # the least that a share should add to each of its cells, on average
 
-    # A unit is the size of the inputs, or of the outputs. The promise is 8 and 32 MiB, and packed copies come on top.
-    panel_min_units: float = 6  # temporaries may take so many before the largest are cut into panels,
-    panel_min_bytes: int = 24 << 20  # and so much more
+    # A unit is the size of the inputs, or of the outputs.
+    panel_min_units: float = 8  # scratch memory may take so many before the largest are cut into panels,
+    panel_min_bytes: int = 31 << 20  # and so much more
+    panel_uncached_bytes: int = 2 << 20  # from here on, a cheap table is computed again rather than fetched
     panel_units: int = 2  # the panels of one loop may take so many,
     panel_bytes: int = 14 << 20  # and so much more
     panel_cached_bytes: int = 8 << 20  # they take no more than this, unless further rows share an operand
+    panel_group_columns: int = 2048  # of a panel whose rows go through a group
     panel_rows: int | None = None  # of a block; by default those that fit
 
     pairs_min_depth: int = 8  # terms for each pair; with fewer, a table's arithmetic is no contraction

@@ -17,7 +17,14 @@ from tests.support.recipes import following, prepared
 from tests.support.sweeps import sweep
 
 # Any temporary that is larger than the arguments is cut. In the second, a whole row seldom fits.
-ROWS = Thresholds(panel_min_units=1, panel_min_bytes=0, panel_bytes=2000, panel_cached_bytes=0, carry_max_blocks=3)
+ROWS = Thresholds(
+    panel_min_units=1,
+    panel_min_bytes=0,
+    panel_bytes=2000,
+    panel_cached_bytes=0,
+    carry_max_blocks=3,
+    pairs_min_points=1 << 60,
+)
 TILES = replace(ROWS, panel_units=0, panel_bytes=150)
 
 
@@ -46,7 +53,7 @@ def test_panels_keep_the_values(name, kind, seed):
     function, inputs = form(name, kind, lambda f: following(f, recipe), N=61, M=47, D=3, B=2)
     arguments = random_arguments(inputs, 47, np.random.default_rng(seed))
     assert_close(function(*arguments), tcdsl.compile(function, *arguments, target="reference")(*arguments))
-    assert stages["cut_into_panels"] is not stages["spread_scatters"], "no panel was cut"
+    assert stages["cut_into_panels"] is not stages["whole"], "no panel was cut"
 
 
 SET_G = [

@@ -25,12 +25,11 @@ _MIN_GPU_REUSE = 8
 
 
 def set_apart(nest: Nest, arrays: dict[str, Array]) -> tuple[Nest, Read]:
-    """A nest that leaves this one's Estimate in a new array, and what to read in its place."""
-    assert nest.estimate is not None
+    """A nest that leaves this one's Estimate, or else its Total, in a new array, and what to read in its place."""
     shape = tuple(nest.left_extents.values())
     array = new_temporary(arrays, nest.written, nest.value.type, shape)
     target = Read(array.name, tuple(map(Var, nest.left)), array.type)
-    return replace(nest, target=target, result=nest.estimate), target
+    return replace(nest, target=target, result=nest.estimate or Total(nest.value.type)), target
 
 
 def estimates_for_cpu(program: NestProgram) -> NestProgram:

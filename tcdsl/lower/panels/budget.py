@@ -10,7 +10,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Collection, Iterator, Mapping, Set
+from collections.abc import Callable, Collection, Iterator, Mapping, Set
 from dataclasses import dataclass, field
 
 from tcdsl.arith.extents import Extent, Size, Symbol, Turn, widest
@@ -19,9 +19,18 @@ from tcdsl.ir.nests.program import GroupedProgram, LoopedProgram, nests_in
 from tcdsl.lower.loops.uses import arrays_used
 from tcdsl.support.thresholds import Thresholds
 
-_WORKERS = 2  # for which the budget is stated
-_STORED_SHARE = 1 / 3  # of the limit, for the temporaries that stay whole
+WORKERS = 2  # for which the budget is stated
+_WITH_COPIES = 3  # temporaries and their packed copies seldom take more than so many times the temporaries alone
+_STORED_SHARE = 1 / 4  # of the limit, for the temporaries that stay whole
 _GROWTHS = (16, 256, 1 << 20)  # of all sizes together; the last also of each one and each two
+
+
+@dataclass(frozen=True)
+class Trial:
+    """What later passes would make of a program: its groups, and their shared and private bytes of scratch memory."""
+
+    group: Callable[[LoopedProgram], GroupedProgram]
+    scratch: Callable[[GroupedProgram], tuple[Extent, Extent]]
 
 
 @dataclass(frozen=True)
@@ -88,8 +97,35 @@ class Budget:
         unit: Extent = sum(array.size * array.type.bytes for array in larger)
         return unit * self.thresholds.panel_units + self.thresholds.panel_bytes
 
-    def is_exceeded(self, program: LoopedProgram | GroupedProgram, probe: Probe) -> bool:
-        return _peak(program, probe) > self._limit(probe)
+    def exceeding(self, trial: Trial) -> list[Probe]:
+        """The probes at which the program as it is takes too much. It is scheduled only if that is in doubt."""
+
+        def may_exceed(program: LoopedProgram | GroupedProgram, probe: Probe) -> bool:
+            return _WITH_COPIES * _peak(program, probe) > self._limit(probe)
+
+        probes = [probe for probe in self.probes if may_exceed(self.program, probe) and self.oversized(probe)]
+        if not probes or not self.thresholds.panel_min_units:
+            return probes
+        grouped = trial.group(self.program)
+        probes = [probe for probe in probes if may_exceed(grouped, probe)]
+        if certain := [probe for probe in probes if _peak(grouped, probe) > self._limit(probe)]:
+            return [*certain, *(probe for probe in probes if probe not in certain)]
+        shared, private = trial.scratch(grouped) if probes else (0, 0)
+        return [probe for probe in probes if probe(shared) + WORKERS * probe(private) > self._limit(probe)]
+
+    def uncached(self, program: LoopedProgram | GroupedProgram) -> set[str]:
+        """The temporaries that would typically dwarf the arguments, and leave the second-level cache."""
+        probe, thresholds = self.probes[0], self.thresholds
+        least = max(thresholds.panel_min_units * self.unit(probe), thresholds.panel_uncached_bytes)
+        tables = (array for array in program.arrays.values() if array.role is Role.TEMPORARY)
+        return {array.name for array in tables if probe.bytes(array) > least}
+
+    def has_room_for(self, sweep: GroupedProgram, without: Set[str]) -> bool:
+        """Beside the temporaries that stay whole."""
+        return all(_peak(sweep, probe, without) <= (1 - _STORED_SHARE) * self._limit(probe) for probe in self.probes)
+
+    def is_exceeded_by(self, program: GroupedProgram) -> bool:
+        return any(_peak(program, probe) > self._limit(probe) for probe in self.probes)
 
     def _limit(self, probe: Probe) -> float:
         saved = sum(probe.bytes(self.program.arrays[name]) for name in self.saved)
@@ -100,7 +136,7 @@ class Budget:
         """The largest temporaries, down to those that leave room for panels. Arrays of one size go together."""
         least = min(1, self.thresholds.panel_min_units) * self.unit(probe)
         scratch = [a for a in self.program.arrays.values() if a.name not in self.program.arguments]
-        large = sorted((a for a in scratch if probe.bytes(a) > least), key=probe.elements, reverse=True)
+        large = sorted((a for a in scratch if a.shape and probe.bytes(a) > least), key=probe.elements, reverse=True)
         found: set[str] = set()
         for _, alike in itertools.groupby(large, probe.elements):
             found.update(array.name for array in alike)
@@ -128,4 +164,4 @@ def _peak(program: LoopedProgram | GroupedProgram, probe: Probe, without: Set[st
 def _scratch_bytes(arrays: Mapping[str, Array], probe: Probe) -> Iterator[tuple[str, int]]:
     for name, array in arrays.items():
         if array.role in (Role.TEMPORARY, Role.PRIVATE):
-            yield name, probe.bytes(array) * (_WORKERS if array.role is Role.PRIVATE else 1)
+            yield name, probe.bytes(array) * (WORKERS if array.role is Role.PRIVATE else 1)

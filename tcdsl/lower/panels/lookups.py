@@ -6,20 +6,45 @@ Z(n, v) +=! X(n, d) * W(v, d)   L +=! Z(n, T(n))      ->      G(n) +=! X(n, d) *
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 
 from tcdsl.arith.affine import indices_of
-from tcdsl.ir.concrete.program import Array
-from tcdsl.ir.nests.nest import Nest
-from tcdsl.ir.nests.program import fresh_name, new_temporary
+from tcdsl.ir.concrete.program import Array, Order, Repeat, Role, Steps
+from tcdsl.ir.nests.nest import Nest, assignment
+from tcdsl.ir.nests.program import LoopedProgram, fresh_name, new_temporary
 from tcdsl.ir.tensor.nodes import Expr, Read, Var, rewrite
-from tcdsl.lower.loops.uses import read_in, reads_of
+from tcdsl.lower.loops.uses import Step, read_in, reads_of
 from tcdsl.lower.normalise.normalise import covers
 from tcdsl.lower.panels.budget import Probe
 from tcdsl.lower.panels.tables import Tables
 from tcdsl.lower.panels.writer import padded
 
 _MIN_SPARSITY = 16  # elements of the table for each that is read; a gathered operand costs about that many times more
+
+
+def with_plain_aborts(program: LoopedProgram) -> LoopedProgram:
+    """Each element of a temporary that an Abort reads is fetched by a nest before it."""
+    arrays = dict(program.arrays)
+
+    def plain(steps: Steps[Nest], role: Role) -> Iterator[Step]:
+        for step in steps:
+            if isinstance(step, Repeat):
+                yield replace(step, body=tuple(plain(step.body, Role.PRIVATE if step.order is Order.ANY else role)))
+            elif isinstance(step, Nest):
+                yield step
+            else:
+                while read := next(
+                    (r for r in reads_of(step) if len(r.subscripts) > 1 and r.tensor not in program.arguments), None
+                ):
+                    array = new_temporary(arrays, read.tensor, read.type, ())
+                    arrays[array.name] = replace(array, role=role)
+                    yield assignment(element := Read(array.name, (), read.type), {}, read)
+                    step = step.map(_reading(read, element))
+                yield step
+
+    steps = tuple(plain(program.steps, Role.TEMPORARY))
+    return replace(program, arrays=arrays, steps=steps)
 
 
 def computing_lookups(
@@ -45,7 +70,7 @@ def computing_lookups(
         unguarded = replace(writer, guards=(), condition=writer.taken)  # a subscript may now depend on data
         moved = unguarded.reindex(extents | {names[index]: writer.extents[index] for index in names}, values)
         computed = replace(moved, target=element, reduced=tuple(names.values()))
-        return [computed, _reading(nest, read, element if isinstance(read, Read) else padded(element, read, table))]
+        return [computed, nest.map(_reading(read, element if isinstance(read, Read) else padded(element, read, table)))]
     return []
 
 
@@ -56,5 +81,5 @@ def _only_writer(table: Array, tables: Tables) -> Nest | None:
     return nest if is_plain and is_whole and not others else None
 
 
-def _reading(nest: Nest, old: Expr, new: Expr) -> Nest:
-    return nest.map(lambda expr: rewrite(expr, lambda node: new if node is old else node))
+def _reading(old: Expr, new: Expr) -> Callable[[Expr], Expr]:
+    return lambda expr: rewrite(expr, lambda node: new if node is old else node)

@@ -5,7 +5,6 @@ S'2(i, j) +=! X(i, d) * Z(j, d)   ...   S'3(i, j) +=! X(i, d) * Z(j, d)      -> 
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
@@ -18,13 +17,12 @@ from tcdsl.lower.loops.uses import nests_of, read_in
 
 
 def repeatable(steps: Steps[Nest], copies: Mapping[str, str], arrays: dict[str, Array]) -> Steps[Nest]:
-    """`copies` has the table that each array holds a part of."""
-    counts = Counter(copies.values())
+    """`copies` has the table that each array holds a part of, for those that are computed more than once."""
     compared = {copies.get(name) for name in _compared(nests_of(steps))}
 
     def fixed(nest: Nest) -> Iterator[Nest]:
         rounds = nest.reduction in (Reduction.SUM, Reduction.PRODUCT) and nest.value.type.is_float
-        if not (rounds and nest.written in copies and counts[copies[nest.written]] > 1):
+        if not (rounds and nest.written in copies):
             yield nest
         elif nest.estimate and copies[nest.written] in compared:  # one infinity would change all of its panel
             old = set(arrays)

@@ -21,23 +21,27 @@ from tcdsl.lower.panels.sweeps import Sweep
 _BYTE_COST = 16  # of an operand that is fetched, and perhaps packed, again for each panel
 _WAIT_COST = 1 << 20  # of starting a nest on all threads and waiting for the last
 _MAX_OVERHEAD = 0.02
-_STRETCH = 1.6  # a panel of single rows may take so many times its room
+_MAX_REDUNDANCY = 8  # times the cost of its tables, for a sweep that computes some of them again in each turn
+_MAX_GROUP_TERMS = 127  # for each element of a table; a nest with more needs the large blocks of a whole panel
+_GROUP_OPERAND_BYTES = 1 << 18  # of what a panel's columns read and write, which a group goes through for each block
 _TILE_ROWS = 16  # a block of many rows is a multiple of this, unless it divides the extent
 
 
 @dataclass(frozen=True)
 class Sizing:
-    """Costs are those at `probe`."""
+    """Costs are those at `probe`. Panels of single rows may take `stretch` times their room."""
 
     demand: Demand
     budget: Budget
     probe: Probe
+    stretch: float
 
     def fits(self, extents: Sequence[Extent], panels: Iterable[Part]) -> bool:
         ones = [1] * len(extents)
         smallest = [(self._shape(part, ones), self.demand.arrays[part.array].type.bytes) for part in panels]
         return all(
-            sum(math.prod(map(probe, shape)) * size for shape, size in smallest) <= _STRETCH * self.budget.room(probe)
+            sum(math.prod(map(probe, shape)) * size for shape, size in smallest)
+            <= self.stretch * self.budget.room(probe)
             for probe in self.budget.probes
         )
 
@@ -45,19 +49,32 @@ class Sizing:
         """That of computing each whole table once for each of its panels."""
         if not self.fits(extents, panels):
             return math.inf
-        return sum(self.table_cost(part.array) for part in panels)
+        return sum(self._table_cost(part.array) for part in panels)
 
-    def table_cost(self, name: str) -> int:
+    def _table_cost(self, name: str) -> int:
         return sum(self._work(nest, {}, ()) for nest in self.demand.tables.writers[name])
 
-    def cost(self, sweep: Sweep) -> float:
+    def is_cheap(self, tables: Sequence[str], cost: int) -> bool:
+        """Whether they cost no more than this together, for each element of the largest."""
+        elements = max(self.probe.elements(self.demand.arrays[name]) for name in tables)
+        return sum(map(self._table_cost, tables)) <= cost * elements
+
+    def gain(self, sweep: Sweep) -> float:
+        """Over each member's computing its own tables."""
+        once = self.panel_cost(sweep.extents, self.demand.panels(sweep.needs))
+        if once == math.inf or self._redundant_cost(sweep) > _MAX_REDUNDANCY * once:
+            return -math.inf
+        apart = (name for member in sweep.members for name in {part.array for part in member.needs})
+        return sum(self._table_cost(name) for name in apart if name in self.demand.tables) - self._cost(sweep)
+
+    def _cost(self, sweep: Sweep) -> float:
         """All that it takes beyond its members' own arithmetic."""
         blocks, turns = self._turns(sweep)
         work = sum(self._work(nest, spans, blocks) + _WAIT_COST for nest, spans in self._producers(sweep))
         fetched = sum(self._bytes(part, blocks) for part in self._stored(sweep))
         return turns * (work + _BYTE_COST * fetched)
 
-    def redundant_cost(self, sweep: Sweep) -> int:
+    def _redundant_cost(self, sweep: Sweep) -> int:
         """That of the nests which lack a dimension, and so compute the same again in other turns."""
         blocks, turns = self._turns(sweep)
         lacking = [
@@ -86,6 +103,23 @@ class Sizing:
                 wanted = max(self._efficient(sweep, dimension), self.budget.thresholds.panel_cached_bytes // row)
                 sizes.append(_even(extent, min(most, wanted), most))
         return sizes
+
+    def blocks_for_groups(self, sweep: Sweep) -> Iterator[list[Extent]]:
+        """Blocks that are far too large to store: a few thousand columns, if a group can cut the rows, and all."""
+        panels = self.demand.panels(sweep.needs)
+        largest = max(self.probe.elements(self.demand.arrays[part.array]) for part in panels)
+        nests = [nest for nest, _ in self._producers(sweep)] + [member.nest for member in sweep.members]
+        if len(sweep.extents) > 1 or any(self._points(nest) > _MAX_GROUP_TERMS * largest for nest in nests):
+            return
+        [extent], most = sweep.extents, self.budget.thresholds.panel_group_columns
+        if sweep.finished.keys().isdisjoint(part.array for part in sweep.needs):
+            column = sum(self._bytes(part, [1]) for part in self._stored(sweep) if any(part.box))
+            size = min(most, max(most // 8, _GROUP_OPERAND_BYTES // max(1, column)))
+            yield [_even(extent, size, 2 * size) if isinstance(extent, int) else size]
+        yield [extent]
+
+    def _points(self, nest: Nest) -> int:
+        return math.prod(map(self.probe, nest.extents.values()))
 
     def _row_bytes(self, panels: Iterable[Part], blocks: Sequence[Extent]) -> Extent:
         arrays = self.demand.arrays

@@ -62,9 +62,13 @@ class SweepFinder:
     """`cost` weighs the panels of a sweep along some extents; it is infinite if they cannot fit."""
 
     def __init__(
-        self, steps: Sequence[Nest | Abort], demand: Demand, cost: Callable[[Sequence[Extent], list[Part]], float]
+        self,
+        steps: Sequence[Nest | Abort],
+        demand: Demand,
+        cost: Callable[[Sequence[Extent], list[Part]], float],
+        may_accumulate: bool,
     ) -> None:
-        self.steps, self.demand, self.cost = steps, demand, cost
+        self.steps, self.demand, self.cost, self.may_accumulate = steps, demand, cost, may_accumulate
         self.sources = [demand.tables.needed(read_in([step])) for step in steps]
 
     def follow(self, indices: tuple[str, ...]) -> Sweep | None:
@@ -117,9 +121,9 @@ class SweepFinder:
         own = [read for read in reads_of(nest) if read.tensor == nest.written]
         for indices in choices if not (nest.ragged or nest.data_guards) else ():
             member = Member(nest, indices, False, {})
-            is_in_order = nest.addend is not None or not (member.accumulates or {*indices} & {*nest.ordered[1:]})
-            if sum(index in nest.ordered for index in indices) > 1 and nest.addend is None:
+            if member.accumulates and not self.may_accumulate:
                 continue
+            is_in_order = nest.addend is not None or not (member.accumulates or {*indices} & {*nest.ordered[1:]})
             may_add = nest.ordered or not member.accumulates
             if may_write and is_in_order and may_add and all(read is nest.target for read in own):
                 needs = self.demand.of_nest(nest, member.spans)

@@ -6,16 +6,28 @@ a(i) max=! S(i, j)   b(j) +=! S(i, j) - a(i)      ->      b(j) = 0
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Iterator, Mapping, Sequence, Set
 from dataclasses import dataclass, replace
 
 from tcdsl.arith.affine import at_least_zero, expr_of, form_of, variable
-from tcdsl.arith.extents import Extent, Turn, maximum, minimum, new_turn, pieces, product, size_of
+from tcdsl.arith.extents import (
+    Extent,
+    Turn,
+    maximum,
+    minimum,
+    new_turn,
+    pieces,
+    product,
+    size_of,
+    typical,
+    typical_volume,
+)
 from tcdsl.arith.fold import select
 from tcdsl.arith.logic import conjunction
 from tcdsl.ir.concrete.program import Array, Order, Repeat
 from tcdsl.ir.nests.long_sums import carry_type
-from tcdsl.ir.nests.nest import Nest, assignment
+from tcdsl.ir.nests.nest import Nest, assignment, whole_array
 from tcdsl.ir.nests.program import fresh_name, new_temporary
 from tcdsl.ir.nests.shares import clearing
 from tcdsl.ir.nests.values import combined, converted
@@ -26,7 +38,8 @@ from tcdsl.lower.panels.boxes import Demand, Part, Span, Spans, holds
 from tcdsl.lower.panels.sweeps import Member, Sweep, total_only
 from tcdsl.support.thresholds import Thresholds
 
-PANEL = "@panel"  # ends the name of a sweep's turn
+_NARROW = 128  # elements for each column
+PANEL = "'panel"  # ends the name of a sweep's turn
 
 
 @dataclass(frozen=True)
@@ -37,16 +50,17 @@ class _Dimension:
     length: Extent
 
     @staticmethod
-    def of(name: str, extent: Extent, size: Extent) -> _Dimension:
-        if (count := pieces(extent, size)) == 1:
-            return _Dimension(extent, None, 0, extent)
+    def of(name: str, extent: Extent, size: Extent, needs_a_loop: bool) -> _Dimension:
+        """A loop of one turn keeps its nests apart from those around it."""
+        if size == extent or (count := pieces(extent, size)) == 1:
+            return _Dimension(extent, new_turn(name, 0, 1) if needs_a_loop else None, 0, extent)
         turn = new_turn(name, 0, count)
         start = size * size_of(turn)
         return _Dimension(extent, turn, start, size if count * size == extent else minimum(size, extent - start))
 
 
 class SweepWriter:
-    """`arrays` gains the new temporaries."""
+    """`arrays` gains the new temporaries. With `for_groups`, the turns are written so that each can become a group."""
 
     def __init__(
         self,
@@ -56,13 +70,17 @@ class SweepWriter:
         arrays: dict[str, Array],
         turns: Set[str],
         thresholds: Thresholds,
+        for_groups: bool,
     ) -> None:
+        self.for_groups = for_groups
         self.sweep, self.demand, self.arrays, self.thresholds = sweep, demand, arrays, thresholds
         names = (fresh_name(index, turns) + PANEL for index in sweep.members[0].indices)
-        self.dimensions = list(map(_Dimension.of, names, sweep.extents, blocks))
+        self.dimensions = list(map(_Dimension.of, names, sweep.extents, blocks, [for_groups] * len(blocks)))
+        self._is_wide = for_groups and any(each.length != each.extent for each in self.dimensions)
         self.panels = demand.panels(sweep.needs)
         self.held: dict[Part, str] = {}  # the arrays that have parts of others in this turn
         self.body: list[Nest] = []
+        self.updates: list[Nest] = []  # which end each turn
         self.carried: set[str] = set()
         self.totals = {id(member): self._total(member) for member in sweep.members if member.is_deferred}
 
@@ -79,7 +97,8 @@ class SweepWriter:
 
     def steps(self, wanted: Set[str]) -> Iterator[Nest | Repeat[Nest]]:
         """`wanted` has the members' results that are read outside the loop."""
-        copies = []
+        for part in self.sweep.needs if self._is_wide else ():
+            self._copy(part)
         for member in self.sweep.members:
             nest, spans = member.nest, member.spans
             for part in member.needs:
@@ -90,13 +109,13 @@ class SweepWriter:
                 self._hold(rows)
                 self.body.append(self._cut(nest, spans, rows))
                 if nest.written in wanted:
-                    copy = self._cut(assignment(nest.target, nest.left_extents, nest.target), spans)
-                    copies.append(copy)
+                    self.updates.append(self._cut(assignment(nest.target, nest.left_extents, nest.target), spans))
+                    self.carried.add(nest.written)
             else:
                 self.body.append(self._cut(nest, spans))
                 self.carried.add(nest.written)
-        carried = frozenset([*self.carried, *(copy.written for copy in copies)])
-        steps: tuple[Nest | Repeat[Nest], ...] = (*self.body, *copies)
+        carried = frozenset(self.carried)
+        steps: tuple[Nest | Repeat[Nest], ...] = (*self.body, *self.updates)
         for dimension in reversed(self.dimensions):
             steps = (Repeat(dimension.turn, Order.UP, steps, carried),) if dimension.turn else steps
         yield from steps
@@ -106,17 +125,30 @@ class SweepWriter:
         total, nest = self.totals[id(member)], total_only(member.nest)
         self.carried.add(total.tensor)
         nest = replace(nest, target=total, result=converted(nest.result, total.type))
-        if not member.accumulates:
-            self.body.append(self._cut(nest, member.spans))
+        if member.accumulates:
+            assert nest.reduction is not None
+            yield clearing(self.arrays[total.tensor], nest)
+            nest = replace(nest, result=combined(nest.reduction, total, nest.result))
+        nest = self._cut(nest, member.spans)
+        if self.for_groups or (nest.estimate and member.accumulates):  # neither may update an array
+            summed, own = set_apart(nest, self.arrays)
+            self.body.append(summed)
+            self.updates.append(nest.finished(own))
+        else:
+            self.body.append(nest)
+
+    def _copy(self, part: Part) -> None:
+        """A block of a narrow operand. Groups and layouts go by the sizes of arrays, so they should see the block's."""
+        array = self.arrays[part.array]
+        width = typical_volume(side for span, side in zip(part.box, array.shape, strict=True) if not span)
+        if array.name in self.demand.tables or width > _NARROW or [*filter(None, part.box)] != [Span(0)]:
             return
-        assert nest.reduction is not None
-        yield clearing(self.arrays[total.tensor], nest)
-        adding = self._cut(replace(nest, result=combined(nest.reduction, total, nest.result)), member.spans)
-        if adding.estimate is None:
-            self.body.append(adding)
-        else:  # it may have to run again
-            summed, own = set_apart(adding, self.arrays)
-            self.body += [summed, adding.finished(own)]
+        whole, extents = whole_array(array)
+        if (index := f"i{part.box.index(Span(0))}") in extents:
+            copy, spans = assignment(whole, extents, whole), {index: Span(0)}
+            fetching = self._cut(copy, spans)
+            self._hold(part)
+            self.body.append(replace(fetching, target=self._cut(copy, spans, part).target))
 
     def _compute(self, part: Part) -> None:
         panel = next((panel for panel in self.panels if holds(panel, part)), None)
@@ -131,8 +163,33 @@ class SweepWriter:
 
     def _hold(self, part: Part) -> None:
         array = self.arrays[part.array]
-        shape = (self._range(span)[1] if span else side for span, side in zip(part.box, array.shape, strict=True))
-        self.held[part] = new_temporary(self.arrays, array.name, array.type, tuple(shape)).name
+        shape = self._shape(part)
+        self.held[part] = new_temporary(
+            self.arrays, array.name, array.type, tuple(shape[a] for a in self._axes(part))
+        ).name
+
+    def _shape(self, part: Part) -> list[Extent]:
+        sides = zip(part.box, self.arrays[part.array].shape, strict=True)
+        return [self._range(span)[1] if span else side for span, side in sides]
+
+    def _axes(self, part: Part) -> list[int]:
+        """In the panel's order. Each row of a block is in one piece, unless groups are to cut the longer axes."""
+        lengths, order = list(map(typical, self._shape(part))), list(range(len(part.box)))
+        if part.array not in self.demand.tables:
+            return order
+        if self._is_wide:
+            longest = max(order, key=lambda axis: (part.box[axis] is None, lengths[axis]), default=0)
+            return sorted(order, key=lambda axis: axis != longest or part.box[axis] is not None)
+        for axis in (axis for axis, span in enumerate(part.box) if span):
+            longer = (
+                other
+                for other in range(axis)
+                if not part.box[other] and (self.for_groups or lengths[other] >= lengths[axis])
+            )
+            place = order.index(next(longer, axis))
+            order.remove(axis)
+            order.insert(place, axis)
+        return order
 
     def _range(self, span: Span) -> tuple[Extent, Extent]:
         """Its start and length in this turn."""
@@ -148,18 +205,17 @@ class SweepWriter:
                 start, length = maximum(start, 0), minimum(start + length, extents[index]) - maximum(start, 0)
             extents[index], values[index] = length, expr_of(variable(index) + start)
         places: dict[Expr, Part] = {nest.target: filled} if filled else {}
-        for read in reads_of(nest):
-            part = self.demand.part(read, nest, spans)
-            if held := next((held for held in self.held if holds(held, part)), None):
+        for read, held in itertools.product(reads_of(nest), self.held):
+            if read.tensor == held.array and holds(held, self.demand.part(read, nest, spans)):
                 places.setdefault(read, held)
         moved = _with_replaced(nest, places, self._moved, keeps_target=filled is None)
         return moved.reindex(extents, values).without_unit_indices()
 
     def _moved(self, access: Read | Padded, part: Part) -> Expr:
         forms = [form_of(subscript) for subscript in access.subscripts]
-        within = (form - self._range(span)[0] if span else form for form, span in zip(forms, part.box, strict=True))
+        within = [form - self._range(span)[0] if span else form for form, span in zip(forms, part.box, strict=True)]
         array = self.arrays[part.array]
-        read = Read(self.held[part], tuple(map(expr_of, within)), array.type)
+        read = Read(self.held[part], tuple(expr_of(within[axis]) for axis in self._axes(part)), array.type)
         return read if isinstance(access, Read) else padded(read, access, array)
 
 
