@@ -28,6 +28,7 @@ from tcdsl.ir.tensor.nodes import Expr, walk
 from tcdsl.ir.types import Type
 from tcdsl.schedule.common.evaluate import Evaluator, Point
 from tcdsl.schedule.common.steps import FlatLoop, FlatStep, in_role, nest_runs, shared_out, write_abort
+from tcdsl.schedule.cpu.block_prefetch import block_prefetcher
 from tcdsl.schedule.cpu.nest_writer import CpuContext, NestWriter, parallel
 from tcdsl.schedule.cpu.plan import CpuPlan
 
@@ -87,7 +88,7 @@ def write_in_workers(
         with code.loop("block", first, code.minimum(first + run, fixed(blocks))) as block, code.inline(isolated=True):
             for each, number in zip(shared, code.digits(block, counts), strict=True):
                 code.emit(Bind(each.turn, code.scalar(number + each.turn.range.start)))
-            _write_alone(context, shared[-1].body, iter(writers))
+            _write_alone(context, shared[-1], iter(writers))
 
     parallel(code, pieces(blocks, run), setup, write_chunk)
     memory.release(*(array.name for array in private))
@@ -151,12 +152,13 @@ def _switch_of(loop: FlatLoop) -> Expr:
 
 def _write_loop(context: CpuContext, loop: FlatLoop, writers: Iterator[NestWriter]) -> None:
     with context.code.turns(loop.turn, loop.order is Order.DOWN):
-        _write_alone(context, loop.body, writers)
+        _write_alone(context, loop, writers)
 
 
-def _write_alone(context: CpuContext, steps: Steps[FlatNest | Group[FlatNest]], writers: Iterator[NestWriter]) -> None:
+def _write_alone(context: CpuContext, loop: FlatLoop, writers: Iterator[NestWriter]) -> None:
+    """One turn."""
     code, buffers = context.code, context.memory.buffers
-    for step in steps:
+    for step in loop.body:
         with code.inline(isolated=True):
             if isinstance(step, Repeat):
                 is_on = Evaluator(code, buffers, {}).value(_switch_of(step), Point())
@@ -165,5 +167,9 @@ def _write_alone(context: CpuContext, steps: Steps[FlatNest | Group[FlatNest]], 
                 write_abort(code, buffers, step)
             else:
                 writer = next(writers)
+                if writer.nest.tile and writer.nest.reduction:
+                    writer.each_tile = block_prefetcher(
+                        code, buffers, loop, writer.nest, writer.plan.tile, context.cpu.l2_bytes
+                    )
                 is_on = Evaluator(code, buffers, {}).value(writer.nest.switch, Point())
                 code.branch(is_on, functools.partial(writer.write_turn, {_TURN: fixed(0)}))

@@ -136,6 +136,7 @@ class NestWriter:
         if (rounds := ceil_div(most(blocks.rounds), plan.splits)) > 1:
             carried = carry_type(nest, rounds, context.thresholds)
             self.partials = self._allocate(name, carried, self._block_totals(), Space.PRIVATE)
+        self.each_tile: Callable[[], None] | None = None  # writes prefetches
         self.spoiled = spoiled
         self.exact: Exact | None = None  # what runs after all, once `spoiled` is set
         has_zeros = type.is_float and any(own and expr is not nest.value for expr, own in absorbed.items())
@@ -248,6 +249,8 @@ class NestWriter:
             slot = code.declare("slot", integer(0)) if self.partials else None
 
             def tile(origin: Position, sizes: Mapping[str, int], lane_stop: Offset | None) -> None:
+                if self.each_tile:
+                    self.each_tile()
                 if nest.tile and nest.reduction is None:
                     self.tiles.store_each(origin, sizes, lane_stop)
                     return

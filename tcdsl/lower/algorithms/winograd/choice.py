@@ -27,7 +27,7 @@ _BOX_PATCHES = (4, 8, 16, 24, 32, 48, 64, 96, 128)  # the lower limits that are 
 _SHARES = (1, 2, 4, 8, 16, 32)
 _SLAB, _SUMMED_SLAB = 16, 32  # the longer where totals go through memory between slabs; from half to twice is as fast
 _BLOCK_WASTE = 1.5  # channels' worth of work that each slab or panel adds
-_RUN_TIME_ROOM = 2  # a box that typically has all of an index still does when that is this much longer
+_RUN_TIME_ROOM = 1.5  # a box that typically has all of an index still does when that is this much longer
 
 
 def best_plan(nest: Nest, arrays: Mapping[str, Array], core: Core, thresholds: Thresholds) -> WinogradPlan | None:
@@ -63,7 +63,7 @@ def _boxes(nest: Nest, indices: list[str], algorithms: Mapping[Window, Algorithm
             if count > room:
                 box[index] = room if nest.varies(index) else even_piece(count, room)
                 break
-            box[index] = min(count * _RUN_TIME_ROOM, most(pieces(nest.extents[index], steps.get(index, 1))))
+            box[index] = min(math.ceil(count * _RUN_TIME_ROOM), most(pieces(nest.extents[index], steps.get(index, 1))))
             room //= count
         boxes += [box] * (box not in boxes)
     return boxes
@@ -109,7 +109,7 @@ def _scratch_bytes(plan: WinogradPlan) -> int:
     groups, slabs, panels = (
         plan.typical_count(*indices) for indices in (convolution.groups, convolution.depth, convolution.columns)
     )
-    image = slabs * plan.slab * plan.points * math.prod(plan.box.values())
+    image = slabs * plan.slab * plan.points * math.prod(plan.typical_box.values())
     copies = plan.shares * TAPS ** len(plan.algorithms) if convolution.gives_taps else plan.points
     filters = groups * slabs * plan.slab * panels * plan.panel * copies * plan.threads_take_boxes
     return (image + filters) * convolution.nest.value.type.bytes

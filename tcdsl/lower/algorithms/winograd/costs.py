@@ -137,9 +137,10 @@ class _Model:
         plan, totals = self.plan, self.filters * self.taps
         products = plan.points * tile_cycles(plan.slab, plan.tile_rows, self.wide, ceil_div(self.patches, self.boxes))
         box = self.slabs * self.panels * (products + 2 * _NEST_CYCLES) + self.filter_transform
-        if self.boxes == 1 and not plan.threads_take_boxes:
-            return box + self.filter_copy
-        return self.boxes * (box + 2 * totals * self._far(totals)) + (plan.shares + 1) * self.filter_copy
+        update = 2 * totals * (self.move + self._far(totals))
+        if plan.threads_take_boxes:
+            return self.boxes * (box + 2 * totals * self._far(totals)) + (plan.shares + 1) * self.filter_copy
+        return self.boxes * box + (self.boxes - 1) * update + self.filter_copy
 
     def from_taps(self) -> float:
         plan, filters = self.plan, self.filter_transform + self.filter_copy

@@ -16,13 +16,14 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from typing import TypeAlias
 
-from tcdsl.arith.extents import Extent, Turn, maximum, most, new_turn, pieces, size_of, volume
-from tcdsl.arith.fold import zero
-from tcdsl.arith.logic import logical_not
+from tcdsl.arith.affine import Affine, Form, at_least_zero, simplify
+from tcdsl.arith.extents import Extent, Turn, maximum, minimum, most, new_turn, pieces, size_of, volume
+from tcdsl.arith.fold import both, zero
+from tcdsl.arith.logic import conjunction, logical_not
 from tcdsl.ir.concrete.program import Array, Order, Repeat, Role, leaves, row_major
 from tcdsl.ir.nests.nest import Nest, Rerun, assignment, whole_array
 from tcdsl.ir.nests.values import Total, converted
-from tcdsl.ir.tensor.nodes import Read, Reduction
+from tcdsl.ir.tensor.nodes import Binary, Expr, Read, Reduction
 from tcdsl.ir.types import Type
 from tcdsl.lower.algorithms.winograd.plan import Counts, Place, WinogradPlan
 from tcdsl.lower.algorithms.winograd.stages import PATCH, Stages
@@ -52,6 +53,11 @@ def _axes(counts: Counts) -> dict[str, Extent]:
 
 def _block_of(array: Read, place: Place) -> Read:
     return element_at(array, _axes(place))
+
+
+def _all(*forms: Form) -> Expr:
+    """Whether all are 0 or more."""
+    return conjunction(simplify(at_least_zero(form), {}) for form in forms)
 
 
 class _Writer:
@@ -103,30 +109,49 @@ class _Writer:
         return self._box_by_box(panel)
 
     def taps_by_panels(self) -> list[Step]:
-        if (count := volume(self.boxes.values())) == 1:
-            return self._box_by_box(lambda place: self._taps(place, None))
-        running = self._running(count)
-        sums = self._box_by_box(lambda place: self._taps(place, element_at(running, {_SHARE: 0})))
-        return [self._cleared(running), *sums, *self._merged(running)]
+        """The first box starts the running totals and the last one finishes them, so one alone does not touch them."""
+        count, units = volume(self.boxes.values()), row_major([*self.boxes.values()])
+        running = None if count == 1 else self._running({}, count)
+
+        def finish(place: Place, totals: Values) -> list[Nest]:
+            check, store = self.stages.finish(place, totals, _block_of(self.checks, place))
+            if running is None:
+                return [check, store]
+            assert isinstance(totals.expr, Read)
+            box: Form = Affine(constant=sum(place[i] * unit for i, unit in zip(self.boxes, units, strict=True)))
+            kept, own = _block_of(running, place), totals.expr
+            summed = Binary("+", kept, converted(own, kept.type), kept.type)
+            return [
+                replace(assignment(kept, totals.extents, own), condition=_all(-box, -box + count - 2)),
+                replace(assignment(kept, totals.extents, summed), condition=_all(box - 1, -box + count - 2)),
+                replace(assignment(own, totals.extents, summed), condition=_all(box - 1, box - count + 1)),
+                check,
+                replace(store, condition=_all(box - count + 1)),
+            ]
+
+        return self._box_by_box(lambda place: self._taps(place, None, finish))
 
     def taps_by_boxes(self) -> list[Step]:
-        shares, count = self.plan.shares, volume(self.boxes.values())
-        running, radices = self._running(pieces(count, shares)), [maximum(each, 1) for each in self.boxes.values()]
+        count = volume(self.boxes.values())
+        shares, radices = minimum(self.plan.shares, maximum(count, 1)), [maximum(n, 1) for n in self.boxes.values()]
+        running = self._running({_SHARE: shares}, pieces(count, self.plan.shares))
 
         def share(outer: Place) -> list[Step]:
             turn = new_turn("@box", outer[_SHARE] * count // shares, (outer[_SHARE] + 1) * count // shares)
             digits = (size_of(turn) // unit % radix for unit, radix in zip(row_major(radices), radices, strict=True))
             place = {index: outer[index] for index in self.groups} | dict(zip(self.boxes, digits, strict=True))
             own, older = element_at(running, {_SHARE: outer[_SHARE]}), set(self.arrays)
-            panels = self._each(self.panels, place, lambda place: self._taps(place, own))
+            panels = self._each(self.panels, place, lambda place: self._taps(place, own, lambda *_: []))
             return _nested([turn], Order.UP, [*self._each(self.slabs, place, self._image), *panels], older)
 
         sums = self._parallel({**self.groups, _SHARE: shares}, {}, share)
-        return [self._cleared(running), *sums, *self._merged(running)]
+        return [self._cleared(running), *sums, *self._merged(running, shares)]
 
     def rerun(self) -> list[Nest]:
         type, (checks, extents) = self.stages.type, whole_array(self.arrays[self.checks.tensor])
         is_finite = is_below(Total(type), math.inf)
+        if self.plan.convolution.gives_taps:  # with no box, nothing has been stored
+            is_finite = both(is_finite, _all(Affine(constant=volume(self.boxes.values()) - 1)))
         flag = self.stages.array("@spoiled", {}, self.shared, Type.BOOL)
         test = Nest(flag, extents, checks, logical_not(is_finite), Reduction.SUM, tuple(extents))
         return [test.as_a_map(), replace(self.nest.as_written(), rerun=Rerun(flag, self.plan))]
@@ -144,30 +169,30 @@ class _Writer:
         nests, totals = self.stages.to_positions(place, products)
         return [*nests, *self.stages.finish(place, totals, _block_of(self.checks, place))]
 
-    def _taps(self, outer: Place, running: Read | None) -> list[Step]:
-        """What a panel of a box gives the result."""
+    def _taps(self, outer: Place, running: Read | None, then: Callable[[Place, Values], list[Nest]]) -> list[Step]:
+        """What a panel of a box gives the result, slab by slab."""
         stages, rows, other = self.stages, {self.plan.depth: self.plan.slab}, self._other(self.box_axes)
 
         def slab(place: Place) -> list[Nest]:
             products = self._products({**stages.points, **rows})
             product = stages.product(products, (_block_of(self.image, place), other), rows, self._rows(place))
             nests, totals = stages.to_taps(products, running and _block_of(running, place))
-            return [product, *nests, *([] if running else stages.finish(place, totals, _block_of(self.checks, place)))]
+            return [product, *nests, *then(place, totals)]
 
         return [*stages.positions(outer, other), *self._each(self.slabs, outer, slab)]
 
-    def _running(self, additions: Extent) -> Read:
-        """The totals so far, for each share."""
+    def _running(self, shares: Counts, additions: Extent) -> Read:
+        """The totals of the boxes so far."""
         type = Type.FLOAT64 if most(additions) > self.thresholds.winograd_float_boxes else self.stages.type
-        axes = {_SHARE: self.plan.shares, **_axes(self.filter_blocks), **self.stages.filter_block}
+        axes = {**shares, **_axes(self.filter_blocks), **self.stages.filter_block}
         return self.stages.array(self.nest.written, axes, self.shared, type)
 
-    def _merged(self, running: Read) -> list[Step]:
+    def _merged(self, running: Read, shares: Extent) -> list[Step]:
         stages, extents = self.stages, self.stages.filter_block
 
         def block(place: Place) -> list[Nest]:
             totals, total = stages.array(self.nest.written, extents), converted(Total(running.type), stages.type)
-            terms = {**extents, _SHARE: self.plan.shares}
+            terms = {**extents, _SHARE: shares}
             merge = tidied(Nest(totals, terms, _block_of(running, place), total, Reduction.SUM, (_SHARE,))).as_a_map()
             return [merge, *stages.finish(place, Values(totals, extents), _block_of(self.checks, place))]
 
