@@ -28,6 +28,6 @@ def describe_winograd(plan: WinogradPlan) -> Iterator[str]:
         chunks = count(*convolution.groups) * (plan.shares if convolution.gives_taps else count(*plan.box))
         cut = tuple(along)
     threads = f"{chunks} chunks for the threads, cut along {listed(cut)}" if chunks > 1 else "one thread"
-    blocks = f"{counted(count(*plan.box), 'block')} of up to {math.prod(plan.box.values())} patches"
+    blocks = f"{counted(count(*plan.box), 'block')} of up to {plan.room} patches"
     yield f"  {plan.lanes} lanes along {plan.column}; {blocks}; {threads}".replace("@", "")
     yield "  it runs again as written if a result is not finite"

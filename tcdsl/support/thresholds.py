@@ -102,7 +102,7 @@ class Thresholds:
     winograd_min_gain: float = 1.2  # in estimated cycles, which are within 15% of those measured
     winograd_box_patches: int = 256  # from here, transforming the filter again for each box costs under 2%
     winograd_max_bytes: int = 6 << 20  # of a transformed box and filter, which should stay in the last-level cache
-    winograd_float_boxes: int = 256  # more results of boxes than this are added up in float64
+    winograd_float_boxes: int = 256  # whose results one float32 total may take; more get further shares, or float64
 
     carry_max_blocks: int = 16  # more totals of blocks than this are added up in float64
     padding_min_terms: int = 64  # of each total, to pay for checking it

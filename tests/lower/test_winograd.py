@@ -48,6 +48,9 @@ def activated(float(N, H, X, C) I, float(3, 3, C, M) W, float(M) B) -> (O) {
 def rectified(float(N, H, X, C) I, float(3, 3, C, M) W, float(M) B) -> (O) {
   O(n, y, x, m) +=! max(I(n, y + i, x + j, c), 0) * W(i, j, c, m)
 }
+def masked(float(N, H, X, C) I, float(3, 3, C, M) W, float(M) B) -> (float(N, H - 2, X - 2, M) O) {
+  O(n, y, x, m) +=! I(n, y + i, x + j, c) * W(i, j, c, m) where y in 0:H - 2, x in 0:X - 2, if I(n, y + i, x + j, c) > 0
+}
 def modulated(float(N, H, X, C) I, float(3, 3, C, M) W, float(M) B) -> (O) {
   O(n, y, x, m) +=! I(n, y + i, x + j, c) * W(i, j, c, m) * I(n, 0, 0, c) where y in 0:H - 2, x in 0:X - 2, if i + j < 4
 }
@@ -68,6 +71,9 @@ def recurrent(float(N, H, X, C) I, float(3, 3, C, M) W, float(M) B) -> (float(N,
   O(n, y, x, m) = S(2, n, y, x, m)
 }
 def scaled(float(N, C, X) I, float(M, C, 3) W, float s) -> (O) { O(n, m, x) +=! s * I(n, c, x + k) * W(m, c, k) }
+def gated(float(N, C, X) I, float(M, C, 3) W, float(N, M, X - 2) S) -> (O) {
+  O(n, m, x) +=! S(n, m, x) * I(n, c, x + k) * W(m, c, k) where x in 0:X - 2, if x + k < X + n*m
+}
 def corner(float(N, C, X) I, float(M, C, 3) W) -> (float(N, M, X - 2) O) {
   O(n, m, x) +=! I(n, c, x + k) * W(m, c, k) where x in 0:X - 2, if c + m < 100
 }
@@ -99,6 +105,7 @@ FORMULAS = {
     "wrapped": lambda I, W, B: conv(I, W, "circular"),
     "activated": lambda I, W, B: conv(I.tanh(), W) * B / 9,
     "rectified": lambda I, W, B: conv(I.relu(), W),
+    "masked": lambda I, W, B: conv(I.relu(), W),
     "modulated": lambda I, W, B: conv(I * I[:, :1, :1], W * CORNERLESS),
     "half_strided": lambda I, W, B: conv(I, W, stride=(2, 1)),
     "residual": lambda I, W, B: B + functional.pad(conv(I, W), (0, 0, 1, 1, 1, 1)),
@@ -146,9 +153,8 @@ def any_plan(monkeypatch):
             if not found:
                 return None
             plan = rng.choice([plan for plan in found if len(plan.algorithms) > 1 or rng.random() < 0.5] or found)
-            box = {index: rng.randint(1, count) for index, count in plan.box.items()}
             shares = rng.randint(1, 3) if plan.convolution.gives_taps and plan.threads_take_boxes else 1
-            picked.append(replace(plan, box=rng.choice([box, plan.box]), shares=shares))
+            picked.append(replace(plan, limit=rng.choice([1, 2, 3, 5, 7, plan.limit, 256]), shares=shares))
             return picked[-1]
 
         monkeypatch.setattr(rewrite, "best_plan", pick)
@@ -184,7 +190,7 @@ def test_random_layers_under_any_plan(seed, any_plan):
     statics |= {
         f"{kind}{axis}": each[n] for kind, each in (("s", steps), ("p", pads)) for n, axis in enumerate("zyx"[-rank:])
     }
-    function = following(of_pass(LIBRARY.grouped, pass_), Recipe(Thresholds(winograd_float_boxes=rng.choice([0, 256]))))
+    function = following(of_pass(LIBRARY.grouped, pass_), Recipe(Thresholds(winograd_float_boxes=rng.choice([1, 256]))))
     function(**{name: placed.array for name, placed in given.items()}, **statics, out=result.array, options=FAST)
     assert picked and result.surroundings_intact()
     assert_close(result.array.reshape(right.shape), right, 2e-5 if I.dtype == np.float32 else 1e-12)
@@ -246,6 +252,25 @@ def test_a_factor_that_was_moved_out_of_the_sum_stays_in_range(scale, size):
     kernel = compiled(PROGRAM.scaled, I, W, scale, recipe=ALWAYS, options=FAST)
     assert uses_winograd(kernel)
     assert_close(kernel(I, W, scale), scale * expected(functional.conv1d, (I, W), "forward")[0])
+
+
+def test_a_scale_that_stays_in_the_sum_is_not_applied_to_an_underflowed_total():
+    I, W, S = normal((2, 8, 21), (8, 8, 3), (2, 8, 19))
+    arrays = I * np.float32(1e-25), W * np.float32(1e-25), S * np.float32(1e30)
+    kernel = compiled(PROGRAM.gated, *arrays, recipe=ALWAYS, options=FAST)
+    assert uses_winograd(kernel)
+    assert_close(kernel(I, W, S), expected(lambda I, W, S: S * functional.conv1d(I, W), (I, W, S), "forward")[0])
+    assert_close(kernel(*arrays), expected(lambda I, W, S: S * functional.conv1d(I, W), arrays, "forward")[0])
+
+
+@pytest.mark.parametrize("pass_", sweep(PASSES, ["forward"]))
+def test_inside_a_loop_that_one_worker_runs(pass_):
+    arrays = normal((4, 9, 10, 12), (3, 3, 12, 12), (12,))
+    right, seeds = expected(recurrent, arrays, pass_)
+    recipe = Recipe(Thresholds(winograd_min_gain=0, loop_pool_work=1 << 40))
+    kernel = compiled(of_pass(PROGRAM.recurrent, pass_), *arrays, **seeds, recipe=recipe, options=FAST)
+    assert "private bool() @spoiled" in kernel.emit("nests") and "Winograd" in kernel.explain()
+    assert_close(kernel(*arrays, **seeds), right)
 
 
 def test_a_guard_that_leaves_few_terms_keeps_the_sum_direct():

@@ -28,7 +28,8 @@ Access = TypeVar("Access", Read, Element)
 class FixedTile:
     """The points that a CPU computes together, for a nest whose arrays a pass has laid out to suit them.
 
-    A map that has one has no guards or condition, and its points are stored one by one.
+    Only its padded reads can leave their arrays. A map that has one has no guards or condition, and its points are
+    stored one by one.
     """
 
     lane: str
@@ -153,6 +154,11 @@ class BaseNest(Generic[Access]):
     @functools.cached_property
     def estimate(self) -> Estimate | None:
         return next((node for node in walk(self.result) if isinstance(node, Estimate)), None)
+
+    def switched_on(self) -> Self:
+        """The nest without the part of its condition that is its switch."""
+        known = conjuncts(self.switch)
+        return replace(self, condition=conjunction(test for test in conjuncts(self.condition) if test not in known))
 
     def result_with(self, total: Expr) -> Expr:
         """The result, given what its Estimate stands for, or without one its Total."""

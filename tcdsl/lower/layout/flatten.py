@@ -66,7 +66,7 @@ def _flat_step(
 
 
 def _flat_nest(nest: Nest, arrays: Mapping[str, Array]) -> FlatNest:
-    flat = functools.partial(_elements, arrays=arrays, ranges=nest.ranges)
+    flat = functools.partial(_elements, arrays=arrays, ranges=nest.ranges, is_inside=nest.tile is not None)
     target, value, result, condition = map(flat, (nest.target, nest.value, nest.result, nest.condition))
     assert isinstance(target, Element)
     guards = tuple(form_of(flat(expr_of(guard))) for guard in nest.guards)
@@ -120,14 +120,17 @@ def undecided(bounds: Iterable[Form], ranges: Ranges) -> tuple[Expr, ...]:
     return tuple(dict.fromkeys(expr_of(bound.primitive()) for bound in bounds if may_fail(bound, ranges)))
 
 
-def _elements(expr: Expr, arrays: Mapping[str, Array], ranges: Ranges) -> Expr:
+def _elements(expr: Expr, arrays: Mapping[str, Array], ranges: Ranges, is_inside: bool = False) -> Expr:
+    """`is_inside` vouches for all but padded reads."""
+
     def rule(node: Expr) -> Expr:
         if not isinstance(node, Read | Padded):
             return node
         array = arrays[node.tensor]
         forms = [form_of(subscript) for subscript in node.subscripts]
         shape = array.shape if isinstance(node, Padded) else map(widest, array.shape)
-        bounds = undecided((b for f, size in zip(forms, shape, strict=True) for b in (f, -f + size - 1)), ranges)
+        ends = (b for f, size in zip(forms, shape, strict=True) for b in (f, -f + size - 1))
+        bounds = () if is_inside and isinstance(node, Read) else undecided(ends, ranges)
         offset = expr_of(_offset(node, array))
         plain = Element(array.name, offset, bounds, None, array.type)
         return plain if isinstance(node, Read) else with_default(plain, node.default)

@@ -4,11 +4,9 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from dataclasses import replace
 from typing import TypeAlias
 
 from tcdsl.arith.extents import volume
-from tcdsl.arith.logic import conjunction, conjuncts
 from tcdsl.ir.concrete.program import Abort, Order, Repeat, Role
 from tcdsl.ir.loops.builder import Builder, Offset, fixed
 from tcdsl.ir.loops.nodes import Fail, LoopKernel, Section, Space
@@ -94,9 +92,7 @@ def _write_rerun(
 
 
 def _write_alone(context: CpuContext, nest: FlatNest, plan: Callable[[FlatNest], CpuPlan]) -> None:
-    known = conjuncts(nest.switch)
-    nest = replace(nest, condition=conjunction(test for test in conjuncts(nest.condition) if test not in known))
-    nest = without_checked_bounds(nest)
+    nest = without_checked_bounds(nest.switched_on())
     if nest.rerun is None:
         lean, exact = without_padding(nest, context.thresholds) or (nest, None)
         write_nest(context, lean, plan(lean), exact)

@@ -70,7 +70,7 @@ def write_in_workers(
     code, memory = context.code, context.memory
     shared = list(shared_out(loop))
     written = frozenset(nest.written for nest in nests_in(loop))
-    nests = [_in_a_worker(nest, times, written) for nest, times in nest_runs(loop)]
+    nests = [_in_a_worker(nest.switched_on(), times, written) for nest, times in nest_runs(loop)]
     private = in_role(program, Role.PRIVATE, loop)
     for array in private:
         memory.allocate(array.name, array.type, array.size, _space_for(array, context))
@@ -166,10 +166,11 @@ def _write_alone(context: CpuContext, loop: FlatLoop, writers: Iterator[NestWrit
             elif isinstance(step, Abort):
                 write_abort(code, buffers, step)
             else:
+                assert isinstance(step, FlatNest)
                 writer = next(writers)
                 if writer.nest.tile and writer.nest.reduction:
                     writer.each_tile = block_prefetcher(
                         code, buffers, loop, writer.nest, writer.plan.tile, context.cpu.l2_bytes
                     )
-                is_on = Evaluator(code, buffers, {}).value(writer.nest.switch, Point())
+                is_on = Evaluator(code, buffers, {}).value(step.switch, Point())
                 code.branch(is_on, functools.partial(writer.write_turn, {_TURN: fixed(0)}))

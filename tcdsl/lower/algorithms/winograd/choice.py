@@ -9,11 +9,10 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from tcdsl.arith.extents import most, pieces
-from tcdsl.arith.integers import ceil_div, even_piece, round_up
+from tcdsl.arith.integers import round_up
 from tcdsl.ir.concrete.program import Array
 from tcdsl.ir.nests.nest import Nest
 from tcdsl.lower.algorithms.winograd.costs import Core, direct_cycles, tile_cycles, winograd_cycles
@@ -27,7 +26,6 @@ _BOX_PATCHES = (4, 8, 16, 24, 32, 48, 64, 96, 128)  # the lower limits that are 
 _SHARES = (1, 2, 4, 8, 16, 32)
 _SLAB, _SUMMED_SLAB = 16, 32  # the longer where totals go through memory between slabs; from half to twice is as fast
 _BLOCK_WASTE = 1.5  # channels' worth of work that each slab or panel adds
-_RUN_TIME_ROOM = 1.5  # a box that typically has all of an index still does when that is this much longer
 
 
 def best_plan(nest: Nest, arrays: Mapping[str, Array], core: Core, thresholds: Thresholds) -> WinogradPlan | None:
@@ -41,36 +39,24 @@ def best_plan(nest: Nest, arrays: Mapping[str, Array], core: Core, thresholds: T
 
 def plans(nest: Nest, arrays: Mapping[str, Array], core: Core, thresholds: Thresholds) -> Iterator[WinogradPlan]:
     """All that are worth a look, and keep to the limit on memory."""
+    most = thresholds.winograd_box_patches
+    limits = [*(limit for limit in _BOX_PATCHES if limit < most), most]
     for convolution in convolutions(nest):
         strides = strides_in(convolution.image.product, arrays)
         windows = sorted(convolution.windows, key=lambda window: -strides.get(window.position, 0))
-        indices = sorted([*convolution.rows, *(w.position for w in windows)], key=lambda index: -strides.get(index, 0))
+        order = sorted([*convolution.rows, *(w.position for w in windows)], key=lambda index: -strides.get(index, 0))
         for chosen in itertools.product((F4, F2), repeat=len(windows)):
             algorithms = dict(zip(windows, chosen, strict=True))
-            for box in _boxes(nest, indices, algorithms, thresholds.winograd_box_patches):
-                found = _with_box(convolution, algorithms, box, core)
-                yield from (plan for plan in found if _scratch_bytes(plan) <= thresholds.winograd_max_bytes)
+            found = [plan for limit in limits for plan in _with_limit(convolution, algorithms, order, limit, core)]
+            # Of limits that give the same box, the highest has the most to spare for run-time sizes.
+            fitting = (plan for plan in found if _scratch_bytes(plan) <= thresholds.winograd_max_bytes)
+            yield from {
+                (*plan.typical_box.values(), plan.threads_take_boxes, plan.shares): plan for plan in fitting
+            }.values()
 
 
-def _boxes(nest: Nest, indices: list[str], algorithms: Mapping[Window, Algorithm], limit: int) -> list[dict[str, int]]:
-    """Each has all of the innermost indices, and a part of the next."""
-    steps = {window.position: algorithm.outputs for window, algorithm in algorithms.items()}
-    boxes = []
-    for room in (*(each for each in _BOX_PATCHES if each < limit), limit):
-        box = dict.fromkeys(indices, 1)
-        for index in reversed(indices):
-            count = ceil_div(nest.typical_extents[index], steps.get(index, 1))
-            if count > room:
-                box[index] = room if nest.varies(index) else even_piece(count, room)
-                break
-            box[index] = min(math.ceil(count * _RUN_TIME_ROOM), most(pieces(nest.extents[index], steps.get(index, 1))))
-            room //= count
-        boxes += [box] * (box not in boxes)
-    return boxes
-
-
-def _with_box(
-    convolution: Convolution, algorithms: Mapping[Window, Algorithm], box: Mapping[str, int], core: Core
+def _with_limit(
+    convolution: Convolution, algorithms: Mapping[Window, Algorithm], order: Sequence[str], limit: int, core: Core
 ) -> Iterator[WinogradPlan]:
     extents, lanes = convolution.nest.typical_extents, core.vector_bytes // convolution.nest.value.type.bytes
     # A register tile needs a register for each vector of its row, one for a factor, and the rest for totals.
@@ -82,13 +68,15 @@ def _with_box(
     for threads_take_boxes in True, False:
         is_summed = not (threads_take_boxes or convolution.gives_taps)
         slab = _block(extents[convolution.depth[-1]], lanes, max(lanes, _SUMMED_SLAB if is_summed else _SLAB))
-        plan = WinogradPlan(convolution, algorithms, box, slab, panel, lanes, heights[0], threads_take_boxes)
+        plan = WinogradPlan(
+            convolution, algorithms, tuple(order), limit, slab, panel, lanes, heights[0], threads_take_boxes
+        )
         rows = slab if convolution.gives_taps else math.prod(plan.typical_box.values())
         plan = replace(
             plan, tile_rows=min(heights, key=lambda height: (tile_cycles(rows, height, vectors, slab), height))
         )
         if convolution.gives_taps and threads_take_boxes:
-            boxes = plan.typical_count(*box)
+            boxes = plan.typical_count(*plan.order)
             yield from (replace(plan, shares=shares) for shares in _SHARES if shares <= boxes)
         else:
             yield plan
@@ -109,7 +97,7 @@ def _scratch_bytes(plan: WinogradPlan) -> int:
     groups, slabs, panels = (
         plan.typical_count(*indices) for indices in (convolution.groups, convolution.depth, convolution.columns)
     )
-    image = slabs * plan.slab * plan.points * math.prod(plan.typical_box.values())
+    image = slabs * plan.slab * plan.points * plan.room
     copies = plan.shares * TAPS ** len(plan.algorithms) if convolution.gives_taps else plan.points
     filters = groups * slabs * plan.slab * panels * plan.panel * copies * plan.threads_take_boxes
     return (image + filters) * convolution.nest.value.type.bytes

@@ -100,7 +100,7 @@ class _Model:
     def __init__(self, plan: WinogradPlan, core: Core) -> None:
         self.plan, self.core = plan, core
         convolution, extents = plan.convolution, plan.convolution.nest.typical_extents
-        self.groups, self.boxes = plan.typical_count(*convolution.groups), plan.typical_count(*plan.box)
+        self.groups, self.boxes = plan.typical_count(*convolution.groups), plan.typical_count(*plan.order)
         self.slabs, self.panels = plan.typical_count(*convolution.depth), plan.typical_count(*convolution.columns)
         self.patches = math.prod(ceil_div(extents[index], step) for index, step in plan.steps.items())
         self.rows = math.prod(plan.typical_box.values())
@@ -108,7 +108,7 @@ class _Model:
         self.spans = [algorithm.points for algorithm in plan.algorithms.values()]
         self.filters: int = self.slabs * self.panels * plan.slab * self.wide  # the vectors of each tap or point
         self.taps: int = TAPS ** len(self.spans)
-        width, last = _width_factor(core), [*plan.box][-1]
+        width, last = _width_factor(core), plan.order[-1]
         self.move = (_MOVE_CYCLES + self._far(2 * plan.points * self.rows * max(self.deep, self.wide))) * width
         self.row_copy = _COPY_CYCLES * width * (1 + _ROW_VECTORS / (plan.typical_box[last] * plan.steps[last]))
         self.filter_copy: float = self.filters * self.taps * _COPY_CYCLES * width

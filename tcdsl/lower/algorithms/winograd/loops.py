@@ -68,7 +68,7 @@ class _Writer:
         self.groups, self.boxes = plan.counts(*convolution.groups), plan.counts(*plan.box)
         self.slabs, self.panels = plan.counts(*convolution.depth), plan.counts(*convolution.columns)
         self.filter_blocks = {**self.groups, **self.panels, **self.slabs}
-        self.box_axes = {**stages.points, PATCH: math.prod(plan.box.values())}
+        self.box_axes = {**stages.points, PATCH: plan.room}
         axes = {**_axes(self.slabs), **self.box_axes, plan.depth: plan.slab}
         role = Role.PRIVATE if plan.threads_take_boxes else shared
         self.image = stages.array(stages.name_of(convolution.image), axes, role)
@@ -111,7 +111,8 @@ class _Writer:
     def taps_by_panels(self) -> list[Step]:
         """The first box starts the running totals and the last one finishes them, so one alone does not touch them."""
         count, units = volume(self.boxes.values()), row_major([*self.boxes.values()])
-        running = None if count == 1 else self._running({}, count)
+        type = Type.FLOAT64 if most(count) > self.thresholds.winograd_float_boxes else self.stages.type
+        running = None if count == 1 else self._running({}, type)
 
         def finish(place: Place, totals: Values) -> list[Nest]:
             check, store = self.stages.finish(place, totals, _block_of(self.checks, place))
@@ -133,8 +134,9 @@ class _Writer:
 
     def taps_by_boxes(self) -> list[Step]:
         count = volume(self.boxes.values())
-        shares, radices = minimum(self.plan.shares, maximum(count, 1)), [maximum(n, 1) for n in self.boxes.values()]
-        running = self._running({_SHARE: shares}, pieces(count, self.plan.shares))
+        shares = maximum(minimum(self.plan.shares, count), pieces(count, self.thresholds.winograd_float_boxes), 1)
+        running = self._running({_SHARE: shares}, self.stages.type)
+        radices = [maximum(each, 1) for each in self.boxes.values()]
 
         def share(outer: Place) -> list[Step]:
             turn = new_turn("@box", outer[_SHARE] * count // shares, (outer[_SHARE] + 1) * count // shares)
@@ -181,9 +183,8 @@ class _Writer:
 
         return [*stages.positions(outer, other), *self._each(self.slabs, outer, slab)]
 
-    def _running(self, shares: Counts, additions: Extent) -> Read:
+    def _running(self, shares: Counts, type: Type) -> Read:
         """The totals of the boxes so far."""
-        type = Type.FLOAT64 if most(additions) > self.thresholds.winograd_float_boxes else self.stages.type
         axes = {**shares, **_axes(self.filter_blocks), **self.stages.filter_block}
         return self.stages.array(self.nest.written, axes, self.shared, type)
 

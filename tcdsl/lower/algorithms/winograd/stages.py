@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from tcdsl.arith.affine import Form, at_least_zero, variable
-from tcdsl.arith.extents import Extent, common_factor, most, product
+from tcdsl.arith.extents import Extent, common_factor, most, product, widest
 from tcdsl.arith.fold import either, select, zero
 from tcdsl.arith.logic import conjunction, logical_not
 from tcdsl.ir.concrete.program import Array, Role, row_major
@@ -190,7 +190,7 @@ class Stages:
         return {i: count * steps[i] + halo * (steps[i] > 1) for i, count in self.plan.patches(place).items()}
 
     def _staging(self, like: str, extents: Counts) -> Read:
-        return self.array(like, {index: most(extent) for index, extent in extents.items()})
+        return self.array(like, {index: widest(extent) for index, extent in extents.items()})
 
     def _to_points(self, operand: Operand, place: Place, extents: Counts, spread: _Change, target: Read) -> list[Nest]:
         """The block has zeros beyond the operand's ends. It is copied first, unless lanes can read it in place."""
@@ -200,7 +200,8 @@ class Stages:
             if (extent := self.nest.extents[index]) % plan.steps.get(index, plan.sides[index]) != 0:
                 tests.append(at_least_zero(-variable(index) + extent + halo * (index in plan.steps) - 1))
         values = Values(at(or_zero(operand.product, tests, self.arrays), self._moved(place, extents)), extents)
-        if plain_read(operand.product) and strides_in(operand.product, self.arrays).get(values.lane) == 1:
+        is_plain = plain_read(operand.product) and not reads(*tests)
+        if is_plain and strides_in(operand.product, self.arrays).get(values.lane) == 1:
             return self._transform(name, values, spread, target)
         copy = self._staging(name, extents)
         fetch = tidied(assignment(copy, extents, values.expr))
