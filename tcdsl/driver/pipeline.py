@@ -69,7 +69,7 @@ from tcdsl.lower.normalise.versions import to_nests
 from tcdsl.lower.normalise.windows import straighten_windows
 from tcdsl.lower.pairwise.blockwise import block_pairs
 from tcdsl.lower.panels.budget import Trial
-from tcdsl.lower.panels.panels import cut_into_panels
+from tcdsl.lower.panels.panels import cut_into_panels, is_over_budget
 from tcdsl.lower.specialise.assigning import split_assignments
 from tcdsl.lower.specialise.specialise import specialise
 from tcdsl.runtime.jit import compile_object
@@ -127,11 +127,13 @@ def nests_for_cpu(program: Concrete, cpu: Cpu, recipe: Recipe) -> GroupedProgram
     nests = each(widen_scatters, nests, thresholds, may_count=True)  # one element's long sum is carried in float64
     nests = each(remove_repeats, nests)  # several scatters may ask whether the same ranges overlap
     nests = _loops_for_cpu(nests, cpu, recipe)
-    nests = run(block_pairs, nests, cpu.vector_bytes // 4, thresholds)  # attention goes a block of scores at a time
-    nests = run(stretchwise(spread_scatters, in_workers=False), nests, thresholds)  # lanes and threads for collisions
-    # Where groups would leave a temporary that dwarfs the arguments, it is computed in blocks for each pass over it.
-    nests = run(cut_into_panels, recipe.show("whole", nests), program.saved, thresholds, _trial(cpu, thresholds))
-    grouped = run(grouping_stretchwise(form_groups), nests, cpu.l2_bytes, thresholds)  # a block of rows stays in cache
+    blocked = run(block_pairs, nests, cpu.vector_bytes // 4, thresholds)  # attention goes a block of scores at a time
+    bounded = _bounded(blocked, program, cpu, recipe)
+    if blocked.steps != nests.steps and is_over_budget(bounded, program.saved, thresholds, _trial(cpu, thresholds)):
+        bounded = _bounded(nests, program, cpu, recipe)  # the blocks need a table that panels can then no longer cut
+    grouped = run(
+        grouping_stretchwise(form_groups), bounded, cpu.l2_bytes, thresholds
+    )  # a block of rows stays in cache
     if program.precision is Precision.FAST:
         core = Core(cpu.vector_bytes, cpu.registers, cpu.l2_bytes)
         grouped = run(use_winograd, recipe.show("direct", grouped), core, thresholds)  # fewer products for three taps
@@ -149,6 +151,13 @@ def nests_for_gpu(program: Concrete, gpu: Gpu, recipe: Recipe) -> GroupedProgram
     nests = _loops_for_gpu(nests, gpu, recipe)
     grouped = run(grouping_stretchwise(form_block_groups), nests, gpu.multiprocessors, thresholds)  # in shared memory
     return recipe.show("grouped", grouped)
+
+
+def _bounded(nests: LoopedProgram, program: Concrete, cpu: Cpu, recipe: Recipe) -> LoopedProgram:
+    run, thresholds = recipe.run, recipe.thresholds
+    nests = run(stretchwise(spread_scatters, in_workers=False), nests, thresholds)  # lanes and threads for collisions
+    # Where groups would leave a temporary that dwarfs the arguments, it is computed in blocks for each pass over it.
+    return run(cut_into_panels, recipe.show("whole", nests), program.saved, thresholds, _trial(cpu, thresholds))
 
 
 def _trial(cpu: Cpu, thresholds: Thresholds) -> Trial:

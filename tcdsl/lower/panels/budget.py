@@ -16,11 +16,11 @@ from dataclasses import dataclass, field
 from tcdsl.arith.extents import Extent, Size, Symbol, Turn, widest
 from tcdsl.ir.concrete.program import Array, Role
 from tcdsl.ir.nests.program import GroupedProgram, LoopedProgram, nests_in
-from tcdsl.lower.loops.uses import arrays_used
+from tcdsl.lower.loops.uses import arrays_used, loops_in
 from tcdsl.support.thresholds import Thresholds
 
 WORKERS = 2  # for which the budget is stated
-_WITH_COPIES = 3  # temporaries and their packed copies seldom take more than so many times the temporaries alone
+_COPIES = 2  # a temporary seldom has more packed copies than this, and a loop's running totals have none
 _STORED_SHARE = 1 / 4  # of the limit, for the temporaries that stay whole
 _GROWTHS = (16, 256, 1 << 20)  # of all sizes together; the last also of each one and each two
 
@@ -99,16 +99,17 @@ class Budget:
 
     def exceeding(self, trial: Trial) -> list[Probe]:
         """The probes at which the program as it is takes too much. It is scheduled only if that is in doubt."""
+        carried = {name for loop in loops_in(self.program.steps) for name in loop.carried}
 
         def may_exceed(program: LoopedProgram | GroupedProgram, probe: Probe) -> bool:
-            return _WITH_COPIES * _peak(program, probe) > self._limit(probe)
+            return _peak(program, probe) + _COPIES * _peak(program, probe, carried) > self._limit(probe)
 
         probes = [probe for probe in self.probes if may_exceed(self.program, probe) and self.oversized(probe)]
         if not probes or not self.thresholds.panel_min_units:
             return probes
         grouped = trial.group(self.program)
         probes = [probe for probe in probes if may_exceed(grouped, probe)]
-        if certain := [probe for probe in probes if _peak(grouped, probe) > self._limit(probe)]:
+        if certain := [probe for probe in probes if self.excess(grouped, probe) > 1]:
             return [*certain, *(probe for probe in probes if probe not in certain)]
         shared, private = trial.scratch(grouped) if probes else (0, 0)
         return [probe for probe in probes if probe(shared) + WORKERS * probe(private) > self._limit(probe)]
@@ -124,8 +125,9 @@ class Budget:
         """Beside the temporaries that stay whole."""
         return all(_peak(sweep, probe, without) <= (1 - _STORED_SHARE) * self._limit(probe) for probe in self.probes)
 
-    def is_exceeded_by(self, program: GroupedProgram) -> bool:
-        return any(_peak(program, probe) > self._limit(probe) for probe in self.probes)
+    def excess(self, program: LoopedProgram | GroupedProgram, probe: Probe) -> float:
+        """Its temporaries as a share of the limit."""
+        return _peak(program, probe) / max(1, self._limit(probe))
 
     def _limit(self, probe: Probe) -> float:
         saved = sum(probe.bytes(self.program.arrays[name]) for name in self.saved)

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Collection
 
-from tcdsl.ir.nests.program import LoopedProgram
+from tcdsl.ir.nests.program import GroupedProgram, LoopedProgram
 from tcdsl.lower.loops.uses import loops_in, nests_of
 from tcdsl.lower.panels.budget import Budget, Probe, Trial
 from tcdsl.lower.panels.lookups import with_plain_aborts
@@ -19,6 +19,7 @@ from tcdsl.lower.panels.tables import Tables
 from tcdsl.support.thresholds import Thresholds
 
 _CHEAP = 16  # an element's cost. Distances in 3 dimensions gained 2 to 3 times; a sigmoid, at 27, lost a third
+_TABLE = 64  # times the budget: more than any number of shares comes to
 _MAX_GROWTH, _FREE_NESTS = 6, 64  # of the number of nests; a long chain of tables needs the square of its length
 
 
@@ -36,12 +37,23 @@ def cut_into_panels(
     return result if result and is_short else program
 
 
+def is_over_budget(program: LoopedProgram, saved: Collection[str], thresholds: Thresholds, trial: Trial) -> bool:
+    """At the typical sizes, or by so much at larger ones that a table must be stored whole."""
+    budget = Budget(program, saved, thresholds)
+
+    def is_over(form: LoopedProgram | GroupedProgram) -> bool:
+        return budget.excess(form, budget.probes[0]) > 1 or any(budget.excess(form, p) > _TABLE for p in budget.probes)
+
+    return thresholds.panel_min_units > 0 and is_over(program) and is_over(trial.group(program))
+
+
 def _within(budget: Budget, wanted: set[str], probe: Probe, trial: Trial) -> LoopedProgram | None:
     """The program without as many of the `wanted` arrays as can go."""
     while (tables := Tables(budget.program, wanted)).writers:
         try:
             result = Rewriter(budget, tables, probe, trial).program()
-            if budget.is_exceeded_by(trial.group(result)):  # a group that was counted on may not have formed
+            grouped = trial.group(result)  # a group that was counted on may not have formed
+            if any(budget.excess(grouped, each) > 1 for each in budget.probes):
                 result = Rewriter(budget, tables, probe, None).program()
         except MustBeStoredError as error:
             wanted = wanted - error.names
