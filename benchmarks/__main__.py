@@ -23,6 +23,8 @@ CPU_SUITES = {
     "conv": "convolutions and their two gradients, against PyTorch",
     "winograd": "dense layers of three taps at fast precision, against PyTorch and against strict precision",
     "integers": "int8 and uint8 products, against torch._int_mm, PyTorch's float32 and our own",
+    "attention": "scaled_dot_product_attention against PyTorch's fused kernel",
+    "attention_variants": "attention with a bias, a cap or a window, as users write it, against PyTorch",
     "guards": "handwritten and derived gradients with border guards, against PyTorch",
     "pooling": "adaptive average pooling and its gradient, against PyTorch",
     "formulas": "formulas that no library has, against the fastest of PyTorch eager, torch.compile and jax.jit",

@@ -44,6 +44,18 @@ VIEWS = {
         "data's type; the weights are int8. [integers.py](../benchmarks/integers.py) has the shapes.",
         1,
     ),
+    "attention": View(
+        "Attention",
+        "PyTorch",
+        "A row gives the heads, the length and a head's size. A training step is the forward and the backward pass.",
+        1,
+    ),
+    "attention_variants": View(
+        "Variants of attention",
+        "PyTorch",
+        "The defs of [attention_variants.tc](../benchmarks/attention_variants.tc), on 4 heads of 2,048 by 64.",
+        1,
+    ),
     "guards": View("Gradients with border guards", "PyTorch", "One call gives both gradients of a convolution.", 1),
     "pooling": View("Adaptive average pooling", "PyTorch", "The input is 8×256×56×56.", 2),  # noqa: RUF001
     "formulas": View("Custom formulas", BEST_PEER, "The defs of [workloads.tc](../benchmarks/workloads.tc).", 1),

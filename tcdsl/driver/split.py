@@ -31,6 +31,9 @@ if TYPE_CHECKING:
 Shapes = Sequence[tuple[int, ...] | int]
 
 _MOST_SAVED = 4  # the size of one saved tensor, in units of all inputs and outputs together
+# Attention's scores must be so many times smaller, and have no guard. Saving them spares a backward pass a fifth of its
+# work, but the forward pass can then neither skip blocks nor keep them in the cache.
+_SCORES_DISCOUNT = 4
 _SPARE_ELEMENTS = 1 << 22  # all saved tensors together may have so many more
 
 
@@ -62,7 +65,12 @@ def split(routine: Routine, shapes: Shapes, wrt: Chosen = None, of: Chosen = Non
 def _room(routine: Routine, wrt: Chosen, of: Chosen) -> Callable[[Shapes], tuple[str, ...]]:
     """A function that names the reduced temporaries which are small enough to save. Each new shape calls it."""
     definition, key = routine.definition, ("reduced", routine.origin.key, wrt, of)
-    reduced = from_plain(remembered_data(key, lambda: to_plain(_tape(routine, wrt, of).reduced())))
+
+    def look() -> Any:
+        tape = _tape(routine, wrt, of)
+        return to_plain((tape.reduced(), tape.scores()))
+
+    reduced, scores = from_plain(remembered_data(key, look))
     if not reduced:
         return lambda _: ()
     places = size_places(definition).items()
@@ -81,7 +89,14 @@ def _room(routine: Routine, wrt: Chosen, of: Chosen) -> Callable[[Shapes], tuple
 
     inputs = ["1" if p.static else f"prod(x[{n}])" for n, p in enumerate(definition.parameters)]
     outputs = [elements(definition.tensors[name].shape) for name in definition.outputs]
-    counts = listed(map(elements, reduced.values()))
+
+    def count(name: str) -> str:
+        if name not in scores:
+            return elements(reduced[name])
+        tests = [f"{_SCORES_DISCOUNT} * {elements(reduced[name])} < limit", *map(size, scores[name])]
+        return f"({elements(reduced[name])} if {' and '.join(tests)} else limit + 1)"
+
+    counts = listed(map(count, reduced))
     text = FunctionText(["x"])
     if formulas:
         text.add(f"sizes = solve({listed(sizes.values())})")

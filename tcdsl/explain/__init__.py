@@ -12,6 +12,7 @@ from typing import Any
 from tcdsl.explain import cpu as on_cpu
 from tcdsl.explain import gpu as on_gpu
 from tcdsl.explain.fusion import describe_fusion
+from tcdsl.explain.pairwise import RERUN
 from tcdsl.explain.panels import describe_panels
 from tcdsl.explain.words import KernelPart, checked, loop_heading
 from tcdsl.ir.concrete.program import Abort, Concrete, Repeat, Role, Steps
@@ -44,6 +45,8 @@ def _report(
     describe: Callable[[KernelPart], Iterator[str]],
 ) -> str:
     scans = {read.tensor for step in program.steps if isinstance(step, Abort) for read in reads(step.condition)}
+    reruns = [step.rerun_if for step in stages["grouped"].steps if isinstance(step, Repeat) and step.rerun_if]
+    scans |= {read.tensor for read in reads(*reruns)}
     lines = [heading, *describe_fusion(stages["unfused"], stages["fused"])]
     if "cut_into_panels" in stages:
         lines += describe_panels(stages["whole"], stages["cut_into_panels"])
@@ -60,7 +63,9 @@ def _report(
                 continue
             assert isinstance(section, Section)
             targets = [nest.written for nest in nests_in(step)]
-            if isinstance(step, Repeat) and section.body and isinstance(launches := section.body[0], HostLoop):
+            if isinstance(step, Repeat) and step.rerun_if:
+                yield RERUN
+            elif isinstance(step, Repeat) and section.body and isinstance(launches := section.body[0], HostLoop):
                 yield f"{loop_heading(step)}, each launched by the host"
                 yield from (f"  {line}" for line in parts(step.body, launches.body))
             elif isinstance(step, Group) and targets == previous:

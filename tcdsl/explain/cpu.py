@@ -15,6 +15,7 @@ from tcdsl.arith.affine import indices_of
 from tcdsl.arith.extents import typical
 from tcdsl.codegen.llvm import print_llvm, trigonometry
 from tcdsl.explain.idle import idle_points
+from tcdsl.explain.pairwise import describe_blocks
 from tcdsl.explain.winograd import describe_winograd
 from tcdsl.explain.words import KernelPart, Names, address_source, arrays_in, ordered_scatter
 from tcdsl.ir.concrete.program import Order, Repeat
@@ -42,7 +43,7 @@ def describe(part: KernelPart, cpu: Cpu, planner: Planner | None) -> Iterator[st
     if not any(map(part.is_spoken_of, part.nests)):
         return
     if isinstance(part.step, Repeat):
-        yield _loop_summary(part.step)
+        yield describe_blocks(part.step) or _loop_summary(part.step)
         yield from part.outline(_entries(part, cpu, planner))
         return
     if isinstance(part.step, Group):

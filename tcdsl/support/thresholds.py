@@ -71,6 +71,7 @@ class Thresholds:
     pairs_min_depth: int = 8  # terms for each pair; with fewer, a table's arithmetic is no contraction
     pairs_min_side: int = 32  # rows or columns; fewer rows would leave lanes idle
     pairs_min_points: int = 1 << 14  # of a table
+    pairs_min_columns: int = 256  # with no diagonal; at 100 to 200, groups were up to a fifth faster
     pairs_block_rows: int | None = None  # by default, those that waste the least
     pairs_block_columns: int = 96  # 72 to 128 are as fast; at 192, a column's operand leaves the first-level cache
     pairs_min_chunks: int = 16

@@ -108,11 +108,18 @@ ATTENTION = """def f(float(N, D) Q, float(M, D) K, float(M, D) V) -> (Y) {
         ("sqrt(top(i) - S(i, j) + 1)", ["total"]),
     ],
 )
-def test_scores_are_never_saved_and_their_maximum_is_if_it_is_a_mere_shift(weight, saved):
+def test_large_scores_are_not_saved_and_their_maximum_is_if_it_is_a_mere_shift(weight, saved):
     function, rng = define(ATTENTION % weight), np.random.default_rng(0)
-    *args, seed = (rng.normal(size=(rows, 19)).astype(np.float32) for rows in (5, 7, 7, 5))
+    *args, seed = (rng.normal(size=(rows, 3)).astype(np.float32) for rows in (15, 17, 17, 15))
     assert list(inspect.signature(split(function, shapes(args)).backward).parameters)[3:-1] == saved
     assert_all_close(tcdsl.vjp(function, *args)[1](seed), run(tcdsl.grad(function), *args, seed), rtol=1e-4)
+
+
+@pytest.mark.parametrize(("length", "causal", "is_saved"), [(128, 0, True), (128, 1, False), (512, 0, False)])
+def test_scores_are_saved_only_if_they_are_few_and_none_is_masked(length, causal, is_saved):
+    heads, single = (2, 4, length, 64), (1, 1, 1, 1)
+    parts = split(tcdsl.library("attention").attention, [heads, heads, heads, single, single, (), causal, 1, 1])
+    assert ("Dot" in inspect.signature(parts.backward).parameters) == is_saved
 
 
 def test_saved_tensors_have_a_limit_together():

@@ -5,6 +5,7 @@ source = variant(random.Random(3))      "def f(float(B, H, L, E) Q, ...) -> (O) 
 
 import numpy as np
 
+import tcdsl
 from tcdsl.support.thresholds import Thresholds
 
 _MASKS = [
@@ -77,8 +78,8 @@ def variant(rng):
     )
     guard = f"where if {mask}" if style == "guard" else ""
     first = f", if {mask}" if guard and rng.random() < 0.4 else ""
-    type = rng.choice(["float", "float", "double"])
-    return f"""def f({type}(B, H, L, E) Q, {type}(B, G, S, E) K, {type}(B, G, S, F) V, {type}(H) Scale,
+    type, heads = rng.choice(["float", "float", "double"]), "H" if head == "h" else "G"
+    return f"""def f({type}(B, H, L, E) Q, {type}(B, {heads}, S, E) K, {type}(B, {heads}, S, F) V, {type}(H) Scale,
       {type}(H, L, S) Bias, {type}(L + S - 1) Relative, bool(B, S) Keep) -> (O{rng.choice(["", "", "", ", Sc"])}) {{
   D(b, h, i, j) +=! {rng.choice(_TERMS).format(g=head)} where h in 0:H{first}
   Sc(b, h, i, j) = {score}
@@ -96,6 +97,15 @@ def arguments(source, rng, rows=None, columns=None):
     shapes = [(b, h, rows, e), (b, g, columns, e), (b, g, columns, f), (h,), (h, rows, columns), (rows + columns - 1,)]
     dtype = np.float64 if "double" in source else np.float32
     return [*(values.standard_normal(shape).astype(dtype) for shape in shapes), values.random((b, columns)) < 0.7]
+
+
+def assert_like_reference(run, function, args):
+    """Infinities and NaNs must be in the same places."""
+    results = run(*args), tcdsl.compile(function, *args, target="reference")(*args)
+    for got, wanted in zip(*(result if isinstance(result, tuple) else (result,) for result in results), strict=True):
+        largest = np.abs(wanted[np.abs(wanted) < 1e8]).max(initial=1)  # not a mask's -1e9
+        tolerance = 1e-4 if wanted.dtype == np.float32 else 1e-11
+        np.testing.assert_allclose(got, wanted, rtol=tolerance, atol=tolerance * largest)
 
 
 def small_blocks(rng):

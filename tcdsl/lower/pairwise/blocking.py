@@ -10,14 +10,31 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tcdsl.arith.affine import Form, indices_of
-from tcdsl.arith.extents import Extent, Size, maximum, minimum, pieces, typical, typical_count, typical_volume
+from tcdsl.arith.extents import (
+    Extent,
+    Size,
+    maximum,
+    minimum,
+    most,
+    pieces,
+    product,
+    typical,
+    typical_count,
+    typical_volume,
+)
 from tcdsl.arith.integers import ceil_div
 from tcdsl.ir.concrete.program import Array
+from tcdsl.ir.nests.nest import Nest
 from tcdsl.ir.tensor.nodes import Var
+from tcdsl.ir.types import Type
 from tcdsl.lower.pairwise.region import Kind, Member, Region, argument_bytes
 from tcdsl.support.thresholds import Thresholds
 
-_BLOCK_OVERHEAD_ROWS = 4
+_BLOCK_OVERHEAD_ROWS = 4  # fetching a block's columns costs as much as the arithmetic of this many rows
+_MAX_ROWS = 96  # or 8 vectors; at 144 no size was faster
+_MAX_FLOAT32_BLOCKS = 256  # half of what one accumulator takes in a long sum
+_RUN_TIME_GROWTH = 4  # how far above its typical value a run-time count of rows may well be
+_FEW_BLOCKS, _MANY_BLOCKS = 2, 16  # of rows for each share: one costs 2% and 0.3% of their time
 _SHARE_ARGUMENTS = 3  # the memory that all shares may take, in units of the arguments
 
 
@@ -28,11 +45,23 @@ class Blocking:
     in_order: tuple[str, ...]  # the indices of the batch that one worker goes through
     slots: int | None  # of workers that share a table's blocks of rows; None if each block is a chunk
 
+    def additions(self, member: Member, region: Region) -> Extent:
+        """How many blocks, at most, add to one element of a share. A scatter adds its terms one by one."""
+        nest, extents = member.nest, region.extents
+        sides = {region.row: (self.slots or 1) * (1 if nest.ordered else self.rows), **dict.fromkeys(self.in_order, 1)}
+        sides |= {} if nest.ordered else {region.column: self.columns}
+        return product(pieces(extents[index], side) for index, side in sides.items() if index in nest.reduced)
+
     def share_axes(self, member: Member, region: Region) -> dict[str, Extent]:
         """The member's reduced indices for whose values different workers keep different shares."""
         spread = {index for index in region.batch if index not in self.in_order}
         indices = [index for index in member.source.reduced if indices_of(member.places[index]) <= spread]
         return {index: member.source.extents[index] for index in indices}
+
+
+def carried_type(nest: Nest, blocks: Extent) -> Type:
+    """Of a total that gets so many blocks, one after another."""
+    return Type.FLOAT64 if nest.is_float_sum and most(blocks) > _MAX_FLOAT32_BLOCKS else nest.value.type.stored
 
 
 def column_range(region: Region, diagonals: Sequence[Form], first_row: Extent, rows: int) -> tuple[Extent, Extent]:
@@ -75,7 +104,7 @@ def choose_blocking(
         idle = max(1, thresholds.pairs_min_chunks / 4 / (tables * ceil_div(region.rows, rows)))
         return visited_pairs(region, diagonals, rows) * (1 + _BLOCK_OVERHEAD_ROWS / rows) * idle
 
-    rows = thresholds.pairs_block_rows or min(range(2 * lanes, max(97, 8 * lanes + 1), 2 * lanes), key=cycles)
+    rows = thresholds.pairs_block_rows or min(range(2 * lanes, max(_MAX_ROWS, 8 * lanes) + 1, 2 * lanes), key=cycles)
     columns = thresholds.pairs_block_columns
     summing = [member for member in region.of_kind(Kind.DOWN) if member.nest.reduction]
     room = _SHARE_ARGUMENTS * argument_bytes(arrays) + thresholds.pairs_share_bytes
@@ -84,7 +113,7 @@ def choose_blocking(
         return sum(
             typical_volume([*blocking.share_axes(member, region).values(), *member.source.left_extents.values()])
             * (blocking.slots or 1 if region.row in member.nest.reduced else 1)
-            * member.nest.value.type.bytes
+            * carried_type(member.nest, blocking.additions(member, region)).bytes
             for member in summing
         )
 
@@ -96,10 +125,13 @@ def choose_blocking(
     if not any(region.row in member.nest.reduced for member in summing):
         return Blocking(rows, columns, in_order, None)
     spread = math.prod(typical_count(region.extents[index]) for index in region.batch if index not in in_order)
-    blocks = ceil_div(region.rows, rows) * (4 if isinstance(region.extents[region.row], Size) else 1)
+    blocks = ceil_div(region.rows, rows) * (_RUN_TIME_GROWTH if isinstance(region.extents[region.row], Size) else 1)
+    # A share is cleared and merged whole, so it needs more blocks of rows if these are short.
+    blocks = math.ceil(blocks * visited_pairs(region, diagonals, rows) / visited_pairs(region, (), rows))
     slots = max(
-        min(ceil_div(thresholds.pairs_min_chunks, spread), ceil_div(blocks, 2)),
-        min(ceil_div(4 * thresholds.pairs_min_chunks, spread), blocks // 16),
+        1,
+        min(ceil_div(thresholds.pairs_min_chunks, spread), ceil_div(blocks, _FEW_BLOCKS)),
+        min(ceil_div(4 * thresholds.pairs_min_chunks, spread), blocks // _MANY_BLOCKS),
     )
     while slots > 1 and share_bytes(Blocking(rows, columns, in_order, slots)) > room:
         slots = slots * 2 // 3 if slots > 8 else slots - 1

@@ -73,16 +73,22 @@ def _written(
 ) -> list[Step] | None:
     if not any(member.nest.reduction for member in region.of_kind(Kind.ACROSS, Kind.DOWN)):
         return None
-    region = replace(region, members=tuple(replace(m, nest=under_its_guards(m.nest)) for m in region.members))
+    region = replace(region, members=tuple(replace(m, nest=under_its_guards(m.nest, region)) for m in region.members))
     skipping = find_skipping(region, arrays)
     blocking = choose_blocking(region, skipping.diagonals, arrays, lanes, thresholds)
     pairs = visited_pairs(region, (), blocking.rows)
     is_fixed = not any(isinstance(extent, Size) for extent in region.extents.values())
     if is_fixed and visited_pairs(region, skipping.diagonals, blocking.rows) > _MAX_VISITED * pairs:
         skipping = Skipping()
-    if not _gains(region, skipping, arrays, thresholds):
+    if not _gains(region, skipping, thresholds):
         return None
-    may_keep = (argument_bytes(arrays) + thresholds.pairs_kept_bytes) // (blocking.rows * region.columns)
+    # What is spare at the typical size is nothing at a far larger one.
+    spare = (
+        min(0, thresholds.pairs_kept_bytes)
+        if isinstance(region.extents[region.column], Size)
+        else thresholds.pairs_kept_bytes
+    )
+    may_keep = (argument_bytes(arrays) + spare) // (blocking.rows * region.columns)
     method = Method(skipping, find_running(region), may_keep, may_claim=True)
     writer = RegionWriter(Frame(region, blocking, skipping.diagonals, arrays, loops), method)
     steps = writer.steps()
@@ -97,13 +103,13 @@ def _written(
     return [*steps, *checks, Repeat(new_turn(name, 0, 1), Order.UP, tuple(plain), shared, rerun_if=failed)]
 
 
-def _gains(region: Region, skipping: Skipping, arrays: Mapping[str, Array], thresholds: Thresholds) -> bool:
+def _gains(region: Region, skipping: Skipping, thresholds: Thresholds) -> bool:
+    """Over groups, which are as fast for a few columns, and need not transpose a table that is stored anyway."""
     terms = [member.nest.value for member in region.of_kind(Kind.ACROSS, Kind.DOWN)]
     has_exponentials = any(isinstance(node, Call) and node.function in ("exp", "exp2") for node in walk(*terms))
-    contractions = sum(bool(region.own_extents(m.nest)) for m in region.members if m.kind is not Kind.ROW)
-    if contractions < 2 and any(member.nest.reduction is None for member in region.of_kind(Kind.DOWN)):
-        return False
-    return bool(skipping.diagonals) or has_exponentials or thresholds.pairs_always
+    is_stored = any(member.nest.reduction is None for member in region.of_kind(Kind.DOWN))
+    is_long = region.columns >= thresholds.pairs_min_columns
+    return bool(skipping.diagonals) or (has_exponentials and is_long and not is_stored) or thresholds.pairs_always
 
 
 def _checks(claims: Sequence[Claim], arrays: dict[str, Array]) -> Iterator[Nest]:

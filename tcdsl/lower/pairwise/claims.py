@@ -115,6 +115,8 @@ class _Magnitudes:
                 return max(self.of(then, extents, may_sink), self.of(otherwise, extents, may_sink))
             case Call(function, (operand,)) if function in _AT_MOST_ONE:
                 return 0 if self.of(operand, extents) < math.inf else math.inf
+            case Call("exp" | "exp2", (power,)):  # its true value is finite, whether or not a float can hold it
+                return 0 if self.of(power, extents, may_sink=True) < math.inf else math.inf
             case Call(function, operands) if function in _AT_MOST_AN_ARGUMENT:
                 return max(self.of(operand, extents) for operand in operands)
         return math.inf

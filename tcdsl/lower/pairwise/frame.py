@@ -1,6 +1,6 @@
 """The loops around a region's blocks, and the arrays of one worker.
 
-    T(h, i, j) = f(i, j)      ->      for j in 0:96, i in 0:64:  T'(j, i) = f(64*i'block + i, 96*j'block + j)
+    T(h, i, j) = f(i, j)      ->      for j in 0:96, i in 0:64:  T'(j, i) = f(64*i'block + i, 96*j'trip + j)
 
 A worker's arrays have the rows innermost, so lanes run along the rows. Then no reduction crosses the lanes, and what
 belongs to a column is broadcast from where it lies, with no packed copy. A short last block of rows is computed whole.
@@ -23,6 +23,7 @@ from tcdsl.lower.pairwise.region import Region
 
 # Subscripts of a worker's arrays: the row and column within the block, and the column within the trip.
 _ROW, _COLUMN, _TRIP_COLUMN = Var("@row"), Var("@column"), Var("@trip")
+TRIP = "trip"  # ends the name of a loop over blocks of columns
 _ALIASING_BYTES = 256  # rows that lie a multiple of this apart would use a quarter of the first-level cache's sets
 _LINE_BYTES = 64
 
@@ -49,7 +50,7 @@ class Frame:
         starts, stops = column_limits(region, diagonals, self.first_row, blocking.rows)
         widths = [width for a in starts for b in stops if not turns_in(width := b - a)]
         self.longest_trip = maximum(1, minimum(region.extents[region.column], *widths))
-        self.column_block = self._turn(region.column, "block", pieces(stop - start, blocking.columns))
+        self.column_block = self._turn(region.column, TRIP, pieces(stop - start, blocking.columns))
         self._passed = size_of(self.column_block) * blocking.columns
         self.first_column = start + self._passed
         if isinstance(stop - start, int) and (
@@ -60,7 +61,7 @@ class Frame:
             self.block_columns = minimum(blocking.columns, stop - self.first_column)
 
     def _turn(self, index: str, role: str, count: Extent | None) -> Turn:
-        name = f"{index.partition(chr(39))[0]}'{role}"
+        name = index.partition("'")[0] + "'" + role
         while name in self._taken:
             name += "'"
         self._taken.add(name)

@@ -12,7 +12,8 @@ from tcdsl.arith import fold
 from tcdsl.arith.affine import Form, Ranges, at_least_zero, expr_of, form_of, indices_of, inequality, may_fail, simplify
 from tcdsl.arith.logic import FALSE, TRUE, conjunction, conjuncts
 from tcdsl.ir.nests.nest import Nest
-from tcdsl.ir.tensor.nodes import Binary, Call, Const, Expr, Reduction, rewrite
+from tcdsl.ir.tensor.nodes import Binary, Call, Cast, Const, Expr, Read, Reduction, rewrite
+from tcdsl.ir.types import Type
 from tcdsl.lower.pairwise.region import Region
 
 
@@ -41,10 +42,20 @@ def assuming(expr: Expr, fact: Form, ranges: Ranges) -> Expr:
     return simplify(rewrite(expr, rule), ranges)
 
 
-def under_its_guards(nest: Nest) -> Nest:
+def under_its_guards(nest: Nest, region: Region) -> Nest:
     """Without the tests in its term that its guards repeat."""
     value = functools.reduce(lambda value, guard: assuming(value, guard, nest.ranges), nest.guards, nest.value)
-    return replace(nest, value=value)
+    return replace(nest, value=with_wide_flags(value, region), condition=with_wide_flags(nest.condition, region))
+
+
+def with_wide_flags(expr: Expr, region: Region) -> Expr:
+    """With each bool of a pair read as an int, which can be stored for a block."""
+
+    def rule(node: Expr) -> Expr:
+        is_a_flag = isinstance(node, Read) and node.type is Type.BOOL and region.is_pairwise(node)
+        return fold.binary("!=", Cast(node, Type.INT32), fold.zero(Type.INT32)) if is_a_flag else node
+
+    return rewrite(expr, rule)
 
 
 def masked(nest: Nest, region: Region, may_multiply_by_zero: bool) -> tuple[Nest, bool]:

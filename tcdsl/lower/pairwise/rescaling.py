@@ -20,6 +20,7 @@ from tcdsl.lower.pairwise.claims import is_finite
 from tcdsl.lower.pairwise.frame import Frame
 from tcdsl.lower.pairwise.running import Earlier, Running, so_far
 
+RATIO = "@ratio"  # the name of their arrays
 # A ratio above 1 means that earlier terms were too small, and may have underflowed. Rounding gives less than this.
 _MAX_RATIO = 1.01
 
@@ -68,7 +69,7 @@ class Rescaler:
             value, type = self.at_present(ratio), ratio.type
             checked = fold.select(fold.binary("<=", value, Const(_MAX_RATIO, type)), value, Const(math.nan, type))
             is_first = fold.binary("==", size_of(self.frame.column_block), fold.number(0))
-            self._ratios[ratio] = self.frame.of_rows("ratio", type)
+            self._ratios[ratio] = self.frame.of_rows(RATIO, type)
             nests.append(self._for_each_row(self._ratios[ratio], fold.select(is_first, fold.zero(type), checked)))
         return nests, self._ratios[ratio]
 

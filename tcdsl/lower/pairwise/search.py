@@ -60,7 +60,7 @@ class _Search:
             not p.items() <= subscripts.items() for p in places
         ):
             return False
-        if not (alignment := align(nest, subscripts, tables.extents, (tables.row, tables.column))):
+        if not (alignment := align(nest, subscripts, tables.extents, tables.sides)):
             return False
         kind = self._kind(alignment.nest)
         if kind is None or not self._is_ready(nest, kind):

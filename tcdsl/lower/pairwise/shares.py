@@ -8,25 +8,19 @@ from __future__ import annotations
 from collections.abc import Iterator
 
 from tcdsl.arith.affine import indices_of
-from tcdsl.arith.extents import Extent, as_expr, most, pieces, product, size_of
+from tcdsl.arith.extents import as_expr, size_of
 from tcdsl.ir.nests.nest import Nest, assignment
 from tcdsl.ir.nests.program import new_temporary
 from tcdsl.ir.nests.values import Total, converted
 from tcdsl.ir.tensor.nodes import Read, Var, substitute
-from tcdsl.ir.types import Type
 from tcdsl.lower.normalise.normalise import covers
+from tcdsl.lower.pairwise.blocking import carried_type
 from tcdsl.lower.pairwise.claims import Claim, is_finite
 from tcdsl.lower.pairwise.frame import Frame
 from tcdsl.lower.pairwise.region import Member
 from tcdsl.lower.pairwise.running import finished_with, with_total
 
 _SLOT = "@slot"
-_MAX_FLOAT32_BLOCKS = 256  # as many additions as one block has, or fewer, in a long sum
-
-
-def carried_type(nest: Nest, blocks: Extent) -> Type:
-    """Of a total that gets so many blocks, one after another."""
-    return Type.FLOAT64 if nest.is_float_sum and most(blocks) > _MAX_FLOAT32_BLOCKS else nest.value.type.stored
 
 
 class Shares:
@@ -37,13 +31,7 @@ class Shares:
         self.is_down_the_rows = region.row in member.nest.reduced
         if self.is_down_the_rows and frame.slot:
             self.counts[_SLOT] = blocking.slots or 1
-        blocks = [region.extents[index] for index in blocking.in_order if index in member.nest.reduced]
-        if self.is_down_the_rows:
-            rows = 1 if member.nest.ordered else blocking.rows  # a scatter adds its terms one by one
-            blocks.append(pieces(region.extents[region.row], rows * (blocking.slots or 1)))
-        if region.column in member.nest.reduced and not member.nest.ordered:
-            blocks.append(pieces(frame.longest_trip, blocking.columns))
-        type, target = carried_type(source, product(blocks)), frame.arrays[source.written]
+        type, target = carried_type(source, blocking.additions(member, region)), frame.arrays[source.written]
         self.is_bare = isinstance(source.result, Total) and covers(source, target.shape)
         self.extents = {**self.counts, **source.left_extents}
         self.share = source.target  # in the indices of `extents`

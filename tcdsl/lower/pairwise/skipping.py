@@ -97,6 +97,10 @@ class _Proof:
 
         zero, is_cheap = fold.zero(node.type), self.region.is_one_sided
         match node:
+            case Select(test, then, otherwise):
+                return fold.select(test, then, otherwise)
+            case Binary("&&" | "||") | Unary("!"):
+                return simplify(node, nest.ranges)
             case Call("isnan", (Const(value),)):
                 return TRUE if math.isnan(value) else FALSE
             case Call("exp" | "exp2", (power,)) if is_cheap(power) and any(map(_is_a_mask, walk(power))):
@@ -117,10 +121,6 @@ class _Proof:
                 return left
             case Binary("==", left, right) if is_cheap(node) and (_is_a_mask(left) or _is_a_mask(right)):
                 return given(logical_not(node), FALSE)
-            case Select(test, then, otherwise):
-                return fold.select(test, then, otherwise)
-            case Binary("&&" | "||") | Unary("!"):
-                return simplify(node, nest.ranges)
         return node
 
 

@@ -14,7 +14,7 @@ from tcdsl.arith.affine import indices_of
 from tcdsl.ir.nests.cost import own_cost
 from tcdsl.ir.nests.nest import Nest
 from tcdsl.ir.nests.values import Total
-from tcdsl.ir.tensor.nodes import Expr, Padded, Read, reads, walk
+from tcdsl.ir.tensor.nodes import Cast, Expr, Read, Var, reads, walk
 from tcdsl.ir.types import Type
 from tcdsl.lower.pairwise.region import Kind, Region
 
@@ -51,13 +51,13 @@ class Storage:
     A table is one of them, unless it is in `epilogues`: then its reduction stores the one value that uses it.
     """
 
-    def __init__(self, region: Region, sinks: Sequence[Nest], may_fuse: bool) -> None:
+    def __init__(self, region: Region, sinks: Sequence[Nest]) -> None:
         self.region = region
         self.tables = {member.nest.target: member.nest for member in region.of_kind(Kind.PAIR)}
         self._roots = [(nest.written, root) for nest in sinks for root in terms_of(nest)]
         self._order = list(walk(*(root for _, root in self._roots), into=self._parts))
         operands = {part for nest in [*sinks, *self.tables.values()] for part in self._operands(nest)}
-        needed = operands | self.tables.keys()
+        needed = operands | self.tables.keys() | {*filter(self._is_transposed, self._order)}
         users = self._users(lambda node, count: node in needed or (count > 1 and self._is_storable(node)))
         kept: dict[Expr, None] = {}
         for node in self._order:
@@ -67,7 +67,7 @@ class Storage:
                 kept[node] = None
         self.epilogues: dict[Expr, Expr] = {}  # the table that a value is stored in place of
         users = self._users(lambda node, _: node in kept)
-        for table in [node for node in kept if node in self.tables and may_fuse]:
+        for table in [node for node in kept if node in self.tables]:
             match [*users[table]]:
                 case [Expr() as user] if user not in (*self.tables, *self.epilogues):
                     if self._cost(user, kept) <= _MAX_EPILOGUE_COST:
@@ -84,6 +84,12 @@ class Storage:
     def _is_storable(self, node: Expr) -> bool:
         is_a_number = node.type.stored is node.type and node.type not in (Type.INDEX, Type.BOOL)
         return is_a_number and self.region.is_pairwise(node) and not any(isinstance(n, Total) for n in walk(node))
+
+    def _is_transposed(self, node: Expr) -> bool:
+        """Whether it is an argument's value for the pair. That lies along the columns, and a map turns it best."""
+        read = node.operand if isinstance(node, Cast) else node
+        is_a_pair = isinstance(read, Read) and Var(self.region.row) in read.subscripts and self._is_storable(node)
+        return is_a_pair and node.type.bits >= 32
 
     def _operands(self, nest: Nest) -> Iterator[Expr]:
         """The values of a pair that the nest uses at many points."""
@@ -111,15 +117,11 @@ class Storage:
         )
 
     def _is_worth_keeping(self, value: Expr, kept: Collection[Expr]) -> bool:
-        """As an epilogue it costs no store. An argument's pairs may have to be transposed, which is best done once."""
-        nodes = self._own_nodes(value, kept)
-        has_pairs = any(
-            isinstance(node, Read | Padded)
-            and not self.region.is_one_sided(node)
-            and (node in self.tables or node not in kept)
-            for node in nodes
+        """As a table's epilogue it costs no store."""
+        return (
+            any(node in self.tables for node in self._own_nodes(value, kept))
+            or self._cost(value, kept) >= _MIN_SHARED_COST
         )
-        return has_pairs or self._cost(value, kept) >= _MIN_SHARED_COST
 
     def used_by(self, *roots: Expr) -> list[Expr]:
         """The stored values that these read directly."""

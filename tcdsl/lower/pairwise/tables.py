@@ -15,15 +15,18 @@ from typing import TypeAlias
 
 from tcdsl.arith import fold
 from tcdsl.arith.affine import expr_of, indices_of
+from tcdsl.arith.extents import is_nonnegative
+from tcdsl.arith.factors import factors
 from tcdsl.arith.logic import TRUE
 from tcdsl.ir.concrete.program import Array, Role
 from tcdsl.ir.nests.cost import cost
 from tcdsl.ir.nests.nest import Nest, assignment
 from tcdsl.ir.nests.program import fresh_name, new_temporary
 from tcdsl.ir.nests.values import Total
-from tcdsl.ir.tensor.nodes import Binary, Const, Expr, Padded, Read, rewrite
+from tcdsl.ir.tensor.nodes import Binary, Const, Expr, Padded, Read, Reduction, rewrite
 from tcdsl.lower.fuse.fuse import bare_axes, inlined, is_plain_map
 from tcdsl.lower.loops.uses import Step, accesses_of, arrays_used, nests_of, read_in, reads_of, written_in
+from tcdsl.lower.normalise.hoist import product
 from tcdsl.lower.normalise.normalise import covers
 from tcdsl.lower.pairwise.alignment import align
 from tcdsl.lower.pairwise.region import MisfitError, argument_bytes
@@ -47,6 +50,7 @@ class Tables:
                 layout[fresh_name(min(indices), layout)] = axis
         names = {axis: index for index, axis in layout.items()}
         self.row, self.column = names[row], names[column]
+        self.sides = self.row, self.column
         self.extents = {index: arrays[seed.written].shape[axis] for index, axis in layout.items()}
         self.layouts: dict[str, Layout] = {}
         self._take(seed.written, layout)
@@ -77,6 +81,8 @@ class Tables:
                 raise MisfitError
             if self.arrays[nest.written].role is Role.TEMPORARY:
                 return False
+        if self._split(nest, subscripts):
+            return False
         sides = indices_of(subscripts[self.row]) | indices_of(subscripts[self.column])
         for access in accesses_of(nest):
             array = self.arrays[access.tensor]
@@ -90,6 +96,35 @@ class Tables:
             is_kept &= cost(writer.value) > _MAX_REPEATED_COST
             if writer is not nest and sides <= indices_of(access) and not is_kept and self._dissolve(writer):
                 return False
+        return True
+
+    def _split(self, nest: Nest, subscripts: Mapping[str, Expr]) -> bool:
+        """Make a table of a product that is summed with the pairs, as over `f` in `P(i, j) * A(i, f) * B(j, f)`."""
+        nest = nest.as_written()
+        placed = frozenset().union(*map(indices_of, subscripts.values()))
+        inner = tuple(index for index in nest.reduced if index not in placed)
+        inside = [term for term in factors(nest.value) if not indices_of(term[1]).isdisjoint(inner)]
+        outside = [term for term in factors(nest.value) if term not in inside]
+        is_plain = nest.is_float_sum and {*nest.extents} == {*placed, *inner} and indices_of(nest.taken) <= placed
+        if not (is_plain and len(inside) == 2 and outside and placed.intersection(nest.reduced)):
+            return False
+        if not all(is_nonnegative(nest.extents[index] - 1) for index in inner):  # no terms times infinity is no NaN
+            return False
+        array = new_temporary(self.arrays, nest.written, nest.value.type, tuple(self.extents.values()))
+        table = Read(array.name, tuple(subscripts.values()), array.type)
+        summing = Nest(table, nest.extents, product(inside), Total(array.type), Reduction.SUM, inner)
+        if not (
+            alignment := align(replace(summing, reduced=tuple(nest.extents)), subscripts, self.extents, self.sides)
+        ):
+            return False
+        own = tuple(index for index in alignment.nest.extents if index not in self.extents)
+        rest = replace(nest, value=product([("*", table), *outside]))
+        position = self._writer(nest.written)[0]
+        self.steps[position : position + 1] = [
+            replace(alignment.nest, reduced=own, guards=()),
+            rest.reindex({index: extent for index, extent in nest.extents.items() if index in placed}, {}),
+        ]
+        self.layouts[array.name] = {index: axis for axis, index in enumerate(self.extents)}
         return True
 
     def _writer(self, name: str) -> tuple[int, Nest]:
@@ -112,9 +147,12 @@ class Tables:
             is_taken, inner = TRUE, nest.guards
         value = nest.result_with(fold.select(is_taken, table, nest.reduction.identity(total.type)))
         rest = assignment(nest.target, nest.left_extents, value)
-        if not (alignment := align(rest, subscripts_in(nest.target, layout), self.extents, (self.row, self.column))):
+        if not (alignment := align(rest, subscripts_in(nest.target, layout), self.extents, self.sides)):
             raise MisfitError
-        self.steps[position : position + 1] = [replace(nest, target=table, result=total, guards=inner), alignment.nest]
+        self.steps[position : position + 1] = [
+            replace(nest, target=table, result=total, guards=inner, is_repeatable=True),
+            alignment.nest,
+        ]
         self.layouts[table.tensor] = layout
 
     def _dissolve(self, nest: Nest) -> bool:

@@ -2,7 +2,7 @@
 
 for h, i'block in any order {
   M = -inf   O = 0
-  for j'block { S = ...   M = max(M, ...)   O = O * ratio + ... }
+  for j'trip { S = ...   M = max(M, ...)   O = O * ratio + ... }
   Y = O
 }
 """
@@ -23,13 +23,14 @@ from tcdsl.ir.tensor.nodes import Const, Expr, Read, Reduction, Var, reads, walk
 from tcdsl.ir.types import Type
 from tcdsl.lower.common.parts import replace_outermost
 from tcdsl.lower.loops.uses import Step
+from tcdsl.lower.pairwise.blocking import carried_type
 from tcdsl.lower.pairwise.claims import Claim, is_finite
 from tcdsl.lower.pairwise.frame import Frame
 from tcdsl.lower.pairwise.masks import masked
 from tcdsl.lower.pairwise.region import Kind, Member
 from tcdsl.lower.pairwise.rescaling import Rescaler
 from tcdsl.lower.pairwise.running import Running, finished_with, with_total
-from tcdsl.lower.pairwise.shares import Shares, carried_type
+from tcdsl.lower.pairwise.shares import Shares
 from tcdsl.lower.pairwise.skipping import Skipping
 from tcdsl.lower.pairwise.storage import Storage, terms_of, trips_of
 
@@ -83,14 +84,13 @@ class RegionWriter:
             [nest for name, nest in self.sinks.items() if self.taken[name] == trip]
             for trip in range(1 + max(self.taken[name] for name in self.sinks))
         ]
-        together = Storage(self.region, list(self.sinks.values()), may_fuse=True)
+        together = Storage(self.region, list(self.sinks.values()))
         kept = _kept_between(together, trips)
         is_kept = sum(value.type.bytes for value in kept) <= self.method.may_keep
         block: list[Step] = []
         ready: set[Expr] = set()
         for number, sinks in enumerate(trips):
-            # A table that is computed again must get the same bits, or its maximum would have no ties.
-            storage = together if is_kept else Storage(self.region, sinks, may_fuse=False)
+            storage = together if is_kept else Storage(self.region, sinks)
             ready = ready if is_kept else set()
             block += self._trip(sinks, storage, ready, kept if is_kept else [])
             for member in self.region.of_kind(Kind.ACROSS, Kind.ROW):

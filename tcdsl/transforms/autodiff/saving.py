@@ -14,7 +14,7 @@ from tcdsl.ir.tensor.nodes import Def, Expr, Parameter, Reduction, statements_in
 from tcdsl.transforms.accesses import Accesses
 from tcdsl.transforms.autodiff.draft import Draft
 from tcdsl.transforms.autodiff.reverse import write_gradients
-from tcdsl.transforms.autodiff.softmaxes import attention_scores, mere_shifts
+from tcdsl.transforms.autodiff.softmaxes import attention_scores, corner_tests, mere_shifts
 from tcdsl.transforms.autodiff.source import derived_source
 from tcdsl.transforms.autodiff.steps import is_pointwise
 
@@ -44,9 +44,11 @@ class Tape:
         """The shapes of the temporaries that are costly to compute again."""
         costly = [name for name in self._sources if name in self._reductions or name in self._looped]
         names = [name for name in costly if name in self._draft.results and not self._draft.depth(name)]
-        # With no scores to store, the forward pass goes block by block, and may skip some.
-        unwanted = {*self.primal.outputs, *attention_scores(self.primal)}
-        return {name: self.shape(name) for name in names if name not in unwanted}
+        return {name: self.shape(name) for name in names if name not in self.primal.outputs}
+
+    def scores(self) -> dict[str, tuple[Expr, ...]]:
+        """Attention's, each with the tests of sizes that all hold if it has no pair to skip."""
+        return dict.fromkeys(attention_scores(self.primal), tuple(corner_tests(self.primal)))
 
     def worth_saving(self, small: Collection[str]) -> tuple[str, ...]:
         """The forward values that the backward def should take, if there is room for these of `reduced`."""

@@ -8,10 +8,27 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence, Set
 
-from tcdsl.arith.affine import indices_of
-from tcdsl.ir.tensor.nodes import Binary, Call, Const, Def, Expr, Padded, Read, Reduction, Statement, Unary, reads, walk
+from tcdsl.arith.affine import indices_of, is_index_arithmetic
+from tcdsl.arith.fold import number
+from tcdsl.ir.tensor.nodes import (
+    Binary,
+    Call,
+    Const,
+    Def,
+    Expr,
+    Padded,
+    Read,
+    Reduction,
+    Statement,
+    Unary,
+    reads,
+    substitute,
+    walk,
+)
 from tcdsl.ir.types import Type
 from tcdsl.transforms.autodiff.steps import is_pointwise
+
+_FAR = 1 << 20
 
 
 def attention_scores(definition: Def) -> Iterator[str]:
@@ -36,6 +53,17 @@ def attention_scores(definition: Def) -> Iterator[str]:
                 weighs = has_maximum
         if weighs:
             yield first.target
+
+
+def corner_tests(definition: Def) -> Iterator[Expr]:
+    """Each comparison of several indices, where one of them is large and the others are 0."""
+    for statement in definition.statements:
+        own = {index.name for index in statement.indices}
+        for node in walk(statement.value, *statement.guards):
+            if isinstance(node, Binary) and node.type is Type.BOOL and is_index_arithmetic(node):
+                indices = sorted(indices_of(node) & own)
+                for far in indices if len(indices) > 1 else ():
+                    yield substitute(node, {index: number(_FAR * (index == far)) for index in indices})
 
 
 def _indices(roots: Sequence[Expr]) -> frozenset[str]:
