@@ -1,5 +1,6 @@
 """Sums of narrow products on dot instructions: their values on every kind of processor, and their code."""
 
+import itertools
 import math
 import os
 import random
@@ -175,6 +176,37 @@ def test_other_ways_to_write_a_product_get_the_instruction(name, cpu, any_cpu):
     assert instructions_of(kernel)
     result = kernel(*arrays)
     np.testing.assert_array_equal(result, right(*(array.astype(np.int64) for array in arrays)).astype(result.dtype))
+
+
+LAYERS = {
+    "two layers": """def f(int8(M, K) X, int8(K, K) W, int() z) -> (Y) {
+      T(i, j) +=! (X(i, k) - z()) * W(k, j)
+      H(i, j) = uint8(T(i, j) / 256)
+      Y(j, l) +=! H(i, j) * X(i, l)
+    }""",
+    "a recurrence": """def f(int8(M, K) X, int8(K, K) W, int() z) -> (int8(3, M, K) Y) {
+      for t in 0:3 {
+        S(i, j) +=! ((Y(t - 1, i, k) ?? 0) - z()) * W(k, j)
+        Y(t, i, j) = int8(S(i, j) / 512 + X(i, j))
+      }
+    }""",
+    "ranges that grow with the turns": """def f(int8(M, K) X, int8(K, K) W, int() z) -> (int8(M, K) Y) {
+      for t in 0:M {
+        S(j) +=! (Y(s, j) - z()) * X(s, j) where s in 0:t
+        Y(t, j) = int8(S(j) / 64 + W(0, j))
+      }
+    }""",
+}
+
+
+@pytest.mark.parametrize("name, seed", sweep(itertools.product(LAYERS, range(22)), zip(LAYERS, range(3), strict=True)))
+def test_products_in_groups_and_loops(name, seed, any_cpu):
+    rng = random.Random(seed)
+    rows, terms = rng.randint(3, 20), rng.randint(3, 12)
+    arrays = [random_array(rng, *each) for each in (((rows, terms), "int8"), ((terms, terms), "int8"), ((), "int32"))]
+    function = define(LAYERS[name])
+    kernel = compiled(function, *arrays, recipe=eager_recipe(rng), target=f"cpu:{CPUS[seed % len(CPUS)]}")
+    np.testing.assert_array_equal(kernel(*arrays), run(function, *arrays)[0])
 
 
 def test_a_total_that_could_wrap_around_stays_wide():

@@ -63,7 +63,8 @@ def pack_cycles(source: Operand, lane: str | None, width: int, extents: Mapping[
     run_values = run / (source.adjacent_parts * source.element.type.bytes)
     vector_cycles = costs.pack_transposed_vector_cycles if is_transposed else costs.pack_vector_cycles
     if source.parts > 1 and lane in nearest.weights:
-        vector_cycles = costs.pack_word_vector_cycles
+        is_strided = abs(nearest.weights[lane]) > 1  # its parts take several shuffles each
+        vector_cycles = costs.pack_transposed_vector_cycles if is_strided else costs.pack_word_vector_cycles
     return vector_cycles * max(1, stride) / min(width, run_values)
 
 
@@ -320,7 +321,8 @@ class Candidates:
         stride = 0 if self.lane in source.hidden else abs(source.strides.get(self.lane, 0))
         if stride == source.adjacent_parts == source.parts:
             return self._vector_load(1), changes
-        shuffles = source.parts * (stride if 1 < stride <= MAX_SHUFFLED_STRIDE else 1) - 1
+        picks = 2 * stride if 1 < stride <= MAX_SHUFFLED_STRIDE else 0  # a shuffle and a blend for each load
+        shuffles = source.parts * (1 + picks) - 1
         return source.parts * self._vector_load(stride), changes + shuffles * costs.part_shuffle_operations
 
     def _apart_factor(self, source: Operand, word: Word) -> Table:
