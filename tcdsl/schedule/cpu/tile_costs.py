@@ -62,7 +62,7 @@ def pack_cycles(source: Operand, lane: str | None, width: int, extents: Mapping[
     run = source.runs(extents, gap=nearest.stride * source.element.type.bytes)[1]
     run_values = run / (source.adjacent_parts * source.element.type.bytes)
     vector_cycles = costs.pack_transposed_vector_cycles if is_transposed else costs.pack_vector_cycles
-    if source.parts > 1 and lane in nearest.weights:
+    if source.parts > 1 and lane is not None and lane in nearest.weights:
         is_strided = abs(nearest.weights[lane]) > 1  # its parts take several shuffles each
         vector_cycles = costs.pack_transposed_vector_cycles if is_strided else costs.pack_word_vector_cycles
     return vector_cycles * max(1, stride) / min(width, run_values)
