@@ -25,6 +25,7 @@ CPU_SUITES = {
     "integers": "int8 and uint8 products, against torch._int_mm, PyTorch's float32 and our own",
     "attention": "scaled_dot_product_attention against PyTorch's fused kernel",
     "attention_variants": "attention with a bias, a cap or a window, as users write it, against PyTorch",
+    "memory": "losses with a large table of pairs, against PyTorch, and their workspace at full size",
     "guards": "handwritten and derived gradients with border guards, against PyTorch",
     "pooling": "adaptive average pooling and its gradient, against PyTorch",
     "formulas": "formulas that no library has, against the fastest of PyTorch eager, torch.compile and jax.jit",

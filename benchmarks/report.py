@@ -56,6 +56,12 @@ VIEWS = {
         "The defs of [attention_variants.tc](../benchmarks/attention_variants.tc), on 4 heads of 2,048 by 64.",
         1,
     ),
+    "memory": View(
+        "Losses with a table of pairs",
+        "PyTorch",
+        "The defs of [memory.tc](../benchmarks/memory.tc); [memory.py](../benchmarks/memory.py) has the sizes.",
+        1,
+    ),
     "guards": View("Gradients with border guards", "PyTorch", "One call gives both gradients of a convolution.", 1),
     "pooling": View("Adaptive average pooling", "PyTorch", "The input is 8×256×56×56.", 2),  # noqa: RUF001
     "formulas": View("Custom formulas", BEST_PEER, "The defs of [workloads.tc](../benchmarks/workloads.tc).", 1),
@@ -178,6 +184,8 @@ def write(suites: Mapping[str, Results], page: Path) -> None:
         parts += ["## What Winograd's algorithm gains and loses", figures(suites["winograd"])]
     if "integers" in suites and suites["integers"].figures:
         parts += ["## Integers against our own floats", figures(suites["integers"])]
+    if "memory" in suites and suites["memory"].figures:
+        parts += ["## Memory for tables of pairs", figures(suites["memory"])]
     if changing := suites.get("streams"):
         kernels = group_means("Run-time sizes against exact ones", changing)
         parts += ["## Sizes that keep changing", streams(changing.streams), kernels, figures(changing)]

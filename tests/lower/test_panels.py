@@ -1,20 +1,25 @@
 """Temporaries that dwarf the arguments are computed in panels: memory stays bounded, and values the reference's."""
 
 import itertools
+import os
 import random
 from dataclasses import replace
 
 import numpy as np
 import pytest
+import torch
 
 import tcdsl
-from tcdsl.arith.extents import typical
+from tcdsl.api.function import routine_of
+from tcdsl.arith.extents import Size
 from tcdsl.driver.recipe import Recipe
 from tcdsl.support.thresholds import Thresholds
 from tests.support.pairwise import FORMS, FORMULAS, bytes_of, form, outputs_of, random_arguments
 from tests.support.random_plans import small_random_plan
+from tests.support.random_programs.tables import random_tables
 from tests.support.recipes import following, prepared
 from tests.support.sweeps import sweep
+from tests.support.thresholds import low_thresholds, with_panels
 
 # Any temporary that is larger than the arguments is cut. In the second, a whole row seldom fits.
 ROWS = Thresholds(
@@ -28,15 +33,20 @@ ROWS = Thresholds(
 TILES = replace(ROWS, panel_units=0, panel_bytes=150)
 
 
-def assert_close(found, expected):
+def assert_close(found, expected, tolerance=1e-4, note=""):
     for ours, theirs in zip(found, expected, strict=True) if isinstance(found, tuple) else [(found, expected)]:
-        np.testing.assert_allclose(ours, theirs, rtol=1e-4, atol=1e-4 * np.abs(theirs).max())
+        np.testing.assert_allclose(
+            ours, theirs, tolerance, tolerance * np.abs(theirs[np.isfinite(theirs)]).max(), err_msg=note
+        )
 
 
-def scratch_bytes(function, inputs):
-    """On two threads."""
-    kernel = prepared(function, *(tcdsl.Spec(*each) for each in inputs)).lower()
-    return typical(kernel.workspace_bytes + 2 * kernel.private_bytes)
+def bound(function, inputs):
+    """For the workspace on two threads. What is saved for a backward pass is no argument, and comes out of it."""
+    routine = routine_of(function)
+    names = [parameter.name for parameter in routine.definition.parameters], routine.definition.outputs
+    sides = [dict(zip(*side, strict=True)) for side in zip(names, (inputs, outputs_of(function, inputs)), strict=True)]
+    saved = [bytes_of(side.pop(name) for name in routine.origin.saved if name in side) for side in sides]
+    return 8 * max(bytes_of(side.values()) for side in sides) + 2**25 - sum(saved)
 
 
 @pytest.mark.parametrize(
@@ -79,4 +89,92 @@ SHAPES = [(20_000, 20_001, 64), (1_000_003, 2_000_003, 3), (50, 3_000_000, 8), (
 )
 def test_scratch_memory_is_at_most_eight_times_the_arguments(name, N, M, D, kind):
     function, inputs = form(name, kind, N=N, M=M, D=D, B=4)
-    assert scratch_bytes(function, inputs) <= 8 * max(map(bytes_of, (inputs, outputs_of(function, inputs)))) + 2**25
+    kernel = prepared(function, *(tcdsl.Spec(*each) for each in inputs)).lower()
+    assert kernel.workspace_bytes + 2 * kernel.private_bytes <= bound(function, inputs)
+
+
+@pytest.mark.filterwarnings("ignore::tcdsl.support.errors.SourceWarning")
+@pytest.mark.parametrize("seed", sweep(range(int(os.environ.get("TCDSL_TEST_PROGRAMS", "30"))), [0, 1]))
+def test_random_tables(seed):
+    rng, numbers = random.Random(seed), np.random.default_rng(seed)
+    is_square, is_dynamic = rng.random() < 0.3, rng.random() < 0.3
+    source = random_tables(rng, is_square)
+    thresholds = rng.choice([ROWS, TILES, with_panels(Thresholds()), with_panels(low_thresholds(rng))])
+    thresholds = replace(thresholds, panel_group_columns=rng.choice([8, 2048]))
+    planner = rng.choice([None, lambda nest, _: small_random_plan(rng, nest)])
+    function = following(tcdsl.define(source).f, Recipe(thresholds, planner))
+    N, D = rng.randint(40, 50), rng.choice([2, 3, 9])
+    M = N if is_square else rng.randint(33, 39)
+    arguments = [numbers.standard_normal((N, D)), numbers.standard_normal((M, D)), numbers.integers(0, M, N, "i4")]
+    if seed % 2:
+        arguments.append(
+            numbers.standard_normal(tcdsl.compile(function, *arguments, target="reference")(*arguments).shape)
+        )
+        function = tcdsl.grad(function)
+    specs = [tcdsl.Spec((tcdsl.Dynamic(30), *x.shape[1:]), x.dtype) if is_dynamic else x for x in arguments]
+    expected = tcdsl.compile(function, *arguments, target="reference")(*arguments)
+    assert_close(tcdsl.compile(function, *specs)(*arguments), expected, 1e-9, source)
+
+
+@pytest.mark.parametrize("name, depth", sweep(itertools.product(["chamfer", "recall"], [19, 800]), [("recall", 19)]))
+def test_ties_are_found_in_a_table_that_is_computed_again(name, depth):
+    """Each pass has another plan, and one point is infinitely far, so that its panel's sums have to run again."""
+    rng = random.Random(depth)
+    recipe = Recipe(replace(with_panels(Thresholds()), panel_rows=16), lambda nest, _: small_random_plan(rng, nest))
+    function, inputs = form(
+        name, "grad" if name == "chamfer" else "forward", lambda f: following(f, recipe), N=45, M=37, D=depth
+    )
+    arguments = random_arguments(inputs, 0, np.random.default_rng(0))
+    if name == "recall":
+        arguments[0][20], arguments[1], arguments[2] = -np.inf, np.abs(arguments[1]), np.float32(0.3)
+    assert_close(function(*arguments), tcdsl.compile(function, *arguments, target="reference")(*arguments))
+
+
+def test_two_way_chamfer_through_autograd_matches_pytorch_and_has_the_same_bits_on_any_threads():
+    torch.manual_seed(0)
+    X, Z = ((torch.randn(rows, 3) * 64).round().div(64).requires_grad_() for rows in (1500, 1301))  # with some ties
+    S = ((X[:, None] - Z) ** 2).sum(2)
+    expected = torch.autograd.grad(S.amin(1).mean() + S.amin(0).mean(), (X, Z), torch.tensor(0.7))
+    found, threads = [], tcdsl.get_num_threads()
+    try:
+        for count in (1, 3):
+            tcdsl.set_num_threads(count)
+            found.append(torch.autograd.grad(FORMULAS.chamfer(X, Z), (X, Z), torch.tensor(0.7)))
+    finally:
+        tcdsl.set_num_threads(threads)
+    torch.testing.assert_close(found[0], expected, rtol=1e-4, atol=1e-8)
+    assert all(map(torch.equal, *found))
+
+
+def test_explain_names_the_tables():
+    function, inputs = form("chamfer", "grad", N=4096, M=4096, D=3)
+    text = prepared(function, *(tcdsl.Spec(*each) for each in inputs)).explain()
+    assert "panels: S (64.0 MiB) is never stored whole, and is computed in each of 2 passes" in text
+
+
+def test_a_failed_check_reports_an_element_of_a_table():
+    source = """def f(float(N) X, float(M) Z, float(8) W) -> (Y) {
+      S(i, j) +=! X(i) * Z(j + k) where k in 0:2
+      Y +=! W(int(S(i, j)))
+    }"""
+    X, Z, W = np.ones(50, "f4"), np.ones(60, "f4"), np.ones(8, "f4")
+    function = following(tcdsl.define(source).f, Recipe(ROWS))
+    assert function(X, Z, W) == 50 * 59
+    X[31] = 6
+    with pytest.raises(tcdsl.BoundsError, match="at i=31, j=0 the subscript is 12"):
+        function(X, Z, W)
+
+
+@pytest.mark.parametrize("name", sweep(FORMULAS, ["chamfer"]))
+@pytest.mark.parametrize("kind", sweep(FORMS[:2], ["grad"]))
+def test_the_bound_holds_at_all_run_time_sizes(name, kind):
+    function, inputs = form(name, kind, N=301, M=302, D=8, B=4)
+    specs = [tcdsl.Spec(tuple(tcdsl.Dynamic(n) if n > 300 else n for n in shape), type) for shape, type in inputs]
+    kernel = prepared(function, *specs).lower()
+    needed = kernel.workspace_bytes + 2 * kernel.private_bytes
+    for N, M in [(300, 300), (3000, 3000), (10**6, 10**6), (50, 3 * 10**6), (3 * 10**6, 50)]:
+        inputs = form(name, kind, N=N, M=M, D=8, B=4)[1]
+        found = (
+            needed.at(lambda symbol, N=N, M=M: {301: N, 302: M}[symbol.typical]) if isinstance(needed, Size) else needed
+        )
+        assert found <= bound(function, inputs), (N, M)

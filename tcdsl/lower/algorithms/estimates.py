@@ -9,7 +9,7 @@ A GPU has a second nest, which sums only where it has to:
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from tcdsl.arith import fold
@@ -49,13 +49,17 @@ def estimates_for_cpu(program: NestProgram) -> NestProgram:
 
 def estimates_for_gpu(program: NestProgram) -> NestProgram:
     arrays = dict(program.arrays)
-    return replace(program, steps=expand(program.steps, lambda nest: mended_by_element(nest, arrays)), arrays=arrays)
+
+    def expanded(nest: Nest) -> Iterable[Nest]:
+        largest = max(arrays[access.tensor].typical_size for access in reads(nest.target, nest.value))
+        return [nest.as_written()] if nest.volume < _MIN_GPU_REUSE * largest else mended_by_element(nest, arrays)
+
+    return replace(program, steps=expand(program.steps, expanded), arrays=arrays)
 
 
 def mended_by_element(nest: Nest, arrays: dict[str, Array]) -> Iterator[Nest]:
     """Nests with no Estimate, in which only the doubtful elements are summed again."""
-    largest = max(arrays[access.tensor].typical_size for access in reads(nest.target, nest.value))
-    if (estimate := nest.estimate) is None or nest.ordered or nest.volume < _MIN_GPU_REUSE * largest:
+    if (estimate := nest.estimate) is None or nest.ordered:
         yield nest.as_written()
         return
     summed, total = set_apart(nest, arrays)
