@@ -74,7 +74,9 @@ def _entries(part: KernelPart, cpu: Cpu, planner: Planner | None) -> Iterator[li
         points = nest.volume if isinstance(part.step, Repeat) else flat.volume
         lines = list(names.entry(choices, reasons if points >= _FEW_POINTS else ())) if part.is_spoken_of(nest) else []
         if nest.rerun and isinstance(nest.rerun.method, WinogradPlan):
-            lines = [f"  {line}" if flat.is_grouped else line for line in describe_winograd(nest.rerun.method)]
+            lines = [
+                f"  {line}" if flat.is_grouped else line for line in describe_winograd(nest.rerun.method, nest.is_rare)
+            ]
         yield [f"  {line}" for line in lines] if isinstance(part.step, Repeat) and not flat.is_grouped else lines
 
 

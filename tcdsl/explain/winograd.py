@@ -13,8 +13,8 @@ from tcdsl.lower.algorithms.winograd.transforms import TAPS
 from tcdsl.support.spelling import counted, listed
 
 
-def describe_winograd(plan: WinogradPlan) -> Iterator[str]:
-    convolution, nest = plan.convolution, plan.convolution.nest
+def describe_winograd(plan: WinogradPlan, at_all_sizes: bool) -> Iterator[str]:
+    convolution, nest = plan.convolution, plan.convolution.written
     used = listed([f"F({each.outputs},{TAPS}) along {window.position}" for window, each in plan.algorithms.items()])
     saving = math.prod(each.outputs * TAPS for each in plan.algorithms.values()) / plan.points
     heading = f"{nest.written}: sum over {', '.join(nest.reduced)} by Winograd's {used}"
@@ -30,4 +30,4 @@ def describe_winograd(plan: WinogradPlan) -> Iterator[str]:
     threads = f"{chunks} chunks for the threads, cut along {listed(cut)}" if chunks > 1 else "one thread"
     blocks = f"{counted(count(*plan.box), 'block')} of up to {plan.room} patches"
     yield f"  {plan.lanes} lanes along {plan.column}; {blocks}; {threads}".replace("@", "")
-    yield "  it runs again as written if a result is not finite"
+    yield f"  it runs as written if a result is not finite{'' if at_all_sizes else ', and at sizes too small to gain'}"

@@ -1,5 +1,6 @@
 """Under fast precision, windows of three taps use Winograd's algorithm. PyTorch in float64 gives the right answers."""
 
+import platform
 import random
 from dataclasses import replace
 
@@ -50,6 +51,9 @@ def rectified(float(N, H, X, C) I, float(3, 3, C, M) W, float(M) B) -> (O) {
 }
 def masked(float(N, H, X, C) I, float(3, 3, C, M) W, float(M) B) -> (float(N, H - 2, X - 2, M) O) {
   O(n, y, x, m) +=! I(n, y + i, x + j, c) * W(i, j, c, m) where y in 0:H - 2, x in 0:X - 2, if I(n, y + i, x + j, c) > 0
+}
+def two_layers(float(N, H, X, C) I, float(3, 3, C, M) W, float(M) B) -> (O) {
+  O(n, y, x, m) +=! I(n, y + i, x + j, c) * W(i, j, c, m) - abs(I(n, y + i, x + j, c)) * W(j, i, c, m)
 }
 def modulated(float(N, H, X, C) I, float(3, 3, C, M) W, float(M) B) -> (O) {
   O(n, y, x, m) +=! I(n, y + i, x + j, c) * W(i, j, c, m) * I(n, 0, 0, c) where y in 0:H - 2, x in 0:X - 2, if i + j < 4
@@ -106,11 +110,14 @@ FORMULAS = {
     "activated": lambda I, W, B: conv(I.tanh(), W) * B / 9,
     "rectified": lambda I, W, B: conv(I.relu(), W),
     "masked": lambda I, W, B: conv(I.relu(), W),
+    "two_layers": lambda I, W, B: conv(I, W) - conv(I.abs(), W.transpose(0, 1)),
     "modulated": lambda I, W, B: conv(I * I[:, :1, :1], W * CORNERLESS),
     "half_strided": lambda I, W, B: conv(I, W, stride=(2, 1)),
     "residual": lambda I, W, B: B + functional.pad(conv(I, W), (0, 0, 1, 1, 1, 1)),
     "recurrent": recurrent,
 }
+# The first sums over the wraps too. The two products of the others share no windows, or no factor of the total.
+STAY_DIRECT = {("wrapped", "I"), ("two_layers", "I"), ("two_layers", "W")}
 
 
 def normal(*shapes, seed=0, dtype=np.float32):
@@ -190,7 +197,10 @@ def test_random_layers_under_any_plan(seed, any_plan):
     statics |= {
         f"{kind}{axis}": each[n] for kind, each in (("s", steps), ("p", pads)) for n, axis in enumerate("zyx"[-rank:])
     }
-    function = following(of_pass(LIBRARY.grouped, pass_), Recipe(Thresholds(winograd_float_boxes=rng.choice([1, 256]))))
+    function = following(
+        of_pass(LIBRARY.grouped, pass_),
+        Recipe(Thresholds(winograd_min_gain=0, winograd_float_boxes=rng.choice([1, 256]))),
+    )
     function(**{name: placed.array for name, placed in given.items()}, **statics, out=result.array, options=FAST)
     assert picked and result.surroundings_intact()
     assert_close(result.array.reshape(right.shape), right, 2e-5 if I.dtype == np.float32 else 1e-12)
@@ -201,7 +211,7 @@ def test_formulas(name, pass_):
     arrays = normal((2, 9, 10, 12), (3, 3, 12, 12), (12,))
     right, seeds = expected(FORMULAS[name], arrays, pass_)
     kernel = compiled(of_pass(PROGRAM[name], pass_), *arrays, **seeds, recipe=ALWAYS, options=FAST)
-    assert "Winograd" in kernel.explain() or (name, pass_) == ("wrapped", "I")  # which sums over the wraps too
+    assert "Winograd" in kernel.explain() or (name, pass_) in STAY_DIRECT
     assert_close(kernel(*arrays, **seeds), right)
 
 
@@ -218,7 +228,7 @@ def test_one_kernel_serves_all_sizes(pass_, seed, any_plan):
 
     I, W, d_O = (tcdsl.Spec(s, "float32") for s in shapes(typical | {i: tcdsl.Dynamic(typical[i]) for i in varying}))
     seeds = {} if pass_ == "forward" else {"d_O": d_O}
-    kernel = compiled(of_pass(LIBRARY.conv2d, pass_), I, W, pad=1, **seeds, recipe=Recipe(), options=FAST)
+    kernel = compiled(of_pass(LIBRARY.conv2d, pass_), I, W, pad=1, **seeds, recipe=ALWAYS, options=FAST)
     assert picked
     for sizes in [typical, *(typical | {i: rng.randint(1, 3 * typical[i]) for i in varying} for _ in range(6))]:
         arrays = normal(*shapes(sizes)[:2])
@@ -273,6 +283,30 @@ def test_inside_a_loop_that_one_worker_runs(pass_):
     assert_close(kernel(*arrays, **seeds), right)
 
 
+def test_a_tangent_is_one_sum_over_twice_the_channels():
+    I, W, t_I, t_W = normal(*[(2, 32, 12, 12), (32, 32, 3, 3)] * 2)
+    kernel = tcdsl.compile(tcdsl.jvp(LIBRARY.conv2d), I, W, pad=1, t_I=t_I, t_W=t_W, options=FAST)
+    right = sum(
+        expected(lambda I, W: functional.conv2d(I, W, padding=1), x, "forward")[0] for x in ((t_I, W), (I, t_W))
+    )
+    assert uses_winograd(kernel)
+    assert_close(kernel(I, W, t_I=t_I, t_W=t_W), right)
+
+
+@pytest.mark.parametrize("pass_", sweep(PASSES, ["W"]))
+def test_run_time_sizes_too_small_to_gain_take_the_direct_sum(pass_):
+    """With small integers that is exact, and F(4,3) is not."""
+    I, W = tcdsl.Spec((2, tcdsl.Dynamic(64), 16, 16), "float32"), tcdsl.Spec((32, tcdsl.Dynamic(64), 3, 3), "float32")
+    seeds = {} if pass_ == "forward" else {"d_O": tcdsl.Spec((2, 32, 16, 16), "float32")}
+    kernel = tcdsl.compile(of_pass(LIBRARY.conv2d, pass_), I, W, pad=1, **seeds, options=FAST)
+    for depth, is_direct in (2, True), (48, False):
+        I, W, d_O = (np.round(4 * x) for x in normal((2, depth, 16, 16), (32, depth, 3, 3), (2, 32, 16, 16)))
+        seeds = {} if pass_ == "forward" else {"d_O": d_O}
+        ours, exact = kernel(I, W, **seeds), of_pass(LIBRARY.conv2d, pass_)(I, W, pad=1, **seeds)
+        assert np.array_equal(ours, exact) == is_direct
+        assert_close(ours, exact)
+
+
 def test_a_guard_that_leaves_few_terms_keeps_the_sum_direct():
     specs = tcdsl.Spec((4, 128, 512), "float32"), tcdsl.Spec((128, 128, 3), "float32")
     assert uses_winograd(tcdsl.compile(PROGRAM.update, *specs, target="cpu:haswell", options=FAST))
@@ -320,6 +354,18 @@ def test_the_bits_do_not_depend_on_the_threads(pass_):
     finally:
         tcdsl.set_num_threads(before)
     assert len(results) == 1
+
+
+@pytest.mark.parametrize("pass_", sweep(PASSES, ["I"]))
+def test_with_narrow_vectors_and_no_fused_multiply_add(pass_):
+    if platform.machine() != "x86_64":
+        pytest.skip("the code would not run here")
+    arrays = normal((2, 19, 11, 13), (22, 19, 3, 3))
+    right, seeds = expected(functional.conv2d, arrays, pass_)
+    function = of_pass(LIBRARY.conv2d, pass_)
+    kernel = compiled(function, *arrays, **seeds, recipe=ALWAYS, target="cpu:x86-64-v2", options=FAST)
+    assert uses_winograd(kernel)
+    assert_close(kernel(*arrays, **seeds), right)
 
 
 def layer_kernel(image, columns, pass_="forward", target="cpu:haswell", options=FAST, groups=1, taps=3, **statics):

@@ -42,6 +42,7 @@ class Rerun:
     """Earlier steps have worked out a nest's target in a quicker way. It runs only if they set the `flag`."""
 
     flag: Expr
+    is_rare: bool  # so that little code matters more than speed
     method: object = field(compare=False, repr=False)  # kept for `explain`
 
 
@@ -154,6 +155,10 @@ class BaseNest(Generic[Access]):
     @functools.cached_property
     def estimate(self) -> Estimate | None:
         return next((node for node in walk(self.result) if isinstance(node, Estimate)), None)
+
+    @property
+    def is_rare(self) -> bool:
+        return self.rerun is not None and self.rerun.is_rare
 
     def switched_on(self) -> Self:
         """The nest without the part of its condition that is its switch."""

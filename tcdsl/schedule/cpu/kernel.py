@@ -93,7 +93,7 @@ def _write_rerun(
 
 def _write_alone(context: CpuContext, nest: FlatNest, plan: Callable[[FlatNest], CpuPlan]) -> None:
     nest = without_checked_bounds(nest.switched_on())
-    if nest.rerun is None:
+    if not nest.is_rare:
         lean, exact = without_padding(nest, context.thresholds) or (nest, None)
         write_nest(context, lean, plan(lean), exact)
     elif context.rerun_site is None:

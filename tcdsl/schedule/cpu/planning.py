@@ -41,7 +41,7 @@ def unpacked_plan(nest: FlatNest, cpu: Cpu, is_small: bool = False) -> CpuPlan:
 
 def settled_plan(nest: TypicalNest, cpu: Cpu) -> CpuPlan | None:
     """That of a nest which leaves nothing to search for: it has its tile, or hardly ever runs."""
-    if nest.rerun:
+    if nest.is_rare:
         return plan_for(nest, best_tiles(nest, cpu, may_pack=False, is_small=True)[0], cpu)
     if nest.tile is None:
         return None

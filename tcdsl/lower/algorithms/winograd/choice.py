@@ -65,7 +65,8 @@ def _with_limit(
     )
     vectors = panel // lanes
     heights = range(min((core.registers - vectors - 1) // vectors, core.registers * 3 // 4 // vectors), 0, -1)
-    for threads_take_boxes in True, False:
+    has_fixed_filter = not any(map(convolution.nest.varies, (*convolution.depth, *convolution.columns)))
+    for threads_take_boxes in (True, False) if has_fixed_filter else (False,):
         is_summed = not (threads_take_boxes or convolution.gives_taps)
         slab = _block(extents[convolution.depth[-1]], lanes, max(lanes, _SUMMED_SLAB if is_summed else _SLAB))
         plan = WinogradPlan(

@@ -8,18 +8,19 @@ Everything is counted in vectors, at the typical sizes. The figures were fitted 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from tcdsl.arith.affine import coefficients, is_linear
-from tcdsl.arith.extents import typical
+from tcdsl.arith.extents import Extent, pieces, typical, volume
 from tcdsl.arith.integers import ceil_div
+from tcdsl.arith.size_formulas import is_true
 from tcdsl.ir.nests.cost import cost
 from tcdsl.ir.nests.nest import Nest
 from tcdsl.lower.algorithms.winograd.match import Convolution
-from tcdsl.lower.algorithms.winograd.plan import WinogradPlan
+from tcdsl.lower.algorithms.winograd.plan import Counts, WinogradPlan
 from tcdsl.lower.algorithms.winograd.transforms import TAPS
 
 _PRODUCT_CYCLES = 0.52  # two multiply-adds a cycle, nearly always
@@ -34,6 +35,8 @@ _FAR_CYCLES = 0.8  # more, for a vector that has to come from beyond the second-
 _NEST_CYCLES = 60
 _PARALLEL_CYCLES = 4000  # to start the threads and wait for them
 _SAMPLE, _BORDER_SHARE = 512, 0.8  # guards that leave more of the points than this save nothing, as they cut tiles
+_IDLE_ROWS = 1  # what the short last tile of a run-time count of patches wastes
+_PARTS_OF_A_CYCLE = 4
 _MANY_CHUNKS = 16
 _FEW_CHUNKS_PENALTY = 0.15  # for what a larger machine would lose
 
@@ -92,6 +95,51 @@ def winograd_cycles(plan: WinogradPlan, core: Core) -> float:
         return model.groups * each
     idling = max(_idling(model.groups * count) for count in (model.boxes, plan.shares if gives_taps else model.boxes))
     return model.groups * (image + rest) * idling + 2 * _PARALLEL_CYCLES
+
+
+def pays(plan: WinogradPlan, core: Core, gain: float) -> Extent:
+    """1 at the run-time sizes where the plan is so many times as fast as the sum, and 0 at others.
+
+    Each part of the estimate at the typical sizes is scaled by the patches, slabs and panels that it grows with.
+    """
+    convolution, nest, model = plan.convolution, plan.convolution.nest, _Model(plan, core)
+    image, positions, filters = model.image(), model.positions(), model.filter_transform + model.filter_copy
+    products = (model.to_taps() if convolution.gives_taps else model.from_taps()) - filters
+    width = _width_factor(core)
+
+    def margin(extents: Counts) -> Extent:
+        def count(indices: Iterable[str], sides: Mapping[str, int]) -> Extent:
+            return volume(pieces(extents[index], sides.get(index, 1)) for index in indices)
+
+        patches, rows = count(plan.order, plan.steps), count(plan.order, {})
+        slabs, panels = (
+            count(convolution.depth, {plan.depth: plan.slab}),
+            count(convolution.columns, {plan.column: plan.panel}),
+        )
+        depth, columns = count(convolution.depth, {}), count(convolution.columns, {})
+        ours = [
+            (image / model.patches / model.slabs, patches * slabs),
+            (positions / model.patches / model.panels, patches * panels),
+            (products / model.patches / model.slabs / model.panels, (patches + _IDLE_ROWS) * slabs * panels),
+            (filters / model.slabs / model.panels, slabs * panels),
+        ]
+        direct = [
+            (_DIRECT_PRODUCT_CYCLES * model.taps, rows * depth * columns),
+            (_DIRECT_COPY_CYCLES * width, rows * (depth + columns)),
+            ((_DIRECT_COPY_CYCLES + _DIRECT_FAR_FILTER_CYCLES / 2) * width * model.taps, depth * columns),
+        ]
+        weighted = [*direct, *((-cycles * gain * plan.lanes, times) for cycles, times in ours)]
+        return sum(round(cycles * _PARTS_OF_A_CYCLE) * times for cycles, times in weighted)
+
+    varying = [index for index in nest.extents if nest.varies(index)]
+    only_more_rows = {*varying} <= {*convolution.rows, *convolution.groups}
+    if (
+        not varying
+        or not gain
+        or (only_more_rows and typical(margin({**nest.extents, **dict.fromkeys(varying, 1)})) >= 0)
+    ):
+        return 1
+    return is_true(">=", margin(nest.extents), 0)
 
 
 class _Model:

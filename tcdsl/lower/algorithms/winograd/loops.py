@@ -6,7 +6,7 @@ Otherwise the transformed filter would be the largest array, so it never exists 
     for each box { transform it;   for each panel, in parallel { for each slab { transform the filter, multiply } .. } }
 
 A filter's gradient goes the same two ways, and adds up the boxes' results. Last comes the nest as it was written, which
-runs only if some result was not finite.
+runs only if some result was not finite, or at run-time sizes where it is the faster.
 """
 
 from __future__ import annotations
@@ -19,7 +19,7 @@ from typing import TypeAlias
 from tcdsl.arith.affine import Affine, Form, at_least_zero, simplify
 from tcdsl.arith.extents import Extent, Turn, maximum, minimum, most, new_turn, pieces, size_of, volume
 from tcdsl.arith.fold import both, zero
-from tcdsl.arith.logic import conjunction, logical_not
+from tcdsl.arith.logic import TRUE, conjunction, logical_not
 from tcdsl.ir.concrete.program import Array, Order, Repeat, Role, leaves, row_major
 from tcdsl.ir.nests.nest import Nest, Rerun, assignment, whole_array
 from tcdsl.ir.nests.values import Total, converted
@@ -36,14 +36,29 @@ _Body: TypeAlias = Callable[[Place], Iterable[Step]]
 _SHARE = "@share"
 
 
-def winograd_steps(plan: WinogradPlan, arrays: dict[str, Array], shared: Role, thresholds: Thresholds) -> list[Step]:
-    """The new arrays are added to `arrays`. Those that outlive one thread's piece of the work get the role `shared`."""
+def winograd_steps(
+    plan: WinogradPlan, arrays: dict[str, Array], shared: Role, is_used: Extent, thresholds: Thresholds
+) -> list[Step]:
+    """`is_used` is 0 at the sizes where the nest is to run as written instead, and 1 at others.
+
+    The new arrays are added to `arrays`. Those that outlive one thread's piece of the work get the role `shared`.
+    """
+    older = set(arrays)
     writer = _Writer(plan, arrays, shared, thresholds)
     if plan.convolution.gives_taps:
         steps = writer.taps_by_boxes() if plan.threads_take_boxes else writer.taps_by_panels()
     else:
         steps = writer.positions_by_boxes() if plan.threads_take_boxes else writer.positions_by_panels()
-    return [*steps, *writer.rerun()]
+    test = writer.test()
+    rerun = replace(plan.convolution.written.as_written(), rerun=Rerun(test.target, is_used == 1, plan))
+    if is_used == 1:
+        return [*steps, test, rerun]
+    turn = new_turn("@winograd", 0, is_used)
+    return [
+        assignment(test.target, {}, TRUE),
+        *_nested([turn], Order.UP, [*steps, test], older | {test.written}),
+        rerun,
+    ]
 
 
 def _axes(counts: Counts) -> dict[str, Extent]:
@@ -149,14 +164,14 @@ class _Writer:
         sums = self._parallel({**self.groups, _SHARE: shares}, {}, share)
         return [self._cleared(running), *sums, *self._merged(running, shares)]
 
-    def rerun(self) -> list[Nest]:
+    def test(self) -> Nest:
+        """Sets a flag if the result cannot be trusted."""
         type, (checks, extents) = self.stages.type, whole_array(self.arrays[self.checks.tensor])
         is_finite = is_below(Total(type), math.inf)
         if self.plan.convolution.gives_taps:  # with no box, nothing has been stored
             is_finite = both(is_finite, _all(Affine(constant=volume(self.boxes.values()) - 1)))
         flag = self.stages.array("@spoiled", {}, self.shared, Type.BOOL)
-        test = Nest(flag, extents, checks, logical_not(is_finite), Reduction.SUM, tuple(extents))
-        return [test.as_a_map(), replace(self.nest.as_written(), rerun=Rerun(flag, self.plan))]
+        return Nest(flag, extents, checks, logical_not(is_finite), Reduction.SUM, tuple(extents)).as_a_map()
 
     def _box_by_box(self, panel: _Body) -> list[Step]:
         def box(place: Place) -> list[Step]:

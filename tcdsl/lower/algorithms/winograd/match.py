@@ -12,7 +12,7 @@ from __future__ import annotations
 import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 
 from tcdsl.arith.affine import at_least_zero, expr_of, indices_of, simplify, variable
@@ -20,11 +20,13 @@ from tcdsl.arith.extents import MAX_SIZE
 from tcdsl.arith.factors import factors
 from tcdsl.arith.logic import TRUE, conjuncts
 from tcdsl.ir.nests.nest import Nest
-from tcdsl.ir.tensor.nodes import Binary, Const, Expr, Select
+from tcdsl.ir.tensor.nodes import Binary, Call, Const, Expr, Select, reads
 from tcdsl.ir.types import Type
 from tcdsl.lower.algorithms.winograd.transforms import TAPS
+from tcdsl.lower.algorithms.winograd.values import cases
 
 _MAX_WINDOWS = 3
+_TERM = "@term"
 
 
 @dataclass(frozen=True)
@@ -58,7 +60,8 @@ class Convolution:
     `windows` has its position in the rows and its tap in the depth.
     """
 
-    nest: Nest
+    written: Nest
+    nest: Nest  # the same, with one product in each term
     windows: tuple[Window, ...]
     image: Operand
     other: Operand
@@ -73,11 +76,16 @@ class Convolution:
         """Whether the positions are summed over."""
         return self.windows[0].position in self.nest.reduced
 
+    def stored_as(self, written: Nest) -> Convolution:
+        """That of a nest which differs only in its target and its result."""
+        return replace(self, written=written, nest=replace(self.nest, target=written.target, result=written.result))
 
-def convolutions(nest: Nest) -> Iterator[Convolution]:
+
+def convolutions(written: Nest) -> Iterator[Convolution]:
     """The nest seen through each set of its windows."""
-    if not nest.is_float_sum or nest.ordered or nest.ragged or nest.data_guards:
+    if not written.is_float_sum or written.ordered or written.ragged or written.data_guards:
         return
+    nest = _with_one_product(written)
     # As written, whole tiles are skipped by a condition that holds or fails for many totals at once.
     if nest.is_repeatable or (nest.outer_condition is not TRUE and indices_of(nest.outer_condition) != {*nest.left}):
         return
@@ -90,7 +98,38 @@ def convolutions(nest: Nest) -> Iterator[Convolution]:
         for count in range(1, _MAX_WINDOWS + 1):
             for chosen in itertools.combinations(windows, count):
                 if convolution := _through(chosen, parts, scale, nest, positions):
-                    yield convolution
+                    yield replace(convolution, written=written)
+
+
+def _with_one_product(nest: Nest) -> Nest:
+    """`A(x + k) * B(k) + C(x + k) * D(k)`, as in a tangent, is a sum over one more index, which picks A or C."""
+    terms = [_factors(term, nest) for term in _terms(nest.value)]
+    slides = [
+        [any(len(indices_of(s)) > 1 for read in reads(f) for s in read.subscripts) for f in term] for term in terms
+    ]
+    if len(terms) == 1 or not all(any(flags) and not all(flags) for flags in slides):
+        return nest
+    image, other = (
+        cases(
+            _TERM,
+            [
+                _product([f for f, flag in zip(*each, strict=True) if flag is side])
+                for each in zip(terms, slides, strict=True)
+            ],
+        )
+        for side in (True, False)
+    )
+    extents = {**nest.extents, _TERM: len(terms)}
+    return replace(nest, value=_product([image, other]), extents=extents, reduced=(*nest.reduced, _TERM))
+
+
+def _terms(value: Expr) -> list[Expr]:
+    match value:
+        case Call("muladd", (left, right, rest), type):
+            return [Binary("*", left, right, type), *_terms(rest)]
+        case Binary("+", left, right, _):
+            return [*_terms(left), *_terms(right)]
+    return [value]
 
 
 def _factors(term: Expr, nest: Nest) -> list[Expr]:
@@ -152,7 +191,7 @@ def _through(
         return None
     depth, columns = (tuple(sorted(each, key=nest.typical_extents.__getitem__)) for each in (depth, columns))
     image = [_on_the_image(part, windows, nest) for part in image]
-    return Convolution(nest, windows, _operand(image), other, scale, groups, rows, depth, columns)
+    return Convolution(nest, nest, windows, _operand(image), other, scale, groups, rows, depth, columns)
 
 
 def _operand(parts: Sequence[Expr]) -> Operand:

@@ -18,7 +18,7 @@ from tcdsl.ir.nests.program import Group, GroupedProgram, fresh_name
 from tcdsl.ir.nests.values import Total
 from tcdsl.ir.tensor.nodes import Read, Var, reads
 from tcdsl.lower.algorithms.winograd.choice import best_plan
-from tcdsl.lower.algorithms.winograd.costs import Core
+from tcdsl.lower.algorithms.winograd.costs import Core, pays
 from tcdsl.lower.algorithms.winograd.loops import winograd_steps
 from tcdsl.lower.algorithms.winograd.values import strides_in
 from tcdsl.support.thresholds import Thresholds
@@ -37,8 +37,9 @@ def use_winograd(program: GroupedProgram, core: Core, thresholds: Thresholds) ->
             elif isinstance(step, Nest) and (plan := best_plan(step, arrays, core, thresholds)):
                 is_update = any(read.tensor == step.written for read in reads(*step.inputs))
                 nest, *updates = _set_apart(step, arrays, role) if is_update else [step]
-                plan = replace(plan, convolution=replace(plan.convolution, nest=nest))
-                yield from (*winograd_steps(plan, arrays, role, thresholds), *updates)
+                plan = replace(plan, convolution=plan.convolution.stored_as(nest))
+                is_used = pays(plan, core, thresholds.winograd_min_gain)
+                yield from (*winograd_steps(plan, arrays, role, is_used, thresholds), *updates)
             else:
                 yield step
 

@@ -83,7 +83,7 @@ class Algorithm:
 
 
 F2 = Algorithm((Fraction(1),))
-F4 = Algorithm((Fraction(5, 8), Fraction(3, 2)))  # half the error of the usual 1 and 2, in each dimension
+F4 = Algorithm((Fraction(3, 4), Fraction(3, 2)))  # in two dimensions, a fifth of the error of the usual 1 and 2
 
 
 def _with_roots(roots: Iterable[Fraction]) -> list[Fraction]:
