@@ -100,7 +100,7 @@ class Thresholds:
     loop_lodge_bytes: int = 1 << 19  # a smaller history stays in the second-level cache
     loop_min_strip: int = 8  # turns, which fill a vector
 
-    winograd_min_gain: float = 1.2  # in estimated cycles, which are within 15% of those measured
+    winograd_min_gain: float = 1.2  # in estimated cycles; of random layers near that, none above it was slower
     winograd_box_patches: int = 256  # from here, transforming the filter again for each box costs under 2%
     winograd_max_bytes: int = 6 << 20  # of a transformed box and filter, which should stay in the last-level cache
     winograd_float_boxes: int = 256  # whose results one float32 total may take; more get further shares, or float64

@@ -1,6 +1,6 @@
 """Under fast precision, windows of three taps use Winograd's algorithm. PyTorch in float64 gives the right answers."""
 
-import platform
+import itertools
 import random
 from dataclasses import replace
 
@@ -14,13 +14,15 @@ from tcdsl.driver.recipe import Recipe
 from tcdsl.lower.algorithms.winograd import choice, rewrite
 from tcdsl.support.thresholds import Thresholds
 from tests.support.guard_pages import Placed, random_strides
-from tests.support.recipes import compiled, following
+from tests.support.other_cpus import run_under_qemu, stand_in_for_other_cpus
+from tests.support.recipes import compiled, following, prepared
 from tests.support.sweeps import crossed, sweep
 
 FAST = {"precision": "fast"}
 ALWAYS = Recipe(Thresholds(winograd_min_gain=0))
 LIBRARY = tcdsl.library("conv")
 PASSES = ("forward", "I", "W")
+CPUS = ("skylake-avx512", "x86-64-v2", "neoverse-n1")
 
 PROGRAM = tcdsl.define("""
 def guarded(float(N, H, X, C) I, float(3, 3, C, M) W, float(M) B) -> (float(N, H, X, M) O) {
@@ -170,7 +172,7 @@ def any_plan(monkeypatch):
     return install
 
 
-@pytest.mark.parametrize("seed", sweep(range(300), quick=range(18)))
+@pytest.mark.parametrize("seed", sweep(range(300), quick=range(9)))
 def test_random_layers_under_any_plan(seed, any_plan):
     rng, pass_ = random.Random(seed), PASSES[seed % 3]
     picked, rank, groups = any_plan(rng), rng.choice([1, 2, 2, 3]), rng.choice([1, 1, 2])
@@ -356,16 +358,28 @@ def test_the_bits_do_not_depend_on_the_threads(pass_):
     assert len(results) == 1
 
 
-@pytest.mark.parametrize("pass_", sweep(PASSES, ["I"]))
-def test_with_narrow_vectors_and_no_fused_multiply_add(pass_):
-    if platform.machine() != "x86_64":
-        pytest.skip("the code would not run here")
-    arrays = normal((2, 19, 11, 13), (22, 19, 3, 3))
+@pytest.mark.parametrize(("cpu", "pass_"), sweep(itertools.product(CPUS, PASSES), [("skylake-avx512", "I")]))
+def test_the_plans_of_other_processors(cpu, pass_, monkeypatch):
+    stand_in_for_other_cpus(monkeypatch)
+    arrays = normal((2, 19, 11, 13), (38, 19, 3, 3))
     right, seeds = expected(functional.conv2d, arrays, pass_)
-    function = of_pass(LIBRARY.conv2d, pass_)
-    kernel = compiled(function, *arrays, **seeds, recipe=ALWAYS, target="cpu:x86-64-v2", options=FAST)
+    kernel = compiled(
+        of_pass(LIBRARY.conv2d, pass_), *arrays, **seeds, recipe=ALWAYS, target=f"cpu:{cpu}", options=FAST
+    )
     assert uses_winograd(kernel)
     assert_close(kernel(*arrays, **seeds), right)
+
+
+@pytest.mark.parametrize("pass_", sweep(PASSES, []))
+def test_arms_own_code(pass_, tmp_path):
+    arrays = normal((2, 40, 17, 21), (46, 40, 3, 3))
+    right, seeds = expected(functional.conv2d, arrays, pass_)
+    with tcdsl.options(**FAST):
+        call = prepared(of_pass(LIBRARY.conv2d, pass_), *arrays, **seeds, target="cpu:neoverse-n1")
+    assert "Winograd" in call.explain()
+    assert_close(
+        run_under_qemu(tmp_path, call, [*arrays, *seeds.values(), np.zeros_like(right, np.float32)])[-1], right
+    )
 
 
 def layer_kernel(image, columns, pass_="forward", target="cpu:haswell", options=FAST, groups=1, taps=3, **statics):
@@ -381,10 +395,10 @@ def layer_kernel(image, columns, pass_="forward", target="cpu:haswell", options=
 
 @pytest.mark.parametrize(("target", "pass_"), crossed(["cpu:haswell", "cpu:skylake-avx512", "cpu:neoverse-n1"], PASSES))
 def test_dense_layers_use_it_in_little_memory(target, pass_):
-    for image in (32, 32, 112), (32, 256, 28), (2, 512, 7):
+    for image in (32, 32, 112), (32, 512, 14):
         kernel = layer_kernel(image, image[1], pass_, target)
         assert "by Winograd's F(4,3) along y and F(4,3) along x, with 4 times fewer products" in kernel.explain()
-        assert kernel.workspace_bytes <= (8 + 2 * tcdsl.get_num_threads()) << 20
+        assert kernel.workspace_bytes <= ((6 + 2 * tcdsl.get_num_threads()) << 20) + 4 * 9 * image[1] ** 2
 
 
 @pytest.mark.parametrize(

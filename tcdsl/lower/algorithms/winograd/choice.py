@@ -50,21 +50,20 @@ def plans(nest: Nest, arrays: Mapping[str, Array], core: Core, thresholds: Thres
             found = [plan for limit in limits for plan in _with_limit(convolution, algorithms, order, limit, core)]
             # Of limits that give the same box, the highest has the most to spare for run-time sizes.
             fitting = (plan for plan in found if _scratch_bytes(plan) <= thresholds.winograd_max_bytes)
-            yield from {
-                (*plan.typical_box.values(), plan.threads_take_boxes, plan.shares): plan for plan in fitting
-            }.values()
+            distinct = {(*plan.typical_box.values(), plan.threads_take_boxes, plan.shares): plan for plan in fitting}
+            yield from distinct.values()
 
 
 def _with_limit(
     convolution: Convolution, algorithms: Mapping[Window, Algorithm], order: Sequence[str], limit: int, core: Core
 ) -> Iterator[WinogradPlan]:
     extents, lanes = convolution.nest.typical_extents, core.vector_bytes // convolution.nest.value.type.bytes
-    # A register tile needs a register for each vector of its row, one for a factor, and the rest for totals.
-    panel = _block(
-        extents[convolution.columns[-1]], lanes, lanes * (4 if core.vector_bytes == 16 < core.registers else 2)
-    )
+    is_arm = core.vector_bytes == 16 and core.registers == 32  # where factors are lanes of registers, so few rows fit
+    panel = _block(extents[convolution.columns[-1]], lanes, lanes * (4 if is_arm else 2))
     vectors = panel // lanes
+    # A register tile needs a register for each vector of its row, one for a factor, and the rest for totals.
     heights = range(min((core.registers - vectors - 1) // vectors, core.registers * 3 // 4 // vectors), 0, -1)
+    # A filter of run-time size may be far too large to keep transformed.
     has_fixed_filter = not any(map(convolution.nest.varies, (*convolution.depth, *convolution.columns)))
     for threads_take_boxes in (True, False) if has_fixed_filter else (False,):
         is_summed = not (threads_take_boxes or convolution.gives_taps)
