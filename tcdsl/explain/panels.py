@@ -10,15 +10,16 @@ from collections.abc import Iterator
 from tcdsl.explain.words import stem
 from tcdsl.ir.concrete.program import Array
 from tcdsl.ir.nests.program import LoopedProgram
-from tcdsl.lower.loops.uses import loops_in, written_in
+from tcdsl.lower.loops.uses import loops_in, nests_of, written_in
 from tcdsl.lower.panels.writer import PANEL
 
 
 def describe_panels(before: LoopedProgram, after: LoopedProgram) -> Iterator[str]:
     sweeps = [loop for loop in loops_in(after.steps) if loop.turn.name.endswith(PANEL)]
     innermost = [loop for loop in sweeps if not any(loops_in(loop.body))]
-    for name, array in before.arrays.items():
+    for name in dict.fromkeys(nest.written for nest in nests_of(before.steps)):
         if name not in after.arrays:
+            array = before.arrays[name]
             passes = sum(
                 any(_may_be_a_part(after.arrays[new], array) for new in written_in([loop])) for loop in innermost
             )

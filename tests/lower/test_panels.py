@@ -178,3 +178,22 @@ def test_the_bound_holds_at_all_run_time_sizes(name, kind):
             needed.at(lambda symbol, N=N, M=M: {301: N, 302: M}[symbol.typical]) if isinstance(needed, Size) else needed
         )
         assert found <= bound(function, inputs), (N, M)
+
+
+@pytest.mark.parametrize("total", ["Y(j) logsumexp=! S(i, j)", "m(j) max=! S(i, j)  Y(j) +=! exp(S(i, j) - m(j))"])
+def test_a_sum_of_exponentials_shares_a_pass_with_its_maximum(total):
+    function = tcdsl.define(f"""def f(float(N, D) X, float(M, D) Z, float(N, M) B) -> (Y, top) {{
+      S(i, j) +=! X(i, d) * Z(j, d) + B(i, j) / D
+      top(i) logsumexp=! S(i, j)
+      {total}
+    }}""").f
+    X, Z, B = random_arguments(
+        [((23, 12), "float32"), ((9, 12), "float32"), ((23, 9), "float32")], 0, np.random.default_rng(0)
+    )
+    B[:, 0], B[:15, 1], B[11, 2], B[7, 3], B[:, 4] = -np.inf, -np.inf, np.inf, np.nan, -1e30
+    B[:, 5], B[:, 6] = np.arange(23) * 40 - 1000, np.arange(23) * -40
+    kernel = tcdsl.compile(following(function, Recipe(with_panels(Thresholds()))), X, Z, B)
+    assert "is never stored whole\n" in kernel.explain()
+    np.testing.assert_allclose(
+        kernel(X, Z, B)[0], tcdsl.compile(function, X, Z, B, target="reference")(X, Z, B)[0], rtol=1e-3
+    )

@@ -27,7 +27,6 @@ from tcdsl.lower.panels.tables import Tables
 from tcdsl.lower.panels.writer import PANEL, SweepWriter
 
 _MAX_DIMENSIONS = 3
-_TRIP_COST = 36  # of storing an element of a panel and reading it again, which took 0.3 ns on Zen 3
 _STRETCHES = (1.6, 3.2, 32)  # times their room, that panels of single rows may take; the last is beyond the budget
 
 
@@ -117,11 +116,7 @@ class Rewriter:
         yield sweep
         needs = {part.array for member in sweep.members if member.accumulates for part in member.needs}
         tables = [name for name in needs if name in self.tables]
-        if (
-            tables
-            and self.sizing.is_cheap(tables, _TRIP_COST)
-            and (lighter := self._best_sweep(steps, may_accumulate=False))
-        ):
+        if tables and self.sizing.is_cheap(tables) and (lighter := self._best_sweep(steps, may_accumulate=False)):
             yield lighter
 
     def _is_grouped(self, writer: SweepWriter, trial: Trial) -> bool:
@@ -134,8 +129,9 @@ class Rewriter:
         return all(panel.role is Role.PRIVATE for panel in panels) and self.budget.has_room_for(grouped, {*outer})
 
     def _wanted(self, sweep: Sweep) -> set[str]:
-        whole = (member.nest for member in sweep.members if not member.is_deferred)
-        inside = Counter(name for nest in whole for name in self._sources(nest))
+        inside = Counter(name for member in sweep.members for name in self._sources(member.nest))
+        for nest in (member.nest for member in sweep.members if member.is_deferred):
+            inside.subtract(self._sources(nest.finished(nest.target)))
         return {name for name in sweep.finished if name in self.original.arguments or self.readers[name] > inside[name]}
 
     def _best_sweep(self, steps: Sequence[Nest | Abort], may_accumulate: bool) -> Sweep | None:
@@ -146,7 +142,7 @@ class Rewriter:
         choices = [chosen for n in range(_MAX_DIMENSIONS) for chosen in itertools.combinations(indices, n + 1)]
         for stretch in _STRETCHES:
             sizing = replace(self.sizing, stretch=stretch)
-            finder = SweepFinder(steps, self.demand, sizing.panel_cost, may_accumulate)
+            finder = SweepFinder(steps, self.demand, sizing, may_accumulate)
             gains = [(sizing.gain(sweep), sweep) for sweep in map(finder.follow, choices) if sweep]
             gain, best = max(gains, key=lambda pair: pair[0], default=(-math.inf, None))
             if best and gain > -math.inf:

@@ -19,6 +19,7 @@ from tcdsl.lower.panels.sweeps import Sweep
 
 # In the units of `ir/nests/cost.py`, of which a core gets through about 32 in a cycle.
 _BYTE_COST = 16  # of an operand that is fetched, and perhaps packed, again for each panel
+_TRIP_COST = 36  # of storing an element of a panel and reading it again, which took 0.3 ns on Zen 3
 _WAIT_COST = 1 << 20  # of starting a nest on all threads and waiting for the last
 _MAX_OVERHEAD = 0.02
 _MAX_REDUNDANCY = 8  # times the cost of its tables, for a sweep that computes some of them again in each turn
@@ -54,7 +55,7 @@ class Sizing:
     def _table_cost(self, name: str) -> int:
         return sum(self._work(nest, {}, ()) for nest in self.demand.tables.writers[name])
 
-    def is_cheap(self, tables: Sequence[str], cost: int) -> bool:
+    def is_cheap(self, tables: Sequence[str], cost: int = _TRIP_COST) -> bool:
         """Whether they cost no more than this together, for each element of the largest."""
         elements = max(self.probe.elements(self.demand.arrays[name]) for name in tables)
         return sum(map(self._table_cost, tables)) <= cost * elements
@@ -110,6 +111,8 @@ class Sizing:
         largest = max(self.probe.elements(self.demand.arrays[part.array]) for part in panels)
         nests = [nest for nest, _ in self._producers(sweep)] + [member.nest for member in sweep.members]
         if len(sweep.extents) > 1 or any(self._points(nest) > _MAX_GROUP_TERMS * largest for nest in nests):
+            return
+        if any(member.maximum for member in sweep.members):
             return
         [extent], most = sweep.extents, self.budget.thresholds.panel_group_columns
         if sweep.finished.keys().isdisjoint(part.array for part in sweep.needs):

@@ -9,8 +9,9 @@ adds to a total that is ready only after the sweep.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import Protocol
 
 from tcdsl.arith.extents import Extent
 from tcdsl.ir.concrete.program import Abort, Role
@@ -20,6 +21,7 @@ from tcdsl.ir.tensor.nodes import Read, Var
 from tcdsl.lower.loops.uses import read_in, reads_of
 from tcdsl.lower.normalise.normalise import covers
 from tcdsl.lower.panels.boxes import Demand, Part, Span, Spans, holds
+from tcdsl.lower.panels.rescaled import is_shifted_by
 
 
 @dataclass(frozen=True)
@@ -30,6 +32,7 @@ class Member:
     indices: tuple[str, ...]  # one for each dimension of the sweep
     is_deferred: bool
     needs: dict[Part, None]
+    maximum: Member | None = None  # that it is shifted by: see `rescaled.py`
 
     @property
     def spans(self) -> Spans:
@@ -58,17 +61,17 @@ def total_only(nest: Nest) -> Nest:
     return replace(nest, target=target, result=nest.estimate or Total(nest.value.type))
 
 
-class SweepFinder:
-    """`cost` weighs the panels of a sweep along some extents; it is infinite if they cannot fit."""
+class Costs(Protocol):
+    def panel_cost(self, extents: Sequence[Extent], panels: list[Part]) -> float:
+        """Of the panels of a sweep along these extents; infinite if they cannot fit."""
 
-    def __init__(
-        self,
-        steps: Sequence[Nest | Abort],
-        demand: Demand,
-        cost: Callable[[Sequence[Extent], list[Part]], float],
-        may_accumulate: bool,
-    ) -> None:
-        self.steps, self.demand, self.cost, self.may_accumulate = steps, demand, cost, may_accumulate
+    def is_cheap(self, tables: Sequence[str]) -> bool:
+        """Whether another sweep in groups would take less time than storing their panels."""
+
+
+class SweepFinder:
+    def __init__(self, steps: Sequence[Nest | Abort], demand: Demand, costs: Costs, may_accumulate: bool) -> None:
+        self.steps, self.demand, self.costs, self.may_accumulate = steps, demand, costs, may_accumulate
         self.sources = [demand.tables.needed(read_in([step])) for step in steps]
 
     def follow(self, indices: tuple[str, ...]) -> Sweep | None:
@@ -134,12 +137,22 @@ class SweepFinder:
                 needs = self.demand.of_nest(total_only(nest), member.spans)
                 if all(map(is_at_hand, needs)):
                     yield replace(member, is_deferred=True, needs=needs)
+                elif (maximum := self._maximum_for(member, sweep)) and all(map(is_at_hand, maximum.needs)):
+                    yield replace(member, is_deferred=True, needs=maximum.needs, maximum=maximum)
+
+    def _maximum_for(self, member: Member, sweep: Sweep) -> Member | None:
+        for other in sweep.members:
+            if other.is_deferred and other.accumulates and other.indices == member.indices:
+                tables = [part.array for part in other.needs if part.array in self.demand.tables]
+                if is_shifted_by(member.nest, other.nest) and tables and not self.costs.is_cheap(tables):
+                    return other
+        return None
 
     def _best(self, sweep: Sweep, members: Iterable[Member]) -> Member | None:
         """The cheapest, of those that gain from the sweep."""
 
         def cost(*needs: dict[Part, None]) -> float:
-            return self.cost(sweep.extents, self.demand.panels(itertools.chain(*needs)))
+            return self.costs.panel_cost(sweep.extents, self.demand.panels(itertools.chain(*needs)))
 
         def gains(member: Member) -> bool:
             if not any(part.array in self.demand.tables for part in member.needs):

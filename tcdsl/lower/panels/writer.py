@@ -23,7 +23,7 @@ from tcdsl.arith.extents import (
     typical,
     typical_volume,
 )
-from tcdsl.arith.fold import select
+from tcdsl.arith.fold import binary, select
 from tcdsl.arith.logic import conjunction
 from tcdsl.ir.concrete.program import Array, Order, Repeat
 from tcdsl.ir.nests.long_sums import carry_type
@@ -35,6 +35,7 @@ from tcdsl.ir.tensor.nodes import Expr, Padded, Read, Var, walk
 from tcdsl.lower.algorithms.estimates import set_apart
 from tcdsl.lower.loops.uses import reads_of
 from tcdsl.lower.panels.boxes import Demand, Part, Span, Spans, holds
+from tcdsl.lower.panels.rescaled import final_scale, scale_between, shifted
 from tcdsl.lower.panels.sweeps import Member, Sweep, total_only
 from tcdsl.support.thresholds import Thresholds
 
@@ -93,7 +94,10 @@ class SweepWriter:
 
     def finishing(self, member: Member) -> Nest:
         """The nest that gives a deferred member's result, after the loop."""
-        return member.nest.finished(converted(self.totals[id(member)], member.nest.value.type))
+        total = converted(self.totals[id(member)], member.nest.value.type)
+        if maximum := member.maximum:
+            total = binary("*", total, final_scale(self.totals[id(maximum)], maximum.nest))
+        return member.nest.finished(total)
 
     def steps(self, wanted: Set[str]) -> Iterator[Nest | Repeat[Nest]]:
         """`wanted` has the members' results that are read outside the loop."""
@@ -103,7 +107,9 @@ class SweepWriter:
             nest, spans = member.nest, member.spans
             for part in member.needs:
                 self._compute(part)
-            if member.is_deferred:
+            if member.maximum:
+                yield from self._add_rescaled(member, member.maximum)
+            elif member.is_deferred:
                 yield from self._add(member)
             elif rows := self.sweep.finished.get(nest.written):
                 self._hold(rows)
@@ -136,6 +142,18 @@ class SweepWriter:
             self.updates.append(nest.finished(own))
         else:
             self.body.append(nest)
+
+    def _add_rescaled(self, member: Member, maximum: Member) -> Iterator[Nest]:
+        total, so_far = self.totals[id(member)], self.totals[id(maximum)]
+        array = new_temporary(self.arrays, so_far.tensor, so_far.type, self.arrays[so_far.tensor].shape)
+        earlier = Read(array.name, so_far.subscripts, so_far.type)
+        self.carried |= {total.tensor, array.name}
+        yield from (clearing(self.arrays[total.tensor], member.nest), clearing(array, maximum.nest))
+        nest = shifted(total_only(member.nest), maximum.nest, so_far)
+        scaled = binary("*", total, converted(scale_between(earlier, so_far), total.type))
+        adding = replace(nest, target=total, result=binary("+", scaled, converted(nest.result, total.type)))
+        left = {index: span for index, span in member.spans.items() if index in nest.left}
+        self.body += [self._cut(adding, member.spans), self._cut(assignment(earlier, nest.left_extents, so_far), left)]
 
     def _copy(self, part: Part) -> None:
         """A block of a narrow operand. Groups and layouts go by the sizes of arrays, so they should see the block's."""
