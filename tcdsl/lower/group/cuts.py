@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tcdsl.arith.affine import indices_of
-from tcdsl.arith.extents import Extent, Size, maximum, minimum, pieces, typical, typical_count
+from tcdsl.arith.extents import Extent, Size, maximum, minimum, pieces, turns_in, typical, typical_count
 from tcdsl.arith.extents import most as limit_of
 from tcdsl.arith.integers import ceil_div, divisor_near
 from tcdsl.ir.concrete.program import Abort, Array, Role
@@ -114,8 +114,17 @@ class GroupSearch:
         """At typical sizes, or far above them."""
         if isinstance(self.arrays[name].size, int):
             return self._is_huge(self._bytes(name))
-        arguments = sum(_grown_bytes(array, _FAR_GROWTH) for array in self._arguments)
-        return _grown_bytes(self.arrays[name], _FAR_GROWTH) >= max(8 * self.cache, 4 * arguments)
+        return _grown_bytes(self.arrays[name], _FAR_GROWTH) >= max(8 * self.cache, 4 * self._far_argument_bytes)
+
+    @functools.cached_property
+    def _far_argument_bytes(self) -> int:
+        return sum(_grown_bytes(array, _FAR_GROWTH) for array in self._arguments)
+
+    def _far_row_bytes(self, rows: Rows) -> float:
+        """Of the temporaries that would become private, where they may dwarf the arguments by their run-time sizes."""
+        arrays = [self.arrays[name] for name in self.private(rows) if self._may_be_huge(name)]
+        count = min(limit_of(rows.extent), _FAR_GROWTH * rows.typical)
+        return sum(_grown_bytes(array, _FAR_GROWTH) for array in arrays) / count if count > rows.typical else 0
 
     def reuse(self, nest: Nest) -> float:
         return nest.volume / max(1, *(self.arrays[access.tensor].typical_size for access in touched(nest)))
@@ -210,6 +219,8 @@ class GroupSearch:
             size = divisor_near(rows.typical, least, max(least, wanted))
             if size >= rows.typical and not (is_huge and isinstance(rows.extent, Size)):
                 continue
+            if turns_in(rows.extent) and 2 * size * self._far_row_bytes(rows) > self._far_argument_bytes:
+                return []  # a turn of the loop may have fewer rows than a block, so as to stay within memory
             if is_huge and cuts and chunks >= min_chunks and self._is_huge(self._partial_bytes(cuts)):
                 break  # only the last cut has runs, so each row of the others would get a partial result
             cuts.append(Cut.of(rows, size))

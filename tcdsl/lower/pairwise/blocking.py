@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from tcdsl.arith.affine import Form, indices_of
 from tcdsl.arith.extents import (
@@ -21,9 +21,10 @@ from tcdsl.arith.extents import (
     typical,
     typical_count,
     typical_volume,
+    volume,
 )
 from tcdsl.arith.integers import ceil_div
-from tcdsl.ir.concrete.program import Array
+from tcdsl.ir.concrete.program import Array, Role
 from tcdsl.ir.nests.nest import Nest
 from tcdsl.ir.tensor.nodes import Var
 from tcdsl.ir.types import Type
@@ -36,6 +37,7 @@ _MAX_FLOAT32_BLOCKS = 256  # half of what one accumulator takes in a long sum
 _RUN_TIME_GROWTH = 4  # how far above its typical value a run-time count of rows may well be
 _FEW_BLOCKS, _MANY_BLOCKS = 2, 16  # of rows for each share: one costs 2% and 0.3% of their time
 _SHARE_ARGUMENTS = 3  # the memory that all shares may take, in units of the arguments
+_SHARE_INPUTS, _ALWAYS_SLOTS = 3, 2  # at run-time sizes: that memory in units of the inputs, and the fewest shares
 
 
 @dataclass(frozen=True)
@@ -43,7 +45,7 @@ class Blocking:
     rows: int
     columns: int
     in_order: tuple[str, ...]  # the indices of the batch that one worker goes through
-    slots: int | None  # of workers that share a table's blocks of rows; None if each block is a chunk
+    slots: Extent | None  # of workers that share a table's blocks of rows; None if each block is a chunk
 
     def additions(self, member: Member, region: Region) -> Extent:
         """How many blocks, at most, add to one element of a share. A scatter adds its terms one by one."""
@@ -112,7 +114,7 @@ def choose_blocking(
     def share_bytes(blocking: Blocking) -> int:
         return sum(
             typical_volume([*blocking.share_axes(member, region).values(), *member.source.left_extents.values()])
-            * (blocking.slots or 1 if region.row in member.nest.reduced else 1)
+            * (typical(blocking.slots or 1) if region.row in member.nest.reduced else 1)
             * carried_type(member.nest, blocking.additions(member, region)).bytes
             for member in summing
         )
@@ -135,4 +137,21 @@ def choose_blocking(
     )
     while slots > 1 and share_bytes(Blocking(rows, columns, in_order, slots)) > room:
         slots = slots * 2 // 3 if slots > 8 else slots - 1
-    return Blocking(rows, columns, in_order, slots)
+    return _at_any_size(Blocking(rows, columns, in_order, slots), summing, region, arrays, thresholds)
+
+
+def _at_any_size(
+    blocking: Blocking, summing: Sequence[Member], region: Region, arrays: Mapping[str, Array], thresholds: Thresholds
+) -> Blocking:
+    """A call with far more columns than is typical has fewer shares, as they would outgrow its arguments."""
+    one_share: Extent = sum(
+        volume([*blocking.share_axes(member, region).values(), *member.source.left_extents.values()])
+        * carried_type(member.nest, blocking.additions(member, region)).bytes
+        for member in summing
+        if region.row in member.nest.reduced
+    )
+    if not isinstance(one_share, Size) or not isinstance(blocking.slots, int) or blocking.slots <= _ALWAYS_SLOTS:
+        return blocking
+    inputs: Extent = sum(array.size * array.type.bytes for array in arrays.values() if array.role is Role.INPUT)
+    fitting = (inputs * _SHARE_INPUTS + thresholds.pairs_share_bytes) // maximum(one_share, 1)
+    return replace(blocking, slots=minimum(blocking.slots, maximum(_ALWAYS_SLOTS, fitting)))

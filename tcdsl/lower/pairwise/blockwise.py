@@ -82,13 +82,7 @@ def _written(
         skipping = Skipping()
     if not _gains(region, skipping, thresholds):
         return None
-    # What is spare at the typical size is nothing at a far larger one.
-    spare = (
-        min(0, thresholds.pairs_kept_bytes)
-        if isinstance(region.extents[region.column], Size)
-        else thresholds.pairs_kept_bytes
-    )
-    may_keep = (argument_bytes(arrays) + spare) // (blocking.rows * region.columns)
+    may_keep = _room_to_keep(region, arrays, thresholds) // (blocking.rows * region.columns)
     method = Method(skipping, find_running(region), may_keep, may_claim=True)
     writer = RegionWriter(Frame(region, blocking, skipping.diagonals, arrays, loops), method)
     steps = writer.steps()
@@ -101,6 +95,15 @@ def _written(
     shared = frozenset(name for name in written_in(plain) if arrays[name].role is not Role.PRIVATE)
     loops.add(name := fresh_name("again", loops))
     return [*steps, *checks, Repeat(new_turn(name, 0, 1), Order.UP, tuple(plain), shared, rerun_if=failed)]
+
+
+def _room_to_keep(region: Region, arrays: Mapping[str, Array], thresholds: Thresholds) -> int:
+    """For each worker. With a run-time count of columns, only the arguments that grow with it make room."""
+    columns = region.extents[region.column]
+    if not isinstance(columns, Size):
+        return argument_bytes(arrays) + thresholds.pairs_kept_bytes
+    growing = {name: array for name, array in arrays.items() if columns in array.shape}
+    return argument_bytes(growing) // 2 + min(0, thresholds.pairs_kept_bytes)
 
 
 def _gains(region: Region, skipping: Skipping, thresholds: Thresholds) -> bool:

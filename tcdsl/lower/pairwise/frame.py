@@ -36,7 +36,7 @@ class Frame:
         self.region, self.blocking, self.arrays, self._taken = region, blocking, arrays, taken
         self.batch = {index: self._turn(index, "", region.extents[index]) for index in region.batch}
         blocks = pieces(region.extents[region.row], blocking.rows)
-        self.slot = self._turn(region.row, "share", blocking.slots) if (blocking.slots or 1) > 1 else None
+        self.slot = self._turn(region.row, "share", blocking.slots) if (blocking.slots or 1) != 1 else None
         self.slot_number: Extent = size_of(self.slot) if self.slot else 0
         # Slots take turns, so that each gets long and short rows of a triangle.
         slots = blocking.slots or 1

@@ -19,7 +19,7 @@ from tcdsl.lower.panels.tables import Tables
 from tcdsl.support.thresholds import Thresholds
 
 _CHEAP = 16  # an element's cost. Distances in 3 dimensions gained 2 to 3 times; a sigmoid, at 27, lost a third
-_TABLE = 64  # times the budget: more than any number of shares comes to
+_TABLE = 3  # times the budget: more than the fewest shares of an argument's gradient come to
 _MAX_GROWTH, _FREE_NESTS = 6, 64  # of the number of nests; a long chain of tables needs the square of its length
 
 

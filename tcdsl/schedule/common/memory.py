@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import TypeVar
 
 from tcdsl.arith.extents import Extent, Size, is_at_most, maximum, pieces, widest
@@ -49,7 +49,7 @@ class Memory:
         """Each step in turn, with memory for the arrays that it uses."""
         last_use = {array.name: number for number, arrays in enumerate(used) for array in arrays}
         for number, step in enumerate(steps):
-            for array in used[number]:
+            for array in (each for own in used[number] for each in (*_outliving(own, used, number, last_use), own)):
                 if all(buffer.name != array.name for buffer, _ in self._live):
                     self.allocate(array.name, array.type, array.size, space)
             yield step
@@ -57,3 +57,12 @@ class Memory:
 
     def release(self, *names: str) -> None:
         self._live = [(buffer, end) for buffer, end in self._live if buffer.name not in names]
+
+
+def _outliving(array: Array, used: Sequence[Sequence[Array]], number: int, last_use: Mapping[str, int]) -> list[Array]:
+    """The smaller arrays that would come to lie above one of run-time size, and keep others from using its place."""
+    if isinstance(array.size, int) or any(array in arrays for arrays in used[:number]):
+        return []
+    last, size = last_use[array.name], array.typical_size * array.type.bytes
+    later = (other for arrays in used[number : last + 1] for other in arrays if last_use[other.name] > last)
+    return [other for other in later if 2 * other.typical_size * other.type.bytes <= size]
