@@ -75,8 +75,8 @@ class Thresholds:
     pairs_block_rows: int | None = None  # by default, those that waste the least
     pairs_block_columns: int = 96  # 72 to 128 are as fast; at 192, a column's operand leaves the first-level cache
     pairs_min_chunks: int = 16
-    pairs_kept_bytes: int = 8 << 20  # that a worker may hold between trips, beyond the size of the arguments
-    pairs_share_bytes: int = 8 << 20  # that all shares may take, beyond three times that size
+    pairs_kept_bytes: int = 8 << 20  # that a worker may hold between trips, beyond half the size of the arguments
+    pairs_share_bytes: int = 8 << 20  # that all shares may take, beyond twice that size
     pairs_always: bool = False  # otherwise only with an exponential or a diagonal
 
     group_cache_bytes: int | None = None  # where a block of rows stays; by default the machine's

@@ -36,7 +36,7 @@ _MAX_ROWS = 96  # or 8 vectors; at 144 no size was faster
 _MAX_FLOAT32_BLOCKS = 256  # half of what one accumulator takes in a long sum
 _RUN_TIME_GROWTH = 4  # how far above its typical value a run-time count of rows may well be
 _FEW_BLOCKS, _MANY_BLOCKS = 2, 16  # of rows for each share: one costs 2% and 0.3% of their time
-_SHARE_ARGUMENTS = 3  # the memory that all shares may take, in units of the arguments
+_SHARE_ARGUMENTS = 2  # the memory that all shares may take, in units of the arguments
 _SHARE_INPUTS, _ALWAYS_SLOTS = 3, 2  # at run-time sizes: that memory in units of the inputs, and the fewest shares
 
 

@@ -101,7 +101,7 @@ def _room_to_keep(region: Region, arrays: Mapping[str, Array], thresholds: Thres
     """For each worker. With a run-time count of columns, only the arguments that grow with it make room."""
     columns = region.extents[region.column]
     if not isinstance(columns, Size):
-        return argument_bytes(arrays) + thresholds.pairs_kept_bytes
+        return argument_bytes(arrays) // 2 + thresholds.pairs_kept_bytes
     growing = {name: array for name, array in arrays.items() if columns in array.shape}
     return argument_bytes(growing) // 2 + min(0, thresholds.pairs_kept_bytes)
 

@@ -83,6 +83,10 @@ class Budget:
         arguments = [self.program.arrays[name] for name in self.program.arguments if name not in self.saved]
         return [a for a in arguments if a.role is Role.INPUT], [a for a in arguments if a.role is not Role.INPUT]
 
+    @functools.cached_property
+    def _carried(self) -> set[str]:
+        return {name for loop in loops_in(self.program.steps) for name in loop.carried}
+
     def unit(self, probe: Probe) -> int:
         return max(sum(map(probe.bytes, side)) for side in self._sides)
 
@@ -99,10 +103,9 @@ class Budget:
 
     def exceeding(self, trial: Trial) -> list[Probe]:
         """The probes at which the program as it is takes too much. It is scheduled only if that is in doubt."""
-        carried = {name for loop in loops_in(self.program.steps) for name in loop.carried}
 
         def may_exceed(program: LoopedProgram | GroupedProgram, probe: Probe) -> bool:
-            return _peak(program, probe) + _COPIES * _peak(program, probe, carried) > self._limit(probe)
+            return _peak(program, probe) + _COPIES * _peak(program, probe, self._carried) > self._limit(probe)
 
         probes = [probe for probe in self.probes if may_exceed(self.program, probe) and self.oversized(probe)]
         if not probes or not self.thresholds.panel_min_units:
@@ -137,7 +140,7 @@ class Budget:
     def oversized(self, probe: Probe) -> set[str]:
         """The largest temporaries, down to those that leave room for panels. Arrays of one size go together."""
         least = min(1, self.thresholds.panel_min_units) * self.unit(probe)
-        scratch = [a for a in self.program.arrays.values() if a.name not in self.program.arguments]
+        scratch = [a for a in self.program.arrays.values() if a.name not in (*self.program.arguments, *self._carried)]
         large = sorted((a for a in scratch if a.shape and probe.bytes(a) > least), key=probe.elements, reverse=True)
         found: set[str] = set()
         for _, alike in itertools.groupby(large, probe.elements):
