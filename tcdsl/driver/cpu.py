@@ -11,6 +11,7 @@ one does.
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
@@ -27,7 +28,7 @@ from tcdsl.runtime import disk_cache, jit
 from tcdsl.runtime.arrays import READABLE, address
 from tcdsl.runtime.device.array import Place
 from tcdsl.runtime.forks import compiler_entry
-from tcdsl.runtime.launch import LoadedKernel
+from tcdsl.runtime.launch import TOO_LARGE, LoadedKernel
 from tcdsl.runtime.targets import cpu_target, runs_here
 from tcdsl.runtime.threads import get_num_threads
 from tcdsl.schedule.machines import Cpu
@@ -54,6 +55,7 @@ class MachineCode:
     max_chunks: Extent
     polls: Extent
     symbol_count: int = 0
+    excess_bytes: Extent = 0  # of scratch memory; a call for which this is above 0 is left to other code
 
     @staticmethod
     def of(loops: LoopKernel, cpu: Cpu, recipe: Recipe) -> MachineCode:
@@ -73,10 +75,15 @@ class MachineCode:
 
 
 class CpuCall(PreparedCall):
+    """Code for run-time sizes is the fastest at the typical ones. Calls at which it would take too much scratch memory
+    go to a twin that `is_bounded`, whose code suits any size.
+    """
+
     forms = ("concrete", "nests", "loops", "llvm", "asm")
 
-    def __init__(self, origin: Origin, signature: CallSignature) -> None:
+    def __init__(self, origin: Origin, signature: CallSignature, is_bounded: bool = False) -> None:
         super().__init__(origin, signature)
+        self._is_bounded = self._is_counted = is_bounded
         self.cpu = cpu_of(signature)
         self.tuning_key = next(tuning_keys(origin, signature))
         # An update in place cannot start afresh, and a kernel for run-time sizes must never compile again.
@@ -107,7 +114,12 @@ class CpuCall(PreparedCall):
             self._code = code
 
     def build(self) -> None:
-        self._machine_code()
+        if self._machine_code().excess_bytes:
+            self._bounded.build()
+
+    @functools.cached_property
+    def _bounded(self) -> CpuCall:
+        return CpuCall(self.origin, self.signature, is_bounded=True)
 
     def run(self, values: Sequence[Any], outputs: Sequence[NDArray], symbols: Sequence[int] = ()) -> None:
         locate = _readable_address if symbols else address
@@ -117,24 +129,25 @@ class CpuCall(PreparedCall):
         for array in outputs:
             words.append(locate(array))
         if failure := (self._loaded or self._load()).run(*words, *symbols):
-            self._recover(*failure, symbols)
-            self.run(values, outputs, symbols)
+            self._recover(*failure, symbols).run(values, outputs, symbols)
 
     def entry_point(self, place: Place | None) -> EntryPoint:
         return self.launch
 
     def launch(self, words: Sequence[int]) -> None:
         if failure := (self._loaded or self._load()).run(*words):
-            self._recover(*failure, words[len(self.inputs) + len(self.outputs) :])
-            self.launch(words)
+            self._recover(*failure, words[len(self.inputs) + len(self.outputs) :]).launch(words)
 
     @compiler_entry
-    def _recover(self, site: int, details: Sequence[int], symbols: Sequence[int]) -> None:
-        """Raise what a failed check has to say, or get ready to repeat a call that needs the reruns."""
+    def _recover(self, site: int, details: Sequence[int], symbols: Sequence[int]) -> CpuCall:
+        """Raise what a failed check has to say, or give what can repeat a call that needs reruns or less memory."""
+        if site == TOO_LARGE:
+            return self._bounded
         if site != _NEEDS_RERUN:
             raise self.error(site, details, symbols)
         self._has_reruns = True
         self.retune(self.tuning)
+        return self
 
     def emit(self, form: str) -> str:
         from tcdsl.codegen.llvm import print_llvm
@@ -146,8 +159,8 @@ class CpuCall(PreparedCall):
         if form == "concrete":
             return print_concrete(self.program)
         if form == "nests":
-            return print_nests(pipeline.nests_for_cpu(self.program, self.cpu, self.recipe))
-        loops = self.lower()
+            return print_nests(pipeline.nests_for_cpu(self.program, self.cpu, self._own_recipe))
+        loops = pipeline.lower(self.program, self.cpu, self._own_recipe)
         if form == "loops":
             return print_loops(loops)
         llvm = print_llvm(pipeline.interruptible(loops, self.recipe), self.cpu)
@@ -158,7 +171,7 @@ class CpuCall(PreparedCall):
         from tcdsl.explain import explain_cpu
 
         stages: dict[str, object] = {}
-        recipe = replace(self.recipe, observer=stages.__setitem__)
+        recipe = replace(self._own_recipe, observer=stages.__setitem__)
         loops = pipeline.lower(self.program, self.cpu, recipe)
         return explain_cpu(self.program, stages, loops, self.cpu, recipe.planner)
 
@@ -177,11 +190,16 @@ class CpuCall(PreparedCall):
         recipe = replace(self.recipe, planner=planner)
         return MachineCode.of(pipeline.lower(self.program, self.cpu, recipe), self.cpu, recipe)
 
-    def lower(self, has_reruns: bool = True) -> LoopKernel:
-        """The loops, in the tuned schedule if there is one."""
+    def lower(self) -> LoopKernel:
+        """The loops that serve every call, in the tuned schedule if there is one."""
         from tcdsl.driver import pipeline
 
-        return pipeline.lower(self.program, self.cpu, self.recipe, None if has_reruns else _NEEDS_RERUN)
+        return pipeline.lower(self.program, self.cpu, self.recipe)
+
+    @property
+    def _own_recipe(self) -> Recipe:
+        recipe = self.recipe
+        return replace(recipe, thresholds=replace(recipe.thresholds, panel_any_size=self._is_bounded))
 
     @property
     def recipe(self) -> Recipe:
@@ -207,20 +225,25 @@ class CpuCall(PreparedCall):
             self.origin.saved,
             self.tuning,
             has_reruns,
+            self._is_bounded,
         )
 
     @compiler_entry
     def _machine_code(self) -> MachineCode:
         code, has_reruns = self._code, self._has_reruns  # read once, as another thread may change them
         if code is None:
+            from tcdsl.driver import pipeline
+
             with collector_paused():
-                code = MachineCode.of(self.lower(has_reruns), self.cpu, self.recipe)
+                loops = pipeline.lower(self.program, self.cpu, self._own_recipe, None if has_reruns else _NEEDS_RERUN)
+                code = MachineCode.of(loops, self.cpu, self.recipe)
             if self.typical:
                 from tcdsl.driver.work import may_be_long
 
                 # Watching for Ctrl-C would nearly double the time of a small call.
                 polls = code.polls and may_be_long(self.definition, dict(self.signature.sizes))
-                code = replace(code, polls=polls, symbol_count=len(self.typical))
+                excess = 0 if self._is_bounded else pipeline.excess_bytes(self.program, loops, self.recipe)
+                code = replace(code, polls=polls, symbol_count=len(self.typical), excess_bytes=excess)
             self._code = code
             if self._is_cached:
                 rows = to_plain((self.may_stop_midway, self._conditions, code.description))

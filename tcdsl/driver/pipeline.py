@@ -68,7 +68,7 @@ from tcdsl.lower.normalise.cases import split_cases
 from tcdsl.lower.normalise.versions import to_nests
 from tcdsl.lower.normalise.windows import straighten_windows
 from tcdsl.lower.pairwise.blockwise import block_pairs
-from tcdsl.lower.panels.budget import Trial
+from tcdsl.lower.panels.budget import Budget, Trial
 from tcdsl.lower.panels.panels import cut_into_panels, is_over_budget
 from tcdsl.lower.specialise.assigning import split_assignments
 from tcdsl.lower.specialise.specialise import specialise
@@ -231,6 +231,13 @@ def _fuse(nests: LoopedProgram, store_cost: int, recipe: Recipe) -> LoopedProgra
     nests = each(remove_dead, each(fuse_epilogues, nests))  # a map of a reduction's result moves into its store
     nests = each(precompute, nests, thresholds)  # a costly part that many points share gets an array
     return recipe.show("fused", each(remove_repeats, nests))
+
+
+@with_deep_stack
+def excess_bytes(program: Concrete, loops: LoopKernel, recipe: Recipe) -> Extent:
+    """By how much a call's scratch memory is over the budget, if it can be at any run-time size; otherwise 0."""
+    arguments = LoopedProgram(program.name, program.arrays, program.arguments, ())
+    return Budget(arguments, program.saved, recipe.thresholds).excess_bytes(loops.workspace_bytes, loops.private_bytes)
 
 
 @with_deep_stack

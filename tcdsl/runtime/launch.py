@@ -26,6 +26,8 @@ from tcdsl.runtime.threads import get_num_threads
 if TYPE_CHECKING:
     from tcdsl.arith.extents import Extent
 
+TOO_LARGE = -2  # the site of a call that is refused for its scratch memory
+
 # ctypes releases the GIL. With no argument types it passes a bytes object's address, at the least cost.
 _KernelFunction = ctypes.CFUNCTYPE(ctypes.c_int)
 
@@ -42,20 +44,23 @@ class LoadedKernel:
         max_chunks: Extent,
         polls: Extent = False,
         symbol_count: int = 0,
+        excess_bytes: Extent = 0,
     ) -> None:
-        """Ctrl-C can stop a call for which `polls` is above 0."""
+        """Ctrl-C can stop a call for which `polls` is above 0. One with `excess_bytes` above 0 is not run."""
         self._library = LinkedCode(object_code, [abi.ENTRY], uses=chunk_functions_for(object_code))
         self._address = self._library.addresses[abi.ENTRY]
         self._entry: Callable[[bytes], int] = _KernelFunction(self._address)
         self._pack = struct.Struct(f"{abi.ARGUMENTS + argument_count}P{symbol_count}q").pack
         self._argument_count = argument_count
-        self._needs: Any = abi.padded(workspace_bytes), abi.padded(private_bytes), max_chunks, polls
+        self._needs: Any = abi.padded(workspace_bytes), abi.padded(private_bytes), max_chunks, polls, excess_bytes
         is_known = all(isinstance(need, int) for need in self._needs)
         self._needs_at = None if is_known else evaluator(self._needs, symbol_count)
 
     def run(self, *words: int) -> tuple[int, Sequence[int]] | None:
         needs = self._needs_at(*words[self._argument_count :]) if self._needs_at else self._needs
-        shared_bytes, worker_bytes, chunks, polls = needs
+        shared_bytes, worker_bytes, chunks, polls, excess = needs
+        if excess > 0:
+            return TOO_LARGE, ()
         if chunks <= 1 or (threads := get_num_threads()) == 1:
             pool, threads, workers = 0, 1, 1
         else:

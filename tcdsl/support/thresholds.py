@@ -59,8 +59,9 @@ class Thresholds:
     spread_cell_points: int = 8  # the least that a share should add to each of its cells, on average
 
     # A unit is the size of the inputs, or of the outputs.
-    panel_min_units: float = 8  # scratch memory may take so many before the largest are cut into panels,
+    panel_min_units: int = 8  # scratch memory may take so many before the largest are cut into panels,
     panel_min_bytes: int = 31 << 20  # and so much more
+    panel_any_size: bool = True  # whether that holds at all run-time sizes, or only at the typical ones
     panel_uncached_bytes: int = 2 << 20  # from here on, a cheap table is computed again rather than fetched
     panel_units: int = 2  # the panels of one loop may take so many,
     panel_bytes: int = 14 << 20  # and so much more

@@ -12,7 +12,9 @@ import torch
 import tcdsl
 from tcdsl.api.function import routine_of
 from tcdsl.arith.extents import Size
+from tcdsl.driver import pipeline
 from tcdsl.driver.recipe import Recipe
+from tcdsl.runtime import launch
 from tcdsl.support.thresholds import Thresholds
 from tests.support.pairwise import FORMS, FORMULAS, bytes_of, form, outputs_of, random_arguments
 from tests.support.random_plans import small_random_plan
@@ -197,3 +199,21 @@ def test_a_sum_of_exponentials_shares_a_pass_with_its_maximum(total):
     np.testing.assert_allclose(
         kernel(X, Z, B)[0], tcdsl.compile(function, X, Z, B, target="reference")(X, Z, B)[0], rtol=1e-3
     )
+
+
+def test_a_kernel_for_run_time_sizes_leaves_large_calls_to_its_bounded_form(monkeypatch):
+    function = tcdsl.define("""def f(float(N) X, float(M) Z) -> (Y) {
+      P(i, j) = sigmoid(X(i) - Z(j))
+      b(j) max=! P(i, j)
+      Y(i) +=! P(i, j) * b(j)
+    }""").f
+    kernel = tcdsl.compile(function, *[tcdsl.Spec((tcdsl.Dynamic(size),), "float32") for size in (40, 50)])
+    assert "panels" not in kernel.explain()
+    taken = []
+    monkeypatch.setattr(launch, "reserve", lambda size, reserve=launch.reserve: taken.append(size) or reserve(size))
+    monkeypatch.setattr(pipeline, "assemble", None)  # both forms are there already
+    for N, M in (40, 50), (4000, 3001), (7, 9):
+        X, Z = torch.randn(N), torch.randn(M)
+        P = (X[:, None] - Z).sigmoid()
+        torch.testing.assert_close(kernel(X, Z), P @ P.amax(0), rtol=1e-4, atol=0)
+    assert len(taken) == 3 and max(taken) < 2**25

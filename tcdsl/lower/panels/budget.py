@@ -10,10 +10,10 @@ from __future__ import annotations
 import functools
 import itertools
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping, Set
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Set
 from dataclasses import dataclass, field
 
-from tcdsl.arith.extents import Extent, Size, Symbol, Turn, widest
+from tcdsl.arith.extents import Extent, Size, Symbol, Turn, maximum, widest
 from tcdsl.ir.concrete.program import Array, Role
 from tcdsl.ir.nests.program import GroupedProgram, LoopedProgram, nests_in
 from tcdsl.lower.loops.uses import arrays_used, loops_in
@@ -71,6 +71,8 @@ class Budget:
     @functools.cached_property
     def probes(self) -> list[Probe]:
         """The typical sizes come first."""
+        if not self.thresholds.panel_any_size:
+            return [Probe()]
         sides = [widest(side) for array in self.program.arrays.values() for side in array.shape]
         found = (symbol for side in sides if isinstance(side, Size) for symbol in side.symbols)
         symbols = list(dict.fromkeys(symbol for symbol in found if not isinstance(symbol, Turn)))
@@ -98,8 +100,7 @@ class Budget:
     def room_at_run_time(self) -> Extent:
         """A short formula that is never more than `room`."""
         larger = max(self._sides, key=lambda side: sum(map(self.probes[0].bytes, side)))
-        unit: Extent = sum(array.size * array.type.bytes for array in larger)
-        return unit * self.thresholds.panel_units + self.thresholds.panel_bytes
+        return _bytes(larger) * self.thresholds.panel_units + self.thresholds.panel_bytes
 
     def exceeding(self, trial: Trial) -> list[Probe]:
         """The probes at which the program as it is takes too much. It is scheduled only if that is in doubt."""
@@ -117,6 +118,15 @@ class Budget:
         shared, private = trial.scratch(grouped) if probes else (0, 0)
         return [probe for probe in probes if probe(shared) + WORKERS * probe(private) > self._limit(probe)]
 
+    def excess_bytes(self, shared: Extent, private: Extent) -> Extent:
+        """A formula for a kernel with this scratch memory, or 0 if it is within the limit at every probe."""
+        needed = shared + WORKERS * private
+        if all(probe(needed) <= self._limit(probe) for probe in self.probes):
+            return 0
+        unit = maximum(*map(_bytes, self._sides))
+        saved = _bytes(self.program.arrays[name] for name in self.saved)
+        return needed + saved - unit * self.thresholds.panel_min_units - self.thresholds.panel_min_bytes
+
     def uncached(self, program: LoopedProgram | GroupedProgram) -> set[str]:
         """The temporaries that would typically dwarf the arguments, and leave the second-level cache."""
         probe, thresholds = self.probes[0], self.thresholds
@@ -132,7 +142,7 @@ class Budget:
         """Its temporaries as a share of the limit."""
         return _peak(program, probe) / max(1, self._limit(probe))
 
-    def _limit(self, probe: Probe) -> float:
+    def _limit(self, probe: Probe) -> int:
         saved = sum(probe.bytes(self.program.arrays[name]) for name in self.saved)
         limit = self.thresholds.panel_min_units * self.unit(probe) + self.thresholds.panel_min_bytes
         return max(limit - saved, min(limit, self.room(probe)))
@@ -148,6 +158,10 @@ class Budget:
             if _peak(self.program, probe, found) <= _STORED_SHARE * self._limit(probe):
                 break
         return found
+
+
+def _bytes(arrays: Iterable[Array]) -> Extent:
+    return sum(array.size * array.type.bytes for array in arrays)
 
 
 def _peak(program: LoopedProgram | GroupedProgram, probe: Probe, without: Set[str] = frozenset()) -> int:
