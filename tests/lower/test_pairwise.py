@@ -49,7 +49,8 @@ def spoiled(args, rng):
 def test_a_random_variant_on_ordinary_and_spoiled_data(seed):
     rng, source, _, function = random_case(seed)
     args = arguments(source, rng)
-    assert "pairs go in blocks" in tcdsl.compile(function, *args).explain()
+    # A sum for each column may turn out to have a narrower range, and is then left alone.
+    assert "O(b, h, j" in source or "pairs go in blocks" in tcdsl.compile(function, *args).explain()
     assert_like_reference(function, function, args)
     assert_like_reference(function, function, spoiled(args, rng))
 
@@ -131,6 +132,39 @@ def test_rows_with_no_keys_need_no_rerun():
     function = following(tcdsl.define(source).f, Recipe(observer=lambda name, _: passes.append(name)))
     assert_like_reference(function, function, args)
     assert passes.count("block_pairs") == 1
+
+
+@pytest.mark.parametrize("guard", ["where if 0 <= i - j < 40 && Keep(j)", ""])
+def test_only_the_blocks_in_doubt_run_again(guard):
+    source = f"""def f(float(L, E) Q, float(L, E) K, float(L, E) V, bool(L) Keep) -> (O) {{
+      D(i, j) +=! Q(i, e) * K(j, e)
+      S(i, j) = {"D(i, j)" if guard else "j <= i && Keep(j) ? D(i, j) : -1e9"}
+      Norm(i) logsumexp=! S(i, j) {guard}
+      O(i, e) +=! exp(S(i, j) - Norm(i)) * V(j, e) {guard}
+    }}"""
+    function, args = tcdsl.define(source).f, [*heads(300)[:3, 0], np.arange(300) >= 70]
+    assert tcdsl.compile(function, *args).emit("nests").count("again if") == 2
+    assert_like_reference(function, function, args)
+
+
+def test_a_test_of_a_total_sees_its_final_value():
+    source = """def f(float(L, E) Q, float(L, E) K, float(L, E) V) -> (O) {
+      S(i, j) +=! Q(i, e) * K(j, e)
+      Top(i) max=! S(i, j)
+      Total(i) +=! exp(S(i, j) - Top(i))
+      O(i, e) +=! (Total(i) > 2 ? nan : exp(S(i, j) - Top(i))) * V(j, e)
+    }"""
+    function = tcdsl.define(source).f
+    assert_like_reference(function, function, list(heads(300)[:3, 0]))
+
+
+@pytest.mark.parametrize("band", ["128 <= i - j < 64", "0 <= i - j < -128"])
+def test_the_gradient_of_an_empty_band(band):
+    source = f"""def f(float(L, E) Q, float(L, E) K, float(L, E) V) -> (O) {{
+      S(i, j) +=! Q(i, e) * K(j, e)
+      O(i, e) +=! exp(S(i, j)) * V(j, e) where if {band}
+    }}"""
+    assert not np.any(tcdsl.grad(tcdsl.define(source).f)(*heads(512)[:, 0]))
 
 
 def test_a_shift_that_is_no_maximum_of_its_terms_waits_for_all_columns():

@@ -53,6 +53,10 @@ _SOFTMAXES = [
   Z(b, h, i) +=! P(b, h, i, j) @
   T(b, h, i, f) +=! P(b, h, i, j) * {value} @
   O(b, h, i, f) = T(b, h, i, f) / (Z(b, h, i) == 0 ? 1 : Z(b, h, i))""",
+    """M(b, h, i) max=! {top} @
+  Z(b, h, i) +=! exp(Sc(b, h, i, j) - M(b, h, i)) @
+  R(b, h, i) = 1 / Z(b, h, i)
+  O(b, h, i, f) +=! exp(Sc(b, h, i, j) - M(b, h, i)) * R(b, h, i) * {value} @""",
     """Z(b, h, i) logsumexp=! Sc(b, h, i, j) @
   O(b, h, i, f) +=! exp(Sc(b, h, i, j) - Z(b, h, i)) * {value} @""",
     """Z(b, h, i) +=! exp(Sc(b, h, i, j)) @

@@ -42,6 +42,7 @@ _SHARE_INPUTS, _ALWAYS_SLOTS = 3, 2  # at run-time sizes: that memory in units o
 
 @dataclass(frozen=True)
 class Blocking:
+    row_step: int  # a run-time count of rows is padded to a multiple of this
     rows: int
     columns: int
     in_order: tuple[str, ...]  # the indices of the batch that one worker goes through
@@ -122,10 +123,10 @@ def choose_blocking(
     in_order: tuple[str, ...] = ()
     for index in region.batch:
         is_summed = any(index in member.nest.reduced for member in summing)
-        if is_summed and share_bytes(Blocking(rows, columns, in_order, 1)) > room:
+        if is_summed and share_bytes(Blocking(lanes, rows, columns, in_order, 1)) > room:
             in_order += (index,)
     if not any(region.row in member.nest.reduced for member in summing):
-        return Blocking(rows, columns, in_order, None)
+        return Blocking(lanes, rows, columns, in_order, None)
     spread = math.prod(typical_count(region.extents[index]) for index in region.batch if index not in in_order)
     blocks = ceil_div(region.rows, rows) * (_RUN_TIME_GROWTH if isinstance(region.extents[region.row], Size) else 1)
     # A share is cleared and merged whole, so it needs more blocks of rows if these are short.
@@ -135,9 +136,9 @@ def choose_blocking(
         min(ceil_div(thresholds.pairs_min_chunks, spread), ceil_div(blocks, _FEW_BLOCKS)),
         min(ceil_div(4 * thresholds.pairs_min_chunks, spread), blocks // _MANY_BLOCKS),
     )
-    while slots > 1 and share_bytes(Blocking(rows, columns, in_order, slots)) > room:
+    while slots > 1 and share_bytes(Blocking(lanes, rows, columns, in_order, slots)) > room:
         slots = slots * 2 // 3 if slots > 8 else slots - 1
-    return _at_any_size(Blocking(rows, columns, in_order, slots), summing, region, arrays, thresholds)
+    return _at_any_size(Blocking(lanes, rows, columns, in_order, slots), summing, region, arrays, thresholds)
 
 
 def _at_any_size(

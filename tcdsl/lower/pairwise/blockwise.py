@@ -1,40 +1,35 @@
 """The pass: find the regions that gain from blocks of pairs, and write each with its check and its plain form.
 
 attention's seven nests      ->      the blocks, with diagonals and running statistics
-                                     failed = whether any claim is false
-                                     if failed: the blocks again, with neither
+                                     a check of what those rely on, and a rerun with neither
 """
 
 from __future__ import annotations
 
 import itertools
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
-from tcdsl.arith import fold
 from tcdsl.arith.affine import indices_of
-from tcdsl.arith.extents import Extent, Size, new_turn, typical_count
-from tcdsl.arith.logic import any_of, conjunction
-from tcdsl.ir.concrete.program import Array, Order, Repeat, Role
+from tcdsl.arith.extents import Size, typical_count, typical_volume
+from tcdsl.ir.concrete.program import Array
 from tcdsl.ir.nests.nest import Nest
-from tcdsl.ir.nests.program import LoopedProgram, fresh_name, new_temporary
-from tcdsl.ir.nests.values import Total
-from tcdsl.ir.tensor.nodes import Call, Const, Expr, Read, Reduction, reads, walk
-from tcdsl.ir.types import Type
+from tcdsl.ir.nests.program import LoopedProgram
+from tcdsl.ir.tensor.nodes import Call, reads, walk
 from tcdsl.lower.loops.uses import Step, arrays_used, loops_in, written_in
 from tcdsl.lower.pairwise.blocking import choose_blocking, visited_pairs
-from tcdsl.lower.pairwise.claims import Claim
 from tcdsl.lower.pairwise.frame import Frame
 from tcdsl.lower.pairwise.masks import under_its_guards
 from tcdsl.lower.pairwise.region import Kind, Region, argument_bytes
+from tcdsl.lower.pairwise.reruns import checked
 from tcdsl.lower.pairwise.running import find_running
 from tcdsl.lower.pairwise.search import find_region
 from tcdsl.lower.pairwise.skipping import Skipping, find_skipping
 from tcdsl.lower.pairwise.writer import Method, RegionWriter
 from tcdsl.support.thresholds import Thresholds
 
-_MAX_VISITED = 0.9  # the share of the pairs that must be left, for skipping to pay for its checks
+_MAX_VISITED = 0.9  # of the pairs; if more are left, skipping does not pay for its checks
+_MAX_DEPTH = 256  # terms of a pair, beyond which a plain matrix product's cache blocking is faster
 
 
 def block_pairs(program: LoopedProgram, lanes: int, thresholds: Thresholds) -> LoopedProgram:
@@ -76,25 +71,17 @@ def _written(
     region = replace(region, members=tuple(replace(m, nest=under_its_guards(m.nest, region)) for m in region.members))
     skipping = find_skipping(region, arrays)
     blocking = choose_blocking(region, skipping.diagonals, arrays, lanes, thresholds)
-    pairs = visited_pairs(region, (), blocking.rows)
+    visited = visited_pairs(region, skipping.diagonals, blocking.rows) / visited_pairs(region, (), blocking.rows)
     is_fixed = not any(isinstance(extent, Size) for extent in region.extents.values())
-    if is_fixed and visited_pairs(region, skipping.diagonals, blocking.rows) > _MAX_VISITED * pairs:
+    if is_fixed and visited > _MAX_VISITED:
         skipping = Skipping()
-    if not _gains(region, skipping, thresholds):
+    if not visited or not _gains(region, skipping, thresholds):
         return None
     may_keep = _room_to_keep(region, arrays, thresholds) // (blocking.rows * region.columns)
-    method = Method(skipping, find_running(region), may_keep, may_claim=True)
+    method = Method(skipping, find_running(region), may_keep, may_multiply_by_zero=True)
     writer = RegionWriter(Frame(region, blocking, skipping.diagonals, arrays, loops), method)
     steps = writer.steps()
-    if not writer.claims:
-        return steps
-    checks = list(_checks(writer.claims, arrays))
-    exact = tuple(replace(m, nest=m.nest.as_written(), source=m.source.as_written()) for m in region.members)
-    plain = RegionWriter(Frame(replace(region, members=exact), blocking, (), arrays, loops), Method()).steps()
-    failed = any_of(fold.binary(">", nest.target, fold.zero(Type.INT32)) for nest in checks)
-    shared = frozenset(name for name in written_in(plain) if arrays[name].role is not Role.PRIVATE)
-    loops.add(name := fresh_name("again", loops))
-    return [*steps, *checks, Repeat(new_turn(name, 0, 1), Order.UP, tuple(plain), shared, rerun_if=failed)]
+    return [*steps, *checked(writer.frame, writer.claims)] if writer.claims else steps
 
 
 def _room_to_keep(region: Region, arrays: Mapping[str, Array], thresholds: Thresholds) -> int:
@@ -107,21 +94,10 @@ def _room_to_keep(region: Region, arrays: Mapping[str, Array], thresholds: Thres
 
 
 def _gains(region: Region, skipping: Skipping, thresholds: Thresholds) -> bool:
-    """Over groups, which are as fast for a few columns, and need not transpose a table that is stored anyway."""
+    """Over groups and panels, which are as fast for a small table, and need not transpose one that is stored."""
     terms = [member.nest.value for member in region.of_kind(Kind.ACROSS, Kind.DOWN)]
     has_exponentials = any(isinstance(node, Call) and node.function in ("exp", "exp2") for node in walk(*terms))
     is_stored = any(member.nest.reduction is None for member in region.of_kind(Kind.DOWN))
-    is_long = region.columns >= thresholds.pairs_min_columns
+    depth = max(typical_volume(region.own_extents(member.nest).values()) for member in region.of_kind(Kind.PAIR))
+    is_long = region.columns >= thresholds.pairs_min_columns and depth <= min(region.rows, _MAX_DEPTH)
     return bool(skipping.diagonals) or (has_exponentials and is_long and not is_stored) or thresholds.pairs_always
-
-
-def _checks(claims: Sequence[Claim], arrays: dict[str, Array]) -> Iterator[Nest]:
-    """Nests that each give more than 0 if one of the claims fails."""
-    alike: dict[tuple[tuple[str, Extent], ...], list[Expr]] = defaultdict(list)
-    for claim in dict.fromkeys(claims):
-        alike[claim.extents].append(claim.test)
-    for extents, tests in alike.items():
-        flag = new_temporary(arrays, "failed", Type.INT32, ())
-        fails = fold.select(conjunction(tests), fold.zero(Type.INT32), Const(1, Type.INT32))
-        indices = dict(extents)
-        yield Nest(Read(flag.name, (), flag.type), indices, fails, Total(flag.type), Reduction.MAX, tuple(indices))

@@ -9,6 +9,7 @@ belongs to a column is broadcast from where it lies, with no packed copy. A shor
 from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import replace
 
 from tcdsl.arith.affine import Form, expr_of, indices_of, variable
 from tcdsl.arith.extents import Extent, Turn, as_expr, maximum, minimum, most, new_turn, pieces, size_of, turns_in
@@ -30,10 +31,14 @@ _LINE_BYTES = 64
 
 class Frame:
     def __init__(
-        self, region: Region, blocking: Blocking, diagonals: Sequence[Form], arrays: dict[str, Array], taken: set[str]
+        self,
+        region: Region,
+        blocking: Blocking,
+        diagonals: Sequence[Form],
+        arrays: dict[str, Array],
+        loop_names: set[str],
     ) -> None:
-        """`taken` has the names of all loops."""
-        self.region, self.blocking, self.arrays, self._taken = region, blocking, arrays, taken
+        self.region, self.blocking, self.arrays, self.loop_names = region, blocking, arrays, loop_names
         self.batch = {index: self._turn(index, "", region.extents[index]) for index in region.batch}
         blocks = pieces(region.extents[region.row], blocking.rows)
         self.slot = self._turn(region.row, "share", blocking.slots) if (blocking.slots or 1) != 1 else None
@@ -45,6 +50,10 @@ class Frame:
         rows = region.extents[region.row]
         is_even = rows % blocking.rows == 0
         self.real_rows = blocking.rows if is_even else minimum(blocking.rows, rows - self.first_row)
+        # A run-time count may be 1, as when a key cache grows, and a whole block would then take many times as long.
+        vectors = pieces(self.real_rows, blocking.row_step) * blocking.row_step
+        is_whole = isinstance(rows, int) or blocking.row_step >= blocking.rows
+        self._padded_rows = blocking.rows if is_whole else minimum(blocking.rows, vectors)
 
         start, stop = column_range(region, diagonals, self.first_row, blocking.rows)
         starts, stops = column_limits(region, diagonals, self.first_row, blocking.rows)
@@ -62,9 +71,9 @@ class Frame:
 
     def _turn(self, index: str, role: str, count: Extent | None) -> Turn:
         name = index.partition("'")[0] + "'" + role
-        while name in self._taken:
+        while name in self.loop_names:
             name += "'"
-        self._taken.add(name)
+        self.loop_names.add(name)
         return new_turn(name, 0, count or 0)
 
     def _private(self, like: str, type: Type, sides: Mapping[Var, Extent]) -> Read:
@@ -83,16 +92,16 @@ class Frame:
         sides = {_TRIP_COLUMN: self.longest_trip} if is_for_a_trip else {_COLUMN: self.blocking.columns}
         return self._private(like, type, sides)
 
-    def placed(self, nest: Nest, within: Collection[str] | None = None) -> Nest:
-        """The nest for one block. With `within`, only those of the region's indices are fixed."""
+    def placed(self, nest: Nest, is_padded: bool = True) -> Nest:
+        """The nest for one block. A worker's own array gets rows past the last too, whose reads are masked off."""
         region = self.region
         row, column = variable(region.row), variable(region.column)
         values: dict[str, Expr] = {index: size_of(turn) for index, turn in self.batch.items()}
         values |= {region.row: expr_of(row + self.first_row), region.column: expr_of(column + self.first_column)}
         values |= {_ROW.name: Var(region.row), _COLUMN.name: Var(region.column)}
         values[_TRIP_COLUMN.name] = expr_of(column + self._passed)
-        is_whole = self.arrays[nest.written].role is Role.PRIVATE
-        sides = {region.column: self.block_columns, region.row: self.blocking.rows if is_whole else self.real_rows}
+        is_whole = is_padded and self.arrays[nest.written].role is Role.PRIVATE
+        sides = {region.column: self.block_columns, region.row: self._padded_rows if is_whole else self.real_rows}
         extents = region.own_extents(nest) | {index: side for index, side in sides.items() if index in nest.extents}
         values |= {index: as_expr(0) for index, extent in extents.items() if extent == 1 and index not in values}
         return nest.reindex(extents, values)
@@ -111,6 +120,9 @@ class Frame:
 
     def trip(self, body: Sequence[Step], carried: Collection[str]) -> Loop:
         return self._loop(self.column_block, Order.UP, body, carried)
+
+    def rerun(self, body: Sequence[Step], is_needed: Expr) -> Loop:
+        return replace(self._loop(self._turn("again", "", 1), Order.UP, body), rerun_if=is_needed)
 
     def around(self, start: Sequence[Step], block: Sequence[Step]) -> Loop:
         """The parallel loop. A worker runs `start` once for each chunk, and `block` for each of its blocks of rows."""

@@ -30,8 +30,8 @@ class Rescaler:
         self.frame, self.running = frame, running
         writers = frame.region.writers
         self.totals = {name: converted(total, writers[name].nest.value.type) for name, total in totals.items()}
-        self.present = {x: frame.of_rows(reads(x)[0].tensor, x.type) for x in running.is_divisor}
-        self.earlier = {x: frame.of_rows(reads(x)[0].tensor, x.type) for x in running.is_divisor}
+        self.present = {x: frame.of_rows(reads(x)[0].tensor, x.type) for x in running.is_scale}
+        self.earlier = {x: frame.of_rows(reads(x)[0].tensor, x.type) for x in running.is_scale}
         self._updated: set[Expr] = set()
         self._ratios: dict[Expr, Read] = {}
 
@@ -62,7 +62,7 @@ class Rescaler:
             return [], None
         nests = []
         for statistic in [statistic for statistic in self._statistics(name) if statistic not in self._updated]:
-            value = so_far(statistic, self.frame.region, self.totals, self.running.is_divisor[statistic])
+            value = so_far(statistic, self.frame.region, self.totals, self.running.is_scale[statistic])
             nests.append(self._for_each_row(self.present[statistic], value))
             self._updated.add(statistic)
         if ratio not in self._ratios:
@@ -82,7 +82,7 @@ class Rescaler:
         doubts = []
         for statistic in self._statistics(nest.written):
             is_bad = logical_not(is_finite(statistic))
-            if self.running.is_divisor[statistic]:
+            if self.running.is_scale[statistic]:
                 is_bad = fold.either(is_bad, fold.binary("==", statistic, fold.zero(statistic.type)))
             has_moved = fold.binary("!=", statistic, self.earlier[statistic])
             doubts += [fold.both(self._may_have_terms(nest), is_bad), fold.both(is_nonzero, has_moved)]

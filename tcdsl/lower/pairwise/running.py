@@ -3,8 +3,8 @@
     M(i) max=! S(i, j)      O(i, f) +=! exp(S(i, j) - M(i)) * V(j, f)
     ->  for each block of columns:   now = M so far      O = O * exp(before - now) + sum of exp(S - now) * V
 
-A *statistic* is such a value of a row. It may *shift* an exponential, or divide: either way it scales all terms of
-the row alike, so that one *ratio* brings the total so far up to date.
+A *statistic* is such a value of a row. It may *shift* an exponential, or *scale* a term. Either way it changes all
+terms of the row alike, so that one *ratio* brings the total so far up to date.
 """
 
 from __future__ import annotations
@@ -39,7 +39,7 @@ class Earlier(Expr):
 
 @dataclass(frozen=True)
 class Running:
-    is_divisor: Mapping[Expr, bool]  # for each statistic
+    is_scale: Mapping[Expr, bool]  # for each statistic
     ratios: Mapping[str, Expr]  # of the members that use one
 
 
@@ -50,10 +50,10 @@ def find_running(region: Region) -> Running | None:
         ratios = {m.nest.written: finder.ratio_of(m.nest, m.kind) for m in region.members if m.kind is not Kind.ROW}
     except MisfitError:
         return None
-    return Running(finder.is_divisor, {name: r for name, r in ratios.items() if r}) if finder.is_divisor else None
+    return Running(finder.is_scale, {name: r for name, r in ratios.items() if r}) if finder.is_scale else None
 
 
-def so_far(statistic: Expr, region: Region, totals: Mapping[str, Expr], is_divisor: bool) -> Expr:
+def so_far(statistic: Expr, region: Region, totals: Mapping[str, Expr], is_scale: bool) -> Expr:
     """Its value from the members' totals so far. Where these have no term yet, it is still safe to use."""
 
     def rule(node: Expr) -> Expr:
@@ -66,8 +66,9 @@ def so_far(statistic: Expr, region: Region, totals: Mapping[str, Expr], is_divis
         return rewrite(finished_with(nest, total), rule)
 
     value = rewrite(statistic, rule)
-    if is_divisor:
-        return fold.select(fold.binary("==", value, fold.zero(value.type)), Const(1.0, value.type), value)
+    if is_scale:
+        is_empty = fold.either(fold.binary("==", value, fold.zero(value.type)), Call("isinf", (value,), Type.BOOL))
+        return fold.select(is_empty, Const(1.0, value.type), value)
     return _clamped(value)
 
 
@@ -90,7 +91,8 @@ class _Finder:
     def __init__(self, region: Region) -> None:
         self.region = region
         self.results = {member.nest.written: member.nest for member in region.of_kind(Kind.ACROSS, Kind.ROW)}
-        self.is_divisor: dict[Expr, bool] = {}
+        self.is_scale: dict[Expr, bool] = {}
+        self._written = set(walk(*(member.nest.as_written().value for member in region.members)))
         self._ratios: dict[Expr, Expr | None] = {}
 
     def _moves(self, *roots: Expr) -> bool:
@@ -113,19 +115,22 @@ class _Finder:
         match value:
             case Call("exp" | "exp2" as function, (power,)) if self.region.column in indices_of(power):
                 return Call(function, (self._shift(power, power),), value.type)
+            case Read(name) if _is_an_inverse(self.results[name]):
+                self._admit_scale(value)
+                return Binary("/", value, Earlier(value), value.type)
             case Binary("*", left, right):
                 return _product(self._ratio(left), self._ratio(right))
             case Binary("/", left, right) if not self._moves(right):
                 return self._ratio(left)
             case Binary("/", left, right):
-                self._admit_divisor(right)
+                self._admit_scale(right)
                 return _product(self._ratio(left), Binary("/", Earlier(right), right, value.type))
             case Unary("-", operand):
                 return self._ratio(operand)
             case Cast(operand) if fold.holds(value.type, operand.type) and (ratio := self._ratio(operand)):
                 return Cast(ratio, value.type)
-            case Select(_, Const(doubt), otherwise) if math.isnan(doubt):  # in doubt, the plain form runs
-                return self._ratio(otherwise)
+            case Select(_, Const(doubt), otherwise) if math.isnan(doubt) and value not in self._written:
+                return self._ratio(otherwise)  # an Estimate's test for underflow, whose NaN only sets off the rerun
             case Select(test, Const(0), other) | Select(test, other, Const(0)) if not self._moves(test):
                 return self._ratio(other)
             case Binary("+" | "-", left, right) if self._ratio(left) is self._ratio(right):
@@ -176,20 +181,25 @@ class _Finder:
         for nest in self._sources(statistic):
             rest = replace_outermost(_unmasked(power), {_unmasked(nest.value): fold.zero(nest.value.type)})
             if nest.reduction in _EXTREMES and self.region.column not in indices_of(rest):
-                return self._admit(statistic, is_divisor=False)
+                return self._admit(statistic, is_scale=False)
         raise MisfitError
 
-    def _admit_divisor(self, statistic: Expr) -> None:
+    def _admit_scale(self, statistic: Expr) -> None:
         """Only a sum of exponentials is sure to grow."""
         for nest in self._sources(statistic):
             calls = [node.function for node in walk(nest.value) if isinstance(node, Call)]
             if nest.reduction is not Reduction.SUM or not {"exp", "exp2"}.intersection(calls):
                 raise MisfitError
-        self._admit(statistic, is_divisor=True)
+        self._admit(statistic, is_scale=True)
 
-    def _admit(self, statistic: Expr, is_divisor: bool) -> None:
-        if self.is_divisor.setdefault(statistic, is_divisor) != is_divisor:
+    def _admit(self, statistic: Expr, is_scale: bool) -> None:
+        if self.is_scale.setdefault(statistic, is_scale) != is_scale:
             raise MisfitError
+
+
+def _is_an_inverse(nest: Nest) -> bool:
+    result = nest.result if nest.reduction else nest.result_with(nest.value)
+    return isinstance(result, Binary) and result.op == "/" and isinstance(result.left, Const)
 
 
 def _product(left: Expr | None, right: Expr | None) -> Expr | None:

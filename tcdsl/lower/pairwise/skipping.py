@@ -35,12 +35,13 @@ class Skipping:
     fills: Mapping[str, Expr] = field(default_factory=dict)  # what a stored table holds beyond the diagonals
 
 
-def find_skipping(region: Region, arrays: Mapping[str, Array]) -> Skipping:
+def find_skipping(region: Region, arrays: Mapping[str, Array], may_claim: bool = True) -> Skipping:
     sinks = {member.nest.written: (member, _term(member.nest)) for member in region.of_kind(Kind.ACROSS, Kind.DOWN)}
     found = Skipping()
     for guard in list(dict.fromkeys(_candidates(region, [term for _, term in sinks.values()])))[:_MAX_CANDIDATES]:
         proof = _Proof(region, arrays, dict(found.doubts), dict(found.fills))
-        if all(proof.is_idle(member, term, guard) for member, term in sinks.values()):
+        is_idle = all(proof.is_idle(member, term, guard) for member, term in sinks.values())
+        if is_idle and (may_claim or not (proof.claims or proof.doubts)):
             claims = tuple(dict.fromkeys([*found.claims, *proof.claims]))
             found = Skipping((*found.diagonals, guard), claims, proof.doubts, proof.fills)
     return found

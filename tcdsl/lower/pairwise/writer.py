@@ -42,7 +42,7 @@ class Method:
     skipping: Skipping = field(default_factory=Skipping)
     running: Running | None = None
     may_keep: int = 0  # bytes for each pair of a trip, in values that later trips would otherwise compute again
-    may_claim: bool = False
+    may_multiply_by_zero: bool = False  # in place of a guard
 
 
 class RegionWriter:
@@ -69,7 +69,7 @@ class RegionWriter:
         return self.frame.of_rows(nest.written, carried_type(nest, blocks), own)
 
     def _sink(self, member: Member) -> Nest:
-        nest, has_zeros = masked(member.nest, self.region, self.method.may_claim)
+        nest, has_zeros = masked(member.nest, self.region, self.method.may_multiply_by_zero)
         doubts = self.doubts.setdefault(nest.written, [])
         if nest.estimate:
             doubts.append(logical_not(is_finite(nest.estimate.or_nan)))
@@ -79,7 +79,8 @@ class RegionWriter:
             doubts.append(self.rescaler.doubt(member.nest))
         return nest
 
-    def steps(self) -> list[Step]:
+    def block(self) -> list[Step]:
+        """All that a worker does for one block of rows."""
         trips = [
             [nest for name, nest in self.sinks.items() if self.taken[name] == trip]
             for trip in range(1 + max(self.taken[name] for name in self.sinks))
@@ -95,8 +96,11 @@ class RegionWriter:
             block += self._trip(sinks, storage, ready, kept if is_kept else [])
             for member in self.region.of_kind(Kind.ACROSS, Kind.ROW):
                 block += self._finishing(member) if self.known[member.nest.written] == number else []
+        return [*map(self.frame.placed, self._staged.values()), *block]
+
+    def steps(self) -> list[Step]:
         start = [nest for shares in self.shares.values() for nest in shares.cleared_by_a_worker()]
-        loop = self.frame.around(start, [*map(self.frame.placed, self._staged.values()), *block])
+        loop = self.frame.around(start, self.block())
         before = [nest for shares in self.shares.values() for nest in shares.cleared_before()]
         before += [
             assignment(*whole_array(self.arrays[name]), fill) for name, fill in self.method.skipping.fills.items()

@@ -161,7 +161,7 @@ def _write_alone(context: CpuContext, loop: FlatLoop, writers: Iterator[NestWrit
     for step in loop.body:
         with code.inline(isolated=True):
             if isinstance(step, Repeat):
-                is_on = Evaluator(code, buffers, {}).value(_switch_of(step), Point())
+                is_on = Evaluator(code, buffers, {}).value(step.rerun_if or _switch_of(step), Point())
                 code.branch(is_on, functools.partial(_write_loop, context, step, writers))
             elif isinstance(step, Abort):
                 write_abort(code, buffers, step)
