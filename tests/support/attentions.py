@@ -75,7 +75,7 @@ def variant(rng):
     score = {
         "select": f"{mask} ? {score} : -inf",
         "added": f"{score} + ({mask} ? 0 : -inf)",
-        "finite": f"{mask} ? {score} : -1e9",
+        "finite": f"{mask} ? {score} : -1e30",
     }.get(style, score)
     softmax = rng.choice(_SOFTMAXES).format(
         top=rng.choice(["Sc(b, h, i, j)", "detach(Sc(b, h, i, j))"]), value=f"V(b, {head}, j, f)"
@@ -107,7 +107,7 @@ def assert_like_reference(run, function, args):
     """Infinities and NaNs must be in the same places."""
     results = run(*args), tcdsl.compile(function, *args, target="reference")(*args)
     for got, wanted in zip(*(result if isinstance(result, tuple) else (result,) for result in results), strict=True):
-        largest = np.abs(wanted[np.abs(wanted) < 1e8]).max(initial=1)  # not a mask's -1e9
+        largest = np.abs(wanted[np.abs(wanted) < 1e8]).max(initial=1)  # not a mask's -1e30
         tolerance = 1e-4 if wanted.dtype == np.float32 else 1e-11
         np.testing.assert_allclose(got, wanted, rtol=tolerance, atol=tolerance * largest)
 
