@@ -315,6 +315,24 @@ def test_a_guard_that_leaves_few_terms_keeps_the_sum_direct():
     assert not uses_winograd(tcdsl.compile(PROGRAM.corner, *specs, target="cpu:haswell", options=FAST))
 
 
+def test_what_only_guarded_totals_would_read_spoils_nothing():
+    function = tcdsl.define("""def f(float(N, Y, X, C) I, float(3, 3, C, M) W) -> (O) {
+      O(n, y, x, m) +=! I(n, y + a, x + b, c) * W(a, b, c, m) where x in 0:X - 2, if x >= 2
+    }""").f
+    I, W = normal((1, 18, 18, 32), (3, 3, 32, 32))
+    I[:, :, :2] = 1e30
+    assert_close(function(I, W, options=FAST), tcdsl.compile(function, I, W, target="reference")(I, W))
+
+
+def test_a_lookup_under_a_window_stays_inside_its_indices():
+    source = "def f(float(V, C) E, int(X) T, float(3, C, M) W) -> (O) { O(x, m) +=! E(T(x + k), c) * W(k, c, m) }"
+    E, W = normal((1000, 256), (3, 256, 256))
+    T = Placed(np.random.default_rng(0).integers(0, 1000, 513).astype(np.int32), [1], at_end=True).array
+    kernel = tcdsl.compile(tcdsl.define(source).f, E, T, W, options=FAST)
+    assert uses_winograd(kernel)
+    assert_close(kernel(E, T, W), sum(E[T[k : 511 + k]].astype(np.float64) @ W[k] for k in range(3)))
+
+
 def test_an_update_in_place_is_added_once_even_if_the_sum_runs_again():
     I, W, O = normal((2, 8, 21), (8, 8, 3), (2, 8, 19))
     I[1, 3, 0] = np.nan

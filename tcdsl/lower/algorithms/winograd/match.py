@@ -15,7 +15,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
 
-from tcdsl.arith.affine import at_least_zero, expr_of, indices_of, simplify, variable
+from tcdsl.arith.affine import at_least_zero, expr_of, indices_of, is_index_arithmetic, simplify, variable
 from tcdsl.arith.extents import MAX_SIZE
 from tcdsl.arith.factors import factors
 from tcdsl.arith.logic import TRUE, conjuncts
@@ -177,6 +177,9 @@ def _through(
     other = _operand([part for part in parts if part not in image])
     is_partly_sliding = any(len(pair & indices_of(part)) == 1 for pair in pairs for part in image)
     if len(own) < 2 * len(windows) or is_partly_sliding or not other.factors:
+        return None
+    # What only the totals that a guard leaves out would read may be anything, and would share a patch with the rest.
+    if any(is_index_arithmetic(test) and not own.isdisjoint(indices_of(test)) for test in scale.tests):
         return None
     if other.indices & own != own.intersection(nest.reduced):
         return None

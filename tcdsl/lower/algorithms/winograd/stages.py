@@ -200,7 +200,8 @@ class Stages:
             if (extent := self.nest.extents[index]) % plan.steps.get(index, plan.sides[index]) != 0:
                 tests.append(at_least_zero(-variable(index) + extent + halo * (index in plan.steps) - 1))
         values = Values(at(or_zero(operand.product, tests, self.arrays), self._moved(place, extents)), extents)
-        is_plain = plain_read(operand.product) and not reads(*tests)
+        # A block may hang over the end of an array that a subscript reads, and only a copy masks that.
+        is_plain = (read := plain_read(operand.product)) and not reads(*tests, *read.subscripts)
         if is_plain and strides_in(operand.product, self.arrays).get(values.lane) == 1:
             return self._transform(name, values, spread, target)
         copy = self._staging(name, extents)
