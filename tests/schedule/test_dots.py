@@ -21,7 +21,7 @@ from tcdsl.schedule.cpu.blocking import best_plan
 from tcdsl.support.thresholds import Thresholds
 from tests.support.defs import define, run
 from tests.support.exporting import export, loaded
-from tests.support.guard_pages import Placed, random_strides
+from tests.support.guard_pages import Placed, random_strides, rows_before_gaps
 from tests.support.narrow_products import random_array, random_product
 from tests.support.other_cpus import run_under_qemu, stand_in_for_other_cpus
 from tests.support.random_plans import random_recipe
@@ -323,3 +323,22 @@ def test_a_tuning_record_serves_only_the_nest_that_it_was_made_for():
         kernel = compiled(matmul(), A, B, recipe=Recipe(planner=planner_of(plans)))
         assert instructions_of(kernel) and ("tuned" in kernel.explain()) == bool(work)
         np.testing.assert_array_equal(kernel(A, B), A.astype(int) @ B.astype(int))
+
+
+@pytest.mark.parametrize(("output", "factor"), [("Y", "int(A(i, k)) - Y(i, 0)"), ("int16(N, N) Y", "int(Y(k, i))")])
+def test_a_factor_is_not_computed_again_from_what_the_sum_overwrites(output, factor):
+    function = define(f"""def f(int8(N, N) A, int8(N, N) B) -> ({output}) {{
+      Y(i, j) +=! A(i, k) * B(k, j)
+      T(i, k) = {factor}
+      Y(i, j) += T(i, k) * B(k, j) where i in 0:N - 1
+    }}""")
+    A, B = np.random.default_rng(0).integers(-128, 128, (2, 24, 24)).astype(np.int8)
+    np.testing.assert_array_equal(function(A, B), tcdsl.compile(function, A, B, target="reference")(A, B))
+
+
+def test_narrow_loads_stay_out_of_a_gap_that_holds_a_page():
+    function = define("def f(int8(M, K) A) -> (Y) { Y(i, j) = int(A(i, j + 5) ?? 0) + 1 where j in 0:K + 30 }")
+    values = np.random.default_rng(0).integers(-128, 128, (8, 37)).astype(np.int8)
+    np.testing.assert_array_equal(
+        function(rows_before_gaps(values)), np.pad(values[:, 5:], ((0, 0), (0, 35))) + np.int32(1)
+    )

@@ -57,3 +57,14 @@ class Placed:
         expected = self._before.copy()
         self._view(expected)[...] = self.array
         return np.array_equal(self._bytes, expected)
+
+
+def rows_before_gaps(values):
+    """A copy of a matrix, each of whose rows ends where an inaccessible page begins."""
+    page, rows = mmap.PAGESIZE, len(values)
+    memory = np.frombuffer(mmap.mmap(-1, 2 * rows * page), np.uint8)
+    for row in range(rows):
+        assert _mprotect(memory.ctypes.data + (2 * row + 1) * page, page, 0) == 0
+    view = np.ndarray(values.shape, values.dtype, memory, page - values[0].nbytes, (2 * page, values.itemsize))
+    view[...] = values
+    return view

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 from typing import TypeAlias, TypeVar
 
-from tcdsl.arith.extents import Extent, maximum, minimum, turns_in
+from tcdsl.arith.extents import Extent, least, maximum, minimum, turns_in, typical
 from tcdsl.ir.concrete.program import Abort, Array, Order, Repeat, Role, typical_runs
 from tcdsl.ir.loops.builder import Builder
 from tcdsl.ir.loops.nodes import Buffer, Fail, Space
@@ -15,6 +15,8 @@ from tcdsl.ir.nests.values import Element
 from tcdsl.ir.tensor.nodes import walk
 from tcdsl.schedule.common.evaluate import Evaluator, Point
 from tcdsl.schedule.common.memory import Memory
+
+_PAGE_BYTES = 4096
 
 Step = TypeVar("Step")
 FlatLoop: TypeAlias = Repeat[FlatNest | Group[FlatNest]]
@@ -29,8 +31,13 @@ def argument_buffers(program: FlatProgram) -> tuple[Buffer, ...]:
 
 
 def _reach(array: Array) -> Extent:
-    """The cells between an array's elements belong to the same allocation."""
-    steps = zip(array.shape, array.strides or (), strict=True)
+    """The cells between an array's elements can be read, unless a whole page could lie there."""
+    steps = sorted(zip(array.shape, array.strides or (), strict=True), key=lambda step: abs(typical(step[1])))
+    span: Extent = 1
+    for size, stride in steps:
+        if size != 1 and least(maximum(stride, -stride) - span) * array.type.bytes >= _PAGE_BYTES:
+            return 0
+        span += (size - 1) * maximum(stride, -stride)
     return minimum(array.size, 1) * (1 + sum((size - 1) * maximum(stride, 0) for size, stride in steps))
 
 

@@ -57,11 +57,12 @@ def narrow_products(
 
     def expanded(nest: Nest) -> list[Nest]:
         nonlocal maps
+        # A formula holds only until what it reads is written, which may be by the very nest that would use it.
+        maps = {name: own for name, own in maps.items() if nest.written not in (name, *_arrays_read(own))}
         nests, taken = None, len(arrays)
         if exact and is_int32_sum(nest) and nest.volume >= thresholds.dot_min_points and not (nests := narrowed(nest)):
             for name in list(arrays)[taken:]:
                 del arrays[name]
-        maps = {name: own for name, own in maps.items() if nest.written not in (name, *_arrays_read(own))}
         if _is_a_formula(nest, arrays):
             maps[nest.written] = nest
         return nests or [nest]
