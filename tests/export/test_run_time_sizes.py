@@ -99,6 +99,7 @@ def test_scratch_memory_that_cannot_be_had_or_counted(tmp_path):
       G(i, j) = 0 * X(0) where i in 0:steps, j in 0:steps
       G(0, int(X(n))) += 1
       S +=! H(i, j) * G(j, i)
+      S += H(int(X(0)), int(X(1))) + G(int(X(0)), int(X(1)))  # with these reads, neither can go panel by panel
     }"""
     assert export(tmp_path, source, "--size", "N=2", "--dynamic", "steps") == 0
     f, X, S = loaded(tmp_path, "f"), np.float32([1, 2]), np.zeros((), np.float32)
