@@ -32,6 +32,7 @@ from tcdsl.lower.pairwise.region import Kind, Member, Region, argument_bytes
 from tcdsl.support.thresholds import Thresholds
 
 _BLOCK_OVERHEAD_ROWS = 4  # fetching a block's columns costs as much as the arithmetic of this many rows
+_ROW_VECTORS = (2, 4, 6, 8, 12, 16, 24)  # which good tiles divide; with 10, a sum of squares took a fifth longer
 _MAX_ROWS = 96  # or 8 vectors; at 144 no size was faster
 _MAX_FLOAT32_BLOCKS = 256  # half of what one accumulator takes in a long sum
 _RUN_TIME_GROWTH = 4  # how far above its typical value a run-time count of rows may well be
@@ -107,7 +108,8 @@ def choose_blocking(
         idle = max(1, thresholds.pairs_min_chunks / 4 / (tables * ceil_div(region.rows, rows)))
         return visited_pairs(region, diagonals, rows) * (1 + _BLOCK_OVERHEAD_ROWS / rows) * idle
 
-    rows = thresholds.pairs_block_rows or min(range(2 * lanes, max(_MAX_ROWS, 8 * lanes) + 1, 2 * lanes), key=cycles)
+    sides = [count * lanes for count in _ROW_VECTORS if count * lanes <= max(_MAX_ROWS, 8 * lanes)]
+    rows = thresholds.pairs_block_rows or min(sides, key=cycles)
     columns = thresholds.pairs_block_columns
     summing = [member for member in region.of_kind(Kind.DOWN) if member.nest.reduction]
     room = _SHARE_ARGUMENTS * argument_bytes(arrays) + thresholds.pairs_share_bytes
