@@ -105,6 +105,9 @@ ATTENTION = """def f(float(N, D) Q, float(M, D) K, float(M, D) V) -> (Y) {
         ("exp(S(i, j) - top(i))", ["top", "total"]),
         ("exp(S(i, j) - (top(i) == -inf ? 0 : top(i)))", ["top", "total"]),
         ("exp(S(i, j) == top(i) ? S(i, j) : 0)", ["total"]),
+        ("S(i, j) - top(i) >= 0 ? 1.0 : 0.5", ["total"]),
+        ("exp(S(i, j) - top(i)) >= 1 ? 1.0 : 0.5", ["total"]),
+        ("1 + floor(exp(S(i, j) - top(i)))", ["total"]),
         ("sqrt(top(i) - S(i, j) + 1)", ["total"]),
     ],
 )

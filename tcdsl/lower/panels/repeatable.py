@@ -5,6 +5,7 @@ S'2(i, j) +=! X(i, d) * Z(j, d)   ...   S'3(i, j) +=! X(i, d) * Z(j, d)      -> 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 
@@ -36,12 +37,14 @@ def repeatable(steps: Steps[Nest], copies: Mapping[str, str], arrays: dict[str, 
 
 
 def _compared(nests: list[Nest]) -> set[str]:
-    """The arrays whose values reach a comparison with something that is not constant."""
+    """The arrays whose values reach a comparison, unless that is with an infinity."""
     found: set[str] = set()
     for nest in reversed(nests):
         for node in walk(*nest.inputs):
             is_test = isinstance(node, Binary) and node.type is Type.BOOL and node.left.type.is_float
-            if is_test and not any(isinstance(operand, Const) for operand in node.operands):
+            if is_test and not any(
+                isinstance(operand, Const) and math.isinf(operand.value) for operand in node.operands
+            ):
                 found.update(read.tensor for read in reads(node))
         if nest.written in found:
             found |= read_in([nest])

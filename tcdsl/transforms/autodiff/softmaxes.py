@@ -13,14 +13,12 @@ from tcdsl.arith.fold import number
 from tcdsl.ir.tensor.nodes import (
     Binary,
     Call,
-    Const,
     Def,
     Expr,
     Padded,
     Read,
     Reduction,
     Statement,
-    Unary,
     reads,
     substitute,
     walk,
@@ -29,6 +27,7 @@ from tcdsl.ir.types import Type
 from tcdsl.transforms.autodiff.steps import is_pointwise
 
 _FAR = 1 << 20
+_STEPS = frozenset({"floor", "ceil", "round", "trunc", "sign"})
 
 
 def attention_scores(definition: Def) -> Iterator[str]:
@@ -90,30 +89,35 @@ def mere_shifts(extremes: Set[str], statements: Sequence[Statement]) -> set[str]
 
 def _is_mere_shift(name: str, statements: Sequence[Statement]) -> bool:
     alike = {name}  # it, and the maps of it alone
+    shifted: set[str] = set()  # what it enters with other tensors, short of a sum
     for statement in statements:
-        if statement.target == name or alike.isdisjoint(statement.tensors_read):
+        if statement.target == name or (alike | shifted).isdisjoint(statement.tensors_read):
             continue
         if statement.tensors_read <= alike and is_pointwise(statement):
             alike.add(statement.target)
-        elif not alike.isdisjoint(_outside_exponentials(statement.expressions)):
+            continue
+        if not alike.isdisjoint(_outside_exponentials(statement.expressions)):
             return False
+        for node in filter(_jumps, walk(*statement.expressions)):
+            used = {read.tensor for read in reads(node)}
+            if not used.isdisjoint(alike | shifted) and not used <= alike:
+                return False
+        if is_pointwise(statement) or statement.reduction is not Reduction.SUM:
+            shifted.add(statement.target)
     return True
 
 
+def _jumps(node: Expr) -> bool:
+    """Whether the last bit of a float operand can change it by much."""
+    is_whole = not node.type.is_float or (isinstance(node, Call) and node.function in _STEPS)
+    return is_whole and any(operand.type.is_float for operand in node.operands)
+
+
 def _outside_exponentials(roots: Sequence[Expr]) -> set[str]:
-    """The tensors that are read there, or in any comparison with what is not a constant."""
-    found: dict[Expr, frozenset[str]] = {}
-    compared: set[str] = set()
-    for node in walk(*roots):
-        inside = frozenset().union(*(found[operand] for operand in node.operands))
-        is_test = isinstance(node, Binary) and node.type is Type.BOOL
-        if (isinstance(node, Call) and node.function == "exp") or (is_test and any(map(_is_constant, node.operands))):
-            inside = frozenset()
-        elif is_test:
-            compared |= inside
-        found[node] = inside | {node.tensor} if isinstance(node, Read | Padded) else inside
-    return compared.union(*(found[root] for root in roots))
+    """The tensors that are read there, other than in a comparison."""
+    nodes = walk(*roots, into=lambda node: () if _hides(node) else node.operands)
+    return {node.tensor for node in nodes if isinstance(node, Read | Padded)}
 
 
-def _is_constant(value: Expr) -> bool:
-    return isinstance(value.operand if isinstance(value, Unary) else value, Const)
+def _hides(node: Expr) -> bool:
+    return (isinstance(node, Call) and node.function == "exp") or (isinstance(node, Binary) and node.type is Type.BOOL)
