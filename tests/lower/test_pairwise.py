@@ -15,7 +15,7 @@ from tests.support.paths import ROOT
 from tests.support.recipes import compiled, following
 from tests.support.sweeps import crossed, sweep
 
-pytestmark = pytest.mark.filterwarnings("ignore::tcdsl.ExtentWarning")  # `h / 2` reaches twice as many heads as K has
+pytestmark = pytest.mark.filterwarnings("ignore::tcdsl.SourceWarning")  # `h / 2` may reach more heads than Q has
 
 VARIANTS = ROOT / "benchmarks" / "attention_variants.tc"
 RUNNING, SKIPPING = "with a running maximum", "skipping those that a guard rules out"

@@ -89,7 +89,7 @@ _INTRINSICS = "ceil copysign fabs floor fma round sqrt trunc"
 _LIBRARY = "acos acosh asin asinh atanh cbrt fdim fmod hypot lgamma logb nextafter remainder tgamma"
 _SPECIAL = "cospi erfcinv erfcx erfinv normcdfinv sinpi"
 _FORMULAS = {
-    exponentials: "cosh erf erfc exp exp10 exp2 expm1 logaddexp low_exp normcdf sigmoid sinh tanh",
+    exponentials: "cosh erf erfc exp exp10 exp2 expm1 logaddexp normcdf sigmoid sinh tanh",
     logarithms: "log log10 log1p log2",
     trigonometry: "atan atan2 cos sin tan",
 }

@@ -15,6 +15,8 @@ from tcdsl.codegen.llvm.builder import LlvmBuilder, Term, constant, identifier, 
 from tcdsl.codegen.llvm.builtins import FUNCTIONS
 from tcdsl.codegen.llvm.casts import cast
 from tcdsl.codegen.llvm.dots import DOTS
+from tcdsl.codegen.llvm.exponentials import low_exp
+from tcdsl.codegen.llvm.lanes import inline
 from tcdsl.codegen.llvm.operators import OPERATORS
 from tcdsl.codegen.llvm.shared_pointers import Pointer, pointer_of
 from tcdsl.ir.loops import nodes as loops
@@ -24,7 +26,7 @@ from tcdsl.ir.loops.traverse import instructions_in, values_in
 from tcdsl.ir.types import Type
 from tcdsl.support.errors import CompilerBug
 
-_LOWERINGS = {**OPERATORS, **FUNCTIONS}
+_LOWERINGS = {**OPERATORS, **FUNCTIONS, "low_exp": inline(low_exp)}
 _MAX_LANES = 16
 
 
