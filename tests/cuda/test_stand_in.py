@@ -1,5 +1,6 @@
 """The stand-in driver refuses what a real one does, and stays inside its tests."""
 
+import os
 import subprocess
 import sys
 
@@ -86,7 +87,8 @@ def test_it_does_not_answer_after_its_test(stand_in):
 
 
 def test_another_process_cannot_find_it(stand_in):
-    assert not list(CACHE.rglob("libcuda*"))
+    # Unlike rglob, os.walk passes over a folder that another worker removes meanwhile.
+    assert not [name for _, _, names in os.walk(CACHE) for name in names if name.startswith("libcuda")]
     script = """
 import ctypes
 try:

@@ -5,10 +5,11 @@ import numpy as np
 import tcdsl
 from tcdsl.api.function import routine_of
 from tcdsl.driver import pipeline
-from tcdsl.driver.recipe import DEFAULT
+from tcdsl.driver.recipe import DEFAULT, Recipe
 from tcdsl.ir.concrete.program import Repeat
 from tcdsl.ir.nests.program import nests_in
 from tcdsl.runtime.targets import cpu_target
+from tcdsl.support.thresholds import Thresholds
 from tests.support.defs import define
 from tests.support.sweeps import sweep
 
@@ -89,12 +90,13 @@ def most_points(f):
 
 
 def loops_of(f, sizes):
-    return sum(isinstance(step, Repeat) for step in _steps(f, sizes))
+    """Those of scans, and not those over blocks of pairs."""
+    return sum(isinstance(step, Repeat) for step in _steps(f, sizes, Recipe(Thresholds(pairs_min_points=1 << 62))))
 
 
-def _steps(f, sizes):
+def _steps(f, sizes, recipe=DEFAULT):
     concrete = pipeline.fix(routine_of(f).definition, sizes, {})
-    return pipeline.nests_for_cpu(concrete, cpu_target("haswell"), DEFAULT).steps
+    return pipeline.nests_for_cpu(concrete, cpu_target("haswell"), recipe).steps
 
 
 def _points(steps):
