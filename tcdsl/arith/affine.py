@@ -279,6 +279,11 @@ def inequality(condition: Expr) -> Form | None:
     return None
 
 
+def bounds_of(subscripts: Iterable[Form], shape: Iterable[Extent]) -> list[Form]:
+    """The forms that are all `>= 0` exactly where the subscripts lie inside the shape."""
+    return [bound for form, size in zip(subscripts, shape, strict=True) for bound in (form, -form + size - 1)]
+
+
 def at_least_zero(form: Form) -> Expr:
     return Binary(">=", expr_of(form), number(0), Type.BOOL)
 

@@ -9,7 +9,7 @@ import numpy as np
 from ml_dtypes import finfo
 
 import tcdsl
-from tests.support.properties import defined, interpret, random_outputs, seeds_to_try, showing
+from tests.support.properties import defined, float_pairs, interpret, random_outputs, seeds_to_try, showing
 from tests.support.random_programs import random_case
 
 SEEDS = seeds_to_try("TCDSL_TEST_PROGRAMS", rounds=2)
@@ -17,14 +17,7 @@ BOUNDS = {8: 1e-12, 4: 1e-4, 2: 1e-4}  # by the bytes of an element; half types 
 
 
 def assert_near_the_largest(actual, expected, case):
-    if isinstance(actual, type) or isinstance(expected, type):
-        assert actual is expected, f"got {actual}, expected {expected}"
-        return
-    for a, e in zip(actual, expected, strict=True):
-        assert (a.dtype, a.shape) == (e.dtype, e.shape)
-        if a.dtype.kind in "biu":
-            np.testing.assert_array_equal(a, e)
-            continue
+    for a, e in float_pairs(actual, expected):
         narrowest = min([e.dtype, *floating_types(case)], key=lambda dtype: dtype.itemsize)
         rounding = 2 * float(finfo(narrowest).eps) if narrowest.itemsize == 2 else 0
         a, e = a.astype(float), e.astype(float)

@@ -61,7 +61,8 @@ def random_outputs(function, case, numbers):
     return tuple(random_values(numbers, shape_of(t, sizes), dtype_of(t.type), case.family) for t in tensors)
 
 
-def assert_same(actual, expected, family):
+def float_pairs(actual, expected):
+    """The floating results side by side, once the errors, types, shapes and other results are found to be the same."""
     if isinstance(actual, type) or isinstance(expected, type):
         assert actual is expected, f"got {actual}, expected {expected}"
         return
@@ -70,7 +71,12 @@ def assert_same(actual, expected, family):
         if a.dtype.kind in "biu":
             np.testing.assert_array_equal(a, e)
         else:
-            np.testing.assert_allclose(a.astype(float), e.astype(float), **TOLERANCES.get(family, {"rtol": 0}))
+            yield a, e
+
+
+def assert_same(actual, expected, family):
+    for a, e in float_pairs(actual, expected):
+        np.testing.assert_allclose(a.astype(float), e.astype(float), **TOLERANCES.get(family, {"rtol": 0}))
 
 
 def inner(left, right):

@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from tcdsl.arith import fold
-from tcdsl.arith.affine import Affine, Form, Ranges, at_least_zero, expr_of, form_of, indices_of, interval
+from tcdsl.arith.affine import Affine, Form, Ranges, at_least_zero, bounds_of, expr_of, form_of, indices_of, interval
 from tcdsl.arith.extents import Extent, Range, as_expr, limits, typical
 from tcdsl.arith.intervals import fits
 from tcdsl.ir.concrete.program import Array, Concrete, expand
@@ -61,7 +61,7 @@ def _logsumexp_onto(statement: Statement, arrays: dict[str, Array]) -> Iterator[
 
     indices, cell = _box(new.shape)
     places = [form_of(index) + start for index, (start, _) in zip(cell, sides, strict=True)]
-    inside = [form for place, size in zip(places, target.shape, strict=True) for form in (place, -place + size - 1)]
+    inside = bounds_of(places, target.shape)
     old = _read(target, [expr_of(place) for place in places])
     value = Call("logaddexp", (fold.cast(old, type), _read(new, cell)), type)
     yield Statement(target.name, old.subscripts, None, False, indices, tuple(map(at_least_zero, inside)), value)

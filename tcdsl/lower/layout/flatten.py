@@ -15,6 +15,7 @@ from tcdsl.arith.affine import (
     Form,
     Ranges,
     at_least_zero,
+    bounds_of,
     expr_of,
     form_of,
     indices_of,
@@ -129,8 +130,7 @@ def _elements(expr: Expr, arrays: Mapping[str, Array], ranges: Ranges, is_inside
         array = arrays[node.tensor]
         forms = [form_of(subscript) for subscript in node.subscripts]
         shape = array.shape if isinstance(node, Padded) else map(widest, array.shape)
-        ends = (b for f, size in zip(forms, shape, strict=True) for b in (f, -f + size - 1))
-        bounds = () if is_inside and isinstance(node, Read) else undecided(ends, ranges)
+        bounds = () if is_inside and isinstance(node, Read) else undecided(bounds_of(forms, shape), ranges)
         offset = expr_of(_offset(node, array))
         plain = Element(array.name, offset, bounds, None, array.type)
         return plain if isinstance(node, Read) else with_default(plain, node.default)

@@ -16,6 +16,7 @@ from dataclasses import replace
 
 from tcdsl.arith.affine import (
     Form,
+    bounds_of,
     coefficients,
     expr_of,
     form_of,
@@ -160,7 +161,7 @@ def _nest(statement: Statement, domain: Domain, target: Array) -> Nest:
     is_scatter = not _with_rows(_left_indices(domain), domain) <= writers
     domain.start_at_zero()
     left = _with_rows(_left_indices(domain), domain) if statement.reduction else frozenset(domain.ranges)
-    inside = [form for s, size in zip(domain.subscripts, target.shape, strict=True) for form in (s, -s + size - 1)]
+    inside = bounds_of(domain.subscripts, target.shape)
     return Nest(
         target=Read(target.name, tuple(map(expr_of, domain.subscripts)), target.type),
         extents={index: domain.extent(index) for index in domain.ranges},

@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from tcdsl.arith import fold
-from tcdsl.arith.affine import form_of, indices_of, is_linear, may_fail, simplify
+from tcdsl.arith.affine import bounds_of, form_of, indices_of, is_linear, may_fail, simplify
 from tcdsl.arith.extents import most, volume
 from tcdsl.arith.intervals import INTEGERS, fits, of_operation
 from tcdsl.ir.concrete.program import Array
@@ -112,7 +112,7 @@ def _opened(product: Product, side: int, arrays: Mapping[str, Array], maps: Mapp
     core, offset = without_offset(nest, product.factors[side])
     if isinstance(core, Padded) and core.element.is_integer and _cancel(core.default, offset):
         forms = [form_of(subscript) for subscript in core.subscripts]
-        bounds = [b for f, size in zip(forms, arrays[core.tensor].shape, strict=True) for b in (f, -f + size - 1)]
+        bounds = bounds_of(forms, arrays[core.tensor].shape)
         guards = [bound.primitive() for bound in bounds if may_fail(bound, nest.ranges)]
         if all(map(is_linear, guards)) and fits(core.element.limits, core.type):
             nest = replace(nest, guards=tuple(dict.fromkeys([*nest.guards, *guards])))

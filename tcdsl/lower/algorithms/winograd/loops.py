@@ -27,7 +27,7 @@ from tcdsl.ir.tensor.nodes import Binary, Expr, Read, Reduction
 from tcdsl.ir.types import Type
 from tcdsl.lower.algorithms.winograd.plan import Counts, Place, WinogradPlan
 from tcdsl.lower.algorithms.winograd.stages import PATCH, Stages
-from tcdsl.lower.algorithms.winograd.values import Values, added, element_at, is_below, tidied
+from tcdsl.lower.algorithms.winograd.values import Values, added, element_at, is_below
 from tcdsl.support.thresholds import Thresholds
 
 Step: TypeAlias = Nest | Repeat[Nest]
@@ -209,7 +209,11 @@ class _Writer:
         def block(place: Place) -> list[Nest]:
             totals, total = stages.array(self.nest.written, extents), converted(Total(running.type), stages.type)
             terms = {**extents, _SHARE: shares}
-            merge = tidied(Nest(totals, terms, _block_of(running, place), total, Reduction.SUM, (_SHARE,))).as_a_map()
+            merge = (
+                Nest(totals, terms, _block_of(running, place), total, Reduction.SUM, (_SHARE,))
+                .without_unit_indices()
+                .as_a_map()
+            )
             return [merge, *stages.finish(place, Values(totals, extents), _block_of(self.checks, place))]
 
         return self._parallel(self.filter_blocks, {}, block)

@@ -38,7 +38,6 @@ from tcdsl.lower.algorithms.winograd.values import (
     or_zero,
     plain_read,
     strides_in,
-    tidied,
 )
 
 PATCH = "@patch"
@@ -114,7 +113,9 @@ class Stages:
         tile = FixedTile(plan.column, plan.lanes, {**dict.fromkeys(rows, plan.tile_rows), plan.column: plan.panel})
         extents = {**self.points, **rows, plan.column: plan.panel, **summed}
         term = Binary("*", factors[0], factors[1], self.type)
-        return tidied(Nest(target, extents, term, Total(self.type), Reduction.SUM, tuple(summed), tile=tile))
+        return Nest(
+            target, extents, term, Total(self.type), Reduction.SUM, tuple(summed), tile=tile
+        ).without_unit_indices()
 
     def to_positions(self, place: Place, products: Read) -> tuple[list[Nest], Values]:
         """Transform a panel of a box back."""
@@ -169,7 +170,10 @@ class Stages:
         checked = totals if trusted is totals.expr else Values(trusted, extents)
         checking = Nest(check, checked.extents, checked.expr, Total(self.type), Reduction.SUM, tuple(checked.extents))
         result = nest.result_with(nest.estimate.value) if nest.estimate else nest.result
-        return [tidied(checking), tidied(assignment(element_at(nest.target, moved), extents, with_totals(result)))]
+        return [
+            checking.without_unit_indices(),
+            assignment(element_at(nest.target, moved), extents, with_totals(result)).without_unit_indices(),
+        ]
 
     def _scaled(self, total: Expr, moved: Mapping[str, Form | Extent]) -> Expr:
         """NaN where a large factor meets a total that may have underflowed."""
@@ -205,7 +209,7 @@ class Stages:
         if is_plain and strides_in(operand.product, self.arrays).get(values.lane) == 1:
             return self._transform(name, values, spread, target)
         copy = self._staging(name, extents)
-        fetch = tidied(assignment(copy, extents, values.expr))
+        fetch = assignment(copy, extents, values.expr).without_unit_indices()
         return [fetch, *self._transform(name, Values(copy, extents), spread, target)]
 
     def _along(self, values: Values, window: Window, count: int) -> list[Expr]:
@@ -237,6 +241,6 @@ class Stages:
                 stored = target if window == windows[-1] else self._staging(name, values.extents)
                 sizes = {index: most(values.extents[index]) for index in unrolled} | {values.lane: lanes}
                 nest = Nest(stored, values.extents, values.expr, converted(Total(self.type), stored.type))
-                nests.append(tidied(replace(nest, tile=FixedTile(values.lane, lanes, sizes))))
+                nests.append(replace(nest, tile=FixedTile(values.lane, lanes, sizes)).without_unit_indices())
                 values, unrolled = Values(stored, values.extents), []
         return nests

@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tcdsl.arith.affine import Affine, Form, expr_of, form_of, indices_of, inequality, scaled, slopes, total
+from tcdsl.arith.affine import Affine, Form, bounds_of, expr_of, form_of, indices_of, inequality, scaled, slopes, total
 from tcdsl.arith.extents import Extent, as_expr
 from tcdsl.arith.fold import number, select, zero
 from tcdsl.arith.logic import conjunction
@@ -58,13 +58,6 @@ def is_below(value: Expr, limit: float) -> Expr:
     return Binary("<", Call("abs", (value,), value.type), Const(limit, value.type), Type.BOOL)
 
 
-def tidied(nest: Nest) -> Nest:
-    """Without indices that have one value, or tests that always hold."""
-    single = {index: number(0) for index, extent in nest.extents.items() if extent == 1}
-    others = {index: extent for index, extent in nest.extents.items() if index not in single}
-    return nest.reindex(others, single)
-
-
 def added(nest: Nest) -> Nest:
     """The nest that adds to its target what this one stores there."""
     return replace(nest, result=Binary("+", nest.target, nest.result, nest.target.type))
@@ -82,8 +75,7 @@ def or_zero(value: Expr, tests: Sequence[Expr], arrays: Mapping[str, Array]) -> 
     """The value where all tests hold. A plain read gets `?? 0`, which makes those of its own bounds needless."""
     if read := plain_read(value):
         array = arrays[read.tensor]
-        axes = zip(map(form_of, read.subscripts), array.shape, strict=True)
-        bounds = [bound for form, size in axes for bound in (form, -form + size - 1)]
+        bounds = bounds_of(map(form_of, read.subscripts), array.shape)
         tests = [test for test in tests if not ((form := inequality(test)) and any(b.implies(form) for b in bounds))]
         value = Padded(array.name, read.subscripts, array.type, zero(value.type), value.type)
     return select(conjunction(tests), value, zero(value.type))
