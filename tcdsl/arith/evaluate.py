@@ -49,6 +49,7 @@ _EXACT: dict[str, Callable[..., Value]] = {
     "floor": lambda x: math.copysign(math.floor(x), x),
     "ceil": lambda x: math.copysign(math.ceil(x), x),
     "trunc": lambda x: math.copysign(math.trunc(x), x),
+    "rint": lambda x: math.copysign(round(x), x),
     "round": lambda x: math.copysign(math.floor(abs(x)) + (abs(x) % 1 >= 0.5), x),
 }
 
@@ -62,6 +63,7 @@ _DOUBLE: dict[str, Callable[..., Value]] = {
     "rsqrt": lambda x: 1 / math.sqrt(x),
     "min": min,
     "max": max,
+    "relu": lambda x: max(x, 0.0),
 }
 
 

@@ -9,6 +9,7 @@ import math
 from collections.abc import Sequence
 
 from tcdsl.arith.logic import conjunction
+from tcdsl.check.constants import PI
 from tcdsl.check.scope import Scope, ScopeEntry
 from tcdsl.ir.tensor import build
 from tcdsl.ir.tensor.builtins import ARGUMENT_NAMES, BUILTINS
@@ -28,7 +29,7 @@ _WRITTEN_OTHERWISE = {
     "argmax": "reduce in a statement of its own: P(i) argmax=! X(i, j)",
     "argmin": "reduce in a statement of its own: P(i) argmin=! X(i, j)",
     "cumsum": "sum in a statement of its own: S(i) +=! X(k) where i in 0:N, k in 0:i + 1",
-    "relu": "write max(x, 0)",
+    "rand": "write random(seed, n), with another n for each value",
     "clip": "write min(max(x, low), high)",
     "clamp": "write min(max(x, low), high)",
 }
@@ -41,9 +42,10 @@ def describe_type(type: Type) -> str:
 class Resolver:
     """Resolves the expressions of one statement, signature or call."""
 
-    def __init__(self, scope: Scope, target: str | None = None) -> None:
+    def __init__(self, scope: Scope, target: str | None = None, pi_is_free: bool = False) -> None:
         self.scope = scope
         self.target = target
+        self.pi_is_free = pi_is_free  # it names an index or a new size here, and not the constant
         self.lets: dict[str, Expr] = {}
         self.later_lets: set[str] = set()
         self.free: dict[str, syntax.Name] = {}  # names that are not in scope, at their first use
@@ -161,6 +163,9 @@ class Resolver:
             raise scope.error(node, f"{name} is used before it is defined", hint)
         if name in scope.tensors or name in scope.outputs or name == self.target:
             return self._read(node, (), node)
+        if name == PI and not self.pi_is_free:
+            scope.refuse_local(node)
+            return build.const(math.pi)
         self.free.setdefault(name, node)
         return Var(name)
 
@@ -207,7 +212,17 @@ class Resolver:
             nested = f"nest them: {name}({name}(a, b), c)" if name in ("min", "max") and arguments[2:] else None
             hint = nested or f"write {name}({', '.join(ARGUMENT_NAMES[:arity])})"
             raise scope.error(node, f"{name} takes {counted(arity, 'argument')}, not {len(arguments)}", hint)
-        return build.call(name, *[self.resolve(argument) for argument in arguments])
+        return self._builtin(name, arguments)
+
+    def _builtin(self, name: str, arguments: Sequence[Node]) -> Expr:
+        values = [self.resolve(argument) for argument in arguments]
+        if name == "relu" and values[0].type.is_integer:  # as `max`, sizes and bounds can be worked out from it
+            return build.call("max", *values, build.ZERO)
+        for node, value in zip(arguments, values, strict=True):
+            if name == "random" and not (value.type.is_integer or value.type is Type.NUM):
+                message = f"random takes two integers, but this is {describe_type(value.type)}"
+                raise self.scope.error(node, message, "write random(seed, n), with another n for each value")
+        return build.call(name, *values)
 
     def _unknown(self, node: syntax.Name) -> SourceError:
         name, scope = node.name, self.scope

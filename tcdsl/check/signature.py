@@ -60,7 +60,7 @@ def _declare_solved_sizes(scope: Scope, inputs: Sequence[syntax.Declaration], te
         return
     trial, parameters = replace(scope, tensors={}), []
     for item in inputs:
-        shape = tuple(map(Resolver(trial).resolve, item.dims))
+        shape = tuple(map(Resolver(trial, pi_is_free=True).resolve, item.dims))
         parameters.append(Parameter(item.name.name, item.type, shape, static=item.name.name in scope.statics))
         if not parameters[-1].static:
             trial.tensors[item.name.name] = ScopeEntry(item.name.name, item.type, shape, None, is_input=True)

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from tcdsl.arith.polynomials import polynomial
 from tcdsl.check.cautions import warn_of_recurrence
+from tcdsl.check.constants import has_index_pi
 from tcdsl.check.expressions import Resolver, describe_type
 from tcdsl.check.positive import require_positive_statics
 from tcdsl.check.protection import Use, counted_uses
@@ -49,7 +50,7 @@ class _Assignment:
         self.left_nodes = node.subscripts or ()
         scope.check_rank(node.target, len(self.left_nodes))
 
-        self.resolver = resolver = Resolver(scope, self.name)
+        self.resolver = resolver = Resolver(scope, self.name, has_index_pi(node, scope.tensors))
         if self.entry:
             resolver.check_subscript_count(self.entry, len(self.left_nodes), node.target)
         resolver.bind_lets([clause for clause in node.clauses if isinstance(clause, syntax.Let)])
@@ -186,8 +187,6 @@ class _Assignment:
                 if name not in self.left:
                     hint = "reduce over it with `+=!`, `*=!`, `min=!` or `max=!`, or add it to the left side"
                     spelling = did_you_mean(name, [*scope.sizes, *scope.tensors]) if len(name) > 1 else None
-                    if name == "pi":
-                        hint = "there are no named constants: add the clause `where pi = 3.141592653589793`"
                     message = f"the index {name} is not on the left, so it needs a reduction"
                     raise scope.error(indices[name], message, spelling or hint)
         elif self.reduction.gives_index:

@@ -89,8 +89,12 @@ class _Statement:
                 seen.add(node)
                 if isinstance(node, syntax.Name) and node.name in self.lets:
                     pending.append(self.lets[node.name])
-                pending += node.children
+                pending += () if self._is_random(node) else node.children
         return seen
+
+    def _is_random(self, node: Node) -> bool:
+        """Its value counts as data, so that a new seed needs no new kernel."""
+        return isinstance(node, syntax.Apply) and node.callee.name == "random" and "random" not in self.tensors
 
     def _contents(self, root: Node) -> set[str]:
         """Whether `root` holds an "index" outside its reads, and whether it holds "data"."""
@@ -104,6 +108,8 @@ class _Statement:
                     contents.add("data")
                 case syntax.Name(name) if name not in self.fixed:
                     contents.add("index")
+                case node if self._is_random(node):
+                    contents.add("data")
                 case syntax.Apply(_, arguments):
                     pending += arguments
                 case node if not isinstance(node, syntax.Dim):

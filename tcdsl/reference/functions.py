@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from tcdsl.ir import threefry
 from tcdsl.ir.dtypes import NDArray
 from tcdsl.ir.types import Type
 from tcdsl.reference.conversions import convert
@@ -26,6 +27,8 @@ def call(name: str, arguments: Sequence[NDArray], type: Type) -> NDArray:
     """The builtin `name`, where its result has `type`."""
     if name in _TESTS:
         return convert(_TESTS[name](*arguments), type)
+    if name == "random":
+        return convert(_random(*arguments), type)
     arguments = [convert(argument, type) for argument in arguments]
     if name in _IN_OWN_TYPE:
         return convert(_IN_OWN_TYPE[name](*arguments), type)
@@ -47,6 +50,15 @@ def _from_c(name: str) -> _Function:
         return _each(prototype((name, _c_library())))(*arguments)
 
     return function
+
+
+def _random(seed: NDArray, n: NDArray) -> Any:
+    def halves(x: NDArray) -> tuple[NDArray, NDArray]:
+        bits = x.astype(np.uint64)
+        return bits.astype(np.uint32), (bits >> 32).astype(np.uint32)
+
+    word = threefry.first_word(halves(seed), halves(n), lambda x, by: x << by | x >> 32 - by)
+    return np.ldexp((word >> 32 - threefry.RANDOM_BITS).astype(np.float32), -threefry.RANDOM_BITS)
 
 
 def _norm(*sides: NDArray) -> NDArray:
@@ -119,12 +131,13 @@ _IN_OWN_TYPE: dict[str, _Function] = {
     "max": np.maximum,
     "min": np.minimum,
     "nextafter": np.nextafter,
+    "relu": lambda x: np.maximum(x, np.zeros_like(x)),
     "sign": lambda x: x if x.dtype == np.bool_ else np.sign(x),
 }
 
 _AS_IN_NUMPY = (
     "acos acosh asin asinh atan atan2 atanh cbrt ceil copysign cos cosh exp exp2 expm1 fabs floor fmax fmin "
-    "fmod hypot log log10 log1p log2 logaddexp sin sinh sqrt tan tanh trunc"
+    "fmod hypot log log10 log1p log2 logaddexp rint sin sinh sqrt tan tanh trunc"
 )
 _AS_IN_C = "erf erfc fdim fma j0 j1 lgamma logb pow remainder round tgamma y0 y1"
 

@@ -86,7 +86,7 @@ def _only_picks(statement: Statement, definition: Def, wide: set[str]) -> bool:
                 pending.append(default)
             case Select(_, then, otherwise):
                 pending += (then, otherwise)
-            case Unary("-") | Call("detach" | "abs" | "min" | "max"):
+            case Unary("-") | Call("detach" | "abs" | "min" | "max" | "relu"):
                 pending += node.operands
             case _:
                 return False

@@ -313,7 +313,7 @@ def norm(*operands):
     return np.hypot.reduce(operands)
 
 
-SAME_IN_NUMPY = "cbrt ceil cos cosh exp exp2 expm1 fabs floor log log10 log1p log2 sin sinh sqrt tan tanh trunc"
+SAME_IN_NUMPY = "cbrt ceil cos cosh exp exp2 expm1 fabs floor log log10 log1p log2 rint sin sinh sqrt tan tanh trunc"
 ORACLES = {
     **{name: (1, getattr(np, name)) for name in SAME_IN_NUMPY.split()},
     **{f"a{name}": (1, getattr(np, f"arc{name}")) for name in ("cos", "cosh", "sin", "sinh", "tan", "tanh")},
@@ -407,4 +407,4 @@ def test_special_functions_in_their_tails():
 def test_every_builtin_is_tested():
     elsewhere = {"min", "max", "fmin", "fmax", "abs", "sign", "isnan", "isinf", "fma", "nextafter"}
     elsewhere |= {"erfcinv", "erfcx", "cyl_bessel_i0", "cyl_bessel_i1"}
-    assert set(FUNCTIONS) == set(builtins.BUILTINS) == {*ORACLES, *POSITIVE_ORACLES, *elsewhere}
+    assert set(FUNCTIONS) == set(builtins.BUILTINS) - {"relu", "random"} == {*ORACLES, *POSITIVE_ORACLES, *elsewhere}

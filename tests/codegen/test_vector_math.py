@@ -220,7 +220,7 @@ def norm(*xs):
     return np.sqrt(sum(x * x for x in xs))
 
 
-SAME_IN_NUMPY = "abs cbrt ceil copysign fabs floor fmax fmin fmod hypot isinf isnan nextafter sign sqrt trunc"
+SAME_IN_NUMPY = "abs cbrt ceil copysign fabs floor fmax fmin fmod hypot isinf isnan nextafter rint sign sqrt trunc"
 OTHERS = {
     **{name: getattr(np, name) for name in SAME_IN_NUMPY.split()},
     **{f"a{name}": getattr(np, f"arc{name}") for name in ("cos", "cosh", "sin", "sinh", "tanh")},
@@ -242,6 +242,7 @@ OTHERS = {
     "fma": np.vectorize(lambda x, y, z: float(mpmath.fadd(mpmath.fmul(x, y, exact=True), z))),
     "logb": lambda x: np.frexp(x)[1] - 1,
     "rcbrt": lambda x: 1 / np.cbrt(x),
+    "relu": lambda x: np.maximum(x, 0),
     "remainder": np.vectorize(math.remainder),
     "round": lambda x: np.trunc(x + np.copysign(0.5, x)),
 }
@@ -262,7 +263,7 @@ def test_other_builtins(name, dtype):
 
 
 def test_every_builtin_is_checked():
-    assert {*INLINE, *OTHERS} == set(BUILTINS)
+    assert {*INLINE, *OTHERS, "random"} == set(BUILTINS)
 
 
 def long_integers(dtype):

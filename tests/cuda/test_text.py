@@ -10,9 +10,9 @@ import tcdsl
 from tcdsl import Spec
 from tcdsl.api.function import routine_of
 from tcdsl.arith.sizes import shape_of
-from tcdsl.ir.tensor.builtins import BUILTINS
 from tcdsl.runtime.cuda.nvrtc import compile_cuda
 from tests.support.defs import last_def
+from tests.support.differentiable import FLOAT_BUILTINS
 from tests.support.paths import ROOT
 from tests.support.sweeps import long, sweep
 
@@ -173,7 +173,7 @@ def compiles(terms, dtype):
 
 @pytest.mark.parametrize("dtype", ["float32", "float64"])
 def test_every_builtin_compiles(dtype, nvrtc):
-    assert compiles([f"{name}({', '.join(['X(i)'] * row.arity)})" for name, row in BUILTINS.items()], dtype)
+    assert compiles([f"{name}({', '.join(['X(i)'] * row.arity)})" for name, row in FLOAT_BUILTINS.items()], dtype)
 
 
 @pytest.mark.parametrize("dtype", ["float32", long("float64")])

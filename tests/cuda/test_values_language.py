@@ -7,11 +7,12 @@ import pytest
 
 import tcdsl
 from tcdsl.ir.dtypes import dtype_of
-from tcdsl.ir.tensor.builtins import BUILTINS
 from tcdsl.ir.types import Type
 from tests.support.cases import assert_agree, cases_with
 from tests.support.defs import as_tuple, last_def
+from tests.support.differentiable import FLOAT_BUILTINS
 from tests.support.sweeps import sweep
+from tests.support.threefry import KNOWN_ANSWERS, uniform
 
 TYPES = [type for type in Type if not type.is_weak and not type.is_generic]
 ALIKE = [Type.INT16, Type.UINT8, Type.UINT16, Type.UINT32]  # with the code of another width or sign
@@ -84,7 +85,7 @@ def test_every_builtin(type, rtol, run):
     points = [0, 0.1, 0.45, -0.7, 0.99, 1, -1, 1.75, -2.25, 5.5, np.inf, -np.inf, np.nan]
     rng = np.random.default_rng(0)
     arrays = [np.array(points * 4, dtype_of(type)), *(rng.choice(points, 52).astype(dtype_of(type)) for _ in "yzw")]
-    formulas = [f"{name}({', '.join('xyzw'[: row.arity])})" for name, row in BUILTINS.items()]
+    formulas = [f"{name}({', '.join('xyzw'[: row.arity])})" for name, row in FLOAT_BUILTINS.items()]
     compare(run, elementwise(type, "xyzw", formulas), arrays, formulas, rtol, rtol / 10)
 
 
@@ -99,3 +100,15 @@ def test_scatters_of_every_reduction(type, run):
     rng = np.random.default_rng(0)
     arrays = rng.integers(0, 37, 150, np.int32), rng.choice([-1, 0, 1, 1, 1, 1, 2, -2], (150, 5)).astype(type)
     compare(run, function, arrays, reductions)
+
+
+def test_random_gives_the_published_bits(run):
+    counters, keys, words = (np.array(column, np.uint32) for column in zip(*KNOWN_ANSWERS, strict=True))
+    function = last_def("def f(uint64(N) S, int64(N) C) -> (Y) { Y(i) = random(S(i), C(i)) }")
+    actual = run(function, keys.view(np.uint64)[:, 0], counters.view(np.int64)[:, 0])
+    assert (actual * 2**24).tolist() == (words[:, 0] >> 8).tolist()
+    function = last_def(
+        "def f(int seed) -> (float(300) Y, float(300) Z) { Y(i) = random(seed, i)  Z(i) = random(1, i - 9) }"
+    )
+    expected = [[uniform(-4, i) for i in range(300)], [uniform(1, i - 9) for i in range(300)]]
+    assert [values.tolist() for values in run(function, -4)] == expected

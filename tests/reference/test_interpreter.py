@@ -12,6 +12,7 @@ from scipy import special
 import tcdsl
 from tcdsl.ir.tensor.builtins import BUILTINS
 from tcdsl.reference import statements
+from tests.support.differentiable import FLOAT_BUILTINS
 
 INF, NAN = math.inf, math.nan
 
@@ -51,7 +52,7 @@ def norm(*sides):
 
 IN_TORCH = (
     "abs acos acosh asin asinh atan atan2 atanh ceil copysign cos cosh erf erfc erfinv exp exp2 expm1 floor "
-    "fmax fmin fmod hypot isinf isnan lgamma log log10 log1p log2 logaddexp nextafter pow rsqrt sigmoid sin "
+    "fmax fmin fmod hypot isinf isnan lgamma log log10 log1p log2 logaddexp nextafter pow relu rsqrt sigmoid sin "
     "sinh sqrt tan tanh trunc"
 )
 ORACLES = {
@@ -80,6 +81,7 @@ ORACLES = {
     "rcbrt": lambda x: 1 / special.cbrt(x),
     "remainder": exactly(lambda a, b: a - round(a / b) * b, np.fmod),
     "rhypot": lambda *sides: 1 / norm(*sides),
+    "rint": in_torch("round"),
     "rnorm3d": lambda *sides: 1 / norm(*sides),
     "rnorm4d": lambda *sides: 1 / norm(*sides),
     "round": lambda x: np.trunc(x + np.copysign(0.5, x)),
@@ -91,7 +93,7 @@ ORACLES = {
 }
 
 
-@pytest.mark.parametrize("name", sorted(BUILTINS))
+@pytest.mark.parametrize("name", sorted(FLOAT_BUILTINS))
 def test_builtin(name):
     random = np.random.default_rng(0)
     edges = [0, 1, -1, 2, 0.5, -0.5, 2.5, 1e-20, 24.9, 25.1, -20.25, 300.25, INF, -INF, NAN]

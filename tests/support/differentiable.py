@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from tcdsl.ir.tensor.builtins import BUILTINS, Typing
 from tests.support.defs import define
 
 P = np.array([2, 0, 2, 1, 4], np.int32)
@@ -159,6 +160,7 @@ LONG = {
 }
 
 # The builtins that are tried only on positive numbers.
+FLOAT_BUILTINS = {name: row for name, row in BUILTINS.items() if row.typing is not Typing.RANDOM}
 POSITIVE = {"erfcinv", "log", "log10", "log2", "normcdfinv", "pow", "rsqrt", "sqrt", "y0", "y1"}
 
 

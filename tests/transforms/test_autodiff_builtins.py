@@ -7,10 +7,10 @@ import tcdsl
 from tcdsl.ir.tensor.builtins import BUILTINS, Typing
 from tests.support.defs import run
 from tests.support.differences import check_gradient
-from tests.support.differentiable import POSITIVE, elementwise
+from tests.support.differentiable import FLOAT_BUILTINS, POSITIVE, elementwise
 
 
-@pytest.mark.parametrize("name", [name for name, row in BUILTINS.items() if row.derivatives])
+@pytest.mark.parametrize("name", [name for name, row in FLOAT_BUILTINS.items() if row.derivatives])
 def test_first_and_second_derivative(name):
     rng, names = np.random.default_rng(0), "XYZW"[: BUILTINS[name].arity]
     signs = 1 if name in POSITIVE else np.array([1, -1, 1, -1, 1, -1])

@@ -10,7 +10,7 @@ import tcdsl
 from tcdsl.ir.tensor.builtins import BUILTINS, Typing
 from tests.support.defs import define, run
 from tests.support.differences import arguments, check_gradient, check_tangent, is_floating
-from tests.support.differentiable import LONG, ONE, POSITIVE, PROGRAMS, TWO_WAYS, elementwise
+from tests.support.differentiable import FLOAT_BUILTINS, LONG, ONE, POSITIVE, PROGRAMS, TWO_WAYS, elementwise
 from tests.support.sweeps import sweep
 
 
@@ -44,7 +44,7 @@ def test_third_order_and_compiled_tangents(name):
     np.testing.assert_allclose(printed(*args), run(tangent, *args)[0], rtol=1e-10, atol=1e-12)
 
 
-@pytest.mark.parametrize("name", [name for name, row in BUILTINS.items() if row.derivatives and name != "detach"])
+@pytest.mark.parametrize("name", [name for name, row in FLOAT_BUILTINS.items() if row.derivatives and name != "detach"])
 def test_builtins(name):
     rng, names = np.random.default_rng(0), "XYZW"[: BUILTINS[name].arity]
     signs = 1 if name in POSITIVE or name == "acosh" else np.array([1, -1, 1, -1, 1, -1])

@@ -8,6 +8,8 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
+from tcdsl.ir.threefry import KEY_PARITY, ROTATIONS, ROUNDS
+
 _F = "__device__ __forceinline__"
 _T = f"template <typename T> {_F}"
 
@@ -54,6 +56,19 @@ template <typename T, int N> struct alignas(2 * N) Pack<T, N, 2> { union { T at[
     "logaddexp": _both_floats(f"""{_F} real logaddexp(real a, real b) {{
   return add(maximum(a, b), log1p$(exp$(a == b ? (real)0 : -fabs$(sub(a, b)))));
 }}"""),
+    "threefry": f"""// The first word of Threefry-2x32 with {ROUNDS} rounds.
+{_F} unsigned threefry(unsigned key0, unsigned key1, unsigned x, unsigned y) {{
+  const unsigned keys[3] = {{key0, key1, key0 ^ key1 ^ {KEY_PARITY:#x}u}};
+  const int rotations[8] = {{{", ".join(map(str, ROTATIONS))}}};
+  x += key0, y += key1;
+#pragma unroll
+  for (int done = 1; done < {ROUNDS}; done++) {{
+    const int by = rotations[(done - 1) % 8], step = done / 4;
+    x += y, y = (y << by | y >> (32 - by)) ^ x;
+    if (done % 4 == 0) x += keys[step % 3], y += keys[(step + 1) % 3] + step;
+  }}
+  return x + y;
+}}""",
     "saturate": f"""template <typename T, typename F> {_F} T saturate(F x, T least, T greatest) {{
   return x != x ? (T)0 : x <= (F)least ? least : x >= (F)greatest ? greatest : (T)x;
 }}""",

@@ -152,6 +152,7 @@ OPERATIONS: Mapping[str, Lowering] = {
     "sign": _helper("sign"),
     "sigmoid": _helper("sigmoid"),
     "logaddexp": _helper("logaddexp"),
+    "threefry": _helper("threefry"),
     "isnan": lambda type, x: call("is_nan", type, x),
     "isinf": lambda type, x: call("is_inf", type, x),
     "detach": lambda type, x: x,

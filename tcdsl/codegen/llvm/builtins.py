@@ -86,7 +86,7 @@ def _norm(b: LlvmBuilder, *operands: Term) -> Term:
     return functools.reduce(lambda x, y: FUNCTIONS["hypot"](b, x, y), operands)
 
 
-_INTRINSICS = "ceil copysign fabs floor fma round sqrt trunc"
+_INTRINSICS = "ceil copysign fabs floor fma rint round sqrt trunc"
 _LIBRARY = "acos acosh asin asinh atanh cbrt fdim fmod hypot lgamma logb nextafter remainder tgamma"
 _SPECIAL = "cospi erfcinv erfcx erfinv normcdfinv sinpi"
 _FORMULAS = {

@@ -20,6 +20,7 @@ from tcdsl.codegen.llvm.exponentials import low_exp
 from tcdsl.codegen.llvm.lanes import inline
 from tcdsl.codegen.llvm.masks import is_held_wide, signs, widened
 from tcdsl.codegen.llvm.operators import OPERATORS
+from tcdsl.codegen.llvm.random import threefry
 from tcdsl.codegen.llvm.shared_pointers import Pointer, pointer_of
 from tcdsl.codegen.llvm.shuffles import shuffle
 from tcdsl.ir.loops import nodes as loops
@@ -29,7 +30,7 @@ from tcdsl.ir.loops.traverse import instructions_in, values_in
 from tcdsl.ir.types import Type
 from tcdsl.support.errors import CompilerBug
 
-_LOWERINGS = {**OPERATORS, **FUNCTIONS, "low_exp": inline(low_exp)}
+_LOWERINGS = {**OPERATORS, **FUNCTIONS, "low_exp": inline(low_exp), "threefry": inline(threefry)}
 _MAX_LANES = 16
 
 

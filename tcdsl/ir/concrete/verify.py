@@ -90,4 +90,4 @@ def _is_well_typed(op: str, node: Expr, may_be_narrow: bool) -> bool:
     type, *others = {operand.type for operand in node.operands}
     is_computed_in = type.bits >= 32 or (may_be_narrow and type.is_integer)
     is_allowed = type is Type.BOOL if op in ("!", *CONNECTIVES) else is_computed_in and op != "detach"
-    return is_allowed and not others and node.type in (type, Type.BOOL)
+    return is_allowed and not others and node.type in ((Type.FLOAT32,) if op == "random" else (type, Type.BOOL))

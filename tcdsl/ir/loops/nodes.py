@@ -81,6 +81,7 @@ class Operation:
     cast                     as the language's cast, between any two types
     low_exp                  exp on a CPU, which may overflow from 44 on
     bit, common_bits, bit_count   on a CPU: 1 << x, x & y, and the number of bits that are set
+    threefry                 of a key's and a counter's UINT32 halves, low first: see `ir.threefry`
     plain_min, plain_max     on a CPU, of floats that are not NaN
     muladd                   a * b + c on floats, fused exactly where the target has FMA
     broadcast                a scalar to all lanes
@@ -88,7 +89,7 @@ class Operation:
     any                      a scalar: is any lane true?
     words                    on a CPU: each two or four narrow lanes as the bits of one INT32
     vpmaddwd, sdot, ...      on a CPU: `(a, b, total)` for words a and b, as in `ir.dot_instructions`
-    min, exp, ...            the builtins of `ir.tensor.builtins`
+    min, exp, ...            the builtins of `ir.tensor.builtins`, but for `relu` and `random`
     """
 
     op: str

@@ -23,6 +23,7 @@ _ARITIES = {
     **dict.fromkeys(("low_exp", "bit", "bit_count"), 1),
     **dict.fromkeys(("common_bits", "plain_min", "plain_max"), 2),
     **dict.fromkeys(("select", "muladd", *DOT_INSTRUCTIONS), 3),
+    "threefry": 4,
     **{name: builtin.arity for name, builtin in BUILTINS.items()},
 }
 _MOVES = "pack", "broadcast", "select"  # these compute nothing with their values

@@ -10,14 +10,14 @@ from tcdsl.ir.tensor.nodes import Binary, Call, Cast, Expr, Padded, Read, Select
 from tcdsl.ir.types import Type
 
 _BUILTINS_BY_COST = {
-    1: "muladd fma abs fabs floor ceil trunc isnan copysign bit common_bits only_where",
+    1: "muladd fma abs fabs floor ceil rint trunc isnan copysign bit common_bits only_where",
     2: "min max fmin fmax isinf",
     4: "sign round fdim",
     10: "sqrt fdivide bit_count",
     12: "exp exp2 low_exp",
     24: "rsqrt expm1 log log2 log10 log1p sigmoid tanh sinh cosh erf sin cos tan atan",
     32: "logaddexp",
-    48: "exp10 erfc normcdf atan2 pow",
+    48: "exp10 erfc normcdf atan2 pow random threefry",
 }
 _BUILTIN_COSTS = {name: cost for cost, names in _BUILTINS_BY_COST.items() for name in names.split()}
 LIBRARY_CALL = 150  # the others are called lane by lane

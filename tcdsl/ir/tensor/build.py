@@ -46,6 +46,8 @@ def call(function: str, *arguments: Expr) -> Expr:
     match BUILTINS[function].typing:
         case Typing.TEST:
             type = Type.BOOL
+        case Typing.RANDOM:
+            type = Type.FLOAT32
         case Typing.FLOAT if not type.is_float:
             type = Type.REAL
     return Call(function, arguments, type)

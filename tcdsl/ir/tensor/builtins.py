@@ -20,6 +20,7 @@ class Typing(Enum):
     FLOAT = "float"  # the arguments' common type; integers give REAL
     KEEP = "keep"  # the arguments' common type, integer or not
     TEST = "test"  # bool
+    RANDOM = "random"  # float32, from integers
 
 
 @dataclass(frozen=True)
@@ -56,6 +57,8 @@ BUILTINS: Mapping[str, Builtin] = {
     "detach": _row("0", typing=Typing.KEEP),
     "isnan": _row("0", typing=Typing.TEST),
     "isinf": _row("0", typing=Typing.TEST),
+    "relu": _row("0 if r <= 0 else g", typing=Typing.KEEP),
+    "random": _row("0", "0", typing=Typing.RANDOM),
     "sigmoid": _row("g * r * (1 - r)"),
     "acos": _row("-g * rsqrt(1 - x*x)"),
     "acosh": _row("g * rsqrt(x - 1) * rsqrt(x + 1)"),
@@ -116,6 +119,7 @@ BUILTINS: Mapping[str, Builtin] = {
     ),
     "rcbrt": _row("-g * r / (3 * x)"),
     "rhypot": _symmetric(2, "-g * ({0} * r) * r * r"),
+    "rint": _row("0"),
     "rnorm3d": _symmetric(3, "-g * ({0} * r) * r * r"),
     "rnorm4d": _symmetric(4, "-g * ({0} * r) * r * r"),
     "round": _row("0"),

@@ -163,6 +163,10 @@ class Converter:
             if not tested.type.is_float:
                 return FALSE
             return Call(node.function, (self.operand(tested, tested.type),), Type.BOOL)
+        if node.function == "random":
+            return Call("random", tuple(fold.cast(argument, Type.INT64) for argument in arguments), node.type)
+        if node.function == "relu":
+            return self.expression(Call("max", (*node.arguments, fold.zero(node.type)), node.type))
         type = _working(node.type)
         converted = tuple(self.operand(argument, node.type) for argument in node.arguments)
         value = fold.constant(node if node.type is Type.REAL else Call(node.function, (), type), converted)

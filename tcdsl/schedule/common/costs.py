@@ -22,7 +22,7 @@ def cost_of(value: Value) -> int:
 
 
 def _operation_cost(value: Operation) -> int:
-    if value.op in BUILTINS:
+    if value.op in BUILTINS or value.op == "threefry":
         cost = builtin_cost(value.op)
         return cost * value.lanes if cost == LIBRARY_CALL else cost
     if value.op == "%" and value.type.is_float:

@@ -19,6 +19,7 @@ from tcdsl.ir.loops.builder import ALWAYS, NEVER, Builder, Offset, fixed, intege
 from tcdsl.ir.loops.nodes import Address, Buffer, Literal, Value
 from tcdsl.ir.nests.values import Element, Estimate, Total, Word
 from tcdsl.ir.tensor.nodes import Binary, Call, Cast, Const, Expr, Select, Unary, Var
+from tcdsl.ir.threefry import RANDOM_BITS
 from tcdsl.ir.types import Type, integer_type
 from tcdsl.schedule.common.vectors import (
     interleave,
@@ -117,6 +118,8 @@ class Evaluator:
                 return code.cast(short, type)
             case Cast(operand, type):
                 return code.cast(self.value(operand, point, total), type.stored)
+            case Call("random", arguments):
+                return self._random([half for x in arguments for half in self._halves(x, point, total)])
             case Binary(_, left, _, _) if left.type is Type.INDEX and (form := inequality(expr)) is not None:
                 return self.holds(form, point)
             case Select(condition, then, otherwise, _):
@@ -138,6 +141,32 @@ class Evaluator:
             case Call(function, _, type):
                 return code.op(function, *operands, type=type.stored)
         raise CompilerBug(f"cannot lower a {expr.__class__.__name__}")
+
+    def _random(self, halves: Sequence[Value]) -> Value:
+        code = self.code
+        top = code.op("/", code.op("threefry", *halves), Literal(1 << 32 - RANDOM_BITS, Type.UINT32))
+        whole = code.cast(code.cast(top, Type.INT32), Type.FLOAT32)  # few processors convert unsigned lanes
+        return code.op("*", whole, Literal(2.0**-RANDOM_BITS, Type.FLOAT32))
+
+    def _halves(self, expr: Expr, point: Point, total: Value | None) -> list[Value]:
+        """The low and the high 32 bits of an int64. Lanes that count up from one number are never held in 64 bits."""
+        code = self.code
+
+        def split(value: Value) -> list[Value]:
+            return [code.cast(x, Type.UINT32) for x in (value, code.op("/", value, integer(1 << 32)))]
+
+        if not isinstance(expr, Cast) or expr.operand.type is not Type.INDEX:
+            return split(self.value(expr, point, total))
+        start, stride, varying = position = self._position(form_of(expr.operand), point, total)
+        steps = tuple(stride * lane for lane in range(point.width))
+        if varying is not None or stride <= 0 or not fits((0, steps[-1]), Type.INT32):
+            return split(self._lanes(position, point))
+        first, high = split(code.scalar(start))
+        low = code.op("+", first, Literal(steps, Type.UINT32, point.width))
+        least, greatest = code.interval(start)
+        if fits((least, greatest + steps[-1]), Type.UINT32):
+            return [low, Literal(0, Type.UINT32)]
+        return [low, code.op("+", high, code.cast(code.op("<", low, first), Type.UINT32))]
 
     def _split(self, form: Form) -> _Parts:
         plain = coefficients(form)

@@ -33,7 +33,7 @@ _ARITHMETIC = {
     ast.Mult: arithmetic.multiply,
     ast.Div: arithmetic.divide,
 }
-_COMPARISONS = {ast.Lt: "<", ast.Gt: ">", ast.Eq: "==", ast.NotEq: "!="}
+_COMPARISONS = {ast.Lt: "<", ast.LtE: "<=", ast.Gt: ">", ast.Eq: "==", ast.NotEq: "!="}
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ from tcdsl.ir.types import Type
 from tcdsl.transforms.autodiff.steps import is_pointwise
 
 _FAR = 1 << 20
-_STEPS = frozenset({"floor", "ceil", "round", "trunc", "sign"})
+_STEPS = frozenset({"floor", "ceil", "rint", "round", "trunc", "sign"})
 
 
 def attention_scores(definition: Def) -> Iterator[str]:

@@ -12,7 +12,8 @@ from collections.abc import Iterable
 
 from tcdsl.ir.tensor.nodes import Call, Expr, walk
 
-_CHEAP = {"abs", "ceil", "copysign", "detach", "fabs", "floor", "fma", "fmax", "fmin", "max", "min", "sign", "trunc"}
+_CHEAP_NAMES = "abs ceil copysign detach fabs floor fma fmax fmin max min relu rint sign trunc"
+_CHEAP = frozenset(_CHEAP_NAMES.split())
 
 
 def costly_calls(value: Expr) -> list[Expr]:
