@@ -24,6 +24,7 @@ CPU_SUITES = {
     "conv": "convolutions and their two gradients, against PyTorch",
     "onnx_conv": "forward convolutions, against ONNX Runtime",
     "everyday": "linear layers, norms, softmax, pools, attention and embeddings of tcdsl.ops, against PyTorch",
+    "operators": "RMS and batch norms, losses, dropout and the signal operators of tcdsl.ops, against PyTorch or SciPy",
     "contractions": "the contractions of the TCCG benchmark, against torch.einsum",
     "matmul": "square, skinny and transposed matrix products, against NumPy's OpenBLAS",
     "cliffs": "a deformable convolution in one statement against two, and maps of bytes against NumPy",

@@ -43,6 +43,12 @@ VIEWS = {
         "[everyday.py](../benchmarks/everyday.py) has the shapes. Training is the forward and the backward pass.",
         1,
     ),
+    "operators": View(
+        "Norms, losses and signals",
+        "PyTorch or SciPy",
+        "[operators.py](../benchmarks/operators.py) lists the cases. Training is the forward and the backward pass.",
+        1,
+    ),
     "contractions": View(
         "Contractions",
         "torch.einsum",

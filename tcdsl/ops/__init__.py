@@ -14,6 +14,7 @@ from tcdsl.ops.adaptive_pool import (
     adaptive_max_pool3d,
 )
 from tcdsl.ops.attention import scaled_dot_product_attention
+from tcdsl.ops.batch_norm import batch_norm
 from tcdsl.ops.conv import (
     conv1d,
     conv1d_input,
@@ -28,8 +29,9 @@ from tcdsl.ops.conv import (
     conv_transpose2d,
     conv_transpose3d,
 )
+from tcdsl.ops.cross_entropy import cross_entropy, linear_cross_entropy
 from tcdsl.ops.linear import embedding, linear
-from tcdsl.ops.norm import group_norm, layer_norm
+from tcdsl.ops.norm import group_norm, layer_norm, rms_norm
 from tcdsl.ops.pool import avg_pool1d, avg_pool2d, avg_pool3d, max_pool1d, max_pool2d, max_pool3d
 from tcdsl.ops.softmax import log_softmax, softmax
 
@@ -43,6 +45,7 @@ __all__ = [
     "avg_pool1d",
     "avg_pool2d",
     "avg_pool3d",
+    "batch_norm",
     "conv1d",
     "conv1d_input",
     "conv1d_weight",
@@ -55,14 +58,17 @@ __all__ = [
     "conv_transpose1d",
     "conv_transpose2d",
     "conv_transpose3d",
+    "cross_entropy",
     "embedding",
     "group_norm",
     "layer_norm",
     "linear",
+    "linear_cross_entropy",
     "log_softmax",
     "max_pool1d",
     "max_pool2d",
     "max_pool3d",
+    "rms_norm",
     "scaled_dot_product_attention",
     "softmax",
 ]

@@ -11,6 +11,11 @@ from typing import Any, Literal
 from tcdsl.api.kinds import is_torch
 
 
+def is_autocast(x: Any) -> bool:
+    """Whether autocast is on for this array's device."""
+    return is_torch(x) and bool(sys.modules["torch"].is_autocast_enabled("cuda" if x.is_cuda else "cpu"))
+
+
 def autocast(policy: Literal["lower", "float32", "widest"], *arrays: Any, only: str | None = None) -> tuple[Any, ...]:
     """The arrays as PyTorch's autocast gives them to an operator with this policy; unchanged when it is off.
 

@@ -51,6 +51,13 @@ def named(dtype: Any, what: str, allowed: tuple[str, ...]) -> str:
     return found
 
 
+def promoted(first: str, second: str) -> str:
+    """The narrowest float type that holds both."""
+    if first == second:
+        return first
+    return "float64" if "float64" in (first, second) else "float32"
+
+
 def cast(x: Array, dtype: str) -> Array:
     if kinds.is_torch(x):
         wanted = getattr(sys.modules["torch"], dtype)

@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from tcdsl.api import kinds
+from tcdsl.support import spelling
 from tcdsl.support.errors import ArgumentError, ShapeError
 
 GREATEST = 2**31 - 1  # the formulas take options as `int`
@@ -87,3 +88,16 @@ def real(value: Any, name: str) -> float:
     if not isinstance(value, (int, float, np.integer, np.floating)):
         raise ArgumentError(f"{name} must be a number, but is {value!r}")
     return float(value)
+
+
+def fraction(value: Any, name: str) -> float:
+    number = real(value, name)
+    if not 0 <= number <= 1:
+        raise ShapeError(f"{name} must be from 0 to 1, but is {value}")
+    return number
+
+
+def choice(value: Any, name: str, allowed: tuple[str, ...]) -> str:
+    if not isinstance(value, str) or value not in allowed:
+        raise ArgumentError(f"{name} must be {spelling.listed([repr(x) for x in allowed], 'or')}, but is {value!r}")
+    return value

@@ -15,6 +15,7 @@ from benchmarks import (
     formulas,
     gpu,
     integers,
+    losses,
     matmul,
     onnx_conv,
     scaling,
@@ -76,6 +77,8 @@ SMALL_CASES = {
     "linear": lambda: everyday.linear(3, 5, 7).case("small", "all", "training"),
     "embedding": lambda: everyday.embedding(9, 5, 3).case("small", "all", "training"),
     "group_norm": lambda: everyday.group_norm((2, 6, 3, 5), 2, "channels-last").case("small", "all", "training"),
+    "batch_norm": lambda: losses.batch_norm((2, 6, 3, 5), "channels-last").case("small", "all", "training"),
+    "linear_cross_entropy": lambda: losses.linear_cross_entropy(9, 5, 7).case("small", "all", "training"),
     "deformable": lambda: cliffs.deformable("gradient", 1, 2, 5),
     **{name: functools.partial(cliffs.byte_map, name, 20) for name in cliffs.FILTERS["name"][1:]},
 }

@@ -27,6 +27,7 @@ LIBRARY = {
 IMAGES, PLANES, FILTERS = (8, 64, 1, 56, 56), (8, 2, 32, 1, 56, 56), (2, 32, 32, 1, 3, 3)
 WINDOW = (1, 28, 28, 1, 3, 3, 1, 2, 2, 0, 1, 1)
 HEADS, TABLE = (4, 8, 256, 64), (Spec((4096,), "int64"), (30000, 256))
+LOGITS, LABELS = (4096, 1000, 1), Spec((4096, 1), "int64")
 # A tuple is the shape of an array, and a number a scalar.
 CALLS = {
     "conv_bias_relu": ((8, 64, 56, 56), (64, 64, 3, 3), (64,)),
@@ -58,6 +59,18 @@ CALLS = {
     "embedding": TABLE,
     "embedding_by_frequency": TABLE,
     "group_norm": ((8, 32, 4, 3136), (32, 4), (32, 4)),
+    "spread_group_norm": ((8, 32, 4, 3136), (32, 4), (32, 4)),
+    "rms_norm": ((4096, 768), (768,)),
+    "batch_norm": ((8, 64, 3136), *[(64,)] * 4),
+    "batch_norm_training": ((8, 64, 3136), *[(64,)] * 4),
+    "class_losses": (LOGITS, LABELS, (1000,)),
+    "class_loss": ((8, 21, 4096), Spec((8, 4096), "int64"), (21,)),
+    "smoothed_losses": (LOGITS, LABELS, (1000,), 0.1),
+    "smoothed_loss": (LOGITS, LABELS, (1000,), 0.1),
+    "soft_losses": (LOGITS, LOGITS, (1000,)),
+    "soft_loss": (LOGITS, LOGITS, (1000,)),
+    "linear_losses": ((2048, 256), (8000, 256), Spec((2048,), "int64")),
+    "linear_loss": ((2048, 256), (8000, 256), Spec((2048,), "int64")),
     "divisors": (1, 56, 56, *WINDOW, 0, 0),
     "avg_pool": (IMAGES, *WINDOW, 0, 0),
     "integer_avg_pool": (Spec(IMAGES, "int64"), *WINDOW, 1, 0),

@@ -18,6 +18,7 @@ from tests.support.against_torch import DTYPES, assert_both_refuse, compare, dra
 
 F = torch.nn.functional
 ATTENTION = "scaled_dot_product_attention"
+NAMESAKES = [name for name in ops.__all__ if name != "linear_cross_entropy"]  # which has a signature of its own
 
 
 def start(seed):
@@ -251,10 +252,11 @@ def test_group_norm_keeps_the_memory_format():
     assert ops.group_norm(x, 2).stride() == x.stride()
 
 
-@pytest.mark.parametrize("name", [name for name in ops.__all__ if inspect.isfunction(getattr(F, name, None))])
+@pytest.mark.parametrize("name", [name for name in NAMESAKES if inspect.isfunction(getattr(F, name, None))])
 def test_parameters_are_pytorchs(name):
+    """Further ones are keywords only."""
     theirs = inspect.signature(getattr(F, f"{name}_with_indices", getattr(F, name))).parameters.values()
-    ours = inspect.signature(getattr(ops, name)).parameters.values()
+    ours = [p for p in inspect.signature(getattr(ops, name)).parameters.values() if p.kind is not p.KEYWORD_ONLY]
     assert [(p.name, p.default) for p in ours] == [(p.name, p.default) for p in theirs]
 
 

@@ -15,6 +15,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Hashable, Sequence
 from contextvars import ContextVar
+from operator import is_
 from typing import Any, NamedTuple, TypeAlias
 
 import torch
@@ -66,6 +67,10 @@ class _Recorded(NamedTuple):
         )
         unsaved = recording.reverse.unsaved(replay.filled(tensors), views, replay.layouts)
         return _Recorded(forward, recording.reverse, unsaved)
+
+    @property
+    def shown(self) -> Sequence[Any]:
+        return self.replay.shown
 
     def run(self, tensors: Values) -> tuple[Tensor, ...] | None:
         replay = self.replay
@@ -173,10 +178,12 @@ def run(operator: Callable[..., Tensor], outline: Outline | None, tensors: Value
         if (found := call.by_outline(outline, kind) if outline else None) is None:
             return call.learn()
     try:
-        outputs = None if isinstance(found, bool) else found.run(tensors)
+        if not isinstance(found, bool) and (outputs := found.run(tensors)):
+            count = len(found.shown)
+            return outputs[:count] if count > 1 else outputs[0]
     except Error:
-        outputs = None
-    return outputs[0] if outputs else operator(*tensors, *options)
+        pass
+    return operator(*tensors, *options)
 
 
 class _Call:
@@ -227,19 +234,22 @@ class _Call:
             result = self.operator(*tensors, *self.options)
         finally:
             WATCHED.reset(token)
-        if len(seen) != 1 or type(result) is tuple or not self._follow(*seen[0], result):
+        if len(seen) != 1 or not self._follow(*seen[0], result if type(result) is tuple else (result,)):
             self._keep(False)
         return result
 
-    def _follow(self, routine: Routine, values: Values, outputs: tuple[Tensor, ...], result: Tensor) -> bool:
-        if len(outputs) != 1 or not (tensor_call := eager.find(routine, values)):
+    def _follow(self, routine: Routine, values: Values, outputs: tuple[Tensor, ...], results: Values) -> bool:
+        """Only the first result may be a view of its output."""
+        if len(outputs) != len(results) or not all(map(is_, outputs[1:], results[1:])):
             return False
-        values, tensors = tensor_call.boxed(values), self.tensors
-        replay = Replay.of(tensor_call, tensors, values, outputs, [result])
+        if not (tensor_call := eager.find(routine, values)):
+            return False
+        values, tensors, result = tensor_call.boxed(values), self.tensors, results[0]
+        replay = Replay.of(tensor_call, tensors, values, outputs, results)
         # A gradient is viewed back by its shape alone.
         if not replay or not all(is_reshaped(tensors[n], values[position]) for n, position, _ in replay.sources):
             return False
-        if self.outline_key is not None:
+        if self.outline_key is not None and len(results) == 1:
             shortcut = _Shortcut(replay)
             is_followed = shortcut.follow(tensors, values, self.leading, outputs[0], result)
             _SHORTCUTS.put(self.outline_key, is_followed and shortcut)
