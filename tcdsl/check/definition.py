@@ -11,9 +11,10 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
-from tcdsl.check.inline import Callees, FreshNames, inline_call
+from tcdsl.check.callgraph import callable_names
+from tcdsl.check.inline import FreshNames, inline_call
 from tcdsl.check.loops import close_loop, open_loop, refuse_intricate_bounds, zeros_for
-from tcdsl.check.scope import Scope, ScopeEntry
+from tcdsl.check.scope import Callees, Scope, ScopeEntry
 from tcdsl.check.signature import check_names, declare, declare_inputs
 from tcdsl.check.statements import check_assignment
 from tcdsl.check.statics import static_scalars
@@ -41,15 +42,16 @@ def check_definition(
     outputs = tuple(_name(output).name for output in definition.outputs)
     writes = Counter(name.name for item in syntax.items_in(body) for name in syntax.targets(item))
     rewritten = {name for name, count in writes.items() if count > 1}
+    called = callable_names(file, definition)
     checkpoints: list[Checkpoint] | None = None  # most defs need one pass, so the first keeps none
     while True:
-        scope = Scope(file, num if generic else None, storage, statics, outputs, rewritten)
-        checked = _check_once(scope, definition, body, callees, checkpoints)
+        scope = Scope(file, num if generic else None, storage, statics, outputs, rewritten, callees, called)
+        checked = _check_once(scope, definition, body, checkpoints)
         if not scope.retyped:
             verify(checked)
             return checked, scope.warnings
         if checkpoints:
-            settle_types(checkpoints, functools.partial(_check_item, callees=callees, names=FreshNames(definition)))
+            settle_types(checkpoints, functools.partial(_check_item, names=FreshNames(definition)))
         checkpoints = []
 
 
@@ -57,19 +59,17 @@ def _name(output: syntax.Declaration | syntax.Name) -> syntax.Name:
     return output if isinstance(output, syntax.Name) else output.name
 
 
-def _check_item(scope: Scope, item: Item, callees: Callees, names: FreshNames) -> Sequence[Statement | Loop]:
+def _check_item(scope: Scope, item: Item, names: FreshNames) -> Sequence[Statement | Loop]:
     if isinstance(item, syntax.Call):
-        return inline_call(scope, item, callees, names)
+        return inline_call(scope, item, names)
     return [check_assignment(scope, item)]
 
 
 class _Pass:
     """One way through a def's items."""
 
-    def __init__(
-        self, scope: Scope, definition: syntax.Def, callees: Callees, checkpoints: list[Checkpoint] | None
-    ) -> None:
-        self.scope, self.definition, self.callees, self.checkpoints = scope, definition, callees, checkpoints
+    def __init__(self, scope: Scope, definition: syntax.Def, checkpoints: list[Checkpoint] | None) -> None:
+        self.scope, self.definition, self.checkpoints = scope, definition, checkpoints
         self.names = FreshNames(definition)
         self.locals: dict[str, ScopeEntry] = {}  # of the loops that are over
         self.count = 0
@@ -92,7 +92,7 @@ class _Pass:
     def _check_statement(self, item: Item) -> Sequence[Statement | Loop]:
         if self.checkpoints is not None:
             self.checkpoints.append(Checkpoint.before(item, self.scope))
-        checked = _check_item(self.scope, item, self.callees, self.names)
+        checked = _check_item(self.scope, item, self.names)
         self.count += sum(1 for _ in statements_in(checked))
         if self.count > MAX_STATEMENTS:
             raise too_many_statements(self.definition.name.name, self.scope.file.span(item))
@@ -118,12 +118,10 @@ class _Pass:
         return (*zeros_for(self.scope, loop, self.names), loop)
 
 
-def _check_once(
-    scope: Scope, definition: syntax.Def, body: syntax.Body, callees: Callees, checkpoints: list[Checkpoint] | None
-) -> Def:
+def _check_once(scope: Scope, definition: syntax.Def, body: syntax.Body, checkpoints: list[Checkpoint] | None) -> Def:
     check_names(scope, definition)
     parameters = declare_inputs(scope, definition.parameters)
-    items = _Pass(scope, definition, callees, checkpoints)
+    items = _Pass(scope, definition, checkpoints)
     checked = items.check([*definition.outputs, *body])
     _check_written(scope, definition)
     refuse_intricate_bounds(checked)

@@ -10,10 +10,13 @@ from collections.abc import Sequence
 
 from tcdsl.arith.logic import conjunction
 from tcdsl.check.constants import PI
+from tcdsl.check.conversions import describe_type
+from tcdsl.check.index_calls import as_indices
+from tcdsl.check.scalar_calls import ScalarCall
 from tcdsl.check.scope import Scope, ScopeEntry
 from tcdsl.ir.tensor import build
 from tcdsl.ir.tensor.builtins import ARGUMENT_NAMES, BUILTINS
-from tcdsl.ir.tensor.nodes import CONNECTIVES, Const, Expr, Read, Var, reads
+from tcdsl.ir.tensor.nodes import CONNECTIVES, Const, Expr, Padded, Read, Var, reads
 from tcdsl.ir.types import Type
 from tcdsl.parser import syntax
 from tcdsl.parser.syntax import Node
@@ -35,10 +38,6 @@ _WRITTEN_OTHERWISE = {
 }
 
 
-def describe_type(type: Type) -> str:
-    return {Type.INDEX: "an integer", Type.REAL: "a float"}.get(type, type.value)
-
-
 class Resolver:
     """Resolves the expressions of one statement, signature or call."""
 
@@ -50,6 +49,10 @@ class Resolver:
         self.later_lets: set[str] = set()
         self.free: dict[str, syntax.Name] = {}  # names that are not in scope, at their first use
         self.spans: dict[Expr, Span] = {}
+        self._casts: set[Expr] = set()  # the conversions that calls of defs made
+        self._defaulted = 0  # the calls so far whose `num` got only untyped integers
+        self._untyped_num = scope.storage.default_float  # and what it then is
+        self._integers: dict[Node, Expr] = {}
 
     def bind_lets(self, lets: Sequence[syntax.Let]) -> None:
         self.later_lets = {let.name.name for let in lets}
@@ -71,14 +74,35 @@ class Resolver:
         if value.type is not Type.BOOL:
             message = f"a condition must be bool, but this is {describe_type(value.type)}"
             raise self.scope.error(node, message, "compare it with something: x != 0")
-        return value
+        return self.untyped(value)
 
     def integer(self, node: Node, role: str) -> Expr:
-        value = self.resolve(node)
+        value = self._preferring_integer(node)
         if not value.type.is_integer:
             message = f"a {role} must be an integer, but this is {describe_type(value.type)}"
             raise self.scope.error(node, message, "convert it with int(...)")
+        return self.untyped(value)
+
+    def _preferring_integer(self, node: Node) -> Expr:
+        """A def's `num` takes indices as floats, unless that leaves a float where an integer must stand."""
+        if node in self._integers:
+            return self._integers[node]
+        outer, defaulted = self._untyped_num, self._defaulted
+        self._untyped_num = self.scope.storage.default_float
+        value = self.resolve(node)
+        if not value.type.is_integer and self._defaulted > defaulted:
+            self._untyped_num = Type.INT64
+            value = self._integers[node] = self.resolve(node)
+        self._untyped_num = outer
         return value
+
+    def untyped(self, value: Expr) -> Expr:
+        """`value`, with the index arithmetic of called defs as if it were written out."""
+        if not self._casts:
+            return value
+        forms = as_indices(value, self._casts)
+        self.spans.update({new: self.spans[old] for old, new in forms.items() if old in self.spans})
+        return forms[value]
 
     def static(self, node: Node, role: str, hint: str) -> Expr:
         value = self.integer(node, role)
@@ -207,7 +231,9 @@ class Resolver:
             message = f"{name} is {'a scalar' if name in scope.statics else meaning}, so it takes no subscripts"
             raise scope.error(node, message, f"for a product, write {name} * (...)")
         if name not in BUILTINS:
-            raise self._unknown(node.callee)
+            if name not in scope.called:
+                raise self._unknown(node.callee)
+            return self._call(node)
         if len(arguments) != (arity := BUILTINS[name].arity):
             nested = f"nest them: {name}({name}(a, b), c)" if name in ("min", "max") and arguments[2:] else None
             hint = nested or f"write {name}({', '.join(ARGUMENT_NAMES[:arity])})"
@@ -224,12 +250,21 @@ class Resolver:
                 raise self.scope.error(node, message, "write random(seed, n), with another n for each value")
         return build.call(name, *values)
 
+    def _call(self, node: syntax.Apply) -> Expr:
+        call = ScalarCall(self.scope, node)
+        value = call.result([self.resolve(argument) for argument in node.arguments], self._untyped_num)
+        for part, span in call.spans.items():
+            if part.operands and not isinstance(part, Read | Padded):
+                self.spans.setdefault(part, span)
+        self._casts |= call.casts
+        self._defaulted += call.defaults_num
+        return value
+
     def _unknown(self, node: syntax.Name) -> SourceError:
         name, scope = node.name, self.scope
         scope.refuse_local(node)
         if name in scope.file.defs:
-            hint = f"call it on whole tensors, in a statement of its own: T = {name}(...)"
-            return scope.error(node, f"{name} is a def, and cannot be called inside an expression", hint)
+            return scope.error(node, f"{name} is written later here, which hides the def", "rename one of them")
         hint = (
             did_you_mean(name, scope.tensors)
             or _WRITTEN_OTHERWISE.get(name)

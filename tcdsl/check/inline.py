@@ -8,21 +8,20 @@ from __future__ import annotations
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import replace
 
 from tcdsl.arith.polynomials import normal_form, polynomial
 from tcdsl.arith.solved_sizes import solved_sizes
-from tcdsl.check.expressions import Resolver, describe_type
+from tcdsl.check.conversions import check_argument, check_conversion, describe_type
+from tcdsl.check.expressions import Resolver
+from tcdsl.check.scalar_calls import check_argument_count
 from tcdsl.check.scope import Scope, ScopeEntry
-from tcdsl.check.statements import check_conversion
 from tcdsl.ir.tensor import build
 from tcdsl.ir.tensor.bodies import in_their_loops, map_body
 from tcdsl.ir.tensor.builtins import BUILTINS
 from tcdsl.ir.tensor.excerpts import brief
 from tcdsl.ir.tensor.nodes import (
-    Const,
-    Def,
     Expr,
     Index,
     Loop,
@@ -40,8 +39,6 @@ from tcdsl.parser import syntax
 from tcdsl.parser.text import MAX_LOOP_DEPTH, loops_too_deep
 from tcdsl.support.errors import SourceError
 from tcdsl.support.spelling import counted, did_you_mean
-
-Callees = Callable[[str, Type], Def]
 
 
 class FreshNames:
@@ -70,8 +67,8 @@ class FreshNames:
         return self.indices[name]
 
 
-def inline_call(scope: Scope, node: syntax.Call, callees: Callees, names: FreshNames) -> list[Statement | Loop]:
-    return _Call(scope, node, callees, names).inline()
+def inline_call(scope: Scope, node: syntax.Call, names: FreshNames) -> list[Statement | Loop]:
+    return _Call(scope, node, names).inline()
 
 
 def _needs_declaring(tensor: Tensor) -> bool:
@@ -80,15 +77,15 @@ def _needs_declaring(tensor: Tensor) -> bool:
 
 
 class _Call:
-    def __init__(self, scope: Scope, node: syntax.Call, callees: Callees, names: FreshNames) -> None:
+    def __init__(self, scope: Scope, node: syntax.Call, names: FreshNames) -> None:
         self.scope, self.node, self.names = scope, node, names
         self.span = scope.file.span(node)
         self.resolver = Resolver(scope)
         self.values: dict[str, Expr] = {}  # the callee's sizes and scalars
         self.tensors: dict[str, str] = {}
-        self.callee = callees(node.apply.callee.name, Type.NUM)
+        self.callee = scope.callees(node.apply.callee.name, Type.NUM)
         self._check_counts()
-        self.callee = callees(self.callee.name, self._num())
+        self.callee = scope.callees(self.callee.name, self._num())
 
     def inline(self) -> list[Statement | Loop]:
         scope, callee = self.scope, self.callee
@@ -113,12 +110,7 @@ class _Call:
 
     def _check_counts(self) -> None:
         callee, node = self.callee, self.node
-        given = len(node.apply.arguments)
-        missing = [parameter.name for parameter in callee.parameters[given:] if parameter.default is None]
-        if missing or given > len(callee.parameters):
-            takes = counted(len(callee.parameters), "argument")
-            hint = f"its inputs are ({', '.join(parameter.name for parameter in callee.parameters)})"
-            raise self.scope.error(node.apply, f"{callee.name} takes {takes}, not {given}", hint)
+        check_argument_count(self.scope, node.apply, callee)
         if len(node.targets) != len(callee.outputs):
             message = f"{callee.name} has {counted(len(callee.outputs), 'output')}, not {len(node.targets)}"
             raise self.scope.error(node, message, f"its outputs are ({', '.join(callee.outputs)})")
@@ -228,13 +220,12 @@ class _Call:
 
     def _bind_scalar(self, parameter: Parameter, value: Expr, node: syntax.Node) -> None:
         scope, type, name = self.scope, parameter.type, f"{parameter.name} of {self.callee.name}"
+        value = self.resolver.untyped(value) if parameter.static else value
         if parameter.static and (value.type is not Type.INDEX or reads(value)):
             problem = "depends on data" if reads(value) else f"is {describe_type(value.type)}"
             hint = "pass a formula of integer literals, sizes and integer scalars"
             raise scope.error(node, f"{name} is a static integer, but this {problem}", hint)
-        check_conversion(scope, node, value.type, name, type)
-        if isinstance(value, Const) and type.is_integer and not type.limits[0] <= value.value <= type.limits[1]:
-            raise scope.error(node, f"{name} is {type.value}, which cannot hold {value.value}", "use a wider type")
+        check_argument(scope, node, value, name, type)
         exact = parameter.static or value.type is type
         self.values[parameter.name] = value if exact else build.cast(type, value)
 

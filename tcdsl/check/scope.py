@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 
 from tcdsl.arith.facts import Facts
@@ -10,11 +10,13 @@ from tcdsl.check.every_turn import in_every_turn
 from tcdsl.check.storage import Storage
 from tcdsl.ir.tensor import build
 from tcdsl.ir.tensor.excerpts import brief
-from tcdsl.ir.tensor.nodes import Const, Expr, Index, Reduction, Requirement, Var, substitute, variables
+from tcdsl.ir.tensor.nodes import Const, Def, Expr, Index, Reduction, Requirement, Var, substitute, variables
 from tcdsl.ir.types import Type
 from tcdsl.parser import syntax
 from tcdsl.parser.text import MAX_RANK, rank_too_high
 from tcdsl.support.errors import Caution, SourceError, SourceWarning, Span, render
+
+Callees = Callable[[str, Type], Def]  # a def of the file, with a type for its `num`
 
 
 @dataclass
@@ -49,6 +51,8 @@ class Scope:
     statics: set[str]
     outputs: tuple[str, ...]
     rewritten: set[str]  # the tensors that several statements write
+    callees: Callees
+    called: Collection[str]  # the defs that its expressions may call
     tensors: dict[str, ScopeEntry] = field(default_factory=dict)
     sizes: dict[str, Expr] = field(default_factory=dict)  # static scalars too
     open_sizes: set[str] = field(default_factory=set)  # only declared so far: a first write will bind them

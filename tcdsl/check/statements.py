@@ -11,7 +11,8 @@ from dataclasses import replace
 from tcdsl.arith.polynomials import polynomial
 from tcdsl.check.cautions import warn_of_recurrence
 from tcdsl.check.constants import has_index_pi
-from tcdsl.check.expressions import Resolver, describe_type
+from tcdsl.check.conversions import check_conversion
+from tcdsl.check.expressions import Resolver
 from tcdsl.check.positive import require_positive_statics
 from tcdsl.check.protection import Use, counted_uses
 from tcdsl.check.ranges import Problem, infer_ranges
@@ -20,7 +21,6 @@ from tcdsl.check.writers import prove_one_writer
 from tcdsl.ir.tensor import build
 from tcdsl.ir.tensor.bodies import assigned_part
 from tcdsl.ir.tensor.nodes import Expr, Index, Read, Reduction, Statement, Var, in_nesting_order, reads, variables
-from tcdsl.ir.tensor.printer import type_name
 from tcdsl.ir.tensor.renaming import rename_statement
 from tcdsl.ir.types import Type
 from tcdsl.parser import syntax
@@ -30,13 +30,6 @@ from tcdsl.support.spelling import did_you_mean
 
 def check_assignment(scope: Scope, node: syntax.Assignment) -> Statement:
     return _Assignment(scope, node).check()
-
-
-def check_conversion(scope: Scope, node: syntax.Node, source: Type, name: str, type: Type) -> None:
-    """`num` may yet turn out to be an integer, so it is judged only once it is bound."""
-    if source.is_float and source is not Type.NUM and type.is_integer:
-        message = f"{name} is declared {type.value}, but this is {describe_type(source)}"
-        raise scope.error(node, message, f"float to integer needs a cast: {type_name(type)}(...)")
 
 
 class _Assignment:

@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from tcdsl.driver.plain import from_plain, to_plain
+from tcdsl.ir.tensor.builtins import BUILTINS
 from tcdsl.ir.tensor.nodes import Def
 from tcdsl.ir.types import Type
 from tcdsl.parser import parse, without_mark
@@ -90,6 +91,7 @@ def _callees(definition: syntax.Def) -> Iterator[str]:
     """Every name that may be a call: `A = f(X)` is one unless a tensor hides f."""
     from tcdsl.parser import syntax
 
+    yield from sorted(definition.applied - BUILTINS.keys())
     for statement in syntax.items_in(definition.body):
         match statement:
             case syntax.Call(apply=apply) | syntax.Assignment(subscripts=None, value=syntax.Apply() as apply):

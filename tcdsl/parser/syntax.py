@@ -5,6 +5,7 @@ Y(i) = a + b - 1   ->   Assignment(Name("Y"), (Name("i"),), "=", Chain((a, b, 1)
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TypeAlias
@@ -182,6 +183,14 @@ class Def:
     body: Body
     span: Span
 
+    @functools.cached_property
+    def applied(self) -> set[str]:
+        """The names that stand before arguments, and are no tensor anywhere in the def: builtins and other defs."""
+        signature = (*self.parameters, *self.outputs)
+        declared = [item.name for item in (*signature, *items_in(self.body)) if isinstance(item, Declaration)]
+        tensors = {name.name for name in (*declared, *self.outputs) if isinstance(name, Name)} | written_in(self.body)
+        return {node.callee.name for node in descendants(*signature, *self.body) if isinstance(node, Apply)} - tensors
+
 
 @dataclass(frozen=True, eq=False)
 class File:
@@ -208,6 +217,11 @@ def items_in(body: Body) -> Iterator[Assignment | Call | Declaration | Loop]:
         yield item
         if isinstance(item, Loop):
             yield from items_in(item.body)
+
+
+def own_parts(item: Node) -> tuple[Node, ...]:
+    """An item, or of a loop only the bounds."""
+    return (item.low, item.high) if isinstance(item, Loop) else (item,)
 
 
 def targets(item: Node) -> tuple[Name, ...]:

@@ -16,6 +16,7 @@ MAX_LOOP_DEPTH = 16
 MAX_RANK = 16
 MAX_INDICES = 32
 MAX_STATEMENTS = 5000
+MAX_INLINED_NODES = 100_000
 
 _COMMENT = re.compile(r"#[^\r\n]*")
 _BRACKET = re.compile(r"[()]")
@@ -65,6 +66,11 @@ def too_many_statements(name: str, span: Span) -> LimitError:
         span,
         hint="split it into defs that Python calls one after another",
     )
+
+
+def expressions_too_long(name: str, span: Span) -> LimitError:
+    message = f"the defs that {name} calls in expressions come to more than {MAX_INLINED_NODES:,} names and operations"
+    return LimitError(message, span, hint="each call is written out in full; to repeat one many times, use a loop")
 
 
 def loops_too_deep(span: Span) -> LimitError:

@@ -11,6 +11,11 @@ SMALL = ["bool", "int8", "uint8", "int16", "uint16", "int32"]
 INTEGERS = [*SMALL, "int32", "int64", "uint32", "uint64"]
 EXTENTS = [1, 2, 2, 3, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 47, 65]
 LONG_EXTENTS = range(17, 301)
+SCALAR_DEFS = {  # which expressions call
+    "bearing": "def bearing(num a, num b, num gap = 2) -> (y) { y = sin(b)  y += gap  y = atan2(a, y) }\n",
+    "third": "def third(int64 n) -> (q) { q = n / 3 }\n",
+    "halved": "def halved(float x) -> (y) { h = x / 2  y = floor(h) }\n",
+}
 
 
 @dataclass(frozen=True)
@@ -122,6 +127,7 @@ class Program:
 
     def case_of(self, results, lines, helpers="", **facts):
         text, names = self.definition("f", self.parameters, results, lines)
+        helpers = "".join(SCALAR_DEFS[name] for name in SCALAR_DEFS if mentions(helpers + text, name)) + helpers
         values = self.arrays | self.sizes | self.statics
         varied = tuple(tensor.name for tensor in self.named("X") if "float" in tensor.type)
         return Case(helpers + text, self.family, {name: values[name] for name in names}, varied=varied, **facts)

@@ -30,7 +30,7 @@ class Statement(Reads):
             divisor = f"({b})" if self.program.fault == "division" else f"({b} == 0 ? 5 : {b})"
             forms += [(f"({a} {sign} {divisor})", x) for sign in "/%"]
         elif self.program.has_fractions:
-            forms += [(f"({a} / (2.5 + cos({b})))", x), (f"atan2({a}, 2 + sin({b}))", 2)]
+            forms += [(f"({a} / (2.5 + cos({b})))", x), (f"bearing({a}, {b})", 2)]
         return self.rng.choice(forms)
 
     def plain_leaf(self):
@@ -47,9 +47,9 @@ class Statement(Reads):
             forms += [(f"{name}({a})", 1) for name in ("tanh", "sin", "sigmoid", "erf")]
             forms += [(f"exp(cos({a}))", 3), (f"log(2 + sin({a}))", 2), (f"sqrt(1 + pow({a}, 2))", x + 1)]
         elif self.program.family == "integer":
-            forms += [(f"sign({a})", 1), (f"({a} / 3)", x), (f"({a} % -4)", x), (f"({a} > 1)", 1)]
+            forms += [(f"sign({a})", 1), (f"third({a})", x), (f"({a} % -4)", x), (f"({a} > 1)", 1)]
         else:
-            forms += [(f"sign({a})", 1), (f"floor(({a}) / 2.0)", x), (f"(int32({a}) % 3)", 2)]
+            forms += [(f"sign({a})", 1), (f"halved({a})", x), (f"(int32({a}) % 3)", 2)]
         return forms
 
     def factor(self, text, magnitude, count):
