@@ -17,6 +17,7 @@ import numpy as np
 
 from tcdsl.api import kinds
 from tcdsl.api.frameworks import adapter_for
+from tcdsl.api.leading import leading_dimensions
 from tcdsl.api.parameters import Parameters
 from tcdsl.driver import dispatch
 from tcdsl.driver.options import is_fast, using
@@ -39,11 +40,14 @@ def _only_on_kernels(name: str) -> property:
 class Function:
     """A def. A call compiles it for the arguments' types and shapes, unless it has code for them, and runs it."""
 
-    def __init__(self, routine: Routine) -> None:
+    def __init__(self, routine: Routine, merges: bool = True) -> None:
+        """Without `merges`, it takes `...` as exactly one dimension."""
         definition = routine.definition
         self._routine = routine
         self._parameters = Parameters(definition.name, definition.parameters)
         self._count = len(definition.parameters)
+        self._leading = leading_dimensions(definition) if merges else None
+        self._merged = self._leading and Function(routine, merges=False)
         self.__name__ = definition.name
         self.__signature__: inspect.Signature = self._parameters.signature()
         self.__doc__ = f"{self.name}{self.__signature__}\n\n{routine.origin.file.text(self.name)}"
@@ -74,6 +78,8 @@ class Function:
                 return self(*args, out=out, **kwargs)
         routine = self._routine
         values = args if len(args) == self._count and not kwargs else self._parameters.bind(args, kwargs)
+        if self._leading is not None:
+            return self._leading.call(self._merged, values, out)
         key = dispatch.key_of(routine, values)
         if key is not None and (out is None or type(out) is _ndarray):
             if is_fast():  # asked no earlier, as `torch.compile` reads the way that tensors take

@@ -13,6 +13,7 @@ from typing import Any
 from tcdsl.api import kinds
 from tcdsl.api.frameworks import adapter_for
 from tcdsl.api.function import Function, bind, routine_of, using_options
+from tcdsl.api.leading import leading_dimensions
 from tcdsl.api.parameters import Parameters
 from tcdsl.driver.arguments import Argument, convert
 from tcdsl.driver.options import checked
@@ -158,6 +159,8 @@ def signature_for(
     if "out" in kwargs:
         raise ArgumentError(f"tcdsl.{caller} takes no out=", hint="pass out= when calling the kernel")
     routine, values = Routine(origin, check_target(target)), bind(function, args, kwargs)
+    if leading := leading_dimensions(routine.definition):
+        values = leading.merged(values)[0]
     if adapter := adapter_for(values, None):
         values = adapter.examples_of(routine, values)
     views = kinds.foreign_views(routine.definition.parameters, values)[0]

@@ -14,6 +14,7 @@ import numpy as np
 from tcdsl.api import kinds
 from tcdsl.api.frameworks import adapter_for
 from tcdsl.api.function import Function, bind, function_of, routine_of, using_options
+from tcdsl.api.leading import leading_dimensions
 from tcdsl.driver.arguments import convert_to_run
 from tcdsl.driver.dispatch import place_of
 from tcdsl.driver.options import chosen
@@ -37,8 +38,18 @@ def vjp(
     if options is not None:
         with using_options(function, options):
             return vjp(function, *args, out=out, **kwargs)
-    forward_options = chosen()
-    definition, values = routine.definition, bind(function, args, kwargs)
+    values, leading = bind(function, args, kwargs), leading_dimensions(routine.definition)
+    if leading is None:
+        return _vjp(function, values, out)
+    values, shape = leading.merged(values)
+    results, pullback = _vjp(function, values, None if out is None else leading.targets(out, shape))
+    outputs = leading.restored(results, shape) if out is None else leading.filled(results, out, shape)
+    return outputs, leading.around_pullback(pullback, shape)
+
+
+def _vjp(function: Function, values: Sequence[Any], out: Any) -> tuple[Any, Callable[..., Any]]:
+    routine, forward_options = routine_of(function), chosen()
+    definition = routine.definition
     adapter = adapter_for(values, out)
     copy, placeholder = (adapter.copy, adapter.placeholder) if adapter else (_copy, _placeholder)
     if adapter:

@@ -21,6 +21,7 @@ from tcdsl.check.statics import static_scalars
 from tcdsl.check.storage import Storage
 from tcdsl.check.widening import Checkpoint, Item, settle_types
 from tcdsl.ir.tensor.bodies import loops_in
+from tcdsl.ir.tensor.leading import ELLIPSIS
 from tcdsl.ir.tensor.nodes import Body, Def, Loop, Statement, Tensor, statements_in, substitute
 from tcdsl.ir.tensor.renaming import rename_body
 from tcdsl.ir.tensor.verify import verify
@@ -42,10 +43,13 @@ def check_definition(
     outputs = tuple(_name(output).name for output in definition.outputs)
     writes = Counter(name.name for item in syntax.items_in(body) for name in syntax.targets(item))
     rewritten = {name for name, count in writes.items() if count > 1}
+    leading_index = FreshNames(definition).fresh("lead") if ELLIPSIS in definition.span.text else ""
     called = callable_names(file, definition)
     checkpoints: list[Checkpoint] | None = None  # most defs need one pass, so the first keeps none
     while True:
-        scope = Scope(file, num if generic else None, storage, statics, outputs, rewritten, callees, called)
+        scope = Scope(
+            file, num if generic else None, storage, statics, outputs, rewritten, callees, called, leading_index
+        )
         checked = _check_once(scope, definition, body, checkpoints)
         if not scope.retyped:
             verify(checked)

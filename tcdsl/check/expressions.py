@@ -6,7 +6,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tcdsl.arith.logic import conjunction
 from tcdsl.check.constants import PI
@@ -16,6 +16,7 @@ from tcdsl.check.scalar_calls import ScalarCall
 from tcdsl.check.scope import Scope, ScopeEntry
 from tcdsl.ir.tensor import build
 from tcdsl.ir.tensor.builtins import ARGUMENT_NAMES, BUILTINS
+from tcdsl.ir.tensor.leading import ELLIPSIS, LEADING, has_leading
 from tcdsl.ir.tensor.nodes import CONNECTIVES, Const, Expr, Padded, Read, Var, reads
 from tcdsl.ir.types import Type
 from tcdsl.parser import syntax
@@ -38,6 +39,10 @@ _WRITTEN_OTHERWISE = {
 }
 
 
+def starts_with_ellipsis(nodes: Sequence[Node]) -> bool:
+    return bool(nodes) and isinstance(nodes[0], syntax.Name) and nodes[0].name == ELLIPSIS
+
+
 class Resolver:
     """Resolves the expressions of one statement, signature or call."""
 
@@ -53,6 +58,7 @@ class Resolver:
         self._defaulted = 0  # the calls so far whose `num` got only untyped integers
         self._untyped_num = scope.storage.default_float  # and what it then is
         self._integers: dict[Node, Expr] = {}
+        self.row_numbers: list[tuple[str, syntax.Name]] = []  # each tensor with `...` that has an index in its place
 
     def bind_lets(self, lets: Sequence[syntax.Let]) -> None:
         self.later_lets = {let.name.name for let in lets}
@@ -109,6 +115,31 @@ class Resolver:
         for read in reads(value):
             raise self.scope.error(node, f"a {role} cannot depend on the data in {read.tensor}", hint)
         return value
+
+    def dimensions(self, nodes: Sequence[Node], resolve: Callable[[Node], Expr]) -> tuple[Expr, ...]:
+        first = (self._leading(nodes[0]),) if starts_with_ellipsis(nodes) else ()
+        return (*first, *map(resolve, nodes[len(first) :]))
+
+    def subscripts(self, entry: ScopeEntry | None, nodes: Sequence[Node]) -> tuple[Expr, ...]:
+        """`entry` is None for a tensor that these subscripts give its shape."""
+        if not starts_with_ellipsis(nodes):
+            values = tuple([self.integer(node, "subscript") for node in nodes])
+            if entry and has_leading(entry.shape) and isinstance(values[0], Var) and values[0].name in self.free:
+                self.row_numbers.append((entry.name, self.free[values[0].name]))
+            return values
+        self._leading(node := nodes[0])
+        if entry and not (has_leading(entry.shape) or self.scope.open_in(entry.shape[0])):
+            message = f"{entry.name} has no `...` among its dimensions"
+            raise self.scope.error(node, message, "give it an index for each dimension, or declare it with `...`")
+        name = self.scope.leading_index
+        self.free.setdefault(name, syntax.Name(name, start=node.start, end=node.end))
+        return (Var(name), *[self.integer(node, "subscript") for node in nodes[1:]])
+
+    def _leading(self, node: Node) -> Expr:
+        if ELLIPSIS not in self.scope.sizes:
+            message = "`...` has no meaning here: no input has it"
+            raise self.scope.error(node, message, "start an input's dimensions with it: float(..., D) X")
+        return LEADING
 
     def resolve(self, node: Node) -> Expr:
         match node:
@@ -176,6 +207,9 @@ class Resolver:
 
     def _name(self, node: syntax.Name) -> Expr:
         name, scope = node.name, self.scope
+        if name == ELLIPSIS:
+            message = "`...` can stand only first in a list of dimensions or subscripts"
+            raise scope.error(node, message, "write X(..., d). As a number, the size of all that it stands for is X.0")
         if name in self.lets:
             return self.lets[name]
         if name in scope.sizes:
@@ -206,13 +240,15 @@ class Resolver:
     def _read(self, name: syntax.Name, subscripts: Sequence[Node], node: Node) -> Expr:
         entry = self.readable(name)
         self.check_subscript_count(entry, len(subscripts), node)
-        values = tuple([self.integer(subscript, "subscript") for subscript in subscripts])
-        return self.locate(Read(entry.name, values, entry.type), node)
+        return self.locate(Read(entry.name, self.subscripts(entry, subscripts), entry.type), node)
 
     def check_subscript_count(self, entry: ScopeEntry, count: int, node: Node) -> None:
         if count != (rank := len(entry.shape)):
-            example = f"{entry.name}({', '.join('ijklmnopqrstuvwx'[:rank])})" if rank else entry.name
+            indices = [*[ELLIPSIS] * has_leading(entry.shape), *"ijklmnopqrstuvwx"][:rank]
+            example = f"{entry.name}({', '.join(indices)})" if rank else entry.name
             message = f"{entry.name} has rank {rank}, but is given {counted(count, 'subscript')}"
+            if has_leading(entry.shape):
+                message += ", where its `...` counts as one"
             raise self.scope.error(node, message, f"write {example}")
 
     def _apply(self, node: syntax.Apply) -> Expr:

@@ -15,13 +15,16 @@ from tcdsl.arith.polynomials import normal_form, polynomial
 from tcdsl.arith.solved_sizes import solved_sizes
 from tcdsl.check.conversions import check_argument, check_conversion, describe_type
 from tcdsl.check.expressions import Resolver
+from tcdsl.check.leading_rank import statement_that_numbers_them, with_leading_rank
 from tcdsl.check.scalar_calls import check_argument_count
 from tcdsl.check.scope import Scope, ScopeEntry
 from tcdsl.ir.tensor import build
 from tcdsl.ir.tensor.bodies import in_their_loops, map_body
 from tcdsl.ir.tensor.builtins import BUILTINS
 from tcdsl.ir.tensor.excerpts import brief
+from tcdsl.ir.tensor.leading import has_leading
 from tcdsl.ir.tensor.nodes import (
+    Def,
     Expr,
     Index,
     Loop,
@@ -85,7 +88,9 @@ class _Call:
         self.tensors: dict[str, str] = {}
         self.callee = scope.callees(node.apply.callee.name, Type.NUM)
         self._check_counts()
-        self.callee = scope.callees(self.callee.name, self._num())
+        leading_rank = self._leading_rank()
+        self.callee = self._with_leading_rank(self.callee, leading_rank)
+        self.callee = self._with_leading_rank(scope.callees(self.callee.name, self._num()), leading_rank)
 
     def inline(self) -> list[Statement | Loop]:
         scope, callee = self.scope, self.callee
@@ -122,6 +127,27 @@ class _Call:
 
     def _arguments(self) -> Iterable[tuple[Parameter, syntax.Node]]:
         return zip(self.callee.parameters, self.node.apply.arguments, strict=False)
+
+    def _leading_rank(self) -> int:
+        """How many dimensions the callee's `...` stands for. The caller's own `...` is one."""
+        for parameter, node in self._arguments():
+            if has_leading(parameter.shape):
+                name = syntax.ungrouped(node)
+                entry = self.scope.tensors.get(name.name) if isinstance(name, syntax.Name) else None
+                return max((len(entry.shape) if entry else 0) - len(parameter.shape) + 1, 0)
+        return 1
+
+    def _with_leading_rank(self, callee: Def, rank: int) -> Def:
+        if rank == 1:
+            return callee
+        if statement := statement_that_numbers_them(callee):
+            raise SourceError(
+                f"{callee.name} numbers the rows of its `...`, so a def must pass one dimension there, not {rank}",
+                self.span,
+                f"it does so on line {statement.span.line}" if statement.span else None,
+                "copy the tensor to one with a single leading dimension",
+            )
+        return with_leading_rank(callee, rank)
 
     def _num(self) -> Type:
         """The callee's `num`: the type of its first such tensor, or else of its scalars."""

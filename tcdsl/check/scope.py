@@ -53,6 +53,7 @@ class Scope:
     rewritten: set[str]  # the tensors that several statements write
     callees: Callees
     called: Collection[str]  # the defs that its expressions may call
+    leading_index: str  # the name of the index that `...` stands for, which the def uses for nothing else
     tensors: dict[str, ScopeEntry] = field(default_factory=dict)
     sizes: dict[str, Expr] = field(default_factory=dict)  # static scalars too
     open_sizes: set[str] = field(default_factory=set)  # only declared so far: a first write will bind them

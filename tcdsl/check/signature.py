@@ -12,6 +12,7 @@ from tcdsl.arith.solved_sizes import solved_sizes
 from tcdsl.check.expressions import Resolver
 from tcdsl.check.positive import require_positive_statics
 from tcdsl.check.scope import Scope, ScopeEntry
+from tcdsl.ir.tensor.leading import ELLIPSIS
 from tcdsl.ir.tensor.nodes import Const, Expr, Parameter, Var
 from tcdsl.ir.types import Type
 from tcdsl.parser import syntax
@@ -60,7 +61,8 @@ def _declare_solved_sizes(scope: Scope, inputs: Sequence[syntax.Declaration], te
         return
     trial, parameters = replace(scope, tensors={}), []
     for item in inputs:
-        shape = tuple(map(Resolver(trial, pi_is_free=True).resolve, item.dims))
+        resolver = Resolver(trial, pi_is_free=True)
+        shape = resolver.dimensions(item.dims, resolver.resolve)
         parameters.append(Parameter(item.name.name, item.type, shape, static=item.name.name in scope.statics))
         if not parameters[-1].static:
             trial.tensors[item.name.name] = ScopeEntry(item.name.name, item.type, shape, None, is_input=True)
@@ -75,7 +77,7 @@ def declare(scope: Scope, item: syntax.Declaration) -> None:
     name = item.name.name
     if name in scope.tensors or name not in scope.outputs:
         scope.claim(item.name, "tensor")
-    new = {dim.name for dim in _lone_names(item) if not scope.describe(dim.name)}
+    new = {dim.name for dim in _lone_names(item) if not scope.describe(dim.name) and dim.name != ELLIPSIS}
     if name in new:
         raise scope.error(item.name, f"{name} is already a size", "give this tensor another name")
     scope.open_sizes |= new
@@ -90,7 +92,9 @@ def _lone_names(item: syntax.Declaration) -> list[syntax.Name]:
 def _shape(scope: Scope, item: syntax.Declaration) -> tuple[Expr, ...]:
     scope.check_rank(item.name, len(item.dims))
     resolver = Resolver(scope)
-    shape = tuple(resolver.static(dim, "size", "pass the size as an integer scalar") for dim in item.dims)
+    shape = resolver.dimensions(
+        item.dims, lambda dim: resolver.static(dim, "size", "pass the size as an integer scalar")
+    )
     for name, node in resolver.free.items():
         hint = did_you_mean(name, scope.sizes) or f"let {name} stand alone as a dimension, or pass it: int {name}"
         raise scope.error(node, f"nothing gives the size {name} a value", hint)

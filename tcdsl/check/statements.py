@@ -20,6 +20,7 @@ from tcdsl.check.scope import Scope, ScopeEntry
 from tcdsl.check.writers import prove_one_writer
 from tcdsl.ir.tensor import build
 from tcdsl.ir.tensor.bodies import assigned_part
+from tcdsl.ir.tensor.leading import ELLIPSIS, over_leading
 from tcdsl.ir.tensor.nodes import Expr, Index, Read, Reduction, Statement, Var, in_nesting_order, reads, variables
 from tcdsl.ir.tensor.renaming import rename_statement
 from tcdsl.ir.types import Type
@@ -47,7 +48,7 @@ class _Assignment:
         if self.entry:
             resolver.check_subscript_count(self.entry, len(self.left_nodes), node.target)
         resolver.bind_lets([clause for clause in node.clauses if isinstance(clause, syntax.Let)])
-        self.subscripts = tuple(resolver.locate(resolver.integer(n, "subscript"), n) for n in self.left_nodes)
+        self.subscripts = tuple(map(resolver.locate, resolver.subscripts(self.entry, self.left_nodes), self.left_nodes))
         self.value = resolver.resolve(node.value)
         self.guards: list[Expr] = []
         self.exists: list[Expr] = []
@@ -61,6 +62,7 @@ class _Assignment:
                     self.exists.append(resolver.resolve(value))
                 case syntax.Range():
                     self._add_range(clause)
+        self._range_leading()
         self.bounds = [bound for index in self.given.values() for bound in (index.start, index.stop)]
         self.left = [name for name in variables(*self.subscripts) if name in resolver.free]
 
@@ -149,6 +151,16 @@ class _Assignment:
         self.given[name] = Index(name, start, stop)
         self.range_nodes[name] = clause
 
+    def _range_leading(self) -> None:
+        """An index in the place of `...` is more likely a slip than meant to number the rows, unless it has a range."""
+        for tensor, index in self.resolver.row_numbers:
+            if index.name not in self.given:
+                message = f"{tensor} starts with `...`, but has the index {index.name} in that place"
+                hint = f"write `...`, or number its rows by adding `where {index.name} in 0:{tensor}.0`"
+                raise self.scope.error(index, message, hint)
+        if (name := self.scope.leading_index) in self.resolver.free:
+            self.given[name] = over_leading(name)
+
     def _indices(self) -> dict[str, syntax.Name]:
         free = self.resolver.free
         used = variables(*self.subscripts, self.value, *self.guards, *self.bounds)
@@ -176,12 +188,14 @@ class _Assignment:
     def _check_operator(self, indices: dict[str, syntax.Name]) -> None:
         scope, op = self.scope, self.node.op
         if self.reduction is None:
-            for name in indices:
+            for name, use in indices.items():
                 if name not in self.left:
                     hint = "reduce over it with `+=!`, `*=!`, `min=!` or `max=!`, or add it to the left side"
                     spelling = did_you_mean(name, [*scope.sizes, *scope.tensors]) if len(name) > 1 else None
+                    if name == scope.leading_index:
+                        name, spelling = ELLIPSIS, None
                     message = f"the index {name} is not on the left, so it needs a reduction"
-                    raise scope.error(indices[name], message, spelling or hint)
+                    raise scope.error(use, message, spelling or hint)
         elif self.reduction.gives_index:
             self._check_one_reduced([name for name in indices if name not in self.left])
         elif self.first_write and not op.endswith("!") and scope.loops:

@@ -6,16 +6,18 @@ tcdsl check conv conv1d --size N=1,C=4,IX=32,M=8,KX=3
 from __future__ import annotations
 
 import argparse
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 from tcdsl.api.function import Function, routine_of
 from tcdsl.arith.size_formulas import is_size_formula
-from tcdsl.arith.sizes import evaluate, size_names
+from tcdsl.arith.sizes import all_tensors, evaluate, size_names
 from tcdsl.cli import options
 from tcdsl.ir.tensor.bodies import loops_in
 from tcdsl.ir.tensor.excerpts import brief
+from tcdsl.ir.tensor.leading import ELLIPSIS, ellipsis_index, with_leading
 from tcdsl.ir.tensor.nodes import Body, Const, Def, Expr, Statement, statements_in, substitute, variables
 from tcdsl.ir.tensor.printer import print_expr
+from tcdsl.ir.tensor.renaming import rename_statement
 from tcdsl.ir.types import Type
 from tcdsl.support.errors import ArgumentError, Span
 from tcdsl.support.spelling import counted
@@ -59,13 +61,14 @@ def _describe(definition: Def, sizes: Mapping[str, int]) -> Iterator[str]:
     for role, type, shape, name in rows:
         dims = f"({', '.join(_formula(dim, sizes) for dim in shape)})" if shape else ""
         yield f"  {role:10}" + _code(f"{type.value}{dims} {name}")
-    yield from _body(definition.body, sizes)
+    yield from _body(definition.body, sizes, with_leading(all_tensors(definition)))
 
 
-def _body(body: Body, sizes: Mapping[str, int]) -> Iterator[str]:
+def _body(body: Body, sizes: Mapping[str, int], leading: Collection[str]) -> Iterator[str]:
     for item in body:
         if isinstance(item, Statement):
-            yield from _ranges(item, sizes)
+            index = ellipsis_index(item, leading)
+            yield from _ranges(rename_statement(item, indices={index.name: ELLIPSIS}) if index else item, sizes)
             continue
         turns = ":".join(_formula(bound, sizes) for bound in (item.index.start, item.index.stop))
         head = _code(f"for {item.index.name} in {f'reversed({turns})' if item.is_reversed else turns}")
@@ -74,7 +77,7 @@ def _body(body: Body, sizes: Mapping[str, int]) -> Iterator[str]:
         roles = {"carries": [name for name in written if name not in local], "local": item.locals}
         note = "; ".join(f"{role} {', '.join(names)}" for role, names in roles.items() if names)
         yield f"  {_line(item.span)}{head}" + (f" ({note})" if note else "")
-        yield from (f"  {line}" for line in _body(item.body, sizes))
+        yield from (f"  {line}" for line in _body(item.body, sizes, leading))
 
 
 def _line(span: Span | None) -> str:
@@ -88,7 +91,8 @@ def _ranges(statement: Statement, sizes: Mapping[str, int]) -> Iterator[str]:
     kept = variables(*statement.subscripts)
     for index in statement.indices:
         start, stop = (_formula(bound, sizes) for bound in (index.start, index.stop))
-        yield _code(f"    {index.name} in {start}:{stop}") + ("" if index.name in kept else " (reduced)")
+        text = ELLIPSIS if index.name == stop == ELLIPSIS else f"{index.name} in {start}:{stop}"
+        yield _code(f"    {text}") + ("" if index.name in kept else " (reduced)")
     for guard in statement.guards:
         yield _code(f"    if {brief(guard)}")
 

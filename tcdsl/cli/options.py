@@ -20,6 +20,7 @@ from tcdsl.arith.sizes import check_sizes, shape_of, size_names
 from tcdsl.driver.literals import to_integer
 from tcdsl.driver.spec import Dynamic, Spec
 from tcdsl.ir.dtypes import STORED_TYPES
+from tcdsl.ir.tensor.leading import ELLIPSIS
 from tcdsl.ir.tensor.nodes import Def
 from tcdsl.ir.types import Type
 from tcdsl.support.errors import ArgumentError, Error, ShapeError
@@ -102,9 +103,9 @@ def add_target(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--target", default="cpu", help=choices)
 
 
-def names(text: str) -> tuple[str, ...]:
+def names(text: str, others: Container[str] = ()) -> tuple[str, ...]:
     listed = tuple(name.strip() for name in text.split(","))
-    if not all(name.isidentifier() for name in listed):
+    if not all(name.isidentifier() or name in others for name in listed):
         advice = "; put FILE and NAME before this option" if text == "-" or os.path.exists(text) else ""
         raise argparse.ArgumentTypeError(f"expected names such as A,B, but got {text!r}{advice}")
     return listed
@@ -113,11 +114,11 @@ def names(text: str) -> tuple[str, ...]:
 def _dynamic_names(text: str) -> tuple[str, ...]:
     if "=" in text:
         raise argparse.ArgumentTypeError(f"expected names such as N,H, but got {text!r}; typical values go in --size")
-    return names(text)
+    return names(text, [ELLIPSIS])
 
 
 def _sizes(text: str) -> list[tuple[str, int]]:
-    matches = [re.fullmatch(r"\s*(\w+)\s*=\s*([-+]?[0-9]{1,30})\s*", item) for item in text.split(",")]
+    matches = [re.fullmatch(r"\s*(\w+|\.\.\.)\s*=\s*([-+]?[0-9]{1,30})\s*", item) for item in text.split(",")]
     if not all(matches):
         reason = "; a floating scalar is data, not a size" if re.search(r"=\s*[-+]?\d*\.\d", text) else ""
         raise argparse.ArgumentTypeError(f"expected names with integers such as N=8,C=64, but got {text!r}{reason}")
@@ -244,7 +245,7 @@ def _values(definition: Def, pairs: list[tuple[str, int]], optional: Container[s
     if missing := [name for name, value in values.items() if value is None and name not in optional]:
         raise ShapeError(
             f"{definition.name} needs a value for {', '.join(missing)}",
-            hint=f"add --size {','.join(f'{name}=...' for name in missing)}",
+            hint=f"add --size {','.join(f'{name}=' + ('ROWS' if name == ELLIPSIS else '...') for name in missing)}",
         )
     return values
 

@@ -16,6 +16,7 @@ import numpy as np
 
 from tcdsl.api.function import routine_of
 from tcdsl.api.kernel import compile
+from tcdsl.api.leading import leading_dimensions
 from tcdsl.arith.sizes import bind_sizes, updated_outputs
 from tcdsl.cli import options
 from tcdsl.cli.files import is_stream, read_arrays, replacing, write_array, write_arrays
@@ -56,7 +57,8 @@ def run(arguments: argparse.Namespace) -> None:
     values = [given.get(p.name, p.default) for p in generic.parameters]
     typed = any(p.type is Type.NUM and isinstance(given.get(p.name), np.ndarray) for p in generic.parameters)
     converted, num = convert(generic.parameters, values, arguments.dtype or (None if typed else Type.FLOAT32))
-    _check_sizes(routine_of(function).origin.bound(num), converted, sizes)
+    leading = leading_dimensions(generic)
+    _check_sizes(routine_of(function).origin.bound(num), leading.merged(converted)[0] if leading else converted, sizes)
     # An input may be the same array, from the same file.
     starts = tuple(copy.copy(given.get(name)) if name in updated_outputs(generic) else None for name in generic.outputs)
 

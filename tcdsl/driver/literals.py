@@ -34,6 +34,10 @@ def to_array(value: Any, parameter: Parameter, type: Type) -> NDArray:
     return np.array(numbers, np.float64).astype(dtype_of(type)).reshape(shape)
 
 
+def nested_shape(value: Any, parameter: Parameter) -> tuple[int, ...]:
+    return tuple(_flatten(value, parameter)[0])
+
+
 def to_integer(value: Any, parameter: Parameter) -> int:
     """The value of a static scalar."""
     if np.ndim(value) if isinstance(value, np.ndarray) else isinstance(value, _SEQUENCES):

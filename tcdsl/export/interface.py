@@ -12,6 +12,7 @@ from enum import IntEnum
 from tcdsl.arith.extents import Extent, Symbol
 from tcdsl.driver.prepared import PreparedCall
 from tcdsl.ir.concrete.program import Array, Role
+from tcdsl.ir.tensor.leading import ELLIPSIS
 from tcdsl.ir.types import Type
 from tcdsl.lower.bounds.faults import Fault, OutOfBounds, Site
 
@@ -116,4 +117,4 @@ def parameter_name(array: Array) -> str:
 
 
 def size_name(symbol: Symbol) -> str:
-    return f"size_{symbol.name}"
+    return "leading_size" if symbol.name == ELLIPSIS else f"size_{symbol.name}"

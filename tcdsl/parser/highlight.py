@@ -39,7 +39,7 @@ def _rules() -> list[tuple[Any, ...]]:
         (words(BUILTINS, suffix=r"(?=\s*\()"), token.Name.Builtin),
         (pattern["NAME"], token.Name),
         (f"{pattern['NUMBER']}|{pattern['AXIS']}", token.Number),
-        (r"[(){},;]", token.Punctuation),
+        (rf"[(){{}},;]|{pattern['ELLIPSIS']}", token.Punctuation),
         (r"[-+*/%<>=!&|?:]", token.Operator),
     ]
 

@@ -13,6 +13,7 @@ from dataclasses import dataclass, field, replace
 from enum import IntEnum
 
 from tcdsl.ir.tensor.bodies import loops_in
+from tcdsl.ir.tensor.leading import ELLIPSIS, LEADING, ellipsis_index, has_leading, with_leading
 from tcdsl.ir.tensor.nodes import (
     COMPARISONS,
     Binary,
@@ -35,6 +36,7 @@ from tcdsl.ir.tensor.nodes import (
     statements_in,
     walk,
 )
+from tcdsl.ir.tensor.renaming import unused_name
 from tcdsl.ir.types import Type
 from tcdsl.support.errors import CompilerBug
 
@@ -105,6 +107,7 @@ class _Context:
     written: Collection[str] = ()  # of rank 0 they are read as `T()`, unlike scalar inputs
     dims: Mapping[Expr, str] = field(default_factory=dict)  # short names, such as `X.0`, for long sizes
     indent: str = ""
+    leading: Collection[str] = ()  # the tensors that are written with `...`
 
 
 class _Printer:
@@ -220,6 +223,9 @@ def print_statement(statement: Statement) -> str:
 
 def _print_statement(statement: Statement, implied: Collection[Index], context: _Context) -> str:
     indent = context.indent
+    if context.leading and (ellipsis := ellipsis_index(statement, context.leading)):
+        implied = [*implied, ellipsis]
+        context = replace(context, dims={**context.dims, Var(ellipsis.name): ELLIPSIS})
     ranges = [index for index in statement.indices if index not in implied]
     bounds = [bound for index in ranges for bound in (index.start, index.stop)]
     roots = [*statement.subscripts, *bounds, *statement.guards, statement.value]
@@ -267,12 +273,15 @@ def _wrap(text: str, indent: str) -> str:
     return f"\n{indent}".join([*lines, text[start:]])
 
 
-def _print_declaration(tensor: Tensor | Parameter) -> str:
+def _print_declaration(tensor: Tensor | Parameter, context: _Context) -> str:
     if isinstance(tensor, Parameter) and not tensor.shape:
         default = "" if tensor.default is None else f" = {_literal(tensor.default)}"
         return f"{type_name(tensor.type)} {tensor.name}{default}"
-    printer = _Printer(tensor.shape, None, _Context())
-    return f"{type_name(tensor.type)}({', '.join(map(printer.text, tensor.shape))}) {tensor.name}"
+    printer = _Printer(tensor.shape, None, _Context(dims={LEADING: context.dims[LEADING]}))
+    dims = [*map(printer.text, tensor.shape)]
+    if tensor.name in context.leading:
+        dims[0] = ELLIPSIS
+    return f"{type_name(tensor.type)}({', '.join(dims)}) {tensor.name}"
 
 
 def _implied_ranges(statement: Statement, tensor: Tensor) -> set[Index]:
@@ -281,7 +290,7 @@ def _implied_ranges(statement: Statement, tensor: Tensor) -> set[Index]:
     return {
         Index(subscript.name, Const(0, Type.INDEX), size)
         for subscript, size in zip(statement.subscripts, tensor.shape, strict=True)
-        if isinstance(subscript, Var) and counts[subscript] == 1
+        if isinstance(subscript, Var) and counts[subscript] == 1 and size is not LEADING
     }
 
 
@@ -289,24 +298,34 @@ def print_def(definition: Def) -> str:
     tensors = definition.tensors
     shaped: list[Tensor | Parameter] = [*definition.parameters, *tensors.values()]
     taken = {tensor.name for tensor in shaped} | _names_in(size for t in shaped for size in t.shape)
-    inputs = ", ".join(map(_print_declaration, definition.parameters))
-    outputs = ", ".join(
-        _print_declaration(tensors[name]) if tensors[name].declared else name for name in definition.outputs
-    )
-    head, results = f"def {definition.name}({inputs})", f"-> ({outputs}) {{"
-    lines = [f"{head} {results}"]
-    if len(lines[0]) > WIDTH:
-        lines = [_wrap(head, "        "), _wrap(f"    {results}", "        ")]
     dims = {
         size: f"{parameter.name}.{axis}"
         for parameter in reversed(definition.parameters)
         for axis, size in enumerate(parameter.shape)
         if size.operands and len(print_expr(size)) > _LONGEST_SIZE
     }
+    # A transform may have put a dimension before `...`, which is then printed as a size like any other.
+    first = next((p for p in definition.parameters if LEADING in walk(*p.shape)), None)
+    leading = with_leading(shaped) if first and has_leading(first.shape) else set()
+    dims[LEADING] = f"{first.name}.0" if first and leading else unused_name("LEADING", taken, _index_names(definition))
+    context = _Context(taken, tensors, dims, "  ", leading)
+    inputs = ", ".join(_print_declaration(parameter, context) for parameter in definition.parameters)
+    outputs = ", ".join(
+        _print_declaration(tensors[name], context) if tensors[name].declared else name for name in definition.outputs
+    )
+    head, results = f"def {definition.name}({inputs})", f"-> ({outputs}) {{"
+    lines = [f"{head} {results}"]
+    if len(lines[0]) > WIDTH:
+        lines = [_wrap(head, "        "), _wrap(f"    {results}", "        ")]
     local = {name for loop in loops_in(definition.body) for name in loop.locals}
     own = [name for name in tensors if name not in local and name not in definition.outputs]
-    lines += _print_body(definition.body, own, tensors, set(), _Context(taken, tensors, dims, "  "))
+    lines += _print_body(definition.body, own, tensors, set(), context)
     return "\n".join([*lines, "}\n"])
+
+
+def _index_names(definition: Def) -> set[str]:
+    turns = [loop.index for loop in loops_in(definition.body)]
+    return {index.name for indices in (turns, *(each.indices for each in definition.statements)) for index in indices}
 
 
 def _print_body(
@@ -318,7 +337,7 @@ def _print_body(
         for statement in statements_in([item]):
             if statement.target in undeclared:
                 undeclared.remove(statement.target)
-                yield f"{context.indent}{_print_declaration(tensors[statement.target])}"
+                yield f"{context.indent}{_print_declaration(tensors[statement.target], context)}"
         if isinstance(item, Loop):
             yield f"{context.indent}{print_loop_head(item, context.dims)} {{"
             inside = replace(context, taken={*context.taken, item.index.name}, indent=context.indent + "  ")
