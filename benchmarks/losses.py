@@ -30,7 +30,7 @@ class Problem:
     def case(self, name: str, kind: str, result: str) -> Case:
         output = self.apply(F, *self.inputs)
         seed = torch.empty_like(output).normal_(generator=torch.Generator().manual_seed(1))
-        forms = {"PyTorch": functools.partial(self.apply, F), **self.others}
+        forms: dict[str, Callable[..., Tensor]] = {"PyTorch": functools.partial(self.apply, F), **self.others}
         peers = {peer: attention.call(form, [*self.inputs, seed], result) for peer, form in forms.items()}
         ours = attention.call(functools.partial(self.apply, ops), [*self.inputs, seed], result)
         passes = 1 if result == "forward" else 3
