@@ -30,9 +30,11 @@ from tcdsl.ops.conv import (
     conv_transpose3d,
 )
 from tcdsl.ops.cross_entropy import cross_entropy, linear_cross_entropy
+from tcdsl.ops.ctc import ctc_loss
 from tcdsl.ops.linear import embedding, linear
 from tcdsl.ops.norm import group_norm, layer_norm, rms_norm
 from tcdsl.ops.pool import avg_pool1d, avg_pool2d, avg_pool3d, max_pool1d, max_pool2d, max_pool3d
+from tcdsl.ops.recurrent import lfilter, selective_scan
 from tcdsl.ops.softmax import log_softmax, softmax
 
 __all__ = [
@@ -59,9 +61,11 @@ __all__ = [
     "conv_transpose2d",
     "conv_transpose3d",
     "cross_entropy",
+    "ctc_loss",
     "embedding",
     "group_norm",
     "layer_norm",
+    "lfilter",
     "linear",
     "linear_cross_entropy",
     "log_softmax",
@@ -70,5 +74,6 @@ __all__ = [
     "max_pool3d",
     "rms_norm",
     "scaled_dot_product_attention",
+    "selective_scan",
     "softmax",
 ]

@@ -28,6 +28,8 @@ IMAGES, PLANES, FILTERS = (8, 64, 1, 56, 56), (8, 2, 32, 1, 56, 56), (2, 32, 32,
 WINDOW = (1, 28, 28, 1, 3, 3, 1, 2, 2, 0, 1, 1)
 HEADS, TABLE = (4, 8, 256, 64), (Spec((4096,), "int64"), (30000, 256))
 LOGITS, LABELS = (4096, 1000, 1), Spec((4096, 1), "int64")
+LENGTHS = Spec((32,), "int64")
+ALIGNMENT = ((200, 32, 29), Spec((32, 40), "int64"), LENGTHS, LENGTHS, 39, 0, False)
 # A tuple is the shape of an array, and a number a scalar.
 CALLS = {
     "conv_bias_relu": ((8, 64, 56, 56), (64, 64, 3, 3), (64,)),
@@ -81,6 +83,12 @@ CALLS = {
     "short_max_pool_with_indices": (IMAGES, *WINDOW, 1, 1, 1),
     "softmax": ((4096, 1000, 1),),
     "log_softmax": ((8, 21, 4096),),
+    "selective_scan": ((2, 1024, 384), (2, 1024, 384), (384, 16), (2, 1024, 16), (2, 1024, 16)),
+    "lfilter": ((64, 48000), (5,), (5,)),
+    "fir_filter": ((64, 48000), (101,), (1,)),
+    "ctc_losses": ALIGNMENT,
+    "ctc_total": (*ALIGNMENT, True),
+    "ctc_rows": (Spec((900,), "int64"), LENGTHS, 39),
 }
 # NVRTC takes about a second for each, so `make test` has one of each kind of schedule.
 QUICK = [
@@ -107,7 +115,7 @@ def test_a_def_and_its_gradient_compile_without_spills(name, arch, nvrtc):
         usage = compile_cuda(text, arch).usage
         assert len(usage) == text.count("__global__") > 0
         assert {symbol: used.spill_bytes for symbol, used in usage.items() if used.spill_bytes} == {}
-        assert "atomic" not in text or name.startswith("embedding")
+        assert "atomic" not in text or name.startswith(("embedding", "ctc_"))
 
 
 GOLDEN = {

@@ -16,10 +16,22 @@ from tcdsl.driver.routine import Routine
 from tcdsl.interop.pytorch import constants, shortcuts
 from tcdsl.interop.pytorch.autograd import is_transformed
 from tcdsl.interop.pytorch.outputs import results_of
+from tcdsl.interop.pytorch.replays import are_plain, is_observed
 from tcdsl.interop.pytorch.tensors import Tensor, Values, examples_of, normalise, num_of
 from tcdsl.ir.types import Type
 
-__all__ = ["call", "constant", "converted", "copy", "einsum", "examples_of", "operate", "placeholder", "reshaped"]
+__all__ = [
+    "call",
+    "constant",
+    "converted",
+    "copy",
+    "einsum",
+    "examples_of",
+    "is_readable",
+    "operate",
+    "placeholder",
+    "reshaped",
+]
 
 _is_dynamo_compiling = torch.compiler.is_dynamo_compiling
 _is_tracing = torch._C._is_tracing
@@ -77,6 +89,11 @@ def constant(example: Tensor, rank: int, value: int, dtype: str) -> Tensor:
     if _is_dynamo_compiling():
         return torch.full((1,) * rank, value, dtype=getattr(torch, dtype), device=example.device)
     return constants.single(example.device, getattr(torch, dtype), value, rank)
+
+
+def is_readable(tensor: Tensor) -> bool:
+    """Whether `tcdsl.ops` may look at its values: they are on the CPU, and nothing would take them for constants."""
+    return not _is_dynamo_compiling() and not is_observed() and are_plain([tensor])
 
 
 def reshaped(result: Tensor, shape: tuple[int, ...]) -> Tensor:

@@ -1,0 +1,106 @@
+"""Linear recurrences, from library/recurrent.tc.
+
+selective_scan(x, step, a, b, c)
+lfilter(*scipy.signal.butter(4, 0.2), recording)
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+import numpy as np
+
+from tcdsl.api import kinds
+from tcdsl.ops import dtypes, views
+from tcdsl.ops.formulas import formula, operate
+from tcdsl.ops.host_values import beside, on_host
+from tcdsl.ops.views import Array
+from tcdsl.support.errors import ArgumentError, ShapeError
+
+_SCAN_AXES = {"x": "BTD", "step": "BTD", "a": "DN", "b": "BTN", "c": "BTN"}
+_FILTERED = (*dtypes.NUMBERS, "bool")
+
+
+def selective_scan(x: Array, step: Array, a: Array, b: Array, c: Array) -> Array:
+    """Mamba's scan: `h[t] = exp(step[t] * a) * h[t - 1] + step[t] * x[t] * b[t]` gives `y[t] = h[t] @ c[t]`.
+
+    `x`, `step` and the result are (B, T, D), `a` is (D, N), and `b` and `c` are (B, T, N).
+    """
+    return operate(_selective_scan, None, (x, step, a, b, c))
+
+
+def _selective_scan(*given: Array) -> Array:
+    arrays = {name: views.as_array(value, name) for name, value in zip(_SCAN_AXES, given, strict=True)}
+    types = {name: dtypes.require(x, f"{name} of selective_scan", dtypes.FLOATS) for name, x in arrays.items()}
+    _check_scan_shapes({name: tuple(x.shape) for name, x in arrays.items()})
+    common = functools.reduce(dtypes.promoted, [types[name] for name in ("x", "step", "b", "c")])
+    common = "float64" if types["a"] == "float64" else common
+    wanted = {name: dtypes.promoted(common, "float32") if name == "a" else common for name in arrays}
+    y = formula("recurrent", "selective_scan")(*[dtypes.cast(x, wanted[name]) for name, x in arrays.items()])
+    return views.like(dtypes.cast(y, types["x"]), given[0])
+
+
+def _check_scan_shapes(shapes: dict[str, tuple[int, ...]]) -> None:
+    sizes: dict[str, int] = {}
+    for name, shape in shapes.items():
+        axes = _SCAN_AXES[name]
+        if len(shape) != len(axes) or any([sizes.setdefault(a, n) != n for a, n in zip(axes, shape, strict=True)]):  # noqa: C419
+            message = f"{name} of selective_scan must be ({', '.join(axes)}), but its shape is {shape}"
+            raise ShapeError(message, note=", ".join([f"{other} is {shapes[other]}" for other in shapes]))
+
+
+def lfilter(b: Any, a: Any, x: Array) -> Array:
+    """The `y` for which `a[0] y[t] + a[1] y[t - 1] + ... = b[0] x[t] + b[1] x[t - 1] + ...` along the last axis.
+
+    This is `scipy.signal.lfilter`. `b` and `a` are vectors, sequences or single numbers.
+    """
+    signal = views.as_array(np.asarray(x) if isinstance(x, (list, tuple)) else x, "x")
+    forward, back = _coefficients(b, "b"), _coefficients(a, "a")
+    if not signal.ndim:
+        raise ShapeError("lfilter filters along the last axis of x, which has none")
+    if (known := on_host(back)) is not None and known[0] == 0:
+        raise ShapeError("a[0] must not be 0, as lfilter divides by it")
+    example = [*filter(kinds.is_torch, (signal, forward, back)), signal][0]
+    dtype = _float_type(signal, "x")
+    # Python's numbers are float64 to SciPy, but take a tensor's or a tracer's type, as in its own arithmetic.
+    numbers = "float64" if isinstance(x, np.ndarray) else dtype
+    for name, vector in ("b", forward), ("a", back):
+        dtype = dtypes.promoted(dtype, numbers if isinstance(vector, list) else _float_type(vector, name))
+    computed = dtypes.promoted(dtype, "float32")
+    arrays = tuple([beside(example, each, computed) for each in (signal, forward, back)])
+    y = operate(_lfilter, _lfilter_outline, arrays)
+    return views.like(y if computed == dtype else dtypes.cast(y, dtype), x)
+
+
+def _coefficients(value: Any, name: str) -> Array | list[float]:
+    if isinstance(value, (int, float, list, tuple)):
+        found: Any = list(value) if isinstance(value, (list, tuple)) else [value]
+        if not all([isinstance(number, (int, float, np.integer, np.floating)) for number in found]):  # noqa: C419
+            raise ArgumentError(f"{name} must be an array or a flat sequence of real numbers, but is {value!r}")
+        shape = (len(found),)
+    else:
+        found = views.as_array(np.asarray(value) if isinstance(value, np.generic) else value, name)
+        found = found if found.ndim else found.reshape(1)
+        shape = tuple(found.shape)
+    if len(shape) != 1 or not shape[0]:
+        raise ShapeError(f"{name} must be a vector of at least one coefficient, but its shape is {shape}")
+    return found
+
+
+def _float_type(x: Array, name: str) -> str:
+    dtype = dtypes.require(x, f"{name} of lfilter", _FILTERED)
+    return dtype if dtype in dtypes.FLOATS else "float64"
+
+
+def _lfilter_outline(x: tuple[int, ...], b: tuple[int, ...], a: tuple[int, ...]) -> tuple[Any, Any]:
+    return (x[-1], b, a), x[:-1]
+
+
+def _lfilter(x: Array, b: Array, a: Array) -> Array:
+    function = formula("recurrent", "lfilter" if a.shape[0] > 1 else "fir_filter")
+    shape = tuple(x.shape)
+    if len(shape) == 2:
+        return function(x, b, a)
+    return views.reshape_result(function(x.reshape(math.prod(shape[:-1]), shape[-1]), b, a), shape)
