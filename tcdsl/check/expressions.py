@@ -54,7 +54,7 @@ class Resolver:
         self.later_lets: set[str] = set()
         self.free: dict[str, syntax.Name] = {}  # names that are not in scope, at their first use
         self.spans: dict[Expr, Span] = {}
-        self._casts: set[Expr] = set()  # the conversions that calls of defs made
+        self.casts: set[Expr] = set()  # the conversions that calls of defs made
         self._defaulted = 0  # the calls so far whose `num` got only untyped integers
         self._untyped_num = scope.storage.default_float  # and what it then is
         self._integers: dict[Node, Expr] = {}
@@ -104,9 +104,9 @@ class Resolver:
 
     def untyped(self, value: Expr) -> Expr:
         """`value`, with the index arithmetic of called defs as if it were written out."""
-        if not self._casts:
+        if not self.casts:
             return value
-        forms = as_indices(value, self._casts)
+        forms = as_indices(value, self.casts)
         self.spans.update({new: self.spans[old] for old, new in forms.items() if old in self.spans})
         return forms[value]
 
@@ -292,7 +292,7 @@ class Resolver:
         for part, span in call.spans.items():
             if part.operands and not isinstance(part, Read | Padded):
                 self.spans.setdefault(part, span)
-        self._casts |= call.casts
+        self.casts |= call.casts
         self._defaulted += call.defaults_num
         return value
 

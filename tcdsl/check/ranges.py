@@ -13,6 +13,7 @@ from dataclasses import dataclass
 
 from tcdsl.arith.polynomials import Polynomial, polynomial
 from tcdsl.arith.symbolic_intervals import Ends, ends
+from tcdsl.check.extents import distinct_extents
 from tcdsl.check.guarded_form import DERIVE_IT, backward_axes, guard_clause
 from tcdsl.check.protection import Use
 from tcdsl.check.scope import Scope
@@ -209,8 +210,7 @@ class _Inference:
             stop, size = polynomial(limit.stop), self.scope.tensors[limit.use.read.tensor].shape[limit.use.axis]
             if stop in extents and ((polynomial(size) - stop).constant or 0) > 0:
                 extents.pop(polynomial(size), None)
-        if len(extents) > 1:
-            found = list(extents.values())
+        if len(extents) > 1 and len(found := [extents[extent] for extent in distinct_extents(extents)]) > 1:
             listed = " and ".join(f"{brief(limit.stop)} in {limit.use.read.tensor}" for limit in found[:4])
             message = f"{name} has the extent {listed}; the smaller wins"
             hint = f"give the dimensions one size name, or give {name} a range with `where`"

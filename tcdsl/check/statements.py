@@ -17,6 +17,7 @@ from tcdsl.check.positive import require_positive_statics
 from tcdsl.check.protection import Use, counted_uses
 from tcdsl.check.ranges import Problem, infer_ranges
 from tcdsl.check.scope import Scope, ScopeEntry
+from tcdsl.check.slips import warn_of_repeated_term, warn_of_rounded_quotients
 from tcdsl.check.writers import prove_one_writer
 from tcdsl.ir.tensor import build
 from tcdsl.ir.tensor.bodies import assigned_part
@@ -106,6 +107,8 @@ class _Assignment:
             statement = rename_statement(statement, {name: scope.sizes[name] for name in opened})
         self._check_writers(statement)
         warn_of_recurrence(scope, statement)
+        warn_of_repeated_term(self.resolver, statement, node.value)
+        warn_of_rounded_quotients(self.resolver, statement)
         return statement
 
     def _uses(self, guarded: Sequence[Expr], indices: Collection[str]) -> list[Use]:

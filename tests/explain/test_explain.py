@@ -26,7 +26,7 @@ def norm(num(N, D) X) -> (Y) {
   Y(n, d) = X(n, d) * rsqrt(square(n))
 }
 def scale(num(N, H, W) X, num(N) S) -> (Y, T) { Y(n, h, w) = X(n, h, w) * S(n)  T +=! X(n, h, w) }
-def lookup(num(N) X, int(M) P) -> (Y) { Y(i) = asin(X(P(i))) + sin(X(P(i))) + i / P(i) }
+def lookup(num(N) X, int(M) P) -> (Y) { Y(i) = asin(X(P(i))) + sin(X(P(i))) + float(i / P(i)) }
 def histogram(int(N) P, num(N) V) -> (num(50000) H) { H(P(i)) +=! V(i) }
 def turn(num(N, N) A) -> (Y) { Y(i, j) = A(j, i) }
 def sample(num(N) X) -> (Y) { Y(i) = exp(X(9 * i)) }
