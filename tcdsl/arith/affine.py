@@ -13,6 +13,7 @@ import math
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from typing import Generic, TypeAlias, TypeVar
 
+from tcdsl.arith.bits import low_zeros
 from tcdsl.arith.evaluate import COMPARE
 from tcdsl.arith.extents import (
     EXTENTS,
@@ -29,11 +30,25 @@ from tcdsl.arith.extents import (
     minimum,
     most,
 )
-from tcdsl.arith.fold import both, cast, either, number, select
+from tcdsl.arith.fold import binary, both, cast, either, number, select
 from tcdsl.arith.intervals import Interval, of_node, of_operation
 from tcdsl.arith.logic import logical_not
 from tcdsl.arith.size_formulas import divided
-from tcdsl.ir.tensor.nodes import Binary, Call, Cast, Const, Expr, Padded, Read, Select, Unary, Var, rewrite, walk
+from tcdsl.ir.tensor.nodes import (
+    BIT_OPERATORS,
+    Binary,
+    Call,
+    Cast,
+    Const,
+    Expr,
+    Padded,
+    Read,
+    Select,
+    Unary,
+    Var,
+    rewrite,
+    walk,
+)
 from tcdsl.ir.types import Type
 
 Atom = TypeVar("Atom", bound=Hashable)
@@ -315,6 +330,8 @@ def simplify(expr: Expr, ranges: Ranges, values: Mapping[str, Expr] | None = Non
                     return left if op == "%" else number(0)
             case Binary("+" | "-" | "*", _, _, Type.INDEX) | Unary("-", _, Type.INDEX):
                 return expr_of(form_of(node))
+            case Binary(op, left, right, Type.INDEX) if op in BIT_OPERATORS:
+                return _without_bits(node, ranges)
             case Call("min" | "max" as function, (left, right), Type.INDEX):
                 low, high = interval(form_of(left) - form_of(right), ranges)
                 if is_nonnegative(low) or is_at_most(high, 0):
@@ -336,6 +353,18 @@ def simplify(expr: Expr, ranges: Ranges, values: Mapping[str, Expr] | None = Non
         return node
 
     return rewrite(expr, rule)
+
+
+def _without_bits(node: Binary, ranges: Ranges) -> Expr:
+    plain = binary(node.op, node.left, node.right)
+    if plain is not node:
+        return simplify(plain, ranges)
+    for whole, part in (node.operands, node.operands[::-1]) if node.op in ("|", "^") else ():
+        if low_zeros(whole) > 1:
+            low, high = limits(interval(form_of(part), ranges))
+            if low >= 0 and high < low_zeros(whole):
+                return expr_of(form_of(whole) + form_of(part))
+    return node
 
 
 def _signs(low: Extent, high: Extent) -> range:

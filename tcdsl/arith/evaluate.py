@@ -14,6 +14,7 @@ import struct
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from tcdsl.arith import bits
 from tcdsl.ir.tensor.nodes import Binary, Call, Cast, Expr, Unary
 from tcdsl.ir.types import Type
 
@@ -108,6 +109,10 @@ def apply(node: Expr, values: Sequence[Value]) -> Value | None:
             return any(values)
         case Binary(op) if op in COMPARE:
             return COMPARE[op](*values)
+        case Binary(op) if op in bits.OPERATIONS:
+            value = values[0] if node.type is Type.INDEX else convert(values[0], node.type)
+            exact = bits.OPERATIONS[op](int(value or 0), int(values[1]))
+            return exact if node.type is Type.INDEX else convert(exact, node.type)
         case Binary(name) | Call(name):
             return _arithmetic(name, node.type, values)
     return None

@@ -309,7 +309,7 @@ def _extreme(function: str, values: tuple[Extent, ...]) -> Extent:
     return _extent(extremum(function, [size.formula for size in kept]))
 
 
-EXTENTS: Order[Extent] = Order(0, is_nonnegative, minimum, maximum)
+EXTENTS: Order[Extent] = Order(0, is_nonnegative, minimum, maximum, lambda end: (least(end), most(end)))
 
 
 def product(factors: Iterable[Extent]) -> Extent:

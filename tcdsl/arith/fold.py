@@ -10,9 +10,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from tcdsl.arith.bits import as_arithmetic
 from tcdsl.arith.evaluate import Value, apply, convert
 from tcdsl.arith.logic import FALSE, TRUE
-from tcdsl.ir.tensor.nodes import ARITHMETIC, Binary, Cast, Const, Expr, Select
+from tcdsl.ir.tensor.nodes import ARITHMETIC, BIT_OPERATORS, Binary, Cast, Const, Expr, Select
 from tcdsl.ir.types import Type
 
 _SIGNIFICAND_BITS = {Type.FLOAT16: 11, Type.BFLOAT16: 8, Type.FLOAT32: 24, Type.FLOAT64: 53}
@@ -87,7 +88,10 @@ def select(condition: Expr, then: Expr, otherwise: Expr) -> Expr:
 
 
 def binary(op: str, left: Expr, right: Expr) -> Expr:
-    """Arithmetic or a comparison."""
+    """Arithmetic, a bit operator on integers, or a comparison."""
+    if op in BIT_OPERATORS:
+        node = folded(Binary(op, left, right, left.type))
+        return node if isinstance(node, Const) else as_arithmetic(op, left, right) or node
     if left.type.is_integer:
         match op, left, right:
             case ("+" | "-", _, Const(0)) | ("*" | "/", _, Const(1)):

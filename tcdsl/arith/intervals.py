@@ -12,7 +12,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Generic, TypeAlias, TypeVar
 
-from tcdsl.ir.tensor.nodes import Binary, Call, Expr, Select
+from tcdsl.arith import bits
+from tcdsl.ir.tensor.nodes import BIT_OPERATORS, Binary, Call, Expr, Select
 from tcdsl.ir.types import Type
 from tcdsl.support.errors import CompilerBug
 
@@ -26,12 +27,15 @@ class Order(Generic[End]):
     nonnegative: Callable[[End], bool]  # False may also mean that it is not known
     minimum: Callable[..., End]
     maximum: Callable[..., End]
+    numbers: Callable[[End], Interval] | None = None  # around an end; the bit operators have no rules without it
 
     def hull(self, *values: End) -> tuple[End, End]:
         return self.minimum(*values), self.maximum(*values)
 
 
-INTEGERS = Order(0, lambda value: value >= 0, lambda *values: min(values), lambda *values: max(values))
+INTEGERS = Order(
+    0, lambda value: value >= 0, lambda *values: min(values), lambda *values: max(values), lambda x: (x, x)
+)
 
 
 def of_node(node: Expr, of_operand: Callable[[Expr], tuple[End, End]], order: Order[End]) -> tuple[End, End] | None:
@@ -44,7 +48,19 @@ def of_node(node: Expr, of_operand: Callable[[Expr], tuple[End, End]], order: Or
             return order.maximum(order.zero, low), high
         case Binary("*" | "/" | "%" as op) | Call("min" | "max" | "abs" | "sign" as op):
             return of_operation(op, [of_operand(operand) for operand in node.operands], order)
+        case Binary(op, left, right) if op in BIT_OPERATORS:
+            return _of_bits(op, of_operand(left), of_operand(right), order)
     return None
+
+
+def _of_bits(op: str, a: tuple[End, End], b: tuple[End, End], order: Order[End]) -> tuple[End, End] | None:
+    """Formulas in sizes stay where a result is at most an operand. Elsewhere numbers around them are used."""
+    tops = [high for low, high in {"&": (a, b), ">>": (a,)}.get(op, ()) if order.nonnegative(low)]
+    if order.numbers is None:
+        return (order.zero, order.minimum(*tops)) if tops else None
+    spans = [(order.numbers(low)[0], order.numbers(high)[1]) for low, high in (a, b)]
+    low, high = bits.bounds(op, *spans)
+    return order.zero + low, order.minimum(order.zero + high, *tops)
 
 
 def of_operation(op: str, operands: Sequence[tuple[End, End]], order: Order[End]) -> tuple[End, End]:

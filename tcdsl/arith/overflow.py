@@ -19,20 +19,21 @@ def may_wrap(root: Expr, statics: Mapping[str, Type] | None = None, is_guarded: 
     """Whether the factors or offsets in `root` are huge.
 
     A static scalar counts as having half the bits of its type under `%`, and so does a 64-bit one as a factor if a
-    guard may reject the value. Elsewhere it is a stride or an offset into a tensor, which has to fit.
+    guard may reject the value. Elsewhere it is a stride or an offset into a tensor, which has to fit. A left
+    shift counts as huge under `%`.
     """
     if max(_magnitudes(root, {}).values(), default=0) >= _HUGE:
         return True
     weights = {name: 2 ** (type.bits // 2) for name, type in (statics or {}).items()}
-    operations = [node for node in walk(root) if isinstance(node, Binary)] if weights else []
+    operations = [node for node in walk(root) if isinstance(node, Binary)]
     factors = variables(*(node for node in operations if node.op == "*" and is_guarded))
     if any(weights.get(name, 1) >= _HUGE for name in factors):
         return True
-    magnitudes = _magnitudes(root, weights)
+    magnitudes = _magnitudes(root, weights, shift_weight=_HUGE)
     return any(magnitudes.get(node, 0) >= _HUGE for node in walk(*(x.left for x in operations if x.op == "%")))
 
 
-def _magnitudes(root: Expr, weights: Mapping[str, int]) -> dict[Expr, int]:
+def _magnitudes(root: Expr, weights: Mapping[str, int], shift_weight: int = 1) -> dict[Expr, int]:
     """For each sum and product, its greatest value when variables are as large as their weights, or else 1."""
     found: dict[Expr, int] = {}
     for node in walk(root):
@@ -48,6 +49,8 @@ def _magnitudes(root: Expr, weights: Mapping[str, int]) -> dict[Expr, int]:
                 magnitude = sum(operands)
             case Binary("*"):
                 magnitude = math.prod(operands)
+            case Binary("<<"):
+                magnitude = operands[0] * shift_weight
             case Binary("%"):
                 magnitude = min(operands)
             case Binary("/"):

@@ -17,6 +17,7 @@ from tcdsl.arith.overflow import may_wrap
 from tcdsl.arith.sizes import MAX_BYTES, all_tensors, evaluate, sizes_to_solve, static_divisors
 from tcdsl.ir.tensor.bodies import in_their_loops, loops_in, over_all_turns
 from tcdsl.ir.tensor.nodes import (
+    BIT_OPERATORS,
     COMPARISONS,
     Binary,
     Call,
@@ -117,6 +118,7 @@ def intricate_parts(root: Expr, names: Set[str]) -> list[Expr]:
 
 def _is_plain(node: Expr) -> bool:
     is_known = not isinstance(node, Call) or node.function in ("min", "max", "abs", "sign")
+    is_known &= not isinstance(node, Binary) or node.op not in BIT_OPERATORS
     is_compared = not isinstance(node, Binary) or node.op not in COMPARISONS or node.left.type is node.right.type
     is_operation = isinstance(node, Unary | Binary | Select | Call) or not node.operands
     return (

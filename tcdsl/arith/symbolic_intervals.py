@@ -13,7 +13,7 @@ from dataclasses import replace
 from tcdsl.arith.facts import NO_FACTS, Facts
 from tcdsl.arith.intervals import Order, of_node, of_operation
 from tcdsl.arith.polynomials import Polynomial, polynomial
-from tcdsl.ir.tensor.nodes import Binary, Call, Expr, Index, Select, Var, reads, walk
+from tcdsl.ir.tensor.nodes import BIT_OPERATORS, Binary, Call, Expr, Index, Select, Var, reads, walk
 from tcdsl.ir.types import Type
 
 Ends = tuple[Polynomial, Polynomial]
@@ -28,7 +28,8 @@ class _Unbounded(Exception):
 def ends(value: Polynomial, indices: Sequence[Index], facts: Facts, may_be_loose: bool = False) -> Ends | None:
     """None if no bound is known. The last index goes first, since its range may use the others.
 
-    With `may_be_loose`, a quotient or remainder by a divisor that moves has ends too, which may be far apart.
+    With `may_be_loose`, a quotient or remainder by a divisor that moves has ends too, which may be far apart. So have
+    some bit operators.
     """
     low = high = value
     try:
@@ -74,12 +75,14 @@ class _Sweep:
         match atom:
             case Binary("*", left, right):
                 return of_operation("*", [self.ends(polynomial(left)), self.ends(polynomial(right))], self.order)
-            case Binary(op, left, right) if not self._is_plain_divisor(op, polynomial(right)):
+            case Binary("/" | "%" as op, left, right) if not self._is_plain_divisor(op, polynomial(right)):
                 if not self.may_be_loose:
                     raise _Unbounded
                 low, high = self.ends(polynomial(left if op == "/" else right))
                 magnitude = self.order.maximum(-low, high)
                 return -magnitude, magnitude
+            case Binary(op) if op in BIT_OPERATORS and not self.may_be_loose:
+                raise _Unbounded
             case Call("sign"):
                 raise _Unbounded
         if found := of_node(atom, lambda operand: self.ends(polynomial(operand)), self._order_for(atom)):

@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 
 from tcdsl.arith.logic import conjunction
+from tcdsl.check import bits
 from tcdsl.check.constants import PI
 from tcdsl.check.conversions import describe_type
 from tcdsl.check.index_calls import as_indices
@@ -17,7 +18,7 @@ from tcdsl.check.scope import Scope, ScopeEntry
 from tcdsl.ir.tensor import build
 from tcdsl.ir.tensor.builtins import ARGUMENT_NAMES, BUILTINS
 from tcdsl.ir.tensor.leading import ELLIPSIS, LEADING, has_leading
-from tcdsl.ir.tensor.nodes import CONNECTIVES, Const, Expr, Padded, Read, Var, reads
+from tcdsl.ir.tensor.nodes import BIT_OPERATORS, CONNECTIVES, Const, Expr, Padded, Read, Var, reads
 from tcdsl.ir.types import Type
 from tcdsl.parser import syntax
 from tcdsl.parser.syntax import Node
@@ -155,11 +156,14 @@ class Resolver:
                 return self._chain(node)
             case syntax.Compare(operands, ops):
                 values = [self.resolve(operand) for operand in operands]
+                bits.warn_of_precedence(self.scope, node)
                 return conjunction(map(build.binary, ops, values, values[1:]))
             case syntax.Select(condition, then, otherwise):
                 return build.select(self.condition(condition), self.resolve(then), self.resolve(otherwise))
             case syntax.Prefix("!", operand):
                 return build.unary("!", self.condition(operand))
+            case syntax.Prefix("~", operand):
+                return bits.inverted(self._bits("~", operand))
             case syntax.Prefix(_, operand):
                 return self._negate(operand)
             case syntax.Padded():
@@ -196,7 +200,17 @@ class Resolver:
             raise self.scope.error(node, "this integer does not fit in 64 bits", "write it as a float: -1e19")
         return build.const(-value.value)
 
+    def _bits(self, op: str, node: Node) -> Expr:
+        value = self.resolve(node)
+        bits.check_operand(self.scope, op, node, value)
+        return value
+
     def _chain(self, node: syntax.Chain) -> Expr:
+        if node.ops[0] in BIT_OPERATORS:
+            total = self._bits(node.ops[0], node.operands[0])
+            for op, operand in zip(node.ops, node.operands[1:], strict=True):
+                total = bits.combined(op, total, self._bits(op, operand))
+            return total
         resolve = self.condition if node.ops[0] in CONNECTIVES else self.resolve
         total = resolve(node.operands[0])
         for op, operand in zip(node.ops, node.operands[1:], strict=True):

@@ -10,6 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Collection, Sequence
 
+from tcdsl.check import bits
 from tcdsl.ir.tensor import build
 from tcdsl.ir.tensor.nodes import COMPARISONS, Binary, Call, Cast, Const, Expr, Padded, Read, Select, Unary, Var, walk
 from tcdsl.ir.types import Type
@@ -52,6 +53,10 @@ def _untyped(
         case Binary("+" | "-" | "*" | "/" | "%" as op):
             a, b = reaches
             return build.binary(op, *operands), {"*": a * b, "/": a, "%": b}.get(op, a + b)
+        case Binary("&" | "|" | "^" | ">>" as op):
+            return bits.combined(op, *operands), 1 << max(reaches).bit_length()
+        case Binary("<<", _, Const(count)) if 0 <= count < Type.INT32.bits:
+            return bits.combined("<<", *operands), reaches[0] << int(count)
         case Call("min" | "max" | "abs" as function):
             return build.call(function, *operands), max(reaches)
         case Select():

@@ -52,6 +52,11 @@ def infer_ranges(scope: Scope, problem: Problem) -> tuple[Index, ...]:
     return _Inference(scope, problem).run()
 
 
+def _flips_bits_of(subscript: Expr, name: str) -> bool:
+    """`X(i ^ m)` only reorders a dimension of a suitable size, so as a last resort it counts as `X(i)` does."""
+    return isinstance(subscript, Binary) and subscript.op == "^" and Var(name) in subscript.operands
+
+
 class _Inference:
     def __init__(self, scope: Scope, problem: Problem) -> None:
         self.scope = scope
@@ -89,6 +94,8 @@ class _Inference:
                 case [name] if name not in self.problem.given:
                     if limit := self._limit(use, name):
                         (padded if isinstance(use.read, Padded) else plain)[name].append(limit)
+                    elif _flips_bits_of(use.subscript, name):
+                        padded[name].append(_Limit(use, ZERO, self.scope.tensors[use.read.tensor].shape[use.axis]))
         for name, limits in plain.items():
             # A reduced index with a subscript to itself is not shortened by one that holds a left index.
             if name not in self.problem.left:
@@ -135,6 +142,13 @@ class _Inference:
         match holders[0]:
             case Var():
                 return low, high
+            case Binary(">>" | "<<" as op, left, count, Type.INDEX) if not low.terms:
+                if not polynomial(count).mentions(self.problem.indices):
+                    if op == ">>":
+                        last = polynomial(build.binary("<<", (high + 1).expr, count)) - 1
+                    else:
+                        last = polynomial(build.binary(">>", high.expr, count))
+                    return self._solve(polynomial(left), name, (low, last), positive, always)
             case Binary("/", left, right, Type.INDEX):
                 numerator, divisor = polynomial(left), polynomial(right)
                 if divisor.terms and not divisor.mentions(self.problem.indices):

@@ -14,6 +14,7 @@ import functools
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 
+from tcdsl.arith.bits import low_zeros
 from tcdsl.arith.polynomials import Polynomial, polynomial
 from tcdsl.arith.symbolic_intervals import ends
 from tcdsl.check.scope import Scope
@@ -80,6 +81,10 @@ class _Proof:
             if quotient == {} or (width is not None and self.facts.nonnegative(divisor - width - 1)):
                 self.values.append(numerator)
                 return True
+        for value in self._under_bits():
+            if value not in self.values:
+                self.values.append(value)
+                return True
         for variable in map(Var, self.unknown):
             width = self._width(polynomial(variable))
             if width is not None and self.facts.nonnegative(-width):
@@ -110,6 +115,17 @@ class _Proof:
                 self.values.append(value)
                 return build.binary("<", width.expr, build.const(2 ** min(bits, 62)))
         return None
+
+    def _under_bits(self) -> Iterator[Polynomial]:
+        """What a known `a ^ b` or `a | b` fixes: one side if the other is fixed, or their sum if they share no bit."""
+        for atom in [atom for value in self.values for atom in value.atoms if atom in self.known]:
+            if isinstance(atom, Binary) and atom.op in ("^", "|") and atom.type is Type.INDEX:
+                for value, other in atom.operands, atom.operands[::-1]:
+                    part = polynomial(other)
+                    if atom.op == "^" and not part.mentions(self.unknown):
+                        yield polynomial(value)
+                    elif self.facts.nonnegative(part) and self.facts.nonnegative(-part + low_zeros(value) - 1):
+                        yield polynomial(value) + part
 
     def _shifted(self) -> Iterator[tuple[Polynomial, int]]:
         for atom in [atom for value in self.values for atom in value.atoms if atom in self.known]:

@@ -20,6 +20,7 @@ TYPES = {type.value: type for type in Type if not type.is_weak} | {
     "float": Type.FLOAT32,
     "double": Type.FLOAT64,
 }
+_BIT_LEVELS = (("|",), ("^",), ("&",), ("<<", ">>"))
 
 
 def _name(token: Any) -> syntax.Name:
@@ -98,6 +99,17 @@ class SyntaxBuilder:
 
     chain = partialmethod(_infix, syntax.Chain)
     compare = partialmethod(_infix, syntax.Compare)
+
+    def bit_chain(self, children: Children) -> syntax.Node:
+        """Splits at the loosest operator that is there."""
+        for level in _BIT_LEVELS:
+            if cuts := [place for place in range(1, len(children), 2) if children[place].value in level]:
+                parts = [self.bit_chain(children[: cuts[0]])]
+                for cut, end in zip(cuts, [*cuts[1:], len(children)], strict=True):
+                    parts += [children[cut], self.bit_chain(children[cut + 1 : end])]
+                return self._infix(syntax.Chain, parts)
+        operand: syntax.Node = children[0]
+        return operand
 
     def prefix(self, children: Children) -> syntax.Prefix:
         return _prefix(*children)

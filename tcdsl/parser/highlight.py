@@ -40,7 +40,7 @@ def _rules() -> list[tuple[Any, ...]]:
         (pattern["NAME"], token.Name),
         (f"{pattern['NUMBER']}|{pattern['AXIS']}", token.Number),
         (rf"[(){{}},;]|{pattern['ELLIPSIS']}", token.Punctuation),
-        (r"[-+*/%<>=!&|?:]", token.Operator),
+        (r"[-+*/%<>=!&|^~?:]", token.Operator),
     ]
 
 

@@ -18,7 +18,7 @@ from tcdsl.support.spelling import did_you_mean
 RESERVED = frozenset({"def", "where", "in", "exists", "if", "inf", "nan", "true", "false", *TYPES})
 
 _TOKEN = re.compile(
-    r"\.?[0-9][A-Za-z0-9_.]*|[A-Za-z_][A-Za-z0-9_]*|<=>|->|&&|\|\||\?\?|[-+*/%]=!?|[<>=!]=|.", re.DOTALL
+    r"\.?[0-9][A-Za-z0-9_.]*|[A-Za-z_][A-Za-z0-9_]*|<=>|->|<<|>>|&&|\|\||\?\?|[-+*/%]=!?|[<>=!]=|.", re.DOTALL
 )
 
 _LOOKALIKES = {
@@ -34,16 +34,16 @@ _LOOKALIKES = {
 
 # Habits from other languages. Each pattern is tried on the text around the place where parsing stopped.
 _FOREIGN = {
-    r"\*\*|\^": "write pow(x, y) for a power",
+    r"\*\*": "write pow(x, y) for a power",
     r"//": "`/` already rounds integers down, and a comment starts with `#`",
     r"/\*": "a comment starts with `#`",
     r"[\[\]]": "subscripts go in round brackets: X(i, j)",
     r"-=!?": "add the negation: T(i) += -x",
     r"/=!?": "multiply by the reciprocal: T(i) *= 1.0 / x",
-    r"<<|>>": "multiply or divide by a power of 2",
-    r"(?<!&)&(?!&)|\band\b": "write `&&`",
-    r"(?<!\|)\|(?!\|)|\bor\b": "write `||`",
-    r"~|\bnot\b": "write `!`",
+    r"(<<|>>|[&|^])=!?": "write it out: T(i) = T(i) | x. On bools, `max=` is an or, and `min=` an and",
+    r"\band\b": "write `&&`",
+    r"\bor\b": "write `||`",
+    r"\bnot\b": "write `!`",
     r"\.\.": "a range is written `i in a:b`",
 }
 
@@ -89,7 +89,7 @@ def syntax_error(source: Source, position: int | None, expected: Collection[str]
         hint = f"for a product, write {product[1]}*{product[2]}" if product and product[2] != "x" else None
         return SourceError(f"`{found[:40]}` is not a number", span, hint=hint or "write 12, 0x1F, 0.5 or 1e-3")
 
-    last = re.search(r"(?:[A-Za-z_]\w*|[-+*/%<>=!&|?]+)$", before[-100:])
+    last = re.search(r"(?:[A-Za-z_]\w*|[-+*/%<>=!&|^~?]+)$", before[-100:])
     previous = last[0] if last else before[-1:]
     previous_span = Span(source, len(before) - len(previous), len(before))
     if found in RESERVED and "NAME" in expected and "CLOSE_BRACE" not in expected and "PLUS" not in expected:

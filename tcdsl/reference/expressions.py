@@ -20,6 +20,7 @@ from tcdsl.ir.tensor.builtins import BUILTINS
 from tcdsl.ir.tensor.nodes import (
     COMPARISONS,
     CONNECTIVES,
+    SHIFTS,
     Binary,
     Call,
     Cast,
@@ -46,6 +47,9 @@ _OPERATORS: dict[str, Callable[[NDArray, NDArray], Any]] = {
     "*": np.multiply,
     "/": lambda a, b: a / b if a.dtype.kind == "f" else a // b,
     "%": np.mod,
+    "&": np.bitwise_and,
+    "|": np.bitwise_or,
+    "^": np.bitwise_xor,
     "<": np.less,
     "<=": np.less_equal,
     ">": np.greater,
@@ -132,6 +136,8 @@ class Batch:
                 if common.is_float:  # NumPy compares any two integers exactly
                     values = [convert(value, common) for value in values]
                 return _OPERATORS[op](*values), _first(*faults)
+            case Binary(op, type=type) if op in SHIFTS:
+                return _shifted(op, convert(values[0], type), values[1]), _first(*faults)
             case Binary(op, type=type):
                 a, b = (convert(value, type) for value in values)
                 if op in "/%" and not type.is_float:
@@ -165,6 +171,14 @@ class Batch:
             f"{at}the subscript is {subscript}; the size is {size}",
             "narrow the range, or guard the subscript with an if clause",
         )
+
+
+def _shifted(op: str, value: NDArray, count: NDArray) -> NDArray:
+    is_within = (count >= 0) & (count < 8 * value.itemsize)
+    by = np.where(is_within, count, 0).astype(value.dtype)
+    if op == "<<":
+        return np.where(is_within, value << by, 0)
+    return np.where(is_within, value >> by, -(value < 0).astype(value.dtype))
 
 
 def _gather(tensor: NDArray, subscripts: Sequence[NDArray]) -> tuple[NDArray, NDArray]:

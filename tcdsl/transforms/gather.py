@@ -180,6 +180,8 @@ class _Solver:
             known, unknown = equations.pop(0)
             if not unknown.mentions(self.open):
                 self.range_guards[f"#={len(self.range_guards)}"] = [build.binary("==", unknown.expr, known.expr)]
+            elif undone := self._without_xor(known, unknown):
+                equations.insert(0, undone)
             elif division := next(self._divisions(unknown), None):
                 definition = self._split(division)
                 if definition is None or len(self.open) > _MAX_INDICES:
@@ -190,6 +192,15 @@ class _Solver:
             else:
                 return False
         return True
+
+    def _without_xor(self, known: Polynomial, unknown: Polynomial) -> tuple[Polynomial, Polynomial] | None:
+        """`j = i ^ m` is `j ^ m = i`."""
+        match unknown.expr:
+            case Binary("^", left, right, Type.INDEX):
+                for value, mask in (left, right), (right, left):
+                    if not polynomial(mask).mentions(self.open):
+                        return polynomial(build.binary("^", known.expr, mask)), polynomial(value)
+        return None
 
     def _divisions(self, value: Polynomial) -> Iterator[Binary]:
         for atom in value.atoms:

@@ -8,6 +8,7 @@ import pytest
 import tcdsl
 from tcdsl.ir.dtypes import dtype_of
 from tcdsl.ir.types import Type
+from tests.support import bits
 from tests.support.cases import assert_agree, cases_with
 from tests.support.defs import as_tuple, last_def
 from tests.support.differentiable import FLOAT_BUILTINS
@@ -112,3 +113,10 @@ def test_random_gives_the_published_bits(run):
     )
     expected = [[uniform(-4, i) for i in range(300)], [uniform(1, i - 9) for i in range(300)]]
     assert [values.tolist() for values in run(function, -4)] == expected
+
+
+@pytest.mark.parametrize(("left", "right"), [("int8", "uint8"), ("uint32", "int64"), ("int64", "uint32")])
+def test_bit_operators(left, right, run):
+    a, b = bits.operands(left, right)
+    for actual, expected in zip(run(last_def(bits.source_of(left, right)), a, b), bits.expected_of(a, b), strict=True):
+        np.testing.assert_array_equal(actual, expected, strict=True)

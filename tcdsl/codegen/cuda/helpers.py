@@ -43,6 +43,12 @@ template <typename T, int N> struct alignas(2 * N) Pack<T, N, 2> { union { T at[
   const real rest = fmod$(a, b);
   return rest == 0 ? copysign$((real)0, b) : (rest < 0) != (b < 0) ? rest + b : rest;
 }}"""),
+    "shift_left": f"""{_T} T shift_left(T x, T count) {{
+  return (unsigned long long)count < 8 * sizeof(T) ? (T)((unsigned long long)x << count) : (T)0;
+}}""",
+    "shift_right": f"""{_T} T shift_right(T x, T count) {{
+  return (unsigned long long)count < 8 * sizeof(T) ? x >> count : x >> (8 * sizeof(T) - 1) >> 1;
+}}""",
     "minimum": f"{_T} T minimum(T a, T b) {{ return a < b || a != a ? a : b; }}",
     "maximum": f"{_T} T maximum(T a, T b) {{ return a > b || a != a ? a : b; }}",
     "magnitude": f"{_T} T magnitude(T x) {{ return x < 0 ? sub((T)0, x) : x; }}",

@@ -9,10 +9,12 @@ from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TypeAlias
 
+from tcdsl.arith import bits
 from tcdsl.arith.intervals import INTEGERS, Interval, fits, of_operation
 from tcdsl.codegen.cuda import expressions as c
 from tcdsl.codegen.cuda.expressions import C_TYPES, FROM_FLOAT, TO_FLOAT, CExpr, call, constant, infix, narrowest
 from tcdsl.ir.tensor.builtins import BUILTINS
+from tcdsl.ir.tensor.nodes import BIT_OPERATORS, BITWISE
 from tcdsl.ir.types import Type
 
 Lowering: TypeAlias = Callable[..., CExpr]  # (the result's type, *operands) -> result
@@ -90,6 +92,20 @@ def _by_positive(op: str, helper: str, a: CExpr, b: CExpr) -> CExpr:
     return replace(_helper(helper)(_widest(a, b), a, b), span=span)
 
 
+def _bitwise(op: str) -> Lowering:
+    def lower(type: Type, a: CExpr, b: CExpr) -> CExpr:
+        span = bits.bounds(op, a.limits, b.limits)
+        is_defined = op in BITWISE or (op == ">>" and fits(b.limits, Type.UINT8) and b.limits[1] < a.type.bits)
+        if is_defined:  # C's precedence differs from the language's, so each side and the whole are bracketed
+            return CExpr(
+                f"({a.at(c.UNARY)} {op} {b.at(c.UNARY)})", _widest(a, b) if op in BITWISE else a.type, span=span
+            )
+        shifted = _helper("shift_left" if op == "<<" else "shift_right")(type, a, b)
+        return replace(shifted, span=span if fits(span, type) else None)
+
+    return lower
+
+
 def _negate(type: Type, x: CExpr) -> CExpr:
     return CExpr(f"-{x.at(c.ATOM)}", type, c.UNARY) if type.is_float else _subtract(type, constant(0, type), x)
 
@@ -139,6 +155,7 @@ OPERATIONS: Mapping[str, Lowering] = {
     "*": _multiply,
     "/": _divide,
     "%": _modulo,
+    **{op: _bitwise(op) for op in BIT_OPERATORS},
     "neg": _negate,
     "and": _infix("&&", c.AND),
     "or": _infix("||", c.OR),

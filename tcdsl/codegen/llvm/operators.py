@@ -111,6 +111,19 @@ def _divide_with_remainder(b: LlvmBuilder, x: Term, y: Term) -> tuple[Term, Term
     return b.select(traps, b.binary("mul", x, y), quotient), b.select(rounded_up, b.binary("add", rest, y), rest)
 
 
+def _shift(is_left: bool) -> Lowering:
+    def lower(b: LlvmBuilder, x: Term, count: Term) -> Term:
+        opcode, bits = "shl" if is_left else "ashr" if is_signed(x.type) else "lshr", x.type.bits
+        if count.number is not None and 0 <= count.number < bits:
+            return b.binary(opcode, x, count)
+        # x86's vector shifts do just this, and LLVM knows both forms.
+        if opcode == "ashr":
+            return b.binary(opcode, x, b.intrinsic("umin", count, bits - 1))
+        return b.select(b.compare("ult", count, bits), b.binary(opcode, x, count), 0)
+
+    return lower
+
+
 def _any(b: LlvmBuilder, x: Term) -> Term:
     return x if x.lanes == 1 else b.call(f"llvm.vector.reduce.or.v{x.lanes}i1", Type.BOOL, 1, x)
 
@@ -121,6 +134,11 @@ OPERATORS: Mapping[str, Lowering] = {
     "*": _arithmetic("mul"),
     "/": _divide,
     "%": _modulo,
+    "&": _arithmetic("and"),
+    "|": _arithmetic("or"),
+    "^": _arithmetic("xor"),
+    "<<": _shift(is_left=True),
+    ">>": _shift(is_left=False),
     "neg": lambda b, x: b.unary("fneg", x) if x.type.is_float else b.binary("sub", 0, x),
     "<": _comparison("lt"),
     "<=": _comparison("le"),

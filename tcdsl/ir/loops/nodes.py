@@ -76,6 +76,7 @@ class Operation:
 
     + - * neg                wrap on integers
     / %                      on integers round down and never trap; `%` on floats is Python's too
+    & | ^ << >>              on integers; a count that is negative or past the width shifts everything out
     < <= > >= == !=          give BOOL
     and or not select        evaluate all operands; a select's condition may be scalar
     cast                     as the language's cast, between any two types

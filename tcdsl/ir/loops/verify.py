@@ -14,6 +14,7 @@ from tcdsl.ir.loops import nodes as loops
 from tcdsl.ir.loops.builder import PREDICATES
 from tcdsl.ir.loops.nodes import Address, Block, Fragment, Instruction, LoopKernel, Name, Operation, Space, Value
 from tcdsl.ir.tensor.builtins import BUILTINS, Typing
+from tcdsl.ir.tensor.nodes import BIT_OPERATORS
 from tcdsl.ir.types import Type
 from tcdsl.support.errors import CompilerBug
 
@@ -23,6 +24,7 @@ _ARITIES = {
     **dict.fromkeys(("low_exp", "bit", "bit_count"), 1),
     **dict.fromkeys(("common_bits", "plain_min", "plain_max"), 2),
     **dict.fromkeys(("select", "muladd", *DOT_INSTRUCTIONS), 3),
+    **dict.fromkeys(BIT_OPERATORS, 2),
     "threefry": 4,
     **{name: builtin.arity for name, builtin in BUILTINS.items()},
 }

@@ -9,7 +9,21 @@ from __future__ import annotations
 from functools import reduce
 
 from tcdsl.ir.tensor.builtins import BUILTINS, Typing
-from tcdsl.ir.tensor.nodes import ARITHMETIC, Binary, Call, Cast, Const, Expr, Padded, Read, Select, Unary
+from tcdsl.ir.tensor.nodes import (
+    ARITHMETIC,
+    BIT_OPERATORS,
+    BITWISE,
+    SHIFTS,
+    Binary,
+    Call,
+    Cast,
+    Const,
+    Expr,
+    Padded,
+    Read,
+    Select,
+    Unary,
+)
 from tcdsl.ir.types import Type, integer_type, promote
 
 ZERO, ONE = Const(0, Type.INDEX), Const(1, Type.INDEX)
@@ -29,9 +43,13 @@ def unary(op: str, operand: Expr) -> Expr:
 
 
 def binary(op: str, left: Expr, right: Expr) -> Expr:
-    if op not in ARITHMETIC:
+    if op not in (*ARITHMETIC, *BIT_OPERATORS) or (op in BITWISE and left.type is right.type is Type.BOOL):
         return Binary(op, left, right, Type.BOOL)
+    if op in SHIFTS and not left.type.is_weak:  # a signed count must not make an unsigned value signed
+        return Binary(op, left, right, _widened(left.type))
     type = promote(left.type, right.type)
+    if op in BITWISE and (type is Type.UINT64 or (type is Type.UINT32 and op == "&")):
+        return Binary(op, left, right, type)  # it holds the result, even with a negative mask such as ~7
     if type is Type.INDEX and left.type is not right.type:
         type = Type.BOOL  # a bool operand widens to int32 before the index takes its type
     return Binary(op, left, right, _holding_literals(_widened(type), left, right))

@@ -127,6 +127,9 @@ class Unary(Expr):
 
 
 ARITHMETIC = ("+", "-", "*", "/", "%")
+BITWISE = ("&", "|", "^")
+SHIFTS = ("<<", ">>")
+BIT_OPERATORS = (*BITWISE, *SHIFTS)
 COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
 OPPOSITE = {"<": ">=", "<=": ">", ">": "<=", ">=": "<", "==": "!=", "!=": "=="}  # a NaN fails both of an order's pair
 CONNECTIVES = ("&&", "||")
@@ -134,7 +137,7 @@ CONNECTIVES = ("&&", "||")
 
 @dataclass(frozen=True, eq=False)
 class Binary(Expr):
-    """`op` is one of ARITHMETIC, COMPARISONS or the lazy CONNECTIVES."""
+    """`op` is one of ARITHMETIC, BIT_OPERATORS, COMPARISONS or the lazy CONNECTIVES."""
 
     op: str
     left: Expr

@@ -62,17 +62,25 @@ class _Level(IntEnum):
     OR = 1
     AND = 2
     COMPARISON = 3
-    SUM = 4
-    PRODUCT = 5
-    UNARY = 6
-    PADDED = 7
-    ATOM = 8
+    BIT_OR = 4
+    BIT_XOR = 5
+    BIT_AND = 6
+    SHIFT = 7
+    SUM = 8
+    PRODUCT = 9
+    UNARY = 10
+    PADDED = 11
+    ATOM = 12
 
 
 _LEVELS = {
     "||": _Level.OR,
     "&&": _Level.AND,
     **dict.fromkeys(COMPARISONS, _Level.COMPARISON),
+    "|": _Level.BIT_OR,
+    "^": _Level.BIT_XOR,
+    "&": _Level.BIT_AND,
+    **dict.fromkeys(("<<", ">>"), _Level.SHIFT),
     **dict.fromkeys("+-", _Level.SUM),
     **dict.fromkeys("*/%", _Level.PRODUCT),
 }
@@ -173,7 +181,9 @@ class _Printer:
             last = self._texts[node.right.right].at(_Level.SUM)
             return _join(_Level.COMPARISON, left, f" {node.right.op} ", last)
         level = _LEVELS[node.op]
-        left, right = left.at(level + (level is _Level.COMPARISON)), right.at(level + 1)
+        if level is _Level.COMPARISON:  # C would read `i & 1 == 0` otherwise, and so do its programmers
+            left, right = left.at(_Level.SUM), right.at(_Level.SUM)
+        left, right = left.at(level), right.at(level + 1)
         tight = node.op == "*" and node.type is Type.INDEX and not _is_quotient(node.left)
         return _join(level, left, node.op if tight else f" {node.op} ", right)
 
@@ -248,8 +258,8 @@ def _print_statement(statement: Statement, implied: Collection[Index], context: 
 
 
 # Where a line may break, best first.
-_BREAK = re.compile(r"[()]|(?<=,) | (?=(?:[?:+\-*/]|&&|\|\|) )")
-_BREAK_COSTS = {"?": 1, ":": 1, "|": 2, "&": 3, "+": 4, "-": 4, "*": 5, "/": 5}
+_BREAK = re.compile(r"[()]|(?<=,) | (?=(?:[?:+\-*/&|^]|&&|\|\|) )")
+_BREAK_COSTS = {"?": 1, ":": 1, "|": 2, "^": 3, "&": 3, "+": 4, "-": 4, "*": 5, "/": 5}
 
 
 def _wrap(text: str, indent: str) -> str:

@@ -12,6 +12,7 @@ from tcdsl.ir.tensor.bodies import loops_in
 from tcdsl.ir.tensor.builtins import BUILTINS
 from tcdsl.ir.tensor.nodes import (
     ARITHMETIC,
+    BIT_OPERATORS,
     CONNECTIVES,
     Binary,
     Body,
@@ -183,7 +184,7 @@ def _node_faults(node: Expr, known: Collection[str], readable: _Readable) -> Ite
             conditions = (condition,)
         case Unary("!"):
             conditions = (node, *node.operands)
-        case Binary(op) if op not in ARITHMETIC:
+        case Binary(op) if op not in (*ARITHMETIC, *BIT_OPERATORS):
             conditions = (node, *node.operands) if op in CONNECTIVES else (node,)
     if any(condition.type is not Type.BOOL for condition in conditions):
         yield "a condition is not bool"

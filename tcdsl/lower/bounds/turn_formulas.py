@@ -9,7 +9,21 @@ from dataclasses import replace
 
 from tcdsl.arith.size_formulas import intricate_parts
 from tcdsl.arith.sizes import all_tensors
-from tcdsl.ir.tensor.nodes import Body, Cast, Def, Expr, Index, Loop, Read, Statement, Tensor, reads, variables
+from tcdsl.ir.tensor.nodes import (
+    BIT_OPERATORS,
+    Binary,
+    Body,
+    Cast,
+    Def,
+    Expr,
+    Index,
+    Loop,
+    Read,
+    Statement,
+    Tensor,
+    reads,
+    variables,
+)
 from tcdsl.ir.tensor.renaming import unused_name
 from tcdsl.lower.common.parts import replace_outermost
 
@@ -21,9 +35,10 @@ def store_turn_formulas(definition: Def) -> Def:
         own, scalars = {index.name for index in statement.indices}, dict[Expr, Read]()
         for part in (part for bound in statement.bounds for part in intricate_parts(bound, turns)):
             is_cast = isinstance(part, Cast) and part.type.is_integer and not part.type.is_weak
-            if is_cast and part not in scalars and own.isdisjoint(variables(part)) and not reads(part):
+            is_bits = isinstance(part, Binary) and part.op in BIT_OPERATORS
+            if (is_cast or is_bits) and part not in scalars and own.isdisjoint(variables(part)) and not reads(part):
                 name = unused_name("bound", tensors, [tensor.name for tensor in all_tensors(definition)])
-                tensors[name], scalars[part] = Tensor(name, part.type, ()), Read(name, (), part.type)
+                tensors[name], scalars[part] = Tensor(name, part.type.stored, ()), Read(name, (), part.type.stored)
         indices = tuple(
             Index(index.name, *(replace_outermost(end, {**scalars}) for end in (index.start, index.stop)))
             for index in statement.indices

@@ -116,10 +116,14 @@ class Converter:
                 return logical_not(lowered[operand])
             case Unary(op, operand, type):
                 return fold.folded(Unary(op, self.operand(operand, type), _working(type)))
-            case Binary("&&", left, right):
+            case Binary("&&" | "&", left, right, Type.BOOL):
                 return fold.both(lowered[left], lowered[right])
-            case Binary("||", left, right):
+            case Binary("||" | "|", left, right, Type.BOOL):
                 return fold.either(lowered[left], lowered[right])
+            case Binary("^", left, right, Type.BOOL):
+                return fold.select(lowered[left], logical_not(lowered[right]), lowered[right])
+            case Binary("<<" | ">>" as op, left, right, type):
+                return fold.binary(op, self.operand(left, type), _shift_count(lowered[right], type))
             case Binary(op, left, right) if op in COMPARISONS:
                 return self._comparison(op, left, right)
             case Binary(op, left, right, type):
@@ -194,6 +198,14 @@ class Converter:
         if target.is_integer and statement.reduction not in (Reduction.MIN, Reduction.MAX):
             return fold.cast(self.expression(value), target.arithmetic)  # the store's wrapping commutes
         return self.operand(value, target)
+
+
+def _shift_count(count: Expr, type: Type) -> Expr:
+    """In the shifted value's type, where a count that is out of range must not wrap around into it."""
+    for function, limit in (("max", -1), ("min", type.bits)) if count.type.bits > type.bits else ():
+        if limit > 0 or not count.type.is_unsigned:
+            count = fold.folded(Call(function, (count, Const(limit, count.type)), count.type))
+    return fold.cast(count, type)
 
 
 def compare_integers(op: str, left: Expr, right: Expr) -> Expr:

@@ -2,8 +2,9 @@
 
 Y(i) = uint8(min(int(A(i)) + int(B(i)), 255))      ->      Y(i) = uint8(min(uint16(A(i)) + uint16(B(i)), 255))
 
-Sums and products wrap, so their low bits need only their operands' low bits. Orderings and divisions need whole values,
-and take the narrowest type that holds their operands' ranges. A nest that would keep a wide vector is left as it is.
+The low bits of sums, products and bitwise operations need only their operands' low bits. Orderings, divisions and right
+shifts need whole values, and take the narrowest type that holds their operands' ranges.
+A nest that would keep a wide vector is left as it is.
 """
 
 from __future__ import annotations
@@ -107,7 +108,10 @@ class _Narrower:
                 return Cast(self.as_type(operand, Type.BOOL), type)
             case Cast(operand) if operand.type.is_integer:
                 return self.as_type(operand, type)
-            case Binary("+" | "-" | "*" as op, left, right):
+            case Binary("<<" | ">>" as op, left, Const(count)) if 0 <= count < node.type.bits:
+                if own := type if op == "<<" else _holding(left):
+                    return converted(Binary(op, self.as_type(left, own), Const(count, own), own), type)
+            case Binary("+" | "-" | "*" | "&" | "|" | "^" as op, left, right):
                 return Binary(op, self.as_type(left, type), self.as_type(right, type), type)
             case Unary("-", operand):
                 return Unary("-", self.as_type(operand, type), type)

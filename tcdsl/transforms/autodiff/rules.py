@@ -15,7 +15,7 @@ from tcdsl.arith.logic import all_of, negation
 from tcdsl.ir.tensor import build
 from tcdsl.ir.tensor.build import ZERO, literal
 from tcdsl.ir.tensor.builtins import ARGUMENT_NAMES, BUILTINS
-from tcdsl.ir.tensor.nodes import Binary, Call, Cast, Expr, Select, Unary
+from tcdsl.ir.tensor.nodes import BIT_OPERATORS, Binary, Call, Cast, Expr, Select, Unary
 from tcdsl.support.errors import CompilerBug, SourceError, Span
 from tcdsl.transforms.autodiff import arithmetic
 from tcdsl.transforms.autodiff.arithmetic import choose
@@ -25,6 +25,7 @@ _OPERATORS = {
     "-": ("g", "-g"),
     "*": ("g * y", "g * x"),
     "/": ("g / y", "-g * r / y"),
+    **dict.fromkeys(BIT_OPERATORS, ("0", "0")),  # on a `num` that will be an integer
     "%": ("g", "-g * round((x - r) / y)"),
 }
 _ARITHMETIC = {
