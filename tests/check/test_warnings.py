@@ -80,6 +80,7 @@ SOUND = [
     "Y(i) = B(i) * (i - N / 2) + (i % 2) * c",
     "Y(i) = B(i) * (4 / 2) + (2*i / 2) * c",
     "Y(i) = B(i / 2) * (i / 2)",
+    "Y(i) = B(i) * (i >> 1)",
     "Y +=! B(i) / (N / 2) where i in 0:N / 2",
     "Y(i) = B(i) * quotient(P(i), D)",
     "Y(i) = B(i) / N < i / 2 ? P(i) / 2 : 0",
@@ -102,7 +103,7 @@ def test_tcdsl_check_shows_them_with_their_fixes(tmp_path, capsys, monkeypatch, 
     body = "  Z(n) +=! A(n, k) * X(k) + B(n)\n  Y(i) = Z(i) * pow(10000, -2*i/D)\n}\n"
     (tmp_path / "slips.tc").write_text(HEAD + body)
     assert not main(["check", "slips.tc"])
-    golden("errors/warnings.txt", capsys.readouterr().err)
+    golden("errors/slips.txt", capsys.readouterr().err)
 
 
 @pytest.mark.parametrize("head", ["h / (H / G)", "h*G / H", "h / 2", "h % G"])
