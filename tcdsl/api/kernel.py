@@ -165,5 +165,5 @@ def signature_for(
         values = adapter.examples_of(routine, values)
     views = kinds.foreign_views(routine.definition.parameters, values)[0]
     on_gpu = target is CPU_OR_THEIRS and any(isinstance(view, DeviceArray) for view in views)
-    arguments, num = convert(routine.definition.parameters, views)
+    arguments, num = convert(routine.definition.parameters, views, bound=routine.origin.bound)
     return routine, routine.signature(arguments, num, on_gpu, takes_slices), arguments

@@ -67,7 +67,7 @@ def from_foreign(value: Any, name: str = "an argument") -> Any:
     except (AttributeError, BufferError, KeyError, RuntimeError, TypeError, ValueError) as error:
         refuse_proxy(value, name)
         message = f"{name} is a {type(value).__name__} whose memory cannot be read through DLPack"
-        hint = "pass an array of real numbers that holds its values, not a traced or deleted one"
+        hint = "pass an array of numbers that holds its values, not a traced or deleted one"
         raise ArgumentError(message, note=str(error), hint=hint) from None
     message = f"{name} is in neither the CPU's nor a CUDA GPU's memory (DLPack device type {device})"
     raise DeviceError(message, hint="move it to the CPU")

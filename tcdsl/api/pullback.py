@@ -16,6 +16,7 @@ from tcdsl.api.frameworks import adapter_for
 from tcdsl.api.function import Function, bind, function_of, routine_of, using_options
 from tcdsl.api.leading import leading_dimensions
 from tcdsl.driver.arguments import convert_to_run
+from tcdsl.driver.derived import differentiable
 from tcdsl.driver.dispatch import place_of
 from tcdsl.driver.options import chosen
 from tcdsl.driver.outputs import unpack
@@ -57,13 +58,15 @@ def _vjp(function: Function, values: Sequence[Any], out: Any) -> tuple[Any, Call
     else:
         views, example = kinds.foreign_views(definition.parameters, values)
         place = place_of(routine, views)
-        arguments, num = convert_to_run(definition.parameters, views)
+        arguments, num = convert_to_run(definition.parameters, views, bound=routine.origin.bound)
         if place:  # what was a list
             arguments = [place.upload(x) if isinstance(x, np.ndarray) and x.ndim else x for x in arguments]
     if not num.is_float:
         message = f"num is {num.value} in this call of {function.name}, and {num.value} values have no gradient"
         raise ArgumentError(message, hint="pass floating arrays for the num arguments")
-    parts = split(routine, [value if isinstance(value, int) else value.shape for value in arguments])
+    parts = split(
+        differentiable(routine, num), [value if isinstance(value, int) else value.shape for value in arguments]
+    )
     kept = [x if isinstance(x, int) else (copy if n in parts.read else placeholder)(x) for n, x in enumerate(arguments)]
     results, count = _run(parts.forward, function, arguments, out), len(definition.outputs)
     kept += [copy(results[n]) if n < count else results[n] for n in parts.saved]

@@ -39,6 +39,8 @@ def holds(wide: Type, narrow: Type) -> bool:
 
 def constant(node: Expr, operands: Sequence[Expr]) -> Value | None:
     """The value of `node` over `operands`, if they are constants and a kernel would agree."""
+    if node.type.is_complex:
+        return None
     values = [operand.value for operand in operands if isinstance(operand, Const)]
     value = apply(node, values) if len(values) == len(operands) else None
     return convert(value, Type.INDEX) if value is not None and node.type is Type.INDEX else value

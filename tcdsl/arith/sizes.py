@@ -216,7 +216,7 @@ def _static_value(parameter: Parameter, statics: Mapping[str, int]) -> int:
     value = statics.get(parameter.name, parameter.default)
     if value is None:
         raise ShapeError(f"{parameter.name} has no value", parameter.span, hint=f"pass {parameter.name}")
-    return int(value)
+    return int(value.real)
 
 
 def _check_rank(parameter: Parameter, shape: tuple[int, ...]) -> None:

@@ -37,7 +37,7 @@ def check_definition(
 ) -> tuple[Def, list[Caution]]:
     """The def and its warnings."""
     generic = any(parameter.type is Type.NUM for parameter in definition.parameters)
-    inputs = [parameter.type.given(num) for parameter in definition.parameters]
+    inputs = [parameter.type.given(num).part for parameter in definition.parameters]
     storage = Storage(functools.reduce(promote, inputs, Type.FLOAT32))
     statics = static_scalars(definition, body, lambda name: callees(name, Type.NUM))
     outputs = tuple(_name(output).name for output in definition.outputs)

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 
 from tcdsl.arith.logic import conjunction
 from tcdsl.check import bits
+from tcdsl.check.complexes import refuse_misuse
 from tcdsl.check.constants import PI
 from tcdsl.check.conversions import describe_type
 from tcdsl.check.index_calls import as_indices
@@ -21,6 +22,7 @@ from tcdsl.ir.tensor.leading import ELLIPSIS, LEADING, has_leading
 from tcdsl.ir.tensor.nodes import BIT_OPERATORS, CONNECTIVES, Const, Expr, Padded, Read, Var, reads
 from tcdsl.ir.types import Type
 from tcdsl.parser import syntax
+from tcdsl.parser.builder import COMPLEX_TYPES
 from tcdsl.parser.syntax import Node
 from tcdsl.support.errors import CompilerBug, SourceError, Span
 from tcdsl.support.spelling import counted, did_you_mean
@@ -157,7 +159,7 @@ class Resolver:
             case syntax.Compare(operands, ops):
                 values = [self.resolve(operand) for operand in operands]
                 bits.warn_of_precedence(self.scope, node)
-                return conjunction(map(build.binary, ops, values, values[1:]))
+                return conjunction(self._fitting(test, node) for test in map(build.binary, ops, values, values[1:]))
             case syntax.Select(condition, then, otherwise):
                 return build.select(self.condition(condition), self.resolve(then), self.resolve(otherwise))
             case syntax.Prefix("!", operand):
@@ -169,7 +171,7 @@ class Resolver:
             case syntax.Padded():
                 return self._padded(node)
             case syntax.Cast(type, (operand,)):
-                return build.cast(self.scope.bind_type(type, node), self.resolve(operand))
+                return self._fitting(build.cast(self.scope.bind_type(type, node), self.resolve(operand)), node)
             case syntax.Cast(_, arguments):
                 message = f"a cast takes 1 value, not {len(arguments)}"
                 raise self.scope.error(node, message, "if this declares a tensor, finish the statement before it")
@@ -177,7 +179,11 @@ class Resolver:
                 return self._dim(node)
         raise CompilerBug(f"{node} is not an expression")
 
-    def _literal(self, node: syntax.Literal) -> Const:
+    def _fitting(self, value: Expr, node: Node) -> Expr:
+        refuse_misuse(self.scope, value, node)
+        return value
+
+    def _literal(self, node: syntax.Literal) -> Expr:
         text = node.text.lower()
         if text in ("true", "false"):
             return build.const(text == "true")
@@ -188,9 +194,9 @@ class Resolver:
             if len(digits) > 20 or (value := int(digits, 10 if text.isdigit() else 16)) >= 2**64:
                 raise self.scope.error(node, "this integer does not fit in 64 bits", "write it as a float: 1e20")
             return build.const(value)
-        if math.isinf(real := float(text.removesuffix("f"))):
+        if math.isinf(real := float(text.rstrip("fj"))):
             raise self.scope.error(node, "this number is too large for float64", "write inf for infinity")
-        return build.const(real)
+        return build.imaginary(real) if text.endswith("j") else build.const(real)
 
     def _negate(self, node: Node) -> Expr:
         value = self.resolve(node)
@@ -216,7 +222,8 @@ class Resolver:
         for op, operand in zip(node.ops, node.operands[1:], strict=True):
             total = build.binary(op, total, resolve(operand))
             if op in "/%":
-                self.locate(total, Node(start=node.start, end=operand.end))
+                so_far = Node(start=node.start, end=operand.end)
+                self.locate(self._fitting(total, so_far), so_far)
         return total
 
     def _name(self, node: syntax.Name) -> Expr:
@@ -275,6 +282,8 @@ class Resolver:
             entry = scope.tensors.get(name)
             if not (entry and scope.has_value(entry) and len(entry.shape) == len(arguments)):
                 raise scope.error(node.callee, f"{name} is {meaning} here, which hides the builtin", "rename it")
+        if name in COMPLEX_TYPES and not meaning:
+            return self.resolve(syntax.Cast(COMPLEX_TYPES[name], arguments, start=node.start, end=node.end))
         if is_tensor or (name == self.target and name not in BUILTINS):
             return self._read(node.callee, arguments, node)
         if meaning:
@@ -288,7 +297,7 @@ class Resolver:
             nested = f"nest them: {name}({name}(a, b), c)" if name in ("min", "max") and arguments[2:] else None
             hint = nested or f"write {name}({', '.join(ARGUMENT_NAMES[:arity])})"
             raise scope.error(node, f"{name} takes {counted(arity, 'argument')}, not {len(arguments)}", hint)
-        return self._builtin(name, arguments)
+        return self._fitting(self._builtin(name, arguments), node)
 
     def _builtin(self, name: str, arguments: Sequence[Node]) -> Expr:
         values = [self.resolve(argument) for argument in arguments]

@@ -162,7 +162,8 @@ class _Call:
                 raise self.scope.error(node, message, "convert it to a number first")
             if not type.is_weak:
                 return type
-        return self.scope.storage.default_float
+        default = self.scope.storage.default_float
+        return default.complex if any(self._scalar(node).type.is_complex for _, node in generic) else default
 
     def _tensor(self, parameter: Parameter, node: syntax.Node) -> ScopeEntry:
         scope, rank = self.scope, len(parameter.shape)
@@ -194,7 +195,7 @@ class _Call:
         scope, callee = self.scope, self.callee
         for parameter in callee.parameters[len(self.node.apply.arguments) :]:
             assert parameter.default is not None
-            self._bind_scalar(parameter, build.const(parameter.default), self.node.apply)
+            self._bind_scalar(parameter, build.number(parameter.default), self.node.apply)
         dims = []
         for parameter, node in self._arguments():
             if not parameter.shape:

@@ -50,7 +50,7 @@ class ScalarCall:
 
     def result(self, given: Sequence[Expr], untyped_num: Type) -> Expr:
         """`untyped_num` is the callee's `num` if its arguments are only indices, sizes and integer literals."""
-        defaults = [build.const(p.default) for p in self.callee.parameters[len(given) :] if p.default is not None]
+        defaults = [build.number(p.default) for p in self.callee.parameters[len(given) :] if p.default is not None]
         arguments = [*given, *defaults]
         callee = self._bound(arguments, untyped_num)
         nodes = [*self.node.arguments, *[self.node] * len(defaults)]
@@ -76,7 +76,9 @@ class ScalarCall:
         if num is Type.BOOL:
             raise self.scope.error(self.node, f"{name} takes num, but is given bool", "convert it to a number first")
         self.defaults_num = num is Type.INDEX
-        if num.is_weak:
+        if num is Type.COMPLEX:
+            num = self.scope.storage.default_float.complex
+        elif num.is_weak:
             num = untyped_num if self.defaults_num else self.scope.storage.default_float
         try:
             return self.scope.callees(name, num)

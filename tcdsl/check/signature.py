@@ -9,6 +9,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from tcdsl.arith.solved_sizes import solved_sizes
+from tcdsl.check.complexes import complex_literal
 from tcdsl.check.expressions import Resolver
 from tcdsl.check.positive import require_positive_statics
 from tcdsl.check.scope import Scope, ScopeEntry
@@ -102,13 +103,19 @@ def _shape(scope: Scope, item: syntax.Declaration) -> tuple[Expr, ...]:
     return shape
 
 
-def _default(scope: Scope, item: syntax.Declaration) -> bool | int | float | None:
+def _default(scope: Scope, item: syntax.Declaration) -> bool | int | float | complex | None:
     node, name = item.default, item.name.name
     if node is None:
         return None
     if item.dims:
         raise scope.error(node, f"{name} is a tensor, and only a scalar can have a default", "remove it")
     constant = Resolver(scope).resolve(node)
+    if (number := complex_literal(constant)) is not None:
+        if not (item.type.is_complex or item.type is Type.NUM):
+            raise scope.error(
+                node, f"the default of {name} does not fit its type, {item.type.value}", "write a real number"
+            )
+        return number
     if not isinstance(constant, Const):
         raise scope.error(node, f"the default of {name} must be a literal", "write a number, true or false")
     value = constant.value

@@ -10,6 +10,7 @@ from dataclasses import replace
 
 from tcdsl.arith.polynomials import polynomial
 from tcdsl.check.cautions import warn_of_recurrence
+from tcdsl.check.complexes import refuse_ordering
 from tcdsl.check.constants import has_index_pi
 from tcdsl.check.conversions import check_conversion
 from tcdsl.check.expressions import Resolver
@@ -101,6 +102,7 @@ class _Assignment:
         )
         roots += statement.bounds
         opened = scope.open_in(*roots)
+        refuse_ordering(scope, node, self.reduction, self.value, self.entry)
         self._store({index.name: index.stop for index in ranges})
         if opened:
             scope.refuse_open(self.span, *roots)

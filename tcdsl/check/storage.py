@@ -47,6 +47,9 @@ class Storage:
         stored = self._stored[name]
         if floats := [type for type in stored.types if type.is_float]:
             widest = reduce(promote, sorted(floats, key=lambda type: type.value))
+            if widest.is_complex:
+                widest = reduce(promote, stored.types, widest)
+                return self.default_float.complex if widest.is_weak else widest
             return self.default_float if widest is Type.REAL else widest
         if stored.types == {Type.BOOL} and not stored.wide:
             return Type.BOOL

@@ -58,14 +58,14 @@ def run(arguments: argparse.Namespace) -> None:
 
     flops = count_flops(definition, sizes, arrays) / seconds
     traffic = sum(array.nbytes for array in (*arrays.values(), *outputs)) / seconds
-    type = max((t.type for t in definition.tensors.values()), key=lambda t: (t.is_float, t.bits))
+    type = max((t.type for t in definition.tensors.values()), key=lambda t: (t.is_float, t.part.bits, t.is_complex))
     threads = get_num_threads()
     run_time = f", with {listed(sized.dynamic)} given at run time" if sized.dynamic else ""
     setting = f"{type.value}, {kernel.precision} precision, {counted(threads, 'thread')}"
     print(f"{function.name}({options.describe(sizes)}), {setting}{run_time}")
     print(f"  compile  {duration(compiling)}")
     print(f"  time     {duration(seconds)}")
-    print(f"  compute  {_rate(flops, measure.peak_flops(type), 'GFLOP/s', _SPARED)}")
+    print(f"  compute  {_rate(flops, measure.peak_flops(type.part), 'GFLOP/s', _SPARED)}")
     print(f"  memory   {_rate(traffic, measure.peak_bandwidth(), 'GB/s', _CACHED)}")
 
 
@@ -77,7 +77,8 @@ def _sample(parameter: Parameter, sizes: Mapping[str, int], random: np.random.Ge
         return np.asarray(random.random(shape) < 0.5)
     if parameter.type.is_integer:
         return np.ones(shape, dtype)  # safe as a divisor, and as a subscript of all but a size-1 dimension
-    return np.asarray(random.random(shape, np.float32) + 0.5).astype(dtype)
+    real, imag = (random.random(shape, np.float32) + 0.5 for _ in range(2))
+    return np.asarray(real + 1j * imag if parameter.type.is_complex else real).astype(dtype)
 
 
 def _zeros(tensor: Tensor, sizes: Mapping[str, int]) -> NDArray:

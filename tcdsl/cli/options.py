@@ -54,7 +54,7 @@ def add_sizes(parser: argparse.ArgumentParser, dtype: Type | None = Type.FLOAT32
         help="sizes and static scalars; may be repeated",
     )
     default = dtype.value if dtype else "from the inputs, else float32"
-    parser.add_argument("--dtype", type=_numeric_type, default=dtype, help=f"the type of num (default: {default})")
+    parser.add_argument("--dtype", type=numeric_type, default=dtype, help=f"the type of num (default: {default})")
 
 
 def add_sized(parser: argparse.ArgumentParser) -> None:
@@ -81,7 +81,7 @@ def add_dynamic(parser: argparse.ArgumentParser) -> None:
         help="make these run-time sizes; a value in --size is then the typical one, and may be left out",
     )
     # --d is still short for --dtype.
-    parser.add_argument("--d", dest="dtype", type=_numeric_type, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
+    parser.add_argument("--d", dest="dtype", type=numeric_type, default=argparse.SUPPRESS, help=argparse.SUPPRESS)
 
 
 def add_precision(parser: argparse.ArgumentParser) -> None:
@@ -125,7 +125,7 @@ def _sizes(text: str) -> list[tuple[str, int]]:
     return [(match[1], int(match[2])) for match in matches if match]
 
 
-def _numeric_type(text: str) -> Type:
+def numeric_type(text: str) -> Type:
     numeric = {name: type for name, type in STORED_TYPES.items() if type is not Type.BOOL}
     type = numeric.get(_ALIASES.get(text, text))
     if type is None:
@@ -240,7 +240,7 @@ def all_sizes(definition: Def, pairs: list[tuple[str, int]]) -> dict[str, int]:
 
 
 def _values(definition: Def, pairs: list[tuple[str, int]], optional: Container[str] = ()) -> dict[str, int | None]:
-    defaults = {p.name: None if p.default is None else int(p.default) for p in definition.parameters if p.static}
+    defaults = {p.name: None if p.default is None else int(p.default.real) for p in definition.parameters if p.static}
     values = {**dict.fromkeys(size_names(definition)), **defaults, **given_sizes(definition, pairs)}
     if missing := [name for name, value in values.items() if value is None and name not in optional]:
         raise ShapeError(

@@ -56,9 +56,14 @@ def run(arguments: argparse.Namespace) -> None:
 
     values = [given.get(p.name, p.default) for p in generic.parameters]
     typed = any(p.type is Type.NUM and isinstance(given.get(p.name), np.ndarray) for p in generic.parameters)
-    converted, num = convert(generic.parameters, values, arguments.dtype or (None if typed else Type.FLOAT32))
+    is_complex = any(
+        p.type is Type.NUM and isinstance(x, complex) for p, x in zip(generic.parameters, values, strict=True)
+    )
+    given_num = arguments.dtype or (None if typed else Type.COMPLEX64 if is_complex else Type.FLOAT32)
+    bound = routine_of(function).origin.bound
+    converted, num = convert(generic.parameters, values, given_num, bound=bound)
     leading = leading_dimensions(generic)
-    _check_sizes(routine_of(function).origin.bound(num), leading.merged(converted)[0] if leading else converted, sizes)
+    _check_sizes(bound(num), leading.merged(converted)[0] if leading else converted, sizes)
     # An input may be the same array, from the same file.
     starts = tuple(copy.copy(given.get(name)) if name in updated_outputs(generic) else None for name in generic.outputs)
 
@@ -110,7 +115,7 @@ def _read_value(name: str, text: str, parameter: Parameter | None, read: Callabl
     if parameter and not parameter.shape:
         if text in ("true", "false"):
             return text == "true"
-        for number in (int, float):
+        for number in (int, float, complex):
             with contextlib.suppress(ValueError):
                 return number(text)
     arrays = read(text)

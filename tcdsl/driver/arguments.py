@@ -6,16 +6,16 @@ def f(num(N) X, num a, int s):   convert(parameters, [x_float32, 2, 3])
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
 
-from tcdsl.driver.literals import is_literal, to_array, to_integer
+from tcdsl.driver.literals import holds_complex, is_literal, to_array, to_integer
 from tcdsl.driver.signature import Layouts
 from tcdsl.driver.spec import Dynamic, Spec
 from tcdsl.ir.dtypes import NDArray, type_of
-from tcdsl.ir.tensor.nodes import Parameter
+from tcdsl.ir.tensor.nodes import Def, Parameter
 from tcdsl.ir.types import Type
 from tcdsl.runtime.arrays import addressable, dense_strides
 from tcdsl.runtime.device.array import DeviceArray
@@ -27,18 +27,32 @@ _ASTYPE = 'astype("{}")'
 
 
 def convert(
-    parameters: Sequence[Parameter], values: Sequence[Any], num: Type | None = None, cast: str = _ASTYPE
+    parameters: Sequence[Parameter],
+    values: Sequence[Any],
+    num: Type | None = None,
+    cast: str = _ASTYPE,
+    bound: Callable[[Type], Def] | None = None,
 ) -> tuple[list[Argument], Type]:
-    """The arguments, and the type of `num`, which they decide unless it is given. `cast` is for hints."""
+    """The arguments, and the type of `num`, which they decide unless it is given. `cast` is for hints.
+
+    `bound` gives the def for a complex `num`, in which the seed of an output such as `abs(X)` is real.
+    """
     num = num or _find_num(parameters, values)
+    if num.is_complex and bound:
+        pairs = zip(parameters, bound(num).parameters, strict=True)
+        parameters = [own if own.type.given(num) is other.type else other for own, other in pairs]
     return [_convert(p, value, num, cast) for p, value in zip(parameters, values, strict=True)], num
 
 
 def convert_to_run(
-    parameters: Sequence[Parameter], values: Sequence[Any], num: Type | None = None, cast: str = _ASTYPE
+    parameters: Sequence[Parameter],
+    values: Sequence[Any],
+    num: Type | None = None,
+    cast: str = _ASTYPE,
+    bound: Callable[[Type], Def] | None = None,
 ) -> tuple[list[Any], Type]:
     """`convert`, for a call that needs values."""
-    arguments, num = convert(parameters, values, num, cast)
+    arguments, num = convert(parameters, values, num, cast, bound)
     for parameter, value in zip(parameters, values, strict=True):
         if isinstance(value, Spec):
             message = f"{parameter.name} is a Spec, which has no values to run on"
@@ -92,18 +106,18 @@ def _convert(parameter: Parameter, value: Any, num: Type, cast: str) -> Argument
 
 
 def _find_num(parameters: Sequence[Parameter], values: Sequence[Any]) -> Type:
-    """Arrays decide; failing those NumPy scalars do, and Python's own numbers leave it float64."""
+    """Arrays decide; failing those NumPy scalars do, and Python's own numbers leave it float64 or complex128."""
     generic = [(p, value) for p, value in zip(parameters, values, strict=True) if p.type is Type.NUM]
     for kinds in ((np.ndarray, DeviceArray, Spec), (np.generic,)):
         for parameter, value in generic:
             if isinstance(value, kinds):
                 num = type_of(value.dtype)
                 if num is None or num is Type.BOOL:
-                    message = f"{parameter.name} must have an integer or floating type, but is {value.dtype}"
+                    message = f"{parameter.name} must have an integer, floating or complex type, but is {value.dtype}"
                     hint = f'convert it, for example with {parameter.name}.astype("float32")'
                     raise ArgumentError(message, parameter.span, hint=hint)
                 return num
-    return Type.FLOAT64
+    return Type.COMPLEX128 if any(holds_complex(value) for _, value in generic) else Type.FLOAT64
 
 
 def layouts_of(arguments: Sequence[Any]) -> Layouts:

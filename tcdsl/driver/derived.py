@@ -49,6 +49,19 @@ def tangent(routine: Routine, wrt: Chosen = None, of: Chosen = None) -> Routine:
     return routine.derived(("jvp", wrt, of), make)
 
 
+def differentiable(routine: Routine, num: Type) -> Routine:
+    """What to differentiate for a call with this `num`: a derivative that leaves it open holds only for real types."""
+
+    def make() -> Routine:
+        from tcdsl.transforms.autodiff.source import derived_source
+
+        definition, orders = routine.origin.bound(num), routine.origin.orders
+        text = derived_source(definition, definition)
+        return from_source(text, f"{num.value} form", routine, [orders.get(name) for name in definition.outputs])
+
+    return routine.derived(("bound", num), make) if num.is_complex else routine
+
+
 def batched(routine: Routine, inputs: tuple[str, ...], num: Type) -> Routine:
     """`inputs`, and every output, have the batch as their first dimension."""
 

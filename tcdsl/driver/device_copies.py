@@ -22,6 +22,7 @@ def copy_into(target: DeviceArray, source: DeviceArray) -> None:
 @functools.cache
 def _copy(rank: int, source: str, target: str) -> Routine:
     sizes, indices = (", ".join(f"{letter}{axis}" for axis in range(rank)) for letter in "Ni")
-    body = f"Y({indices}) = {target}(X({indices}))"
+    value = f"X({indices})" if "complex" in target else f"real(X({indices}))"  # as NumPy's astype does
+    body = f"Y({indices}) = {target}({value})"
     text = f"def copy({source}({sizes}) X) -> ({target}({sizes}) Y) {{ {body} }}"
     return Routine(reparse(Source("<copy>", text), None, {}, False))

@@ -97,7 +97,7 @@ def prepare(
     if missed and (found := _bind_unconverted(routine, values)):
         remember(missed, found)
         return values, found
-    arguments, num = convert_to_run(routine.definition.parameters, values, routine.num)
+    arguments, num = convert_to_run(routine.definition.parameters, values, routine.num, bound=routine.origin.bound)
     key: Key | None
     if place:
         key = (routine.handle, "cuda", *[x if type(x) is int else (x.shape, x.strides, x.dtype) for x in arguments])
@@ -122,7 +122,7 @@ def _bind_unconverted(routine: Routine, values: Sequence[Any]) -> Call | None:
     """A short cut for a new shape, where values of these types have passed every check unchanged before."""
     types = []
     for x in values:
-        types.append(type(x) is int or (x.flags.aligned and x.dtype))
+        types.append(type(x) is int or (is_addressable(x) and x.dtype))
     num = routine.unconverted.get(tuple(types))
     for position, least, greatest in routine.static_limits if num else ():
         if not least <= values[position] <= greatest:
@@ -176,7 +176,7 @@ def _call_with_out(routine: Routine, values: Sequence[Any], out: NDArray, key: K
 
 def _is_like_new(out: NDArray, call: BoundCall) -> bool:
     """Could it be the one array that the call would allocate, and may the call write to it?"""
-    if call.prepared.may_stop_midway or not out.flags.writeable or not out.flags.aligned:
+    if call.prepared.may_stop_midway or not out.flags.writeable or not is_addressable(out):
         return False
     return [(*layouts_of([out])[0], out.dtype)] == call.layouts  # type: ignore[misc]
 

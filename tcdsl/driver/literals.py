@@ -22,7 +22,14 @@ _SEQUENCES = (list, tuple, range)
 
 
 def is_literal(value: object) -> bool:
-    return isinstance(value, (int, float, np.generic, *_SEQUENCES))
+    return isinstance(value, (int, float, complex, np.generic, *_SEQUENCES))
+
+
+def holds_complex(value: Any, depth: int = _MAX_RANK) -> bool:
+    """Whether it is a complex number, or a list with one."""
+    if isinstance(value, list | tuple):
+        return depth > 0 and any(holds_complex(item, depth - 1) for item in value)
+    return isinstance(_plain(value), complex)
 
 
 def to_array(value: Any, parameter: Parameter, type: Type) -> NDArray:
@@ -31,7 +38,7 @@ def to_array(value: Any, parameter: Parameter, type: Type) -> NDArray:
         _check(number, parameter, type)
     if not type.is_float:
         return np.array(numbers, dtype_of(type)).reshape(shape)
-    return np.array(numbers, np.float64).astype(dtype_of(type)).reshape(shape)
+    return np.array(numbers, np.complex128 if type.is_complex else np.float64).astype(dtype_of(type)).reshape(shape)
 
 
 def nested_shape(value: Any, parameter: Parameter) -> tuple[int, ...]:
@@ -85,10 +92,12 @@ _OVERFLOW = {
 
 
 def _check(number: Any, parameter: Parameter, type: Type) -> None:
-    if not isinstance(number, int | float):
+    if not isinstance(number, int | float | complex):
         problem, hint = "is not a number", "pass only Python or NumPy numbers"
-    elif type.is_float:
-        if not _OVERFLOW[type] <= abs(number) < math.inf:
+    elif isinstance(number, complex) and not type.is_complex:
+        problem, hint = "is complex", "pass its real part, or use a complex type"
+    elif type.is_float or isinstance(number, complex):
+        if not any(_OVERFLOW[type.part] <= abs(part) < math.inf for part in (number.real, number.imag)):
             return
         problem, hint = "is too large for it", "declare a wider type"
     elif isinstance(number, float):

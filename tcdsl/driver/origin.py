@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from tcdsl.driver.checked_file import CheckedFile
 from tcdsl.ir.tensor.nodes import Def
+from tcdsl.ir.tensor.renaming import with_names_of
 from tcdsl.ir.types import Type
 from tcdsl.runtime.arrays import dense_strides, dimension_order
 from tcdsl.runtime.disk_cache import remembered_data
@@ -78,8 +79,18 @@ class Origin:
                 message = f"{name} is a gradient, and {num.value} values have none"
                 raise ArgumentError(message, hint="pass floating arrays for the num arguments")
             is_generic = re.search(r"\bnum\b", self.source)
-            self._bound[num] = self.file.bound(name, num) if is_generic else self.generic
+            if self.is_gradient and num.is_complex:
+                self._bound[num] = self._derived_again(num)
+            else:
+                self._bound[num] = self.file.bound(name, num) if is_generic else self.generic
         return self._bound[num]
+
+    def _derived_again(self, num: Type) -> Def:
+        """The text of a derivative takes `num` for a real type: it conjugates nothing."""
+        if not self.former:
+            message = f"{self.generic.name} was derived for real numbers, but num is {num.value} here"
+            raise ArgumentError(message, hint="derive it again from the original def, with tcdsl.grad or tcdsl.jvp")
+        return with_names_of(self.generic, self.former.derive_for(num))
 
     def output_strides(self, name: str, shape: Sequence[int], layout_of: Callable[[str], Layout]) -> tuple[int, ...]:
         """Those of a new output of this shape. `layout_of` gives an input's shape and strides, should it follow one."""
@@ -100,7 +111,10 @@ class Origin:
 
 @dataclass(frozen=True)
 class FormerText:
-    """The text that a derivative had in the first release. Only a user who has tuning records needs it derived."""
+    """How a derivative was made, and so its other texts.
+
+    `text` is the one that it had in the first release. Only a user who has tuning records needs it derived.
+    """
 
     primal: Origin
     is_forward: bool
@@ -113,6 +127,19 @@ class FormerText:
     @functools.cached_property
     def text(self) -> str:
         return str(remembered_data(("former", self.primal.key, self.is_forward, self.wrt, self.of), self._derive))
+
+    @compiler_entry
+    def derive_for(self, num: Type) -> Def:
+        """The derivative of the primal with `num` bound."""
+
+        def derive() -> str:
+            from tcdsl.transforms.derivatives import gradient_source, tangent_source
+
+            return (tangent_source if self.is_forward else gradient_source)(self.primal.bound(num), self.wrt, self.of)
+
+        text = remembered_data(("bound", self.primal.key, self.is_forward, self.wrt, self.of, num.value), derive)
+        kind = "tangent" if self.is_forward else "gradient"
+        return reparse(Source(f"<{kind} of {self.primal.generic.name}>", text), None, {}, True).generic
 
     @compiler_entry
     def _derive(self) -> str:

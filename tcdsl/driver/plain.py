@@ -33,6 +33,8 @@ def to_plain(root: object, with_spans: bool = True) -> list[Any]:
     def plain(value: Any) -> Any:
         if value is None or isinstance(value, str | int | float):
             return value
+        if isinstance(value, complex):
+            return ["complex", value.real, value.imag]
         if isinstance(value, Expr):
             for node in () if value in numbers else nodes.walk(value):
                 if node not in numbers:
@@ -59,6 +61,7 @@ def from_plain(rows: list[Any], source: Source | None = None) -> Any:
     makers: dict[str, Callable[..., Any]] = {
         **{kind.__name__: kind for kind in _CLASSES},
         "row": built.__getitem__,
+        "complex": complex,
         "tuple": lambda *items: items,
         "span": lambda start, end: source and Span(source, start, end),
         "dict": lambda *pairs: dict(pairs),

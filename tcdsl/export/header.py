@@ -10,9 +10,11 @@ import textwrap
 from collections.abc import Mapping, Sequence
 
 from tcdsl.arith.extents import as_expr, spelled_out
+from tcdsl.arith.sizes import all_tensors
 from tcdsl.export.interface import Interface, Status, parameter_name, size_name
 from tcdsl.ir.concrete.program import Array, Role
 from tcdsl.ir.tensor.excerpts import brief
+from tcdsl.ir.tensor.printer import print_def
 from tcdsl.lower.bounds.faults import Fault, OutOfBounds
 from tcdsl.support.precision import Precision
 
@@ -30,7 +32,7 @@ def header(interface: Interface, target: str, usage: str, failures: Mapping[Stat
     sizes = ", ".join(f"{name}={value}" for name, value in interface.call.signature.sizes if isinstance(value, int))
     paragraphs = [
         f"{interface.name}, exported by tcdsl for {target}. Export it again rather than edit it.",
-        textwrap.indent(interface.call.origin.source.strip("\n"), "    "),
+        textwrap.indent(_formula(interface).strip("\n"), "    "),
         textwrap.fill(f"Fixed sizes and static scalars: {sizes or 'none'}.", _WIDTH),
         _PRECISIONS[interface.call.origin.precision],
         _introduce_arrays(interface) + _table([_describe(interface, array) for array in interface.arrays]),
@@ -54,6 +56,14 @@ def header(interface: Interface, target: str, usage: str, failures: Mapping[Stat
         "#endif\n",
     ]
     return "\n\n".join(parts).encode("ascii")
+
+
+def _formula(interface: Interface) -> str:
+    """The source of a derivative holds only where `num` is real."""
+    call = interface.call
+    return (
+        print_def(call.definition) if call.origin.is_gradient and call.signature.num.is_complex else call.origin.source
+    )
 
 
 def prototype(name: str, parameters: Sequence[str]) -> str:
@@ -89,8 +99,11 @@ def _introduce_arrays(interface: Interface) -> str:
 
 
 def _describe(interface: Interface, array: Array) -> tuple[str, ...]:
-    default = next((p.default for p in interface.call.definition.parameters if p.name == array.name), None)
+    definition = interface.call.definition
+    default = next((p.default for p in definition.parameters if p.name == array.name), None)
+    declared = next(tensor.type for tensor in all_tensors(definition) if tensor.name == array.name)
     notes = {
+        f"{declared.value}, as real and imaginary parts": declared.is_complex,
         "each element's bits in a uint16_t": array.type.is_float and array.type.bits == 16,
         "empty, so it may be NULL": array.size == 0,
         f"the formula's default is {str(default).lower()}": default is not None,

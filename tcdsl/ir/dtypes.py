@@ -25,7 +25,7 @@ def dtype_of(type: Type) -> np.dtype[Any]:
 
         bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
         return bfloat16
-    return np.dtype({Type.INDEX: "int64", Type.REAL: "float64"}.get(type, type.value))
+    return np.dtype({Type.INDEX: "int64", Type.REAL: "float64", Type.COMPLEX: "complex128"}.get(type, type.value))
 
 
 @lru_cache(maxsize=256)

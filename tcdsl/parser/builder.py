@@ -21,6 +21,7 @@ TYPES = {type.value: type for type in Type if not type.is_weak} | {
     "double": Type.FLOAT64,
 }
 _BIT_LEVELS = (("|",), ("^",), ("&",), ("<<", ">>"))
+COMPLEX_TYPES = {name: type for name, type in TYPES.items() if type.is_complex}  # these words are not reserved
 
 
 def _name(token: Any) -> syntax.Name:

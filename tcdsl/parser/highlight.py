@@ -34,7 +34,7 @@ def _rules() -> list[tuple[Any, ...]]:
         (rf"({pattern['DEF']})(\s+)(\w+)", heading),
         ("|".join([*keywords, pattern["FOR"], rf"{pattern['REVERSED']}(?=[^)?]*:)"]), token.Keyword),
         (pattern["CONSTANT"], token.Keyword.Constant),
-        (pattern["TYPE"], token.Keyword.Type),
+        (f"{pattern['TYPE']}|{pattern['COMPLEX_TYPE']}", token.Keyword.Type),
         (pattern["REDUCTION"] + "(?!=)", token.Operator.Word),
         (words(BUILTINS, suffix=r"(?=\s*\()"), token.Name.Builtin),
         (pattern["NAME"], token.Name),

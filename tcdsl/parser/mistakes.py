@@ -9,13 +9,15 @@ import re
 import unicodedata
 from collections.abc import Collection
 
-from tcdsl.parser.builder import TYPES
+from tcdsl.parser.builder import COMPLEX_TYPES, TYPES
 from tcdsl.parser.loop_mistakes import loop_error
 from tcdsl.parser.text import open_brackets, without_comments
 from tcdsl.support.errors import Source, SourceError, Span
 from tcdsl.support.spelling import did_you_mean
 
-RESERVED = frozenset({"def", "where", "in", "exists", "if", "inf", "nan", "true", "false", *TYPES})
+RESERVED = (
+    frozenset({"def", "where", "in", "exists", "if", "inf", "nan", "true", "false", *TYPES}) - COMPLEX_TYPES.keys()
+)
 
 _TOKEN = re.compile(
     r"\.?[0-9][A-Za-z0-9_.]*|[A-Za-z_][A-Za-z0-9_]*|<=>|->|<<|>>|&&|\|\||\?\?|[-+*/%]=!?|[<>=!]=|.", re.DOTALL
@@ -102,7 +104,7 @@ def syntax_error(source: Source, position: int | None, expected: Collection[str]
     if previous in ("break", "continue") and "REDUCTION" in expected:
         hint = "a loop takes all its turns: skip a statement with `where if cond`"
         return SourceError(f"there is no `{previous}`", previous_span, hint=hint)
-    if previous in TYPES and "OPEN" in expected:
+    if previous in TYPES and previous in RESERVED and "OPEN" in expected:
         return SourceError(
             f"`{previous}` is a type, and cannot be a name or a value",
             previous_span,

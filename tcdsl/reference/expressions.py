@@ -38,14 +38,14 @@ from tcdsl.ir.tensor.nodes import (
 from tcdsl.ir.tensor.printer import print_expr
 from tcdsl.ir.types import Type, promote
 from tcdsl.reference.conversions import cast, convert
-from tcdsl.reference.functions import call
+from tcdsl.reference.functions import call, call_on_complex, paired
 from tcdsl.support.errors import BoundsError, CompilerBug, DivisionError, Error
 
 _OPERATORS: dict[str, Callable[[NDArray, NDArray], Any]] = {
     "+": np.add,
     "-": np.subtract,
     "*": np.multiply,
-    "/": lambda a, b: a / b if a.dtype.kind == "f" else a // b,
+    "/": lambda a, b: a / b if a.dtype.kind in "fc" else a // b,
     "%": np.mod,
     "&": np.bitwise_and,
     "|": np.bitwise_or,
@@ -138,12 +138,16 @@ class Batch:
                 return _OPERATORS[op](*values), _first(*faults)
             case Binary(op, type=type) if op in SHIFTS:
                 return _shifted(op, convert(values[0], type), values[1]), _first(*faults)
+            case Binary("*" | "/" as op, left, right, type) if type.is_complex and _scales(op, left, right):
+                return _scaled(op, values[0], values[1], type), _first(*faults)
             case Binary(op, type=type):
                 a, b = (convert(value, type) for value in values)
                 if op in "/%" and not type.is_float:
                     faults.append(self._blame(node, b == 0))
                 return _OPERATORS[op](a, b), _first(*faults)
             case Call(function, _, type):
+                if type.is_complex or any(map(np.iscomplexobj, values)):
+                    return call_on_complex(function, values, type), _first(*faults)
                 return call(function, values, type), _first(*faults)
         raise CompilerBug(f"unknown expression {node}")
 
@@ -179,6 +183,17 @@ def _shifted(op: str, value: NDArray, count: NDArray) -> NDArray:
     if op == "<<":
         return np.where(is_within, value << by, 0)
     return np.where(is_within, value >> by, -(value < 0).astype(value.dtype))
+
+
+def _scales(op: str, left: Expr, right: Expr) -> bool:
+    return not right.type.is_complex or (op == "*" and not left.type.is_complex)
+
+
+def _scaled(op: str, a: NDArray, b: NDArray, type: Type) -> NDArray:
+    """A real factor or divisor acts on each part. NumPy would also multiply by its imaginary 0."""
+    number, scale = (a, b) if np.iscomplexobj(a) else (b, a)
+    number, scale = convert(number, type), convert(scale, type.part)
+    return paired(_OPERATORS[op](number.real, scale), _OPERATORS[op](number.imag, scale), type)
 
 
 def _gather(tensor: NDArray, subscripts: Sequence[NDArray]) -> tuple[NDArray, NDArray]:

@@ -35,6 +35,23 @@ def call(name: str, arguments: Sequence[NDArray], type: Type) -> NDArray:
     return convert(_IN_DOUBLE[name](*(argument.astype(np.float64) for argument in arguments)), type)
 
 
+def call_on_complex(name: str, arguments: Sequence[NDArray], type: Type) -> NDArray:
+    """The same, where an argument or the result is complex."""
+    if name == "complex":
+        return paired(arguments[0], arguments[1], type)
+    if name in _TESTS:
+        return call(name, arguments, type)
+    wide = [convert(argument, type.complex).astype(np.complex128) for argument in arguments]
+    function = getattr(np, {"detach": "asarray", "pow": "power"}.get(name, name))
+    return convert(function(*wide), type)
+
+
+def paired(real: NDArray, imag: NDArray, type: Type) -> NDArray:
+    numbers = convert(np.zeros(np.broadcast_shapes(real.shape, imag.shape)), type)
+    numbers.real, numbers.imag = convert(real, type.part), convert(imag, type.part)
+    return numbers
+
+
 def _each(function: Callable[..., float]) -> _Function:
     return np.vectorize(function, otypes=[np.float64])
 
@@ -127,7 +144,11 @@ _TESTS: dict[str, _Function] = {"isnan": np.isnan, "isinf": np.isinf}
 
 _IN_OWN_TYPE: dict[str, _Function] = {
     "abs": np.abs,
+    "angle": np.angle,
+    "conj": lambda x: x,
     "detach": lambda x: x,
+    "imag": np.zeros_like,
+    "real": lambda x: x,
     "max": np.maximum,
     "min": np.minimum,
     "nextafter": np.nextafter,

@@ -51,7 +51,7 @@ def store(target: NDArray, type: Type, statement: Statement, terms: Iterator[Ter
     if not isinstance(touched, slice):
         terms = (part._replace(positions=np.searchsorted(touched, part.positions)) for part in terms)
 
-    working = Type.FLOAT64 if reduction and type.is_float else type
+    working = type.double if reduction and type.is_float else type
     new = flat[touched].astype(dtype_of(working))
     if reduction and statement.reset:
         new[:] = reduction.identity(type).value

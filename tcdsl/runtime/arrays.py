@@ -49,7 +49,7 @@ def address(array: NDArray) -> int:
 
 def is_addressable(array: NDArray) -> bool:
     """Can a kernel use this memory as it is? Any address will do, but strides must count whole elements."""
-    if array.flags.aligned:
+    if array.flags.aligned and array.dtype.kind != "c":  # a complex number is aligned as its parts are
         return array.dtype.isnative
     axes = zip(array.strides, array.shape, strict=True)
     return array.dtype.isnative and not any(stride % array.itemsize for stride, size in axes if size > 1)

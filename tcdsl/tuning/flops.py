@@ -14,17 +14,19 @@ import numpy as np
 
 from tcdsl.ir.dtypes import NDArray
 from tcdsl.ir.tensor.bodies import in_their_loops, over_all_turns
-from tcdsl.ir.tensor.nodes import Binary, Call, Const, Def, Expr, Padded, Read, Select, Statement, walk
+from tcdsl.ir.tensor.nodes import Binary, Call, Const, Def, Expr, Padded, Read, Reduction, Select, Statement, walk
 from tcdsl.ir.types import Type
 from tcdsl.reference.expressions import sample
 
 _SAMPLES = 2**16
+_COMPLEX_PRODUCT = 6  # four products and two sums of reals
 
 
 def count_flops(definition: Def, sizes: Mapping[str, int], inputs: Mapping[str, NDArray] | None = None) -> int:
     """The operations on data that `definition` asks for; `sizes` holds its sizes and static scalars.
 
-    An operator, a builtin and a step of a reduction count one each. Points that a guard or an untaken arm
+    An operator, a builtin and a step of a reduction count one each, or two if they are complex; a product of two
+    complex numbers counts six. Points that a guard or an untaken arm
     leaves out do not count, unless the condition depends on data; a `??` is a read like any other. The count
     is exact for plain ranges, and within about 1% (a seeded sample) under guards and dependent ranges.
     A range from data is read from `inputs`, and counts as one point if they lack its tensors.
@@ -61,7 +63,7 @@ def _statement_flops(statement: Statement, sizes: Mapping[str, int], inputs: Map
 
     # From the root down: at which samples is each node evaluated?
     reached: dict[Expr, Any] = {statement.value: True}
-    operations: Any = _contributes(statement.value, at_samples) * 1 if statement.reduction else 0
+    operations: Any = _contributes(statement.value, at_samples) * _step(statement) if statement.reduction else 0
     for node in reversed(order):
         here = reached.pop(node, False)
         masks = [here] * len(node.operands)
@@ -69,10 +71,25 @@ def _statement_flops(statement: Statement, sizes: Mapping[str, int], inputs: Map
             case Select(condition) if (taken := at_samples(condition)) is not None:
                 masks[1:] = here & taken, here & np.logical_not(taken)
             case Binary() | Call() if node in on_data and node.type is not Type.BOOL:
-                operations = operations + here
+                operations = operations + here * _operations(node)
         for operand, mask in zip(node.operands, masks, strict=True):
             reached[operand] = reached.get(operand, False) | mask
     return float(np.mean(weight * operations))
+
+
+def _step(statement: Statement) -> int:
+    if not statement.value.type.is_complex:
+        return 1
+    return _COMPLEX_PRODUCT if statement.reduction is Reduction.PRODUCT else 2
+
+
+def _operations(node: Expr) -> int:
+    match node:
+        case Call("real" | "imag" | "conj" | "complex"):
+            return 0
+        case Binary("*", left, right) if left.type.is_complex and right.type.is_complex:
+            return _COMPLEX_PRODUCT
+    return 1 + node.type.is_complex
 
 
 def _contributes(value: Expr, at_samples: Callable[[Expr], Any]) -> Any:

@@ -36,7 +36,7 @@ class Trial:
         self._outputs = [strided_zeros(*layout) for layout in call.layouts]  # those of an out= may have gaps
         self._updated = [y for t, y in zip(call.outputs, self._outputs, strict=True) if t.name in call.updated]
         types = [tensor.type for tensor in all_tensors(definition)]
-        self._tolerance = max((_TOLERANCES.get(type, 0.0) for type in types), default=0.0)
+        self._tolerance = max((_TOLERANCES.get(type.part, 0.0) for type in types), default=0.0)
         self._inputs: list[NDArray] = []
         self._expected: list[NDArray] = []
 
@@ -107,6 +107,8 @@ def _input(parameter: Parameter, given: Argument, span: tuple[int, int], seed: i
     else:
         values = random.random(array.shape, np.float32)
         array[...] = values < 0.5 if parameter.type is Type.BOOL else values * 0.9 + 0.1
+        if parameter.type.is_complex:
+            array.imag = random.random(array.shape, np.float32)
     return array
 
 
@@ -116,7 +118,7 @@ def _is_close(found: NDArray, expected: NDArray, tolerance: float) -> bool:
         return True
     if expected.dtype.kind in "biu":
         return False
-    wide = np.float64 if expected.itemsize == 8 else np.float32
+    wide = expected.dtype if expected.itemsize >= 8 else np.dtype(np.float32)
     with np.errstate(all="ignore"):
         for start in range(0, expected.size, _SLICE):
             a, b = (y[start : start + _SLICE].astype(wide, copy=False) for y in (found, expected))

@@ -138,7 +138,7 @@ ENDLESS.append(ENDLESS)
         ("add", [X, X], {"target": "cpu"}, tcdsl.ArgumentError, "tcdsl.compile"),
         ("add", [X, X.astype(float)], {}, tcdsl.ArgumentError, "must agree"),
         ("add", [X > 0, X > 0], {}, tcdsl.ArgumentError, "but is bool"),
-        ("add", [X + 0j, X + 0j], {}, tcdsl.ArgumentError, "complex64"),
+        ("add", [X.astype("m8"), X.astype("m8")], {}, tcdsl.ArgumentError, "timedelta64"),
         ("window", [X], {"stp": 2}, tcdsl.ArgumentError, "did you mean step"),
         ("window", [X, 1.0], {}, tcdsl.ArgumentError, "1.0 is a float"),
         ("window", [X, 2**40], {}, tcdsl.ArgumentError, "out of its range"),

@@ -120,7 +120,7 @@ A = np.ones((2, 3))
         (("...,...", A, A.T), tcdsl.ShapeError, "a dimension of `...`"),
         (("ij,jk", A), tcdsl.ArgumentError, "2 operands, but einsum got 1"),
         ((A, [0, 1]), tcdsl.ArgumentError, "as a string"),
-        (("ij", A.astype(complex)), tcdsl.ArgumentError, "complex128"),
+        (("ij", A.astype("m8")), tcdsl.ArgumentError, "timedelta64"),
         (("ij", [[1], [1, 2]]), tcdsl.ArgumentError, "ragged"),
         (("", None), tcdsl.ArgumentError, "object"),
         (("...", np.ones((1,) * 17)), tcdsl.LimitError, "rank 17"),

@@ -42,7 +42,7 @@ from tcdsl.runtime.targets import cpu_target, runs_here
 from tcdsl.support.errors import CompilerBug, Error
 from tests.support.loop_kernels import buffers, call, index, kernel_of, load, op, run
 
-TYPES = [t for t in Type if not t.is_weak and not t.is_generic]
+TYPES = [t for t in Type if not (t.is_weak or t.is_generic or t.is_complex)]
 SIZES = [Type.BOOL, Type.INT8, Type.BFLOAT16, Type.FLOAT32, Type.INT64]
 ZERO, i, j = index(0), index("i"), index("j")
 

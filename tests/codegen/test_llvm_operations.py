@@ -14,6 +14,7 @@ from tcdsl.ir.loops.nodes import Address, For, Literal, Load, Section, Store
 from tcdsl.ir.tensor import builtins
 from tcdsl.ir.types import Type
 from tcdsl.runtime.targets import cpu_target, runs_here
+from tests.support.differentiable import OF_PARTS
 from tests.support.loop_kernels import buffers, index, op, run
 
 INTEGERS = [t for t in Type if t.is_integer and not t.is_weak]
@@ -407,4 +408,8 @@ def test_special_functions_in_their_tails():
 def test_every_builtin_is_tested():
     elsewhere = {"min", "max", "fmin", "fmax", "abs", "sign", "isnan", "isinf", "fma", "nextafter"}
     elsewhere |= {"erfcinv", "erfcx", "cyl_bessel_i0", "cyl_bessel_i1"}
-    assert set(FUNCTIONS) == set(builtins.BUILTINS) - {"relu", "random"} == {*ORACLES, *POSITIVE_ORACLES, *elsewhere}
+    assert (
+        set(FUNCTIONS)
+        == set(builtins.BUILTINS) - {"relu", "random", *OF_PARTS}
+        == {*ORACLES, *POSITIVE_ORACLES, *elsewhere}
+    )

@@ -16,6 +16,7 @@ import scipy.special
 import tcdsl
 from tcdsl.ir.tensor.builtins import BUILTINS
 from tcdsl.runtime.targets import cpu_target, runs_here
+from tests.support.differentiable import OF_PARTS
 from tests.support.sweeps import crossed
 
 SPELLINGS = {"float32": "float", "float64": "double", "int64": "int64", "uint64": "uint64"}
@@ -263,7 +264,7 @@ def test_other_builtins(name, dtype):
 
 
 def test_every_builtin_is_checked():
-    assert {*INLINE, *OTHERS, "random"} == set(BUILTINS)
+    assert {*INLINE, *OTHERS, *OF_PARTS, "random"} == set(BUILTINS)
 
 
 def long_integers(dtype):

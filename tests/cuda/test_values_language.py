@@ -15,7 +15,7 @@ from tests.support.differentiable import FLOAT_BUILTINS
 from tests.support.sweeps import sweep
 from tests.support.threefry import KNOWN_ANSWERS, uniform
 
-TYPES = [type for type in Type if not type.is_weak and not type.is_generic]
+TYPES = [type for type in Type if not (type.is_weak or type.is_generic or type.is_complex)]
 ALIKE = [Type.INT16, Type.UINT8, Type.UINT16, Type.UINT32]  # with the code of another width or sign
 
 

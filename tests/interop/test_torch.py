@@ -134,7 +134,7 @@ def test_meta_tensors_and_subclasses():
     [
         (lambda: torch.ones(3).to_sparse(), tcdsl.ArgumentError, "X is a sparse_coo tensor"),
         (lambda: torch.ones(3).to_mkldnn(), tcdsl.ArgumentError, "X.to_dense"),
-        (lambda: torch.ones(3, dtype=torch.complex64).conj(), tcdsl.ArgumentError, "X is torch.complex64"),
+        (lambda: torch.ones(3, dtype=torch.complex64).conj(), tcdsl.ArgumentError, "must be float32"),
         (lambda: torch.ones(3).double(), tcdsl.ArgumentError, r"X.to\(torch.float32\)"),
         (lambda: torch.ones(3, 1, requires_grad=True), tcdsl.ShapeError, "X"),
     ],

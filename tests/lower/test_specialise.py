@@ -16,7 +16,7 @@ from tcdsl.lower.bounds.proof import prove_bounds
 from tcdsl.lower.specialise.specialise import specialise
 from tests.support.specialised import checked, concrete, run_reference, run_specialised
 
-TYPES = [type for type in Type if not type.is_weak and not type.is_generic]
+TYPES = [type for type in Type if not (type.is_weak or type.is_generic or type.is_complex)]
 INTEGERS = [type for type in TYPES if not type.is_float]
 
 

@@ -41,7 +41,7 @@ def test_the_words_of_a_loop_are_names_elsewhere():
 def test_every_builtin_and_type_is_known():
     assert all(kinds(f"{name}(x)")[name] is token.Name.Builtin for name in BUILTINS)
     assert kinds("exp = exp2x(i)")["exp"] is kinds("exp2x(i)")["exp2x"] is token.Name
-    names = [type.value for type in Type if type.name not in ("INDEX", "REAL")]
+    names = [type.value for type in Type if not type.is_weak]
     assert [name for name in names if kinds(name).get(name) is not token.Keyword.Type] == []
 
 

@@ -14,7 +14,17 @@ def arguments(specs, rng):
 
 
 def is_floating(value):
-    return np.asarray(value).dtype.kind == "f"
+    return np.asarray(value).dtype.kind in "fc"
+
+
+def random_like(value, rng):
+    real = rng.normal(size=np.shape(value))
+    return np.asarray(real + 1j * rng.normal(size=np.shape(value)) if np.iscomplexobj(value) else real)
+
+
+def inner(a, b):
+    """Of complex numbers as pairs of reals."""
+    return np.sum(np.real(np.conj(a) * b))
 
 
 def check_gradient(function, args, rng, order=1):
@@ -24,32 +34,30 @@ def check_gradient(function, args, rng, order=1):
     def outputs(values):
         return [y for y in run(function, *values) if is_floating(y)]
 
-    seeds = [np.asarray(rng.normal(size=y.shape)) for y in outputs(args)]
+    seeds = [random_like(y, rng) for y in outputs(args)]
     backward = tcdsl.grad(function)
     floating = [position for position, arg in enumerate(args) if is_floating(arg)]
     for position, gradient in zip(floating, run(backward, *args, *seeds), strict=True):
         assert gradient.shape == args[position].shape
         for _ in range(2):
-            direction = rng.normal(size=gradient.shape)
+            direction = random_like(gradient, rng)
             ahead, behind = (
                 outputs([*args[:position], np.asarray(args[position] + h * direction), *args[position + 1 :]])
                 for h in (STEP, -STEP)
             )
             reached = [np.isfinite(y) for y in ahead]  # an empty max is -inf, and stays so
             slope = sum(
-                np.sum(seed[where] * (a[where] - b[where]))
+                inner(seed[where], a[where] - b[where])
                 for seed, a, b, where in zip(seeds, ahead, behind, reached, strict=True)
             ) / (2 * STEP)
-            np.testing.assert_allclose(
-                np.sum(gradient * direction), slope, rtol=1e-6, atol=1e-6, err_msg=backward.source
-            )
+            np.testing.assert_allclose(inner(gradient, direction), slope, rtol=1e-6, atol=1e-6, err_msg=backward.source)
     if order > 1:
         check_gradient(backward, [*args, *seeds], rng, order - 1)
 
 
 def check_tangent(function, args, rng, order=1):
     """Returns the arguments that the tangent was checked at."""
-    directions = {n: np.asarray(rng.normal(size=np.shape(x))) for n, x in enumerate(args) if is_floating(x)}
+    directions = {n: random_like(x, rng) for n, x in enumerate(args) if is_floating(x)}
     ahead, behind = (
         [
             y

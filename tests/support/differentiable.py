@@ -160,7 +160,10 @@ LONG = {
 }
 
 # The builtins that are tried only on positive numbers.
-FLOAT_BUILTINS = {name: row for name, row in BUILTINS.items() if row.typing is not Typing.RANDOM}
+OF_PARTS = {"complex", "real", "imag", "conj", "angle"}  # tests/end_to_end/test_complex.py has these
+FLOAT_BUILTINS = {
+    name: row for name, row in BUILTINS.items() if row.typing is not Typing.RANDOM and name not in OF_PARTS
+}
 POSITIVE = {"erfcinv", "log", "log10", "log2", "normcdfinv", "pow", "rsqrt", "sqrt", "y0", "y1"}
 
 

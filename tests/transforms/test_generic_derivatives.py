@@ -45,8 +45,10 @@ def run(function, *arguments):
 
 def test_promoting_and_binding_commute():
     floats = [type for type in Type if type.is_float and not type.is_weak]
-    for a, b, num in itertools.product(floats, floats, STORED_TYPES.values()):
-        assert promote(a, b).given(num) is promote(a.given(num), b.given(num))
+    reals = [type for type in STORED_TYPES.values() if not type.is_complex]  # a complex num is derived anew
+    for a, b, num in itertools.product(floats, floats, reals):
+        if num.is_float or not promote(a, b).is_complex:  # an integer num has no derivative
+            assert promote(a, b).given(num) is promote(a.given(num), b.given(num))
 
 
 @pytest.mark.parametrize("num", ["float16", "bfloat16", "float32", "float64"])

@@ -20,6 +20,7 @@ import torch
 
 from tcdsl.arith.sizes import updated_outputs
 from tcdsl.driver.checks import may_check
+from tcdsl.driver.derived import differentiable
 from tcdsl.driver.options import Options, checked, is_dynamic, under
 from tcdsl.driver.origin import reparse
 from tcdsl.driver.routine import Routine
@@ -92,6 +93,7 @@ def _tuples(value: Any) -> Any:
 
 
 def call(routine: Routine, values: Values, starts: Sequence[Tensor] = ()) -> tuple[Tensor, ...]:
+    routine = _as_written(routine, values)
     tensors = [value for value in values if isinstance(value, torch.Tensor)]
     statics = [value for value in values if not isinstance(value, torch.Tensor)]
     chosen_operator, options = operator, _options_to_hold()
@@ -105,6 +107,11 @@ def call(routine: Routine, values: Values, starts: Sequence[Tensor] = ()) -> tup
     return tuple(chosen_operator(describe(routine, options), [*tensors, *starts], statics))
 
 
+def _as_written(routine: Routine, values: Values) -> Routine:
+    """One whose source is right for these values, which that of a derivative is not if `num` is complex."""
+    return differentiable(routine, num_of(routine, values)) if routine.origin.former else routine
+
+
 def _may_check(routine: Routine, values: Values, is_fixed: bool) -> bool:
     key = routine, num_of(routine, values), tuple(examples(values)), is_fixed
     if (answer := _CHECKS.get(key)) is None:
@@ -115,6 +122,7 @@ def _may_check(routine: Routine, values: Values, is_fixed: bool) -> bool:
 def trace(routine: Routine, values: Values) -> tuple[Tensor, ...]:
     """For `torch.jit.trace`, whose sizes are 0-d tensors. To follow them, static scalars go as tensors too."""
     tensors = normalise(routine, values)
+    routine = _as_written(routine, tensors)
     for position, (given, value) in enumerate(zip(values, tensors, strict=True)):
         if isinstance(value, int):
             tensors[position] = given if isinstance(given, torch.Tensor) else torch.full((), value, dtype=torch.int64)

@@ -180,7 +180,7 @@ def _key(values: Values) -> tuple[Any, ...]:
     for x in values:
         if type(x) in PLAIN:
             device = -1 if x.is_cpu else x.get_device() if x.is_cuda else None
-            key += x.dtype, x.requires_grad, device, _has_storage(x) and not (x.is_neg() or x.is_nested)
+            key += x.dtype, x.requires_grad, device, _has_storage(x) and not (x.is_neg() or x.is_conj() or x.is_nested)
         else:
             key.append(type(x))
     return tuple(key)

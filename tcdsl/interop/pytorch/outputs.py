@@ -13,7 +13,7 @@ from tcdsl.arith.sizes import updated_outputs
 from tcdsl.driver.outputs import check_fits, missing_start, unpack
 from tcdsl.driver.routine import Routine
 from tcdsl.interop.pytorch import autograd, custom_op, eager
-from tcdsl.interop.pytorch.tensors import TYPES, Tensor, Values, check_tensor, normalise
+from tcdsl.interop.pytorch.tensors import TYPES, Tensor, Values, check_tensor, is_lazy, normalise
 from tcdsl.support.errors import ArgumentError
 
 
@@ -47,7 +47,7 @@ def _check_out(tensor: Any) -> None:
         message = f"out= must be a tensor in a call with tensors, but is a {type(tensor).__name__}"
         raise ArgumentError(message, hint="pass a tensor; torch.from_numpy gives one that shares an array's memory")
     check_tensor(tensor, "out")
-    if tensor.is_neg() or tensor._is_zerotensor():
+    if is_lazy(tensor):
         raise ArgumentError("out= is a tensor whose memory does not hold its values", hint="pass out.clone()")
     if tensor.is_inference() and not torch.is_inference_mode_enabled():
         raise ArgumentError("out= was made in inference mode, and can be changed only there", hint="pass out.clone()")

@@ -43,7 +43,7 @@ def is_observed() -> bool:
 def are_plain(tensors: Values) -> bool:
     """Whether they hold their own values, on the CPU."""
     for x in tensors:  # a generator would cost more
-        if not (type(x) in PLAIN and x.is_cpu and _has_storage(x)) or x.is_neg() or x.is_nested:
+        if not (type(x) in PLAIN and x.is_cpu and _has_storage(x)) or x.is_neg() or x.is_conj() or x.is_nested:
             return False
     return True
 

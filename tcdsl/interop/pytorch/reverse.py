@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
-from tcdsl.driver.derived import Chosen
+from tcdsl.driver.derived import Chosen, differentiable
 from tcdsl.driver.options import still_chosen, under
 from tcdsl.driver.routine import Routine
 from tcdsl.driver.split import Shapes, Split, dependent, second_order, split, split_at_outputs
@@ -46,6 +46,7 @@ def floating(routine: Routine, values: Values) -> list[int]:
 
 def reverse_of(routine: Routine, values: Values, needs: tuple[bool, ...], shapes: Shapes | None = None) -> Reverse:
     """`needs` marks the values that require grad. With `shapes`, the routine has yet to run, and may save more."""
+    routine = differentiable(routine, num_of(routine, values))
     wrt, outputs = inputs_of(routine, needs), routine.definition.outputs
     reached = dependent(routine, wrt) if wrt else []
     of = tuple([outputs[n] for n in reached if n in floating(routine, values)])

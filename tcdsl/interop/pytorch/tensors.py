@@ -62,7 +62,7 @@ def from_numpy(array: NDArray) -> Tensor:
 def check_tensor(tensor: Tensor, name: str) -> None:
     kinds.check_dense(tensor, name)
     if tensor.dtype not in TYPES:
-        hint = "pass a tensor of bools, integers or real floats"
+        hint = "pass a tensor of bools, integers, floats, complex64 or complex128"
         raise ArgumentError(f"{name} is {tensor.dtype}, which is not one of tcdsl's types", hint=hint)
     if not (tensor.is_cpu or tensor.is_cuda or tensor.is_meta):
         raise DeviceError(f"{name} is on {tensor.device}, where tcdsl cannot run", hint=f"pass {name}.cpu()")
@@ -75,21 +75,31 @@ def normalise(routine: Routine, values: Values, out: Sequence[Tensor] = ()) -> l
     device = _device(parameters, values, out)
     if torch.is_autocast_enabled("cuda" if device.type == "cuda" else "cpu"):
         values = _autocast(parameters, values, routine.num)
-    arguments, num = convert_to_run(parameters, list(map(_stand_in, values)), routine.num, "to(torch.{})")
+    arguments, _ = convert_to_run(
+        parameters, list(map(_stand_in, values)), routine.num, "to(torch.{})", routine.origin.bound
+    )
     for position, (parameter, value, argument) in enumerate(zip(parameters, values, arguments, strict=True)):
         if isinstance(value, _SYMBOLS):
             if not parameter.static:
-                dtype = DTYPES[parameter.type.given(num)]
-                values[position] = torch.scalar_tensor(value, dtype=dtype, device=device)
+                values[position] = torch.scalar_tensor(value, dtype=_dtype(argument), device=device)
         elif isinstance(argument, int):
             values[position] = argument
         elif not isinstance(value, torch.Tensor) and not argument.ndim and (device.type == "cuda" or _is_tracing()):
             # A copy from the host would wait for the stream, and `torch.jit.trace` would warn of it.
-            values[position] = torch.full((), argument.item(), dtype=DTYPES[parameter.type.given(num)], device=device)
+            values[position] = torch.full((), argument.item(), dtype=_dtype(argument), device=device)
         elif not isinstance(value, torch.Tensor):
             # A copy, since autograd would not notice a later change to the caller's array.
             values[position] = from_numpy(argument.copy(order="K")).to(device)
     return values
+
+
+def _dtype(array: NDArray) -> Any:
+    return getattr(torch, array.dtype.name)
+
+
+def is_lazy(tensor: Tensor) -> bool:
+    """Whether its memory does not hold its values."""
+    return bool(tensor.is_neg() or tensor.is_conj() or tensor._is_zerotensor())
 
 
 def num_of(routine: Routine, values: Values) -> Type:
@@ -125,7 +135,7 @@ def _unwrap(parameter: Parameter, value: Any) -> Any:
     check_tensor(value, parameter.name)
     if parameter.static:
         return value.tolist()
-    return value.clone() if value.is_neg() or value._is_zerotensor() else value  # their memory is not their values
+    return value.clone() if is_lazy(value) else value
 
 
 def _device(parameters: Sequence[Parameter], values: Values, out: Sequence[Tensor]) -> Any:

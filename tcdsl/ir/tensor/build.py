@@ -29,6 +29,18 @@ from tcdsl.ir.types import Type, integer_type, promote
 ZERO, ONE = Const(0, Type.INDEX), Const(1, Type.INDEX)
 
 
+def imaginary(value: float) -> Expr:
+    """The literal `2j`. No constant is complex."""
+    return Call("complex", (const(0.0), const(value)), Type.COMPLEX)
+
+
+def number(value: bool | int | float | complex) -> Expr:
+    """A parameter's default."""
+    if isinstance(value, complex):
+        return call("complex", const(value.real), const(value.imag))
+    return const(value)
+
+
 def const(value: bool | int | float) -> Const:
     """A literal. Only uint64 holds the integers past 2^63."""
     if isinstance(value, bool):
@@ -66,8 +78,12 @@ def call(function: str, *arguments: Expr) -> Expr:
             type = Type.BOOL
         case Typing.RANDOM:
             type = Type.FLOAT32
-        case Typing.FLOAT if not type.is_float:
+        case Typing.FLOAT | Typing.PHASE if not type.is_float:
             type = Type.REAL
+        case Typing.PART | Typing.PHASE:
+            type = type.part
+        case Typing.PAIR:
+            type = type.complex
     return Call(function, arguments, type)
 
 

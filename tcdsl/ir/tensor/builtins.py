@@ -20,6 +20,9 @@ class Typing(Enum):
     FLOAT = "float"  # the arguments' common type; integers give REAL
     KEEP = "keep"  # the arguments' common type, integer or not
     TEST = "test"  # bool
+    PART = "part"  # as KEEP, but a complex argument gives the type of its parts
+    PHASE = "phase"  # as FLOAT, with the same exception
+    PAIR = "pair"  # complex
     RANDOM = "random"  # float32, from integers
 
 
@@ -52,13 +55,19 @@ _ROOT_TWO_PI = math.sqrt(2 * math.pi)
 BUILTINS: Mapping[str, Builtin] = {
     "min": _symmetric(2, "0 if {0} > {1} else 0.5 * g if x == y else g", Typing.KEEP),
     "max": _symmetric(2, "0 if {0} < {1} else 0.5 * g if x == y else g", Typing.KEEP),
-    "abs": _row("g * sign(x)", typing=Typing.KEEP),
+    "abs": _row("g * sign(x)", typing=Typing.PART),
     "sign": _row("0", typing=Typing.KEEP),
     "detach": _row("0", typing=Typing.KEEP),
     "isnan": _row("0", typing=Typing.TEST),
     "isinf": _row("0", typing=Typing.TEST),
     "relu": _row("0 if r <= 0 else g", typing=Typing.KEEP),
     "random": _row("0", "0", typing=Typing.RANDOM),
+    # With real arguments. `transforms/autodiff/complex_rules.py` has what differs for complex ones.
+    "complex": _row("g", "complex(0, g)", typing=Typing.PAIR),
+    "real": _row("g", typing=Typing.PART),
+    "imag": _row("0", typing=Typing.PART),
+    "conj": _row("g", typing=Typing.KEEP),
+    "angle": _row("0", typing=Typing.PHASE),
     "sigmoid": _row("g * r * (1 - r)"),
     "acos": _row("-g * rsqrt(1 - x*x)"),
     "acosh": _row("g * rsqrt(x - 1) * rsqrt(x + 1)"),
@@ -135,3 +144,22 @@ BUILTINS: Mapping[str, Builtin] = {
     "y0": _row("-g * y1(x)"),
     "y1": _row("g * (y0(x) - r / x)"),
 }
+
+# Those that take complex arguments.
+ON_COMPLEX = (
+    "real",
+    "imag",
+    "conj",
+    "abs",
+    "angle",
+    "exp",
+    "log",
+    "sqrt",
+    "pow",
+    "sin",
+    "cos",
+    "tanh",
+    "isnan",
+    "isinf",
+    "detach",
+)

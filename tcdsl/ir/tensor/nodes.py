@@ -333,7 +333,7 @@ class Parameter:
     name: str
     type: Type
     shape: tuple[Expr, ...]
-    default: bool | int | float | None = None
+    default: bool | int | float | complex | None = None
     static: bool = False
     span: Span | None = field(default=None, compare=False)
 

@@ -52,6 +52,7 @@ _TYPE_NAMES = {
     Type.INT32: "int",
     Type.INDEX: "int64",
     Type.REAL: "double",
+    Type.COMPLEX: "complex128",
 }
 
 
@@ -164,6 +165,10 @@ class _Printer:
                 return _join(_Level.SELECT, _applied(tensor, operands[:-1]), " ?? ", padding)
             case Cast(_, type):
                 return _applied(type_name(type), operands)
+            case Call("complex", (Const(0, Type.REAL) as zero, Const(value, Type.REAL))) if (
+                zero.has_no_bits_set and repr(value)[0].isdigit()
+            ):
+                return _Text(_literal(value * 1j))
             case Call(function):
                 return _applied(function, operands)
             case Unary(op):
@@ -196,8 +201,8 @@ def _chains(node: Binary) -> bool:
     return node.op == "&&" and continues(node.left, node.right)
 
 
-def _literal(value: bool | int | float) -> str:
-    return str(value).lower()
+def _literal(value: bool | int | float | complex) -> str:
+    return str(value).lower().strip("()")
 
 
 def type_name(type: Type) -> str:

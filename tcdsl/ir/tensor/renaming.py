@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import replace
 from types import MappingProxyType
 
-from tcdsl.ir.tensor.nodes import Body, Expr, Index, Loop, Padded, Read, Statement, Var, substitute, walk
+from tcdsl.ir.tensor.nodes import Body, Def, Expr, Index, Loop, Padded, Read, Statement, Var, substitute, walk
 
 
 def rename_statement(
@@ -54,6 +54,30 @@ def rename_body(
         inner = rename_body(item.body, {**values, old.name: Var(index.name)}, tensors, index_name)
         items.append(replace(item, index=index, body=inner, locals=tuple(tensors.get(x, x) for x in item.locals)))
     return tuple(items)
+
+
+def with_names_of(model: Def, definition: Def) -> Def:
+    """`definition`, whose arrays among the inputs and outputs take the names of those at their places in `model`."""
+    pairs = [
+        (own.name, other.name)
+        for own, other in zip(definition.parameters, model.parameters, strict=True)
+        if not own.static
+    ]
+    names = {old: new for old, new in (*pairs, *zip(definition.outputs, model.outputs, strict=True)) if old != new}
+    if not names:
+        return definition
+    taken = {*names.values(), *definition.tensors}
+    names |= {
+        name: unused_name(name, taken) for name in definition.tensors if name in names.values() and name not in names
+    }
+    tensors = [replace(tensor, name=names.get(name, name)) for name, tensor in definition.tensors.items()]
+    return replace(
+        definition,
+        parameters=tuple(replace(p, name=names.get(p.name, p.name)) for p in definition.parameters),
+        outputs=model.outputs,
+        tensors={tensor.name: tensor for tensor in tensors},
+        body=rename_body(definition.body, {}, names),
+    )
 
 
 def rewrite_statement(statement: Statement, rule: Callable[[Expr], Expr]) -> Statement:

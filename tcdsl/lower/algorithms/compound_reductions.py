@@ -11,12 +11,13 @@ from dataclasses import replace
 
 from tcdsl.arith import fold
 from tcdsl.arith.affine import Affine, Form, Ranges, at_least_zero, bounds_of, expr_of, form_of, indices_of, interval
-from tcdsl.arith.extents import Extent, Range, as_expr, limits, typical
+from tcdsl.arith.extents import Extent, Range, limits, typical
 from tcdsl.arith.intervals import fits
 from tcdsl.ir.concrete.program import Array, Concrete, expand
 from tcdsl.ir.nests.program import new_temporary
-from tcdsl.ir.tensor.nodes import Call, Const, Expr, Index, Read, Reduction, Statement, Var
+from tcdsl.ir.tensor.nodes import Call, Const, Expr, Read, Reduction, Statement, Var
 from tcdsl.ir.types import Type
+from tcdsl.lower.common.whole_box import whole_box
 
 _EXTREMES = {Reduction.ARGMAX: Reduction.MAX, Reduction.ARGMIN: Reduction.MIN}
 
@@ -38,7 +39,7 @@ def expand_compound_reductions(program: Concrete) -> Concrete:
 def _logsumexp(statement: Statement, arrays: dict[str, Array]) -> Iterator[Statement]:
     target, type = arrays[statement.target], statement.value.type
     peak, shift, total = (new_temporary(arrays, target.name, type, target.shape) for _ in range(3))
-    indices, cell = _box(target.shape)
+    indices, cell = whole_box(target.shape)
     yield replace(statement, target=peak.name, reduction=Reduction.MAX)
 
     # An infinite peak is the result, which a shift of 0 gives where inf - inf would not.
@@ -59,7 +60,7 @@ def _logsumexp_onto(statement: Statement, arrays: dict[str, Array]) -> Iterator[
     within = [expr_of(form_of(s) - start) for s, (start, _) in zip(statement.subscripts, sides, strict=True)]
     yield from _logsumexp(replace(statement, target=new.name, subscripts=tuple(within), reset=True), arrays)
 
-    indices, cell = _box(new.shape)
+    indices, cell = whole_box(new.shape)
     places = [form_of(index) + start for index, (start, _) in zip(cell, sides, strict=True)]
     inside = bounds_of(places, target.shape)
     old = _read(target, [expr_of(place) for place in places])
@@ -91,7 +92,7 @@ def _position(statement: Statement, extreme: Reduction, arrays: dict[str, Array]
     none = Reduction.MIN.identity(type)
     place = fold.select(is_peak, fold.cast(Var(reduced), type), none)
     yield replace(statement, target=first.name, reduction=Reduction.MIN, value=place)
-    indices, cell = _box(target.shape)
+    indices, cell = whole_box(target.shape)
     found = _read(first, cell)
     result = fold.select(fold.binary("==", found, none), Const(-1, type), found)
     yield Statement(target.name, cell, None, False, indices, (), fold.cast(result, target.type.arithmetic))
@@ -102,11 +103,6 @@ def _ranges(statement: Statement) -> Ranges:
     for index in statement.indices:
         ranges[index.name] = interval(form_of(index.start), ranges)[0], interval(form_of(index.stop), ranges)[1] - 1
     return ranges
-
-
-def _box(shape: Sequence[Extent]) -> tuple[tuple[Index, ...], tuple[Expr, ...]]:
-    indices = tuple(Index(f"i{axis}", fold.number(0), as_expr(size)) for axis, size in enumerate(shape))
-    return indices, tuple(Var(index.name) for index in indices)
 
 
 def _read(array: Array, subscripts: Sequence[Expr]) -> Read:

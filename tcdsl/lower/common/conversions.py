@@ -4,6 +4,7 @@
     float16 X(i) * 0.5 + X(i)    ->  float32(X(i)) * 0.5 + float32(X(i))
 
 A lowered expression has the value of the original, but not always its type: a float16 sum stays float32.
+Complex operations keep their form, for `lower/complex/` to take apart.
 """
 
 from __future__ import annotations
@@ -16,6 +17,7 @@ from tcdsl.arith.extents import as_expr, has_sizes, is_at_most
 from tcdsl.arith.logic import FALSE, TRUE, logical_not
 from tcdsl.arith.size_formulas import Sizes, extent_of, extents_of, is_extent_formula
 from tcdsl.arith.sizes import all_tensors
+from tcdsl.ir.tensor import build
 from tcdsl.ir.tensor.nodes import (
     COMPARISONS,
     Binary,
@@ -43,7 +45,7 @@ _COMPARISON_TYPES = (Type.INT32, Type.UINT32, Type.INT64, Type.UINT64)
 
 def _working(type: Type) -> Type:
     """The type in which a kernel computes a value of `type`."""
-    return Type.FLOAT64 if type is Type.REAL else type.arithmetic
+    return {Type.REAL: Type.FLOAT64, Type.COMPLEX: Type.COMPLEX128}.get(type, type.arithmetic)
 
 
 class Converter:
@@ -83,6 +85,9 @@ class Converter:
     def operand(self, expr: Expr, type: Type) -> Expr:
         """`expr` converted to `type`, and then widened for arithmetic."""
         lowered = self.expression(expr)
+        if type.is_complex:
+            value = lowered if lowered.type.is_complex else self.operand(expr, type.part)
+            return value if value.type is _working(type) else Cast(value, _working(type))
         if not type.is_float and not fold.holds(type, expr.type):
             lowered = fold.cast(lowered, type)
         return fold.cast(lowered, _working(type))
@@ -97,6 +102,10 @@ class Converter:
     def _lower(self, node: Expr) -> Expr:
         lowered = self._lowered
         match node:
+            case Cast(operand, type) if type.is_complex:
+                return self.operand(operand, type)
+            case Const(value, type) if type.is_complex:
+                return Cast(self.operand(Const(value, type.part), type.part), _working(type))
             case Const(value, type) if type.is_float:
                 double = Const(float(value), Type.FLOAT64)
                 return double if type is Type.REAL else fold.cast(double, type)
@@ -138,7 +147,7 @@ class Converter:
 
     def _padded(self, node: Padded) -> Expr:
         type = _working(node.type) if node.type.is_float else node.type
-        default = fold.cast(self._lowered[node.default], type)
+        default = self.operand(node.default, type) if type.is_complex else fold.cast(self._lowered[node.default], type)
         shape = self.shapes[node.tensor]
         subscripts = tuple(map(self.subscript, node.subscripts))
         outside = any(
@@ -149,7 +158,11 @@ class Converter:
         if outside:
             return default
         if all(isinstance(s, Const) and isinstance(size, int) for s, size in zip(subscripts, shape, strict=True)):
-            return fold.cast(Read(node.tensor, subscripts, node.element), type)
+            return (
+                self.operand(Read(node.tensor, node.subscripts, node.element), type)
+                if type.is_complex
+                else fold.cast(Read(node.tensor, subscripts, node.element), type)
+            )
         return Padded(node.tensor, subscripts, node.element, default, type)
 
     def _comparison(self, op: str, left: Expr, right: Expr) -> Expr:
@@ -162,6 +175,19 @@ class Converter:
         arguments = [self._lowered[argument] for argument in node.arguments]
         if node.function == "detach":
             return arguments[0]
+        if node.type.is_complex or node.arguments[0].type.is_complex:
+            common = node.type.part if node.function == "complex" else build.common_type(*node.arguments)
+            return Call(
+                node.function,
+                tuple(self.operand(x, common) for x in node.arguments),
+                node.type if node.type is Type.BOOL else _working(node.type),
+            )
+        if node.function in ("real", "conj"):
+            return arguments[0]
+        if node.function == "imag":
+            return fold.zero(arguments[0].type)
+        if node.function == "angle":
+            return self.expression(Call("atan2", (build.ZERO, *node.arguments), node.type))
         if node.function in ("isnan", "isinf"):
             tested = node.arguments[0]
             if not tested.type.is_float:
@@ -185,6 +211,9 @@ class Converter:
         target, value = self._types[statement.target], statement.value
         if statement.reduction in (Reduction.ARGMAX, Reduction.ARGMIN):  # terms are compared, and never stored
             return fold.cast(self.operand(value, value.type), _working(value.type).stored)
+        if target.is_complex:
+            is_double = statement.reduction and value.type.part is Type.FLOAT64
+            return self.operand(value, Type.COMPLEX128 if is_double else target)
         if target.is_float:
             type = target.arithmetic
             # Doubles are summed as doubles, and are rounded to 16 bits in one step.

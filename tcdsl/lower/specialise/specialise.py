@@ -4,7 +4,8 @@
     specialise(f, sizes, {"X": (1,), "P": (1,), "Y": (1,)}, prove_bounds(f, sizes))
 
 Each statement is lowered by `conversions`, and follows the scans and Aborts of its run-time checks. A check of data
-that a loop leaves alone comes before that loop, for all its turns at once.
+that a loop leaves alone comes before that loop, for all its turns at once. Complex numbers become pairs of reals last,
+so that the checks speak of the subscripts that the user wrote.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from tcdsl.arith.size_formulas import Sizes, extent_of, size_conditions
 from tcdsl.arith.sizes import all_tensors, updated_outputs
 from tcdsl.ir.concrete.program import Abort, Array, Concrete, Order, Repeat, Role, row_major
 from tcdsl.ir.tensor.bodies import loops_in
-from tcdsl.ir.tensor.nodes import Body, Def, Index, Loop, Statement, Var, reads, statements_in, substitute
+from tcdsl.ir.tensor.nodes import Body, Def, Index, Loop, Statement, reads, statements_in, substitute
 from tcdsl.ir.types import Type
 from tcdsl.lower.bounds.checks import Check, IndexBox
 from tcdsl.lower.bounds.data_ranges import confined
@@ -28,6 +29,8 @@ from tcdsl.lower.bounds.proof import Unproved
 from tcdsl.lower.bounds.runtime_checks import group_checks, scan
 from tcdsl.lower.common.conversions import Converter
 from tcdsl.lower.common.exactness import exactness
+from tcdsl.lower.common.whole_box import whole_box
+from tcdsl.lower.complex.split import split_complex
 from tcdsl.lower.specialise.cancelling import with_sizes_cancelled
 from tcdsl.lower.specialise.wrapping import with_exact_indices
 
@@ -53,7 +56,7 @@ def specialise(
     writer = _Writer(definition, sizes, arrays, unproved)
     steps = writer.all_steps()
     conditions = tuple(dict.fromkeys(writer.conditions))
-    return Concrete(definition.name, arrays, tuple(roles), steps, tuple(writer.sites), conditions)
+    return split_complex(Concrete(definition.name, arrays, tuple(roles), steps, tuple(writer.sites), conditions))
 
 
 class _Writer:
@@ -102,9 +105,9 @@ class _Writer:
 
     def _zeros(self, array: Array) -> Statement:
         self.written.add(array.name)
-        indices = tuple(Index(f"i{axis}", fold.number(0), as_expr(size)) for axis, size in enumerate(array.shape))
+        indices, cell = whole_box(array.shape)
         zero = fold.zero(array.type if array.type is Type.BOOL else array.type.arithmetic)
-        return Statement(array.name, tuple(Var(index.name) for index in indices), None, False, indices, (), zero)
+        return Statement(array.name, cell, None, False, indices, (), zero)
 
     def _exact(self, statement: Statement, turns: Sizes) -> Statement:
         statement = statement if self.is_fixed and not turns else with_sizes_cancelled(statement)

@@ -100,7 +100,8 @@ class DeviceArray:
     def layout(self) -> NDArray:
         # NumPy would allocate for a null address, which only an empty array has.
         data = self.address or 256, not self.writeable
-        interface = {"data": data, "shape": self.shape, "strides": self.strides, "typestr": f"<u{self.itemsize}"}
+        typestr = self.dtype.str if self.dtype.kind == "c" else f"<u{self.itemsize}"
+        interface = {"data": data, "shape": self.shape, "strides": self.strides, "typestr": typestr}
         holder = SimpleNamespace(__array_interface__={**interface, "version": 3}, owner=self.owner)
         return np.asarray(holder).view(self.dtype, _Layout)
 

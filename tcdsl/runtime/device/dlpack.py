@@ -14,7 +14,7 @@ import numpy as np
 from tcdsl.ir.dtypes import STORED_TYPES, NDArray, dtype_of
 from tcdsl.runtime.arrays import dense_strides
 
-_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "bool": 6}
+_CODES = {"int": 0, "uint": 1, "float": 2, "bfloat": 4, "complex": 5, "bool": 6}
 _KINDS = {code: kind for kind, code in _CODES.items()}
 _LEGACY_STREAM = 1
 _READ_ONLY, _IS_COPIED = 1, 2
@@ -87,7 +87,7 @@ def borrow(producer: Any) -> Borrowed:
 
 def to_capsule(layout: NDArray, device: tuple[int, int]) -> Any:
     """NumPy's capsule for the same addresses, relabelled. Its deleter is native, so it is safe in any thread."""
-    capsule = layout.view(np.dtype(f"u{layout.itemsize}")).__dlpack__()
+    capsule = (layout if layout.dtype.kind == "c" else layout.view(np.dtype(f"u{layout.itemsize}"))).__dlpack__()
     tensor = _DLTensor.from_address(_pointer_of(capsule, b"dltensor"))
     tensor.device_type, tensor.device_id = device
     tensor.code = _CODES[layout.dtype.name.rstrip("0123456789")]

@@ -9,6 +9,7 @@ from collections.abc import Collection, Sequence
 
 from tcdsl.ir.tensor.builtins import BUILTINS
 from tcdsl.ir.tensor.nodes import Call, Expr, Padded, Read, Reduction, Select, Statement, walk
+from tcdsl.transforms.autodiff.complex_rules import complex_rule
 from tcdsl.transforms.autodiff.draft import Draft
 from tcdsl.transforms.autodiff.steps import Step
 
@@ -54,6 +55,8 @@ def _inputs(node: Expr) -> Sequence[Expr]:
             return (default,)
         case Select(_, then, otherwise):
             return then, otherwise
+        case Call() if complex_rule(node):
+            return node.operands
         case Call(function, arguments) if derivatives := BUILTINS[function].derivatives:
             return [x for x, formula in zip(arguments, derivatives, strict=True) if formula != "0"]
     return node.operands

@@ -16,7 +16,7 @@ from tcdsl.ir.tensor import build
 from tcdsl.ir.tensor.nodes import Expr, Padded, Read, Select, walk
 from tcdsl.support.errors import Span
 from tcdsl.transforms.autodiff.activity import varying
-from tcdsl.transforms.autodiff.arithmetic import add, choose
+from tcdsl.transforms.autodiff.arithmetic import add, choose, real
 from tcdsl.transforms.autodiff.draft import Draft
 from tcdsl.transforms.autodiff.rules import Guarded, chain, formulas
 
@@ -34,6 +34,8 @@ def adjoints(
         if node not in incoming:
             continue
         parts = incoming.pop(node)[::-1]
+        if not node.type.is_complex:
+            parts = list(map(_real, parts))
         if isinstance(node, Read):
             shares += [(node, part) for part in reversed(_alternatives(parts))]
             continue
@@ -41,12 +43,18 @@ def adjoints(
         if isinstance(node, Padded):
             inside = draft.is_inside(node)
             if node.tensor in tensors:
-                shares.append((Read(node.tensor, node.subscripts, node.element), _under(adjoint, inside)))
+                share = _under(adjoint if node.element.is_complex else _real(adjoint), inside)
+                shares.append((Read(node.tensor, node.subscripts, node.element), share))
             incoming[node.default].append(_under(adjoint, negation(inside)))
         else:
             for operand, part in reversed(list(_pass_down(node, adjoint, active, span))):
                 incoming[operand].append(part)
     return shares[::-1]
+
+
+def _real(adjoint: Guarded) -> Guarded:
+    """What a real value receives from a complex operation."""
+    return Guarded(adjoint.guards, real(adjoint.value))
 
 
 def _under(adjoint: Guarded, condition: Expr) -> Guarded:
@@ -60,8 +68,8 @@ def _pass_down(
         yield node.then, _under(adjoint, node.condition)
         yield node.otherwise, _under(adjoint, negation(node.condition))
         return
-    for operand, formula in zip(node.operands, formulas(node, span), strict=True):
-        if operand in active and (part := chain(node, formula, adjoint.value)):
+    for operand, formula in zip(node.operands, formulas(node, span, is_reverse=True), strict=True):
+        if operand in active and (part := chain(node, formula, adjoint.value, is_reverse=True)):
             yield operand, Guarded(adjoint.guards + part.guards, part.value)
 
 

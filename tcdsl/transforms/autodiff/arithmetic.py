@@ -10,7 +10,7 @@ from tcdsl.arith.evaluate import COMPARE
 from tcdsl.arith.logic import FALSE, TRUE, negation
 from tcdsl.ir.tensor import build
 from tcdsl.ir.tensor.build import literal
-from tcdsl.ir.tensor.nodes import Binary, Const, Expr, Unary
+from tcdsl.ir.tensor.nodes import Binary, Call, Const, Expr, Unary
 
 _EXACT = 2**31  # literals up to here fold without overflow
 
@@ -91,7 +91,24 @@ def choose(condition: Expr, then: Expr, otherwise: Expr) -> Expr:
     return build.select(condition, then, otherwise)
 
 
+def conj(value: Expr) -> Expr:
+    match value:
+        case Call("conj", (operand,)):
+            return operand
+        case Unary("-", operand) if value.type.is_complex:
+            return negate(conj(operand))
+        case Call("complex", (Const(0), Const())):
+            return negate(value)
+    return build.call("conj", value) if value.type.is_complex else value
+
+
+def real(value: Expr) -> Expr:
+    return build.call("real", value) if value.type.is_complex else value
+
+
 def call(function: str, *arguments: Expr) -> Expr:
+    if function in ("conj", "real"):
+        return (conj if function == "conj" else real)(*arguments)
     if function == "pow" and literal(arguments[1]) == 1 and arguments[0].type.is_float:
         return arguments[0]
     return build.call(function, *arguments)

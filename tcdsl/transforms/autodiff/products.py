@@ -21,7 +21,7 @@ from tcdsl.ir.tensor.build import ONE, ZERO, binary, call, cast, const, select
 from tcdsl.ir.tensor.nodes import Const, Expr, Index, Reduction, Statement, Var, variables
 from tcdsl.ir.tensor.renaming import rename_statement
 from tcdsl.ir.types import Type
-from tcdsl.transforms.autodiff.arithmetic import compare, multiply, negate
+from tcdsl.transforms.autodiff.arithmetic import choose, compare, multiply, negate, real
 from tcdsl.transforms.autodiff.draft import Draft
 from tcdsl.transforms.autodiff.steps import storing, with_indices_used
 from tcdsl.transforms.ragged import is_ragged
@@ -33,13 +33,13 @@ _SMALL = const(0.25)  # dividing by a larger factor loses at most two bits in th
 _ZERO_RANK = 1100  # above -log2 of any other double
 _POSITION_BITS = 48
 _RAGGED_EXTENT = 2**28 + 1  # stands for that of a further range from data: odd, so no step of another index is lost
-_INFINITY = const(math.inf)
+_INFINITY, _NAN = const(math.inf), const(math.nan)
 _GREATEST_LOG = const(709)  # of a double
 _LEAST_PRODUCT = const(1e-290)  # a smaller one may have been subnormal on the way
 
 
 def other_factors(statement: Statement, draft: Draft) -> Expr:
-    """The product of all the factors but the one at hand, in float64. The sizes choose between two ways."""
+    """The product of all the factors but the one at hand, in double precision. The sizes choose between two ways."""
     is_short = _is_short(statement, draft)
     if is_short is TRUE:
         return _multiplied_out(statement, draft)
@@ -95,7 +95,7 @@ def _multiplied_out(statement: Statement, draft: Draft) -> Expr:
         for index in inner.indices
         if index.name not in taken
     )
-    others = draft.per_point(f"{statement.target}_others", Type.FLOAT64, statement)
+    others = draft.per_point(f"{statement.target}_others", statement.value.type.double, statement)
     pairs = replace(
         inner,
         target=others.tensor,
@@ -116,7 +116,9 @@ def _divided_out(statement: Statement, draft: Draft) -> Expr:
     is_in = [binary("==", product.key, draft.read(name, left)) for name in product.keys]
     of_apart = _chosen(is_in, [draft.read(product.without, (*left, const(slot))) for slot in range(_APART)])
     worst = call("detach", select(is_in[0], apart[1], apart[0]))  # of the others: a NaN, an infinity, or else 0
-    has_zero = binary(">", draft.read(product.zeros, left), select(binary("==", statement.value, ZERO), ONE, ZERO))
+    has_zero = binary(
+        ">", real(draft.read(product.zeros, left)), select(binary("==", statement.value, ZERO), ONE, ZERO)
+    )
     scale = select(product.vanishes(left), ONE, select(has_zero, ZERO, _sign(statement.value)))
     extreme = multiply(multiply(head, scale), call("abs", worst))
     is_extreme = any_of([product.vanishes(left), product.is_crowded(left)])
@@ -124,6 +126,8 @@ def _divided_out(statement: Statement, draft: Draft) -> Expr:
 
 
 def _sign(value: Expr) -> Expr:
+    if value.type.is_complex:
+        return _NAN  # it is needed only beside infinities, whose complex products have no direction
     return select(binary("<", value, ZERO), negate(ONE), ONE)
 
 
@@ -169,10 +173,11 @@ class _Product:
         taken = [index.name for index in (*statement.indices, *self._whole.indices)]
         self._slot = Var(draft.index_name("slot", taken))
         value = statement.value
-        self._factor = value if value.type is Type.FLOAT64 else cast(Type.FLOAT64, value)
+        self._type = value.type.double
+        self._factor = value if value.type is self._type else cast(self._type, value)
         is_zero = binary("==", statement.value, ZERO)
         one = binary("+", self._factor, ONE)  # so that the count has a slope along each zero
-        self.zeros = self._write("zeros", Type.FLOAT64, statement, Reduction.SUM, one, is_zero)
+        self.zeros = self._write("zeros", self._type, statement, Reduction.SUM, one, is_zero)
         self.key = self._write_key()
         self.keys: list[str] = []  # of the factors that are set apart, the greatest first; not positive if absent
         for slot in range(_APART):
@@ -185,11 +190,11 @@ class _Product:
         self.without = self._write_without()
 
     def vanishes(self, at: Sequence[Expr]) -> Expr:
-        return binary(">", self._draft.read(self.zeros, at), const(_APART))
+        return binary(">", real(self._draft.read(self.zeros, at)), const(_APART))
 
     def is_crowded(self, at: Sequence[Expr]) -> Expr:
         """Whether the zeros, infinities and NaNs are too many to set apart, though the zeros alone are not."""
-        return negation(binary("<", self._draft.read(self._log, at), _INFINITY))
+        return negation(binary("<", real(self._draft.read(self._log, at)), _INFINITY))
 
     def _write(self, role: str, type: Type, domain: Statement, how: Reduction | None, value: Expr, *when: Expr) -> str:
         """A tensor in the product's shape, and then the slots if `domain` has them."""
@@ -225,41 +230,36 @@ class _Product:
         """The factor in each slot, or 1."""
         points, whole = self._with_slots(self._statement), self._with_slots(self._whole)
         is_own = binary(">", self.key, ZERO), binary("==", self.key, self._key_of_slot(self._statement.subscripts))
-        found = self._write("found", Type.FLOAT64, points, Reduction.SUM, points.value, *is_own)
+        found = self._write("found", self._type, points, Reduction.SUM, points.value, *is_own)
         is_there = binary(">", self._key_of_slot(self._whole.subscripts), ZERO)
         value = select(is_there, self._draft.read(found, whole.subscripts), ONE)
-        return self._write("apart", Type.FLOAT64, whole, None, value)
+        return self._write("apart", self._type, whole, None, value)
 
     def _counts_in_rest(self) -> tuple[Expr, Expr]:
         return negation(self.vanishes(self._statement.subscripts)), self.is_in_rest
 
     def _write_log(self) -> str:
-        """Of the size of the rest. A zero counts as an infinity, so that the two do not make a NaN."""
+        """Of the rest, in size unless it is complex. A zero counts as an infinity, so that the two make no NaN."""
         is_zero = binary("==", self._statement.value, ZERO)
-        size = binary("+", call("abs", self._factor), select(is_zero, _INFINITY, ZERO))
+        size = self._factor if self._type.is_complex else call("abs", self._factor)
+        size = binary("+", size, select(is_zero, _INFINITY, ZERO))
         counts = self._counts_in_rest()
-        return self._write("log", Type.FLOAT64, self._statement, Reduction.SUM, call("log", size), *counts)
+        return self._write("log", self._type, self._statement, Reduction.SUM, call("log", size), *counts)
 
     def _write_rest(self) -> tuple[str, str]:
         """The product of the rest, as a head and a tail that are in range even where it is not."""
         points, whole, at = self._statement, self._whole, self._whole.subscripts
         factor, counts = self._factor, self._counts_in_rest()
-        rest, log, minus = (
-            self._draft.read(name, at)
-            for name in (
-                self._write("rest", Type.FLOAT64, points, Reduction.PRODUCT, call("detach", factor), *counts),
-                self._log,
-                self._write("minus", Type.INT64, points, Reduction.SUM, ONE, *counts, binary("<", factor, ZERO)),
-            )
-        )
+        name = self._write("rest", self._type, points, Reduction.PRODUCT, call("detach", factor), *counts)
+        rest, log, is_positive = self._draft.read(name, at), self._draft.read(self._log, at), self._write_sign()
         # Multiplying is the more accurate, but may overflow on the way, as one lane can get all the large factors.
         size = call("abs", rest)
         is_in_range = all_of([binary("<", _LEAST_PRODUCT, size), binary("<", size, _INFINITY)])
-        root = call("exp", call("min", binary("/", call("detach", log), const(2)), _GREATEST_LOG))
-        tail = self._write("tail", Type.FLOAT64, whole, None, select(is_in_range, ONE, root))
+        exponent = binary("/", call("detach", log), const(2))
+        root = call("exp", exponent if self._type.is_complex else call("min", exponent, _GREATEST_LOG))
+        tail = self._write("tail", self._type, whole, None, select(is_in_range, ONE, root))
         half = self._draft.read(tail, at)
-        is_positive = binary("==", binary("%", minus, const(2)), ZERO)
-        signed = select(is_positive, half, negate(half))
+        signed = choose(is_positive, half, negate(half))
         # This is 1, and has all the slopes of the rest: the next derivative then needs no product of its own.
         growth = call("exp", _change_of(log))
         # With z zeros, this has slopes of 0 to the order that the true ones do. Then it gives NaN, not a wrong number.
@@ -268,10 +268,20 @@ class _Product:
         # If it is crowded only the sign of the whole product is needed. Its slopes are NaN for the same reason.
         unit = binary("+", ONE, call("sqrt", call("exp", negate(log))))
         signs = [_sign(self._draft.read(self.apart, (*at, const(slot)))) for slot in range(_APART)]
-        sign = reduce(multiply, signs, select(is_positive, unit, negate(unit)))
+        sign = reduce(multiply, signs, choose(is_positive, unit, negate(unit)))
         usual = multiply(select(is_in_range, rest, signed), growth)
         head = select(self.vanishes(at), nothing, select(self.is_crowded(at), sign, usual))
-        return self._write("head", Type.FLOAT64, whole, None, head), tail
+        return self._write("head", self._type, whole, None, head), tail
+
+    def _write_sign(self) -> Expr:
+        """Whether the rest is the exponential of its logarithm, and not the opposite of that."""
+        if self._type.is_complex:
+            return TRUE
+        is_negative = binary("<", self._factor, ZERO)
+        name = self._write(
+            "minus", Type.INT64, self._statement, Reduction.SUM, ONE, *self._counts_in_rest(), is_negative
+        )
+        return binary("==", binary("%", self._draft.read(name, self._whole.subscripts), const(2)), ZERO)
 
     def _write_without(self) -> str:
         """For each slot, the product of everything else. The smallest factor comes between the head and the tail."""
@@ -279,4 +289,4 @@ class _Product:
         apart = [read(self.apart, (*at, const(slot))) for slot in range(_APART)]
         first, *others = (select(binary(">", self._slot, const(n)), apart[n], apart[n + 1]) for n in range(_APART - 1))
         value = reduce(multiply, [read(self.head, at), first, read(self.tail, at), *others])
-        return self._write("without", Type.FLOAT64, self._with_slots(self._whole), None, value)
+        return self._write("without", self._type, self._with_slots(self._whole), None, value)

@@ -57,7 +57,7 @@ def reusing_stored(definition: Def, seeds: Collection[str]) -> Def:
                 statement = replace(original, value=_with_reads(original, stored))
         body.append(statement)
         # A half, which `num` may be, would round the value.
-        is_exact = type is original.value.type and type in (Type.FLOAT32, Type.FLOAT64, Type.NUM_FLOAT)
+        is_exact = type is original.value.type and type.part in (Type.FLOAT32, Type.FLOAT64, Type.NUM_FLOAT)
         sources = original.tensors_read
         is_lasting = original.target not in sources and not any(
             unfinished[name] for name in (original.target, *sources)

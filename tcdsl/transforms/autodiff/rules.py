@@ -18,7 +18,8 @@ from tcdsl.ir.tensor.builtins import ARGUMENT_NAMES, BUILTINS
 from tcdsl.ir.tensor.nodes import BIT_OPERATORS, Binary, Call, Cast, Expr, Select, Unary
 from tcdsl.support.errors import CompilerBug, SourceError, Span
 from tcdsl.transforms.autodiff import arithmetic
-from tcdsl.transforms.autodiff.arithmetic import choose
+from tcdsl.transforms.autodiff.arithmetic import choose, conj
+from tcdsl.transforms.autodiff.complex_rules import complex_rule
 
 _OPERATORS = {
     "+": ("g", "g"),
@@ -49,8 +50,10 @@ class Guarded:
         return choose(all_of(self.guards), self.value, ZERO)
 
 
-def formulas(node: Expr, span: Span | None) -> tuple[str, ...]:
+def formulas(node: Expr, span: Span | None, is_reverse: bool = False) -> tuple[str, ...]:
     """A formula for each operand of a float operation."""
+    if rule := complex_rule(node):
+        return rule.reverse if is_reverse else rule.forward
     match node:
         case Cast():
             return ("g",)
@@ -66,15 +69,18 @@ def formulas(node: Expr, span: Span | None) -> tuple[str, ...]:
     raise CompilerBug(f"a {node.__class__.__name__} has no derivative formula")
 
 
-def chain(node: Expr, formula: str, seed: Expr) -> Guarded | None:
+def chain(node: Expr, formula: str, seed: Expr, is_reverse: bool = False) -> Guarded | None:
     """`formula`, one of `node`'s, filled in. None if it is always zero."""
     operands = node.operands
     if isinstance(node, Call):  # a formula's `x*x` or `y - 1` must not wrap
-        operands = tuple(
-            x if x.type.is_float or literal(x) is not None else build.cast(node.type.arithmetic, x) for x in operands
-        )
-    values = {**dict(zip(ARGUMENT_NAMES, operands, strict=False)), "r": node, "g": seed}
-    value, guards = _fill(_parse(formula), values), []
+        type = node.type.arithmetic
+        operands = tuple(x if x.type.is_float or literal(x) is not None else build.cast(type.part, x) for x in operands)
+        if node.function == "pow" and type.is_complex and not operands[0].type.is_complex:  # it may be negative
+            operands = build.cast(type, operands[0]), operands[1]
+    values = {**dict(zip(ARGUMENT_NAMES, operands, strict=False)), "r": node}
+    if is_reverse and node.type.is_complex and not complex_rule(node):
+        values = {name: conj(value) for name, value in values.items()}
+    value, guards = _fill(_parse(formula), {**values, "g": seed}), []
     while value is not seed and isinstance(value, Select) and ZERO in value.operands:
         taken = value.otherwise is ZERO
         guards.append(value.condition if taken else negation(value.condition))

@@ -18,8 +18,8 @@ from tcdsl.check import check
 from tcdsl.ir.tensor import build
 from tcdsl.ir.tensor.bodies import loops_in
 from tcdsl.ir.tensor.build import ZERO, literal
-from tcdsl.ir.tensor.nodes import Call, Def, Expr, Select, Var, substitute, variables, walk
-from tcdsl.ir.tensor.printer import print_def
+from tcdsl.ir.tensor.nodes import Call, Cast, Const, Def, Expr, Select, Var, substitute, variables, walk
+from tcdsl.ir.tensor.printer import print_def, type_name
 from tcdsl.ir.tensor.renaming import rename_body, unused_name
 from tcdsl.ir.types import Type
 from tcdsl.parser import parse
@@ -80,6 +80,9 @@ def _with_builtins_visible(definition: Def) -> Def:
     roots = [*dims, *heads, *(root for statement in definition.statements for root in statement.expressions)]
     taken = {*(parameter.name for parameter in parameters), *tensors, *variables(*roots)}
     called = {node.function for node in walk(*roots) if isinstance(node, Call)}
+    called |= {
+        type_name(node.type) for node in walk(*roots) if isinstance(node, Cast | Const)
+    }  # complex64 is no keyword
     names = {name: unused_name(name, taken) for name in taken & called}
     if not names:
         return definition

@@ -170,7 +170,7 @@ def in_pieces(step: Step, draft: Draft) -> Iterator[Step]:
         is_factor = isinstance(node, Call) or (isinstance(node, Binary) and node.op in "*/")
         for operand in node.operands if is_factor and node in eager else ():
             if len(sources[operand]) > _READS_PER_PIECE and operand.type.is_float:
-                type = Type.FLOAT64 if operand.type.is_weak else operand.type.arithmetic
+                type = operand.type.double if operand.type.is_weak else operand.type.arithmetic
                 piece = draft.per_point(f"{statement.target}_part{len(draft.tensors)}", type, statement)
                 yield Step(storing(piece, statement, done[operand]))
                 done[operand], sources[operand] = piece, frozenset([piece])

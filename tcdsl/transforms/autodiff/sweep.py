@@ -15,7 +15,7 @@ from dataclasses import replace
 from tcdsl.ir.tensor.nodes import Expr, Read, Reduction, Statement, rewrite, variables
 from tcdsl.transforms.autodiff.accumulate import Contribution, accumulate
 from tcdsl.transforms.autodiff.adjoint import adjoints
-from tcdsl.transforms.autodiff.arithmetic import multiply
+from tcdsl.transforms.autodiff.arithmetic import conj, multiply
 from tcdsl.transforms.autodiff.draft import Draft
 from tcdsl.transforms.autodiff.invariants import invariant_factors, invariant_terms
 from tcdsl.transforms.autodiff.products import other_factors
@@ -132,7 +132,7 @@ class Sweep:
                 self.send(step.onto, whole, Guarded((), draft.read(gradient, whole.subscripts)))
             return Guarded((), seed)
         if statement.reduction is Reduction.PRODUCT:
-            return Guarded((), multiply(seed, other_factors(statement, draft)))
+            return Guarded((), multiply(seed, conj(other_factors(statement, draft))))
 
         ties = count_ties(step, draft)
         tensor = draft.tensors[statement.target]

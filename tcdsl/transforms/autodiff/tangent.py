@@ -88,8 +88,8 @@ def _of_operation(node: Expr, operands: Sequence[Tangent | None], span: Span | N
 
 def _chained(node: Expr, formula: str, operand: Expr, seed: Tangent) -> Tangent | None:
     match node:
-        case Cast(_, Type.FLOAT64) if seed.value.type is not Type.FLOAT64:
-            return _guarded(seed.guards, build.cast(Type.FLOAT64, seed.value))
+        case Cast(_, Type.FLOAT64 | Type.COMPLEX128) if seed.value.type is not node.type:
+            return _guarded(seed.guards, build.cast(node.type, seed.value))
         case _ if formula == "g":
             return seed
         case _ if formula == "-g":

@@ -124,7 +124,7 @@ class _Writer:
         running = self.running
         type, term = self._type(), running.term[0][1] if running.term else ONE
         if running.scale:  # the total may be far larger than the results
-            type, term = Type.FLOAT64, _in_double(running.term)
+            type, term = type.double, _in_double(running.term)
         terms = self._terms("terms", type, Reduction.SUM, term)
         totals = self._running("totals", Reduction.SUM, terms)
         yield from (terms, totals)
@@ -138,8 +138,10 @@ class _Writer:
 
     def _recurrence(self) -> Iterator[Statement | Loop]:
         how = self.running.reduction
-        terms = self._terms("terms", Type.FLOAT64 if self.running.inner else self._type(), how, self.results.value)
-        totals = self._declare("totals", Type.FLOAT64, self.shape)
+        terms = self._terms(
+            "terms", self._type().double if self.running.inner else self._type(), how, self.results.value
+        )
+        totals = self._declare("totals", self._type().double, self.shape)
         operands = self._previous(totals, how.identity(Type.REAL)), self._here(terms.target)
         total = binary("*", *operands) if how is Reduction.PRODUCT else call("logaddexp", *operands)
         yield from (terms, self._loop({totals: total}), self._finished(self._last(totals)))
@@ -268,7 +270,7 @@ def _scaled(value: Expr, scale: Sequence[Factor]) -> Expr:
 
 def _in_double(factors: Sequence[Factor]) -> Expr:
     if factors and factors[0][0] == "*":
-        return _scaled(cast(Type.FLOAT64, factors[0][1]), factors[1:])
+        return _scaled(cast(factors[0][1].type.double, factors[0][1]), factors[1:])
     return _scaled(cast(Type.FLOAT64, ONE), factors)
 
 

@@ -32,7 +32,6 @@ from tcdsl.ir.tensor.nodes import (
     statements_in,
     variables,
 )
-from tcdsl.ir.types import Type
 from tcdsl.transforms.accesses import Access, Path, Site, may_overlap
 from tcdsl.transforms.autodiff.accumulate import Contribution, accumulate
 from tcdsl.transforms.autodiff.activity import has_slope
@@ -383,7 +382,7 @@ class _LoopSweep(Sweep):
         if (key := (points.target, points.subscripts, points.indices, site.path[: depth + 1])) not in self._copies:
             with draft.within(draft.turns[:depth]):
                 target = draft.lookup(scatter.target)
-                type = Type.FLOAT64 if self._is_narrow(scatter, depth) else target.type.arithmetic
+                type = target.type.double if self._is_narrow(scatter, depth) else target.type.arithmetic
                 parts = self._copies[key] = draft.per_point(f"d_{target.name}_parts", type, points)
                 inside = tuple(inside_tests(scatter.subscripts, target.shape))
                 total = without_sure_guards(replace(points, guards=inside, value=parts), draft)

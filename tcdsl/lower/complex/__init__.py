@@ -1,0 +1,1 @@
+"""Complex numbers become pairs of reals, so that no later pass or back end knows them."""
