@@ -17,8 +17,12 @@ from typing import Any, Protocol
 from tcdsl.driver.routine import Routine
 from tcdsl.ir.types import Type
 
-# A framework's module: the name of its class of arrays, and its adapter.
-_FRAMEWORKS = {"torch": ("Tensor", "tcdsl.interop.pytorch.entry")}
+# For each framework: the module and the name of its class of arrays, and its adapter. JAX's arrays that hold values
+# are read through DLPack, like any other library's.
+_FRAMEWORKS = {
+    "torch": ("torch", "Tensor", "tcdsl.interop.pytorch.entry"),
+    "jax": ("jax.core", "Tracer", "tcdsl.interop.jax.entry"),
+}
 
 
 class Adapter(Protocol):
@@ -35,6 +39,9 @@ class Adapter(Protocol):
     def converted(self, routine: Routine, values: Sequence[Any]) -> tuple[list[Any], Type]:
         """For `tcdsl.vjp`: an int or one of the framework's arrays for each value, and the type of `num`."""
 
+    def lost_types(self, num: Type) -> frozenset[Type]:
+        """Those that the framework would round, so that no value of theirs may be saved for a backward pass."""
+
     def copy(self, array: Any) -> Any:
         """In the same dimension order."""
 
@@ -45,9 +52,9 @@ class Adapter(Protocol):
 def adapter_for(values: Sequence[Any], out: Any) -> Adapter | None:
     """That of a framework which has an array among a call's values, or in its `out=`."""
     for name in _FRAMEWORKS:
-        framework = sys.modules.get(name)
+        framework = sys.modules.get(_FRAMEWORKS[name][0])
         if framework is not None:
-            array_class = getattr(framework, _FRAMEWORKS[name][0])
+            array_class = getattr(framework, _FRAMEWORKS[name][1])
             for value in values:
                 if isinstance(value, array_class):
                     adapter: Adapter = getattr(adapters, name)
@@ -58,7 +65,7 @@ def adapter_for(values: Sequence[Any], out: Any) -> Adapter | None:
 def _load(name: str) -> ModuleType:
     if name not in _FRAMEWORKS:
         raise AttributeError(name)
-    adapter = importlib.import_module(_FRAMEWORKS[name][1])
+    adapter = importlib.import_module(_FRAMEWORKS[name][2])
     setattr(adapters, name, adapter)
     return adapter
 

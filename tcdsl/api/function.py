@@ -150,10 +150,13 @@ def using_options(function: Function, options: object) -> AbstractContextManager
 
 
 def with_orders(function: Function, orders: Orders) -> Function:
-    """The same def, returning the named outputs with their dimensions in other orders in memory."""
+    """The same def, returning the named outputs with their dimensions in other orders in memory.
+
+    The order of an input is for a framework that lays its arrays out as it is told to.
+    """
     origin = function._routine.origin
     ranks = {p.name: len(p.shape) for p in origin.generic.parameters if not p.static}
     for name, order in orders.items():
-        rank = len(origin.generic.tensors[name].shape)
+        rank = ranks[name] if name in ranks else len(origin.generic.tensors[name].shape)
         assert ranks[order] == rank if isinstance(order, str) else sorted(order) == list(range(rank))
     return Function(Routine(replace(origin, orders={**origin.orders, **orders})))

@@ -25,6 +25,12 @@ def is_torch(value: object) -> bool:
     return torch is not None and isinstance(value, torch.Tensor)
 
 
+def is_traced(value: object) -> bool:
+    """Is it one of JAX's tracers, which has a shape and a type but no values?"""
+    core = sys.modules.get("jax.core")
+    return core is not None and isinstance(value, core.Tracer)
+
+
 def check_dense(tensor: Any, name: str) -> None:
     if tensor.is_nested or tensor.layout != sys.modules["torch"].strided:
         kind = "nested" if tensor.is_nested else str(tensor.layout).removeprefix("torch.").lstrip("_")
@@ -42,8 +48,8 @@ def refuse_proxy(value: object, name: str) -> None:
 
 
 def is_foreign(value: object) -> bool:
-    """Is it a DLPack or CUDA array that is neither NumPy's nor PyTorch's?"""
-    if isinstance(value, np.ndarray) or is_torch(value):
+    """Is it a DLPack or CUDA array that is neither NumPy's nor PyTorch's, nor traced?"""
+    if isinstance(value, np.ndarray) or is_torch(value) or is_traced(value):
         return False
     return hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__")
 
@@ -79,6 +85,8 @@ def to_kind_of(array: Any, example: Any) -> Any:
         from tcdsl.runtime.device.foreign import to_library
 
         return to_library(array, example)
+    if is_traced(array):
+        return array
     if hasattr(example, "__array_namespace__"):
         return example.__array_namespace__().asarray(array, device=getattr(example, "device", None))
     library = sys.modules.get(type(example).__module__.partition(".")[0])

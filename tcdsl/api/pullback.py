@@ -64,9 +64,8 @@ def _vjp(function: Function, values: Sequence[Any], out: Any) -> tuple[Any, Call
     if not num.is_float:
         message = f"num is {num.value} in this call of {function.name}, and {num.value} values have no gradient"
         raise ArgumentError(message, hint="pass floating arrays for the num arguments")
-    parts = split(
-        differentiable(routine, num), [value if isinstance(value, int) else value.shape for value in arguments]
-    )
+    shapes = [value if isinstance(value, int) else value.shape for value in arguments]
+    parts = split(differentiable(routine, num), shapes, without=adapter.lost_types(num) if adapter else frozenset())
     kept = [x if isinstance(x, int) else (copy if n in parts.read else placeholder)(x) for n, x in enumerate(arguments)]
     results, count = _run(parts.forward, function, arguments, out), len(definition.outputs)
     kept += [copy(results[n]) if n < count else results[n] for n in parts.saved]

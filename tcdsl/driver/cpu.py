@@ -141,6 +141,18 @@ class CpuCall(PreparedCall):
             self._recover(*failure, words[len(self.inputs) + len(self.outputs) :]).launch(words)
 
     @compiler_entry
+    def self_contained(self, symbols: Sequence[int]) -> tuple[MachineCode, LoadedKernel]:
+        """Code that never asks Python for reruns or less memory at these sizes. It fails only if a check does."""
+        if not self._has_reruns:
+            self._has_reruns = True
+            self.retune(self.tuning)
+        self._load()
+        assert self._kernel
+        if self._kernel.demands(symbols) is None:
+            return self._bounded.self_contained(symbols)
+        return self._machine_code(), self._kernel
+
+    @compiler_entry
     def _recover(self, site: int, details: Sequence[int], symbols: Sequence[int]) -> CpuCall:
         """Raise what a failed check has to say, or give what can repeat a call that needs reruns or less memory."""
         if site == TOO_LARGE:

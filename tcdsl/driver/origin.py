@@ -27,6 +27,7 @@ if TYPE_CHECKING:
     from tcdsl.driver.recipe import Recipe
 
 # For an output: its dimensions from outermost to innermost, or the input whose order it follows.
+# An input has one only if that is to be asked of XLA, whose arrays have no strides while they are traced.
 Orders: TypeAlias = Mapping[str, tuple[int, ...] | str]
 Layout: TypeAlias = tuple[Sequence[int], Sequence[int]]
 

@@ -20,6 +20,7 @@ from tcdsl.driver.plain import from_plain, to_plain
 from tcdsl.driver.routine import Routine
 from tcdsl.driver.signature import size_places, size_solver
 from tcdsl.ir.tensor.nodes import Expr, Var
+from tcdsl.ir.types import Type
 from tcdsl.runtime.disk_cache import remembered_data
 from tcdsl.runtime.forks import compiler_entry
 from tcdsl.runtime.formulas import FunctionText, listed
@@ -46,20 +47,25 @@ class Split:
     read: tuple[int, ...]  # the arguments whose elements backward reads; of other arrays it needs only the layout
 
 
-def split(routine: Routine, shapes: Shapes, wrt: Chosen = None, of: Chosen = None) -> Split:
+def split(
+    routine: Routine, shapes: Shapes, wrt: Chosen = None, of: Chosen = None, without: frozenset[Type] = frozenset()
+) -> Split:
     """`shapes` has each argument's shape, or a static scalar's value. They decide only what is too large to save.
 
     They are not checked. If they are wrong, `forward` says so, and the routine itself says it best.
+    No value that has one of the types `without` is saved.
     """
     room = routine.derived(("room", wrt, of), lambda: _room(routine, wrt, of))
     try:
         small = room(shapes)
     except (IndexError, Error):
         small = ()
-    rule = "small", small
-    return routine.derived(
-        ("split", wrt, of, rule), lambda: _choose(routine, wrt, of, rule, lambda tape: tape.worth_saving(small))
-    )
+
+    def choose() -> Split:
+        rule = "small", small, sorted([type.value for type in without])
+        return _choose(routine, wrt, of, rule, lambda tape: tape.worth_saving(small, without))
+
+    return routine.derived(("split", wrt, of, small, without), choose)
 
 
 def _room(routine: Routine, wrt: Chosen, of: Chosen) -> Callable[[Shapes], tuple[str, ...]]:

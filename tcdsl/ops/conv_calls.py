@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from tcdsl.api import kinds
 from tcdsl.api.function import Function, routine_of
 from tcdsl.api.gradient import grad
 from tcdsl.driver.origin import Origin
@@ -14,7 +15,7 @@ from tcdsl.driver.routine import Routine
 from tcdsl.ops import dtypes, views
 from tcdsl.ops.autocast import autocast
 from tcdsl.ops.conv_geometry import Axes, Geometry, Options, Shape, geometry, reorder
-from tcdsl.ops.formulas import formula, operate
+from tcdsl.ops.formulas import Orders, formula, operate
 from tcdsl.ops.options import sizes
 from tcdsl.ops.views import Array
 from tcdsl.support.errors import ArgumentError, ShapeError
@@ -40,7 +41,7 @@ def _convolve(input: Any, weight: Any, bias: Any, *given: Any) -> Array:
     _check_types(x, "input", w, "weight")
     x, w = _inward(x, shapes.data_axes), _inward(w, shapes.weight_axes)
     name = "transposed" if options[1] else "grouped"
-    arrays = [x.reshape(*shapes.grouped_input), w.reshape(*shapes.grouped_weight)]
+    arrays = [_data(x, shapes.grouped_input, shapes), _filters(w, shapes)]
     if b is not None:
         _check_types(x, "input", b, "bias")
         if b.shape != (shapes.channels,):
@@ -48,7 +49,8 @@ def _convolve(input: Any, weight: Any, bias: Any, *given: Any) -> Array:
             raise ShapeError(message, hint="give one value for each output channel")
         name += "_bias"
         arrays.append(b.reshape(*shapes.grouped_result[1:3]))
-    function = formula("conv", name, (("O", _DATA_CHANNELS_LAST),) if _is_channels_last(x, shapes) else ())
+    orders = (("O", _DATA_CHANNELS_LAST),) if _is_channels_last(x, shapes) else ()
+    function = formula("conv", name, (*orders, *_traced_orders(shapes, I=x, W=w)))
     return _outward(function(*arrays, *shapes.statics), shapes.result, shapes.data_axes, input)
 
 
@@ -58,9 +60,10 @@ def input_gradient(input_size: Any, weight: Any, grad_output: Any, options: Opti
     shapes = geometry(sizes(input_size, "input_size", rank - (seed.ndim == rank - 1)), w.shape, options)
     _check_types(w, "weight", seed, "grad_output")
     w, seed = _inward(w, shapes.weight_axes), _seed(seed, shapes, "input_size")
-    function = once(_gradient, "I", _DATA_CHANNELS_LAST if _is_channels_last(seed, shapes) else _ROW_MAJOR)
-    arrays = views.placeholder(w, shapes.grouped_input), w.reshape(*shapes.grouped_weight)
-    result = function(*arrays, *shapes.statics, seed.reshape(*shapes.grouped_result))
+    order = _DATA_CHANNELS_LAST if _is_channels_last(seed, shapes) else _ROW_MAJOR
+    function = once(_gradient, "I", order, _traced_orders(shapes, W=w, d_O=seed))
+    arrays = views.placeholder(w, shapes.grouped_input), _filters(w, shapes)
+    result = function(*arrays, *shapes.statics, _data(seed, shapes.grouped_result, shapes))
     return _outward(result, shapes.input, shapes.data_axes, grad_output)
 
 
@@ -70,23 +73,51 @@ def weight_gradient(input: Any, weight_size: Any, grad_output: Any, options: Opt
     _check_types(x, "input", seed, "grad_output")
     x, seed = _inward(x, shapes.data_axes), _seed(seed, shapes, "weight_size")
     order = _FILTER_CHANNELS_LAST if _is_channels_last(x, shapes) else _ROW_MAJOR
-    function = once(_gradient, "W", order if shapes.weight_axes.inward is None else _FILTER_TENSORFLOW)
-    arrays = x.reshape(*shapes.grouped_input), views.placeholder(x, shapes.grouped_weight)
-    result = function(*arrays, *shapes.statics, seed.reshape(*shapes.grouped_result))
-    return _outward(result, shapes.weight, shapes.weight_axes, input)
+    order = order if shapes.weight_axes.inward is None else _FILTER_TENSORFLOW
+    function = once(_gradient, "W", order, _traced_orders(shapes, I=x, d_O=seed))
+    arrays = _data(x, shapes.grouped_input, shapes), views.placeholder(x, shapes.grouped_weight)
+    result = function(*arrays, *shapes.statics, _data(seed, shapes.grouped_result, shapes))
+    return _outward(result, shapes.weight, shapes.weight_axes, input, _FILTER_TENSORFLOW)
 
 
-def _gradient(wrt: str, order: Shape) -> Function:
+def _gradient(wrt: str, order: Shape, inputs: Orders) -> Function:
     derived = routine_of(grad(formula("conv", "grouped"), wrt)).origin
     # No longer marked as a gradient, so that it takes integers too.
-    return Function(Routine(Origin(derived.file, derived.generic, {f"d_{wrt}": order})))
+    return Function(Routine(Origin(derived.file, derived.generic, {f"d_{wrt}": order, **dict(inputs)})))
+
+
+def _traced_orders(shapes: Geometry, **arrays: Array) -> Orders:
+    """A tracer has no strides to say that TensorFlow's axes have only been renumbered."""
+    if shapes.data_axes.inward is None:
+        return ()
+    traced = [name for name, x in arrays.items() if kinds.is_traced(x)]
+    return tuple([(name, _FILTER_TENSORFLOW if name == "W" else _DATA_CHANNELS_LAST) for name in traced])
 
 
 def _inward(x: Array, axes: Axes) -> Array:
     return x if axes.inward is None else views.permute(x, axes.inward)
 
 
-def _outward(result: Array, shape: Shape, axes: Axes, given: Any) -> Array:
+def _data(x: Array, grouped: Shape, shapes: Geometry) -> Array:
+    return _grouped(x, grouped, shapes.data_axes, _DATA_CHANNELS_LAST)
+
+
+def _filters(w: Array, shapes: Geometry) -> Array:
+    return _grouped(w, shapes.grouped_weight, shapes.weight_axes, _FILTER_TENSORFLOW)
+
+
+def _grouped(x: Array, shape: Shape, axes: Axes, order: Shape) -> Array:
+    """XLA cancels two transposes only if no reshape stands between them, so a tracer is reshaped in its own order."""
+    if axes.outward is None or not kinds.is_traced(x):
+        return x.reshape(*shape)
+    return (
+        x.transpose(axes.outward).reshape(reorder(shape, order)).transpose([order.index(axis) for axis in _ROW_MAJOR])
+    )
+
+
+def _outward(result: Array, shape: Shape, axes: Axes, given: Any, order: Shape = _DATA_CHANNELS_LAST) -> Array:
+    if axes.outward is not None and kinds.is_traced(result):
+        return result.transpose(order).reshape(reorder(shape, axes.outward))
     result = views.reshape_result(result, shape)
     return views.like(result if axes.outward is None else views.permute(result, axes.outward), given)
 
@@ -105,8 +136,8 @@ def _seed(seed: Array, shapes: Geometry, size_name: str) -> Array:
 
 
 def _is_channels_last(x: Array, shapes: Geometry) -> bool:
-    if shapes.data_axes.inward is not None and x.shape[int(shapes.batched)] == 1:
-        return True  # one channel fits either format, and TensorFlow's axes say which is meant
+    if shapes.data_axes.inward is not None and (x.shape[int(shapes.batched)] == 1 or kinds.is_traced(x)):
+        return True  # one channel, or a tracer, fits either format, and TensorFlow's axes say which is meant
     return views.is_channels_last(x, shapes.batched)
 
 

@@ -24,13 +24,15 @@ _ndarray = np.ndarray
 
 
 def as_array(value: Any, name: str) -> Array:
-    """A NumPy array or a tensor as it is; of another array, a NumPy view or a DeviceArray."""
+    """A NumPy array, a tensor or a tracer as it is; of another array, a NumPy view or a DeviceArray."""
     if kinds.is_torch(value):
         kinds.check_dense(value, name)
         return value
     if isinstance(value, _ndarray):
         # A subclass such as numpy.matrix has its own idea of axes; those with more than values, a Function refuses.
         return np.asarray(value) if isinstance(value, np.matrix) else value
+    if kinds.is_traced(value):
+        return value
     if kinds.is_foreign(value):
         return kinds.from_foreign(value, name)
     found = "None" if value is None else f"a {type(value).__name__}"
@@ -80,6 +82,8 @@ def is_channels_last(x: Array, batched: bool = True) -> bool:
 
     Where sizes of 1 make both formats fit, the strides of those axes decide, as they do in PyTorch.
     """
+    if kinds.is_traced(x):
+        return False
     shape, strides = x.shape, x.stride() if kinds.is_torch(x) else x.strides
     channels = int(batched)
     step = abs(strides[channels])

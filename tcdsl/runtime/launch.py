@@ -57,13 +57,19 @@ class LoadedKernel:
     ) -> None:
         """Ctrl-C can stop a call for which `polls` is above 0. One with `excess_bytes` above 0 is not run."""
         self._library = LinkedCode(object_code, [abi.ENTRY], uses=chunk_functions_for(object_code))
-        self._address = self._library.addresses[abi.ENTRY]
-        self._entry: Callable[[bytes], int] = _KernelFunction(self._address)
+        self.address = self._library.addresses[abi.ENTRY]
+        self._entry: Callable[[bytes], int] = _KernelFunction(self.address)
         self._pack = struct.Struct(f"{abi.ARGUMENTS + argument_count}P{symbol_count}q").pack
         self._argument_count = argument_count
         self._needs: Any = abi.padded(workspace_bytes), abi.padded(private_bytes), max_chunks, polls, excess_bytes
         is_known = all(isinstance(need, int) for need in self._needs)
         self._needs_at = None if is_known else evaluator(self._needs, symbol_count)
+
+    def demands(self, symbols: Sequence[int]) -> tuple[int, int] | None:
+        """The threads and the scratch bytes for a caller that packs its own arguments. None if the call is refused."""
+        shared_bytes, worker_bytes, chunks, _, excess = self._needs_at(*symbols) if self._needs_at else self._needs
+        threads = get_num_threads() if chunks > 1 else 1
+        return None if excess > 0 else (threads, shared_bytes + worker_bytes * max(1, min(threads, chunks)))
 
     def run(self, *words: int) -> Failure | None:
         needs = self._needs_at(*words[self._argument_count :]) if self._needs_at else self._needs
@@ -78,7 +84,7 @@ class LoadedKernel:
             workers = threads if threads < chunks else chunks
         scratch = reserve(shared_bytes + worker_bytes * workers)
         call = self._pack(scratch.address, scratch.error_address, pool, threads, *words)
-        if run_watched(self._address, call) if polls > 0 and handles_signals() else self._entry(call):
+        if run_watched(self.address, call) if polls > 0 and handles_signals() else self._entry(call):
             site, count, *details = scratch.error
             return site, details[:count]
         return None

@@ -62,6 +62,8 @@ def test_jax_beside_other_kinds(jax):
         product(x, W, out=jax.numpy.zeros(2))
 
 
-def test_a_traced_jax_array_is_refused(jax):
+def test_a_deleted_jax_array_is_refused(jax):
+    x = jax.numpy.array(X)
+    x.delete()
     with pytest.raises(tcdsl.ArgumentError, match="X"):
-        jax.jit(product)(X, W)
+        product(x, W)

@@ -28,6 +28,7 @@ __all__ = [
     "einsum",
     "examples_of",
     "is_readable",
+    "lost_types",
     "operate",
     "placeholder",
     "reshaped",
@@ -65,6 +66,10 @@ def einsum(spec: str, arrays: Values, out: Any) -> Any:
 def converted(routine: Routine, values: Values) -> tuple[list[Any], Type]:
     values = normalise(routine, values)
     return values, num_of(routine, values)
+
+
+def lost_types(num: Type) -> frozenset[Type]:
+    return frozenset()
 
 
 def copy(tensor: Tensor) -> Tensor:

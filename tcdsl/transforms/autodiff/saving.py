@@ -11,6 +11,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from tcdsl.ir.tensor.nodes import Def, Expr, Parameter, Reduction, statements_in
+from tcdsl.ir.types import Type
 from tcdsl.transforms.accesses import Accesses
 from tcdsl.transforms.autodiff.draft import Draft
 from tcdsl.transforms.autodiff.reverse import write_gradients
@@ -50,9 +51,10 @@ class Tape:
         """Attention's, each with the tests of sizes that all hold if it has no pair to skip."""
         return dict.fromkeys(attention_scores(self.primal), tuple(corner_tests(self.primal)))
 
-    def worth_saving(self, small: Collection[str]) -> tuple[str, ...]:
+    def worth_saving(self, small: Collection[str], without: Collection[Type] = ()) -> tuple[str, ...]:
         """The forward values that the backward def should take, if there is room for these of `reduced`."""
-        return self.taken_from(self.usable([*self.primal.outputs, *small]))
+        wanted = [name for name in (*self.primal.outputs, *small) if self._draft.tensors[name].type not in without]
+        return self.taken_from(self.usable(wanted))
 
     def taken_from(self, given: Collection[str]) -> tuple[str, ...]:
         """Those of the forward values `given` that the backward def reads, when it has to recompute the others."""

@@ -1,0 +1,12 @@
+"""Calls on JAX's tracers. This package is imported when the first tracer is seen.
+
+`entry` takes a call, and `arguments` converts its values. `calls` describes it, and `primitive` makes it one equation
+of a jaxpr. That has rules in `derivatives`, `batching` and `lowering`. The last gives XLA a custom call, which
+`handler` serves. `host` runs a call that nothing compiles, as under a bare `jax.grad`.
+"""
+
+from tcdsl.interop.jax import requirements
+
+requirements.check()
+
+from tcdsl.interop.jax import derivatives  # noqa: E402, F401  The primitive must never exist without its rules.

@@ -1,0 +1,106 @@
+"""A call's arguments as JAX would take them: its types for tracers and NumPy's arrays, and weak ones that adapt.
+
+def f(num(N) X, num a, int s):   normalise(f, [<float32 tracer>, <weak int32 tracer>, 3])
+    ->  [<float32 tracer>, <float32 tracer>, 3], Type.FLOAT32
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from tcdsl.api import kinds
+from tcdsl.driver.arguments import convert_to_run
+from tcdsl.driver.literals import holds_complex
+from tcdsl.driver.routine import Routine
+from tcdsl.interop.jax.calls import shown
+from tcdsl.ir.dtypes import NDArray, dtype_of, type_of
+from tcdsl.ir.tensor.nodes import Parameter
+from tcdsl.ir.types import Type
+from tcdsl.runtime.device.array import DeviceArray
+from tcdsl.support.errors import ArgumentError, DeviceError
+
+
+def is_narrow() -> bool:
+    return not jax.config.jax_enable_x64
+
+
+def normalise(routine: Routine, values: Sequence[Any]) -> tuple[list[Any], Type]:
+    """Checks everything but the shapes. Each becomes an int, JAX's array, or NumPy's of the parameter's own type."""
+    parameters = routine.definition.parameters
+    values = [unwrap(parameter, value) for parameter, value in zip(parameters, values, strict=True)]
+    num = routine.num or _find_num([x for p, x in zip(parameters, values, strict=True) if p.type is Type.NUM])
+    types = [parameter.type.given(num) for parameter in routine.origin.bound(num).parameters]
+    values = [x if p.static else _adapted(x, type) for p, x, type in zip(parameters, values, types, strict=True)]
+    arguments, num = convert_to_run(parameters, list(map(_stand_in, values, types)), num, bound=routine.origin.bound)
+    return [x if isinstance(x, jax.Array) else argument for x, argument in zip(values, arguments, strict=True)], num
+
+
+def unwrap(parameter: Parameter, value: Any) -> Any:
+    """Of another library's array, a NumPy view."""
+    name = parameter.name
+    if not isinstance(value, jax.Array):
+        view = kinds.from_foreign(value, name) if kinds.is_foreign(value) else value
+        if isinstance(view, DeviceArray):
+            raise DeviceError(f"{name} is on a GPU, in a call that JAX is tracing", hint="move it to the CPU")
+        return view
+    if parameter.static:
+        if kinds.is_traced(value):
+            raise ArgumentError(
+                f"{name} is static, so tcdsl needs its value, but JAX is tracing it",
+                parameter.span,
+                hint="pass a Python integer; jax.jit and jax.checkpoint keep one that is in static_argnums",
+            )
+        return np.asarray(value)
+    if not isinstance(value.dtype, np.dtype) or type_of(value.dtype) is None:
+        raise ArgumentError(f"{name} is {value.dtype}, which is not one of tcdsl's types", parameter.span)
+    if not all(isinstance(size, int) for size in value.shape):
+        message = f"{name} has the symbolic shape {value.shape}, but tcdsl needs its sizes"
+        raise ArgumentError(message, parameter.span, hint="export the function for each shape")
+    return value
+
+
+def _is_weak(value: Any) -> bool:
+    """Was it made from Python's numbers alone?"""
+    return isinstance(value, jax.Array) and jax.typeof(value).weak_type
+
+
+def _find_num(values: Sequence[Any]) -> Type:
+    """As for NumPy: arrays decide, then its scalars, and Python's numbers leave the default float."""
+    arrays = [x for x in values if isinstance(x, jax.Array | np.ndarray)]
+    strong, weak = [x for x in arrays if not _is_weak(x)], [x for x in arrays if _is_weak(x) and x.ndim]
+    dtypes = [x.dtype for x in strong] + [x.dtype for x in values if isinstance(x, np.generic)]
+    dtypes += [jnp.result_type(*weak)] if weak else []
+    if any(holds_complex(x) or (_is_weak(x) and jnp.iscomplexobj(x)) for x in values):
+        dtypes.append(np.dtype(complex))
+    num = next((type for type in map(type_of, dtypes) if type not in (None, Type.BOOL)), None) or Type.FLOAT64
+    return type_of(shown(num, is_narrow())) or num
+
+
+def _adapted(value: Any, wanted: Type) -> Any:
+    """With the type that JAX has for `wanted`, if JAX would convert it without being asked."""
+    dtype = shown(wanted, is_narrow())
+    if _is_weak(value):
+        return value.astype(dtype) if jnp.result_type(value, dtype) == dtype else value
+    if isinstance(value, np.ndarray) and (own := type_of(value.dtype)) and own is not wanted:
+        is_lossless = value.dtype == dtype
+        is_rounded = shown(own, is_narrow()) == dtype and not own.is_integer
+        return value.astype(dtype_of(wanted)) if is_lossless or is_rounded else value
+    return value
+
+
+def _stand_in(value: Any, wanted: Type) -> Any:
+    """Something that the checks on NumPy's arguments judge as they should judge `value`."""
+    if not isinstance(value, jax.Array):
+        return value
+    return _empty(dtype_of(wanted) if value.dtype == shown(wanted, is_narrow()) else value.dtype)
+
+
+@functools.cache
+def _empty(dtype: np.dtype[Any]) -> NDArray:
+    return np.empty(0, dtype)
