@@ -1,4 +1,4 @@
-"""Every case of cases/language.toml and cases/loops.toml, on each target, directly and through the printed gradient."""
+"""Every case of tests/cases/*.toml, on each target, directly and through the printed gradient."""
 
 import pytest
 

@@ -7,7 +7,7 @@ import pytest
 
 from tests.support.paths import ROOT
 
-FILES = "language.toml", "loops.toml"
+FILES = "language.toml", "loops.toml", "additions.toml"
 CASES = tomllib.loads("".join((ROOT / "tests" / "cases" / name).read_text(encoding="utf-8") for name in FILES))
 
 
