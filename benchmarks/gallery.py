@@ -1,6 +1,6 @@
 """The formulas of docs/gallery.md, read from that page, against plain PyTorch, eager and compiled.
 
-Each plain function takes its def's arguments. The tests use them too, as the right answers.
+Each plain function takes its def's arguments, but for a seed. The tests use them too, as the right answers.
 """
 
 from __future__ import annotations
@@ -43,7 +43,7 @@ def rope(x: Tensor, base: float) -> Tensor:
     return torch.cat([first * turn.cos() - second * turn.sin(), second * turn.cos() + first * turn.sin()], -1)
 
 
-def swiglu(x: Tensor, gate: Tensor, up: Tensor, p: float, seed: int, keeps: Tensor) -> Tensor:
+def swiglu(x: Tensor, gate: Tensor, up: Tensor, p: float, keeps: Tensor) -> Tensor:
     return F.silu(F.linear(x, gate)) * F.linear(x, up) * keeps / (1 - p)
 
 
@@ -142,6 +142,13 @@ def _boxes(n: int, c: int, side: int, each: int, bins: int) -> list[Any]:
     return [torch.randn(n, c, side, side), torch.arange(n, dtype=torch.int32).repeat_interleave(each), box, bins]
 
 
+def _with_mask(arguments: list[Any]) -> list[Any]:
+    """In place of the seed, so that a peer drops the same elements, and draws no numbers."""
+    x, gate, up, p, seed = arguments
+    draw = tcdsl.define("def f(int N, int64 seed) -> (float(N) R) { R(i) = random(seed, i) }").f
+    return [x, gate, up, p, torch.from_numpy(draw(len(x) * len(gate), seed)).view(len(x), -1) >= p]
+
+
 def _graph(n: int, d: int, degree: int) -> list[Any]:
     start = F.pad(integers(2 * degree, n).cumsum(0), (1, 0)).int()
     return [torch.randn(n, d), *torch.randn(2, d) / d**0.5, start, integers(n, int(start[-1]))]
@@ -158,6 +165,7 @@ class Entry:
     small: Sequence[int]  # sizes, for the tests
     large: Sequence[int]
     compiles: bool = True  # torch.compile unrolls a loop, and takes minutes over a long one
+    for_plain: Callable[[list[Any]], list[Any]] = list
 
 
 ENTRIES = {
@@ -170,6 +178,7 @@ ENTRIES = {
             lambda n, d, f: [torch.randn(n, d), *torch.randn(2, f, d) / d**0.5, 0.25, 7],
             (9, 12, 20),
             (500, 512, 1376),
+            for_plain=_with_mask,
         ),
         Entry(
             [attend],
@@ -241,10 +250,7 @@ def cases(settings: Settings) -> Iterator[Case]:
         peers = {title("eager", plain): plain for plain in entry.plain}
         if entry.compiles:
             peers[title("torch.compile", entry.plain[-1])] = torch.compile(entry.plain[-1], dynamic=False)
-        if name == "swiglu":  # the peers are given our mask, so they draw no numbers
-            keeps = ours(*arguments) != 0
-            peers = {key: functools.partial(peer, keeps=keeps) for key, peer in peers.items()}
-        calls = {key: evaluation(peer, arguments, result) for key, peer in peers.items()}
+        calls = {key: evaluation(peer, entry.for_plain(arguments), result) for key, peer in peers.items()}
         traffic = sum(x.nbytes for x in arguments if isinstance(x, torch.Tensor))
         yield Case(f"{name} {result}", result, evaluation(ours, arguments, result), calls, 0, traffic=traffic)
 

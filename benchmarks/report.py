@@ -102,6 +102,9 @@ VIEWS = {
     "pooling": View("Adaptive average pooling", "PyTorch", "The input is 8×256×56×56.", 2),  # noqa: RUF001
     "formulas": View("Custom formulas", BEST_PEER, "The defs of [workloads.tc](../benchmarks/workloads.tc).", 1),
     "extras": View("More formulas, ragged sizes", BEST_PEER, "The defs of [extras.tc](../benchmarks/extras.tc).", 1),
+    "gallery": View(
+        "The gallery", "PyTorch eager or `torch.compile`", "The formulas of the [gallery](gallery.md), on tensors.", 1
+    ),
     "recurrences": View("Recurrences", BEST_LOOP, "The defs of [recurrences.tc](../benchmarks/recurrences.tc).", 1),
     "more_recurrences": View(
         "More recurrences", BEST_LOOP, "The defs of [more_recurrences.tc](../benchmarks/more_recurrences.tc).", 1

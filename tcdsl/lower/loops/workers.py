@@ -12,6 +12,7 @@ from tcdsl.arith.extents import new_turn, typical_count, typical_volume, widest
 from tcdsl.ir.concrete.program import Array, Order, Repeat, Role, row_major
 from tcdsl.ir.nests.nest import Nest, assignment
 from tcdsl.ir.nests.program import LoopedProgram, fresh_name, new_temporary
+from tcdsl.ir.tensor.nodes import Expr, Var, reads
 from tcdsl.lower.loops import boxes
 from tcdsl.lower.loops.levels import Level, on_each_level
 from tcdsl.lower.loops.turns import holds_turn
@@ -95,17 +96,22 @@ def make_private(program: LoopedProgram, lanes: int) -> LoopedProgram:
     return on_each_level(program, change)
 
 
+def _subscripts(array: Array, steps: Sequence[Step]) -> list[tuple[int, Expr]]:
+    return [pair for use in boxes.uses_of(array.name, steps) for pair in enumerate(use.access.subscripts)]
+
+
 def _order(array: Array, steps: Sequence[Step], lanes: int) -> list[int]:
     """The axes that loops move along come first. Of the others, the last must be long enough for lanes.
 
     A slice too small for lanes gains nothing, and keeps the order that its array's other readers expect.
     """
-    turns = [loop.turn for loop in loops_in(steps) if loop.order is not Order.ANY]
+    ordered = [loop for loop in loops_in(steps) if loop.order is not Order.ANY]
+    # A turn that sweeps an axis and also picks one place on it by data, as to strike out a winner, mostly sweeps.
+    swept = {axis for axis, subscript in _subscripts(array, ordered) if isinstance(subscript, Var)}
     moving = {
         axis
-        for use in boxes.uses_of(array.name, steps)
-        for axis, subscript in enumerate(use.access.subscripts)
-        if any(holds_turn(turn, subscript) for turn in turns)
+        for axis, subscript in _subscripts(array, steps)
+        if any(holds_turn(loop.turn, subscript) for loop in ordered) and not (axis in swept and reads(subscript))
     }
     order = sorted(range(len(array.shape)), key=lambda axis: axis not in moving)
     if long := [axis for axis in order if axis not in moving and typical_count(array.shape[axis]) >= lanes]:
