@@ -37,6 +37,7 @@ PLAIN = (torch.Tensor, torch.nn.Parameter)
 _ORDINARY: dict[Any, tuple[float, float]] = {
     **dict.fromkeys([torch.float32, torch.float64], (-1e15, 1e15)),
     **{DTYPES[type]: type.limits for type in (Type.INT32, Type.INT64)},
+    torch.bool: (0, 1),
 }
 _recall = dispatch.recall
 _VISITING = VisitingPlace(0)
@@ -75,7 +76,7 @@ class TensorCall:
         boxed, device = list(values), self._device
         for position, dtype in self.numbers:
             value = values[position]
-            is_key = value or type(value) is int  # -0.0 would pass for 0.0
+            is_key = value or type(value) is not float  # -0.0 would pass for 0.0
             boxed[position] = (single.kept if is_key and device is CPU else single.make)(device, dtype, value, 0)
         return boxed
 
@@ -169,7 +170,7 @@ def prepare(routine: Routine, values: Values, given: Values = ()) -> TensorCall:
     """For values that are normalised and plain. `find` learns those `given` too, if they differ only by numbers."""
     calls: dict[tuple[Any, ...], TensorCall] = routine.derived("tensor calls", dict)
     changed = [n for n, x in enumerate(given) if x is not values[n] and not type(x) is type(values[n]) is int]
-    are_numbers = all(type(given[n]) in (int, float) and values[n].dtype in _ORDINARY for n in changed)
+    are_numbers = all(type(given[n]) in (bool, int, float) and values[n].dtype in _ORDINARY for n in changed)
     if changed and are_numbers and (key := _key(given)) not in calls:
         calls[key] = TensorCall(routine, values, changed)
     return calls.get(key := _key(values)) or calls.setdefault(key, TensorCall(routine, values))
