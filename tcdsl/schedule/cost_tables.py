@@ -41,6 +41,7 @@ class CpuCosts(NamedTuple):
     strided_lane_shuffles: float = 0.71
     masked_lane_cycles: float = 0.98  # more, if a border crosses such lanes
     gather_lane_cycles: float = 0.79
+    aliased_lane_cycles: float = 3  # at a place from data, if all lanes compete for one set of the cache
     ragged_gather_lane_cycles: float = 3  # in the last step of a range from data
     part_shuffles: float = 1.9  # to interleave or widen the parts of a word, or to broadcast it
 

@@ -22,6 +22,7 @@ from tcdsl.ir.concrete.program import Array, expand, row_major
 from tcdsl.ir.nests.nest import Nest, assignment, whole_array
 from tcdsl.ir.nests.program import NestProgram, new_temporary
 from tcdsl.ir.nests.ragged import LONG_ROW, rows_of, turns_of
+from tcdsl.ir.nests.shifts import taps_of
 from tcdsl.ir.nests.values import Total, combined, converted
 from tcdsl.ir.tensor.nodes import Binary, Cast, Const, Expr, Read, Reduction
 from tcdsl.ir.types import Type
@@ -89,8 +90,18 @@ def _finding_crowds(
     if row and typical_count(nest.extents[nest.ragged_left[0]]) <= LONG_ROW * nest.typical_extents[row]:
         search, overlap = finding_overlap(nest, row, arrays)
         steps, tests, nest, moving = [search], [overlap], replace(nest, ragged={}), moving - {row}
-    counting, fullest = _most_points(nest, moving, arrays, thresholds.widen_bucket_points)
-    is_full = Binary(">", fullest, Const(thresholds.widen_min_points, fullest.type), Type.BOOL)
+    # One tap of an interpolation stands for all: an element gets at most as many points from each of the others.
+    taps = taps_of(nest.target.operands, nest.extents)
+    count = nest.count(taps)
+    if taps:
+        tests_of_taps = [test for test in conjuncts(nest.condition) if not taps.isdisjoint(indices_of(test))]
+        condition = conjunction(test for test in conjuncts(nest.condition) if test not in tests_of_taps)
+        guards = tuple(guard for guard in nest.guards if taps.isdisjoint(indices_of(expr_of(guard))))
+        nest = replace(nest, condition=condition, guards=guards)
+        for tap in sorted(taps):
+            nest = nest.at(tap, 0)
+    counting, fullest = _most_points(nest, moving - taps, arrays, max(1, thresholds.widen_bucket_points // count))
+    is_full = Binary(">", fullest, Const(thresholds.widen_min_points // count, fullest.type), Type.BOOL)
     return [*steps, *counting], any_of([*tests, is_full])
 
 

@@ -17,6 +17,7 @@ from tcdsl.ir.concrete.program import Array, expand
 from tcdsl.ir.nests.cost import cost
 from tcdsl.ir.nests.nest import Nest, assignment
 from tcdsl.ir.nests.program import NestProgram, new_temporary
+from tcdsl.ir.nests.shifts import shifted, taps_of
 from tcdsl.ir.tensor.nodes import Binary, Cast, Const, Expr, Padded, Read, Select, Var, reads
 from tcdsl.ir.types import Type
 from tcdsl.lower.common.parts import replace_outermost
@@ -32,11 +33,15 @@ def stage_scatters(program: NestProgram, thresholds: Thresholds) -> NestProgram:
 
     def expanded(nest: Nest) -> Iterator[Nest]:
         places = [subscript for subscript in nest.target.subscripts if any(reads(subscript))]
-        moving = frozenset().union(*map(indices_of, places))
+        taps = taps_of(places, nest.extents)
+        moving = frozenset().union(*map(indices_of, places)) - taps
         points = nest.count(moving)
         is_plain = nest.ordered and nest.addend is not None and not (nest.data_guards or nest.estimate or nest.rerun)
-        if not (is_plain and places and thresholds.stage_min_points <= points <= largest):
+        if not (is_plain and places and thresholds.stage_min_points <= points * nest.count(taps) and points <= largest):
             yield nest
+            return
+        if taps:
+            yield from _with_stored_centres(nest, moving, arrays, thresholds)
             return
         tests = [test for test in conjuncts(nest.condition) if indices_of(test) and indices_of(test) <= moving]
         is_costly = cost(*places, *tests) >= thresholds.stage_min_cost * max(1, nest.volume / points / 16)
@@ -46,13 +51,30 @@ def stage_scatters(program: NestProgram, thresholds: Thresholds) -> NestProgram:
     return replace(program, steps=expand(program.steps, expanded), arrays=arrays)
 
 
-def _staged(nest: Nest, moving: frozenset[str], tests: list[Expr], arrays: dict[str, Array]) -> list[Nest]:
+def _storing(value: Expr, nest: Nest, moving: frozenset[str], arrays: dict[str, Array]) -> Nest:
     extents = {index: extent for index, extent in nest.extents.items() if index in moving}
+    array = new_temporary(arrays, nest.written, value.type, tuple(extents.values()))
+    return assignment(Read(array.name, tuple(map(Var, extents)), array.type), extents, value)
+
+
+def _with_stored_centres(
+    nest: Nest, moving: frozenset[str], arrays: dict[str, Array], thresholds: Thresholds
+) -> list[Nest]:
+    """For an interpolation. Its taps step away from one place, which is stored once for all of them."""
+    centres = [parts.base for parts in map(shifted, nest.target.subscripts) if parts and any(reads(parts.base))]
+    parts = [part for part in (*centres, *_costly_parts(nest.value, moving)) if not isinstance(part, Read)]
+    if cost(*parts) < thresholds.stage_min_cost * max(1, nest.volume / nest.count(moving) / 16):
+        return [nest]
+    steps = {part: _storing(part, nest, moving, arrays) for part in dict.fromkeys(parts)}
+    stored: dict[Expr, Expr] = {part: step.target for part, step in steps.items()}
+    return [*steps.values(), nest.map(lambda expr: replace_outermost(expr, stored))]
+
+
+def _staged(nest: Nest, moving: frozenset[str], tests: list[Expr], arrays: dict[str, Array]) -> list[Nest]:
     steps: list[Nest] = []
 
     def stored(value: Expr) -> Read:
-        array = new_temporary(arrays, nest.written, value.type, tuple(extents.values()))
-        steps.append(assignment(Read(array.name, tuple(map(Var, extents)), array.type), extents, value))
+        steps.append(_storing(value, nest, moving, arrays))
         return steps[-1].target
 
     subscripts, kept = [], [test for test in conjuncts(nest.condition) if test not in tests]

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tcdsl.arith.affine import Affine, coefficients, expr_of
+from tcdsl.arith.affine import Affine, coefficients, expr_of, factored, form_of
 from tcdsl.arith.extents import Extent, Size, most, pieces, volume
 from tcdsl.arith.integers import ceil_div
 from tcdsl.ir.loops.builder import Builder, Offset, fixed, integer, offset_of
@@ -18,6 +18,7 @@ from tcdsl.ir.loops.nodes import Address, Buffer, Fail, If, Literal, Name, Paral
 from tcdsl.ir.nests.long_sums import carry_type
 from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.ir.nests.shares import flat_share, leaving, merging, shares_size
+from tcdsl.ir.nests.shifts import taps_of
 from tcdsl.ir.nests.values import Element
 from tcdsl.ir.tensor.nodes import Expr, rewrite
 from tcdsl.ir.types import Type
@@ -326,7 +327,11 @@ class NestWriter:
         if index in self.nest.ragged:
             spans = {**spans, index: self.ranges.span(code, self.context.memory.buffers, origin, sizes, index)}
         is_fixed = not self.nest.varies(index)
-        if is_fixed and self._should_overlap(index, most(extent)):
+        taps = self._scattered_taps
+        if index in taps and all(i in taps or self.plan.blocks[i] <= tile.size(i) for i in indices):
+            for tap in range(most(extent)):
+                inner(fixed(tap), 1)
+        elif is_fixed and self._should_overlap(index, most(extent)):
             with code.loop(index, fixed(0), fixed(pieces(extent, size))) as number:
                 inner(code.minimum(number * size, fixed(extent - size)), size)
         elif is_fixed and index == tile.lane:
@@ -349,6 +354,14 @@ class NestWriter:
             Ladder(index, [size] if is_corner else rungs(size, unit, tail), unit, tail, limits).write(
                 code, *spans[index], inner
             )
+
+    @functools.cached_property
+    def _scattered_taps(self) -> frozenset[str]:
+        """A scatter's steps through neighbours. Written out, they share their loads, tests and addresses."""
+        nest = self.nest
+        subscripts = (factored(atom)[1] for atom in form_of(nest.target.offset).terms)
+        taps = taps_of(subscripts, nest.extents).intersection(nest.ordered)
+        return frozenset(index for index in taps if self.plan.blocks[index] >= most(nest.extents[index]))
 
     @functools.cached_property
     def _lane_tail(self) -> Tail:

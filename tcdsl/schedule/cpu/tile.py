@@ -11,6 +11,7 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
+from tcdsl.arith import fold
 from tcdsl.arith.affine import (
     Form,
     coefficients,
@@ -31,7 +32,8 @@ from tcdsl.ir.nests.cost import cost
 from tcdsl.ir.nests.long_sums import most_in_a_row
 from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.ir.nests.values import Dot, Element
-from tcdsl.ir.tensor.nodes import Binary, Reduction, Var
+from tcdsl.ir.tensor.nodes import Binary, Expr, Reduction, Var
+from tcdsl.ir.types import Type
 from tcdsl.schedule.common.evaluate import Evaluator, Point, literal
 from tcdsl.schedule.common.loop_bounds import extremes, loop_bounds
 from tcdsl.schedule.common.operands import Operand, operands
@@ -39,6 +41,7 @@ from tcdsl.schedule.common.reductions import accumulated_where
 from tcdsl.schedule.common.skipping import may_skip
 from tcdsl.schedule.common.typical import typically_holds
 from tcdsl.schedule.cpu.gathers import far_gathers
+from tcdsl.schedule.cpu.lane_gathers import GatheringEvaluator, lane_gathers
 from tcdsl.schedule.cpu.plan import Tile
 from tcdsl.schedule.cpu.ragged import uncut
 from tcdsl.schedule.cpu.tile_loops import Fence, Ladder, fences, in_stretches, taking_turns, tile_loop
@@ -54,6 +57,23 @@ _MIN_SKIPPED_TERMS = 8  # fewer unrolled ones take no longer than the test of wh
 
 def _along(strides: Mapping[str, int], steps: Mapping[str, int]) -> int:
     return sum([strides.get(index, 0) * step for index, step in steps.items()])
+
+
+def _not_left_to_the_store(nest: FlatNest) -> Expr:
+    """The outer condition, less the tests that a scatter's place is inside its target, which the store makes too."""
+    bounds = list(map(form_of, nest.target.bounds if nest.ordered else ()))
+
+    def is_a_bound(test: Expr) -> bool:
+        match test:
+            case Binary("<" | "<=" as op, left, right) if left.type in (Type.INT32, Type.INT64, Type.INDEX):
+                low, high = (form_of(fold.cast(side, Type.INDEX)) for side in (left, right))
+                return any(bound.implies(high - low - (op == "<")) for bound in bounds)
+        return False
+
+    tests = conjuncts(nest.outer_condition)
+    if not bounds or not any(map(is_a_bound, tests)):
+        return nest.outer_condition
+    return conjunction(test for test in tests if not is_a_bound(test))
 
 
 class TileWriter:
@@ -76,7 +96,7 @@ class TileWriter:
         self.masked = [guard for guard in nest.guards if guard not in absorbed and not nest.is_outer(expr_of(guard))]
         self.absorbed = absorbed
         self.condition = conjunction(term for term in conjuncts(nest.condition) if not nest.is_outer(term))
-        self.outer_condition = nest.outer_condition
+        self.outer_condition = _not_left_to_the_store(nest)
         self.may_skip = may_skip(nest.value, nest.condition, thresholds.skip_min_cost)
         self.points = TilePoints(code, nest, tile)
         self.gathers = far_gathers(nest, tile, order, buffers)
@@ -87,6 +107,7 @@ class TileWriter:
         bounds = [bound for source in read for bound in source.bounds if bound not in absorbed]
         self.borders = [form for form in dict.fromkeys([*self.masked, *bounds]) if is_linear(form)]
         self.driver = self._driver(read)
+        self.lane_gathers = lane_gathers([source.element for source in read if tile.lane in source.hidden], tile)
 
     def _driver(self, read: Sequence[Operand]) -> Mapping[str, int]:
         """The strides of the most numerous reused operand. In its order, only the others need registers."""
@@ -151,6 +172,7 @@ class TileWriter:
             for form in self.borders
             if self._level(form) >= 0 and self._needs_mask(form, place) and typically_holds(form, self.nest)
         ]
+        unusual += dict.fromkeys(need for gather in self.lane_gathers.values() for need in gather.needs)
         box = {**place.sizes, **{index: self.nest.extents[index] for index in self.looped}}
         evaluator = Evaluator(self.code, self.buffers, place.origin)
         self.code.branch(
@@ -356,7 +378,7 @@ class TileWriter:
         nest, code = self.nest, self.code
         if self.each_step:
             self.each_step()
-        evaluator = Evaluator(code, self.buffers, place.origin, place.assumed, self.padded)
+        evaluator = self._evaluator(place)
         points = list(self.points.at(place, list(self.tile.sizes)))
         if nest.reduction is None and not accumulators:
             for point in points:
@@ -378,8 +400,12 @@ class TileWriter:
         if not 0 < sum(isinstance(test, Name) for test, _ in runs) <= _MAX_BRANCHES:
             runs = [(ALWAYS, points)]
         for test, run in runs:
-            inside = Evaluator(code, self.buffers, place.origin, (*place.assumed, *tests), self.padded)
+            inside = self._evaluator(place, *tests)
             code.branch(test, functools.partial(self._add, evaluator if test == ALWAYS else inside, run, accumulators))
+
+    def _evaluator(self, place: Place, *assumed: Form) -> Evaluator:
+        known = (*place.assumed, *assumed)
+        return GatheringEvaluator(self.code, self.buffers, place.origin, known, self.padded, self.lane_gathers)
 
     def _add(self, evaluator: Evaluator, points: Sequence[Point], accumulators: Mapping[tuple[int, ...], Name]) -> None:
         nest, code = self.nest, self.code

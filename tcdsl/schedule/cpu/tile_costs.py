@@ -26,11 +26,13 @@ from tcdsl.ir.tensor.nodes import Expr
 from tcdsl.schedule.common.operands import (
     LINE_BYTES,
     Operand,
+    is_aliasing,
     is_update,
     refills,
 )
 from tcdsl.schedule.cpu.bands import trips
 from tcdsl.schedule.cpu.copy_costs import copy_axes, copy_cycles, copy_of
+from tcdsl.schedule.cpu.lane_gathers import pairing_index
 from tcdsl.schedule.cpu.tables import Flags, Table, busiest
 from tcdsl.schedule.cpu.tile import MIN_PEELED_EXTENT
 from tcdsl.schedule.cpu.tile_work import MAX_INSTRUCTIONS, TileWork
@@ -182,8 +184,13 @@ class Candidates:
         if lane not in source.indices:
             is_converted = source.element.type.bytes < 4 and self.width > 1  # as a scalar, and then broadcast
             return _Load(costs.scalar_load_cycles, is_converted * costs.part_shuffles)
-        if lane in source.hidden:
-            return _Load(costs.gather_lane_cycles * self.width, self.width, 0, self.width)
+        if lane and lane in source.hidden:
+            tap = self.sizes.get(pairing_index(source.element, lane) or "") if lane == self.lane else None
+            loads = self.width if tap is None else self.width * np.ceil(tap / 2) / tap
+            return _Load(costs.gather_lane_cycles * loads, loads, 0, loads)
+        stride = abs(source.strides.get(lane or "", 0))
+        if source.hidden and stride > MAX_SHUFFLED_STRIDE and is_aliasing(stride, source.element.type):
+            return _Load(costs.aliased_lane_cycles * self.width, self.width, 0, self.width)
         return self._vector_load(source.in_values(abs(source.strides.get(lane or "", 0))), source.bounds)
 
     def _vector_load(self, stride: int, bounds: Sequence[Form] = ()) -> _Load:

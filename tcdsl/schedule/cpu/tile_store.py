@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 from tcdsl.arith.affine import (
+    Form,
     expr_of,
     form_of,
     indices_of,
     is_linear,
 )
-from tcdsl.arith.extents import Size
+from tcdsl.arith.extents import Size, least
 from tcdsl.arith.integers import power_of_two_above, round_up
-from tcdsl.ir.loops.builder import ALWAYS, NEVER, Builder, Offset, lane_mask
+from tcdsl.ir.loops.builder import ALWAYS, NEVER, Builder, Offset, known, lane_mask
 from tcdsl.ir.loops.nodes import Buffer, If, Literal, Value
 from tcdsl.ir.nests.cost import MAX_SHUFFLED_STRIDE
 from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.ir.nests.values import Estimate
+from tcdsl.ir.types import Type
 from tcdsl.schedule.common.evaluate import Evaluator, Point
 from tcdsl.schedule.common.loop_bounds import extremes
 from tcdsl.schedule.common.operands import operand
@@ -52,6 +54,20 @@ def _phase_index(nest: FlatNest, tile: Tile) -> str | None:
         return None
     neighbours = (index for index, stride in target.strides.items() if stride == 1 and not nest.varies(index))
     return next((index for index in neighbours if tile.size(index) == nest.extents[index] == count), None)
+
+
+def _range_tests(evaluator: Evaluator, bounds: Sequence[Form]) -> Iterator[Value]:
+    """Of bounds that all lanes share. One unsigned comparison tests both ends of a subscript."""
+    code, left = evaluator.code, list(bounds)
+    while left:
+        form = left.pop(0)
+        other = next((each for each in left if not (form + each).terms), None)
+        if other is None or least(length := (form + other).constant + 1) < 0:
+            yield evaluator.holds(form, Point())
+            continue
+        left.remove(other)
+        sides = code.scalar(evaluator.offset(form, Point())), known(length)
+        yield code.op("<", *(code.cast(side, Type.UINT64) for side in sides))
 
 
 class TileStore:
@@ -92,7 +108,7 @@ class TileStore:
             form for form in bounds if not is_linear(form) and indices_of(expr_of(form)).isdisjoint(place.sizes)
         )
         evaluator = Evaluator(code, self.buffers, origin)
-        is_inside = code.both(*(evaluator.holds(form, Point()) for form in rows))
+        is_inside = code.both(*_range_tests(evaluator, rows))
         code.branch(is_inside, lambda: self._write_inside(replace(place, assumed=rows), totals, doubt))
 
     def _write_inside(
