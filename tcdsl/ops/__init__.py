@@ -31,6 +31,7 @@ from tcdsl.ops.conv import (
 )
 from tcdsl.ops.cross_entropy import cross_entropy, linear_cross_entropy
 from tcdsl.ops.ctc import ctc_loss
+from tcdsl.ops.grid_sample import grid_sample
 from tcdsl.ops.linear import embedding, linear
 from tcdsl.ops.norm import group_norm, layer_norm, rms_norm
 from tcdsl.ops.pool import avg_pool1d, avg_pool2d, avg_pool3d, max_pool1d, max_pool2d, max_pool3d
@@ -63,6 +64,7 @@ __all__ = [
     "cross_entropy",
     "ctc_loss",
     "embedding",
+    "grid_sample",
     "group_norm",
     "layer_norm",
     "lfilter",

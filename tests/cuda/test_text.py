@@ -28,6 +28,7 @@ IMAGES, PLANES, FILTERS = (8, 64, 1, 56, 56), (8, 2, 32, 1, 56, 56), (2, 32, 32,
 WINDOW = (1, 28, 28, 1, 3, 3, 1, 2, 2, 0, 1, 1)
 HEADS, TABLE = (4, 8, 256, 64), (Spec((4096,), "int64"), (30000, 256))
 LOGITS, LABELS = (4096, 1000, 1), Spec((4096, 1), "int64")
+WARP = (8, 3, 128, 128), (8, 16384, 2)
 LENGTHS = Spec((32,), "int64")
 ALIGNMENT = ((200, 32, 29), Spec((32, 40), "int64"), LENGTHS, LENGTHS, 39, 0, False)
 # A tuple is the shape of an array, and a number a scalar.
@@ -86,6 +87,14 @@ CALLS = {
     "selective_scan": ((2, 1024, 384), (2, 1024, 384), (384, 16), (2, 1024, 16), (2, 1024, 16)),
     "lfilter": ((64, 48000), (5,), (5,)),
     "fir_filter": ((64, 48000), (101,), (1,)),
+    **dict.fromkeys(["nearest", "bilinear", "bicubic"], (*WARP, 2, False)),
+    **{name: (*WARP, False) for name in LIBRARY if name.endswith(("_zeros", "_border", "_reflection"))},
+    "cubic_window": (WARP[1], 0, 128, 2, False),
+    **dict.fromkeys(["pixel", "reflected"], ((), (), True)),
+    **dict.fromkeys(["tent", "cubic"], ((), 1)),
+    "clipped": ((), (), ()),
+    "padded": ((), (), 2, True),
+    "cell": ((),),
     "ctc_losses": ALIGNMENT,
     "ctc_total": (*ALIGNMENT, True),
     "ctc_rows": (Spec((900,), "int64"), LENGTHS, 39),
@@ -115,7 +124,7 @@ def test_a_def_and_its_gradient_compile_without_spills(name, arch, nvrtc):
         usage = compile_cuda(text, arch).usage
         assert len(usage) == text.count("__global__") > 0
         assert {symbol: used.spill_bytes for symbol, used in usage.items() if used.spill_bytes} == {}
-        assert "atomic" not in text or name.startswith(("embedding", "ctc_"))
+        assert "atomic" not in text or name.startswith(("embedding", "ctc_", "nearest", "bilinear", "bicubic"))
 
 
 GOLDEN = {

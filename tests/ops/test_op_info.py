@@ -26,6 +26,7 @@ class Row:
     fixed: tuple[int, ...] = ()  # the positions of floating arguments that get no gradient
     takes: Callable[..., bool] = lambda *args, **kwargs: True  # whether a sample is within what we offer
     order: int = 2  # of the gradients in float64; in other types it is 1
+    prepare: Callable = lambda x: x  # of the first argument, as a step that the gradients go through too
 
 
 def is_plain_linear_loss(x, weight, target, /, **options):
@@ -37,6 +38,8 @@ ROWS = {
     "batch_norm": Row(quick=(0, 3, 5), fixed=(1, 2)),
     "cross_entropy": Row(quick=(4, 17), fixed=(1,)),
     "linear_cross_entropy": Row(quick=(0,), takes=is_plain_linear_loss),
+    "grid_sample": Row(quick=(), takes=lambda x, *_, **options: x.ndim == 4, order=1),
+    "ctc_loss": Row(quick=(), order=1, prepare=lambda x: x.log_softmax(2)),
     "scaled_dot_product_attention": Row(quick=(), takes=lambda *_, dropout_p=0, **options: dropout_p == 0, order=1),
 }
 
@@ -59,7 +62,7 @@ def results(function, args, kwargs, row, order, dtype):
     args = [x.detach().to(dtype, copy=True) if is_float(x) else x for x in args]
     kwargs = {name: x.to(dtype) if is_float(x) else x for name, x in kwargs.items()}
     inputs = [x.requires_grad_() for n, x in enumerate(args) if is_float(x) and n not in row.fixed]
-    found = latest = [function(*args, **kwargs)]
+    found = latest = [function(row.prepare(args[0]), *args[1:], **kwargs)]
     for _ in range(order):
         if varying := [(y * draw(rng, y.shape, given).to(dtype)).sum() for y in latest if y.requires_grad]:
             latest = torch.autograd.grad(sum(varying), inputs, create_graph=True, materialize_grads=True)
