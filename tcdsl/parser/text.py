@@ -13,8 +13,8 @@ from tcdsl.support.errors import LimitError, Source, SourceError, Span
 MAX_SOURCE_BYTES = 2**20
 MAX_NESTING = 100
 MAX_LOOP_DEPTH = 16
-MAX_RANK = 16
-MAX_INDICES = 32
+MAX_RANK = 64
+MAX_INDICES = 128
 MAX_STATEMENTS = 5000
 MAX_INLINED_NODES = 100_000
 
