@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import importlib
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from types import ModuleType
 from typing import Any, Protocol
 
@@ -30,7 +30,7 @@ class Adapter(Protocol):
 
     def call(self, routine: Routine, values: Sequence[Any], out: Any) -> Any: ...
 
-    def einsum(self, spec: str, arrays: Sequence[Any], out: Any) -> Any:
+    def einsum(self, spec: str, arrays: Sequence[Any], out: Any, keywords: Mapping[str, Any]) -> Any:
         """For when the framework is reading the call, and cannot follow the making of a def."""
 
     def examples_of(self, routine: Routine, values: Sequence[Any]) -> list[Any]:

@@ -5,12 +5,14 @@ call_in_graph(describe(f.handle), options_in_force(), None, x, w, 2)   ->  (y,)
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from types import ModuleType
 from typing import Any
 
 import torch
 
 from tcdsl.api.einsum import einsum_function
+from tcdsl.api.einsum.layout import Strided
 from tcdsl.api.function import routine_of
 from tcdsl.driver.options import DEFAULTS, TRACED, chosen, using
 from tcdsl.driver.routine import Routine
@@ -50,13 +52,18 @@ def call_in_graph(description: str, options: tuple[Any, ...], out: Any, *values:
 
 
 @torch.compiler.allow_in_graph  # type: ignore[untyped-decorator]
-def einsum_in_graph(spec: str, options: tuple[Any, ...], out: Any, *arrays: Any) -> Tensor:
+def einsum_in_graph(spec: str, keywords: Mapping[str, Any], options: tuple[Any, ...], out: Any, *arrays: Any) -> Tensor:
     """Sizes that are symbols only choose the order of the contractions, so their present values will do."""
-    operands = [
-        Spec(examples([x])[0], str(x.dtype).removeprefix("torch.")) if isinstance(x, torch.Tensor) else x
-        for x in arrays
-    ]
-    return _results(routine_of(einsum_function(spec, *operands)), options, arrays, out)[0]
+    function = einsum_function(spec, *map(_example, arrays), out=_example(out), **keywords)
+    return _results(routine_of(function), options, arrays, out)[0]
+
+
+def _example(value: Any) -> Any:
+    """For a tensor, its present shape and strides as plain numbers."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    spec = Spec(examples([value])[0], str(value.dtype).removeprefix("torch."))
+    return Strided(spec.shape, spec.dtype, tuple(examples(value.stride())))
 
 
 def _results(routine: Routine, options: tuple[Any, ...], values: Values, out: Any) -> tuple[Tensor, ...]:

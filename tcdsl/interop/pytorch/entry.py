@@ -7,7 +7,7 @@ call(f, [x, w, 2], out=None)   ->  y
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -56,10 +56,10 @@ def call(routine: Routine, values: Values, out: Any) -> Any:
     return results[0] if len(results) == 1 else results
 
 
-def einsum(spec: str, arrays: Values, out: Any) -> Any:
+def einsum(spec: str, arrays: Values, out: Any, keywords: Mapping[str, Any]) -> Any:
     from tcdsl.interop.pytorch.dynamo import einsum_in_graph, options_in_force
 
-    result = einsum_in_graph(spec, options_in_force(), out, *arrays)
+    result = einsum_in_graph(spec, keywords, options_in_force(), out, *arrays)
     return result if out is None else out
 
 
