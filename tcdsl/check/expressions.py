@@ -265,7 +265,11 @@ class Resolver:
 
     def check_subscript_count(self, entry: ScopeEntry, count: int, node: Node) -> None:
         if count != (rank := len(entry.shape)):
-            indices = [*[ELLIPSIS] * has_leading(entry.shape), *"ijklmnopqrstuvwx"][:rank]
+            indices = [
+                *[ELLIPSIS] * has_leading(entry.shape),
+                *"ijklmnopqrstuvwx",
+                *(f"i{n}" for n in range(16, rank)),
+            ][:rank]
             example = f"{entry.name}({', '.join(indices)})" if rank else entry.name
             message = f"{entry.name} has rank {rank}, but is given {counted(count, 'subscript')}"
             if has_leading(entry.shape):

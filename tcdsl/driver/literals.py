@@ -15,9 +15,9 @@ import numpy as np
 from tcdsl.ir.dtypes import NDArray, dtype_of, type_of
 from tcdsl.ir.tensor.nodes import Parameter
 from tcdsl.ir.types import Type
+from tcdsl.parser.text import MAX_RANK
 from tcdsl.support.errors import ArgumentError, ShapeError
 
-_MAX_RANK = 16
 _SEQUENCES = (list, tuple, range)
 
 
@@ -25,7 +25,7 @@ def is_literal(value: object) -> bool:
     return isinstance(value, (int, float, complex, np.generic, *_SEQUENCES))
 
 
-def holds_complex(value: Any, depth: int = _MAX_RANK) -> bool:
+def holds_complex(value: Any, depth: int = MAX_RANK) -> bool:
     """Whether it is a complex number, or a list with one."""
     if isinstance(value, list | tuple):
         return depth > 0 and any(holds_complex(item, depth - 1) for item in value)
@@ -74,8 +74,8 @@ def _flatten(value: Any, parameter: Parameter) -> tuple[list[int], list[Any]]:
                 f"dimension {len(shape)} has both {found[0]} and {found[1]}",
                 "give all lists at one depth the same length",
             )
-        if len(shape) == _MAX_RANK:
-            message = f"the lists given for {parameter.name} are nested more than {_MAX_RANK} deep"
+        if len(shape) == MAX_RANK:
+            message = f"the lists given for {parameter.name} are nested more than {MAX_RANK} deep"
             raise ShapeError(message, parameter.span, hint=f"pass lists of rank {len(parameter.shape)}")
         shape.append(len(items[0]))
         items = [_plain(element) for item in items for element in item]

@@ -1,6 +1,6 @@
 """The limits on rank, indices and statements, found without parsing, which takes seconds for a long source.
 
-skim(Source("f.tc", "def f(float(N, N, ...17 of them) X) ..."))   ->   LimitError: X has rank 17
+skim(Source("f.tc", "def f(float(N, N, ...65 of them) X) ..."))   ->   LimitError: X has rank 65
 
 No count here is above the checker's exact one, so whatever is in doubt is left to the checker.
 """

@@ -205,7 +205,8 @@ def _gather(tensor: NDArray, subscripts: Sequence[NDArray]) -> tuple[NDArray, ND
         return np.zeros(1, tensor.dtype), inside
     if not inside.all():
         subscripts = [np.where(inside, subscript, 0) for subscript in subscripts]
-    positions = tuple(subscript.astype(dtype_of(Type.INDEX), copy=False) for subscript in subscripts)
+    pairs = zip(subscripts, tensor.shape, strict=True)  # NumPy takes at most 63 arrays of positions
+    positions = tuple(0 if size == 1 else each.astype(dtype_of(Type.INDEX), copy=False) for each, size in pairs)
     return np.atleast_1d(tensor[positions]), inside
 
 

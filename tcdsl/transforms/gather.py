@@ -43,7 +43,7 @@ from tcdsl.ir.types import Type
 from tcdsl.transforms.gather_waste import MOST_WASTE, Elimination, tangled_axes
 from tcdsl.transforms.ragged import ragged_axes
 
-_MAX_INDICES = 30  # splitting adds indices, and the language limits them
+_MAX_INDICES = 30  # splitting adds indices; past this many, the statement stays a scatter
 
 
 def gather(

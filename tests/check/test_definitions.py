@@ -156,7 +156,7 @@ def with_statements(count):
 
 @pytest.mark.parametrize(
     ("program", "within", "beyond"),
-    [(with_rank, 16, 17), (with_indices, 32, 33), (with_statements, 5000, 5001), (doubling, 6, 200)],
+    [(with_rank, 64, 65), (with_indices, 128, 129), (with_statements, 5000, 5001), (doubling, 6, 200)],
 )
 def test_limits(program, within, beyond):
     assert checked(program(within)).statements
