@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from tcdsl.ir.dtypes import dtype_of
 from tcdsl.ir.tensor.nodes import Parameter
 from tcdsl.runtime.device.array import DeviceArray
 from tcdsl.support.errors import ArgumentError, DeviceError
@@ -54,11 +55,30 @@ def is_foreign(value: object) -> bool:
     return hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__")
 
 
+def _is_jax(value: object) -> bool:
+    jax = sys.modules.get("jax")
+    return jax is not None and isinstance(value, jax.Array)
+
+
+def _is_sharded(value: Any) -> bool:
+    """Is it JAX's, on several of the CPU's devices? DLPack has no form for that, so it is gathered."""
+    return _is_jax(value) and len(devices := value.devices()) > 1 and next(iter(devices)).platform == "cpu"
+
+
+def _widened(view: Any, parameter: Parameter) -> Any:
+    """Without `jax_enable_x64`, JAX's 32 bits stand for 64, as they do when it traces the call."""
+    if parameter.type.is_generic or view.dtype == (dtype := dtype_of(parameter.type)):
+        return view
+    return view.astype(dtype) if view.dtype == sys.modules["jax"].dtypes.canonicalize_dtype(dtype) else view
+
+
 def from_foreign(value: Any, name: str = "an argument") -> Any:
     """A view of such an array: NumPy's, or a DeviceArray if it is on a GPU."""
     if isinstance(value, DeviceArray):
         return value
     try:
+        if _is_sharded(value):
+            return np.asarray(value)
         device = int(value.__dlpack_device__()[0]) if hasattr(value, "__dlpack__") else _GPU_DEVICES[0]
         if device in _GPU_DEVICES:
             from tcdsl.runtime.device.foreign import from_gpu
@@ -73,7 +93,7 @@ def from_foreign(value: Any, name: str = "an argument") -> Any:
     except (AttributeError, BufferError, KeyError, RuntimeError, TypeError, ValueError) as error:
         refuse_proxy(value, name)
         message = f"{name} is a {type(value).__name__} whose memory cannot be read through DLPack"
-        hint = "pass an array of numbers that holds its values, not a traced or deleted one"
+        hint = "pass an array of numbers that holds its values, not a deleted one"
         raise ArgumentError(message, note=str(error), hint=hint) from None
     message = f"{name} is in neither the CPU's nor a CUDA GPU's memory (DLPack device type {device})"
     raise DeviceError(message, hint="move it to the CPU")
@@ -88,7 +108,8 @@ def to_kind_of(array: Any, example: Any) -> Any:
     if is_traced(array):
         return array
     if hasattr(example, "__array_namespace__"):
-        return example.__array_namespace__().asarray(array, device=getattr(example, "device", None))
+        device = None if _is_sharded(example) else getattr(example, "device", None)
+        return example.__array_namespace__().asarray(array, device=device)
     library = sys.modules.get(type(example).__module__.partition(".")[0])
     from_dlpack = getattr(library, "from_dlpack", None)
     return from_dlpack(array) if from_dlpack else array
@@ -102,7 +123,10 @@ def foreign_views(parameters: Sequence[Parameter], values: Sequence[Any]) -> tup
             views[position] = from_foreign(value, parameters[position].name)
             if parameters[position].static:
                 views[position] = np.asarray(views[position])
-            elif example is None:
+                continue
+            if _is_jax(value):
+                views[position] = _widened(views[position], parameters[position])
+            if example is None:
                 example = value
     return views, example
 

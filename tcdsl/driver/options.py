@@ -14,6 +14,7 @@ from types import MappingProxyType
 from typing import Any, TypeAlias, TypeVar
 
 from tcdsl.support.errors import ArgumentError
+from tcdsl.support.jax_caches import keyed_by
 from tcdsl.support.precision import Precision
 from tcdsl.support.spelling import suggest
 from tcdsl.support.untraced import is_compiling
@@ -43,7 +44,14 @@ def options(**values: Any) -> contextlib.AbstractContextManager[None]:
     `dynamic` is "auto", so that a size which changes becomes a run-time one, or False, for a kernel for each shape.
     `precision` is "strict", or "fast" to allow algorithms whose error is bounded only against the largest output.
     """
-    return using(values)
+    block = using(values)
+    return block if is_compiling() or "precision" not in values else _seen_by_jax(block, values["precision"])
+
+
+@contextlib.contextmanager
+def _seen_by_jax(block: contextlib.AbstractContextManager[None], precision: str) -> Iterator[None]:
+    with block, keyed_by(precision):
+        yield
 
 
 def using(values: object) -> contextlib.AbstractContextManager[None]:

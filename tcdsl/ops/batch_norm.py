@@ -50,6 +50,9 @@ def batch_norm(
         dtype = dtypes.name(views.as_array(running_mean, "running_mean"))
         return y, views.like(dtypes.cast(mean, dtype), input), views.like(dtypes.cast(variance, dtype), input)
     if running_mean is not None:
+        if kinds.is_traced(mean):
+            message = "training updates running_mean and running_var in place, which JAX cannot trace"
+            raise ArgumentError(message, hint="pass return_statistics=True to get the new values")
         targets = _writable(running_mean, "running_mean"), _writable(running_var, "running_var")
         _assign(targets[0], mean)
         _assign(targets[1], variance)

@@ -4,10 +4,12 @@ import numpy as np
 import pytest
 
 import tcdsl
+from tcdsl.parser.text import MAX_RANK
 from tests.support.against_jax import close, draw, jax, jnp, layer, peak, pick, plain_layer, pulled, x64
 from tests.support.sweeps import long, sweep
 
 check_grads = pytest.importorskip("jax.test_util").check_grads
+set_mesh = getattr(jax, "set_mesh", None) or jax.sharding.use_mesh
 
 X, W, SQUARE = draw(4, 3), draw(3, 5), draw(3, 3)
 
@@ -263,6 +265,26 @@ def test_check_grads_through_shard_map(outside):
 def test_sharded_arrays_outside_shard_map_are_gathered(axis_type):
     _, arguments = sharded(layer, getattr(jax.sharding.AxisType, axis_type))
     expected = jax.grad(total(plain_layer), (0, 1))(X, draw(3, 6))
-    with (getattr(jax.sharding, "use_mesh", None) or jax.set_mesh)(arguments[0].sharding.mesh):
+    close(layer(*arguments), plain_layer(X, draw(3, 6)))
+    with set_mesh(arguments[0].sharding.mesh):
         close(jax.jit(jax.grad(total(layer), (0, 1)))(*arguments), expected, 1e-4)
         close(jax.grad(total(layer), (0, 1))(*arguments), expected, 1e-4)
+
+
+def test_vmap_over_an_explicitly_sharded_batch():
+    mesh, batch = jax.make_mesh((4,), ("i",), axis_types=(jax.sharding.AxisType.Explicit,)), draw(8, 4, 3)
+    expected = jax.vmap(jax.grad(total(plain_layer), 1), (0, None))(batch, W)
+    x, w = (
+        jax.device_put(x, jax.NamedSharding(mesh, jax.sharding.PartitionSpec(*axes)))
+        for x, axes in ((batch, "i"), (W, ""))
+    )
+    with set_mesh(mesh):
+        found = jax.jit(jax.vmap(jax.grad(total(layer), 1), (0, None)))(x, w)
+    close(found, expected, 1e-4)
+    assert found.sharding.shard_shape(found.shape) == (2, 3, 5)
+
+
+def test_vmap_of_a_def_at_the_limit_of_rank():
+    sizes, indices = (", ".join(f"{letter}{axis}" for axis in range(MAX_RANK)) for letter in "Ni")
+    f = tcdsl.define(f"def f(float({sizes}) X) -> (Y) {{ Y({indices}) = 2 * X({indices}) }}").f
+    close(jax.jit(jax.vmap(lambda row: f(row.reshape(3, *[1] * (MAX_RANK - 1))).ravel()))(X), 2 * X)

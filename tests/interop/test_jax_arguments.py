@@ -42,7 +42,7 @@ def test_numpy_arrays_beside_tracers():
 def test_64_bit_types_follow_x64():
     places = jax.jit(peak)(X)[1]
     assert places.dtype == "int32"
-    close(jax.jit(pick)(V, places), V[places] ** 2)
+    close([jax.jit(pick)(V, places), pick(V, places)], [V[places] ** 2] * 2)
     with x64():
         places = jax.jit(peak)(X)[1]
         assert places.dtype == "int64"
@@ -124,9 +124,10 @@ def test_refusals(call, error, message):
 
 
 def test_symbolic_shapes_are_refused():
-    rows = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n, 3"), "float32")
+    export = pytest.importorskip("jax.export")
+    rows = jax.ShapeDtypeStruct(export.symbolic_shape("n, 3"), "float32")
     with pytest.raises(tcdsl.ArgumentError, match="X has the symbolic shape"):
-        jax.export.export(jax.jit(layer))(rows, W)
+        export.export(jax.jit(layer))(rows, W)
 
 
 def test_lowering_for_a_gpu_is_refused():

@@ -1,5 +1,6 @@
 """The handler that XLA calls: its structures, errors, threads, and executables that outlive what made them."""
 
+import contextlib
 import gc
 import os
 import re
@@ -13,16 +14,19 @@ import pytest
 
 import tcdsl
 from tcdsl import ops
+from tcdsl.driver.options import chosen
 from tcdsl.driver.routine import PREPARED
 from tcdsl.runtime import jit
 from tcdsl.runtime.targets import cpu_target
 from tests.support.against_jax import close, draw, jax, jnp, layer, pick, plain_layer, pulled, scale
+from tests.support.paths import ROOT
 
+export = pytest.importorskip("jax.export")
 handler = pytest.importorskip("tcdsl.interop.jax.handler")
 requirements = handler.requirements
 
 X, W, V = draw(4, 3), draw(3, 5), draw(6)
-ALLOWED = [jax.export.DisabledSafetyCheck.custom_call("tcdsl")]
+ALLOWED = [export.DisabledSafetyCheck.custom_call("tcdsl")]
 
 
 @pytest.mark.skipif(not shutil.which("g++") and not os.environ.get("TCDSL_TEST_NO_SKIPS"), reason="needs g++")
@@ -32,6 +36,10 @@ def test_the_structures_are_those_of_jaxlibs_header():
     facts += [f"sizeof(XLA_FFI_{name}) == 4" for name in ("Extension_Type", "AttrType", "Error_Code", "Handler_Traits")]
     facts += [f"XLA_FFI_API_MAJOR == {requirements.FFI_MAJOR}"]
     source = f'#include "{requirements.header()}"\n' + "".join(f"static_assert({fact});\n" for fact in facts)
+    if "InternalExtension" in requirements.header().read_text():  # the name in later headers
+        source = re.sub(
+            "XLA_FFI_Extension_(Base|(Type))", lambda m: "XLA_FFI_InternalExtension" + "_Type" * bool(m[2]), source
+        )
     command = ["g++", "-std=c++17", "-fsyntax-only", "-fpermissive", "-w", "-x", "c++", "-"]
     done = subprocess.run(command, input=source, text=True, capture_output=True, check=False)
     assert done.returncode == 0, done.stderr
@@ -54,6 +62,10 @@ def test_a_version_that_does_not_fit_is_refused(monkeypatch, owner, name, value,
     monkeypatch.setattr(owner, name, value)
     with pytest.raises(tcdsl.Error, match=f"(?s)cannot work with JAX.*{reason}.*use JAX {requirements.OLDEST}"):
         requirements.check()
+
+
+def test_ci_runs_the_oldest_release_that_is_claimed():
+    assert f"JAX ?= {requirements.OLDEST}\n" in (ROOT / "Makefile").read_text(encoding="utf-8")
 
 
 def test_no_python_runs(monkeypatch):
@@ -82,6 +94,14 @@ def test_a_failed_check_points_at_the_users_source(picker, x):
     with pytest.raises(Exception, match=r"(?s)BoundsError: defs.tc:6.*at i=1 the subscript is 9; the size is 6"):
         function(x, jnp.array([0, 9])).block_until_ready()
     close(function(x, jnp.array([0, 5])), x[..., jnp.array([0, 5])] ** 2)
+
+
+def test_a_check_that_fails_on_one_device_is_printed_too(capsys):
+    mesh, P = jax.sharding.Mesh(jax.devices(), "i"), jax.sharding.PartitionSpec
+    function = jax.jit(jax.shard_map(pick, mesh=mesh, in_specs=(P(), P("i")), out_specs=P("i")))
+    with pytest.raises(Exception, match="the subscript is 9"):
+        np.asarray(function(V, jnp.array([0, 1, 9, 2])))
+    assert capsys.readouterr().err.count("the subscript is 9") == 1
 
 
 def test_a_failed_check_keeps_its_class_without_jit():
@@ -116,6 +136,16 @@ def test_precision_is_that_of_the_trace_in_the_backward_pass_too():
     assert precisions(jax.make_jaxpr(pulled(layer))(X, W)) == ["strict", "strict"]
 
 
+@pytest.mark.parametrize("order", [("fast", "strict"), ("strict", "fast")])
+def test_a_block_of_options_does_not_share_a_trace_with_the_code_around_it(order):
+    traced = []
+    function = jax.jit(lambda x: traced.append(chosen()["precision"]))
+    for precision in order * 2:
+        with tcdsl.options(precision="fast") if precision == "fast" else contextlib.nullcontext():
+            function(V)
+    assert tuple(traced) == (order if hasattr(jax, "make_user_context") else order[:1])
+
+
 def test_many_threads_share_the_pool():
     inputs, w = [draw(256, 128, seed=n) for n in range(4)], draw(128, 256)
     function, before = jax.jit(lambda x, w: layer(x, w)), tcdsl.get_num_threads()
@@ -136,7 +166,7 @@ def test_many_threads_share_the_pool():
 def test_an_executable_outlives_its_function(monkeypatch):
     monkeypatch.setattr(PREPARED, "capacity", 0)
     function = tcdsl.define("def f(float(N) X) -> (Y) { Y(i) = 41 * X(i) }").f
-    exported = jax.export.export(jax.jit(function), disabled_checks=ALLOWED)(V)
+    exported = export.export(jax.jit(function), disabled_checks=ALLOWED)(V)
     del function
     jax.clear_caches()
     gc.collect()

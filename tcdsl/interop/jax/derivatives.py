@@ -176,7 +176,7 @@ def _jvp_of_tangent(operands: Sequence[Array], tangents: Sequence[Any], *, of: L
 def _batch_tangent(axis: Any, operands: Sequence[Array], dims: Sequence[Any], *, of: Linearised) -> tuple[Any, Any]:
     if all(dim is None for dim in dims):
         return tangent_p.bind(*operands, of=of), [None] * len(of.parts.seeded)
-    return over_items(of.as_call(), of.values(operands), of.values(dims), axis.size)
+    return over_items(of.as_call(), of.values(operands), of.values(dims), axis)
 
 
 ad.primitive_jvps[call_p] = _jvp_of_call

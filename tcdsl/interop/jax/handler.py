@@ -12,6 +12,7 @@ from __future__ import annotations
 import atexit
 import ctypes
 import functools
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -102,19 +103,20 @@ class _Entry:
     record: _Record
     kernel: LoadedKernel
     repeat: Repeat
+    is_shard: bool
 
 
 _ENTRIES: dict[bytes, _Entry] = {}
 
 
-def register(prepared: CpuCall, symbols: Sequence[int], repeat: Repeat) -> tuple[str, int]:
+def register(prepared: CpuCall, symbols: Sequence[int], repeat: Repeat, is_shard: bool) -> tuple[str, int]:
     """The key of a call, and its bytes of scratch memory. `repeat` raises its error, given its arrays' addresses."""
     code, kernel = prepared.self_contained(symbols)
     demands = kernel.demands(symbols)
     assert demands
     threads, scratch_bytes = demands[0], demands[1] + _SCRATCH_ALIGNMENT
     # A message quotes the source, which the code does not depend on.
-    about = prepared.origin.key, prepared.signature.to_plain()
+    about = prepared.origin.key, prepared.signature.to_plain(), is_shard
     key = digest(code.object_code.hex(), about, list(symbols), threads, scratch_bytes)[:_KEY_LENGTH].encode()
     pool = parallel_for() if threads > 1 else None
     with jit.lock:
@@ -122,7 +124,7 @@ def register(prepared: CpuCall, symbols: Sequence[int], repeat: Repeat) -> tuple
             count = len(prepared.inputs) + len(prepared.outputs)
             values = (ctypes.c_int64 * len(symbols))(*symbols)
             record = _Record(None, key, kernel.address, pool, threads, count, scratch_bytes, len(symbols), values)
-            _ENTRIES[key] = _Entry(record, kernel, repeat)
+            _ENTRIES[key] = _Entry(record, kernel, repeat, is_shard)
             _handler().add(ctypes.addressof(record))
     return key.decode(), scratch_bytes
 
@@ -130,10 +132,14 @@ def register(prepared: CpuCall, symbols: Sequence[int], repeat: Repeat) -> tuple
 def _describe(address: int, words: Any, message: int) -> None:
     """XLA's thread calls this after a check has failed."""
     record = _Record.from_address(address)
+    entry = _ENTRIES[record.key]
     try:
-        _ENTRIES[record.key].repeat(words[: record.buffer_count])
+        entry.repeat(words[: record.buffer_count])
     except Exception as error:
-        text = f"{type(error).__name__}: {error}".encode(errors="replace")[: _MESSAGE_BYTES - 1]
+        said = f"{type(error).__name__}: {error}"
+        if entry.is_shard:  # if the other devices wait for this one, XLA ends the process and raises nothing
+            print(f"tcdsl, on one device of a shard_map: {said}", file=sys.stderr, flush=True)
+        text = said.encode(errors="replace")[: _MESSAGE_BYTES - 1]
         text = text.decode(errors="ignore").encode()  # the cut may have split a character
         ctypes.memmove(message, text + b"\0", len(text) + 1)
 
@@ -192,8 +198,11 @@ class _Handler:
         self._describe = _Describe(_describe)
         describe_with(self._describe)
         atexit.register(describe_with, None)  # an executable may outlive the interpreter
-        jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(handle), platform="cpu")
         ctypes.pythonapi.Py_IncRef(ctypes.py_object((self, _ENTRIES)))  # so none of this is ever freed
+        try:
+            jax.ffi.register_ffi_target(TARGET, jax.ffi.pycapsule(handle), platform="cpu")
+        except jax.errors.JaxRuntimeError as error:
+            raise requirements.unfit(f"XLA refuses tcdsl's handler: {error}") from None
 
 
 _handler = functools.cache(_Handler)

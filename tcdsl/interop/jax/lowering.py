@@ -20,7 +20,7 @@ from jax.interpreters import mlir
 
 from tcdsl.driver.bound import BoundCall
 from tcdsl.driver.cpu import CpuCall
-from tcdsl.interop.jax import handler, host
+from tcdsl.interop.jax import handler, host, meshes
 from tcdsl.interop.jax.calls import Call, Slot
 from tcdsl.ir.dtypes import dtype_of
 from tcdsl.runtime.arrays import copy_from
@@ -34,7 +34,9 @@ def on_cpu(ctx: Any, *operands: Any, call: Call) -> Sequence[Any]:
     if not isinstance(prepared := runnable.prepared, CpuCall):
         return _through_python(ctx, operands, call)
     symbols = runnable.symbols if isinstance(runnable, BoundCall) else ()
-    key, scratch_bytes = handler.register(prepared, symbols, partial(_repeat, call))
+    key, scratch_bytes = handler.register(
+        prepared, symbols, partial(_repeat, call), any(map(meshes.is_shard, ctx.avals_in))
+    )
     values = call.spread(operands)
     inputs = [_input(call.slot(n), values[n]) for n in prepared.inputs]
     outputs = [_buffer(slot) if 0 not in slot.shape else _bytes(_SPARE_BYTES) for slot in call.results]

@@ -7,6 +7,7 @@ JAX's transpose of that cast sums w's gradient over the devices.
 
 from __future__ import annotations
 
+import importlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -36,10 +37,22 @@ def alike(arrays: Sequence[Array]) -> list[Array]:
 
 def _whole(x: Array) -> Array:
     """Along explicit axes. XLA gathers an array that it has sharded by itself."""
-    sharding = jax.typeof(x).sharding
-    if not any(sharding.spec):
-        return x
-    return jax.sharding.reshard(x, NamedSharding(sharding.mesh, PartitionSpec()))
+    return _resharded(x, PartitionSpec()) if any(jax.typeof(x).sharding.spec) else x
+
+
+def split_like_batch(x: Array, axis: Any) -> Array:
+    """A stack of results, along the explicit axes that `vmap`'s batch is sharded on."""
+    return _resharded(x, PartitionSpec(axis.explicit_mesh_axis)) if axis.explicit_mesh_axis else x
+
+
+def _resharded(x: Array, spec: Any) -> Array:
+    home = jax.sharding if hasattr(jax.sharding, "reshard") else importlib.import_module("jax.experimental.shard")
+    return home.reshard(x, NamedSharding(jax.typeof(x).sharding.mesh, spec))
+
+
+def is_shard(aval: Any) -> bool:
+    """Is it one device's part of a program that several run?"""
+    return bool(aval.sharding.mesh.manual_axes) and aval.sharding.mesh.size > 1
 
 
 def aval_beside(operands: Sequence[Any], shape: tuple[int, ...], dtype: Any) -> Any:

@@ -16,7 +16,7 @@ from tcdsl.support.errors import Error
 
 OLDEST, NEWEST = "0.6.2", "0.12.2"
 # XLA changes the major version of its foreign function interface (FFI) when it moves a field. Minor ones only add.
-FFI_MAJOR, FFI_MINORS = 0, range(1, 4)
+FFI_MAJOR, FFI_MINORS = 0, range(1, 7)
 
 NEEDED = {
     "jax.core": ["ShapedArray"],
@@ -31,12 +31,12 @@ NEEDED = {
 
 def check() -> None:
     if jax.__version_info__ < tuple(map(int, OLDEST.split("."))):
-        raise _unfit("it is too old")
+        raise unfit("it is too old")
     if missing := [f"{module}.{name}" for module in NEEDED for name in NEEDED[module] if not _exists(module, name)]:
-        raise _unfit(f"it has no {', '.join(missing)}")
+        raise unfit(f"it has no {', '.join(missing)}")
     major, minor = ffi_version()
     if major != FFI_MAJOR or minor < FFI_MINORS[0]:
-        raise _unfit(f"its FFI has the version {major}.{minor}, and tcdsl speaks {FFI_MAJOR}.{FFI_MINORS[-1]}")
+        raise unfit(f"its FFI has the version {major}.{minor}, and tcdsl speaks {FFI_MAJOR}.{FFI_MINORS[-1]}")
 
 
 def header() -> Path:
@@ -50,7 +50,7 @@ def ffi_version() -> tuple[int, int]:
         found = dict(re.findall(r"#define XLA_FFI_API_(MAJOR|MINOR) (\d+)", header().read_text(encoding="utf-8")))
         return int(found["MAJOR"]), int(found["MINOR"])
     except (OSError, KeyError):
-        raise _unfit(f"the version of its FFI cannot be read from {header()}") from None
+        raise unfit(f"the version of its FFI cannot be read from {header()}") from None
 
 
 def _exists(module: str, name: str) -> bool:
@@ -60,6 +60,6 @@ def _exists(module: str, name: str) -> bool:
         return False
 
 
-def _unfit(reason: str) -> Error:
+def unfit(reason: str) -> Error:
     hint = f"use JAX {OLDEST} or later (tested up to {NEWEST}), or call tcdsl outside jit, grad and vmap"
     return Error(f"tcdsl cannot work with JAX {jax.__version__}", note=reason, hint=hint)
