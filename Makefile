@@ -2,10 +2,12 @@ PYTHON ?= python3
 # The GPU machine's version of Python, as found on this one.
 GPU_PYTHON ?= $(if $(filter file,$(origin PYTHON)),python3.12,$(PYTHON))
 MINUTES ?= 10
+# The release for `make test-jax`: the oldest that tcdsl works with.
+JAX ?= 0.6.2
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test test-long lint bench cuda-tools wheels gpu test-gpu bench-gpu
+.PHONY: demo test test-long test-jax fetch-jax lint bench cuda-tools wheels gpu test-gpu bench-gpu
 
 demo: $(VENV)/.installed
 	$(BIN)/python examples/demo.py
@@ -18,6 +20,16 @@ test: lint
 # Every test, with the sweeps at full length.
 test-long:
 	$(MAKE) test ARGS="-m ''"
+
+# The tests on JAX's tracers, with another release than the one in the environment.
+test-jax: $(VENV)/.installed-dev fetch-jax
+	PYTHONPATH=build/jax-$(JAX) $(BIN)/python -m pytest -n 2 tests/interop/test_jax*.py $(ARGS)
+
+fetch-jax: build/jax-$(JAX)/.installed
+
+build/jax-%/.installed: | $(BIN)/pip
+	$(BIN)/python -m pip install --quiet --no-deps --upgrade --target $(@D) jax==$* jaxlib==$*
+	@touch $@
 
 lint: $(VENV)/.installed-dev
 	$(BIN)/ruff check .

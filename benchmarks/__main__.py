@@ -41,6 +41,7 @@ CPU_SUITES = {
     "recurrences": "loops and sparse rows, against the fastest of jax.jit, Numba and a handwritten kernel",
     "more_recurrences": "more of them: one channel and thousands, with time first and last",
     "resnet": "a training step of a ResNet-18 on tcdsl.ops, against PyTorch; `layers` breaks it down",
+    "under_jit": "calls inside jax.jit, against the same on NumPy's arrays and PyTorch's tensors; a small call's cost",
     "streams": "sizes that keep changing, against PyTorch; kernels for run-time sizes against exact ones",
     "scaling": "all threads against one, chunk counts, and a triangular product against a full one",
     "growth": "time and memory at ten times the batch, against the work",

@@ -109,6 +109,13 @@ VIEWS = {
     "more_recurrences": View(
         "More recurrences", BEST_LOOP, "The defs of [more_recurrences.tc](../benchmarks/more_recurrences.tc).", 1
     ),
+    "under_jit": View(
+        "Inside jax.jit",
+        "ourselves",
+        "The peer is the same call on NumPy's arrays, or for training on PyTorch's tensors. "
+        "[under_jit.py](../benchmarks/under_jit.py) has the shapes.",
+        1,
+    ),
     "resnet": View("ResNet-18 training step", "PyTorch", "Eight images; convolutions and pools are `tcdsl.ops`.", 1),
 }
 
@@ -247,6 +254,8 @@ def write(suites: Mapping[str, Results], page: Path) -> None:
         parts += ["## Ten times the batch", about, figures(suites["growth"])]
     if "recurrences" in suites and suites["recurrences"].figures:
         parts += ["## What loops cost", figures(suites["recurrences"])]
+    if "under_jit" in suites and suites["under_jit"].figures:
+        parts += ["## A small call inside jax.jit", figures(suites["under_jit"])]
     if "overheads" in suites and suites["overheads"].figures:
         parts += ["## Overheads", figures(suites["overheads"])]
     page.write_text(before + "\n\n".join([start, *filter(None, parts), end]) + after, encoding="utf-8")

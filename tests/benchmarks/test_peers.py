@@ -20,9 +20,10 @@ from benchmarks import (
     onnx_conv,
     scaling,
     size_streams,
+    under_jit,
 )
 from benchmarks.harness import TOLERANCES, Case, Settings, disagreements
-from benchmarks.layers import Layer
+from benchmarks.layers import Layer, random_arrays
 from benchmarks.workload import RESULTS, Workload, load
 from tests.support.sweeps import sweep
 
@@ -79,6 +80,7 @@ SMALL_CASES = {
     "group_norm": lambda: everyday.group_norm((2, 6, 3, 5), 2, "channels-last").case("small", "all", "training"),
     "batch_norm": lambda: losses.batch_norm((2, 6, 3, 5), "channels-last").case("small", "all", "training"),
     "linear_cross_entropy": lambda: losses.linear_cross_entropy(9, 5, 7).case("small", "all", "training"),
+    "under_jit": lambda: under_jit.training("small", under_jit.PROGRAM.distances, random_arrays((5, 3), (4, 3)), 1),
     "deformable": lambda: cliffs.deformable("gradient", 1, 2, 5),
     **{name: functools.partial(cliffs.byte_map, name, 20) for name in cliffs.FILTERS["name"][1:]},
 }

@@ -1,4 +1,4 @@
-"""The training examples, which must follow their twins in pure PyTorch."""
+"""The training examples, which must follow their twins in pure PyTorch or JAX."""
 
 import importlib
 import os
@@ -34,8 +34,14 @@ def test_training_in_this_process(tmp_path, monkeypatch, capsys):
     assert_learns(capsys.readouterr().out)
 
 
+def test_training_in_jax(monkeypatch, capsys):
+    monkeypatch.syspath_prepend(ROOT / "examples")
+    assert importlib.import_module("digits_jax").train_beside_twin(EPOCHS)
+    assert_learns(capsys.readouterr().out)
+
+
 @pytest.mark.long
-@pytest.mark.parametrize("script", ["digits.py", "digits_ddp.py"])
+@pytest.mark.parametrize("script", ["digits.py", "digits_ddp.py", "digits_jax.py"])
 def test_training_as_a_user_runs_it(script, tmp_path):
     command = [sys.executable, ROOT / "examples" / script, "--epochs", str(EPOCHS)]
     environment = {**os.environ, "PYTHONPATH": str(ROOT), "TCDSL_CACHE_DIR": str(tmp_path), "OMP_NUM_THREADS": "1"}
