@@ -17,7 +17,7 @@ from tcdsl.check.index_calls import as_indices
 from tcdsl.check.scalar_calls import ScalarCall
 from tcdsl.check.scope import Scope, ScopeEntry
 from tcdsl.ir.tensor import build
-from tcdsl.ir.tensor.builtins import ARGUMENT_NAMES, BUILTINS
+from tcdsl.ir.tensor.builtins import ARGUMENT_NAMES, BUILTINS, MAX_POLYGAMMA_ORDER
 from tcdsl.ir.tensor.leading import ELLIPSIS, LEADING, has_leading
 from tcdsl.ir.tensor.nodes import BIT_OPERATORS, CONNECTIVES, Const, Expr, Padded, Read, Var, reads
 from tcdsl.ir.types import Type
@@ -307,6 +307,9 @@ class Resolver:
         values = [self.resolve(argument) for argument in arguments]
         if name == "relu" and values[0].type.is_integer:  # as `max`, sizes and bounds can be worked out from it
             return build.call("max", *values, build.ZERO)
+        if name == "polygamma" and build.literal(values[0]) not in range(MAX_POLYGAMMA_ORDER + 1):
+            message = f"the order of polygamma must be a literal from 0 to {MAX_POLYGAMMA_ORDER}"
+            raise self.scope.error(arguments[0], message, "the order comes first: polygamma(1, x)")
         for node, value in zip(arguments, values, strict=True):
             if name == "random" and not (value.type.is_integer or value.type is Type.NUM):
                 message = f"random takes two integers, but this is {describe_type(value.type)}"

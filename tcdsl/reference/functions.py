@@ -140,6 +140,23 @@ def _bessel_i(order: int, x: float) -> float:
     return total
 
 
+def _polygamma(order: float, x: float) -> float:
+    """By the sum over its poles. Below 0, those on either side of `x` are the sums at its distances to the nearest."""
+    n, sign = int(order), 1 if order % 2 else -1
+    if x < 0:
+        if math.isinf(x) or x.is_integer():
+            return math.nan if n == 0 or math.isinf(x) else sign * math.inf
+        left, right = x - math.floor(x), math.ceil(x) - x
+        return _polygamma(n, left) + sign * _polygamma(n, right) - sign * _polygamma(n, 1 - x)
+    steps = 40 + 4 * n
+    z = np.float64(x + steps)
+    terms = [*np.float64(1) / np.array([x, *(x + np.arange(1, steps))]) ** (n + 1), 0.5 / z ** (n + 1)]
+    terms.append(1 / (n * z**n) if n else -np.log(z))
+    for k, factor in enumerate((12, -720, 30240, -1209600, 47900160), 1):  # (2k)! over Bernoulli's numbers
+        terms.append(math.perm(n + 2 * k - 1, 2 * k - 1) / factor / z ** (n + 2 * k))
+    return float(sign * math.factorial(n) * math.fsum(terms))
+
+
 _TESTS: dict[str, _Function] = {"isnan": np.isnan, "isinf": np.isinf}
 
 _IN_OWN_TYPE: dict[str, _Function] = {
@@ -168,6 +185,7 @@ _IN_DOUBLE: dict[str, _Function] = {
     "cospi": lambda x: _sine_of_half_turns(x, 1),
     "cyl_bessel_i0": _each(lambda x: _bessel_i(0, x)),
     "cyl_bessel_i1": _each(lambda x: _bessel_i(1, x)),
+    "digamma": _each(lambda x: _polygamma(0, x)),
     "erfcinv": _each(_erfcinv),
     "erfcx": _each(_erfcx),
     "erfinv": _each(_erfinv),
@@ -177,6 +195,7 @@ _IN_DOUBLE: dict[str, _Function] = {
     "norm4d": _norm,
     "normcdf": _each(lambda x: math.erfc(-x / math.sqrt(2)) / 2),
     "normcdfinv": _each(_normcdfinv),
+    "polygamma": _each(_polygamma),
     "rcbrt": lambda x: 1 / np.cbrt(x),
     "rhypot": lambda *sides: 1 / _norm(*sides),
     "rnorm3d": lambda *sides: 1 / _norm(*sides),

@@ -410,6 +410,6 @@ def test_every_builtin_is_tested():
     elsewhere |= {"erfcinv", "erfcx", "cyl_bessel_i0", "cyl_bessel_i1"}
     assert (
         set(FUNCTIONS)
-        == set(builtins.BUILTINS) - {"relu", "random", *OF_PARTS}
+        == set(builtins.BUILTINS) - {"relu", "random", "digamma", "polygamma", *OF_PARTS}
         == {*ORACLES, *POSITIVE_ORACLES, *elsewhere}
     )

@@ -264,7 +264,7 @@ def test_other_builtins(name, dtype):
 
 
 def test_every_builtin_is_checked():
-    assert {*INLINE, *OTHERS, *OF_PARTS, "random"} == set(BUILTINS)
+    assert {*INLINE, *OTHERS, *OF_PARTS, "random", "digamma", "polygamma"} == set(BUILTINS)
 
 
 def long_integers(dtype):

@@ -62,6 +62,7 @@ ORACLES = {
     "cyl_bessel_i0": lambda x: np.where(np.isinf(x), INF, special.i0(x)),
     "cyl_bessel_i1": lambda x: np.where(np.isinf(x), x, special.i1(x)),
     "detach": lambda x: x,
+    "digamma": special.digamma,
     "erfcinv": special.erfcinv,
     "erfcx": special.erfcx,
     "exp10": special.exp10,

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from tcdsl.ir.tensor.builtins import BUILTINS, Typing
+from tcdsl.ir.tensor.builtins import BUILTINS
 from tests.support.defs import define
 
 P = np.array([2, 0, 2, 1, 4], np.int32)
@@ -159,11 +159,9 @@ LONG = {
     "branching_lets": lambda n: f"Y(i) = x{n} where " + lets(n, "({x} > 0.3 ? sin({x}) : 0) + max({x} / 9, 0.01)"),
 }
 
-# The builtins that are tried only on positive numbers.
 OF_PARTS = {"complex", "real", "imag", "conj", "angle"}  # tests/end_to_end/test_complex.py has these
-FLOAT_BUILTINS = {
-    name: row for name, row in BUILTINS.items() if row.typing is not Typing.RANDOM and name not in OF_PARTS
-}
+FLOAT_BUILTINS = {name: row for name, row in BUILTINS.items() if name not in {"random", "polygamma", *OF_PARTS}}
+# The builtins that are tried only on positive numbers.
 POSITIVE = {"erfcinv", "log", "log10", "log2", "normcdfinv", "pow", "rsqrt", "sqrt", "y0", "y1"}
 
 

@@ -10,7 +10,7 @@ from tests.support.differences import check_gradient
 from tests.support.differentiable import FLOAT_BUILTINS, POSITIVE, elementwise
 
 
-@pytest.mark.parametrize("name", [name for name, row in FLOAT_BUILTINS.items() if row.derivatives])
+@pytest.mark.parametrize("name", FLOAT_BUILTINS)
 def test_first_and_second_derivative(name):
     rng, names = np.random.default_rng(0), "XYZW"[: BUILTINS[name].arity]
     signs = 1 if name in POSITIVE else np.array([1, -1, 1, -1, 1, -1])
@@ -79,13 +79,3 @@ def test_logaddexp_has_no_curvature_at_infinities():
 def test_mixed_derivative_of_a_zeroth_power():
     slope = tcdsl.grad(elementwise("pow(x, y)"), wrt="X")
     assert run(tcdsl.grad(slope, wrt="Y"), [4.0], [0.0], [1.0], [1.0])[0] == pytest.approx([0.25])
-
-
-@pytest.mark.parametrize("name", ["lgamma", "tgamma"])
-def test_a_missing_derivative_is_an_error_only_where_it_is_needed(name):
-    function = elementwise(f"{name}(x) * y")
-    with pytest.raises(tcdsl.SourceError, match=f"derivative of {name} is not implemented"):
-        tcdsl.grad(function)
-    assert run(tcdsl.grad(function, wrt="Y"), [3.0], [1.0], [1.0])[0] == pytest.approx(
-        [2 if name == "tgamma" else np.log(2)]
-    )

@@ -44,7 +44,7 @@ def test_third_order_and_compiled_tangents(name):
     np.testing.assert_allclose(printed(*args), run(tangent, *args)[0], rtol=1e-10, atol=1e-12)
 
 
-@pytest.mark.parametrize("name", [name for name, row in FLOAT_BUILTINS.items() if row.derivatives and name != "detach"])
+@pytest.mark.parametrize("name", [name for name, row in FLOAT_BUILTINS.items() if name != "detach"])
 def test_builtins(name):
     rng, names = np.random.default_rng(0), "XYZW"[: BUILTINS[name].arity]
     signs = 1 if name in POSITIVE or name == "acosh" else np.array([1, -1, 1, -1, 1, -1])
@@ -119,8 +119,6 @@ def test_only_what_is_asked_for_is_computed():
 def test_what_cannot_be_asked_for():
     function = define("def f(double a) -> (Y, Z) { T = lgamma(a)  Y = T() * a  Z = floor(T()) * a }")
     assert run(tcdsl.jvp(function, of="Z"), 5.0, 1.0)[0] == 3
-    with pytest.raises(tcdsl.SourceError, match="derivative of lgamma"):
-        tcdsl.jvp(function)
     with pytest.raises(tcdsl.ArgumentError, match="no input named 'b'"):
         tcdsl.jvp(function, wrt="b")
     with pytest.raises(tcdsl.SourceError, match="out="):

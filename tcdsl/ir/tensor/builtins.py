@@ -14,6 +14,7 @@ from dataclasses import dataclass
 from enum import Enum
 
 ARGUMENT_NAMES = "xyzw"
+MAX_POLYGAMMA_ORDER = 100  # its coefficients overflow float64 not much later
 
 
 class Typing(Enum):
@@ -30,7 +31,7 @@ class Typing(Enum):
 class Builtin:
     arity: int
     typing: Typing
-    derivatives: tuple[str, ...] | None  # one for each argument; None if they are not implemented
+    derivatives: tuple[str, ...]  # one for each argument
 
 
 def _row(*derivatives: str, typing: Typing = Typing.FLOAT) -> Builtin:
@@ -87,6 +88,7 @@ BUILTINS: Mapping[str, Builtin] = {
     "cospi": _row(f"-g * {math.pi} * sinpi(x)"),
     "cyl_bessel_i0": _row("g * cyl_bessel_i1(x)"),
     "cyl_bessel_i1": _bessel_one("cyl_bessel_i0", "+"),
+    "digamma": _row("g * polygamma(1, x)"),
     "erf": _row(f"g * {_ERF_SLOPE} * exp(-x*x)"),
     "erfc": _row(f"-g * {_ERF_SLOPE} * exp(-x*x)"),
     "erfcinv": _row(f"-g * {1 / _ERF_SLOPE} * exp(r*r)"),
@@ -109,7 +111,7 @@ BUILTINS: Mapping[str, Builtin] = {
     "hypot": _symmetric(2, "g * ({0} / r) if r != 0 else 0"),
     "j0": _row("-g * j1(x)"),
     "j1": _bessel_one("j0", "-"),
-    "lgamma": Builtin(1, Typing.FLOAT, None),
+    "lgamma": _row("g * digamma(x)"),
     "log": _row("g / x"),
     "log10": _row(f"g / ({math.log(10)} * x)"),
     "log1p": _row("g / (1 + x)"),
@@ -122,6 +124,7 @@ BUILTINS: Mapping[str, Builtin] = {
     "norm4d": _symmetric(4, "g * ({0} / r) if r != 0 else 0"),
     "normcdf": _row(f"g * {1 / _ROOT_TWO_PI} * exp(-0.5 * x*x)"),
     "normcdfinv": _row(f"g * {_ROOT_TWO_PI} * exp(0.5 * r*r)"),
+    "polygamma": _row("0", "g * polygamma(x + 1, y)"),
     "pow": _row(
         "g * y * pow(x, y - 1) if y != 0 or x != 0 else 0",
         "g * r * log(x) if x != 0 or y < 0 else 0",
@@ -139,7 +142,7 @@ BUILTINS: Mapping[str, Builtin] = {
     "sqrt": _row("g / (2 * r)"),
     "tan": _row("g * (1 + r*r)"),
     "tanh": _row("g * (1 - r*r)"),
-    "tgamma": Builtin(1, Typing.FLOAT, None),
+    "tgamma": _row("g * r * digamma(x)"),
     "trunc": _row("0"),
     "y0": _row("-g * y1(x)"),
     "y1": _row("g * (y0(x) - r / x)"),

@@ -37,6 +37,7 @@ from tcdsl.ir.tensor.nodes import (
     walk,
 )
 from tcdsl.ir.types import Type, promote
+from tcdsl.lower.common.polygamma import polygamma
 from tcdsl.lower.common.powers import power
 from tcdsl.support.errors import CompilerBug
 
@@ -199,6 +200,8 @@ class Converter:
             return self.expression(Call("max", (*node.arguments, fold.zero(node.type)), node.type))
         type = _working(node.type)
         converted = tuple(self.operand(argument, node.type) for argument in node.arguments)
+        if node.function in ("digamma", "polygamma"):
+            return polygamma(int(build.literal(node.arguments[0]) or 0) if converted[1:] else 0, converted[-1])
         value = fold.constant(node if node.type is Type.REAL else Call(node.function, (), type), converted)
         if value is None and node.function == "pow":
             return power(*converted)

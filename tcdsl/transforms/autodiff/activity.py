@@ -57,6 +57,6 @@ def _inputs(node: Expr) -> Sequence[Expr]:
             return then, otherwise
         case Call() if complex_rule(node):
             return node.operands
-        case Call(function, arguments) if derivatives := BUILTINS[function].derivatives:
-            return [x for x, formula in zip(arguments, derivatives, strict=True) if formula != "0"]
+        case Call(function, arguments):
+            return [x for x, formula in zip(arguments, BUILTINS[function].derivatives, strict=True) if formula != "0"]
     return node.operands

@@ -14,7 +14,6 @@ from functools import reduce
 from tcdsl.arith.logic import TRUE, all_of, any_of, negation
 from tcdsl.ir.tensor import build
 from tcdsl.ir.tensor.nodes import Expr, Padded, Read, Select, walk
-from tcdsl.support.errors import Span
 from tcdsl.transforms.autodiff.activity import varying
 from tcdsl.transforms.autodiff.arithmetic import add, choose, real
 from tcdsl.transforms.autodiff.draft import Draft
@@ -23,9 +22,7 @@ from tcdsl.transforms.autodiff.rules import Guarded, chain, formulas
 _MOST_ALTERNATIVES = 4  # past this, each arm of a long `?:` chain would repeat the conditions before it
 
 
-def adjoints(
-    root: Expr, seed: Guarded, tensors: Collection[str], draft: Draft, span: Span | None
-) -> list[tuple[Read, Guarded]]:
+def adjoints(root: Expr, seed: Guarded, tensors: Collection[str], draft: Draft) -> list[tuple[Read, Guarded]]:
     """The shares of the reads of `tensors`, from left to right."""
     active = varying(root, tensors)
     incoming: dict[Expr, list[Guarded]] = defaultdict(list, {root: [seed]})
@@ -47,7 +44,7 @@ def adjoints(
                 shares.append((Read(node.tensor, node.subscripts, node.element), share))
             incoming[node.default].append(_under(adjoint, negation(inside)))
         else:
-            for operand, part in reversed(list(_pass_down(node, adjoint, active, span))):
+            for operand, part in reversed(list(_pass_down(node, adjoint, active))):
                 incoming[operand].append(part)
     return shares[::-1]
 
@@ -61,14 +58,12 @@ def _under(adjoint: Guarded, condition: Expr) -> Guarded:
     return Guarded((*adjoint.guards, condition), adjoint.value)
 
 
-def _pass_down(
-    node: Expr, adjoint: Guarded, active: Collection[Expr], span: Span | None
-) -> Iterator[tuple[Expr, Guarded]]:
+def _pass_down(node: Expr, adjoint: Guarded, active: Collection[Expr]) -> Iterator[tuple[Expr, Guarded]]:
     if isinstance(node, Select):
         yield node.then, _under(adjoint, node.condition)
         yield node.otherwise, _under(adjoint, negation(node.condition))
         return
-    for operand, formula in zip(node.operands, formulas(node, span, is_reverse=True), strict=True):
+    for operand, formula in zip(node.operands, formulas(node, is_reverse=True), strict=True):
         if operand in active and (part := chain(node, formula, adjoint.value, is_reverse=True)):
             yield operand, Guarded(adjoint.guards + part.guards, part.value)
 

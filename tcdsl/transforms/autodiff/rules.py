@@ -16,7 +16,7 @@ from tcdsl.ir.tensor import build
 from tcdsl.ir.tensor.build import ZERO, literal
 from tcdsl.ir.tensor.builtins import ARGUMENT_NAMES, BUILTINS
 from tcdsl.ir.tensor.nodes import BIT_OPERATORS, Binary, Call, Cast, Expr, Select, Unary
-from tcdsl.support.errors import CompilerBug, SourceError, Span
+from tcdsl.support.errors import CompilerBug
 from tcdsl.transforms.autodiff import arithmetic
 from tcdsl.transforms.autodiff.arithmetic import choose, conj
 from tcdsl.transforms.autodiff.complex_rules import complex_rule
@@ -50,7 +50,7 @@ class Guarded:
         return choose(all_of(self.guards), self.value, ZERO)
 
 
-def formulas(node: Expr, span: Span | None, is_reverse: bool = False) -> tuple[str, ...]:
+def formulas(node: Expr, is_reverse: bool = False) -> tuple[str, ...]:
     """A formula for each operand of a float operation."""
     if rule := complex_rule(node):
         return rule.reverse if is_reverse else rule.forward
@@ -62,10 +62,7 @@ def formulas(node: Expr, span: Span | None, is_reverse: bool = False) -> tuple[s
         case Binary(op):
             return _OPERATORS[op]
         case Call(function):
-            if derivatives := BUILTINS[function].derivatives:
-                return derivatives
-            hint = f"to treat it as a constant, write detach({function}(...))"
-            raise SourceError(f"the derivative of {function} is not implemented", span, hint=hint)
+            return BUILTINS[function].derivatives
     raise CompilerBug(f"a {node.__class__.__name__} has no derivative formula")
 
 

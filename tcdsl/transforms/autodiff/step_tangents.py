@@ -24,7 +24,7 @@ def write_tangent(step: Step, target: str, names: Mapping[str, str], draft: Draf
     statement = step.statement
     whole = draft.everywhere(target, statement.subscripts)
     start: Expr | None = draft.read(names[step.onto], whole.subscripts) if step.onto and step.onto in names else None
-    slope = tangent(statement.value, names, draft, statement.span)
+    slope = tangent(statement.value, names, draft)
     if statement.reduction is Reduction.LOGSUMEXP:
         result = exact_result(step, draft)
         if step.onto and start:

@@ -75,7 +75,7 @@ class Sweep:
         standing: dict[Expr, Expr] = {factor.value: draft.read(factor.target, factor.subscripts) for factor in factors}
         restoring = {read: value for value, read in standing.items()}
         value = replaced(statement.value, standing)
-        for read, share in adjoints(value, seed, self.varying, draft, statement.span):
+        for read, share in adjoints(value, seed, self.varying, draft):
             *guards, term = (replaced(expr, restoring) for expr in (*share.guards, share.value))
             at = [replaced(subscript, restoring) for subscript in read.subscripts]
             self.send(read.tensor, statement, Guarded(tuple(guards), term), at)
@@ -98,7 +98,7 @@ class Sweep:
             self._share_out(shared, Guarded((counts(total),), seed))
 
     def _share_out(self, statement: Statement, seed: Guarded) -> None:
-        for read, share in adjoints(statement.value, seed, self.varying, self.draft, statement.span):
+        for read, share in adjoints(statement.value, seed, self.varying, self.draft):
             self.send(read.tensor, statement, share, read.subscripts)
 
     def _gradient(self, name: str) -> str:

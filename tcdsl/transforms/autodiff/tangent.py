@@ -16,7 +16,6 @@ from tcdsl.ir.tensor import build
 from tcdsl.ir.tensor.build import ZERO, literal
 from tcdsl.ir.tensor.nodes import Binary, Cast, Expr, Padded, Read, Select
 from tcdsl.ir.types import Type
-from tcdsl.support.errors import Span
 from tcdsl.transforms.autodiff.activity import flowing
 from tcdsl.transforms.autodiff.arithmetic import add, choose, multiply, negate
 from tcdsl.transforms.autodiff.draft import Draft
@@ -33,7 +32,7 @@ class Tangent:
         return Guarded(self.guards, multiply(self.value, factor)).or_zero
 
 
-def tangent(root: Expr, names: Mapping[str, str], draft: Draft, span: Span | None) -> Tangent | None:
+def tangent(root: Expr, names: Mapping[str, str], draft: Draft) -> Tangent | None:
     """`names` maps each varying tensor to its tangent. None if `root` does not vary."""
     found: dict[Expr, Tangent] = {}
     for node in flowing(root, names):
@@ -46,7 +45,7 @@ def tangent(root: Expr, names: Mapping[str, str], draft: Draft, span: Span | Non
             case Select(condition, then, otherwise):
                 result = _either(condition, found.get(then), found.get(otherwise))
             case _:
-                result = _of_operation(node, [found.get(operand) for operand in node.operands], span)
+                result = _of_operation(node, [found.get(operand) for operand in node.operands])
         if result:
             found[node] = result
     return found.get(root)
@@ -73,8 +72,8 @@ def _of_padded(node: Padded, default: Tangent | None, names: Mapping[str, str], 
     return Tangent(either.guards, or_zero if default else read, or_zero)
 
 
-def _of_operation(node: Expr, operands: Sequence[Tangent | None], span: Span | None) -> Tangent | None:
-    along = zip(node.operands, operands, formulas(node, span), strict=True)
+def _of_operation(node: Expr, operands: Sequence[Tangent | None]) -> Tangent | None:
+    along = zip(node.operands, operands, formulas(node), strict=True)
     parts = [part for x, seed, formula in along if seed and (part := _chained(node, formula, x, seed))]
     if len(parts) <= 1:
         return parts[0] if parts else None

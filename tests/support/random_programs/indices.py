@@ -43,6 +43,7 @@ class Indices:
                     f"max({other} - p, 0):min({other} + d, {stop})",
                     f"{other}*{part}:({other} + 1)*{part}",
                     f"{other} % 2:{stop} - {other} / 2",
+                    f"{other} & 5:min({other} | 3, {stop})",
                 ]
             )
         elif self.chance(0.1):
@@ -69,6 +70,8 @@ class Indices:
         a, b, c = (self.rng.choice(list(self.extents)) for _ in range(3))
         if self.program.wraps and self.chance(0.3):
             return self.wrapping(a, b)
+        if self.chance(0.1):
+            return self.with_bits(a, b)
         last = f"{self.extents[a]} - 1"
         return self.rng.choice(
             f"{a} + {b}; s*{a} + {b}; s*{a} + d*{b} - p; {a} - {b}; {a} + p - d*{b}; {last} - {a}; {a} + 1; {a} - 1;"
@@ -77,6 +80,14 @@ class Indices:
             f"{a} / 4*4 + {b}; ({a} + 1) / 2 % 4; -{a} / 3 + 4; {a} / ({b} + 1); 0; p; abs({a} - {b});"
             f"min({a}, {b} + p); max({a} - {b}, 1); ({a} < 3 ? {b} : {a} - 2); ({a} - {b}) % ({last} + 2)".split(";")
         ).strip()
+
+    def with_bits(self, a, b):
+        forms = (
+            f"{a} ^ 1; {a} ^ s; {a} ^ {b}; {a} & {b}; {a} | {b}; {a} & 6; {a} & ~1; {a} & 5; {a} | 2; {a} >> 1;"
+            f"{a} >> p; {a} << d; {a} << 1 | {b} & 1; {a} ^ {a} >> 1; {a} ^ 1 << {b} % 3; {a} - 3 >> {b} - 1; ~{a} + 9;"
+            f"{a} - {b} & 11; {a} & -{a}; ({a} - 2 | {b}) + 1; ({a} << 60 + {b} % 8) % 7"
+        )
+        return f"({self.rng.choice(forms.split(';')).strip()})"
 
     def wrapping(self, a, b):
         """Arithmetic that overflows on the way, mostly to a small result."""

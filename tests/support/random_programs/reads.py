@@ -117,7 +117,10 @@ class Reads(Indices):
     def condition(self, depth=1):
         if depth and self.chance(0.3):
             a, b = self.condition(depth - 1), self.condition(depth - 1)
-            return self.rng.choice([f"{a} && {b}", f"({a} || {b})", f"!({a} && {b})", f"({a}) != ({b})"])
+            bitwise = f"(({a}) {self.rng.choice('&|^')} ({b}))"
+            return self.rng.choice([f"{a} && {b}", f"({a} || {b})", f"!({a} && {b})", f"({a}) != ({b})", bitwise])
+        if self.chance(0.03):
+            return f"random({self.rng.choice(['7', '-1', 's'])}, {self.index_expression()}) < 0.6"
         if self.chance(self.program.decision_rate):
             return Positions(self).truth()
         if self.chance(0.08):

@@ -29,6 +29,7 @@ class Statement(Reads):
         if self.program.family == "integer":
             divisor = f"({b})" if self.program.fault == "division" else f"({b} == 0 ? 5 : {b})"
             forms += [(f"({a} {sign} {divisor})", x) for sign in "/%"]
+            forms += [(f"({a} + 0 {sign} {b} + 0)", x) for sign in ("&", "|", "^", "<<", ">>")]  # no bools
         elif self.program.has_fractions:
             forms += [(f"({a} / (2.5 + cos({b})))", x), (f"bearing({a}, {b})", 2)]
         return self.rng.choice(forms)
@@ -46,10 +47,13 @@ class Statement(Reads):
         if self.program.has_fractions:
             forms += [(f"{name}({a})", 1) for name in ("tanh", "sin", "sigmoid", "erf")]
             forms += [(f"exp(cos({a}))", 3), (f"log(2 + sin({a}))", 2), (f"sqrt(1 + pow({a}, 2))", x + 1)]
+            forms += [(f"digamma(2 + sin({a}))", 1), (f"lgamma(pi + cos({a}))", 3)]
         elif self.program.family == "integer":
             forms += [(f"sign({a})", 1), (f"third({a})", x), (f"({a} % -4)", x), (f"({a} > 1)", 1)]
+            forms += [(f"~({a} + 0)", x), (f"({a} + 0 >> 2 & 15)", 15), (f"({a} + 0 << 3)", x), (f"relu({a})", x)]
         else:
             forms += [(f"sign({a})", 1), (f"halved({a})", x), (f"(int32({a}) % 3)", 2)]
+            forms += [(f"rint(({a}) / 2.0)", x), (f"relu({a})", x), (f"(int32({a}) >> 1 & 5)", 5)]
         return forms
 
     def factor(self, text, magnitude, count):

@@ -249,7 +249,7 @@ class _LoopSweep(Sweep):
         store, draft, gradient = site.statement, self.draft, seed.tensor
         in_place = store.subscripts if store.reduction is None else None
         overlaps = any(at != in_place and may_overlap(site.access(at), site.written) for at in own)
-        shares = adjoints(store.value, Guarded((), seed), {store.target}, draft, store.span) if overlaps else ()
+        shares = adjoints(store.value, Guarded((), seed), {store.target}, draft) if overlaps else ()
         # One statement reads all of its seeds before it adds to any.
         if overlaps and (self._discards(site) or len(shares) > 1):
             points = bounded(footprint(seed, store, draft), len(draft.turns), draft)
@@ -275,7 +275,7 @@ class _LoopSweep(Sweep):
     # Where a contribution goes
 
     def pass_down(self, statement: Statement, seed: Guarded) -> None:
-        shares = adjoints(statement.value, seed, self.varying, self.draft, statement.span)
+        shares = adjoints(statement.value, seed, self.varying, self.draft)
         own = [(read, share) for read, share in shares if read.tensor not in self._gathers]
         self._shared_calls = repeated_calls(
             x.value for at, x in own if self._is_new_each_turn(at.tensor, at.subscripts)

@@ -47,7 +47,7 @@ def write_loop_tangents(definition: Def, names: dict[str, str], outputs: Mapping
 
 
 def _of_store(store: Statement, target: str, names: Mapping[str, str], draft: Draft) -> list[Statement]:
-    slope = tangent(store.value, names, draft, store.span) if has_slope(store, draft) else None
+    slope = tangent(store.value, names, draft) if has_slope(store, draft) else None
     if slope is None:
         return [cleared(store, target, draft)] if store.reset or not store.reduction else []
     written = replace(store, target=target, value=slope.or_zero)

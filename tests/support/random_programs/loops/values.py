@@ -39,8 +39,9 @@ class Values:
         if self.chance(0.3):
             return self.lookup(dim)
         safe = [f"{dim} - 1 - {name}", f"{name} / 2", f"({name} + 1) % {dim}", f"({name} - 1) % {dim}", "0"]
-        safe += [f"max({name} - 1, 0)", f"min({name} + 2, {dim} - 1)"]
+        safe += [f"max({name} - 1, 0)", f"min({name} + 2, {dim} - 1)", f"{name} & 5"]
         unsafe = [f"{name} - 1", f"{name} + 1", f"{name} - 2", f"2*{name}", f"{name} - {self.rng.choice(names)}"]
+        unsafe += [f"({name} ^ 1 << {self.rng.choice(program.loops).turn if program.loops else 1})"]
         return (self.rng.choice(safe), False) if self.chance(0.45) else (self.rng.choice(unsafe * 2), True)
 
     def lookup(self, dim):
@@ -125,7 +126,7 @@ class Values:
     def combined(self, a, b):
         if self.chance(0.12):
             return f"({self.condition()} ? {a} : {b})"
-        kinks = [] if self.program.family == "single" else [f"max({a}, {b})", f"min({a}, {b})"]
+        kinks = [] if self.program.family == "single" else [f"max({a}, {b})", f"min({a}, {b})", f"relu({a})"]
         if self.program.is_exact:
             return self.rng.choice([f"({a} + {b})", f"({a} - {b})", f"{a} * {b}", f"(2 * {a} + {b})"] * 2 + kinks)
         forms = [f"(0.7 * {a} + 0.3 * {b})", f"(({a} - {b}) / 2)", f"{a} * sigmoid({b})", f"tanh({a} + {b} / 2)"]
