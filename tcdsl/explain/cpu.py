@@ -134,6 +134,7 @@ def _lane_by_lane(nest: TypicalNest, plan: CpuPlan, names: Names, cpu: Cpu, apar
         node.function if isinstance(node, Call) else node.op: len(node.operands)
         for node in walk(nest.value, nest.condition, nest.result)
         if isinstance(node, Call | Binary) and node.type.is_float and _is_vector(node, nest, lane)
+        if node.operands[0].type.is_float  # which leaves out `random`
     }
     if slow := [name for name, arity in calls.items() if _calls_the_library(name, arity, cpu)]:
         yield f"slow: the C library is called lane by lane for {listed(slow)}"

@@ -53,6 +53,13 @@ def test_run_time_sizes():
         assert actual.ravel().tolist() == [uniform(5, n - shape[1] - 3) for n in range(actual.size)]
 
 
+def test_it_is_computed_in_vectors():
+    function = define("def f(float(N) X, int seed) -> (Y) { Y(i) = X(i) * random(seed, i) }")
+    explained = tcdsl.compile(function, np.ones(999, np.float32), 0).explain()
+    assert "lanes along i" in explained
+    assert "slow" not in explained
+
+
 def test_statistics():
     function = define("def f(int64 s, int64 ds, int64 dn) -> (float(200000) Y) { Y(i) = random(s + ds*i, dn*i) }")
     first = function(0, 0, 1)
