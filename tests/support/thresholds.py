@@ -46,6 +46,7 @@ def low_thresholds(rng):
         factorise_max_work=4,
         precompute_min_points=8,
         precompute_min_cost=2,
+        precompute_unpacking_uses=2,
         precompute_large_uses=2 * rows,
         shared_min_points=1,
         shared_min_cost=2,

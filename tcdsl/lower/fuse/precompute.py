@@ -13,7 +13,7 @@ from tcdsl.ir.nests.cost import cost
 from tcdsl.ir.nests.nest import Nest
 from tcdsl.ir.nests.program import NestProgram
 from tcdsl.ir.nests.values import Total
-from tcdsl.ir.tensor.nodes import Expr, Padded, Read
+from tcdsl.ir.tensor.nodes import BIT_OPERATORS, Binary, Expr, Padded, Read, reads, walk
 from tcdsl.ir.types import Type
 from tcdsl.lower.common.parts import Part, replace_outermost
 from tcdsl.lower.normalise.hoist import shared_products
@@ -53,6 +53,13 @@ def _costly_parts(nest: Nest, arrays: Mapping[str, Array], max_size: int, thresh
         is_worth_a_look = len(seen) <= _MAX_LOOKS or nest.points_of(node) <= limit
         if not is_worth_a_look or (part := Part.of(node, nest, arrays)).size > limit:
             pending += node.operands
-        elif node.type.is_float and (cost(node) >= thresholds.precompute_min_cost or node in scaled):
-            parts.append(part)
+        elif node.type.is_float:
+            is_shared_unpacking = part.size * thresholds.precompute_unpacking_uses <= nest.volume and _unpacks(node)
+            if cost(node) >= thresholds.precompute_min_cost or node in scaled or is_shared_unpacking:
+                parts.append(part)
     return parts
+
+
+def _unpacks(value: Expr) -> bool:
+    """A packed copy converts an operand's elements, but cannot take their bits apart."""
+    return any(isinstance(node, Binary) and node.op in BIT_OPERATORS and reads(node) for node in walk(value))

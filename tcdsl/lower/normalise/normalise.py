@@ -135,13 +135,16 @@ def _forms(domain: Domain, with_guards: bool) -> list[Form]:
 
 
 def _next_division(domain: Domain, forms: Sequence[Form]) -> tuple[Form, int] | None:
-    for form in forms:
-        for atom in form.terms:
-            match atom:
-                case Binary("/" | "%", left, Const(divisor, _), _) if divisor > 0:
-                    if is_linear(numerator := form_of(left)) and domain.unit_indices(numerator):
-                        return numerator, int(divisor)
-    return None
+    """`k / 32` goes before `k / 2`, which then splits its remainder. The other way round leaves `(2*q + r) / 32`."""
+    found: tuple[Form, int] | None = None
+    for atom in (atom for form in forms for atom in form.terms):
+        match atom:
+            case Binary("/" | "%", left, Const(divisor, _), _) if divisor > 0:
+                numerator = form_of(left)
+                is_coarser = found is None or (numerator == found[0] and divisor % found[1] == 0)
+                if is_coarser and is_linear(numerator) and domain.unit_indices(numerator):
+                    found = numerator, int(divisor)
+    return found
 
 
 def _nest(statement: Statement, domain: Domain, target: Array) -> Nest:

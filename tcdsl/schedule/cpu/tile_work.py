@@ -39,6 +39,10 @@ def _operations_of(node: Expr, costs: CpuCosts) -> Operations:
     return Operations(count, isinstance(node, Dot) or (isinstance(node, Binary) and node.op == "*"))
 
 
+def _is_random(node: Expr) -> bool:
+    return isinstance(node, Call) and node.function == "random"
+
+
 def _needs_a_constant(node: Expr) -> bool:
     if isinstance(node, Call | Unary):
         return node.type.is_float and (isinstance(node, Unary) or node.function in ("abs", "fabs", "copysign"))
@@ -62,7 +66,8 @@ class TileWork:
         self.free = [index for index in self.free if index not in untiled(nest)]
         nodes = list(computed_nodes(nest.value, nest.condition))
         subscripts = set(walk(*(source.element.offset for source in self.operands)))
-        types = [node.type for node in nodes if node not in subscripts and indices_of(node)]  # others stay scalars
+        apart = subscripts.union(*(node.operands for node in nodes if _is_random(node)))  # these go in 32-bit halves
+        types = [node.type for node in nodes if node not in apart and indices_of(node)]  # others stay scalars
         widest = max(4, *(type.bytes for type in types if type is not Type.INDEX), nest.value.type.bytes)
         self.element_bytes, self.full_width = widest, cpu.vector_bytes // widest
         self.subscripts = subscripts
