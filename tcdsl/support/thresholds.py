@@ -45,7 +45,9 @@ class Thresholds:
 
     precompute_min_points: int = 1024
     precompute_min_cost: int = 8
-    precompute_unpacking_uses: int = 16  # with fewer, a register tile shares a cheap unpacking as well as an array would
+    precompute_unpacking_uses: int = (
+        16  # with fewer, a register tile shares a cheap unpacking as well as an array would
+    )
     precompute_large_uses: int = 16  # of a part that is larger than any array; fewer share it inside a tile
 
     shared_min_points: int = 1 << 18

@@ -4,7 +4,13 @@ import numpy as np
 import pytest
 
 import tcdsl
+from tcdsl.driver.recipe import Recipe
+from tcdsl.schedule.common.operands import operands
+from tcdsl.schedule.cpu.blocking import whole_plan
+from tcdsl.schedule.cpu.plan import Tile
+from tests.support.defs import define
 from tests.support.guard_pages import Placed
+from tests.support.recipes import compiled
 
 PROGRAM = tcdsl.define("""
 def rows(float(V, D) X, int64(N) I) -> (Y) { Y(n, d) = 0 <= I(n) < V ? X(I(n), d) : -1 }
@@ -35,3 +41,18 @@ def test_an_embedding_has_prefetches_and_no_masks():
         loops = tcdsl.compile(function, *given, *seeds, target="cpu:haswell").emit("loops")
         assert "prefetch" in loops
         assert " : 8 if " not in loops
+
+
+def test_a_gather_by_a_packed_operand_stays_inside_at_run_time_sizes():
+    """The copy of P is padded to whole vectors, but the rows of W that those lanes would read do not exist."""
+
+    def planner(nest, _):
+        packed = tuple(source.expr for source in operands(nest, nest.value) if source.is_packable)
+        return whole_plan(nest, Tile("k", 8, {"k": 8}, packed))
+
+    source = "def f(float(K, 900) W, int(3, K) P) -> (Y) { Y(j, k) = 0 <= P(j, k) < 900 ? W(k, P(j, k)) : 0 }"
+    rows = tcdsl.Dynamic(64)
+    specs = tcdsl.Spec((rows, 900), "float32"), tcdsl.Spec((3, rows), "int32")
+    kernel = compiled(define(source), *specs, recipe=Recipe(planner=planner))
+    w = Placed(np.arange(900, dtype=np.float32)[None], [900, 1], at_end=True).array
+    assert kernel(w, np.int32([[5], [899], [-1]])).tolist() == [[5], [899], [0]]

@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from tcdsl.arith.affine import Affine, coefficients, expr_of, factored, form_of
+from tcdsl.arith.affine import Affine, coefficients, expr_of, factored, form_of, slopes
 from tcdsl.arith.extents import Extent, Size, most, pieces, volume
 from tcdsl.arith.integers import ceil_div
 from tcdsl.ir.loops.builder import Builder, Offset, fixed, integer, offset_of
@@ -368,8 +368,8 @@ class NestWriter:
         """A copy that is laid out tile by tile, as *panels*, is padded to whole ones, but fixes where they start."""
         nest, lane = self.nest, self.plan.tile.lane or ""
         read = operands(nest, nest.value, nest.condition, *map(expr_of, nest.data_guards))
-        along = [source.indices for source in read if lane in source.indices]
-        are_panels = [tile_number(lane) in indices for indices in along]
+        along = [slopes(form_of(source.element.offset)) for source in read if lane in source.indices]
+        are_panels = [tile_number(lane) in own for own in along]  # a gather by a panel's values is none itself
         if any(are_panels):
             return Tail.STICK_OUT if all(are_panels) and isinstance(nest.extents[lane], Size) else Tail.NOTHING
         return Tail.NOTHING if is_update(nest) else Tail.OVERLAP
