@@ -38,6 +38,7 @@ CPU_SUITES = {
     "formulas": "formulas that no library has, against the fastest of PyTorch eager, torch.compile and jax.jit",
     "extras": "more such formulas, on ragged sizes",
     "gallery": "the formulas of the manual's gallery, against the faster of PyTorch eager and torch.compile",
+    "bits": "4-bit weights, butterflies and digamma, against PyTorch",
     "recurrences": "loops and sparse rows, against the fastest of jax.jit, Numba and a handwritten kernel",
     "more_recurrences": "more of them: one channel and thousands, with time first and last",
     "resnet": "a training step of a ResNet-18 on tcdsl.ops, against PyTorch; `layers` breaks it down",

@@ -105,6 +105,7 @@ VIEWS = {
     "gallery": View(
         "The gallery", "PyTorch eager or `torch.compile`", "The formulas of the [gallery](gallery.md), on tensors.", 1
     ),
+    "bits": View("Bit operators and digamma", "PyTorch", "PyTorch unpacks 4-bit weights, then multiplies.", 1),
     "recurrences": View("Recurrences", BEST_LOOP, "The defs of [recurrences.tc](../benchmarks/recurrences.tc).", 1),
     "more_recurrences": View(
         "More recurrences", BEST_LOOP, "The defs of [more_recurrences.tc](../benchmarks/more_recurrences.tc).", 1

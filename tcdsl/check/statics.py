@@ -7,12 +7,23 @@ from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable
 
+from tcdsl.ir.tensor.builtins import BUILTINS
 from tcdsl.ir.tensor.nodes import Def
 from tcdsl.parser import syntax
 from tcdsl.parser.syntax import Body, Node, descendants
 
 
-def static_scalars(definition: syntax.Def, body: Body, callee: Callable[[str], Def]) -> set[str]:
+def random_functions(file: syntax.File) -> set[str]:
+    """`random`, and the defs that use it. Their values count as data, so that a new seed needs no new kernel."""
+    found, new = set[str](), {"random"}
+    while new:
+        found |= new
+        new = {name for name, each in file.defs.items() if name not in found and not new.isdisjoint(each.applied)}
+        new -= BUILTINS.keys()  # in an expression, the builtin wins
+    return found
+
+
+def static_scalars(definition: syntax.Def, body: Body, callee: Callable[[str], Def], random: set[str]) -> set[str]:
     scalars = {p.name.name for p in definition.parameters if p.type.is_integer and not p.dims}
     if not scalars:
         return set()
@@ -20,22 +31,24 @@ def static_scalars(definition: syntax.Def, body: Body, callee: Callable[[str], D
     found = _names(dim for item in items if isinstance(item, syntax.Declaration) for dim in item.dims)
     signature = [*definition.parameters, *definition.outputs]
     tensors = {item.name.name for item in signature if isinstance(item, syntax.Declaration)} - scalars
-    return (found | _static_names(body, found | scalars, tensors, callee)) & scalars
+    return (found | _static_names(body, found | scalars, tensors, callee, random)) & scalars
 
 
-def _static_names(body: Body, fixed: set[str], tensors: set[str], callee: Callable[[str], Def]) -> set[str]:
+def _static_names(
+    body: Body, fixed: set[str], tensors: set[str], callee: Callable[[str], Def], random: set[str]
+) -> set[str]:
     found: set[str] = set()
     for item in body:
         match item:
             case syntax.Assignment():
-                found |= _Statement(item, fixed, tensors).static_names()
+                found |= _Statement(item, fixed, tensors, random - tensors).static_names()
             case syntax.Call(_, syntax.Apply(name, arguments)):
                 pairs = zip(callee(name.name).parameters, arguments, strict=False)
                 found |= _names(argument for parameter, argument in pairs if parameter.static)
                 found |= _names(_subscripts(descendants(*arguments), tensors))
             case syntax.Loop(variable, low, high, _, inner):
                 found |= _names([low, high])
-                found |= _static_names(inner, fixed | {variable.name}, set(tensors), callee)
+                found |= _static_names(inner, fixed | {variable.name}, set(tensors), callee, random)
             case syntax.Declaration(name):
                 tensors.add(name.name)
         tensors.update(target.name for target in syntax.targets(item))
@@ -52,8 +65,11 @@ def _subscripts(nodes: Iterable[Node], tensors: Collection[str]) -> list[Node]:
 
 
 class _Statement:
-    def __init__(self, statement: syntax.Assignment, fixed: Collection[str], tensors: Collection[str]):
+    def __init__(
+        self, statement: syntax.Assignment, fixed: Collection[str], tensors: Collection[str], random: set[str]
+    ):
         self.statement = statement
+        self.random = random
         self.fixed = fixed  # sizes and integer scalars
         self.tensors = tensors
         self.lets: dict[str, Node] = {}
@@ -93,8 +109,7 @@ class _Statement:
         return seen
 
     def _is_random(self, node: Node) -> bool:
-        """Its value counts as data, so that a new seed needs no new kernel."""
-        return isinstance(node, syntax.Apply) and node.callee.name == "random" and "random" not in self.tensors
+        return isinstance(node, syntax.Apply) and node.callee.name in self.random
 
     def _contents(self, root: Node) -> set[str]:
         """Whether `root` holds an "index" outside its reads, and whether it holds "data"."""

@@ -169,8 +169,13 @@ class _Proof:
         outer = inner and ends(inner[1] - inner[0], self.indices, self.facts)
         return outer[1] if outer else None
 
-    def _margin(self, terms: _Terms, atom: Expr, others: Sequence[Expr]) -> Polynomial | None:
-        """At least 0 if one step of `atom` is more than `others` can make up for, as with digits."""
+    def _margin(
+        self, terms: _Terms, atom: Expr, others: Sequence[Expr], assumed: Sequence[Polynomial] = ()
+    ) -> Polynomial | None:
+        """At least 0 if one step of `atom` is more than `others` can make up for, as with digits.
+
+        The `assumed` factors are taken to be 0 or more.
+        """
         margin = terms[atom] - 1
         for other in others:
             width = None
@@ -179,16 +184,18 @@ class _Proof:
                     width = polynomial(divisor) - 1 if self.facts.nonnegative(divisor) else None
                 case _:
                     width = self._width(Polynomial.atom(other))
-            if width is None or not self.facts.nonnegative(terms[other]):
+            if width is None or not (terms[other] in assumed or self.facts.nonnegative(terms[other])):
                 return None
             margin -= terms[other] * width
         return margin
 
     def _digits(self, terms: _Terms, order: Sequence[Expr]) -> Expr | None:
         """The condition under which the atoms are digits, the most significant first."""
-        conditions = []
+        # Only a call can tell that `1 << t` does not reach the sign bit.
+        powers = [f for f in terms.values() if any(isinstance(x, Binary) and x.op == "<<" for x in f.atoms)]
+        conditions = [build.binary(">=", factor.expr, build.ZERO) for factor in powers]
         for position, atom in enumerate(order):
-            margin = self._margin(terms, atom, order[position + 1 :])
+            margin = self._margin(terms, atom, order[position + 1 :], powers)
             if margin is None or (margin.constant is not None and margin.constant < 0):
                 return None
             condition = build.binary(">=", margin.expr, build.ZERO)

@@ -144,6 +144,12 @@ LOOPS = {
       Y(i) = (i & h == 0 ? 1 : -1) * Y(i | h) + Y(i & ~h) where h = 1 << t, i in 0:N }""",
     "bitonic": """for s in 1:L + 1 { for t in reversed(0:s) {
       Y(i) = (i >> s & 1) == (i >> t & 1) ? min(Y(i), y) : max(Y(i), y) where y = Y(i ^ 1 << t) } }""",
+    "butterflies": """for t in 0:L {
+      Y(g*2*h + s*h + j) = Y(g*2*h + j) + (1 - 2*s) * Y(g*2*h + h + j)
+        where h = 1 << t, g in 0:N / (2*h), s in 0:2, j in 0:h }""",
+    "blocks": """for t in 0:L {
+      Y(g*(1 << t + 1) + j) = Y(k & ~(1 << t)) + (1 - 2*(j >> t)) * Y(k | 1 << t)
+        where k = g*(1 << t + 1) + j, g in 0:N >> t + 1, j in 0:2 << t }""",
     "scan": "for t in 0:L { Y(i) = Y(i) + Y(i - (1 << t)) where i in 1 << t:N }",
     "tree": "for t in 1:L + 1 { Y(i) = Y(i) + Y(i + (N >> t)) where i in 0:N >> t }",
 }
@@ -165,7 +171,7 @@ def in_torch(name, x):
     return x
 
 
-@pytest.mark.parametrize("name", sweep(LOOPS, quick=["hadamard", "scan", "tree"]))
+@pytest.mark.parametrize("name", sweep(LOOPS, quick=["hadamard", "butterflies", "tree"]))
 def test_loops_with_powers_of_two(name):
     function = define(f"def f(double(N) X, int L) -> (Y) {{ Y(i) = X(i)  {LOOPS[name]} }}")
     for levels in 3, 5:  # the second call has run-time sizes
@@ -173,8 +179,39 @@ def test_loops_with_powers_of_two(name):
         seed = torch.rand_like(x)
         results = function(x, levels), in_torch(name, x)
         torch.testing.assert_close(*[(y, *torch.autograd.grad(y, x, seed)) for y in results])
-    with pytest.raises(tcdsl.BoundsError) if name not in ("scan", "tree") else contextlib.nullcontext():
+    with pytest.raises(tcdsl.BoundsError) if name in ("hadamard", "halves", "bitonic") else contextlib.nullcontext():
         function(np.ones(12), 4)
+
+
+def test_a_power_of_two_that_must_stay_positive_is_checked_by_the_call():
+    function = define("def f(float(N) X, int L) -> (Y) { Y(i) = X(i)  for t in 0:L { Y(i) += X(i / (1 << t)) } }")
+    assert function([1, 2, 4, 8], 3).tolist() == [4, 6, 11, 19]
+    with pytest.raises(tcdsl.ShapeError, match="must be positive"):
+        function([1, 2, 4, 8], 64)
+
+
+def test_a_fast_fourier_transform():
+    function = define("""def f(complex128(1 << L) X, int L) -> (Y) {
+      Reversed(i) +=! (i >> b & 1) << L - 1 - b where i in 0:X.0, b in 0:L
+      Y(i) = X(Reversed(i))
+      for t in 0:L { Y(i) = Y(i & ~h) + exp(-1j * pi * (i & 2*h - 1) / h) * Y(i | h) where h = 1 << t }
+    }""")
+    x = np.random.default_rng(0).standard_normal(128).view(np.complex128)
+    np.testing.assert_allclose(function(x, 6), np.fft.fft(x), atol=1e-12)
+
+
+@pytest.mark.parametrize(("rows", "terms"), [(1, 256), (40, 256), (3, 72)])
+def test_a_product_with_four_bit_weights_is_not_gathered(rows, terms):
+    function = define("""def f(float(M, K) X, uint8(N, K / 2) B, float(N, (K + 31) / 32) S) -> (Y) {
+      Y(m, n) +=! X(m, k) * float((B(n, k / 2) >> 4 * (k % 2) & 15) - 8) * S(n, k / 32)
+    }""")
+    rng = np.random.default_rng(0)
+    x, scales = (rng.integers(-3, 4, shape).astype(np.float32) for shape in [(rows, terms), (50, (terms + 31) // 32)])
+    packed = rng.integers(0, 256, (50, terms // 2), np.uint8)
+    weights = (np.stack([packed & 15, packed >> 4], -1).reshape(50, -1) - 8.0) * scales.repeat(32, 1)[:, :terms]
+    kernel = tcdsl.compile(function, x, packed, scales)
+    np.testing.assert_array_equal(kernel(x, packed, scales), x @ weights.T)
+    assert "not linear" not in kernel.explain()
 
 
 def test_a_subscript_from_a_def_of_scalars():

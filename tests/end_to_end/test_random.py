@@ -77,11 +77,13 @@ def test_statistics():
     [
         "Y(i) = random(seed, i) < 0.5 ? 0 : X(i)",
         "Y(i) = X(i) where if u < 0.5, u = random(seed + 1, i)",
+        "Y(i) = noise(seed, i) < 0 ? 0 : X(i)",
         "Y(i) = X(int(random(seed, i) * N))",
     ],
 )
 def test_the_seed_is_not_static(statement):
-    function = define(f"def f(float(N) X, int seed) -> (float(N) Y) {{ {statement} }}")
+    helper = "def noise(int64 seed, int64 n) -> (y) { y = 2 * random(seed, n) - 1 }"
+    function = define(f"{helper} def f(float(N) X, int seed) -> (float(N) Y) {{ {statement} }}")
     assert not routine_of(function).definition.parameters[1].static
     x = np.arange(1, 51, dtype=np.float32)
     for derived, args in (function, (x, 3)), (tcdsl.grad(function), (x, 3, x)):
