@@ -97,7 +97,7 @@ SUBSCRIPTS = {"i ^ 1": 24, "i ^ 5": 24, "i >> 1": 48, "i >> s": 96, "i << 1 | 1"
 GIVEN = {"i & 7": 30, "i & 10": 30, "i | 3": 24, "i & ~s": 24, "i ^ i >> 1": 16, "i & i - 1": 24, "(i ^ 3) >> 1": 40}
 
 
-@pytest.mark.parametrize("subscript", [*SUBSCRIPTS, *GIVEN])
+@pytest.mark.parametrize("subscript", sweep([*SUBSCRIPTS, *GIVEN], quick=[*SUBSCRIPTS, "i & ~s", "i ^ i >> 1"]))
 def test_subscripts_are_proved_and_have_gradients(subscript):
     clause = f"where i in 0:{GIVEN[subscript]}" if subscript in GIVEN else ""
     function = define(f"def f(double(N) X, int s) -> (Y) {{ Y(i) = sin(X({subscript})) {clause} }}")
@@ -171,7 +171,7 @@ def in_torch(name, x):
     return x
 
 
-@pytest.mark.parametrize("name", sweep(LOOPS, quick=["hadamard", "butterflies", "tree"]))
+@pytest.mark.parametrize("name", sweep(LOOPS, quick=["hadamard"]))
 def test_loops_with_powers_of_two(name):
     function = define(f"def f(double(N) X, int L) -> (Y) {{ Y(i) = X(i)  {LOOPS[name]} }}")
     for levels in 3, 5:  # the second call has run-time sizes
@@ -181,6 +181,13 @@ def test_loops_with_powers_of_two(name):
         torch.testing.assert_close(*[(y, *torch.autograd.grad(y, x, seed)) for y in results])
     with pytest.raises(tcdsl.BoundsError) if name in ("hadamard", "halves", "bitonic") else contextlib.nullcontext():
         function(np.ones(12), 4)
+
+
+@pytest.mark.parametrize("name", ["butterflies", "blocks", "tree"])
+def test_ranges_and_left_subscripts_with_powers_of_two(name):
+    function = define(f"def f(double(N) X, int L) -> (Y) {{ Y(i) = X(i)  {LOOPS[name]} }}")
+    x = torch.arange(16.0, dtype=torch.float64) ** 2
+    assert function(x.numpy(), 4).tolist() == in_torch(name, x).tolist()
 
 
 def test_a_power_of_two_that_must_stay_positive_is_checked_by_the_call():

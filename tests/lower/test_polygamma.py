@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from tests.support.defs import define, run
-from tests.support.sweeps import sweep
+from tests.support.sweeps import long, sweep
 
 RNG = np.random.default_rng(0)
 POINTS = np.concatenate([10 ** RNG.uniform(-2, 2.5, 50), -RNG.uniform(0, 20, 40), [1, 2, 1.4616, -0.5, -7.5, -1e-2]])
@@ -45,7 +45,7 @@ def test_poles_and_infinities(order):
         np.testing.assert_array_equal(run(function_of(order), x, target=target)[0], expected)
 
 
-@pytest.mark.parametrize(("name", "oracle"), [("lgamma", torch.lgamma), ("tgamma", lambda x: x.lgamma().exp())])
+@pytest.mark.parametrize(("name", "oracle"), [("lgamma", torch.lgamma), long("tgamma", lambda x: x.lgamma().exp())])
 def test_derivatives_to_the_fourth_order(name, oracle):
     x = torch.linspace(0.3, 6, 11, dtype=torch.float64, requires_grad=True)
     results = [define(f"def f(num(N) X) -> (Y) {{ Y(i) = {name}(X(i)) }}")(x), oracle(x)]
