@@ -18,7 +18,7 @@ from dataclasses import dataclass, replace
 from enum import Enum
 from typing import Generic, TypeAlias, TypeVar, overload
 
-from tcdsl.arith.extents import Extent, Size, Turn, product, typical, typical_volume, volume
+from tcdsl.arith.extents import Extent, Size, Turn, common_factor, product, typical, typical_volume, volume
 from tcdsl.ir.tensor.nodes import Expr, Statement
 from tcdsl.ir.types import Type
 from tcdsl.support.errors import Error
@@ -45,6 +45,13 @@ class Array:
     shape: tuple[Extent, ...]  # a temporary's run-time extents may come to less than 0, which counts as 0
     role: Role
     strides: tuple[Extent, ...] | None = None
+    keeps_order: bool = False  # whether a temporary is to be row-major, whatever its writer reads
+
+    @property
+    def holds_pairs(self) -> bool:
+        """Whether its elements lie two by two from an even offset, as the parts of complex numbers do."""
+        *outer, last = self.strides or (0,)
+        return last == 1 and self.shape[-1] == 2 and all(common_factor(stride) % 2 == 0 for stride in outer)
 
     @property
     def size(self) -> Extent:

@@ -38,6 +38,7 @@ class Buffer:
     position: Extent
     size: Extent  # in elements
     reach: Extent = field(default=0, compare=False)  # the offsets from 0 to below this are known to be safe to read
+    holds_pairs: bool = field(default=False, compare=False)  # an element at offset 2n is one at 2n + 1 too, and back
 
 
 @dataclass(frozen=True)

@@ -48,7 +48,7 @@ def _layout(array: Array, writer: Nest, arrays: Mapping[str, Array]) -> tuple[Ex
     """
     order = list(range(len(array.shape)))
     sources = [read for read in reads(writer.value, writer.condition) if arrays[read.tensor].strides is not None]
-    if sources:
+    if sources and not array.keeps_order:
         largest = max(sources, key=lambda read: arrays[read.tensor].typical_size)
         steps = {i: typical(step) for i, step in slopes(offset_of_read(largest, arrays[largest.tensor])).items()}
         pitch = [max((abs(steps.get(i, 0)) for i in indices_of(s)), default=0) for s in writer.target.operands]

@@ -13,6 +13,7 @@ from dataclasses import replace
 
 from tcdsl.ir.concrete.program import Abort, Array, Concrete, Repeat, Steps, leaves
 from tcdsl.ir.tensor.nodes import Reduction, Statement, walk
+from tcdsl.lower.complex.contractions import summed
 from tcdsl.lower.complex.products import multiplied
 from tcdsl.lower.complex.writer import Writer
 
@@ -37,9 +38,11 @@ def _steps(steps: Steps[Statement], writer: Writer) -> Iterator[Statement | Abor
     for step in steps:
         if isinstance(step, Repeat):
             yield replace(step, body=tuple(_steps(step.body, writer)))
-        elif isinstance(step, Abort) or not step.value.type.is_complex:
+        elif isinstance(step, Abort):
             yield step.map(writer.parts.real)
-        elif step.reduction is Reduction.PRODUCT:
+        elif step.reduction is Reduction.PRODUCT and step.value.type.is_complex:
             yield from multiplied(step, writer)
+        elif step.reduction is Reduction.SUM:
+            yield from summed(step, writer)
         else:
-            yield writer.both_parts(step, writer.parts.pair(step.value))
+            yield writer.plain(step)

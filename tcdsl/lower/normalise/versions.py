@@ -71,7 +71,9 @@ class _Versions:
         self.steps = [*before, Repeat(loop.turn, loop.order, tuple(self.steps), frozenset(homes.values()))]
 
     def new_array(self, like: Array, type: Type) -> Array:
-        return new_temporary(self.arrays, like.name, type, like.shape)
+        array = new_temporary(self.arrays, like.name, type, like.shape)
+        self.arrays[array.name] = array = replace(array, keeps_order=like.keeps_order)
+        return array
 
     def fill(self, array: Array, source: Array | Const) -> None:
         target, extents = whole_array(array)

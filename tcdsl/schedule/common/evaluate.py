@@ -11,8 +11,18 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tcdsl.arith.affine import Form, coefficients, factored, form_of, has_slopes_only, indices_of, inequality, is_linear
-from tcdsl.arith.extents import Extent, offset_in, typical
+from tcdsl.arith.affine import (
+    Affine,
+    Form,
+    coefficients,
+    factored,
+    form_of,
+    has_slopes_only,
+    indices_of,
+    inequality,
+    is_linear,
+)
+from tcdsl.arith.extents import Extent, common_factor, offset_in, typical
 from tcdsl.arith.intervals import fits
 from tcdsl.ir.dot_instructions import WORD
 from tcdsl.ir.loops.builder import ALWAYS, NEVER, Builder, Offset, fixed, integer, known, lane_mask, offset_of
@@ -26,6 +36,7 @@ from tcdsl.schedule.common.vectors import (
     interleave_masks,
     interleaved_mask_pieces,
     interleaved_pieces,
+    load_from_pairs,
     load_strided,
     store_strided,
 )
@@ -132,6 +143,8 @@ class Evaluator:
             case Binary("/" | "%" as op, _, Const(divisor), Type.INDEX) if divisor > 0 and _is_number(operands[0]):
                 dividend = typical(offset_of(operands[0]).constant)  # an unrolled index, which picks a displacement
                 return integer(divmod(dividend, int(divisor))[op == "%"])
+            case Binary("==" | "!=" as op, left, _, _) if left.type is Type.INDEX and all(map(_is_number, operands)):
+                return ALWAYS if (operands[0] == operands[1]) == (op == "==") else NEVER  # of an unrolled index
             case Binary("&&", _, _, _):
                 return code.both(*operands)
             case Binary(op, _, _, type):
@@ -249,6 +262,8 @@ class Evaluator:
         elif position.stride in (0, 1) and not element.bounds and has_slopes_only(form_of(element.offset)):
             lanes = point.width if position.stride else 1
             value = code.load(code.address(buffer, position.start), lanes, mask if lanes > 1 else ALWAYS, is_safe=True)
+        elif position.stride == 2 and mask == ALWAYS and (which := self._place_in_pair(element, point)) is not None:
+            value = load_from_pairs(code, buffer, position.start - which, point.width, which)
         elif position.stride:
             value = load_strided(code, buffer, position.start, position.stride, point.width, mask)
         elif mask.lanes == 1:
@@ -256,6 +271,15 @@ class Evaluator:
         else:
             value = code.load(code.address(buffer, position.start), 1, code.any(mask))
         return self._filled(element, value, mask)
+
+    def _place_in_pair(self, element: Element, point: Point) -> int | None:
+        """0 or 1, if its array holds pairs and the offset is sure to be even or odd."""
+        if not self.buffers[element.array].holds_pairs:
+            return None
+        form = form_of(element.offset)
+        odd = self.offset(Affine({atom: c for atom, c in form.terms.items() if c % 2}, form.constant), point)
+        number = offset_in(odd.constant)
+        return None if odd.terms or common_factor(odd.constant - number) % 2 else number % 2
 
     def _filled(self, element: Element, value: Value, mask: Value) -> Value:
         if not isinstance(element.fill, Const) or (element.fill.has_no_bits_set and value.lanes >= mask.lanes):

@@ -28,7 +28,7 @@ class Memory:
         self._names[name] = None
         return name
 
-    def allocate(self, name: str, type: Type, size: Extent, space: Space) -> Buffer:
+    def allocate(self, name: str, type: Type, size: Extent, space: Space, holds_pairs: bool = False) -> Buffer:
         size = widest(size)
         # One with a run-time size is never empty, as a masked load reads its first element.
         length = pieces(size * type.bytes + isinstance(size, Size), _ALIGNMENT) * _ALIGNMENT
@@ -40,7 +40,7 @@ class Memory:
                     place = number
                     break
                 position = end
-        buffer = self.buffers[name] = Buffer(name, type, space, position, size, reach=size)
+        buffer = self.buffers[name] = Buffer(name, type, space, position, size, size, holds_pairs)
         self._live.insert(place, (buffer, position + length))
         self.peak[space] = maximum(self.peak[space], position + length)
         return buffer
@@ -51,7 +51,7 @@ class Memory:
         for number, step in enumerate(steps):
             for array in (each for own in used[number] for each in (*_outliving(own, used, number, last_use), own)):
                 if all(buffer.name != array.name for buffer, _ in self._live):
-                    self.allocate(array.name, array.type, array.size, space)
+                    self.allocate(array.name, array.type, array.size, space, array.holds_pairs)
             yield step
             self.release(*{array.name for array in used[number] if last_use[array.name] == number})
 

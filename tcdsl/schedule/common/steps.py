@@ -25,7 +25,8 @@ FlatStep: TypeAlias = FlatNest | Group[FlatNest] | Abort | FlatLoop
 def argument_buffers(program: FlatProgram) -> tuple[Buffer, ...]:
     given = [program.arrays[name] for name in program.arguments]
     return tuple(
-        Buffer(a.name, a.type, Space.ARGUMENT, position, a.size, _reach(a)) for position, a in enumerate(given)
+        Buffer(a.name, a.type, Space.ARGUMENT, position, a.size, _reach(a), a.holds_pairs)
+        for position, a in enumerate(given)
     )
 
 

@@ -14,6 +14,8 @@ from tcdsl.ir.loops.nodes import Address, Buffer, Literal, Value
 from tcdsl.ir.nests.cost import MAX_SHUFFLED_STRIDE
 from tcdsl.ir.types import Type
 
+_HALVED_BYTES = 32  # shuffles across the halves of such a vector take twice as long as others
+
 
 def _lane_offsets(code: Builder, buffer: Buffer, start: Offset, stride: int, lanes: int) -> Address:
     steps = Literal(tuple(lane * stride for lane in range(lanes)), Type.INT64, lanes)
@@ -73,6 +75,18 @@ def load_strided(code: Builder, buffer: Buffer, start: Offset, stride: int, lane
             picks = [lanes + owners.index(lane) if lane in owners else lane for lane in range(lanes)]
             result = code.shuffle(result, part, picks)
     return result
+
+
+def load_from_pairs(code: Builder, buffer: Buffer, start: Offset, lanes: int, which: int) -> Value:
+    """The first or second element of each pair from `start` on. The other one takes the same loads."""
+    half = lanes // 2
+    if lanes * buffer.type.bytes != _HALVED_BYTES:
+        low, high = (code.load(code.address(buffer, start + offset), lanes) for offset in (0, lanes))
+        return code.shuffle(low, high, range(which, 2 * lanes, 2))
+    quarters = [code.load(code.address(buffer, start + offset), half) for offset in range(0, 2 * lanes, half)]
+    low, high = (code.shuffle(quarters[n], quarters[n + 2], range(lanes)) for n in (0, 1))
+    picks = [side + source + n for side in (0, half) for source in (0, lanes) for n in range(which, half, 2)]
+    return code.shuffle(low, high, picks)
 
 
 def _load_by_halves(code: Builder, buffer: Buffer, start: Offset, stride: int) -> Value:
