@@ -14,6 +14,7 @@ from tcdsl.api.function import routine_of
 from tcdsl.ir.dtypes import STORED_TYPES, dtype_of
 from tcdsl.ir.tensor.printer import print_def
 from tcdsl.ir.types import Type, promote
+from tests.support import running
 from tests.support.checking import checked
 from tests.support.complex_formulas import ELEMENTWISE, assert_near, elementwise, grid, numbers, operands
 from tests.support.defs import as_tuple, define, last_def, run
@@ -222,7 +223,19 @@ def test_products_over_ranges_from_data():
     assert_near(product[3:], [5 + 5j])
 
 
-@pytest.mark.parametrize("zeros", [0, 1, 2, 6])
+@pytest.mark.parametrize("case", sweep([c for c in running.CASES if c[0] in "+*"], ["* masked terms", "* in a loop"]))
+def test_running_reductions(case, rng):
+    op, shape, statements = running.CASES[case]
+    body = statements.replace("OP", op).replace("NONE", running.IDENTITIES[op]).replace("T(k, b) >", "real(T(k, b)) >")
+    parameters = "complex128(B, N) X, complex128(N, B) T, complex128(M) W, int(B) Length"
+    f = define(f"def f({parameters}) -> (complex128({shape}) Y) {{ {body} }}")
+    arguments = numbers(rng, 3, 25), numbers(rng, 25, 3), numbers(rng, 28), np.int32([0, 7, 25])
+    if case == "* in a loop":
+        arguments = arguments[0][:2, :9], arguments[1][:9, :2], arguments[2], arguments[3][:2]
+    assert_like_the_reference(functools.partial(run, target="cpu"), f, arguments)
+
+
+@pytest.mark.parametrize("zeros", sweep([0, 1, 2, 6], [1]))
 def test_derivatives_of_a_long_product(zeros, rng):
     f, z = define("def f(complex128(N) Z) -> (P) { P *=! Z(i) }"), numbers(rng, 40)
     z[:zeros], z[9] = 0, 0.01j
@@ -252,6 +265,34 @@ def test_a_generic_def_with_complex_temporaries(rng):
         x = numbers(rng, 6, dtype=dtype)
         assert_near(f(x), abs(np.fft.fft(x)))
     check_gradient(f, [x.real.copy()], rng, order=2)
+
+
+CONTRACTIONS = {
+    "mk,kn->mn": "Y(m, n) +=! A(m, k) * B(k, n)",
+    "km,nk->mn": "Y(m, n) +=! conj(A(k, m)) * B(n, k)",
+    "mk,kn->nm": "Y(n, m) +=! -conj(A(m, k) * B(k, n)) / K",
+    "mk,k->m": "Y(m) +=! conj(A(m, k)) * B(k)",
+    "k,kn->n": "Y(n) +=! A(k) * conj(B(k, n))",
+    "k,k->": "Y +=! conj(A(k)) * B(k)",
+    "mk,kn->real": "Y(m, n) +=! imag(A(m, k) * conj(B(k, n))) + real(A(m, k) * B(k, n))",
+    "mk,kn->chain": "Y(m, n) +=! A(m, k) * conj(A(j, k)) * A(j, l) * B(l, n)",
+    "mk,kn->computed": "Y(m, n) +=! exp(-2j * pi * m * k / K) * sin(A(m, k)) * B(k, n) * B(0, n)",
+    "mk,kn->loop": "Y(m, n) = B(0, n) * A(m, 0)  for t in 1:M { Y(t, n) +=! Y(t - 1, j) * B(k, j) * B(k, n) / K / N }",
+}
+
+
+@pytest.mark.parametrize("name, sizes", crossed(list(CONTRACTIONS), [(9, 8, 21), (8, 70, 9), (17, 10, 8)]))
+def test_contractions_with_an_expanded_operand_or_totals_apart(name, sizes, rng):
+    dims = [[index.upper() for index in operand] for operand in name.split("->")[0].split(",")]
+    f = define(f"def f(num({', '.join(dims[0])}) A, num({', '.join(dims[1])}) B) -> (Y) {{ {CONTRACTIONS[name]} }}")
+    arguments = [numbers(rng, *(sizes["MKN".index(dim)] for dim in own), dtype="complex64") for own in dims]
+    assert "part'2" in tcdsl.compile(f, *arguments).emit("concrete") or name.endswith("real")
+    assert_like_the_reference(functools.partial(run_placed, random.Random(name)), f, arguments)
+
+
+def test_a_chain_of_products_goes_index_by_index():
+    f = define("def f(complex64(N, N) A) -> (Y) { Y(i, j) +=! A(i, k) * A(k, l) * conj(A(j, l)) }")
+    assert running.most_points(f, {"N": 100}) <= 8 * 100**3
 
 
 def test_one_kernel_for_all_sizes(rng):

@@ -84,9 +84,9 @@ def dynamic_arguments():
     return *(tcdsl.Spec(shape, "float64") for shape in ((b, n), (n, b), (m,))), tcdsl.Spec((b,), "int32")
 
 
-def most_points(f):
+def most_points(f, sizes=None):
     """Of any nest of `f` over all turns. If it takes linear time, that is below `LINEAR`."""
-    return max(_points(_steps(f, {"B": 3, "N": 10_000, "M": 10_007})))
+    return max(_points(_steps(f, sizes or {"B": 3, "N": 10_000, "M": 10_007})))
 
 
 def loops_of(f, sizes):

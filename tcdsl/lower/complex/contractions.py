@@ -17,8 +17,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tcdsl.arith import fold
-from tcdsl.arith.affine import expr_of, indices_of, variable
-from tcdsl.arith.extents import as_expr
+from tcdsl.arith.affine import indices_of
 from tcdsl.ir.tensor.bodies import assigned_part
 from tcdsl.ir.tensor.nodes import Binary, Call, Expr, Index, Read, Statement, Var, reads
 from tcdsl.lower.complex.expressions import IMAGINARY, REAL
@@ -63,7 +62,7 @@ class _Contraction:
         """`part` is the only one of `term` that is wanted."""
         self.statement, self.part, self.writer = statement, part, writer
         self.domain = writer.domain(statement)
-        self.geometry = Geometry(self.domain, writer.program.arrays)
+        self.geometry = Geometry(self.domain, writer.declared)
         product = product_of(term)
         self.numbers = self._grouped(product.numbers)
         self.scales = [(op, writer.parts.real(scale)) for op, scale in product.scales]
@@ -122,10 +121,9 @@ class _Contraction:
     def _array(self, axes: Sequence[str | Index], like: Expr) -> tuple[Read, tuple[Index, ...]]:
         """An element of a new array, and its indices. An axis is one of the statement's indices, or a part."""
         box = dict((axis, self.geometry.box[axis]) if isinstance(axis, str) else (axis.name, (0, 1)) for axis in axes)
-        shape = tuple(last - first + 1 for first, last in box.values())
-        array = self.writer.new_array(self.statement.target, like.type, shape)
-        cell = Read(array.name, tuple(expr_of(variable(name) - first) for name, (first, _) in box.items()), array.type)
-        return cell, tuple(Index(name, as_expr(first), as_expr(last + 1)) for name, (first, last) in box.items())
+        cell, indices = self.writer.new_array(self.statement.target, like.type, box)
+        self.writer.keep_order(cell.tensor)
+        return cell, indices
 
     def _stored(self, axes: Sequence[str | Index], value: Expr) -> Read:
         cell, indices = self._array(axes, value)

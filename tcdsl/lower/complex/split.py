@@ -1,6 +1,6 @@
 """A Concrete with complex numbers to one without. Each complex array gets a last axis of 2, for its parts.
 
-Y(i) = A(i) * X(i)      ->      Y(i, part) = part == 0 ? A(i, 0) * X(i) : A(i, 1) * X(i)
+Y(i) = A(i) * X(i)      ->      Y(i, part) = A(i, part) * X(i)
 
 An argument keeps its address, and its strides double. One statement writes both parts, so neither sees the other's new
 value, and they share what is costly.
@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import replace
 
-from tcdsl.ir.concrete.program import Abort, Array, Concrete, Repeat, Steps, leaves
+from tcdsl.ir.concrete.program import Abort, Concrete, Repeat, Steps, leaves
 from tcdsl.ir.tensor.nodes import Reduction, Statement, walk
 from tcdsl.lower.complex.contractions import summed
 from tcdsl.lower.complex.products import multiplied
@@ -23,15 +23,8 @@ def split_complex(program: Concrete) -> Concrete:
     types = [*(array.type for array in program.arrays.values()), *(x.type for each in roots for x in walk(*each))]
     if not any(type.is_complex for type in types):
         return program
-    writer = Writer(program, {name: _of_parts(array) for name, array in program.arrays.items()})
+    writer = Writer(program.arrays)
     return replace(program, steps=tuple(_steps(program.steps, writer)), arrays=writer.arrays)
-
-
-def _of_parts(array: Array) -> Array:
-    if not array.type.is_complex:
-        return array
-    strides = None if array.strides is None else (*(stride * 2 for stride in array.strides), 1)
-    return replace(array, type=array.type.part, shape=(*array.shape, 2), strides=strides)
 
 
 def _steps(steps: Steps[Statement], writer: Writer) -> Iterator[Statement | Abort | Repeat[Statement]]:

@@ -6,11 +6,13 @@ Y(i) = A(i) + B(i)      ->      Y(i, part) = A(i, part) + B(i, part)
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 
 from tcdsl.arith import fold
-from tcdsl.arith.extents import Extent
-from tcdsl.ir.concrete.program import Array, Concrete
+from tcdsl.arith.affine import Ranges, expr_of, variable
+from tcdsl.arith.extents import as_expr
+from tcdsl.ir.concrete.program import Array
 from tcdsl.ir.nests.program import fresh_name, new_temporary
 from tcdsl.ir.tensor.nodes import Const, Expr, Index, Padded, Read, Statement, Unary, Var
 from tcdsl.ir.types import Type
@@ -53,16 +55,25 @@ def part_of(pair: Pair, part: Expr) -> Expr:
     return (merge(re, im) if isinstance(part, Var) else None) or fold.select(is_real, re, im)
 
 
-class Writer:
-    def __init__(self, program: Concrete, arrays: dict[str, Array]) -> None:
-        self.program = program  # with its complex numbers
-        self.arrays = arrays  # without them
-        self.parts = Parts(program.arrays)
-
-    def new_array(self, like: str, type: Type, shape: tuple[Extent, ...]) -> Array:
-        array = new_temporary(self.arrays, like, type, shape)
-        self.keep_order(array.name)
+def _of_parts(array: Array) -> Array:
+    if not array.type.is_complex:
         return array
+    strides = None if array.strides is None else (*(stride * 2 for stride in array.strides), 1)
+    return replace(array, type=array.type.part, shape=(*array.shape, 2), strides=strides)
+
+
+class Writer:
+    def __init__(self, arrays: Mapping[str, Array]) -> None:
+        self.declared = dict(arrays)  # with their complex types
+        self.arrays = {name: _of_parts(array) for name, array in arrays.items()}
+        self.parts = Parts(self.declared)
+
+    def new_array(self, like: str, type: Type, box: Ranges) -> tuple[Read, tuple[Index, ...]]:
+        """The element of a new array that has an axis for each index of `box`, and those indices."""
+        array = new_temporary(self.declared, like, type, tuple(last - first + 1 for first, last in box.values()))
+        self.arrays[array.name] = _of_parts(array)
+        cell = Read(array.name, tuple(expr_of(variable(name) - first) for name, (first, _) in box.items()), type)
+        return cell, tuple(Index(name, as_expr(first), as_expr(last + 1)) for name, (first, last) in box.items())
 
     def keep_order(self, name: str) -> None:
         self.arrays[name] = replace(self.arrays[name], keeps_order=True)
