@@ -27,6 +27,7 @@ CPU_SUITES = {
     "operators": "RMS and batch norms, losses, dropout and the signal operators of tcdsl.ops, against PyTorch or SciPy",
     "contractions": "the contractions of the TCCG benchmark, against torch.einsum",
     "matmul": "square, skinny and transposed matrix products, against NumPy's OpenBLAS",
+    "complex_numbers": "complex matrix products, maps and sums, against NumPy and PyTorch",
     "cliffs": "a deformable convolution in one statement against two, and maps of bytes against NumPy",
     "winograd": "dense layers of three taps at fast precision, against PyTorch and against strict precision",
     "integers": "int8 and uint8 products, against torch._int_mm, PyTorch's float32 and our own",

@@ -61,6 +61,13 @@ VIEWS = {
         "A row gives the rows, the terms of each sum and the columns. OpenBLAS is called through NumPy.",
         1,
     ),
+    "complex_numbers": View(
+        "Complex numbers",
+        "NumPy or PyTorch",
+        "Matrix products run against NumPy's OpenBLAS, and the rest against the faster of the two. "
+        "[complex_numbers.py](../benchmarks/complex_numbers.py) has the formulas.",
+        1,
+    ),
     "cliffs": View(
         "Gathers and maps of bytes",
         "NumPy, or ourselves",

@@ -8,6 +8,7 @@ import pytest
 
 from benchmarks import (
     cliffs,
+    complex_numbers,
     contractions,
     dynamic_kernels,
     everyday,
@@ -68,6 +69,11 @@ def test_each_formulation_agrees_with_its_def(name, result):
 )
 def test_each_integer_product_agrees_with_its_peers(product):
     assert disagreements(integers.case("small", "all", product, *product.arrays("int8"))) == {}
+
+
+def test_a_complex_product_agrees_with_its_peers():
+    formula = complex_numbers.product(3, 4, 5, "conj(A(k, m))", "B(n, k)")
+    assert disagreements(formula.case("small", "matmul", "complex64")) == {}
 
 
 SMALL_CASES = {

@@ -57,6 +57,13 @@ def test_check(command, golden):
     assert command("check conv").count("def ") == len(tcdsl.library("conv"))
 
 
+def test_complex_arrays_scalars_and_gradients(command):
+    np.save("z.npy", np.complex64([1j, 2]))
+    assert command("run blur.tc X=z.npy W=z.npy a=1-2j -o y.npy") == "Y: complex64 (1,)\n"
+    assert np.load("y.npy") == 3 - 6j
+    assert "conj" in command("grad blur.tc --dtype complex64") and "conj" not in command("grad blur.tc")
+
+
 def test_check_shows_ranges_that_follow_other_indices_and_guards(command):
     Path("tail.tc").write_text("def f(float(N) X) -> (Y) { Y(i) +=! X(k) where i in 0:N, k in i:N - i, if X(k) > 0 }")
     assert "    i in 0:9\n    k in i:9 - i (reduced)\n    if X(k) > 0\n" in command("check tail.tc --size N=9")

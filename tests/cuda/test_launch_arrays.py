@@ -264,7 +264,7 @@ def test_the_cuda_array_interface_alone(gpu):
 
 
 @pytest.mark.parametrize("is_versioned", [True, False])
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int64])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.int64, torch.complex128])
 def test_dlpack_alone(stand_in, capsules, dtype, is_versioned):
     tensor = torch.arange(24).to(dtype).reshape(4, 6).T[1:]
     x = capsules(tensor, is_versioned=is_versioned)

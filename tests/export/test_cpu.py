@@ -9,7 +9,7 @@ import pytest
 
 import tcdsl
 from tcdsl.runtime.quota import quota_cores
-from tests.support.exporting import build, execute, export, loaded
+from tests.support.exporting import Status, build, execute, export, loaded
 from tests.support.paths import ROOT
 
 SOURCE = """
@@ -193,3 +193,14 @@ def test_objects_for_different_processors_share_the_pool(folder, tmp_path):
     assert export(tmp_path, SOURCE, "layer", *SIZES, "--target", "cpu:x86-64") == 0
     build(folder, "cc", "caller.c", tmp_path / "layer.o", *OBJECTS[1:], "-o", tmp_path / "caller")
     assert execute(tmp_path / "caller", "count", data=DATA, TCDSL_NUM_THREADS="3") == b"3"
+
+
+def test_complex_arrays_are_pairs_of_floats(tmp_path):
+    source = "def turn(num(N) Z, num a) -> (Y) { Y(i) = abs(a * Z(i) + 1) }"
+    assert export(tmp_path, source, "--dtype", "complex64", "--dynamic", "N", "--grad", "Z") == 0
+    header = " ".join((tmp_path / "turn_grad.h").read_text().split())
+    assert "in_Z float32 [N][2] complex64, as real and imaginary parts" in header and "const float *in_Z" in header
+    assert "conj(a)" in header
+    z, d_z = np.complex64([4, 1j]), np.zeros(2, np.complex64)
+    assert loaded(tmp_path, "turn_grad")(2, z, np.array(2j, np.complex64), np.float32([0, 3]), d_z) == Status.OK
+    np.testing.assert_allclose(d_z, [0, 6j])
