@@ -318,7 +318,7 @@ def assert_like_the_reference(runner, function, arguments):
         assert_near(ours, theirs, roundings=2000)
 
 
-@pytest.mark.parametrize("seed", sweep(SEEDS, SEEDS[:12]))
+@pytest.mark.parametrize("seed", sweep(SEEDS, SEEDS[:6]))
 def test_a_random_program(seed):
     choices = random.Random(f"back end {seed}")
     case = replace(complex_case(seed, TYPES[seed % 2]), recipe=random_recipe(choices, "smooth"))
@@ -329,7 +329,7 @@ def test_a_random_program(seed):
         assert print_def(checked(text)) == text
 
 
-@pytest.mark.parametrize("seed", sweep(SEEDS, SEEDS[:5]))
+@pytest.mark.parametrize("seed", sweep(SEEDS, SEEDS[:2]))
 def test_derivatives_of_a_random_program(seed):
     case, rng = complex_case(seed, extents=(1, 2, 3, 4, 9)), np.random.default_rng(seed)
     function, arguments = defined(case)

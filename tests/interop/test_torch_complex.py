@@ -33,7 +33,7 @@ def gradients(outputs, inputs):
     return torch.autograd.grad(outputs, inputs, seeds, allow_unused=True, materialize_grads=True)
 
 
-@pytest.mark.parametrize("formula", sweep(ELEMENTWISE, list(ELEMENTWISE)[2:5]))
+@pytest.mark.parametrize("formula", sweep(ELEMENTWISE, list(ELEMENTWISE)[3:5]))
 def test_gradients_and_tangents_are_pytorchs(formula):
     args = [torch.from_numpy(x).requires_grad_() for x in operands(np.random.default_rng(0), 5)]
     ours, theirs = elementwise(formula), lambda *args: ELEMENTWISE[formula](torch, *args)

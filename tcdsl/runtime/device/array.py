@@ -51,8 +51,8 @@ class Place:
     def upload(self, array: NDArray) -> DeviceArray:
         """A copy with the same strides."""
         data, offset = arrays.extent(array)
-        is_scalar = data.size <= 8
-        address, owner = self.allocate(8 if is_scalar else data.size)
+        is_scalar = data.size <= max(8, array.itemsize)
+        address, owner = self.allocate(max(8, data.size))
         with open_device(self.device).queue(self.stream()) as queue:
             if is_scalar:
                 queue.store(address, data.tobytes())
