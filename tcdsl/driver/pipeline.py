@@ -52,6 +52,7 @@ from tcdsl.lower.bounds.turn_formulas import store_turn_formulas
 from tcdsl.lower.checkpoints.checkpoints import keep_checkpoints
 from tcdsl.lower.fuse.fuse import fuse_epilogues, inline_maps
 from tcdsl.lower.fuse.gathered_copies import copy_gathered_arrays
+from tcdsl.lower.fuse.picks import picks_to_maps
 from tcdsl.lower.fuse.precompute import precompute
 from tcdsl.lower.fuse.redundant import remove_dead, remove_repeats
 from tcdsl.lower.fuse.shared_values import share_costly_values
@@ -282,6 +283,7 @@ def _fuse(nests: LoopedProgram, store_cost: int, recipe: Recipe, is_roomy: bool 
     each, thresholds = recipe.run_stretchwise, recipe.thresholds
     nests = each(remove_dead, recipe.show("unfused", nests))  # what is never read
     nests = each(remove_repeats, nests)  # what is computed twice
+    nests = each(picks_to_maps, nests)  # zeros with one value in each row need no scatter
     nests = each(remove_dead, each(inline_maps, nests, store_cost))  # a cheap map moves into its readers
     nests = each(factorise, nests, thresholds, is_roomy)  # a sum of products goes index by index
     nests = each(remove_dead, each(fuse_epilogues, nests))  # a map of a reduction's result moves into its store
