@@ -25,6 +25,7 @@ from tcdsl.schedule.cpu.plan_model import PlanModel
 from tcdsl.schedule.cpu.tables import Flags, Numbers, Table, overflow, together
 
 _STRIDED_GAP_BYTES = 12  # a vector's shuffles skip so much
+_HUGE_COPY_BYTES = 32 << 20  # on Zen 3, 512 rows times a copy of 147 MiB were a tenth slower than with blocks of it
 
 
 @dataclass(frozen=True)
@@ -282,6 +283,9 @@ class _Estimator:
         own = together(times * cycles, fetching * disorder) + times * costs.pack_block_cycles
         lines = self.in_place.lines[-1, copied] * disorder + costs.written_line_factor * whole_bytes / LINE_BYTES
         once = together(whole_cycles, lines * costs.shared_copy_line_cycles) + costs.parallel_loop_cycles
+        # A huge copy goes out to memory, and is fetched from there by each block that reads it.
+        is_huge = whole_bytes > _HUGE_COPY_BYTES
+        once = once + is_huge * (lines + far_lines) * costs.memory_line_cycles
         shared = plans.shared
         if shared is None:
             may_share = self.is_parallel | (model.nest.is_grouped & ~model.is_fresh[copied])
