@@ -129,10 +129,16 @@ class Budget:
 
     def uncached(self, program: LoopedProgram | GroupedProgram) -> set[str]:
         """The temporaries that would typically dwarf the arguments, and leave the second-level cache."""
-        probe, thresholds = self.probes[0], self.thresholds
-        least = max(thresholds.panel_min_units * self.unit(probe), thresholds.panel_uncached_bytes)
+        dwarfing = self.thresholds.panel_min_units * self.unit(self.probes[0])
+        return self._larger_than(max(dwarfing, self.thresholds.panel_uncached_bytes), program)
+
+    def beyond_arguments(self, program: LoopedProgram | GroupedProgram) -> set[str]:
+        """Those that would typically exceed the arguments by more than a panel that stays in the cache."""
+        return self._larger_than(self.unit(self.probes[0]) + self.thresholds.panel_cached_bytes, program)
+
+    def _larger_than(self, size: int, program: LoopedProgram | GroupedProgram) -> set[str]:
         tables = (array for array in program.arrays.values() if array.role is Role.TEMPORARY)
-        return {array.name for array in tables if probe.bytes(array) > least}
+        return {array.name for array in tables if self.probes[0].bytes(array) > size}
 
     def has_room_for(self, sweep: GroupedProgram, without: Set[str]) -> bool:
         """Beside the temporaries that stay whole."""

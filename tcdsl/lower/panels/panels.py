@@ -8,13 +8,18 @@ The blocks run one after another, each on all threads. So a total has one copy, 
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterator, Sequence, Set
+from dataclasses import replace
 
+from tcdsl.ir.concrete.program import Repeat
+from tcdsl.ir.nests.nest import Nest
 from tcdsl.ir.nests.program import GroupedProgram, LoopedProgram
-from tcdsl.lower.loops.uses import loops_in, nests_of
+from tcdsl.ir.tensor.nodes import Call, walk
+from tcdsl.lower.loops.uses import loops_in, nests_of, read_in
 from tcdsl.lower.panels.budget import Budget, Probe, Trial
 from tcdsl.lower.panels.lookups import with_plain_aborts
 from tcdsl.lower.panels.rewriter import MustBeStoredError, Rewriter
+from tcdsl.lower.panels.sizing import MAX_GROUP_TERMS
 from tcdsl.lower.panels.tables import Tables
 from tcdsl.support.thresholds import Thresholds
 
@@ -32,7 +37,7 @@ def cut_into_panels(
         wanted = {name for probe in probes for name in budget.oversized(probe)}
         result = _within(Budget(with_plain_aborts(program), saved, thresholds), wanted, probes[0], trial)
     else:
-        result = _if_faster(budget, trial)
+        result = _if_faster(budget, trial) or _without_logits(budget, trial)
     is_short = result and len(nests_of(result.steps)) <= _MAX_GROWTH * len(nests_of(program.steps)) + _FREE_NESTS
     return result if result and is_short else program
 
@@ -81,3 +86,31 @@ def _if_faster(budget: Budget, trial: Trial) -> LoopedProgram | None:
         return None
     is_cheap = all(rewriter.sizing.is_cheap([name], _CHEAP) for name in rewriter.repeated())
     return result if is_cheap and rewriter.is_all_grouped else None
+
+
+def _without_logits(budget: Budget, trial: Trial) -> LoopedProgram | None:
+    """Nor do the logits of a loss outgrow the arguments, if one sweep serves all their readers."""
+    program, probe = budget.program, budget.probes[0]
+    wanted = budget.beyond_arguments(program)
+    if any(loops_in(program.steps)) or not (logits := list(_logits(nests_of(program.steps), wanted))):
+        return None
+    is_shallow = all(nest.count(nest.reduced) <= MAX_GROUP_TERMS for nest in logits)
+    if is_shallow and wanted.isdisjoint(budget.beyond_arguments(trial.group(program))):
+        return None
+    lean = replace(budget, thresholds=replace(budget.thresholds, panel_units=1))
+    try:
+        result = Rewriter(lean, Tables(program, wanted), probe, trial).program()
+    except MustBeStoredError:
+        return None
+    return result if sum(isinstance(step, Repeat) for step in result.steps) == 1 else None
+
+
+def _logits(nests: Sequence[Nest], tables: Set[str]) -> Iterator[Nest]:
+    """The sums among the tables that go into an exponential, in their own nest or in one that reads them."""
+    exponentials = [
+        nest
+        for nest in (nests if tables else ())
+        if any(isinstance(node, Call) and node.function == "exp" for node in walk(nest.value, nest.result))
+    ]
+    near = read_in(exponentials) | {nest.written for nest in exponentials}
+    return (nest for nest in nests if nest.is_float_sum and nest.written in tables and nest.written in near)

@@ -90,7 +90,7 @@ class Rewriter:
                 yield from sweep.earlier
                 yield from writer.steps(self._wanted(sweep))
                 self.copies |= {name: part.array for part, name in writer.held.items() if part.array in self.tables}
-                pending = [writer.finishing(step) if isinstance(step, Member) else step for step in sweep.later]
+                pending = [x for s in sweep.later for x in (writer.finishing(s) if isinstance(s, Member) else [s])]
         for name in self.arrays.keys() - old if is_in_a_worker else ():
             self.arrays[name] = replace(self.arrays[name], role=Role.PRIVATE)
 

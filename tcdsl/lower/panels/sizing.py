@@ -23,7 +23,7 @@ _TRIP_COST = 36  # of storing an element of a panel and reading it again, which 
 _WAIT_COST = 1 << 20  # of starting a nest on all threads and waiting for the last
 _MAX_OVERHEAD = 0.02
 _MAX_REDUNDANCY = 8  # times the cost of its tables, for a sweep that computes some of them again in each turn
-_MAX_GROUP_TERMS = 127  # for each element of a table; a nest with more needs the large blocks of a whole panel
+MAX_GROUP_TERMS = 127  # for each element of a table; a nest with more needs the large blocks of a whole panel
 _GROUP_OPERAND_BYTES = 1 << 18  # of what a panel's columns read and write, which a group goes through for each block
 _TILE_ROWS = 16  # a block of many rows is a multiple of this, unless it divides the extent
 
@@ -110,7 +110,7 @@ class Sizing:
         panels = self.demand.panels(sweep.needs)
         largest = max(self.probe.elements(self.demand.arrays[part.array]) for part in panels)
         nests = [nest for nest, _ in self._producers(sweep)] + [member.nest for member in sweep.members]
-        if len(sweep.extents) > 1 or any(self._points(nest) > _MAX_GROUP_TERMS * largest for nest in nests):
+        if len(sweep.extents) > 1 or any(self._points(nest) > MAX_GROUP_TERMS * largest for nest in nests):
             return
         if any(member.maximum for member in sweep.members):
             return

@@ -33,6 +33,7 @@ class Member:
     is_deferred: bool
     needs: dict[Part, None]
     maximum: Member | None = None  # that it is shifted by: see `rescaled.py`
+    may_write: bool = False  # to its target during the sweep, as no step before it still needs what is there
 
     @property
     def spans(self) -> Spans:
@@ -136,7 +137,7 @@ class SweepFinder:
             if nest.reduced and not nest.ordered:
                 needs = self.demand.of_nest(total_only(nest), member.spans)
                 if all(map(is_at_hand, needs)):
-                    yield replace(member, is_deferred=True, needs=needs)
+                    yield replace(member, is_deferred=True, needs=needs, may_write=may_write and not own)
                 elif (maximum := self._maximum_for(member, sweep)) and all(map(is_at_hand, maximum.needs)):
                     yield replace(member, is_deferred=True, needs=maximum.needs, maximum=maximum)
 

@@ -16,6 +16,7 @@ from tcdsl.arith.extents import (
     Turn,
     maximum,
     minimum,
+    most,
     new_turn,
     pieces,
     product,
@@ -25,19 +26,20 @@ from tcdsl.arith.extents import (
 )
 from tcdsl.arith.fold import binary, select
 from tcdsl.arith.logic import conjunction
-from tcdsl.ir.concrete.program import Array, Order, Repeat
+from tcdsl.ir.concrete.program import Array, Order, Repeat, Role
 from tcdsl.ir.nests.long_sums import carry_type
 from tcdsl.ir.nests.nest import Nest, assignment, whole_array
 from tcdsl.ir.nests.program import fresh_name, new_temporary
 from tcdsl.ir.nests.shares import clearing
-from tcdsl.ir.nests.values import combined, converted
+from tcdsl.ir.nests.values import Total, combined, converted
 from tcdsl.ir.tensor.nodes import Expr, Padded, Read, Var, walk
 from tcdsl.lower.algorithms.estimates import set_apart
 from tcdsl.lower.loops.uses import reads_of
+from tcdsl.lower.normalise.normalise import covers
 from tcdsl.lower.panels.boxes import Demand, Part, Span, Spans, holds
 from tcdsl.lower.panels.rescaled import final_scale, scale_between, shifted
 from tcdsl.lower.panels.sweeps import Member, Sweep, total_only
-from tcdsl.support.thresholds import Thresholds
+from tcdsl.support.thresholds import LONG_SUM, Thresholds
 
 _NARROW = 128  # elements for each column
 PANEL = "'panel"  # ends the name of a sweep's turn
@@ -88,16 +90,23 @@ class SweepWriter:
     def _total(self, member: Member) -> Read:
         nest = member.nest
         cut = [d.turn for d, index in zip(self.dimensions, member.indices, strict=True) if index in nest.reduced]
-        type = carry_type(nest, product(turn.range.stop for turn in cut if turn), self.thresholds)
+        is_long = most(product(nest.extents[index] for index in nest.reduced)) > LONG_SUM
+        type = carry_type(nest, product(turn.range.stop for turn in cut if turn and is_long), self.thresholds)
+        target = self.arrays[nest.written]
+        is_the_result = isinstance(nest.result, Total) and type is target.type and covers(nest, target.shape)
+        if member.may_write and is_the_result and target.role is Role.OUTPUT and not self.for_groups:
+            return nest.target
         array = new_temporary(self.arrays, nest.written, type, tuple(nest.left_extents.values()))
         return Read(array.name, tuple(map(Var, nest.left)), type)
 
-    def finishing(self, member: Member) -> Nest:
-        """The nest that gives a deferred member's result, after the loop."""
+    def finishing(self, member: Member) -> list[Nest]:
+        """The nest that gives a deferred member's result after the loop, unless the total is that."""
+        if self.totals[id(member)] is member.nest.target:
+            return []
         total = converted(self.totals[id(member)], member.nest.value.type)
         if maximum := member.maximum:
             total = binary("*", total, final_scale(self.totals[id(maximum)], maximum.nest))
-        return member.nest.finished(total)
+        return [member.nest.finished(total)]
 
     def steps(self, wanted: Set[str]) -> Iterator[Nest | Repeat[Nest]]:
         """`wanted` has the members' results that are read outside the loop."""

@@ -13,9 +13,10 @@ from dataclasses import replace
 from tcdsl.ir.tensor.nodes import Def, Expr, Parameter, Reduction, statements_in
 from tcdsl.ir.types import Type
 from tcdsl.transforms.accesses import Accesses
+from tcdsl.transforms.autodiff import early
 from tcdsl.transforms.autodiff.draft import Draft
 from tcdsl.transforms.autodiff.reverse import write_gradients
-from tcdsl.transforms.autodiff.softmaxes import attention_scores, corner_tests, mere_shifts
+from tcdsl.transforms.autodiff.softmaxes import attention_scores, corner_tests, logits, mere_shifts
 from tcdsl.transforms.autodiff.source import derived_source
 from tcdsl.transforms.autodiff.steps import is_pointwise
 
@@ -48,11 +49,21 @@ class Tape:
         return {name: self.shape(name) for name in names if name not in self.primal.outputs}
 
     def scores(self) -> dict[str, tuple[Expr, ...]]:
-        """Attention's, each with the tests of sizes that all hold if it has no pair to skip."""
-        return dict.fromkeys(attention_scores(self.primal), tuple(corner_tests(self.primal)))
+        """Attention's, each with the tests of sizes that all hold if it has no pair to skip; and logits."""
+        scores = dict.fromkeys(attention_scores(self.primal), tuple(corner_tests(self.primal)))
+        return dict.fromkeys(logits(self.primal), ()) | scores
+
+    def _is_early(self, small: Collection[str]) -> bool:
+        """Whether the gradient is of one number, and would have to compute logits again: see early.py."""
+        if len(self.of) > 1 or self.shape(self.of[0]) or self._looped:
+            return False
+        unsaved = set(logits(self.primal)).intersection(self.reduced()).difference(small)
+        return bool(unsaved) and not unsaved.isdisjoint(self.needed(self.usable([*self.primal.outputs, *small])))
 
     def worth_saving(self, small: Collection[str], without: Collection[Type] = ()) -> tuple[str, ...]:
         """The forward values that the backward def should take, if there is room for these of `reduced`."""
+        if self._is_early(small):
+            return tuple(self._gradients)
         wanted = [name for name in (*self.primal.outputs, *small) if self._draft.tensors[name].type not in without]
         return self.taken_from(self.usable(wanted))
 
@@ -116,10 +127,14 @@ class Tape:
         return tuple(dict.fromkeys([*self.primal.outputs, *saved]))
 
     def forward_source(self, saved: Sequence[str]) -> str:
+        if list(saved) == self._gradients:
+            return early.forward_source(self.primal, self._draft, saved)
         forward = self._draft.finish(f"{self.primal.name}_forward", self.results(saved))
         return derived_source(replace(forward, parameters=self.primal.parameters), self.primal)
 
     def backward_source(self, saved: Sequence[str]) -> str:
+        if list(saved) == self._gradients:
+            return early.backward_source(self.primal, self.wrt, self.of[0])
         backward = self._draft.finish(f"{self.primal.name}_backward", self._gradients, given=saved)
         values = [Parameter(t.name, t.type, t.shape) for t in map(self._draft.tensors.__getitem__, saved)]
         seeds = backward.parameters[len(self.primal.parameters) :]

@@ -7,6 +7,7 @@ S(i, j) +=! Q(i, d) * K(j, d)   top(i) max=! detach(S(i, j))   Y(i, e) +=! exp(S
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence, Set
+from typing import NamedTuple
 
 from tcdsl.arith.affine import indices_of, is_index_arithmetic
 from tcdsl.arith.fold import number
@@ -30,28 +31,47 @@ _FAR = 1 << 20
 _STEPS = frozenset({"floor", "ceil", "rint", "round", "trunc", "sign"})
 
 
+class _Table(NamedTuple):
+    """A pairwise sum of products, and what is done with it or with maps of it."""
+
+    name: str
+    maxima: int  # the statements that take a maximum or a logsumexp
+    is_exponentiated: bool
+    weighs: bool  # another tensor, after a maximum
+
+
 def attention_scores(definition: Def) -> Iterator[str]:
     """The pairwise sums of products that have a maximum taken along one axis, and then weigh another tensor."""
+    return (table.name for table in _tables(definition) if table.weighs)
+
+
+def logits(definition: Def) -> Iterator[str]:
+    """Those that go into one softmax, and weigh nothing."""
+    return (t.name for t in _tables(definition) if t.maxima == 1 and t.is_exponentiated and not t.weighs)
+
+
+def _tables(definition: Def) -> Iterator[_Table]:
     statements = list(definition.statements)
     for first in statements:
         if first.reduction is not Reduction.SUM or is_pointwise(first) or not _is_product(first.value):
             continue
         if not _is_pairwise(definition.tensors[first.target].shape, definition):
             continue
-        alike, has_maximum, weighs = {first.target}, False, False
+        alike, maxima, is_exponentiated, weighs = {first.target}, 0, False, False
         for statement in statements:
             found = [read for read in reads(statement.value) if read.tensor in alike]
             if not found:
                 continue
             left, own = _indices(statement.subscripts), _indices(found)
+            has_exp = any(isinstance(node, Call) and node.function == "exp" for node in walk(statement.value))
+            is_exponentiated |= has_exp or statement.reduction is Reduction.LOGSUMEXP
             if is_pointwise(statement):
                 alike.add(statement.target)
             elif statement.reduction in (Reduction.MAX, Reduction.LOGSUMEXP):
-                has_maximum = True
+                maxima += 1
             elif statement.reduction is Reduction.SUM and left - own and own - left:
-                weighs = has_maximum
-        if weighs:
-            yield first.target
+                weighs = maxima > 0
+        yield _Table(first.target, maxima, is_exponentiated, weighs)
 
 
 def corner_tests(definition: Def) -> Iterator[Expr]:
