@@ -1,4 +1,4 @@
-"""The cases of the suite `operators` for RMS and batch norms and for cross-entropy."""
+"""The cases of the suite `operators` for RMS and batch norms, cross-entropy and attention with dropout."""
 
 from __future__ import annotations
 
@@ -76,6 +76,16 @@ def linear_cross_entropy(rows: int, features: int, classes: int, reduction: str 
     return Problem(apply, [X, W * features**-0.5], 2 * rows * features * classes, {"PyTorch, chunked": chunked})
 
 
+def dropout(*shape: int, causal: bool = False) -> Problem:
+    """Two generators drop different weights. So the rate drops none, which takes both sides as long as any other."""
+    pairs = math.prod(shape[:3]) * ((shape[2] + 1) // 2 if causal else shape[2])
+
+    def apply(f: Any, *QKV: Tensor) -> Tensor:
+        return f.scaled_dot_product_attention(*QKV, dropout_p=1e-30, is_causal=causal)
+
+    return Problem(apply, tensors(shape, shape, shape), attention.flops(pairs, shape[3], "forward"))
+
+
 _make = functools.partial
 PROBLEMS: dict[str, dict[str, Callable[[], Problem]]] = {
     "rms_norm": {
@@ -108,6 +118,11 @@ PROBLEMS: dict[str, dict[str, Callable[[], Problem]]] = {
         "2039x128x8009": _make(linear_cross_entropy, 2039, 128, 8009),
         "2039x128x8009 unreduced": _make(linear_cross_entropy, 2039, 128, 8009, "none"),
         "1024x384x16000": _make(linear_cross_entropy, 1024, 384, 16000),
+    },
+    "dropout": {
+        "16x64x32": _make(dropout, 4, 4, 64, 32),
+        "24x197x64": _make(dropout, 2, 12, 197, 64),
+        "4x1024x64 causal": _make(dropout, 1, 4, 1024, 64, causal=True),
     },
 }
 KINDS = tuple(PROBLEMS)

@@ -32,6 +32,12 @@ def is_traced(value: object) -> bool:
     return core is not None and isinstance(value, core.Tracer)
 
 
+def is_jax(value: object) -> bool:
+    """Is it one of JAX's arrays or tracers?"""
+    jax = sys.modules.get("jax")
+    return jax is not None and isinstance(value, jax.Array)
+
+
 def check_dense(tensor: Any, name: str) -> None:
     if tensor.is_nested or tensor.layout != sys.modules["torch"].strided:
         kind = "nested" if tensor.is_nested else str(tensor.layout).removeprefix("torch.").lstrip("_")

@@ -11,8 +11,9 @@ from typing import Any, TypeAlias
 from tcdsl.ops import broadcasting, dtypes, options, views
 from tcdsl.ops.autocast import autocast
 from tcdsl.ops.formulas import formula, operate
+from tcdsl.ops.seeds import seed_for
 from tcdsl.ops.views import Array
-from tcdsl.support.errors import ArgumentError, ShapeError
+from tcdsl.support.errors import ShapeError
 
 Shape: TypeAlias = tuple[int, ...]
 
@@ -26,12 +27,16 @@ def scaled_dot_product_attention(
     is_causal: bool = False,
     scale: float | None = None,
     enable_gqa: bool = False,
+    *,
+    seed: Any = None,
 ) -> Array:
     """`softmax(scale * query @ key.mT + attn_mask) @ value`, as its namesake in `torch.nn.functional`.
 
-    Dropout is not supported.
+    `seed` decides which weights `dropout_p` drops. By default it comes from PyTorch's or NumPy's global generator.
     """
-    return operate(_attend, _outline, (query, key, value, attn_mask), (dropout_p, is_causal, scale, enable_gqa))
+    arrays = query, key, value, attn_mask
+    seed = seed_for(arrays, seed) if options.fraction(dropout_p, "dropout_p") else None
+    return operate(_attend, _outline, (*arrays, seed), (dropout_p, is_causal, scale, enable_gqa))
 
 
 def _outline(q: Shape, k: Shape, v: Shape, mask: Shape | None, *_: Any) -> tuple[Any, None]:
@@ -45,6 +50,7 @@ def _attend(
     key: Array,
     value: Array,
     attn_mask: Array | None,
+    seed: Any,
     dropout_p: float,
     is_causal: bool,
     scale: float | None,
@@ -53,8 +59,6 @@ def _attend(
     q, k, v = views.as_array(query, "query"), views.as_array(key, "key"), views.as_array(value, "value")
     mask = None if attn_mask is None else views.as_array(attn_mask, "attn_mask")
     q, k, v, mask = autocast("lower", q, k, v, mask)
-    if options.real(dropout_p, "dropout_p") != 0:
-        raise ArgumentError(f"attention does not support dropout, but dropout_p is {dropout_p}", hint="pass 0")
     causal = 1 if options.flag(is_causal, "is_causal") else 0
     dtype = common = dtypes.require(q, "query", dtypes.FLOATS)
     if not (q.dtype is k.dtype is v.dtype):
@@ -86,13 +90,14 @@ def _attend(
         q, k, v = dtypes.cast(q, common), dtypes.cast(k, common), dtypes.cast(v, common)
     if len(batch) != 1 or not is_alike:
         q, k, v = _as_heads(q, batch, heads), _as_heads(k, batch), _as_heads(v, batch)
-    y = formula("attention", "attention")(
+    y = formula("attention", "attention" if seed is None else "attention_dropout")(
         q,
         k,
         v,
         dtypes.single(q, 4, 1, "bool") if keep is None else keep,
         dtypes.single(q, 4, 0, common) if bias is None else bias,
         factor,
+        *(() if seed is None else (float(dropout_p), seed)),
         causal,
         heads // k.shape[1] if heads else 1,
         heads // v.shape[1] if heads else 1,

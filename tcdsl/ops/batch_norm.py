@@ -132,8 +132,8 @@ def _writable(statistic: Array, name: str) -> Array:
     is_writable = (
         view.flags.writeable if isinstance(view, np.ndarray) else isinstance(view, DeviceArray) and view.writeable
     )
-    if not is_writable or type(statistic).__module__.startswith("jax"):  # which lends its GPU arrays as writable
-        message = f"training updates {name} in place, but this {type(statistic).__name__} cannot be written"
+    if not is_writable or kinds.is_jax(statistic):  # which lends its GPU arrays as writable
+        message = f"training updates {name} in place, but it is a read-only or JAX array"
         raise ArgumentError(message, hint="pass return_statistics=True to get the new values")
     return view
 

@@ -203,6 +203,10 @@ OPERATORS = {
     "pool": (lambda x: ops.adaptive_avg_pool1d(x, 3), (2, 3, 7)),
     "linear": (lambda x, w, b: ops.linear(x[:, ::2], w, b), (2, 5, 3), (4, 3), (4,)),
     "layer_norm": (lambda x: ops.layer_norm(x, (7,)), (2, 3, 7)),
+    "rms_norm": (lambda x: ops.rms_norm(x, (7,)), (2, 3, 7)),
+    "batch_norm": (lambda x, m, v: (ops.batch_norm(x, m, v, training=True), v)[1], (2, 3, 7), (3,), (3,)),
+    "cross_entropy": (lambda x, p: ops.cross_entropy(x, p, reduction="none"), (2, 3, 7), (2, 3, 7)),
+    "dropout": (lambda x: ops.scaled_dot_product_attention(x, x, x, dropout_p=0.5, seed=3), (2, 5, 4)),
     "softmax": (lambda x: ops.softmax(x, 1, dtype="float64"), (2, 3, 7)),
     "attention": (ops.scaled_dot_product_attention, (2, 3, 4), (1, 5, 4), (1, 5, 2)),
 }

@@ -313,7 +313,6 @@ def test_refusals(name, args, kwargs, error, text):
     [
         ("embedding", (IDS, z(3, 3)), {"max_norm": 1.0}),
         ("embedding", (IDS, z(3, 3)), {"sparse": True}),
-        (ATTENTION, QKV, {"dropout_p": 0.1}),
     ],
 )
 def test_an_unsupported_option_is_an_error(name, args, option):

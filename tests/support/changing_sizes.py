@@ -72,6 +72,17 @@ CASES = {
     "layer_norm_of_any_width": Case(lambda n: [randn(3, n + 2)], lambda f, x: f.layer_norm(x, x.shape[-1:])),
     "group_norm": Case(lambda n: [image(n), randn(4)], lambda f, x, w: f.group_norm(x, 2, w)),
     "group_norm_channels_last": Case(lambda n: [last(image(n))], lambda f, x: f.group_norm(x, 2)),
+    "rms_norm": Case(lambda n: [randn(2, n, 6), randn(6)], lambda f, x, w: f.rms_norm(x, (6,), w)),
+    "batch_norm": Case(lambda n: [image(n), randn(4)], lambda f, x, w: f.batch_norm(x, None, None, w, training=True)),
+    "batch_norm_of_rows": Case(lambda n: [randn(n + 1, 5)], lambda f, x: f.batch_norm(x, None, None, training=True)),
+    "cross_entropy": Case(lambda n: [randn(n, 7), torch.randint(7, (n,))], lambda f, *args: f.cross_entropy(*args)),
+    "smoothed_pixels": Case(
+        lambda n: [image(n), torch.randint(4, (2, n, n + 3))],
+        lambda f, *args: f.cross_entropy(*args, reduction="none", label_smoothing=0.2),
+    ),
+    "linear_cross_entropy": Case(
+        lambda n: [randn(n, 9), randn(7, 9), torch.randint(7, (n,))], lambda f, *args: f.linear_cross_entropy(*args)
+    ),
     "softmax": on_images(lambda f, x: f.softmax(x, -1)),
     "log_softmax": on_images(lambda f, x: f.log_softmax(x, 2)),
     "attention": Case(heads, attend()),
