@@ -201,7 +201,7 @@ def _gather(tensor: NDArray, subscripts: Sequence[NDArray]) -> tuple[NDArray, ND
     inside = np.ones(1, np.bool_)
     for subscript, size in zip(subscripts, tensor.shape, strict=True):
         inside = inside & (subscript >= 0) & (subscript < size)
-    if tensor.size == 0:
+    if tensor.size == 0 or inside.size == 0:
         return np.zeros(1, tensor.dtype), inside
     if not inside.all():
         subscripts = [np.where(inside, subscript, 0) for subscript in subscripts]

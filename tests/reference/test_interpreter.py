@@ -224,3 +224,9 @@ def test_convolution(stride, pad, dilation):
     kernel = tcdsl.compile(conv, image, weights, stride, pad, dilation, target="reference")
     expected = torch.conv2d(torch.from_numpy(image), torch.from_numpy(weights), None, stride, pad, dilation)
     np.testing.assert_allclose(kernel(image, weights), expected.numpy(), atol=1e-12)
+
+
+def test_a_constant_subscript_outside_its_tensor_where_no_point_passes_the_guard():
+    function = tcdsl.define("def f(float(N, N) X) -> (Y) { Y(i) +=! X(3, i) ?? 1 where i in 0:N, if i > 5 }").f
+    x = np.ones((2, 2), np.float32)
+    assert tcdsl.compile(function, x, target="reference")(x).tolist() == [0, 0]
