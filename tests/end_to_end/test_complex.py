@@ -329,6 +329,21 @@ def test_a_random_program(seed):
         assert print_def(checked(text)) == text
 
 
+@pytest.mark.parametrize("seed", sweep(SEEDS, []))
+def test_a_random_program_with_run_time_sizes(seed):
+    """They are planned for other sizes than they meet."""
+    case = complex_case(seed, TYPES[seed % 2])
+    function, arguments = defined(case)
+    typical = {f"N{n}": tcdsl.Dynamic(size) for n, size in enumerate(random.Random(seed).choices([9, 20, 40], k=4))}
+    specs = [
+        typical[p.name] if p.static else tcdsl.Spec([typical[dim.name] for dim in p.shape], x.dtype)
+        for p, x in zip(routine_of(function).definition.parameters, arguments, strict=True)
+    ]
+    with showing(seed, case):
+        kernel = tcdsl.compile(function, *specs)
+        assert_like_the_reference(lambda _, *values: as_tuple(kernel(*values)), function, arguments)
+
+
 @pytest.mark.parametrize("seed", sweep(SEEDS, SEEDS[:2]))
 def test_derivatives_of_a_random_program(seed):
     case, rng = complex_case(seed, extents=(1, 2, 3, 4, 9)), np.random.default_rng(seed)

@@ -34,12 +34,14 @@ def gradients(outputs, inputs):
 
 
 @pytest.mark.parametrize("formula", sweep(ELEMENTWISE, list(ELEMENTWISE)[3:5]))
-def test_gradients_and_tangents_are_pytorchs(formula):
+def test_gradients_are_pytorchs_and_tangents_are_slopes(formula):
     args = [torch.from_numpy(x).requires_grad_() for x in operands(np.random.default_rng(0), 5)]
     ours, theirs = elementwise(formula), lambda *args: ELEMENTWISE[formula](torch, *args)
     assert_close(gradients([ours(*args)], args), gradients([theirs(*args)], args))
     tangents = tuple(map(torch.randn_like, args))
-    assert_close(*(torch.func.jvp(f, tuple(args), tangents) for f in (ours, theirs)))
+    # PyTorch's own tangent of a complex power with a real exponent disagrees with finite differences.
+    ahead, behind = (theirs(*(x + h * t for x, t in zip(args, tangents, strict=True))) for h in (1e-6, -1e-6))
+    assert_close(torch.func.jvp(ours, tuple(args), tangents)[1], (ahead - behind) / 2e-6)
 
 
 def test_gradients_at_zero():
