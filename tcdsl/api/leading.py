@@ -24,9 +24,10 @@ from tcdsl.ir.tensor.excerpts import brief
 from tcdsl.ir.tensor.leading import has_leading
 from tcdsl.ir.tensor.nodes import Def, Parameter, Tensor
 from tcdsl.ir.types import Type
+from tcdsl.parser.text import MAX_RANK
 from tcdsl.runtime.arrays import overlaps_itself
 from tcdsl.runtime.device.array import DeviceArray, layout_of
-from tcdsl.support.errors import ArgumentError, ShapeError
+from tcdsl.support.errors import ArgumentError, LimitError, ShapeError
 
 Shape: TypeAlias = tuple[Any, ...]  # of ints, Dynamics or a framework's symbols
 
@@ -153,7 +154,11 @@ def _restored(results: Any, places: Sequence[int], leading: Shape) -> Any:
         return results
     arrays = list(results) if isinstance(results, tuple) else [results]
     for position in places:
-        arrays[position] = _reshaped(arrays[position], (*leading, *arrays[position].shape[1:]))
+        shape = (*leading, *arrays[position].shape[1:])
+        if len(shape) > MAX_RANK:
+            message = f"with its `...`, output {position} would have rank {len(shape)}; the limit is {MAX_RANK}"
+            raise LimitError(message, hint="merge some of the arguments' leading dimensions")
+        arrays[position] = _reshaped(arrays[position], shape)
     return tuple(arrays) if isinstance(results, tuple) else arrays[0]
 
 

@@ -32,6 +32,7 @@ from tcdsl.support.lru import Lru
 
 # What `Dynamic()` is planned for: the first of these at which the def makes sense.
 _DEFAULTS = [DEFAULT_TYPICAL * 4**step for step in range(5)]
+_SMALL_DEFAULTS = (16, 4, 2, 1)  # for a tensor with many such dimensions
 
 _LEAST_SLICED_RUN = 64  # elements. A sum over rows of 10 takes 2.3 times as long if they may be apart.
 
@@ -58,7 +59,11 @@ def declared_draft(origin: Origin, target: str, num: Type, given: Mapping[str, i
         return draft
 
     sensible = (d for d in map(drafted, _DEFAULTS) if all(typical(m) >= 0 for m in _margins(d)))
-    return next(sensible, None) or drafted(DEFAULT_TYPICAL)
+    draft = next(sensible, None) or drafted(DEFAULT_TYPICAL)
+    if draft.is_plausible:
+        return draft
+    smaller = (d for d in map(drafted, _SMALL_DEFAULTS) if all(typical(m) >= 0 for m in _margins(d)))
+    return next((d for d in smaller if d.is_plausible), draft)
 
 
 def _with_strides(

@@ -30,6 +30,7 @@ _MAX_CONSTANTS = 128  # sets of values, for one def
 _MAX_LAYOUTS = 32  # families that have the same constants
 _MAX_CLASSES = 8  # kernels of a family, besides the general one
 _COUNTED_CLASSES = 64
+_MAX_SYMBOLS = 24  # with more, a kernel takes as long to compile as dozens of exact ones, and is slower
 
 # A size is large from this many times the one that was planned for: a matmul's plan for 512 rows is as good as any up
 # to 2,000.
@@ -126,7 +127,9 @@ class Family:
     def widen(self, pattern: Pattern, layouts: Layouts, prepare: Prepare) -> bool:
         """False, with nothing changed, if the call is out of bounds or beyond the limits of run-time sizes."""
         signature = pattern.signature(pattern.typical_sizes())
-        if not signature.symbols or not (general := _binder(signature, prepare)) or not general.fit(layouts):
+        if not 0 < len(signature.symbols) <= _MAX_SYMBOLS:
+            return False
+        if not (general := _binder(signature, prepare)) or not general.fit(layouts):
             return False
         self._pattern, self._kernels = pattern, _Kernels(pattern, general)
         self._kernel_count += 1

@@ -64,8 +64,13 @@ class Pattern:
         raised = [name for name in self.changed if not kept.issuperset(self._tied(name))]
         sizes = largest | {name: max(largest[name], _LEAST_TYPICAL) for name in raised}
         draft = self._draft(sizes, ())
+        if not draft.is_plausible:
+            return largest if self._is_possible(self._draft(largest, ())) else self._sizes[-1]
+        return sizes if self._is_possible(draft) else self._sizes[-1]
+
+    def _is_possible(self, draft: Draft) -> bool:
         extents = [typical(size) for tensor in all_tensors(self._definition) for size in draft.shape(tensor.name)]
-        return sizes if min(extents, default=0) >= 0 else self._sizes[-1]
+        return min(extents, default=0) >= 0
 
     def signature(self, typical_sizes: Mapping[str, int], constants: Collection[str] = ()) -> CallSignature:
         """The sizes in `constants` have their typical values for good."""

@@ -8,15 +8,18 @@ draft.finish({})   ->  a CallSignature, with the outputs' strides too
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 
-from tcdsl.arith.extents import MAX_SIZE, Extent, Size, symbol
+from tcdsl.arith.extents import MAX_SIZE, Extent, Size, symbol, typical
 from tcdsl.arith.size_formulas import extents_of
 from tcdsl.arith.sizes import all_tensors, size_names
 from tcdsl.driver.origin import Origin
 from tcdsl.driver.signature import CallSignature
 from tcdsl.ir.tensor.nodes import Var
 from tcdsl.ir.types import Type
+
+_MOST_TYPICAL_ELEMENTS = 2**48
 
 
 class Draft:
@@ -30,6 +33,11 @@ class Draft:
 
     def shape(self, name: str) -> tuple[Extent, ...]:
         return extents_of(self._tensors[name], self.sizes)
+
+    @property
+    def is_plausible(self) -> bool:
+        """Whether the tensors' typical shapes are within what cost models can count."""
+        return all(math.prod(map(typical, self.shape(name))) <= _MOST_TYPICAL_ELEMENTS for name in self._tensors)
 
     def size_symbol(self, names: Sequence[str], typical: int) -> Size:
         """One symbol for all of these sizes and static scalars."""

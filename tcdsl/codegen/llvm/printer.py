@@ -9,6 +9,7 @@ from tcdsl.codegen import abi, chunks
 from tcdsl.codegen.llvm import clearing
 from tcdsl.codegen.llvm.builder import LlvmBuilder, Module, Term, identifier, spell
 from tcdsl.codegen.llvm.casts import cast
+from tcdsl.codegen.llvm.deep_loops import hidden_levels
 from tcdsl.codegen.llvm.shared_pointers import shared_pointers
 from tcdsl.codegen.llvm.values import Values
 from tcdsl.ir.loops import nodes as loops
@@ -52,6 +53,7 @@ class _Function:
         self.can_fail = False
         self.is_worker = False
         self.depth = 0  # of the loops around the present instruction
+        self.hidden_levels = 0  # how many of them, from the outermost, LLVM is not to follow
 
     def find_private(self, worker: str) -> None:
         scratch = self.values.word(abi.SCRATCH, "scratch")
@@ -132,7 +134,11 @@ class _Function:
             return
         b.start(body)
         b.do(f"%{stem} = phi i64 [ {start.text}, %{before} ], [ %{stem}.next, %{latch} ]")
-        self.values.terms[loop.variable.name] = Term(f"%{stem}", Type.INT64, 1)
+        variable = Term(f"%{stem}", Type.INT64, 1)
+        self.hidden_levels = self.hidden_levels if self.depth else hidden_levels(loop)
+        if self.depth < self.hidden_levels:  # LLVM would take a `freeze` of the counter itself out of the loop
+            variable = b.unary("freeze", b.binary("xor", variable, 0))
+        self.values.terms[loop.variable.name] = variable
         self.depth += 1
         self.block(loop.body)
         self.depth -= 1

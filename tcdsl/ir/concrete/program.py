@@ -13,6 +13,7 @@ Its statements differ from a Def's in these ways:
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from enum import Enum
@@ -53,7 +54,7 @@ class Array:
         *outer, last = self.strides or (0,)
         return last == 1 and self.shape[-1] == 2 and all(common_factor(stride) % 2 == 0 for stride in outer)
 
-    @property
+    @functools.cached_property
     def size(self) -> Extent:
         return volume(self.shape)
 

@@ -160,11 +160,14 @@ class GroupSearch:
         return cuts if gain > self.thresholds.group_min_gain else []
 
     def _options(self, finder: RowFinder, first: Nest) -> Iterator[list[Cut]]:
+        tried: set[frozenset[int]] = set()  # the members, which decide the dimensions
         for index in first.extents:
             for may_reduce in (True, False):
                 rows = finder.follow(index, functools.partial(self._may_join, may_reduce=may_reduce))
-                if rows and len(rows.indices) > 1:
+                if rows and len(rows.indices) > 1 and frozenset(rows.indices) not in tried:
                     dimensions = self._dimensions(finder, first, rows)
+                    if dimensions[0] is not rows:
+                        tried.add(frozenset(rows.indices))
                     yield self._cuts(dimensions) or self._cuts(sorted(dimensions, key=self._stride, reverse=True))
 
     def _stride(self, rows: Rows) -> int:

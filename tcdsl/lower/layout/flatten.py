@@ -22,7 +22,7 @@ from tcdsl.arith.affine import (
     opaque_indices,
     slopes,
 )
-from tcdsl.arith.extents import volume, widest
+from tcdsl.arith.extents import Extent, typical, volume, widest
 from tcdsl.arith.fold import number
 from tcdsl.arith.logic import conjunction
 from tcdsl.ir.concrete.program import Abort, Array, Repeat
@@ -138,6 +138,11 @@ def _forms(nest: FlatNest) -> list[Form]:
     return forms
 
 
+def _is_product(value: Extent, a: Extent, b: Extent) -> bool:
+    """The typical values rule most out, and cost far less than a product of formulas."""
+    return typical(value) == typical(a) * typical(b) and value == a * b
+
+
 def merge_indices(nest: FlatNest) -> FlatNest:
     """Make one index of each two that every access walks through as one."""
     while True:
@@ -148,7 +153,7 @@ def merge_indices(nest: FlatNest) -> FlatNest:
         for outer, inner in itertools.permutations([i for i in nest.free if i not in hidden], 2):
             run = nest.extents[inner]
             is_alike = (outer in nest.reduced) == (inner in nest.reduced)
-            if is_alike and all(column.get(outer, 0) == run * column.get(inner, 0) for column in columns):
+            if is_alike and all(_is_product(column.get(outer, 0), run, column.get(inner, 0)) for column in columns):
                 extents = {**nest.extents, inner: volume([run, nest.extents[outer]])}
                 del extents[outer]
                 nest = nest.reindex(extents, {outer: number(0)})

@@ -23,6 +23,7 @@ WORKERS = 2  # for which the budget is stated
 _COPIES = 2  # a temporary seldom has more packed copies than this, and a loop's running totals have none
 _STORED_SHARE = 1 / 4  # of the limit, for the temporaries that stay whole
 _GROWTHS = (16, 256, 1 << 20)  # of all sizes together; the last also of each one and each two
+_MOST_PAIRED = 24  # run-time sizes; the pairs of 96 take seconds
 
 
 @dataclass(frozen=True)
@@ -76,7 +77,8 @@ class Budget:
         sides = [widest(side) for array in self.program.arrays.values() for side in array.shape]
         found = (symbol for side in sides if isinstance(side, Size) for symbol in side.symbols)
         symbols = list(dict.fromkeys(symbol for symbol in found if not isinstance(symbol, Turn)))
-        some = [group for count in (2, 1) if count < len(symbols) for group in itertools.combinations(symbols, count)]
+        counts = (2, 1) if len(symbols) <= _MOST_PAIRED else (1,)
+        some = [group for count in counts if count < len(symbols) for group in itertools.combinations(symbols, count)]
         together = [Probe(growth, frozenset(symbols)) for growth in _GROWTHS if symbols]
         return [Probe(), *together[:-1], *(Probe(_GROWTHS[-1], frozenset(group)) for group in some), *together[-1:]]
 

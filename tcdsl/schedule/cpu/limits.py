@@ -35,7 +35,7 @@ class Limits:
         self.array_bytes = sum(
             {s.expr: s.distinct(nest.extents) * s.bytes for s in (self.target, *self.largest)}.values()
         )
-        self.total_bytes = nest.count(nest.left) * nest.value.type.bytes
+        self.total_bytes = float(nest.count(nest.left) * nest.value.type.bytes)  # which may pass 2^63
         self.shared_bytes = _SCRATCH_SHARE * self.array_bytes + _FREE_SCRATCH_BYTES
         self.private_bytes = _PRIVATE_L2_SHARE * min(cpu.l2_bytes, _MAX_L2_BYTES)
         self._widest = {index: most_trips(nest, index) for index in banded_indices(nest)}

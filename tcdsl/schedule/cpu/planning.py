@@ -26,6 +26,8 @@ from tcdsl.schedule.machines import Cpu
 
 _KEPT_COPY_GROWTH = 8  # packing again for each chunk made a triangular product 4 times slower; leaving the cache, less
 _REDUCTION_GROWTH = 16  # further blocks of a reduction bring no threads, and their totals go through memory
+# With more run-time extents, most must be tiny, and cutting each into blocks and tiles takes LLVM tens of seconds.
+_MOST_PLANNED_SIZES = 12
 
 
 def default_plan(nest: FlatNest, cpu: Cpu) -> CpuPlan:
@@ -44,7 +46,9 @@ def unpacked_plan(nest: FlatNest, cpu: Cpu, is_small: bool = False) -> CpuPlan:
 
 
 def settled_plan(nest: TypicalNest, cpu: Cpu) -> CpuPlan | None:
-    """That of a nest which leaves nothing to search for: it has its tile, or hardly ever runs."""
+    """That of a nest which leaves nothing to search for: it has its tile, hardly ever runs, or is beyond the model."""
+    if len(nest.most) > _MOST_PLANNED_SIZES and nest.tile is None:
+        return _plain_plan(nest, cpu)
     if nest.is_rare:
         return plan_for(nest, best_tiles(nest, cpu, may_pack=False, is_small=True)[0], cpu)
     if nest.tile is None:
@@ -52,6 +56,17 @@ def settled_plan(nest: TypicalNest, cpu: Cpu) -> CpuPlan | None:
     sizes = {index: size for index, size in nest.tile.sizes.items() if index in nest.extents and size > 1}
     plan = whole_plan(nest, Tile(nest.tile.lane, nest.tile.width, sizes))
     return replace(plan, blocks={**plan.blocks, **nest.most})
+
+
+def _plain_plan(nest: TypicalNest, cpu: Cpu) -> CpuPlan:
+    """A small tile and no copies. Threads share the outermost indices, and the others are never cut."""
+    plan = whole_plan(nest, best_tiles(nest, cpu, may_pack=False, is_small=True)[0])
+    outer = [index for index in plan.block_order if index in nest.free and index not in plan.tile.sizes]
+    blocks, chunks = {**plan.blocks, **nest.most, **dict.fromkeys(nest.group_indices, 1)}, 1
+    for index in () if nest.is_grouped else outer[:-1]:
+        if chunks < cpu.costs.many_workers:
+            blocks[index], chunks = 1, chunks * nest.extents[index]
+    return replace(plan, blocks=blocks)
 
 
 def one_block_plan(nest: FlatNest, cpu: Cpu, outer: Ranges) -> CpuPlan:

@@ -31,8 +31,9 @@ class _Copy:
         self.values, self.states = array, np.empty(0)
         if array.size:
             self.values = np.ndarray(array.shape, array.dtype, self.memory.bytes, offset, array.strides)
-            by_byte = (*array.shape, array.itemsize), np.uint8
-            self.states = np.ndarray(*by_byte, self.memory.states, offset, (*array.strides, 1))
+            moving = array.squeeze()  # which leaves room for an axis of bytes at rank 64
+            by_byte = (*moving.shape, array.itemsize), np.uint8
+            self.states = np.ndarray(*by_byte, self.memory.states, offset, (*moving.strides, 1))
             self.states[...] = state
             if state != UNSET:
                 self.values[...] = array
