@@ -14,6 +14,7 @@ from tcdsl.check.expressions import Resolver
 from tcdsl.check.scope import Scope
 from tcdsl.ir.tensor.build import literal
 from tcdsl.ir.tensor.excerpts import brief
+from tcdsl.ir.tensor.leading import LEADING
 from tcdsl.ir.tensor.nodes import (
     Binary,
     Call,
@@ -27,6 +28,7 @@ from tcdsl.ir.tensor.nodes import (
     Var,
     divisions,
     reads,
+    substitute,
     variables,
     walk,
 )
@@ -54,14 +56,19 @@ def warn_of_repeated_term(resolver: Resolver, statement: Statement, value: synta
         if not is_shared_out and not centres and any(_is_tensor(scope, read) for read in reads(term)):
             span = scope.file.span(node)
             text = brief(term, span)
-            target = brief(Read(statement.target, statement.subscripts, term.type))
+            target = _as_written(scope, Read(statement.target, statement.subscripts, term.type))
+            indices = ", ".join(_as_written(scope, Var(name)) for name in repeating)
             scope.warn(
-                f"{text} is {'added' if op == '+' else 'subtracted'} once for each {', '.join(repeating)}",
+                f"{text} is {'added' if op == '+' else 'subtracted'} once for each {indices}",
                 span,
                 f"move it to a statement of its own: {target} += {'' if op == '+' else '-'}{text}. "
                 "If every term is meant to have it, put brackets around the whole sum",
             )
             return
+
+
+def _as_written(scope: Scope, expr: Expr) -> str:
+    return brief(substitute(expr, {scope.leading_index: LEADING}))
 
 
 def _is_tensor(scope: Scope, read: Read | Padded) -> bool:
@@ -100,7 +107,7 @@ def warn_of_rounded_quotients(resolver: Resolver, statement: Statement) -> None:
             scope.warn(
                 f"{text} divides integers, so it is rounded down before it becomes a float",
                 span,
-                f"write {brief(exact)}, or {cast}({text}) if the rounding is meant",
+                f"write {_as_written(scope, exact)}, or {cast}({text}) if the rounding is meant",
             )
 
 

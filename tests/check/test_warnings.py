@@ -92,6 +92,11 @@ def test_code_that_shows_its_meaning_gets_none(body):
     assert not warnings_of(HEAD + body + "\n}")
 
 
+def test_leading_dimensions_are_named_as_written():
+    [warning] = warnings_of("def f(float(..., K) A, float(...) B) -> (Y) { Y(...) +=! A(..., k) + B(...) }")
+    assert "Y(...) += B(...)" in str(warning.message)
+
+
 def test_a_slip_in_a_called_def_is_reported_once():
     callee = "def g(int i, int n) -> (y) { y = exp(i / n) }\n"
     [warning] = warnings_of(callee + "def f(int(N) P) -> (Y) { Y(i) = g(P(i), N) + g(i, 2)  Z = g(1, N) }")

@@ -31,7 +31,7 @@ class _Copy:
         self.values, self.states = array, np.empty(0)
         if array.size:
             self.values = np.ndarray(array.shape, array.dtype, self.memory.bytes, offset, array.strides)
-            moving = array.squeeze()  # which leaves room for an axis of bytes at rank 64
+            moving = array.squeeze() if array.ndim == 64 else array  # to leave room for an axis of bytes
             by_byte = (*moving.shape, array.itemsize), np.uint8
             self.states = np.ndarray(*by_byte, self.memory.states, offset, (*moving.strides, 1))
             self.states[...] = state
