@@ -11,8 +11,9 @@ many calls with N = 1         ->  the general one, and in time one for the class
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from tcdsl.driver import work
 from tcdsl.driver.binding import Binder
@@ -20,11 +21,12 @@ from tcdsl.driver.bound import BoundCall
 from tcdsl.driver.origin import Origin
 from tcdsl.driver.patterns import SHORT, Pattern
 from tcdsl.driver.prepared import Prepare
-from tcdsl.driver.roles import constant_names
+from tcdsl.driver.roles import constant_names, look_backs
 from tcdsl.driver.signature import CallSignature, Layouts
 from tcdsl.runtime.forks import compiler_entry
 from tcdsl.support.errors import Error
 from tcdsl.support.lru import Lru
+from tcdsl.support.thresholds import MAX_LOOK_BACK
 
 _MAX_CONSTANTS = 128  # sets of values, for one def
 _MAX_LAYOUTS = 32  # families that have the same constants
@@ -153,11 +155,21 @@ class Families:
 
     def __init__(self, origin: Origin, first: CallSignature) -> None:
         self._origin = origin
-        constants = constant_names(origin.bound(first.num))
+        definition = origin.bound(first.num)
+        constants, orders = constant_names(definition), look_backs(definition)
         positions = [position for position, (name, _) in enumerate(first.sizes) if name in constants]
-        self._constants = operator.itemgetter(slice(0), *positions)  # the slice lets there be none
+        self._fixed = operator.itemgetter(slice(0), *positions)  # the slice lets there be none
+        self._orders = [position for position, (name, _) in enumerate(first.sizes) if name in orders]
         self._by_constants: Lru[list[Family]] = Lru(_MAX_CONSTANTS)
-        self._by_constants.put(self._constants(tuple([size for _, size in first.sizes])), [Family(origin, first)])
+        exact: Any = tuple([size for _, size in first.sizes])
+        self._by_constants.put(self._constants(exact), [Family(origin, first)])
+
+    def _constants(self, sizes: tuple[int, ...]) -> Hashable:
+        """A filter's order counts while it is short: a kernel for just that one is ten times as fast."""
+        fixed: Hashable = self._fixed(sizes)
+        if not self._orders:
+            return fixed
+        return fixed, *[min(sizes[position], MAX_LOOK_BACK + 1) for position in self._orders]
 
     def of(self, sizes: tuple[int, ...]) -> Sequence[Family]:
         """Those that a call with these sizes may be of."""

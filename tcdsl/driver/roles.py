@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 
 from tcdsl.arith.size_formulas import is_size_formula, unsupported_sizes
 from tcdsl.arith.sizes import all_tensors, evaluate
-from tcdsl.ir.tensor.bodies import loops_in
+from tcdsl.ir.tensor.bodies import in_their_loops, loops_in
 from tcdsl.ir.tensor.excerpts import brief
 from tcdsl.ir.tensor.nodes import Binary, Def, Expr, Statement, Var, reads, walk
 from tcdsl.ir.types import Type
@@ -61,6 +61,21 @@ def taps(definition: Def, sizes: Mapping[str, int], short: int) -> set[str]:
             lengths = {stops[name]: int(evaluate(stops[name], sizes)) for name in _terms(subscript) & stops.keys()}
             if (longest := max(lengths.values(), default=0)) > short:
                 found |= {stop.name for stop, length in lengths.items() if isinstance(stop, Var) and length < longest}
+    return found
+
+
+def look_backs(definition: Def) -> set[str]:
+    """The numbers of turns that a sum in a loop goes back over, as N does in `Y(t - 1 - k) where k in 0:N`."""
+    found: set[str] = set()
+    for loop in loops_in(definition.body):
+        turn, statements = loop.index, [statement for statement, _ in in_their_loops(loop.body)]
+        written = {statement.target for statement in statements}
+        for statement in statements:
+            histories = [read for read in reads(*statement.expressions) if read.tensor in written]
+            subscripts = [_terms(subscript) for read in histories for subscript in read.subscripts]
+            stepping = {name for terms in subscripts if turn.name in terms for name in terms}
+            stops = [_terms(index.stop) for index in statement.indices if index.name in stepping]
+            found.update(*(stop - _terms(turn.stop) for stop in stops if turn.name not in stop))
     return found
 
 

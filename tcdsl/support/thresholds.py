@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 LONG_SUM = 8192  # terms; see `ir/nests/long_sums.py`
+MAX_LOOK_BACK = 32  # turns in a sum that is written out; as a vector, 20 that were just stored took twice as long
 
 
 @dataclass(frozen=True)

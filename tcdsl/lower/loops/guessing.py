@@ -27,6 +27,7 @@ from tcdsl.ir.nests.program import LoopedProgram, new_temporary
 from tcdsl.ir.nests.values import Total, combined, converted
 from tcdsl.ir.tensor.nodes import Binary, Call, Cast, Const, Expr, Padded, Read, Reduction, Select, Var, reads
 from tcdsl.ir.types import Type
+from tcdsl.lower.common.dataflow import renamed
 from tcdsl.lower.loops.boxes import stored_box
 from tcdsl.lower.loops.levels import Level, on_each_level
 from tcdsl.lower.loops.turns import holds_turn, in_turn, shape_of, turn_as_index, written_track
@@ -159,6 +160,10 @@ class _Stretches:
             skip = assignment(cell, extents, _at(cell, self.guesses[state.name], stretch))
             skips.append(replace(skip, condition=logical_not(missed)))
         again = [_only_if(missed, nest) if nest.written in self.loop.carried else nest for nest in self.nests]
+        # With locals of its own, the worker can keep them in registers.
+        locals_ = [self.arrays[name] for name in sorted(written_in(again) - self.loop.carried)]
+        own = {array.name: new_temporary(self.arrays, array.name, array.type, array.shape).name for array in locals_}
+        again = nests_of([renamed(nest, own) for nest in again])
         rerun = self._plain(0, self.length, self.base + size_of(turn) * self.length, again)
         return replace(self.loop, turn=turn, body=(*tests, rerun, *skips))
 

@@ -17,9 +17,9 @@ from tcdsl.ir.nests.nest import Nest
 from tcdsl.ir.nests.program import LoopedProgram
 from tcdsl.lower.algorithms.short_reductions import written_out
 from tcdsl.lower.loops.levels import Level, on_each_level
-from tcdsl.lower.loops.states import MAX_LAG
 from tcdsl.lower.loops.turns import direction
 from tcdsl.lower.loops.uses import Loop, Step, accesses_of, written_in
+from tcdsl.support.thresholds import MAX_LOOK_BACK
 
 
 def write_out_taps(program: LoopedProgram) -> LoopedProgram:
@@ -41,7 +41,7 @@ def _with_taps(step: Step, loop: Loop) -> list[Step]:
         for form in (form for form in map(form_of, access.subscripts) if loop.turn in turns_in(form.constant)):
             for index, slope in coefficients(form).items():
                 count = step.extents[index]
-                if not isinstance(count, int) or count > MAX_LAG or len(form.terms) > 1:
+                if not isinstance(count, int) or count > MAX_LOOK_BACK or len(form.terms) > 1:
                     continue
                 if step.reduced == (index,):
                     return [written_out(step, is_reversed=slope * direction(loop) < 0)]

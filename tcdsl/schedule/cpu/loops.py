@@ -152,11 +152,11 @@ def _switch_of(loop: FlatLoop) -> Expr:
 
 def _write_loop(context: CpuContext, loop: FlatLoop, writers: Iterator[NestWriter]) -> None:
     with context.code.turns(loop.turn, loop.order is Order.DOWN):
-        _write_alone(context, loop, writers)
+        _write_alone(context, loop, writers, TRUE if loop.rerun_if else _switch_of(loop))
 
 
-def _write_alone(context: CpuContext, loop: FlatLoop, writers: Iterator[NestWriter]) -> None:
-    """One turn."""
+def _write_alone(context: CpuContext, loop: FlatLoop, writers: Iterator[NestWriter], tested: Expr = TRUE) -> None:
+    """One turn. `tested` is a switch that is known to be on."""
     code, buffers = context.code, context.memory.buffers
     for step in loop.body:
         with code.inline(isolated=True):
@@ -172,5 +172,5 @@ def _write_alone(context: CpuContext, loop: FlatLoop, writers: Iterator[NestWrit
                     writer.each_tile = block_prefetcher(
                         code, buffers, loop, writer.nest, writer.plan.tile, context.cpu.l2_bytes
                     )
-                is_on = Evaluator(code, buffers, {}).value(step.switch, Point())
+                is_on = Evaluator(code, buffers, {}).value(TRUE if step.switch is tested else step.switch, Point())
                 code.branch(is_on, functools.partial(writer.write_turn, {_TURN: fixed(0)}))
