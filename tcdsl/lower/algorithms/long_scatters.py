@@ -31,6 +31,7 @@ from tcdsl.support.thresholds import Thresholds
 
 _ROOM_TO_GROW = 16  # buckets are few, so run-time sizes get enough for this many times the typical points
 _RAGGED_SLACK = 8  # on a small target's size: a loop for each row hides the misses of a second-level cache
+_TAPS_FOR_A_BUCKET = 4  # with these it still has room for four times its average
 _MIN_ROW = 8  # counting a point costs about as much as adding a row of this length
 
 
@@ -100,7 +101,8 @@ def _finding_crowds(
         nest = replace(nest, condition=condition, guards=guards)
         for tap in sorted(taps):
             nest = nest.at(tap, 0)
-    counting, fullest = _most_points(nest, moving - taps, arrays, max(1, thresholds.widen_bucket_points // count))
+    each = max(1, thresholds.widen_bucket_points // max(1, count // _TAPS_FOR_A_BUCKET))
+    counting, fullest = _most_points(nest, moving - taps, arrays, each)
     is_full = Binary(">", fullest, Const(thresholds.widen_min_points // count, fullest.type), Type.BOOL)
     return [*steps, *counting], any_of([*tests, is_full])
 
