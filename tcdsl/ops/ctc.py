@@ -12,13 +12,14 @@ import numpy as np
 
 from tcdsl.ops import dtypes, options, views
 from tcdsl.ops.autocast import autocast
-from tcdsl.ops.formulas import formula, operate
+from tcdsl.ops.formulas import formula, kind_for, operate
 from tcdsl.ops.host_values import beside, on_host
 from tcdsl.ops.views import Array
 from tcdsl.support.errors import ShapeError
 
 _INTEGERS = tuple(name for name in dtypes.NUMBERS if name not in dtypes.FLOATS)
 _STATES = 8  # a target's states are rounded up to whole vectors, so that similar batches share a kernel
+_SHORT_WIDTH = 23  # up to here, a kernel for any width takes up to three times as long as one for just that
 
 
 def ctc_loss(
@@ -57,14 +58,17 @@ def ctc_loss(
     lengths, known = _lengths(x, target_lengths, "target_lengths", batch, labels.shape[-1], "the length of targets")
     width = min(labels.shape[-1], time)
     if known is not None:
-        width = min(width, (max(known) // _STATES + 1) * _STATES - 1)
+        width = (min(max(known), time) // _STATES + 1) * _STATES - 1
         if labels.ndim == 1 and sum(known) != labels.shape[0]:
             message = f"target_lengths must add up to the {labels.shape[0]} joined targets"
             raise ShapeError(f"{message}, but add up to {sum(known)}", hint="padded targets have a row for each sample")
     labels = beside(x, labels, "int64")
-    if labels.ndim == 1:
-        labels = formula("ctc", "ctc_rows")(labels, lengths, width)
-    loss = operate(_ctc_loss, None, (x, labels, frames, lengths), (width, *chosen))
+    loss = operate(
+        _ctc_loss,
+        None,
+        (x, labels, frames, lengths),
+        (width, 0 if known is None else kind_for(width, _SHORT_WIDTH), *chosen),
+    )
     return views.like(dtypes.cast(loss, dtype) if dtype in dtypes.HALVES else loss, log_probs)
 
 
@@ -88,9 +92,18 @@ def _lengths(x: Array, value: Any, name: str, batch: int, limit: int, what: str)
 
 
 def _ctc_loss(
-    x: Array, labels: Array, frames: Array, lengths: Array, width: int, blank: int, reduction: str, zero_infinity: bool
+    x: Array,
+    labels: Array,
+    frames: Array,
+    lengths: Array,
+    width: int,
+    kind: int,
+    blank: int,
+    reduction: str,
+    zero_infinity: bool,
 ) -> Array:
-    arguments = views.add_axes(x, 1, 3 - x.ndim), labels, frames, lengths, width, blank, zero_infinity
+    pitch, flat = labels.shape[1] if labels.ndim == 2 else 0, labels.reshape(math.prod(labels.shape))
+    arguments = views.add_axes(x, 1, 3 - x.ndim), flat, frames, lengths, pitch, width, blank, zero_infinity
     if reduction == "none" and x.ndim == 3:
-        return formula("ctc", "ctc_losses")(*arguments)
-    return formula("ctc", "ctc_total")(*arguments, reduction == "mean")
+        return formula("ctc", "ctc_losses", kind=kind)(*arguments)
+    return formula("ctc", "ctc_total", kind=kind)(*arguments, reduction == "mean")

@@ -7,6 +7,7 @@ cast(x, "float32")
 
 from __future__ import annotations
 
+import functools
 import sys
 from typing import Any
 
@@ -28,7 +29,13 @@ NUMBERS = (*FLOATS, *INTEGERS)
 
 
 def name(x: Array) -> str:
-    return str(x.dtype).removeprefix("torch.") if kinds.is_torch(x) else str(x.dtype.name)
+    return str(x.dtype).removeprefix("torch.") if kinds.is_torch(x) else _numpy_name(x.dtype)
+
+
+@functools.lru_cache(maxsize=64)
+def _numpy_name(dtype: Any) -> str:
+    """NumPy takes microseconds over it."""
+    return str(dtype.name)
 
 
 def require(x: Array, what: str, allowed: tuple[str, ...]) -> str:

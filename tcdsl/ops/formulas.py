@@ -5,6 +5,7 @@ formula("conv", "grouped", (("O", (0, 3, 4, 5, 1, 2)),))   ->  a Function whose 
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -18,8 +19,16 @@ from tcdsl.support.untraced import once
 Orders: TypeAlias = tuple[tuple[str, tuple[int, ...] | str], ...]
 
 
-def formula(file: str, name: str, orders: Orders = ()) -> Function:
-    return once(_load, file, name, orders)
+def formula(file: str, name: str, orders: Orders = (), kind: int = 0) -> Function:
+    """Each `kind` has a Function of its own, so its calls share no kernel with run-time sizes with another's."""
+    return once(_load, file, name, orders, kind)
+
+
+def kind_for(size: int, most: int) -> int:
+    """A size up to `most` is a kind, for a formula that is far slower there if that size is a run-time one."""
+    torch = sys.modules.get("torch")
+    is_traced = type(size) is not int or (torch is not None and torch.compiler.is_compiling())
+    return 0 if is_traced or size > most else size
 
 
 def operate(
@@ -42,6 +51,6 @@ def operate(
     return operator(*arrays, *options)
 
 
-def _load(file: str, name: str, orders: Orders) -> Function:
+def _load(file: str, name: str, orders: Orders, kind: int) -> Function:
     function = library(file)[name]
-    return with_orders(function, dict(orders)) if orders else function
+    return with_orders(function, dict(orders)) if orders or kind else function

@@ -9,12 +9,13 @@ import warnings
 
 from tcdsl.ops import dtypes, options, views
 from tcdsl.ops.autocast import autocast
-from tcdsl.ops.formulas import formula, operate
+from tcdsl.ops.formulas import formula, kind_for, operate
 from tcdsl.ops.views import Array
 from tcdsl.support.errors import ShapeError
 
 _MODES = ("bilinear", "nearest", "bicubic")
 _PADDINGS = ("zeros", "border", "reflection")
+_FEW_CHANNELS = 7  # a kernel for any number has its lanes along them, and takes up to ten times as long
 
 
 def grid_sample(
@@ -42,5 +43,7 @@ def _grid_sample(input: Array, grid: Array, mode: str, padding_mode: str, align_
     if 0 in shape[2:]:
         raise ShapeError(f"grid_sample needs images of at least one pixel, but the input's shape is {shape}")
     flat = points.reshape(shape[0], places[1] * places[2], 2)
-    y = formula("grid_sample", name)(x, flat, options.flag(align_corners, "align_corners"))
+    y = formula("grid_sample", name, kind=kind_for(shape[1], _FEW_CHANNELS))(
+        x, flat, options.flag(align_corners, "align_corners")
+    )
     return views.like(views.reshape_result(y, (*shape[:2], *places[1:3])), input)

@@ -14,13 +14,15 @@ import numpy as np
 
 from tcdsl.api import kinds
 from tcdsl.ops import dtypes, views
-from tcdsl.ops.formulas import formula, operate
+from tcdsl.ops.formulas import formula, kind_for, operate
 from tcdsl.ops.host_values import beside, on_host
 from tcdsl.ops.views import Array
 from tcdsl.support.errors import ArgumentError, ShapeError
 
 _SCAN_AXES = {"x": "BTD", "step": "BTD", "a": "DN", "b": "BTN", "c": "BTN"}
-_FILTERED = (*dtypes.NUMBERS, "bool")
+_PARTS = {"complex64": "float32", "complex128": "float64"}
+_COMPUTED = ("float32", "float64", *_PARTS)
+_FEW_ROWS = 4  # a kernel for any number has its lanes along them, and takes up to ten times as long
 
 
 def selective_scan(x: Array, step: Array, a: Array, b: Array, c: Array) -> Array:
@@ -56,29 +58,49 @@ def lfilter(b: Any, a: Any, x: Array) -> Array:
 
     This is `scipy.signal.lfilter`. `b` and `a` are vectors, sequences or single numbers.
     """
+    if _are_ready(b, a, x):
+        _check_leading(a)
+        return operate(_lfilter, _lfilter_outline, (x, b, a))
     signal = views.as_array(np.asarray(x) if isinstance(x, (list, tuple)) else x, "x")
     forward, back = _coefficients(b, "b"), _coefficients(a, "a")
     if not signal.ndim:
         raise ShapeError("lfilter filters along the last axis of x, which has none")
-    if (known := on_host(back)) is not None and known[0] == 0:
-        raise ShapeError("a[0] must not be 0, as lfilter divides by it")
-    example = [*filter(kinds.is_torch, (signal, forward, back)), signal][0]
-    dtype = _float_type(signal, "x")
+    _check_leading(back)
+    dtype = _filter_type(signal, "x")
     # Python's numbers are float64 to SciPy, but take a tensor's or a tracer's type, as in its own arithmetic.
-    numbers = "float64" if isinstance(x, np.ndarray) else dtype
+    real = "float64" if isinstance(x, np.ndarray) else dtype
     for name, vector in ("b", forward), ("a", back):
-        dtype = dtypes.promoted(dtype, numbers if isinstance(vector, list) else _float_type(vector, name))
-    computed = dtypes.promoted(dtype, "float32")
-    arrays = tuple([beside(example, each, computed) for each in (signal, forward, back)])
-    y = operate(_lfilter, _lfilter_outline, arrays)
+        if isinstance(vector, list):
+            dtype = _common(dtype, _common(real, "complex64") if any(map(_is_complex, vector)) else real)
+        else:
+            dtype = _common(dtype, _filter_type(vector, name))
+    computed = _common(dtype, "float32")
+    example = [*filter(kinds.is_torch, (signal, forward, back)), signal][0]
+    y = operate(
+        _lfilter, _lfilter_outline, tuple([beside(example, each, computed) for each in (signal, forward, back)])
+    )
     return views.like(y if computed == dtype else dtypes.cast(y, dtype), x)
 
 
-def _coefficients(value: Any, name: str) -> Array | list[float]:
-    if isinstance(value, (int, float, list, tuple)):
+def _are_ready(b: Any, a: Any, x: Any) -> bool:
+    """Whether they need no converting. Finding out in full takes longer than filtering a few thousand samples."""
+    is_plain = type(x) is type(b) is type(a) is np.ndarray or (
+        all(map(kinds.is_torch, (x, b, a))) and x.device == b.device == a.device
+    )
+    are_vectors = is_plain and b.ndim == a.ndim == 1 and x.ndim > 0 and 0 not in (*b.shape, *a.shape)
+    return bool(are_vectors and x.dtype == b.dtype == a.dtype and dtypes.name(x) in _COMPUTED)
+
+
+def _check_leading(a: Array | list[Any]) -> None:
+    if (known := on_host(a)) is not None and known[0] == 0:
+        raise ShapeError("a[0] must not be 0, as lfilter divides by it")
+
+
+def _coefficients(value: Any, name: str) -> Array | list[Any]:
+    if isinstance(value, (list, tuple)) or type(value) in (int, float, complex):
         found: Any = list(value) if isinstance(value, (list, tuple)) else [value]
-        if not all([isinstance(number, (int, float, np.integer, np.floating)) for number in found]):  # noqa: C419
-            raise ArgumentError(f"{name} must be an array or a flat sequence of real numbers, but is {value!r}")
+        if not all([isinstance(number, (int, float, complex, np.number)) for number in found]):  # noqa: C419
+            raise ArgumentError(f"{name} must be an array or a flat sequence of numbers, but is {value!r}")
         shape = (len(found),)
     else:
         found = views.as_array(np.asarray(value) if isinstance(value, np.generic) else value, name)
@@ -89,18 +111,30 @@ def _coefficients(value: Any, name: str) -> Array | list[float]:
     return found
 
 
-def _float_type(x: Array, name: str) -> str:
-    dtype = dtypes.require(x, f"{name} of lfilter", _FILTERED)
-    return dtype if dtype in dtypes.FLOATS else "float64"
+def _is_complex(number: Any) -> bool:
+    return isinstance(number, (complex, np.complexfloating))
+
+
+def _filter_type(x: Array, name: str) -> str:
+    dtype = dtypes.require(x, f"{name} of lfilter", (*dtypes.NUMBERS, "bool", *_PARTS))
+    return dtype if dtype in dtypes.FLOATS or dtype in _PARTS else "float64"
+
+
+def _common(first: str, second: str) -> str:
+    real = dtypes.promoted(_PARTS.get(first, first), _PARTS.get(second, second))
+    if first in _PARTS or second in _PARTS:
+        return "complex128" if real == "float64" else "complex64"
+    return real
 
 
 def _lfilter_outline(x: tuple[int, ...], b: tuple[int, ...], a: tuple[int, ...]) -> tuple[Any, Any]:
-    return (x[-1], b, a), x[:-1]
+    return (x[-1], b, a, kind_for(math.prod(x[:-1]), _FEW_ROWS)), x[:-1]
 
 
 def _lfilter(x: Array, b: Array, a: Array) -> Array:
-    function = formula("recurrent", "lfilter" if a.shape[0] > 1 else "fir_filter")
     shape = tuple(x.shape)
+    rows = math.prod(shape[:-1])
+    function = formula("recurrent", "lfilter" if a.shape[0] > 1 else "fir_filter", kind=kind_for(rows, _FEW_ROWS))
     if len(shape) == 2:
         return function(x, b, a)
-    return views.reshape_result(function(x.reshape(math.prod(shape[:-1]), shape[-1]), b, a), shape)
+    return views.reshape_result(function(x.reshape(rows, shape[-1]), b, a), shape)

@@ -30,7 +30,7 @@ HEADS, TABLE = (4, 8, 256, 64), (Spec((4096,), "int64"), (30000, 256))
 LOGITS, LABELS = (4096, 1000, 1), Spec((4096, 1), "int64")
 WARP = (8, 3, 128, 128), (8, 16384, 2)
 LENGTHS = Spec((32,), "int64")
-ALIGNMENT = ((200, 32, 29), Spec((32, 40), "int64"), LENGTHS, LENGTHS, 39, 0, False)
+ALIGNMENT = ((200, 32, 29), Spec((1280,), "int64"), LENGTHS, LENGTHS, Spec((), "int64"), 39, 0, False)
 # A tuple is the shape of an array, and a number a scalar.
 CALLS = {
     "conv_bias_relu": ((8, 64, 56, 56), (64, 64, 3, 3), (64,)),
@@ -98,7 +98,6 @@ CALLS = {
     "cell": ((),),
     "ctc_losses": ALIGNMENT,
     "ctc_total": (*ALIGNMENT, True),
-    "ctc_rows": (Spec((900,), "int64"), LENGTHS, 39),
 }
 # NVRTC takes about a second for each, so `make test` has one of each kind of schedule.
 QUICK = [

@@ -98,7 +98,7 @@ SCORES, ROWS = np.zeros((5, 2, 4)), np.array([[1, 2, 3], [1, 1, 0]])
         ({"targets": ROWS[:1]}, tcdsl.ShapeError, "a row for each of the 2 samples"),
         ({"targets": ROWS.ravel()}, tcdsl.ShapeError, "must add up to the 6 joined targets, but add up to 5"),
         ({"targets": ROWS / 1}, tcdsl.ArgumentError, "targets must be int8"),
-        ({"targets": ROWS + 1}, tcdsl.BoundsError, r"LogProbs\(t, b, Targets\(b, l\)\)"),
+        ({"targets": ROWS + 1}, tcdsl.BoundsError, r"Classes\(Targets\(.* reads past the end"),
         ({"input_lengths": (6, 5)}, tcdsl.ShapeError, "input_lengths must be from 0 to 5, .* but one is 6"),
         ({"input_lengths": np.array([5.0, 5])}, tcdsl.ArgumentError, "input_lengths must be int8"),
         ({"input_lengths": (5,)}, tcdsl.ShapeError, "a length for each of the 2 samples, but has 1"),

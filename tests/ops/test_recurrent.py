@@ -7,6 +7,7 @@ import pytest
 
 import tcdsl
 from tcdsl import ops
+from tests.support.paths import ROOT
 from tests.support.sweeps import long, sweep
 
 torch = pytest.importorskip("torch")
@@ -72,6 +73,9 @@ def test_lfilter_and_its_gradients(seed):
         long(*signal.butter(4, 0.2), (70_000,)),
         long(*signal.cheby1(8, 1, 0.4), (3, 20_000)),
         long([1], [1, -1], (40_000,)),
+        long([1, 2j], np.array([1 + 1j, 0.5]), (3, 500)),
+        long(*signal.butter(20, 0.5), (9, 300)),
+        long([1], [1, *[0] * 99, -0.5], (2, 1000)),
         long([1, -1], [2, -1.9999], (20, 3000)),
         long(signal.firwin(1001, 0.1), [1], (2, 700)),
         long(*signal.butter(2, 0.2), (0, 5)),
@@ -97,6 +101,17 @@ def test_the_type_of_lfilter():
     ]:
         y = ops.lfilter(*given)
         assert (y.dtype, y.tolist()) == (dtype, [0.5, 1.5, 2.5])
+
+
+def test_each_short_order_has_its_own_kernels():
+    """One with a run-time order could keep no state in a register."""
+    lfilter, x = tcdsl.load(ROOT / "library" / "recurrent.tc").lfilter, np.ones((1, 5))
+    counts = []
+    for order in 1, 2, 3, 40, 41, 42:
+        a = np.ones(order + 1)
+        np.testing.assert_allclose(lfilter(x, np.ones(1), a), signal.lfilter([1], a, x))
+        counts.append(lfilter.kernel_count)
+    assert counts == [1, 2, 3, 4, 5, 5]
 
 
 X = np.ones((2, 3, 4))
