@@ -30,6 +30,7 @@ KERNELS: dict[str, tuple[Callable[..., Any], list[tuple[int, ...]], int]] = {
     "matmul": (PROGRAM.matmul, [(1024, 1024)] * 2, 2 * 1024**3),
     "distances": (PROGRAM.distances, [(2048, 64), (512, 64)], 3 * 2048 * 512 * 64),
     "add": (PROGRAM.add, [(1 << 22,)] * 2, 1 << 22),
+    "outer": (PROGRAM.matmul, [(4096, 64), (64, 4096)], 2 * 64 * 4096**2),
     "conv": (functools.partial(ops.conv2d, padding=1), [(8, 64, 56, 56), (64, 64, 3, 3)], 2 * 8 * 56**2 * 64**2 * 9),
     "conv-last": (
         functools.partial(ops.conv2d, padding=1, channels_last=True),

@@ -146,11 +146,10 @@ class CpuCall(PreparedCall):
         if not self._has_reruns:
             self._has_reruns = True
             self.retune(self.tuning)
-        self._load()
-        assert self._kernel
-        if self._kernel.demands(symbols) is None:
+        kernel = self._loaded_kernel()
+        if kernel.demands(symbols) is None:
             return self._bounded.self_contained(symbols)
-        return self._machine_code(), self._kernel
+        return self._machine_code(), kernel
 
     @compiler_entry
     def _recover(self, site: int, details: Sequence[int], symbols: Sequence[int]) -> CpuCall:
@@ -266,13 +265,17 @@ class CpuCall(PreparedCall):
         self.count_kernel()
         return code
 
-    def _load(self) -> Runner:
+    def _loaded_kernel(self) -> LoadedKernel:
         if not runs_here(self.cpu):
             raise DeviceError(
                 f"this machine's {host_cpu().name} cannot run code for {self.cpu.name}",
                 hint='compile with target="cpu" to run here; emit() works for any target',
             )
         self._kernel = kernel = self._kernel or self._machine_code().load()
+        return kernel
+
+    def _load(self) -> Runner:
+        kernel = self._loaded_kernel()
         self._loaded = loaded = watcher(self, kernel) if (watcher := _watcher) else kernel
         return loaded
 

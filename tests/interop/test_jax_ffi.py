@@ -8,6 +8,7 @@ import shutil
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -161,6 +162,15 @@ def test_many_threads_share_the_pool():
             assert all(pool.map(repeat, range(4)))
     finally:
         tcdsl.set_num_threads(before)
+
+
+def test_a_large_result_is_asked_to_have_huge_pages():
+    y = jax.jit(scale)(np.ones(1 << 21, "float32"), 2.0)
+    assert np.all(np.asarray(y) == 2)
+    if Path("/sys/kernel/mm/transparent_hugepage").exists():
+        middle = y.unsafe_buffer_pointer() + y.nbytes // 2
+        regions = re.findall(r"^(\w+)-(\w+) .*?^VmFlags:(.*?)$", Path("/proc/self/smaps").read_text(), re.M | re.S)
+        assert ["hg" in flags for start, stop, flags in regions if int(start, 16) <= middle < int(stop, 16)] == [True]
 
 
 def test_an_executable_outlives_its_function(monkeypatch):

@@ -3,8 +3,9 @@
 ; The frame has one attribute, the kernel's key. Its arguments and results are the kernel's arrays, and one more result
 ; is scratch memory. handler.py fills in the offsets of XLA's fields, and what depends on the processor.
 
-; next in its bucket, key, entry, parallel_for, threads, number of arrays, scratch bytes, number of symbols, symbols
-%Record = type { ptr, [$KEY_LENGTH x i8], ptr, ptr, i64, i64, i64, i64, ptr }
+; next in its bucket, key, entry, parallel_for, threads, number of arrays, scratch bytes, number of symbols, symbols,
+; and for each result the bytes that are to have huge pages
+%Record = type { ptr, [$KEY_LENGTH x i8], ptr, ptr, i64, i64, i64, i64, ptr, ptr }
 
 @buckets = internal global [$BUCKETS x ptr] zeroinitializer
 @describe = internal global ptr null
@@ -163,6 +164,8 @@ entry:
   %symbols.at = getelementptr i64, ptr %inputs.at, i64 %arrays
   %symbol_bytes = mul i64 %symbol_count, 8
   call void @llvm.memcpy.p0.p0.i64(ptr %symbols.at, ptr %symbols, i64 %symbol_bytes, i1 false)
+  %large = extractvalue %Record %fields, 9
+  call void @ask_for_huge_pages(ptr %results, ptr %large, i64 %outputs)
 
   ; XLA's threads flush subnormal numbers to zero. The pool's do not, unless they inherit that when they are started.
   %mode = call i64 @float_mode()
@@ -231,6 +234,35 @@ done:
   ret void
 }
 
+; For the buffers 0 to `%last`. It is only advice, which a system may not take.
+define internal void @ask_for_huge_pages(ptr %buffers, ptr %sizes, i64 %last) nounwind {
+entry:
+  br label %look
+look:
+  %n = phi i64 [ 0, %entry ], [ %next, %step ]
+  %size.at = getelementptr i64, ptr %sizes, i64 %n
+  %size = load i64, ptr %size.at
+  %small = icmp eq i64 %size, 0
+  br i1 %small, label %step, label %ask
+ask:
+  %buffer.at = getelementptr ptr, ptr %buffers, i64 %n
+  %buffer = load ptr, ptr %buffer.at
+  %start = call i64 @count(ptr %buffer, i64 $Buffer_data)
+  %stop = add i64 %start, %size
+  %beyond = add i64 %start, $PAGE
+  %first = and i64 %beyond, -$PAGE
+  %end = and i64 %stop, -$PAGE
+  %length = sub i64 %end, %first
+  call i32 @madvise(i64 %first, i64 %length, i32 $MADV_HUGEPAGE)
+  br label %step
+step:
+  %next = add i64 %n, 1
+  %more = icmp slt i64 %n, %last
+  br i1 %more, label %look, label %done
+done:
+  ret void
+}
+
 ; The last of the frame's results.
 define internal ptr @scratch(ptr %frame) nounwind {
   %count = call i64 @count(ptr %frame, i64 $CallFrame_rets_size)
@@ -262,5 +294,6 @@ define internal i64 @count(ptr %structure, i64 %offset) nounwind {
 
 $float_mode
 
+declare i32 @madvise(i64, i64, i32)
 declare i32 @memcmp(ptr, ptr, i64)
 declare ptr @strcpy(ptr, ptr)

@@ -1,6 +1,6 @@
 """The one function that XLA calls (handler.ll), and the table in which it finds a kernel by its key.
 
-key, scratch_bytes = register(prepared, symbols, repeat)   ->  "4f1c...", 4224
+key, scratch_bytes = register(runnable, repeat, False)   ->  "4f1c...", 4224
 
 An executable holds only the key, which is a hash of the code and of how it is called. So one that comes from JAX's
 persistent cache or `jax.export` runs the same code or fails with a message. Kernels stay loaded for good, since JAX
@@ -12,6 +12,8 @@ from __future__ import annotations
 import atexit
 import ctypes
 import functools
+import math
+import mmap
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -22,6 +24,8 @@ from typing import Any, TypeAlias
 import jax
 
 from tcdsl.codegen import abi
+from tcdsl.driver.bound import BoundCall
+from tcdsl.driver.bound import Call as Runnable
 from tcdsl.driver.cpu import CpuCall
 from tcdsl.interop.jax import requirements
 from tcdsl.runtime import disk_cache, jit
@@ -72,6 +76,9 @@ _KEY_LENGTH = 32
 _BUCKETS = 4093
 _SCRATCH_ALIGNMENT = 128
 _MESSAGE_BYTES = 4096
+# XLA maps a large result afresh for each call. In small pages, the faults take a sum of 64 MiB four times as long as it
+# takes on NumPy's arrays, which ask for huge pages from this size on.
+_HUGE_PAGES_FROM = 4 << 20 if hasattr(mmap, "MADV_HUGEPAGE") else math.inf
 _MESSAGES = {
     "unknown": "this executable calls a kernel of tcdsl that is not loaded in this process\n"
     "  help: lower the same function here first, for the same shapes, processor and number of threads",
@@ -95,6 +102,7 @@ class _Record(ctypes.Structure):
         ("scratch_bytes", ctypes.c_int64),
         ("symbol_count", ctypes.c_int64),
         ("symbols", ctypes.POINTER(ctypes.c_int64)),
+        ("huge_bytes", ctypes.POINTER(ctypes.c_int64)),
     )
 
 
@@ -109,8 +117,10 @@ class _Entry:
 _ENTRIES: dict[bytes, _Entry] = {}
 
 
-def register(prepared: CpuCall, symbols: Sequence[int], repeat: Repeat, is_shard: bool) -> tuple[str, int]:
+def register(runnable: Runnable, repeat: Repeat, is_shard: bool) -> tuple[str, int]:
     """The key of a call, and its bytes of scratch memory. `repeat` raises its error, given its arrays' addresses."""
+    prepared, symbols = runnable.prepared, runnable.symbols if isinstance(runnable, BoundCall) else ()
+    assert isinstance(prepared, CpuCall)
     code, kernel = prepared.self_contained(symbols)
     demands = kernel.demands(symbols)
     assert demands
@@ -118,15 +128,28 @@ def register(prepared: CpuCall, symbols: Sequence[int], repeat: Repeat, is_shard
     # A message quotes the source, which the code does not depend on.
     about = prepared.origin.key, prepared.signature.to_plain(), is_shard
     key = digest(code.object_code.hex(), about, list(symbols), threads, scratch_bytes)[:_KEY_LENGTH].encode()
-    pool = parallel_for() if threads > 1 else None
+    sizes = [*[math.prod(shape) * dtype.itemsize for shape, _, dtype in runnable.layouts], scratch_bytes]
+    record = _Record(
+        key=key,
+        entry=kernel.address,
+        pool=parallel_for() if threads > 1 else None,
+        threads=threads,
+        buffer_count=len(prepared.inputs) + len(prepared.outputs),
+        scratch_bytes=scratch_bytes,
+        symbol_count=len(symbols),
+        symbols=_words(symbols),
+        huge_bytes=_words([size if size >= _HUGE_PAGES_FROM else 0 for size in sizes]),
+    )
     with jit.lock:
         if key not in _ENTRIES:
-            count = len(prepared.inputs) + len(prepared.outputs)
-            values = (ctypes.c_int64 * len(symbols))(*symbols)
-            record = _Record(None, key, kernel.address, pool, threads, count, scratch_bytes, len(symbols), values)
+            add = _handler().add  # which may refuse
             _ENTRIES[key] = _Entry(record, kernel, repeat, is_shard)
-            _handler().add(ctypes.addressof(record))
+            add(ctypes.addressof(record))
     return key.decode(), scratch_bytes
+
+
+def _words(values: Sequence[int]) -> Any:
+    return (ctypes.c_int64 * len(values))(*values)
 
 
 def _describe(address: int, words: Any, message: int) -> None:
@@ -154,6 +177,8 @@ def handler_llvm(cpu: Cpu) -> str:
         major=requirements.FFI_MAJOR,
         minor=min(requirements.ffi_version()[1], requirements.FFI_MINORS[-1]),
         KEY_LENGTH=_KEY_LENGTH,
+        PAGE=mmap.PAGESIZE,
+        MADV_HUGEPAGE=getattr(mmap, "MADV_HUGEPAGE", 0),
         BUCKETS=_BUCKETS,
         ALIGNMENT=_SCRATCH_ALIGNMENT,
         MESSAGE_BYTES=_MESSAGE_BYTES,

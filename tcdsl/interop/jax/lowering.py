@@ -18,7 +18,6 @@ from jax.extend.mlir import ir
 from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
-from tcdsl.driver.bound import BoundCall
 from tcdsl.driver.cpu import CpuCall
 from tcdsl.interop.jax import handler, host, meshes
 from tcdsl.interop.jax.calls import Call, Slot
@@ -33,10 +32,7 @@ def on_cpu(ctx: Any, *operands: Any, call: Call) -> Sequence[Any]:
     runnable = call.runnable()
     if not isinstance(prepared := runnable.prepared, CpuCall):
         return _through_python(ctx, operands, call)
-    symbols = runnable.symbols if isinstance(runnable, BoundCall) else ()
-    key, scratch_bytes = handler.register(
-        prepared, symbols, partial(_repeat, call), any(map(meshes.is_shard, ctx.avals_in))
-    )
+    key, scratch_bytes = handler.register(runnable, partial(_repeat, call), any(map(meshes.is_shard, ctx.avals_in)))
     values = call.spread(operands)
     inputs = [_input(call.slot(n), values[n]) for n in prepared.inputs]
     outputs = [_buffer(slot) if 0 not in slot.shape else _bytes(_SPARE_BYTES) for slot in call.results]
