@@ -170,6 +170,14 @@ def test_vmap_with_an_integer_num():
     close(jax.jit(jax.vmap(lambda x: peak(x)[0]))(x), x.max(2))
 
 
+def test_einsum_with_keywords():
+    def ours(x, w):
+        return tcdsl.einsum(x, [0, 1], w, [1, 2], w, [3, 2], [0, 3], dtype="float32", order="F", optimize="greedy")
+
+    x = X.astype("float16")
+    close(*jax.jit(lambda x, w: (pulled(ours)(x, w), pulled(lambda x, w: x @ w @ w.T)(x, w)))(x, W), 2e-3)
+
+
 def test_a_linear_def_can_be_transposed_and_another_cannot():
     def product(x):
         return tcdsl.einsum("ij,jk", x, W)

@@ -7,24 +7,34 @@ import numpy as np
 import pytest
 
 import tcdsl
-from tests.support import random_programs
+from tcdsl.api.function import routine_of
 from tests.support.against_jax import jax, x64
 from tests.support.defs import as_tuple
 from tests.support.loop_properties import some_inputs_and_seeds
 from tests.support.properties import assert_same, defined, interpret, seeds_to_try, showing
-from tests.support.random_programs import loops
+from tests.support.random_programs import loops, random_case
 
-SEEDS = seeds_to_try("TCDSL_TEST_PROGRAMS", rounds=1)
+SEEDS = seeds_to_try("TCDSL_TEST_PROGRAMS", rounds=0) or range(10)
 
 pytestmark = [pytest.mark.long, pytest.mark.filterwarnings("ignore::tcdsl.support.errors.SourceWarning")]
-each_writer = pytest.mark.parametrize("writer", [random_programs, loops], ids=["plain", "loops"])
+WRITERS = {"plain": random_case, "loops": lambda seed, family: loops.random_program(seed, family).case()}
+each_writer = pytest.mark.parametrize("writer", WRITERS)
+
+
+def expected_of(function, arguments):
+    """The interpreter's results, or the class of error of a program that is out of bounds on purpose."""
+    if routine_of(function).accumulates:
+        pytest.skip("it needs out=")
+    return interpret(function, arguments)
 
 
 @each_writer
 @pytest.mark.parametrize("seed", SEEDS)
 def test_vjp_matches_the_interpreted_gradient(seed, writer):
-    case = writer.random_program(seed, "smooth").case()
+    case = WRITERS[writer](seed, "smooth")
     function, arguments = defined(case)
+    if isinstance(expected_of(function, arguments), type):
+        pytest.skip("the program fails a check")
     varied, seeds = some_inputs_and_seeds(case, function, np.random.default_rng(seed))
 
     def call(*inputs):
@@ -42,7 +52,7 @@ def test_vjp_matches_the_interpreted_gradient(seed, writer):
 @pytest.mark.parametrize("family", ["smooth", "whole"])
 @pytest.mark.parametrize("seed", SEEDS)
 def test_vmap_matches_a_call_for_each_item(seed, family, writer):
-    case, numbers = writer.random_program(seed, family).case(), np.random.default_rng(seed)
+    case, numbers = WRITERS[writer](seed, family), np.random.default_rng(seed)
     function, arguments = defined(case)
     arrays = [name for name, value in case.arguments.items() if np.ndim(value)]
     if not arrays:
@@ -55,7 +65,14 @@ def test_vmap_matches_a_call_for_each_item(seed, family, writer):
     def call(*items):
         return as_tuple(function(*(case.arguments | dict(zip(names, items, strict=True))).values()))
 
+    mapped = jax.jit(jax.vmap(call, tuple(axes.values())))
+    expected = [expected_of(function, values) for values in (arguments, list((case.arguments | other).values()))]
     with showing(seed, case), x64():
-        results = jax.jit(jax.vmap(call, tuple(axes.values())))(*batches)
-        for item, values in enumerate([arguments, list((case.arguments | other).values())]):
-            assert_same([np.asarray(y)[item, ...] for y in results], interpret(function, values), case.family)
+        if error := next((x for x in expected if isinstance(x, type)), None):
+            with pytest.raises((error, ValueError, jax.errors.JaxRuntimeError)) as raised:
+                jax.block_until_ready(mapped(*batches))
+            assert error.__name__ in raised.exconly()
+        else:
+            results = mapped(*batches)
+            for item, values in enumerate(expected):
+                assert_same([np.asarray(y)[item, ...] for y in results], values, case.family)
