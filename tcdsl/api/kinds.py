@@ -61,14 +61,9 @@ def is_foreign(value: object) -> bool:
     return hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__")
 
 
-def _is_jax(value: object) -> bool:
-    jax = sys.modules.get("jax")
-    return jax is not None and isinstance(value, jax.Array)
-
-
 def _is_sharded(value: Any) -> bool:
     """Is it JAX's, on several of the CPU's devices? DLPack has no form for that, so it is gathered."""
-    return _is_jax(value) and len(devices := value.devices()) > 1 and next(iter(devices)).platform == "cpu"
+    return is_jax(value) and len(devices := value.devices()) > 1 and next(iter(devices)).platform == "cpu"
 
 
 def _widened(view: Any, parameter: Parameter) -> Any:
@@ -130,7 +125,7 @@ def foreign_views(parameters: Sequence[Parameter], values: Sequence[Any]) -> tup
             if parameters[position].static:
                 views[position] = np.asarray(views[position])
                 continue
-            if _is_jax(value):
+            if is_jax(value):
                 views[position] = _widened(views[position], parameters[position])
             if example is None:
                 example = value
