@@ -14,7 +14,6 @@ from tcdsl.api import kinds
 from tcdsl.ops import dtypes, options, views
 from tcdsl.ops.formulas import formula, operate
 from tcdsl.ops.views import Array
-from tcdsl.runtime.device.array import DeviceArray
 from tcdsl.support.errors import ArgumentError, ShapeError
 
 _CHANNELS_LAST = (("Y", (0, 2, 1)),)
@@ -53,9 +52,7 @@ def batch_norm(
         if kinds.is_traced(mean):
             message = "training updates running_mean and running_var in place, which JAX cannot trace"
             raise ArgumentError(message, hint="pass return_statistics=True to get the new values")
-        targets = _writable(running_mean, "running_mean"), _writable(running_var, "running_var")
-        _assign(targets[0], mean)
-        _assign(targets[1], variance)
+        _update(running_mean, running_var, mean, variance)
     return y
 
 
@@ -92,15 +89,17 @@ def _batch_norm(
         )
 
     vectors = _channel_vectors(x, dtype, grouped[1], (running_mean, running_var, weight, bias))
-    orders = _CHANNELS_LAST if x.ndim < 3 or views.is_channels_last(x) else ()
+    learns = training and grouped[0] * grouped[2] > 0
+    orders = _CHANNELS_LAST if x.ndim > 2 and views.is_channels_last(x) else ()
+    function = formula("norm", "batch_norm_training" if learns else "batch_norm", orders, kind=0 if x.ndim > 2 else 1)
     rows, (mean, variance, *affine) = x.reshape(*grouped), vectors
-    if not training:
-        y = formula("norm", "batch_norm", orders)(rows, *vectors, eps)
-    elif grouped[0] * grouped[2] > 0:
-        y, mean, variance = formula("norm", "batch_norm_training", orders)(rows, *vectors, momentum, eps)
-    else:  # an empty batch has no statistics, and leaves the running ones as they are
+    if learns:
+        y, mean, variance = function(rows, *vectors, momentum, eps)
+    elif training:  # an empty batch has no statistics, and leaves the running ones as they are
         ones = dtypes.filled(x, grouped[1:2], 1, dtypes.name(mean))
-        y = formula("norm", "batch_norm", orders)(rows, ones, ones, *affine, eps)
+        y = function(rows, ones, ones, *affine, eps)
+    else:
+        y = function(rows, *vectors, eps)
     y = views.like(views.reshape_result(y, shape), input)
     return (y, mean, variance) if training else y
 
@@ -123,23 +122,20 @@ def _channel_vectors(x: Array, dtype: str, channels: int, given: tuple[Array | N
     return vectors
 
 
-def _writable(statistic: Array, name: str) -> Array:
-    if kinds.is_torch(statistic):
-        if statistic.requires_grad:
-            raise ArgumentError(f"{name} is updated in place, so it cannot require grad", hint=f"pass {name}.detach()")
-        return statistic
-    view = views.as_array(statistic, name)
-    is_writable = (
-        view.flags.writeable if isinstance(view, np.ndarray) else isinstance(view, DeviceArray) and view.writeable
-    )
-    if not is_writable or kinds.is_jax(statistic):  # which lends its GPU arrays as writable
-        message = f"training updates {name} in place, but it is a read-only or JAX array"
-        raise ArgumentError(message, hint="pass return_statistics=True to get the new values")
-    return view
-
-
-def _assign(target: Array, values: Array) -> None:
-    if kinds.is_torch(target):
-        target.copy_(values)
-    else:
-        target[...] = values
+def _update(running_mean: Array, running_var: Array, mean: Array, variance: Array) -> None:
+    """Both or neither."""
+    if kinds.is_torch(running_mean) and kinds.is_torch(running_var):
+        if running_mean.requires_grad or running_var.requires_grad:
+            message = "training updates running_mean and running_var in place, so they cannot require grad"
+            raise ArgumentError(message, hint="detach them")
+        running_mean.copy_(mean)
+        running_var.copy_(variance)
+        return
+    hint = "pass return_statistics=True to get the new values"
+    if kinds.is_jax(running_mean) or kinds.is_jax(running_var) or kinds.is_traced(mean):
+        raise ArgumentError("training updates running_mean and running_var in place, which JAX cannot", hint=hint)
+    targets = views.as_array(running_mean, "running_mean"), views.as_array(running_var, "running_var")
+    if not all(x.flags.writeable if isinstance(x, np.ndarray) else getattr(x, "writeable", False) for x in targets):
+        message = "training updates running_mean and running_var in place, so they must be writable and of one kind"
+        raise ArgumentError(message, hint=hint)
+    targets[0][...], targets[1][...] = mean, variance

@@ -62,19 +62,20 @@ def _cross_entropy(
         dtype = dtypes.promoted(dtype, dtypes.name(t))
         if w is not None:
             dtype = dtypes.promoted(dtype, dtypes.require(w, "weight", dtypes.FLOATS))
-        kind, t, settings = "soft", dtypes.cast(t, dtype).reshape(count[0], classes, count[1]), (smoothing,)
+        stem, t, settings = "soft", dtypes.cast(t, dtype).reshape(count[0], classes, count[1]), (smoothing,)
     else:
         if w is not None:
             dtypes.require(w, "weight, like the input,", (dtype,))
         t = _classes(t, samples, shape).reshape(*count)
-        kind, settings = ("smoothed", (smoothing, ignored)) if smoothing else ("class", (ignored,))
+        stem, settings = ("smoothed", (smoothing, ignored)) if smoothing else ("class", (ignored,))
     logits = dtypes.cast(x, dtype).reshape(count[0], classes, count[1])
     w = dtypes.filled(x, (classes,), 1, dtype) if w is None else dtypes.cast(w, dtype)
+    # Rows would be five times slower in a kernel with run-time sizes whose lanes run along the places.
+    name = f"{stem}_losses" if reduction == "none" else f"{stem}_loss"
+    function = formula("cross_entropy", name, kind=0 if places else 1)
     if reduction == "none":
-        losses = formula("cross_entropy", f"{kind}_losses")(logits, t, w, *settings)
-        return views.like(dtypes.cast(views.reshape_result(losses, samples), dtype), input)
-    mean = 1 if reduction == "mean" else 0
-    return views.like(formula("cross_entropy", f"{kind}_loss")(logits, t, w, *settings, mean), input)
+        return views.like(dtypes.cast(views.reshape_result(function(logits, t, w, *settings), samples), dtype), input)
+    return views.like(function(logits, t, w, *settings, 1 if reduction == "mean" else 0), input)
 
 
 def _check_probabilities(target: Array, shape: tuple[int, ...], ignored: int) -> None:

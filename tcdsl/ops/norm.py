@@ -50,6 +50,10 @@ def _rms_outline(x: tuple[int, ...], weight: Any, normalized_shape: Any, eps: fl
 def _rms_norm(input: Array, weight: Array | None, normalized_shape: Any, eps: float | None) -> Array:
     x = views.as_array(input, "input")
     shape, grouped = _rows(x, normalized_shape)
+    if weight is not None:  # PyTorch takes any float here
+        found = dtypes.require(weight := views.as_array(weight, "weight"), "weight", dtypes.FLOATS)
+        dtype = dtypes.require(x, "the input of rms_norm", dtypes.FLOATS)
+        weight = weight if found == "float32" and dtype in dtypes.HALVES else dtypes.cast(weight, dtype)
     if eps is None:  # that of the type in which the squares are summed
         eps = 2.0**-52 if dtypes.name(x) == "float64" else 2.0**-23
     return views.like(_normalise("rms_norm", x, grouped, {"weight": weight}, shape, eps, False), input)

@@ -47,7 +47,8 @@ def step(function):
 @pytest.mark.parametrize(
     "queries, keys, dtype, order, options",
     [
-        (7, 5, "float64", 2, {"enable_gqa": True}),
+        (7, 5, "float32", 1, {"enable_gqa": True}),
+        long(7, 5, "float64", 2, {"enable_gqa": True}),
         long(300, 300, "float32", 1, {"is_causal": True}),
         long(67, 531, "float32", 2, {}),
         long(130, 290, "bfloat16", 1, {}),

@@ -52,6 +52,13 @@ def test_the_default_eps_of_rms_norm(dtype):
     torch.testing.assert_close(ops.rms_norm(x, (3,)), F.rms_norm(x, (3,)))
 
 
+@pytest.mark.filterwarnings("ignore:Mismatch dtype")
+def test_rms_norm_takes_a_weight_of_any_float():
+    x = torch.arange(6.0).reshape(2, 3)
+    for weight in x[1].bfloat16(), x[1].double():
+        torch.testing.assert_close(ops.rms_norm(x, (3,), weight), F.rms_norm(x, (3,), weight))
+
+
 @pytest.mark.parametrize("seed", sweep(seeds(10), quick=[2]))
 def test_batch_norm(seed):
     rng, dtype, order = start(seed)
@@ -91,6 +98,10 @@ def test_the_statistics_of_numpy_and_jax():
     for found in returned, (ops.batch_norm(x.numpy(), *given, training=True), *given):
         close(list(map(torch.tensor, found)), expected)
 
+    with pytest.raises(tcdsl.ArgumentError, match="must be writable"):
+        ops.batch_norm(x.numpy(), given[0], np.broadcast_to(np.float32(1), 3), training=True)
+    close(torch.tensor(given[0]), expected[1])
+
     jax = pytest.importorskip("jax")
     arrays = x.numpy(), jax.numpy.zeros(3), jax.numpy.ones(3)
     train = partial(ops.batch_norm, training=True)
@@ -110,7 +121,7 @@ def test_batch_norm_of_a_large_mean_with_a_small_spread(shape):
     assert not y[:, 1].any()
 
 
-@pytest.mark.parametrize("seed", sweep(seeds(15), quick=[1, 8]))
+@pytest.mark.parametrize("seed", sweep(seeds(15), quick=[8]))
 def test_cross_entropy(seed):
     rng, dtype, order = start(seed)
     count, places = rng.choice([2, 5, 21, 130]), [rng.randint(1, 9) for _ in range(rng.randint(0, 2))]
@@ -246,6 +257,7 @@ def test_torch_func(name):
     close(results(ops), results(F), atol=1e-4)
 
 
+@pytest.mark.long
 def test_torch_compile():
     def run(f, wrap):
         statistics = torch.zeros(9), torch.ones(9)

@@ -35,7 +35,7 @@ def is_plain_linear_loss(x, weight, target, /, **options):
 
 ROWS = {
     "rms_norm": Row(quick=(0,)),
-    "batch_norm": Row(quick=(0, 3, 5), fixed=(1, 2)),
+    "batch_norm": Row(quick=(0, 3), fixed=(1, 2)),
     "cross_entropy": Row(quick=(4, 17), fixed=(1,)),
     "linear_cross_entropy": Row(quick=(0,), takes=is_plain_linear_loss),
     "grid_sample": Row(quick=(), takes=lambda x, *_, **options: x.ndim == 4, order=1),
