@@ -227,6 +227,5 @@ def test_convolution(stride, pad, dilation):
 
 
 def test_a_constant_subscript_outside_its_tensor_where_no_point_passes_the_guard():
-    function = tcdsl.define("def f(float(N, N) X) -> (Y) { Y(i) +=! X(3, i) ?? 1 where i in 0:N, if i > 5 }").f
-    x = np.ones((2, 2), np.float32)
-    assert tcdsl.compile(function, x, target="reference")(x).tolist() == [0, 0]
+    source = "def f(float(N, N) X) -> (Y) { Y(i) +=! X(3, i) ?? 1 where i in 0:N, if i > 5 }"
+    assert run(source, np.ones((2, 2), np.float32)).tolist() == [0, 0]
