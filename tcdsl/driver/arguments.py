@@ -100,9 +100,18 @@ def _convert(parameter: Parameter, value: Any, num: Type, cast: str) -> Argument
             f"{parameter.name} must be {wanted.value}, but is {array.dtype}",
             parameter.span,
             f"num is {num.value} here, and all num arguments must agree" if generic else None,
-            f"convert it with {parameter.name}.{cast.format(wanted.value)}",
+            _conversion_hint(parameter, type_of(array.dtype), wanted, cast),
         )
     return array if isinstance(array, Spec | DeviceArray) else addressable(array)
+
+
+def _conversion_hint(parameter: Parameter, given: Type | None, wanted: Type, cast: str) -> str:
+    """It never suggests a cast that drops an imaginary part."""
+    if not given or not given.is_complex or wanted.is_complex:
+        return f"convert it with {parameter.name}.{cast.format(wanted.value)}"
+    if parameter.type is Type.NUM:
+        return f"convert the real num arguments with .{cast.format(given.value)}"
+    return f"pass {parameter.name}.real, if its imaginary part does not matter"
 
 
 def _find_num(parameters: Sequence[Parameter], values: Sequence[Any]) -> Type:

@@ -5,11 +5,25 @@ rename_statement(Y(i) = a * X(i), {"a": 2}, {"X": "A"}, {"i": "j"})   ->   Y(j) 
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from types import MappingProxyType
 
-from tcdsl.ir.tensor.nodes import Body, Def, Expr, Index, Loop, Padded, Read, Statement, Var, substitute, walk
+from tcdsl.ir.tensor.bodies import loops_in
+from tcdsl.ir.tensor.nodes import (
+    Body,
+    Def,
+    Expr,
+    Index,
+    Loop,
+    Padded,
+    Read,
+    Statement,
+    Var,
+    substitute,
+    variables,
+    walk,
+)
 
 
 def rename_statement(
@@ -56,28 +70,52 @@ def rename_body(
     return tuple(items)
 
 
-def with_names_of(model: Def, definition: Def) -> Def:
-    """`definition`, whose arrays among the inputs and outputs take the names of those at their places in `model`."""
-    pairs = [
-        (own.name, other.name)
-        for own, other in zip(definition.parameters, model.parameters, strict=True)
-        if not own.static
-    ]
-    names = {old: new for old, new in (*pairs, *zip(definition.outputs, model.outputs, strict=True)) if old != new}
+def expressions_in(definition: Def) -> list[Expr]:
+    """Those of its shapes, loops and statements."""
+    dims = [size for tensor in (*definition.parameters, *definition.tensors.values()) for size in tensor.shape]
+    turns = [loop.index for loop in loops_in(definition.body)]
+    heads = [part for turn in turns for part in (Var(turn.name), turn.start, turn.stop)]
+    return [*dims, *heads, *(root for statement in definition.statements for root in statement.expressions)]
+
+
+def names_in(definition: Def) -> set[str]:
+    """Those of its tensors, scalars, sizes and indices."""
+    return {*(p.name for p in definition.parameters), *definition.tensors, *variables(*expressions_in(definition))}
+
+
+def rename_def(definition: Def, names: Mapping[str, str]) -> Def:
     if not names:
         return definition
-    taken = {*names.values(), *definition.tensors}
-    names |= {
-        name: unused_name(name, taken) for name in definition.tensors if name in names.values() and name not in names
-    }
-    tensors = [replace(tensor, name=names.get(name, name)) for name, tensor in definition.tensors.items()]
+    values = {old: Var(names[old]) for old in variables(*expressions_in(definition)) if old in names}
+
+    def renamed(name: str) -> str:
+        return names.get(name, name)
+
+    def resized(shape: Sequence[Expr]) -> tuple[Expr, ...]:
+        return tuple(substitute(size, values) for size in shape)
+
+    written = [replace(t, name=renamed(t.name), shape=resized(t.shape)) for t in definition.tensors.values()]
     return replace(
         definition,
-        parameters=tuple(replace(p, name=names.get(p.name, p.name)) for p in definition.parameters),
-        outputs=model.outputs,
-        tensors={tensor.name: tensor for tensor in tensors},
-        body=rename_body(definition.body, {}, names),
+        parameters=tuple(replace(p, name=renamed(p.name), shape=resized(p.shape)) for p in definition.parameters),
+        outputs=tuple(map(renamed, definition.outputs)),
+        tensors={tensor.name: tensor for tensor in written},
+        body=rename_body(definition.body, values, names, renamed),
+        requirements=tuple(replace(r, condition=substitute(r.condition, values)) for r in definition.requirements),
     )
+
+
+def with_names_of(model: Def, definition: Def) -> Def:
+    """`definition`, whose inputs, outputs and sizes take the names of those at their places in `model`."""
+    pairs = list(zip(definition.outputs, model.outputs, strict=True))
+    for own, other in zip(definition.parameters, model.parameters, strict=True):
+        dims = zip(own.shape, other.shape, strict=True)
+        pairs += [(own.name, other.name), *((a.name, b.name) for a, b in dims if type(a) is Var and type(b) is Var)]
+    names = {old: new for old, new in dict(reversed(pairs)).items() if old != new}  # a size's first place counts
+    own_names = names_in(definition)
+    taken = {*own_names, *names.values()}
+    displaced = own_names.intersection(names.values()).difference(names)
+    return rename_def(definition, names | {name: unused_name(name, taken) for name in displaced})
 
 
 def rewrite_statement(statement: Statement, rule: Callable[[Expr], Expr]) -> Statement:

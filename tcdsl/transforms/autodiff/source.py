@@ -13,14 +13,12 @@ from collections.abc import Collection, Sequence
 from dataclasses import replace
 
 from tcdsl.arith.logic import TRUE, all_of, split_guards
-from tcdsl.arith.sizes import all_tensors
 from tcdsl.check import check
 from tcdsl.ir.tensor import build
-from tcdsl.ir.tensor.bodies import loops_in
 from tcdsl.ir.tensor.build import ZERO, literal
-from tcdsl.ir.tensor.nodes import Call, Cast, Const, Def, Expr, Select, Var, substitute, variables, walk
+from tcdsl.ir.tensor.nodes import Call, Cast, Const, Def, Expr, Select, Var, variables, walk
 from tcdsl.ir.tensor.printer import print_def, type_name
-from tcdsl.ir.tensor.renaming import rename_body, unused_name
+from tcdsl.ir.tensor.renaming import expressions_in, names_in, rename_def, unused_name
 from tcdsl.ir.types import Type
 from tcdsl.parser import parse
 from tcdsl.support.errors import Source
@@ -73,29 +71,7 @@ def _requiring(conditions: Sequence[Expr], definition: Def) -> Def:
 
 
 def _with_builtins_visible(definition: Def) -> Def:
-    parameters, tensors = definition.parameters, definition.tensors
-    dims = [size for tensor in all_tensors(definition) for size in tensor.shape]
-    turns = [loop.index for loop in loops_in(definition.body)]
-    heads = [part for turn in turns for part in (Var(turn.name), turn.start, turn.stop)]
-    roots = [*dims, *heads, *(root for statement in definition.statements for root in statement.expressions)]
-    taken = {*(parameter.name for parameter in parameters), *tensors, *variables(*roots)}
-    called = {node.function for node in walk(*roots) if isinstance(node, Call)}
-    called |= {
-        type_name(node.type) for node in walk(*roots) if isinstance(node, Cast | Const)
-    }  # complex64 is no keyword
-    names = {name: unused_name(name, taken) for name in taken & called}
-    if not names:
-        return definition
-    values = {old: Var(new) for old, new in names.items() if old in variables(*roots)}
-
-    def resized(shape: Sequence[Expr]) -> tuple[Expr, ...]:
-        return tuple(substitute(size, values) for size in shape)
-
-    written = [replace(t, name=names.get(t.name, t.name), shape=resized(t.shape)) for t in tensors.values()]
-    return replace(
-        definition,
-        parameters=tuple(replace(p, name=names.get(p.name, p.name), shape=resized(p.shape)) for p in parameters),
-        outputs=tuple(names.get(name, name) for name in definition.outputs),
-        tensors={tensor.name: tensor for tensor in written},
-        body=rename_body(definition.body, values, names, lambda name: names.get(name, name)),
-    )
+    nodes, taken = list(walk(*expressions_in(definition))), names_in(definition)
+    called = {node.function for node in nodes if isinstance(node, Call)}
+    cast_to = {type_name(node.type) for node in nodes if isinstance(node, Cast | Const)}  # complex64 is no keyword
+    return rename_def(definition, {name: unused_name(name, taken) for name in taken & (called | cast_to)})
