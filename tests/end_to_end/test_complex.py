@@ -79,10 +79,10 @@ def test_infinities_and_nans(name):
 @np.errstate(all="ignore")
 def test_division_overflows_only_if_the_quotient_does(type):
     info = np.finfo(type)
-    z = grid([0.0, float(info.tiny) * 2**30, 1e-3, 1.5, float(info.max) ** 0.6, float(info.max)], type)
+    z = grid([0.0, float(info.tiny) * 2**30, 1e-3, 1, 1.5, float(info.max) ** 0.6, float(info.max)], type)
     a, b = (x.ravel() for x in np.meshgrid(z, z))
     actual, exact = elementwise("a / b", type)(a, b, a.real), a.astype(np.clongdouble) / b.astype(np.clongdouble)
-    fits = (b != 0) & (abs(exact) < info.max / 2)
+    fits = (b != 0) & (np.maximum(abs(exact.real), abs(exact.imag)) <= info.max)
     assert (abs(actual - exact)[fits] <= 4 * info.eps * abs(exact)[fits] + info.tiny).all()
     np.testing.assert_array_equal(actual[b == 0].view(info.dtype), (a / b)[b == 0].view(info.dtype))
 
@@ -175,6 +175,21 @@ def test_no_word_is_reserved():
 def test_a_derivative_of_a_def_that_hides_its_builtins():
     f = define("def f(num(N) conj, num(N) real) -> (Y) { Y(i) = conj(i) * real(i) }")
     assert [y.tolist() for y in tcdsl.grad(f)([1j], [2j], [1])] == [[-2j], [-1j]]
+
+
+def test_a_derivative_keeps_the_names_of_sizes_and_static_scalars_that_hide_its_builtins():
+    f = define("def f(num(real) Z, int conj) -> (Y) { Y(i) = Z(i + conj) * imag(Z(i)) * Z(i) }")
+    z, seed = np.array([1j, 2]), np.array([1 + 0j])
+    kernel = tcdsl.compile(tcdsl.grad(f), z, 1, seed)
+    assert kernel(z, seed).tolist() == tcdsl.grad(f)(z, conj=1, d_Y=seed).tolist() == [2, -1j]
+
+
+def test_no_hint_drops_an_imaginary_part():
+    f, x = define("def f(num(N) A, num(N) B, double(N) C) -> (Y) { Y(i) = A(i) * B(i) * C(i) }"), np.ones(2)
+    with pytest.raises(tcdsl.ArgumentError, match=r'the real num arguments with \.astype\("complex128"\)'):
+        f(x, x * 1j, x)
+    with pytest.raises(tcdsl.ArgumentError, match=r"pass C\.real"):
+        f(x, x, x * 1j)
 
 
 def test_scalars_lists_and_defaults():
@@ -288,6 +303,14 @@ def test_contractions_with_an_expanded_operand_or_totals_apart(name, sizes, rng)
     arguments = [numbers(rng, *(sizes["MKN".index(dim)] for dim in own), dtype="complex64") for own in dims]
     assert "part'2" in tcdsl.compile(f, *arguments).emit("concrete") or name.endswith("real")
     assert_like_the_reference(functools.partial(run_placed, random.Random(name)), f, arguments)
+
+
+@pytest.mark.parametrize("type, part", [("complex64", ""), ("half", "real")])
+def test_a_sum_of_several_contractions_is_rounded_once(type, part, rng):
+    large = f"{part}(A(i, k) * conj(A(j, k))) * 1000"
+    body = f"Y(i, j) +=! {part}(A(i, k) * A(j, k)) + {large} - {large}"
+    f, a = define(f"def f(complex128(N, K) A) -> ({type}(N, N) Y) {{ {body} }}"), numbers(rng, 9, 10)
+    assert_near(f(a), (a @ a.T).real.astype("float16") if part else (a @ a.T).astype(type), roundings=1)
 
 
 def test_a_chain_of_products_goes_index_by_index():

@@ -35,8 +35,9 @@ _PACKED_ELEMENTS = 1 << 14
 
 
 def summed(statement: Statement, writer: Writer) -> list[Statement]:
-    """For any sum. Each addend that is a contraction gets a statement of its own."""
-    terms = [statement.value] if statement.target in statement.tensors_read else addends(statement.value)
+    """For any sum. Each addend that is a contraction gets a statement of its own, if the target can hold the total."""
+    is_rounded = statement.value.type is not writer.declared[statement.target].type
+    terms = [statement.value] if is_rounded or statement.target in statement.tensors_read else addends(statement.value)
     later = replace(statement, reset=False, keeps_rest=False)
     parts = [replace(later if number else statement, value=term) for number, term in enumerate(terms)]
     contracted = [_contracted(part, writer) for part in parts]

@@ -78,7 +78,7 @@ def divide(z: Pair, w: Pair) -> Pair:
         return z.map(lambda part: part / w.re)
     is_upright = abs(w.re) < abs(w.im)
     major, minor = where(is_upright, w.im, w.re), where(is_upright, w.re, w.im)
-    half = where(abs(major) > 1, major.like(0.5), 1)
+    half = where(abs(major) > 0.5, major.like(0.5), 1)
     first, second = where(is_upright, z.im, z.re) * half, where(is_upright, z.re, z.im) * half
     ratio = where(major.equals(0), abs(minor), minor / major)
     divisor = major * half + minor * half * ratio + 0  # never -0
