@@ -111,10 +111,12 @@ def test_a_failed_check_keeps_its_class_without_jit():
 
 
 def test_padding_beside_values_that_are_not_finite():
-    x, w = np.ones((1, 1, 40), "float32"), np.float32([[[np.inf, 1, 1]]])
-    expected = tcdsl.compile(tcdsl.library("conv").conv1d, x, w, pad=1, target="reference")(x, w)
-    assert np.isnan(expected[0, 0, 0])
-    np.testing.assert_array_equal(jax.jit(lambda x, w: ops.conv1d(x, w, padding=1))(x, w), expected)
+    """At these sizes the kernel skips the padding, and needs its rerun to find that zero times infinity is NaN."""
+    x, w = np.ones((1, 8, 12, 12), "float32"), np.ones((8, 8, 3, 3), "float32")
+    w[0, 0, 0, 0] = np.inf
+    expected = tcdsl.compile(tcdsl.library("conv").conv2d, x, w, pad=1, target="reference")(x, w)
+    assert np.isnan(expected[0, 0, 0, 0])
+    np.testing.assert_array_equal(jax.jit(lambda x, w: ops.conv2d(x, w, padding=1))(x, w), expected)
 
 
 def test_subnormal_numbers_are_kept_and_xlas_own_mode_is_restored():

@@ -77,7 +77,7 @@ CASES = {
         lambda x, at: ops.grid_sample(x, at, "bicubic", "reflection", True),
     ),
     "ctc_loss": ([(5, 2, 4)], lambda x, t, n: ops.ctc_loss(x, t, [5, 4], n, blank=2), IDS, LENGTHS),
-    "grid_sample": ([(2, 2, 3, 4), (2, 1, 3, 2)], lambda x, g: ops.grid_sample(x, g, "bicubic", "border", True)),
+    "grid_sample border": ([(2, 2, 3, 4), (2, 1, 3, 2)], lambda x, g: ops.grid_sample(x, g, "bicubic", "border", True)),
     "selective_scan": ([(2, 4, 3), (2, 4, 3), (3, 2), (2, 4, 2), (2, 4, 2)], ops.selective_scan),
     "lfilter": ([(3,), (2,), (2, 2, 5)], lambda b, a, x: ops.lfilter(b, a * 0.1 + np.float32([1, 0]), x)),
     "lfilter numbers": ([(2, 5)], lambda x: ops.lfilter([1, 2], [1, 0.5], x)),

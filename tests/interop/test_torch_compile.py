@@ -207,7 +207,7 @@ def test_the_first_call_can_be_a_compiled_one(square):
     in_new_process(f"""
         import sys, tcdsl
         f = tcdsl.define("def f(float(N) X) -> (Y) {{ Y(i) = X(i) * X(i) }}").f
-        assert f([3]) == 9 and "torch" not in sys.modules
+        assert f([3]) == 9 and "torch" not in sys.modules and "jax" not in sys.modules
         import torch
         x = torch.arange(3.0, requires_grad=True)
         convolved = lambda x: tcdsl.ops.conv1d(x[:, None], x[:, None, None], groups=3)[:, 0]
