@@ -72,7 +72,8 @@ def rename_body(
 
 def expressions_in(definition: Def) -> list[Expr]:
     """Those of its shapes, loops and statements."""
-    dims = [size for tensor in (*definition.parameters, *definition.tensors.values()) for size in tensor.shape]
+    shapes = [*(p.shape for p in definition.parameters), *(tensor.shape for tensor in definition.tensors.values())]
+    dims = [size for shape in shapes for size in shape]
     turns = [loop.index for loop in loops_in(definition.body)]
     heads = [part for turn in turns for part in (Var(turn.name), turn.start, turn.stop)]
     return [*dims, *heads, *(root for statement in definition.statements for root in statement.expressions)]
