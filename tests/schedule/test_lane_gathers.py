@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import re
 
 import numpy as np
 import pytest
@@ -74,3 +75,15 @@ def test_taps_that_crowd_one_element_are_summed_in_float64():
     for i, j in itertools.product(range(2), repeat=2):
         np.add.at(expected, (top + i, left + j), (1 + 2 * i + 5 * j) * float(seed[0, 0]))
     np.testing.assert_allclose(tcdsl.grad(PROGRAM.taps)(x, top, left, seed)[0], expected, rtol=1e-6)
+
+
+def test_planes_that_share_cache_sets_are_scattered_a_few_at_a_time():
+    numbers = np.random.default_rng(0)
+    x, seed = np.zeros((70, 32, 32), np.float32), numbers.integers(-3, 4, (70, 50)).astype(np.float32)
+    arguments = x, *numbers.integers(-2, 33, (2, 50), np.int32), seed
+    backward = tcdsl.grad(PROGRAM.taps)
+    kernel = tcdsl.compile(backward, *arguments)
+    assert re.search(r"scattered sum\n *no lanes; tile c:[24];", kernel.explain())
+    np.testing.assert_array_equal(
+        kernel(*arguments), tcdsl.compile(backward, *arguments, target="reference")(*arguments)
+    )

@@ -23,6 +23,7 @@ from tcdsl.schedule.cpu.plan import CpuPlan, Tile
 from tcdsl.schedule.cpu.plan_costs import Estimate, Plans, estimated
 from tcdsl.schedule.cpu.plan_model import PlanModel
 from tcdsl.schedule.cpu.ragged import uncut
+from tcdsl.schedule.cpu.scattered_planes import plane_limits
 from tcdsl.schedule.cpu.tables import Numbers, Table
 from tcdsl.schedule.cpu.tiling import MIN_CUT_BYTES, likeliest_tiles
 from tcdsl.schedule.machines import Cpu
@@ -80,7 +81,7 @@ def is_worth_threads(nest: TypicalNest, tile: Tile, cpu: Cpu) -> bool:
 
 
 def _largest_blocks(nest: TypicalNest) -> dict[str, int]:
-    blocks = {**nest.extents, **dict.fromkeys(nest.group_indices, 1)}
+    blocks = {**nest.extents, **plane_limits(nest), **dict.fromkeys(nest.group_indices, 1)}
     return blocks | {index: min(size, nest.extents[index]) for index, size in fixed_blocks(nest).items()}
 
 

@@ -25,6 +25,7 @@ from tcdsl.schedule.common.operands import LINE_BYTES, PAGE_BYTES, Operand, refi
 from tcdsl.schedule.cpu.narrow_lanes import narrow_width
 from tcdsl.schedule.cpu.plan import Tile
 from tcdsl.schedule.cpu.ragged import untiled
+from tcdsl.schedule.cpu.scattered_planes import plane_limits
 from tcdsl.schedule.cpu.tables import Numbers, Table
 from tcdsl.schedule.cpu.tile_costs import Candidates
 from tcdsl.schedule.cpu.tile_work import TileWork
@@ -126,6 +127,7 @@ class _Choices(TileWork):
     def __init__(self, nest: TypicalNest, cpu: Cpu, ranges: Ranges, may_pack: bool, is_small: bool) -> None:
         super().__init__(nest, cpu, ranges, max_accumulators=2 if is_small else 64)
         self.may_pack, self.max_taps = may_pack, 1 if is_small else _MAX_TAPS
+        self.plane_limits = plane_limits(nest)
 
     def _nearest_stride(self, index: str) -> float:
         strides = [source.in_values(abs(source.strides.get(index, 0))) for source in (self.target, *self.operands)]
@@ -134,6 +136,7 @@ class _Choices(TileWork):
     def lane_choices(self) -> list[str | None]:
         extents = self.nest.extents
         free = [index for index in self.free if not (self.nest.is_repeatable and index in self.nest.reduced)]
+        free = [index for index in free if index not in self.plane_limits]
         near = [index for index in free if self._nearest_stride(index) <= MAX_SHUFFLED_STRIDE]
         long = sorted((i for i in free if i not in near and extents[i] >= 8), key=lambda index: -extents[index])
         chosen = sorted([*near, *(long if self.may_pack or not near else [])], key=lambda index: extents[index] < 4)
@@ -215,6 +218,8 @@ class _Choices(TileWork):
             sizes = np.array(_balanced_sizes(units[index], most), float)
             if index == lane and self.nest.ordered and units[index] > _SCATTER_VECTORS:
                 sizes = np.array([size for size in (1, 2, 4, _SCATTER_VECTORS) if size <= most], float)
+            if index in self.plane_limits:  # which its blocks are a multiple of
+                sizes = np.array([size for size in (1, 2, 4) if size <= most], float)
             if index in self.nest.most:  # no size divides it
                 sizes = np.arange(1.0, 1 + min(most, units[index]))
             accumulators, unrolled = accumulators[:, None] * sizes, unrolled[:, None] + (sizes > 1)
