@@ -26,16 +26,11 @@ class Problem:
     inputs: Sequence[Tensor]  # those that have gradients
     flops: int  # of the forward pass
     others: dict[str, Callable[..., Tensor]] = field(default_factory=dict)  # further peers
-    judges: dict[str, Callable[..., Tensor]] = field(default_factory=dict)  # a peer that is more exact than PyTorch
 
     def case(self, name: str, kind: str, result: str) -> Case:
         output = self.apply(F, *self.inputs)
         seed = torch.empty_like(output).normal_(generator=torch.Generator().manual_seed(1))
-        forms: dict[str, Callable[..., Tensor]] = {
-            **self.judges,
-            "PyTorch": functools.partial(self.apply, F),
-            **self.others,
-        }
+        forms: dict[str, Callable[..., Tensor]] = {"PyTorch": functools.partial(self.apply, F), **self.others}
         peers = {peer: attention.call(form, [*self.inputs, seed], result) for peer, form in forms.items()}
         ours = attention.call(functools.partial(self.apply, ops), [*self.inputs, seed], result)
         passes = 1 if result == "forward" else 3

@@ -34,20 +34,20 @@ def grid_sample(
 
 
 def ctc_loss(frames: int, batch: int, classes: int, labels: int, form: str = "full") -> Problem:
-    """A log_softmax comes first, as PyTorch's gradient needs one. Ragged lengths start from a tenth of the longest."""
-    generator = torch.Generator().manual_seed(0)
+    """A log_softmax comes first, as PyTorch's gradient needs one. Ragged lengths go down to a tenth of the longest.
+
+    The logits favour one alignment, as a trained model's do. On noise, PyTorch's gradient keeps only three digits.
+    """
     shares = torch.ones(batch) if form == "full" else torch.linspace(1, 0.1, batch)
-    lengths = (shares * frames).ceil().long(), (shares * labels).ceil().long()
-    shape = (int(lengths[1].sum()),) if form == "joined" else (batch, labels)
-    targets = torch.randint(1, classes, shape, generator=generator)
-    flops = 8 * int((lengths[0] * lengths[1]).sum())
-
-    def loss(f: Any, X: Tensor) -> Tensor:
-        return f.ctc_loss(X.log_softmax(2), targets, *lengths)
-
-    # Over hundreds of frames, PyTorch's float32 gradient keeps only three or four digits.
-    exact = {"PyTorch in float64": lambda X: loss(F, X.double()).float()}
-    return Problem(loss, tensors((frames, batch, classes)), flops, judges=exact)
+    heard, lengths = (shares * frames).ceil().long(), (shares * labels).ceil().long()
+    targets = torch.randint(1, classes, (batch, labels), generator=torch.Generator().manual_seed(0))
+    path = torch.zeros(frames, batch, dtype=torch.long)
+    for sample, length in enumerate(lengths.tolist()):
+        path[torch.arange(length) * heard[sample] // length, sample] = targets[sample, :length]
+    logits = tensors((frames, batch, classes))[0] + (math.log(classes) + 3) * F.one_hot(path, classes)
+    targets = targets[torch.arange(labels) < lengths[:, None]] if form == "joined" else targets
+    flops = 8 * int((heard * lengths).sum())
+    return Problem(lambda f, X: f.ctc_loss(X.log_softmax(2), targets, heard, lengths), [logits], flops)
 
 
 def plain_scan(x: Tensor, step: Tensor, a: Tensor, b: Tensor, c: Tensor) -> Tensor:

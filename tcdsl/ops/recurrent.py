@@ -61,7 +61,7 @@ def lfilter(b: Any, a: Any, x: Array) -> Array:
     if _are_ready(b, a, x):
         _check_leading(a)
         return operate(_lfilter, _lfilter_outline, (x, b, a))
-    signal = views.as_array(np.asarray(x) if isinstance(x, (list, tuple)) else x, "x")
+    signal = views.as_array(_from_sequence(x) if isinstance(x, (list, tuple)) else x, "x")
     forward, back = _coefficients(b, "b"), _coefficients(a, "a")
     if not signal.ndim:
         raise ShapeError("lfilter filters along the last axis of x, which has none")
@@ -89,6 +89,13 @@ def _are_ready(b: Any, a: Any, x: Any) -> bool:
     )
     are_vectors = is_plain and b.ndim == a.ndim == 1 and x.ndim > 0 and 0 not in (*b.shape, *a.shape)
     return bool(are_vectors and x.dtype == b.dtype == a.dtype and dtypes.name(x) in _COMPUTED)
+
+
+def _from_sequence(x: Any) -> Array:
+    try:
+        return np.asarray(x)
+    except ValueError:
+        raise ShapeError("the rows of x must all have one length") from None
 
 
 def _check_leading(a: Array | list[Any]) -> None:
@@ -132,7 +139,7 @@ def _lfilter_outline(x: tuple[int, ...], b: tuple[int, ...], a: tuple[int, ...])
 
 
 def _lfilter(x: Array, b: Array, a: Array) -> Array:
-    shape = tuple(x.shape)
+    shape = tuple(views.as_array(x, "x").shape)
     rows = math.prod(shape[:-1])
     function = formula("recurrent", "lfilter" if a.shape[0] > 1 else "fir_filter", kind=kind_for(rows, _FEW_ROWS))
     if len(shape) == 2:

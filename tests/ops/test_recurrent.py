@@ -87,6 +87,12 @@ def test_lfilter_is_scipys(b, a, shape):
     np.testing.assert_allclose(ops.lfilter(b, a, x), signal.lfilter(b, a, x), rtol=1e-9, atol=1e-10)
 
 
+@pytest.mark.long
+def test_complex_gradients():
+    given = [torch.tensor(v, dtype=torch.complex128, requires_grad=True) for v in ([1, 2j], [2 + 1j, 0.5], [1, 1j, 3])]
+    assert torch.autograd.gradcheck(ops.lfilter, given)
+
+
 def test_the_type_of_lfilter():
     x, b = np.float32([1, 2, 3]), np.float32([1, 1])
     tensor = torch.from_numpy(x)
@@ -127,6 +133,8 @@ X = np.ones((2, 3, 4))
         (lambda: ops.lfilter([[1]], [1], X), tcdsl.ArgumentError, "b must be an array or a flat sequence"),
         (lambda: ops.lfilter([1], None, X), tcdsl.ArgumentError, "a must be an array, but is None"),
         (lambda: ops.lfilter([1], [1], np.array(1.0)), tcdsl.ShapeError, "the last axis of x, which has none"),
+        (lambda: ops.lfilter([1], [1], [[1], [1, 2]]), tcdsl.ShapeError, "the rows of x must all have one length"),
+        (lambda: ops.lfilter(*torch.ones(2, 2), torch.ones(3).to_sparse()), tcdsl.ArgumentError, "x is a sparse_coo"),
         (lambda: ops.lfilter([1], [1], ["1"]), tcdsl.ArgumentError, "x of lfilter must be float16"),
         (lambda: ops.selective_scan(X, X, X[0], X, X), tcdsl.ShapeError, r"a of selective_scan must be \(D, N\)"),
         (lambda: ops.selective_scan(X, X[0], X[0].T, X, X), tcdsl.ShapeError, r"step .* must be \(B, T, D\)"),
