@@ -130,7 +130,7 @@ def test_random_keywords(first):
                 tcdsl.einsum(spec, *arrays, out=outs[1], **keywords)
             continue
         result = tcdsl.einsum(spec, *arrays, out=outs[1], **keywords)
-        assert type(result) is type(expected), seed
+        assert type(result) is np.ndarray, seed
         if expected.dtype.kind in "fc" and np.abs(expected).max(initial=0) > 2**24:
             np.testing.assert_allclose(result, expected, rtol=1e-5, strict=True)
         else:
@@ -162,10 +162,18 @@ def test_unsafe_casts_are_numpy_s():
     assert_same(tcdsl.einsum("i->", np.arange(5, dtype=object), dtype="int8", casting="unsafe"), np.int8(10))
 
 
-def test_the_default_order_is_row_major_unless_all_operands_are_column_major():
+def test_the_default_order_is_row_major_except_with_optimize_on_column_major_operands():
     a = np.ones((3, 4))
-    assert tcdsl.einsum("ij->ji", a).flags.c_contiguous and tcdsl.einsum("ij,ji->ij", a.T, a).flags.c_contiguous
-    assert tcdsl.einsum("ij,ij->ij", a.T, a.T).flags.f_contiguous
+    assert tcdsl.einsum("ij->ji", a).flags.c_contiguous and tcdsl.einsum("ij,ij->ij", a.T, a.T).flags.c_contiguous
+    assert tcdsl.einsum("ij,ji->ij", a.T, a, optimize=True).flags.c_contiguous
+    assert tcdsl.einsum("ij,ij->ij", a.T, a.T, optimize=True).flags.f_contiguous
+
+
+def test_a_result_without_dimensions_is_an_array():
+    x = np.arange(3.0)
+    result = tcdsl.einsum("i,i", x, x)
+    assert type(result) is np.ndarray and result.shape == () and result == 5
+    assert tcdsl.einsum("i,i", x, x + 1, out=result) is result and result == 8
 
 
 @pytest.mark.parametrize(("path", "expected"), [([(0, 1), (0, 1)], np.inf), ([(1, 2), (0, 1)], 2.0**100)])

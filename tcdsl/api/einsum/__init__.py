@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tcdsl.api import kinds
-from tcdsl.api.einsum.layout import Strides, parse_order, result_order, strides_of
+from tcdsl.api.einsum.layout import Strides, are_column_major, parse_order, result_order, strides_of
 from tcdsl.api.einsum.operands import Operand, as_array, describe, element_type, with_typical_sizes
 from tcdsl.api.einsum.paths import Path, Search, parse_optimize
 from tcdsl.api.einsum.subscripts import Subscripts, label_sizes, split_arguments
@@ -38,9 +38,7 @@ class _Request(NamedTuple):
     casting: str = "safe"
     order: str = "C"
     strides: tuple[Strides, ...] = ()
-    path: Path | Search | None = (
-        None  # None without `optimize=`. With it, NumPy takes some calls that it otherwise refuses
-    )
+    path: Path | Search | None = None  # only with `optimize=`, which makes NumPy take some calls that it else refuses
 
 
 _PLAIN = _Request()
@@ -54,7 +52,7 @@ def einsum(
     dtype: Any = None,
     order: str | None = None,
     casting: str = "safe",
-    optimize: Any = False,
+    optimize: Any = None,
     options: Any = None,
 ) -> Any:
     """`numpy.einsum`, as one compiled def. In the sublist form, `spec` is the first operand."""
@@ -71,8 +69,7 @@ def einsum(
     if type(out) is _ndarray and _needs_a_copy(out, _result_shape(spec, described, request.path is not None)):
         out[...] = function(*arrays, options=options)
         return out
-    result = function(*arrays, out=out, options=options)
-    return result[()] if out is None and type(result) is _ndarray and not result.ndim else result
+    return function(*arrays, out=out, options=options)
 
 
 def einsum_function(
@@ -83,7 +80,7 @@ def einsum_function(
     dtype: Any = None,
     order: str | None = None,
     casting: str = "safe",
-    optimize: Any = False,
+    optimize: Any = None,
 ) -> Function:
     """The Function that `einsum` calls for these arrays or Specs: `einsum(X0, X1, ...) -> (Result)`."""
     spec, arrays = split_arguments(spec, arrays)
@@ -92,10 +89,12 @@ def einsum_function(
 
 
 def _request(arrays: Sequence[Any], out: Any, dtype: Any, order: Any, casting: Any, optimize: Any) -> _Request:
-    order = parse_order(order, arrays)
-    if order == "C" and out is None and dtype is None and casting == "safe" and optimize is False:
+    if out is None and dtype is None and order is None and casting == "safe" and optimize is None:
         return _PLAIN
     check_casting(casting)
+    if order is None:  # Results are row-major, but NumPy promises a call with `optimize=` its operands' layout.
+        order = "K" if optimize is not None and are_column_major(arrays) else "C"
+    order = parse_order(order)
     order = order if out is None else "C"
     strides = tuple(map(strides_of, arrays)) if order in "AK" else ()
     path = parse_optimize(optimize, len(arrays))

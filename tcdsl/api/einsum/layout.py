@@ -30,17 +30,16 @@ class Strided:
     strides: Strides
 
 
-def parse_order(order: Any, arrays: Sequence[Any]) -> str:
-    """The default is C, but K for NumPy arrays that are all column-major."""
-    if order is None:
-        order = "C"
-        for array in arrays:
-            if not isinstance(array, np.ndarray) or not (flags := array.flags).f_contiguous:
-                return "C"
-            order = order if flags.c_contiguous else "K"
-    elif not isinstance(order, str) or order.upper() not in ("C", "F", "A", "K"):
+def parse_order(order: Any) -> str:
+    if not isinstance(order, str) or order.upper() not in ("C", "F", "A", "K"):
         raise ShapeError(f"order={order!r} is not a layout", hint="use one of C, F, A, K")
-    return str(order.upper())
+    return order.upper()
+
+
+def are_column_major(arrays: Sequence[Any]) -> bool:
+    """Whether all are column-major NumPy arrays, and one is not row-major too."""
+    are_all = all(isinstance(array, np.ndarray) and array.flags.f_contiguous for array in arrays)
+    return are_all and not all(array.flags.c_contiguous for array in arrays)
 
 
 def strides_of(array: Any) -> Strides:
