@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 
 ENTRY = "tcdsl_kernel"
 SCRATCH, ERROR, PARALLEL_FOR, THREADS, ARGUMENTS = range(5)  # the words of a call
-MAX_DETAILS = 40
+MAX_DETAILS = 160  # a value for each of 128 indices and 16 loops, and a few for the fault
 ERROR_WORDS = 2 + MAX_DETAILS
 WATCH = ERROR_WORDS
 ARRIVALS, DEPARTURES = 3, 4  # the words of a job that count its workers; `look` keeps the second

@@ -93,7 +93,9 @@ class Trial:
 def _input(parameter: Parameter, given: Argument, span: tuple[int, int], seed: int, vary: bool) -> NDArray:
     """With `vary`, a float array of one repeated value is replaced too: it would hide a wrong subscript."""
     if isinstance(given, np.ndarray):
-        is_plain = vary and parameter.type.is_float and given.size > 1 and bool((given == given.flat[0]).all())
+        is_plain = (
+            vary and parameter.type.is_float and given.size > 1 and bool((given == given[(0,) * given.ndim]).all())
+        )
         if not is_plain or element_strides(array := np.empty_like(given)) != element_strides(given):
             return given
     else:

@@ -100,3 +100,18 @@ def test_export(tmp_path, dynamic):
     y = np.empty(value(x).shape)
     assert loaded(tmp_path, "f")(*((x.shape[0], x.shape[40]) if dynamic else ()), x, y) == 0
     np.testing.assert_allclose(y, value(x), rtol=1e-12)
+
+
+@pytest.mark.parametrize("tensors", [1, long(2)])
+def test_a_failed_check_reports_every_index(tensors):
+    reads = [f"X(int(A({listed(name, range(64))})))" for name in "ij"[:tensors]]
+    f = tcdsl.define(f"def f(double({listed('N', range(64))}) A, double(M) X) -> (Y) {{ Y +=! {' * '.join(reads)} }}").f
+    a = np.arange(2.0).reshape((1,) * 63 + (2,))
+    assert f(a, [2, 3]) == 5**tensors
+    with pytest.raises(tcdsl.BoundsError, match="63=1"):
+        f(a, [2])
+
+
+def test_tuning():
+    (f, value, _), x = transpose(40), np.ones((1,) * 38 + (2, 3))
+    np.testing.assert_allclose(tcdsl.autotune(f, x, seconds=0.05)(x), value(x), rtol=1e-12)
