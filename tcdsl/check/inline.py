@@ -43,6 +43,10 @@ from tcdsl.parser.text import MAX_LOOP_DEPTH, loops_too_deep
 from tcdsl.support.errors import SourceError
 from tcdsl.support.spelling import counted, did_you_mean
 
+# Tuning records are kept under a derivative's text, so a builtin that came after the first release renames nothing.
+_LATER_BUILTINS = "angle complex conj digamma imag logaddexp polygamma random real relu rint"
+_AVOIDED = BUILTINS.keys() - _LATER_BUILTINS.split()
+
 
 class FreshNames:
     """Names for inlined tensors and indices that mean nothing else anywhere in the caller."""
@@ -58,7 +62,7 @@ class FreshNames:
         if not self.written:
             self.written = {n.name for n in syntax.descendants(*self.nodes) if isinstance(n, syntax.Name)}
         stem = re.sub(r"(?<=.)_[0-9]+$", "", name)
-        while name in self.written or name in self.generated or name in BUILTINS:
+        while name in self.written or name in self.generated or name in _AVOIDED:
             self.counts[stem] += 1
             name = f"{stem}_{self.counts[stem]}"
         self.generated.add(name)

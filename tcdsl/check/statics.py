@@ -41,7 +41,7 @@ def _static_names(
     for item in body:
         match item:
             case syntax.Assignment():
-                found |= _Statement(item, fixed, tensors, random - tensors).static_names()
+                found |= _Statement(item, fixed, tensors, random - tensors - fixed).static_names()
             case syntax.Call(_, syntax.Apply(name, arguments)):
                 pairs = zip(callee(name.name).parameters, arguments, strict=False)
                 found |= _names(argument for parameter, argument in pairs if parameter.static)
