@@ -22,7 +22,7 @@ from tcdsl.driver.prepared import PreparedCall
 from tcdsl.driver.routine import Routine
 from tcdsl.driver.signature import CallSignature, check_target
 from tcdsl.driver.spec import Dynamic
-from tcdsl.ir.tensor.printer import print_def
+from tcdsl.ir.tensor.printer import print_def, with_builtins_visible
 from tcdsl.runtime.device.array import DeviceArray
 from tcdsl.support.errors import ArgumentError
 from tcdsl.support.precision import Precision
@@ -95,7 +95,7 @@ class Kernel:
         """
         if kind == "ir":
             heading = f"# {self._sizes}\n" if self._sizes else ""
-            return heading + print_def(self._prepared.definition)
+            return heading + print_def(with_builtins_visible(self._prepared.definition))
         if kind not in self._prepared.forms:
             hint = f"it emits {', '.join(('ir', *self._prepared.forms))}"
             raise ArgumentError(f"a kernel for the target {self.target} has no {kind!r} form", hint=hint)

@@ -58,6 +58,8 @@ class Resolver:
         self.free: dict[str, syntax.Name] = {}  # names that are not in scope, at their first use
         self.spans: dict[Expr, Span] = {}
         self.casts: set[Expr] = set()  # the conversions that calls of defs made
+        self.whole: set[Expr] = set()  # the values that calls of defs took as integers
+        self._defaulted_lets: dict[str, Node] = {}
         self._defaulted = 0  # the calls so far whose `num` got only untyped integers
         self._untyped_num = scope.storage.default_float  # and what it then is
         self._integers: dict[Node, Expr] = {}
@@ -70,7 +72,10 @@ class Resolver:
             self.scope.claim(let.name, "expression")
             if name in self.lets or name == self.target:
                 raise self.scope.error(let.name, f"{name} is defined twice", "rename one of them")
+            defaulted = self._defaulted
             self.lets[name] = self.resolve(let.value)
+            if self._defaulted > defaulted:
+                self._defaulted_lets[name] = let.value
 
     def locate(self, value: Expr, node: Node) -> Expr:
         span = self.spans.get(value)
@@ -99,7 +104,7 @@ class Resolver:
         outer, defaulted = self._untyped_num, self._defaulted
         self._untyped_num = self.scope.storage.default_float
         value = self.resolve(node)
-        if not value.type.is_integer and self._defaulted > defaulted:
+        if value.type.is_float and self._defaulted > defaulted:
             self._untyped_num = Type.INT64
             value = self._integers[node] = self.resolve(node)
         self._untyped_num = outer
@@ -207,7 +212,7 @@ class Resolver:
         return build.const(-value.value)
 
     def _bits(self, op: str, node: Node) -> Expr:
-        value = self.resolve(node)
+        value = self._preferring_integer(node)
         bits.check_operand(self.scope, op, node, value)
         return value
 
@@ -232,7 +237,7 @@ class Resolver:
             message = "`...` can stand only first in a list of dimensions or subscripts"
             raise scope.error(node, message, "write X(..., d). As a number, the size of all that it stands for is X.0")
         if name in self.lets:
-            return self.lets[name]
+            return self._let(name)
         if name in scope.sizes:
             return scope.sizes[name]
         if name in scope.open_sizes or name in scope.turns:
@@ -247,6 +252,17 @@ class Resolver:
             return build.const(math.pi)
         self.free.setdefault(name, node)
         return Var(name)
+
+    def _let(self, name: str) -> Expr:
+        """The calls in a `where` name get the `num` of the place where it is used."""
+        if (node := self._defaulted_lets.get(name)) is None:
+            return self.lets[name]
+        self._defaulted += 1
+        if self._untyped_num is not Type.INT64:
+            return self.lets[name]
+        if node not in self._integers:
+            self._integers[node] = self.resolve(node)
+        return self._integers[node]
 
     def readable(self, name: syntax.Name) -> ScopeEntry:
         entry = self.scope.tensors.get(name.name)
@@ -304,7 +320,7 @@ class Resolver:
         return self._fitting(self._builtin(name, arguments), node)
 
     def _builtin(self, name: str, arguments: Sequence[Node]) -> Expr:
-        values = [self.resolve(argument) for argument in arguments]
+        values = list(map(self._preferring_integer if name == "random" else self.resolve, arguments))
         if name == "relu" and values[0].type.is_integer:  # as `max`, sizes and bounds can be worked out from it
             return build.call("max", *values, build.ZERO)
         if name == "polygamma" and build.literal(values[0]) not in range(MAX_POLYGAMMA_ORDER + 1):
@@ -323,6 +339,7 @@ class Resolver:
             if part.operands and not isinstance(part, Read | Padded):
                 self.spans.setdefault(part, span)
         self.casts |= call.casts
+        self.whole |= call.whole
         self._defaulted += call.defaults_num
         return value
 

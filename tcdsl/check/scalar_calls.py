@@ -36,7 +36,8 @@ class ScalarCall:
         self.scope, self.node = scope, node
         self.callee = scope.callees(node.callee.name, Type.NUM)
         self.spans: dict[Expr, Span] = {}  # of the callee's divisions
-        self.casts: set[Expr] = set()  # the conversions that the user did not write
+        self.casts: set[Expr] = set()  # the conversions of its arguments and stores, and the callee's own to integers
+        self.whole: set[Expr] = set()  # the arguments of parameters that are declared as integers
         self.defaults_num = False  # whether `num` got only untyped integers
         if obstacle := _obstacle(self.callee):
             name = self.callee.name
@@ -60,11 +61,16 @@ class ScalarCall:
         ):
             check_argument(self.scope, node, value, f"{parameter.name} of {callee.name}", parameter.type)
             values[parameter.name] = self._stored(value, parameter.type, rounds=written.type is not Type.NUM)
+            if written.type.is_integer:
+                self.whole.add(value)
         for statement in callee.statements:
             statement = rename_statement(statement, values)
             self.spans.update(statement.spans)
             values[statement.target] = self._written(statement, callee.tensors[statement.target], values)
-        return _with_unused(values[callee.outputs[0]], given)
+        result = values[callee.outputs[0]]
+        own = set(walk(result)).difference(walk(*given))
+        self.casts.update(node for node in own if isinstance(node, Cast) and node.type.is_integer)
+        return _with_unused(result, given, {*self.scope.sizes, *self.scope.turns})
 
     def _bound(self, arguments: Sequence[Expr], untyped_num: Type) -> Def:
         """The callee, with `num` as the type in which its `num` arguments meet."""
@@ -137,10 +143,10 @@ def _combined(reduction: Reduction, total: Expr, term: Expr) -> Expr:
     return build.call("logaddexp" if reduction is Reduction.LOGSUMEXP else reduction.value, total, term)
 
 
-def _with_unused(result: Expr, arguments: Sequence[Expr]) -> Expr:
+def _with_unused(result: Expr, arguments: Sequence[Expr], sizes: set[str]) -> Expr:
     """An argument that the callee ignores is never evaluated, but its indices still run, and its reads limit them."""
     used = set(walk(result))
     for argument in arguments:
-        if argument not in used and variables(argument):
+        if argument not in used and not sizes.issuperset(variables(argument)):
             result = build.select(_TRUE, result, build.cast(result.type, build.binary("==", argument, argument)))
     return result

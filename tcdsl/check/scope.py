@@ -81,7 +81,8 @@ class Scope:
         return SourceError(message, self.file.span(node), hint=hint)
 
     def warn(self, message: str, span: Span | None, hint: str, kind: type[SourceWarning] = SourceWarning) -> None:
-        self.warnings.append((kind.__name__, render(message, span, hint=hint)))
+        if (caution := (kind.__name__, render(message, span, hint=hint))) not in self.warnings:
+            self.warnings.append(caution)
 
     def describe(self, name: str) -> str | None:
         """What `name` is, or None if it is free."""

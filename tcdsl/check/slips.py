@@ -6,10 +6,11 @@ pow(10000, -2*i/D)               ->   the quotient is rounded down before it bec
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 
 from tcdsl.arith.logic import split_guards
-from tcdsl.arith.polynomials import polynomial
+from tcdsl.arith.polynomials import Polynomial, polynomial
 from tcdsl.check.expressions import Resolver
 from tcdsl.check.scope import Scope
 from tcdsl.ir.tensor.build import literal
@@ -37,14 +38,14 @@ from tcdsl.ir.types import Type
 from tcdsl.parser import syntax
 
 
-def warn_of_repeated_term(resolver: Resolver, statement: Statement, value: syntax.Node) -> None:
+def warn_of_repeated_term(scope: Scope, statement: Statement, value: syntax.Node) -> None:
     """Brackets around the whole sum say that it is meant."""
     if statement.reduction is not Reduction.SUM or not (isinstance(value, syntax.Chain) and value.ops[0] in ("+", "-")):
         return
-    scope, left = resolver.scope, variables(*statement.subscripts)
+    left = variables(*statement.subscripts)
     reduced = {index.name: index for index in statement.indices if index.name not in left}
     repeating = [name for name in reduced if name not in _choosing(statement, left)]
-    terms = [(node, resolver.resolve(node)) for node in value.operands] if repeating else []
+    terms = list(zip(value.operands, _terms(statement.value, len(value.ops)), strict=True)) if repeating else []
     constant = [(node, term) for node, term in terms if reduced.keys().isdisjoint(variables(term))]
     counts = set(variables(*(reduced[name].stop for name in repeating)))
     has_product = any(isinstance(term, Binary) and term.op == "*" for _, term in terms)
@@ -65,6 +66,15 @@ def warn_of_repeated_term(resolver: Resolver, statement: Statement, value: synta
                 "If every term is meant to have it, put brackets around the whole sum",
             )
             return
+
+
+def _terms(total: Expr, operators: int) -> list[Expr]:
+    """The operands of a chain, which nests to the left."""
+    later = []
+    for _ in range(operators):
+        total, term = total.operands
+        later.append(term)
+    return [total, *reversed(later)]
 
 
 def _as_written(scope: Scope, expr: Expr) -> str:
@@ -94,12 +104,20 @@ def _bare_names(*roots: Expr) -> set[str]:
 
 
 def warn_of_rounded_quotients(resolver: Resolver, statement: Statement) -> None:
-    """A quotient that also counts elements, as `D / H` may, is meant to be whole. A called def has its own warnings."""
+    """A quotient is meant to be whole if it also counts elements, as `D / H` may, or has its remainder beside it.
+
+    A called def has its own warnings.
+    """
     scope, whole = resolver.scope, statement.span
     assert whole is not None
-    for quotient in dict.fromkeys(_quotients_in_floats(statement.expressions, resolver.casts)):
+    roots, type = list(statement.expressions), scope.tensors[statement.target].type
+    if statement.reduction in (Reduction.SUM, Reduction.PRODUCT) and not statement.reset:
+        roots.append(Binary(statement.reduction.value, Read(statement.target, (), type), statement.value, type))
+    for quotient in dict.fromkeys(_quotients_in_floats(roots, resolver.casts)):
         span = resolver.spans.get(quotient)
-        if span is None or not whole.start <= span.start < whole.end or _is_exact(quotient):
+        if span is None or not whole.start <= span.start < whole.end or quotient in resolver.whole:
+            continue
+        if _is_exact(quotient) or Binary("%", quotient.left, quotient.right, quotient.type) in divisions(*roots):
             continue
         if polynomial(quotient) not in map(polynomial, _counting(scope, statement)):
             text, cast = brief(quotient, span), "int" if quotient.type is Type.INDEX else type_name(quotient.type)
@@ -124,7 +142,16 @@ def _quotients_in_floats(roots: Sequence[Expr], implicit: Collection[Expr]) -> I
 def _is_exact(quotient: Binary) -> bool:
     if quotient.type is not Type.INDEX:
         return literal(quotient.right) in (1, -1)
-    return not (polynomial(quotient.left) % polynomial(quotient.right)).terms
+    numerator, divisor = polynomial(quotient.left), polynomial(quotient.right)
+    return not (numerator % divisor).terms or (divisor.constant == 2 and _is_even(numerator))
+
+
+def _is_even(value: Polynomial) -> bool:
+    """As `N * (N - 1)` is, since a power has the parity of its base."""
+    factors: Counter[frozenset[Expr]] = Counter()
+    for monomial, factor in value.terms.items():
+        factors[frozenset(monomial)] += factor
+    return not any(factor % 2 for factor in factors.values())
 
 
 def _counting(scope: Scope, statement: Statement) -> list[Binary]:

@@ -109,7 +109,7 @@ class _Assignment:
             statement = rename_statement(statement, {name: scope.sizes[name] for name in opened})
         self._check_writers(statement)
         warn_of_recurrence(scope, statement)
-        warn_of_repeated_term(self.resolver, statement, node.value)
+        warn_of_repeated_term(scope, statement, node.value)
         warn_of_rounded_quotients(self.resolver, statement)
         return statement
 

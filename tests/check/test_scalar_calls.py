@@ -62,6 +62,33 @@ def test_ranges_are_inferred_through_calls():
     assert print_def(definition) == print_def(written) and requirements(definition) == ["s > 0"]
 
 
+@pytest.mark.parametrize("body", ["j = step(i, 2) + 1", "j = step(i, 2, 1)", "j = 2 * int64(i) + 1"])
+def test_ranges_are_inferred_through_the_calls_of_a_callee(body):
+    f = last_def(f"{STEP}def odd(int i, int n) -> (j) {{ {body} }} def f(int(N) X) -> (Y) {{ Y(i) = X(odd(i, N)) }}")
+    assert f([1, 2, 3, 4, 5]).tolist() == [2, 4]
+
+
+def test_num_is_an_integer_wherever_one_must_stand():
+    f = last_def(f"""{CLAMP}def f(int(N) X) -> (int(N) A, float(N) B, int(N) C, float(N) D, float(N) E) {{
+      A(i) = X(k) where j = clamp(i - 1, 0, N - 1), k = N - 1 - j
+      B(i) = X(j) + j / 2 where j = clamp(i, 0, 1)
+      C(i) = clamp(i, 0, 1) << 3
+      D(i) = random(5, clamp(i, 0, 1))
+      E(i) = random(5, min(i, 1))
+    }}""")
+    a, b, c, d, e = (y.tolist() for y in f([1, 2, 4]))
+    assert (a, b, c, d) == ([4, 4, 2], [1, 2.5, 2.5], [0, 8, 8], e)
+
+
+def test_the_printed_def_shows_a_builtin_that_the_caller_hides():
+    f, x = (
+        last_def(SILU + "def f(float(N) X) -> (Y) { sigmoid(i) = 2 * X(i)  Y(i) = silu(sigmoid(i)) }"),
+        np.float32([1]),
+    )
+    printed = tcdsl.compile(f, x, target="reference").emit("ir")
+    assert last_def(printed)(x).item() == pytest.approx(2 / (1 + np.exp(-2)))
+
+
 def test_calls_stand_in_dimensions_bounds_guards_names_and_static_arguments():
     text = f"""{STEP}{CLAMP}
     def inside(int i, int n) -> (is) {{ is = 0 <= i < n }}

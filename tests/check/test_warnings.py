@@ -13,7 +13,7 @@ from tcdsl.support.resources import folder
 from tests.support.paths import ROOT
 
 HEAD = """def scaled(float x) -> (y) { y = x * 2 }
-def quotient(int a, int b) -> (y) { y = a / b }
+def quotient(int a, int b) -> (y) { y = a / b }  def halved(int n) -> (y) { y = n * 0.5 }
 def f(float(N, K) A, float(K) X, float(N) B, int(N) P, int(K + 1) Start, float c, int D) -> (Y) {
 """
 
@@ -44,6 +44,9 @@ DOUBTFUL = {
     "Y(i) = B(i) * h where h = N / 2": "N / 2",
     "Y(i) = B(i) where if ceil(N / 2) > i + c": "N / 2",
     "Y(i) = scaled(i / N) where i in 0:N": "i / N",
+    "Y(i) = B(i)  Y(i) *= 1 / N": "1 / N",
+    "Y(i) = B(i) * (N * (N - 2) / 2)": "N * (N - 2) / 2",
+    "Y(n) +=! (k > 0 & k < 3 ? X(k) : 0) + A(n, k)": "0 & k",
 }
 
 
@@ -83,6 +86,10 @@ SOUND = [
     "Y(i) = B(i) * (i >> 1)",
     "Y +=! B(i) / (N / 2) where i in 0:N / 2",
     "Y(i) = B(i) * quotient(P(i), D)",
+    "Y(i) = B(i) * halved(P(i) / 2)",
+    "Y(i) = B(i) * (i / D) + c * (i % D)",
+    "Y +=! B(i) * B(j) / (N * (N - 1) / 2) where if j < i",
+    "Y(i) = P(i)  Y(i) += i / 2",
     "Y(i) = B(i) / N < i / 2 ? P(i) / 2 : 0",
 ]
 
@@ -90,6 +97,11 @@ SOUND = [
 @pytest.mark.parametrize("body", SOUND)
 def test_code_that_shows_its_meaning_gets_none(body):
     assert not warnings_of(HEAD + body + "\n}")
+
+
+def test_a_sum_may_be_named_after_a_builtin_in_its_terms():
+    f = tcdsl.define("def f(float(N) X) -> (Y) { abs +=! abs(X(k)) + abs(X(k) - 1)  Y = 2 * abs }").f
+    assert f([-1, 3]) == 16
 
 
 def test_leading_dimensions_are_named_as_written():

@@ -36,7 +36,7 @@ from tcdsl.ir.tensor.nodes import (
     statements_in,
     walk,
 )
-from tcdsl.ir.tensor.renaming import unused_name
+from tcdsl.ir.tensor.renaming import expressions_in, names_in, rename_def, unused_name
 from tcdsl.ir.types import Type
 from tcdsl.support.errors import CompilerBug
 
@@ -307,6 +307,14 @@ def _implied_ranges(statement: Statement, tensor: Tensor) -> set[Index]:
         for subscript, size in zip(statement.subscripts, tensor.shape, strict=True)
         if isinstance(subscript, Var) and counts[subscript] == 1 and size is not LEADING
     }
+
+
+def with_builtins_visible(definition: Def) -> Def:
+    """A name that hides a builtin in use, as one from a called def or a derivative may be, gains `_`."""
+    nodes, taken = list(walk(*expressions_in(definition))), names_in(definition)
+    called = {node.function for node in nodes if isinstance(node, Call)}
+    cast_to = {type_name(node.type) for node in nodes if isinstance(node, Cast | Const)}  # complex64 is no keyword
+    return rename_def(definition, {name: unused_name(name, taken) for name in taken & (called | cast_to)})
 
 
 def print_def(definition: Def) -> str:

@@ -16,9 +16,8 @@ from tcdsl.arith.logic import TRUE, all_of, split_guards
 from tcdsl.check import check
 from tcdsl.ir.tensor import build
 from tcdsl.ir.tensor.build import ZERO, literal
-from tcdsl.ir.tensor.nodes import Call, Cast, Const, Def, Expr, Select, Var, variables, walk
-from tcdsl.ir.tensor.printer import print_def, type_name
-from tcdsl.ir.tensor.renaming import expressions_in, names_in, rename_def, unused_name
+from tcdsl.ir.tensor.nodes import Def, Expr, Select, Var, variables
+from tcdsl.ir.tensor.printer import print_def, with_builtins_visible
 from tcdsl.ir.types import Type
 from tcdsl.parser import parse
 from tcdsl.support.errors import Source
@@ -49,7 +48,7 @@ def derived_source(derived: Def, primal: Def, saved: Collection[str] = ()) -> st
 
 
 def _text(definition: Def) -> str:
-    return print_def(with_long_sizes_named(_with_builtins_visible(definition)))
+    return print_def(with_long_sizes_named(with_builtins_visible(definition)))
 
 
 def _conditions(definition: Def) -> list[Expr]:
@@ -68,10 +67,3 @@ def _requiring(conditions: Sequence[Expr], definition: Def) -> Def:
     statement = replace(draft.everywhere(name), value=TRUE)
     tensors = {name: draft.tensors[name], **definition.tensors}
     return replace(definition, tensors=tensors, body=(statement, *definition.body))
-
-
-def _with_builtins_visible(definition: Def) -> Def:
-    nodes, taken = list(walk(*expressions_in(definition))), names_in(definition)
-    called = {node.function for node in nodes if isinstance(node, Call)}
-    cast_to = {type_name(node.type) for node in nodes if isinstance(node, Cast | Const)}  # complex64 is no keyword
-    return rename_def(definition, {name: unused_name(name, taken) for name in taken & (called | cast_to)})
