@@ -6,7 +6,9 @@ import scipy.stats
 
 import tcdsl
 from tcdsl.api.function import routine_of
+from tcdsl.api.kernel import prepare_call
 from tests.support.defs import define, run
+from tests.support.other_cpus import run_under_qemu
 from tests.support.threefry import KNOWN_ANSWERS, threefry, uniform
 
 TARGETS = ["reference", "cpu"]
@@ -43,6 +45,19 @@ def test_counters_from_indices_carry_into_the_high_word(target, counter):
     function = define(f"def f(int64 seed) -> (float(45) Y) {{ Y(i) = random(seed, {counter}) }}")
     expected = [uniform(-(2**40), eval(counter, {"i": i})) for i in range(45)]
     assert run(function, -(2**40), target=target)[0].tolist() == expected
+
+
+def test_arms_own_code_gives_the_same_bits(tmp_path):
+    function = define("""def f(int64(N) S, uint32(N) C) -> (Y, Z) {
+      Y(i) = random(S(i), C(i))
+      Z(i) = random(S(0), 4294967290 + i) where i in 0:N
+    }""")
+    rng = np.random.default_rng(0)
+    seeds, counters = rng.integers(-(2**63), 2**63, 37), rng.integers(0, 2**32, 37, np.uint32)
+    call = prepare_call(function, (seeds, counters), {}, "cpu:neoverse-n1")
+    *_, y, z = run_under_qemu(tmp_path, call, [seeds, counters, *np.zeros((2, 37), np.float32)])
+    assert y.tolist() == [uniform(int(seed), int(n)) for seed, n in zip(seeds, counters, strict=True)]
+    assert z.tolist() == [uniform(int(seeds[0]), 4294967290 + i) for i in range(37)]
 
 
 def test_run_time_sizes():
