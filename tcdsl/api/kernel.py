@@ -7,13 +7,13 @@ kernel(x); kernel.emit("llvm"); kernel.explain()
 from __future__ import annotations
 
 import inspect
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tcdsl.api import kinds
 from tcdsl.api.frameworks import adapter_for
 from tcdsl.api.function import Function, bind, routine_of, using_options
-from tcdsl.api.leading import leading_dimensions
+from tcdsl.api.leading import explain, leading_dimensions
 from tcdsl.api.parameters import Parameters
 from tcdsl.driver.arguments import Argument, convert
 from tcdsl.driver.options import checked
@@ -24,7 +24,7 @@ from tcdsl.driver.signature import CallSignature, check_target
 from tcdsl.driver.spec import Dynamic
 from tcdsl.ir.tensor.printer import print_def, with_builtins_visible
 from tcdsl.runtime.device.array import DeviceArray
-from tcdsl.support.errors import ArgumentError
+from tcdsl.support.errors import ArgumentError, Error
 from tcdsl.support.precision import Precision
 from tcdsl.support.stack import with_deep_stack
 
@@ -159,8 +159,19 @@ def signature_for(
     if "out" in kwargs:
         raise ArgumentError(f"tcdsl.{caller} takes no out=", hint="pass out= when calling the kernel")
     routine, values = Routine(origin, check_target(target)), bind(function, args, kwargs)
-    if leading := leading_dimensions(routine.definition):
-        values = leading.merged(values)[0]
+    if (leading := leading_dimensions(routine.definition)) is None:
+        return _signature_for(routine, values, target, takes_slices)
+    values, shape = leading.merged(values)
+    try:
+        return _signature_for(routine, values, target, takes_slices)
+    except Error as error:
+        explain(error, shape)
+        raise
+
+
+def _signature_for(
+    routine: Routine, values: Sequence[Any], target: str, takes_slices: bool
+) -> tuple[Routine, CallSignature, list[Argument]]:
     if adapter := adapter_for(values, None):
         values = adapter.examples_of(routine, values)
     views = kinds.foreign_views(routine.definition.parameters, values)[0]

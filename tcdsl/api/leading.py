@@ -16,18 +16,19 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tcdsl.api import kinds
+from tcdsl.api.frameworks import adapter_for, adapters
 from tcdsl.driver.arguments import as_array
 from tcdsl.driver.literals import is_literal, nested_shape
-from tcdsl.driver.outputs import unpack
+from tcdsl.driver.outputs import check_memory, unpack
 from tcdsl.driver.spec import DEFAULT_TYPICAL, Dynamic, Spec
+from tcdsl.ir.dtypes import NDArray
 from tcdsl.ir.tensor.excerpts import brief
 from tcdsl.ir.tensor.leading import has_leading
 from tcdsl.ir.tensor.nodes import Def, Parameter, Tensor
 from tcdsl.ir.types import Type
 from tcdsl.parser.text import MAX_RANK
-from tcdsl.runtime.arrays import overlaps_itself
-from tcdsl.runtime.device.array import DeviceArray, layout_of
-from tcdsl.support.errors import ArgumentError, LimitError, ShapeError
+from tcdsl.runtime.device.array import DeviceArray
+from tcdsl.support.errors import ArgumentError, BoundsError, DivisionError, Error, LimitError, ShapeError
 
 Shape: TypeAlias = tuple[Any, ...]  # of ints, Dynamics or a framework's symbols
 
@@ -61,24 +62,30 @@ class LeadingDimensions:
 
     def call(self, function: Any, values: Sequence[Any], out: Any) -> Any:
         """`function` takes one leading dimension."""
+        example = None
+        if out is None and kinds.is_foreign(values[self._inputs[0]]) and adapter_for(values, out) is None:
+            values, example = kinds.foreign_views(self._definition.parameters, values)  # JAX's `reshape` would copy
         merged, leading = self.merged(values)
         try:
-            if out is None:
-                return self.restored(function(*merged), leading)
-            return self.filled(function(*merged, out=self.targets(out, leading)), out, leading)
-        except ShapeError as error:
-            if len(leading) != 1:
-                note = f"the leading dimensions {leading} count here as one, of size {math.prod(leading)}"
-                error.args = (f"{error}\n  note: {note}",)
+            if out is not None:
+                return self.filled(function(*merged, out=self.targets(out, leading)), out, leading)
+            results = self.restored(function(*merged), leading)
+        except Error as error:
+            explain(error, leading)
             raise
+        return results if example is None else kinds.results_like(results, example)
 
     def targets(self, out: Any, leading: Shape) -> tuple[Any, ...]:
         """`out=` as the def takes it."""
-        targets = list(unpack(self._definition, out))
+        given, names = unpack(self._definition, out), self._definition.outputs
+        targets, is_copied = list(given), False
         for position in self._outputs:
-            if targets[position] is not None:
-                output = self._definition.tensors[self._definition.outputs[position]]
-                targets[position] = _target(targets[position], output, leading)
+            if given[position] is not None:
+                array = _plain_view(given[position])
+                targets[position] = _target(array, self._definition.tensors[names[position]], leading)
+                is_copied |= not _merges_in_place(array, len(leading))
+        if is_copied:  # the def cannot tell what memory the copy stands for
+            check_memory({name: _memory_of(item) for name, item in zip(names, given, strict=True)})
         return tuple(targets)
 
     def filled(self, results: Any, out: Any, leading: Shape) -> Any:
@@ -116,6 +123,13 @@ class LeadingDimensions:
 
 def leading_dimensions(definition: Def) -> LeadingDimensions | None:
     return LeadingDimensions(definition) if _places(definition.parameters) else None
+
+
+def explain(error: Error, leading: Shape) -> None:
+    """Say why an error from below speaks of other shapes or positions than the caller's."""
+    if len(leading) != 1 and isinstance(error, (ShapeError, BoundsError, DivisionError)):
+        note = f"the leading dimensions {leading} count here as one, of size {_product(leading)}"
+        error.args = (f"{error}\n  note: {note}",)
 
 
 def _places(tensors: Sequence[Parameter | Tensor]) -> list[int]:
@@ -165,7 +179,7 @@ def _restored(results: Any, places: Sequence[int], leading: Shape) -> Any:
 def _reshaped(array: Any, shape: Shape) -> Any:
     if kinds.is_torch(array):
         return array.reshape(shape)
-    if isinstance(array, np.ndarray | np.generic):
+    if isinstance(array, (np.ndarray, np.generic)):
         return np.asarray(array).reshape(shape)
     if hasattr(array, "reshape"):
         return array.reshape(shape)
@@ -192,8 +206,18 @@ def _plain_view(item: Any) -> Any:
     """An item of `out=` as something with strides."""
     if kinds.is_torch(item):
         return item
+    if kinds.is_traced(item):
+        raise ArgumentError(
+            "out= cannot be one of JAX's arrays, which never change", hint="drop out=, and use the result"
+        )
     view = kinds.gpu_view(item)
     return view if isinstance(view, DeviceArray) else as_array(item, "out", None)
+
+
+def _memory_of(item: Any) -> NDArray | DeviceArray | None:
+    if kinds.is_torch(item):
+        return adapters.torch.memory_of(item)  # type: ignore[no-any-return]
+    return None if item is None else _plain_view(item)
 
 
 def _merges_in_place(array: Any, count: int) -> bool:
@@ -202,9 +226,8 @@ def _merges_in_place(array: Any, count: int) -> bool:
     return all(strides[outer] == strides[inner] * array.shape[inner] for outer, inner in itertools.pairwise(axes))
 
 
-def _target(item: Any, output: Tensor, leading: Shape) -> Any:
+def _target(array: Any, output: Tensor, leading: Shape) -> Any:
     """What the def writes in place of an item of `out=`: a view, or else a copy that is written back."""
-    array = _plain_view(item)
     shape, rank = tuple(array.shape), len(output.shape) - 1
     if len(shape) != len(leading) + rank or shape[: len(leading)] != leading:
         raise ShapeError(
@@ -212,9 +235,6 @@ def _target(item: Any, output: Tensor, leading: Shape) -> Any:
             output.span,
             hint=f"pass an array of rank {len(leading) + rank} that starts with those dimensions",
         )
-    if not kinds.is_torch(array) and (overlaps_itself(layout_of(array)) or not layout_of(array).flags.writeable):
-        message = f"the out= array for {output.name} is read-only, or has elements that share memory"
-        raise ArgumentError(message, hint="pass a new array")
     return array.reshape((math.prod(leading), *shape[len(leading) :]))
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from tcdsl.api import kinds
 from tcdsl.api.frameworks import adapter_for
 from tcdsl.api.function import Function, bind, function_of, routine_of, using_options
-from tcdsl.api.leading import leading_dimensions
+from tcdsl.api.leading import explain, leading_dimensions
 from tcdsl.driver.arguments import convert_to_run
 from tcdsl.driver.derived import differentiable
 from tcdsl.driver.dispatch import place_of
@@ -24,7 +24,7 @@ from tcdsl.driver.routine import Routine
 from tcdsl.driver.split import split
 from tcdsl.runtime.arrays import placeholder_strides
 from tcdsl.runtime.device.array import DeviceArray
-from tcdsl.support.errors import ArgumentError, BoundsError, DivisionError, LimitError, ShapeError
+from tcdsl.support.errors import ArgumentError, BoundsError, DivisionError, Error, LimitError, ShapeError
 
 
 def vjp(
@@ -43,7 +43,11 @@ def vjp(
     if leading is None:
         return _vjp(function, values, out)
     values, shape = leading.merged(values)
-    results, pullback = _vjp(function, values, None if out is None else leading.targets(out, shape))
+    try:
+        results, pullback = _vjp(function, values, None if out is None else leading.targets(out, shape))
+    except Error as error:
+        explain(error, shape)
+        raise
     outputs = leading.restored(results, shape) if out is None else leading.filled(results, out, shape)
     return outputs, leading.around_pullback(pullback, shape)
 

@@ -141,7 +141,7 @@ class Resolver:
             raise self.scope.error(node, message, "give it an index for each dimension, or declare it with `...`")
         name = self.scope.leading_index
         self.free.setdefault(name, syntax.Name(name, start=node.start, end=node.end))
-        return (Var(name), *[self.integer(node, "subscript") for node in nodes[1:]])
+        return (self.locate(Var(name), node), *[self.integer(node, "subscript") for node in nodes[1:]])
 
     def _leading(self, node: Node) -> Expr:
         if ELLIPSIS not in self.scope.sizes:

@@ -56,7 +56,7 @@ def to_integer(value: Any, parameter: Parameter) -> int:
 
 
 def _plain(value: Any) -> Any:
-    if isinstance(value, np.ndarray | np.generic) and type_of(value.dtype):
+    if isinstance(value, (np.ndarray, np.generic)) and type_of(value.dtype):  # `torch.compile` cannot read a `|` here
         return value.tolist()  # a masked element becomes None, which is then refused
     return value
 

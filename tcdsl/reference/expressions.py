@@ -17,6 +17,8 @@ import numpy as np
 
 from tcdsl.ir.dtypes import NDArray, dtype_of
 from tcdsl.ir.tensor.builtins import BUILTINS
+from tcdsl.ir.tensor.excerpts import at_point, brief_in
+from tcdsl.ir.tensor.leading import written_as_ellipsis
 from tcdsl.ir.tensor.nodes import (
     COMPARISONS,
     CONNECTIVES,
@@ -35,7 +37,6 @@ from tcdsl.ir.tensor.nodes import (
     reads,
     walk,
 )
-from tcdsl.ir.tensor.printer import print_expr
 from tcdsl.ir.types import Type, promote
 from tcdsl.reference.conversions import cast, convert
 from tcdsl.reference.functions import call, call_on_complex, paired
@@ -159,10 +160,9 @@ class Batch:
 
     def _error(self, node: Read | Binary, point: int) -> Error:
         span = self.statement.spans.get(node, self.statement.span)
-        text = print_expr(node)
+        text = brief_in(self.statement, node)
         place = {**self.turn, **{name: values[point] for name, values in self.points.items() if name}}
-        coordinates = ", ".join(f"{name}={value}" for name, value in place.items())
-        at = f"at {coordinates} " if coordinates else ""
+        at = at_point(place, written_as_ellipsis(self.statement))
         if isinstance(node, Binary):
             hint = "guard the division with ?: or an if clause"
             return DivisionError(f"{text} divides by zero", span, f"{at}the divisor is 0", hint)

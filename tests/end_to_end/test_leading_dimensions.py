@@ -92,6 +92,27 @@ def test_out_is_written_and_returned(convert, is_swapped):
     np.testing.assert_allclose(float(total), x.sum())
 
 
+@pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy])
+def test_out_that_is_copied_is_checked_as_it_was_given(convert):
+    f = define("def f(double(..., D) X) -> (Y, Z) { Y(..., d) = X(..., d)  Z(d) +=! X(..., d) }")
+    x, out = convert(np.ones((2, 3, 4))), np.zeros((3, 2, 4)).swapaxes(0, 1)
+    with pytest.raises(tcdsl.ArgumentError, match="for Y and Z share elements"):
+        f(x, out=(convert(out), convert(out[1, 2])))
+    with pytest.raises(tcdsl.ArgumentError, match="has elements that share memory"):
+        f(x, out=(convert(np.lib.stride_tricks.as_strided(out, strides=(0, 32, 8))), None))
+    with pytest.raises(tcdsl.ArgumentError, match=re.escape("pass a float64 array of the shape (..., 4)")):
+        f(x, out=(convert(out.astype(np.float32)), None))
+    assert not out.any()
+
+
+@pytest.mark.parametrize("target", ["reference", "cpu"])
+def test_faults_name_it_as_it_was_written(target):
+    f, values = define("def f(int(...) A) -> (Y) { Y(...) = 6 / A(...) }"), np.int32([[1, 2], [0, 3]])
+    with pytest.raises(tcdsl.DivisionError, match=r"(?s)at \.\.\.=2 .*dimensions \(2, 2\) count here as one") as caught:
+        tcdsl.compile(f, values, target=target)(values)
+    assert not re.search(r"\blead\b", str(caught.value))
+
+
 def test_a_kernel_is_fixed_to_the_product():
     x, gain = arguments((2, 3))
     kernel = pickle.loads(pickle.dumps(tcdsl.compile(rms, x, gain)))
@@ -117,6 +138,13 @@ def test_pytorch():
     torch.testing.assert_close(torch.vmap(rms, (None, 0))(x, gains), plain_rms(x, gains[:, None, None]))
     compiled = torch.compile(lambda x, gain: rms(x, gain).relu_(), backend="aot_eager", fullgraph=True, dynamic=True)
     torch.testing.assert_close(compiled(x, gain), plain_rms(x, gain).relu())
+
+
+@pytest.mark.parametrize("weight", [2.0, np.array(2.0)], ids=["number", "array"])
+def test_torch_compile_reads_values_that_are_no_tensors(weight):
+    f = define("def f(num(..., D) X, num(...) W) -> (Y) { Y(...) +=! X(..., d) * W(...) }")
+    compiled = torch.compile(lambda x: f(x, weight), backend="eager", fullgraph=True)
+    assert compiled(torch.ones(4, dtype=torch.float64)) == 8
 
 
 @pytest.mark.parametrize("dimensions", ["D", "A, D", "A, B, C, D", "..., D", "..., C, D"])
@@ -193,6 +221,8 @@ def test_refused_calls():
     x, gain = arguments((2, 3))
     for call, message in [
         (lambda: add(np.ones((2, 3)), np.ones(6)), "`...` is (2, 3) in A, but (6,) in B"),
+        (lambda: tcdsl.compile(rms, x, gain[1:]), "(2, 3) count here as one"),
+        (lambda: tcdsl.vjp(rms, x, gain[1:]), "(2, 3) count here as one"),
         (lambda: rms(1.0, gain), "X must have rank 1 or more"),
         (lambda: rms(x, gain, out=np.empty((3, 2, 5))), "needs (2, 3) for its `...`"),
         (lambda: tcdsl.vjp(rms, x, gain)[1](x.reshape(3, 2, 5)), "`...` is (2, 3) in X, but (3, 2) in d_Y"),
@@ -203,7 +233,7 @@ def test_refused_calls():
         (lambda: rms(None, gain), "must be a NumPy array"),
         (lambda: rms(np.ma.masked_less(x, 0), gain), "masked array"),
         (lambda: rms(torch.ones(2, 3, 5).to_sparse(), torch.ones(5)), "must be a dense one"),
-        (lambda: rms(x, gain, out=np.broadcast_to(x[0], x.shape)), "read-only"),
+        (lambda: rms(x, gain, out=np.broadcast_to(x[0], x.shape)), "share memory"),
     ]:
         with pytest.raises(tcdsl.ArgumentError, match=message):
             call()

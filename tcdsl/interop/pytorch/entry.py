@@ -13,9 +13,9 @@ from typing import Any
 import torch
 
 from tcdsl.driver.routine import Routine
-from tcdsl.interop.pytorch import constants, shortcuts
+from tcdsl.interop.pytorch import constants, eager, shortcuts
 from tcdsl.interop.pytorch.autograd import is_transformed
-from tcdsl.interop.pytorch.outputs import results_of
+from tcdsl.interop.pytorch.outputs import checked_out, results_of
 from tcdsl.interop.pytorch.replays import are_plain, is_observed
 from tcdsl.interop.pytorch.tensors import Tensor, Values, examples_of, normalise, num_of
 from tcdsl.ir.types import Type
@@ -29,6 +29,7 @@ __all__ = [
     "examples_of",
     "is_readable",
     "lost_types",
+    "memory_of",
     "operate",
     "placeholder",
     "reshaped",
@@ -99,6 +100,12 @@ def constant(example: Tensor, rank: int, value: int, dtype: str) -> Tensor:
 def is_readable(tensor: Tensor) -> bool:
     """Whether `tcdsl.ops` may look at its values: they are on the CPU, and nothing would take them for constants."""
     return not _is_dynamo_compiling() and not is_observed() and are_plain([tensor])
+
+
+def memory_of(tensor: Tensor) -> Any:
+    """A view of an item of `out=`, for a def with `...`. None if it is only traced or transformed."""
+    is_held = not _is_dynamo_compiling() and eager.is_direct([tensor]) and not is_transformed()
+    return eager.view(checked_out(tensor), "out") if is_held else None
 
 
 def reshaped(result: Tensor, shape: tuple[int, ...]) -> Tensor:

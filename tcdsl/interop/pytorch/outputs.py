@@ -22,9 +22,7 @@ def results_of(routine: Routine, values: Values, out: Any) -> tuple[Tensor, ...]
         return autograd.apply(routine, values)
     definition = routine.definition
     given = unpack(definition, out)
-    present = [tensor for tensor in given if tensor is not None]
-    for tensor in present:
-        _check_out(tensor)
+    present = [checked_out(tensor) for tensor in given if tensor is not None]
     values = normalise(routine, values, present)
     _refuse_gradients(routine, [*values, *present])
     if eager.is_direct([*values, *present]) and not autograd.is_transformed():
@@ -42,7 +40,7 @@ def results_of(routine: Routine, values: Values, out: Any) -> tuple[Tensor, ...]
     return tuple([y if tensor is None else tensor.copy_(y) for tensor, y in zip(given, results, strict=True)])
 
 
-def _check_out(tensor: Any) -> None:
+def checked_out(tensor: Any) -> Tensor:
     if not isinstance(tensor, torch.Tensor):
         message = f"out= must be a tensor in a call with tensors, but is a {type(tensor).__name__}"
         raise ArgumentError(message, hint="pass a tensor; torch.from_numpy gives one that shares an array's memory")
@@ -51,6 +49,7 @@ def _check_out(tensor: Any) -> None:
         raise ArgumentError("out= is a tensor whose memory does not hold its values", hint="pass out.clone()")
     if tensor.is_inference() and not torch.is_inference_mode_enabled():
         raise ArgumentError("out= was made in inference mode, and can be changed only there", hint="pass out.clone()")
+    return tensor
 
 
 def _refuse_gradients(routine: Routine, values: Values) -> None:

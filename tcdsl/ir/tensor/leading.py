@@ -27,6 +27,12 @@ def over_leading(name: str) -> Index:
     return Index(name, Const(0, Type.INDEX), LEADING)
 
 
+def written_as_ellipsis(statement: Statement) -> str | None:
+    """The index that its author wrote as `...`, for messages."""
+    spans = ((index.name, statement.spans.get(Var(index.name))) for index in statement.indices)
+    return next((name for name, span in spans if span and span.text == ELLIPSIS), None)
+
+
 def leading_subscripts(statement: Statement, tensors: Collection[str]) -> list[Expr]:
     """The first subscripts of the statement's accesses to these tensors, the left side's too."""
     accesses = [read for read in reads(*statement.expressions) if read.tensor in tensors]

@@ -15,7 +15,8 @@ from dataclasses import dataclass, replace
 from tcdsl.arith.extents import Extent
 from tcdsl.check.guarded_form import DERIVE_IT, backward_axes, guard_clause
 from tcdsl.check.protection import counted_uses
-from tcdsl.ir.tensor.excerpts import brief
+from tcdsl.ir.tensor.excerpts import at_point, brief_in
+from tcdsl.ir.tensor.leading import written_as_ellipsis
 from tcdsl.ir.tensor.nodes import Binary, Expr, Read, Statement, reads, variables
 from tcdsl.ir.types import Type
 from tcdsl.support.errors import BoundsError, DivisionError, Error, Span
@@ -30,12 +31,13 @@ class OutOfBounds:
     is_uint64: bool
     span: Span | None
     hints: tuple[str, str]  # for a subscript past the end, and for one before the start
+    ellipsis: str | None  # the index that was written as `...`
 
     def error(self, point: Mapping[str, int], subscript: int) -> Error:
         if self.is_uint64:
             subscript %= 2**64
         side = "before the start" if subscript < 0 else "past the end"
-        note = f"{_at(point)}the subscript is {subscript}; the size is {self.size}"
+        note = f"{at_point(point, self.ellipsis)}the subscript is {subscript}; the size is {self.size}"
         return BoundsError(
             f"{self.access} {self.verb} {side} of {self.where}", self.span, note, self.hints[subscript < 0]
         )
@@ -46,9 +48,10 @@ class ZeroDivisor:
     division: str
     divisor: str
     span: Span | None
+    ellipsis: str | None
 
     def error(self, point: Mapping[str, int], divisor: int) -> Error:
-        note = f"{_at(point)}the divisor {self.divisor} is {divisor}"
+        note = f"{at_point(point, self.ellipsis)}the divisor {self.divisor} is {divisor}"
         hint = f"guard it, as in {self.divisor} != 0 ? {self.division} : 0"
         return DivisionError(f"{self.division} divides an integer by zero", self.span, note, hint)
 
@@ -77,7 +80,7 @@ class Site:
 
 def bad_read(statement: Statement, read: Read, axis: int, size: Extent) -> Fault:
     span = statement.spans.get(read)
-    access, subscript = brief(read, span), read.subscripts[axis]
+    access, subscript = brief_in(statement, read, span), read.subscripts[axis]
     past, before = (f"{remedy}, or pad with {access} ?? 0" for remedy in _remedies(statement, read, axis))
     axes = backward_axes(read, variables(*statement.subscripts), [index.name for index in statement.indices])
     if axis in axes:
@@ -85,22 +88,31 @@ def bad_read(statement: Statement, read: Read, axis: int, size: Extent) -> Fault
         past = before = f"skip these terms with the clause `{clause}`, or pad with {access} ?? 0. {DERIVE_IT}"
     where = _dimension(read.tensor, axis, len(read.subscripts))
     is_uint64 = subscript.type is Type.UINT64
-    return OutOfBounds(access, "reads", where, size, is_uint64, span or statement.span, (past, before))
+    return OutOfBounds(
+        access, "reads", where, size, is_uint64, span or statement.span, (past, before), written_as_ellipsis(statement)
+    )
 
 
 def bad_write(statement: Statement, axis: int, size: Extent) -> Fault:
     target, subscript = statement.target, statement.subscripts[axis]
-    access = brief(Read(target, statement.subscripts, Type.INDEX))
-    guard = f"if 0 <= {brief(subscript)} < {target}.{axis}"
+    access = brief_in(statement, Read(target, statement.subscripts, Type.INDEX))
+    guard = f"if 0 <= {brief_in(statement, subscript)} < {target}.{axis}"
     hint = f"make {target} large enough, or skip these points with the clause {guard}"
     where = _dimension(target, axis, len(statement.subscripts))
     span = statement.spans.get(subscript, statement.span)
-    return OutOfBounds(access, "writes", where, size, subscript.type is Type.UINT64, span, (hint, hint))
+    return OutOfBounds(
+        access, "writes", where, size, subscript.type is Type.UINT64, span, (hint, hint), written_as_ellipsis(statement)
+    )
 
 
 def bad_division(statement: Statement, division: Binary) -> Fault:
     span = statement.spans.get(division)
-    return ZeroDivisor(brief(division, span), brief(division.right), span or statement.span)
+    return ZeroDivisor(
+        brief_in(statement, division, span),
+        brief_in(statement, division.right),
+        span or statement.span,
+        written_as_ellipsis(statement),
+    )
 
 
 def _remedies(statement: Statement, read: Read, axis: int) -> tuple[str, str]:
@@ -131,7 +143,3 @@ def _check_the_data(statement: Statement, subscript: Expr) -> str | None:
 
 def _dimension(tensor: str, axis: int, rank: int) -> str:
     return tensor if rank == 1 else f"{tensor} in dimension {axis}"
-
-
-def _at(point: Mapping[str, int]) -> str:
-    return f"at {', '.join(f'{name}={value}' for name, value in point.items())} " if point else ""
