@@ -250,6 +250,14 @@ def test_running_reductions(case, rng):
     assert_like_the_reference(functools.partial(run, target="cpu"), f, arguments)
 
 
+@pytest.mark.parametrize("op, none", [("+", 0), ("*", 1)])
+def test_a_running_reduction_of_a_choice_takes_linear_time(op, none, rng):
+    f = define(f"def f(complex128(N) Z) -> (complex128(N) Y) {{ Y(i) {op}=! k <= i ? Z(k) * Z(k) : {none} }}")
+    assert running.most_points(f, {"N": 10_000}) < running.LINEAR
+    z = numbers(rng, 9)
+    assert_near(f(z), np.cumprod(z * z) if none else np.cumsum(z * z))
+
+
 @pytest.mark.parametrize("zeros", sweep([0, 1, 2, 6], [1]))
 def test_derivatives_of_a_long_product(zeros, rng):
     f, z = define("def f(complex128(N) Z) -> (P) { P *=! Z(i) }"), numbers(rng, 40)
@@ -292,6 +300,8 @@ CONTRACTIONS = {
     "mk,kn->real": "Y(m, n) +=! imag(A(m, k) * conj(B(k, n))) + real(A(m, k) * B(k, n))",
     "mk,kn->chain": "Y(m, n) +=! A(m, k) * conj(A(j, k)) * A(j, l) * B(l, n)",
     "mk,kn->computed": "Y(m, n) +=! exp(-2j * pi * m * k / K) * sin(A(m, k)) * B(k, n) * B(0, n)",
+    "mk,kn->quotient": "Y(m, n) +=! conj(A(m, k) * B(k, n) / A(0, k)) / B(0, n) / (2 - 1j)",
+    "mk,kn->choice": "Y(m, n) +=! k > m || real(B(0, n)) > 0 ? 0 : k != 1 ? A(m, k) * B(k, n) / (k - 1 + 0j) : 0",
     "mk,kn->loop": "Y(m, n) = B(0, n) * A(m, 0)  for t in 1:M { Y(t, n) +=! Y(t - 1, j) * B(k, j) * B(k, n) / K / N }",
 }
 

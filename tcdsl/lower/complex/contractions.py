@@ -18,6 +18,7 @@ from dataclasses import replace
 
 from tcdsl.arith import fold
 from tcdsl.arith.affine import indices_of
+from tcdsl.arith.logic import split_guards
 from tcdsl.ir.tensor.bodies import assigned_part
 from tcdsl.ir.tensor.nodes import Binary, Call, Expr, Index, Read, Statement, Var, reads
 from tcdsl.lower.complex.expressions import IMAGINARY, REAL
@@ -26,6 +27,7 @@ from tcdsl.lower.complex.functions import Pair
 from tcdsl.lower.complex.geometry import Geometry
 from tcdsl.lower.complex.terms import Term, where
 from tcdsl.lower.complex.writer import Writer, part_indices, part_of
+from tcdsl.transforms.running.match import taken_arm
 
 # Costs of an element of the further array. On Zen 3, square products of 64 were 8% faster expanded, and those of 256
 # and more 4 to 14% faster apart: an expanded operand that leaves the cache is packed once more.
@@ -36,10 +38,11 @@ _PACKED_ELEMENTS = 1 << 14
 
 def summed(statement: Statement, writer: Writer) -> list[Statement]:
     """For any sum. Each addend that is a contraction gets a statement of its own, if the target can hold the total."""
+    statement = _guarded(statement)
     is_rounded = statement.value.type is not writer.declared[statement.target].type
     terms = [statement.value] if is_rounded or statement.target in statement.tensors_read else addends(statement.value)
     later = replace(statement, reset=False, keeps_rest=False)
-    parts = [replace(later if number else statement, value=term) for number, term in enumerate(terms)]
+    parts = [_guarded(replace(later if number else statement, value=term)) for number, term in enumerate(terms)]
     contracted = [_contracted(part, writer) for part in parts]
     if not any(contracted):
         return [writer.plain(statement)]
@@ -56,6 +59,14 @@ def _contracted(statement: Statement, writer: Writer) -> list[Statement]:
         case number if number.type.is_complex:
             return _Contraction(statement, number, None, writer).statements()
     return []
+
+
+def _guarded(statement: Statement) -> Statement:
+    """A choice between a complex term and 0 becomes a guard. No later pass would find it in the choice of a part."""
+    if statement.keeps_rest or not statement.value.type.is_complex:
+        return statement
+    term, chosen = taken_arm(statement)
+    return replace(statement, guards=(*statement.guards, *split_guards(*chosen)), value=term)
 
 
 class _Contraction:

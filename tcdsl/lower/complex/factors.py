@@ -36,21 +36,20 @@ def addends(term: Expr) -> list[Expr]:
     return found
 
 
-def product_of(term: Expr) -> Product:
-    """A quotient of complex numbers is one factor."""
-    terms, product = factors(term), Product([], [])
-    if any(op == "/" and _as_real(operand) is None for op, operand in terms):
-        return Product([term], [])
-    for op, operand in terms:
+def product_of(term: Expr, is_conjugate: bool = False) -> Product:
+    """Of `term`, or of its conjugate. A complex divisor gives its reciprocal."""
+    product = Product([], [])
+    for op, operand in factors(term):
         match operand:
             case _ if real := _as_real(operand):
                 product.scales.append((op, real))
-            case Call("conj", (Binary("*", left, right, type),)) if len(factors(operand.operands[0])) > 1:
-                inner = product_of(Binary("*", conjugate(left), conjugate(right), type))
-                product.numbers.extend(inner.numbers)
-                product.scales.extend(inner.scales)
+            case Call("conj", (inner,)) if op == "*" and not is_conjugate and len(factors(inner)) > 1:
+                numbers, scales = product_of(inner, is_conjugate=True)
+                product.numbers.extend(numbers)
+                product.scales.extend(scales)
             case _:
-                product.numbers.append(operand)
+                number, type = _conjugate(operand) if is_conjugate else operand, operand.type
+                product.numbers.append(number if op == "*" else Binary("/", Const(1.0, type), number, type))
     return product
 
 
@@ -63,11 +62,11 @@ def _as_real(number: Expr) -> Expr | None:
     return None
 
 
-def conjugate(number: Expr) -> Expr:
+def _conjugate(number: Expr) -> Expr:
     match number:
         case Call("conj", (operand,)):
             return operand
-    return number if _as_real(number) else Call("conj", (number,), number.type)
+    return Call("conj", (number,), number.type)
 
 
 def as_read(number: Expr) -> tuple[Expr, bool] | None:

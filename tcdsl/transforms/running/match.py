@@ -68,7 +68,7 @@ def match_running(statement: Statement, shape: Sequence[Expr], facts: Facts) -> 
     if statement.reduction is None or statement.reduction.gives_index:
         return
     own = {index.name for index in statement.indices}
-    value, chosen = _taken_arm(statement)
+    value, chosen = taken_arm(statement)
     if own.isdisjoint(variables(*statement.bounds, *statement.guards, *chosen)):
         return
     if boxed := _in_a_box(replace(statement, value=value), shape, facts):
@@ -76,7 +76,7 @@ def match_running(statement: Statement, shape: Sequence[Expr], facts: Facts) -> 
         yield from filter(None, (_along(i, boxed, chosen, facts) for i in boxed.indices if i.name not in left))
 
 
-def _taken_arm(statement: Statement) -> tuple[Expr, list[Expr]]:
+def taken_arm(statement: Statement) -> tuple[Expr, list[Expr]]:
     """`c ? x : 0` in a sum is `x`, where `c` holds."""
     assert statement.reduction is not None
     value, chosen = statement.value, []
@@ -99,6 +99,8 @@ def _number(value: Expr) -> float | None:
             return number
         case Unary("-", Const(number)):
             return -number
+        case Cast(operand, type) if type.is_complex:
+            return _number(operand)
     return None
 
 
