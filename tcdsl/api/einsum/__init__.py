@@ -89,9 +89,9 @@ def einsum_function(
 
 
 def _request(arrays: Sequence[Any], out: Any, dtype: Any, order: Any, casting: Any, optimize: Any) -> _Request:
+    check_casting(casting)
     if out is None and dtype is None and order is None and casting == "safe" and optimize is None:
         return _PLAIN
-    check_casting(casting)
     if order is None:  # Results are row-major, but NumPy promises a call with `optimize=` its operands' layout.
         order = "K" if optimize is not None and are_column_major(arrays) else "C"
     order = parse_order(order)

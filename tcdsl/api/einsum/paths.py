@@ -58,7 +58,7 @@ def parse_optimize(optimize: Any, count: int) -> Path | Search:
         case ["einsum_path", *steps]:
             return _checked(steps, count)
         case [str() as method, int() | float() | np.number() as limit] if method in _METHODS:
-            return Search(method, int(limit) if limit < np.inf else None)
+            return Search(method, int(max(limit, 0)) if limit < np.inf else None)
         case [[*_], *_]:  # as opt_einsum and JAX give it
             return _checked(optimize, count)
     raise ArgumentError(f"einsum does not know optimize={optimize!r}", hint=_FORMS)
