@@ -17,7 +17,7 @@ from tcdsl.check.loops import close_loop, open_loop, refuse_intricate_bounds, ze
 from tcdsl.check.scope import Callees, Scope, ScopeEntry
 from tcdsl.check.signature import check_names, declare, declare_inputs
 from tcdsl.check.statements import check_assignment
-from tcdsl.check.statics import random_functions, static_scalars
+from tcdsl.check.statics import static_scalars
 from tcdsl.check.storage import Storage
 from tcdsl.check.widening import Checkpoint, Item, settle_types
 from tcdsl.ir.tensor.bodies import loops_in
@@ -39,7 +39,7 @@ def check_definition(
     generic = any(parameter.type is Type.NUM for parameter in definition.parameters)
     inputs = [parameter.type.given(num).part for parameter in definition.parameters]
     storage = Storage(functools.reduce(promote, inputs, Type.FLOAT32))
-    statics = static_scalars(definition, body, lambda name: callees(name, Type.NUM), random_functions(file))
+    statics = static_scalars(file, definition, body, lambda name: callees(name, Type.NUM))
     outputs = tuple(_name(output).name for output in definition.outputs)
     writes = Counter(name.name for item in syntax.items_in(body) for name in syntax.targets(item))
     rewritten = {name for name, count in writes.items() if count > 1}

@@ -6,14 +6,25 @@ def f(float(N) X, int s, int scale) -> (Y) { Y(i) = scale * X(s*i) }   ->   {"s"
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass
 
+from tcdsl.check.callgraph import callable_names
 from tcdsl.ir.tensor.builtins import BUILTINS
 from tcdsl.ir.tensor.nodes import Def
+from tcdsl.ir.types import Type
 from tcdsl.parser import syntax
 from tcdsl.parser.syntax import Body, Node, descendants
 
 
-def random_functions(file: syntax.File) -> set[str]:
+@dataclass(frozen=True)
+class _Functions:
+    """Of those that a def's expressions may apply."""
+
+    random: set[str]
+    predicates: set[str]  # defs that give a bool, and so count as a comparison of their arguments
+
+
+def _random_functions(file: syntax.File) -> set[str]:
     """`random`, and the defs that use it. Their values count as data, so that a new seed needs no new kernel."""
     found, new = set[str](), {"random"}
     while new:
@@ -23,7 +34,7 @@ def random_functions(file: syntax.File) -> set[str]:
     return found
 
 
-def static_scalars(definition: syntax.Def, body: Body, callee: Callable[[str], Def], random: set[str]) -> set[str]:
+def static_scalars(file: syntax.File, definition: syntax.Def, body: Body, callee: Callable[[str], Def]) -> set[str]:
     scalars = {p.name.name for p in definition.parameters if p.type.is_integer and not p.dims}
     if not scalars:
         return set()
@@ -31,24 +42,27 @@ def static_scalars(definition: syntax.Def, body: Body, callee: Callable[[str], D
     found = _names(dim for item in items if isinstance(item, syntax.Declaration) for dim in item.dims)
     signature = [*definition.parameters, *definition.outputs]
     tensors = {item.name.name for item in signature if isinstance(item, syntax.Declaration)} - scalars
-    return (found | _static_names(body, found | scalars, tensors, callee, random)) & scalars
+    called = map(callee, sorted(callable_names(file, definition)))
+    predicates = {each.name for each in called if each.tensors[each.outputs[0]].type is Type.BOOL}
+    functions = _Functions(_random_functions(file), predicates)
+    return (found | _static_names(body, found | scalars, tensors, callee, functions)) & scalars
 
 
 def _static_names(
-    body: Body, fixed: set[str], tensors: set[str], callee: Callable[[str], Def], random: set[str]
+    body: Body, fixed: set[str], tensors: set[str], callee: Callable[[str], Def], functions: _Functions
 ) -> set[str]:
     found: set[str] = set()
     for item in body:
         match item:
             case syntax.Assignment():
-                found |= _Statement(item, fixed, tensors, random - tensors - fixed).static_names()
+                found |= _Statement(item, fixed, tensors, functions).static_names()
             case syntax.Call(_, syntax.Apply(name, arguments)):
                 pairs = zip(callee(name.name).parameters, arguments, strict=False)
                 found |= _names(argument for parameter, argument in pairs if parameter.static)
                 found |= _names(_subscripts(descendants(*arguments), tensors))
             case syntax.Loop(variable, low, high, _, inner):
                 found |= _names([low, high])
-                found |= _static_names(inner, fixed | {variable.name}, set(tensors), callee, random)
+                found |= _static_names(inner, fixed | {variable.name}, set(tensors), callee, functions)
             case syntax.Declaration(name):
                 tensors.add(name.name)
         tensors.update(target.name for target in syntax.targets(item))
@@ -66,10 +80,11 @@ def _subscripts(nodes: Iterable[Node], tensors: Collection[str]) -> list[Node]:
 
 class _Statement:
     def __init__(
-        self, statement: syntax.Assignment, fixed: Collection[str], tensors: Collection[str], random: set[str]
+        self, statement: syntax.Assignment, fixed: Collection[str], tensors: Collection[str], functions: _Functions
     ):
         self.statement = statement
-        self.random = random
+        self.random = functions.random.difference(tensors, fixed)
+        self.predicates = functions.predicates
         self.fixed = fixed  # sizes and integer scalars
         self.tensors = tensors
         self.lets: dict[str, Node] = {}
@@ -92,7 +107,8 @@ class _Statement:
                 case syntax.Chain(operands, ("&&" | "||", *_)):
                     conditions += operands
         for node in self._through_lets(conditions):
-            if isinstance(node, syntax.Compare) and self._contents(node) == {"index"}:
+            is_predicate = isinstance(node, syntax.Apply) and node.callee.name in self.predicates
+            if (is_predicate or isinstance(node, syntax.Compare)) and self._contents(node) == {"index"}:
                 roots.append(node)
         return {node.name for node in self._through_lets(roots) if isinstance(node, syntax.Name)}
 

@@ -89,6 +89,14 @@ def test_the_printed_def_shows_a_builtin_that_the_caller_hides():
     assert last_def(printed)(x).item() == pytest.approx(2 / (1 + np.exp(-2)))
 
 
+def test_a_condition_on_indices_makes_its_scalars_static_through_a_call():
+    near = "def near(int i, int j, int w) -> (b) { b = j <= i && i - j < w }\n"
+    text = "def f(int(N) X, int w, int v) -> (int(N) Y) {{ Y(i) +=! X(j) where if {}, if {} }}"
+    called = checked(near + text.format("near(i, j, w)", "near(X(i), 0, v)"))
+    assert [parameter.name for parameter in called.parameters if parameter.static] == ["w"]
+    assert print_expr(called.statements[0].guards[0]) == "j <= i && i - j < w"
+
+
 def test_calls_stand_in_dimensions_bounds_guards_names_and_static_arguments():
     text = f"""{STEP}{CLAMP}
     def inside(int i, int n) -> (is) {{ is = 0 <= i < n }}
