@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 
 from tcdsl.arith import fold
@@ -24,7 +24,7 @@ from tcdsl.ir.nests.program import NestProgram, new_temporary
 from tcdsl.ir.nests.ragged import LONG_ROW, rows_of, turns_of
 from tcdsl.ir.nests.shifts import taps_of
 from tcdsl.ir.nests.values import Total, combined, converted
-from tcdsl.ir.tensor.nodes import Binary, Cast, Const, Expr, Read, Reduction
+from tcdsl.ir.tensor.nodes import Binary, Cast, Const, Expr, Read, Reduction, Var, reads
 from tcdsl.ir.types import Type
 from tcdsl.lower.algorithms.disjoint_rows import finding_overlap, lone_row
 from tcdsl.support.thresholds import Thresholds
@@ -123,18 +123,36 @@ def _most_points(nest: Nest, moving: frozenset[str], arrays: dict[str, Array], e
     buckets = next(filter(_is_prime, itertools.count(wanted + 2)))
     counts = new_temporary(arrays, nest.written, type, (buckets,))
     fullest = Read(new_temporary(arrays, nest.written, type, ()).name, (), type)
-    place = Cast(fold.cast(place, Type.UINT32), Type.INDEX)  # whose remainder is quicker
-    own = Read(counts.name, (Binary("%", place, number(buckets), Type.INDEX),), type)
+    narrow = fold.cast(place, Type.UINT32)  # whose remainder is quicker
+    bucket: Expr = Binary("%", Cast(narrow, Type.INDEX), number(buckets), Type.INDEX)
     guards = tuple(guard for guard in nest.guards if indices_of(expr_of(guard)) <= moving)
     condition = conjunction(test for test in conjuncts(nest.condition) if indices_of(test) <= moving)
+    staging = []
+    if not (guards or nest.ragged) and _has_several_stored_subscripts(axes.values(), extents, arrays):
+        # Their arithmetic then runs in vectors, which halves the time of the count. -1 is outside the buckets.
+        stored = new_temporary(arrays, nest.written, Type.INT32, tuple(extents.values()))
+        chosen = fold.cast(Binary("%", narrow, Const(buckets, narrow.type), narrow.type), stored.type)
+        element = Read(stored.name, tuple(map(Var, extents)), stored.type)
+        staging = [assignment(element, extents, fold.select(condition, chosen, Const(-1, stored.type)))]
+        bucket, condition = Cast(element, Type.INDEX), TRUE
+    own = Read(counts.name, (bucket,), type)
     added = combined(Reduction.SUM, own, Total(type))
     cell, cells = whole_array(counts)
     ragged = {index: length for index, length in nest.ragged.items() if index in moving}
     return [
+        *staging,
         assignment(cell, cells, Const(0, type)),
         Nest(own, extents, Const(1, type), added, Reduction.SUM, (), guards, condition, tuple(extents), ragged),
         Nest(fullest, cells, cell, Total(type), Reduction.MAX, tuple(cells)),
     ], fullest
+
+
+def _has_several_stored_subscripts(
+    subscripts: Iterable[Expr], extents: Mapping[str, Extent], arrays: Mapping[str, Array]
+) -> bool:
+    """Whether they read an array with an element for each point, so that one more such array is no burden."""
+    points = typical_count(volume(extents.values()))
+    return sum(any(arrays[read.tensor].typical_size >= points for read in reads(s)) for s in subscripts) > 1
 
 
 def _is_prime(value: int) -> bool:
