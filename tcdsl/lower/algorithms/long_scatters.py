@@ -32,6 +32,7 @@ from tcdsl.support.thresholds import Thresholds
 _ROOM_TO_GROW = 16  # buckets are few, so run-time sizes get enough for this many times the typical points
 _RAGGED_SLACK = 8  # on a small target's size: a loop for each row hides the misses of a second-level cache
 _TAPS_FOR_A_BUCKET = 4  # with these it still has room for four times its average
+_WARP_BUCKETS = 1 << 14  # at run-time sizes: enough for millions of points, and more would swamp a small image
 _MIN_ROW = 8  # counting a point costs about as much as adding a row of this length
 
 
@@ -120,6 +121,9 @@ def _most_points(nest: Nest, moving: frozenset[str], arrays: dict[str, Array], e
     # A prime, so that addresses with a common stride spread out too.
     points = min(most(volume(extents.values())), _ROOM_TO_GROW * nest.count(extents))
     wanted = min(points // each, most(volume(shape[axis] for axis in axes)))  # more than one for each place is no use
+    is_a_warp = not nest.ragged and _has_several_stored_subscripts(axes.values(), extents, arrays)
+    if is_a_warp and not isinstance(volume(extents.values()), int):
+        wanted = min(wanted, _WARP_BUCKETS)
     buckets = next(filter(_is_prime, itertools.count(wanted + 2)))
     counts = new_temporary(arrays, nest.written, type, (buckets,))
     fullest = Read(new_temporary(arrays, nest.written, type, ()).name, (), type)
@@ -128,7 +132,7 @@ def _most_points(nest: Nest, moving: frozenset[str], arrays: dict[str, Array], e
     guards = tuple(guard for guard in nest.guards if indices_of(expr_of(guard)) <= moving)
     condition = conjunction(test for test in conjuncts(nest.condition) if indices_of(test) <= moving)
     staging = []
-    if not (guards or nest.ragged) and _has_several_stored_subscripts(axes.values(), extents, arrays):
+    if is_a_warp and not guards:
         # Their arithmetic then runs in vectors, which halves the time of the count. -1 is outside the buckets.
         stored = new_temporary(arrays, nest.written, Type.INT32, tuple(extents.values()))
         chosen = fold.cast(Binary("%", narrow, Const(buckets, narrow.type), narrow.type), stored.type)

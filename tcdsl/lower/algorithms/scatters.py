@@ -15,6 +15,7 @@ from tcdsl.ir.concrete.program import Abort, Array, Role, expand, row_major
 from tcdsl.ir.nests.nest import Nest, assignment, whole_array
 from tcdsl.ir.nests.program import NestProgram, fresh_name
 from tcdsl.ir.nests.shares import clearing, merging
+from tcdsl.ir.nests.shifts import taps_of
 from tcdsl.ir.nests.values import Total, combined
 from tcdsl.ir.tensor.nodes import Read, Var, rewrite
 from tcdsl.lower.common.dataflow import renamed
@@ -76,7 +77,9 @@ def _in_shares(nest: Nest, arrays: dict[str, Array], thresholds: Thresholds) -> 
     if nest.ragged:
         enough = min(enough, max(_FEW_SHARES, _GUESSED_CELLS // max(1, target.typical_size)))
     weight = _RAGGED_WEIGHT if nest.ragged and not nest.free else 1
-    typical = min(enough, weight * nest.volume // (thresholds.spread_cell_points * max(1, target.typical_size)))
+    # The taps of an interpolation are added together, far more quickly than so many points.
+    cell_points = thresholds.spread_cell_points * nest.count(taps_of(nest.target.operands, nest.extents))
+    typical = min(enough, weight * nest.volume // (cell_points * max(1, target.typical_size)))
     if (
         first is None
         or first in nest.ragged
@@ -87,7 +90,7 @@ def _in_shares(nest: Nest, arrays: dict[str, Array], thresholds: Thresholds) -> 
         yield nest
         return
     points = weight * volume(nest.ragged.get(index, extent) for index, extent in nest.extents.items())
-    paying = points // maximum(thresholds.spread_cell_points * target.size, 1)
+    paying = points // maximum(cell_points * target.size, 1)
     count = maximum(minimum(enough, paying), 1)
     length, share = pieces(nest.extents[first], count), fresh_name("@share", nest.extents)
     count = pieces(nest.extents[first], length) if isinstance(length, int) else count

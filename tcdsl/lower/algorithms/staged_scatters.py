@@ -40,12 +40,12 @@ def stage_scatters(program: NestProgram, thresholds: Thresholds) -> NestProgram:
         if not (is_plain and places and thresholds.stage_min_points <= points * nest.count(taps) and points <= largest):
             yield nest
             return
-        if taps:
+        fits = all(most(size) <= _PLACE.limits[1] for size in arrays[nest.written].shape)
+        if taps or (not fits and all(map(shifted, places))):
             yield from _with_stored_centres(nest, moving, arrays, thresholds)
             return
         tests = [test for test in conjuncts(nest.condition) if indices_of(test) and indices_of(test) <= moving]
         is_costly = cost(*places, *tests) >= thresholds.stage_min_cost * max(1, nest.volume / points / 16)
-        fits = all(most(size) <= _PLACE.limits[1] for size in arrays[nest.written].shape)
         yield from _staged(nest, moving, tests, arrays) if is_costly and fits else [nest]
 
     return replace(program, steps=expand(program.steps, expanded), arrays=arrays)
@@ -60,7 +60,7 @@ def _storing(value: Expr, nest: Nest, moving: frozenset[str], arrays: dict[str, 
 def _with_stored_centres(
     nest: Nest, moving: frozenset[str], arrays: dict[str, Array], thresholds: Thresholds
 ) -> list[Nest]:
-    """For an interpolation. Its taps step away from one place, which is stored once for all of them."""
+    """Store the 32-bit places as they are, and leave their tests. An interpolation's taps all step from one."""
     centres = [parts.base for parts in map(shifted, nest.target.subscripts) if parts and any(reads(parts.base))]
     parts = [part for part in (*centres, *_costly_parts(nest.value, moving)) if not isinstance(part, Read)]
     if cost(*parts) < thresholds.stage_min_cost * max(1, nest.volume / nest.count(moving) / 16):

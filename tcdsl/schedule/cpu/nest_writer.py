@@ -340,7 +340,7 @@ class NestWriter:
             )
         elif is_fixed:
             tile_loop(code, index, *spans[index], most(extent), size, inner)
-        elif index in self.nest.group_indices:
+        elif index in self.nest.group_indices or self._is_one_scattered_row(index):
             inner(spans[index][0], 1)
         elif size == 1:
             with code.loop(index, *spans[index]) as start:
@@ -354,6 +354,11 @@ class NestWriter:
             Ladder(index, [size] if is_corner else rungs(size, unit, tail), unit, tail, limits).write(
                 code, *spans[index], inner
             )
+
+    def _is_one_scattered_row(self, index: str) -> bool:
+        """A chunk of one row needs no loop, which in a scatter would be the innermost."""
+        is_free = bool(self.nest.ordered) and index in self.nest.free and not self.nest.ragged
+        return is_free and self.blocks.size(index) == 1 and self.plan.tile.size(index) == 1
 
     @functools.cached_property
     def _scattered_taps(self) -> frozenset[str]:
