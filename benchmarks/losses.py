@@ -60,8 +60,8 @@ def batch_norm(shape: tuple[int, ...], format: str = "contiguous", training: boo
     return Problem(lambda f, X, W, B: f.batch_norm(X, mean, variance, W, B, training), inputs, 5 * math.prod(shape))
 
 
-def cross_entropy(shape: tuple[int, ...], format: str = "contiguous", soft: bool = False, **options: Any) -> Problem:
-    (X,) = tensors(shape, format=format)
+def cross_entropy(shape: tuple[int, ...], soft: bool = False, **options: Any) -> Problem:
+    (X,) = tensors(shape)
     target = X.flip(0).softmax(1) if soft else labels(shape[1], shape[0], *shape[2:])
     return Problem(lambda f, X: f.cross_entropy(X, target, **options), [X], 3 * math.prod(shape))
 
@@ -91,36 +91,28 @@ PROBLEMS: dict[str, dict[str, Callable[[], Problem]]] = {
     "rms_norm": {
         "1x4096": _make(rms_norm, 1, 4096),
         "4x197x389": _make(rms_norm, 4, 197, 389),
-        "2048x2048": _make(rms_norm, 2048, 2048),
     },
     "batch_norm": {
         "64x100": _make(batch_norm, (64, 100)),
         "1024x512": _make(batch_norm, (1024, 512)),
         "16x64x56x56": _make(batch_norm, (16, 64, 56, 56)),
-        "16x64x56x56 channels-last": _make(batch_norm, (16, 64, 56, 56), LAST),
         "32x512x7x7": _make(batch_norm, (32, 512, 7, 7)),
         "8x72x37x53 channels-last": _make(batch_norm, (8, 72, 37, 53), LAST),
-        "2x24x21x45x39": _make(batch_norm, (2, 24, 21, 45, 39)),
         "1x256x14x14 frozen": _make(batch_norm, (1, 256, 14, 14), training=False),
-        "16x64x56x56 frozen channels-last": _make(batch_norm, (16, 64, 56, 56), LAST, training=False),
     },
     "cross_entropy": {
         "128x10": _make(cross_entropy, (128, 10)),
         "256x1000": _make(cross_entropy, (256, 1000)),
-        "256x1000 smoothed": _make(cross_entropy, (256, 1000), label_smoothing=0.1),
-        "256x1000 probabilities": _make(cross_entropy, (256, 1000), soft=True),
+        "256x1000 probabilities": _make(cross_entropy, (256, 1000), soft=True, label_smoothing=0.1),
         "127x50257 unreduced": _make(cross_entropy, (127, 50257), reduction="none"),
         "4x21x97x129 weighted": _make(cross_entropy, (4, 21, 97, 129), weight=torch.linspace(0.5, 2, 21)),
-        "4x21x97x129 channels-last": _make(cross_entropy, (4, 21, 97, 129), LAST),
     },
     "linear_cross_entropy": {
-        "256x512x1000": _make(linear_cross_entropy, 256, 512, 1000),
         "2039x128x8009": _make(linear_cross_entropy, 2039, 128, 8009),
-        "2039x128x8009 unreduced": _make(linear_cross_entropy, 2039, 128, 8009, "none"),
-        "1024x384x16000": _make(linear_cross_entropy, 1024, 384, 16000),
+        "1021x128x8009 unreduced": _make(linear_cross_entropy, 1021, 128, 8009, "none"),
+        "768x384x8000": _make(linear_cross_entropy, 768, 384, 8000),
     },
     "dropout": {
-        "16x64x32": _make(dropout, 4, 4, 64, 32),
         "24x197x64": _make(dropout, 2, 12, 197, 64),
         "4x1024x64 causal": _make(dropout, 1, 4, 1024, 64, causal=True),
     },

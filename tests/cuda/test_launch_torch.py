@@ -156,6 +156,20 @@ def test_operators_train_and_check_their_indices(randn):
         ops.embedding(x.new_tensor([0, 5]).long(), randn(5, 2))
 
 
+@pytest.mark.long
+def test_norms_and_losses_train(randn):
+    x, w = randn(40, 3).requires_grad_(), randn(30, 3).requires_grad_()
+    target = x.new_tensor([n % 3 if n % 7 else -100 for n in range(40)]).long()
+
+    def step(library):
+        mean, variance = x.new_zeros(3), x.new_ones(3)
+        y = library.rms_norm(library.batch_norm(x, mean, variance, training=True), (3,))
+        loss = library.linear_cross_entropy(y, w, target) + library.cross_entropy(y, target, label_smoothing=0.1)
+        return loss, mean, variance, *torch.autograd.grad(loss, (x, w))
+
+    close(step(ops), step(F))
+
+
 def test_autocast_follows_the_lists_for_cuda(randn):
     x, w = randn(2, 4), randn(3, 4)
     with autocast():
