@@ -97,6 +97,15 @@ def test_a_failed_check_points_at_the_users_source(picker, x):
     close(function(x, jnp.array([0, 5])), x[..., jnp.array([0, 5])] ** 2)
 
 
+def test_a_failed_check_quotes_its_own_constants():
+    """All three calls have one key."""
+    jax.jit(lambda x: pick(x, np.array([0, 1, 2])))(V)
+    with pytest.raises(Exception, match="the subscript is 1099511627776"):
+        jax.jit(lambda x: pick(x, np.array([0, 1, 2**40])))(V).block_until_ready()
+    with pytest.raises(Exception, match="the subscript is 11"):
+        jax.jit(pick)(V, jnp.array([0, 11, 2])).block_until_ready()
+
+
 def test_a_check_that_fails_on_one_device_is_printed_too(capsys):
     mesh, P = jax.sharding.Mesh(jax.devices(), "i"), jax.sharding.PartitionSpec
     function = jax.jit(jax.shard_map(pick, mesh=mesh, in_specs=(P(), P("i")), out_specs=P("i")))

@@ -7,7 +7,7 @@ call.results, call.passed   ->  (Slot((8,), Type.FLOAT32, (0,)),), (0,)
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -82,6 +82,11 @@ class Call:
         """An item for each parameter, which is None where there is no operand."""
         found = dict(zip(self.passed, operands, strict=True))
         return [found.get(n) for n in range(len(self.arguments))]
+
+    def without_constants(self) -> Call:
+        """The same kernel, with an operand for every array that it reads."""
+        arguments = [x if isinstance(x, int) else replace(x, data=None) for x in self.arguments]
+        return plan(self.routine, self.num, arguments, self.is_narrow, self.parent and self.parent.without_constants())
 
     def runnable(self) -> Runnable:
         """XLA compiles for each shape anyway, so only a Kernel with a Dynamic, or its derivative, leaves sizes open."""

@@ -32,7 +32,8 @@ def on_cpu(ctx: Any, *operands: Any, call: Call) -> Sequence[Any]:
     runnable = call.runnable()
     if not isinstance(prepared := runnable.prepared, CpuCall):
         return _through_python(ctx, operands, call)
-    key, scratch_bytes = handler.register(runnable, partial(_repeat, call), any(map(meshes.is_shard, ctx.avals_in)))
+    repeat = partial(_repeat, call.without_constants())  # it also serves later calls that differ only in those
+    key, scratch_bytes = handler.register(runnable, repeat, any(map(meshes.is_shard, ctx.avals_in)))
     values = call.spread(operands)
     inputs = [_input(call.slot(n), values[n]) for n in prepared.inputs]
     outputs = [_buffer(slot) if 0 not in slot.shape else _bytes(_SPARE_BYTES) for slot in call.results]
