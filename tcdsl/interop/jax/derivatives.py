@@ -9,7 +9,7 @@ the forward pass saved. Both are ordinary calls, which gives every higher order.
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -111,12 +111,12 @@ def _conjugate(x: Array) -> Array:
 def _transpose_tangent(cotangents: Sequence[Any], *operands: Any, of: Linearised) -> list[Array | None]:
     forward, parts = of.forward, of.parts
     values, saved, tangents = of.cut(operands)
+    if any(map(ad.is_undefined_primal, values)):
+        return _transpose_at_point(cotangents, operands, of)
     # Zeros for the absent seeds would cost time, and turn an infinite slope into NaN.
     seeds = {n: seed for n, seed in zip(parts.seeded, cotangents, strict=True) if type(seed) is not ad.Zero}
     wrt = tuple([n for n, t in zip(of.wrt, tangents, strict=True) if ad.is_undefined_primal(t)])
     found = {}
-    if any(map(ad.is_undefined_primal, [*values, *saved])):
-        raise _not_linear(of.primal, of.wrt)
     if seeds and wrt:
         if (wrt, tuple(seeds)) != (of.wrt, parts.seeded):
             names = forward.names(wrt), forward.output_names(list(seeds)), forward.output_names(parts.saved)
@@ -124,6 +124,14 @@ def _transpose_tangent(cotangents: Sequence[Any], *operands: Any, of: Linearised
         gradients = _gradients(forward, parts, values, dict(zip(of.parts.saved, saved, strict=True)), seeds)
         found = dict(zip(wrt, gradients, strict=True))
     return [None] * (len(operands) - len(tangents)) + _fitted([found.get(n) for n in of.wrt], tangents)
+
+
+def _transpose_at_point(cotangents: Sequence[Any], operands: Sequence[Any], of: Linearised) -> list[Array | None]:
+    """The derivative of a def that is linear in one argument, along another, is linear in the first too."""
+    call, values = replace(of.as_call(), linear=of.primal.linear), of.values(operands)
+    gradients = call.spread(_transpose_call(cotangents, *[values[n] for n in call.passed], call=call))
+    saved = [None] * len(of.parts.saved)
+    return [*[gradients[n] for n in of.primal.passed], *saved, *gradients[len(of.primal.arguments) :]]
 
 
 def _transpose_call(cotangents: Sequence[Any], *operands: Any, call: Call) -> list[Array | None]:
