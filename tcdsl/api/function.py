@@ -79,7 +79,7 @@ class Function:
         routine = self._routine
         values = args if len(args) == self._count and not kwargs else self._parameters.bind(args, kwargs)
         if self._leading is not None:
-            return self._leading.call(self._merged, values, out)
+            return self._leading.call(self._merged, routine, values, out)
         key = dispatch.key_of(routine, values)
         if key is not None and (out is None or type(out) is _ndarray):
             if is_fast():  # asked no earlier, as `torch.compile` reads the way that tensors take
@@ -91,7 +91,7 @@ class Function:
 
     def _call_converting(self, values: Sequence[Any], out: Any) -> Any:
         routine = self._routine.as_chosen()
-        views, example = kinds.foreign_views(routine.definition.parameters, values)
+        views, example = kinds.foreign_views(routine, values)
         if out is None:
             results = dispatch.call(routine, views, None)
             return results if example is None else kinds.results_like(results, example)

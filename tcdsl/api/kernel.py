@@ -174,7 +174,7 @@ def _signature_for(
 ) -> tuple[Routine, CallSignature, list[Argument]]:
     if adapter := adapter_for(values, None):
         values = adapter.examples_of(routine, values)
-    views = kinds.foreign_views(routine.definition.parameters, values)[0]
+    views = kinds.foreign_views(routine, values)[0]
     on_gpu = target is CPU_OR_THEIRS and any(isinstance(view, DeviceArray) for view in views)
     arguments, num = convert(routine.definition.parameters, views, bound=routine.origin.bound)
     return routine, routine.signature(arguments, num, on_gpu, takes_slices), arguments

@@ -12,8 +12,10 @@ from typing import Any
 
 import numpy as np
 
-from tcdsl.ir.dtypes import dtype_of
-from tcdsl.ir.tensor.nodes import Parameter
+from tcdsl.api import jax_types
+from tcdsl.driver.routine import Routine
+from tcdsl.ir.dtypes import dtype_of, type_of
+from tcdsl.ir.types import Type
 from tcdsl.runtime.device.array import DeviceArray
 from tcdsl.support.errors import ArgumentError, DeviceError
 
@@ -35,7 +37,12 @@ def is_traced(value: object) -> bool:
 def is_jax(value: object) -> bool:
     """Is it one of JAX's arrays or tracers?"""
     jax = sys.modules.get("jax")
-    return jax is not None and isinstance(value, jax.Array)
+    return jax is not None and (isinstance(value, jax.Array) or is_jax_constant(value))
+
+
+def is_jax_constant(value: object) -> bool:
+    """Is it a NumPy array as JAX wraps it, say on its way into a `custom_vjp`? The class has no public name."""
+    return type(value).__module__ == "jax._src.literals" and hasattr(value, "__array__")
 
 
 def check_dense(tensor: Any, name: str) -> None:
@@ -56,6 +63,8 @@ def refuse_proxy(value: object, name: str) -> None:
 
 def is_foreign(value: object) -> bool:
     """Is it a DLPack or CUDA array that is neither NumPy's nor PyTorch's, nor traced?"""
+    if is_jax_constant(value):
+        return True
     if isinstance(value, np.ndarray) or is_torch(value) or is_traced(value):
         return False
     return hasattr(value, "__dlpack__") or hasattr(value, "__cuda_array_interface__")
@@ -66,19 +75,12 @@ def _is_sharded(value: Any) -> bool:
     return is_jax(value) and len(devices := value.devices()) > 1 and next(iter(devices)).platform == "cpu"
 
 
-def _widened(view: Any, parameter: Parameter) -> Any:
-    """Without `jax_enable_x64`, JAX's 32 bits stand for 64, as they do when it traces the call."""
-    if parameter.type.is_generic or view.dtype == (dtype := dtype_of(parameter.type)):
-        return view
-    return view.astype(dtype) if view.dtype == sys.modules["jax"].dtypes.canonicalize_dtype(dtype) else view
-
-
 def from_foreign(value: Any, name: str = "an argument") -> Any:
     """A view of such an array: NumPy's, or a DeviceArray if it is on a GPU."""
     if isinstance(value, DeviceArray):
         return value
     try:
-        if _is_sharded(value):
+        if is_jax_constant(value) or _is_sharded(value):
             return np.asarray(value)
         device = int(value.__dlpack_device__()[0]) if hasattr(value, "__dlpack__") else _GPU_DEVICES[0]
         if device in _GPU_DEVICES:
@@ -108,28 +110,53 @@ def to_kind_of(array: Any, example: Any) -> Any:
         return to_library(array, example)
     if is_traced(array):
         return array
+    if is_jax(example):
+        return _to_jax(array, example)
     if hasattr(example, "__array_namespace__"):
-        device = None if _is_sharded(example) else getattr(example, "device", None)
-        return example.__array_namespace__().asarray(array, device=device)
+        return example.__array_namespace__().asarray(array, device=getattr(example, "device", None))
     library = sys.modules.get(type(example).__module__.partition(".")[0])
     from_dlpack = getattr(library, "from_dlpack", None)
     return from_dlpack(array) if from_dlpack else array
 
 
-def foreign_views(parameters: Sequence[Parameter], values: Sequence[Any]) -> tuple[list[Any], Any]:
+def _to_jax(array: Any, example: Any) -> Any:
+    """It is tied to a device only if the example is, and never in a trace, whose devices may be others."""
+    jax = sys.modules["jax"]
+    if is_jax_constant(example) or _is_sharded(example):
+        return jax.numpy.asarray(array)
+    (device,) = example.devices()
+    with jax.default_device(device):
+        result = jax.numpy.asarray(array)
+    return jax.device_put(result, example.sharding) if example.committed and not is_traced(result) else result
+
+
+def foreign_views(routine: Routine, values: Sequence[Any]) -> tuple[list[Any], Any]:
     """The values with views in place of foreign arrays, and the first of those arrays, if any."""
     views, example = list(values), None
-    for position, value in enumerate(values):
+    for position, (parameter, value) in enumerate(zip(routine.definition.parameters, values, strict=True)):
         if is_foreign(value):
-            views[position] = from_foreign(value, parameters[position].name)
-            if parameters[position].static:
+            views[position] = from_foreign(value, parameter.name)
+            if parameter.static:
                 views[position] = np.asarray(views[position])
-                continue
-            if is_jax(value):
-                views[position] = _widened(views[position], parameters[position])
-            if example is None:
+            elif example is None:
                 example = value
-    return views, example
+    return _in_jax_types(routine, values, views) if is_jax(example) else views, example
+
+
+def _in_jax_types(routine: Routine, values: Sequence[Any], views: Sequence[Any]) -> list[Any]:
+    """A call takes what it would take under `jax.jit`. Arrays that agree on `num` keep their type."""
+    arrays = [n for n, view in enumerate(views) if type(view) in (np.ndarray, DeviceArray)]
+    generic = [n for n, parameter in enumerate(routine.definition.parameters) if parameter.type is Type.NUM]
+    found = {type_of(views[n].dtype) for n in generic if n in arrays}
+    num = routine.num or (len(found) == 1 and found.pop()) or jax_types.num_of([values[n] for n in generic])
+    parameters = routine.origin.bound(num).parameters if num.is_complex else routine.definition.parameters
+    adapted = list(views)
+    for n in arrays:
+        wanted = parameters[n].type.given(num)
+        is_other = not parameters[n].static and type_of(views[n].dtype) is not wanted
+        if is_other and jax_types.adapts(values[n] if is_jax(values[n]) else views[n], wanted):
+            adapted[n] = views[n].astype(dtype_of(wanted))
+    return adapted
 
 
 def gpu_view(value: Any) -> Any:

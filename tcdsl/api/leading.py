@@ -20,6 +20,7 @@ from tcdsl.api.frameworks import adapter_for, adapters
 from tcdsl.driver.arguments import as_array
 from tcdsl.driver.literals import is_literal, nested_shape
 from tcdsl.driver.outputs import check_memory, unpack
+from tcdsl.driver.routine import Routine
 from tcdsl.driver.spec import DEFAULT_TYPICAL, Dynamic, Spec
 from tcdsl.ir.dtypes import NDArray
 from tcdsl.ir.tensor.excerpts import brief
@@ -60,11 +61,11 @@ class LeadingDimensions:
         """`results` is one array, or a tuple of them."""
         return _restored(results, self._outputs, leading)
 
-    def call(self, function: Any, values: Sequence[Any], out: Any) -> Any:
-        """`function` takes one leading dimension."""
+    def call(self, function: Any, routine: Routine, values: Sequence[Any], out: Any) -> Any:
+        """`function` runs the routine, and takes one leading dimension."""
         example = None
         if out is None and kinds.is_foreign(values[self._inputs[0]]) and adapter_for(values, out) is None:
-            values, example = kinds.foreign_views(self._definition.parameters, values)  # JAX's `reshape` would copy
+            values, example = kinds.foreign_views(routine, values)  # JAX's `reshape` would copy
         merged, leading = self.merged(values)
         try:
             if out is not None:

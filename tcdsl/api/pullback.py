@@ -60,7 +60,7 @@ def _vjp(function: Function, values: Sequence[Any], out: Any) -> tuple[Any, Call
     if adapter:
         (arguments, num), example = adapter.converted(routine, values), None
     else:
-        views, example = kinds.foreign_views(definition.parameters, values)
+        views, example = kinds.foreign_views(routine, values)
         place = place_of(routine, views)
         arguments, num = convert_to_run(definition.parameters, views, bound=routine.origin.bound)
         if place:  # what was a list

@@ -30,7 +30,8 @@ def as_array(value: Any, name: str) -> Array:
         return value
     if isinstance(value, _ndarray):
         # A subclass such as numpy.matrix has its own idea of axes; those with more than values, a Function refuses.
-        return np.asarray(value) if isinstance(value, np.matrix) else value
+        is_plain = type(value) is _ndarray or not (isinstance(value, np.matrix) or kinds.is_jax_constant(value))
+        return value if is_plain else np.asarray(value)
     if kinds.is_traced(value):
         return value
     if kinds.is_foreign(value):

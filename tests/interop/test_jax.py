@@ -188,6 +188,15 @@ def test_a_linear_def_can_be_transposed_and_another_cannot():
         jax.linear_transpose(lambda x: layer(x, W), X)(seed)
 
 
+def test_a_derivative_can_be_transposed_in_an_argument_that_it_is_linear_in():
+    def transposed(f):
+        return jax.linear_transpose(lambda x: jax.jvp(lambda w: f(x, w), (W,), (W * W,))[1], X)(draw(4, 5))
+
+    close(transposed(lambda x, w: tcdsl.einsum("ij,jk", x, w)), transposed(jnp.matmul))
+    with pytest.raises(tcdsl.ArgumentError, match="not linear in X"):
+        transposed(layer)
+
+
 @pytest.mark.long
 def test_a_solver_differentiates_through_a_matrix_product():
     def solution(product):
@@ -277,6 +286,18 @@ def test_sharded_arrays_outside_shard_map_are_gathered(axis_type):
     with set_mesh(arguments[0].sharding.mesh):
         close(jax.jit(jax.grad(total(layer), (0, 1)))(*arguments), expected, 1e-4)
         close(jax.grad(total(layer), (0, 1))(*arguments), expected, 1e-4)
+
+
+def test_a_call_on_constants_does_not_tie_a_program_to_one_device():
+    mesh, rows = jax.sharding.Mesh(jax.devices(), "i"), jax.sharding.PartitionSpec("i")
+    x, pinned = jax.device_put(X, jax.NamedSharding(mesh, rows)), jax.device_put(SQUARE, jax.devices()[1])
+    expected = X @ plain_layer(SQUARE, W)
+    close(x @ layer(SQUARE, W), expected)
+    for square in SQUARE, pinned:
+        function = jax.shard_map(lambda x: x @ layer(square, W), mesh=mesh, in_specs=rows, out_specs=rows)  # noqa: B023
+        close(jax.jit(function)(x), expected)
+    result = layer(pinned, W)
+    assert result.committed and result.devices() == pinned.devices()
 
 
 def test_vmap_over_an_explicitly_sharded_batch():

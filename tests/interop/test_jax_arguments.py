@@ -20,6 +20,31 @@ def test_python_numbers_and_weak_types_take_the_arrays_type():
         close(jax.jit(scale)(V, 0.5), V / 2)
 
 
+def test_a_call_that_is_not_traced_takes_the_same_types():
+    half = V.astype("bfloat16")
+    close(scale(V, jnp.asarray(2)), 2 * V)
+    close(scale(half, jnp.sqrt(0.25)), half / 2)
+    close(scale(jnp.full(6, 3.0), half[0]), jnp.full(6, 3.0) * half[0])
+    close(layer(np.asarray(X, "float64"), W), plain_layer(X, W))
+    close(tcdsl.compile(scale, np.ones(6), 1.0)(V, 2), 2 * V)
+    with x64():
+        close(scale(V, jnp.sqrt(0.25)), V / 2)
+    for arguments in (V, jnp.int32(2)), (V.astype("int32"), jnp.asarray(0.5)):
+        with pytest.raises(tcdsl.ArgumentError, match="all num arguments must agree"):
+            scale(*arguments)
+
+
+@pytest.mark.parametrize(("f", "plain"), [(layer, plain_layer), (tcdsl.ops.linear, lambda x, w: x @ w.T)])
+def test_numpy_arrays_that_custom_vjp_has_wrapped(f, plain):
+    def wrapped(f):
+        outer = jax.custom_vjp(lambda x, w: f(x, w))
+        outer.defvjp(lambda x, w: (jnp.asarray(f(x, w)), (x, w)), lambda kept, seed: (f(seed, kept[1]), None))
+        return outer
+
+    x, w = np.asarray(X), np.asarray(draw(3, 3))
+    close(pulled(wrapped(f))(x, w), pulled(wrapped(plain))(x, w))
+
+
 def test_a_static_scalar_must_not_be_traced():
     close(jax.jit(scale, static_argnames="s")(V, 1.0, s=2), V[::2])
     step = jnp.int32(2)

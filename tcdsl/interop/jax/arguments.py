@@ -15,8 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from tcdsl.api import kinds
+from tcdsl.api.jax_types import adapts, is_weak, num_of
 from tcdsl.driver.arguments import convert_to_run
-from tcdsl.driver.literals import holds_complex
 from tcdsl.driver.routine import Routine
 from tcdsl.interop.jax.calls import shown
 from tcdsl.ir.dtypes import NDArray, dtype_of, type_of
@@ -34,7 +34,7 @@ def normalise(routine: Routine, values: Sequence[Any]) -> tuple[list[Any], Type]
     """Checks everything but the shapes. Each becomes an int, JAX's array, or NumPy's of the parameter's own type."""
     parameters = routine.definition.parameters
     values = [unwrap(parameter, value) for parameter, value in zip(parameters, values, strict=True)]
-    num = routine.num or _find_num([x for p, x in zip(parameters, values, strict=True) if p.type is Type.NUM])
+    num = routine.num or num_of([x for p, x in zip(parameters, values, strict=True) if p.type is Type.NUM])
     types = [parameter.type.given(num) for parameter in routine.origin.bound(num).parameters]
     values = [x if p.static else _adapted(x, type) for p, x, type in zip(parameters, values, types, strict=True)]
     arguments, num = convert_to_run(parameters, list(map(_stand_in, values, types)), num, bound=routine.origin.bound)
@@ -44,6 +44,8 @@ def normalise(routine: Routine, values: Sequence[Any]) -> tuple[list[Any], Type]
 def unwrap(parameter: Parameter, value: Any) -> Any:
     """Of another library's array, a NumPy view."""
     name = parameter.name
+    if kinds.is_jax_constant(value) and is_weak(value) and not parameter.static:
+        value = jnp.asarray(value)
     if not isinstance(value, jax.Array):
         view = kinds.from_foreign(value, name) if kinds.is_foreign(value) else value
         if isinstance(view, DeviceArray):
@@ -65,33 +67,12 @@ def unwrap(parameter: Parameter, value: Any) -> Any:
     return value
 
 
-def _is_weak(value: Any) -> bool:
-    """Was it made from Python's numbers alone?"""
-    return isinstance(value, jax.Array) and jax.typeof(value).weak_type
-
-
-def _find_num(values: Sequence[Any]) -> Type:
-    """As for NumPy: arrays decide, then its scalars, and Python's numbers leave the default float."""
-    arrays = [x for x in values if isinstance(x, jax.Array | np.ndarray)]
-    strong, weak = [x for x in arrays if not _is_weak(x)], [x for x in arrays if _is_weak(x) and x.ndim]
-    dtypes = [x.dtype for x in strong] + [x.dtype for x in values if isinstance(x, np.generic)]
-    dtypes += [jnp.result_type(*weak)] if weak else []
-    if any(holds_complex(x) or (_is_weak(x) and jnp.iscomplexobj(x)) for x in values):
-        dtypes.append(np.dtype(complex))
-    num = next((type for type in map(type_of, dtypes) if type not in (None, Type.BOOL)), None) or Type.FLOAT64
-    return type_of(shown(num, is_narrow())) or num
-
-
 def _adapted(value: Any, wanted: Type) -> Any:
     """With the type that JAX has for `wanted`, if JAX would convert it without being asked."""
-    dtype = shown(wanted, is_narrow())
-    if _is_weak(value):
-        return value.astype(dtype) if jnp.result_type(value, dtype) == dtype else value
-    if isinstance(value, np.ndarray) and (own := type_of(value.dtype)) and own is not wanted:
-        is_lossless = value.dtype == dtype
-        is_rounded = shown(own, is_narrow()) == dtype and not own.is_integer
-        return value.astype(dtype_of(wanted)) if is_lossless or is_rounded else value
-    return value
+    if isinstance(value, jax.Array):
+        return value.astype(shown(wanted, is_narrow())) if is_weak(value) and adapts(value, wanted) else value
+    is_other = isinstance(value, np.ndarray) and type_of(value.dtype) is not wanted
+    return value.astype(dtype_of(wanted)) if is_other and adapts(value, wanted) else value
 
 
 def _stand_in(value: Any, wanted: Type) -> Any:
