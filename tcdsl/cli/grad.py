@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_program(parser)
     parser.add_argument("--wrt", metavar="A,B", type=options.names, help="inputs (default: all floating ones)")
     parser.add_argument("--of", metavar="Y,Z", type=options.names, help="outputs (default: all floating ones)")
-    help = "the type of num, if it is complex (default: the text holds for every real type)"
+    help = "the type of num, if it is complex or an integer (default: the text holds for every real float)"
     parser.add_argument("--dtype", type=options.numeric_type, help=help)
 
 

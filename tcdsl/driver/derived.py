@@ -50,7 +50,7 @@ def tangent(routine: Routine, wrt: Chosen = None, of: Chosen = None) -> Routine:
 
 
 def differentiable(routine: Routine, num: Type) -> Routine:
-    """What to differentiate for a call with this `num`: a derivative that leaves it open holds only for real types."""
+    """What to differentiate for a call with this `num`: a derivative that leaves it open holds only for real floats."""
 
     def make() -> Routine:
         from tcdsl.transforms.autodiff.source import derived_source
@@ -59,7 +59,7 @@ def differentiable(routine: Routine, num: Type) -> Routine:
         text = derived_source(definition, definition)
         return from_source(text, f"{num.value} form", routine, [orders.get(name) for name in definition.outputs])
 
-    return routine.derived(("bound", num), make) if num.is_complex else routine
+    return routine.derived(("bound", num), make) if num.is_complex or not num.is_float else routine
 
 
 def batched(routine: Routine, inputs: tuple[str, ...], num: Type) -> Routine:

@@ -170,6 +170,13 @@ def test_vmap_with_an_integer_num():
     close(jax.jit(jax.vmap(lambda x: peak(x)[0]))(x), x.max(2))
 
 
+def test_derivatives_along_a_float_beside_an_integer_num():
+    f = tcdsl.define("def f(num(N) X, float(N) A) -> (Y) { Half(i) = X(i) / 2  Y(i) = sin(A(i)) * Half(i) }").f
+    x, a = jnp.array([3, -5, 8]), draw(3)
+    for jacobian in jax.jacfwd, jax.jacrev:
+        close(jacobian(f, 1)(x, a), jnp.diag(jnp.cos(a) * (x // 2)))
+
+
 def test_einsum_with_keywords():
     def ours(x, w):
         return tcdsl.einsum(x, [0, 1], w, [1, 2], w, [3, 2], [0, 3], dtype="float32", order="F", optimize="greedy")

@@ -276,3 +276,10 @@ def test_a_python_number_is_converted_alike_on_every_call(dtype):
 def test_operators_refuse_sparse_tensors(call, name):
     with pytest.raises(tcdsl.ArgumentError, match=f"{name} is a sparse_coo tensor"):
         call(torch.ones(2, 2, 2).to_sparse())
+
+
+def test_a_float_has_a_gradient_beside_an_integer_num():
+    f = tcdsl.define("def f(num(N) X, float(N) A) -> (Y) { Half(i) = X(i) / 2  Y(i) = sin(A(i)) * Half(i) }").f
+    x, a = torch.tensor([3, -5, 8]), torch.randn(3, requires_grad=True)
+    f(x, a).sum().backward()
+    assert_close(a.grad, torch.cos(a) * (x // 2))
