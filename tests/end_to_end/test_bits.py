@@ -197,6 +197,15 @@ def test_a_power_of_two_that_must_stay_positive_is_checked_by_the_call():
         function([1, 2, 4, 8], 64)
 
 
+@pytest.mark.parametrize("bounds", ["0:min(1 << j, 5)", "max((1 << j) - 1, -3):2", "0:min(4611686018427387904 * j, 5)"])
+def test_a_range_whose_end_wraps_around_is_empty(bounds):
+    function = define(f"def f(int(N) X) -> (int(N) Y) {{ Y(j) +=! X(k + 3) where j in 0:N, k in {bounds} }}")
+    x = np.arange(67, dtype=np.int32)
+    actual = function(x)
+    assert actual[63] == 0
+    np.testing.assert_array_equal(actual, run(function, x)[0])
+
+
 def test_a_fast_fourier_transform():
     function = define("""def f(complex128(1 << L) X, int L) -> (Y) {
       Reversed(i) +=! (i >> b & 1) << L - 1 - b where i in 0:X.0, b in 0:L

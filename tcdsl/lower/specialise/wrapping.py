@@ -5,19 +5,22 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from tcdsl.arith import fold
 from tcdsl.arith.evaluate import COMPARE
 from tcdsl.arith.intervals import Interval
 from tcdsl.arith.knowledge import Knowledge
-from tcdsl.ir.tensor.nodes import COMPARISONS, Binary, Call, Cast, Const, Expr, Select, Statement, Unary, walk
+from tcdsl.ir.tensor.nodes import COMPARISONS, Binary, Call, Cast, Const, Expr, Index, Select, Statement, Unary, walk
 from tcdsl.ir.types import Type
-from tcdsl.lower.common.exactness import Exactness
+from tcdsl.lower.common.exactness import LARGEST_EXACT, Exactness
 
 
 def with_exact_indices(statement: Statement, exactness: Exactness) -> Statement:
     known, large = exactness.known, exactness.large
     if not large:
         return statement
+    statement = replace(statement, indices=tuple(_with_near_ends(index, exactness) for index in statement.indices))
     new: dict[Expr, Expr] = {}
     for node in walk(*statement.expressions):
         operands = [new[operand] for operand in node.operands]
@@ -26,6 +29,19 @@ def with_exact_indices(statement: Statement, exactness: Exactness) -> Statement:
         else:
             new[node] = node.with_operands(operands)
     return statement.map(new.__getitem__)
+
+
+def _with_near_ends(index: Index, exactness: Exactness) -> Index:
+    """The same range. An empty one may not end far before its start, as in `0:1 << 63`, for its length would wrap."""
+    start, stop = index.start, index.stop
+    if exactness.large.isdisjoint([start, stop]):
+        return index
+    (first, latest_start), (earliest_stop, last) = exactness.known.interval(start), exactness.known.interval(stop)
+    if stop in exactness.large and earliest_stop < min(first, -LARGEST_EXACT):
+        stop = Call("max", (stop, fold.number(first)), Type.INDEX)
+    if start in exactness.large and latest_start > max(last, LARGEST_EXACT):
+        start = Call("min", (start, fold.number(last)), Type.INDEX)
+    return Index(index.name, start, stop)
 
 
 def _in_int64(node: Expr, operands: list[Expr], known: Knowledge) -> Expr:
