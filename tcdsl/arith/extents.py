@@ -232,6 +232,19 @@ def typical(value: Extent) -> int:
     return value if isinstance(value, int) else value.typical
 
 
+def has_a_square(extent: Extent) -> bool:
+    """Whether a symbol is multiplied by itself."""
+    Part = tuple[bool, frozenset[Symbol]]
+
+    def combine(op: str, a: Part, b: Part) -> Part:
+        return a[0] or b[0] or (op == "*" and not a[1].isdisjoint(b[1])), a[1] | b[1]
+
+    if isinstance(extent, int):
+        return False
+    whole: Part = extent.fold(lambda _: (False, frozenset()), lambda symbol: (False, frozenset([symbol])), combine)
+    return whole[0]
+
+
 def typical_count(value: Extent) -> int:
     """A count to plan for. Other calls may have more than one, and a short rest may be of any length."""
     if isinstance(value, int):

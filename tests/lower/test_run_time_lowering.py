@@ -168,3 +168,14 @@ def test_the_benchmarks_formulas_under_random_plans(name, result):
         if (compared := compared + 1) == 4:
             return
     pytest.fail("too few sizes fit")
+
+
+@pytest.mark.parametrize("guard", ["N*i < i + j - 1", "N*i < j && j < i + 2", "N*i < j && M*j < i + 9"])
+def test_guards_that_feed_a_run_time_size_back_into_a_range(guard):
+    source = f"def f(int(N) X, int(M) Z) -> (Y) {{ Y +=! Z(i) * Z(j) where if {guard} }}"
+    kernel = tcdsl.compile(tcdsl.define(source).f, *(tcdsl.Spec((tcdsl.Dynamic(n),), "int32") for n in (3, 500)))
+    assert "N*N" not in kernel.emit("nests")
+    for n, m in (0, 7), (1, 2), (80, 65):
+        z, (i, j) = np.arange(1, m + 1, dtype=np.int32), np.indices((m, m))
+        holds = eval(f"({guard.replace('&&', ') & (')})", {"N": n, "M": m, "i": i, "j": j})
+        assert kernel(np.zeros(n, np.int32), z) == np.outer(z, z)[holds].sum()

@@ -8,13 +8,12 @@ A product of different sizes counts points or elements, so no call that could fi
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tcdsl.arith import fold
 from tcdsl.arith.affine import form_of, interval
-from tcdsl.arith.extents import Extent, Range, Size, Symbol, has_sizes, most
+from tcdsl.arith.extents import Extent, Range, Size, has_a_square, has_sizes, most
 from tcdsl.arith.intervals import Interval
 from tcdsl.arith.knowledge import Knowledge
 from tcdsl.ir.tensor.nodes import Cast, Expr, Index, Statement, Var, walk
@@ -76,12 +75,9 @@ def _is_large(span: Interval) -> bool:
 
 def _is_count(size: Size) -> bool:
     """Whether its factors are small, and no symbol is multiplied by itself."""
-    Weighed = tuple[float, frozenset[Symbol]]
 
-    def combine(op: str, a: Weighed, b: Weighed) -> Weighed:
-        if op == "*":
-            return a[0] * b[0] if a[1].isdisjoint(b[1]) else math.inf, a[1] | b[1]
-        return a[0] if op == "/" else a[0] + b[0], a[1] | b[1]
+    def combine(op: str, a: int, b: int) -> int:
+        return a * b if op == "*" else a if op == "/" else a + b
 
-    weighed: Weighed = size.fold(lambda value: (abs(value), frozenset()), lambda s: (1, frozenset([s])), combine)
-    return weighed[0] <= _MAX_WEIGHT
+    weight: int = size.fold(int.__abs__, lambda _: 1, combine)
+    return weight <= _MAX_WEIGHT and not has_a_square(size)

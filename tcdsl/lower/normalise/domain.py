@@ -24,7 +24,7 @@ from tcdsl.arith.affine import (
     simplify,
     variable,
 )
-from tcdsl.arith.extents import Extent, Range, is_at_most, is_nonnegative, most, typical, typical_count
+from tcdsl.arith.extents import Extent, Range, has_a_square, is_at_most, is_nonnegative, most, typical, typical_count
 from tcdsl.arith.logic import FALSE, TRUE, guard_negation
 from tcdsl.ir.nests.program import fresh_name
 from tcdsl.ir.tensor.nodes import Binary, Expr, Unary, Var
@@ -184,7 +184,9 @@ class Domain:
                 for index, coefficient in coefficients(guard).items():
                     if index not in keep:
                         greatest = interval(guard.without(Var(index)), self.ranges)[1]
-                        self._narrow(index, 1 if coefficient < 0 else -1, greatest // abs(coefficient))
+                        # Under `N*i < j && j < i`, each round would raise the power of N, until it overflowed.
+                        if not has_a_square(greatest - guard.constant):
+                            self._narrow(index, 1 if coefficient < 0 else -1, greatest // abs(coefficient))
             if before == self.ranges:
                 break
         self.substitute({index: Affine(constant=low) for index, (low, high) in self.ranges.items() if low == high})
