@@ -206,6 +206,22 @@ def test_a_large_seed_rescues_a_gradient_of_float16():
     torch.testing.assert_close(found.float(), expected, rtol=0.01, atol=1e-6)
 
 
+@pytest.mark.parametrize("type, dtype", [("num", torch.complex64), long("float", torch.float32)])
+def test_a_complex_loss_has_no_early_gradient(type, dtype):
+    loss = tcdsl.define(f"""
+    def loss({type}(N, D) X, {type}(C, D) W, complex64(N) Share) -> (Y) {{
+      Dot(n, c) +=! X(n, d) * W(c, d)
+      Logits(n, c) = real(Dot(n, c))
+      Total(n) logsumexp=! Logits(n, c)
+      Y +=! Total(n) * Share(n)
+    }}""").loss
+    generator = torch.Generator().manual_seed(0)
+    x, w = (torch.randn(rows, 2, dtype=dtype, generator=generator, requires_grad=True) for rows in (50, 40))
+    share, seed = torch.randn(50, dtype=torch.complex64, generator=generator), torch.tensor(0.3 + 2j)
+    results = loss(x, w, share), ((x @ w.T).real.logsumexp(1) * share).sum()
+    close(*[torch.autograd.grad(y, (x, w), seed) for y in results])
+
+
 @pytest.mark.parametrize(
     "rows, features, count, reduction",
     [

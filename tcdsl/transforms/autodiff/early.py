@@ -3,7 +3,7 @@
 f(X) -> (Y)   ->   f_forward(X) -> (Y, d_X)   and   f_backward(X, unit_X, d_Y) -> (d_X) { d_X(i) = d_Y * unit_X(i) }
 
 That spares computing again what is too large to save. A 16-bit input's is kept in float32, as a seed may be large
-precisely because it would underflow.
+precisely because it would underflow. The number is real: a complex seed's two parts would each need a gradient.
 """
 
 from __future__ import annotations

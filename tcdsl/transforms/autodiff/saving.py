@@ -54,8 +54,9 @@ class Tape:
         return dict.fromkeys(logits(self.primal), ()) | scores
 
     def _is_early(self, small: Collection[str]) -> bool:
-        """Whether the gradient is of one number, and would have to compute logits again: see early.py."""
-        if len(self.of) > 1 or self.shape(self.of[0]) or self._looped:
+        """Whether the gradient is of one real number, and would have to compute logits again: see early.py."""
+        result = self.primal.tensors[self.of[0]]
+        if len(self.of) > 1 or result.shape or result.type.is_complex or self._looped:
             return False
         unsaved = set(logits(self.primal)).intersection(self.reduced()).difference(small)
         return bool(unsaved) and not unsaved.isdisjoint(self.needed(self.usable([*self.primal.outputs, *small])))
