@@ -307,6 +307,23 @@ def test_a_call_on_constants_does_not_tie_a_program_to_one_device():
     assert result.committed and result.devices() == pinned.devices()
 
 
+if jax.__version_info__ >= (0, 10):  # CI allows no skips
+
+    def test_a_sum_that_is_yet_to_be_taken_is_refused():
+        mesh, P = jax.make_mesh((4,), ("i",), axis_types=(jax.sharding.AxisType.Explicit,)), jax.sharding.PartitionSpec
+        terms = P(unreduced={"i"})
+        with set_mesh(mesh):
+            for function in (
+                jax.shard_map(
+                    lambda x: layer(jax.lax.pcast(x, "i", to="unreduced"), W), in_specs=P("i"), out_specs=terms
+                ),
+                lambda x: layer(jnp.einsum("ki,kj", x, x, out_sharding=terms), W),
+                lambda x: layer(jax.reshard(x, P(reduced={"i"})), W),
+            ):
+                with pytest.raises(tcdsl.ArgumentError, match="X is sharded as unreduced or reduced"):
+                    jax.eval_shape(function, jax.device_put(X, P("i")))
+
+
 def test_vmap_over_an_explicitly_sharded_batch():
     mesh, batch = jax.make_mesh((4,), ("i",), axis_types=(jax.sharding.AxisType.Explicit,)), draw(8, 4, 3)
     expected = jax.vmap(jax.grad(total(plain_layer), 1), (0, None))(batch, W)

@@ -19,6 +19,7 @@ from tcdsl.api.jax_types import adapts, is_weak, num_of
 from tcdsl.driver.arguments import convert_to_run
 from tcdsl.driver.routine import Routine
 from tcdsl.interop.jax.calls import shown
+from tcdsl.interop.jax.meshes import defers_a_sum
 from tcdsl.ir.dtypes import NDArray, dtype_of, type_of
 from tcdsl.ir.tensor.nodes import Parameter
 from tcdsl.ir.types import Type
@@ -64,6 +65,9 @@ def unwrap(parameter: Parameter, value: Any) -> Any:
     if not all(isinstance(size, int) for size in value.shape):
         message = f"{name} has the symbolic shape {value.shape}, but tcdsl needs its sizes"
         raise ArgumentError(message, parameter.span, hint="export the function for each shape")
+    if defers_a_sum(value):
+        message = f"{name} is sharded as unreduced or reduced, which tcdsl does not support"
+        raise ArgumentError(message, parameter.span, hint="make it whole first, with jax.reshard or jax.lax.psum")
     return value
 
 

@@ -40,6 +40,13 @@ def _whole(x: Array) -> Array:
     return _resharded(x, PartitionSpec()) if any(jax.typeof(x).sharding.spec) else x
 
 
+def defers_a_sum(x: Array) -> bool:
+    """Does each device hold only a term of it, or is it to get such a gradient? Older releases have no such arrays."""
+    aval = jax.typeof(x)
+    spec, manual = aval.sharding.spec, getattr(aval, "manual_axis_type", None)
+    return any(getattr(*place, None) for place in ((spec, "unreduced"), (spec, "reduced"), (manual, "unreduced")))
+
+
 def split_like_batch(x: Array, axis: Any) -> Array:
     """A stack of results, along the explicit axes that `vmap`'s batch is sharded on."""
     return _resharded(x, PartitionSpec(axis.explicit_mesh_axis)) if axis.explicit_mesh_axis else x
