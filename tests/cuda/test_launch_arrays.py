@@ -302,3 +302,11 @@ def test_sizes_that_change_share_a_kernel(cupy):
         x = random(rows, 8)
         assert np.array_equal(scale(cupy.asarray(x), 3).get(), 3 * x)
     assert scale.kernel_count <= 3
+
+
+def test_out_with_gaps_at_changing_sizes(gpu):
+    double = tcdsl.define("def f(float(M, N) X) -> (Y) { Y(i, j) = 2 * X(i, j) }").f
+    for rows, columns in (2, 3), (4, 3), (5, 2), (1, 6), (3, 1), (0, 2):
+        x, whole = random(rows, columns), Interface.of(np.zeros((rows, 7), np.float32))
+        double(Interface.of(x), out=whole[:, :columns])
+        np.testing.assert_array_equal(whole.get(), np.pad(2 * x, [(0, 0), (0, 7 - columns)]))
