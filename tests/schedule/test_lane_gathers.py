@@ -9,6 +9,7 @@ import pytest
 
 import tcdsl
 from tcdsl.driver.recipe import Recipe
+from tests.support.defs import define
 from tests.support.guard_pages import Placed, random_strides
 from tests.support.other_cpus import stand_in_for_other_cpus
 from tests.support.recipes import compiled
@@ -87,3 +88,27 @@ def test_planes_that_share_cache_sets_are_scattered_a_few_at_a_time():
     np.testing.assert_array_equal(
         kernel(*arguments), tcdsl.compile(backward, *arguments, target="reference")(*arguments)
     )
+
+
+def test_a_short_range_from_data_is_no_set_of_taps():
+    source = """def f(float(K) V, int(R) At, int(R) Lo, int(R) Hi) -> (float(6) Y) {
+      Y(At(r) + k) +=! V(k) where k in Lo(r):Hi(r)
+    }"""
+    y = Placed(np.zeros(6, np.float32), [1], at_end=True).array
+    define(source)(np.float32([1, 2, 4, 8]), *np.int32([[0, 4, 2], [1, 0, 2], [3, 2, 2]]), out=y)
+    assert y.tolist() == [0, 2, 4, 0, 1, 2]
+
+
+def test_only_so_many_taps_are_written_out():
+    source = """def f(float(R) V, int(R) At) -> (float(99) Y) {
+      Y(At(r) + a + b + c + d) +=! V(r) * (a * b + c * d) where a in 0:4, b in 0:4, c in 0:4, d in 0:4
+    }"""
+    loops = tcdsl.compile(define(source), tcdsl.Spec((50,), "float32"), tcdsl.Spec((50,), "int32")).emit("loops")
+    scatter = loops.rpartition("for r.")[2]
+    assert "for a." in scatter and "for d." not in scatter
+
+
+def test_a_sum_for_a_place_outside_the_target_is_skipped():
+    source = "def f(float(N, K) A, int(N) I) -> (float(90) Y) { Y(I(n)) +=! A(n, k) where if 0 <= I(n) < 90 }"
+    loops = tcdsl.compile(define(source), tcdsl.Spec((40, 256), "float32"), tcdsl.Spec((40,), "int32")).emit("loops")
+    assert re.search(r"if 0 <= I.*:\n +for k", loops)

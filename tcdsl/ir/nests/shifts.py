@@ -5,11 +5,11 @@ shifted(index(Left(p) + int(k) - 1))   ->   Shifted(base=Left(p), shift=k - 1)
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from tcdsl.arith.affine import Affine, Form, coefficients, form_of, indices_of, is_linear
-from tcdsl.arith.extents import Extent
+from tcdsl.arith.affine import Affine, Form, coefficients, expr_of, form_of, indices_of, is_linear
+from tcdsl.ir.nests.nest import FlatNest, Nest
 from tcdsl.ir.tensor.nodes import Binary, Cast, Const, Expr
 from tcdsl.ir.types import Type
 
@@ -29,12 +29,13 @@ def shifted(subscript: Expr) -> Shifted | None:
     return _split(subscript.operands[0]) if is_narrow else None
 
 
-def taps_of(subscripts: Iterable[Expr], extents: Mapping[str, Extent]) -> frozenset[str]:
-    """The short indices that only shift these subscripts."""
+def taps_of(subscripts: Iterable[Expr], nest: Nest | FlatNest) -> frozenset[str]:
+    """The short indices that only shift these subscripts, and have nothing to do with a range from data."""
     parts = {subscript: shifted(subscript) for subscript in subscripts}
     stepping = frozenset().union(*(coefficients(own.shift) for own in parts.values() if own))
     others = frozenset().union(*(indices_of(own.base if own else subscript) for subscript, own in parts.items()))
-    return frozenset(index for index in stepping - others if extents.get(index) in range(1, MAX_TAPS + 1))
+    others = others.union(nest.ragged, *(indices_of(expr_of(guard)) for guard in nest.data_guards))
+    return frozenset(index for index in stepping - others if nest.extents.get(index) in range(1, MAX_TAPS + 1))
 
 
 def _split(value: Expr) -> Shifted:

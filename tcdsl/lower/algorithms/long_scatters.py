@@ -93,7 +93,7 @@ def _finding_crowds(
         search, overlap = finding_overlap(nest, row, arrays)
         steps, tests, nest, moving = [search], [overlap], replace(nest, ragged={}), moving - {row}
     # One tap of an interpolation stands for all: an element gets at most as many points from each of the others.
-    taps = taps_of(nest.target.operands, nest.extents)
+    taps = taps_of(nest.target.operands, nest)
     count = nest.count(taps)
     if taps:
         tests_of_taps = [test for test in conjuncts(nest.condition) if not taps.isdisjoint(indices_of(test))]

@@ -78,7 +78,7 @@ def _in_shares(nest: Nest, arrays: dict[str, Array], thresholds: Thresholds) -> 
         enough = min(enough, max(_FEW_SHARES, _GUESSED_CELLS // max(1, target.typical_size)))
     weight = _RAGGED_WEIGHT if nest.ragged and not nest.free else 1
     # The taps of an interpolation are added together, far more quickly than so many points.
-    cell_points = thresholds.spread_cell_points * nest.count(taps_of(nest.target.operands, nest.extents))
+    cell_points = thresholds.spread_cell_points * nest.count(taps_of(nest.target.operands, nest))
     typical = min(enough, weight * nest.volume // (cell_points * max(1, target.typical_size)))
     if (
         first is None

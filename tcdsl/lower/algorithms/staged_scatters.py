@@ -33,7 +33,7 @@ def stage_scatters(program: NestProgram, thresholds: Thresholds) -> NestProgram:
 
     def expanded(nest: Nest) -> Iterator[Nest]:
         places = [subscript for subscript in nest.target.subscripts if any(reads(subscript))]
-        taps = taps_of(places, nest.extents)
+        taps = taps_of(places, nest)
         moving = frozenset().union(*map(indices_of, places)) - taps
         points = nest.count(moving)
         is_plain = nest.ordered and nest.addend is not None and not (nest.data_guards or nest.estimate or nest.rerun)

@@ -41,6 +41,7 @@ from tcdsl.schedule.machines import Cpu
 from tcdsl.support.thresholds import Thresholds
 
 _MAX_OVERLAP = 0.02
+_MAX_WRITTEN_TAPS = 64  # a cubic in three dimensions; in five, writing out all took 7 s to compile
 _SPLIT = "@split"
 
 Position = Mapping[str, Offset]
@@ -365,8 +366,11 @@ class NestWriter:
         """A scatter's steps through neighbours. Written out, they share their loads, tests and addresses."""
         nest = self.nest
         subscripts = (factored(atom)[1] for atom in form_of(nest.target.offset).terms)
-        taps = taps_of(subscripts, nest.extents).intersection(nest.ordered)
-        return frozenset(index for index in taps if self.plan.blocks[index] >= most(nest.extents[index]))
+        taps = taps_of(subscripts, nest).intersection(nest.ordered)
+        whole = [index for index in self.plan.order if index in taps and self.plan.blocks[index] >= nest.count([index])]
+        while nest.count(whole) > _MAX_WRITTEN_TAPS:
+            del whole[0]
+        return frozenset(whole)
 
     @functools.cached_property
     def _lane_tail(self) -> Tail:

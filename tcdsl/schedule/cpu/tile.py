@@ -96,7 +96,8 @@ class TileWriter:
         self.masked = [guard for guard in nest.guards if guard not in absorbed and not nest.is_outer(expr_of(guard))]
         self.absorbed = absorbed
         self.condition = conjunction(term for term in conjuncts(nest.condition) if not nest.is_outer(term))
-        self.outer_condition = _not_left_to_the_store(nest)
+        self.outer_condition = nest.outer_condition
+        self.total_condition = _not_left_to_the_store(nest)
         self.may_skip = may_skip(nest.value, nest.condition, thresholds.skip_min_cost)
         self.points = TilePoints(code, nest, tile)
         self.gathers = far_gathers(nest, tile, order, buffers)
@@ -153,7 +154,7 @@ class TileWriter:
         outer = [guard for guard in nest.guards if nest.is_outer(expr_of(guard))]
         totals = {}
         for point in self.points.at(place, self.points.held):
-            masks = [evaluator.value(self.outer_condition, point), *(evaluator.holds(guard, point) for guard in outer)]
+            masks = [evaluator.value(self.total_condition, point), *(evaluator.holds(guard, point) for guard in outer)]
             totals[self.points.key(point)] = code.select(
                 code.both(*masks), code.pin(accumulators[self.points.key(point)]), start
             )
