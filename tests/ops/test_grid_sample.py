@@ -63,6 +63,14 @@ def test_points_and_pixels_that_are_not_finite(mode, padding):
         torch.testing.assert_close(found, expected)
 
 
+@pytest.mark.parametrize("aligned", [False, long(True)])
+def test_a_cubic_keeps_all_its_weight_at_far_reflections(aligned):
+    grid = torch.zeros(1, 1, 2000, 2)
+    grid[..., 0] = 2 ** torch.linspace(10, 60, 2000) * torch.tensor([1, -1]).repeat(1000)
+    found = ops.grid_sample(torch.ones(1, 1, 1, 7), grid, "bicubic", "reflection", aligned)
+    torch.testing.assert_close(found, torch.ones_like(found))
+
+
 @pytest.mark.long
 def test_empty_arrays():
     for shape, places in ((0, 2, 3, 3), (0, 2, 2, 2)), ((1, 0, 3, 3), (1, 2, 2, 2)), ((1, 2, 3, 3), (1, 0, 2, 2)):
