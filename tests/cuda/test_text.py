@@ -91,7 +91,7 @@ CALLS = {
     **dict.fromkeys(["nearest", "bilinear", "bicubic"], (*WARP, 2, False)),
     **{name: (*WARP, False) for name in LIBRARY if name.endswith(("_zeros", "_border", "_reflection"))},
     "cubic_window": (WARP[1], 0, 128, 2, False),
-    **dict.fromkeys(["pixel", "reflected"], ((), (), True)),
+    **dict.fromkeys(["pixel", "reflected", "nearby"], ((), (), True)),
     **dict.fromkeys(["tent", "cubic"], ((), 1)),
     "clipped": ((), (), ()),
     "padded": ((), (), 2, True),
