@@ -6,6 +6,7 @@ batch_norm(images, running_mean, running_var, weight, bias, training=True)
 from __future__ import annotations
 
 import math
+import sys
 from typing import Any
 
 import numpy as np
@@ -49,9 +50,6 @@ def batch_norm(
         dtype = dtypes.name(views.as_array(running_mean, "running_mean"))
         return y, views.like(dtypes.cast(mean, dtype), input), views.like(dtypes.cast(variance, dtype), input)
     if running_mean is not None:
-        if kinds.is_traced(mean):
-            message = "training updates running_mean and running_var in place, which JAX cannot trace"
-            raise ArgumentError(message, hint="pass return_statistics=True to get the new values")
         _update(running_mean, running_var, mean, variance)
     return y
 
@@ -125,7 +123,7 @@ def _channel_vectors(x: Array, dtype: str, channels: int, given: tuple[Array | N
 def _update(running_mean: Array, running_var: Array, mean: Array, variance: Array) -> None:
     """Both or neither."""
     if kinds.is_torch(running_mean) and kinds.is_torch(running_var):
-        if running_mean.requires_grad or running_var.requires_grad:
+        if (running_mean.requires_grad or running_var.requires_grad) and sys.modules["torch"].is_grad_enabled():
             message = "training updates running_mean and running_var in place, so they cannot require grad"
             raise ArgumentError(message, hint="detach them")
         running_mean.copy_(mean)

@@ -88,6 +88,17 @@ def test_a_layer_of_batch_norm_over_several_steps():
     close(runs[ops], runs[F])
 
 
+def test_statistics_that_require_grad_are_updated_only_without_autograd():
+    x, runs = draw(random.Random(0), (6, 3, 5)), []
+    for f in ops, F:
+        statistics = [torch.ones(3, requires_grad=True) for _ in range(2)]
+        with pytest.raises((tcdsl.ArgumentError, RuntimeError), match=r"require grad|not differentiable"):
+            f.batch_norm(x, *statistics, training=True)
+        with torch.no_grad():
+            runs.append([f.batch_norm(x, *statistics, training=True), *statistics])
+    close(*runs)
+
+
 def test_the_statistics_of_numpy_and_jax():
     x = draw(random.Random(0), (6, 3, 5))
     expected = [None, torch.zeros(3), torch.ones(3)]
