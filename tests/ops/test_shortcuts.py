@@ -142,6 +142,21 @@ def test_a_replay_notices_what_happened_to_a_saved_tensor():
         y.backward(seed)
 
 
+def test_a_settled_backward_pass_notices_other_seeds_and_layouts():
+    """Its kernel has to be the shapes' own first, which `dynamic=False` makes it at once."""
+    with tcdsl.options(dynamic=False):
+        for turn in range(12):
+            x, w, seed = randn(4, 19, requires_grad=True), randn(3, 19, requires_grad=True), randn(4, 3)
+            y = ops.linear(x, w)
+            if turn == 8:
+                w.data = randn(19, 3).T
+            seed = randn(3, 4).T if turn == 9 else seed
+            found = torch.autograd.grad(y, (x, w), seed, create_graph=turn == 10)
+            torch.testing.assert_close(found, (seed @ w, seed.T @ x))
+            assert found[0].requires_grad == (turn == 10)
+    assert y.grad_fn.call[0].usual
+
+
 def test_a_checkpoint_saves_the_same_in_both_runs():
     from torch.utils.checkpoint import checkpoint
 

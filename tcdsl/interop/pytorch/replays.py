@@ -11,7 +11,7 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
 from itertools import starmap
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import torch
 from torch.autograd import forward_ad
@@ -22,6 +22,7 @@ from tcdsl.interop.pytorch.tensors import Tensor, Values
 from tcdsl.support.lru import Lru
 
 T = TypeVar("T")
+Guard: TypeAlias = Callable[..., bool]  # whether tensors are like those of an entry
 
 _MAX_ALIKE = 8  # entries with one key
 _Guards = torch._C._dynamo.guards.TensorGuards
@@ -65,13 +66,13 @@ class Table(Generic[T]):
     """
 
     def __init__(self, capacity: int) -> None:
-        self._entries: Lru[list[tuple[Callable[..., bool], T]]] = Lru(capacity)
+        self._entries: Lru[list[tuple[Guard, T]]] = Lru(capacity)
         self._seen: set[int] = set()  # the hashes of keys; in a stream of sizes, most never come again
 
-    def get(self, key: Hashable, tensors: Values) -> T | None:
-        for fits, found in self._entries.get(key) or ():
-            if fits(*tensors):
-                return found
+    def get(self, key: Hashable, tensors: Values) -> tuple[Guard, T] | None:
+        for entry in self._entries.get(key) or ():
+            if entry[0](*tensors):
+                return entry
         return None
 
     def has_come_before(self, key: Hashable) -> bool:

@@ -13,13 +13,13 @@ from typing import Any, NamedTuple, TypeAlias
 import torch
 
 from tcdsl.driver.derived import Chosen, differentiable
-from tcdsl.driver.options import still_chosen, under
+from tcdsl.driver.options import Options, still_chosen, under
 from tcdsl.driver.routine import Routine
 from tcdsl.driver.split import Shapes, Split, dependent, second_order, split, split_at_outputs
 from tcdsl.interop.pytorch import eager
 from tcdsl.interop.pytorch.batching import Apply
 from tcdsl.interop.pytorch.constants import placeholder
-from tcdsl.interop.pytorch.replays import Replay, Table, are_distinct, are_plain, is_observed, rough_key
+from tcdsl.interop.pytorch.replays import Guard, Replay, Table, are_distinct, are_plain, is_observed, rough_key
 from tcdsl.interop.pytorch.tensors import Tensor, Values, inputs_of, num_of
 
 _is_grad_enabled = torch.is_grad_enabled
@@ -61,17 +61,17 @@ class Reverse:
 
     def __init__(self, routine: Routine, needs: tuple[bool, ...], wrt: Chosen, of: Chosen, parts: Split | None) -> None:
         self.needs, self._wrt, self._of, self._parts = needs, wrt, of, parts
-        self._needed = [n for n, needed in enumerate(needs) if needed]
+        self.needed = [n for n, needed in enumerate(needs) if needed]
         self._routine = self.forward = routine
         self._kept: Sequence[int] = ()
         self._saved: Sequence[int] = ()
-        self._seedable: Sequence[int] = ()
+        self.seedable: Sequence[int] = ()
         if parts:
             self.forward, self._saved = parts.forward, parts.saved
-            self._seedable, self._kept = second_order(parts, inputs_of(parts.forward, needs))
+            self.seedable, self._kept = second_order(parts, inputs_of(parts.forward, needs))
         self._replays: Table[Replay | bool] = Table(64)  # of backward passes; False for those that have none
-        self._constants = [n for n in range(len(self.forward.definition.outputs)) if n not in self._seedable]
-        self._picked = [*self._kept, *[len(needs) + n for n in self._saved]]  # among the values, then the results
+        self._constants = [n for n in range(len(self.forward.definition.outputs)) if n not in self.seedable]
+        self.picked = [*self._kept, *[len(needs) + n for n in self._saved]]  # among the values, then the results
         others = [(n, p) for n, p in enumerate(routine.definition.parameters) if parts and n not in self._kept]
         self._statics = [n for n, p in others if p.static]
         self._unread = [n for n, p in others if not p.static]
@@ -90,38 +90,44 @@ class Reverse:
             arguments[position] = x.device, x.dtype, *(layouts[position] if layouts else (x.shape, x.stride()))
         return tuple(arguments), views
 
-    def save(
-        self, ctx: Any, values: Values, results: Sequence[Tensor], marks: bool = True, unsaved: Unsaved | None = None
-    ) -> None:
+    def save(self, ctx: Any, values: Values, results: Sequence[Tensor], marks: bool = True) -> None:
         """`marks` the results that need no grad, which would stop their tangents too."""
-        ctx.reverse, ctx.call = self, (still_chosen(), unsaved or self.unsaved(values))
+        ctx.reverse, ctx.call = self, (still_chosen(), self.unsaved(values))
         ctx.set_materialize_grads(False)
-        ctx.save_for_backward(*map([*values, *results].__getitem__, self._picked))
+        ctx.save_for_backward(*map([*values, *results].__getitem__, self.picked))
         if self._constants and marks:
             ctx.mark_non_differentiable(*map(results.__getitem__, self._constants))
 
     def gradients(self, apply: Apply, ctx: Any, seeds: Sequence[Tensor | None]) -> list[Tensor | None]:
         options, unsaved = ctx.call
         saved = ctx.saved_tensors  # only once, as a checkpoint insists
-        tensors = [*saved, *[seed for seed in seeds if seed is not None]]
-        key = replay = found = None
-        if not (_is_grad_enabled() or is_observed()) and (rough := rough_key(tensors)):
-            replay = self._replays.get(key := (unsaved, *map(type, seeds), *rough), tensors)
-        if isinstance(replay, Replay):
-            found = replay.run(tensors) if replay.settled else under(options, replay.run, tensors)
-        if found is None:
-            if not (self._parts and (seeded := tuple([n for n in self._seedable if seeds[n] is not None]))):
-                return [None] * len(self.needs)
-            routine, values = self._backward_call(unsaved[0], unsaved[1], saved, seeds, seeded)
-            outputs = under(options, apply, routine, values)
-            found = self._viewed_back(outputs, unsaved[1])
-            is_wanted = key and replay is None and self._replays.has_come_before(key) and are_plain(tensors)
-            if is_wanted and are_distinct(tensors) and (tensor_call := eager.find(routine, values)):
-                self._replays.put(key, tensors, Replay.of(tensor_call, tensors, values, outputs, found) or False)
+        found, _ = self.needed_gradients(apply, options, unsaved, saved, seeds)
         gradients: list[Tensor | None] = [None] * len(self.needs)
-        for position, gradient in zip(self._needed, found, strict=True):
+        for position, gradient in zip(self.needed, found, strict=True):
             gradients[position] = gradient
         return gradients
+
+    def needed_gradients(
+        self, apply: Apply, options: Options, unsaved: Unsaved, saved: Values, seeds: Values
+    ) -> tuple[Sequence[Tensor | None], tuple[Guard, Replay] | None]:
+        """Those at `needed`; and if a settled replay gave them, that, which takes `saved` and the seeds present."""
+        tensors = [*saved, *[seed for seed in seeds if seed is not None]]
+        key = entry = None
+        if not (_is_grad_enabled() or is_observed()) and (rough := rough_key(tensors)):
+            entry = self._replays.get(key := (unsaved, *map(type, seeds), *rough), tensors)
+        if entry and isinstance(replay := entry[1], Replay):
+            found = replay.run(tensors) if replay.settled else under(options, replay.run, tensors)
+            if found:
+                return found, (entry[0], replay) if replay.settled else None
+        if not (self._parts and (seeded := tuple([n for n in self.seedable if seeds[n] is not None]))):
+            return [None] * len(self.needed), None
+        routine, values = self._backward_call(unsaved[0], unsaved[1], saved, seeds, seeded)
+        outputs = under(options, apply, routine, values)
+        found = self._viewed_back(outputs, unsaved[1])
+        is_wanted = key and entry is None and self._replays.has_come_before(key) and are_plain(tensors)
+        if is_wanted and are_distinct(tensors) and (tensor_call := eager.find(routine, values)):
+            self._replays.put(key, tensors, Replay.of(tensor_call, tensors, values, outputs, found) or False)
+        return found, None
 
     def _backward_call(
         self, arguments: Values, views: Views, tensors: Values, seeds: Values, seeded: tuple[int, ...]
@@ -143,7 +149,7 @@ class Reverse:
         if not views.values:
             return gradients
         shapes = {position: shape for position, shape, _ in views.values}
-        pairs = zip(self._needed, gradients, strict=True)
+        pairs = zip(self.needed, gradients, strict=True)
         return tuple([x.reshape(shapes[n]) if n in shapes else x for n, x in pairs])
 
     def _parts_for(self, seeded: Sequence[int]) -> Split:

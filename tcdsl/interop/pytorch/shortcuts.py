@@ -13,18 +13,28 @@ For autograd such a call is one node on the operator's own tensors. The views ar
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from contextvars import ContextVar
+from dataclasses import dataclass
 from operator import is_
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, TypeAlias
 
 import torch
 
-from tcdsl.driver.options import is_fast
+from tcdsl.driver.options import Options, is_fast, still_chosen
 from tcdsl.driver.routine import Routine
 from tcdsl.interop.pytorch import eager
 from tcdsl.interop.pytorch.autograd import apply
-from tcdsl.interop.pytorch.replays import Replay, Table, are_distinct, are_plain, is_observed, is_reshaped, rough_key
+from tcdsl.interop.pytorch.replays import (
+    Guard,
+    Replay,
+    Table,
+    are_distinct,
+    are_plain,
+    is_observed,
+    is_reshaped,
+    rough_key,
+)
 from tcdsl.interop.pytorch.reverse import Reverse, Unsaved, Views
 from tcdsl.interop.pytorch.tensors import Tensor, Values
 from tcdsl.support.errors import Error
@@ -39,6 +49,7 @@ WATCHED: ContextVar[list[Seen] | None] = ContextVar("watched", default=None)
 _SCALARS = frozenset([bool, int, float, str, type(None)])
 _SEQUENCES = frozenset([tuple, list, torch.Size])
 _INTEGERS = frozenset([int])
+_NONE = frozenset([type(None)])
 _is_autocast_enabled = torch.is_autocast_enabled
 _is_grad_enabled = torch.is_grad_enabled
 _is_inference_mode_enabled = torch.is_inference_mode_enabled
@@ -46,12 +57,15 @@ _is_inference_mode_enabled = torch.is_inference_mode_enabled
 _saving_hooks = getattr(torch._C._autograd, "_top_saved_tensors_default_hooks", lambda _: True)
 
 
-class _Recorded(NamedTuple):
+@dataclass(slots=True)
+class _Recorded:
     """A replay of a forward pass that saves values, and what its node needs."""
 
     replay: Replay
     reverse: Reverse
     unsaved: Unsaved
+    shown: Sequence[Any]
+    usual: tuple[Guard, Replay] | None = None  # the last backward pass that had only the first seed
 
     @staticmethod
     def of(replay: Replay, tensors: Values, output_shape: Shape | None) -> _Recorded | None:
@@ -66,31 +80,51 @@ class _Recorded(NamedTuple):
             recording.tensor_call, replay.layouts, replay.addresses, replay.sources, replay.values, replay.shown
         )
         unsaved = recording.reverse.unsaved(replay.filled(tensors), views, replay.layouts)
-        return _Recorded(forward, recording.reverse, unsaved)
-
-    @property
-    def shown(self) -> Sequence[Any]:
-        return self.replay.shown
+        return _Recorded(forward, recording.reverse, unsaved, replay.shown)
 
     def run(self, tensors: Values) -> tuple[Tensor, ...] | None:
-        replay = self.replay
+        replay, reverse = self.replay, self.reverse
         if _saving_hooks(False) or _is_inference_mode_enabled() or not (outputs := replay.run(tensors)):
             return None
-        return _apply_node((self, outputs), *replay.filled(tensors))  # type: ignore[no-any-return]
+        if reverse.seedable:  # autograd gives those outputs their node in place
+            pick = (*replay.filled(tensors), *outputs).__getitem__
+            call = self, map(pick, reverse.picked), tuple(map(outputs.__getitem__, reverse.seedable))
+            _apply_node(call, *map(pick, reverse.needed))
+        return outputs
+
+    def gradients(self, options: Options, saved: Values, given: Values) -> Sequence[Tensor | None]:
+        """`given` has a seed, or None, for each of the node's outputs."""
+        is_usual = given[0] is not None and _NONE.issuperset(map(type, given[1:]))
+        if self.usual and is_usual and not (_is_grad_enabled() or is_observed()) and rough_key(given[:1]):
+            (fits, replay), tensors = self.usual, (*saved, given[0])
+            if fits(*tensors) and (found := replay.run(tensors)):
+                return found
+        seeds: list[Tensor | None] = [None] * (self.reverse.seedable[-1] + 1)
+        for position, seed in zip(self.reverse.seedable, given, strict=True):
+            seeds[position] = seed
+        gradients, settled = self.reverse.needed_gradients(apply, options, self.unsaved, saved, seeds)
+        if is_usual and settled:
+            self.usual = settled
+        return gradients
 
 
 class TcdslOperator(torch.autograd.Function):  # type: ignore[misc]
-    """A call that has been run."""
+    """A call that has been run. Each input and output costs time, so it has only those that can have gradients."""
 
     @staticmethod
-    def forward(ctx: Any, call: tuple[_Recorded, tuple[Tensor, ...]], *values: Any) -> tuple[Tensor, ...]:
-        recorded, outputs = call
-        recorded.reverse.save(ctx, values, outputs, True, recorded.unsaved)
+    def forward(
+        ctx: Any, call: tuple[_Recorded, Iterable[Tensor], tuple[Tensor, ...]], *_: Tensor
+    ) -> tuple[Tensor, ...]:
+        recorded, saved, outputs = call
+        ctx.call = recorded, still_chosen()
+        ctx.set_materialize_grads(False)
+        ctx.save_for_backward(*saved)
         return outputs
 
     @staticmethod
     def backward(ctx: Any, *seeds: Tensor | None) -> tuple[Tensor | None, ...]:
-        return None, *ctx.reverse.gradients(apply, ctx, seeds)
+        recorded, options = ctx.call
+        return None, *recorded.gradients(options, ctx.saved_tensors, seeds)
 
 
 _apply_node = super(torch.autograd.Function, TcdslOperator).apply
@@ -171,7 +205,10 @@ def run(operator: Callable[..., Tensor], outline: Outline | None, tensors: Value
         else:
             return operator(*tensors, *options)
     key = (*kind, *map(type, tensors), *rough)
-    if (found := _REPLAYS.get(key, present)) is None:
+    found: Replay | _Recorded | bool | None
+    if entry := _REPLAYS.get(key, present):
+        found = entry[1]
+    else:
         if not are_plain(present):
             return operator(*tensors, *options)
         call = _Call(operator, tensors, options, key)
