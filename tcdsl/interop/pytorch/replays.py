@@ -10,7 +10,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
-from itertools import starmap
 from typing import Any, Generic, TypeAlias, TypeVar
 
 import torch
@@ -29,7 +28,6 @@ _Guards = torch._C._dynamo.guards.TensorGuards
 _PLAIN = frozenset(PLAIN)
 _numel = torch.Tensor.numel
 _strides = torch.Tensor.stride
-_address = torch.Tensor.data_ptr
 _has_storage = torch._C._has_storage
 _in_transform = torch._C._are_functorch_transforms_active
 _is_tracing = torch._C._is_tracing
@@ -49,14 +47,17 @@ def are_plain(tensors: Values) -> bool:
     return True
 
 
-def rough_key(tensors: Values) -> tuple[Any, ...] | None:
+def rough_key(tensors: Values) -> list[Any] | None:
     """None for tensors that no guard may see: one without strides, as a nested one is, would abort the process."""
-    if not _PLAIN.issuperset(map(type, tensors)):
-        return None
+    key: list[Any] = []
     try:
-        return (*map(_numel, tensors), *map(_strides, tensors))
+        for x in tensors:  # which costs less than three maps
+            if type(x) not in _PLAIN:
+                return None
+            key += _numel(x), _strides(x)
     except RuntimeError:
         return None
+    return key
 
 
 class Table(Generic[T]):
@@ -165,11 +166,13 @@ class Replay:
             addresses[slot] = tensors[n].data_ptr()
         if self.settled and 0 not in addresses:
             entry_point, specs = self.settled
+            outputs: tuple[Tensor, ...] = ()
             try:
-                outputs = tuple(starmap(empty_on_cpu, specs))
+                for shape, strides, dtype in specs:
+                    outputs += (output := empty_on_cpu(shape, strides, dtype),)
+                    addresses.append(output.data_ptr())
             except RuntimeError:  # out of memory, which `launch` words
                 return None
-            addresses += map(_address, outputs)
             entry_point(addresses)
             return outputs
         if self.has_run:
