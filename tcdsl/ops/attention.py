@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 from typing import Any, TypeAlias
 
+from tcdsl.api import kinds
 from tcdsl.ops import broadcasting, dtypes, options, views
 from tcdsl.ops.autocast import autocast
 from tcdsl.ops.formulas import formula, operate
@@ -71,7 +72,7 @@ def _attend(
     if not is_alike:
         scores, leading = _leading_shapes(*shapes, enable_gqa)
     (queries, features), (length, width) = shapes[0][-2:], shapes[2][-2:]
-    factor = 1 / math.sqrt(max(features, 1)) if scale is None else options.real(scale, "scale")
+    factor = 1 / math.sqrt(max(features, 1)) if scale is None else _given_scale(scale)
     batch, heads = leading[:-1], leading[-1] if leading else 1
 
     keep = bias = None
@@ -105,6 +106,11 @@ def _attend(
     if len(batch) != 1:
         y = views.reshape_result(y, (*leading, queries, width))
     return views.like(y if common == dtype else dtypes.cast(y, dtype), query)
+
+
+def _given_scale(scale: Any) -> Any:
+    """Under `jax.jit`, even `1 / jnp.sqrt(64)` is traced."""
+    return scale.astype(float) if kinds.is_jax(scale) and not scale.ndim else options.real(scale, "scale")
 
 
 def _check_shapes(q: Shape, k: Shape, v: Shape, enable_gqa: bool) -> None:

@@ -131,3 +131,16 @@ def test_running_statistics_are_returned_and_never_written():
     for statistics in (mean, variance), (np.zeros(3, "float32"), np.ones(3, "float32")):
         with pytest.raises(ArgumentError, match="return_statistics=True"):
             jax.eval_shape(lambda x: ops.batch_norm(x, *statistics, training=True), x)  # noqa: B023
+
+
+def test_attention_takes_a_traced_scale():
+    q, k, v = jnp.asarray(np.random.default_rng(0).normal(size=(3, 1, 2, 5, 4)), jnp.float32)
+
+    def ours(scale):
+        return ops.scaled_dot_product_attention(q, k, v, scale=scale).sum()
+
+    def plain(scale):
+        return (jax.nn.softmax(scale * q @ k.mT) @ v).sum()
+
+    found, expected = (jax.jit(jax.value_and_grad(f))(jnp.float32(0.3)) for f in (ours, plain))
+    np.testing.assert_allclose(found, expected, rtol=1e-4)
