@@ -120,8 +120,14 @@ def test_errors_and_warnings_are_the_same_warm_as_cold(compiles, monkeypatch):
         return found
 
     cold, moved = messages(), messages("\n\n" + source)
-    assert [kind for kind, _ in cold] == ["ExtentWarning", "BoundsError", "DivisionError", "ShapeError"]
-    assert cold[1][1].startswith("pick.tc:2:") and moved[1][1].startswith("pick.tc:4:")
+    assert [kind for kind, _ in cold] == [
+        "ExtentWarning",
+        "SourceWarning",
+        "BoundsError",
+        "DivisionError",
+        "ShapeError",
+    ]
+    assert cold[2][1].startswith("pick.tc:2:") and moved[2][1].startswith("pick.tc:4:")
     monkeypatch.delattr(checked_file, "parse")
     assert messages() == cold
     assert len(compiles) == 1

@@ -119,7 +119,7 @@ def test_bad_size_arguments(spoil):
         ((I, W.astype("float32")), "input is float64, but weight is float32"),
         ((I, W, B.astype("int32")), "input is float64, but bias is int32"),
         ((I, None), "weight must be an array"),
-        ((I > 0, W > 0), "integer or floating type"),
+        ((I > 0, W > 0), "integer, floating or complex type"),
         ((np.ma.masked_less(I, 0), W), "masked"),
     ],
 )

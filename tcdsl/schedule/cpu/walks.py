@@ -24,6 +24,7 @@ _FOLLOWED_ROWS = 8  # so many need no help, even if they share the cache's sets
 _MAX_USES = 64  # of an element; with more, most prefetches would find their lines at hand
 # Of an operand that the third-level cache holds. On Zen 3, 16 to 64 rows took up to 1.4 times as long with prefetches.
 _MAX_CACHED_USES = 12
+_CACHED_BYTES = 16_000_000  # the largest operands that this was seen on
 _MIN_AHEAD_BYTES = 128
 
 
@@ -43,7 +44,7 @@ def may_walk(nest: FlatNest, source: Operand, lane: str | None, cpu: Cpu) -> boo
     extents = nest.typical_extents
     elements = source.distinct(extents)
     is_plain = not source.hidden and source.parts == 1 and source.strides.get(lane or "") == 1
-    most_uses = _MAX_CACHED_USES if elements * source.bytes < cpu.costs.l3_bytes else _MAX_USES
+    most_uses = _MAX_CACHED_USES if elements * source.bytes < _CACHED_BYTES else _MAX_USES
     is_far = elements * source.bytes > cpu.l2_bytes and nest.volume <= most_uses * elements
     if not (is_plain and is_far and lane in nest.left and nest.reduced and not nest.ragged):
         return False
