@@ -20,6 +20,8 @@ import tcdsl
 from benchmarks.common_formulas import Tensor
 from benchmarks.harness import Case, Settings, compete
 from benchmarks.workload import title
+from tcdsl.api.kernel import prepare_call
+from tcdsl.tuning.flops import count_flops
 
 PAGE = Path(__file__).parents[1] / "docs" / "gallery.md"
 RESULTS = ("forward", "training")
@@ -252,7 +254,9 @@ def cases(settings: Settings) -> Iterator[Case]:
             peers[title("torch.compile", entry.plain[-1])] = torch.compile(entry.plain[-1], dynamic=False)
         calls = {key: evaluation(peer, entry.for_plain(arguments), result) for key, peer in peers.items()}
         traffic = sum(x.nbytes for x in arguments if isinstance(x, torch.Tensor))
-        yield Case(f"{name} {result}", result, evaluation(ours, arguments, result), calls, 0, traffic=traffic)
+        call = prepare_call(ours, tuple(arguments), {})
+        flops = count_flops(call.definition, call.sizes) * (3 if result == "training" else 1)
+        yield Case(f"{name} {result}", result, evaluation(ours, arguments, result), calls, flops, traffic=traffic)
 
 
 def run(settings: Settings) -> bool:

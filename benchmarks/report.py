@@ -110,7 +110,11 @@ VIEWS = {
     "formulas": View("Custom formulas", BEST_PEER, "The defs of [workloads.tc](../benchmarks/workloads.tc).", 1),
     "extras": View("More formulas, ragged sizes", BEST_PEER, "The defs of [extras.tc](../benchmarks/extras.tc).", 1),
     "gallery": View(
-        "The gallery", "PyTorch eager or `torch.compile`", "The formulas of the [gallery](gallery.md), on tensors.", 1
+        "The gallery",
+        "PyTorch eager or `torch.compile`",
+        "The formulas of the [gallery](gallery.md), on tensors. Operations are counted as written, so work that the "
+        "compiler spares can put a share above 100%.",
+        1,
     ),
     "bits": View("Bit operators and digamma", "PyTorch", "PyTorch unpacks 4-bit weights, then multiplies.", 1),
     "recurrences": View("Recurrences", BEST_LOOP, "The defs of [recurrences.tc](../benchmarks/recurrences.tc).", 1),
