@@ -35,6 +35,7 @@ _PARENTS = 2  # the best plans whose neighbours are tried, each with other lanes
 _MIN_GAIN = 1.015  # a round that gains less is the last
 _PRIVATE_SHARE = 0.5  # of the limit, which leaves room in the cache for what is read in place
 # A column of choices has these rows, and then for each index how often its extent is halved.
+_MAX_SHARES_BYTES = 16 << 20  # beyond this they took more memory than a panel of a loss's logits
 _TILE, _LEFT_ORDER, _REDUCED_ORDER, _BLOCK_ORDER, _SPLITS, _HALVINGS = range(6)
 
 
@@ -137,7 +138,8 @@ class _Search:
         self.usual_chunks = min(work / cpu.costs.chunk_cycles, cpu.costs.enough_chunks) if self.is_parallel else 1
         may_split = self.is_parallel and not (nest.ordered or nest.is_repeatable)
         # With one term in each share, merging the shares would be the same nest again, and be split again.
-        most = min(nest.count(nest.reduced) // 2, MAX_SPLITS, int(limits.shared_bytes // limits.total_bytes))
+        room = min(limits.shared_bytes, _MAX_SHARES_BYTES)
+        most = min(nest.count(nest.reduced) // 2, MAX_SPLITS, int(room // limits.total_bytes))
         self.most_splits = max(most, 1) if may_split else 1
 
         largest, fixed = _largest_blocks(nest), {*uncut(nest), *fixed_blocks(nest)}
