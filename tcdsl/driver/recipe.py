@@ -23,6 +23,7 @@ from tcdsl.ir.tensor.verify import verify
 from tcdsl.lower.algorithms.winograd.choice import Picker
 from tcdsl.lower.loops.stretches import stretchwise
 from tcdsl.schedule.cpu.kernel import Planner
+from tcdsl.schedule.gpu.choice import GpuPlanner
 from tcdsl.support.errors import CompilerBug
 from tcdsl.support.thresholds import Thresholds
 
@@ -38,6 +39,7 @@ class Recipe:
     planner: Planner | None = None  # is asked for each nest's plan before the CPU's cost model is
     observer: Callable[[str, Any], None] | None = None  # is shown each pass's name and result
     picker: Picker | None = None  # chooses among the ways to compute a convolution, at fast precision
+    gpu_planner: GpuPlanner | None = None  # as `planner`, for a GPU
 
     def run(self, step: Callable[Arguments, Ir], *args: Arguments.args, **kwargs: Arguments.kwargs) -> Ir:
         result = step(*args, **kwargs)

@@ -19,6 +19,7 @@ from tcdsl.ir.loops.nodes import Address, Buffer, Fragment, Literal, Load, Name,
 from tcdsl.ir.nests.nest import TypicalNest
 from tcdsl.ir.types import Type
 from tcdsl.schedule.common.memory import Memory
+from tcdsl.schedule.gpu.choice import GpuPlanner
 from tcdsl.schedule.machines import Gpu
 from tcdsl.support.thresholds import Thresholds
 
@@ -156,6 +157,7 @@ class GpuContext:
     thresholds: Thresholds
     aligned: bool  # whether the address of every argument is a multiple of VECTOR_BYTES
     dense: frozenset[str] = frozenset()  # the arrays whose elements fill their memory, from offset 0
+    planner: GpuPlanner | None = None  # is asked for each nest's plan before the cost models are
     plans: list[tuple[TypicalNest, object]] = field(default_factory=list)  # of all nests so far
     _scratch: list[str] = field(default_factory=list)
 

@@ -20,9 +20,10 @@ from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.ir.nests.program import fresh_name
 from tcdsl.schedule.common.typical import typical_nest
 from tcdsl.schedule.gpu.builder import GpuContext
+from tcdsl.schedule.gpu.choice import Choice
 from tcdsl.schedule.gpu.contraction_block import ThreadBlock
-from tcdsl.schedule.gpu.contraction_form import COLUMNS, ROWS, as_contraction
-from tcdsl.schedule.gpu.contraction_plan import candidate_plans
+from tcdsl.schedule.gpu.contraction_form import COLUMNS, ROWS, Contraction, as_contraction
+from tcdsl.schedule.gpu.contraction_plan import ContractionPlan, candidate_plans
 from tcdsl.schedule.gpu.contraction_results import write_results
 from tcdsl.schedule.gpu.contraction_tiles import RegisterTile, TensorTile
 from tcdsl.schedule.gpu.nests import write_plain
@@ -33,9 +34,8 @@ from tcdsl.schedule.gpu.staging import Stage
 def write_contraction(context: GpuContext, nest: FlatNest) -> bool:
     """False, with nothing written, for a nest that tiles would not help."""
     form = as_contraction(nest)
-    if form is None or not (candidates := candidate_plans(context, form)):
+    if form is None or (plan := _plan_for(context, form)) is None:
         return False
-    plan = min(candidates, key=candidates.__getitem__)
     code, type, parts = context.code, nest.value.type, plan.parts(form)
     context.plans.append((typical_nest(nest), (form, replace(plan, splits=typical(parts)))))
     part = fresh_name("part", nest.extents)
@@ -59,6 +59,13 @@ def write_contraction(context: GpuContext, nest: FlatNest) -> bool:
         with code.only_if(split.is_split):
             write_plain(context, split.merge)
     return True
+
+
+def _plan_for(context: GpuContext, form: Contraction) -> ContractionPlan | None:
+    if (chosen := Choice(context, form.nest, tuple(form.nest.left), form=form).answer()) is not None:
+        return chosen if isinstance(chosen, ContractionPlan) else None
+    candidates = candidate_plans(context, form)
+    return min(candidates, key=candidates.__getitem__, default=None)
 
 
 def _write_steps(block: ThreadBlock, stages: Sequence[Stage], tile: RegisterTile | TensorTile) -> None:

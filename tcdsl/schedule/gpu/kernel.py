@@ -12,6 +12,7 @@ from tcdsl.ir.nests.program import FlatProgram, Group
 from tcdsl.schedule.common.memory import Memory
 from tcdsl.schedule.common.steps import FlatStep, argument_buffers, in_role, steps_with_memory, title_of, write_abort
 from tcdsl.schedule.gpu.builder import GpuBuilder, GpuContext
+from tcdsl.schedule.gpu.choice import GpuPlanner
 from tcdsl.schedule.gpu.contraction import write_contraction
 from tcdsl.schedule.gpu.loops import write_in_workers
 from tcdsl.schedule.gpu.nests import write_group, write_plain
@@ -19,11 +20,13 @@ from tcdsl.schedule.machines import Gpu
 from tcdsl.support.thresholds import Thresholds
 
 
-def schedule_for_gpu(program: FlatProgram, gpu: Gpu, thresholds: Thresholds, aligned: bool) -> LoopKernel:
+def schedule_for_gpu(
+    program: FlatProgram, gpu: Gpu, thresholds: Thresholds, aligned: bool, planner: GpuPlanner | None = None
+) -> LoopKernel:
     arguments = argument_buffers(program)
     code, memory = GpuBuilder(thresholds.gpu_max_blocks), Memory(arguments, program.arrays)
     dense = frozenset(name for name, array in program.arrays.items() if _is_dense(array))
-    context = GpuContext(code, memory, gpu, thresholds, aligned, dense)
+    context = GpuContext(code, memory, gpu, thresholds, aligned, dense, planner)
     sections = tuple(_section(context, program, step) for step in steps_with_memory(program, memory))
     return LoopKernel(program.name, arguments, memory.peak[Space.WORKSPACE], 0, sections)
 

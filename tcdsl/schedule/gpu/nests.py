@@ -22,6 +22,7 @@ from tcdsl.ir.tensor.nodes import Expr, walk
 from tcdsl.lower.layout.flatten import merge_indices
 from tcdsl.schedule.common.typical import typical_nest
 from tcdsl.schedule.gpu.builder import GpuBuilder, GpuContext, IndexValues
+from tcdsl.schedule.gpu.choice import Choice
 from tcdsl.schedule.gpu.plan import THREADS, ThreadPlan, best_plan
 from tcdsl.schedule.gpu.splits import Split, split_reduction
 from tcdsl.schedule.gpu.tile import SPLIT, ThreadWriter
@@ -33,12 +34,14 @@ _GROUP_POINTS = 8  # of each thread, in a group's largest nest
 
 
 def write_plain(context: GpuContext, nest: FlatNest) -> None:
-    if write_transpose(context, nest):
-        return
     code, addend = context.code, _atomic_addend(nest)
     serial = [index for index in nest.ordered if not addend and index not in nest.ragged]
-    plan = best_plan(context, nest, [index for index in nest.left if index not in (*serial, *nest.ragged)])
-    if parts := _peeled(context, nest, plan):
+    spread = tuple(index for index in nest.left if index not in (*serial, *nest.ragged))
+    chosen = Choice(context, nest, spread).answer()
+    if chosen is None and write_transpose(context, nest):
+        return
+    plan = chosen if isinstance(chosen, ThreadPlan) else best_plan(context, nest, spread)
+    if chosen is None and (parts := _peeled(context, nest, plan)):
         for part in parts:
             write_plain(context, part)
         return
@@ -77,8 +80,9 @@ def threads_for(points: int, results: int = 1) -> int:
 def write_in_worker(context: GpuContext, nest: FlatNest, outer: IndexValues, thread: Offset, threads: int) -> None:
     """One block of `threads` runs all of a nest at the `outer` indices, or else one thread does."""
     code, serial = context.code, [index for index in nest.ordered if index not in nest.ragged]
-    spread = [index for index in nest.left if index not in (*outer, *serial, *nest.ragged)]
-    plan = best_plan(context, nest, spread, threads)
+    spread = tuple(index for index in nest.left if index not in (*outer, *serial, *nest.ragged))
+    chosen = Choice(context, nest, spread, threads).answer()
+    plan = chosen if isinstance(chosen, ThreadPlan) else best_plan(context, nest, spread, threads)
     context.plans.append((typical_nest(nest), plan))
     writer = ThreadWriter(context, Split.none(nest), plan)
     rounds = writer.rounds

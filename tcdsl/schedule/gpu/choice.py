@@ -1,0 +1,36 @@
+"""What a tuner is asked about each nest, before the cost models are.
+
+planner(Choice(context, matmul, left=("i", "j"), form=form))   ->   a ContractionPlan, a ThreadPlan or None
+
+None leaves the nest to the cost models. A planner's answer is not checked again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, TypeAlias
+
+from tcdsl.ir.nests.nest import FlatNest
+
+if TYPE_CHECKING:
+    from tcdsl.schedule.gpu.builder import GpuContext
+    from tcdsl.schedule.gpu.contraction_form import Contraction
+    from tcdsl.schedule.gpu.contraction_plan import ContractionPlan
+    from tcdsl.schedule.gpu.plan import ThreadPlan
+
+
+@dataclass(frozen=True)
+class Choice:
+    context: GpuContext
+    nest: FlatNest
+    left: tuple[str, ...]  # the indices to spread over threads
+    threads: int | None = None  # of the one block that runs the whole nest, if it has no launch of its own
+    form: Contraction | None = None  # if the nest may be written as a matrix product
+
+    def answer(self) -> GpuPlan | None:
+        return self.context.planner(self) if self.context.planner else None
+
+
+GpuPlan: TypeAlias = "ThreadPlan | ContractionPlan"
+GpuPlanner: TypeAlias = Callable[[Choice], "GpuPlan | None"]
