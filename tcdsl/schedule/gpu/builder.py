@@ -6,10 +6,10 @@ with code.launch(blocks=4, threads=256) as (block, thread):
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from tcdsl.arith.affine import Affine
 from tcdsl.arith.extents import Extent, Size, common_factor, is_at_most, maximum, minimum, most, pieces
@@ -19,7 +19,6 @@ from tcdsl.ir.loops.nodes import Address, Buffer, Fragment, Literal, Load, Name,
 from tcdsl.ir.nests.nest import TypicalNest
 from tcdsl.ir.types import Type
 from tcdsl.schedule.common.memory import Memory
-from tcdsl.schedule.gpu.choice import GpuPlanner
 from tcdsl.schedule.machines import Gpu
 from tcdsl.support.thresholds import Thresholds
 
@@ -157,7 +156,7 @@ class GpuContext:
     thresholds: Thresholds
     aligned: bool  # whether the address of every argument is a multiple of VECTOR_BYTES
     dense: frozenset[str] = frozenset()  # the arrays whose elements fill their memory, from offset 0
-    planner: GpuPlanner | None = None  # is asked for each nest's plan before the cost models are
+    planner: Callable[[Any], Any] | None = None  # a GpuPlanner; see `choice.py`
     plans: list[tuple[TypicalNest, object]] = field(default_factory=list)  # of all nests so far
     _scratch: list[str] = field(default_factory=list)
 

@@ -9,15 +9,13 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TypeAlias
 
 from tcdsl.ir.nests.nest import FlatNest
-
-if TYPE_CHECKING:
-    from tcdsl.schedule.gpu.builder import GpuContext
-    from tcdsl.schedule.gpu.contraction_form import Contraction
-    from tcdsl.schedule.gpu.contraction_plan import ContractionPlan
-    from tcdsl.schedule.gpu.plan import ThreadPlan
+from tcdsl.schedule.gpu.builder import GpuContext
+from tcdsl.schedule.gpu.contraction_form import Contraction
+from tcdsl.schedule.gpu.contraction_plan import ContractionPlan
+from tcdsl.schedule.gpu.plan import ThreadPlan
 
 
 @dataclass(frozen=True)
@@ -29,8 +27,9 @@ class Choice:
     form: Contraction | None = None  # if the nest may be written as a matrix product
 
     def answer(self) -> GpuPlan | None:
-        return self.context.planner(self) if self.context.planner else None
+        planner: GpuPlanner | None = self.context.planner
+        return planner(self) if planner else None
 
 
-GpuPlan: TypeAlias = "ThreadPlan | ContractionPlan"
-GpuPlanner: TypeAlias = Callable[[Choice], "GpuPlan | None"]
+GpuPlan: TypeAlias = ThreadPlan | ContractionPlan
+GpuPlanner: TypeAlias = Callable[[Choice], GpuPlan | None]
