@@ -116,6 +116,11 @@ def is_fast() -> bool:
     return answer
 
 
+def is_precision_chosen() -> bool:
+    """Whether a block or the environment names one, even the default."""
+    return "precision" in _chosen_in_blocks() or bool(_ENVIRONMENT.get(_PRECISION_KEY, b"").strip())
+
+
 def is_dynamic() -> bool:
     global _was_dynamic
     value = _CHOSEN.get().get("dynamic")

@@ -17,6 +17,7 @@ from tcdsl.ops.autocast import autocast
 from tcdsl.ops.conv_geometry import Axes, Geometry, Options, Shape, geometry, reorder
 from tcdsl.ops.formulas import Orders, formula, operate
 from tcdsl.ops.options import sizes
+from tcdsl.ops.tf32 import tf32_options
 from tcdsl.ops.views import Array
 from tcdsl.support.errors import ArgumentError, ShapeError
 from tcdsl.support.untraced import once
@@ -51,7 +52,8 @@ def _convolve(input: Any, weight: Any, bias: Any, *given: Any) -> Array:
         arrays.append(b.reshape(*shapes.grouped_result[1:3]))
     orders = (("O", _DATA_CHANNELS_LAST),) if _is_channels_last(x, shapes) else ()
     function = formula("conv", name, (*orders, *_traced_orders(shapes, I=x, W=w)))
-    return _outward(function(*arrays, *shapes.statics), shapes.result, shapes.data_axes, input)
+    result = function(*arrays, *shapes.statics, options=tf32_options("conv", x))
+    return _outward(result, shapes.result, shapes.data_axes, input)
 
 
 def input_gradient(input_size: Any, weight: Any, grad_output: Any, options: Options) -> Array:
@@ -63,7 +65,9 @@ def input_gradient(input_size: Any, weight: Any, grad_output: Any, options: Opti
     order = _DATA_CHANNELS_LAST if _is_channels_last(seed, shapes) else _ROW_MAJOR
     function = once(_gradient, "I", order, _traced_orders(shapes, W=w, d_O=seed))
     arrays = views.placeholder(w, shapes.grouped_input), _filters(w, shapes)
-    result = function(*arrays, *shapes.statics, _data(seed, shapes.grouped_result, shapes))
+    result = function(
+        *arrays, *shapes.statics, _data(seed, shapes.grouped_result, shapes), options=tf32_options("conv", w)
+    )
     return _outward(result, shapes.input, shapes.data_axes, grad_output)
 
 
@@ -76,7 +80,9 @@ def weight_gradient(input: Any, weight_size: Any, grad_output: Any, options: Opt
     order = order if shapes.weight_axes.inward is None else _FILTER_TENSORFLOW
     function = once(_gradient, "W", order, _traced_orders(shapes, I=x, d_O=seed))
     arrays = _data(x, shapes.grouped_input, shapes), views.placeholder(x, shapes.grouped_weight)
-    result = function(*arrays, *shapes.statics, _data(seed, shapes.grouped_result, shapes))
+    result = function(
+        *arrays, *shapes.statics, _data(seed, shapes.grouped_result, shapes), options=tf32_options("conv", x)
+    )
     return _outward(result, shapes.weight, shapes.weight_axes, input, _FILTER_TENSORFLOW)
 
 

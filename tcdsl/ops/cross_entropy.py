@@ -13,6 +13,7 @@ from typing import Any
 from tcdsl.ops import dtypes, options, views
 from tcdsl.ops.autocast import autocast, is_autocast
 from tcdsl.ops.formulas import formula, operate
+from tcdsl.ops.tf32 import tf32_options
 from tcdsl.ops.views import Array
 from tcdsl.support.errors import ArgumentError, ShapeError
 
@@ -113,8 +114,13 @@ def _linear_cross_entropy(input: Array, weight: Array, target: Array, ignore_ind
         raise ShapeError(f"{message}, but their shapes are {shape} and {weights}")
     samples, count = shape[:-1], math.prod(shape[:-1])
     arrays = x.reshape(count, shape[-1]), w, _classes(views.as_array(target, "target"), samples, shape).reshape(count)
+    precision = tf32_options("matmul", x)
     if reduction == "none":
-        y = views.reshape_result(formula("cross_entropy", "linear_losses")(*arrays, ignored), samples)
+        y = views.reshape_result(
+            formula("cross_entropy", "linear_losses")(*arrays, ignored, options=precision), samples
+        )
     else:
-        y = formula("cross_entropy", "linear_loss")(*arrays, ignored, 1 if reduction == "mean" else 0)
+        y = formula("cross_entropy", "linear_loss")(
+            *arrays, ignored, 1 if reduction == "mean" else 0, options=precision
+        )
     return views.like(y if is_autocast(x) else dtypes.cast(y, dtype), input)

@@ -12,6 +12,7 @@ from typing import Any
 from tcdsl.ops import broadcasting, dtypes, options, views
 from tcdsl.ops.autocast import autocast
 from tcdsl.ops.formulas import formula, operate
+from tcdsl.ops.tf32 import tf32_options
 from tcdsl.ops.views import Array
 from tcdsl.support.errors import ArgumentError, ShapeError
 
@@ -39,12 +40,13 @@ def _linear(input: Array, weight: Array, bias: Array | None) -> Array:
     leading, features = shape[:-1], weights[:-1]
     rows = x if len(leading) == 1 else x.reshape(math.prod(leading), shape[-1])
     matrix = views.add_axes(w, 0, 1 - len(features))
+    precision = tf32_options("matmul", x)
     if b is None:
-        y = formula("linear", "linear")(rows, matrix)
+        y = formula("linear", "linear")(rows, matrix, options=precision)
     else:
         if b.dtype is not x.dtype:
             dtypes.require(b, "bias, like the input,", (dtype,))
-        y = formula("linear", "linear_bias")(rows, matrix, _bias_rows(b, leading, features))
+        y = formula("linear", "linear_bias")(rows, matrix, _bias_rows(b, leading, features), options=precision)
     return views.like(y if len(leading) == len(features) == 1 else views.reshape_result(y, leading + features), input)
 
 

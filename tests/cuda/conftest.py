@@ -13,6 +13,7 @@ BY_IMPORTANCE = [
     "launch",
     "launch_torch",
     "launch_arrays",
+    "tf32_settings",
     "values_schedules",
     "contractions",
     "run_time_sizes",
@@ -50,6 +51,29 @@ def gpu(request):
     """A GPU for pycuda to find: the real one, or the stand-in."""
     if not ON_GPU:
         request.getfixturevalue("stand_in")
+
+
+@pytest.fixture
+def randn(gpu, request, monkeypatch):
+    """Random CUDA tensors of a shape, with TF32 off. On the stand-in, they are CPU tensors that pass for such."""
+    import torch
+
+    from tests.support.cuda.device_arrays import disown
+    from tests.support.cuda.torch_tensors import pass_for_cuda
+
+    generator = torch.Generator().manual_seed(0)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+    if ON_GPU and not torch.cuda.is_available():
+        pytest.skip("this PyTorch is not built for CUDA")
+    if ON_GPU:
+        yield lambda *shape: torch.randn(shape, generator=generator).cuda()
+        return
+    driver = request.getfixturevalue("stand_in")
+    with monkeypatch.context() as patch:
+        pass_for_cuda(driver, patch)
+        yield lambda *shape: torch.randn(shape, generator=generator)
+    disown(driver)
+    assert any(entry[0] == "launch" for entry in driver.log)
 
 
 @pytest.hookimpl(wrapper=True)

@@ -15,8 +15,7 @@ from tcdsl import ops
 from tcdsl.api.function import routine_of
 from tcdsl.driver.routine import PREPARED
 from tcdsl.interop.pytorch import custom_op
-from tests.support.cuda.device_arrays import adopt, disown
-from tests.support.cuda.toolchain import ON_GPU
+from tests.support.cuda.torch_tensors import autocast, needs_real_gpu
 
 program = tcdsl.define("""
 def scale(num(N) X, num a) -> (Y) { Y(i) = a * X(i) }
@@ -28,49 +27,10 @@ def products(float(N) X, int64(N) P) -> (float(4) H) { H(P(i)) *=! X(i) }
 def peaks(float(N) X, int64(N) P) -> (float(4) H) { H(P(i)) max=! X(i) }
 def take(float(N) X, int64(M) P) -> (Y) { Y(i) = X(P(i)) }
 """)
-needs_real_gpu = pytest.mark.skipif(not ON_GPU, reason="it needs a real GPU")
 
 
 def layer(x, w):
     return torch.tanh(x @ w)
-
-
-def pass_for_cuda(driver, patch):
-    """Every tensor says that it is on cuda:0, and the driver takes its memory. PyTorch's own kernels are the CPU's."""
-    data_ptr, device = torch.Tensor.data_ptr, torch.device("cuda", 0)
-
-    def on_cpu(function):
-        def call(*args, **options):
-            assert options.pop("device", device) == device
-            return function(*[x for x in args if not isinstance(x, torch.device)], **options)
-
-        return call
-
-    for name, value in {"is_cuda": True, "is_cpu": False, "device": device}.items():
-        patch.setattr(torch.Tensor, name, property(lambda tensor, value=value: value))
-    patch.setattr(torch.Tensor, "get_device", lambda tensor: 0)
-    patch.setattr(torch.Tensor, "data_ptr", lambda tensor: adopt(driver, tensor) or data_ptr(tensor))
-    patch.setattr(torch.Tensor, "to", on_cpu(torch.Tensor.to))
-    for name in ("empty_strided", "empty_permuted", "full", "scalar_tensor"):
-        patch.setattr(torch, name, on_cpu(getattr(torch, name)))
-    patch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda number: 0, raising=False)
-
-
-@pytest.fixture
-def randn(gpu, request, monkeypatch):
-    generator = torch.Generator().manual_seed(0)
-    if ON_GPU and not torch.cuda.is_available():
-        pytest.skip("this PyTorch is not built for CUDA")
-    if ON_GPU:
-        monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-        yield lambda *shape: torch.randn(shape, generator=generator).cuda()
-        return
-    driver = request.getfixturevalue("stand_in")
-    with monkeypatch.context() as patch:
-        pass_for_cuda(driver, patch)
-        yield lambda *shape: torch.randn(shape, generator=generator)
-    disown(driver)
-    assert any(entry[0] == "launch" for entry in driver.log)
 
 
 def close(ours, theirs):
@@ -78,16 +38,6 @@ def close(ours, theirs):
     for a, b in pairs:
         assert (a.device, a.dtype, a.shape) == (b.device, b.dtype, b.shape)
         assert np.allclose(a.tolist(), b.tolist(), rtol=1e-4, atol=1e-5)
-
-
-@contextlib.contextmanager
-def autocast():
-    """`torch.autocast("cuda")` turns itself off where there is no GPU."""
-    torch.set_autocast_enabled("cuda", True)
-    try:
-        yield
-    finally:
-        torch.set_autocast_enabled("cuda", False)
 
 
 def test_numbers_lists_views_and_empty_tensors(randn):

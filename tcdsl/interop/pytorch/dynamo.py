@@ -17,7 +17,7 @@ from tcdsl.api.function import routine_of
 from tcdsl.driver.options import DEFAULTS, TRACED, chosen, using
 from tcdsl.driver.routine import Routine
 from tcdsl.driver.spec import Spec
-from tcdsl.interop.pytorch import custom_op
+from tcdsl.interop.pytorch import custom_op, tf32
 from tcdsl.interop.pytorch.outputs import results_of
 from tcdsl.interop.pytorch.shapes import examples
 from tcdsl.interop.pytorch.tensors import Tensor, Values
@@ -25,6 +25,8 @@ from tcdsl.support.untraced import held
 
 
 def _around_the_graph(name: str) -> Any:
+    if name in tf32.PRODUCTS:
+        return tf32.is_default(name)
     if name not in DEFAULTS:
         raise AttributeError(name)
     return chosen()[name]
@@ -39,6 +41,11 @@ def options_in_force() -> tuple[Any, ...]:
     """A value for each option. The graph is made again when those around it differ."""
     inside = {name: value for block in TRACED for name, value in block.items()}
     return tuple([inside[name] if name in inside else getattr(_outside, name) for name in DEFAULTS])
+
+
+def defaults_to_tf32_in_graph(product: str) -> bool:
+    """The graph is made again when the answer differs."""
+    return not [block for block in TRACED if "precision" in block] and bool(getattr(_outside, product))
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

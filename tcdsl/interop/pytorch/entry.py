@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from tcdsl.driver.routine import Routine
-from tcdsl.interop.pytorch import constants, eager, shortcuts
+from tcdsl.interop.pytorch import constants, eager, shortcuts, tf32
 from tcdsl.interop.pytorch.autograd import is_transformed
 from tcdsl.interop.pytorch.outputs import checked_out, results_of
 from tcdsl.interop.pytorch.replays import are_plain, is_observed
@@ -25,6 +25,7 @@ __all__ = [
     "constant",
     "converted",
     "copy",
+    "defaults_to_tf32",
     "einsum",
     "examples_of",
     "is_readable",
@@ -95,6 +96,15 @@ def constant(example: Tensor, rank: int, value: int, dtype: str) -> Tensor:
     if _is_dynamo_compiling():
         return torch.full((1,) * rank, value, dtype=getattr(torch, dtype), device=example.device)
     return constants.single(example.device, getattr(torch, dtype), value, rank)
+
+
+def defaults_to_tf32(product: str) -> bool:
+    """Whether `tcdsl.ops` is to follow a setting of PyTorch's that allows TF32 for "conv" or for "matmul"."""
+    if _is_dynamo_compiling():
+        from tcdsl.interop.pytorch.dynamo import defaults_to_tf32_in_graph
+
+        return defaults_to_tf32_in_graph(product)
+    return tf32.is_default(product)
 
 
 def is_readable(tensor: Tensor) -> bool:

@@ -1,0 +1,18 @@
+"""PyTorch's `allow_tf32` settings, for operators that stand in for its convolutions and matrix products.
+
+function(x, w, options=tf32_options("conv", x))   is at fast precision if x is a float32 CUDA tensor, by default
+"""
+
+from __future__ import annotations
+
+import sys
+from typing import Any, Literal
+
+from tcdsl.api.frameworks import adapters
+from tcdsl.api.kinds import is_torch
+
+
+def tf32_options(product: Literal["conv", "matmul"], factor: Any) -> dict[str, str] | None:
+    """The `options=` of a formula that multiplies this array, after autocast. A precision that the user chose stays."""
+    is_eligible = is_torch(factor) and factor.is_cuda and factor.dtype == sys.modules["torch"].float32
+    return {"precision": "fast"} if is_eligible and adapters.torch.defaults_to_tf32(product) else None
