@@ -256,7 +256,8 @@ class CpuCall(PreparedCall):
 
                 # Watching for Ctrl-C would nearly double the time of a small call.
                 polls = code.polls and may_be_long(self.definition, dict(self.signature.sizes))
-                excess = 0 if self._is_bounded else pipeline.excess_bytes(self.program, loops, self.recipe)
+                scratch = loops.workspace_bytes, loops.private_bytes
+                excess = 0 if self._is_bounded else pipeline.excess_bytes(self.program, *scratch, self.recipe)
                 code = replace(code, polls=polls, symbol_count=len(self.typical), excess_bytes=excess)
             self._code = code
             if self._is_cached:

@@ -7,9 +7,9 @@ With no architecture named, each GPU runs code that is scheduled for it, and `em
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 from tcdsl.arith.extents import typical
@@ -29,6 +29,7 @@ from tcdsl.runtime.cuda.launch import LoadedModule, scratch_bytes
 from tcdsl.runtime.cuda.nvrtc import compile_cuda
 from tcdsl.runtime.device.array import HOST_PLACE, DeviceArray, Place
 from tcdsl.runtime.forks import compiler_entry
+from tcdsl.runtime.formulas import evaluator
 from tcdsl.runtime.targets import gpu_target
 from tcdsl.schedule.machines import Gpu
 from tcdsl.support.errors import DeviceError
@@ -37,14 +38,18 @@ _OLDEST = 75
 
 
 class CudaCall(PreparedCall):
+    """As on a CPU, calls at which the code for typical sizes would take too much scratch memory go to a twin."""
+
     forms = ("concrete", "nests", "loops", "cuda", "ptx", "resources")
 
-    def __init__(self, origin: Origin, signature: CallSignature) -> None:
+    def __init__(self, origin: Origin, signature: CallSignature, is_bounded: bool = False) -> None:
         super().__init__(origin, signature)
+        self._is_bounded = self._is_counted = is_bounded
         arch = signature.target.partition(":")[2]
         self.gpu = gpu_target(arch or None)
         self._is_named = bool(arch)
-        self._recipe = origin.recipe or DEFAULT
+        recipe = origin.recipe or DEFAULT
+        self._recipe = replace(recipe, thresholds=replace(recipe.thresholds, panel_any_size=is_bounded))
         self._modules: dict[tuple[Gpu, bool], CudaModule] = {}
         self._loaded: dict[tuple[int, bool], LoadedModule] = {}
         self._array_count = len(self.inputs) + len(self.outputs)
@@ -52,6 +57,21 @@ class CudaCall(PreparedCall):
 
     def build(self) -> None:
         self.module()
+
+    def at_sizes(self, symbols: Sequence[int]) -> CudaCall:
+        """This call, or its twin if this one's scratch memory would be over the budget."""
+        return self.bounded if symbols and not self._is_bounded and self._excess_bytes(*symbols) > 0 else self
+
+    @cached_property
+    def bounded(self) -> CudaCall:
+        """The call whose code keeps to the budget at all sizes."""
+        return type(self)(self.origin, self.signature, is_bounded=True) if self.typical else self
+
+    @cached_property
+    @compiler_entry
+    def _excess_bytes(self) -> Callable[..., int]:
+        excess = pipeline.excess_bytes(self.program, self.module().workspace_bytes, 0, self.bounded._recipe)
+        return evaluator(excess, len(self.typical))
 
     def run(self, values: Sequence[Any], outputs: Sequence[Any], symbols: Sequence[int] = ()) -> None:
         """NumPy's arrays are copied to the GPU and back. As outputs, they have no gaps."""
@@ -80,6 +100,9 @@ class CudaCall(PreparedCall):
             low_bits |= address
         key = place.device, not low_bits & 15
         loaded = self._loaded.get(key) or self._loaded.setdefault(key, self._load(*key))
+        if (call := self.at_sizes(words[self._array_count :])) is not self:
+            call.launch(words, place, waits)
+            return
         if not loaded.is_reproducible:
             place.admit_atomics(self.definition.name)
         size, launches = loaded.at_sizes(*words[self._array_count :])

@@ -175,6 +175,7 @@ def nests_for_gpu(program: Concrete, gpu: Gpu, recipe: Recipe) -> GroupedProgram
     nests = each(remove_dead, each(estimates_for_gpu, nests))
     nests = each(widen_scatters, nests, thresholds, may_count=False)
     nests = _loops_for_gpu(nests, gpu, recipe)
+    nests = _bounded_for_gpu(nests, program, gpu, recipe)
     grouped = run(grouping_stretchwise(form_block_groups), nests, gpu.multiprocessors, thresholds)  # in shared memory
     return recipe.show("grouped", grouped)
 
@@ -223,6 +224,25 @@ def _trial(cpu: Cpu, thresholds: Thresholds) -> Trial:
         return loops.workspace_bytes, loops.private_bytes
 
     return Trial(lambda program: grouping_stretchwise(form_groups)(program, cpu.l2_bytes, thresholds), scratch)
+
+
+def _bounded_for_gpu(nests: LoopedProgram, program: Concrete, gpu: Gpu, recipe: Recipe) -> LoopedProgram:
+    each, thresholds = recipe.run_stretchwise, recipe.thresholds.with_gpu_panels()
+    trial = _gpu_trial(gpu, thresholds)
+    if is_over_budget(nests, program.saved, thresholds, trial):
+        lean = each(remove_dead, each(inline_maps, nests, gpu.costs.panel_store_cost))  # cheap tables need no panels
+        nests = nests if is_over_budget(lean, program.saved, thresholds, trial) else lean
+    return recipe.run(cut_into_panels, recipe.show("whole", nests), program.saved, thresholds, trial)
+
+
+def _gpu_trial(gpu: Gpu, thresholds: Thresholds) -> Trial:
+    def group(program: LoopedProgram) -> GroupedProgram:
+        return grouping_stretchwise(form_block_groups)(program, gpu.multiprocessors, thresholds)
+
+    def scratch(program: GroupedProgram) -> tuple[Extent, Extent]:
+        return schedule_for_gpu(flatten(program), gpu, thresholds, aligned=True).workspace_bytes, 0
+
+    return Trial(group, scratch)
 
 
 def _dots(program: Concrete, cpu: Cpu) -> list[DotInstruction]:
@@ -294,10 +314,10 @@ def _fuse(nests: LoopedProgram, store_cost: int, recipe: Recipe, is_roomy: bool 
 
 
 @with_deep_stack
-def excess_bytes(program: Concrete, loops: LoopKernel, recipe: Recipe) -> Extent:
+def excess_bytes(program: Concrete, shared: Extent, private: Extent, recipe: Recipe) -> Extent:
     """By how much a call's scratch memory is over the budget, if it can be at any run-time size; otherwise 0."""
     arguments = LoopedProgram(program.name, program.arrays, program.arguments, ())
-    return Budget(arguments, program.saved, recipe.thresholds).excess_bytes(loops.workspace_bytes, loops.private_bytes)
+    return Budget(arguments, program.saved, recipe.thresholds).excess_bytes(shared, private)
 
 
 @with_deep_stack

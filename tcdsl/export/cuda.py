@@ -131,7 +131,7 @@ def _for_run_time_sizes(sizes: HostSizes, workspace_bytes: Extent) -> dict[str, 
 
 def _modules(interface: Interface, call: CudaCall) -> list[CudaModule]:
     """The kernels for pointers that are multiples of 16, then those for any, unless they are the same."""
-    wide, narrow = (replace(call.lower(aligned=aligned), name=interface.name) for aligned in (True, False))
+    wide, narrow = (replace(call.bounded.lower(aligned=aligned), name=interface.name) for aligned in (True, False))
     printed = partial(print_cuda, gpu=call.gpu, stops_on_failure=interface.kernel_checks_sizes)
     general = printed(narrow, prefix="tcdsl_any_")
     if printed(wide, prefix="tcdsl_any_") == general:

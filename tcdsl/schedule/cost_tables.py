@@ -166,6 +166,7 @@ class GpuCosts(NamedTuple):
     """Of one multiprocessor, whose first-level cache serves one line in a cycle."""
 
     store_cost: int = 40  # as for a CPU
+    panel_store_cost: int = 160  # in a panel, which each pass computes again, and whose launches leave the card idle
     instructions_per_cycle: float = 4  # each for a whole warp
     l2_bytes_per_cycle: float = 24
     memory_latency_cycles: float = 600

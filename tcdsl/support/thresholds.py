@@ -9,7 +9,7 @@ with lower values:
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 LONG_SUM = 8192  # terms; see `ir/nests/long_sums.py`
 MAX_LOOK_BACK = 32  # turns in a sum that is written out; as a vector, 20 that were just stored took twice as long
@@ -97,7 +97,9 @@ class Thresholds:
     panel_units: int = 2  # the panels of one loop may take so many,
     panel_bytes: int = 14 << 20  # and so much more
     panel_cached_bytes: int = 8 << 20  # they take no more than this, unless further rows share an operand
-    panel_group_columns: int = 2048  # of a panel whose rows go through a group
+    panel_group_columns: int = 2048  # of a panel whose rows go through a group; with 0, it has them all
+    panel_wait_cost: int = 1 << 20  # of starting a nest on all threads and waiting for the last
+    panel_clears_margins: bool = False  # rows beyond a table's edge, which are read though their values go unused
     panel_rows: int | None = None  # of a block; by default those that fit
 
     pairs_min_depth: int = 8  # terms for each pair; with fewer, a table's arithmetic is no contraction
@@ -169,7 +171,18 @@ class Thresholds:
     gpu_thread_bytes: int = 512  # of its own arrays: half of the registers that it can have
     gpu_block_bytes: int = 24 * 1024  # likewise, of the shared memory that a block has without asking
     gpu_launch_work: int = 1 << 18  # what one block does in the time of a launch, and of filling and draining the card
+    gpu_panel_wait_cost: int = 1 << 27  # an estimate: what a whole card computes in the 5 microseconds of a launch
+    gpu_panel_cached_bytes: int = 32 << 20  # most of the second-level cache of an A100 or an H100
     gpu_launch_turns: int = 4096  # a few milliseconds; more go into one launch only if they walk along an array
+
+    def with_gpu_panels(self) -> Thresholds:
+        return replace(
+            self,
+            panel_wait_cost=self.gpu_panel_wait_cost,
+            panel_cached_bytes=self.gpu_panel_cached_bytes,
+            panel_group_columns=0,
+            panel_clears_margins=True,  # so that a check for reads of unwritten memory finds only faults
+        )
 
     def suits_threads(self, runs: Sequence[tuple[int, int]], workers: int) -> bool:
         """Whether a GPU's workers should be threads, not blocks, if each runs nests of so many points so often."""

@@ -18,6 +18,7 @@ BY_IMPORTANCE = [
     "contractions",
     "run_time_sizes",
     "loops",
+    "panels",
     "values_language",
 ]
 

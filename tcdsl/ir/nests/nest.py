@@ -71,6 +71,7 @@ class BaseNest(Generic[Access]):
     rerun: Rerun | None = None
     # Whether it must add in an order that depends on its reduced indices alone, as another nest has to get its bits.
     is_repeatable: bool = field(default=False, kw_only=True)
+    is_compared: bool = field(default=False, kw_only=True)  # and whether a comparison relies on those bits
     has_no_nans: bool = field(default=False, kw_only=True)  # among the terms of a minimum or maximum, or it runs again
 
     @functools.cached_property

@@ -12,7 +12,7 @@ import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tcdsl.arith.extents import Extent, Size, typical, volume
+from tcdsl.arith.extents import Extent, Size, most, typical, volume
 from tcdsl.arith.integers import ceil_div, divisor_near
 from tcdsl.ir.concrete.program import Abort, row_major
 from tcdsl.ir.nests.nest import Nest
@@ -77,7 +77,7 @@ class _BlockSearch(GroupSearch):
             each = max(1, points // rows.typical)
             least = max(ceil_div(min_bytes, self._pitch(rows)), ceil_div(min_points, each))
             size = 1 if may_outgrow else divisor_near(rows.typical, least, least)
-            if size < rows.typical or isinstance(rows.extent, Size):
+            if size < most(rows.extent):
                 cuts.append(Cut.of(rows, size))
                 points = each * size
                 if cuts[-1].rest:  # which only the last cut can have

@@ -76,6 +76,7 @@ def _flat_nest(nest: Nest, arrays: Mapping[str, Array]) -> FlatNest:
         nest.tile,
         nest.rerun and replace(nest.rerun, flag=flat(nest.rerun.flag)),
         is_repeatable=nest.is_repeatable,
+        is_compared=nest.is_compared,
         has_no_nans=nest.has_no_nans,
     )
 

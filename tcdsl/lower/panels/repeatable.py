@@ -25,13 +25,15 @@ def repeatable(steps: Steps[Nest], copies: Mapping[str, str], arrays: dict[str, 
         rounds = nest.reduction in (Reduction.SUM, Reduction.PRODUCT) and nest.value.type.is_float
         if not (rounds and nest.written in copies):
             yield nest
-        elif nest.estimate and copies[nest.written] in compared:  # one infinity would change all of its panel
+            return
+        nest = replace(nest, is_repeatable=True, is_compared=copies[nest.written] in compared)
+        if nest.estimate and nest.is_compared:  # one infinity would change all of its panel
             old = set(arrays)
-            yield from mended_by_element(replace(nest, is_repeatable=True), arrays)
+            yield from mended_by_element(nest, arrays)
             for name in arrays.keys() - old:
                 arrays[name] = replace(arrays[name], role=arrays[nest.written].role)
         else:
-            yield replace(nest, is_repeatable=True)
+            yield nest
 
     return expand(steps, fixed)
 

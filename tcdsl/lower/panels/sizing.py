@@ -20,7 +20,6 @@ from tcdsl.lower.panels.sweeps import Sweep
 # In the units of `ir/nests/cost.py`, of which a core gets through about 32 in a cycle.
 _BYTE_COST = 16  # of an operand that is fetched, and perhaps packed, again for each panel
 _TRIP_COST = 36  # of storing an element of a panel and reading it again, which took 0.3 ns on Zen 3
-_WAIT_COST = 1 << 20  # of starting a nest on all threads and waiting for the last
 _MAX_OVERHEAD = 0.02
 _MAX_REDUNDANCY = 8  # times the cost of its tables, for a sweep that computes some of them again in each turn
 MAX_GROUP_TERMS = 127  # for each element of a table; a nest with more needs the large blocks of a whole panel
@@ -71,7 +70,8 @@ class Sizing:
     def _cost(self, sweep: Sweep) -> float:
         """All that it takes beyond its members' own arithmetic."""
         blocks, turns = self._turns(sweep)
-        work = sum(self._work(nest, spans, blocks) + _WAIT_COST for nest, spans in self._producers(sweep))
+        wait = self.budget.thresholds.panel_wait_cost
+        work = sum(self._work(nest, spans, blocks) + wait for nest, spans in self._producers(sweep))
         fetched = sum(self._bytes(part, blocks) for part in self._stored(sweep))
         return turns * (work + _BYTE_COST * fetched)
 
@@ -115,7 +115,7 @@ class Sizing:
         if any(member.maximum for member in sweep.members):
             return
         [extent], most = sweep.extents, self.budget.thresholds.panel_group_columns
-        if sweep.finished.keys().isdisjoint(part.array for part in sweep.needs):
+        if most and sweep.finished.keys().isdisjoint(part.array for part in sweep.needs):
             column = sum(self._bytes(part, [1]) for part in self._stored(sweep) if any(part.box))
             size = min(most, max(most // 8, _GROUP_OPERAND_BYTES // max(1, column)))
             yield [_even(extent, size, 2 * size) if isinstance(extent, int) else size]

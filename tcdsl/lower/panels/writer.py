@@ -32,7 +32,7 @@ from tcdsl.ir.nests.nest import Nest, assignment, whole_array
 from tcdsl.ir.nests.program import fresh_name, new_temporary
 from tcdsl.ir.nests.shares import clearing
 from tcdsl.ir.nests.values import Total, combined, converted
-from tcdsl.ir.tensor.nodes import Expr, Padded, Read, Var, walk
+from tcdsl.ir.tensor.nodes import Expr, Padded, Read, Var, number, walk
 from tcdsl.lower.algorithms.estimates import set_apart
 from tcdsl.lower.loops.uses import reads_of
 from tcdsl.lower.normalise.normalise import covers
@@ -186,6 +186,8 @@ class SweepWriter:
             for source in self.demand.of_nest(nest, spans):
                 self._compute(source)
         self._hold(panel)
+        if self.thresholds.panel_clears_margins and any(span and span != Span(span.dimension) for span in panel.box):
+            self.body.append(assignment(*whole_array(self.arrays[self.held[panel]]), number(0)))
         self.body += [self._cut(nest, spans, panel) for nest, spans in writers]
 
     def _hold(self, part: Part) -> None:

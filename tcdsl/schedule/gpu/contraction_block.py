@@ -142,7 +142,8 @@ class ThreadBlock:
 
         guards = [guard for guard in nest.guards if is_linear(guard)]
         loops = {}
-        for index in sorted((i for i in nest.reduced if i not in tiled.indices[1:]), key=self._stride, reverse=True):
+        looped = [index for index in nest.reduced if index not in tiled.indices[1:]]
+        for index in looped if nest.is_repeatable else sorted(looped, key=self._stride, reverse=True):
             first, stop = fixed(0), fixed(nest.extents[index])
             for guard in guards:
                 if slope := coefficients(guard).get(index):

@@ -103,7 +103,7 @@ class Contraction:
     def half_type(self) -> Type | None:
         """The 16-bit type of both factors, if they are nothing more than that."""
         types = {source.expr.operand.type if isinstance(source.expr, Cast) else None for source in self.sources}
-        is_plain = self.term is None and self.nest.value.type is Type.FLOAT32
+        is_plain = self.term is None and self.nest.value.type is Type.FLOAT32 and not self.nest.is_compared
         return types.pop() if is_plain and types in ({Type.FLOAT16}, {Type.BFLOAT16}) else None
 
 
@@ -188,6 +188,8 @@ def _product(nest: FlatNest, batch: Merged, sides: tuple[Merged, Merged]) -> Con
 def _general(nest: FlatNest, reduction: Reduction, batch: Merged, sides: tuple[Merged, Merged]) -> Contraction | None:
     """No value is neutral in an arbitrary term, so its guards are staged as flags."""
     tests = sorted(tests_of(nest, is_outer=False), key=lambda test: _homes(test, sides))
+    if tests and nest.is_compared:  # a selected product is rounded before it is added, and in other schedules not
+        return None
     term = nest.value
     for _, alike in itertools.groupby(tests, key=lambda test: _homes(test, sides)):
         term = Select(conjunction(alike), term, reduction.identity(term.type), term.type)

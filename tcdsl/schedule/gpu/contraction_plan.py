@@ -90,6 +90,8 @@ class ContractionPlan:
         A sum that has grown long gets more.
         """
         nest, tiles = form.nest, form.batch.size * product(self.tile_counts(form))
+        if nest.is_repeatable:
+            return 1
         steps = merged(nest, (index for index in nest.reduced if index not in self.tiled.indices)).size
         steps *= pieces(self.tiled.size, self.depth)
         if isinstance(tiles, int) and isinstance(steps, int):
@@ -169,6 +171,8 @@ def _depth_orders(form: Contraction) -> list[Merged]:
     Only the slowest may have a run-time extent, as each load would otherwise divide by it.
     """
     nest = form.nest
+    if nest.is_repeatable:  # see fixed_order.py
+        return [merged(nest, nest.reduced[-1:])]
     # Kept outside the tile, an index that only the batch restricts has its empty steps skipped.
     free = {*form.batch.indices, *nest.reduced}
     restricted = {i for guard in nest.guards if (used := indices_of(expr_of(guard))) <= free for i in used}
@@ -294,7 +298,7 @@ def _splits(
         return run + (costs.launch_cycles + merge if splits > 1 else 0)
 
     fewest = typical(_fewest_parts(form, steps * plan.depth, outputs))
-    most = min(steps // 4, 4 * fit * processors // tiles)
+    most = 1 if nest.is_repeatable else min(steps // 4, 4 * fit * processors // tiles)
     best = min([fewest, *(splits for splits in _SPLITS if fewest < splits <= most)], key=cycles)
     yield replace(plan, copies=tuple(fetch.copy for fetch in fetches), splits=best), cycles(best)
 
@@ -302,6 +306,6 @@ def _splits(
 def _fewest_parts(form: Contraction, terms: Extent, outputs: Extent) -> Extent:
     """For precision, a long float32 sum is split, as far as there is room for the parts."""
     type = form.nest.value.type
-    if form.reduction is not Reduction.SUM or type is not Type.FLOAT32:
+    if form.reduction is not Reduction.SUM or type is not Type.FLOAT32 or form.nest.is_repeatable:
         return 1
     return minimum(pieces(terms, LONG_SUM), most_parts(outputs, type))

@@ -8,13 +8,14 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tcdsl.ir.loops.builder import Offset, fixed, zero
 from tcdsl.ir.loops.nodes import Buffer, Fragment, MoveFragment, MultiplyFragments, Operation, Value
 from tcdsl.ir.tensor.nodes import Cast, Expr
 from tcdsl.ir.types import Type
 from tcdsl.schedule.common.evaluate import Point, literal
-from tcdsl.schedule.common.reductions import combine
+from tcdsl.schedule.common.reductions import accumulated
 from tcdsl.schedule.gpu.builder import VECTOR_BYTES
 from tcdsl.schedule.gpu.contraction_block import ThreadBlock
 from tcdsl.schedule.gpu.contraction_form import COLUMNS, ROWS
@@ -74,8 +75,8 @@ class RegisterTile:
             known[source.expr] = value
             if isinstance(source.expr, Cast) and source.expr.operand.type is Type.BOOL:
                 known[source.expr.operand] = code.op("!=", value, zero(value.type))
-        term = self.block.evaluator({}, known).value(form.term, Point())
-        return combine(code, form.reduction, code.pin(accumulator), term)
+        evaluator, old = self.block.evaluator({}, known), code.pin(accumulator)
+        return accumulated(evaluator, replace(form.nest, value=form.term), Point(), old)
 
     def put(self, totals: Buffer, pitch: int) -> None:
         code, width = self.code, VECTOR_BYTES // totals.type.bytes

@@ -106,13 +106,17 @@ class _Planner:
         self.bands = [(coefficients(a), (a + b).constant) for a, b in pairs if not (a + b).terms]
         self.wanted = threads or context.busy_threads
         self.reduced = rows_first(_by_stride(nest.reduced, self.by_size)[::-1], nest.data_guards)[::-1]
-        self.is_solitary = bool(nest.ordered or nest.ragged_left)  # one thread takes all of a total
+        self.is_solitary = bool(nest.ordered or nest.ragged_left or nest.is_repeatable)  # one thread takes a total
         hidden = frozenset().union(*map(hidden_indices, nest.guards), *(source.hidden for source in self.by_size))
         hidden = hidden.union(nest.ragged)
+        if nest.is_repeatable:  # see fixed_order.py
+            self.reduced, hidden = nest.reduced[::-1], hidden.union(nest.reduced[:-1])
         self.tiled = [index for index in (*self.reduced, *([] if nest.ordered else left)) if index not in hidden]
 
     def best(self) -> ThreadPlan:
         plan = self._for_one_thread() if self.threads == 1 else self._fastest()
+        if self.nest.is_repeatable:
+            return plan
         deciding = self.nest.extents if plan.splits > 1 else self.reduced
         terms = self._steps({}, self.reduced, most)
         is_short_handed = self.threads and terms > plan.team * (most_in_a_row(self.nest, terms) or terms)

@@ -104,7 +104,7 @@ def simulate(module, arrays, *, inputs=(), outputs=(), arch=80, symbols=()):
 class _SimulatedCall(CudaCall):
     def run(self, values, outputs, symbols=()):
         arrays = [*(values[k] for k in self.inputs), *outputs]
-        module = self.module(aligned=all(array.ctypes.data % 16 == 0 for array in arrays))
+        module = self.at_sizes(symbols).module(aligned=all(array.ctypes.data % 16 == 0 for array in arrays))
         fresh = [k for k, t in enumerate(self.outputs, len(self.inputs)) if t.name not in self.updated]
         inputs = range(len(self.inputs))
         if failure := simulate(module, arrays, inputs=inputs, outputs=fresh, arch=self.gpu.arch, symbols=symbols):
