@@ -24,7 +24,7 @@ from tcdsl.arith.extents import (
     typical,
     typical_volume,
 )
-from tcdsl.arith.fold import binary, select
+from tcdsl.arith.fold import binary, number, select
 from tcdsl.arith.logic import conjunction
 from tcdsl.ir.concrete.program import Array, Order, Repeat, Role
 from tcdsl.ir.nests.long_sums import carry_type
@@ -32,7 +32,7 @@ from tcdsl.ir.nests.nest import Nest, assignment, whole_array
 from tcdsl.ir.nests.program import fresh_name, new_temporary
 from tcdsl.ir.nests.shares import clearing
 from tcdsl.ir.nests.values import Total, combined, converted
-from tcdsl.ir.tensor.nodes import Expr, Padded, Read, Var, number, walk
+from tcdsl.ir.tensor.nodes import Expr, Padded, Read, Var, walk
 from tcdsl.lower.algorithms.estimates import set_apart
 from tcdsl.lower.loops.uses import reads_of
 from tcdsl.lower.normalise.normalise import covers
