@@ -91,7 +91,8 @@ class Kernel:
     def emit(self, kind: str) -> str:
         """The kernel at one stage of compilation.
 
-        "ir", "concrete", "nests" or "loops"; for a CPU "llvm" or "asm"; for a GPU "cuda", "ptx" or "resources".
+        "ir", "concrete", "nests" or "loops"; for a CPU "llvm" or "asm"; for a GPU "cuda", "deterministic", "ptx"
+        or "resources".
         """
         if kind == "ir":
             heading = f"# {self._sizes}\n" if self._sizes else ""

@@ -11,7 +11,7 @@ from tcdsl.api.kernel import compile
 from tcdsl.cli import options
 from tcdsl.cli.files import replacing
 
-_KINDS = ("ir", "concrete", "nests", "loops", "llvm", "asm", "cuda", "ptx", "resources", "explain")
+_KINDS = ("ir", "concrete", "nests", "loops", "llvm", "asm", "cuda", "deterministic", "ptx", "resources", "explain")
 _DEFAULT_KINDS = {"cpu": "llvm", "cuda": "cuda", "reference": "ir"}
 
 

@@ -40,10 +40,14 @@ _OLDEST = 75
 class CudaCall(PreparedCall):
     """As on a CPU, calls at which the code for typical sizes would take too much scratch memory go to a twin."""
 
-    forms = ("concrete", "nests", "loops", "cuda", "ptx", "resources")
+    forms = ("concrete", "nests", "loops", "cuda", "deterministic", "ptx", "resources")
 
-    def __init__(self, origin: Origin, signature: CallSignature, is_bounded: bool = False) -> None:
+    def __init__(
+        self, origin: Origin, signature: CallSignature, is_bounded: bool = False, is_deterministic: bool = False
+    ) -> None:
         super().__init__(origin, signature)
+        if is_deterministic:
+            self._program = replace(self.program, is_deterministic=True)
         self._is_bounded = self._is_counted = is_bounded
         arch = signature.target.partition(":")[2]
         self.gpu = gpu_target(arch or None)
@@ -65,7 +69,12 @@ class CudaCall(PreparedCall):
     @cached_property
     def bounded(self) -> CudaCall:
         """The call whose code keeps to the budget at all sizes."""
-        return type(self)(self.origin, self.signature, is_bounded=True) if self.typical else self
+        return type(self)(self.origin, self.signature, True, self.program.is_deterministic) if self.typical else self
+
+    @cached_property
+    def deterministic(self) -> CudaCall:
+        """The call whose scatters give the same bits on every run."""
+        return type(self)(self.origin, self.signature, self._is_bounded, is_deterministic=True)
 
     @cached_property
     @compiler_entry
@@ -103,8 +112,10 @@ class CudaCall(PreparedCall):
         if (call := self.at_sizes(words[self._array_count :])) is not self:
             call.launch(words, place, waits)
             return
-        if not loaded.is_reproducible:
-            place.admit_atomics(self.definition.name)
+        if not loaded.is_reproducible and place.wants_determinism():
+            assert not self.program.is_deterministic
+            self.deterministic.launch(words, place, waits)
+            return
         size, launches = loaded.at_sizes(*words[self._array_count :])
         scratch, _owner = place.allocate(size) if size else (0, None)
         with loaded.device.queue(place.stream()) as queue:
@@ -121,6 +132,8 @@ class CudaCall(PreparedCall):
             return print_nests(pipeline.nests_for_gpu(self.program, self.gpu, self._recipe))
         if form == "loops":
             return print_loops(self.lower())
+        if form == "deterministic":
+            return self.deterministic.emit("cuda")
         module = self.module()
         if form == "cuda":
             return module.source

@@ -28,6 +28,7 @@ from tcdsl.lower.algorithms.compound_reductions import expand_compound_reduction
 from tcdsl.lower.algorithms.disjoint_rows import free_disjoint_rows
 from tcdsl.lower.algorithms.estimates import estimates_for_cpu, estimates_for_gpu
 from tcdsl.lower.algorithms.factorise import factorise
+from tcdsl.lower.algorithms.integer_scatters import add_in_integers, add_launches_in_integers
 from tcdsl.lower.algorithms.long_scatters import widen_scatters
 from tcdsl.lower.algorithms.low_exponentials import use_low_exponentials
 from tcdsl.lower.algorithms.narrow.narrow_products import narrow_products
@@ -173,10 +174,14 @@ def nests_for_gpu(program: Concrete, gpu: Gpu, recipe: Recipe) -> GroupedProgram
     nests = each(write_out_short_reductions, nests)  # as maps, they can be inlined
     nests = _fuse(nests, gpu.costs.store_cost, recipe)
     nests = each(remove_dead, each(estimates_for_gpu, nests))
+    if program.is_deterministic:
+        nests = run(add_in_integers, nests, thresholds)  # whose atomics give the same sum in any order
     nests = each(widen_scatters, nests, thresholds, may_count=False)
     nests = _loops_for_gpu(nests, gpu, recipe)
     nests = _bounded_for_gpu(nests, program, gpu, recipe)
     grouped = run(grouping_stretchwise(form_block_groups), nests, gpu.multiprocessors, thresholds)  # in shared memory
+    if program.is_deterministic:
+        grouped = run(add_launches_in_integers, grouped, thresholds)
     return recipe.show("grouped", grouped)
 
 

@@ -163,6 +163,7 @@ class Thresholds:
     gpu_group_min_points: int = 512  # of a thread block's turn
     gpu_group_min_bytes: int = 128  # of consecutive memory in a turn: one cache line
     gpu_peeled_multiple: int = 16  # the longest side of a thread's tile
+    gpu_in_order_points: int = 32  # an estimate: a thread adds so many in the time of a deterministic sum's launches
 
     # A loop runs in one launch. These are estimates, as no GPU has been timed.
     gpu_thread_points: int = 4  # of a nest that a thread runs alone; with more, a warp's lanes would do it sooner

@@ -18,6 +18,7 @@ BY_IMPORTANCE = [
     "contractions",
     "run_time_sizes",
     "loops",
+    "deterministic_scatters",
     "panels",
     "values_language",
 ]

@@ -23,7 +23,6 @@ def onto(float(N) X) -> (float(N) Y) { Y(i) += X(N - 1 - i) }
 def layer(float(N, K) X, float(K) W) -> (Y) { S(n) +=! X(n, k) * W(k)   Y(n) = tanh(S(n)) }
 def bins(num(N) X, int64(N) P) -> (num(4) H) { H(P(i)) +=! X(i) }
 def bins_onto(float(N) X, int64(N) P) -> (float(4) H) { H(P(i)) += X(i) }
-def products(float(N) X, int64(N) P) -> (float(4) H) { H(P(i)) *=! X(i) }
 def peaks(float(N) X, int64(N) P) -> (float(4) H) { H(P(i)) max=! X(i) }
 def take(float(N) X, int64(M) P) -> (Y) { Y(i) = X(P(i)) }
 """)
@@ -140,55 +139,46 @@ def deterministic(warn_only=False):
         torch.use_deterministic_algorithms(False)
 
 
-def refused(name):
-    return pytest.raises(RuntimeError, match=f"{name}.* does not have a deterministic implementation, but you set")
+def cancelling(like):
+    """Terms for element 3 whose sum is 63. Added one by one in float32, nearly any order loses the ones."""
+    terms = like.new_tensor([2.0**27] * 20 + [1.0] * 63 + [-(2.0**27)] * 20)
+    return terms, torch.full_like(terms, 3).long()
 
 
-def test_atomic_float_scatters_are_refused_while_pytorch_asks_for_determinism(randn):
-    x = randn(9)
-    places, out = x.new_tensor([0, 1, 2, 3, 3, 3, 0, 1, 0]).long(), x.new_ones(4)
-    expected = x.new_zeros(4).index_add(0, places, x)
-    close(program.bins(x, places), expected)  # so the call is one that has been seen
+@pytest.mark.filterwarnings("error")
+def test_float_scatters_are_added_in_integers_while_pytorch_asks_for_determinism(randn):
+    x, places = cancelling(randn(1))
+    assert program.bins(x, places).tolist()[:3] == [0, 0, 0]  # so the call is one that has been seen
+    for warn_only in False, True:
+        with deterministic(warn_only):
+            assert program.bins(x, places).tolist() == [0, 0, 0, 63]
+            assert custom_op.call(routine_of(program.bins), [x, places])[0].tolist() == [0, 0, 0, 63]
     with deterministic():
-        for function, values in (program.bins, x), (program.bins, x.double()), (program.products, x):
-            with refused(function.name):
-                function(values, places)
-        with refused("bins_onto"):
-            program.bins_onto(x, places, out=out)
-        with refused("bins"):
-            custom_op.call(routine_of(program.bins), [x, places])
-        counts, peaks = program.bins(places, places), program.peaks(x, places)
-    assert (out.tolist(), counts.tolist()) == ([1] * 4, [0, 2, 2, 9])
-    close(peaks, x.new_zeros(4).scatter_reduce(0, places, x, "amax", include_self=False))
-    with deterministic(warn_only=True), pytest.warns(UserWarning, match="deterministic.*warn_only=True"):
-        result = program.bins(x, places)
-    close(result, expected)
+        assert program.bins_onto(x, places, out=x.new_ones(4)).tolist() == [1, 1, 1, 64]
+        assert program.peaks(x, places).tolist()[3] == 2**27
 
 
-def test_the_gradient_of_a_lookup_is_refused_and_that_of_a_window_is_not(randn):
-    x, image = randn(4).requires_grad_(), randn(1, 1, 4, 4).requires_grad_()
-    places, seed = x.new_tensor([3, 3, 0]).long(), randn(3)
+def test_a_backward_pass_follows_the_setting_of_its_own_time(randn):
+    x = randn(4).requires_grad_()
+    seed, places = cancelling(x.detach())
+    for _ in range(3):  # later passes are replays
+        torch.autograd.grad(program.take(x, places), x, seed)
+    y = program.take(x, places)
     with deterministic():
-        y = program.take(x, places)
-        with refused("take"):
-            torch.autograd.grad(y, x, seed)
-        ours = torch.autograd.grad(ops.max_pool2d(image, 3, 1).sum(), image)
-    close(ours, torch.autograd.grad(F.max_pool2d(image, 3, 1).sum(), image))
+        assert torch.autograd.grad(y, x, seed)[0].tolist() == [0, 0, 0, 63]
 
 
-def test_determinism_covers_tensors_that_visit_the_gpu_and_no_other_arrays(gpu):
-    x, places = torch.arange(4.0, requires_grad=True), torch.tensor([3, 3, 0, 1])
-    bins, take = (tcdsl.compile(function, x, places, target="cuda") for function in (program.bins, program.take))
+def test_determinism_covers_tensors_that_visit_the_gpu(gpu):
+    x = torch.arange(4.0, requires_grad=True)
+    terms, places = cancelling(x.detach())
+    bins = tcdsl.compile(program.bins, terms, places, target="cuda")
+    take = tcdsl.compile(program.take, x, places, target="cuda")
     with deterministic():
         for call in bins, torch.compile(lambda *args: bins(*args), backend="aot_eager", fullgraph=True):
-            with refused("bins"):
-                call(x, places)
-        with refused("bins"):
-            bins(x.detach(), places, out=torch.empty(4))
-        y = torch.compile(lambda *args: take(*args), backend="aot_eager", fullgraph=True)(x, places)
-        with refused("take"):
-            y.sum().backward()
-        assert bins(x.detach().numpy(), places.numpy()).tolist() == program.bins(x, places).tolist() == [2, 3, 0, 1]
+            assert call(terms, places).tolist() == [0, 0, 0, 63]
+        assert bins(terms, places, out=torch.empty(4)).tolist() == [0, 0, 0, 63]
+        torch.compile(lambda *args: take(*args), backend="aot_eager", fullgraph=True)(x, places).backward(terms)
+    assert x.grad.tolist() == [0, 0, 0, 63]
 
 
 def test_tracing_keeps_the_device():

@@ -5,7 +5,6 @@ to_device_array(x).place   ->  TorchPlace(device=0)
 
 from __future__ import annotations
 
-import warnings
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,26 +13,14 @@ import torch
 
 from tcdsl.ir.dtypes import STORED_TYPES, dtype_of
 from tcdsl.runtime.device.array import DeviceArray, Place
-from tcdsl.support.errors import DeviceError, render
 
 
 @dataclass(frozen=True)
 class VisitingPlace(Place):
     """For CPU tensors that a CUDA Kernel copies to the GPU. PyTorch's settings hold, but not its stream."""
 
-    def admit_atomics(self, name: str) -> None:
-        if not torch.are_deterministic_algorithms_enabled():
-            return
-        warns = torch.is_deterministic_algorithms_warn_only_enabled()
-        # In PyTorch's own words, which users' handlers and warning filters match.
-        message = (
-            f"{name} on a GPU does not have a deterministic implementation, "
-            f"but you set 'torch.use_deterministic_algorithms(True{', warn_only=True' * warns})'"
-        )
-        note = "it scatters floats to addresses that depend on data, by atomics, in no fixed order"
-        if not warns:
-            raise DeviceError(message, note=note, hint="run it on the CPU, or allow it with warn_only=True")
-        warnings.warn(render(message, note=note), stacklevel=1)
+    def wants_determinism(self) -> bool:
+        return bool(torch.are_deterministic_algorithms_enabled())
 
 
 @dataclass(frozen=True)

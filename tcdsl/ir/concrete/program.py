@@ -121,6 +121,7 @@ class Concrete:
     conditions: tuple[Size, ...] = ()  # the kernel may run only at sizes where all are 0 or more
     precision: Precision = Precision.STRICT
     saved: tuple[str, ...] = ()  # the arguments that are temporaries of the user's def, saved for a backward pass
+    is_deterministic: bool = False  # whether a GPU's scatters must give the same bits on every run
 
 
 @overload

@@ -17,7 +17,7 @@ from tcdsl.arith.extents import Extent, Range, Size, as_expr, typical_count
 from tcdsl.arith.fold import number, select
 from tcdsl.arith.logic import TRUE, conjunction, conjuncts
 from tcdsl.ir.concrete.program import Array
-from tcdsl.ir.nests.ragged import is_from_data, rows_first
+from tcdsl.ir.nests.ragged import is_from_data, reads_data, rows_first
 from tcdsl.ir.nests.values import Element, Estimate, Total, combined, converted
 from tcdsl.ir.tensor.nodes import Expr, Read, Reduction, Var, rewrite, walk
 
@@ -70,6 +70,7 @@ class BaseNest(Generic[Access]):
     tile: FixedTile | None = None  # None leaves the choice to the scheduler
     rerun: Rerun | None = None
     # Whether it must add in an order that depends on its reduced indices alone, as another nest has to get its bits.
+    # A scatter that has this keeps its order on a GPU too.
     is_repeatable: bool = field(default=False, kw_only=True)
     is_compared: bool = field(default=False, kw_only=True)  # and whether a comparison relies on those bits
     has_no_nans: bool = field(default=False, kw_only=True)  # among the terms of a minimum or maximum, or it runs again
@@ -136,6 +137,21 @@ class BaseNest(Generic[Access]):
             return None
         last = self.result.operands[-1]
         return last if self.result is combined(self.reduction, self.target, last) else None
+
+    @property
+    def merged(self) -> tuple[Reduction, Expr] | None:
+        """Like `addend`, but also where the target is combined in another way than the terms are."""
+        if self.reduction and (operands := self.result.operands) and self.target.type is operands[-1].type:
+            for way in self.reduction, Reduction.SUM, Reduction.MAX:
+                if self.result is combined(way, self.target, operands[-1]):
+                    return way, operands[-1]
+        return None
+
+    @property
+    def may_use_atomics(self) -> bool:
+        """Whether it scatters to addresses that depend on data, and a GPU can merge each point in one step."""
+        is_indirect = self.ragged_left or reads_data(*self.target.operands)
+        return bool(self.ordered and is_indirect and self.merged and self.target.type.bits >= 32)
 
     @property
     def taken(self) -> Expr:

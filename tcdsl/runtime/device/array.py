@@ -35,8 +35,9 @@ class Place:
     def stream(self) -> int:
         return 0
 
-    def admit_atomics(self, name: str) -> None:
-        """Raises if the caller's library forbids the def `name`, whose last bits vary from run to run."""
+    def wants_determinism(self) -> bool:
+        """Whether the caller's library asks for the same bits on every run."""
+        return False
 
     def allocate(self, size: int) -> tuple[int, Any]:
         """An address that is aligned to 256 bytes, and the object that keeps it valid."""

@@ -17,8 +17,6 @@ from tcdsl.arith.integers import ceil_div, power_of_two_above
 from tcdsl.ir.loops.builder import Offset, fixed
 from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.ir.nests.program import Group
-from tcdsl.ir.nests.values import Element
-from tcdsl.ir.tensor.nodes import Expr, walk
 from tcdsl.lower.layout.flatten import merge_indices
 from tcdsl.schedule.common.typical import typical_nest
 from tcdsl.schedule.gpu.builder import GpuBuilder, GpuContext, IndexValues
@@ -34,8 +32,8 @@ _GROUP_POINTS = 8  # of each thread, in a group's largest nest
 
 
 def write_plain(context: GpuContext, nest: FlatNest) -> None:
-    code, addend = context.code, _atomic_addend(nest)
-    serial = [index for index in nest.ordered if not addend and index not in nest.ragged]
+    code, is_atomic = context.code, nest.may_use_atomics and not nest.is_repeatable
+    serial = [index for index in nest.ordered if not is_atomic and index not in nest.ragged]
     spread = tuple(index for index in nest.left if index not in (*serial, *nest.ragged))
     chosen = Choice(context, nest, spread).answer()
     if chosen is None and write_transpose(context, nest):
@@ -48,7 +46,7 @@ def write_plain(context: GpuContext, nest: FlatNest) -> None:
     splits, order = plan.parts(context, nest), plan.left[::-1]
     context.plans.append((typical_nest(nest), replace(plan, splits=typical(splits))))
     split = split_reduction(context, nest, splits, nest.written, order, (SPLIT, _SHARE))
-    writer = ThreadWriter(context, split, plan, addend)
+    writer = ThreadWriter(context, split, plan, is_atomic)
     with code.launch(splits * writer.rounds, plan.threads) as (block, thread), ExitStack() as loops:
         own, round = code.digits(block, [splits, writer.rounds])
         writer.write(round, thread, {SPLIT: own, **_one_by_one(code, nest, serial, loops)})
@@ -110,10 +108,3 @@ def _peeled(context: GpuContext, nest: FlatNest, plan: ThreadPlan) -> list[FlatN
     if not rest or index not in best_plan(context, bulk, bulk.left).tile:
         return []
     return [bulk, nest.reindex({**nest.extents, index: rest}, {index: expr_of(variable(index) + start)})]
-
-
-def _atomic_addend(nest: FlatNest) -> Expr | None:
-    """What a scatter to addresses that depend on data merges into its target. Other scatters keep their order."""
-    is_indirect = any(isinstance(node, Element) for node in walk(*nest.target.operands))
-    is_indirect = is_indirect or bool(nest.ragged_left)
-    return nest.addend if nest.ordered and is_indirect and nest.target.type.bits >= 32 else None

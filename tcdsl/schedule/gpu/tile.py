@@ -21,7 +21,6 @@ from tcdsl.ir.loops.builder import ALWAYS, NEVER, Offset, fixed, zero
 from tcdsl.ir.loops.nodes import Atomic, Name, Space, Value
 from tcdsl.ir.nests.long_sums import most_in_a_row
 from tcdsl.ir.nests.nest import FlatNest
-from tcdsl.ir.tensor.nodes import Expr
 from tcdsl.ir.types import Type
 from tcdsl.schedule.common.evaluate import Point, literal
 from tcdsl.schedule.common.loop_bounds import extremes, loop_bounds, range_of
@@ -38,11 +37,12 @@ _UNROLLED_POINTS = 16  # a loop is unrolled to about this many, so that several 
 
 
 class ThreadWriter:
-    """With an `addend`, that is merged into the target atomically, in place of storing the nest's result."""
+    """If it `is_atomic`, each point is merged into the target in one step, in place of storing the nest's result."""
 
-    def __init__(self, context: GpuContext, split: Split, plan: ThreadPlan, addend: Expr | None = None) -> None:
+    def __init__(self, context: GpuContext, split: Split, plan: ThreadPlan, is_atomic: bool = False) -> None:
         nest, self.split = split.whole, split
-        self.context, self.code, self.nest, self.plan, self.addend = context, context.code, nest, plan, addend
+        self.context, self.code, self.nest, self.plan = context, context.code, nest, plan
+        self.merged = nest.merged if is_atomic else None
         self.slots = plan.threads // plan.team  # the tiles that a block works on at once
         self.tiles = product(plan.counts(nest, plan.left))
         self.rounds = pieces(self.tiles, self.slots)
@@ -256,15 +256,14 @@ class ThreadWriter:
         masks = [ALWAYS if totals else self._taken(evaluator, point) for point in self.held]
         totals = totals or [evaluator.value(nest.value, point) for point in self.held]
         results = [
-            (point, evaluator.value(self.addend or nest.result, point, total), mask)
+            (point, evaluator.value(self.merged[1] if self.merged else nest.result, point, total), mask)
             for point, total, mask in zip(self.held, totals, masks, strict=True)
         ]
-        if self.addend is None:
+        if self.merged is None:
             evaluator.store_all(nest.target, results)
             return
-        assert nest.reduction is not None
-        [(point, value, _)] = results
+        way, [(point, value, _)] = self.merged[0], results
         address = evaluator.address(nest.target, point)
-        matters = code.op("!=", value, literal(nest.reduction.identity(value.type)))
-        atomic = Atomic(address, combining(nest.reduction, value.type), value)
+        matters = code.op("!=", value, literal(way.identity(value.type)))
+        atomic = Atomic(address, combining(way, value.type), value)
         code.branch(code.both(evaluator.inside(nest.target, point), matters), lambda: code.emit(atomic))

@@ -16,6 +16,7 @@ from tcdsl.codegen.cuda import EntryLoop
 from tcdsl.driver.cuda import CudaCall
 from tcdsl.driver.routine import Routine
 from tcdsl.ir.loops.nodes import Space
+from tcdsl.runtime.device.array import Place
 from tcdsl.support.stack import with_deep_stack
 from tests.support.cuda.machine import OUTSIDE, READ_ONLY, SET, UNSET, Finding, Memory, twin_of
 
@@ -104,7 +105,9 @@ def simulate(module, arrays, *, inputs=(), outputs=(), arch=80, symbols=()):
 class _SimulatedCall(CudaCall):
     def run(self, values, outputs, symbols=()):
         arrays = [*(values[k] for k in self.inputs), *outputs]
-        module = self.at_sizes(symbols).module(aligned=all(array.ctypes.data % 16 == 0 for array in arrays))
+        call = self.deterministic if Place(0).wants_determinism() else self
+        module = call.at_sizes(symbols).module(aligned=all(array.ctypes.data % 16 == 0 for array in arrays))
+        assert call is self or all(entry.is_reproducible for entry in module.entries)
         fresh = [k for k, t in enumerate(self.outputs, len(self.inputs)) if t.name not in self.updated]
         inputs = range(len(self.inputs))
         if failure := simulate(module, arrays, inputs=inputs, outputs=fresh, arch=self.gpu.arch, symbols=symbols):
