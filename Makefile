@@ -23,7 +23,7 @@ test-long:
 
 # The tests on JAX's tracers, with another release than the one in the environment.
 test-jax: $(VENV)/.installed-dev fetch-jax
-	PYTHONPATH=build/jax-$(JAX) $(BIN)/python -m pytest -n 2 tests/interop/test_jax*.py $(ARGS)
+	PYTHONPATH=build/jax-$(JAX) $(BIN)/python -m pytest -n 2 tests/interop/test_jax*.py tests/cuda/test_launch_jax.py $(ARGS)
 
 fetch-jax: build/jax-$(JAX)/.installed
 

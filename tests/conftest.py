@@ -23,6 +23,7 @@ def pytest_configure(config):
     os.environ["TCDSL_VERIFY"] = "1"
     os.environ.update(OMP_WAIT_POLICY="passive", OPENBLAS_NUM_THREADS="1")  # idle threads would spin on busy cores
     os.environ["JAX_NUM_CPU_DEVICES"] = "4"
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # or JAX takes three quarters of a GPU's memory
     os.environ.pop("TCDSL_PRECISION", None)
     os.environ.pop("TCDSL_CPU", None)
     kept = os.environ.get("TCDSL_TEST_CACHE")

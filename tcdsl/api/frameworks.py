@@ -12,16 +12,23 @@ import importlib
 import sys
 from collections.abc import Mapping, Sequence
 from types import ModuleType
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
+from tcdsl.api import kinds
 from tcdsl.driver.routine import Routine
 from tcdsl.ir.types import Type
 
-# For each framework: the module and the name of its class of arrays, and its adapter. JAX's arrays that hold values
-# are read through DLPack, like any other library's.
+
+class _Framework(NamedTuple):
+    module: str  # that holds its class of arrays
+    array_class: str
+    adapter: str
+
+
+# On the CPU, JAX's arrays that hold values are read through DLPack, like any other library's.
 _FRAMEWORKS = {
-    "torch": ("torch", "Tensor", "tcdsl.interop.pytorch.entry"),
-    "jax": ("jax.core", "Tracer", "tcdsl.interop.jax.entry"),
+    "torch": _Framework("torch", "Tensor", "tcdsl.interop.pytorch.entry"),
+    "jax": _Framework("jax.core", "Tracer", "tcdsl.interop.jax.entry"),
 }
 
 
@@ -51,21 +58,30 @@ class Adapter(Protocol):
 
 def adapter_for(values: Sequence[Any], out: Any) -> Adapter | None:
     """That of a framework which has an array among a call's values, or in its `out=`."""
-    for name in _FRAMEWORKS:
-        framework = sys.modules.get(_FRAMEWORKS[name][0])
-        if framework is not None:
-            array_class = getattr(framework, _FRAMEWORKS[name][1])
+    adapter = _by_class(values)
+    if adapter is not None:
+        return adapter
+    if out is not None:
+        return _by_class(out if isinstance(out, tuple) else (out,))
+    return adapters.jax if kinds.is_call_for_xla(values) else None
+
+
+def _by_class(values: Sequence[Any]) -> Adapter | None:
+    for name, framework in _FRAMEWORKS.items():
+        module = sys.modules.get(framework.module)
+        if module is not None:
+            array_class = getattr(module, framework.array_class)
             for value in values:
                 if isinstance(value, array_class):
                     adapter: Adapter = getattr(adapters, name)
                     return adapter
-    return None if out is None else adapter_for(out if isinstance(out, tuple) else (out,), None)
+    return None
 
 
 def _load(name: str) -> ModuleType:
     if name not in _FRAMEWORKS:
         raise AttributeError(name)
-    adapter = importlib.import_module(_FRAMEWORKS[name][2])
+    adapter = importlib.import_module(_FRAMEWORKS[name].adapter)
     setattr(adapters, name, adapter)
     return adapter
 

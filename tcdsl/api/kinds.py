@@ -40,6 +40,26 @@ def is_jax(value: object) -> bool:
     return jax is not None and (isinstance(value, jax.Array) or is_jax_constant(value))
 
 
+def is_on_jax_accelerator(value: object) -> bool:
+    """Is it one of JAX's arrays that holds its values, but not on the CPU?"""
+    jax = sys.modules.get("jax")
+    if jax is None or not isinstance(value, jax.Array) or is_traced(value):
+        return False
+    return bool(next(iter(value.sharding.device_set)).platform != "cpu")
+
+
+def is_left_to_xla(value: object) -> bool:
+    """Is it one of JAX's whose memory only XLA's executables touch, so that it has no strides and no views here?"""
+    return is_traced(value) or is_on_jax_accelerator(value)
+
+
+def is_call_for_xla(values: Sequence[Any]) -> bool:
+    """Without a tracer. Beside another library's arrays, JAX's are read through DLPack."""
+    if "jax" not in sys.modules or not any(map(is_on_jax_accelerator, values)):
+        return False
+    return all(is_jax(value) or not is_foreign(value) for value in values)
+
+
 def is_jax_constant(value: object) -> bool:
     """Is it a NumPy array as JAX wraps it, say on its way into a `custom_vjp`? The class has no public name."""
     return type(value).__module__ == "jax._src.literals" and hasattr(value, "__array__")
@@ -108,7 +128,7 @@ def to_kind_of(array: Any, example: Any) -> Any:
         from tcdsl.runtime.device.foreign import to_library
 
         return to_library(array, example)
-    if is_traced(array):
+    if is_left_to_xla(array):
         return array
     if is_jax(example):
         return _to_jax(array, example)

@@ -24,7 +24,7 @@ from tcdsl.ir.loops.nodes import LoopKernel
 from tcdsl.ir.loops.printer import print_loops
 from tcdsl.ir.nests.printer import print_nests
 from tcdsl.runtime.arrays import element_strides
-from tcdsl.runtime.cuda.driver import open_device
+from tcdsl.runtime.cuda.driver import Device, open_device
 from tcdsl.runtime.cuda.launch import LoadedModule, scratch_bytes
 from tcdsl.runtime.cuda.nvrtc import compile_cuda
 from tcdsl.runtime.device.array import HOST_PLACE, DeviceArray, Place
@@ -173,12 +173,15 @@ class CudaCall(PreparedCall):
             self.count_kernel()
         return self._modules[key]
 
-    def _load(self, number: int, aligned: bool) -> LoadedModule:
-        device = open_device(number)
+    def module_for(self, device: Device, aligned: bool = True) -> CudaModule:
         if device.arch < _OLDEST:
             raise DeviceError(f"{device} is too old: tcdsl needs sm_{_OLDEST} or later", hint="run on the CPU")
         if self._is_named and device.arch < self.gpu.arch:
             hint = 'compile with target="cuda" to run here; emit() works for any target'
             raise DeviceError(f"{device} cannot run code for {self.gpu.name}", hint=hint)
         self.gpu = gpu = self.gpu if self._is_named else Gpu(device.arch)
-        return LoadedModule(self.module(gpu, aligned), device, len(self.typical))
+        return self.module(gpu, aligned)
+
+    def _load(self, number: int, aligned: bool) -> LoadedModule:
+        device = open_device(number)
+        return LoadedModule(self.module_for(device, aligned), device, len(self.typical))

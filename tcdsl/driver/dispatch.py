@@ -84,10 +84,15 @@ def place_of(routine: Routine, values: Sequence[Any], out: Any = None) -> Place 
     """The GPU that the arrays are on, if they are on one."""
     named = [(p.name, value) for p, value in zip(routine.definition.parameters, values, strict=True) if not p.static]
     place = common_place(named + [("out=", item) for item in (out if isinstance(out, tuple) else (out,))])
-    if place and not routine.is_cuda and (routine.fixed or routine.target != "cpu"):
-        message = f"the arguments are on cuda:{place.device}, but this kernel was compiled for {routine.target}"
-        raise DeviceError(message, hint='compile it with target="cuda", or move them to the CPU')
+    if place:
+        check_runs_on_gpu(routine, f"cuda:{place.device}")
     return place
+
+
+def check_runs_on_gpu(routine: Routine, where: str) -> None:
+    if not routine.is_cuda and (routine.fixed or routine.target != "cpu"):
+        message = f"the arguments are on {where}, but this kernel was compiled for {routine.target}"
+        raise DeviceError(message, hint='compile it with target="cuda", or move them to the CPU')
 
 
 def prepare(

@@ -130,7 +130,7 @@ def _update(running_mean: Array, running_var: Array, mean: Array, variance: Arra
         running_var.copy_(variance)
         return
     hint = "pass return_statistics=True to get the new values"
-    if kinds.is_jax(running_mean) or kinds.is_jax(running_var) or kinds.is_traced(mean):
+    if kinds.is_jax(running_mean) or kinds.is_jax(running_var) or kinds.is_left_to_xla(mean):
         raise ArgumentError("training updates running_mean and running_var in place, which JAX cannot", hint=hint)
     targets = views.as_array(running_mean, "running_mean"), views.as_array(running_var, "running_var")
     if not all(x.flags.writeable if isinstance(x, np.ndarray) else getattr(x, "writeable", False) for x in targets):

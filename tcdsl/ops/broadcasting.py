@@ -36,7 +36,7 @@ def expand(x: Array, shape: tuple[int, ...]) -> Array:
         return x
     if isinstance(x, DeviceArray):
         return x.broadcast_to(shape)
-    if kinds.is_traced(x):
+    if kinds.is_left_to_xla(x):
         return x.__array_namespace__().broadcast_to(x, shape)
     return x.expand(shape) if kinds.is_torch(x) else np.broadcast_to(x, shape)
 

@@ -96,7 +96,7 @@ def _traced_orders(shapes: Geometry, **arrays: Array) -> Orders:
     """A tracer has no strides to say that TensorFlow's axes have only been renumbered."""
     if shapes.data_axes.inward is None:
         return ()
-    traced = [name for name, x in arrays.items() if kinds.is_traced(x)]
+    traced = [name for name, x in arrays.items() if kinds.is_left_to_xla(x)]
     return tuple([(name, _FILTER_TENSORFLOW if name == "W" else _DATA_CHANNELS_LAST) for name in traced])
 
 
@@ -114,7 +114,7 @@ def _filters(w: Array, shapes: Geometry) -> Array:
 
 def _grouped(x: Array, shape: Shape, axes: Axes, order: Shape) -> Array:
     """XLA cancels two transposes only if no reshape stands between them, so a tracer is reshaped in its own order."""
-    if axes.outward is None or not kinds.is_traced(x):
+    if axes.outward is None or not kinds.is_left_to_xla(x):
         return x.reshape(*shape)
     return (
         x.transpose(axes.outward).reshape(reorder(shape, order)).transpose([order.index(axis) for axis in _ROW_MAJOR])
@@ -122,7 +122,7 @@ def _grouped(x: Array, shape: Shape, axes: Axes, order: Shape) -> Array:
 
 
 def _outward(result: Array, shape: Shape, axes: Axes, given: Any, order: Shape = _DATA_CHANNELS_LAST) -> Array:
-    if axes.outward is not None and kinds.is_traced(result):
+    if axes.outward is not None and kinds.is_left_to_xla(result):
         return result.transpose(order).reshape(reorder(shape, axes.outward))
     result = views.reshape_result(result, shape)
     return views.like(result if axes.outward is None else views.permute(result, axes.outward), given)
@@ -142,7 +142,7 @@ def _seed(seed: Array, shapes: Geometry, size_name: str) -> Array:
 
 
 def _is_channels_last(x: Array, shapes: Geometry) -> bool:
-    if shapes.data_axes.inward is not None and (x.shape[int(shapes.batched)] == 1 or kinds.is_traced(x)):
+    if shapes.data_axes.inward is not None and (x.shape[int(shapes.batched)] == 1 or kinds.is_left_to_xla(x)):
         return True  # one channel, or a tracer, fits either format, and TensorFlow's axes say which is meant
     return views.is_channels_last(x, shapes.batched)
 

@@ -70,7 +70,7 @@ def cast(x: Array, dtype: str) -> Array:
     if kinds.is_torch(x):
         wanted = getattr(sys.modules["torch"], dtype)
         return x if x.dtype == wanted else x.to(wanted)
-    if kinds.is_traced(x):
+    if kinds.is_left_to_xla(x):
         return adapters.jax.cast(x, Type(dtype))
     return x.astype(dtype_of(Type(dtype)), copy=False)
 

@@ -24,7 +24,7 @@ _ndarray = np.ndarray
 
 
 def as_array(value: Any, name: str) -> Array:
-    """A NumPy array, a tensor or a tracer as it is; of another array, a NumPy view or a DeviceArray."""
+    """A NumPy array, a tensor or what is left to XLA as it is; of another array, a NumPy view or a DeviceArray."""
     if kinds.is_torch(value):
         kinds.check_dense(value, name)
         return value
@@ -32,7 +32,7 @@ def as_array(value: Any, name: str) -> Array:
         # A subclass such as numpy.matrix has its own idea of axes; those with more than values, a Function refuses.
         is_plain = type(value) is _ndarray or not (isinstance(value, np.matrix) or kinds.is_jax_constant(value))
         return value if is_plain else np.asarray(value)
-    if kinds.is_traced(value):
+    if kinds.is_left_to_xla(value):
         return value
     if kinds.is_foreign(value):
         return kinds.from_foreign(value, name)
@@ -83,7 +83,7 @@ def is_channels_last(x: Array, batched: bool = True) -> bool:
 
     Where sizes of 1 make both formats fit, the strides of those axes decide, as they do in PyTorch.
     """
-    if kinds.is_traced(x):
+    if kinds.is_left_to_xla(x):
         return False
     shape, strides = x.shape, x.stride() if kinds.is_torch(x) else x.strides
     channels = int(batched)

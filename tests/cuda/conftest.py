@@ -13,6 +13,7 @@ BY_IMPORTANCE = [
     "launch",
     "launch_torch",
     "launch_arrays",
+    "launch_jax",
     "tf32_settings",
     "values_schedules",
     "contractions",

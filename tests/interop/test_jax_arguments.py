@@ -155,6 +155,7 @@ def test_symbolic_shapes_are_refused():
         export.export(jax.jit(layer))(rows, W)
 
 
-def test_lowering_for_a_gpu_is_refused():
-    with pytest.raises(tcdsl.DeviceError, match="layer is being traced for cuda"):
-        jax.jit(layer).trace(X, W).lower(lowering_platforms=("cuda",))
+@pytest.mark.parametrize("platform", ["tpu", "rocm"])
+def test_lowering_for_other_accelerators_is_refused(platform):
+    with pytest.raises(tcdsl.DeviceError, match=f"layer is being traced for {platform}"):
+        jax.jit(layer).trace(X, W).lower(lowering_platforms=(platform,))

@@ -24,6 +24,7 @@ from tests.support.paths import ROOT
 
 export = pytest.importorskip("jax.export")
 handler = pytest.importorskip("tcdsl.interop.jax.handler")
+cpu = pytest.importorskip("tcdsl.interop.jax.cpu")
 requirements = handler.requirements
 
 X, W, V = draw(4, 3), draw(3, 5), draw(6)
@@ -48,7 +49,7 @@ def test_the_structures_are_those_of_jaxlibs_header():
 
 def test_the_handler_compiles_for_arm():
     arm = cpu_target("neoverse-n1")
-    assert "fpcr" in jit.assembly(handler.handler_llvm(arm), arm).lower()
+    assert "fpcr" in jit.assembly(f'target triple = "{arm.triple}"\n{cpu.llvm_for(arm)}', arm).lower()
 
 
 @pytest.mark.parametrize(

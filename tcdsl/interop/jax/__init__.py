@@ -1,8 +1,8 @@
-"""Calls on JAX's tracers. This package is imported when the first tracer is seen.
+"""Calls on JAX's tracers, and on its arrays on a GPU. This package is imported when the first of them is seen.
 
 `entry` takes a call, and `arguments` converts its values. `calls` describes it, and `primitive` makes it one equation
 of a jaxpr. That has rules in `derivatives`, `batching` and `lowering`. The last gives XLA a custom call, which
-`handler` serves. `host` runs a call that nothing compiles, as under a bare `jax.grad`.
+`handler` serves, with `cpu` or `cuda`. `host` runs a call on the CPU that nothing compiles, as under a bare `jax.grad`.
 """
 
 from tcdsl.interop.jax import requirements

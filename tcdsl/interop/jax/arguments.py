@@ -50,7 +50,8 @@ def unwrap(parameter: Parameter, value: Any) -> Any:
     if not isinstance(value, jax.Array):
         view = kinds.from_foreign(value, name) if kinds.is_foreign(value) else value
         if isinstance(view, DeviceArray):
-            raise DeviceError(f"{name} is on a GPU, in a call that JAX is tracing", hint="move it to the CPU")
+            message = f"{name} is another library's array on a GPU, in a call that JAX is tracing"
+            raise DeviceError(message, hint="convert it with jax.numpy.from_dlpack")
         return view
     if parameter.static:
         if kinds.is_traced(value):

@@ -6,6 +6,7 @@ call.results, call.passed   ->  (Slot((8,), Type.FLOAT32, (0,)),), (0,)
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeAlias
@@ -83,17 +84,23 @@ class Call:
         found = dict(zip(self.passed, operands, strict=True))
         return [found.get(n) for n in range(len(self.arguments))]
 
+    def operands_at(self, words: int) -> list[tuple[Slot, int]]:
+        """Each operand's slot and address, where `words` points at the addresses of all the kernel's arrays."""
+        arrays = [n for n, x in enumerate(self.arguments) if isinstance(x, Slot)]
+        found = dict(zip(arrays, (ctypes.c_size_t * len(arrays)).from_address(words), strict=True))
+        return [(self.slot(n), found[n]) for n in self.passed]
+
     def without_constants(self) -> Call:
         """The same kernel, with an operand for every array that it reads."""
         arguments = [x if isinstance(x, int) else replace(x, data=None) for x in self.arguments]
         return plan(self.routine, self.num, arguments, self.is_narrow, self.parent and self.parent.without_constants())
 
-    def runnable(self) -> Runnable:
+    def runnable(self, on_gpu: bool = False) -> Runnable:
         """XLA compiles for each shape anyway, so only a Kernel with a Dynamic, or its derivative, leaves sizes open."""
         routine, layouts = self.routine, _layouts(self.arguments)
         if not routine.is_dynamic:
-            return routine.prepare(routine.signature_of(layouts, self.num))
-        found = routine.bind(layouts, self.num)
+            return routine.prepare(routine.signature_of(layouts, self.num, on_gpu))
+        found = routine.bind(layouts, self.num, on_gpu)
         assert found is not None  # the arrays are dense
         return found
 

@@ -1,4 +1,4 @@
-"""JAX's adapter: the functions of `api.frameworks.Adapter`, for a call with a tracer among its values.
+"""JAX's adapter: the functions of `api.frameworks.Adapter`, for a call with a tracer or an array of a GPU.
 
 call(f, [x, w, 2], out=None)   ->  y
 """

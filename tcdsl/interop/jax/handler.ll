@@ -1,11 +1,10 @@
-; XLA's way into a kernel: its call frame (xla/ffi/api/c_api.h) becomes the argument block of tcdsl/codegen/abi.py.
+; XLA's way into a kernel, on any platform: it finds the record for a call frame (xla/ffi/api/c_api.h).
 ;
 ; The frame has one attribute, the kernel's key. Its arguments and results are the kernel's arrays, and one more result
-; is scratch memory. handler.py fills in the offsets of XLA's fields, and what depends on the processor.
+; is scratch memory. handler.py fills in the offsets of XLA's fields, and adds cpu.ll or cuda.ll, which defines @run.
 
-; next in its bucket, key, entry, parallel_for, threads, number of arrays, scratch bytes, number of symbols, symbols,
-; and for each result the bytes that are to have huge pages
-%Record = type { ptr, [$KEY_LENGTH x i8], ptr, ptr, i64, i64, i64, i64, ptr, ptr }
+; next in its bucket, key, number of arrays, scratch bytes, and what @run needs
+%Record = type { ptr, [$KEY_LENGTH x i8], i64, i64, ptr }
 
 @buckets = internal global [$BUCKETS x ptr] zeroinitializer
 @describe = internal global ptr null
@@ -22,13 +21,13 @@ define void @tcdsl_add_record(ptr %record) nounwind {
   ret void
 }
 
-; `describe(record, addresses, message)` writes why a call has failed. It may be null.
+; `describe(record, words, message)` writes why a call has failed, from the words that @run left. It may be null.
 define void @tcdsl_describe_with(ptr %function) nounwind {
   store atomic ptr %function, ptr @describe release, align 8
   ret void
 }
 
-define ptr @tcdsl_handler(ptr %frame) nounwind {
+define internal ptr @handle(ptr %frame, i32 %traits) nounwind {
 entry:
   %extension = call ptr @field(ptr %frame, i64 $CallFrame_extension_start)
   %plain = icmp eq ptr %extension, null
@@ -39,7 +38,7 @@ extended:
   %asks = icmp eq i32 %type, $Extension_Metadata
   br i1 %asks, label %introduce, label %look
 introduce:
-  call void @introduce(ptr %extension)
+  call void @introduce(ptr %extension, i32 %traits)
   ret ptr null
 look:
   %record = call ptr @record_for(ptr %frame)
@@ -49,12 +48,15 @@ refuse:
   %refusal = call ptr @error(ptr %frame, ptr @unknown)
   ret ptr %refusal
 run:
-  %outcome = call ptr @run(ptr %frame, ptr %record)
+  %fields = load %Record, ptr %record
+  %arrays = extractvalue %Record %fields, 2
+  %details = extractvalue %Record %fields, 4
+  %outcome = call ptr @run(ptr %frame, ptr %record, i64 %arrays, ptr %details)
   ret ptr %outcome
 }
 
-; XLA asks for the version that a handler was written for when it is registered.
-define internal void @introduce(ptr %extension) nounwind {
+; XLA asks for a handler's traits, and the version that it was written for, when it is registered.
+define internal void @introduce(ptr %extension, i32 %traits) nounwind {
   %metadata = call ptr @field(ptr %extension, i64 $Metadata_Extension_metadata)
   %size.at = getelementptr i8, ptr %metadata, i64 $Metadata_api_version_struct_size
   store i64 $Api_Version_STRUCT_SIZE, ptr %size.at
@@ -65,7 +67,7 @@ define internal void @introduce(ptr %extension) nounwind {
   %minor.at = getelementptr i8, ptr %metadata, i64 $Metadata_api_version_minor_version
   store i32 $minor, ptr %minor.at
   %traits.at = getelementptr i8, ptr %metadata, i64 $Metadata_traits
-  store i32 0, ptr %traits.at
+  store i32 %traits, ptr %traits.at
   ret void
 }
 
@@ -105,7 +107,7 @@ buffers:
   %results = call i64 @count(ptr %frame, i64 $CallFrame_rets_size)
   %outputs = sub i64 %results, 1
   %given = add i64 %arguments, %outputs
-  %wanted.at = getelementptr %Record, ptr %record, i32 0, i32 5
+  %wanted.at = getelementptr %Record, ptr %record, i32 0, i32 2
   %wanted = load i64, ptr %wanted.at
   %all = icmp eq i64 %given, %wanted
   %some = icmp sgt i64 %results, 0
@@ -115,7 +117,7 @@ room:
   %scratch = call ptr @scratch(ptr %frame)
   %shape = call ptr @field(ptr %scratch, i64 $Buffer_dims)
   %size = load i64, ptr %shape
-  %needed.at = getelementptr %Record, ptr %record, i32 0, i32 6
+  %needed.at = getelementptr %Record, ptr %record, i32 0, i32 3
   %needed = load i64, ptr %needed.at
   %enough = icmp sge i64 %size, %needed
   %found = select i1 %enough, ptr %record, ptr null
@@ -124,67 +126,7 @@ none:
   ret ptr null
 }
 
-define internal ptr @run(ptr %frame, ptr %record) nounwind {
-entry:
-  %error = alloca { [$WATCH x i64], ptr }
-  %fields = load %Record, ptr %record
-  %kernel = extractvalue %Record %fields, 2
-  %pool = extractvalue %Record %fields, 3
-  %threads = extractvalue %Record %fields, 4
-  %arrays = extractvalue %Record %fields, 5
-  %symbol_count = extractvalue %Record %fields, 7
-  %symbols = extractvalue %Record %fields, 8
-  %values = add i64 %arrays, %symbol_count
-  %words = add i64 %values, $ARGUMENTS
-  %call = alloca i64, i64 %words
-
-  %scratch = call ptr @scratch(ptr %frame)
-  %memory = call i64 @count(ptr %scratch, i64 $Buffer_data)
-  %beyond = add i64 %memory, $ALIGNMENT
-  %aligned = and i64 %beyond, -$ALIGNMENT
-  %scratch.at = getelementptr i64, ptr %call, i64 $SCRATCH
-  store i64 %aligned, ptr %scratch.at
-  %watch.at = getelementptr i64, ptr %error, i64 $WATCH
-  store ptr null, ptr %watch.at
-  %error.at = getelementptr i64, ptr %call, i64 $ERROR
-  store ptr %error, ptr %error.at
-  %pool.at = getelementptr i64, ptr %call, i64 $PARALLEL_FOR
-  store ptr %pool, ptr %pool.at
-  %threads.at = getelementptr i64, ptr %call, i64 $THREADS
-  store i64 %threads, ptr %threads.at
-
-  %inputs.at = getelementptr i64, ptr %call, i64 $ARGUMENTS
-  %inputs = call i64 @count(ptr %frame, i64 $CallFrame_args_size)
-  %arguments = call ptr @field(ptr %frame, i64 $CallFrame_args_args)
-  call void @put_addresses(ptr %inputs.at, ptr %arguments, i64 %inputs)
-  %outputs.at = getelementptr i64, ptr %inputs.at, i64 %inputs
-  %outputs = sub i64 %arrays, %inputs
-  %results = call ptr @field(ptr %frame, i64 $CallFrame_rets_rets)
-  call void @put_addresses(ptr %outputs.at, ptr %results, i64 %outputs)
-  %symbols.at = getelementptr i64, ptr %inputs.at, i64 %arrays
-  %symbol_bytes = mul i64 %symbol_count, 8
-  call void @llvm.memcpy.p0.p0.i64(ptr %symbols.at, ptr %symbols, i64 %symbol_bytes, i1 false)
-  %large = extractvalue %Record %fields, 9
-  call void @ask_for_huge_pages(ptr %results, ptr %large, i64 %outputs)
-
-  ; XLA's threads flush subnormal numbers to zero. The pool's do not, unless they inherit that when they are started.
-  %mode = call i64 @float_mode()
-  %flushing = and i64 %mode, $FLUSHING
-  %exact = xor i64 %mode, %flushing
-  call void @set_float_mode(i64 %exact)
-  %status = call i32 %kernel(ptr %call)
-  %succeeded = icmp eq i32 %status, 0
-  br i1 %succeeded, label %done, label %fail
-fail:
-  %failure = call ptr @failure(ptr %frame, ptr %record, ptr %inputs.at)
-  br label %done
-done:
-  %outcome = phi ptr [ null, %entry ], [ %failure, %fail ]
-  call void @set_float_mode(i64 %mode)
-  ret ptr %outcome
-}
-
-define internal ptr @failure(ptr %frame, ptr %record, ptr %addresses) nounwind {
+define internal ptr @failure(ptr %frame, ptr %record, ptr %words) nounwind {
 entry:
   %message = alloca [$MESSAGE_BYTES x i8]
   call ptr @strcpy(ptr %message, ptr @failed)
@@ -192,7 +134,7 @@ entry:
   %silent = icmp eq ptr %describe, null
   br i1 %silent, label %done, label %ask
 ask:
-  call void %describe(ptr %record, ptr %addresses, ptr %message)
+  call void %describe(ptr %record, ptr %words, ptr %message)
   br label %done
 done:
   %error = call ptr @error(ptr %frame, ptr %message)
@@ -215,6 +157,18 @@ define internal ptr @error(ptr %frame, ptr %message) nounwind {
   ret ptr %error
 }
 
+; Those of the arguments, then of the results before the scratch memory.
+define internal void @put_arrays(ptr %words, ptr %frame, i64 %arrays) nounwind {
+  %inputs = call i64 @count(ptr %frame, i64 $CallFrame_args_size)
+  %arguments = call ptr @field(ptr %frame, i64 $CallFrame_args_args)
+  call void @put_addresses(ptr %words, ptr %arguments, i64 %inputs)
+  %outputs.at = getelementptr i64, ptr %words, i64 %inputs
+  %outputs = sub i64 %arrays, %inputs
+  %results = call ptr @field(ptr %frame, i64 $CallFrame_rets_rets)
+  call void @put_addresses(ptr %outputs.at, ptr %results, i64 %outputs)
+  ret void
+}
+
 define internal void @put_addresses(ptr %words, ptr %buffers, i64 %count) nounwind {
 entry:
   br label %check
@@ -234,33 +188,13 @@ done:
   ret void
 }
 
-; For the buffers 0 to `%last`. It is only advice, which a system may not take.
-define internal void @ask_for_huge_pages(ptr %buffers, ptr %sizes, i64 %last) nounwind {
-entry:
-  br label %look
-look:
-  %n = phi i64 [ 0, %entry ], [ %next, %step ]
-  %size.at = getelementptr i64, ptr %sizes, i64 %n
-  %size = load i64, ptr %size.at
-  %small = icmp eq i64 %size, 0
-  br i1 %small, label %step, label %ask
-ask:
-  %buffer.at = getelementptr ptr, ptr %buffers, i64 %n
-  %buffer = load ptr, ptr %buffer.at
-  %start = call i64 @count(ptr %buffer, i64 $Buffer_data)
-  %stop = add i64 %start, %size
-  %beyond = add i64 %start, $PAGE
-  %first = and i64 %beyond, -$PAGE
-  %end = and i64 %stop, -$PAGE
-  %length = sub i64 %end, %first
-  call i32 @madvise(i64 %first, i64 %length, i32 $MADV_HUGEPAGE)
-  br label %step
-step:
-  %next = add i64 %n, 1
-  %more = icmp slt i64 %n, %last
-  br i1 %more, label %look, label %done
-done:
-  ret void
+; It has $ALIGNMENT bytes to spare.
+define internal i64 @aligned_scratch(ptr %frame) nounwind {
+  %scratch = call ptr @scratch(ptr %frame)
+  %memory = call i64 @count(ptr %scratch, i64 $Buffer_data)
+  %beyond = add i64 %memory, $ALIGNMENT
+  %aligned = and i64 %beyond, -$ALIGNMENT
+  ret i64 %aligned
 }
 
 ; The last of the frame's results.
@@ -292,8 +226,5 @@ define internal i64 @count(ptr %structure, i64 %offset) nounwind {
   ret i64 %value
 }
 
-$float_mode
-
-declare i32 @madvise(i64, i64, i32)
 declare i32 @memcmp(ptr, ptr, i64)
 declare ptr @strcpy(ptr, ptr)

@@ -8,7 +8,6 @@ An array in another order than row-major is transposed to it. That undoes the tr
 from __future__ import annotations
 
 from collections.abc import Sequence
-from functools import partial
 from typing import Any, NoReturn
 
 import jax
@@ -19,10 +18,11 @@ from jax.extend.mlir.dialects import stablehlo
 from jax.interpreters import mlir
 
 from tcdsl.driver.cpu import CpuCall
-from tcdsl.interop.jax import handler, host, meshes
+from tcdsl.interop.jax import cpu, host, meshes
 from tcdsl.interop.jax.calls import Call, Slot
+from tcdsl.interop.jax.handler import CustomCall
 from tcdsl.ir.dtypes import dtype_of
-from tcdsl.runtime.arrays import copy_from
+from tcdsl.support.errors import DeviceError
 
 # In place of an array that is empty or never read. A kernel with run-time sizes may read one element of an empty one.
 _SPARE_BYTES = 16
@@ -30,21 +30,32 @@ _SPARE_BYTES = 16
 
 def on_cpu(ctx: Any, *operands: Any, call: Call) -> Sequence[Any]:
     runnable = call.runnable()
-    if not isinstance(prepared := runnable.prepared, CpuCall):
+    if not isinstance(runnable.prepared, CpuCall):
         return _through_python(ctx, operands, call)
-    repeat = partial(_repeat, call.without_constants())  # it also serves later calls that differ only in those
-    key, scratch_bytes = handler.register(runnable, repeat, any(map(meshes.is_shard, ctx.avals_in)))
-    values = call.spread(operands)
-    inputs = [_input(call.slot(n), values[n]) for n in prepared.inputs]
-    outputs = [_buffer(slot) if 0 not in slot.shape else _bytes(_SPARE_BYTES) for slot in call.results]
-    inner = ctx.replace(avals_in=[aval for _, aval in inputs], avals_out=[*outputs, _bytes(scratch_bytes)])
-    *results, _ = jax.ffi.ffi_lowering(handler.TARGET)(inner, *[buffer for buffer, _ in inputs], key=key)
-    return list(map(_output, call.results, results, ctx.avals_out))
+    return _custom_call(ctx, operands, call, cpu.register(call, runnable, any(map(meshes.is_shard, ctx.avals_in))))
+
+
+def on_cuda(ctx: Any, *operands: Any, call: Call) -> Sequence[Any]:
+    from tcdsl.interop.jax import cuda  # a slow import, which the CPU does without
+
+    return _custom_call(ctx, operands, call, cuda.register(call, any(map(meshes.is_shard, ctx.avals_in))))
 
 
 def elsewhere(ctx: Any, *operands: Any, call: Call) -> NoReturn:
-    platforms = ctx.platforms or ctx.module_context.platforms
-    raise host.not_on_cpu(call, next(name for name in platforms if name != "cpu"))
+    platform = next(name for name in ctx.platforms or ctx.module_context.platforms if name not in ("cpu", "cuda"))
+    raise DeviceError(
+        f"{call} is being traced for {platform}, but tcdsl runs only on the CPU and on CUDA",
+        hint='place the arrays with jax.device_put(x, jax.devices("cpu")[0])',
+    )
+
+
+def _custom_call(ctx: Any, operands: Sequence[Any], call: Call, custom: CustomCall) -> Sequence[Any]:
+    pairs = zip(call.arguments, call.spread(operands), strict=True)
+    inputs = [_input(slot, operand) for slot, operand in pairs if isinstance(slot, Slot)]
+    outputs = [_buffer(slot) if 0 not in slot.shape else _bytes(_SPARE_BYTES) for slot in call.results]
+    inner = ctx.replace(avals_in=[aval for _, aval in inputs], avals_out=[*outputs, _bytes(custom.scratch_bytes)])
+    *results, _ = jax.ffi.ffi_lowering(custom.target)(inner, *[buffer for buffer, _ in inputs], key=custom.key)
+    return list(map(_output, call.results, results, ctx.avals_out))
 
 
 def _buffer(slot: Slot) -> Any:
@@ -89,10 +100,3 @@ def _through_python(ctx: Any, operands: Sequence[Any], call: Call) -> Sequence[A
 
     lowered: Sequence[Any] = mlir.lower_fun(called, multiple_results=True)(ctx, *operands)
     return lowered
-
-
-def _repeat(call: Call, addresses: Sequence[int]) -> None:
-    """Raise the error of a call that has failed on the arrays at these addresses."""
-    arrays = [n for n, x in enumerate(call.arguments) if isinstance(x, Slot)]
-    found = dict(zip(arrays, addresses, strict=False))
-    host.run(call, [copy_from(found[n], *call.slot(n).layout, dtype_of(call.slot(n).type)) for n in call.passed])

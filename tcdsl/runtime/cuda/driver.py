@@ -11,6 +11,7 @@ import ctypes
 import functools
 import os
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 from tcdsl.support.errors import DeviceError
@@ -21,6 +22,7 @@ _NON_BLOCKING = 1  # CU_STREAM_NON_BLOCKING
 _UNTIMED = 2  # CU_EVENT_DISABLE_TIMING
 _CONTEXT = 1  # CU_POINTER_ATTRIBUTE_CONTEXT
 _DEVICE_ORDINAL = 9  # CU_POINTER_ATTRIBUTE_DEVICE_ORDINAL
+_DYNAMIC_SHARED_BYTES = 8  # CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
 _NEWER_DRIVER = (
     'install a driver for CUDA 13 (version 580 or later), or for one of CUDA 12, pip install "tcdsl[cuda12]"'
 )
@@ -44,6 +46,7 @@ class Device:
             self._context = _immortal(handle.retain_primary_context())
         except pycuda.Error as error:
             raise DeviceError(f"GPU {number} cannot be opened", note=str(error)) from None
+        self.context_handle: int = self._context.handle
         self.arch: int = 10 * major + minor
         self._queues: dict[int | tuple[int, int], Queue] = {}
 
@@ -84,12 +87,24 @@ class Device:
         with self:
             # A pool's memory has no context, and an empty array may have any address. Both leave 0.
             _function("cuPointerGetAttribute", 3)(ctypes.addressof(owner), _CONTEXT, address)
-            if owner.value not in (0, self._context.handle):
+            if owner.value not in (0, self.context_handle):
                 _call("cuCtxPushCurrent_v2", owner.value)
                 try:
                     _call("cuCtxSynchronize")
                 finally:
                     _call("cuCtxPopCurrent_v2", ctypes.addressof(owner))
+
+    def load_for_good(self, cubin: bytes, entries: Sequence[tuple[str, int]]) -> list[int]:
+        """The handle of each entry, given with its bytes of dynamic shared memory. pycuda does not reveal its own."""
+        module, function, handles = ctypes.c_size_t(), ctypes.c_size_t(), []
+        with self:
+            _call("cuModuleLoadDataEx", ctypes.addressof(module), cubin, 0, 0, 0)
+            for symbol, shared_bytes in entries:
+                _call("cuModuleGetFunction", ctypes.addressof(function), module.value, symbol.encode())
+                if shared_bytes:
+                    _call("cuFuncSetAttribute", function.value, _DYNAMIC_SHARED_BYTES, shared_bytes)
+                handles.append(function.value)
+        return handles
 
     def check_driver(self, nvrtc: tuple[int, int]) -> None:
         """A driver loads the machine code of any compiler of its own major release, or of an earlier one."""
@@ -258,9 +273,20 @@ def _order(first: int, event: int, second: int) -> None:
     _call("cuStreamWaitEvent", second, event, 0)
 
 
-def _call(name: str, *arguments: int) -> None:
+def address_of(name: str) -> int:
+    """That of one of the driver's functions, for machine code to call."""
+    return int(ctypes.cast(_function(name, 0), ctypes.c_void_p).value or 0)
+
+
+def error_text(status: int) -> str:
+    text = ctypes.c_char_p()
+    _function("cuGetErrorString", 2)(status, ctypes.addressof(text))
+    return f"{(text.value or b'unknown').decode()} (error {status})"
+
+
+def _call(name: str, *arguments: int | bytes) -> None:
     if status := _function(name, len(arguments))(*arguments):
-        raise DeviceError(f"the CUDA driver failed in {name} with the error {status}")
+        raise DeviceError(f"the CUDA driver failed in {name}", note=error_text(status))
 
 
 @functools.cache

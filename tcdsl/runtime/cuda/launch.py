@@ -11,9 +11,10 @@ from __future__ import annotations
 import array
 import itertools
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import TypeAlias
+from contextlib import AbstractContextManager
+from typing import Any, TypeAlias
 
-from tcdsl.arith.extents import Extent, pieces, size_of
+from tcdsl.arith.extents import Extent, Turn, pieces, size_of
 from tcdsl.codegen import abi
 from tcdsl.codegen.cuda import CudaModule, Entry, EntryLoop
 from tcdsl.ir.loops.nodes import Space
@@ -24,11 +25,12 @@ from tcdsl.runtime.formulas import FunctionText, evaluator
 from tcdsl.support.errors import DeviceError
 
 _ERROR_BYTES = 8 * abi.ERROR_WORDS
-_SCRATCH, _NUMBER = -2, -1  # after a call's addresses
-_LAUNCHES_PER_LOOK = 1024  # at the error record; about what a stream queues before the host has to wait anyway
+SCRATCH, NUMBER = -2, -1  # after a call's addresses
+LAUNCHES_PER_LOOK = 1024  # at the error record; about what a stream queues before the host has to wait anyway
 
 # An entry's number, its grid and its parameters. A parameter is the place of an address, and what to add to that.
 _Launch: TypeAlias = tuple[int, tuple[int, int, int], Sequence[tuple[int, int]]]
+Formulas: TypeAlias = tuple[int, tuple[Extent, int, int], Sequence[tuple[int, Extent]]]  # the same, at any sizes
 # Where the error record is in scratch memory, and the launches of one call.
 Launches: TypeAlias = tuple[int, Iterator[_Launch]]
 
@@ -39,41 +41,72 @@ _captured: set[LoadedModule] = set()
 def scratch_bytes(module: CudaModule) -> Extent:
     """Scratch memory holds the workspace, then the error record if an entry can fail."""
     can_fail = any(entry.can_fail for entry in module.entries)
-    return _error_offset(module) + _ERROR_BYTES if can_fail else module.workspace_bytes
+    return error_record_offset(module) + _ERROR_BYTES if can_fail else module.workspace_bytes
 
 
-def _error_offset(module: CudaModule) -> Extent:
+def error_record_offset(module: CudaModule) -> Extent:
     return pieces(module.workspace_bytes, 8) * 8
 
 
-def _parameters(entry: Entry, error_offset: Extent) -> list[tuple[Extent, Extent]]:
-    pointers = [(p.position, 0) if p.space is Space.ARGUMENT else (_SCRATCH, p.position) for p in entry.pointers]
-    return [*pointers, *[(_SCRATCH, error_offset)] * entry.can_fail, *((_NUMBER, size_of(s)) for s in entry.symbols)]
+def _parameters(entry: Entry, error_offset: Extent) -> list[tuple[int, Extent]]:
+    pointers: list[tuple[Any, Extent]] = [
+        (p.position, 0) if p.space is Space.ARGUMENT else (SCRATCH, p.position) for p in entry.pointers
+    ]
+    return [*pointers, *[(SCRATCH, error_offset)] * entry.can_fail, *((NUMBER, size_of(s)) for s in entry.symbols)]
 
 
-def _launch_order(module: CudaModule, symbol_count: int) -> Callable[..., Iterator[_Launch]]:
-    """A generator function of the symbols' values, so that a million turns take no more memory than one."""
-    text = FunctionText(f"s{number}" for number in range(symbol_count))
-    numbers, error_offset = itertools.count(), _error_offset(module)
+def each_launch(module: CudaModule, loop: Callable[[Turn, bool], AbstractContextManager[None]]) -> Iterator[Formulas]:
+    """For whoever writes the code that launches. Those in a loop come while its `loop(turn, is_reversed)` is open."""
+    numbers, offset = itertools.count(), error_record_offset(module)
 
-    def write(steps: Iterable[Entry | EntryLoop]) -> None:
+    def visit(steps: Iterable[Entry | EntryLoop]) -> Iterator[Formulas]:
         for step in steps:
             if isinstance(step, EntryLoop):
-                with text.loop(step.turn, step.is_reversed):
-                    write(step.steps)
+                with loop(step.turn, step.is_reversed):
+                    yield from visit(step.steps)
             else:
-                text.add(f"yield {text.value((next(numbers), step.grid, _parameters(step, error_offset)))}")
+                yield next(numbers), step.grid, _parameters(step, offset)
 
-    write(module.steps)
+    return visit(module.steps)
+
+
+def launch_order(module: CudaModule, symbol_count: int) -> Callable[..., Iterator[_Launch]]:
+    """A generator function of the symbols' values, so that a million turns take no more memory than one."""
+    text = FunctionText(f"s{number}" for number in range(symbol_count))
+    for launch in each_launch(module, text.loop):
+        text.add(f"yield {text.value(launch)}")
     text.add("yield from ()")
     return text.function()
+
+
+def failure_in(record: Sequence[int]) -> tuple[int, Sequence[int]] | None:
+    """The site and the details of the check that wrote these words of an error record, if one did."""
+    return (record[0] - 1, list(record[2 : 2 + record[1]])) if record[0] else None
+
+
+def _cubin_for(module: CudaModule, device: Device) -> bytes:
+    device.check_driver(nvrtc_version())
+    binary = compile_cuda(module.source, device.arch)
+    for entry in module.entries:
+        needed = entry.shared_bytes + binary.usage[entry.symbol].shared_bytes
+        if needed > device.shared_bytes:
+            message = f"the kernel needs {needed} bytes of shared memory, but {device} has {device.shared_bytes}"
+            raise DeviceError(message, hint='compile with target="cuda", which fits the GPU that runs it')
+    return binary.cubin
+
+
+def load_for_good(module: CudaModule, device: Device) -> list[int]:
+    """The driver's handle of each entry, for machine code that launches them. They are never unloaded."""
+    if not module.entries:
+        return []
+    return device.load_for_good(_cubin_for(module, device), [(e.symbol, e.shared_bytes) for e in module.entries])
 
 
 def _failure(queue: Queue, address: int) -> tuple[int, Sequence[int]] | None:
     """From the error record, once the GPU has caught up."""
     record = array.array("q", bytes(_ERROR_BYTES))
     queue.download(record, address)
-    return (record[0] - 1, record[2 : 2 + record[1]].tolist()) if record[0] else None
+    return failure_in(record)
 
 
 class LoadedModule(Resource):
@@ -81,24 +114,17 @@ class LoadedModule(Resource):
 
     def __init__(self, module: CudaModule, device: Device, symbol_count: int = 0) -> None:
         super().__init__(device)
-        self._scratch = evaluator((scratch_bytes(module), _error_offset(module)), symbol_count)
-        self._launches = _launch_order(module, symbol_count)
+        self._scratch = evaluator((scratch_bytes(module), error_record_offset(module)), symbol_count)
+        self._launches = launch_order(module, symbol_count)
         self.is_reproducible = all(entry.is_reproducible for entry in module.entries)
         self._can_fail = any(entry.can_fail for entry in module.entries)
         self._entries = module.entries
         if not module.entries:
             return
-        device.check_driver(nvrtc_version())
-        binary = compile_cuda(module.source, device.arch)
-        for entry in module.entries:
-            needed = entry.shared_bytes + binary.usage[entry.symbol].shared_bytes
-            if needed > device.shared_bytes:
-                message = f"the kernel needs {needed} bytes of shared memory, but {device} has {device.shared_bytes}"
-                raise DeviceError(message, hint='compile with target="cuda", which fits the GPU that runs it')
-        pycuda = device.pycuda
+        pycuda, cubin = device.pycuda, _cubin_for(module, device)
         with device:
             # Each function keeps the module alive. Only `_owned` may hold them, so that they go inside the context.
-            self._owned += map(pycuda.module_from_buffer(binary.cubin).get_function, [e.symbol for e in module.entries])
+            self._owned += map(pycuda.module_from_buffer(cubin).get_function, [e.symbol for e in module.entries])
             for function, entry in zip(self._owned, self._entries, strict=True):
                 function.prepare("P" * (len(entry.pointers) + entry.can_fail) + "q" * len(entry.symbols))
                 if entry.shared_bytes:
@@ -127,6 +153,6 @@ class LoadedModule(Resource):
                 function, entry = self._owned[number], self._entries[number]
                 values = [bases[base] + offset for base, offset in parameters]
                 function.prepared_async_call(grid, entry.block, stream, *values, shared_size=entry.shared_bytes)
-            if self._can_fail and count % _LAUNCHES_PER_LOOK == 0 and _failure(queue, scratch + error_offset):
+            if self._can_fail and count % LAUNCHES_PER_LOOK == 0 and _failure(queue, scratch + error_offset):
                 break
         return _failure(queue, scratch + error_offset) if self._can_fail else None

@@ -79,9 +79,20 @@ def _elf_at(address):
     )
 
 
-class _Contexts(threading.local):
+class _Contexts:
+    """Not a `threading.local`, which forgets a thread that Python did not start, such as XLA's, after each call."""
+
     def __init__(self):
-        self.stack = []  # of handles. A primary context's is its device's number plus 1
+        self._stacks = {}
+
+    @property
+    def stack(self):
+        """This thread's handles. A primary context's is its device's number plus 1."""
+        return self._stacks.setdefault(threading.get_ident(), [])
+
+    def are_popped(self):
+        stacks, self._stacks = self._stacks, {}
+        return not any(stacks.values())
 
 
 class Driver:
@@ -123,7 +134,7 @@ class Driver:
         self.log, self.faults = [], []
         if faults:
             raise faults[0]
-        assert not self._contexts.stack, "a context was left pushed"
+        assert self._contexts.are_popped(), "a context was left pushed"
 
     def remember(self, cubin, source, arch):
         self._sources[_elf_at(cubin)] = source, arch
@@ -246,6 +257,10 @@ class Driver:
 
     def cuStreamSynchronize(self, stream):
         self.log.append(("synchronize", self._stream(stream)))
+
+    def cuStreamGetCtx(self, stream, out):
+        _require(stream <= 2 or stream in self.streams, Status.INVALID_HANDLE)
+        _put(out, self.streams[stream].device + 1 if stream > 2 else self._context)
 
     def cuStreamIsCapturing(self, stream, out):
         _put(out, self._stream(stream) in self.capturing, c_int)
