@@ -133,7 +133,8 @@ def lower_for_gpu(program: Concrete, gpu: Gpu, aligned: bool = True, recipe: Rec
     """`aligned` says that the address of every argument is a multiple of 16."""
     run, thresholds = recipe.run, recipe.thresholds
     flat = run(flatten, nests_for_gpu(program, gpu, recipe))
-    loops = run(schedule_for_gpu, flat, gpu, thresholds, aligned, recipe.gpu_planner)  # launches, blocks and tiles
+    # Launches, blocks and tiles.
+    loops = run(schedule_for_gpu, flat, gpu, thresholds, aligned, recipe.gpu_planner, program.precision)
     return run(skip_unneeded, loops, thresholds)
 
 

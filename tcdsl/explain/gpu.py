@@ -13,7 +13,7 @@ from tcdsl.arith.extents import typical
 from tcdsl.explain.idle import idle_points
 from tcdsl.explain.words import KernelPart, Names, address_source, ordered_scatter
 from tcdsl.ir.concrete.program import Repeat, typical_runs
-from tcdsl.ir.loops.nodes import Address, Atomic, Launch, Load, Space, Store
+from tcdsl.ir.loops.nodes import Address, Atomic, Launch, Load, Space, StartCopy, Store
 from tcdsl.ir.nests.long_sums import most_in_a_row
 from tcdsl.ir.nests.nest import FlatNest, Nest
 from tcdsl.ir.nests.program import Group
@@ -77,7 +77,10 @@ def _choices(nest: FlatNest, chosen: object, names: Names) -> Iterator[str]:
             rows, columns = (f"({names(*side.indices)})" for side in form.sides)
             yield f"a matrix product of {rows} by {columns}"
             yield f"tiles of {tiles.tile[0]} x {tiles.tile[1]}, {tiles.depth} deep, staged in shared memory"
-            owner = f"warp, on tensor cores in {tiles.half_type.value}" if tiles.half_type else "thread"
+            if copied := [s.name for s, copy in zip(form.sources, tiles.copies, strict=True) if copy.is_async]:
+                yield f"asynchronous copies of {listed(list(dict.fromkeys(copied)))}, in {tiles.stages} stages"
+            type = tiles.tensor_type and tiles.tensor_type.value.replace("float32", "TF32")
+            owner = f"warp, on tensor cores in {type}" if tiles.tensor_type else "thread"
             yield f"{tiles.share[0]} x {tiles.share[1]} for each {owner}"
             yield from _shares(tiles.splits)
         case plan.ThreadPlan():
@@ -102,6 +105,7 @@ def _shares(splits: int) -> Iterator[str]:
 def _vectors(part: KernelPart) -> str:
     moves: list[tuple[Address, int]] = [(load.address, load.lanes) for load in part.find(Load)]
     moves += [(store.address, store.value.lanes) for store in part.find(Store)]
+    moves += [(copy.source, copy.lanes) for copy in part.find(StartCopy)]
     wide = sorted({at.buffer.name for at, lanes in moves if lanes > 1 and at.buffer.space is Space.ARGUMENT})
     return f"; vector accesses to {listed(wide)}" if wide else ""
 

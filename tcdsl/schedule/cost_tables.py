@@ -187,11 +187,14 @@ class GpuCosts(NamedTuple):
     step_instructions: float = 16  # besides the arithmetic and the copying
     load_instructions: float = 2
     decode_instructions: float = 4  # to work out one reduced index from the depth
-    tensor_instruction_products: float = 256
+    tensor_instruction_bytes: float = (
+        512  # of one factor of the products that tensor cores make in an instruction's time
+    )
     shared_read_bytes: float = 8  # that a thread reads from shared memory in a cycle
     shared_read_instructions: float = 0.5  # in each such cycle
     imperfect_overlap: float = 0.125  # the share of every resource's time that is added all the same
     stall_warps: float = 2  # so many resident warps take twice the time, as they cannot fill each other's stalls
+    late_copies: float = 0.25  # the share of memory's latency that a lone block waits in each step, if one step ahead
     results_per_cycle: float = 6
     uncounted_registers: int = 32  # of a thread, beyond those for its totals, operands and copies
 

@@ -25,6 +25,7 @@ class Cpu:
 
 WARP = 32
 GPU_LINE_BYTES, SECTOR_BYTES = 128, 32  # a cache line, and the parts in which it is fetched
+BANK_ROW_BYTES = 128  # shared memory serves one word from each of its 32 banks in a cycle
 STATIC_SHARED_BYTES = 48 * 1024  # a block that wants more has to ask for it at the launch
 
 

@@ -5,7 +5,9 @@ import os
 import pytest
 
 from tcdsl.runtime.cuda.driver import open_device
+from tcdsl.schedule.gpu import contraction
 from tcdsl.support.errors import DeviceError
+from tests.support.cuda.plans import Plans
 from tests.support.cuda.toolchain import ON_GPU, require_compiler, require_nvrtc
 
 # On a GPU, time may run out. The ways of launching come first, and files that are not listed come last.
@@ -17,6 +19,7 @@ BY_IMPORTANCE = [
     "tf32_settings",
     "values_schedules",
     "contractions",
+    "tensor_cores",
     "run_time_sizes",
     "loops",
     "deterministic_scatters",
@@ -125,3 +128,11 @@ def _end_a_worker_with_a_broken_context():
 def nvrtc():
     """For tests that compile to a cubin."""
     require_nvrtc()
+
+
+@pytest.fixture
+def plans(monkeypatch):
+    """The plans of the contractions that this test compiles."""
+    used = Plans()
+    monkeypatch.setattr(contraction, "candidate_plans", used.choose)
+    return used

@@ -6,7 +6,6 @@ TCDSL_PLANS says how many. Each test defines its Function anew, so that no earli
 
 import os
 import random
-from dataclasses import replace
 
 import ml_dtypes
 import numpy as np
@@ -16,40 +15,12 @@ import torch
 import tcdsl
 from benchmarks.layers import FORMATS, LAYERS, PASSES, Layer, empty
 from tcdsl.runtime.cuda.nvrtc import compile_cuda
-from tcdsl.schedule.gpu import contraction
-from tcdsl.schedule.gpu.contraction_plan import candidate_plans
 from tests.support.defs import last_def
 from tests.support.random_sizes import declared
 from tests.support.sweeps import crossed, sweep
 
 DRAWS = range(1, 1 + int(os.environ.get("TCDSL_PLANS", "1")))
 MATMUL = "def f(num(M, K) A, num(K, N) B) -> (C) { C(i, j) +=! A(i, k) * B(k, j) }"
-
-
-class Plans(list):
-    """The plans that were used. `draw` makes the next ones random."""
-
-    seed = None
-    wanted = staticmethod(lambda plan: True)
-
-    def draw(self, seed, wanted=None):
-        self.seed, self.wanted = seed, wanted or self.wanted
-
-    def choose(self, context, form):
-        candidates = candidate_plans(context, form)
-        plan = min(candidates, key=candidates.get)
-        if self.seed:
-            chance = random.Random(f"{self.seed} {form.nest.extents}")
-            plan = replace(chance.choice([*filter(self.wanted, candidates)]), splits=chance.choice([1, 1, 2, 3]))
-        self.append(plan)
-        return {plan: 0.0}
-
-
-@pytest.fixture
-def plans(monkeypatch):
-    used = Plans()
-    monkeypatch.setattr(contraction, "candidate_plans", used.choose)
-    return used
 
 
 def arrays(*shapes, dtype=np.float32):
@@ -83,7 +54,7 @@ def test_matmul(run, plans, dtype, shape, seed):
     rows, depth, columns = shape
     plans.draw(seed)
     check(run, last_def(MATMUL), *arrays((rows, depth), (depth, columns), dtype=dtype))
-    assert [plan.half_type is not None for plan in plans] == [dtype is np.float16]
+    assert [plan.tensor_type is not None for plan in plans] == [dtype is np.float16]
 
 
 @pytest.mark.parametrize("seed", DRAWS)
@@ -175,7 +146,7 @@ def test_large_tiles_do_not_spill(nvrtc, case, pass_):
     kernel = tcdsl.compile(layer.function(pass_), **layer.arguments(pass_, *given), target=f"cuda:sm_{arch}")
     binary = compile_cuda(kernel.emit("cuda"), arch)
     assert {used.spill_bytes for used in binary.usage.values()} == {0}
-    assert ("wmma.mma" in binary.ptx) == (dtype is np.float16)
+    assert ("mma.sync" in binary.ptx) == (dtype is np.float16)
 
 
 FORMULAS = {

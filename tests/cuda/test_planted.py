@@ -39,12 +39,21 @@ def product(dtype):
 
 
 @pytest.mark.parametrize(
-    "call", [product("float32"), product("float16"), (PROGRAM.total, np.ones(5000))], ids=["tiles", "wmma", "reduction"]
+    "call",
+    [product("float32"), product("float16"), (PROGRAM.total, np.ones(5000))],
+    ids=["tiles", "tensor cores", "reduction"],
 )
 def test_without_barriers(call):
     module, arrays = emitted(*call)
-    with pytest.raises(Finding, match=r"race|uninitialised"):
+    with pytest.raises(Finding, match=r"race|uninitialised|in flight"):
         simulate(planted(module, r"__syncthreads\(\)", ""), arrays)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float16"])
+def test_with_a_wait_for_too_few_copies(dtype):
+    module, arrays = emitted(*product(dtype))
+    with pytest.raises(Finding, match="in flight"):
+        simulate(planted(module, r"await_copies<(\d)>", r"await_copies<\1 + 1>"), arrays)
 
 
 def test_without_atomics():
@@ -63,6 +72,6 @@ def test_with_short_arrays(call):
 
 
 def test_with_an_array_less_aligned_than_promised():
-    module, (a, *rest) = emitted(*product("float32"))
+    module, (a, b, c) = emitted(*product("float32"))
     with pytest.raises(Finding, match="misaligned"):
-        simulate(module, [np.ones(a.size + 1, a.dtype)[1:], *rest])
+        simulate(module, [a, np.ones(b.size + 1, b.dtype)[1:], c])

@@ -8,16 +8,20 @@ import pytest
 import scipy.special
 
 from tcdsl.codegen.cuda import CudaModule, Entry, Pointer
+from tcdsl.codegen.cuda.helpers import definitions
+from tcdsl.codegen.cuda.ptx import PTX_HELPERS
 from tcdsl.ir.loops.nodes import Space
 from tests.support.cuda import machine
 from tests.support.cuda.machine import Finding
 from tests.support.cuda.simulator import simulate
 
-HEADERS = "#include <cuda_fp16.h>\n#include <cuda_bf16.h>\n#include <mma.h>\nusing namespace nvcuda::wmma;\n"
+HEADERS = "#include <cuda_fp16.h>\n#include <cuda_bf16.h>\n"
 
 
 def launch(parameters, body, *arrays, grid=2, block=64, shared=0, workspace=0, bounds="", **options):
-    source = f'{HEADERS}extern "C" __global__ void {bounds} k({parameters}) {{\n'
+    helpers = "\n".join(definitions(body) if PTX_HELPERS.keys() & re.findall(r"\w+", body) else [])
+    source = f"// k for sm_{options.get('arch', 80)}\n{HEADERS}{helpers}\n"
+    source += f'extern "C" __global__ void {bounds} k({parameters}) {{\n'
     source += f"int t = threadIdx.x, i = blockIdx.x * blockDim.x + t;\n{body}\n}}\n"
     pointers = [Pointer(Space.ARGUMENT, k) for k in range(len(arrays))] + [Pointer(Space.WORKSPACE, 0)] * bool(
         workspace
@@ -35,7 +39,9 @@ def floats(body, **options):
 
 I = np.arange(128)
 TILE = "__shared__ float S[64];"
-FRAGMENT = "__shared__ __align__(32) float S[512]; fragment<accumulator, 16, 16, 16, float> c; fill_fragment(c, 1);"
+WIDE = "__shared__ __align__(128) float S[512];"
+COPY = "start_copy_4(&S[t], &X[i], true);"
+FILLED = f"{WIDE} for (int n = t; n < 512; n += 64) S[n] = 0; __syncthreads();"
 
 # Each has one part written «right¦wrong», with what the right kernel gives and what is said about the wrong one.
 PLANTED = {
@@ -89,14 +95,33 @@ PLANTED = {
     "division": ("Y[i] = 0 / (i «+ 1¦»);", 0, "undefined: an integer division"),
     "cast": ("Y[i] = «__float2int_rz¦int»(X[i] * 1e30f) > 0;", I > 0, "undefined: a float"),
     "trap": ("if (i == «128¦127») __trap();", 0, "trap"),
-    "matrix alignment": (
-        f"{FRAGMENT} if (t < 32) store_matrix_sync(S + «8¦4», c, 16, mem_row_major);",
+    "matrix alignment": (f"{FILLED} load_matrices(S + t * 4 «¦+ 2»);", 0, "misaligned"),
+    "matrix in the same banks": (f"{FILLED} load_transposed(S + t * «4¦8»);", 0, "bank conflict"),
+    "matrix by half a warp": (f"{FILLED} if (t < «32¦16») load_matrices(S + t * 4);", 0, "lane 16"),
+    "copy not awaited": (f"{TILE} {COPY} commit_copies(); await_copies<«0¦1»>(); Y[i] = S[t];", I, "in flight: read"),
+    "copy not committed": (f"{TILE} {COPY} «commit_copies();¦» await_copies<0>(); Y[i] = S[t];", I, "in flight: read"),
+    "copy left behind": (f"{TILE} {COPY} commit_copies(); await_copies<«0¦1»>();", 0, "returns without waiting"),
+    "barrier before the wait": (
+        f"{TILE} {COPY} commit_copies(); __syncthreads(); «await_copies<0>();¦» __syncthreads(); await_copies<0>();"
+        " Y[i] = S[63 - t];",
+        I ^ 63,
+        "race|in flight",
+    ),
+    "copy over what is read": (
+        f"{FILLED} Y[i] = S[63 - t]; «__syncthreads();¦» {COPY} commit_copies(); await_copies<0>();",
         0,
+        "race|in flight",
+    ),
+    "copy alignment": (
+        f"{WIDE} start_copy_16(&S[4 * t], &X[«4¦2»], true); commit_copies(); await_copies<0>(); Y[i] = S[4 * t + 1];",
+        5,
         "misaligned",
     ),
-    "matrix pitch": (f"{FRAGMENT} if (t < 32) store_matrix_sync(S, c, «24¦20», mem_row_major);", 0, "stride"),
-    "matrix race": (f"{FRAGMENT} store_matrix_sync(S «+ t / 32 * 256¦», c, 16, mem_row_major);", 0, "race"),
-    "matrix by half a warp": (f"{FRAGMENT} if (t < «32¦16») store_matrix_sync(S, c, 16, mem_row_major);", 0, "lane 16"),
+    "copy of zeros": (
+        f"{TILE} start_copy_4(&S[t], &X[i + 1], i < «127¦128»); commit_copies(); await_copies<0>(); Y[i] = S[t];",
+        (I + 1) % 128,
+        "out of bounds",
+    ),
 }
 
 
@@ -106,7 +131,7 @@ def test_a_planted_bug_is_found_and_its_repair_passes(text, expected, finding):
     np.testing.assert_array_equal(floats(right, shared=256), expected)
     with pytest.raises(Finding, match=finding) as caught:
         floats(wrong, shared=256)
-    assert str(caught.value).startswith("k, line 7, block (")
+    assert re.match(r"k, line \d+, block \(", str(caught.value))
     assert wrong.strip() in str(caught.value)
 
 
@@ -195,31 +220,26 @@ def test_narrow_floats_convert_as_numpy_does(name, dtype):
 
 
 @pytest.mark.parametrize(
-    ("name", "dtype", "m", "n"), [("__half", np.float16, 16, 16), ("__nv_bfloat16", ml_dtypes.bfloat16, 32, 8)]
+    ("name", "dtype", "arch"),
+    [("f16", np.float16, 75), ("f16", np.float16, 80), ("bf16", ml_dtypes.bfloat16, 80), ("tf32", np.float32, 80)],
 )
-def test_tensor_cores(name, dtype, m, n):
-    random = np.random.default_rng(0)
-    a, b = (random.integers(-9, 9, (rows, 16)).astype(dtype) for rows in (m, n))
-    c = np.zeros((n, m), np.float32)
+def test_tensor_cores(name, dtype, arch):
+    """Each lane's words are picked as the PTX manual's formulas say, without the loads that kernels use."""
+    a, b = np.random.default_rng(0).integers(-9, 9, (2, 16, 32 // np.dtype(dtype).itemsize)).astype(dtype)
+    c = np.zeros((16, 16), np.float32)
     body = f"""
-        __shared__ __align__(32) {name} SA[{m} * 16], SB[{n} * 16];
-        __shared__ __align__(32) float SC[256];
-        for (int k = t; k < {m} * 16; k += 32) SA[k] = A[k];
-        for (int k = t; k < {n} * 16; k += 32) SB[k] = B[k];
-        __syncwarp();
-        fragment<matrix_a, {m}, {n}, 16, {name}, row_major> a;
-        fragment<matrix_b, {m}, {n}, 16, {name}, col_major> b;
-        fragment<accumulator, {m}, {n}, 16, float> c;
-        fill_fragment(c, 0.5f);
-        load_matrix_sync(a, SA, 16);
-        load_matrix_sync(b, SB, 16);
-        mma_sync(c, a, b, c);
-        store_matrix_sync(SC, c, {m}, mem_col_major);
-        __syncwarp();
-        for (int k = t; k < 256; k += 32) C[k] = SC[k];
+        const int group = t >> 2, member = t % 4;
+        Pack<unsigned, 4> a, b;
+        Pack<float, 8> c;
+        for (int n = 0; n < 4; n++) a.at[n] = A[(group + n % 2 * 8) * 8 + member + n / 2 * 4];
+        for (int n = 0; n < 4; n++) b.at[n] = B[(group + n / 2 * 8) * 8 + member + n % 2 * 4];
+        for (int n = 0; n < 8; n++) c.at[n] = 0.5f;
+        multiply_{name}(c, a, b);
+        for (int n = 0; n < 8; n++) C[(group + n / 2 % 2 * 8) * 16 + n / 4 * 8 + member * 2 + n % 2] = c.at[n];
     """
-    launch(f"{name}* A, {name}* B, float* C", body, a, b, c, grid=1, block=32)
-    np.testing.assert_array_equal(c, b.astype(np.float32) @ a.astype(np.float32).T + 0.5)
+    words = a.view(np.uint32), b.view(np.uint32)
+    launch("unsigned* A, unsigned* B, float* C", body, *words, c, grid=1, block=32, arch=arch)
+    np.testing.assert_array_equal(c, a.astype(np.float32) @ b.astype(np.float32).T + 0.5)
 
 
 def test_the_functions_that_c_lacks_agree_with_scipy():

@@ -78,7 +78,7 @@ def test_gpu_numbers_are_those_of_the_launches():
     kernel = kernel_of("product", (256, 256), (256, 256), target=GPU, dtype="float16")
     launches = [(str(entry.grid[0]), str(entry.block[0])) for entry in kernel._prepared.module().entries]
     assert re.findall(r"(\d+) blocks? of (\d+) threads", kernel.explain()) == launches
-    assert "tensor cores" in kernel.explain() and "wmma" in kernel.emit("cuda")
+    assert "tensor cores" in kernel.explain() and "mma.sync" in kernel.emit("cuda")
 
 
 def test_merged_indices_keep_their_names():

@@ -11,18 +11,16 @@ from tcdsl.ir.loops.nodes import (
     Barrier,
     Buffer,
     Declare,
-    DeclareFragment,
     Exchange,
     Fail,
     For,
-    Fragment,
     If,
     Launch,
     Let,
     Literal,
     Load,
-    MoveFragment,
-    MultiplyFragments,
+    LoadMatrices,
+    MultiplyMatrices,
     Name,
     Operation,
     Parallel,
@@ -31,6 +29,7 @@ from tcdsl.ir.loops.nodes import (
     Section,
     Shuffle,
     Space,
+    StartCopy,
     Store,
 )
 from tcdsl.ir.loops.verify import verify_loops
@@ -45,8 +44,9 @@ ZERO, ONE, HALF, YES = index(0), Literal(1.0, F32), Literal(1.0, F16), Literal(T
 ONES, MASK, OFFSETS = Literal(1.0, F32, 4), Literal((True, False) * 2, BOOL, 4), Literal((3, 2, 1, 0), Type.INT32, 4)
 AT = Address(X, ZERO)
 x, y, v, i, j = Name("x", F32), Name("y", F32), Name("v", F32, 4), index("i"), index("j")
-A, B, C = Fragment("A", "a", F16), Fragment("B", "b", F16), Fragment("C", "accumulator", F32)
-FRAGMENTS = tuple(map(DeclareFragment, (A, B, C)))
+A, C = Name("A", Type.UINT32, 4), Name("C", F32, 8)
+TILE = Address(Buffer("T", F32, Space.SHARED, 0, 64), ZERO)
+FRAGMENTS = LoadMatrices(A, TILE, False), Declare(C, Literal(0.0, F32, 8))
 
 
 def verify(*body):
@@ -86,7 +86,7 @@ def test_a_sound_cpu_kernel():
 def test_a_sound_gpu_kernel():
     sums = Exchange(x, Load(AT, 1, YES), 16), Atomic(Address(X, j), "+", x), Barrier(), Fail(0, (i,))
     vectors = Let(v, Operation("pack", (x,) * 4, F32, 4)), Store(AT, Shuffle(v, v, (3,))), store_in(space=Space.SHARED)
-    matrices = *FRAGMENTS, MoveFragment(A, Address(H, ZERO), 16), MultiplyFragments(C, A, B)
+    matrices = *FRAGMENTS, StartCopy(TILE, AT, 4, YES), MultiplyMatrices(C, A, A, F16)
     verify(Section("Y", (launch(*sums, *vectors, *matrices),)))
 
 
@@ -173,9 +173,13 @@ FAULTS = [
     ([launch(Exchange(v, ONES, 1))], "Launch i: Exchange v: only scalars are exchanged"),
     ([launch(Atomic(AT, "+", ZERO))], "Launch i: Atomic X: the value is 1 x int64, not 1 x float32"),
     ([launch(Atomic(AT, "or", ONE))], "Launch i: Atomic X: there is no atomic or on float32"),
-    ([launch(MoveFragment(C, AT, 16))], "Launch i: MoveFragment C: C is not in scope"),
-    ([launch(*FRAGMENTS, MoveFragment(A, AT, 16))], "Launch i: MoveFragment A: X holds another type"),
-    ([launch(*FRAGMENTS, MultiplyFragments(C, B, A))], "Launch i: MultiplyFragments C: B does not fit as a"),
+    ([launch(LoadMatrices(A, AT, False))], "Launch i: LoadMatrices A: X is not in shared memory"),
+    ([launch(StartCopy(AT, TILE, 1, YES))], "Launch i: StartCopy X: it goes from shared to argument memory"),
+    ([launch(StartCopy(TILE, AT, 8, YES))], "Launch i: StartCopy T: it is not of 4, 8 or 16 bytes"),
+    (
+        [launch(*FRAGMENTS, MultiplyMatrices(C, A, C, F16))],
+        "Launch i: MultiplyMatrices C: a factor is 8 x float32, not 4 x uint32",
+    ),
 ]
 
 

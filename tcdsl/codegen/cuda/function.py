@@ -22,7 +22,6 @@ from tcdsl.ir.loops.nodes import (
     Address,
     Block,
     Buffer,
-    Fragment,
     Literal,
     Load,
     Name,
@@ -35,7 +34,7 @@ from tcdsl.ir.loops.traverse import instructions_in
 from tcdsl.ir.types import Type
 from tcdsl.support.errors import CompilerBug
 
-_WMMA = "nvcuda::wmma"
+_PRODUCTS = {Type.FLOAT16: "multiply_f16", Type.BFLOAT16: "multiply_bf16", Type.FLOAT32: "multiply_tf32"}
 _SHORT = 60  # characters; longer lanes get a line each
 _SHORT_FORMULA = 16  # characters; a longer one in run-time sizes gets a name
 
@@ -156,27 +155,23 @@ class FunctionWriter:
             case loops.Atomic(address, op, value):
                 self.is_reproducible &= not (value.type.is_float and op in ("+", "*"))
                 return _atomic(self._access(address, 1, is_write=True), op, self._expr(value).to(value.type))
-            case loops.DeclareFragment(fragment):
-                return self._declare_fragment(fragment)
-            case loops.MoveFragment(fragment, address, pitch, is_store):
-                name_text, place = self._exprs[fragment.name].text, f"&{self._access(address, 1, is_store).text}"
-                order = f", {_WMMA}::mem_{_order(fragment)}" * (fragment.role == "accumulator")
-                sides = (
-                    f"store_matrix_sync({place}, {name_text}" if is_store else f"load_matrix_sync({name_text}, {place}"
-                )
-                return f"{_WMMA}::{sides}, {pitch}{order})"
-            case loops.MultiplyFragments(total, a, b):
-                return f"{_WMMA}::mma_sync({', '.join(self._exprs[x.name].text for x in (total, a, b, total))})"
+            case loops.Vote(name, value):
+                return f"const {self.bind(name)} = __syncthreads_or({self._expr(value).text})"
+            case loops.StartCopy(target, source, lanes, mask, is_reused):
+                size = lanes * source.buffer.type.bytes
+                copy = f"start_copy_{size}{'_once' * (size == 16 and not is_reused)}"
+                to, of = self._access(target, 1, is_write=True), self._access(source, 1)
+                return f"{copy}(&{to.text}, &{of.text}, {self._expr(mask).text})"
+            case loops.CommitCopies():
+                return "commit_copies()"
+            case loops.AwaitCopies(pending):
+                return f"await_copies<{pending}>()"
+            case loops.LoadMatrices(name, address, is_transposed):
+                load = "load_transposed" if is_transposed else "load_matrices"
+                return f"const {self.bind(name)} = {load}(&{self._access(address, 1).text})"
+            case loops.MultiplyMatrices(total, a, b, type):
+                return c.call(_PRODUCTS[type], total.type, *map(self._expr, (total, a, b))).text
         raise CompilerBug(f"a GPU cannot run this {instruction.__class__.__name__}")
-
-    def _declare_fragment(self, fragment: Fragment) -> str:
-        name = self._names.new(fragment.name)
-        self._exprs[fragment.name] = CExpr(name, fragment.type)
-        shape = ", ".join([*map(str, fragment.shape), C_TYPES[fragment.type]])
-        if fragment.role != "accumulator":
-            return f"{_WMMA}::fragment<{_WMMA}::matrix_{fragment.role}, {shape}, {_WMMA}::{_order(fragment)}> {name}"
-        zero = constant(0, fragment.type).text
-        return f"{_WMMA}::fragment<{_WMMA}::accumulator, {shape}> {name}; {_WMMA}::fill_fragment({name}, {zero})"
 
     def _access(self, address: Address, lanes: int, is_write: bool = False) -> CExpr:
         buffer, offset = address.buffer, self._expr(address.offset)
@@ -244,10 +239,6 @@ class FunctionWriter:
             case Operation(op, operands, type, lanes) if lanes == 1 or op == "select":
                 return OPERATIONS[op](type, *map(self._expr, operands))
         raise CompilerBug("a GPU only moves vectors, and computes with scalars")
-
-
-def _order(fragment: Fragment) -> str:
-    return "row_major" if fragment.is_row_major else "col_major"
 
 
 def _pack(type: Type, exprs: list[CExpr]) -> CExpr:

@@ -8,9 +8,10 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping
 
+from tcdsl.codegen.cuda.ptx import INLINE, PTX_HELPERS
 from tcdsl.ir.threefry import KEY_PARITY, ROTATIONS, ROUNDS
 
-_F = "__device__ __forceinline__"
+_F = INLINE
 _T = f"template <typename T> {_F}"
 
 
@@ -110,6 +111,7 @@ template <typename U, typename T, typename F> {_F} void atomic_update(T *cell, T
     seen = atomicCAS((U *)cell, expected, wanted);
   }} while (seen != expected);
 }}""",
+    **PTX_HELPERS,
 }
 
 

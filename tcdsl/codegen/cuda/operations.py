@@ -172,6 +172,7 @@ OPERATIONS: Mapping[str, Lowering] = {
     "threefry": _helper("threefry"),
     "isnan": lambda type, x: call("is_nan", type, x),
     "isinf": lambda type, x: call("is_inf", type, x),
+    "tf32": lambda type, x: call("round_tf32", type, x),
     "detach": lambda type, x: x,
     "fdivide": _divide,
 }

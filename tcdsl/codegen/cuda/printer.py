@@ -27,7 +27,7 @@ from tcdsl.schedule.machines import STATIC_SHARED_BYTES, Gpu
 from tcdsl.support.errors import CompilerBug
 from tcdsl.support.stack import with_deep_stack
 
-_HEADERS = {"cuda_fp16.h": r"__\w*half", "cuda_bf16.h": r"__\w*bfloat16", "mma.h": "nvcuda::"}  # and what needs them
+_HEADERS = {"cuda_fp16.h": r"__\w*half", "cuda_bf16.h": r"__\w*bfloat16"}  # and what needs them
 _MAX_TITLE = 40
 
 

@@ -65,9 +65,11 @@ class _Folder:
             match instruction:
                 case loops.Let(Name(name), value) if self.uses[name] == 1 and self.nodes <= _MAX_NODES:
                     self.movable[name] = _Movable(place, value, self.nodes, frozenset(self.reads))
-                case loops.Assign(Name(name)):
+                case loops.Assign(Name(name)) | loops.MultiplyMatrices(Name(name)):
                     self.written[name] = place
-                case loops.Store() | loops.Clear() | loops.Atomic() | loops.Barrier() | loops.MoveFragment():
+                case loops.Store() | loops.Clear() | loops.Atomic() | loops.Barrier() | loops.Vote():
+                    self.written[_MEMORY] = place
+                case loops.StartCopy() | loops.AwaitCopies():
                     self.written[_MEMORY] = place
                 case _ if blocks_of(instruction):
                     self.kept[place] = map_blocks(instruction, lambda inner: _Folder(self.uses).fold(inner))

@@ -86,6 +86,7 @@ class Operation:
     threefry                 of a key's and a counter's UINT32 halves, low first: see `ir.threefry`
     plain_min, plain_max     on a CPU, of floats that are not NaN
     muladd                   a * b + c on floats, fused exactly where the target has FMA
+    tf32                     on a GPU: a FLOAT32, or its bits, rounded for the tensor cores, as a UINT32
     broadcast                a scalar to all lanes
     pack                     a vector of its scalar operands
     any                      a scalar: is any lane true?
@@ -309,44 +310,82 @@ class Atomic:
 
 
 @dataclass(frozen=True)
-class Fragment:
-    """A matrix that a warp holds for the tensor cores: `a` is m x k, `b` is k x n and `accumulator` is m x n."""
+class Vote:
+    """A Barrier that also binds `name` to whether `value` is true in any thread of the block."""
 
-    name: str
-    role: str
-    type: Type
-    is_row_major: bool = True  # in the memory that it is loaded from or stored to
-    shape: tuple[int, int, int] = (16, 16, 16)  # m, n, k
+    name: Name
+    value: Value
 
 
 @dataclass(frozen=True)
-class DeclareFragment:
-    """An accumulator starts at zero."""
+class StartCopy:
+    """Begin to copy an aligned vector of 4, 8 or 16 bytes to shared memory, or zeros unless the scalar `mask` holds.
 
-    fragment: Fragment
+    Nothing may touch the target until the thread has awaited the copy, nor another thread until a Barrier after that.
+    """
+
+    target: Address
+    source: Address
+    lanes: int
+    mask: Value
+    is_reused: bool = False  # a hint: the block will soon read the same memory again
 
 
 @dataclass(frozen=True)
-class MoveFragment:
-    """Load or store a matrix whose rows, or columns, are `pitch` elements apart. Each is aligned to 32 bytes."""
+class CommitCopies:
+    """The copies that this thread has started since the last commit, if any, become one batch."""
 
-    fragment: Fragment
+
+@dataclass(frozen=True)
+class AwaitCopies:
+    """Wait for all but the latest `pending` batches of this thread."""
+
+    pending: int
+
+
+@dataclass(frozen=True)
+class LoadMatrices:
+    """A whole warp reads four matrices of 8 rows of 16 bytes from shared memory: lane `8*m + r` names row r of the mth.
+
+    In lane `4*r + w`, `name` (4 x UINT32) gets word w of row r of each. They may be transposed first, as 16-bit values.
+    """
+
+    name: Name
     address: Address
-    pitch: int
-    is_store: bool = False
+    is_transposed: bool
 
 
 @dataclass(frozen=True)
-class MultiplyFragments:
-    """`accumulator += a @ b`."""
+class MultiplyMatrices:
+    """A whole warp adds `a @ b.T` to `total`, on tensor cores. Each factor has 16 rows of 8 words, which hold `type`.
 
-    accumulator: Fragment
-    a: Fragment
-    b: Fragment
+    Lane `4*r + w` has these, as (row, word) of a factor (4 x UINT32) or (row, column) of the total (8 x FLOAT32):
+
+        a       (r, w)  (r + 8, w)  (r, w + 4)  (r + 8, w + 4)
+        b       (r, w)  (r, w + 4)  (r + 8, w)  (r + 8, w + 4)
+        total   (r, 2w)  (r, 2w + 1)  (r + 8, 2w)  (r + 8, 2w + 1),  then the same of the columns from 8 on
+
+    FLOAT32 stands for the words that the operation `tf32` gives.
+    """
+
+    total: Name
+    a: Value
+    b: Value
+    type: Type
 
 
 GpuInstruction: TypeAlias = (
-    Launch | HostLoop | Barrier | Exchange | Atomic | DeclareFragment | MoveFragment | MultiplyFragments
+    Launch
+    | HostLoop
+    | Barrier
+    | Exchange
+    | Atomic
+    | Vote
+    | StartCopy
+    | CommitCopies
+    | AwaitCopies
+    | LoadMatrices
+    | MultiplyMatrices
 )
 Instruction: TypeAlias = (
     Let

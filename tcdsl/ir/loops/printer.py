@@ -112,13 +112,19 @@ class _Printer:
                     yield f"{indent}let {_name(name.name)} = exchange({self.value(value)}, {distance})"
                 case loops.Atomic(address, op, value):
                     yield f"{indent}atomic {self.access(address, 1, None)} {op}= {self.value(value)}"
-                case loops.DeclareFragment(fragment):
-                    yield f"{indent}{fragment.type.value} fragment {_name(fragment.name)}"
-                case loops.MoveFragment(fragment, address, pitch, is_store):
-                    sides = [_name(fragment.name), f"matrix({self.access(address, 1, None)}, {pitch})"]
-                    yield indent + " = ".join(reversed(sides) if is_store else sides)
-                case loops.MultiplyFragments(accumulator, a, b):
-                    yield f"{indent}{_name(accumulator.name)} += {_name(a.name)} @ {_name(b.name)}"
+                case loops.Vote(name, value):
+                    yield f"{indent}let {_name(name.name)} = vote({self.value(value)})"
+                case loops.StartCopy(target, source, lanes, mask):
+                    yield f"{indent}start {self.access(target, lanes, None)} = {self.access(source, lanes, mask)}"
+                case loops.CommitCopies():
+                    yield f"{indent}commit copies"
+                case loops.AwaitCopies(pending):
+                    yield f"{indent}await copies but {pending}"
+                case loops.LoadMatrices(name, address, is_transposed):
+                    matrices = f"{'transposed_' * is_transposed}matrices({self.access(address, 1, None)})"
+                    yield f"{indent}let {_name(name.name)} = {matrices}"
+                case loops.MultiplyMatrices(total, a, b, type):
+                    yield f"{indent}{_name(total.name)} += {type.value}_product({self.value(a)}, {self.value(b)})"
 
     def access(self, address: Address, lanes: int, mask: Value | None) -> str:
         if address.buffer.space is not Space.ARGUMENT:

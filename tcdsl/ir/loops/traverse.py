@@ -45,7 +45,7 @@ def map_values(instruction: Instruction, f: Callable[[Value], Value]) -> Instruc
             return loops.Store(_map_address(address, f), f(value), mask and f(mask))
         case loops.Clear(address, count):
             return loops.Clear(_map_address(address, f), f(count))
-        case loops.Prefetch() | loops.MoveFragment():
+        case loops.Prefetch() | loops.LoadMatrices():
             return replace(instruction, address=_map_address(instruction.address, f))
         case loops.For(start=start, stop=stop):
             return replace(instruction, start=f(start), stop=f(stop))
@@ -59,9 +59,15 @@ def map_values(instruction: Instruction, f: Callable[[Value], Value]) -> Instruc
             return loops.Exchange(name, f(value), distance)
         case loops.Atomic(address, op, value):
             return loops.Atomic(_map_address(address, f), op, f(value))
+        case loops.Vote(name, value):
+            return loops.Vote(name, f(value))
+        case loops.StartCopy(target, source, lanes, mask, is_reused):
+            return loops.StartCopy(_map_address(target, f), _map_address(source, f), lanes, f(mask), is_reused)
+        case loops.MultiplyMatrices(a=a, b=b):
+            return replace(instruction, a=f(a), b=f(b))
         case loops.Parallel() | loops.Section() | loops.Launch() | loops.Poll() | loops.Barrier():
             return instruction
-        case loops.HostLoop() | loops.DeclareFragment() | loops.MultiplyFragments():
+        case loops.HostLoop() | loops.CommitCopies() | loops.AwaitCopies():
             return instruction
 
 

@@ -12,14 +12,14 @@ from tcdsl.arith.extents import typical
 from tcdsl.ir.dot_instructions import DOT_INSTRUCTIONS, WORD
 from tcdsl.ir.loops import nodes as loops
 from tcdsl.ir.loops.builder import PREDICATES
-from tcdsl.ir.loops.nodes import Address, Block, Fragment, Instruction, LoopKernel, Name, Operation, Space, Value
+from tcdsl.ir.loops.nodes import Address, Block, Instruction, LoopKernel, Name, Operation, Space, Value
 from tcdsl.ir.tensor.builtins import BUILTINS, Typing
 from tcdsl.ir.tensor.nodes import BIT_OPERATORS
 from tcdsl.ir.types import Type
 from tcdsl.support.errors import CompilerBug
 
 _ARITIES = {
-    **dict.fromkeys(("neg", "not", "cast", "broadcast", "any", "words"), 1),
+    **dict.fromkeys(("neg", "not", "cast", "broadcast", "any", "words", "tf32"), 1),
     **dict.fromkeys(("+", "-", "*", "/", "%", "<", "<=", ">", ">=", "==", "!=", "and", "or"), 2),
     **dict.fromkeys(("low_exp", "bit", "bit_count"), 1),
     **dict.fromkeys(("common_bits", "plain_min", "plain_max"), 2),
@@ -31,7 +31,7 @@ _ARITIES = {
 _MOVES = "pack", "broadcast", "select"  # these compute nothing with their values
 _NOT_IN_A_LAUNCH = loops.Launch, loops.HostLoop, loops.Section, loops.Parallel, loops.Poll, loops.Prefetch, loops.Clear
 
-_Scope: TypeAlias = dict[str, Name | Fragment]
+_Scope: TypeAlias = dict[str, Name]
 
 
 def verify_loops(kernel: LoopKernel) -> None:
@@ -150,24 +150,34 @@ class _Verifier:
                 ops = ("and", "or") if value.type is Type.BOOL else ("+", "*", "min", "max")
                 self.require(op in ops, "there is no atomic {} on {.value}", op, value.type)
                 self.access(address, 1)
-            case loops.DeclareFragment(fragment):
-                self.bind(fragment)
-            case loops.MoveFragment(fragment, address):
-                self.use(fragment)
-                self.require(fragment.type is address.buffer.type, "{.name} holds another type", address.buffer)
+            case loops.Vote(name, value):
+                self.expect(self.value(value), Type.BOOL, 1, "the vote")
+                self.bind(name)
+            case loops.StartCopy(target, source, lanes, mask):
+                spaces = target.buffer.space, source.buffer.space
+                is_inward = spaces in ((Space.SHARED, Space.ARGUMENT), (Space.SHARED, Space.WORKSPACE))
+                self.require(is_inward, "it goes from {1.value} to {0.value} memory", *spaces)
+                self.require(target.buffer.type is source.buffer.type, "{.name} holds another type", source.buffer)
+                self.require(lanes * source.buffer.type.bytes in (4, 8, 16), "it is not of 4, 8 or 16 bytes")
+                self.access(target, lanes)
+                self.access(source, lanes, mask)
+            case loops.LoadMatrices(name, address):
+                self.require(address.buffer.space is Space.SHARED, "{.name} is not in shared memory", address.buffer)
+                self.expect(name, Type.UINT32, 4, "the result")
                 self.access(address, 1)
-            case loops.MultiplyFragments(total, a, b):
-                for role, fragment in ("accumulator", total), ("a", a), ("b", b):
-                    self.use(fragment)
-                    fits = fragment.role == role and fragment.shape == total.shape
-                    self.require(fits, "{.name} does not fit as {}", fragment, role)
+                self.bind(name)
+            case loops.MultiplyMatrices(total, a, b):
+                self.expect(self.value(total), Type.FLOAT32, 8, "the total")
+                self.require(total.name in self.variables, "only what Declare binds may change")
+                for factor in a, b:
+                    self.expect(self.value(factor), Type.UINT32, 4, "a factor")
 
-    def bind(self, name: Name | Fragment) -> None:
+    def bind(self, name: Name) -> None:
         self.require(name.name not in self.bound, "{.name} is bound twice", name)
         self.bound.add(name.name)
         self.scope[name.name] = name
 
-    def use(self, name: Name | Fragment) -> None:
+    def use(self, name: Name) -> None:
         known = self.scope.get(name.name)
         if known is not name:
             self.require(known, "{.name} is not in scope", name)
@@ -212,6 +222,10 @@ class _Verifier:
                 operands[0].lanes * operands[0].type.bits == lanes * WORD.bits, "the parts do not fill the words"
             )
             self.expect(operation, WORD, lanes, "the result of words")
+            return
+        if op == "tf32":
+            self.require(operands[0].type in (Type.FLOAT32, Type.UINT32), "tf32 takes a float32 or its bits")
+            self.expect(operation, Type.UINT32, 1, "the result of tf32")
             return
         if op in DOT_INSTRUCTIONS:
             total = DOT_INSTRUCTIONS[op].total

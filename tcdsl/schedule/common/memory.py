@@ -11,7 +11,7 @@ from tcdsl.ir.loops.nodes import Buffer, Space
 from tcdsl.ir.nests.program import fresh_name
 from tcdsl.ir.types import Type
 
-_ALIGNMENT = 64
+ALIGNMENT = 64
 
 Step = TypeVar("Step")
 
@@ -31,7 +31,7 @@ class Memory:
     def allocate(self, name: str, type: Type, size: Extent, space: Space, holds_pairs: bool = False) -> Buffer:
         size = widest(size)
         # One with a run-time size is never empty, as a masked load reads its first element.
-        length = pieces(size * type.bytes + isinstance(size, Size), _ALIGNMENT) * _ALIGNMENT
+        length = pieces(size * type.bytes + isinstance(size, Size), ALIGNMENT) * ALIGNMENT
         position: Extent = 0
         place = len(self._live)
         for number, (other, end) in enumerate(self._live):

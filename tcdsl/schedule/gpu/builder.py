@@ -15,11 +15,12 @@ from tcdsl.arith.affine import Affine
 from tcdsl.arith.extents import Extent, Size, common_factor, is_at_most, maximum, minimum, most, pieces
 from tcdsl.ir.loops import nodes as loops
 from tcdsl.ir.loops.builder import ALWAYS, NEVER, Builder, Offset, fixed, integer, known, offset_of, zero
-from tcdsl.ir.loops.nodes import Address, Buffer, Fragment, Literal, Load, Name, Space, Value
+from tcdsl.ir.loops.nodes import Address, Buffer, Literal, Load, Name, Space, Value
 from tcdsl.ir.nests.nest import TypicalNest
 from tcdsl.ir.types import Type
 from tcdsl.schedule.common.memory import Memory
 from tcdsl.schedule.machines import Gpu
+from tcdsl.support.precision import Precision
 from tcdsl.support.thresholds import Thresholds
 
 IndexValues: TypeAlias = dict[str, Offset]  # by the name of a nest's index
@@ -68,10 +69,17 @@ class GpuBuilder(Builder):
         self.emit(loops.Exchange(name, value, distance))
         return name
 
-    def fragment(self, role: str, type: Type, is_row_major: bool = True) -> Fragment:
-        fragment = Fragment(self.name(role, type).name, role, type, is_row_major)
-        self.emit(loops.DeclareFragment(fragment))
-        return fragment
+    def vote(self, value: Value) -> Value:
+        """Whether `value` holds in any thread of the block."""
+        name = self.name("any", Type.BOOL)
+        self._scopes[-1].loads.clear()
+        self.emit(loops.Vote(name, value))
+        return name
+
+    def load_matrices(self, address: Address, is_transposed: bool) -> Value:
+        name = self.name(address.buffer.name.removesuffix("_tile"), Type.UINT32, 4)
+        self.emit(loops.LoadMatrices(name, address, is_transposed))
+        return name
 
     def named(self, hint: str, offset: Offset) -> Offset:
         """`offset`, by way of a name for people to read."""
@@ -157,6 +165,7 @@ class GpuContext:
     aligned: bool  # whether the address of every argument is a multiple of VECTOR_BYTES
     dense: frozenset[str] = frozenset()  # the arrays whose elements fill their memory, from offset 0
     planner: Callable[[Any], Any] | None = None  # a GpuPlanner; see `choice.py`
+    precision: Precision = Precision.STRICT
     plans: list[tuple[TypicalNest, object]] = field(default_factory=list)  # of all nests so far
     _scratch: list[str] = field(default_factory=list)
 

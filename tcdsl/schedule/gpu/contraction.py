@@ -1,8 +1,6 @@
 """A contraction as an implicit matrix product: each thread block computes one tile of the result.
 
-The block walks through the *depth*, the reduced indices, a step at a time. Shared memory is double-buffered:
-
-    for step:  fetch this step;  accumulate the one before, from one slot;  put this one in the other;  barrier
+The block walks through the *depth*, the reduced indices, a step at a time: see `contraction_steps.py`.
 
 With too few tiles to fill the GPU, or a long sum, blocks take parts of the depth (split-K), and a second launch
 merges their totals in a fixed order. With run-time sizes, each call has its own number of parts.
@@ -10,11 +8,9 @@ merges their totals in a fixed order. With run-time sizes, each call has its own
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 
 from tcdsl.arith.extents import product, typical
-from tcdsl.ir.loops.builder import Offset
 from tcdsl.ir.loops.nodes import Space
 from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.ir.nests.program import fresh_name
@@ -25,6 +21,7 @@ from tcdsl.schedule.gpu.contraction_block import ThreadBlock
 from tcdsl.schedule.gpu.contraction_form import COLUMNS, ROWS, Contraction, as_contraction
 from tcdsl.schedule.gpu.contraction_plan import ContractionPlan, candidate_plans
 from tcdsl.schedule.gpu.contraction_results import write_results
+from tcdsl.schedule.gpu.contraction_steps import write_steps
 from tcdsl.schedule.gpu.contraction_tiles import RegisterTile, TensorTile
 from tcdsl.schedule.gpu.nests import write_plain
 from tcdsl.schedule.gpu.splits import split_reduction
@@ -45,11 +42,11 @@ def write_contraction(context: GpuContext, nest: FlatNest) -> bool:
         block = ThreadBlock(context, form, plan, parts, number, thread)
         with context.briefly():
             stages = [Stage(block, source, copy) for source, copy in zip(form.sources, plan.copies, strict=True)]
-            tile = TensorTile(block, stages) if plan.half_type else RegisterTile(block, stages)
-            _write_steps(block, stages, tile)
+            tile = TensorTile(block, stages) if plan.tensor_type else RegisterTile(block, stages)
+            write_steps(block, stages, tile)
         with context.briefly():
             # The totals take the place of the staged tiles.
-            pitch = plan.tile[COLUMNS] + plan.padding(type)
+            pitch = plan.totals_pitch(type)
             totals = context.scratch("totals", type, plan.tile[ROWS] * pitch, Space.SHARED)
             tile.put(totals, pitch)
             code.barrier()
@@ -66,20 +63,3 @@ def _plan_for(context: GpuContext, form: Contraction) -> ContractionPlan | None:
         return chosen if isinstance(chosen, ContractionPlan) else None
     candidates = candidate_plans(context, form)
     return min(candidates, key=candidates.__getitem__, default=None)
-
-
-def _write_steps(block: ThreadBlock, stages: Sequence[Stage], tile: RegisterTile | TensorTile) -> None:
-    """The branches also stop the compiler from putting the loads off until the arithmetic is nearly done."""
-    code = block.code
-
-    def fetch(step: Offset) -> None:
-        for stage in stages:
-            stage.fetch(step)
-
-    with code.loop("step", block.start, block.stop + 1, unroll=1) as step:
-        slot, other = (code.named(name, code.digits(step + n, [2])[0]) for n, name in enumerate(("slot", "other")))
-        code.branch(code.non_negative(block.stop - step - 1), lambda: fetch(step))
-        code.branch(code.non_negative(step - block.start - 1), lambda: tile.accumulate(step - 1, other))
-        for stage in stages:
-            stage.put(step, slot)
-        code.barrier()

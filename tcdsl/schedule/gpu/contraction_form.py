@@ -78,6 +78,10 @@ class TileSource:
     def name(self) -> str:
         return next((element.array for element in self.elements), "mask")
 
+    def staged(self, tensor_type: Type | None) -> Expr:
+        """What its tile holds: tensor cores take 16-bit values as they are."""
+        return self.expr.operands[0] if tensor_type and tensor_type.bytes == 2 else self.expr
+
 
 @dataclass(frozen=True)
 class Contraction:
@@ -100,11 +104,12 @@ class Contraction:
         return len(masks) > 1 and self.nest.value.type.is_float
 
     @property
-    def half_type(self) -> Type | None:
-        """The 16-bit type of both factors, if they are nothing more than that."""
+    def factor_type(self) -> Type | None:
+        """In a float32 sum of products that tensor cores may round, the 16-bit type of both factors, or float32."""
+        if self.term is not None or self.nest.value.type is not Type.FLOAT32 or self.nest.is_compared:
+            return None
         types = {source.expr.operand.type if isinstance(source.expr, Cast) else None for source in self.sources}
-        is_plain = self.term is None and self.nest.value.type is Type.FLOAT32 and not self.nest.is_compared
-        return types.pop() if is_plain and types in ({Type.FLOAT16}, {Type.BFLOAT16}) else None
+        return types.pop() if types in ({Type.FLOAT16}, {Type.BFLOAT16}) else Type.FLOAT32
 
 
 def elements_of(*roots: Expr) -> list[Element]:

@@ -20,11 +20,12 @@ from tcdsl.arith.affine import expr_of, form_of, has_slopes_only, indices_of, sl
 from tcdsl.arith.extents import Extent, common_factor, maximum, minimum, pieces, product, typical
 from tcdsl.arith.integers import ceil_div
 from tcdsl.ir.concrete.program import row_major
+from tcdsl.ir.loops.nodes import Space
 from tcdsl.ir.nests.cost import cost
 from tcdsl.ir.nests.values import Element
 from tcdsl.ir.tensor.nodes import Const, Expr, Reduction, rewrite
 from tcdsl.ir.types import Type
-from tcdsl.schedule.cost_tables import GpuCosts
+from tcdsl.schedule.common.memory import ALIGNMENT
 from tcdsl.schedule.gpu.builder import VECTOR_BYTES, GpuContext, most_parts
 from tcdsl.schedule.gpu.contraction_form import (
     COLUMNS,
@@ -37,15 +38,19 @@ from tcdsl.schedule.gpu.contraction_form import (
     merged,
     strides_of,
 )
-from tcdsl.schedule.machines import GPU_LINE_BYTES, SECTOR_BYTES, WARP
+from tcdsl.schedule.machines import BANK_ROW_BYTES, GPU_LINE_BYTES, SECTOR_BYTES, WARP
+from tcdsl.support.precision import Precision
 from tcdsl.support.thresholds import LONG_SUM
 
-FRAGMENT = 16  # the tensor cores multiply square matrices of this size
-_FRAGMENT_BYTES = 32  # a thread's share of one. PTX wants each of its rows aligned to this, though CUDA C asks only 16
+FRAGMENT, FRAGMENT_BYTES = 16, 32  # tensor cores take matrices of so many rows or columns, and so many bytes deep
 
 _SIDES = (4, 8, 16, 32, 64, 128, 256)
 _SPLITS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 28, 32, 40, 48, 56, 64, 96, 128, 192, 256, 384, 512)
 _MAX_REGISTERS = 168  # as estimated; the compiler needs the rest of a thread's 255
+_MAX_TENSOR_REGISTERS = 208  # the compiler needs fewer where it does not have to order a thousand multiply-adds
+_MAX_STAGES = 4
+_LEAST_ASYNC_BYTES = 4
+_RESERVED_SHARED_BYTES = 1024  # for each resident block, beyond the most that one can have
 _ALL_REGISTERS, _MAX_RESIDENT_BLOCKS = 2**16, 16  # of a multiprocessor
 
 
@@ -56,6 +61,7 @@ class Copy:
     is_along_depth: bool
     width: int
     across: int
+    is_async: bool = False  # straight to shared memory, rather than through registers
 
 
 @dataclass(frozen=True)
@@ -64,9 +70,10 @@ class ContractionPlan:
     share: tuple[int, int]  # of the tile, for one thread; with tensor cores, for one warp
     depth: int
     tiled: Merged  # the reduced indices that run inside a tile; the others are the same throughout it
-    half_type: Type | None  # what the tensor cores multiply, if they do
+    tensor_type: Type | None  # what the tensor cores multiply, if they do; they round FLOAT32 to TF32
     copies: tuple[Copy, ...] = ()
     splits: int = 1
+    stages: int = 2  # how many steps' operands shared memory holds
 
     @property
     def grid(self) -> tuple[int, int]:
@@ -75,7 +82,7 @@ class ContractionPlan:
 
     @property
     def threads(self) -> int:
-        return math.prod(self.grid) * (WARP if self.half_type else 1)
+        return math.prod(self.grid) * (WARP if self.tensor_type else 1)
 
     def tile_counts(self, form: Contraction) -> list[Extent]:
         return [pieces(side.size, length) for side, length in zip(form.sides, self.tile, strict=True)]
@@ -99,12 +106,36 @@ class ContractionPlan:
         busy = 1 if self.splits == 1 else pieces(self.splits * self.typical_tiles(form), maximum(tiles, 1))
         return maximum(minimum(self.splits, busy), _fewest_parts(form, steps * self.depth, form.outputs), 1)
 
-    def padding(self, type: Type) -> int:
-        """The elements after each line of a tile in shared memory, which move the next one to other banks."""
-        return (_FRAGMENT_BYTES if self.half_type else VECTOR_BYTES) // type.bytes
-
     def staged_type(self, source: TileSource) -> Type:
-        return self.half_type or source.expr.type
+        return self.tensor_type or source.expr.type
+
+    def slot_size(self, source: TileSource) -> int:
+        """The elements of one step's tile. Without tensor cores, each line is padded to move on to other banks."""
+        padding = 0 if self.tensor_type else VECTOR_BYTES // source.expr.type.bytes
+        return (self.tile[source.side] + padding) * self.depth
+
+    def is_interleaved(self, side: int) -> bool:
+        """Whether a fragment takes this side's even places first and then the odd ones, so that lanes can read pairs.
+
+        That is for TF32, which no instruction transposes.
+        """
+        return self.tensor_type is Type.FLOAT32 and not self.copies[side].is_along_depth
+
+    def totals_pitch(self, type: Type) -> int:
+        """From one row of totals to the next in shared memory, so that a warp's stores meet no bank twice."""
+        if self.tensor_type is None:
+            return self.tile[COLUMNS] + VECTOR_BYTES // type.bytes
+        padding = 8 * (1 + self.is_interleaved(COLUMNS)) // (1 + self.is_interleaved(ROWS))
+        return self.tile[COLUMNS] + padding
+
+    def shared_bytes(self, form: Contraction) -> int:
+        """The totals take the place of the staged tiles."""
+        slots = (self.stages * self.slot_size(source) * self.staged_type(source).bytes for source in form.sources)
+        type = form.nest.value.type
+        totals = self.tile[ROWS] * self.totals_pitch(type) * type.bytes
+        return max(
+            sum(ceil_div(size, ALIGNMENT) * ALIGNMENT for size in slots), ceil_div(totals, ALIGNMENT) * ALIGNMENT
+        )
 
 
 def vector_width(context: GpuContext, along: Merged, expr: Expr, *tests: Expr) -> int:
@@ -133,34 +164,55 @@ def has_zero_fill(element: Element) -> bool:
     return element.fill is None or (isinstance(element.fill, Const) and element.fill.has_no_bits_set)
 
 
-def candidate_plans(context: GpuContext, form: Contraction) -> dict[ContractionPlan, float]:
-    """The plans that fit the GPU, with their cycles."""
+def candidate_plans(context: GpuContext, form: Contraction, every: bool = False) -> dict[ContractionPlan, float]:
+    """The plans that fit the GPU, with their cycles.
+
+    Each shape has its best number of stages, and tensor cores if it can, unless `every` plan is wanted.
+    """
     # Many tiles fetch alike.
-    width = functools.cache(lambda s, along: vector_width(context, along, s.expr, s.condition, *map(expr_of, s.guards)))
-    fetch = functools.cache(functools.partial(_best_copy, context.gpu.costs, form, width))
+    width = functools.cache(functools.partial(_source_width, context))
+    fetch = functools.cache(functools.partial(_best_fetch, context, form, width))
+    tensor_type = tensor_type_of(context, form)
     timed: dict[ContractionPlan, float] = {}
-    for plan in _shapes(context, form):
-        fetches = [
-            fetch(source, plan.tiled, plan.tile[source.side], plan.depth, plan.threads, plan.half_type)
-            for source in form.sources
-        ]
-        timed.update(_splits(context, form, plan, fetches))
+    for type in dict.fromkeys([tensor_type, None] if every else [tensor_type]):
+        for plan in _shapes(form, type):
+            fetches = [fetch(s, plan.tiled, plan.tile[s.side], plan.depth, plan.threads, type) for s in form.sources]
+            found = list(_timed(context, form, plan, fetches))
+            timed.update(found if every else sorted(found, key=lambda pair: pair[1])[:1])
     return timed
 
 
-def _shapes(context: GpuContext, form: Contraction) -> Iterator[ContractionPlan]:
-    half = form.half_type
-    if min(side.typical_size for side in form.sides) < FRAGMENT // 2 or (
-        half is Type.BFLOAT16 and context.gpu.arch < 80
-    ):
-        half = None
-    shares, depths = ((16, 32, 64), (16, 32, 64)) if half else ((4, 8), (8, 16))
+def copies_of(context: GpuContext, form: Contraction, plan: ContractionPlan, source: TileSource) -> list[Copy]:
+    """Every way in which the plan can fetch a source. Another may change the plan's `shared_bytes`."""
+    shape = plan.tiled, plan.tile[source.side], plan.depth, plan.threads, plan.tensor_type
+    return [fetch.copy for fetch in _fetches(context, form, functools.partial(_source_width, context), source, *shape)]
+
+
+def tensor_type_of(context: GpuContext, form: Contraction) -> Type | None:
+    """What tensor cores would multiply, if they can and may."""
+    type = form.factor_type
+    if min(side.typical_size for side in form.sides) < FRAGMENT // 2:
+        return None
+    if type is Type.FLOAT32 and context.precision is not Precision.FAST:
+        return None
+    return type if type is Type.FLOAT16 or context.gpu.arch >= 80 else None
+
+
+def _source_width(context: GpuContext, source: TileSource, along: Merged) -> int:
+    return vector_width(context, along, source.expr, source.condition, *map(expr_of, source.guards))
+
+
+def _shapes(form: Contraction, tensor_type: Type | None) -> Iterator[ContractionPlan]:
+    shares: tuple[int, ...] = (4, 8)
+    depths: tuple[int, ...] = (8, 16)
+    if tensor_type:
+        shares, depths = (16, 32, 64), tuple(n * FRAGMENT_BYTES // tensor_type.bytes for n in (1, 2, 4))
     lengths = [[n for n in _SIDES if n < 2 * side.typical_size or n <= 32] for side in form.sides]
     orders = _depth_orders(form)
     for rows, columns, high, wide in itertools.product(*lengths, shares, shares):
         if high <= rows and wide <= columns:
             for depth, tiled in itertools.product(depths, orders):
-                plan = ContractionPlan((rows, columns), (high, wide), depth, tiled, half)
+                plan = ContractionPlan((rows, columns), (high, wide), depth, tiled, tensor_type)
                 if 2 * WARP <= plan.threads <= 8 * WARP:
                     yield plan
 
@@ -194,8 +246,8 @@ class _Fetch:
     bytes: float
 
 
-def _best_copy(
-    costs: GpuCosts,
+def _best_fetch(
+    context: GpuContext,
     form: Contraction,
     widths: Callable[[TileSource, Merged], int],
     source: TileSource,
@@ -203,41 +255,72 @@ def _best_copy(
     length: int,
     depth: int,
     threads: int,
-    half: Type | None,
+    tensor_type: Type | None,
 ) -> _Fetch:
-    side, size = form.sides[source.side], (half or source.expr.type).bytes
+    """In the direction that costs least, and that way by asynchronous copies if there are any."""
+    costs = context.gpu.costs
+    rate = WARP * costs.instructions_per_cycle
+    fetches = _fetches(context, form, widths, source, tiled, length, depth, threads, tensor_type)
+    best = {fetch.copy.is_along_depth: fetch for fetch in fetches}.values()
+    return min(best, key=lambda f: f.instructions * threads / rate + f.lines + f.bytes / costs.l2_bytes_per_cycle)
+
+
+def _can_be_copied(context: GpuContext, source: TileSource, tensor_type: Type | None) -> bool:
+    """Whether its tile holds nothing but zeros and the elements of one array in the GPU's main memory."""
+    staged = source.staged(tensor_type)
+    if context.gpu.arch < 80 or not isinstance(staged, Element) or source.elements != [staged]:
+        return False
+    is_global = context.memory.buffers[staged.array].space in (Space.ARGUMENT, Space.WORKSPACE)
+    return is_global and has_zero_fill(staged) and not elements_of(source.condition)
+
+
+def _fetches(
+    context: GpuContext,
+    form: Contraction,
+    widths: Callable[[TileSource, Merged], int],
+    source: TileSource,
+    tiled: Merged,
+    length: int,
+    depth: int,
+    threads: int,
+    tensor_type: Type | None,
+) -> Iterator[_Fetch]:
+    costs, side, size = context.gpu.costs, form.sides[source.side], (tensor_type or source.expr.type).bytes
     bounds = {*(bound for element in source.elements for bound in element.bounds), *map(expr_of, source.guards)}
     tests = [bound for bound in bounds if not indices_of(bound).isdisjoint(tiled.indices)]
     is_decoded = len(tiled.indices) > 1 and tiled.typical_extents[-1] % depth != 0
-    fetches = []
-    for is_along_depth in (False, True):
+    ways = (False, True) if _can_be_copied(context, source, tensor_type) else (False,)
+    for is_along_depth, is_async in itertools.product((False, True), ways):
         fast, slow = (tiled, side) if is_along_depth else (side, tiled)
-        run = depth if is_along_depth else length
-        width = min(widths(source, fast), run, VECTOR_BYTES // size)
+        run, is_turned = depth if is_along_depth else length, is_along_depth and not tensor_type
+        width = 1 if is_turned and is_async else min(widths(source, fast), run, VECTOR_BYTES // size)
+        if is_async and width * size < _LEAST_ASYNC_BYTES:
+            continue
         if is_along_depth:
             # A warp that transposes one sector of each row meets no bank twice in the padded tile.
-            across = min(run // width, WARP) if half else SECTOR_BYTES // size // width
+            across = SECTOR_BYTES // size // width if is_turned else min(run // width, WARP)
         else:
             across = min(run // width, WARP if is_decoded else threads)
         down = min(threads // across, length * depth // run)
         counts = (run // width // across, length * depth // run // down)
         depths, places = counts if is_along_depth else counts[::-1]
         loads = depths * places
-        stores = width if is_along_depth and not half else 1  # a transposed vector is stored value by value
-        instructions = loads * (costs.load_instructions + stores + len(tests) + cost(source.expr))
+        stores = width if is_turned else 1  # a transposed vector is stored value by value
+        work = 0 if is_async else stores + cost(source.staged(tensor_type))
+        instructions = loads * (costs.load_instructions + len(tests) + work)
         instructions += places * (len(bounds) - len(tests))
         instructions += depths * costs.decode_instructions * len(tiled.indices) * is_decoded
         words = max(1, width * size // 4) * len(source.elements[:2])
-        registers = loads * max(1, words) + places * (2 + len(bounds) / 2) * max(1, len(source.elements))
+        registers = loads * max(1, words) * (not is_async)
+        registers += places * (2 + len(bounds) // 2) * max(1, len(source.elements)) + depths * is_async
         warps = loads * across * down / WARP
         lines, sectors = (
             warps * sum(_touched(element, fast, slow, width, across, unit) for element in source.elements)
             for unit in (GPU_LINE_BYTES, SECTOR_BYTES)
         )
-        copy = Copy(is_along_depth, width, across)
-        fetches.append(_Fetch(copy, instructions, registers, lines + warps * stores, sectors * SECTOR_BYTES))
-    rate = WARP * costs.instructions_per_cycle
-    return min(fetches, key=lambda f: f.instructions * threads / rate + f.lines + f.bytes / costs.l2_bytes_per_cycle)
+        written = warps * (stores if is_turned else ceil_div(WARP * width * size, BANK_ROW_BYTES))
+        copy = Copy(is_along_depth, width, across, is_async)
+        yield _Fetch(copy, instructions, registers, lines + written, sectors * SECTOR_BYTES)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -253,19 +336,19 @@ def _touched(element: Element, fast: Merged, slow: Merged, width: int, across: i
     return len({(a + b) * element.type.bytes // unit for a in near for b in far})
 
 
-def _splits(
+def _timed(
     context: GpuContext, form: Contraction, plan: ContractionPlan, fetches: list[_Fetch]
 ) -> Iterator[tuple[ContractionPlan, float]]:
-    """The plan with its best split and its cycles, unless a multiprocessor cannot hold it."""
+    """The plan with each number of stages that a multiprocessor can hold, with its best split and its cycles."""
     gpu, nest, costs = context.gpu, form.nest, context.gpu.costs
     warps, area, words = plan.threads // WARP, math.prod(plan.tile), nest.value.type.bytes // 4
-    pad = plan.padding(Type.FLOAT16)  # the widest that a staged type has
-    staged = sum((plan.tile[s.side] + pad) * (plan.depth + pad) * plan.staged_type(s).bytes for s in form.sources)
-    shared = max(2 * staged, plan.tile[ROWS] * (plan.tile[COLUMNS] + plan.padding(Type.FLOAT32)) * 4 * words)
+    copies = tuple(fetch.copy for fetch in fetches)
     read = sum(plan.share[s.side] * plan.staged_type(s).bytes for s in form.sources) * plan.depth
-    if plan.half_type:
-        arithmetic = area * plan.depth / costs.tensor_instruction_products
-        reads, operands = warps * read / GPU_LINE_BYTES, sum(plan.share) / 2
+    if plan.tensor_type:
+        arithmetic = area * plan.depth * plan.tensor_type.bytes / costs.tensor_instruction_bytes
+        reads, operands = warps * read / BANK_ROW_BYTES, sum(plan.share) / 2
+        if plan.tensor_type is Type.FLOAT32:
+            arithmetic += reads * (1 if gpu.arch >= 90 else 2)  # each word is rounded
     else:
         each = 1 if form.term is None else 1 + cost(form.term) - cost(*form.held, *(s.expr for s in form.sources))
         if each > 16 and max(plan.share) > 4:
@@ -274,7 +357,7 @@ def _splits(
         arithmetic, reads = area * plan.depth * words * max(1, each) / lanes, warps * read / costs.shared_read_bytes
         operands = read / plan.depth / 2
     registers = area / plan.threads * words * (1 + len(form.held)) + operands + sum(f.registers for f in fetches)
-    if registers > _MAX_REGISTERS or shared > gpu.shared_bytes:
+    if registers > (_MAX_TENSOR_REGISTERS if plan.tensor_type else _MAX_REGISTERS):
         return
     overhead = warps * (costs.step_instructions + sum(fetch.instructions for fetch in fetches))
     issued = (arithmetic + reads * costs.shared_read_instructions + overhead) / costs.instructions_per_cycle
@@ -282,25 +365,32 @@ def _splits(
     step = max(issued, reads + sum(fetch.lines for fetch in fetches), fetched)
     step += (issued + fetched) * costs.imperfect_overlap
     block_registers = int(plan.threads * (registers + costs.uncounted_registers))
-    fit = max(1, min(_ALL_REGISTERS // block_registers, gpu.shared_bytes // shared, _MAX_RESIDENT_BLOCKS))
     steps = nest.count(nest.reduced) // plan.tiled.typical_size * ceil_div(plan.tiled.typical_size, plan.depth)
     outputs, processors, latency = nest.count(nest.left), gpu.multiprocessors, costs.memory_latency_cycles
     tiles = plan.typical_tiles(form)
 
-    def cycles(splits: int) -> float:
+    def cycles(splits: int, fit: int, ahead: int) -> float:
         blocks = ceil_div(tiles * splits, processors)
         resident = min(blocks, fit)
-        # The resident blocks each take a step in this time, which is at least the wait for memory.
-        period = max(resident * step * (1 + costs.stall_warps / (resident * warps)), latency)
+        # The resident blocks each take a step in this time. Copies have `ahead` of them to wait for memory.
+        period = max(resident * step * (1 + costs.stall_warps / (resident * warps)), latency / ahead)
+        period += latency * costs.late_copies / ahead**2 / resident
         run = blocks / resident * (ceil_div(steps, splits) * period + 2 * latency)
         run += blocks * area / costs.results_per_cycle
         merge = 2 * splits * outputs * 4 * words / processors / costs.l2_bytes_per_cycle
         return run + (costs.launch_cycles + merge if splits > 1 else 0)
 
     fewest = typical(_fewest_parts(form, steps * plan.depth, outputs))
-    most = 1 if nest.is_repeatable else min(steps // 4, 4 * fit * processors // tiles)
-    best = min([fewest, *(splits for splits in _SPLITS if fewest < splits <= most)], key=cycles)
-    yield replace(plan, copies=tuple(fetch.copy for fetch in fetches), splits=best), cycles(best)
+    for stages in range(2, _MAX_STAGES + 1) if any(copy.is_async for copy in copies) else [2]:
+        staged = replace(plan, copies=copies, stages=stages)
+        if (shared := staged.shared_bytes(form)) > gpu.shared_bytes:
+            return
+        room = (gpu.shared_bytes + _RESERVED_SHARED_BYTES) // (shared + _RESERVED_SHARED_BYTES)
+        fit = max(1, min(_ALL_REGISTERS // block_registers, room, _MAX_RESIDENT_BLOCKS))
+        ahead = stages - 1 if all(copy.is_async for copy in copies) else 1
+        most = 1 if nest.is_repeatable else min(steps // 4, 4 * fit * processors // tiles)
+        time, best = min((cycles(n, fit, ahead), n) for n in [fewest, *(n for n in _SPLITS if fewest < n <= most)])
+        yield replace(staged, splits=best), time + (stages - 2) * step  # the last copies are only zeros
 
 
 def _fewest_parts(form: Contraction, terms: Extent, outputs: Extent) -> Extent:

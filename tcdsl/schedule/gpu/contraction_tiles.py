@@ -1,17 +1,19 @@
-"""The accumulators of a contraction's tile, in each thread's registers or in the tensor cores' fragments.
+"""The accumulators of a contraction's tile, for each thread's own multiply-adds or for a warp's on tensor cores.
 
 tile = RegisterTile(block, stages)
 tile.accumulate(step, slot);  ...;  tile.put(totals, pitch)
+
+What `accumulate` is given to write `meanwhile` goes where the arithmetic hides it best.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tcdsl.ir.loops.builder import Offset, fixed, zero
-from tcdsl.ir.loops.nodes import Buffer, Fragment, MoveFragment, MultiplyFragments, Operation, Value
+from tcdsl.ir.loops.nodes import Buffer, MultiplyMatrices, Operation, Value
 from tcdsl.ir.tensor.nodes import Cast, Expr
 from tcdsl.ir.types import Type
 from tcdsl.schedule.common.evaluate import Point, literal
@@ -19,7 +21,7 @@ from tcdsl.schedule.common.reductions import accumulated
 from tcdsl.schedule.gpu.builder import VECTOR_BYTES
 from tcdsl.schedule.gpu.contraction_block import ThreadBlock
 from tcdsl.schedule.gpu.contraction_form import COLUMNS, ROWS
-from tcdsl.schedule.gpu.contraction_plan import FRAGMENT
+from tcdsl.schedule.gpu.contraction_plan import FRAGMENT, FRAGMENT_BYTES
 from tcdsl.schedule.gpu.staging import Stage
 from tcdsl.schedule.machines import WARP
 
@@ -47,8 +49,10 @@ class RegisterTile:
         rows, columns = (self.block.across(side, self._places[side][cell[side]]) for side in (ROWS, COLUMNS))
         return self.block.evaluator(rows | columns).value(expr, Point())
 
-    def accumulate(self, step: Offset, slot: Offset) -> None:
+    def accumulate(self, step: Offset, slot: Offset, meanwhile: Sequence[Callable[[], None]] = ()) -> None:
         code, block, plan = self.code, self.block, self.block.plan
+        for write in meanwhile:
+            write()
         count, unroll = fixed(plan.depth), plan.depth if block.form.term is None else 2
         if block.form.term is not None and block.tail:
             count = code.minimum(count, -block.down(step)[1] + plan.tiled.size)
@@ -86,6 +90,8 @@ class RegisterTile:
 
 
 class TensorTile:
+    """A warp's share is made of square *fragments*, spread over its lanes as MultiplyMatrices says."""
+
     def __init__(self, block: ThreadBlock, stages: Sequence[Stage]) -> None:
         self.block, self.code, self.stages = block, block.code, stages
         code, plan = block.code, block.plan
@@ -95,21 +101,48 @@ class TensorTile:
             for own, share in zip(warp, plan.share, strict=True)
         ]
         cells = itertools.product(*[range(len(places)) for places in self._places])
-        self._accumulators = {cell: code.fragment("accumulator", Type.FLOAT32) for cell in cells}
+        self._accumulators = {cell: code.declare("acc", zero(Type.FLOAT32, 8)) for cell in cells}
 
-    def accumulate(self, step: Offset, slot: Offset) -> None:
-        code, whole = self.code, self.block.plan.depth
-        with code.loop("depth", fixed(0), fixed(whole), FRAGMENT, whole // FRAGMENT) as depth:
-            a: list[Fragment] = []
-            b: list[Fragment] = []
-            for stage, role, fragments in zip(self.stages, "ab", (a, b), strict=True):
-                for place in self._places[stage.source.side]:
-                    fragments.append(code.fragment(role, stage.buffer.type, stage.is_depth_last == (role == "a")))
-                    code.emit(MoveFragment(fragments[-1], stage.address(slot, place, depth), stage.pitch))
+    def accumulate(self, step: Offset, slot: Offset, meanwhile: Sequence[Callable[[], None]] = ()) -> None:
+        code, whole, type = self.code, self.block.plan.depth, self.stages[0].buffer.type
+        each = FRAGMENT_BYTES // type.bytes
+        with code.loop("slice", fixed(0), fixed(whole // each), unroll=whole // each) as number:
+            a, b = ([self._read(s, slot, at, number * each) for at in self._places[s.source.side]] for s in self.stages)
+            for place, write in enumerate(meanwhile):
+                turn = place * (whole // each // 2) // len(meanwhile)  # early, so that copies have time to land
+                code.branch(code.both(code.non_negative(number - turn), code.non_negative(-number + turn)), write)
             for (row, column), accumulator in self._accumulators.items():
-                code.emit(MultiplyFragments(accumulator, a[row], b[column]))
+                code.emit(MultiplyMatrices(accumulator, a[row], b[column], type))
+
+    def _read(self, stage: Stage, slot: Offset, place: Offset, depth: Offset) -> Value:
+        code, side, type = self.code, stage.source.side, stage.buffer.type
+        half = FRAGMENT_BYTES // type.bytes // 2  # of the fragment's depth
+        if self.block.plan.is_interleaved(side):
+            row, word = code.digits(self.block.thread, [8, 4])
+            pairs = [code.load(stage.address(slot, place + row * 2, depth + word + k * half), 2) for k in (0, 1)]
+            order = ((0, 0), (0, 1), (1, 0), (1, 1)) if side == ROWS else ((0, 0), (1, 0), (0, 1), (1, 1))
+            words = [code.lane(pairs[k], lane) for k, lane in order]
+        else:
+            slow, fast, line = code.digits(self.block.thread, [2, 2, 8])
+            far, deep = (fast, slow) if side == ROWS else (slow, fast)
+            place, depth = place + far * 8, depth + deep * half
+            place, depth = (place + line, depth) if stage.is_depth_last else (place, depth + line)
+            matrices = code.load_matrices(stage.address(slot, place, depth), not stage.is_depth_last)
+            if type is not Type.FLOAT32:
+                return matrices
+            words = [code.lane(matrices, lane) for lane in range(4)]
+        return code.pack([code.op("tf32", word, type=Type.UINT32) for word in words])
 
     def put(self, totals: Buffer, pitch: int) -> None:
-        for (row, column), accumulator in self._accumulators.items():
-            address = self.code.address(totals, self._places[ROWS][row] * pitch + self._places[COLUMNS][column])
-            self.code.emit(MoveFragment(accumulator, address, pitch, is_store=True))
+        code, plan = self.code, self.block.plan
+        own_row, pair = code.digits(self.block.thread, [8, 4])
+        rows = [own_row * 2 + far if plan.is_interleaved(ROWS) else own_row + far * 8 for far in (0, 1)]
+        # The neighbouring columns of a row, each run with its first column and its lanes in the first of `rows`.
+        runs = (
+            [(pair * 4, (0, 4, 1, 5))] if plan.is_interleaved(COLUMNS) else [(pair * 2, (0, 1)), (pair * 2 + 8, (4, 5))]
+        )
+        for (high, wide), accumulator in self._accumulators.items():
+            corner, values = self._places[ROWS][high] * pitch + self._places[COLUMNS][wide], code.pin(accumulator)
+            for (far, row), (column, lanes) in itertools.product(enumerate(rows), runs):
+                vector = code.pack([code.lane(values, lane + 2 * far) for lane in lanes])
+                code.store(code.address(totals, corner + row * pitch + column), vector)

@@ -17,6 +17,6 @@ def keeps_the_order(nest: FlatNest, plan: ThreadPlan | ContractionPlan) -> bool:
         return True
     if isinstance(plan, ContractionPlan):
         is_in_order = plan.tiled.indices == nest.reduced[-1:]
-        return plan.splits == 1 and is_in_order and not (plan.half_type and nest.is_compared)
+        return plan.splits == 1 and is_in_order and not (plan.tensor_type and nest.is_compared)
     is_in_order = plan.reduced == nest.reduced[::-1] and plan.tile.keys().isdisjoint(nest.reduced[:-1])
     return plan.team * plan.splits == 1 and is_in_order and not plan.most_terms

@@ -17,16 +17,22 @@ from tcdsl.schedule.gpu.contraction import write_contraction
 from tcdsl.schedule.gpu.loops import write_in_workers
 from tcdsl.schedule.gpu.nests import write_group, write_plain
 from tcdsl.schedule.machines import Gpu
+from tcdsl.support.precision import Precision
 from tcdsl.support.thresholds import Thresholds
 
 
 def schedule_for_gpu(
-    program: FlatProgram, gpu: Gpu, thresholds: Thresholds, aligned: bool, planner: GpuPlanner | None = None
+    program: FlatProgram,
+    gpu: Gpu,
+    thresholds: Thresholds,
+    aligned: bool,
+    planner: GpuPlanner | None = None,
+    precision: Precision = Precision.STRICT,
 ) -> LoopKernel:
     arguments = argument_buffers(program)
     code, memory = GpuBuilder(thresholds.gpu_max_blocks), Memory(arguments, program.arrays)
     dense = frozenset(name for name, array in program.arrays.items() if _is_dense(array))
-    context = GpuContext(code, memory, gpu, thresholds, aligned, dense, planner)
+    context = GpuContext(code, memory, gpu, thresholds, aligned, dense, planner, precision)
     sections = tuple(_section(context, program, step) for step in steps_with_memory(program, memory))
     return LoopKernel(program.name, arguments, memory.peak[Space.WORKSPACE], 0, sections)
 

@@ -1,7 +1,8 @@
-"""Copies one input matrix of a contraction to shared memory, through registers, a step ahead of its use.
+"""Brings one input matrix of a contraction to shared memory: by asynchronous copies, or else through registers.
 
 stage = Stage(block, source, copy)
-stage.fetch(step);  ...the arithmetic of the step before...;  stage.put(step, step % 2)
+stage.start_copies(step, slot, is_live)                                      if `copy.is_async`
+stage.fetch(step);  ...the arithmetic of the step before...;  stage.put(step, slot)     otherwise
 """
 
 from __future__ import annotations
@@ -9,31 +10,36 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping
 
-from tcdsl.arith.affine import at_least_zero
+from tcdsl.arith.affine import at_least_zero, indices_of
+from tcdsl.arith.extents import typical
 from tcdsl.arith.logic import TRUE, conjunction
-from tcdsl.ir.loops.builder import Offset, zero
-from tcdsl.ir.loops.nodes import Address, Name, Space, Value
+from tcdsl.ir.loops.builder import Offset, fixed, zero
+from tcdsl.ir.loops.nodes import Address, Name, Space, StartCopy, Value
 from tcdsl.ir.nests.values import Element
 from tcdsl.ir.tensor.nodes import Cast, Expr, Reduction, Select
 from tcdsl.schedule.common.evaluate import Evaluator, Point
-from tcdsl.schedule.gpu.builder import IndexValues
+from tcdsl.schedule.gpu.builder import VECTOR_BYTES, IndexValues
 from tcdsl.schedule.gpu.contraction_block import ThreadBlock, decode
 from tcdsl.schedule.gpu.contraction_form import TileSource, elements_of, with_bounds
 from tcdsl.schedule.gpu.contraction_plan import Copy, has_zero_fill
+from tcdsl.schedule.machines import BANK_ROW_BYTES, SECTOR_BYTES
 
 
 class Stage:
-    """Two tiles, used in turn. Threads read vectors along the side; tensor cores take either layout."""
+    """A tile for each slot. Threads read vectors along the side; tensor cores take either layout.
+
+    Lines that are read together must lie in different banks. For threads they are padded. For tensor cores they are
+    *swizzled*: each line has its pieces in another order.
+    """
 
     def __init__(self, block: ThreadBlock, source: TileSource, copy: Copy) -> None:
         self.block, self.code, self.source, self.copy = block, block.code, source, copy
         plan = block.plan
         type, length = plan.staged_type(source), plan.tile[source.side]
-        self.is_depth_last = copy.is_along_depth and plan.half_type is not None
-        lines, run = (length, plan.depth) if self.is_depth_last else (plan.depth, length)
-        self.pitch = run + plan.padding(type)
-        self._size = lines * self.pitch
-        self.buffer = block.context.scratch(f"{source.name}_tile", type, 2 * self._size, Space.SHARED)
+        self.is_depth_last = copy.is_along_depth and plan.tensor_type is not None
+        self._size = plan.slot_size(source)
+        self._pitch = self._size // (length if self.is_depth_last else plan.depth)
+        self.buffer = block.context.scratch(f"{source.name}_tile", type, plan.stages * self._size, Space.SHARED)
         self._expr = self._masked()
 
         run, lines = (plan.depth, length) if copy.is_along_depth else (length, plan.depth)
@@ -47,14 +53,14 @@ class Stage:
             for line, vector in steps
         ]
         self._side_width = 1 if copy.is_along_depth else copy.width
-        elements = elements_of(self._expr)
+        elements = [] if copy.is_async else elements_of(self._expr)
         self._fetched = [
             {e: self.code.declare(f"{e.array}_next", zero(e.type, copy.width)) for e in elements} for _ in self._places
         ]
 
     def _masked(self) -> Expr:
         source, guards = self.source, [*self.source.guards, *self.block.tail]
-        expr = source.expr.operands[0] if self.block.plan.half_type else source.expr
+        expr = source.staged(self.block.plan.tensor_type)
         read = expr.operand if isinstance(expr, Cast) else expr
         tests = [with_bounds(source.condition, guards)]
         if not (isinstance(read, Element) and has_zero_fill(read)) and self.block.form.term is None:
@@ -63,8 +69,24 @@ class Stage:
         return expr if test is TRUE else Select(test, expr, Reduction.SUM.identity(expr.type), expr.type)
 
     def address(self, slot: Offset, place: Offset, depth: Offset) -> Address:
-        inside = place * self.pitch + depth if self.is_depth_last else depth * self.pitch + place
-        return self.code.address(self.buffer, slot * self._size + inside)
+        line, along = (place, depth) if self.is_depth_last else (depth, place)
+        along = self._swizzled(line, along) if self.block.plan.tensor_type else along
+        return self.code.address(self.buffer, slot * self._size + line * self._pitch + along)
+
+    def _swizzled(self, line: Offset, along: Offset) -> Offset:
+        """A warp reads one piece from each of several lines at a time, and together they fill a row of banks."""
+        code, size = self.code, self.buffer.type.bytes
+        piece = VECTOR_BYTES if self.is_depth_last or size == 2 else SECTOR_BYTES
+        span = min(self._pitch * size, BANK_ROW_BYTES)
+
+        def rest(number: Offset, divisor: int) -> Offset:
+            return code.digits(number - number.constant + number.constant % divisor, [divisor])[0]
+
+        key = code.divide(rest(line, BANK_ROW_BYTES // piece), BANK_ROW_BYTES // span) * (piece // size)
+        if key == fixed(0):
+            return along
+        near = rest(along, span // size)
+        return along - near + code.within(code.op("^", code.scalar(near), code.scalar(key)), 0, span // size - 1)
 
     def _origins(self, step: Offset) -> list[IndexValues]:
         block = self.block
@@ -75,6 +97,23 @@ class Stage:
             | decode(self.code, block.plan.tiled, base + depth)
             for place, depth in self._places
         ]
+
+    def start_copies(self, step: Offset, slot: Offset, is_live: Value) -> None:
+        """Unless `is_live`, nothing is read, and the step may be past the last."""
+        code, expr = self.code, self._expr
+        test, element = (expr.condition, expr.then) if isinstance(expr, Select) else (TRUE, expr)
+        assert isinstance(element, Element)
+        size = typical(self.block.context.memory.buffers[element.array].size)
+        is_reused = self.block.form.nest.count(indices_of(element)) >= 2 * size  # by windows that overlap
+
+        def start_all() -> None:
+            for (place, depth), origin in zip(self._places, self._origins(step), strict=True):
+                evaluator = self.block.evaluator(origin)
+                mask = code.both(is_live, evaluator.value(test, Point()), evaluator.inside(element, Point()))
+                target = self.address(slot, place * self._side_width, depth)
+                code.emit(StartCopy(target, evaluator.address(element, Point()), self.copy.width, mask, is_reused))
+
+        code.branch(self._takes_part, start_all)
 
     def fetch(self, step: Offset) -> None:
         """Only loads: anything computed from them here would wait for memory."""

@@ -1,4 +1,4 @@
-"""CUDA C compiled for the host, unchanged, and launched with every access checked. The C++ is in host/.
+"""CUDA C compiled for the host, with calls for its inline PTX, and launched with every access checked by host/.
 
 twin = Twin(source)
 twin.launch("fill", (2, 1, 1), (32, 1, 1), 0, [memory.address], [memory])   raises a Finding if it goes wrong
@@ -15,6 +15,7 @@ from ctypes import POINTER, c_char, c_char_p, c_uint, c_uint64, c_void_p
 
 import numpy as np
 
+from tests.support.cuda.inline_ptx import with_calls
 from tests.support.cuda.toolchain import HOST, compiled, tool
 
 OUTSIDE, UNSET, SET, READ_ONLY = range(4)  # what a byte of memory is
@@ -118,7 +119,9 @@ class Twin:
                 if "extern" in declaration.split():
                     self._dynamic.add(name)
         flags = [*_FLAGS, "-include", _header(), "-shared", "-nostdlib", "-Wl,--wrap=__tls_get_addr", _runtime()]
-        self._path = compiled("kernel.cu", f"{source}\n{self._entrances()}", flags)
+        arch = re.search(r"^//.* for sm_(\d+)\b", source, re.M)
+        flags.append(f"-D__CUDA_ARCH__={arch[1] if arch else 80}0")
+        self._path = compiled("kernel.cu", f"{with_calls(source)}\n{self._entrances()}", flags)
         self._library = ctypes.CDLL(str(self._path))
         self._shared = list(self._shared_variables()) if self._alignments else []
 

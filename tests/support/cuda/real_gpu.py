@@ -51,4 +51,4 @@ class _OnGpu(CudaCall):
 
 def run_on_gpu(function, /, *args, arch=None, declared=None, **kwargs):
     """The GPU at hand decides the architecture."""
-    return with_back_end(routine_of(function).origin, _OnGpu, "cuda", declared)(*args, **kwargs)
+    return with_back_end(routine_of(function).as_chosen().origin, _OnGpu, "cuda", declared)(*args, **kwargs)

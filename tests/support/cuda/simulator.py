@@ -123,9 +123,14 @@ def with_back_end(origin, back_end, target, declared=None):
         def prepare(self, signature):
             return back_end(origin, replace(signature, target=target))
 
+        def at_fast_precision(self):
+            return self  # the origin has its precision already, and another routine would run on the CPU
+
     return Function(OnHostArrays(origin, fixed=declared, is_dynamic=False))
 
 
 def run_simulated(function, /, *args, arch="sm_80", declared=None, **kwargs):
     """Like calling the Function on NumPy arrays, with the same errors."""
-    return with_back_end(routine_of(function).origin, _SimulatedCall, f"cuda:{arch}", declared)(*args, **kwargs)
+    return with_back_end(routine_of(function).as_chosen().origin, _SimulatedCall, f"cuda:{arch}", declared)(
+        *args, **kwargs
+    )

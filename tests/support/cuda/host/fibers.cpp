@@ -35,7 +35,7 @@ Schedule schedule;
 
 namespace {
 
-constexpr uint64_t MAX_THREADS = 1024, STACK_BYTES = 1 << 20, PAGE = 4096;
+constexpr uint64_t STACK_BYTES = 1 << 20, PAGE = 4096;
 enum Status { READY, AT_BARRIER, AT_WARP, DONE };
 
 struct Fiber {
@@ -89,7 +89,9 @@ void pause_as(Status status) {
 }
 
 void start() {
+    start_copying();
     launch->enter(launch->arguments);
+    finish_copying();
     pause_as(DONE);
 }
 

@@ -10,14 +10,15 @@ namespace sim {
 namespace {
 
 constexpr uint16_t SEVERAL = 0xffff;
-struct Access { uint32_t time, place; uint16_t thread; bool atomic; };
+struct Access { uint32_t time, place; uint16_t thread; bool atomic, in_flight; };
 // Two reads are enough: if several threads or warps have read, one of the two is not the next writer's.
 struct Cell { Access write, reads[2]; };
 struct Tracked : Region { Cell* cells; int shift; };
 
 Tracked* regions;
 Tracked* recent;
-const char* const VERBS[] = {"read", "write", "volatile read", "atomic update"};
+const char* const VERBS[] = {"read", "write", "volatile read", "atomic update", "copy", "arrival"};
+constexpr int REGION_SHIFT = 24;  // an address in shared memory is a region's number, and then an offset
 
 uint64_t cell_bytes(const Tracked& region) { return ((region.size >> region.shift) + 1) * sizeof(Cell); }
 
@@ -64,13 +65,18 @@ Tracked* find(const char* address, uint64_t size, Kind kind) {
 
 void track(Tracked& region, uint64_t offset, Kind kind) {
     Cell& cell = region.cells[offset >> region.shift];
-    bool shared = !region.states, atomic = kind >= ATOMIC_READ;
+    bool shared = !region.states, atomic = kind == ATOMIC_READ || kind == ATOMIC_WRITE;
     if (shared && cell.write.time < schedule.block_start) cell = {};  // each block has its own
+    if (cell.write.in_flight && kind != COPY_END) {
+        launch->places[1] = cell.write.place;
+        fail("in flight: %s of byte %lu of %s, before the wait for its copy at @1", VERBS[kind], offset, region.name);
+    }
     bool set = shared ? cell.write.time != 0 : region.states[offset] == SET;
-    if (!set && kind != WRITE && !launch->allow_unset)
+    if (!set && kind != WRITE && kind != COPY_START && !launch->allow_unset)
         fail("uninitialised: %s of byte %lu of %s, which nothing has written", VERBS[kind], offset, region.name);
 
     Access access = {schedule.now, uint32_t((char*)schedule.place - launch->image), uint16_t(schedule.thread), atomic};
+    access.in_flight = kind == COPY_START;
     bool contended = !is_ordered(cell.write);
     if (contended && !(atomic && cell.write.atomic)) race(region, offset, kind, cell.write, "wrote");
     if (kind == ATOMIC_READ) return;
@@ -111,6 +117,17 @@ void check(const void* pointer, uint64_t size, uint64_t alignment, Kind kind) {
     }
 }
 
+char* shared_pointer(unsigned address) {
+    unsigned number = (address >> REGION_SHIFT) - 1;
+    if (number >= launch->region_count || regions[number].states) fail("out of bounds: not an address in shared memory");
+    return regions[number].begin + (address & ((1 << REGION_SHIFT) - 1));
+}
+
+void require_global(const char* address, uint64_t size) {
+    const Tracked* region = find(address, size, READ);
+    if (!region || !region->states) fail("out of bounds: not an address in global memory");
+}
+
 void start_checking() {
     recent = regions = (Tracked*)calloc(launch->region_count + 1, sizeof(Tracked));
     for (uint64_t i = 0; i < launch->region_count; i++) {
@@ -131,6 +148,12 @@ __attribute__((force_align_arg_pointer)) void* __wrap___tls_get_addr(const uint6
     for (Tracked* region = regions; region->cells; region++)
         if (!region->states && region->slot == module_and_offset[1]) return region->begin;
     return launch->image;  // g++'s guard for a constructor: any byte but 0 says that it has run
+}
+
+unsigned sim_shared_address(const void* pointer) {
+    NOTE_PLACE();
+    const Tracked* region = find((const char*)pointer, 1, WRITE);
+    return (region - regions + 1) << REGION_SHIFT | ((const char*)pointer - region->begin);
 }
 
 void sim_trap() { NOTE_PLACE(), fail("trap"); }

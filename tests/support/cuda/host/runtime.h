@@ -6,6 +6,8 @@
 
 namespace sim {
 
+constexpr uint64_t MAX_THREADS = 1024;
+
 enum State : uint8_t { OUTSIDE, UNSET, SET, READ_ONLY };
 
 struct Region {
@@ -44,10 +46,16 @@ extern Schedule schedule;
 // End the launch with a finding about the running thread.
 [[noreturn]] __attribute__((format(printf, 1, 2))) void fail(const char* format, ...);
 
-enum Kind { READ, WRITE, ATOMIC_READ, ATOMIC_WRITE };
+enum Kind { READ, WRITE, ATOMIC_READ, ATOMIC_WRITE, COPY_START, COPY_END };
 void check(const void* address, uint64_t size, uint64_t alignment, Kind kind);
 void start_checking();
 void stop_checking();
+char* shared_pointer(unsigned address);  // undoes sim_shared_address
+void require_global(const char* address, uint64_t size);
+
+// At the start and at the end of the running thread.
+void start_copying();
+void finish_copying();
 
 // Wait for the lanes in `mask`; then `combine` runs once on their `offer`s, which are null for the other lanes.
 void meet(unsigned mask, void* offer, void (*combine)(void** offers));

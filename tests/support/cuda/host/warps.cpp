@@ -1,4 +1,6 @@
 // What a warp does together: shuffles, votes and tensor-core operations. Only __syncwarp orders memory.
+#include <cmath>
+#include <cstdarg>
 #include <cstring>
 
 #include "runtime.h"
@@ -7,48 +9,56 @@ namespace sim {
 namespace {
 
 struct Exchange { uint64_t given, taken; int source; };
-struct Move { void* memory; unsigned stride; };
-struct Product { Fragment d, a, b, c; };
-constexpr int MAX_ELEMENTS = 32 * 16;
-
-int count(const Fragment& f) { return f.rows * f.columns / 32; }
-
-// The row-major position in the matrix of a lane's element.
-int position(const Fragment& f, int lane, int element) {
-    return ((lane * count(f) + element) * 37 + 11) & (f.rows * f.columns - 1);
-}
+struct Rows { const char* row; bool transposed; uint32_t words[4]; };
+struct Product { Factor type; int words; uint32_t a[4], b[2]; float* totals[4]; };  // a row has 4 or 8 words
 
 void require_whole_warp(void** offers) {
     for (int lane = 0; lane < 32; lane++)
         if (!offers[lane]) fail("divergence: lane %d takes no part in this tensor-core operation", lane);
 }
 
-void gather(void** offers, Fragment Product::*which, float* matrix) {
-    for (int lane = 0; lane < 32; lane++) {
-        const Fragment& f = (Product*)offers[lane]->*which;
-        for (int i = 0; i < count(f); i++)
-            matrix[position(f, lane, i)] =
-                f.fraction ? sim_widen(((uint16_t*)f.elements)[i], f.fraction) : ((float*)f.elements)[i];
+// Hardware would only be slower for a conflict, but no kernel is meant to have one.
+void deal_rows(void** offers) {
+    require_whole_warp(offers);
+    Rows** lanes = (Rows**)offers;
+    for (int matrix = 0; matrix < 4; matrix++) {
+        uint16_t values[8][8];
+        unsigned banks = 0;
+        for (int row = 0; row < 8; row++) {
+            memcpy(values[row], lanes[8 * matrix + row]->row, 16);
+            banks |= 1 << uint64_t(lanes[8 * matrix + row]->row) / 16 % 8;
+        }
+        if (banks != 0xff) fail("bank conflict: rows of matrix %d lie in the same banks", matrix);
+        for (int lane = 0; lane < 32; lane++) {
+            auto at = [&](int r, int c) -> uint32_t { return lanes[lane]->transposed ? values[c][r] : values[r][c]; };
+            lanes[lane]->words[matrix] = at(lane / 4, lane % 4 * 2) | at(lane / 4, lane % 4 * 2 + 1) << 16;
+        }
     }
 }
 
+// TF32 has no more than the first 19 bits: what a kernel does not round is cut off.
+void unpack(Factor type, uint32_t word, float* values) {
+    if (type == tf32) word &= 0xffffe000, memcpy(values, &word, 4);
+    else for (int half = 0; half < 2; half++) values[half] = sim_widen(word >> 16 * half, type == f16 ? 10 : 7);
+}
+
+// By the layouts that the PTX manual gives for mma.m16n8k8 and mma.m16n8k16.
 void multiply(void** offers) {
     require_whole_warp(offers);
-    float a[MAX_ELEMENTS], b[MAX_ELEMENTS], sum[MAX_ELEMENTS];
-    gather(offers, &Product::a, a), gather(offers, &Product::b, b), gather(offers, &Product::c, sum);
-    const Product& first = *(Product*)offers[0];
-    int rows = first.d.rows, columns = first.d.columns, depth = first.a.columns;
-    for (int m = 0; m < rows; m++)
-        for (int k = 0; k < depth; k++)
-            for (int n = 0; n < columns; n++) sum[m * columns + n] += a[m * depth + k] * b[k * columns + n];
+    Product** lanes = (Product**)offers;
+    const Factor type = lanes[0]->type;
+    const int each = type == tf32 ? 1 : 2, words = lanes[0]->words;
+    float a[16][16], b[8][16];
     for (int lane = 0; lane < 32; lane++) {
-        const Fragment& d = ((Product*)offers[lane])->d;
-        for (int i = 0; i < count(d); i++) {
-            float value = sum[position(d, lane, i)];
-            if (d.fraction) ((uint16_t*)d.elements)[i] = sim_narrow(value, d.fraction);
-            else ((float*)d.elements)[i] = value;
-        }
+        const int group = lane / 4, member = lane % 4;
+        for (int i = 0; i < words / 2; i++)
+            unpack(type, lanes[lane]->a[i], &a[group + i % 2 * 8][(member + i / 2 * 4) * each]);
+        for (int i = 0; i < words / 4; i++) unpack(type, lanes[lane]->b[i], &b[group][(member + i * 4) * each]);
     }
+    for (int lane = 0; lane < 32; lane++)
+        for (int i = 0; i < 4; i++)
+            for (int k = 0; k < words * each; k++)
+                *lanes[lane]->totals[i] += a[lane / 4 + i / 2 * 8][k] * b[lane % 4 * 2 + i % 2][k];
 }
 
 }  // namespace
@@ -95,33 +105,30 @@ void sim_shuffle(unsigned mask, void* value, int size, Shuffle mode, int operand
     memcpy(value, &exchange.taken, size);
 }
 
-void sim_move_matrix(Fragment f, void* memory, unsigned stride, bool by_columns, bool store) {
+void sim_load_matrices(unsigned* x0, unsigned* x1, unsigned* x2, unsigned* x3, unsigned shared, bool transposed) {
     NOTE_PLACE();
-    int size = f.fraction ? 2 : 4;
-    if (uint64_t(memory) % 32) fail("misaligned: a tensor-core matrix must start at a multiple of 32 bytes");
-    if (stride * size % 32) fail("misaligned: a tensor-core matrix's stride must be a multiple of 32 bytes");
-    Move move = {memory, stride};
-    meet(~0u, &move, [](void** offers) {
-        require_whole_warp(offers);
-        Move** moves = (Move**)offers;
-        for (int lane = 1; lane < 32; lane++)
-            if (moves[lane]->memory != moves[0]->memory || moves[lane]->stride != moves[0]->stride)
-                fail("divergence: lanes 0 and %d name different matrices", lane);
-    });
-    for (int i = 0; i < count(f); i++) {
-        int at = position(f, schedule.thread % 32, i);
-        uint64_t row = at / f.columns, column = at % f.columns;
-        char* address = (char*)memory + (by_columns ? column * stride + row : row * stride + column) * size;
-        char* element = (char*)f.elements + i * size;
-        check(address, size, size, store ? WRITE : READ);
-        memcpy(store ? address : element, store ? element : address, size);
-    }
+    Rows rows = {shared_pointer(shared), transposed};
+    check(rows.row, 16, 16, READ);
+    meet(~0u, &rows, deal_rows);
+    *x0 = rows.words[0], *x1 = rows.words[1], *x2 = rows.words[2], *x3 = rows.words[3];
 }
 
-void sim_multiply(Fragment d, Fragment a, Fragment b, Fragment c) {
+void sim_multiply(Factor type, int depth, float* d0, float* d1, float* d2, float* d3, ...) {
     NOTE_PLACE();
-    Product product = {d, a, b, c};
+    Product product = {type, type == tf32 ? depth : depth / 2, {}, {}, {d0, d1, d2, d3}};
+    va_list words;
+    va_start(words, d3);
+    for (int i = 0; i < product.words / 2; i++) product.a[i] = va_arg(words, unsigned);
+    for (int i = 0; i < product.words / 4; i++) product.b[i] = va_arg(words, unsigned);
+    va_end(words);
     meet(~0u, &product, multiply);
+}
+
+// To nearest, and a tie to even.
+unsigned sim_round_tf32(float x) {
+    uint32_t word;
+    memcpy(&word, &x, 4);
+    return std::isnan(x) ? 0x7fffe000 : (word + 0xfff + (word >> 13 & 1)) & 0xffffe000;
 }
 
 }  // extern "C"

@@ -2,7 +2,6 @@
 #pragma once
 #include "../hooks.h"
 
-#define __CUDA_ARCH__ 800
 #define __global__
 #define __host__
 #define __constant__ const
@@ -34,6 +33,8 @@ SIM_VECTORS(float, float) SIM_VECTORS(double, double)
 
 #define memcpy sim_memcpy
 template <class T> SIM_INLINE T __ldg(const T* address) { return *address; }
+#define __cvta_generic_to_shared sim_shared_address
+#define __cvta_generic_to_global (unsigned long)
 SIM_INLINE void __trap() { sim_trap(); }
 
 // Barriers and warp functions.
