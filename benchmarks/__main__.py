@@ -52,7 +52,7 @@ CPU_SUITES = {
 }
 COMMANDS = {
     **CPU_SUITES,
-    "gpu": "convolutions, pooling and custom formulas on a CUDA GPU, against cuDNN and torch.compile",
+    "gpu": "cases of most suites on a CUDA GPU, against cuDNN, torch.compile, PyTorch's other kernels and jax.jit",
     "all": "each suite but gpu, with --save; with --avx2, those of the summary table",
     "report": "only redraw the tables and the chart from docs/performance.json",
 }

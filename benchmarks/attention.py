@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import functools
-import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -40,22 +39,19 @@ def flops(pairs: int, size: int, result: str) -> int:
     return 4 * pairs * size * (1 if result == "forward" else 3)
 
 
-def cases(settings: Settings) -> Iterator[Case]:
+def case(shape: tuple[int, ...], mask: str, result: str, device: str = "cpu", dtype: str = "float32") -> Case:
     generator = torch.Generator().manual_seed(0)
-    for (name, shape), mask, result in itertools.product(SHAPES.items(), FILTERS["mask"], RESULTS):
-        if settings.wants(shape=name, mask=mask, result=result):
-            tensors = [torch.randn(shape, generator=generator) for _ in range(4)]
-            ours, theirs = (
-                call(
-                    functools.partial(module.scaled_dot_product_attention, is_causal=mask == "causal"), tensors, result
-                )
-                for module in (tcdsl.ops, torch.nn.functional)
-            )
-            batch, heads, length, size = shape
-            pairs = batch * heads * length * ((length + 1) // 2 if mask == "causal" else length)
-            group = f"{mask} {result}"
-            yield Case(f"{name} {group}", group, ours, {"PyTorch": theirs}, flops(pairs, size, result))
+    tensors = [torch.randn(shape, generator=generator).to(device, getattr(torch, dtype)) for _ in range(4)]
+    ours, theirs = (
+        call(functools.partial(module.scaled_dot_product_attention, is_causal=mask == "causal"), tensors, result)
+        for module in (tcdsl.ops, torch.nn.functional)
+    )
+    batch, heads, length, size = shape
+    pairs, group = batch * heads * length * ((length + 1) // 2 if mask == "causal" else length), f"{mask} {result}"
+    return Case(
+        f"{batch * heads}x{length}x{size} {group}", group, ours, {"PyTorch": theirs}, flops(pairs, size, result)
+    )
 
 
 def run(settings: Settings) -> bool:
-    return compete(cases(settings), settings)
+    return compete((case(SHAPES[name], *words) for name, *words in settings.combinations(FILTERS)), settings)

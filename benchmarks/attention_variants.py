@@ -7,15 +7,15 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
 
-import tcdsl
 from benchmarks.attention import RESULTS, call, flops
 from benchmarks.common_formulas import Tensor
 from benchmarks.harness import Case, Settings, compete
+from benchmarks.workload import load
 
 _HEADS, _LENGTH, _SIZE, _WINDOW = 4, 2048, 64, 256
 FILTERS = {"variant": ("biased", "alibi", "capped", "windowed"), "result": RESULTS}
@@ -29,36 +29,31 @@ def capped(q: Tensor, k: Tensor, v: Tensor, mask: Tensor) -> Tensor:
     return torch.softmax(30 * torch.tanh(q @ k.mT / 30) + mask, -1) @ v
 
 
-def variant(name: str, generator: torch.Generator) -> tuple[list[Tensor], Callable[..., Tensor], int]:
+def variant(name: str, length: int, device: str) -> tuple[list[Tensor], Callable[..., Tensor], int]:
     """The def's further arguments, the peer, and how many pairs of one head count."""
-    back = (torch.arange(_LENGTH)[:, None] - torch.arange(_LENGTH))[None]
-    is_seen = (back >= 0) & (back < (_WINDOW if name == "windowed" else _LENGTH))
+    back = (torch.arange(length)[:, None] - torch.arange(length))[None].to(device)
+    is_seen = (back >= 0) & (back < (_WINDOW if name == "windowed" else length))
     mask, pairs = torch.where(is_seen, 0.0, -torch.inf), int(is_seen.sum())
     if name == "biased":
-        bias = torch.randn(_HEADS, _LENGTH, _LENGTH, generator=generator)
-        return [bias], functools.partial(fused, mask=bias), _LENGTH * _LENGTH
+        bias = torch.randn(_HEADS, length, length, generator=torch.Generator().manual_seed(1)).to(device)
+        return [bias], functools.partial(fused, mask=bias), length * length
     if name == "alibi":
-        slopes = 2.0 ** (-8 * torch.arange(1, _HEADS + 1) / _HEADS)
+        slopes = (2.0 ** (-8 * torch.arange(1, _HEADS + 1) / _HEADS)).to(device)
         return [slopes], functools.partial(fused, mask=mask - slopes[:, None, None] * back), pairs
     return [], functools.partial(capped if name == "capped" else fused, mask=mask), pairs
 
 
-def cases(settings: Settings) -> Iterator[Case]:
-    program, generator = tcdsl.load(Path(__file__).with_suffix(".tc")), torch.Generator().manual_seed(0)
-    for name, result in itertools.product(FILTERS["variant"], RESULTS):
-        if settings.wants(variant=name, result=result):
-            tensors = [torch.randn(_HEADS, _LENGTH, _SIZE, generator=generator) for _ in range(4)]
-            tensors[0] *= _SIZE**-0.5
-            further, peer, pairs = variant(name, generator)
-
-            def ours(*inputs: Tensor, name: str = name, further: list[Tensor] = further) -> object:
-                return program[name](*inputs, *further)
-
-            peers = {"PyTorch": call(peer, tensors, result)}
-            yield Case(
-                f"{name} {result}", result, call(ours, tensors, result), peers, flops(_HEADS * pairs, _SIZE, result)
-            )
+def case(name: str, result: str, device: str = "cpu", length: int = _LENGTH) -> Case:
+    function, generator = load(Path(__file__).with_suffix(".tc"))[name], torch.Generator().manual_seed(0)
+    tensors = [torch.randn(_HEADS, length, _SIZE, generator=generator).to(device) for _ in range(4)]
+    tensors[0] *= _SIZE**-0.5
+    further, peer, pairs = variant(name, length, device)
+    ours, peers = (
+        call(lambda *inputs: function(*inputs, *further), tensors, result),
+        {"PyTorch": call(peer, tensors, result)},
+    )
+    return Case(f"{name} {result}", result, ours, peers, flops(_HEADS * pairs, _SIZE, result))
 
 
 def run(settings: Settings) -> bool:
-    return compete(cases(settings), settings)
+    return compete(itertools.starmap(case, settings.combinations(FILTERS)), settings)

@@ -23,16 +23,24 @@ class Formula:
     in_library: Callable[[Any, Any, Any], Any]  # takes numpy or torch, A and B
     flops: int
 
-    def case(self, name: str, kind: str, dtype: str) -> Case:
+    def arrays(self, dtype: str) -> list[Any]:
         numbers = np.random.default_rng(0)
-        A, B = (numbers.normal(size=(*shape, 2)).view(complex)[..., 0].astype(dtype) for shape in self.shapes)
+        return [numbers.normal(size=(*shape, 2)).view(complex)[..., 0].astype(dtype) for shape in self.shapes]
+
+    def function(self) -> tcdsl.Function:
         dims = (", ".join(map(str, shape)) for shape in self.shapes)
-        source = "def f(num({}) A, num({}) B) -> (Y) ".format(*dims) + f"{{ {self.statement} }}"
-        ours = functools.partial(tcdsl.define(source).f, A, B)
+        return tcdsl.define("def f(num({}) A, num({}) B) -> (Y) ".format(*dims) + f"{{ {self.statement} }}").f
+
+    def traffic(self, A: Any, B: Any, Y: Any) -> int:
+        return int(A.nbytes + B.nbytes * ("B(" in self.statement) + Y.nbytes)
+
+    def case(self, name: str, kind: str, dtype: str) -> Case:
+        A, B = self.arrays(dtype)
+        ours = functools.partial(self.function(), A, B)
         peers = {"NumPy": functools.partial(self.in_library, np, A, B)}
         if kind != "matmul":
             peers["PyTorch"] = functools.partial(self.in_library, torch, torch.from_numpy(A), torch.from_numpy(B))
-        traffic = A.nbytes + B.nbytes * ("B(" in self.statement) + ours().nbytes
+        traffic = self.traffic(A, B, ours())
         pause = PAUSE if kind == "map" else OPENBLAS_PAUSE
         return Case(f"{kind} {name} {dtype}", kind, ours, peers, self.flops, np.finfo(dtype).dtype.name, pause, traffic)
 

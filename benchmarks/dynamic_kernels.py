@@ -58,10 +58,11 @@ class Problem:
     function: tcdsl.Function
     arguments: Arguments
     flops: int
+    target: str = "cpu"
 
     @functools.cached_property
     def exact(self) -> Callable[[], Any]:
-        return bound(tcdsl.compile(self.function, **self.arguments), self.arguments)
+        return bound(tcdsl.compile(self.function, target=self.target, **self.arguments), self.arguments)
 
 
 def bound(kernel: tcdsl.Kernel, arguments: Arguments) -> Callable[[], Any]:
@@ -101,7 +102,7 @@ def dynamic_kernel(typical: Problem, other: Problem) -> tcdsl.Kernel:
         return size(x, y) if isinstance(x, int) else tcdsl.Spec(map(size, x.shape, y.shape), x.dtype)
 
     examples = {name: example(x, other.arguments[name]) for name, x in typical.arguments.items()}
-    return tcdsl.compile(typical.function, **examples)
+    return tcdsl.compile(typical.function, target=typical.target, **examples)
 
 
 def contests(title: str, problem: Callable[..., Problem], kinds: Sequence[str], settings: Settings) -> Iterator[Case]:

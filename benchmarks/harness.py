@@ -86,11 +86,17 @@ class Machine:
 CPU = Machine()
 
 
+def as_numpy(x: Any) -> Any:
+    if not hasattr(x, "detach"):
+        return np.asarray(x)
+    return np.asarray((x.float() if x.is_floating_point() and x.itemsize == 2 else x).detach().cpu())
+
+
 def difference(ours: Any, theirs: Any) -> float:
     """The largest error as a share of the largest element; infinite if there is a NaN."""
     if isinstance(theirs, tuple | list):
         return max(difference(*pair) for pair in zip(ours, theirs, strict=True))
-    actual, expected = (np.asarray(x.detach().cpu() if hasattr(x, "detach") else x) for x in (ours, theirs))
+    actual, expected = map(as_numpy, (ours, theirs))
     actual = actual.astype(np.result_type(actual, np.float32), copy=False)  # a difference of bytes would wrap
     error = float(np.abs(actual.reshape(expected.shape) - expected).max() / (np.abs(expected).max() or 1))
     return math.inf if math.isnan(error) else error

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -27,9 +28,12 @@ class Product:
         marks = "".join(f" {operand}.T" for operand in self.transposed)
         return f"{self.rows}x{self.terms}x{self.columns}{marks} {self.dtype}"
 
-    def case(self, kind: str) -> Case:
+    def arrays(self) -> list[Any]:
         arrays = zip("AB", random_arrays((self.rows, self.terms), (self.terms, self.columns)), strict=True)
-        A, B = (x.astype(self.dtype, order="F" if name in self.transposed else "C") for name, x in arrays)
+        return [x.astype(self.dtype, order="F" if name in self.transposed else "C") for name, x in arrays]
+
+    def case(self, kind: str) -> Case:
+        A, B = self.arrays()
         ours, theirs = (functools.partial(matmul, A, B) for matmul in (tcdsl.define(SOURCE).matmul, np.matmul))
         flops, traffic = 2 * A.size * self.columns, A.nbytes + B.nbytes + self.rows * self.columns * A.itemsize
         return Case(f"{kind} {self}", kind, ours, {"NumPy": theirs}, flops, self.dtype, OPENBLAS_PAUSE, traffic)

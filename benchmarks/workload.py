@@ -49,7 +49,7 @@ class Workload:
     source: Path
     name: str
     sizes: Mapping[str, int]  # and static scalars
-    formulas: tuple[Formula, ...]  # each runs eagerly, and compiled too (on a GPU, only the last)
+    formulas: tuple[Formula, ...]  # each runs eagerly, and compiled too
     has_kinks: bool = False  # rounding could put a value on either side of one, and so change the gradient
 
     def function(self, result: str) -> tcdsl.Function:
@@ -83,7 +83,7 @@ class Workload:
         peers = {title("eager", plain): formula for plain, formula in zip(self.formulas, eager, strict=True)}
         if compiles:
             torch.compiler.reset()  # all gradients are one piece of code, of which it keeps only a few versions
-            for plain, formula in list(zip(self.formulas, traced, strict=True))[0 if device == "cpu" else -1 :]:
+            for plain, formula in zip(self.formulas, traced, strict=True):
                 peers[title("torch.compile", plain)] = torch.compile(formula, fullgraph=True, dynamic=False)
         calls = {name: functools.partial(peer, *theirs) for name, peer in peers.items()}
         return Case(

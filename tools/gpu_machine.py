@@ -24,7 +24,7 @@ from gpu_kit import PYTHON_TAG, ROOT, WHEELS, requirements
 UNPACKED = ROOT / "build" / "gpu"
 GRACE = 20  # seconds between an interrupt and a kill; pytest-xdist waits up to 10 for its workers before it sums up
 SPARE = 10  # seconds of the limit that are left to whatever started this command
-LAST_CASE = 60  # seconds for the benchmark to start, and for torch.compile in its last case
+OVERHEAD = 15  # seconds for the benchmark to import PyTorch, and to sum up
 SHOW_GPU = """
 import sys, tcdsl
 from tcdsl.runtime.cuda import driver, toolkit
@@ -103,8 +103,7 @@ def run_tests(deadline, arguments):
 
 
 def run_benchmark(deadline, arguments):
-    left = deadline - GRACE - time.monotonic()
-    budget = max(left - LAST_CASE, left / 2)
+    budget = deadline - GRACE - OVERHEAD - time.monotonic()
     return run_until(deadline, ["-m", "benchmarks", "gpu", *arguments], TCDSL_BENCH_SECONDS=str(budget))
 
 

@@ -1,6 +1,8 @@
 """The recurrences for which PyTorch or SciPy has a handwritten kernel. Each function is a `Peer`, or makes one.
 
 lfilter("CT")([X, A], [])   ->  {"lfilter": a call that gives Y}
+
+PyTorch's also take tensors, on any device.
 """
 
 from __future__ import annotations
@@ -22,10 +24,10 @@ from benchmarks.scans.recurrence import Calls, Peer, unpacked
 
 def with_autograd(title: str, formula: Formula) -> Peer:
     def calls(arguments: Sequence[Any], seeds: Sequence[Any]) -> Calls:
-        tensors = [torch.from_numpy(x).requires_grad_(bool(seeds) and x.dtype.kind == "f") for x in arguments]
+        tensors = [torch.as_tensor(x).detach() for x in arguments]
         if not seeds:
             return {title: lambda: formula(*tensors)}
-        floats, seed = [x for x in tensors if x.requires_grad], torch.from_numpy(seeds[0])
+        floats, seed = [x.requires_grad_() for x in tensors if x.is_floating_point()], torch.as_tensor(seeds[0])
         return {title: lambda: unpacked(torch.autograd.grad(formula(*tensors), floats, seed))}
 
     return calls
@@ -33,7 +35,7 @@ def with_autograd(title: str, formula: Formula) -> Peer:
 
 def cumsum(axes: str) -> Peer:
     def calls(arguments: Sequence[Any], seeds: Sequence[Any]) -> Calls:
-        X, time = torch.from_numpy((seeds or arguments)[0]), axes.index("T")
+        X, time = torch.as_tensor((seeds or arguments)[0]), axes.index("T")
         return {"torch.cumsum": lambda: X.flip(time).cumsum(time).flip(time) if seeds else X.cumsum(time)}
 
     return calls
@@ -66,7 +68,7 @@ def lfilter(axes: str) -> Peer:
 
 
 def torch_csr(arguments: Sequence[Any], seeds: Sequence[Any]) -> Calls:
-    Start, Column, Value, X, *d_Y = map(torch.from_numpy, [*arguments, *seeds])
+    Start, Column, Value, X, *d_Y = map(torch.as_tensor, [*arguments, *seeds])
     with warnings.catch_warnings(action="ignore"):  # that sparse tensors are in beta
         A = torch.sparse_csr_tensor(Start, Column, Value, (len(X), len(X)), check_invariants=False)
 

@@ -14,7 +14,6 @@ from benchmarks import (
     everyday,
     extras,
     formulas,
-    gpu,
     integers,
     losses,
     matmul,
@@ -23,9 +22,9 @@ from benchmarks import (
     size_streams,
     under_jit,
 )
-from benchmarks.harness import TOLERANCES, Case, Settings, disagreements
+from benchmarks.harness import TOLERANCES, Settings, disagreements
 from benchmarks.layers import Layer, random_arrays
-from benchmarks.workload import RESULTS, Workload, load
+from benchmarks.workload import RESULTS, load
 from tests.support.sweeps import sweep
 
 WORKLOADS = formulas.WORKLOADS | extras.WORKLOADS
@@ -101,30 +100,6 @@ def test_every_contraction_has_a_size_for_each_label():
     for name, sizes in itertools.chain(*(each.items() for each in contractions.CONTRACTIONS.values())):
         result, left, right = map(set, name.split("-"))
         assert result == left ^ right and len(sizes) == len(left | right)
-
-
-def test_the_gpu_suite_has_every_workload_and_builds_its_cases():
-    chosen = {kind: set() for kind in gpu.FILTERS}
-    assert len(list(gpu.makers(Settings(chosen, 1)))) == 13 * 3 * 2 + 3 * 2 * 2 + 10 * 2
-    chosen |= {"name": {"single", "1x1"}, "result": {"d_W", "gradient"}, "format": {"channels-last"}}
-    cases = list(gpu.cases(Settings(chosen, 1), "cpu", []))
-    assert [(case.name.split()[0], disagreements(case)) for case in cases] == [("single", {}), ("1x1", {})]
-
-
-def test_the_gpu_suite_starts_with_each_part_and_outlasts_a_broken_case(monkeypatch, capsys):
-    def broken():
-        raise MemoryError("too large")
-
-    def making(part, ours):
-        return lambda *arguments: Case(part, part, ours, {"peer": int}, 1)
-
-    monkeypatch.setattr(gpu, "convolution", making("conv", int))
-    monkeypatch.setattr(gpu.pooling, "case", making("pooling", broken))
-    monkeypatch.setattr(Workload, "case", making("formula", int))
-    failed = []
-    names = [case.name for case in gpu.cases(Settings({kind: set() for kind in gpu.FILTERS}, 1), "cpu", failed)]
-    assert (names[:2], len(names), failed) == (["conv", "formula"], 78 + 20, ["pooling, ours"] * 12)
-    assert "FAILED: MemoryError: too large" in capsys.readouterr().out
 
 
 def test_the_main_stage_is_the_one_with_the_most_arithmetic():

@@ -13,9 +13,8 @@ import tcdsl
 from tcdsl import ops
 from tcdsl.driver.cuda import CudaCall
 from tcdsl.interop.pytorch import custom_op, tf32
-from tests.support.cuda.torch_tensors import autocast, needs_real_gpu
+from tests.support.cuda.torch_tensors import HAS_NEW_SETTINGS, autocast, needs_real_gpu, restore_tf32_defaults
 
-HAS_NEW_SETTINGS = hasattr(torch.backends, "fp32_precision")
 CONVOLUTIONS = {
     "conv": (lambda library, x, w: library.conv1d(x, w), (2, 64, 66), (64, 64, 3)),
     "transposed": (lambda library, x, w, b: library.conv_transpose1d(x, w, b), (2, 64, 62), (64, 64, 3), (64,)),
@@ -35,19 +34,10 @@ def gradients(library):
     return torch.nn.grad if library is F else library
 
 
-def restore_defaults():
-    if HAS_NEW_SETTINGS:
-        torch.backends.fp32_precision = cudnn.fp32_precision = "none"
-    torch.set_float32_matmul_precision("highest")
-    cudnn.enabled = cudnn.allow_tf32 = True
-    if HAS_NEW_SETTINGS:
-        cuda.matmul.fp32_precision = torch.backends.mkldnn.matmul.fp32_precision = "none"
-
-
 @pytest.fixture(autouse=True)
 def _settings():
     yield
-    restore_defaults()
+    restore_tf32_defaults()
 
 
 @pytest.fixture

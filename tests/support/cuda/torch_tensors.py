@@ -4,10 +4,12 @@ import contextlib
 
 import pytest
 import torch
+from torch.backends import cuda, cudnn
 
 from tests.support.cuda.device_arrays import adopt
 from tests.support.cuda.toolchain import ON_GPU
 
+HAS_NEW_SETTINGS = hasattr(torch.backends, "fp32_precision")
 needs_real_gpu = pytest.mark.skipif(not ON_GPU, reason="it needs a real GPU")
 
 
@@ -40,3 +42,12 @@ def autocast():
         yield
     finally:
         torch.set_autocast_enabled("cuda", False)
+
+
+def restore_tf32_defaults():
+    if HAS_NEW_SETTINGS:
+        torch.backends.fp32_precision = cudnn.fp32_precision = "none"
+    torch.set_float32_matmul_precision("highest")
+    cudnn.enabled = cudnn.allow_tf32 = True
+    if HAS_NEW_SETTINGS:
+        cuda.matmul.fp32_precision = torch.backends.mkldnn.matmul.fp32_precision = "none"
