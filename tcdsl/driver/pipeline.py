@@ -86,6 +86,7 @@ from tcdsl.lower.normalise.cases import split_cases
 from tcdsl.lower.normalise.versions import to_nests
 from tcdsl.lower.normalise.windows import straighten_windows
 from tcdsl.lower.pairwise.blockwise import block_pairs
+from tcdsl.lower.pairwise.gpu import Card, block_pairs_for_gpu
 from tcdsl.lower.panels.budget import Budget, Trial
 from tcdsl.lower.panels.panels import cut_into_panels, is_over_budget
 from tcdsl.lower.specialise.assigning import split_assignments
@@ -97,6 +98,7 @@ from tcdsl.schedule.cpu.kernel import schedule
 from tcdsl.schedule.cpu.narrow_arithmetic import narrow_arithmetic
 from tcdsl.schedule.cpu.polls import with_polls
 from tcdsl.schedule.gpu.kernel import schedule_for_gpu
+from tcdsl.schedule.gpu.pairs.plan import resident_blocks
 from tcdsl.schedule.machines import WARP, Cpu, Gpu
 from tcdsl.support.precision import Precision
 from tcdsl.support.stack import with_deep_stack
@@ -174,12 +176,7 @@ def nests_for_gpu(program: Concrete, gpu: Gpu, recipe: Recipe) -> GroupedProgram
     nests = _normalise(program, ScanLimits.of_gpu(gpu.threads, thresholds), recipe)
     nests = each(write_out_short_reductions, nests)  # as maps, they can be inlined
     nests = _fuse(nests, gpu.costs.store_cost, recipe)
-    nests = each(remove_dead, each(estimates_for_gpu, nests))
-    if program.is_deterministic:
-        nests = run(add_in_integers, nests, thresholds)  # whose atomics give the same sum in any order
-    nests = each(widen_scatters, nests, thresholds, may_count=False)
-    nests = _loops_for_gpu(nests, gpu, recipe)
-    nests = _bounded_for_gpu(nests, program, gpu, recipe)
+    nests = _algorithms_for_gpu(nests, program, gpu, recipe)
     grouped = run(grouping_stretchwise(form_block_groups), nests, gpu.multiprocessors, thresholds)  # in shared memory
     if program.is_deterministic:
         grouped = run(add_launches_in_integers, grouped, thresholds)
@@ -230,6 +227,34 @@ def _trial(cpu: Cpu, thresholds: Thresholds) -> Trial:
         return loops.workspace_bytes, loops.private_bytes
 
     return Trial(lambda program: grouping_stretchwise(form_groups)(program, cpu.l2_bytes, thresholds), scratch)
+
+
+def _algorithms_for_gpu(nests: LoopedProgram, program: Concrete, gpu: Gpu, recipe: Recipe) -> LoopedProgram:
+    """From fused nests to those that keep to the budget for the workspace."""
+    if has_loops := any(loops_in(nests.steps)):  # these go first, or their passes would take blocks of pairs for loops
+        nests = _loops_for_gpu(_sums_for_gpu(nests, program, recipe, in_workers=True), gpu, recipe)
+
+    def finished(nests: LoopedProgram) -> LoopedProgram:
+        nests = nests if has_loops else _sums_for_gpu(nests, program, recipe, in_workers=False)
+        return _bounded_for_gpu(nests, program, gpu, recipe)
+
+    card, budget = (
+        Card(gpu.multiprocessors, functools.partial(resident_blocks, gpu)),
+        recipe.thresholds.with_gpu_panels(),
+    )
+    blocked = recipe.run(block_pairs_for_gpu, nests, card, recipe.thresholds)  # attention stores no table of scores
+    bounded = finished(blocked)
+    if blocked.steps != nests.steps and is_over_budget(bounded, program.saved, budget, _gpu_trial(gpu, budget)):
+        return finished(nests)  # the blocks need a table that panels can then no longer cut
+    return bounded
+
+
+def _sums_for_gpu(nests: LoopedProgram, program: Concrete, recipe: Recipe, in_workers: bool) -> LoopedProgram:
+    nests = recipe.run(stretchwise(estimates_for_gpu, in_workers), nests)
+    nests = recipe.run(stretchwise(remove_dead, in_workers), nests)
+    if program.is_deterministic:
+        nests = recipe.run(add_in_integers, nests, recipe.thresholds)  # whose atomics give the same sum in any order
+    return recipe.run(stretchwise(widen_scatters, in_workers), nests, recipe.thresholds, may_count=False)
 
 
 def _bounded_for_gpu(nests: LoopedProgram, program: Concrete, gpu: Gpu, recipe: Recipe) -> LoopedProgram:

@@ -10,6 +10,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping
 
 from tcdsl.arith.extents import typical
+from tcdsl.explain.gpu_pairs import describe_pairs
 from tcdsl.explain.idle import idle_points
 from tcdsl.explain.words import KernelPart, Names, address_source, ordered_scatter
 from tcdsl.ir.concrete.program import Repeat, typical_runs
@@ -32,6 +33,9 @@ def describe(part: KernelPart) -> Iterator[str]:
     grids = [(blocks, launch.threads) for launch in part.find(Launch) if (blocks := typical(launch.blocks))]
     shapes = ", then ".join(f"{counted(blocks, 'block')} of {counted(threads, 'thread')}" for blocks, threads in grids)
     shapes = shapes or "no blocks at the typical sizes"
+    if isinstance(part.step, Repeat) and any(nest.sides for nest in part.nests):
+        yield from describe_pairs(part, part.step, shapes)
+        return
     if isinstance(part.step, Repeat):
         yield from _loop(part, part.step, shapes)
         return

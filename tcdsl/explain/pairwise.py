@@ -20,7 +20,7 @@ from tcdsl.support.spelling import counted
 RERUN = "  all this runs again without its shortcuts if a check finds that an infinity or a NaN could matter"
 
 
-def describe_blocks(loop: Repeat[Nest | Group[Nest]]) -> str | None:
+def describe_blocks(loop: Repeat[Nest | Group[Nest]], workers: str = "") -> str | None:
     """None for any other loop."""
     if not (trips := _trips(loop)):
         return None
@@ -33,7 +33,7 @@ def describe_blocks(loop: Repeat[Nest | Group[Nest]]) -> str | None:
     if turns_in(trips[0].count):
         parts.append("skipping those that a guard rules out")
     chunks = math.prod(each.typical_count for each in shared_out(loop))
-    return f"{', '.join(parts)}; {counted(chunks, 'chunk')} for the threads"
+    return f"{', '.join(parts)}; {workers or counted(chunks, 'chunk') + ' for the threads'}"
 
 
 def _trips(loop: Repeat[Nest | Group[Nest]]) -> list[Repeat[Nest | Group[Nest]]]:

@@ -162,6 +162,13 @@ class Thresholds:
     gpu_max_blocks: int = 2**31 - 1  # of a grid, in CUDA
     gpu_group_min_points: int = 512  # of a thread block's turn
     gpu_group_min_bytes: int = 128  # of consecutive memory in a turn: one cache line
+    gpu_pairs_min_points: int = 1 << 20  # an estimate: a smaller table stays in the second-level cache of any card
+    gpu_pairs_blocks: tuple[tuple[int, int], ...] = (
+        (64, 64),
+        (64, 32),
+        (32, 32),
+        (32, 64),
+    )  # rows and columns, best first
     gpu_peeled_multiple: int = 16  # the longest side of a thread's tile
     gpu_in_order_points: int = 32  # an estimate: a thread adds so many in the time of a deterministic sum's launches
 

@@ -19,6 +19,7 @@ BY_IMPORTANCE = [
     "tf32_settings",
     "values_schedules",
     "contractions",
+    "pairs",
     "tensor_cores",
     "run_time_sizes",
     "loops",

@@ -9,7 +9,15 @@ import torch
 import tcdsl
 from tcdsl import Dynamic, Spec
 from tcdsl.driver.recipe import Recipe
-from tests.support.attentions import arguments, assert_like_reference, small_blocks, variant
+from tests.support.attentions import (
+    arguments,
+    assert_like_reference,
+    gradient_of,
+    small_blocks,
+    spoiled,
+    variant,
+    with_seed,
+)
 from tests.support.exporting import Status, export, loaded
 from tests.support.paths import ROOT
 from tests.support.recipes import compiled, following
@@ -26,25 +34,6 @@ def random_case(seed):
     source = variant(rng)
     function = tcdsl.define(source).f
     return rng, source, function, following(function, Recipe(small_blocks(rng)))
-
-
-def gradient_of(function, source, rng):
-    further = [name for name in ("Scale", "Bias", "Relative") if f"{name}(" in source.partition("{")[2]]
-    return tcdsl.grad(function, wrt=["Q", "K", "V", *further[: rng.randint(0, 1)]], of=["O"])
-
-
-def with_seed(function, args, rng):
-    outputs = tcdsl.compile(function, *args, target="reference")(*args)
-    first = outputs[0] if isinstance(outputs, tuple) else outputs
-    return [*args, np.random.default_rng(rng.randrange(1 << 32)).standard_normal(first.shape).astype(first.dtype)]
-
-
-def spoiled(args, rng):
-    args = [x.copy() for x in args]
-    for array in rng.choices([args[0], args[1], args[2], args[2], args[4], args[-1]], k=2):
-        if array.dtype != bool:
-            array.flat[rng.randrange(array.size)] = rng.choice([np.inf, -np.inf, np.nan])
-    return args
 
 
 @pytest.mark.parametrize("seed", sweep(range(150), quick=range(8)))

@@ -92,15 +92,34 @@ def variant(rng):
 """
 
 
-def arguments(source, rng, rows=None, columns=None):
+def arguments(source, rng, rows=None, columns=None, depths=(3, 4)):
     values = np.random.default_rng(rng.randrange(1 << 32))
-    b, h, e, f = rng.choice([1, 2]), rng.choice([2, 4]), rng.choice([3, 4]), rng.choice([2, 5])
+    b, h, e, f = rng.choice([1, 2]), rng.choice([2, 4]), rng.choice(depths), rng.choice([2, 5])
     rows = rng.randint(5, 24) if rows is None else rows
     columns = rng.choice([rows, rng.randint(5, 24)]) if columns is None else columns
     g = h // 2 if "h / 2" in source else 1 if "K(b, 0" in source else h
     shapes = [(b, h, rows, e), (b, g, columns, e), (b, g, columns, f), (h,), (h, rows, columns), (rows + columns - 1,)]
     dtype = np.float64 if "double" in source else np.float32
     return [*(values.standard_normal(shape).astype(dtype) for shape in shapes), values.random((b, columns)) < 0.7]
+
+
+def gradient_of(function, source, rng):
+    further = [name for name in ("Scale", "Bias", "Relative") if f"{name}(" in source.partition("{")[2]]
+    return tcdsl.grad(function, wrt=["Q", "K", "V", *further[: rng.randint(0, 1)]], of=["O"])
+
+
+def with_seed(function, args, rng):
+    outputs = tcdsl.compile(function, *args, target="reference")(*args)
+    first = outputs[0] if isinstance(outputs, tuple) else outputs
+    return [*args, np.random.default_rng(rng.randrange(1 << 32)).standard_normal(first.shape).astype(first.dtype)]
+
+
+def spoiled(args, rng):
+    args = [x.copy() for x in args]
+    for array in rng.choices([args[0], args[1], args[2], args[2], args[4], args[-1]], k=2):
+        if array.dtype != bool:
+            array.flat[rng.randrange(array.size)] = rng.choice([np.inf, -np.inf, np.nan])
+    return args
 
 
 def assert_like_reference(run, function, args):

@@ -146,8 +146,8 @@ class FunctionWriter:
                 return f"{self._expr(name).text} = {self._expr(value).text}"
             case loops.Store(address, value, None):
                 return f"{self._access(address, value.lanes, is_write=True).text} = {self._expr(value).text}"
-            case loops.Barrier():
-                return "__syncthreads()"
+            case loops.Barrier(is_for_a_warp):
+                return "__syncwarp()" if is_for_a_warp else "__syncthreads()"
             case loops.Exchange(name, value, distance):
                 sent = OPERATIONS["cast"](name.type.arithmetic, self._expr(value)).to(name.type.arithmetic)
                 got = CExpr(f"__shfl_xor_sync(0xffffffff, {sent.text}, {distance})", sent.type)

@@ -285,7 +285,9 @@ class HostLoop:
 
 @dataclass(frozen=True)
 class Barrier:
-    """Wait for all threads of the block, and see what they stored."""
+    """Wait for all threads of the block, or only for those of this one's warp, and see what they stored."""
+
+    is_for_a_warp: bool = False
 
 
 @dataclass(frozen=True)

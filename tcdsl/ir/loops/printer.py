@@ -106,8 +106,8 @@ class _Printer:
                 case loops.HostLoop(turn, is_reversed, body):
                     yield f"{indent}on the host, for {_name(turn.name)} in {turn.range.text(is_reversed)}:"
                     yield from self.block(body, deeper)
-                case loops.Barrier():
-                    yield f"{indent}barrier"
+                case loops.Barrier(is_for_a_warp):
+                    yield f"{indent}{'warp ' * is_for_a_warp}barrier"
                 case loops.Exchange(name, value, distance):
                     yield f"{indent}let {_name(name.name)} = exchange({self.value(value)}, {distance})"
                 case loops.Atomic(address, op, value):

@@ -73,6 +73,8 @@ class BaseNest(Generic[Access]):
     # A scatter that has this keeps its order on a GPU too.
     is_repeatable: bool = field(default=False, kw_only=True)
     is_compared: bool = field(default=False, kw_only=True)  # and whether a comparison relies on those bits
+    # The row and the column of a GPU's block of pairs, if the nest uses arrays that the block holds in registers.
+    sides: tuple[str, str] | None = field(default=None, kw_only=True)
     has_no_nans: bool = field(default=False, kw_only=True)  # among the terms of a minimum or maximum, or it runs again
 
     @functools.cached_property

@@ -78,6 +78,7 @@ def _flat_nest(nest: Nest, arrays: Mapping[str, Array]) -> FlatNest:
         is_repeatable=nest.is_repeatable,
         is_compared=nest.is_compared,
         has_no_nans=nest.has_no_nans,
+        sides=nest.sides,
     )
 
 
@@ -146,7 +147,7 @@ def _is_product(value: Extent, a: Extent, b: Extent) -> bool:
 
 def merge_indices(nest: FlatNest) -> FlatNest:
     """Make one index of each two that every access walks through as one."""
-    while True:
+    while not nest.sides:
         forms = _forms(nest)
         columns = [slopes(form) for form in forms]
         hidden = frozenset().union(*map(opaque_indices, forms))
@@ -160,4 +161,5 @@ def merge_indices(nest: FlatNest) -> FlatNest:
                 nest = nest.reindex(extents, {outer: number(0)})
                 break
         else:
-            return nest
+            break
+    return nest

@@ -48,6 +48,7 @@ class Blocking:
     columns: int
     in_order: tuple[str, ...]  # the indices of the batch that one worker goes through
     slots: Extent | None  # of workers that share a table's blocks of rows; None if each block is a chunk
+    is_in_registers: bool = False  # whether the worker is a GPU's thread block, whose threads hold its arrays
 
     def additions(self, member: Member, region: Region) -> Extent:
         """How many blocks, at most, add to one element of a share. A scatter adds its terms one by one."""

@@ -6,8 +6,9 @@ attention's seven nests      ->      the blocks, with diagonals and running stat
 
 from __future__ import annotations
 
+import functools
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 from tcdsl.arith.affine import indices_of
@@ -33,15 +34,25 @@ _MAX_DEPTH = 256  # terms of a pair, beyond which a plain matrix product's cache
 
 
 def block_pairs(program: LoopedProgram, lanes: int, thresholds: Thresholds) -> LoopedProgram:
+    return rewrite_regions(program, thresholds, functools.partial(_written, lanes=lanes, thresholds=thresholds))
+
+
+def rewrite_regions(
+    program: LoopedProgram,
+    thresholds: Thresholds,
+    write: Callable[[Region, dict[str, Array], set[str]], list[Step] | None],
+) -> LoopedProgram:
+    """`write` also gets the arrays and the names of the loops, to add its own. None leaves a region alone."""
     steps, arrays = list(program.steps), dict(program.arrays)
     tried: set[str] = set()
     while seed := next((s for s in steps if isinstance(s, Nest) and s.reduced and s.written not in tried), None):
         tried.add(seed.written)
         for row, column in _sides(seed, arrays, thresholds):
             own = dict(arrays)
-            if (region := find_region(steps, own, seed, row, column)) and (
-                written := _written(region, own, {loop.turn.name for loop in loops_in(steps)}, lanes, thresholds)
-            ):
+            region = find_region(steps, own, seed, row, column)
+            if not region or not any(member.nest.reduction for member in region.of_kind(Kind.ACROSS, Kind.DOWN)):
+                continue
+            if written := write(region, own, {loop.turn.name for loop in loops_in(steps)}):
                 steps = [*region.before, *written, *region.after]
                 tried |= written_in(written)
                 used = {*arrays_used(steps), *program.arguments}
@@ -66,22 +77,37 @@ def _sides(seed: Nest, arrays: Mapping[str, Array], thresholds: Thresholds) -> I
 def _written(
     region: Region, arrays: dict[str, Array], loops: set[str], lanes: int, thresholds: Thresholds
 ) -> list[Step] | None:
-    if not any(member.nest.reduction for member in region.of_kind(Kind.ACROSS, Kind.DOWN)):
-        return None
-    region = replace(region, members=tuple(replace(m, nest=under_its_guards(m.nest, region)) for m in region.members))
+    region = simplified(region)
     skipping = find_skipping(region, arrays)
     blocking = choose_blocking(region, skipping.diagonals, arrays, lanes, thresholds)
-    visited = visited_pairs(region, skipping.diagonals, blocking.rows) / visited_pairs(region, (), blocking.rows)
-    is_fixed = not any(isinstance(extent, Size) for extent in region.extents.values())
-    if is_fixed and visited > _MAX_VISITED:
-        skipping = Skipping()
-    if not visited or not _gains(region, skipping, thresholds):
+    skipping = worthwhile_skipping(region, skipping, blocking.rows)
+    if not visited_pairs(region, skipping.diagonals, blocking.rows) or not _gains(region, skipping, thresholds):
         return None
     may_keep = _room_to_keep(region, arrays, thresholds) // (blocking.rows * region.columns)
     method = Method(skipping, find_running(region), may_keep, may_multiply_by_zero=True)
     writer = RegionWriter(Frame(region, blocking, skipping.diagonals, arrays, loops), method)
     steps = writer.steps()
     return [*steps, *checked(writer.frame, writer.claims)] if writer.claims else steps
+
+
+def simplified(region: Region) -> Region:
+    return replace(region, members=tuple(replace(m, nest=under_its_guards(m.nest, region)) for m in region.members))
+
+
+def worthwhile_skipping(region: Region, skipping: Skipping, rows: int) -> Skipping:
+    visited = visited_pairs(region, skipping.diagonals, rows) / visited_pairs(region, (), rows)
+    is_fixed = not any(isinstance(extent, Size) for extent in region.extents.values())
+    return Skipping() if is_fixed and visited > _MAX_VISITED else skipping
+
+
+def has_exponentials(region: Region) -> bool:
+    terms = [member.nest.value for member in region.of_kind(Kind.ACROSS, Kind.DOWN)]
+    return any(isinstance(node, Call) and node.function in ("exp", "exp2") for node in walk(*terms))
+
+
+def depth_of(region: Region) -> int:
+    """The most terms that a table has for one pair."""
+    return max(typical_volume(region.own_extents(member.nest).values()) for member in region.of_kind(Kind.PAIR))
 
 
 def _room_to_keep(region: Region, arrays: Mapping[str, Array], thresholds: Thresholds) -> int:
@@ -95,9 +121,8 @@ def _room_to_keep(region: Region, arrays: Mapping[str, Array], thresholds: Thres
 
 def _gains(region: Region, skipping: Skipping, thresholds: Thresholds) -> bool:
     """Over groups and panels, which are as fast for a small table, and need not transpose one that is stored."""
-    terms = [member.nest.value for member in region.of_kind(Kind.ACROSS, Kind.DOWN)]
-    has_exponentials = any(isinstance(node, Call) and node.function in ("exp", "exp2") for node in walk(*terms))
     is_stored = any(member.nest.reduction is None for member in region.of_kind(Kind.DOWN))
-    depth = max(typical_volume(region.own_extents(member.nest).values()) for member in region.of_kind(Kind.PAIR))
-    is_long = region.columns >= thresholds.pairs_min_columns and depth <= min(region.rows, _MAX_DEPTH)
-    return bool(skipping.diagonals) or (has_exponentials and is_long and not is_stored) or thresholds.pairs_always
+    is_long = region.columns >= thresholds.pairs_min_columns and depth_of(region) <= min(region.rows, _MAX_DEPTH)
+    return (
+        bool(skipping.diagonals) or (has_exponentials(region) and is_long and not is_stored) or thresholds.pairs_always
+    )

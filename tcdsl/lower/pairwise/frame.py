@@ -18,7 +18,7 @@ from tcdsl.ir.nests.nest import Nest
 from tcdsl.ir.nests.program import fresh_name
 from tcdsl.ir.tensor.nodes import Expr, Read, Var
 from tcdsl.ir.types import Type
-from tcdsl.lower.loops.uses import Loop, Step, written_in
+from tcdsl.lower.loops.uses import Loop, Step, arrays_used, written_in
 from tcdsl.lower.pairwise.blocking import Blocking, column_limits, column_range
 from tcdsl.lower.pairwise.region import Region
 
@@ -39,6 +39,7 @@ class Frame:
         loop_names: set[str],
     ) -> None:
         self.region, self.blocking, self.arrays, self.loop_names = region, blocking, arrays, loop_names
+        self._held: set[str] = set()  # the worker's arrays
         self.batch = {index: self._turn(index, "", region.extents[index]) for index in region.batch}
         blocks = pieces(region.extents[region.row], blocking.rows)
         self.slot = self._turn(region.row, "share", blocking.slots) if (blocking.slots or 1) != 1 else None
@@ -82,6 +83,7 @@ class Frame:
         shape = (*sides.values(), pitch)
         name = fresh_name(like, self.arrays)
         self.arrays[name] = Array(name, type, shape, Role.PRIVATE, row_major(shape))
+        self._held.add(name)
         return Read(name, (*sides, _ROW), type)
 
     def of_rows(self, like: str, type: Type, extents: Mapping[str, Extent] | None = None) -> Read:
@@ -104,6 +106,8 @@ class Frame:
         sides = {region.column: self.block_columns, region.row: self._padded_rows if is_whole else self.real_rows}
         extents = region.own_extents(nest) | {index: side for index, side in sides.items() if index in nest.extents}
         values |= {index: as_expr(0) for index, extent in extents.items() if extent == 1 and index not in values}
+        if self.blocking.is_in_registers and not self._held.isdisjoint(arrays_used([nest])):
+            nest = replace(nest, sides=(region.row, region.column))
         return nest.reindex(extents, values)
 
     def row_extents(self, *values: Expr, own: Mapping[str, Extent] | None = None) -> dict[str, Extent]:

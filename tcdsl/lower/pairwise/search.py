@@ -65,7 +65,7 @@ class _Search:
         kind = self._kind(alignment.nest)
         if kind is None or not self._is_ready(nest, kind):
             return False
-        if kind is Kind.ROW and may_wait and nest.volume > _MAX_ROW_WORK * max(map(nest.points_of, accesses_of(nest))):
+        if kind is Kind.ROW and may_wait and not is_light(nest):
             return False
         if kind in (Kind.ACROSS, Kind.ROW):
             rows = {index: subscript for index, subscript in subscripts.items() if index != tables.column}
@@ -93,6 +93,10 @@ class _Search:
         terms = _names(nest.value, nest.taken, nest.estimate or TRUE)
         result = _names(nest.result_with(Total(nest.value.type)))
         return terms.isdisjoint(later | summed) and result.isdisjoint({*later, *self.tables.layouts})
+
+
+def is_light(nest: Nest) -> bool:
+    return nest.volume <= _MAX_ROW_WORK * max(map(nest.points_of, accesses_of(nest)))
 
 
 def _names(*roots: Expr) -> set[str]:

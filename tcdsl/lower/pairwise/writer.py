@@ -146,7 +146,7 @@ class RegionWriter:
         if self.region.row not in nest.reduced:
             replacements |= {part: self._stage(part, nest) for part in self._row_parts(nest, cells)}
         value, condition = (replace_outermost(root, replacements) for root in (nest.value, nest.condition))
-        value = self.rescaler.cheaper(value) if self.rescaler else value
+        value = self.rescaler.cheaper(value) if self.rescaler and not self.frame.blocking.is_in_registers else value
         return replace(nest, value=value, condition=condition, result=replace_outermost(nest.result, {**cells}))
 
     def _row_parts(self, nest: Nest, cells: Mapping[Expr, Read]) -> Iterator[Expr]:
@@ -158,6 +158,8 @@ class RegionWriter:
 
         for node in walk(nest.value, nest.condition, into=lambda n: () if is_of_a_row(n) or n in cells else n.operands):
             is_given = all(read.tensor not in region.writers for read in reads(node))
+            if self.frame.blocking.is_in_registers and not indices_of(node).isdisjoint(nest.reduced):
+                continue  # all of a row's threads need it whole, so the scheduler puts it in shared memory
             if is_of_a_row(node) and is_given and reads(node) and node.type.stored is node.type is not Type.INDEX:
                 yield node
 

@@ -60,9 +60,9 @@ class GpuBuilder(Builder):
                     self.barrier()
         self.emit(loops.Launch(block, grid * self._switch, thread, threads, tuple(body)))
 
-    def barrier(self) -> None:
+    def barrier(self, is_for_a_warp: bool = False) -> None:
         self._scopes[-1].loads.clear()
-        self.emit(loops.Barrier())
+        self.emit(loops.Barrier(is_for_a_warp))
 
     def exchange(self, value: Value, distance: int) -> Value:
         name = self.name("other", value.type)

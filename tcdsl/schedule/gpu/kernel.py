@@ -16,6 +16,8 @@ from tcdsl.schedule.gpu.choice import GpuPlanner
 from tcdsl.schedule.gpu.contraction import write_contraction
 from tcdsl.schedule.gpu.loops import write_in_workers
 from tcdsl.schedule.gpu.nests import write_group, write_plain
+from tcdsl.schedule.gpu.pairs.launch import write_pairs
+from tcdsl.schedule.gpu.pairs.plan import holds_pairs
 from tcdsl.schedule.machines import Gpu
 from tcdsl.support.precision import Precision
 from tcdsl.support.thresholds import Thresholds
@@ -60,6 +62,8 @@ def _write_step(context: GpuContext, program: FlatProgram, step: FlatStep) -> No
     if isinstance(step, Abort):
         with context.code.launch(1, 1):
             write_abort(context.code, memory.buffers, step)
+    elif isinstance(step, Repeat) and step.order is Order.ANY and holds_pairs(step):
+        write_pairs(context, program, step)
     elif isinstance(step, Repeat) and step.order is Order.ANY:
         write_in_workers(context, program, step)
     elif isinstance(step, Repeat):

@@ -1,0 +1,130 @@
+"""The pass for a GPU: each sweep of a region becomes a launch, in which a thread block takes a block of rows.
+
+attention's seven nests      ->      the blocks, with diagonals and running statistics
+                                     a check of the columns' operands
+                                     the blocks again, each of which ends at once unless it is in doubt
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+
+from tcdsl.arith.extents import typical_volume
+from tcdsl.arith.integers import ceil_div
+from tcdsl.ir.concrete.program import Array, Repeat
+from tcdsl.ir.nests.nest import Nest
+from tcdsl.ir.nests.program import LoopedProgram
+from tcdsl.lower.loops.uses import Loop, Step
+from tcdsl.lower.pairwise.blocking import Blocking, visited_pairs
+from tcdsl.lower.pairwise.blockwise import depth_of, has_exponentials, rewrite_regions, simplified, worthwhile_skipping
+from tcdsl.lower.pairwise.frame import Frame
+from tcdsl.lower.pairwise.region import Kind, Member, MisfitError, Region, argument_bytes
+from tcdsl.lower.pairwise.reruns import checked_by_each_block
+from tcdsl.lower.pairwise.running import find_running
+from tcdsl.lower.pairwise.skipping import Skipping, find_skipping
+from tcdsl.lower.pairwise.sweeps import sweeps_of
+from tcdsl.lower.pairwise.writer import Method, RegionWriter
+from tcdsl.support.thresholds import Thresholds
+
+_MAX_PLAIN_DEPTH = 128  # with more terms for a pair, storing the table is a small part of two plain matrix products
+_PARTS_ARGUMENTS = 2  # the memory that a sweep's partial sums may take, in units of the arguments
+
+
+@dataclass(frozen=True)
+class Card:
+    multiprocessors: int
+    resident: Callable[[Loop, Mapping[str, Array]], int]  # how many of a loop's blocks fit on a multiprocessor
+
+
+def block_pairs_for_gpu(program: LoopedProgram, card: Card, thresholds: Thresholds) -> LoopedProgram:
+    def write(region: Region, arrays: dict[str, Array], loops: set[str]) -> list[Step] | None:
+        try:
+            return _Sweeps(arrays, loops, card, thresholds).steps(simplified(region))
+        except MisfitError:
+            return None
+
+    return rewrite_regions(program, thresholds, write)
+
+
+@dataclass(frozen=True)
+class _Sweeps:
+    arrays: dict[str, Array]
+    loops: set[str]
+    card: Card
+    thresholds: Thresholds
+
+    def steps(self, region: Region) -> list[Step]:
+        room = _PARTS_ARGUMENTS * argument_bytes(self.arrays) + self.thresholds.pairs_share_bytes
+        parts = sweeps_of(region, self.arrays, room)
+        sweeps = [part for part in parts if isinstance(part, Region)]
+        if not all(_suits_a_tile(member, sweep) for sweep in sweeps for member in sweep.members):
+            raise MisfitError
+        skippings = [find_skipping(sweep, self.arrays) for sweep in sweeps]
+        if not self.thresholds.pairs_always and not self._gains(region, sweeps, skippings):
+            raise MisfitError
+        return [
+            step
+            for part in parts
+            for step in ([part] if isinstance(part, Nest) else self._fitted(part, skippings.pop(0)))
+        ]
+
+    def _workers(self, sweep: Region, rows: int) -> int:
+        return typical_volume(sweep.extents[index] for index in sweep.batch) * ceil_div(sweep.rows, rows)
+
+    def _gains(self, region: Region, sweeps: list[Region], skippings: list[Skipping]) -> bool:
+        """Over separate products, which can split their sums to fill the card, and lose little on a small table."""
+        thresholds = self.thresholds
+        fewest_rows = min(rows for rows, _ in thresholds.gpu_pairs_blocks)
+        is_busy = all(2 * self._workers(sweep, fewest_rows) >= self.card.multiprocessors for sweep in sweeps)
+        if not is_busy or region.pairs < thresholds.gpu_pairs_min_points:
+            return False
+        is_stored = any(member.nest.reduction is None for member in region.of_kind(Kind.DOWN))
+        is_dear = has_exponentials(region) or (depth_of(region) <= _MAX_PLAIN_DEPTH and len(sweeps) == 1)
+        return any(skipping.diagonals for skipping in skippings) or (is_dear and not is_stored)
+
+    def _fitted(self, sweep: Region, skipping: Skipping) -> list[Step]:
+        """In the first blocks of which a multiprocessor holds two, so that one can work while the other waits."""
+        shapes = self.thresholds.gpu_pairs_blocks
+        filling = [shape for shape in shapes if self._workers(sweep, shape[0]) >= self.card.multiprocessors]
+        found: tuple[list[Step], dict[str, Array], set[str], int] | None = None
+        for rows, columns in filling + [shape for shape in reversed(shapes) if shape not in filling]:
+            if found and rows != found[3]:
+                break
+            arrays, loops = dict(self.arrays), set(self.loops)
+            blocking = Blocking(rows, rows, columns, (), None, is_in_registers=True)
+            steps = _written(sweep, blocking, skipping, arrays, loops)
+            resident = [self.card.resident(step, arrays) for step in steps if isinstance(step, Repeat)]
+            if min(resident) and (not found or resident[0] > 1):
+                found = steps, arrays, loops, rows
+                if resident[0] > 1:
+                    break
+        if not found:
+            raise MisfitError
+        self.arrays.update(found[1])
+        self.loops.update(found[2])
+        return found[0]
+
+
+def _suits_a_tile(member: Member, sweep: Region) -> bool:
+    """Whether it is a map of pairs or a product of matrices: all that registers can hold."""
+    nest, own = member.nest, sweep.own_extents(member.nest)
+    if member.kind is Kind.ROW or not own:
+        return not nest.ordered
+    (index, extent), *others = own.items()
+    is_in_place = (index in nest.reduced) == (member.kind is Kind.PAIR) and member.kind is not Kind.DOWN
+    return is_in_place and not others and isinstance(extent, int) and extent > 0
+
+
+def _written(
+    sweep: Region, blocking: Blocking, skipping: Skipping, arrays: dict[str, Array], loops: set[str]
+) -> list[Step]:
+    if not visited_pairs(sweep, skipping.diagonals, blocking.rows):
+        raise MisfitError
+    skipping = worthwhile_skipping(sweep, skipping, blocking.rows)
+    members = (replace(m, nest=m.nest.as_written()) if m.kind is Kind.ROW else m for m in sweep.members)
+    sweep = replace(sweep, members=tuple(members))
+    method = Method(skipping, find_running(sweep), may_multiply_by_zero=True)
+    writer = RegionWriter(Frame(sweep, blocking, skipping.diagonals, arrays, loops), method)
+    steps = writer.steps()
+    return [*steps, *checked_by_each_block(writer.frame, writer.claims)] if writer.claims else steps

@@ -1,0 +1,131 @@
+"""How the threads of a block share its pairs, and how much of a multiprocessor the block takes.
+
+64 rows      ->      4 warps; each thread has 4 rows, and every eighth vector of 4 along them
+
+The threads that have the same rows are *mates*. They are neighbours in one warp, so a row's reduction needs no barrier.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from tcdsl.arith.extents import most, widest
+from tcdsl.arith.integers import power_of_two_above
+from tcdsl.ir.concrete.program import Array, Repeat, Role, row_major
+from tcdsl.ir.nests.nest import FlatNest, Nest
+from tcdsl.ir.nests.program import FlatProgram, GroupedProgram, nests_in
+from tcdsl.ir.types import Type
+from tcdsl.lower.layout.flatten import flatten
+from tcdsl.schedule.common.steps import FlatLoop, in_role
+from tcdsl.schedule.gpu.pairs.forms import COLUMN, ROW, SPAN, Product, Source, as_product, in_block, padded
+from tcdsl.schedule.machines import WARP, Gpu
+
+# A thread has 255 registers. These limits leave enough for operands and addresses, as the absence of spills shows.
+_MAX_HELD_WORDS = 160
+_RESERVED_BYTES = 1024  # of a multiprocessor's shared memory, for each block; also room for its flags and teams
+
+
+@dataclass(frozen=True)
+class Layout:
+    rows: int  # of the block
+    own_rows: int  # of each thread
+    mates: int
+    width: int  # consecutive columns of a thread
+
+    @property
+    def threads(self) -> int:
+        return self.rows // self.own_rows * self.mates
+
+    @property
+    def teams(self) -> int:
+        """Of mates in a warp. They have consecutive rows."""
+        return WARP // self.mates
+
+    def steps(self, index: str, extent: int) -> list[int]:
+        """From a thread's first value of an index to each of its values."""
+        if index == ROW:
+            return [self.teams * number for number in range(self.own_rows)]
+        period = self.mates * self.width
+        return [start + lane for start in range(0, extent, period) for lane in range(self.width)]
+
+
+@dataclass(frozen=True)
+class PairsPlan:
+    layout: Layout
+    nests: Mapping[int, FlatNest]  # `in_block`, by the id of each nest that uses registers
+    products: Mapping[int, Product]  # likewise
+    held: Mapping[str, FlatNest]  # the arrays in registers, each with a nest that writes it
+
+    @functools.cached_property
+    def sources(self) -> list[Source]:
+        return list(dict.fromkeys(each for product in self.products.values() for each in product.sources.values()))
+
+    def size_of(self, source: Source) -> int:
+        return (self.layout.rows if source.line == ROW else padded(source.lines)) * source.pitch
+
+    @functools.cached_property
+    def table_slots(self) -> dict[tuple[Type, int], int]:
+        """The size of the nth table of each type. Products take turns with these."""
+        return {
+            (source.type, number): self.size_of(source)
+            for product in self.products.values()
+            for number, source in enumerate(tables_of(product))
+        }
+
+    @property
+    def shared_bytes(self) -> int:
+        copies = sum(self.size_of(source) * source.type.bytes for source in self.sources if not source.is_a_table)
+        return copies + sum(size * type.bytes for (type, _), size in self.table_slots.items())
+
+    @property
+    def held_words(self) -> int:
+        """In one thread. Of its tables, two at most are taken to be needed at once."""
+        totals, tables = 0, [0]
+        for nest in self.held.values():
+            sides = [index for index in nest.left if index != ROW]
+            cells = len(self.layout.steps(sides[0], padded(nest.extents[sides[0]]))) if sides else 0
+            words = self.layout.own_rows * cells * max(1, nest.target.type.bytes // 4)
+            totals, tables = (totals, [*tables, words]) if COLUMN in sides else (totals + words, tables)
+        return totals + sum(sorted(tables)[-2:])
+
+    def resident(self, gpu: Gpu) -> int:
+        """How many such blocks a multiprocessor has the shared memory for; 0 if registers are too few."""
+        fitting = (gpu.shared_bytes + _RESERVED_BYTES) // (self.shared_bytes + 3 * _RESERVED_BYTES)
+        return fitting if self.held_words <= _MAX_HELD_WORDS else 0
+
+
+def tables_of(product: Product) -> list[Source]:
+    return [source for source in product.sources.values() if source.is_a_table]
+
+
+def holds_pairs(loop: FlatLoop) -> bool:
+    return any(nest.sides for nest in nests_in(loop))
+
+
+def plan_pairs(program: FlatProgram, loop: FlatLoop) -> PairsPlan:
+    marked = [nest for nest in nests_in(loop) if nest.sides]
+    names = {array.name for array in in_role(program, Role.PRIVATE, loop) if array.shape}
+    rows = max(most(nest.extents[nest.sides[0]]) for nest in marked if nest.sides)
+    rows = max(SPAN, power_of_two_above(rows))
+    nests = {id(nest): in_block(nest, rows, names) for nest in marked}
+    products = {key: product for key, nest in nests.items() if (product := as_product(nest, names))}
+    held = {nest.written: nest for nest in nests.values() if nest.written in names}
+    plan = PairsPlan(Layout(rows, 4, 8, 4), nests, products, held)
+    return next((each for each in _with_fewer_rows(plan) if each.held_words <= _MAX_HELD_WORDS), plan)
+
+
+def resident_blocks(gpu: Gpu, loop: Repeat[Nest], arrays: Mapping[str, Array]) -> int:
+    """How many blocks of a loop that is not flat yet a multiprocessor would hold. No array's layout changes that."""
+    laid_out = {
+        name: replace(a, strides=a.strides or row_major(tuple(map(widest, a.shape)))) for name, a in arrays.items()
+    }
+    flat = flatten(GroupedProgram("trial", laid_out, (), (loop,)))
+    assert isinstance(flat.steps[0], Repeat)
+    return plan_pairs(flat, flat.steps[0]).resident(gpu)
+
+
+def _with_fewer_rows(plan: PairsPlan) -> Iterator[PairsPlan]:
+    yield plan
+    yield replace(plan, layout=replace(plan.layout, own_rows=2))
