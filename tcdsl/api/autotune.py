@@ -18,7 +18,6 @@ from typing import TYPE_CHECKING, Any
 
 from tcdsl.api.function import Function, routine_of, using_options
 from tcdsl.api.kernel import CPU_OR_THEIRS, Kernel, signature_for
-from tcdsl.driver.cpu import CpuCall
 from tcdsl.support.errors import ArgumentError, Error
 
 if TYPE_CHECKING:
@@ -44,7 +43,7 @@ def autotune(
     """Search for at most `seconds` for a faster schedule of `function` on these arguments, and return its Kernel.
 
     Arguments and `target` are as for `compile`, and are never written. Each better schedule is stored at once,
-    so Ctrl-C keeps the best so far. Only CPU kernels can be tuned.
+    so Ctrl-C keeps the best so far. A CUDA kernel is timed on the GPU that its arguments are on, or on the first.
     """
     routine_of(function, "autotune")
     with using_options(function, options):
@@ -54,7 +53,7 @@ def autotune(
 
 
 def autotuning(seconds: float = 60) -> contextlib.AbstractContextManager[TuningReport]:
-    """Note every CPU kernel that runs inside a `with` block, and on leaving it tune them for at most `seconds` in all.
+    """Note every kernel that runs inside a `with` block, and on leaving it tune them for at most `seconds` in all.
 
     That takes in what autograd, `vjp`, `einsum` and `tcdsl.ops` run, in any thread. Kernels share the time by what they
     cost in the block, and their records are those of `autotune`. Nothing is tuned if the block raises.
@@ -72,7 +71,7 @@ def _tuning_block(seconds: float) -> Iterator[TuningReport]:
     with recording() as runs:
         yield report
     if not runs:
-        warnings.warn("no CPU kernel ran inside tcdsl.autotuning, so nothing was tuned", stacklevel=3)
+        warnings.warn("no kernel ran inside tcdsl.autotuning, so nothing was tuned", stacklevel=3)
     tune_step(list(runs.values()), time.perf_counter() + seconds, report)
 
 
@@ -82,14 +81,13 @@ def start_session(
     """The time starts to run here."""
     deadline = time.perf_counter() + check_seconds(seconds)
     routine, signature, arguments = signature_for(function, args, kwargs, target, "autotune")
-    if not signature.target.startswith("cpu"):
-        message = f"tcdsl.autotune searches the schedules of CPU kernels, but the target is {signature.target}"
+    if signature.target == "reference":
+        message = f"tcdsl.autotune searches the schedules of CPU and CUDA kernels, but the target is {signature.target}"
         raise ArgumentError(message, hint="use tcdsl.compile, which gives that target's one schedule")
     if signature.symbols:
         message = "tcdsl.autotune measures a kernel at exact sizes, so none can be Dynamic"
         raise ArgumentError(message, hint="tune each shape that matters, and call the Function with it")
     call = routine.prepare(signature)
-    assert isinstance(call, CpuCall)
     from tcdsl.tuning.session import Session
 
     return Session(call, arguments, deadline)

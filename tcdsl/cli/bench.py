@@ -1,4 +1,4 @@
-"""Time a def on random data, beside this machine's measured peaks.
+"""Time a def on random data, beside this machine's measured peaks, or on a GPU.
 
 tcdsl bench conv conv2d --size N=8,C=64,IY=56,IX=56,M=64,KY=3,KX=3,pad=1
 """
@@ -12,7 +12,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from tcdsl.api.kernel import compile
+from tcdsl.api.kernel import compile, prepare_call
 from tcdsl.arith.sizes import check_sizes, shape_of
 from tcdsl.cli import options
 from tcdsl.ir.dtypes import NDArray, dtype_of
@@ -20,7 +20,7 @@ from tcdsl.ir.tensor.nodes import Parameter, Tensor
 from tcdsl.ir.types import Type
 from tcdsl.runtime.arrays import allocator, dense_strides
 from tcdsl.runtime.threads import get_num_threads
-from tcdsl.support.errors import BoundsError, DivisionError
+from tcdsl.support.errors import ArgumentError, BoundsError, DivisionError
 from tcdsl.support.spelling import counted, listed
 
 # Why a rate can pass its peak.
@@ -31,6 +31,7 @@ _CACHED = "the arrays fit in cache, or are not read whole"
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     options.add_sized(parser)
     options.add_dynamic(parser)
+    options.add_measured_target(parser)
 
 
 def run(arguments: argparse.Namespace) -> None:
@@ -38,6 +39,8 @@ def run(arguments: argparse.Namespace) -> None:
     from tcdsl.tuning.flops import count_flops
     from tcdsl.tuning.offsets import made_up_offsets
 
+    if arguments.target == "reference":
+        raise ArgumentError("the reference interpreter is not timed", hint="give --target cpu or cuda")
     sized = options.open_sized(arguments)
     function, definition, sizes = sized.function, sized.definition, sized.sizes
     check_sizes(definition, sizes)  # compiling for run-time sizes does not
@@ -47,24 +50,33 @@ def run(arguments: argparse.Namespace) -> None:
     outputs = tuple(_zeros(definition.tensors[name], sizes) for name in definition.outputs)
 
     start = time.perf_counter()
-    kernel = compile(function, *sized.specs)
+    kernel = compile(function, *sized.specs, target=arguments.target)
     compiling = time.perf_counter() - start
     if offsets := made_up_offsets(definition, sizes):
         with contextlib.suppress(BoundsError, DivisionError):  # the def asks more of them than that they rise
             kernel(*[offsets.get(name, arrays.get(name, sizes.get(name))) for name in passed], out=outputs)
             arrays |= offsets
     inputs = [arrays.get(name, sizes.get(name)) for name in passed]
-    seconds = measure.best_time(lambda: kernel(*inputs, out=outputs))
+    machine, is_on_gpu = counted(get_num_threads(), "thread"), kernel.target.startswith("cuda")
+    if is_on_gpu:
+        from tcdsl.tuning.gpu import time_on_gpu
+
+        call = prepare_call(function, tuple(sized.specs), {}, arguments.target)
+        seconds, machine = time_on_gpu(call, [arrays.get(p.name, 0) for p in definition.parameters])
+    else:
+        seconds = measure.best_time(lambda: kernel(*inputs, out=outputs))
 
     flops = count_flops(definition, sizes, arrays) / seconds
     traffic = sum(array.nbytes for array in (*arrays.values(), *outputs)) / seconds
     type = max((t.type for t in definition.tensors.values()), key=lambda t: (t.is_float, t.part.bits, t.is_complex))
-    threads = get_num_threads()
     run_time = f", with {listed(sized.dynamic)} given at run time" if sized.dynamic else ""
-    setting = f"{type.value}, {kernel.precision} precision, {counted(threads, 'thread')}"
+    setting = f"{type.value}, {kernel.precision} precision, {machine}"
     print(f"{function.name}({options.describe(sizes)}), {setting}{run_time}")
     print(f"  compile  {duration(compiling)}")
     print(f"  time     {duration(seconds)}")
+    if is_on_gpu:
+        print(f"  compute  {flops / 1e9:8.2f} GFLOP/s\n  memory   {traffic / 1e9:8.2f} GB/s")
+        return
     print(f"  compute  {_rate(flops, measure.peak_flops(type.part), 'GFLOP/s', _SPARED)}")
     print(f"  memory   {_rate(traffic, measure.peak_bandwidth(), 'GB/s', _CACHED)}")
 

@@ -103,6 +103,11 @@ def add_target(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--target", default="cpu", help=choices)
 
 
+def add_measured_target(parser: argparse.ArgumentParser) -> None:
+    choices = "cpu (default), cpu:<LLVM cpu name>, cuda or cuda:sm_XX; this machine must run its code"
+    parser.add_argument("--target", default="cpu", help=choices)
+
+
 def names(text: str, others: Container[str] = ()) -> tuple[str, ...]:
     listed = tuple(name.strip() for name in text.split(","))
     if not all(name.isidentifier() or name in others for name in listed):

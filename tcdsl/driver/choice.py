@@ -20,7 +20,7 @@ from tcdsl.driver.bound import BoundCall, Call
 from tcdsl.driver.origin import Origin
 from tcdsl.driver.prepared import Prepare
 from tcdsl.driver.signature import CallSignature, Layouts, size_places, size_solver
-from tcdsl.driver.tuned import TunedSizes, find_record, tuned_sizes
+from tcdsl.driver.tuned import TunedSizes, has_record, tuned_sizes
 from tcdsl.runtime.forks import compiler_entry
 from tcdsl.runtime.formulas import FunctionText, listed
 from tcdsl.support.errors import Error
@@ -98,8 +98,7 @@ class Chooser:
 
     @compiler_entry
     def _has_kernel(self, signature: CallSignature) -> bool:
-        is_cpu = signature.target.startswith("cpu")
-        return bool(self._exact.get(signature) or (is_cpu and find_record(self._origin, signature)))
+        return self._exact.get(signature) or has_record(self._origin, signature)
 
     @compiler_entry
     def _bind_new(self, layouts: Layouts, signature: CallSignature, prepare: Prepare) -> Call:

@@ -12,12 +12,12 @@ one does.
 from __future__ import annotations
 
 import functools
-import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Any
 
 from tcdsl.codegen import abi
+from tcdsl.driver.live import enrol, live_calls
 from tcdsl.driver.origin import Origin
 from tcdsl.driver.plain import from_plain, to_plain
 from tcdsl.driver.prepared import EntryPoint, PreparedCall
@@ -90,7 +90,11 @@ class CpuCall(PreparedCall):
         # An update in place cannot start afresh, and a kernel for run-time sizes must never compile again.
         self._has_reruns = bool(self.updated or self.typical)
         self.retune(None if self.typical else find_record(origin, signature))
-        _LIVE[id(self)] = self
+        enrol(self)
+
+    def follow(self, key: str, record: bytes | None) -> None:
+        if key == self.tuning_key and record != self.tuning:
+            self.retune(record)
 
     def retune(self, record: bytes | None) -> None:
         """Follow this tuning record from the next call on."""
@@ -285,21 +289,13 @@ def _readable_address(array: NDArray) -> int:
     return address(array) if array.size else READABLE
 
 
-_LIVE: weakref.WeakValueDictionary[int, CpuCall] = weakref.WeakValueDictionary()
 _watcher: Callable[[CpuCall, LoadedKernel], Runner] | None = None
-
-
-def retune(key: str, record: bytes | None) -> None:
-    """Give a new tuning record to every kernel of this process that it is for."""
-    for reference in _LIVE.valuerefs():
-        if (call := reference()) and call.tuning_key == key and call.tuning != record:
-            call.retune(record)
 
 
 def watch(watcher: Callable[[CpuCall, LoadedKernel], Runner] | None) -> None:
     """From now on every kernel runs through what `watcher` makes of it. Only loading asks, so no call pays for this."""
     global _watcher
     _watcher = watcher
-    for reference in _LIVE.valuerefs():
-        if call := reference():
+    for call in live_calls():
+        if isinstance(call, CpuCall):
             call._loaded = None

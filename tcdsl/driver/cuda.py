@@ -3,6 +3,7 @@
 CudaCall(origin, signature).emit("cuda")
 
 With no architecture named, each GPU runs code that is scheduled for it, and `emit` shows that of the latest one.
+Each architecture has its own tuning record.
 """
 
 from __future__ import annotations
@@ -10,26 +11,31 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, TypeAlias
 
 from tcdsl.arith.extents import typical
 from tcdsl.codegen.cuda import CudaModule, print_cuda
 from tcdsl.driver import pipeline
+from tcdsl.driver.gpu_records import planner_of
+from tcdsl.driver.live import enrol
 from tcdsl.driver.origin import Origin
 from tcdsl.driver.prepared import EntryPoint, PreparedCall
-from tcdsl.driver.recipe import DEFAULT
+from tcdsl.driver.recipe import DEFAULT, Recipe
+from tcdsl.driver.records import read_record
 from tcdsl.driver.signature import CallSignature
+from tcdsl.driver.tuned import find_record, tuning_keys
 from tcdsl.ir.concrete.printer import print_concrete
 from tcdsl.ir.loops.nodes import LoopKernel
 from tcdsl.ir.loops.printer import print_loops
 from tcdsl.ir.nests.printer import print_nests
 from tcdsl.runtime.arrays import element_strides
-from tcdsl.runtime.cuda.driver import Device, open_device
+from tcdsl.runtime.cuda.driver import Device, Queue, open_device
 from tcdsl.runtime.cuda.launch import LoadedModule, scratch_bytes
 from tcdsl.runtime.cuda.nvrtc import compile_cuda
 from tcdsl.runtime.device.array import HOST_PLACE, DeviceArray, Place
 from tcdsl.runtime.forks import compiler_entry
 from tcdsl.runtime.formulas import evaluator
+from tcdsl.runtime.launch import Failure
 from tcdsl.runtime.targets import gpu_target
 from tcdsl.schedule.machines import Gpu
 from tcdsl.support.errors import DeviceError
@@ -58,6 +64,31 @@ class CudaCall(PreparedCall):
         self._loaded: dict[tuple[int, bool], LoadedModule] = {}
         self._array_count = len(self.inputs) + len(self.outputs)
         self.may_stop_midway = bool(self.program.sites)
+        self._records: dict[Gpu, bytes | None] = {}  # those that have been looked for
+        enrol(self)
+
+    def tuning_key(self, gpu: Gpu) -> str:
+        return next(tuning_keys(self.origin, self.signature, gpu))
+
+    def tuning(self, gpu: Gpu) -> bytes | None:
+        if gpu not in self._records and not self.typical and not self.origin.recipe:
+            self._records.setdefault(gpu, find_record(self.origin, self.signature, gpu))
+        return self._records.get(gpu)
+
+    def follow(self, key: str, record: bytes | None) -> None:
+        for gpu, own in list(self._records.items()):
+            if record != own and key == self.tuning_key(gpu):
+                self._records[gpu] = record
+                self._modules, self._loaded = {}, {}
+
+    def recipe(self, gpu: Gpu) -> Recipe:
+        plans = read_record(self.tuning(gpu))
+        return replace(self._recipe, gpu_planner=planner_of(plans)) if plans else self._recipe
+
+    @compiler_entry
+    def compile(self, gpu: Gpu, recipe: Recipe) -> CudaModule:
+        """A candidate for the tuner, which this call does not keep."""
+        return print_cuda(pipeline.lower_for_gpu(self.program, gpu, recipe=recipe), gpu)
 
     def build(self) -> None:
         self.module()
@@ -119,7 +150,10 @@ class CudaCall(PreparedCall):
         size, launches = loaded.at_sizes(*words[self._array_count :])
         scratch, _owner = place.allocate(size) if size else (0, None)
         with loaded.device.queue(place.stream()) as queue:
-            failure = loaded.run(queue, addresses, scratch, launches)
+            if watcher := _watcher:
+                failure = watcher(self, words, place, queue, partial(loaded.run, queue, addresses, scratch, launches))
+            else:
+                failure = loaded.run(queue, addresses, scratch, launches)
         if waits or not place.is_asynchronous:
             loaded.device.synchronise()
         if failure:
@@ -154,7 +188,7 @@ class CudaCall(PreparedCall):
 
         stages: dict[str, object] = {}
         loops = pipeline.lower_for_gpu(
-            self.program, self.gpu, recipe=replace(self._recipe, observer=stages.__setitem__)
+            self.program, self.gpu, recipe=replace(self.recipe(self.gpu), observer=stages.__setitem__)
         )
         return explain_gpu(self.program, stages, loops, self.gpu)
 
@@ -163,25 +197,39 @@ class CudaCall(PreparedCall):
         return typical(scratch_bytes(self.module()))
 
     def lower(self, gpu: Gpu | None = None, aligned: bool = True) -> LoopKernel:
-        return pipeline.lower_for_gpu(self.program, gpu or self.gpu, aligned, self._recipe)
+        return pipeline.lower_for_gpu(self.program, gpu or self.gpu, aligned, self.recipe(gpu or self.gpu))
 
     @compiler_entry
     def module(self, gpu: Gpu | None = None, aligned: bool = True) -> CudaModule:
-        key = gpu or self.gpu, aligned
-        if key not in self._modules:
-            self._modules[key] = print_cuda(self.lower(*key), key[0])
+        key, modules = (gpu or self.gpu, aligned), self._modules  # read once, as `follow` may replace it
+        if key not in modules:
+            modules[key] = print_cuda(self.lower(*key), key[0])
             self.count_kernel()
-        return self._modules[key]
+        return modules[key]
 
     def module_for(self, device: Device, aligned: bool = True) -> CudaModule:
+        return self.module(self.gpu_for(device), aligned)
+
+    def gpu_for(self, device: Device) -> Gpu:
+        """The architecture whose code this device runs."""
         if device.arch < _OLDEST:
             raise DeviceError(f"{device} is too old: tcdsl needs sm_{_OLDEST} or later", hint="run on the CPU")
         if self._is_named and device.arch < self.gpu.arch:
             hint = 'compile with target="cuda" to run here; emit() works for any target'
             raise DeviceError(f"{device} cannot run code for {self.gpu.name}", hint=hint)
         self.gpu = gpu = self.gpu if self._is_named else Gpu(device.arch)
-        return self.module(gpu, aligned)
+        return gpu
 
     def _load(self, number: int, aligned: bool) -> LoadedModule:
         device = open_device(number)
         return LoadedModule(self.module_for(device, aligned), device, len(self.typical))
+
+
+# It is given a call with its words, place and open queue, and a function that launches the kernels, for it to call.
+Watcher: TypeAlias = Callable[[CudaCall, Sequence[int], Place, Queue, Callable[[], Failure | None]], Failure | None]
+_watcher: Watcher | None = None
+
+
+def watch(watcher: Watcher | None) -> None:
+    global _watcher
+    _watcher = watcher

@@ -62,8 +62,11 @@ def planner_of(plans: Plans) -> Planner:
 
 
 def stored_plan(nest: TypicalNest, plans: Plans) -> Any:
+    return stored_under(nest_name(nest), plans)
+
+
+def stored_under(name: str, plans: Plans) -> Any:
     """The nest's own plan, or else one from a release that numbered the same temporaries differently."""
-    name = nest_name(nest)
     if name in plans:
         return plans[name]
     twin = next((other for other in plans if unnumbered(other) == unnumbered(name)), None)
@@ -147,34 +150,34 @@ def decode(data: Any, nest: TypicalNest, cpu: Cpu) -> CpuPlan | None:
     try:
         named = _operands(nest)
         tile = Tile(
-            None if data["lane"] is None else _as(str, data["lane"]),
-            _as(int, data["width"]),
-            _sizes(data["tile"]),
-            tuple(named[name] for name in _names(data["packed"])),
-            _as(int, data["cycles"]),
+            None if data["lane"] is None else checked_as(str, data["lane"]),
+            checked_as(int, data["width"]),
+            sizes_in(data["tile"]),
+            tuple(named[name] for name in names_in(data["packed"])),
+            checked_as(int, data["cycles"]),
         )
         plan = CpuPlan(
             tile,
-            _names(data["order"]),
-            {**nest.extents, **_sizes(data["blocks"])},
-            _names(data["block_order"]),
-            _as(int, data["splits"]),
-            tuple(named[name] for name in _names(data["shared"])),
+            names_in(data["order"]),
+            {**nest.extents, **sizes_in(data["blocks"])},
+            names_in(data["block_order"]),
+            checked_as(int, data["splits"]),
+            tuple(named[name] for name in names_in(data["shared"])),
         )
     except (KeyError, TypeError):
         return None
     return plan if is_legal(nest, plan, cpu) else None
 
 
-def _as(kind: type[T], value: Any) -> T:
+def checked_as(kind: type[T], value: Any) -> T:
     if type(value) is not kind:
         raise TypeError(value)
     return value
 
 
-def _names(value: Any) -> tuple[str, ...]:
-    return tuple(_as(str, name) for name in _as(list, value))
+def names_in(value: Any) -> tuple[str, ...]:
+    return tuple(checked_as(str, name) for name in checked_as(list, value))
 
 
-def _sizes(value: Any) -> dict[str, int]:
-    return {index: _as(int, size) for index, size in _as(dict, value).items()}
+def sizes_in(value: Any) -> dict[str, int]:
+    return {index: checked_as(int, size) for index, size in checked_as(dict, value).items()}

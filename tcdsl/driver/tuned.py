@@ -1,4 +1,4 @@
-"""Finding the tuning record of a kernel for a CPU.
+"""Finding the tuning record of a kernel for a CPU, or for a GPU's architecture.
 
 find_record(origin, signature)   ->  its bytes, or None
 tuned_sizes().may_have((64, 3))  ->  False, with no look at the disk, unless some record is for these sizes
@@ -14,9 +14,10 @@ from dataclasses import dataclass
 
 from tcdsl.driver.origin import Origin
 from tcdsl.driver.signature import CallSignature
+from tcdsl.runtime.cuda.driver import opened_archs
 from tcdsl.runtime.store import TUNING, digest
-from tcdsl.runtime.targets import cpu_target
-from tcdsl.schedule.machines import Cpu
+from tcdsl.runtime.targets import cpu_target, gpu_target
+from tcdsl.schedule.machines import Cpu, Gpu
 from tcdsl.support.precision import Precision
 
 _SIZES: dict[str, tuple[int, ...]] = {}  # by key, which is a hash of them, so each record is read once
@@ -26,19 +27,28 @@ def cpu_of(signature: CallSignature) -> Cpu:
     return cpu_target(signature.target.partition(":")[2] or None)
 
 
-def tuning_keys(origin: Origin, signature: CallSignature) -> Iterator[str]:
+def tuning_keys(origin: Origin, signature: CallSignature, gpu: Gpu | None = None) -> Iterator[str]:
     """Those that a record may be kept under, the present one first."""
     # Records outlive the compiler, so their key holds only what the user chose, and must never change.
     types = [parameter.type.value for parameter in origin.bound(signature.num).parameters]
-    chosen = types, sorted(signature.sizes), sorted(signature.strides), cpu_of(signature).name
+    chosen = types, sorted(signature.sizes), sorted(signature.strides), (gpu or cpu_of(signature)).name
     if origin.precision is not Precision.STRICT:  # its nests may be others, and no release had it under a former text
         return iter([digest(origin.source, *chosen, origin.precision.value)])
     return (digest(text, *chosen) for text in origin.sources())
 
 
-def find_record(origin: Origin, signature: CallSignature) -> bytes | None:
-    records = map(TUNING.read, tuning_keys(origin, signature)) if os.path.isdir(TUNING.folder) else ()
+def find_record(origin: Origin, signature: CallSignature, gpu: Gpu | None = None) -> bytes | None:
+    records = map(TUNING.read, tuning_keys(origin, signature, gpu)) if os.path.isdir(TUNING.folder) else ()
     return next(filter(None, records), None)
+
+
+def has_record(origin: Origin, signature: CallSignature) -> bool:
+    """If the target is just "cuda": for any GPU that this process has used."""
+    family, _, name = signature.target.partition(":")
+    if family != "cuda":
+        return family == "cpu" and bool(find_record(origin, signature))
+    gpus = [gpu_target(name)] if name else map(Gpu, opened_archs())
+    return any(find_record(origin, signature, gpu) for gpu in gpus)
 
 
 @dataclass(frozen=True)

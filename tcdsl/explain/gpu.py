@@ -87,6 +87,7 @@ def _choices(nest: FlatNest, chosen: object, names: Names) -> Iterator[str]:
             owner = f"warp, on tensor cores in {type}" if tiles.tensor_type else "thread"
             yield f"{tiles.share[0]} x {tiles.share[1]} for each {owner}"
             yield from _shares(tiles.splits)
+            yield from ["tuned"] * tiles.is_tuned
         case plan.ThreadPlan():
             tile = {index: size for index, size in chosen.tile.items() if size > 1}
             yield f"tile {names.sizes(tile)} for each thread" if tile else "one point at a time for each thread"
@@ -95,6 +96,7 @@ def _choices(nest: FlatNest, chosen: object, names: Names) -> Iterator[str]:
             yield from _shares(chosen.splits)
             if terms := most_in_a_row(nest, chosen.most_terms):
                 yield f"a thread's sum is carried into float64 every {terms} terms"
+            yield from ["tuned"] * chosen.is_tuned
         case _:
             assert isinstance(chosen, Mapping)
             read, write = names(chosen["@read"]), names(chosen["@write"])

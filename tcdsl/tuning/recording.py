@@ -1,4 +1,4 @@
-"""The CPU kernels that run while a block of code does: how often, for how long, and on what.
+"""The kernels that run while a block of code does: how often, for how long, and on what.
 
 with recording() as runs: matmul(A, B), matmul(A, B)
 [(run.call.definition.name, run.calls) for run in runs.values()]   ->  [("matmul", 2)]
@@ -10,21 +10,26 @@ array alive, so the inputs of each kernel's first call are copied.
 from __future__ import annotations
 
 import contextlib
+import functools
 import math
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from tcdsl.arith.sizes import shape_of
-from tcdsl.driver.cpu import CpuCall, watch
+from tcdsl.driver import cpu, cuda
+from tcdsl.driver.prepared import PreparedCall
 from tcdsl.driver.signature import CallSignature
 from tcdsl.ir.dtypes import NDArray, dtype_of
 from tcdsl.ir.tensor.nodes import Parameter
 from tcdsl.runtime.arrays import copy_from, element_range, strided_zeros
+from tcdsl.runtime.cuda.driver import Queue, open_device
+from tcdsl.runtime.cuda.stopwatch import Events
+from tcdsl.runtime.device.array import DeviceArray, Place
 from tcdsl.runtime.launch import Failure, LoadedKernel, load_helpers
 from tcdsl.support.errors import Error
 
@@ -37,9 +42,10 @@ clock = time.perf_counter
 class Run:
     """The calls of one kernel at one set of sizes."""
 
-    call: CpuCall
+    call: PreparedCall
     signature: CallSignature  # exact, even where the call's is not
     copies: dict[str, NDArray]
+    place: Place | None = None  # of a call on a GPU
     calls: int = 0
     least_seconds: float = math.inf  # the first call also pays for its pages
 
@@ -69,7 +75,7 @@ class Run:
         ]
 
 
-Runs: TypeAlias = dict[tuple[CpuCall, tuple[int, ...]], Run]  # by the kernel and the values of its symbols
+Runs: TypeAlias = dict[tuple[PreparedCall, tuple[int, ...]], Run]  # by the kernel and the values of its symbols
 
 
 class _Recorder:
@@ -80,14 +86,15 @@ class _Recorder:
         self.is_open = True
         self._copied = 0
 
-    def note(self, call: CpuCall, words: tuple[int, ...], seconds: float) -> None:
+    def note(self, call: PreparedCall, words: tuple[int, ...], seconds: float, place: Place | None = None) -> None:
         key = call, words[len(call.inputs) + len(call.outputs) :]
-        run = self.runs.get(key) or self.runs.setdefault(key, self._first(*key, words))
+        run = self.runs.get(key) or self.runs.setdefault(key, self._first(*key, words, place))
         run.calls += 1
         run.least_seconds = min(run.least_seconds, seconds)
 
-    def _first(self, call: CpuCall, symbols: Sequence[int], addresses: Sequence[int]) -> Run:
-        run = Run(call, call.signature.at(symbols), {})
+    def _first(self, call: PreparedCall, symbols: Sequence[int], addresses: Sequence[int], place: Place | None) -> Run:
+        run = Run(call, call.signature.at(symbols), {}, place)
+        copy = functools.partial(_copy_from_gpu, place) if place else copy_from
         sizes, strides = run.numbers
         for position, address in zip(call.inputs, addresses, strict=False):
             parameter = call.definition.parameters[position]
@@ -95,15 +102,33 @@ class _Recorder:
             size = element_range(shape, strides[parameter.name])[1] * dtype.itemsize
             if not parameter.type.is_float or not shape or self._copied + size <= _MOST_COPIED:
                 with contextlib.suppress(MemoryError):  # the step itself must go on
-                    run.copies[parameter.name] = copy_from(address, shape, strides[parameter.name], dtype)
+                    run.copies[parameter.name] = copy(address, shape, strides[parameter.name], dtype)
                     self._copied += size
         return run
+
+    def watch_gpu(
+        self, call: cuda.CudaCall, words: Sequence[int], place: Place, queue: Queue, run: Callable[[], Failure | None]
+    ) -> Failure | None:
+        """Each call is waited for. One that goes into a CUDA graph does not run now, so it is not seen."""
+        if queue.is_capturing():
+            return run()
+        failures: list[Failure | None] = []
+        seconds, _ = Events(open_device(place.device)).around(queue, lambda: failures.append(run()))
+        if failures[0] is None and self.is_open:
+            self.note(call, tuple(words), seconds, place)
+        return failures[0]
+
+
+def _copy_from_gpu(
+    place: Place, address: int, shape: tuple[int, ...], strides: Sequence[int], dtype: np.dtype[Any]
+) -> NDArray:
+    return DeviceArray(address, shape, tuple([s * dtype.itemsize for s in strides]), dtype, place, None).on_host()
 
 
 @dataclass(frozen=True)
 class _Watched:
     recorder: _Recorder
-    call: CpuCall
+    call: cpu.CpuCall
     kernel: LoadedKernel
 
     def run(self, *words: int) -> Failure | None:
@@ -125,7 +150,8 @@ def recording() -> Iterator[Runs]:
         raise Error("tcdsl.autotuning is already recording in this process", hint="use one block for the whole step")
     try:
         load_helpers()
-        watch(lambda call, kernel: _Watched(recorder, call, kernel))
+        cpu.watch(lambda call, kernel: _Watched(recorder, call, kernel))
+        cuda.watch(recorder.watch_gpu)
         yield recorder.runs
     finally:
         _close()
@@ -134,7 +160,8 @@ def recording() -> Iterator[Runs]:
 def _close() -> None:
     if recorder := _OPEN.get(None):
         recorder.is_open = False
-        watch(None)
+        cpu.watch(None)
+        cuda.watch(None)
         _OPEN.clear()
 
 

@@ -1,6 +1,6 @@
 """The measured search: compile a candidate, check its values, and time it against the best so far.
 
-search = Search(call, trial, deadline); search.run(earlier_plans, keep, show)
+search = Search(subject, deadline); search.run(earlier_plans, keep, show)
 search.outcome   ->  Outcome(plans={...}, default_seconds=0.0021, share=0.8, tried=37, wrong=0)
 
 A round times each kernel once. A few rounds, the heat, drop slow candidates, and more, the final, decide. Only
@@ -12,30 +12,17 @@ from __future__ import annotations
 import math
 import statistics
 import time
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from typing import Any, Generic
 
-from tcdsl.driver.cpu import CpuCall, MachineCode
-from tcdsl.driver.records import (
-    Plans,
-    algorithm_name,
-    decode,
-    matching,
-    nest_name,
-    picker_of,
-    planner_of,
-    stored_plan,
-    unnumbered,
-)
-from tcdsl.ir.nests.nest import TypicalNest
-from tcdsl.lower.algorithms.winograd.choice import Options, Picker
-from tcdsl.lower.algorithms.winograd.plan import WinogradPlan
-from tcdsl.runtime.launch import LoadedKernel
-from tcdsl.schedule.cpu.kernel import Planner
-from tcdsl.schedule.machines import Cpu
+from tcdsl.driver.records import Plans, unnumbered
 from tcdsl.support.stack import with_deep_stack
 from tcdsl.tuning.proposals import Proposals
-from tcdsl.tuning.trial import Trial
+from tcdsl.tuning.subject import OutOfTime, Subject
+from tcdsl.tuning.trial import CannotRun, Runnable
 
 _SAMPLE_SECONDS = 0.002  # a short kernel is timed over this many seconds of calls
 _HOPELESS = 1.6  # times the best, in each of two rounds
@@ -65,19 +52,15 @@ class Outcome:
     share: float = 1.0  # of the default's time that these plans take
     tried: int = 0
     wrong: int = 0  # candidates that were dropped for their values
+    unfit: int = 0  # and those that spill registers, do not compile or cannot be launched
     is_exhausted: bool = False  # there was nothing more to try
 
 
-class _OutOfTime(Exception):
-    pass
-
-
-class Search:
-    def __init__(self, call: CpuCall, trial: Trial, deadline: float) -> None:
+class Search(Generic[Runnable]):
+    def __init__(self, subject: Subject[Runnable], deadline: float) -> None:
         self.outcome = Outcome()
-        self._call, self._trial, self._deadline = call, trial, deadline
-        self._nests: dict[str, TypicalNest] = {}
-        self._convolutions: dict[str, Options] = {}
+        self._subject, self._trial, self._deadline = subject, subject.trial, deadline
+        self._ahead: deque[tuple[str, dict[str, Any]]] = deque()  # the proposals that are being compiled
         self._compiling = self._checking = self._sampling = 0.0  # the seconds that each is expected to take
         self._calls, self._rounds = 1, _MANY
 
@@ -85,9 +68,7 @@ class Search:
         """`earlier` is the last search's result. `keep` gets each better one, so stopping loses nothing."""
         try:
             self._measure_default()
-            found = {name: stored_plan(nest, earlier) for name, nest in self._nests.items()}
-            found |= {name: earlier.get(name) for name in self._convolutions}
-            usable = {name: data for name, data in found.items() if self._fits(name, data)}
+            usable = with_deep_stack(self._subject.usable)(earlier)
             # Another release, which shares the cache, may have a use for the rest.
             used = set(map(unnumbered, usable))
             stale = {name: data for name, data in earlier.items() if unnumbered(name) not in used}
@@ -96,11 +77,11 @@ class Search:
                 if not self.outcome.plans:
                     keep(stale)
             self._afford(self._compiling)
-            proposals = Proposals(self._nests, self._call.cpu, self._convolutions)
+            proposals = Proposals(with_deep_stack(self._subject.explorers)())
             while True:
                 show()
                 self._afford(self._compiling + self._checking + 2 * self._rounds.heat * self._sampling)
-                if (proposal := proposals.next(self.outcome.plans, self.outcome.share)) is None:
+                if (proposal := self._next(proposals)) is None:
                     self.outcome.is_exhausted = True
                     return
                 name, data = proposal
@@ -109,38 +90,35 @@ class Search:
                 if self.outcome.plans is plans:
                     keep({**stale, **plans})
                 proposals.report(name, data, share)
-        except _OutOfTime:
+        except OutOfTime:
             pass
+        finally:
+            self._subject.close()
 
-    @with_deep_stack
-    def _fits(self, name: str, data: object) -> bool:
-        if name in self._convolutions:
-            return bool(matching(data, self._convolutions[name]))
-        return decode(data, self._nests[name], self._call.cpu) is not None
+    def _next(self, proposals: Proposals) -> tuple[str, dict[str, Any]] | None:
+        outcome, subject = self.outcome, self._subject
+        while len(self._ahead) <= subject.lookahead and (proposal := proposals.next(outcome.plans, outcome.share)):
+            self._ahead.append(proposal)
+        for name, data in self._ahead if subject.lookahead else ():
+            self._afford(self._compiling + self._checking)
+            subject.foresee({**outcome.plans, name: data})
+        return self._ahead.popleft() if self._ahead else None
 
     def _afford(self, seconds: float) -> None:
         """One more compile is kept in hand, for the kernel that is returned."""
         if clock() + seconds + self._compiling >= self._deadline:
-            raise _OutOfTime
+            raise OutOfTime
 
-    def _compile(self, planner: Planner, picker: Picker | None) -> MachineCode:
+    @contextmanager
+    def _timed_compile(self) -> Iterator[None]:
         start = clock()
-        code = self._call.compile(planner, picker)
+        yield
         self._compiling = max(0.9 * self._compiling, 1.25 * (clock() - start))
-        return code
 
     def _measure_default(self) -> None:
-        def note(nest: TypicalNest, _: Cpu) -> None:
-            self._nests.setdefault(nest_name(nest), nest)
-
-        def note_options(options: Options) -> WinogradPlan | None:
-            self._convolutions.setdefault(algorithm_name(options), options)
-            return options.default
-
         self._afford(0)
-        code = self._compile(note, note_options)
-        self._call.offer_default(code)
-        self._default = self._best = code.load()
+        with self._timed_compile():
+            self._default = self._best = self._subject.default()
         self._afford(0)
         start = clock()
         self._trial.adopt(self._default)
@@ -152,14 +130,18 @@ class Search:
         self._rounds = _MANY if once < _LONG_SECONDS else _FEW
         self.outcome.default_seconds = once
 
-    def _checked(self, plans: Plans) -> LoadedKernel | None:
+    def _checked(self, plans: Plans) -> Runnable | None:
         self._afford(self._compiling + self._checking)
-        kernel = self._compile(planner_of(plans), picker_of(plans)).load()
+        with self._timed_compile():
+            kernel = self._subject.kernel(plans, self._deadline - self._compiling - clock())
         self._afford(self._checking)
         self.outcome.tried += 1
-        if self._trial.agrees(kernel):
-            return kernel
-        self.outcome.wrong += 1
+        with suppress(CannotRun):
+            if kernel is not None:
+                is_right = self._trial.agrees(kernel)
+                self.outcome.wrong += not is_right
+                return kernel if is_right else None
+        self.outcome.unfit += 1
         return None
 
     def _review(self, plans: Plans) -> None:
@@ -191,7 +173,7 @@ class Search:
             self._best, outcome.plans, outcome.share = kernel, plans, share
         return share
 
-    def _race(self, kernels: Sequence[LoadedKernel]) -> list[list[float]]:
+    def _race(self, kernels: Sequence[Runnable]) -> list[list[float]]:
         """Each round's times. The last kernel is the default, and the order turns round every time."""
         rounds = []
         for number in range(self._rounds.final):

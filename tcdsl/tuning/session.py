@@ -8,38 +8,51 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 from tcdsl.driver.arguments import Argument
 from tcdsl.driver.choice import look_for_records
-from tcdsl.driver.cpu import CpuCall, retune
+from tcdsl.driver.cpu import CpuCall
+from tcdsl.driver.live import retune
+from tcdsl.driver.prepared import PreparedCall
 from tcdsl.driver.records import Plans, is_newer, read_record, write_record
+from tcdsl.runtime.device.array import DeviceArray, Place
 from tcdsl.runtime.store import TUNING
-from tcdsl.runtime.targets import runs_here
-from tcdsl.runtime.threads import get_num_threads
-from tcdsl.support.errors import DeviceError
 from tcdsl.tuning import search
 from tcdsl.tuning.progress import progress_bar
-from tcdsl.tuning.trial import Trial
+from tcdsl.tuning.subject import CpuSubject, Subject
+
+
+def _subject(call: PreparedCall, arguments: Sequence[Argument], place: Place | None) -> Subject[Any]:
+    if isinstance(call, CpuCall):
+        return CpuSubject(call, arguments)
+    from tcdsl.driver.cuda import CudaCall
+    from tcdsl.tuning.gpu import GpuSubject
+
+    assert isinstance(call, CudaCall)
+    places = (x.place for x in arguments if isinstance(x, DeviceArray))
+    return GpuSubject(call, arguments, place or next(places, Place(0)))
 
 
 class Session:
-    def __init__(self, call: CpuCall, arguments: Sequence[Argument], deadline: float) -> None:
-        if not runs_here(call.cpu):
-            message = f"tuning measures kernels, and this machine cannot run code for {call.cpu.name}"
-            raise DeviceError(message, hint="tune on a machine that has that processor")
+    def __init__(
+        self, call: PreparedCall, arguments: Sequence[Argument], deadline: float, place: Place | None = None
+    ) -> None:
+        """A CUDA kernel is tuned at `place`, or else where its arguments are, or else on the first GPU."""
         self.call, self._deadline = call, deadline
-        self._search = search.Search(call, Trial(call, arguments), deadline)
+        self.subject = _subject(call, arguments, place)
+        self._search = search.Search(self.subject, deadline)
         self.outcome = self._search.outcome
         self.unsaved: str | None = None  # why the record is not on the disk
 
     def run(self) -> None:
-        call, outcome = self.call, self.outcome
-        if read_record(stored := TUNING.read(call.tuning_key)):
-            retune(call.tuning_key, stored)  # another process may have tuned since this kernel was loaded
+        subject, outcome = self.subject, self.outcome
+        if read_record(stored := TUNING.read(subject.key)):
+            retune(subject.key, stored)  # another process may have tuned since this kernel was loaded
         try:
             with progress_bar(self.call.definition.name, max(0, self._deadline - search.clock())) as show:
                 self._search.run(
-                    read_record(call.tuning),
+                    read_record(subject.record()),
                     self._keep,
                     lambda: show(f"{outcome.tried} tried, {1 / outcome.share:.2f}x"),
                 )
@@ -48,13 +61,12 @@ class Session:
                 warnings.warn(f"this tuning is not saved for later processes: {self.unsaved}", stacklevel=3)
 
     def _keep(self, plans: Plans) -> None:
-        key = self.call.tuning_key
+        key = self.subject.key
         about = {
             "def": self.call.definition.name,
             "sizes": self.call.sizes,
-            "cpu": self.call.cpu.name,
+            **self.subject.machine,
             "precision": self.call.origin.precision.value,
-            "threads": get_num_threads(),
             "speed_up": round(1 / self.outcome.share, 3),
         }
         record = write_record(plans, about)

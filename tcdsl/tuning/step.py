@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 
 from tcdsl.arith.sizes import shape_of
 from tcdsl.driver import work
-from tcdsl.driver.cpu import CpuCall
+from tcdsl.driver.cuda import CudaCall
 from tcdsl.driver.routine import Routine
 from tcdsl.driver.signature import CallSignature
 from tcdsl.driver.tuned import tuning_keys
@@ -56,7 +56,7 @@ def first_share(costs: Sequence[tuple[float, float]], seconds: float) -> float:
 
 
 def _least_seconds(run: Run) -> float:
-    return _LEAST_COMPILES * work.compile_time(run.call.definition, "cpu") / 1e9
+    return _LEAST_COMPILES * work.compile_time(run.call.definition, run.signature.target) / 1e9
 
 
 def _distinct(runs: Iterable[Run]) -> list[tuple[Run, KernelReport]]:
@@ -64,7 +64,8 @@ def _distinct(runs: Iterable[Run]) -> list[tuple[Run, KernelReport]]:
     found: dict[str, tuple[Run, KernelReport]] = {}
     for run in runs:
         origin, signature = run.call.origin, _own_signature(run)
-        key = next(tuning_keys(origin, signature)) + " declared" * _is_declared(run)
+        gpu = run.call.gpu if isinstance(run.call, CudaCall) else None
+        key = next(tuning_keys(origin, signature, gpu)) + " declared" * _is_declared(run)
         line = KernelReport(origin.generic.name, run.numbers[0])
         _, line = found.setdefault(key, (run, line))
         line.calls += run.calls
@@ -96,8 +97,7 @@ def _tune(run: Run, line: KernelReport, deadline: float) -> None:
     line.note = "interrupted"
     try:
         call = _routine(run).prepare(_own_signature(run)) if run.call.typical else run.call
-        assert isinstance(call, CpuCall)
-        session = Session(call, run.arguments(), deadline)
+        session = Session(call, run.arguments(), deadline, run.place)
         try:
             session.run()
         finally:

@@ -7,7 +7,9 @@ trial.agrees(candidate), trial.seconds(candidate, calls=10)   ->  True, 0.0012
 from __future__ import annotations
 
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -27,8 +29,14 @@ from tcdsl.tuning.offsets import made_up_offsets
 _TOLERANCES = {Type.FLOAT64: 1e-9, Type.FLOAT32: 1e-4, Type.FLOAT16: 4e-3, Type.BFLOAT16: 3e-2}
 _SLICE = 1 << 20  # elements compared at a time, to bound the memory
 
+Runnable = TypeVar("Runnable")  # a back end's loaded code
 
-class Trial:
+
+class CannotRun(Exception):
+    """The device refuses a candidate, or has no memory for it."""
+
+
+class BaseTrial(ABC, Generic[Runnable]):
     def __init__(self, call: PreparedCall, arguments: Sequence[Argument]) -> None:
         definition = call.definition
         self._call = call
@@ -37,18 +45,17 @@ class Trial:
         self._updated = [y for t, y in zip(call.outputs, self._outputs, strict=True) if t.name in call.updated]
         types = [tensor.type for tensor in all_tensors(definition)]
         self._tolerance = max((_TOLERANCES.get(type.part, 0.0) for type in types), default=0.0)
-        self._inputs: list[NDArray] = []
         self._expected: list[NDArray] = []
 
-    def adopt(self, default: LoadedKernel) -> None:
+    def adopt(self, default: Runnable) -> None:
         """Find inputs that pass the kernel's run-time checks, and take its results as the right ones."""
         for inputs in self._possible_inputs():
-            self._inputs = inputs
+            self._use(inputs)
             if not (failure := self._run_afresh(default)):
                 self._expected = [y.copy(order="K") for y in self._outputs]
                 return
         assert failure is not None
-        problem = self._call.error(*failure, symbols=())
+        problem = self._call.error(*failure, symbols=self._call.typical)
         if any(isinstance(x, Spec) for _, x in self._given):
             message = f"{self._call.definition.name} fails on the data that was made up for tuning it"
             raise Error(message, note=str(problem), hint="call tcdsl.autotune with arrays of real values")
@@ -66,24 +73,44 @@ class Trial:
                 yield [_input(p, x, span, seed, vary=True) for seed, (p, x) in enumerate(given)]
         yield [_input(p, x, (1, 2), seed, vary=False) for seed, (p, x) in enumerate(self._given)]
 
-    def _run_afresh(self, kernel: LoadedKernel) -> tuple[int, Sequence[int]] | None:
+    def _run_afresh(self, kernel: Runnable) -> tuple[int, Sequence[int]] | None:
         for y in self._outputs:
             y[...] = 77  # so that an element which is not written does not keep the last kernel's value
-        return kernel.run(*self._prepared())
+        self._reset_updated()
+        return self._run(kernel)
 
-    def _prepared(self) -> list[int]:
+    def _reset_updated(self) -> None:
         for y in self._updated:
             y[...] = 1
-        return [*map(address, self._inputs), *map(address, self._outputs)]
 
-    def agrees(self, kernel: LoadedKernel) -> bool:
+    def agrees(self, kernel: Runnable) -> bool:
         if self._run_afresh(kernel):
             return False
         return all(_is_close(*pair, self._tolerance) for pair in zip(self._outputs, self._expected, strict=True))
 
-    def seconds(self, kernel: LoadedKernel, calls: int) -> float:
+    @abstractmethod
+    def _use(self, inputs: list[NDArray]) -> None:
+        """Kernels run on these from now on."""
+
+    @abstractmethod
+    def _run(self, kernel: Runnable) -> tuple[int, Sequence[int]] | None:
+        """From and into `_outputs`. It gives the run-time check that failed, if one did."""
+
+    @abstractmethod
+    def seconds(self, kernel: Runnable, calls: int) -> float:
         """The mean time of so many calls."""
-        addresses, run = self._prepared(), kernel.run
+
+
+class Trial(BaseTrial[LoadedKernel]):
+    def _use(self, inputs: list[NDArray]) -> None:
+        self._arrays = [*inputs, *self._outputs]
+
+    def _run(self, kernel: LoadedKernel) -> tuple[int, Sequence[int]] | None:
+        return kernel.run(*map(address, self._arrays))
+
+    def seconds(self, kernel: LoadedKernel, calls: int) -> float:
+        self._reset_updated()
+        addresses, run = list(map(address, self._arrays)), kernel.run
         start = time.perf_counter()
         for _ in range(calls):
             run(*addresses)

@@ -25,6 +25,8 @@ BY_IMPORTANCE = [
     "loops",
     "deterministic_scatters",
     "panels",
+    "gpu_tuning",
+    "random_plans",
     "values_language",
 ]
 

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import tcdsl
-from tcdsl.driver.cpu import retune
+from tcdsl.driver.live import retune
 from tcdsl.driver.recipe import Recipe
 from tcdsl.driver.records import encode_algorithm, write_record
 from tcdsl.runtime.store import TUNING

@@ -16,6 +16,7 @@ import torch.nn.functional as F
 import tcdsl
 from tcdsl import ops
 from tcdsl.driver import cpu, pipeline
+from tcdsl.driver.live import live_calls
 from tcdsl.driver.recipe import Recipe
 from tcdsl.driver.records import planner_of, read_record
 from tcdsl.runtime.launch import LoadedKernel
@@ -37,12 +38,16 @@ A, B = NUMBERS.standard_normal((12, 10), np.float32), NUMBERS.standard_normal((1
 EACH = 7  # pretend seconds for a kernel, which is enough to try two plans
 
 
+def _cpu_calls():
+    return [call for call in live_calls() if isinstance(call, cpu.CpuCall)]
+
+
 @pytest.fixture(autouse=True)
 def _equal_calls(monkeypatch):
     """Every recorded call takes a second."""
     monkeypatch.setattr(recording.Run, "seconds", property(lambda run: run.calls))
     yield
-    for call in list(cpu._LIVE.values()):  # the library's kernels outlive a test
+    for call in _cpu_calls():  # the library's kernels outlive a test
         if call.tuning:
             call.retune(None)
 
@@ -238,14 +243,14 @@ def test_nothing_is_tuned_or_left_watching_after_an_error():
             pass
     assert str(report) == "nothing was tuned" and records() == []
     function(A, B)
-    assert {type(call._loaded) for call in cpu._LIVE.values()} <= {LoadedKernel, type(None)}
+    assert {type(call._loaded) for call in _cpu_calls()} <= {LoadedKernel, type(None)}
     with pytest.raises(ValueError, match="seconds"):
         tcdsl.autotuning(seconds=-1)
 
 
 def test_a_call_that_failed_is_not_recorded():
     function = tcdsl.define("def f(float(V) X, int64(N) I) -> (Y) { Y(n) = X(I(n)) }").f
-    with pytest.warns(UserWarning, match="no CPU kernel ran"), tcdsl.autotuning(), pytest.raises(tcdsl.BoundsError):
+    with pytest.warns(UserWarning, match="no kernel ran"), tcdsl.autotuning(), pytest.raises(tcdsl.BoundsError):
         function(A[0], np.array([99]))
 
 

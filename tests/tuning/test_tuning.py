@@ -224,8 +224,7 @@ def test_a_kernel_with_nothing_to_choose_returns_at_once(machine):
         ({"seconds": float("inf")}, ValueError, "seconds must be from 0"),
         ({"seconds": "3"}, tcdsl.ArgumentError, "must be a number"),
         ({"seconds": True}, tcdsl.ArgumentError, "must be a number"),
-        ({"target": "cuda:sm_90"}, tcdsl.ArgumentError, "CPU kernels"),
-        ({"target": "reference"}, tcdsl.ArgumentError, "CPU kernels"),
+        ({"target": "reference"}, tcdsl.ArgumentError, "CPU and CUDA kernels"),
         ({"out": A}, tcdsl.ArgumentError, "autotune takes no out="),
     ],
 )

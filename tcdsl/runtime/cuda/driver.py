@@ -154,8 +154,8 @@ class Queue:
         _call("cuStreamIsCapturing", self._handle, ctypes.addressof(status))
         return bool(status.value)
 
-    def zero(self, address: int, size: int) -> None:
-        self._pycuda.memset_d32_async(address, 0, size // 4, self.stream)
+    def fill(self, address: int, size: int, word: int = 0) -> None:
+        self._pycuda.memset_d32_async(address, word, size // 4, self.stream)
 
     def store(self, address: int, value: bytes) -> None:
         """A few bytes, padded to 32-bit words. They travel with the command, so unlike a copy this never waits."""
@@ -213,6 +213,10 @@ class DeviceMemory(Resource):
 def open_device(number: int) -> Device:
     _check_not_forked()
     return _devices.get(number) or _devices.setdefault(number, Device(number))
+
+
+def opened_archs() -> set[int]:
+    return {device.arch for device in list(_devices.values())}
 
 
 def device_of(address: int) -> int:

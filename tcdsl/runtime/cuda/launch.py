@@ -19,7 +19,7 @@ from tcdsl.codegen import abi
 from tcdsl.codegen.cuda import CudaModule, Entry, EntryLoop
 from tcdsl.ir.loops.nodes import Space
 from tcdsl.runtime.cuda.driver import Device, Queue, Resource
-from tcdsl.runtime.cuda.nvrtc import compile_cuda
+from tcdsl.runtime.cuda.nvrtc import GpuCode, compile_cuda
 from tcdsl.runtime.cuda.toolkit import nvrtc_version
 from tcdsl.runtime.formulas import FunctionText, evaluator
 from tcdsl.support.errors import DeviceError
@@ -84,7 +84,7 @@ def failure_in(record: Sequence[int]) -> tuple[int, Sequence[int]] | None:
     return (record[0] - 1, list(record[2 : 2 + record[1]])) if record[0] else None
 
 
-def _cubin_for(module: CudaModule, device: Device) -> bytes:
+def binary_for(module: CudaModule, device: Device) -> GpuCode:
     device.check_driver(nvrtc_version())
     binary = compile_cuda(module.source, device.arch)
     for entry in module.entries:
@@ -92,14 +92,15 @@ def _cubin_for(module: CudaModule, device: Device) -> bytes:
         if needed > device.shared_bytes:
             message = f"the kernel needs {needed} bytes of shared memory, but {device} has {device.shared_bytes}"
             raise DeviceError(message, hint='compile with target="cuda", which fits the GPU that runs it')
-    return binary.cubin
+    return binary
 
 
 def load_for_good(module: CudaModule, device: Device) -> list[int]:
     """The driver's handle of each entry, for machine code that launches them. They are never unloaded."""
     if not module.entries:
         return []
-    return device.load_for_good(_cubin_for(module, device), [(e.symbol, e.shared_bytes) for e in module.entries])
+    cubin = binary_for(module, device).cubin
+    return device.load_for_good(cubin, [(e.symbol, e.shared_bytes) for e in module.entries])
 
 
 def _failure(queue: Queue, address: int) -> tuple[int, Sequence[int]] | None:
@@ -112,7 +113,9 @@ def _failure(queue: Queue, address: int) -> tuple[int, Sequence[int]] | None:
 class LoadedModule(Resource):
     """A module's entries, which are unloaded with this object. Several threads may run them at once."""
 
-    def __init__(self, module: CudaModule, device: Device, symbol_count: int = 0) -> None:
+    def __init__(
+        self, module: CudaModule, device: Device, symbol_count: int = 0, binary: GpuCode | None = None
+    ) -> None:
         super().__init__(device)
         self._scratch = evaluator((scratch_bytes(module), error_record_offset(module)), symbol_count)
         self._launches = launch_order(module, symbol_count)
@@ -121,7 +124,7 @@ class LoadedModule(Resource):
         self._entries = module.entries
         if not module.entries:
             return
-        pycuda, cubin = device.pycuda, _cubin_for(module, device)
+        pycuda, cubin = device.pycuda, (binary or binary_for(module, device)).cubin
         with device:
             # Each function keeps the module alive. Only `_owned` may hold them, so that they go inside the context.
             self._owned += map(pycuda.module_from_buffer(cubin).get_function, [e.symbol for e in module.entries])
@@ -144,15 +147,21 @@ class LoadedModule(Resource):
                 message = "a kernel with run-time checks waits for the GPU, so it cannot be captured in a CUDA graph"
                 raise DeviceError(message, hint="call it outside the capture, or give its lookups a default with ??")
             _captured.add(self)
+        self.enqueue(queue, addresses, scratch, launches, looks=self._can_fail)
+        return _failure(queue, scratch + launches[0]) if self._can_fail else None
+
+    def enqueue(
+        self, queue: Queue, addresses: Sequence[int], scratch: int, launches: Launches, looks: bool = False
+    ) -> None:
+        """It never waits, unless it `looks` now and then whether a check has failed, so as to stop."""
         error_offset, shapes = launches
         if self._can_fail:
-            queue.zero(scratch + error_offset, _ERROR_BYTES)
+            queue.fill(scratch + error_offset, _ERROR_BYTES)
         bases, stream = (*addresses, scratch, 0), queue.stream
         for count, (number, grid, parameters) in enumerate(shapes, 1):
             if grid[0]:
                 function, entry = self._owned[number], self._entries[number]
                 values = [bases[base] + offset for base, offset in parameters]
                 function.prepared_async_call(grid, entry.block, stream, *values, shared_size=entry.shared_bytes)
-            if self._can_fail and count % LAUNCHES_PER_LOOK == 0 and _failure(queue, scratch + error_offset):
+            if looks and count % LAUNCHES_PER_LOOK == 0 and _failure(queue, scratch + error_offset):
                 break
-        return _failure(queue, scratch + error_offset) if self._can_fail else None

@@ -152,6 +152,12 @@ class DeviceArray:
             with open_device(self.place.device).queue(self.place.stream()) as queue:
                 queue.download(data, self.address - offset)
 
+    def on_host(self) -> NDArray:
+        """A copy with the same strides, whatever they are."""
+        copy = arrays.strided_zeros(self.shape, arrays.element_strides(self), self.dtype)
+        self.download_into(copy)
+        return copy
+
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray:
         if copy is False:
             raise ValueError("an array on a GPU has to be copied to the host")

@@ -2,7 +2,7 @@
 
 planner(Choice(context, matmul, left=("i", "j"), form=form))   ->   a ContractionPlan, a ThreadPlan or None
 
-None leaves the nest to the cost models. A planner's answer is not checked again.
+None leaves the nest to the cost models. A planner answers only with plans that `space.py` has found legal.
 """
 
 from __future__ import annotations
@@ -16,6 +16,8 @@ from tcdsl.schedule.gpu.builder import GpuContext
 from tcdsl.schedule.gpu.contraction_form import Contraction
 from tcdsl.schedule.gpu.contraction_plan import ContractionPlan
 from tcdsl.schedule.gpu.plan import ThreadPlan
+
+BLOCK_SIZES = (32, 64, 128, 256, 512, 1024)
 
 
 @dataclass(frozen=True)
@@ -31,5 +33,23 @@ class Choice:
         return planner(self) if planner else None
 
 
-GpuPlan: TypeAlias = ThreadPlan | ContractionPlan
-GpuPlanner: TypeAlias = Callable[[Choice], GpuPlan | None]
+@dataclass(frozen=True)
+class BlockChoice:
+    """The size of the blocks in the one launch of a group or a loop. The nests' own choices come after it."""
+
+    context: GpuContext
+    nests: tuple[FlatNest, ...]
+    threads: int  # by default
+
+    def answer(self) -> int:
+        plan = self.context.planner(self) if self.context.planner and self.nests else None
+        return plan.threads if isinstance(plan, BlockPlan) else self.threads
+
+
+@dataclass(frozen=True)
+class BlockPlan:
+    threads: int
+
+
+GpuPlan: TypeAlias = ThreadPlan | ContractionPlan | BlockPlan
+GpuPlanner: TypeAlias = Callable[[Choice | BlockChoice], GpuPlan | None]

@@ -48,7 +48,7 @@ _SIDES = (4, 8, 16, 32, 64, 128, 256)
 _SPLITS = (1, 2, 3, 4, 5, 6, 7, 8, 10, 12, 14, 16, 20, 24, 28, 32, 40, 48, 56, 64, 96, 128, 192, 256, 384, 512)
 _MAX_REGISTERS = 168  # as estimated; the compiler needs the rest of a thread's 255
 _MAX_TENSOR_REGISTERS = 208  # the compiler needs fewer where it does not have to order a thousand multiply-adds
-_MAX_STAGES = 4
+MAX_STAGES = 4
 _LEAST_ASYNC_BYTES = 4
 _RESERVED_SHARED_BYTES = 1024  # for each resident block, beyond the most that one can have
 _ALL_REGISTERS, _MAX_RESIDENT_BLOCKS = 2**16, 16  # of a multiprocessor
@@ -74,6 +74,7 @@ class ContractionPlan:
     copies: tuple[Copy, ...] = ()
     splits: int = 1
     stages: int = 2  # how many steps' operands shared memory holds
+    is_tuned: bool = False
 
     @property
     def grid(self) -> tuple[int, int]:
@@ -104,7 +105,7 @@ class ContractionPlan:
         if isinstance(tiles, int) and isinstance(steps, int):
             return self.splits
         busy = 1 if self.splits == 1 else pieces(self.splits * self.typical_tiles(form), maximum(tiles, 1))
-        return maximum(minimum(self.splits, busy), _fewest_parts(form, steps * self.depth, form.outputs), 1)
+        return maximum(minimum(self.splits, busy), fewest_parts(form, steps * self.depth, form.outputs), 1)
 
     def staged_type(self, source: TileSource) -> Type:
         return self.tensor_type or source.expr.type
@@ -380,8 +381,8 @@ def _timed(
         merge = 2 * splits * outputs * 4 * words / processors / costs.l2_bytes_per_cycle
         return run + (costs.launch_cycles + merge if splits > 1 else 0)
 
-    fewest = typical(_fewest_parts(form, steps * plan.depth, outputs))
-    for stages in range(2, _MAX_STAGES + 1) if any(copy.is_async for copy in copies) else [2]:
+    fewest = typical(fewest_parts(form, steps * plan.depth, outputs))
+    for stages in range(2, MAX_STAGES + 1) if any(copy.is_async for copy in copies) else [2]:
         staged = replace(plan, copies=copies, stages=stages)
         if (shared := staged.shared_bytes(form)) > gpu.shared_bytes:
             return
@@ -393,7 +394,7 @@ def _timed(
         yield replace(staged, splits=best), time + (stages - 2) * step  # the last copies are only zeros
 
 
-def _fewest_parts(form: Contraction, terms: Extent, outputs: Extent) -> Extent:
+def fewest_parts(form: Contraction, terms: Extent, outputs: Extent) -> Extent:
     """For precision, a long float32 sum is split, as far as there is room for the parts."""
     type = form.nest.value.type
     if form.reduction is not Reduction.SUM or type is not Type.FLOAT32 or form.nest.is_repeatable:

@@ -36,6 +36,8 @@ def schedule_for_gpu(
     dense = frozenset(name for name, array in program.arrays.items() if _is_dense(array))
     context = GpuContext(code, memory, gpu, thresholds, aligned, dense, planner, precision)
     sections = tuple(_section(context, program, step) for step in steps_with_memory(program, memory))
+    if planner and most(memory.peak[Space.SHARED]) > gpu.shared_bytes:  # plans that fit alone may not together
+        return schedule_for_gpu(program, gpu, thresholds, aligned)
     return LoopKernel(program.name, arguments, memory.peak[Space.WORKSPACE], 0, sections)
 
 

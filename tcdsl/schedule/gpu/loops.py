@@ -25,6 +25,7 @@ from tcdsl.ir.tensor.nodes import Expr, rewrite, walk
 from tcdsl.schedule.common.evaluate import Evaluator, Point
 from tcdsl.schedule.common.steps import FlatLoop, in_role, nest_runs, shared_out, write_abort
 from tcdsl.schedule.gpu.builder import GpuContext
+from tcdsl.schedule.gpu.choice import BlockChoice
 from tcdsl.schedule.gpu.nests import threads_for, write_in_worker
 from tcdsl.schedule.gpu.plan import THREADS
 from tcdsl.schedule.machines import WARP
@@ -47,6 +48,7 @@ def write_in_workers(context: GpuContext, program: FlatProgram, loop: FlatLoop) 
     once = min((times for _, times in runs), default=0)
     hot = [nest for nest, times in runs if times > once] or nests
     threads = 1 if is_thread else max(threads_for(nest.volume, nest.count(nest.left)) for nest in hot)
+    threads = 1 if is_thread else BlockChoice(context, nests, threads).answer()
 
     def write(own: Offset, thread: Offset) -> None:
         with code.inline(isolated=True):
@@ -58,7 +60,7 @@ def write_in_workers(context: GpuContext, program: FlatProgram, loop: FlatLoop) 
     if is_thread:
         # Such threads mostly wait for their own last result, so few of them are spread over all multiprocessors.
         together = power_of_two_above(ceil_div(typical_count, context.gpu.multiprocessors))
-        together = 1 if count == 1 else min(max(together, WARP), THREADS)
+        together = 1 if count == 1 else BlockChoice(context, nests, min(max(together, WARP), THREADS)).answer()
         with code.launch((count + together - 1) // together, together) as (block, thread):
             own = block * together + thread
             code.branch(code.non_negative(-own + count - 1), lambda: write(own, fixed(0)))

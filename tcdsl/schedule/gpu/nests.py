@@ -20,7 +20,7 @@ from tcdsl.ir.nests.program import Group
 from tcdsl.lower.layout.flatten import merge_indices
 from tcdsl.schedule.common.typical import typical_nest
 from tcdsl.schedule.gpu.builder import GpuBuilder, GpuContext, IndexValues
-from tcdsl.schedule.gpu.choice import Choice
+from tcdsl.schedule.gpu.choice import BlockChoice, Choice
 from tcdsl.schedule.gpu.plan import THREADS, ThreadPlan, best_plan
 from tcdsl.schedule.gpu.splits import Split, split_reduction
 from tcdsl.schedule.gpu.tile import SPLIT, ThreadWriter
@@ -61,7 +61,7 @@ def write_group(context: GpuContext, group: Group[FlatNest]) -> None:
     code, nests = context.code, group.body
     indices, counts = list(group.extents), list(group.extents.values())
     points = max(nest.volume for nest in nests) // typical_volume(counts)
-    threads = threads_for(points)
+    threads = BlockChoice(context, tuple(nests), threads_for(points)).answer()
     with code.launch(volume(counts), threads) as (block, thread):
         outer = dict(zip(indices, code.digits(block, counts), strict=True))
         for number, nest in enumerate(nests):

@@ -51,6 +51,7 @@ class ThreadPlan:
     is_team_inner: bool = False  # whether neighbouring threads are in one team
     splits: int = 1
     most_terms: int = 0  # of a total at any size, if it may have too few threads to keep their sums short
+    is_tuned: bool = False
 
     def counts(self, nest: FlatNest, indices: Sequence[str]) -> list[Extent]:
         """The tiles along each index."""
@@ -89,10 +90,10 @@ class ThreadPlan:
 
 def best_plan(context: GpuContext, nest: FlatNest, left: Sequence[str], threads: int | None = None) -> ThreadPlan:
     """`left` are the indices to spread over threads. With `threads`, one block of that many runs the whole nest."""
-    return _Planner(context, nest, left, threads).best()
+    return ThreadPlanner(context, nest, left, threads).best()
 
 
-class _Planner:
+class ThreadPlanner:
     def __init__(self, context: GpuContext, nest: FlatNest, left: Sequence[str], threads: int | None) -> None:
         self.context, self.nest, self.left, self.threads = context, nest, left, threads
         self.costs = context.gpu.costs
@@ -114,41 +115,47 @@ class _Planner:
         self.tiled = [index for index in (*self.reduced, *([] if nest.ordered else left)) if index not in hidden]
 
     def best(self) -> ThreadPlan:
-        plan = self._for_one_thread() if self.threads == 1 else self._fastest()
+        if self.threads == 1:
+            return self.accurate(self._for_one_thread())
+        return self.accurate(min(self.options(), key=lambda option: option[0])[1])
+
+    def accurate(self, plan: ThreadPlan, may_lack_threads: bool = False) -> ThreadPlan:
+        """With `most_terms` where it is needed. The cost model's own launches have threads enough for a long sum."""
         if self.nest.is_repeatable:
             return plan
         deciding = self.nest.extents if plan.splits > 1 else self.reduced
-        terms = self._steps({}, self.reduced, most)
-        is_short_handed = self.threads and terms > plan.team * (most_in_a_row(self.nest, terms) or terms)
+        terms = self.steps({}, self.reduced, most)
+        may_lack_threads = bool(self.threads) or (may_lack_threads and plan.splits == 1)
+        is_short_handed = may_lack_threads and terms > plan.team * (most_in_a_row(self.nest, terms) or terms)
         return replace(plan, most_terms=terms) if is_short_handed or any(map(self.nest.varies, deciding)) else plan
 
     def _for_one_thread(self) -> ThreadPlan:
         """As much as fits is unrolled, since only constant offsets keep a thread's own arrays in registers."""
         order, tile = _by_stride(self.left, [*self.outer, *self.by_size]), dict[str, int]()
         for index in self.tiled:
-            if isinstance(extent := self.nest.extents[index], int) and extent and self._fits({**tile, index: extent}):
+            if isinstance(extent := self.nest.extents[index], int) and extent and self.fits({**tile, index: extent}):
                 tile[index] = extent
         return ThreadPlan(tile, order, self.reduced, threads=1)
 
-    def _fastest(self) -> ThreadPlan:
+    def options(self) -> list[tuple[float, ThreadPlan]]:
+        """The best plan, after its time, for each order, kind of team and tile to start from."""
         # As the target lies in memory, as the largest operand does, and as the formula names them.
         orders = dict.fromkeys(_by_stride(self.left, x) for x in ([*self.outer, *self.by_size], self.by_size, []))
         least_teams = (1, 8, WARP) if self.reduced and not self.is_solitary else (1,)
-        found = [
+        return [
             self._grown(order, least, tile) for order in orders for least in least_teams for tile in self._seeds(order)
         ]
-        return min(found, key=lambda option: option[0])[1]
 
     def _seeds(self, order: tuple[str, ...]) -> Iterator[dict[str, int]]:
         """The tiles to start from: short reduced indices unrolled whole, without and with a vector of outputs."""
         vectors = [{index: 4} for index in order[:1] if index in self.tiled and self.nest.extents[index] % 4 == 0]
-        for tile in ({}, *filter(self._fits, vectors)):
+        for tile in ({}, *filter(self.fits, vectors)):
             window = 1
             for index in self.reduced:
                 extent = self.nest.extents[index]
                 if isinstance(extent, Size) or extent > _MAX_WINDOW_SIDE or window * extent > _MAX_WINDOW:
                     continue
-                if index in self.tiled and self._fits({**tile, index: extent}):
+                if index in self.tiled and self.fits({**tile, index: extent}):
                     tile, window = {**tile, index: extent}, window * extent
             yield tile
 
@@ -157,7 +164,7 @@ class _Planner:
         plan = self._plan(seed, order, least_team)
         best = self._time(plan), plan
         while True:
-            plans = [self._plan(tile, order, least_team) for tile in self._changes(best[1].tile) if self._fits(tile)]
+            plans = [self._plan(tile, order, least_team) for tile in self._changes(best[1].tile) if self.fits(tile)]
             option = min(((self._time(plan), plan) for plan in plans), key=lambda option: option[0], default=best)
             if option[0] > _WORTHWHILE * best[0]:
                 return best
@@ -180,11 +187,11 @@ class _Planner:
             for source in self.inner
         )
 
-    def _totals(self, tile: Mapping[str, int]) -> int:
+    def totals(self, tile: Mapping[str, int]) -> int:
         return math.prod(tile.get(index, 1) for index in self.left)
 
-    def _fits(self, tile: Mapping[str, int]) -> bool:
-        points, totals = math.prod(tile.values()), self._totals(tile)
+    def fits(self, tile: Mapping[str, int]) -> bool:
+        points, totals = math.prod(tile.values()), self.totals(tile)
         loaded = sum(source.distinct(tile) * max(2, source.element.type.bytes) for source in self.inner)
         return (
             points <= _MAX_POINTS
@@ -193,7 +200,7 @@ class _Planner:
             and loaded <= _MAX_LOADED_BYTES
         )
 
-    def _steps(
+    def steps(
         self, tile: Mapping[str, int], indices: Sequence[str], at: Callable[[Extent], int] = typical_count
     ) -> int:
         """How often loops over these reduced indices run, once guards have become their bounds. `at` picks sizes."""
@@ -211,26 +218,26 @@ class _Planner:
     def _plan(self, tile: Mapping[str, int], order: tuple[str, ...], least_team: int) -> ThreadPlan:
         nest, costs, largest = self.nest, self.costs, self.threads or THREADS
         alone = ThreadPlan(tile, order, self.reduced, largest)
-        tiles, steps = math.prod(alone.typical_counts(nest, order)), self._steps(tile, self.reduced)
+        tiles, steps = math.prod(alone.typical_counts(nest, order)), self.steps(tile, self.reduced)
         sharers = max(1, min(self.wanted // tiles, steps // (1 if self.threads else costs.min_team_steps)))
-        terms = self._steps({}, self.reduced)
+        terms = self.steps({}, self.reduced)
         needed = ceil_div(terms, most_in_a_row(nest, terms) or terms)
         sharers = 1 if self.is_solitary else max(sharers, needed)
         room = largest if least_team > 1 else largest // min(WARP, power_of_two_above(tiles))
         team = min(room, power_of_two_above(steps), max(least_team, 1 << sharers.bit_length() - 1))
         is_long = steps >= team * costs.min_split_steps
         splits = min(sharers // team, steps // (team * 2 * costs.min_team_steps)) if is_long else 1
-        fewest = min(ceil_div(needed, team), typical(most_parts(tiles * self._totals(tile), nest.value.type)))
+        fewest = min(ceil_div(needed, team), typical(most_parts(tiles * self.totals(tile), nest.value.type)))
         splits = 1 if self.threads or self.is_solitary else max(splits if splits > 2 else 1, fewest)
         threads = self.threads or min(largest, max(WARP, power_of_two_above(tiles) * team))
         return ThreadPlan(tile, order, self.reduced, threads, team, least_team > 1, splits)
 
     def _time(self, plan: ThreadPlan) -> float:
         """In cycles of the first-level cache, which serves a warp one line at a time."""
-        nest, sharers, totals = self.nest, plan.team * plan.splits, self._totals(plan.tile)
+        nest, sharers, totals = self.nest, plan.team * plan.splits, self.totals(plan.tile)
         shared, costs = plan.shared(nest), self.costs
-        dealt = math.prod(plan.typical_counts(nest, shared)) if len(shared) > 1 else self._steps(plan.tile, shared)
-        steps = ceil_div(dealt, sharers) * self._steps(
+        dealt = math.prod(plan.typical_counts(nest, shared)) if len(shared) > 1 else self.steps(plan.tile, shared)
+        steps = ceil_div(dealt, sharers) * self.steps(
             plan.tile, [index for index in plan.reduced if index not in shared]
         )
         inside = min(WARP, plan.team if plan.is_team_inner else plan.threads // plan.team)

@@ -4,7 +4,8 @@ driver = install()   # from now on, libcuda.so.1 in this process means the stand
 kernel(x); driver.log
 
 Its library only passes calls on to this module, and no file is named libcuda, so no other process can pick it up.
-All work is done at once: the order of streams is logged, not simulated.
+All work is done at once: the order of streams is logged, not simulated. Events tell a pretend time, in which the host
+takes `launch_seconds` for each launch, and the GPU what `duration` says.
 """
 
 import atexit
@@ -48,6 +49,7 @@ class Status(IntEnum):
     NO_BINARY_FOR_GPU = 209
     INVALID_HANDLE = 400
     NOT_FOUND = 500
+    NOT_READY = 600
     LAUNCH_FAILED = 719
     NOT_SUPPORTED = 801
 
@@ -104,6 +106,8 @@ class Driver:
         self.memory_limit = 1 << 30
         self.version = 13000
         self.capturing = set()  # the streams whose work goes into a graph
+        self.launch_seconds, self.duration = 5e-6, lambda source, symbol, words: 1e-3
+        self._host_time = self._gpu_time = 0.0
         self.other_contexts = {}
         self.allocations, self.modules, self.streams, self.events = {}, {}, {}, {}
         self.log, self.faults = [], []
@@ -131,6 +135,7 @@ class Driver:
         fresh, faults = Driver(), self.faults
         self.active, self.archs, self.memory_limit = False, fresh.archs, fresh.memory_limit
         self.version, self.capturing = fresh.version, set()
+        self.launch_seconds, self.duration = fresh.launch_seconds, fresh.duration
         self.log, self.faults = [], []
         if faults:
             raise faults[0]
@@ -269,19 +274,29 @@ class Driver:
         _require(event in self.events, Status.INVALID_HANDLE)  # it may be another device's
         self.log.append(("wait", self._stream(stream), event))
 
-    def cuEventCreate(self, out):
-        _put(out, self._add(self.events, device=self._device))
+    def cuEventCreate(self, out, flags: c_uint):
+        _put(out, self._add(self.events, device=self._device, is_timed=not flags & 2, time=None))
 
     def cuEventDestroy(self, event):
         self._own(self.events, event)
         del self.events[event]
 
     def cuEventRecord(self, event, stream):
-        self._own(self.events, event)
+        self._own(self.events, event).time = self._gpu_time = max(self._gpu_time, self._host_time)
         self.log.append(("record", event, self._stream(stream)))
 
     def cuEventSynchronize(self, event):
         _require(event in self.events, Status.INVALID_HANDLE)
+        self._host_time = max(self._host_time, self.events[event].time or 0)
+
+    def cuEventQuery(self, event):
+        _require((self._own(self.events, event).time or 0) <= self._host_time, Status.NOT_READY)
+
+    def cuEventElapsedTime(self, out, first, second):
+        start, stop = self._own(self.events, first), self._own(self.events, second)
+        _require(all(event.is_timed and event.time is not None for event in (start, stop)), Status.INVALID_HANDLE)
+        _require(max(start.time, stop.time) <= self._host_time, Status.NOT_READY)
+        _put(out, round((stop.time - start.time) * 2e6) / 2e3, ctypes.c_float)  # milliseconds, to half a microsecond
 
     def cuMemAlloc(self, out, size):
         device = self._device
@@ -327,7 +342,7 @@ class Driver:
         for k, option in enumerate((c_int * option_count).from_address(options)):
             if option in (4, 6):  # the sizes of the logs, which are empty
                 _put(values + 8 * k, 0)
-        _put(out, self._add(self.modules, device=self._device, twin=twin_of(source), cubin=cubin))
+        _put(out, self._add(self.modules, device=self._device, twin=twin_of(source), cubin=cubin, source=source))
 
     def cuModuleUnload(self, module):
         self._own(self.modules, module)
@@ -379,6 +394,9 @@ class Driver:
         addresses = np.frombuffer(packed, np.uint64).tolist()
         reached = {a.memory for a in map(self._allocation_at, addresses) if a and a.device == device}
         self.log.append(("launch", device, self._stream(stream), function.symbol))
+        self._host_time += self.launch_seconds
+        self._gpu_time = max(self._gpu_time, self._host_time)
+        self._gpu_time += self.duration(self.modules[function.module].source, function.symbol, addresses)
         # Unset memory may be read after a failed run-time check, which a driver knows nothing of.
         twin.launch(*shape, addresses, reached, arch, allow_unset=True)
 
