@@ -40,7 +40,9 @@ CASES = {
 @pytest.fixture
 def formula_calls(monkeypatch):
     calls, call = [], tcdsl.Function.__call__
-    monkeypatch.setattr(tcdsl.Function, "__call__", lambda f, *args: calls.append(f.name) or call(f, *args))
+    monkeypatch.setattr(
+        tcdsl.Function, "__call__", lambda f, *args, **named: calls.append(f.name) or call(f, *args, **named)
+    )
     return calls
 
 
