@@ -32,6 +32,7 @@ from tcdsl.lower.algorithms.integer_scatters import add_in_integers, add_launche
 from tcdsl.lower.algorithms.long_scatters import widen_scatters
 from tcdsl.lower.algorithms.low_exponentials import use_low_exponentials
 from tcdsl.lower.algorithms.narrow.narrow_products import narrow_products
+from tcdsl.lower.algorithms.row_totals import total_rows_first
 from tcdsl.lower.algorithms.running_reductions import scan_running_reductions
 from tcdsl.lower.algorithms.scans import ScanLimits
 from tcdsl.lower.algorithms.scatters import spread_scatters
@@ -252,7 +253,9 @@ def _algorithms_for_gpu(nests: LoopedProgram, program: Concrete, gpu: Gpu, recip
 def _sums_for_gpu(nests: LoopedProgram, program: Concrete, recipe: Recipe, in_workers: bool) -> LoopedProgram:
     nests = recipe.run(stretchwise(estimates_for_gpu, in_workers), nests)
     nests = recipe.run(stretchwise(remove_dead, in_workers), nests)
+    nests = recipe.run(stretchwise(total_rows_first, in_workers), nests, recipe.thresholds)
     if program.is_deterministic:
+        nests = recipe.run(stretchwise(free_disjoint_rows, in_workers), nests, recipe.thresholds)
         nests = recipe.run(add_in_integers, nests, recipe.thresholds)  # whose atomics give the same sum in any order
     return recipe.run(stretchwise(widen_scatters, in_workers), nests, recipe.thresholds, may_count=False)
 

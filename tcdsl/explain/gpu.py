@@ -18,10 +18,12 @@ from tcdsl.ir.loops.nodes import Address, Atomic, Launch, Load, Space, StartCopy
 from tcdsl.ir.nests.long_sums import most_in_a_row
 from tcdsl.ir.nests.nest import FlatNest, Nest
 from tcdsl.ir.nests.program import Group
+from tcdsl.ir.nests.ragged import LANE
 from tcdsl.schedule.common.operands import operands
 from tcdsl.schedule.common.steps import shared_out
 from tcdsl.schedule.gpu import contraction_plan, plan
 from tcdsl.schedule.gpu.contraction_form import Contraction
+from tcdsl.schedule.gpu.ragged import RowLimit
 from tcdsl.schedule.machines import WARP
 from tcdsl.support.spelling import counted, listed
 
@@ -48,6 +50,9 @@ def describe(part: KernelPart) -> Iterator[str]:
         yield from names.entry(
             _choices(flat, chosen, names), [*notes, *_slow_paths(part, flat, names), *idle_points(nest)]
         )
+        for _, limit in part.section.plans:
+            if isinstance(limit, RowLimit):
+                yield f"  a row with over {limit.length} of {limit.along} is left to a block of {limit.threads} threads"
         if not flat.is_grouped and nest.volume >= _MANY_POINTS and {blocks for blocks, _ in grids} == {1}:
             yield "  slow: one block, as too few points are independent"
 
@@ -91,6 +96,8 @@ def _choices(nest: FlatNest, chosen: object, names: Names) -> Iterator[str]:
         case plan.ThreadPlan():
             tile = {index: size for index, size in chosen.tile.items() if size > 1}
             yield f"tile {names.sizes(tile)} for each thread" if tile else "one point at a time for each thread"
+            if LANE in chosen.left:
+                yield f"{nest.extents[LANE]} threads share each range"
             if chosen.team > 1:
                 yield f"teams of {chosen.team} threads share a reduction"
             yield from _shares(chosen.splits)

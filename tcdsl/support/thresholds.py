@@ -170,6 +170,9 @@ class Thresholds:
         (32, 64),
     )  # rows and columns, best first
     gpu_peeled_multiple: int = 16  # the longest side of a thread's tile
+    gpu_row_steps: int = 64  # an estimate: a thread takes so many in the time of a launch that looks for longer ranges
+    gpu_row_excess: int = 4  # times the typical length, from which a row may be worth a block
+    gpu_rows_first_points: int = 1 << 16  # with fewer, a thread for each row is done in the time of a further launch
     gpu_in_order_points: int = 32  # an estimate: a thread adds so many in the time of a deterministic sum's launches
 
     # A loop runs in one launch. These are estimates, as no GPU has been timed.

@@ -23,6 +23,7 @@ BY_IMPORTANCE = [
     "tensor_cores",
     "run_time_sizes",
     "loops",
+    "ragged",
     "deterministic_scatters",
     "panels",
     "gpu_tuning",

@@ -136,7 +136,7 @@ def test_ptx_and_resources(nvrtc):
     kernel = tcdsl.compile(program.scale, X, 2, target="cuda:sm_90")
     assert ".target sm_90" in kernel.emit("ptx")
     assert "registers, 0 bytes spilled" in kernel.emit("resources")
-    with pytest.raises(tcdsl.ArgumentError, match="cuda, ptx"):
+    with pytest.raises(tcdsl.ArgumentError, match="cuda, deterministic, ptx"):
         kernel.emit("llvm")
     with pytest.raises(tcdsl.DeviceError, match="cannot compile for sm_99"):
         tcdsl.compile(program.scale, X, 2, target="cuda:sm_99").emit("ptx")

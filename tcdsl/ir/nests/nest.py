@@ -168,7 +168,7 @@ class BaseNest(Generic[Access]):
     @property
     def switch(self) -> Expr:
         """The part of the condition that holds no index, if the nest changes nothing without it; and a rerun's flag."""
-        is_idle = self.reduction is None or self.addend is not None
+        is_idle = self.reduction is None or self.addend is not None or self.may_use_atomics
         tests: list[Expr] = [test for test in conjuncts(self.condition) if is_idle and not indices_of(test)]
         return conjunction([*tests, self.rerun.flag if self.rerun else TRUE])
 

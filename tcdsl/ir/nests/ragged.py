@@ -15,6 +15,7 @@ from tcdsl.arith.extents import Size, Turn
 from tcdsl.ir.nests.values import Element
 from tcdsl.ir.tensor.nodes import Binary, Expr, Padded, Read, Select, Var, reads, walk
 
+LANE = "@lane"  # the threads of a GPU that share a ragged left index. No tile spans them
 LONG_ROW = 256  # points. With shorter rows, one pass along a whole array is quicker than a loop for each row
 
 

@@ -22,6 +22,7 @@ from tcdsl.schedule.common.typical import typical_nest
 from tcdsl.schedule.gpu.builder import GpuBuilder, GpuContext, IndexValues
 from tcdsl.schedule.gpu.choice import BlockChoice, Choice
 from tcdsl.schedule.gpu.plan import THREADS, ThreadPlan, best_plan
+from tcdsl.schedule.gpu.ragged import LongRows, with_lanes
 from tcdsl.schedule.gpu.splits import Split, split_reduction
 from tcdsl.schedule.gpu.tile import SPLIT, ThreadWriter
 from tcdsl.schedule.gpu.transpose import write_transpose
@@ -33,6 +34,7 @@ _GROUP_POINTS = 8  # of each thread, in a group's largest nest
 
 def write_plain(context: GpuContext, nest: FlatNest) -> None:
     code, is_atomic = context.code, nest.may_use_atomics and not nest.is_repeatable
+    whole, nest = nest, with_lanes(context, nest, is_atomic)
     serial = [index for index in nest.ordered if not is_atomic and index not in nest.ragged]
     spread = tuple(index for index in nest.left if index not in (*serial, *nest.ragged))
     chosen = Choice(context, nest, spread).answer()
@@ -46,10 +48,13 @@ def write_plain(context: GpuContext, nest: FlatNest) -> None:
     splits, order = plan.parts(context, nest), plan.left[::-1]
     context.plans.append((typical_nest(nest), replace(plan, splits=typical(splits))))
     split = split_reduction(context, nest, splits, nest.written, order, (SPLIT, _SHARE))
-    writer = ThreadWriter(context, split, plan, is_atomic)
+    long_rows = LongRows.of(context, whole, nest, plan, is_atomic)
+    writer = ThreadWriter(context, split, plan, is_atomic, long_rows.excludes if long_rows else None)
     with code.launch(splits * writer.rounds, plan.threads) as (block, thread), ExitStack() as loops:
         own, round = code.digits(block, [splits, writer.rounds])
         writer.write(round, thread, {SPLIT: own, **_one_by_one(code, nest, serial, loops)})
+    if long_rows:
+        long_rows.write()
     if split.merge:
         extents = {index: split.merge.extents[index] for index in (_SHARE, *order)}
         with code.only_if(split.is_split):

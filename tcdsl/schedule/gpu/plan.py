@@ -22,7 +22,7 @@ from tcdsl.arith.integers import ceil_div, power_of_two_above
 from tcdsl.ir.nests.cost import cost
 from tcdsl.ir.nests.long_sums import most_in_a_row
 from tcdsl.ir.nests.nest import FlatNest
-from tcdsl.ir.nests.ragged import bounded_by_data, rows_first, rows_of
+from tcdsl.ir.nests.ragged import LANE, bounded_by_data, rows_first, rows_of
 from tcdsl.schedule.common.operands import Operand, operand, operands
 from tcdsl.schedule.gpu.builder import VECTOR_BYTES, GpuContext, most_parts
 from tcdsl.schedule.gpu.vectors import vector_of
@@ -109,7 +109,7 @@ class ThreadPlanner:
         self.reduced = rows_first(_by_stride(nest.reduced, self.by_size)[::-1], nest.data_guards)[::-1]
         self.is_solitary = bool(nest.ordered or nest.ragged_left or nest.is_repeatable)  # one thread takes a total
         hidden = frozenset().union(*map(hidden_indices, nest.guards), *(source.hidden for source in self.by_size))
-        hidden = hidden.union(nest.ragged)
+        hidden = hidden.union(nest.ragged, [LANE])
         if nest.is_repeatable:  # see fixed_order.py
             self.reduced, hidden = nest.reduced[::-1], hidden.union(nest.reduced[:-1])
         self.tiled = [index for index in (*self.reduced, *([] if nest.ordered else left)) if index not in hidden]
@@ -141,7 +141,8 @@ class ThreadPlanner:
         """The best plan, after its time, for each order, kind of team and tile to start from."""
         # As the target lies in memory, as the largest operand does, and as the formula names them.
         orders = dict.fromkeys(_by_stride(self.left, x) for x in ([*self.outer, *self.by_size], self.by_size, []))
-        least_teams = (1, 8, WARP) if self.reduced and not self.is_solitary else (1,)
+        teams = (1, 4, 8, WARP) if self.nest.ragged else (1, 8, WARP)
+        least_teams = teams if self.reduced and not self.is_solitary else (1,)
         return [
             self._grown(order, least, tile) for order in orders for least in least_teams for tile in self._seeds(order)
         ]
@@ -253,12 +254,17 @@ class ThreadPlanner:
         count = math.prod(plan.typical_counts(nest, plan.left)) * sharers
         return each * max(count, self.wanted * (1 if self.threads else costs.min_occupancy))
 
+    def _row_pitch(self, source: Operand, row: str) -> int:
+        """How far apart the ranges of neighbouring rows typically start."""
+        own = [index for index in self.nest.ragged if row in rows_of(self.nest.data_guards, [index])]
+        return sum(_stride(source, index) * self.nest.ragged[index] for index in own)
+
     def _lines(self, source: Operand, plan: ThreadPlan, warp: Sequence[tuple[str, int]]) -> float:
         """The cost of a warp's accesses to one operand. `warp` says how many tiles it spans along each index."""
         size, width = source.element.type.bytes, vector_of(self.context, self.nest, source.element, plan.tile)[1]
         places = {0}
         for index, count in warp:
-            pitch = _stride(source, index) * plan.tile.get(index, 1) * size
+            pitch = (_stride(source, index) + self._row_pitch(source, index)) * plan.tile.get(index, 1) * size
             places = {place + number * pitch for place in places for number in range(count)} if pitch else places
         lines, sectors = (len({place // unit for place in places}) for unit in (GPU_LINE_BYTES, SECTOR_BYTES))
         masking = len(source.bounds) * self.costs.bound_cycles

@@ -11,7 +11,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from tcdsl.arith.affine import Form, expr_of, indices_of, opaque_indices, solved_for
@@ -37,12 +37,23 @@ _UNROLLED_POINTS = 16  # a loop is unrolled to about this many, so that several 
 
 
 class ThreadWriter:
-    """If it `is_atomic`, each point is merged into the target in one step, in place of storing the nest's result."""
+    """If it `is_atomic`, each point is merged into the target in one step, in place of storing the nest's result.
 
-    def __init__(self, context: GpuContext, split: Split, plan: ThreadPlan, is_atomic: bool = False) -> None:
+    With `only`, the tiles at whose origin that fails are left alone.
+    """
+
+    def __init__(
+        self,
+        context: GpuContext,
+        split: Split,
+        plan: ThreadPlan,
+        is_atomic: bool = False,
+        only: Callable[[IndexValues], Value] | None = None,
+    ) -> None:
         nest, self.split = split.whole, split
         self.context, self.code, self.nest, self.plan = context, context.code, nest, plan
         self.merged = nest.merged if is_atomic else None
+        self.only = only
         self.slots = plan.threads // plan.team  # the tiles that a block works on at once
         self.tiles = product(plan.counts(nest, plan.left))
         self.rounds = pieces(self.tiles, self.slots)
@@ -112,13 +123,26 @@ class ThreadWriter:
         number = round * self.slots + slot
         is_live = code.non_negative(-number + self.tiles - 1)
         origin = {**outer, **self._origin(number, plan.left), **dict.fromkeys(nest.reduced, fixed(0))}
+        is_live = self._is_own(origin, is_live)
         if nest.ragged_left:
             code.branch(is_live, lambda: self._walk(nest.ragged_left, origin))
         else:
             self._write_tile(origin, is_live, slot, member)
 
+    def _is_own(self, origin: IndexValues, is_live: Value) -> Value:
+        """Whether a tile exists, and is one to work on. Only then may its data be read."""
+        code, nest, only = self.code, self.nest, self.only
+        switches = [x.element.array for x in operands(nest, nest.switch)]
+        if switches and nest.written not in switches and self.split.merge is None:
+            is_live = code.both(is_live, self._evaluator(origin).value(nest.switch, Point()))
+        if only is None:
+            return is_live
+        is_own = code.declare("is_own", NEVER)
+        code.branch(is_live, lambda: code.assign(is_own, only(origin)))
+        return code.pin(is_own, "is_own")
+
     def _walk(self, indices: Sequence[str], origin: IndexValues) -> None:
-        """A thread goes through the ranges of its row alone."""
+        """A thread goes through the ranges of its row, or its lane of them, alone."""
         if not indices:
             self._write_tile(origin, ALWAYS, fixed(0), fixed(0))
             return
