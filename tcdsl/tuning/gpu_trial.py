@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -17,7 +18,7 @@ from tcdsl.ir.dtypes import NDArray
 from tcdsl.runtime.arrays import extent
 from tcdsl.runtime.cuda.driver import Queue, open_device
 from tcdsl.runtime.cuda.launch import LoadedModule
-from tcdsl.runtime.cuda.stopwatch import MAX_QUEUED, Stopwatch
+from tcdsl.runtime.cuda.stopwatch import MAX_QUEUED, Events, Stopwatch
 from tcdsl.runtime.device.array import DeviceArray, Place
 from tcdsl.support.errors import DeviceError
 from tcdsl.support.precision import Precision
@@ -25,6 +26,7 @@ from tcdsl.tuning.trial import BaseTrial, CannotRun
 
 _ALIGNMENT = 256
 _TF32_TOLERANCE = 4e-3  # at fast precision, one plan may round factors to 10 bits and another not
+_MOST_SECONDS = 0.02  # of one timing, if a single call takes less
 _GARBAGE = 0xFFFFFFFF  # as a float, a NaN
 
 
@@ -53,7 +55,8 @@ class GpuTrial(BaseTrial[LoadedModule]):
         if call.origin.precision is Precision.FAST and self._tolerance > 1e-9:
             self._tolerance = max(self._tolerance, _TF32_TOLERANCE)
         self._place, self._device = place, open_device(place.device)
-        self._stopwatch = Stopwatch(self._device)
+        self._stopwatch, self._events = Stopwatch(self._device), Events(self._device)
+        self._most_calls: WeakKeyDictionary[LoadedModule, int] = WeakKeyDictionary()
         self._sources: list[_Mirror] = []
         self._results = [_Mirror(y, place) for y in self._outputs]
         self._scratch: tuple[int, Any] = 0, None
@@ -87,7 +90,10 @@ class GpuTrial(BaseTrial[LoadedModule]):
                 result.send(queue)
             if size:  # or else a kernel could be right by what the last one left there
                 queue.fill(scratch, size + 3, _GARBAGE)
-            failure = kernel.run(queue, self._addresses(), scratch, launches)
+            failure, seconds = self._events.timed(
+                queue, lambda: kernel.run(queue, self._addresses(), scratch, launches)
+            )
+            self._most_calls[kernel] = int(_MOST_SECONDS / max(seconds, 1e-9))
             for result in self._results:
                 result.fetch(queue, result.data)
         return failure
@@ -105,10 +111,11 @@ class GpuTrial(BaseTrial[LoadedModule]):
         return is_right and not damaged
 
     def seconds(self, kernel: LoadedModule, calls: int) -> float:
-        """The mean time on the GPU, of fewer calls if a stream could not hold them all."""
+        """The mean time on the GPU, of fewer calls if a stream could not hold them all, or if the kernel is slow."""
         size, (_, launches) = kernel.at_sizes(*self._call.typical)
         count = max(1, sum(1 for _, grid, _ in launches if grid[0]))
-        calls, addresses, scratch = max(1, min(calls, MAX_QUEUED // count)), self._addresses(), self._scratch_of(size)
+        calls = max(1, min(calls, MAX_QUEUED // count, self._most_calls[kernel]))
+        addresses, scratch = self._addresses(), self._scratch_of(size)
 
         def work() -> None:
             for _ in range(calls):

@@ -112,11 +112,10 @@ class _Recorder:
         """Each call is waited for. One that goes into a CUDA graph does not run now, so it is not seen."""
         if queue.is_capturing():
             return run()
-        failures: list[Failure | None] = []
-        seconds, _ = Events(open_device(place.device)).around(queue, lambda: failures.append(run()))
-        if failures[0] is None and self.is_open:
+        failure, seconds = Events(open_device(place.device)).timed(queue, run)
+        if failure is None and self.is_open:
             self.note(call, tuple(words), seconds, place)
-        return failures[0]
+        return failure
 
 
 def _copy_from_gpu(

@@ -138,7 +138,9 @@ class Search(Generic[Runnable]):
         self.outcome.tried += 1
         with suppress(CannotRun):
             if kernel is not None:
+                start = clock()
                 is_right = self._trial.agrees(kernel)
+                self._checking = max(self._checking, clock() - start)
                 self.outcome.wrong += not is_right
                 return kernel if is_right else None
         self.outcome.unfit += 1

@@ -28,7 +28,7 @@ from tests.support.cuda.device_arrays import Interface
 from tests.support.cuda.toolchain import ON_GPU
 from tests.support.defs import last_def
 from tests.support.recipes import prepared
-from tests.support.sweeps import long
+from tests.support.sweeps import long, sweep
 
 ROWS = "def rows(float(N, D) X) -> (S) { S(n) +=! X(n, d) }"
 CHANNELS = "def channels(float(N, C, S) X) -> (Y) { Y(c) +=! X(n, c, s) }"
@@ -128,6 +128,33 @@ def test_a_shape_with_a_record_leaves_the_kernel_with_run_time_sizes(card):
     assert card.ran[-1] == cuda_of() in card.sources[1:]
 
 
+GATHER = "def f(float(N) X, int(M, K) I) -> (S) { S(m) +=! X(I(m, k)) }"
+AWKWARD = {
+    "reversed": (ROWS, X[::-1, ::-1]),
+    "broadcast": (ROWS, np.broadcast_to(X[0], X.shape)),
+    "with gaps": (ROWS, X[::2, ::8]),
+    "with NaNs": (ROWS, np.where(X == 8, np.nan, X)),
+    "with no terms": (ROWS, X[:, :0]),
+    "scalars": ("def f(float(N, D) X, float a, int k) -> (S) { S(n) +=! a * X(n, d) + k }", X, 2.0, 3),
+    "checked subscripts": (GATHER, X[0], abs(X).astype(np.int32)),
+    "a loop": (
+        "def f(float(B, T) X) -> (float(B, T) Y) { for t in 0:T { Y(b, t) = X(b, t) - (Y(b, t - 1) ?? 0) } }",
+        X,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", sweep(AWKWARD, quick=[]))
+def test_awkward_arguments(card, name):
+    source, *given = AWKWARD[name]
+    arguments = [Place(0).upload(x) if isinstance(x, np.ndarray) else x for x in given]
+    outcome = tuned(7, *arguments, source=source)
+    assert outcome.plans
+    assert outcome.wrong == outcome.unfit == 0
+    np.testing.assert_array_equal(np.asarray(last_def(source)(*arguments)), last_def(source)(*given))
+    assert card.ran[-1] != card.sources[0]
+
+
 def after_the_signature(source, text):
     return re.sub(r"(__global__ [^{]*\{)", rf"\1 {text}", source, count=1)
 
@@ -140,7 +167,7 @@ SPOILERS = {
 }
 
 
-@pytest.mark.parametrize("how", SPOILERS)
+@pytest.mark.parametrize("how", sweep(SPOILERS, ["other values", "refused at the launch"]))
 def test_a_fast_candidate_that_is_wrong_or_cannot_run_is_dropped(card, how):
     spoil, count = SPOILERS[how]
     card.spoil = lambda n, source: spoil(source) if n else source

@@ -10,12 +10,15 @@ passes the time, the *head start*, and finds all the work waiting when it reache
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import TypeVar
 
 from tcdsl.arith.extents import Symbol
 from tcdsl.codegen.cuda import CudaModule, Entry, Pointer
 from tcdsl.ir.loops.nodes import Space
 from tcdsl.runtime.cuda.driver import Device, DeviceMemory, Queue, Resource
 from tcdsl.runtime.cuda.launch import LoadedModule
+
+T = TypeVar("T")
 
 MAX_QUEUED = 256  # launches that surely wait in a stream without blocking the host
 
@@ -36,15 +39,16 @@ class Events(Resource):
         super().__init__(device)
         with device:
             self._owned += [device.pycuda.Event(), device.pycuda.Event()]
+        self.began_early = False  # whether the GPU began the last work before the host had given it all
 
-    def around(self, queue: Queue, work: Callable[[], object]) -> tuple[float, bool]:
-        """The seconds, and whether the GPU began before the host had given it all of the work."""
+    def timed(self, queue: Queue, work: Callable[[], T]) -> tuple[T, float]:
+        """What `work` gives, and the seconds."""
         self._owned[0].record(queue.stream)
-        work()
+        result = work()
         self._owned[1].record(queue.stream)
-        began_early = self._owned[0].query()
+        self.began_early = self._owned[0].query()
         self._owned[1].synchronize()
-        return self._owned[0].time_till(self._owned[1]) / 1e3, began_early
+        return result, self._owned[0].time_till(self._owned[1]) / 1e3
 
 
 class Stopwatch:
@@ -59,8 +63,8 @@ class Stopwatch:
         while True:
             steps = self._steps * min(launches + 1, MAX_QUEUED)
             self._wait.enqueue(queue, [self._result.address], 0, self._wait.at_sizes(steps)[1])
-            seconds, began_early = self._events.around(queue, work)
-            if not began_early or launches > MAX_QUEUED or self._steps == _MOST_STEPS:
+            _, seconds = self._events.timed(queue, work)
+            if not self._events.began_early or launches > MAX_QUEUED or self._steps == _MOST_STEPS:
                 self._steps = max(_LEAST_STEPS, self._steps * 15 // 16)
                 return seconds
             self._steps = min(2 * self._steps, _MOST_STEPS)

@@ -163,10 +163,10 @@ class ThreadPlanner:
     def _grown(self, order: tuple[str, ...], least_team: int, seed: Mapping[str, int]) -> tuple[float, ThreadPlan]:
         """Change one side of the tile at a time, for as long as that helps."""
         plan = self._plan(seed, order, least_team)
-        best = self._time(plan), plan
+        best = self.time(plan), plan
         while True:
             plans = [self._plan(tile, order, least_team) for tile in self._changes(best[1].tile) if self.fits(tile)]
-            option = min(((self._time(plan), plan) for plan in plans), key=lambda option: option[0], default=best)
+            option = min(((self.time(plan), plan) for plan in plans), key=lambda option: option[0], default=best)
             if option[0] > _WORTHWHILE * best[0]:
                 return best
             best = option
@@ -233,7 +233,7 @@ class ThreadPlanner:
         threads = self.threads or min(largest, max(WARP, power_of_two_above(tiles) * team))
         return ThreadPlan(tile, order, self.reduced, threads, team, least_team > 1, splits)
 
-    def _time(self, plan: ThreadPlan) -> float:
+    def time(self, plan: ThreadPlan) -> float:
         """In cycles of the first-level cache, which serves a warp one line at a time."""
         nest, sharers, totals = self.nest, plan.team * plan.splits, self.totals(plan.tile)
         shared, costs = plan.shared(nest), self.costs

@@ -1,7 +1,7 @@
 """The ThreadPlans that are right for a nest, and the steps from one to another.
 
 space = ThreadSpace(choice)
-space.legal(space.mutate(space.default, random))   ->   a plan with another tile, order, team or split, or None
+space.mutate(space.default, random)   ->   a plan with another tile, order, team or split
 """
 
 from __future__ import annotations
@@ -21,6 +21,7 @@ from tcdsl.schedule.gpu.choice import BLOCK_SIZES, Choice
 from tcdsl.schedule.gpu.plan import ThreadPlan, ThreadPlanner
 
 _SIDES = (1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 16, 32)
+_HOPELESS = 16  # times the default's estimate; a kernel cannot be stopped, and one thread's sum could take minutes
 _MAX_MERGED_BYTES = 32 << 10  # of the shared memory through which a block's teams merge their totals
 _MAX_SHARES_BYTES = 16 << 20  # of a split that is only for speed
 
@@ -87,9 +88,12 @@ class ThreadSpace:
             yield from (plan for _, plan in sorted(self._planner.options(), key=lambda option: option[0]))
 
     def mutate(self, plan: ThreadPlan, random: Random) -> ThreadPlan:
+        """The plan itself, where the step leads to one that is not legal or has no hope."""
+        other = plan
         for _ in range(random.choice([1, 1, 1, 2, 2, 3])):
-            plan = self._changed(plan, random)
-        return plan
+            other = self._changed(other, random)
+        legal, time = self.legal(other), self._planner.time
+        return legal if legal and (legal.threads == 1 or time(legal) <= _HOPELESS * time(self.default)) else plan
 
     def _changed(self, plan: ThreadPlan, random: Random) -> ThreadPlan:
         launches = not self._choice.threads
