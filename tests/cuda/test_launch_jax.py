@@ -18,6 +18,7 @@ from tests.support.cuda.toolchain import ON_GPU
 from tests.support.recipes import following
 from tests.support.thresholds import GPU_LOOP_FORMS
 
+export = pytest.importorskip("jax.export")
 cuda = pytest.importorskip("tcdsl.interop.jax.cuda")
 
 FORMULAS = tcdsl.define("""
@@ -251,8 +252,8 @@ def test_a_kernel_runs_on_the_gpus_that_its_target_fits(bridge):
 def test_an_executable_outlives_its_function(devices, monkeypatch):
     monkeypatch.setattr(PREPARED, "capacity", 0)
     function, x = tcdsl.define("def f(float(N) X) -> (Y) { Y(i) = 41 * X(i) }").f, draw(6)
-    allowed = [jax.export.DisabledSafetyCheck.custom_call(cuda.GRAPH_TARGET)]
-    exported = jax.export.export(jax.jit(function), disabled_checks=allowed)(x)
+    allowed = [export.DisabledSafetyCheck.custom_call(cuda.GRAPH_TARGET)]
+    exported = export.export(jax.jit(function), disabled_checks=allowed)(x)
     del function
     jax.clear_caches()
     gc.collect()

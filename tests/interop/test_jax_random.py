@@ -10,7 +10,7 @@ import tcdsl
 from tcdsl.api.function import routine_of
 from tests.support.against_jax import jax, x64
 from tests.support.defs import as_tuple
-from tests.support.loop_properties import some_inputs_and_seeds
+from tests.support.loop_properties import BatchOfTwo, some_inputs_and_seeds
 from tests.support.properties import assert_same, defined, interpret, seeds_to_try, showing
 from tests.support.random_programs import loops, random_case
 
@@ -54,25 +54,15 @@ def test_vjp_matches_the_interpreted_gradient(seed, writer):
 def test_vmap_matches_a_call_for_each_item(seed, family, writer):
     case, numbers = WRITERS[writer](seed, family), np.random.default_rng(seed)
     function, arguments = defined(case)
-    arrays = [name for name, value in case.arguments.items() if np.ndim(value)]
-    if not arrays:
-        pytest.skip("nothing to batch")
-    names = [name for name in arrays if numbers.random() < 0.5] or arrays[:1]
-    other = {name: np.flip(case.arguments[name]).copy() for name in names}
-    axes = {name: int(numbers.integers(other[name].ndim + 1)) for name in names}
-    batches = [np.stack([case.arguments[name], other[name]], axes[name]) for name in names]
-
-    def call(*items):
-        return as_tuple(function(*(case.arguments | dict(zip(names, items, strict=True))).values()))
-
-    mapped = jax.jit(jax.vmap(call, tuple(axes.values())))
-    expected = [expected_of(function, values) for values in (arguments, list((case.arguments | other).values()))]
+    batch = BatchOfTwo(case, function, numbers)
+    mapped = jax.jit(jax.vmap(batch.call, batch.axes))
+    expected = [expected_of(function, values) for values in (arguments, batch.second_arguments)]
     with showing(seed, case), x64():
         if error := next((x for x in expected if isinstance(x, type)), None):
             with pytest.raises((error, ValueError, jax.errors.JaxRuntimeError)) as raised:
-                jax.block_until_ready(mapped(*batches))
+                jax.block_until_ready(mapped(*batch.stacks))
             assert error.__name__ in raised.exconly()
         else:
-            results = mapped(*batches)
+            results = mapped(*batch.stacks)
             for item, values in enumerate(expected):
                 assert_same([np.asarray(y)[item, ...] for y in results], values, case.family)

@@ -9,7 +9,7 @@ import torch
 
 import tcdsl
 from tests.support.defs import as_tuple
-from tests.support.loop_properties import some_inputs_and_seeds
+from tests.support.loop_properties import BatchOfTwo, some_inputs_and_seeds
 from tests.support.properties import assert_same, defined, interpret, seeds_to_try, showing
 from tests.support.random_programs.loops import random_program
 from tests.support.sweeps import sweep
@@ -36,21 +36,10 @@ def test_backward_matches_the_interpreted_gradient(seed):
 
 @pytest.mark.parametrize("seed", sweep(SEEDS, SEEDS[1:2]))
 def test_vmap_matches_a_call_for_each_item(seed):
-    """Offsets and positions are batched too. The second item has each array's elements in the opposite order."""
     case, numbers = random_program(seed, "smooth").case(), np.random.default_rng(seed)
     function, arguments = defined(case)
-    arrays = [name for name, value in case.arguments.items() if np.ndim(value)]
-    if not arrays:
-        pytest.skip("nothing to batch")
-    names = [name for name in arrays if numbers.random() < 0.5] or arrays[:1]
-    other = {name: np.flip(case.arguments[name]).copy() for name in names}
-    axes = {name: int(numbers.integers(other[name].ndim + 1)) for name in names}
-    batches = [torch.from_numpy(np.stack([case.arguments[name], other[name]], axes[name])) for name in names]
-
-    def call(*items):
-        return as_tuple(function(*(case.arguments | dict(zip(names, items, strict=True))).values()))
-
+    batch = BatchOfTwo(case, function, numbers)
     with showing(seed, case):
-        results = torch.vmap(call, tuple(axes.values()))(*batches)
-        for item, values in enumerate([arguments, list((case.arguments | other).values())]):
+        results = torch.vmap(batch.call, batch.axes)(*map(torch.from_numpy, batch.stacks))
+        for item, values in enumerate([arguments, batch.second_arguments]):
             assert_same([y[item].numpy() for y in results], interpret(function, values), case.family)

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 
 import tcdsl
+from tests.support.defs import as_tuple
 from tests.support.properties import (
     assert_same,
     defined,
@@ -60,6 +61,26 @@ def some_inputs_and_seeds(case, function, numbers):
     if not seeds or not case.varied:
         pytest.skip("nothing to differentiate")
     return list(map(str, numbers.permutation(case.varied)[:4])), seeds
+
+
+class BatchOfTwo:
+    """Some of a case's arrays, offsets and positions too, each stacked along a random axis with a second item, which
+    has its elements in the opposite order."""
+
+    def __init__(self, case, function, numbers):
+        arrays = [name for name, value in case.arguments.items() if np.ndim(value)]
+        if not arrays:
+            pytest.skip("nothing to batch")
+        self._first, self._function = case.arguments, function
+        self._names = [name for name in arrays if numbers.random() < 0.5] or arrays[:1]
+        second = {name: np.flip(case.arguments[name]).copy() for name in self._names}
+        self.axes = tuple(int(numbers.integers(x.ndim + 1)) for x in second.values())
+        self.stacks = [np.stack([case.arguments[name], second[name]], self.axes[n]) for n, name in enumerate(second)]
+        self.second_arguments = list((case.arguments | second).values())
+
+    def call(self, *items):
+        """The function to map over `stacks`."""
+        return as_tuple(self._function(*(self._first | dict(zip(self._names, items, strict=True))).values()))
 
 
 WRITTEN_OUT = loops_equal_their_statements_written_out, gradients_equal_those_of_the_statements_written_out
