@@ -101,6 +101,16 @@ def test_an_eager_call_gives_an_array_on_the_same_device(devices):
         close(scale(x, 2.0), 2 * x)
 
 
+def test_new_indices_of_64_bits_compile_nothing(devices, monkeypatch):
+    """JAX would narrow them, so under `jit` they are constants of the executable."""
+    x = draw(6)
+    close(pick(x, np.array([0, 5])), x[::5] ** 2)
+    monkeypatch.delattr(cuda, "register")
+    close(pick(x, np.array([2, 3])), x[2:4] ** 2)
+    with pytest.raises(tcdsl.BoundsError, match="the subscript is 1099511627776"):
+        pick(x, np.array([0, 2**40]))
+
+
 @pytest.mark.long
 def test_operators_with_tracers_and_arrays_in_one_call(devices):
     def plain(x, w):

@@ -2,7 +2,7 @@
 
 `entry` takes a call, and `arguments` converts its values. `calls` describes it, and `primitive` makes it one equation
 of a jaxpr. That has rules in `derivatives`, `batching` and `lowering`. The last gives XLA a custom call, which
-`handler` serves, with `cpu` or `cuda`. `host` runs a call on the CPU that nothing compiles, as under a bare `jax.grad`.
+`handler` serves, with `cpu` or `cuda`. `eager` takes a call outside `jit`, which on the CPU `host` runs.
 """
 
 from tcdsl.interop.jax import requirements

@@ -5,6 +5,7 @@ call(f, [x, w, 2], out=None)   ->  y
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -25,6 +26,7 @@ from tcdsl.support.errors import ArgumentError
 __all__ = ["call", "cast", "converted", "copy", "examples_of", "lost_types", "placeholder"]
 
 converted = normalise
+_remembered_plan = functools.lru_cache(maxsize=1024)(plan)  # for a loop of eager calls, half of whose time it takes
 
 
 def call(routine: Routine, values: Sequence[Any], out: Any) -> Any:
@@ -40,10 +42,14 @@ def call(routine: Routine, values: Sequence[Any], out: Any) -> Any:
         )
     values, num = normalise(routine, values)
     parameters = routine.origin.bound(num).parameters
-    arguments = [_argument(routine, p, x, num) for p, x in zip(parameters, values, strict=True)]
-    planned = plan(routine, num, arguments, is_narrow())
-    if not routine.is_cuda:
-        planned.runnable()  # a subscript that the sizes put out of bounds is reported here, in the user's source
+    arguments = tuple([_argument(routine, p, x, num) for p, x in zip(parameters, values, strict=True)])
+    if any(map(kinds.is_traced, values)):
+        planned = plan(routine, num, arguments, is_narrow())
+        if not routine.is_cuda:
+            planned.runnable()  # a subscript that the sizes put out of bounds is reported here, in the user's source
+    else:
+        has_constants = any(isinstance(x, Slot) and x.data is not None for x in arguments)
+        planned = (plan if has_constants else _remembered_plan)(routine, num, arguments, is_narrow())
     results = apply(planned, [copy(x) if n in planned.passed else None for n, x in enumerate(values)])
     return results[0] if len(results) == 1 else tuple(results)
 

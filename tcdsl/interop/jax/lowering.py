@@ -70,6 +70,9 @@ def _bytes(count: int) -> Any:
 def _input(slot: Slot, operand: Any) -> tuple[Any, Any]:
     """A buffer and its type."""
     if operand is not None and 0 not in slot.shape:
+        given = ir.RankedTensorType(operand.type)
+        if slot.type.bytes > 1 and given.element_type == mlir.dtype_to_ir_type(np.dtype(np.uint8)):
+            return operand, _bytes(given.shape[0])  # from `eager`: the bytes of an array that JAX would narrow
         return _converted(_transposed(operand, slot.order), dtype_of(slot.type)), _buffer(slot)
     data = slot.data or bytes(_SPARE_BYTES)
     return mlir.ir_constant(np.frombuffer(data, np.uint8)), _bytes(len(data))

@@ -6,15 +6,14 @@ apply(call, [x, w, None])   ->  [y], and the equation   y = tcdsl[call=conv] x w
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-from tcdsl.api import kinds
-from tcdsl.interop.jax import handler, host, lowering, meshes
+from tcdsl.interop.jax import eager, lowering, meshes
 from tcdsl.interop.jax.calls import Array, Call, shown
 
 call_p = Primitive("tcdsl")
@@ -32,26 +31,8 @@ def result_avals(*operands: Any, call: Call) -> list[Any]:
     return [meshes.aval_beside(operands, slot.shape, shown(slot.type, call.is_narrow)) for slot in call.results]
 
 
-def _run_eagerly(*operands: Array, call: Call) -> list[Array]:
-    """Only an executable gets XLA's stream and memory, so on a GPU each call has one."""
-    if not any(map(kinds.is_on_jax_accelerator, operands)):
-        return host.run_eagerly(call, operands)
-    function, has_checks = _jitted(call)
-    with jax.disable_jit(False):
-        if not has_checks:
-            return function(*operands)
-        with handler.own_errors():
-            results: list[Array] = jax.block_until_ready(function(*operands))
-            return results
-
-
-@functools.lru_cache(maxsize=1024)
-def _jitted(call: Call) -> tuple[Callable[..., list[Array]], bool]:
-    return jax.jit(functools.partial(call_p.bind, call=call)), call.runnable(on_gpu=True).prepared.may_stop_midway
-
-
 call_p.def_abstract_eval(result_avals)
-call_p.def_impl(_run_eagerly)
+call_p.def_impl(functools.partial(eager.run, call_p.bind))
 mlir.register_lowering(call_p, lowering.on_cpu, platform="cpu")
 mlir.register_lowering(call_p, lowering.on_cuda, platform="cuda")
 mlir.register_lowering(call_p, lowering.elsewhere)

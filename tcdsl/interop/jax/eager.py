@@ -1,0 +1,40 @@
+"""A call outside `jit`, as under a bare `jax.grad`. On a GPU it becomes an executable, as only those get XLA's stream.
+
+run(call_p.bind, x, w, call=call)   ->  [y], on the device of x and w
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+
+import jax
+import numpy as np
+
+from tcdsl.api import kinds
+from tcdsl.interop.jax import handler, host
+from tcdsl.interop.jax.calls import Array, Call, Slot
+
+Bind = Callable[..., list[Array]]
+
+
+def run(bind: Bind, *operands: Array, call: Call) -> list[Array]:
+    """`bind` is that of the primitive."""
+    if not any(map(kinds.is_on_jax_accelerator, operands)):
+        return host.run_eagerly(call, operands)
+    if constants := {n: x.data for n, x in enumerate(call.arguments) if isinstance(x, Slot) and x.data is not None}:
+        # They become operands, or else each new seed or list of indices would have XLA compile again.
+        values, call = call.spread(operands), call.without_constants()
+        operands = tuple([np.frombuffer(constants[n], np.uint8) if n in constants else values[n] for n in call.passed])
+    function, has_checks = _jitted(bind, call)
+    with jax.disable_jit(False):
+        if not has_checks:
+            return function(*operands)
+        with handler.own_errors():
+            results: list[Array] = jax.block_until_ready(function(*operands))
+            return results
+
+
+@functools.lru_cache(maxsize=1024)
+def _jitted(bind: Bind, call: Call) -> tuple[Bind, bool]:
+    return jax.jit(functools.partial(bind, call=call)), call.runnable(on_gpu=True).prepared.may_stop_midway
