@@ -233,3 +233,7 @@ _watcher: Watcher | None = None
 def watch(watcher: Watcher | None) -> None:
     global _watcher
     _watcher = watcher
+
+
+def is_watched() -> bool:
+    return _watcher is not None

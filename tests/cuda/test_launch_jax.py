@@ -10,11 +10,18 @@ import pytest
 import tcdsl
 from tcdsl import Dynamic, Spec, ops
 from tcdsl.driver.cuda import CudaCall
+from tcdsl.driver.live import retune
 from tcdsl.driver.recipe import Recipe
+from tcdsl.driver.records import write_record
 from tcdsl.driver.routine import PREPARED
+from tcdsl.runtime.store import TUNING
+from tcdsl.schedule.machines import Gpu
+from tcdsl.tuning.recording import recording
+from tests.cuda.test_gpu_tuning import NAME, PLAN, ROWS
 from tests.cuda.test_launch import large_module
 from tests.support.against_jax import close, draw, jax, jnp, layer, peak, pick, plain_layer, pulled, scale
 from tests.support.cuda.toolchain import ON_GPU
+from tests.support.defs import last_def
 from tests.support.recipes import following
 from tests.support.thresholds import GPU_LOOP_FORMS
 
@@ -232,6 +239,28 @@ def test_only_what_can_be_recorded_has_the_trait_for_graphs(bridge):
     kernel = tcdsl.compile(solve, Spec((n, n), "float32"), Spec((n,), "float32"), target="cuda")
     found = [targets(kernel, draw(size, size), draw(size))[0] for size in (0, 9, 300)]
     assert found == ["tcdsl_cuda", "tcdsl_cuda_graph", "tcdsl_cuda"]
+
+
+def test_the_tuner_sees_eager_calls_and_its_records_reach_them(bridge, stand_in, cache_folder):
+    rows, x = last_def(ROWS), draw(6, 64)
+
+    def launches(function):
+        on_streams(stand_in)
+        close(function(x), x.sum(1))
+        return len(on_streams(stand_in))
+
+    with recording() as runs:
+        jax.grad(lambda x: rows(x).sum())(x)
+    forward, backward = runs.values()
+    assert np.array_equal(forward.copies["X"], x) and backward.place.device == 0
+    assert launches(rows) == 1
+    key, record = forward.call.tuning_key(Gpu(80)), write_record({NAME: PLAN}, {})  # it splits the sum
+    TUNING.write(key, record)
+    retune(key, record)
+    try:
+        assert launches(rows) == launches(jax.jit(rows)) == 2
+    finally:
+        retune(key, None)
 
 
 def test_what_goes_wrong_outside_a_kernel_is_named(bridge, stand_in):

@@ -6,12 +6,13 @@ run(call_p.bind, x, w, call=call)   ->  [y], on the device of x and w
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import jax
 import numpy as np
 
 from tcdsl.api import kinds
+from tcdsl.driver.live import enrol
 from tcdsl.interop.jax import handler, host
 from tcdsl.interop.jax.calls import Array, Call, Slot
 
@@ -20,12 +21,22 @@ Bind = Callable[..., list[Array]]
 
 def run(bind: Bind, *operands: Array, call: Call) -> list[Array]:
     """`bind` is that of the primitive."""
-    if not any(map(kinds.is_on_jax_accelerator, operands)):
+    example = next(filter(kinds.is_on_jax_accelerator, operands), None)
+    if example is None:
         return host.run_eagerly(call, operands)
+    from tcdsl.driver.cuda import is_watched  # a slow import, which the CPU does without
+
+    results = _compiled(bind, call, operands)
+    if is_watched():  # by the tuner, which cannot see what XLA launches
+        host.repeat_on_gpu(call, operands, next(iter(example.sharding.addressable_devices)).local_hardware_id)
+    return results
+
+
+def _compiled(bind: Bind, call: Call, operands: Sequence[Array]) -> list[Array]:
     if constants := {n: x.data for n, x in enumerate(call.arguments) if isinstance(x, Slot) and x.data is not None}:
         # They become operands, or else each new seed or list of indices would have XLA compile again.
         values, call = call.spread(operands), call.without_constants()
-        operands = tuple([np.frombuffer(constants[n], np.uint8) if n in constants else values[n] for n in call.passed])
+        operands = [np.frombuffer(constants[n], np.uint8) if n in constants else values[n] for n in call.passed]
     function, has_checks = _jitted(bind, call)
     with jax.disable_jit(False):
         if not has_checks:
@@ -38,3 +49,13 @@ def run(bind: Bind, *operands: Array, call: Call) -> list[Array]:
 @functools.lru_cache(maxsize=1024)
 def _jitted(bind: Bind, call: Call) -> tuple[Bind, bool]:
     return jax.jit(functools.partial(bind, call=call)), call.runnable(on_gpu=True).prepared.may_stop_midway
+
+
+class _Retuning:
+    """An executable keeps the code that it was compiled with, but an eager call is to follow the tuner."""
+
+    def follow(self, key: str, record: bytes | None) -> None:
+        _jitted.cache_clear()
+
+
+enrol(_RETUNING := _Retuning())

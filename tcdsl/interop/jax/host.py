@@ -13,8 +13,10 @@ import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
 
 from tcdsl.driver import dispatch
-from tcdsl.interop.jax.calls import Argument, Array, Call, shown
+from tcdsl.interop.jax.calls import Argument, Array, Call, Slot, shown
 from tcdsl.ir.dtypes import NDArray, dtype_of
+from tcdsl.runtime.arrays import strided_zeros
+from tcdsl.runtime.device.array import HOST_PLACE, Place
 from tcdsl.support.errors import BoundsError, DivisionError
 
 
@@ -38,6 +40,19 @@ def run(call: Call, operands: Sequence[Array]) -> list[NDArray]:
 def repeat_parent(call: Call, operands: Sequence[Array]) -> None:
     """For a call that has failed. The one that it stands for fails in the same way, but points at the user's source."""
     _repeat_parent(call, _values(call, operands))
+
+
+def repeat_on_gpu(call: Call, operands: Sequence[Array], device: int) -> None:
+    """With the kernel that XLA has run, on copies, through pycuda."""
+    runnable, values = call.runnable(on_gpu=True), _values(call, operands)
+    for n, slot in enumerate(call.arguments):
+        if isinstance(slot, Slot) and slot.data is None and n not in call.passed:
+            values[n] = strided_zeros(*slot.layout, dtype_of(slot.type))
+    token = HOST_PLACE.set(Place(device))
+    try:
+        runnable.run(values, [allocate() for allocate in runnable.allocators])
+    finally:
+        HOST_PLACE.reset(token)
 
 
 def _values(call: Call, operands: Sequence[Array]) -> list[NDArray | int]:
