@@ -57,6 +57,11 @@ def _convolve(input: Any, weight: Any, bias: Any, *given: Any) -> Array:
 
 
 def input_gradient(input_size: Any, weight: Any, grad_output: Any, options: Options) -> Array:
+    return operate(_input_gradient, None, (grad_output, weight), (input_size, *options))
+
+
+def _input_gradient(grad_output: Any, weight: Any, input_size: Any, *given: Any) -> Array:
+    options: Options = given
     w, seed = views.as_array(weight, "weight"), views.as_array(grad_output, "grad_output")
     rank = options[0] + 2
     shapes = geometry(sizes(input_size, "input_size", rank - (seed.ndim == rank - 1)), w.shape, options)
@@ -72,6 +77,11 @@ def input_gradient(input_size: Any, weight: Any, grad_output: Any, options: Opti
 
 
 def weight_gradient(input: Any, weight_size: Any, grad_output: Any, options: Options) -> Array:
+    return operate(_weight_gradient, None, (input, grad_output), (weight_size, *options))
+
+
+def _weight_gradient(input: Any, grad_output: Any, weight_size: Any, *given: Any) -> Array:
+    options: Options = given
     x, seed = views.as_array(input, "input"), views.as_array(grad_output, "grad_output")
     shapes = geometry(x.shape, sizes(weight_size, "weight_size", options[0] + 2), options)
     _check_types(x, "input", seed, "grad_output")

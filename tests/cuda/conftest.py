@@ -17,6 +17,7 @@ BY_IMPORTANCE = [
     "launch_arrays",
     "launch_jax",
     "tf32_settings",
+    "replays",
     "values_schedules",
     "contractions",
     "pairs",

@@ -117,6 +117,22 @@ def test_repeated_layouts_are_replayed_in_both_passes(name, formula_calls, monke
     assert (formula_calls, len(replays)) == ([], 2)
 
 
+@pytest.mark.parametrize("needs_grad", [False, True])
+def test_a_convolutions_own_gradients_are_replayed_for_one_size(needs_grad, formula_calls):
+    """At a stride of 2, inputs of two sizes have seeds of one."""
+    for size in 7, 8, 7, 8, 8:
+        formula_calls.clear()
+        x, w, seed = (channels_last(*shape).double() for shape in [(2, 4, size, 7), (6, 4, 3, 3), (2, 6, 3, 3)])
+        seed.requires_grad_(needs_grad)
+
+        def results(library):
+            found = library.conv2d_input(x.shape, w, seed, 2), library.conv2d_weight(x, w.shape, seed, 2)  # noqa: B023
+            return found, needs_grad and [torch.autograd.grad(y.sin().sum(), seed) for y in found]  # noqa: B023
+
+        torch.testing.assert_close(results(ops), results(torch.nn.grad))
+    assert not formula_calls
+
+
 def test_a_permuted_view_of_an_expanded_tensor_is_not_taken_for_a_reshaped_one():
     for _ in range(3):
         x, w, seed = randn(2, 1, 1, 1).expand(2, 5, 5, 3).requires_grad_(), randn(1, 1, 3, 1), randn(2, 5, 5, 1)

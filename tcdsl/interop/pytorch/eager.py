@@ -80,6 +80,11 @@ class TensorCall:
             boxed[position] = (single.kept if is_key and device is CPU else single.make)(device, dtype, value, 0)
         return boxed
 
+    def reads(self, position: int) -> bool:
+        """Whether the def needs more of this argument than its shape."""
+        definition = self._routine.definition
+        return any(definition.parameters[position].name in each.tensors_read for each in definition.statements)
+
     def check_shapes(self, values: Values) -> None:
         self._code_for(tuple([x if type(x) is int else (x.shape, x.stride()) for x in values]))
 

@@ -109,7 +109,7 @@ def defaults_to_tf32(product: str) -> bool:
 
 def is_readable(tensor: Tensor) -> bool:
     """Whether `tcdsl.ops` may look at its values: they are on the CPU, and nothing would take them for constants."""
-    return not _is_dynamo_compiling() and not is_observed() and are_plain([tensor])
+    return not _is_dynamo_compiling() and not is_observed() and tensor.is_cpu and are_plain([tensor])
 
 
 def memory_of(tensor: Tensor) -> Any:

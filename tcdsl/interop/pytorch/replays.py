@@ -40,9 +40,11 @@ def is_observed() -> bool:
 
 
 def are_plain(tensors: Values) -> bool:
-    """Whether they hold their own values, on the CPU."""
+    """Whether they hold their own values."""
     for x in tensors:  # a generator would cost more
-        if not (type(x) in PLAIN and x.is_cpu and _has_storage(x)) or x.is_neg() or x.is_conj() or x.is_nested:
+        if not (type(x) in PLAIN and (x.is_cpu or x.is_cuda) and _has_storage(x)):
+            return False
+        if x.is_neg() or x.is_conj() or x.is_nested:
             return False
     return True
 
@@ -150,6 +152,9 @@ class Replay:
         addresses = [x.data_ptr() for x in values if type(x) is not int]
         taken = {position for _, position, _ in sources}
         constants = [None if position in taken else x for position, x in enumerate(values)]
+        # On a GPU, a constant belongs to the stream, or the CUDA graph, that made it. A placeholder is never read.
+        if any(getattr(x, "is_cuda", False) and tensor_call.reads(position) for position, x in enumerate(constants)):
+            return None
         return Replay(tensor_call, tuple(_layouts(values)), addresses, sources, constants, _layouts(results))
 
     def filled(self, tensors: Values) -> list[Any]:

@@ -114,7 +114,7 @@ class Reverse:
         tensors = [*saved, *[seed for seed in seeds if seed is not None]]
         key = entry = None
         if not (_is_grad_enabled() or is_observed()) and (rough := rough_key(tensors)):
-            entry = self._replays.get(key := (unsaved, *map(type, seeds), *rough), tensors)
+            entry = self._replays.get(key := (unsaved, tensors[0].is_cuda, *map(type, seeds), *rough), tensors)
         if entry and isinstance(replay := entry[1], Replay):
             found = replay.run(tensors) if replay.settled else under(options, replay.run, tensors)
             if found:

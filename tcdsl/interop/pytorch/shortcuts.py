@@ -1,4 +1,4 @@
-"""From an operator of `tcdsl.ops` straight to its kernel, for plain tensors on the CPU.
+"""From an operator of `tcdsl.ops` straight to its kernel, for plain tensors.
 
 run(_linear, _linear_outline, (x, w, None), ())   ->  what _linear(x, w, None) gives
 
@@ -23,7 +23,7 @@ import torch
 
 from tcdsl.driver.options import Options, is_fast, still_chosen
 from tcdsl.driver.routine import Routine
-from tcdsl.interop.pytorch import eager
+from tcdsl.interop.pytorch import eager, tf32
 from tcdsl.interop.pytorch.autograd import apply
 from tcdsl.interop.pytorch.replays import (
     Guard,
@@ -197,6 +197,10 @@ def run(operator: Callable[..., Tensor], outline: Outline | None, tensors: Value
     if is_observed() or _is_autocast_enabled("cpu") or (rough := rough_key(present)) is None:
         return operator(*tensors, *options)
     kind: list[Any] = [operator, is_fast(), _is_grad_enabled()]
+    if present[0].is_cuda:
+        if _is_autocast_enabled("cuda"):
+            return operator(*tensors, *options)
+        kind += map(tf32.is_default, tf32.PRODUCTS)
     for option in options:  # with their types, as 1 would pass for True
         if type(option) in _SCALARS:
             kind += type(option), option
@@ -239,7 +243,7 @@ class _Call:
                 kind.append(None)
             else:
                 shapes.append(shape := tuple(x.shape))
-                kind += x.dtype, len(shape), x.is_contiguous(), x.requires_grad
+                kind += x.dtype, x.get_device(), len(shape), x.is_contiguous(), x.requires_grad
         try:
             essentials, self.leading = outline(*shapes, *self.options)
         except (IndexError, TypeError):  # an argument is missing, or has too few axes
