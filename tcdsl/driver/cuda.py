@@ -16,7 +16,7 @@ from typing import Any, TypeAlias
 from tcdsl.arith.extents import typical
 from tcdsl.codegen.cuda import CudaModule, print_cuda
 from tcdsl.driver import pipeline
-from tcdsl.driver.gpu_records import planner_of
+from tcdsl.driver.gpu_records import with_plans
 from tcdsl.driver.live import enrol
 from tcdsl.driver.origin import Origin
 from tcdsl.driver.prepared import EntryPoint, PreparedCall
@@ -59,7 +59,7 @@ class CudaCall(PreparedCall):
         self.gpu = gpu_target(arch or None)
         self._is_named = bool(arch)
         recipe = origin.recipe or DEFAULT
-        self._recipe = replace(recipe, thresholds=replace(recipe.thresholds, panel_any_size=is_bounded))
+        self.default_recipe = replace(recipe, thresholds=replace(recipe.thresholds, panel_any_size=is_bounded))
         self._modules: dict[tuple[Gpu, bool], CudaModule] = {}
         self._loaded: dict[tuple[int, bool], LoadedModule] = {}
         self._array_count = len(self.inputs) + len(self.outputs)
@@ -83,7 +83,7 @@ class CudaCall(PreparedCall):
 
     def recipe(self, gpu: Gpu) -> Recipe:
         plans = read_record(self.tuning(gpu))
-        return replace(self._recipe, gpu_planner=planner_of(plans)) if plans else self._recipe
+        return with_plans(self.default_recipe, plans) if plans else self.default_recipe
 
     @compiler_entry
     def compile(self, gpu: Gpu, recipe: Recipe) -> CudaModule:
@@ -110,7 +110,7 @@ class CudaCall(PreparedCall):
     @cached_property
     @compiler_entry
     def _excess_bytes(self) -> Callable[..., int]:
-        excess = pipeline.excess_bytes(self.program, self.module().workspace_bytes, 0, self.bounded._recipe)
+        excess = pipeline.excess_bytes(self.program, self.module().workspace_bytes, 0, self.bounded.default_recipe)
         return evaluator(excess, len(self.typical))
 
     def run(self, values: Sequence[Any], outputs: Sequence[Any], symbols: Sequence[int] = ()) -> None:
@@ -163,7 +163,7 @@ class CudaCall(PreparedCall):
         if form == "concrete":
             return print_concrete(self.program)
         if form == "nests":
-            return print_nests(pipeline.nests_for_gpu(self.program, self.gpu, self._recipe))
+            return print_nests(pipeline.nests_for_gpu(self.program, self.gpu, self.recipe(self.gpu)))
         if form == "loops":
             return print_loops(self.lower())
         if form == "deterministic":

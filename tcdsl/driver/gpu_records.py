@@ -3,6 +3,7 @@
 "Y(i:64; k:512) from X": {"kind": "threads", "tile": {"k": 4}, "left": ["i"], "team": 32, ...}
 "C(i:64, j:64; k:64) from A, B": {"kind": "product", "tile": [64, 32], "share": [4, 4], "depth": 16, ...}
 "block of M(i:64; k:512) from X": {"kind": "block", "threads": 128}
+"blocks of pairs": {"shape": [64, 32]}      for all attention-like regions of the kernel; with null, separate launches
 
 An entry holds only what is free to choose. The rest, such as the widths of vectors, is worked out for each kernel, so
 one record also serves unaligned arguments.
@@ -10,16 +11,22 @@ one record also serves unaligned arguments.
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
+from tcdsl.driver.recipe import Recipe
 from tcdsl.driver.records import Plans, checked_as, names_in, nest_name, sizes_in, stored_under
 from tcdsl.ir.types import Type
 from tcdsl.schedule.common.typical import typical_nest
-from tcdsl.schedule.gpu.choice import BlockChoice, BlockPlan, Choice, GpuPlan, GpuPlanner
+from tcdsl.schedule.gpu.choice import BlockChoice, BlockPlan, Choice, GpuPlan
 from tcdsl.schedule.gpu.contraction_form import merged
 from tcdsl.schedule.gpu.contraction_plan import ContractionPlan, Copy
 from tcdsl.schedule.gpu.plan import ThreadPlan
 from tcdsl.schedule.gpu.space import GpuSpace, space_of
+from tcdsl.support.thresholds import Thresholds
+
+PAIRS = "blocks of pairs"
+_NEVER = 1 << 62
 
 
 def choice_name(choice: Choice | BlockChoice) -> str:
@@ -28,12 +35,20 @@ def choice_name(choice: Choice | BlockChoice) -> str:
     return nest_name(typical_nest(choice.nest))
 
 
-def planner_of(plans: Plans) -> GpuPlanner:
+def pairs_options(thresholds: Thresholds) -> list[tuple[dict[str, Any], Thresholds]]:
+    """Each entry that a record may have under PAIRS, with the thresholds that make the passes follow it."""
+    shapes = thresholds.gpu_pairs_blocks
+    blocked = [({"shape": list(shape)}, replace(thresholds, gpu_pairs_blocks=(shape,))) for shape in shapes]
+    return [*blocked, ({"shape": None}, replace(thresholds, gpu_pairs_min_points=_NEVER))]
+
+
+def with_plans(recipe: Recipe, plans: Plans) -> Recipe:
     def planner(choice: Choice | BlockChoice) -> GpuPlan | None:
         data = stored_under(choice_name(choice), plans)
         return None if data is None else decode(data, space_of(choice))
 
-    return planner
+    named = (thresholds for data, thresholds in pairs_options(recipe.thresholds) if data == plans.get(PAIRS))
+    return replace(recipe, gpu_planner=planner, thresholds=next(named, recipe.thresholds))
 
 
 def encode(plan: GpuPlan) -> dict[str, Any]:

@@ -21,6 +21,7 @@ from tcdsl.codegen.cuda import CudaModule
 from tcdsl.driver import gpu_records
 from tcdsl.driver.arguments import Argument
 from tcdsl.driver.cuda import CudaCall
+from tcdsl.driver.gpu_records import PAIRS
 from tcdsl.driver.prepared import PreparedCall
 from tcdsl.driver.records import Plans, stored_under
 from tcdsl.ir.concrete.program import Repeat, typical_runs
@@ -31,6 +32,7 @@ from tcdsl.runtime.cuda.nvrtc import GpuCode
 from tcdsl.runtime.device.array import Place
 from tcdsl.runtime.forks import compiler_entry
 from tcdsl.schedule.gpu.choice import BlockChoice, Choice, GpuPlan
+from tcdsl.schedule.gpu.pairs.plan import holds_pairs
 from tcdsl.schedule.gpu.space import GpuSpace, space_of
 from tcdsl.support.errors import CompilerBug, DeviceError
 from tcdsl.tuning.gpu_trial import GpuTrial
@@ -56,6 +58,7 @@ class GpuSubject(Subject[LoadedModule]):
         self._started: dict[str, tuple[CudaModule, futures.Future[GpuCode]] | None] = {}
         self._spaces: dict[str, GpuSpace] = {}
         self._runs: dict[str, int] = {}  # of the nests in loops, by the array that they write
+        self._pairs: list[dict[str, Any]] = []  # the entries for blocks of pairs, if the default has any
         self._spilled = 0  # bytes, in the default
 
     def record(self) -> bytes | None:
@@ -65,13 +68,15 @@ class GpuSubject(Subject[LoadedModule]):
         def note(choice: Choice | BlockChoice) -> None:
             self._spaces.setdefault(gpu_records.choice_name(choice), space_of(choice))
 
-        def count_runs(stage: str, program: Any) -> None:
+        def note_loops(stage: str, program: Any) -> None:
             if stage == "flatten":
                 loops = [step for step in program.steps if isinstance(step, Repeat)]
                 for step, times in (run for loop in loops for run in typical_runs(loop)):
                     self._runs |= {nest.written: max(times, self._runs.get(nest.written, 1)) for nest in nests_in(step)}
+                if any(map(holds_pairs, loops)):
+                    self._pairs = [data for data, _ in gpu_records.pairs_options(recipe.thresholds)]
 
-        recipe = replace(self._call.recipe(self._gpu), gpu_planner=note, observer=count_runs)
+        recipe = replace(self._call.default_recipe, gpu_planner=note, observer=note_loops)
         module = self._call.compile(self._gpu, recipe)
         binary = binary_for(module, self._device)
         self._spilled = _spilled(binary)
@@ -79,10 +84,11 @@ class GpuSubject(Subject[LoadedModule]):
 
     def usable(self, earlier: Plans) -> Plans:
         found = {name: stored_under(name, earlier) for name in self._spaces}
-        return {name: data for name, data in found.items() if gpu_records.decode(data, self._spaces[name])}
+        plans = {name: data for name, data in found.items() if gpu_records.decode(data, self._spaces[name])}
+        return plans | ({PAIRS: earlier[PAIRS]} if earlier.get(PAIRS) in self._pairs else {})
 
     def explorers(self) -> Mapping[str, Explorer]:
-        return {
+        return {PAIRS: _EachInTurn(list(self._pairs))} | {
             name: PlanExplorer(_Space(space, max(self._runs.get(nest.written, 1) for nest in space.nests)))
             for name, space in self._spaces.items()
         }
@@ -92,7 +98,7 @@ class GpuSubject(Subject[LoadedModule]):
             return
         while len(self._started) > 2 * self.lookahead:  # a win has made these out of date
             del self._started[next(iter(self._started))]
-        recipe = replace(self._call.recipe(self._gpu), gpu_planner=gpu_records.planner_of(plans))
+        recipe = gpu_records.with_plans(self._call.default_recipe, plans)
         try:
             module = self._call.compile(self._gpu, recipe)
         except CompilerBug:
@@ -130,6 +136,22 @@ def time_on_gpu(call: PreparedCall, arguments: Sequence[Argument]) -> tuple[floa
 
 def _spilled(binary: GpuCode) -> int:
     return sum(usage.spill_bytes for usage in binary.usage.values())
+
+
+@dataclass
+class _EachInTurn:
+    """It goes first, as its choice decides which nests there are."""
+
+    untried: list[dict[str, Any]]
+    cycles: float = math.inf
+    turns: int = 0
+
+    def propose(self, data: Any, share: float, random: Random) -> dict[str, Any] | None:
+        self.untried = [other for other in self.untried if other != data]
+        return self.untried.pop(0) if self.untried else None
+
+    def report(self, data: dict[str, Any], share: float) -> None:
+        pass
 
 
 @dataclass

@@ -22,6 +22,7 @@ from tcdsl.runtime.device.array import Place
 from tcdsl.runtime.store import TUNING
 from tcdsl.schedule.machines import Gpu
 from tcdsl.support.errors import CompilerBug
+from tcdsl.support.thresholds import Thresholds
 from tcdsl.tuning import gpu as tuner
 from tcdsl.tuning import proposals, search
 from tests.support.cuda.device_arrays import Interface
@@ -350,6 +351,26 @@ def test_the_search_varies_every_part_of_a_plan(card):
     assert {kind for source, _, kind, _ in seen if source is MATMUL} == {"product", "threads"}
 
 
+def test_attention_is_tried_in_each_shape_of_block_and_in_separate_launches(card):
+    specs = [tcdsl.Spec((16, 1024, 16), "float32")] * 3
+    subject = tuner.GpuSubject(prepared(last_def(ATTENTION), *specs, target="cuda"), specs, Place(0))
+    subject.default()
+    drawn, shapes = proposals.Proposals(subject.explorers()), Thresholds().gpu_pairs_blocks
+    entries = [drawn.next({}, 1) for _ in range(len(shapes) + 1)]
+    assert entries == [("blocks of pairs", {"shape": shape}) for shape in [*map(list, shapes), None]]
+    assert subject.usable(dict(entries[:1])) == dict(entries[:1])
+    texts = [
+        with_record({"blocks of pairs": {"shape": shape}}, ATTENTION, *specs).explain()
+        for shape in ([3, 3], list(shapes[-1]), None)
+    ]
+    assert texts[0].count("\n") == texts[1].count("\n") != texts[2].count("\n")
+    assert texts[0] != texts[1]
+
+
+ATTENTION = """def f(float(B, N, D) Q, float(B, N, D) K, float(B, N, D) V) -> (O) {
+  S(b, i, j) +=! Q(b, i, d) * K(b, j, d)
+  O(b, i, d) +=! exp(S(b, i, j)) * V(b, j, d)
+}"""
 SOFTMAX = """def f(float(N, H, D) X) -> (Y) {
   Top(n) max=! X(n, h, d)
   Z(n) +=! exp(X(n, h, d) - Top(n))

@@ -13,8 +13,10 @@ import numpy as np
 import pytest
 
 import tcdsl
+from tcdsl.driver.gpu_records import pairs_options
 from tcdsl.driver.recipe import Recipe
 from tcdsl.support.thresholds import Thresholds
+from tests.cuda import test_ragged
 from tests.cuda.test_values_random import EVEN_EXTENTS, placing_at_random
 from tests.cuda.test_values_schedules import CALLS
 from tests.support import defs, loop_properties, properties
@@ -117,6 +119,27 @@ def test_schedules(name, round, run):
     arguments = [numbers.standard_normal(x).astype(dtype) if isinstance(x, tuple) else x for x in shapes]
     with planning(round, Recipe(TINY_GPU if round % 2 == 0 else Thresholds())) as recipe:
         compare(run, function, arguments, recipe, 1e-4 if dtype is np.float32 else 1e-9)
+
+
+@pytest.mark.parametrize(("name", "round"), cases(test_ragged.ARGUMENTS, []))
+def test_ranges_from_data(name, round, run):
+    function, arguments = getattr(test_ragged.FORMULAS, name), test_ragged.ARGUMENTS[name]
+    if round % 3 == 2 and name != "in_place":
+        seeds = np.random.default_rng(round).standard_normal(np.shape(function(*arguments)))
+        function, arguments = tcdsl.grad(function), [*arguments, seeds]
+    with planning(round, Recipe(Thresholds() if round % 2 else test_ragged.SMALL)) as recipe:
+        compare(run, function, arguments, recipe, 1e-9)
+
+
+PAIRS = pairs_options(Thresholds(pairs_always=True))[:-1]
+
+
+@pytest.mark.parametrize(("name", "round"), cases(range(len(PAIRS)), []))
+def test_each_shape_for_blocks_of_pairs(name, round, run):
+    arguments = list(np.random.default_rng(round).standard_normal((4, 1, 150, 16), np.float32))
+    function = tcdsl.grad(PRODUCTS.attention) if round % 2 else PRODUCTS.attention
+    with planning(round, Recipe(PAIRS[name][1])) as recipe:
+        compare(run, function, arguments[: 3 + round % 2], recipe, 1e-4)
 
 
 @pytest.mark.parametrize(("name", "round"), cases(["rows", "columns", "product"], ["rows"]))
