@@ -43,7 +43,7 @@ bench: $(VENV)/.installed-dev
 
 # NVRTC and pycuda, without which `make test` skips the tests that compile and launch CUDA. It needs g++, but no GPU.
 cuda-tools: $(VENV)/.installed-dev build/pycuda/.built
-	$(BIN)/python -m pip install --quiet --find-links build/pycuda --only-binary pycuda --editable '.[cuda]'
+	$(BIN)/python -m pip install --quiet --find-links build/pycuda --only-binary pycuda --editable '.[cuda]' 'nvidia-cuda-nvdisasm>=13'
 
 build/pycuda/.built: tools/build_pycuda.py
 	$(PYTHON) tools/build_pycuda.py --quick build/pycuda

@@ -60,6 +60,7 @@ from tcdsl.lower.fuse.redundant import remove_dead, remove_repeats
 from tcdsl.lower.fuse.shared_values import share_costly_values
 from tcdsl.lower.group.block_groups import form_block_groups
 from tcdsl.lower.group.groups import form_groups
+from tcdsl.lower.layout.channel_copies import copy_with_channels_last
 from tcdsl.lower.layout.clamps import clamp_gathers
 from tcdsl.lower.layout.flatten import flatten
 from tcdsl.lower.layout.joined_axes import join_axes
@@ -181,6 +182,8 @@ def nests_for_gpu(program: Concrete, gpu: Gpu, recipe: Recipe) -> GroupedProgram
     grouped = run(grouping_stretchwise(form_block_groups), nests, gpu.multiprocessors, thresholds)  # in shared memory
     if program.is_deterministic:
         grouped = run(add_launches_in_integers, grouped, thresholds)
+    if not any(loops_in(nests.steps)):  # panels and blocks have their memory planned already
+        grouped = run(copy_with_channels_last, grouped, gpu.tensor_types(program.precision), thresholds)
     return recipe.show("grouped", grouped)
 
 

@@ -184,8 +184,8 @@ class GpuCosts(NamedTuple):
     min_split_steps: int = 32  # of each thread, below which a second launch does
 
     # Contractions, as in `gpu/contraction_plan.py`.
-    step_instructions: float = 16  # besides the arithmetic and the copying
-    load_instructions: float = 2
+    step_instructions: float = 32  # besides the arithmetic and the copying; counted in the machine code, like the next
+    load_instructions: float = 3
     decode_instructions: float = 4  # to work out one reduced index from the depth
     tensor_instruction_bytes: float = (
         512  # of one factor of the products that tensor cores make in an instruction's time
@@ -194,6 +194,9 @@ class GpuCosts(NamedTuple):
     shared_read_instructions: float = 0.5  # in each such cycle
     imperfect_overlap: float = 0.125  # the share of every resource's time that is added all the same
     stall_warps: float = 2  # so many resident warps take twice the time, as they cannot fill each other's stalls
+    tensor_stall_warps: float = 1  # fewer, as one warp keeps a tensor core busy between its other instructions
+    window_misses: float = 0.5  # the share of an overlapping window's loads that the first-level cache does not serve
+    barrier_cycles: float = 80  # from a lone block's last arithmetic of one step to its first of the next
     late_copies: float = 0.25  # the share of memory's latency that a lone block waits in each step, if one step ahead
     results_per_cycle: float = 6
     uncounted_registers: int = 32  # of a thread, beyond those for its totals, operands and copies

@@ -5,7 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from tcdsl.ir.dot_instructions import DotInstruction
+from tcdsl.ir.types import Type
 from tcdsl.schedule.cost_tables import ANY_GPU, ZEN_3, CpuCosts, GpuCosts
+from tcdsl.support.precision import Precision
 
 
 @dataclass(frozen=True)
@@ -54,3 +56,9 @@ class Gpu:
     def threads(self) -> int:
         """How many threads keep such a card's memory busy."""
         return 1024 * self.multiprocessors
+
+    def tensor_types(self, precision: Precision) -> tuple[Type, ...]:
+        """What its tensor cores may multiply. They round float32 to TF32, which has 11 bits."""
+        if self.arch < 80:
+            return (Type.FLOAT16,)
+        return Type.FLOAT16, Type.BFLOAT16, *([Type.FLOAT32] if precision is Precision.FAST else [])

@@ -174,6 +174,9 @@ class Thresholds:
     gpu_row_excess: int = 4  # times the typical length, from which a row may be worth a block
     gpu_rows_first_points: int = 1 << 16  # with fewer, a thread for each row is done in the time of a further launch
     gpu_in_order_points: int = 32  # an estimate: a thread adds so many in the time of a deterministic sum's launches
+    # Times, as the bytes that the second-level cache moves meanwhile. Estimates, from counts of instructions.
+    gpu_launch_bytes: int = 12 << 20
+    gpu_narrow_load_bytes: float = 2.25  # a 16-bit element, loaded alone, takes a dozen instructions
 
     # A loop runs in one launch. These are estimates, as no GPU has been timed.
     gpu_thread_points: int = 4  # of a nest that a thread runs alone; with more, a warp's lanes would do it sooner

@@ -7,7 +7,13 @@ from tcdsl.support.thresholds import Thresholds
 
 # Small shapes get the tiles, groups and rests that large ones do on a real GPU.
 TINY_GPU = Thresholds(
-    gpu_threads=4, gpu_running_min_terms=2, gpu_group_min_points=4, gpu_group_min_bytes=4, gpu_peeled_multiple=2
+    gpu_threads=4,
+    gpu_running_min_terms=2,
+    gpu_group_min_points=4,
+    gpu_group_min_bytes=4,
+    gpu_peeled_multiple=2,
+    gpu_launch_bytes=0,
+    gpu_narrow_load_bytes=1e9,
 )
 
 # What runs a GPU's loops, whatever their size.

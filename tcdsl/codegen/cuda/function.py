@@ -160,18 +160,23 @@ class FunctionWriter:
             case loops.StartCopy(target, source, lanes, mask, is_reused):
                 size = lanes * source.buffer.type.bytes
                 copy = f"start_copy_{size}{'_once' * (size == 16 and not is_reused)}"
-                to, of = self._access(target, 1, is_write=True), self._access(source, 1)
-                return f"{copy}(&{to.text}, &{of.text}, {self._expr(mask).text})"
+                return f"{copy}({self._pointer(target, True)}, {self._pointer(source)}, {self._expr(mask).text})"
             case loops.CommitCopies():
                 return "commit_copies()"
             case loops.AwaitCopies(pending):
                 return f"await_copies<{pending}>()"
             case loops.LoadMatrices(name, address, is_transposed):
                 load = "load_transposed" if is_transposed else "load_matrices"
-                return f"const {self.bind(name)} = {load}(&{self._access(address, 1).text})"
+                return f"const {self.bind(name)} = {load}({self._pointer(address)})"
             case loops.MultiplyMatrices(total, a, b, type):
                 return c.call(_PRODUCTS[type], total.type, *map(self._expr, (total, a, b))).text
         raise CompilerBug(f"a GPU cannot run this {instruction.__class__.__name__}")
+
+    def _pointer(self, address: Address, is_write: bool = False) -> str:
+        """With a constant displacement added last, where it becomes part of the instruction."""
+        last = address.displacement if isinstance(address.displacement, int) else 0
+        element = self._access(replace(address, displacement=address.displacement - last), 1, is_write)
+        return f"&{element.text}" + f" {'+-'[last < 0]} {abs(last)}" * bool(last)
 
     def _access(self, address: Address, lanes: int, is_write: bool = False) -> CExpr:
         buffer, offset = address.buffer, self._expr(address.offset)

@@ -49,7 +49,7 @@ def copy_gathered_arrays(program: NestProgram, thresholds: Thresholds) -> NestPr
             if key and key in wanted and key not in copies:
                 source = arrays[key[0]]
                 copy = new_temporary(arrays, source.name, source.type, source.shape)
-                arrays[copy.name], copies[key] = _with_innermost(copy, key[1]), copy.name
+                arrays[copy.name], copies[key] = with_innermost(copy, key[1]), copy.name
                 yield assignment(*whole_array(copy), whole_array(source)[0])
 
         def from_the_copy(node: Expr) -> Expr:
@@ -74,7 +74,7 @@ def _channel_axis(read: Read | Padded, array: Array, thresholds: Thresholds) -> 
     return max(long, key=sides.__getitem__, default=None)
 
 
-def _with_innermost(array: Array, innermost: int) -> Array:
+def with_innermost(array: Array, innermost: int) -> Array:
     order = sorted(range(len(array.shape)), key=lambda axis: axis == innermost)
     strides = row_major([array.shape[axis] for axis in order])
     return replace(array, strides=tuple(strides[order.index(axis)] for axis in range(len(order))))

@@ -11,13 +11,13 @@ from collections.abc import Mapping
 
 from tcdsl.arith.affine import Affine, Form, coefficients, is_linear, variable
 from tcdsl.arith.extents import Extent, Size
-from tcdsl.ir.loops.builder import Offset, fixed, integer, known, offset_of
+from tcdsl.ir.loops.builder import ALWAYS, NEVER, Offset, fixed, integer, known, offset_of
 from tcdsl.ir.loops.nodes import Value
 from tcdsl.ir.tensor.nodes import Expr
 from tcdsl.schedule.common.evaluate import Evaluator, Point
 from tcdsl.schedule.common.loop_bounds import loop_bounds
 from tcdsl.schedule.gpu.builder import GpuBuilder, GpuContext, IndexValues
-from tcdsl.schedule.gpu.contraction_form import Contraction, Merged, strides_of
+from tcdsl.schedule.gpu.contraction_form import Contraction, Merged, elements_of, strides_of
 from tcdsl.schedule.gpu.contraction_plan import ContractionPlan
 
 
@@ -89,7 +89,7 @@ class ThreadBlock:
         self.assumed: tuple[Form, ...] = ()
         self._loops, is_wanted = self._bounded_loops()
         steps = functools.reduce(self._times, (count for _, count in self._loops.values()))
-        steps = self._choose(is_wanted, steps)
+        steps = self._choose(self.code.both(is_wanted, self._any_passes()), steps)
         self.start, self.stop = (
             self.code.divide(self._times(steps, part), parts) for part in (self.split, self.split + 1)
         )
@@ -143,7 +143,7 @@ class ThreadBlock:
         guards = [guard for guard in nest.guards if is_linear(guard)]
         loops = {}
         looped = [index for index in nest.reduced if index not in tiled.indices[1:]]
-        for index in looped if nest.is_repeatable else sorted(looped, key=self._stride, reverse=True):
+        for index in looped if nest.is_repeatable else sorted(looped, key=self._rank, reverse=True):
             first, stop = fixed(0), fixed(nest.extents[index])
             for guard in guards:
                 if slope := coefficients(guard).get(index):
@@ -166,7 +166,34 @@ class ThreadBlock:
             if (top := side.indices[0]) in guarded:
                 low, high = (self.code.divide(end, side.weights[top]) for end in (corner, corner + length - 1))
                 box[top] = low, high
+            for index, extent in zip(side.indices[1:], side.extents[1:], strict=True):
+                weight = side.weights[index]
+                if index in guarded and isinstance(extent, int) and isinstance(weight, int) and weight % length == 0:
+                    value = self.code.digits(self.code.divide(corner, weight), [extent])[
+                        0
+                    ]  # the same in the whole tile
+                    box[index] = value, value
         return box | {index: (value, value) for index, value in self.batch.items()}
+
+    def _any_passes(self) -> Value:
+        """Whether data may want any total of the tile. A sum that is run again where it failed mostly wants none."""
+        code, plan, condition = self.code, self.plan, self.form.nest.outer_condition
+        if not elements_of(condition):
+            return ALWAYS
+        found = code.declare("is_wanted", NEVER)
+        with code.loop("cell", self.thread, fixed(math.prod(plan.tile)), plan.threads) as cell:
+            rows, columns = (self.across(side, place) for side, place in enumerate(code.digits(cell, plan.tile)))
+            code.assign(found, code.op("or", code.pin(found), self.evaluator(rows | columns).value(condition, Point())))
+        return code.vote(code.pin(found))
+
+    def _rank(self, index: str) -> tuple[bool, int]:
+        """The taps of a window are the innermost loops, so that its elements are still cached when they come again."""
+        nest, is_tap = self.form.nest, False
+        for element in (element for source in self.form.sources for element in source.elements):
+            spans = {i: (abs(step), abs(step) * nest.count([i])) for i, step in strides_of(element).items()}
+            step, end = spans.get(index, (0, 0))
+            is_tap |= any(step < spans[i][1] and spans[i][0] < end for i in nest.left if i in spans)
+        return index in self.plan.tiled.indices or not is_tap, self._stride(index)
 
     def _stride(self, index: str) -> int:
         """How far one step of the index's loop moves in memory."""

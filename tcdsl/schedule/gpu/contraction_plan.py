@@ -39,7 +39,6 @@ from tcdsl.schedule.gpu.contraction_form import (
     strides_of,
 )
 from tcdsl.schedule.machines import BANK_ROW_BYTES, GPU_LINE_BYTES, SECTOR_BYTES, WARP
-from tcdsl.support.precision import Precision
 from tcdsl.support.thresholds import LONG_SUM
 
 FRAGMENT, FRAGMENT_BYTES = 16, 32  # tensor cores take matrices of so many rows or columns, and so many bytes deep
@@ -115,19 +114,15 @@ class ContractionPlan:
         padding = 0 if self.tensor_type else VECTOR_BYTES // source.expr.type.bytes
         return (self.tile[source.side] + padding) * self.depth
 
-    def is_interleaved(self, side: int) -> bool:
-        """Whether a fragment takes this side's even places first and then the odd ones, so that lanes can read pairs.
-
-        That is for TF32, which no instruction transposes.
-        """
-        return self.tensor_type is Type.FLOAT32 and not self.copies[side].is_along_depth
+    @property
+    def pairs_rows(self) -> bool:
+        """Whether a fragment of TF32 has the even rows and then the odd ones, so that a lane reads two at once."""
+        return self.tensor_type is Type.FLOAT32 and not self.copies[ROWS].is_along_depth
 
     def totals_pitch(self, type: Type) -> int:
         """From one row of totals to the next in shared memory, so that a warp's stores meet no bank twice."""
-        if self.tensor_type is None:
-            return self.tile[COLUMNS] + VECTOR_BYTES // type.bytes
-        padding = 8 * (1 + self.is_interleaved(COLUMNS)) // (1 + self.is_interleaved(ROWS))
-        return self.tile[COLUMNS] + padding
+        vectors = 2 if self.tensor_type and not self.pairs_rows else 1
+        return self.tile[COLUMNS] + vectors * VECTOR_BYTES // type.bytes
 
     def shared_bytes(self, form: Contraction) -> int:
         """The totals take the place of the staged tiles."""
@@ -165,6 +160,11 @@ def has_zero_fill(element: Element) -> bool:
     return element.fill is None or (isinstance(element.fill, Const) and element.fill.has_no_bits_set)
 
 
+def is_reused(context: GpuContext, form: Contraction, element: Element) -> bool:
+    """Whether it is read through windows that overlap, so that a block loads the same memory again and again."""
+    return form.nest.points_of(element) >= 2 * typical(context.memory.buffers[element.array].size)
+
+
 def candidate_plans(context: GpuContext, form: Contraction, every: bool = False) -> dict[ContractionPlan, float]:
     """The plans that fit the GPU, with their cycles.
 
@@ -191,12 +191,8 @@ def copies_of(context: GpuContext, form: Contraction, plan: ContractionPlan, sou
 
 def tensor_type_of(context: GpuContext, form: Contraction) -> Type | None:
     """What tensor cores would multiply, if they can and may."""
-    type = form.factor_type
-    if min(side.typical_size for side in form.sides) < FRAGMENT // 2:
-        return None
-    if type is Type.FLOAT32 and context.precision is not Precision.FAST:
-        return None
-    return type if type is Type.FLOAT16 or context.gpu.arch >= 80 else None
+    is_wide = min(side.typical_size for side in form.sides) >= FRAGMENT // 2
+    return form.factor_type if is_wide and form.factor_type in context.gpu.tensor_types(context.precision) else None
 
 
 def _source_width(context: GpuContext, source: TileSource, along: Merged) -> int:
@@ -316,16 +312,18 @@ def _fetches(
         registers += places * (2 + len(bounds) // 2) * max(1, len(source.elements)) + depths * is_async
         warps = loads * across * down / WARP
         lines, sectors = (
-            warps * sum(_touched(element, fast, slow, width, across, unit) for element in source.elements)
+            warps * sum(touched(element, fast, slow, width, across, unit) for element in source.elements)
             for unit in (GPU_LINE_BYTES, SECTOR_BYTES)
         )
+        if any(is_reused(context, form, element) for element in source.elements):
+            sectors *= costs.window_misses
         written = warps * (stores if is_turned else ceil_div(WARP * width * size, BANK_ROW_BYTES))
         copy = Copy(is_along_depth, width, across, is_async)
         yield _Fetch(copy, instructions, registers, lines + written, sectors * SECTOR_BYTES)
 
 
 @functools.lru_cache(maxsize=4096)
-def _touched(element: Element, fast: Merged, slow: Merged, width: int, across: int, unit: int) -> int:
+def touched(element: Element, fast: Merged, slow: Merged, width: int, across: int, unit: int) -> int:
     """How many stretches of `unit` bytes the first warp's load touches."""
     strides = strides_of(element)
 
@@ -364,7 +362,8 @@ def _timed(
     issued = (arithmetic + reads * costs.shared_read_instructions + overhead) / costs.instructions_per_cycle
     fetched = sum(fetch.bytes for fetch in fetches) / costs.l2_bytes_per_cycle
     step = max(issued, reads + sum(fetch.lines for fetch in fetches), fetched)
-    step += (issued + fetched) * costs.imperfect_overlap
+    step += (issued + fetched + reads * bool(plan.tensor_type)) * costs.imperfect_overlap
+    stall_warps = costs.tensor_stall_warps if plan.tensor_type else costs.stall_warps
     block_registers = int(plan.threads * (registers + costs.uncounted_registers))
     steps = nest.count(nest.reduced) // plan.tiled.typical_size * ceil_div(plan.tiled.typical_size, plan.depth)
     outputs, processors, latency = nest.count(nest.left), gpu.multiprocessors, costs.memory_latency_cycles
@@ -374,8 +373,8 @@ def _timed(
         blocks = ceil_div(tiles * splits, processors)
         resident = min(blocks, fit)
         # The resident blocks each take a step in this time. Copies have `ahead` of them to wait for memory.
-        period = max(resident * step * (1 + costs.stall_warps / (resident * warps)), latency / ahead)
-        period += latency * costs.late_copies / ahead**2 / resident
+        period = max(resident * step * (1 + stall_warps / (resident * warps)), latency / ahead)
+        period += (costs.barrier_cycles + latency * costs.late_copies / ahead**2) / resident
         run = blocks / resident * (ceil_div(steps, splits) * period + 2 * latency)
         run += blocks * area / costs.results_per_cycle
         merge = 2 * splits * outputs * 4 * words / processors / costs.l2_bytes_per_cycle
@@ -391,7 +390,10 @@ def _timed(
         ahead = stages - 1 if all(copy.is_async for copy in copies) else 1
         most = 1 if nest.is_repeatable else min(steps // 4, 4 * fit * processors // tiles)
         time, best = min((cycles(n, fit, ahead), n) for n in [fewest, *(n for n in _SPLITS if fewest < n <= most)])
-        yield replace(staged, splits=best), time + (stages - 2) * step  # the last copies are only zeros
+        yield (
+            replace(staged, splits=best),
+            time + stages * overhead / costs.instructions_per_cycle,
+        )  # for the last copies
 
 
 def fewest_parts(form: Contraction, terms: Extent, outputs: Extent) -> Extent:

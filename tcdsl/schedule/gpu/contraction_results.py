@@ -18,7 +18,8 @@ from tcdsl.schedule.common.reductions import combine
 from tcdsl.schedule.gpu.builder import VECTOR_BYTES, IndexValues
 from tcdsl.schedule.gpu.contraction_block import ThreadBlock, decode
 from tcdsl.schedule.gpu.contraction_form import COLUMNS, ROWS, tests_of, with_bounds
-from tcdsl.schedule.gpu.contraction_plan import vector_width
+from tcdsl.schedule.gpu.contraction_plan import touched, vector_width
+from tcdsl.schedule.machines import SECTOR_BYTES, WARP
 
 
 def write_results(
@@ -28,7 +29,7 @@ def write_results(
     code, form, plan = block.code, block.form, block.plan
     rows, columns = form.sides
     width = min(vector_width(block.context, columns, target), VECTOR_BYTES // totals.type.bytes)
-    across = min(plan.tile[COLUMNS] // width, plan.threads)
+    across = _lanes_across(block, target, width)
     first_row, first_column = code.digits(block.thread, [plan.threads // across, across])
     row_stop = code.minimum(fixed(plan.tile[ROWS]), -block.corner[ROWS] + rows.size)
     left = -code.divide(block.corner[COLUMNS], width) + columns.size // width
@@ -63,6 +64,15 @@ def write_results(
         ]
         mask = evaluators[0].inside(target, Point())
         code.store(evaluators[0].address(target, Point()), code.pack(results), mask)
+
+
+def _lanes_across(block: ThreadBlock, target: Element, width: int) -> int:
+    """How many neighbouring threads take one row: all that can, unless a warp then touches far more of the target."""
+    rows, columns = block.form.sides
+    widest = min(block.plan.tile[COLUMNS] // width, block.plan.threads)
+    sectors = {n: touched(target, columns, rows, width, n, SECTOR_BYTES) for n in (widest, 8, 4, 2, 1) if n <= widest}
+    usable = [n for n in sectors if n == widest or WARP // n <= block.plan.tile[ROWS]]
+    return next(n for n in usable if sectors[n] < 2 * min(map(sectors.__getitem__, usable)))
 
 
 def _exact_total(block: ThreadBlock, origin: IndexValues) -> Value:

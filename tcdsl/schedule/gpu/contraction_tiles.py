@@ -117,11 +117,14 @@ class TensorTile:
     def _read(self, stage: Stage, slot: Offset, place: Offset, depth: Offset) -> Value:
         code, side, type = self.code, stage.source.side, stage.buffer.type
         half = FRAGMENT_BYTES // type.bytes // 2  # of the fragment's depth
-        if self.block.plan.is_interleaved(side):
+        if type is Type.FLOAT32 and not stage.is_depth_last:  # no instruction transposes words
             row, word = code.digits(self.block.thread, [8, 4])
-            pairs = [code.load(stage.address(slot, place + row * 2, depth + word + k * half), 2) for k in (0, 1)]
-            order = ((0, 0), (0, 1), (1, 0), (1, 1)) if side == ROWS else ((0, 0), (1, 0), (0, 1), (1, 1))
-            words = [code.lane(pairs[k], lane) for k, lane in order]
+            depths = depth + word, depth + word + half
+            if side == ROWS:
+                pairs = [code.load(stage.address(slot, place + row * 2, deep), 2) for deep in depths]
+                words = [code.lane(pair, lane) for pair in pairs for lane in (0, 1)]
+            else:  # pairs would have to move between registers
+                words = [code.load(stage.address(slot, place + row + far, deep)) for far in (0, 8) for deep in depths]
         else:
             slow, fast, line = code.digits(self.block.thread, [2, 2, 8])
             far, deep = (fast, slow) if side == ROWS else (slow, fast)
@@ -136,13 +139,9 @@ class TensorTile:
     def put(self, totals: Buffer, pitch: int) -> None:
         code, plan = self.code, self.block.plan
         own_row, pair = code.digits(self.block.thread, [8, 4])
-        rows = [own_row * 2 + far if plan.is_interleaved(ROWS) else own_row + far * 8 for far in (0, 1)]
-        # The neighbouring columns of a row, each run with its first column and its lanes in the first of `rows`.
-        runs = (
-            [(pair * 4, (0, 4, 1, 5))] if plan.is_interleaved(COLUMNS) else [(pair * 2, (0, 1)), (pair * 2 + 8, (4, 5))]
-        )
+        rows = [own_row * 2 + far if plan.pairs_rows else own_row + far * 8 for far in (0, 1)]
         for (high, wide), accumulator in self._accumulators.items():
             corner, values = self._places[ROWS][high] * pitch + self._places[COLUMNS][wide], code.pin(accumulator)
-            for (far, row), (column, lanes) in itertools.product(enumerate(rows), runs):
-                vector = code.pack([code.lane(values, lane + 2 * far) for lane in lanes])
+            for number, (column, row) in enumerate(itertools.product((pair * 2, pair * 2 + 8), rows)):
+                vector = code.pack([code.lane(values, 2 * number + lane) for lane in (0, 1)])
                 code.store(code.address(totals, corner + row * pitch + column), vector)

@@ -10,8 +10,7 @@ from __future__ import annotations
 import itertools
 from collections.abc import Mapping
 
-from tcdsl.arith.affine import at_least_zero, indices_of
-from tcdsl.arith.extents import typical
+from tcdsl.arith.affine import at_least_zero
 from tcdsl.arith.logic import TRUE, conjunction
 from tcdsl.ir.loops.builder import Offset, fixed, zero
 from tcdsl.ir.loops.nodes import Address, Name, Space, StartCopy, Value
@@ -21,7 +20,7 @@ from tcdsl.schedule.common.evaluate import Evaluator, Point
 from tcdsl.schedule.gpu.builder import VECTOR_BYTES, IndexValues
 from tcdsl.schedule.gpu.contraction_block import ThreadBlock, decode
 from tcdsl.schedule.gpu.contraction_form import TileSource, elements_of, with_bounds
-from tcdsl.schedule.gpu.contraction_plan import Copy, has_zero_fill
+from tcdsl.schedule.gpu.contraction_plan import Copy, has_zero_fill, is_reused
 from tcdsl.schedule.machines import BANK_ROW_BYTES, SECTOR_BYTES
 
 
@@ -103,15 +102,14 @@ class Stage:
         code, expr = self.code, self._expr
         test, element = (expr.condition, expr.then) if isinstance(expr, Select) else (TRUE, expr)
         assert isinstance(element, Element)
-        size = typical(self.block.context.memory.buffers[element.array].size)
-        is_reused = self.block.form.nest.count(indices_of(element)) >= 2 * size  # by windows that overlap
+        is_kept = is_reused(self.block.context, self.block.form, element)
 
         def start_all() -> None:
             for (place, depth), origin in zip(self._places, self._origins(step), strict=True):
                 evaluator = self.block.evaluator(origin)
                 mask = code.both(is_live, evaluator.value(test, Point()), evaluator.inside(element, Point()))
                 target = self.address(slot, place * self._side_width, depth)
-                code.emit(StartCopy(target, evaluator.address(element, Point()), self.copy.width, mask, is_reused))
+                code.emit(StartCopy(target, evaluator.address(element, Point()), self.copy.width, mask, is_kept))
 
         code.branch(self._takes_part, start_all)
 
