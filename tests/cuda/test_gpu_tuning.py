@@ -309,8 +309,8 @@ def test_a_plan_that_is_not_legal_is_passed_over(cache_folder):
 
 def test_a_record_cannot_make_a_long_sum_inaccurate(cache_folder):
     x, name, alone = tcdsl.Spec((6, 1 << 20), "float32"), "S(n:6; d:1048576) from X", PLAN | {"team": 1, "splits": 1}
-    assert "carried into float64 every 512 terms; tuned" in with_record({name: alone}, ROWS, x).explain()
-    assert "tuned" not in with_record({name: PLAN}, ROWS, x).explain()
+    for plan in alone, PLAN:
+        assert "carried into float64 every 512 terms; tuned" in with_record({name: plan}, ROWS, x).explain()
     a, b = tcdsl.Spec((64, 1 << 16), "float32"), tcdsl.Spec((1 << 16, 64), "float32")
     name, plan = "C(i:64, j:64; k:65536) from A, B", PRODUCT | {"splits": 8}
     assert "8 shares, which another launch merges; tuned" in with_record({name: plan}, MATMUL, a, b).explain()

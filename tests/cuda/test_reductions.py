@@ -8,6 +8,7 @@ import scipy.special
 
 import tcdsl
 from tcdsl.driver.recipe import Recipe
+from tcdsl.support.thresholds import Thresholds
 from tests.support import defs, running
 from tests.support.recipes import following
 from tests.support.sweeps import sweep
@@ -46,3 +47,14 @@ def test_compound_reductions_of_awkward_and_empty_rows(run, dtype):
 def test_a_result_without_terms_reads_no_unwritten_memory(run):
     f = defs.define("def f(float(N) X) -> (Y) { P(i) *=! X(k) where i in 0:N, k in i + 1:N  Y(i) = P(i) + 1 }")
     np.testing.assert_array_equal(run(following(f, IN_BLOCKS), np.float32([5, 2, 3, 4])), [25, 13, 5, 2])
+
+
+@pytest.mark.parametrize("threads", [64, 2048])
+def test_a_long_sum_with_many_results_stays_accurate_without_a_copy_of_them_for_each_part(run, threads):
+    """A float32 total that took these terms in a row would be off by 4 parts in 10,000."""
+    source = "def f(float(N) X, float(M) Z) -> (Y) { Y(i) +=! max(X(i), Z(j)) }"
+    function = following(tcdsl.define(source).f, Recipe(Thresholds(gpu_threads=threads)))
+    X, Z = np.full(64, 0.1, "f4"), np.zeros(40_000, "f4")
+    np.testing.assert_allclose(run(function, X, Z), 40_000 * X.astype("f8"), rtol=1e-5)
+    specs = [tcdsl.Spec((size,), "float32") for size in (1_000_003, 2_000_003)]
+    assert tcdsl.compile(function, *specs, target="cuda").workspace_bytes < 4 * 1_000_003

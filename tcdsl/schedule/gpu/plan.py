@@ -17,14 +17,14 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from tcdsl.arith.affine import coefficients, hidden_indices
-from tcdsl.arith.extents import Extent, Size, maximum, minimum, most, pieces, product, typical, typical_count
+from tcdsl.arith.extents import Extent, Size, maximum, minimum, most, pieces, product, typical_count
 from tcdsl.arith.integers import ceil_div, power_of_two_above
 from tcdsl.ir.nests.cost import cost
 from tcdsl.ir.nests.long_sums import most_in_a_row
 from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.ir.nests.ragged import LANE, bounded_by_data, rows_first, rows_of
 from tcdsl.schedule.common.operands import Operand, operand, operands
-from tcdsl.schedule.gpu.builder import VECTOR_BYTES, GpuContext, most_parts
+from tcdsl.schedule.gpu.builder import VECTOR_BYTES, GpuContext
 from tcdsl.schedule.gpu.vectors import vector_of
 from tcdsl.schedule.machines import GPU_LINE_BYTES, SECTOR_BYTES, WARP
 from tcdsl.support.thresholds import LONG_SUM
@@ -80,7 +80,8 @@ class ThreadPlan:
         room, costs = context.busy_threads // self.team, context.gpu.costs
         has_room = room >= _MIN_SPARE_ROOM * math.prod(self.typical_counts(nest, self.left))
         may_grow = self.most_terms > LONG_SUM and isinstance(shared, Size) and has_room
-        if nest.ragged or not (may_grow or (self.most_terms and self.splits > 1)):
+        may_change = self.most_terms and self.splits > 1 and any(map(nest.varies, nest.extents))
+        if nest.ragged or not (may_grow or may_change):
             return self.splits
         each = 2 * costs.min_team_steps if self.splits > 1 else costs.min_split_steps
         worthwhile = product(self.counts(nest, self.reduced)) // (self.team * each)
@@ -119,14 +120,13 @@ class ThreadPlanner:
             return self.accurate(self._for_one_thread())
         return self.accurate(min(self.options(), key=lambda option: option[0])[1])
 
-    def accurate(self, plan: ThreadPlan, may_lack_threads: bool = False) -> ThreadPlan:
-        """With `most_terms` where it is needed. The cost model's own launches have threads enough for a long sum."""
+    def accurate(self, plan: ThreadPlan) -> ThreadPlan:
+        """With `most_terms` where it is needed. Parts would keep a sum as accurate, but each copies all totals."""
         if self.nest.is_repeatable:
             return plan
         deciding = self.nest.extents if plan.splits > 1 else self.reduced
         terms = self.steps({}, self.reduced, most)
-        may_lack_threads = bool(self.threads) or (may_lack_threads and plan.splits == 1)
-        is_short_handed = may_lack_threads and terms > plan.team * (most_in_a_row(self.nest, terms) or terms)
+        is_short_handed = terms > plan.team * plan.splits * (most_in_a_row(self.nest, terms) or terms)
         return replace(plan, most_terms=terms) if is_short_handed or any(map(self.nest.varies, deciding)) else plan
 
     def _for_one_thread(self) -> ThreadPlan:
@@ -221,15 +221,12 @@ class ThreadPlanner:
         alone = ThreadPlan(tile, order, self.reduced, largest)
         tiles, steps = math.prod(alone.typical_counts(nest, order)), self.steps(tile, self.reduced)
         sharers = max(1, min(self.wanted // tiles, steps // (1 if self.threads else costs.min_team_steps)))
-        terms = self.steps({}, self.reduced)
-        needed = ceil_div(terms, most_in_a_row(nest, terms) or terms)
-        sharers = 1 if self.is_solitary else max(sharers, needed)
+        sharers = 1 if self.is_solitary else sharers
         room = largest if least_team > 1 else largest // min(WARP, power_of_two_above(tiles))
         team = min(room, power_of_two_above(steps), max(least_team, 1 << sharers.bit_length() - 1))
         is_long = steps >= team * costs.min_split_steps
         splits = min(sharers // team, steps // (team * 2 * costs.min_team_steps)) if is_long else 1
-        fewest = min(ceil_div(needed, team), typical(most_parts(tiles * self.totals(tile), nest.value.type)))
-        splits = 1 if self.threads or self.is_solitary else max(splits if splits > 2 else 1, fewest)
+        splits = 1 if self.threads or splits <= 2 else splits
         threads = self.threads or min(largest, max(WARP, power_of_two_above(tiles) * team))
         return ThreadPlan(tile, order, self.reduced, threads, team, least_team > 1, splits)
 

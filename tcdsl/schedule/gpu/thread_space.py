@@ -15,7 +15,6 @@ from random import Random
 
 from tcdsl.arith.extents import most
 from tcdsl.arith.integers import ceil_div, power_of_two_above
-from tcdsl.ir.nests.long_sums import most_in_a_row
 from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.schedule.gpu.choice import BLOCK_SIZES, Choice
 from tcdsl.schedule.gpu.plan import ThreadPlan, ThreadPlanner
@@ -60,7 +59,7 @@ class ThreadSpace:
         if plan.threads not in ([self._choice.threads] if self._choice.threads else BLOCK_SIZES):
             return None
         tile = {index: plan.tile[index] for index in planner.tiled if plan.tile.get(index, 1) > 1}
-        plan = planner.accurate(replace(plan, tile=tile, most_terms=0), may_lack_threads=self._is_shared)
+        plan = planner.accurate(replace(plan, tile=tile, most_terms=0))
         return plan if (not tile or planner.fits(tile)) and self._shares_rightly(plan) else None
 
     def _shares_rightly(self, plan: ThreadPlan) -> bool:
@@ -69,18 +68,12 @@ class ThreadSpace:
             return True
         if not self._is_shared or plan.team not in [1 << n for n in range(plan.threads.bit_length())]:
             return False
-        steps, terms = planner.steps(plan.tile, plan.reduced), planner.steps({}, plan.reduced)
+        steps = planner.steps(plan.tile, plan.reduced)
         merged = plan.threads * planner.totals(plan.tile) * max(4, nest.value.type.bytes) * (plan.team > 1)
         if plan.splits < 1 or plan.team > power_of_two_above(steps) or merged > _MAX_MERGED_BYTES:
             return False
-        if plan.splits > 1:
-            # The threads of a split carry nothing into float64, so there must be enough for each sum to be short.
-            needed = ceil_div(terms, most_in_a_row(nest, terms) or max(terms, 1))
-            if self._choice.threads or plan.team * plan.splits < min(needed, self.default.team * self.default.splits):
-                return False
-            if plan.splits > max(self.default.splits, most_splits(nest, ceil_div(steps, plan.team))):
-                return False
-        return bool(plan.shared(nest))
+        most = 1 if self._choice.threads else max(self.default.splits, most_splits(nest, ceil_div(steps, plan.team)))
+        return plan.splits <= most and bool(plan.shared(nest))
 
     def alternatives(self) -> Iterator[ThreadPlan]:
         """The best for each order and kind of team, however they were estimated."""
