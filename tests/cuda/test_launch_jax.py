@@ -202,8 +202,10 @@ def test_xlas_flag_selects_the_deterministic_scatter(devices, monkeypatch):
     assert other.lower(x, places).as_text() != function.lower(x, places).as_text()
 
 
-@pytest.mark.skipif(not ON_GPU, reason="it needs a real GPU")
-def test_xla_records_calls_in_a_cuda_graph(devices):
+@pytest.mark.long
+def test_calls_that_xla_may_record_in_a_cuda_graph(devices):
+    """It does so only on a real GPU."""
+
     def many(step):
         return lambda x: jax.lax.fori_loop(0, 8, lambda _, x: jnp.sin(step(x)), x, unroll=True)
 
