@@ -11,6 +11,7 @@ one record also serves unaligned arguments.
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -42,9 +43,13 @@ def pairs_options(thresholds: Thresholds) -> list[tuple[dict[str, Any], Threshol
     return [*blocked, ({"shape": None}, replace(thresholds, gpu_pairs_min_points=_NEVER))]
 
 
-def with_plans(recipe: Recipe, plans: Plans) -> Recipe:
+def with_plans(recipe: Recipe, plans: Plans, known: Mapping[str, GpuSpace] | None = None) -> Recipe:
+    """`known` has spaces from an earlier lowering of this kernel, which spare listing a contraction's plans again."""
+
     def planner(choice: Choice | BlockChoice) -> GpuPlan | None:
-        data = stored_under(choice_name(choice), plans)
+        data = stored_under(name := choice_name(choice), plans)
+        if known and (space := known.get(name)) and space.choice == choice:
+            return decode(data, space) or (space.default if isinstance(space.default, ContractionPlan) else None)
         return None if data is None else decode(data, space_of(choice))
 
     named = (thresholds for data, thresholds in pairs_options(recipe.thresholds) if data == plans.get(PAIRS))

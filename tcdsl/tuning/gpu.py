@@ -98,7 +98,7 @@ class GpuSubject(Subject[LoadedModule]):
             return
         while len(self._started) > 2 * self.lookahead:  # a win has made these out of date
             del self._started[next(iter(self._started))]
-        recipe = gpu_records.with_plans(self._call.default_recipe, plans)
+        recipe = gpu_records.with_plans(self._call.default_recipe, plans, self._spaces)
         try:
             module = self._call.compile(self._gpu, recipe)
         except CompilerBug:

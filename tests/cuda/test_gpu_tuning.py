@@ -340,15 +340,23 @@ def test_the_search_varies_every_part_of_a_plan(card):
         subject = tuner.GpuSubject(call, specs, Place(0))
         subject.default()
         drawn, best = proposals.Proposals(subject.explorers()), {}
-        for turn in range(100):
+        for turn in range(120):
             name, data = drawn.next(best, 1)
-            best |= {name: data} if turn % 25 < 5 else {}
+            best |= {name: data} if turn > 60 and turn % 10 < 3 else {}
             for key, value in data.items():
                 seen.setdefault((source, name, data["kind"], key), set()).add(json.dumps(value))
     varied = {f"{kind} {key}" for (*_, kind, key), values in seen.items() if len(values) > 1}
     assert varied >= {"block threads", *(f"threads {key}" for key in PLAN if key != "kind")}
     assert varied >= {f"product {key}" for key in PRODUCT if key not in ("kind", "tiled", "tensor_type")}
     assert {kind for source, _, kind, _ in seen if source is MATMUL} == {"product", "threads"}
+
+
+def test_a_plan_in_a_block_follows_the_size_of_that_block(cache_folder):
+    x, name = tcdsl.Spec((4096, 8, 96), "float32"), "Top(n@rows:4096; d:768) from X"
+    plan = PLAN | {"tile": {"d": 2}, "left": [], "team": 64, "splits": 1}
+    text = with_record({name: plan, f"block of {name}": {"kind": "block", "threads": 256}}, SOFTMAX, x).explain()
+    assert "blocks of 256 threads" in text
+    assert "teams of 256 threads share a reduction; tuned" in text
 
 
 def test_attention_is_tried_in_each_shape_of_block_and_in_separate_launches(card):

@@ -8,7 +8,7 @@ None leaves the nest to the cost models. A planner answers only with plans that 
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from tcdsl.ir.nests.nest import FlatNest
@@ -22,7 +22,7 @@ BLOCK_SIZES = (32, 64, 128, 256, 512, 1024)
 
 @dataclass(frozen=True)
 class Choice:
-    context: GpuContext
+    context: GpuContext = field(compare=False)
     nest: FlatNest
     left: tuple[str, ...]  # the indices to spread over threads
     threads: int | None = None  # of the one block that runs the whole nest, if it has no launch of its own
@@ -37,7 +37,7 @@ class Choice:
 class BlockChoice:
     """The size of the blocks in the one launch of a group or a loop. The nests' own choices come after it."""
 
-    context: GpuContext
+    context: GpuContext = field(compare=False)
     nests: tuple[FlatNest, ...]
     threads: int  # by default
 

@@ -78,9 +78,7 @@ class ContractionSpace:
     def mutate(self, plan: ContractionPlan, random: Random) -> ContractionPlan:
         match random.choices(["shape", "jump", "splits", "stages", "copy"], [10, 1, 4, 3, 3])[0]:
             case "shape":
-                own, most = _shape(plan), random.choice([1, 1, 2])
-                near = [p for p in self._cycles if 0 < sum(a != b for a, b in zip(_shape(p), own, strict=True)) <= most]
-                other = random.choice(near or [plan])
+                other = self._with_another(plan, random.randrange(len(_shape(plan))), random)
                 return random.choice(
                     [other, replace(other, copies=plan.copies, splits=plan.splits, stages=plan.stages)]
                 )
@@ -93,3 +91,11 @@ class ContractionSpace:
         copies, place = list(plan.copies), random.randrange(len(plan.copies))
         copies[place] = replace(copies[place], is_along_depth=random.random() < 0.5, is_async=random.random() < 0.5)
         return replace(plan, copies=tuple(copies))
+
+    def _with_another(self, plan: ContractionPlan, part: int, random: Random) -> ContractionPlan:
+        """One of the nearest shapes that differ in this part. It may take changes to others to keep the threads."""
+        own = _shape(plan)
+        others = [other for other in self._cycles if _shape(other)[part] != own[part]]
+        distances = [sum(a != b for a, b in zip(_shape(other), own, strict=True)) for other in others]
+        most = min(distances, default=0) + random.choice([0, 0, 1])
+        return random.choice([other for other, far in zip(others, distances, strict=True) if far <= most] or [plan])

@@ -56,7 +56,9 @@ class ThreadSpace:
             return None
         if plan.reduced != planner.reduced and not self._has_free_order:
             return None
-        if plan.threads not in ([self._choice.threads] if self._choice.threads else BLOCK_SIZES):
+        if threads := self._choice.threads:  # the block's size is a choice of its own, and may have changed since
+            plan = replace(plan, threads=threads, team=threads if plan.team == plan.threads > 1 else plan.team)
+        elif plan.threads not in BLOCK_SIZES:
             return None
         tile = {index: plan.tile[index] for index in planner.tiled if plan.tile.get(index, 1) > 1}
         plan = planner.accurate(replace(plan, tile=tile, most_terms=0))
