@@ -35,7 +35,7 @@ def describe(part: KernelPart) -> Iterator[str]:
     grids = [(blocks, launch.threads) for launch in part.find(Launch) if (blocks := typical(launch.blocks))]
     shapes = ", then ".join(f"{counted(blocks, 'block')} of {counted(threads, 'thread')}" for blocks, threads in grids)
     shapes = shapes or "no blocks at the typical sizes"
-    if isinstance(part.step, Repeat) and any(nest.sides for nest in part.nests):
+    if isinstance(part.step, Repeat) and any(nest.block for nest in part.nests):
         yield from describe_pairs(part, part.step, shapes)
         return
     if isinstance(part.step, Repeat):

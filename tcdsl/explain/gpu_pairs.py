@@ -2,7 +2,7 @@
 
 O, Top: pairs go in blocks of 64 i by 64 j, with a running maximum or total; one launch of 512 blocks of 128 threads
   each thread has 4 rows in registers; 68 KiB of shared memory
-  Dot: a matrix product of Q by K
+  Dot: a matrix product, with Q and K staged
 """
 
 from __future__ import annotations
@@ -14,7 +14,9 @@ from tcdsl.explain.words import KernelPart, stem
 from tcdsl.ir.concrete.program import Repeat
 from tcdsl.ir.nests.nest import Nest
 from tcdsl.ir.nests.program import Group
+from tcdsl.ir.types import Type
 from tcdsl.lower.loops.uses import loops_in
+from tcdsl.schedule.gpu.pairs.forms import Product
 from tcdsl.support.spelling import listed
 
 RERUN = "  a block runs again without its shortcuts if a check finds that an infinity or a NaN could matter"
@@ -31,6 +33,13 @@ def describe_pairs(part: KernelPart, loop: Repeat[Nest | Group[Nest]], shapes: s
     yield f"{', '.join(results)}: {describe_blocks(loop, f'one launch of {shapes}')}"
     yield f"  a thread has {plan.layout.own_rows} rows in registers; {plan.shared_bytes // 1024} KiB of shared memory"
     for product in filter(None, (product for _, product in choices)):
-        names = [source.name for source in product.sources.values()]
+        names = list(dict.fromkeys(source.name for source in product.sources.values()))
         kind = "a matrix product" if product.factors else "a tiled reduction"
-        yield f"  {stem(product.nest.written)}: {kind}" + (f" of {listed(names)}" if names else "")
+        yield f"  {stem(product.nest.written)}: {kind}{f', with {listed(names)} staged' * bool(names)}{_cores(product)}"
+
+
+def _cores(product: Product) -> str:
+    if product.tensor_type is None:
+        return ""
+    type = "TF32" if product.tensor_type is Type.FLOAT32 else product.tensor_type.value
+    return f"; on tensor cores in {type}" + f", as {len(product.terms)} products of parts" * bool(product.terms[1:])

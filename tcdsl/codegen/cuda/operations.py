@@ -5,6 +5,7 @@ OPERATIONS["/"](Type.INT64, a, b)   ->   `a / 56` if `a` cannot be negative, or 
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import TypeAlias
@@ -173,6 +174,7 @@ OPERATIONS: Mapping[str, Lowering] = {
     "isnan": lambda type, x: call("is_nan", type, x),
     "isinf": lambda type, x: call("is_inf", type, x),
     "tf32": lambda type, x: call("round_tf32", type, x),
+    **{op: functools.partial(call, op) for op in ("two_float16", "two_bfloat16", "low_exp", "quick_max")},
     "detach": lambda type, x: x,
     "fdivide": _divide,
 }

@@ -57,6 +57,17 @@ def _multiply(type: str, depth: int) -> str:
     return _from_arch(80, signature, whole, "\n  ".join(_mma(8, type, *each) for each in words))
 
 
+def _two(name: str, type: str) -> str:
+    """The instruction takes the high half first."""
+    return _from_arch(
+        80,
+        f"{INLINE} unsigned {name}(float low, float high)",
+        f'unsigned word;\n  asm("cvt.rn.{type}x2.f32 %0, %1, %2;" : "=r"(word) : "f"(high), "f"(low));\n  return word;',
+        "return __half_as_ushort(__float2half(low)) | (unsigned)__half_as_ushort(__float2half(high)) << 16;"
+        * (type == "f16"),
+    )
+
+
 _ROUND = _from_arch(
     90,
     f"{INLINE} unsigned round_tf32(float x)",
@@ -80,6 +91,19 @@ PTX_HELPERS: Mapping[str, str] = {
     "load_matrices": _load("load_matrices", ""),
     "load_transposed": _load("load_transposed", ".trans"),
     "round_tf32": f"{_ROUND}\n{INLINE} unsigned round_tf32(unsigned x) {{ return round_tf32(__uint_as_float(x)); }}",
+    "low_exp": f"""{INLINE} float low_exp(float x) {{
+  float power;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(power) : "f"(x * 1.44269504f));
+  return power;
+}}""",
+    "quick_max": _from_arch(
+        80,
+        f"{INLINE} float quick_max(float a, float b)",
+        'float most;\n  asm("max.NaN.f32 %0, %1, %2;" : "=f"(most) : "f"(a), "f"(b));\n  return most;',
+        "return a > b || a != a ? a : b;",
+    ),
+    "two_float16": _two("two_float16", "f16"),
+    "two_bfloat16": _two("two_bfloat16", "bf16"),
     "multiply_f16": _multiply("f16", 16),
     "multiply_bf16": _multiply("bf16", 16),
     "multiply_tf32": _multiply("tf32", 8),

@@ -81,12 +81,14 @@ class Operation:
     < <= > >= == !=          give BOOL
     and or not select        evaluate all operands; a select's condition may be scalar
     cast                     as the language's cast, between any two types
-    low_exp                  exp on a CPU, which may overflow from 44 on
+    low_exp                  a quick exp: on a CPU it may overflow from 44 on; on a GPU it gives no subnormals
     bit, common_bits, bit_count   on a CPU: 1 << x, x & y, and the number of bits that are set
     threefry                 of a key's and a counter's UINT32 halves, low first: see `ir.threefry`
     plain_min, plain_max     on a CPU, of floats that are not NaN
+    quick_max                on a GPU: max of FLOAT32s in one instruction, which may give either zero and any NaN
     muladd                   a * b + c on floats, fused exactly where the target has FMA
     tf32                     on a GPU: a FLOAT32, or its bits, rounded for the tensor cores, as a UINT32
+    two_float16, two_bfloat16   on a GPU: two FLOAT32s, rounded to that type, as one UINT32 with the first low
     broadcast                a scalar to all lanes
     pack                     a vector of its scalar operands
     any                      a scalar: is any lane true?

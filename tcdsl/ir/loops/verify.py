@@ -22,7 +22,7 @@ _ARITIES = {
     **dict.fromkeys(("neg", "not", "cast", "broadcast", "any", "words", "tf32"), 1),
     **dict.fromkeys(("+", "-", "*", "/", "%", "<", "<=", ">", ">=", "==", "!=", "and", "or"), 2),
     **dict.fromkeys(("low_exp", "bit", "bit_count"), 1),
-    **dict.fromkeys(("common_bits", "plain_min", "plain_max"), 2),
+    **dict.fromkeys(("common_bits", "plain_min", "plain_max", "quick_max", "two_float16", "two_bfloat16"), 2),
     **dict.fromkeys(("select", "muladd", *DOT_INSTRUCTIONS), 3),
     **dict.fromkeys(BIT_OPERATORS, 2),
     "threefry": 4,
@@ -226,6 +226,10 @@ class _Verifier:
         if op == "tf32":
             self.require(operands[0].type in (Type.FLOAT32, Type.UINT32), "tf32 takes a float32 or its bits")
             self.expect(operation, Type.UINT32, 1, "the result of tf32")
+            return
+        if op in ("two_float16", "two_bfloat16"):
+            for value, wanted in zip([*operands, operation], (Type.FLOAT32, Type.FLOAT32, Type.UINT32), strict=True):
+                self.expect(value, wanted, 1, f"a value of {op}")
             return
         if op in DOT_INSTRUCTIONS:
             total = DOT_INSTRUCTIONS[op].total

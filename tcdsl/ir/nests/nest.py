@@ -20,6 +20,7 @@ from tcdsl.ir.concrete.program import Array
 from tcdsl.ir.nests.ragged import is_from_data, reads_data, rows_first
 from tcdsl.ir.nests.values import Element, Estimate, Total, combined, converted
 from tcdsl.ir.tensor.nodes import Expr, Read, Reduction, Var, rewrite, walk
+from tcdsl.ir.types import Type
 
 Access = TypeVar("Access", Read, Element)
 
@@ -35,6 +36,15 @@ class FixedTile:
     lane: str
     width: int
     sizes: Mapping[str, int]  # of the lane index and those that are unrolled
+
+
+@dataclass(frozen=True)
+class HeldBlock:
+    """A block of pairs whose arrays the threads of a GPU's block hold in their registers."""
+
+    row: str
+    column: str
+    half_type: Type | None  # of both factors of a table, here or in another sweep over the same pairs
 
 
 @dataclass(frozen=True)
@@ -73,8 +83,7 @@ class BaseNest(Generic[Access]):
     # A scatter that has this keeps its order on a GPU too.
     is_repeatable: bool = field(default=False, kw_only=True)
     is_compared: bool = field(default=False, kw_only=True)  # and whether a comparison relies on those bits
-    # The row and the column of a GPU's block of pairs, if the nest uses arrays that the block holds in registers.
-    sides: tuple[str, str] | None = field(default=None, kw_only=True)
+    block: HeldBlock | None = field(default=None, kw_only=True)  # if it uses arrays that are in such a one's registers
     has_no_nans: bool = field(default=False, kw_only=True)  # among the terms of a minimum or maximum, or it runs again
 
     @functools.cached_property

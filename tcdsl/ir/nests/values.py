@@ -96,3 +96,15 @@ def combined(reduction: Reduction, a: Expr, b: Expr) -> Expr:
     if reduction in (Reduction.SUM, Reduction.PRODUCT):
         return Binary(reduction.value, a, b, a.type)
     return Call(reduction.value, (a, b), a.type)
+
+
+def widened_half(value: Expr) -> Type | None:
+    """The 16-bit type that a float32 is nothing but a conversion of."""
+    is_widened = isinstance(value, Cast) and value.type is Type.FLOAT32 and value.operands[0].type.may_be_half
+    return value.operands[0].type if is_widened else None
+
+
+def half_factors(term: Expr) -> Type | None:
+    """That of both factors, if the term is a product of two such values."""
+    types = set(map(widened_half, term.operands)) if isinstance(term, Binary) and term.op == "*" else set()
+    return types.pop() if len(types) == 1 else None

@@ -78,7 +78,7 @@ def _flat_nest(nest: Nest, arrays: Mapping[str, Array]) -> FlatNest:
         is_repeatable=nest.is_repeatable,
         is_compared=nest.is_compared,
         has_no_nans=nest.has_no_nans,
-        sides=nest.sides,
+        block=nest.block,
     )
 
 
@@ -147,7 +147,7 @@ def _is_product(value: Extent, a: Extent, b: Extent) -> bool:
 
 def merge_indices(nest: FlatNest) -> FlatNest:
     """Make one index of each two that every access walks through as one."""
-    while not nest.sides:
+    while not nest.block:
         forms = _forms(nest)
         columns = [slopes(form) for form in forms]
         hidden = frozenset().union(*map(opaque_indices, forms))

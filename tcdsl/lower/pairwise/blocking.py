@@ -25,7 +25,7 @@ from tcdsl.arith.extents import (
 )
 from tcdsl.arith.integers import ceil_div
 from tcdsl.ir.concrete.program import Array, Role
-from tcdsl.ir.nests.nest import Nest
+from tcdsl.ir.nests.nest import HeldBlock, Nest
 from tcdsl.ir.tensor.nodes import Var
 from tcdsl.ir.types import Type
 from tcdsl.lower.pairwise.region import Kind, Member, Region, argument_bytes
@@ -48,7 +48,8 @@ class Blocking:
     columns: int
     in_order: tuple[str, ...]  # the indices of the batch that one worker goes through
     slots: Extent | None  # of workers that share a table's blocks of rows; None if each block is a chunk
-    is_in_registers: bool = False  # whether the worker is a GPU's thread block, whose threads hold its arrays
+    held: HeldBlock | None = None  # if the worker is a GPU's thread block
+    may_round: bool = False  # there: products may round their factors, beside which float32 totals and quick exp do
 
     def additions(self, member: Member, region: Region) -> Extent:
         """How many blocks, at most, add to one element of a share. A scatter adds its terms one by one."""

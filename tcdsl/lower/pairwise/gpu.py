@@ -13,8 +13,10 @@ from dataclasses import dataclass, replace
 from tcdsl.arith.extents import typical_volume
 from tcdsl.arith.integers import ceil_div
 from tcdsl.ir.concrete.program import Array, Repeat
-from tcdsl.ir.nests.nest import Nest
+from tcdsl.ir.nests.nest import HeldBlock, Nest
 from tcdsl.ir.nests.program import LoopedProgram
+from tcdsl.ir.nests.values import half_factors
+from tcdsl.ir.types import Type
 from tcdsl.lower.loops.uses import Loop, Step
 from tcdsl.lower.pairwise.blocking import Blocking, visited_pairs
 from tcdsl.lower.pairwise.blockwise import depth_of, has_exponentials, rewrite_regions, simplified, worthwhile_skipping
@@ -25,6 +27,7 @@ from tcdsl.lower.pairwise.running import find_running
 from tcdsl.lower.pairwise.skipping import Skipping, find_skipping
 from tcdsl.lower.pairwise.sweeps import sweeps_of
 from tcdsl.lower.pairwise.writer import Method, RegionWriter
+from tcdsl.support.precision import Precision
 from tcdsl.support.thresholds import Thresholds
 
 _MAX_PLAIN_DEPTH = 128  # with more terms for a pair, storing the table is a small part of two plain matrix products
@@ -37,10 +40,12 @@ class Card:
     resident: Callable[[Loop, Mapping[str, Array]], int]  # how many of a loop's blocks fit on a multiprocessor
 
 
-def block_pairs_for_gpu(program: LoopedProgram, card: Card, thresholds: Thresholds) -> LoopedProgram:
+def block_pairs_for_gpu(
+    program: LoopedProgram, card: Card, precision: Precision, thresholds: Thresholds
+) -> LoopedProgram:
     def write(region: Region, arrays: dict[str, Array], loops: set[str]) -> list[Step] | None:
         try:
-            return _Sweeps(arrays, loops, card, thresholds).steps(simplified(region))
+            return _Sweeps(arrays, loops, card, precision is Precision.FAST, thresholds).steps(simplified(region))
         except MisfitError:
             return None
 
@@ -52,6 +57,7 @@ class _Sweeps:
     arrays: dict[str, Array]
     loops: set[str]
     card: Card
+    is_fast: bool
     thresholds: Thresholds
 
     def steps(self, region: Region) -> list[Step]:
@@ -63,10 +69,11 @@ class _Sweeps:
         skippings = [find_skipping(sweep, self.arrays) for sweep in sweeps]
         if not self.thresholds.pairs_always and not self._gains(region, sweeps, skippings):
             raise MisfitError
+        half_type = next(filter(None, (half_factors(m.nest.value) for m in region.of_kind(Kind.PAIR))), None)
         return [
             step
             for part in parts
-            for step in ([part] if isinstance(part, Nest) else self._fitted(part, skippings.pop(0)))
+            for step in ([part] if isinstance(part, Nest) else self._fitted(part, skippings.pop(0), half_type))
         ]
 
     def _workers(self, sweep: Region, rows: int) -> int:
@@ -83,16 +90,16 @@ class _Sweeps:
         is_dear = has_exponentials(region) or (depth_of(region) <= _MAX_PLAIN_DEPTH and len(sweeps) == 1)
         return any(skipping.diagonals for skipping in skippings) or (is_dear and not is_stored)
 
-    def _fitted(self, sweep: Region, skipping: Skipping) -> list[Step]:
+    def _fitted(self, sweep: Region, skipping: Skipping, half_type: Type | None) -> list[Step]:
         """In the first blocks of which a multiprocessor holds two, so that one can work while the other waits."""
-        shapes = self.thresholds.gpu_pairs_blocks
+        shapes, held = self.thresholds.gpu_pairs_blocks, HeldBlock(sweep.row, sweep.column, half_type)
         filling = [shape for shape in shapes if self._workers(sweep, shape[0]) >= self.card.multiprocessors]
         found: tuple[list[Step], dict[str, Array], set[str], int] | None = None
         for rows, columns in filling + [shape for shape in reversed(shapes) if shape not in filling]:
             if found and rows != found[3]:
                 break
             arrays, loops = dict(self.arrays), set(self.loops)
-            blocking = Blocking(rows, rows, columns, (), None, is_in_registers=True)
+            blocking = Blocking(rows, rows, columns, (), None, held, self.is_fast)
             steps = _written(sweep, blocking, skipping, arrays, loops)
             resident = [self.card.resident(step, arrays) for step in steps if isinstance(step, Repeat)]
             if min(resident) and (not found or resident[0] > 1):
@@ -124,7 +131,10 @@ def _written(
     skipping = worthwhile_skipping(sweep, skipping, blocking.rows)
     members = (replace(m, nest=m.nest.as_written()) if m.kind is Kind.ROW else m for m in sweep.members)
     sweep = replace(sweep, members=tuple(members))
-    method = Method(skipping, find_running(sweep), may_multiply_by_zero=True)
+    has_halves = blocking.held is not None and blocking.held.half_type is not None
+    method = Method(
+        skipping, find_running(sweep), may_multiply_by_zero=True, may_split=has_halves and not blocking.may_round
+    )
     writer = RegionWriter(Frame(sweep, blocking, skipping.diagonals, arrays, loops), method)
     steps = writer.steps()
     return [*steps, *checked_by_each_block(writer.frame, writer.claims)] if writer.claims else steps

@@ -19,7 +19,7 @@ from tcdsl.arith.logic import FALSE, any_of, logical_not
 from tcdsl.ir.nests.nest import Nest, assignment, whole_array
 from tcdsl.ir.nests.program import new_temporary
 from tcdsl.ir.nests.values import Total, combined, converted
-from tcdsl.ir.tensor.nodes import Const, Expr, Read, Reduction, Var, reads, walk
+from tcdsl.ir.tensor.nodes import Call, Const, Expr, Read, Reduction, Var, reads, rewrite, walk
 from tcdsl.ir.types import Type
 from tcdsl.lower.common.parts import replace_outermost
 from tcdsl.lower.loops.uses import Step
@@ -43,6 +43,7 @@ class Method:
     running: Running | None = None
     may_keep: int = 0  # bytes for each pair of a trip, in values that later trips would otherwise compute again
     may_multiply_by_zero: bool = False  # in place of a guard
+    may_split: bool = False  # a product's factors, for tensor cores; the parts of an infinity give NaN
 
 
 class RegionWriter:
@@ -66,14 +67,17 @@ class RegionWriter:
     def _total(self, nest: Nest) -> Read:
         own = {index: extent for index, extent in self.region.own_extents(nest).items() if index in nest.left}
         blocks = pieces(self.frame.longest_trip, self.frame.blocking.columns)
-        return self.frame.of_rows(nest.written, carried_type(nest, blocks), own)
+        return self.frame.of_rows(
+            nest.written, carried_type(nest, 1 if own and self.frame.blocking.may_round else blocks), own
+        )
 
     def _sink(self, member: Member) -> Nest:
         nest, has_zeros = masked(member.nest, self.region, self.method.may_multiply_by_zero)
         doubts = self.doubts.setdefault(nest.written, [])
+        is_split = self.method.may_split and nest.is_float_sum and bool(self.region.own_extents(nest))
         if nest.estimate:
             doubts.append(logical_not(is_finite(nest.estimate.or_nan)))
-        elif has_zeros or (self.method.running and nest.written in self.method.running.ratios):
+        elif has_zeros or is_split or (self.method.running and nest.written in self.method.running.ratios):
             doubts.append(logical_not(is_finite(Total(nest.value.type))))
         if self.rescaler and self.method.running and nest.written in self.method.running.ratios:
             doubts.append(self.rescaler.doubt(member.nest))
@@ -146,8 +150,12 @@ class RegionWriter:
         if self.region.row not in nest.reduced:
             replacements |= {part: self._stage(part, nest) for part in self._row_parts(nest, cells)}
         value, condition = (replace_outermost(root, replacements) for root in (nest.value, nest.condition))
-        value = self.rescaler.cheaper(value) if self.rescaler and not self.frame.blocking.is_in_registers else value
-        return replace(nest, value=value, condition=condition, result=replace_outermost(nest.result, {**cells}))
+        result = replace_outermost(nest.result, {**cells})
+        if self.frame.blocking.may_round:
+            value, result = rewrite(value, _quicker), rewrite(result, _quicker)
+        elif self.rescaler and not self.frame.blocking.held:
+            value = self.rescaler.cheaper(value)
+        return replace(nest, value=value, condition=condition, result=result)
 
     def _row_parts(self, nest: Nest, cells: Mapping[Expr, Read]) -> Iterator[Expr]:
         region = self.region
@@ -158,7 +166,7 @@ class RegionWriter:
 
         for node in walk(nest.value, nest.condition, into=lambda n: () if is_of_a_row(n) or n in cells else n.operands):
             is_given = all(read.tensor not in region.writers for read in reads(node))
-            if self.frame.blocking.is_in_registers and not indices_of(node).isdisjoint(nest.reduced):
+            if self.frame.blocking.held and not indices_of(node).isdisjoint(nest.reduced):
                 continue  # all of a row's threads need it whole, so the scheduler puts it in shared memory
             if is_of_a_row(node) and is_given and reads(node) and node.type.stored is node.type is not Type.INDEX:
                 yield node
@@ -215,6 +223,11 @@ class RegionWriter:
         own = {index: nest.extents[index] for index in nest.left if index not in rows}
         mark = fold.select(doubt, Const(1, Type.INT32), fold.zero(Type.INT32))
         return Nest(self._row_doubts, {**own, **rows}, mark, marks, Reduction.MAX, tuple(own))
+
+
+def _quicker(node: Expr) -> Expr:
+    is_exp = isinstance(node, Call) and node.function == "exp" and node.type is Type.FLOAT32
+    return Call("low_exp", node.operands, node.type) if is_exp else node
 
 
 def _kept_between(storage: Storage, trips: Sequence[Sequence[Nest]]) -> list[Expr]:

@@ -21,9 +21,13 @@ _FORMS = {
     r"\{((\S+), (\S+), (\S+), (\S+))\}, \{(.*?)\}, \{(.*?)\}, \{\3\};": (
         r"sim_multiply(sim::\2, \1, &\4, &\5, &\6, &\7, \8, \9);"
     ),
+    r"cvt\.rn\.f16x2\.f32 (\S+), (\S+), (\S+);": r"\1 = unsigned(sim_narrow(\2, 10)) << 16 | sim_narrow(\3, 10);",
+    r"cvt\.rn\.bf16x2\.f32 (\S+), (\S+), (\S+);": r"\1 = unsigned(sim_narrow(\2, 7)) << 16 | sim_narrow(\3, 7);",
+    r"ex2\.approx\.ftz\.f32 (\S+), (\S+);": r"\1 = \2 < -126 ? 0 : exp2f(\2);",
+    r"max\.NaN\.f32 (\S+), (\S+), (\S+);": r"\1 = \2 > \3 || \2 != \2 ? \2 : \3;",
     r"cvt\.rn\.tf32\.f32 (\S+), (\S+);": r"\1 = sim_round_tf32(\2);",
 }
-_FIRST_ARCH = {"cp.async": 80, "m16n8k16": 80, "bf16": 80, "tf32": 80, "cvt.rn.tf32": 90}
+_FIRST_ARCH = {"cp.async": 80, "m16n8k16": 80, "bf16": 80, "f16x2": 80, "max.NaN": 80, "tf32": 80, "cvt.rn.tf32": 90}
 
 
 def with_calls(source):

@@ -21,8 +21,10 @@ from tcdsl.ir.tensor.nodes import Binary, Expr, Reduction, Var, rewrite, walk
 from tcdsl.ir.types import Type
 from tcdsl.schedule.gpu.builder import VECTOR_BYTES
 from tcdsl.schedule.gpu.contraction_form import elements_of, tests_of
+from tcdsl.schedule.gpu.contraction_plan import has_zero_fill
 
 ROW, COLUMN, OWN = "@row", "@column", "@own"
+TF32 = Type.UINT32  # in a float source: the words that the operation `tf32` gives
 SPAN = 32  # a block computes a multiple of this many columns, and of values of an own index
 
 
@@ -32,8 +34,8 @@ def padded(extent: Extent) -> int:
 
 def in_block(nest: FlatNest, rows: int, held: Collection[str]) -> FlatNest:
     """With ROW, COLUMN and OWN for its indices, and no access to memory from the points that pad the block."""
-    assert nest.sides is not None
-    sides = dict(zip(nest.sides, (ROW, COLUMN), strict=True))
+    assert nest.block is not None
+    sides = {nest.block.row: ROW, nest.block.column: COLUMN}
     names = {index: sides.get(index, OWN) for index, n in nest.extents.items() if index in sides or n != 1}
     extents = {name: nest.extents[index] for index, name in names.items()}
     values = {index: Var(names[index]) if index in names else number(0) for index in nest.extents}
@@ -63,11 +65,12 @@ class Source:
     run: str
     lines: Extent
     length: Extent
+    type: Type  # of its cells
 
     @property
-    def type(self) -> Type:
-        """Every narrower value is exact as a float32."""
-        return self.expr.type if self.expr.type.bytes >= 4 else Type.FLOAT32
+    def is_a_copy(self) -> bool:
+        """Whether its cells hold nothing but the bits of an array's elements."""
+        return isinstance(self.expr, Element) and has_zero_fill(self.expr) and self.type is self.expr.type
 
     @property
     def pitch(self) -> int:
@@ -92,15 +95,10 @@ class Product:
     side: str
     depth: str
     sources: Mapping[Expr, Source]  # by the part of the term that each stands for
-
-    @property
-    def factors(self) -> tuple[Expr, Expr] | None:
-        """That of the rows and that of the side, if a term is nothing but their product: then zeros add nothing."""
-        value, nest = self.nest.value, self.nest
-        if nest.reduction is not Reduction.SUM or not isinstance(value, Binary) or value.op != "*":
-            return None
-        by_line = {self.sources[x].line: x for x in value.operands if x in self.sources}
-        return (by_line[ROW], by_line[COLUMN]) if len(by_line) == 2 and not tests_of(nest, is_outer=False) else None
+    # That of the rows and that of the side, if a term is nothing but their product. Then padding with 0 adds nothing.
+    factors: tuple[Expr, Expr] | None
+    tensor_type: Type | None = None  # what tensor cores multiply, if they are used; FLOAT32 stands for TF32
+    terms: tuple[tuple[Expr, Expr], ...] = ()  # on those: the factors, or several pairs of their parts
 
 
 def as_product(nest: FlatNest, held: Collection[str]) -> Product | None:
@@ -116,7 +114,8 @@ def as_product(nest: FlatNest, held: Collection[str]) -> Product | None:
         line, run = (ROW, depth) if ROW in indices else (COLUMN, OWN)
         if run != COLUMN and not (arrays and arrays.isdisjoint(held)):
             return None
-        return Source(node, line, run, nest.extents[line], nest.extents[run]) if arrays else None
+        type = node.type if node.type.bytes >= 4 else Type.FLOAT32  # which holds every narrower value
+        return Source(node, line, run, nest.extents[line], nest.extents[run], type) if arrays else None
 
     def parts() -> Iterator[tuple[Expr, Source]]:
         roots = nest.value, *tests_of(nest, is_outer=False)
@@ -124,4 +123,12 @@ def as_product(nest: FlatNest, held: Collection[str]) -> Product | None:
             if source := source_of(node):
                 yield node, source
 
-    return Product(nest, side, depth, dict(parts()))
+    sources = dict(parts())
+    return Product(nest, side, depth, sources, _factors(nest, sources))
+
+
+def _factors(nest: FlatNest, sources: Mapping[Expr, Source]) -> tuple[Expr, Expr] | None:
+    if nest.reduction is not Reduction.SUM or not isinstance(nest.value, Binary) or nest.value.op != "*":
+        return None
+    by_line = {sources[x].line: x for x in nest.value.operands if x in sources}
+    return (by_line[ROW], by_line[COLUMN]) if len(by_line) == 2 and not tests_of(nest, is_outer=False) else None

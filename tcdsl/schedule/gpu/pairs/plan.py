@@ -8,7 +8,7 @@ The threads that have the same rows are *mates*. They are neighbours in one warp
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 from tcdsl.arith.extents import most, widest
@@ -18,9 +18,11 @@ from tcdsl.ir.nests.nest import FlatNest, Nest
 from tcdsl.ir.nests.program import FlatProgram, GroupedProgram, nests_in
 from tcdsl.ir.types import Type
 from tcdsl.lower.layout.flatten import flatten
-from tcdsl.schedule.common.steps import FlatLoop, in_role
+from tcdsl.schedule.common.steps import FlatLoop, in_role, shared_out
 from tcdsl.schedule.gpu.pairs.forms import COLUMN, ROW, SPAN, Product, Source, as_product, in_block, padded
+from tcdsl.schedule.gpu.pairs.tensor_forms import on_tensor_cores
 from tcdsl.schedule.machines import WARP, Gpu
+from tcdsl.support.precision import Precision
 
 # A thread has 255 registers. These limits leave enough for operands and addresses, as the absence of spills shows.
 _MAX_HELD_WORDS = 160
@@ -57,6 +59,8 @@ class PairsPlan:
     nests: Mapping[int, FlatNest]  # `in_block`, by the id of each nest that uses registers
     products: Mapping[int, Product]  # likewise
     held: Mapping[str, FlatNest]  # the arrays in registers, each with a nest that writes it
+    is_rerun: bool
+    slots: int = 1  # for each source of the columns; with two, the next block's are copied during this one's arithmetic
 
     @functools.cached_property
     def sources(self) -> list[Source]:
@@ -65,8 +69,11 @@ class PairsPlan:
     def size_of(self, source: Source) -> int:
         return (self.layout.rows if source.line == ROW else padded(source.lines)) * source.pitch
 
+    def room_of(self, source: Source) -> int:
+        return self.size_of(source) * (1 if source.line == ROW else self.slots)
+
     @functools.cached_property
-    def table_slots(self) -> dict[tuple[Type, int], int]:
+    def table_sizes(self) -> dict[tuple[Type, int], int]:
         """The size of the nth table of each type. Products take turns with these."""
         return {
             (source.type, number): self.size_of(source)
@@ -76,8 +83,8 @@ class PairsPlan:
 
     @property
     def shared_bytes(self) -> int:
-        copies = sum(self.size_of(source) * source.type.bytes for source in self.sources if not source.is_a_table)
-        return copies + sum(size * type.bytes for (type, _), size in self.table_slots.items())
+        copies = sum(self.room_of(source) * source.type.bytes for source in self.sources if not source.is_a_table)
+        return copies + sum(size * type.bytes for (type, _), size in self.table_sizes.items())
 
     @property
     def held_words(self) -> int:
@@ -91,9 +98,9 @@ class PairsPlan:
         return totals + sum(sorted(tables)[-2:])
 
     def resident(self, gpu: Gpu) -> int:
-        """How many such blocks a multiprocessor has the shared memory for; 0 if registers are too few."""
+        """How many such blocks a multiprocessor has the shared memory for; 0 if it would often spill registers."""
         fitting = (gpu.shared_bytes + _RESERVED_BYTES) // (self.shared_bytes + 3 * _RESERVED_BYTES)
-        return fitting if self.held_words <= _MAX_HELD_WORDS else 0
+        return fitting if self.held_words <= _MAX_HELD_WORDS or self.is_rerun else 0
 
 
 def tables_of(product: Product) -> list[Source]:
@@ -101,31 +108,34 @@ def tables_of(product: Product) -> list[Source]:
 
 
 def holds_pairs(loop: FlatLoop) -> bool:
-    return any(nest.sides for nest in nests_in(loop))
+    return any(nest.block for nest in nests_in(loop))
 
 
-def plan_pairs(program: FlatProgram, loop: FlatLoop) -> PairsPlan:
-    marked = [nest for nest in nests_in(loop) if nest.sides]
+def plan_pairs(program: FlatProgram, loop: FlatLoop, gpu: Gpu, precision: Precision) -> PairsPlan:
+    marked = [nest for nest in nests_in(loop) if nest.block]
     names = {array.name for array in in_role(program, Role.PRIVATE, loop) if array.shape}
-    rows = max(most(nest.extents[nest.sides[0]]) for nest in marked if nest.sides)
+    rows = max(most(nest.extents[nest.block.row]) for nest in marked if nest.block)
     rows = max(SPAN, power_of_two_above(rows))
     nests = {id(nest): in_block(nest, rows, names) for nest in marked}
     products = {key: product for key, nest in nests.items() if (product := as_product(nest, names))}
     held = {nest.written: nest for nest in nests.values() if nest.written in names}
-    plan = PairsPlan(Layout(rows, 4, 8, 4), nests, products, held)
-    return next((each for each in _with_fewer_rows(plan) if each.held_words <= _MAX_HELD_WORDS), plan)
+    is_rerun = any(isinstance(step, Repeat) and step.rerun_if for each in shared_out(loop) for step in each.body)
+    products = {key: on_tensor_cores(each, gpu, precision, is_rerun) for key, each in products.items()}
+    plan = PairsPlan(Layout(rows, own_rows=4, mates=8, width=4), nests, products, held, is_rerun)
+    if any(product.tensor_type for product in products.values()):
+        plan = replace(plan, layout=Layout(rows, own_rows=2, mates=4, width=2))  # as the tensor cores leave totals
+    elif plan.held_words > _MAX_HELD_WORDS:
+        plan = replace(plan, layout=replace(plan.layout, own_rows=2))
+    ahead = replace(plan, slots=2)
+    may_overlap = gpu.arch >= 80 and any(source.line == COLUMN and source.is_a_copy for source in plan.sources)
+    return ahead if may_overlap and not is_rerun and ahead.resident(gpu) >= min(2, max(1, plan.resident(gpu))) else plan
 
 
-def resident_blocks(gpu: Gpu, loop: Repeat[Nest], arrays: Mapping[str, Array]) -> int:
+def resident_blocks(gpu: Gpu, precision: Precision, loop: Repeat[Nest], arrays: Mapping[str, Array]) -> int:
     """How many blocks of a loop that is not flat yet a multiprocessor would hold. No array's layout changes that."""
     laid_out = {
         name: replace(a, strides=a.strides or row_major(tuple(map(widest, a.shape)))) for name, a in arrays.items()
     }
     flat = flatten(GroupedProgram("trial", laid_out, (), (loop,)))
     assert isinstance(flat.steps[0], Repeat)
-    return plan_pairs(flat, flat.steps[0]).resident(gpu)
-
-
-def _with_fewer_rows(plan: PairsPlan) -> Iterator[PairsPlan]:
-    yield plan
-    yield replace(plan, layout=replace(plan.layout, own_rows=2))
+    return plan_pairs(flat, flat.steps[0], gpu, precision).resident(gpu)

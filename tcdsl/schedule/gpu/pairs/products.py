@@ -17,19 +17,21 @@ from tcdsl.arith.logic import conjunction
 from tcdsl.ir.loops.builder import ALWAYS, Offset, fixed
 from tcdsl.ir.loops.nodes import Literal, Name, Value
 from tcdsl.ir.nests.nest import FlatNest
+from tcdsl.ir.nests.values import Total
 from tcdsl.schedule.common.evaluate import Point, literal
 from tcdsl.schedule.common.reductions import accumulated
 from tcdsl.schedule.gpu.contraction_form import tests_of
-from tcdsl.schedule.gpu.pairs.forms import Product, Source
+from tcdsl.schedule.gpu.pairs.forms import OWN, Product, Source
 from tcdsl.schedule.gpu.pairs.registers import Registers
 from tcdsl.schedule.gpu.pairs.stages import Stages
+from tcdsl.schedule.gpu.pairs.tensor_products import tensor_totals
 
 _STEP = 4  # of the depth, which one vector holds
 _MAX_TOTAL_BYTES = 128  # of a thread at one time; a wider result goes in pieces
 _UNROLLED_STEPS = 4  # 512 multiply-adds, so that loads run well ahead of their use
 
 
-def write_product(stages: Stages, product: Product, is_rare: bool) -> None:
+def write_product(stages: Stages, product: Product) -> None:
     registers, code, nest = stages.registers, stages.code, product.nest
     assert nest.reduction is not None
     stages.put_tables(product)
@@ -39,22 +41,22 @@ def write_product(stages: Stages, product: Product, is_rare: bool) -> None:
     for first in range(0, len(steps), count):
         piece = [point for point in points if point.steps[product.side] in steps[first : first + count]]
         with code.inline():
-            totals = _totals(stages, product, piece, is_rare)
+            totals = (tensor_totals if product.tensor_type else _totals)(stages, product, piece)
             evaluator, passes = registers.evaluator(nest), conjunction(tests_of(nest, is_outer=True))
             nothing = literal(nest.reduction.identity(nest.value.type))
             totals = [code.select(evaluator.value(passes, p), x, nothing) for p, x in zip(piece, totals, strict=True)]
-            if nest.estimate:
+            if nest.estimate or (product.terms[1:] and product.depth == OWN):
                 registers.finish(nest.as_written(), piece, _mended(registers, nest, piece, totals))
             else:
                 registers.finish(nest, piece, totals)
 
 
-def _totals(stages: Stages, product: Product, points: Sequence[Point], is_rare: bool) -> list[Value]:
+def _totals(stages: Stages, product: Product, points: Sequence[Point]) -> list[Value]:
     registers, code, nest, depth = stages.registers, stages.code, product.nest, product.depth
     assert nest.reduction is not None
     totals = [code.declare("acc", literal(nest.reduction.identity(nest.value.type))) for _ in points]
     is_taken = conjunction(tests_of(nest, is_outer=False))
-    unroll = _UNROLLED_STEPS if product.factors and not is_rare else 1
+    unroll = _UNROLLED_STEPS if product.factors and not stages.plan.is_rerun else 1
     with code.loop("depth", fixed(0), fixed(ceil_div(most(nest.extents[depth]), _STEP)), unroll=unroll) as step:
         start = step * _STEP
         given = {x: functools.partial(_staged, stages, product, s, start) for x, s in product.sources.items()}
@@ -82,11 +84,12 @@ def _staged(stages: Stages, product: Product, source: Source, start: Offset, poi
 
 
 def _mended(registers: Registers, nest: FlatNest, points: Sequence[Point], totals: Sequence[Value]) -> list[Value]:
-    """What the nest's Estimate stands for. A thread that has a doubtful one sums its terms as written, from memory."""
+    """The sums of the nest as written. A thread whose Estimate or total is in doubt sums them again, from memory."""
     code, evaluator, plain, (depth,) = registers.code, registers.evaluator(nest), nest.as_written(), nest.reduced
-    assert nest.estimate is not None and nest.reduction is not None
+    assert nest.reduction is not None
     nothing = literal(nest.reduction.identity(plain.value.type))
-    estimates = [evaluator.value(nest.estimate.or_nan, p, total) for p, total in zip(points, totals, strict=True)]
+    estimate = nest.estimate.or_nan if nest.estimate else Total(nest.value.type)
+    estimates = [evaluator.value(estimate, p, total) for p, total in zip(points, totals, strict=True)]
     are_sound = [code.op("<", code.op("abs", x), Literal(math.inf, x.type)) for x in estimates]
     results: list[Name] = [code.declare("estimate", x) for x in estimates]
 

@@ -18,7 +18,8 @@ from tcdsl.ir.loops.builder import ALWAYS, Offset, zero
 from tcdsl.ir.loops.nodes import Name, Value
 from tcdsl.ir.nests.nest import FlatNest
 from tcdsl.ir.nests.values import Element
-from tcdsl.ir.tensor.nodes import Expr
+from tcdsl.ir.tensor.nodes import Expr, Reduction, Select
+from tcdsl.ir.types import Type
 from tcdsl.schedule.common.evaluate import Point, literal
 from tcdsl.schedule.common.reductions import combine
 from tcdsl.schedule.gpu.builder import GpuContext, IndexValues
@@ -54,7 +55,7 @@ class Registers:
         return self._cells[element.array, *_place(element, point)] if element.array in self.plan.held else None
 
     def evaluator(self, nest: FlatNest, moved: IndexValues | None = None, given: Given | None = None) -> CellEvaluator:
-        """At this thread's cells, but for the indices that are `moved`. Only rounding is known of where those start."""
+        """At this thread's cells, but for the indices that are `moved`. Those are not known to be aligned."""
         tile = {index: self.layout.width for index in (COLUMN, OWN) if index not in (moved or {})}
         evaluator = CellEvaluator(self.context, nest, tile, self.origin | (moved or {}))
         evaluator.registers, evaluator.given = self, given or {}
@@ -72,6 +73,8 @@ class Registers:
         code, evaluator, rows = self.code, self.evaluator(nest), self.points(nest, nest.left)
         assert nest.reduction is not None
         merge = functools.partial(combine, code, nest.reduction)
+        if nest.reduction is Reduction.MAX and nest.value.type is Type.FLOAT32:
+            merge = functools.partial(code.op, "quick_max")
         totals = []
         for row in rows:
             points = [Point({**row.steps, **point.steps}) for point in self.points(nest, nest.reduced)]
@@ -119,6 +122,13 @@ class CellEvaluator(TileEvaluator):
 
     def value(self, expr: Expr, point: Point, total: Value | None = None) -> Value:
         return self.given[expr](point) if expr in self.given else super().value(expr, point, total)
+
+    def _compute(self, expr: Expr, point: Point, total: Value | None) -> Value:
+        if not (isinstance(expr, Select) and expr.type.is_float and {ROW, COLUMN} <= indices_of(expr)):
+            return super()._compute(expr, point, total)
+        # As variables, the arms stay out of the `?:`, of which CUDA's compiler would make a branch for each cell.
+        mask, *arms = (self.value(operand, point, total) for operand in expr.operands)
+        return self.code.select(mask, *(self.code.declare("arm", x) if isinstance(x, Name) else x for x in arms))
 
     def _load(self, element: Element, point: Point) -> Value:
         cell = self.registers.cell(element, point)

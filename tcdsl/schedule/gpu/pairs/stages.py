@@ -7,16 +7,20 @@ Beyond a source's extents its cells hold 0.
 
 from __future__ import annotations
 
+from tcdsl.arith.affine import form_of
+from tcdsl.arith.extents import common_factor
 from tcdsl.arith.integers import ceil_div
 from tcdsl.ir.loops.builder import Offset, fixed, zero
-from tcdsl.ir.loops.nodes import Address, Buffer, Space, Value
+from tcdsl.ir.loops.nodes import Address, AwaitCopies, Buffer, CommitCopies, Space, StartCopy, Value
 from tcdsl.ir.nests.nest import FlatNest
+from tcdsl.ir.nests.values import Element
 from tcdsl.schedule.common.evaluate import Point
 from tcdsl.schedule.gpu.builder import VECTOR_BYTES
 from tcdsl.schedule.gpu.contraction_form import elements_of, strides_of
-from tcdsl.schedule.gpu.pairs.forms import COLUMN, ROW, Product, Source, padded
+from tcdsl.schedule.gpu.pairs.forms import COLUMN, ROW, TF32, Product, Source, padded
 from tcdsl.schedule.gpu.pairs.plan import tables_of
 from tcdsl.schedule.gpu.pairs.registers import CellEvaluator, Registers
+from tcdsl.schedule.gpu.vectors import vector_of
 
 _UNROLLED_COPIES = 8  # loads of one thread that are in flight together
 
@@ -26,11 +30,12 @@ class Stages:
         self.registers, self.code, self.plan = registers, registers.code, registers.plan
         scratch = registers.context.scratch
         self._buffers: dict[Source, Buffer] = {
-            source: scratch(f"{source.name}_tile", source.type, self.plan.size_of(source), Space.SHARED)
+            source: scratch(f"{source.name}_tile", source.type, self.plan.room_of(source), Space.SHARED)
             for source in self.plan.sources
             if not source.is_a_table
         }
-        self._tables = {key: scratch("table", key[0], n, Space.SHARED) for key, n in self.plan.table_slots.items()}
+        self._tables = {key: scratch("table", key[0], n, Space.SHARED) for key, n in self.plan.table_sizes.items()}
+        self.slot = fixed(0)  # that the sources of the columns are copied to or read from
 
     def address(self, source: Source, line: Offset, place: Offset) -> Address:
         """Mates read lines that are a vector's width apart. Those lie side by side, and so in different banks."""
@@ -38,7 +43,8 @@ class Stages:
         if source.line == COLUMN and width == 4:
             group, lane = code.digits(line, [padded(source.lines) // width, width])
             line = lane * (padded(source.lines) // width) + group
-        return code.address(self._buffers[source], line * source.pitch + place)
+        start = self.slot * self.plan.size_of(source) if source.line == COLUMN else fixed(0)
+        return code.address(self._buffers[source], start + line * source.pitch + place)
 
     def read(self, source: Source, line: Offset, start: Offset, count: int) -> list[Value]:
         """The values from `start`, which is a multiple of `count`."""
@@ -68,11 +74,41 @@ class Stages:
     def _copy_vector(self, source: Source, nest: FlatNest, line: Offset, start: Offset, width: int) -> None:
         evaluator = self.registers.evaluator(nest, {source.line: line, source.run: start})
         evaluator.tile = {source.run: width}
+        target, element = self.address(source, line, start), source.expr
+        if source.is_a_copy and isinstance(element, Element) and self._moves_whole(element, evaluator, source.run):
+            address, mask = evaluator.address(element, Point()), evaluator.inside(element, Point())
+            if self.is_asynchronous:
+                self.code.emit(StartCopy(target, address, width, mask))
+            else:
+                self.code.store(target, self.code.load(address, width, mask))
+            return
         values = [self._value(source, evaluator, Point({source.run: lane})) for lane in range(width)]
-        self.code.store(self.address(source, line, start), self.code.pack(values))
+        self.code.store(target, self.code.pack(values))
+
+    def _moves_whole(self, element: Element, evaluator: CellEvaluator, run: str) -> bool:
+        """Whether each vector of a line is aligned in memory, and lies all inside its array or all outside."""
+        width = evaluator.tile[run]
+        if vector_of(self.registers.context, evaluator.nest, element, evaluator.tile) != (run, width):
+            return False
+        masks = {evaluator.inside(element, Point({run: lane})) for lane in range(width)}
+        start = evaluator.offset(form_of(element.offset), Point())
+        return len(masks) == 1 and common_factor(start.constant) % width == 0
+
+    @property
+    def is_asynchronous(self) -> bool:
+        return self.registers.context.gpu.arch >= 80 and any(source.is_a_copy for source in self.plan.sources)
+
+    def await_copies(self) -> None:
+        """After this, all that any thread has copied can be read."""
+        if self.is_asynchronous:
+            self.code.emit(CommitCopies())
+            self.code.emit(AwaitCopies(0))
+        self.code.barrier()
 
     def _value(self, source: Source, evaluator: CellEvaluator, point: Point) -> Value:
-        value = self.code.cast(evaluator.value(source.expr, point), source.type)
+        value = evaluator.value(source.expr, point)
+        is_rounded = source.type is TF32 and value.type.is_float
+        value = self.code.op("tf32", value, type=TF32) if is_rounded else self.code.cast(value, source.type)
         indices = [index for index in (source.line, source.run) if index != ROW]
         return self.code.select(evaluator.exists(indices, point), value, zero(source.type))
 
