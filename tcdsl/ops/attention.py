@@ -13,7 +13,7 @@ from tcdsl.ops import broadcasting, dtypes, options, views
 from tcdsl.ops.autocast import autocast
 from tcdsl.ops.formulas import formula, operate
 from tcdsl.ops.seeds import seed_for
-from tcdsl.ops.tf32 import tf32_options
+from tcdsl.ops.tf32 import attention_options
 from tcdsl.ops.views import Array
 from tcdsl.support.errors import ShapeError
 
@@ -103,7 +103,7 @@ def _attend(
         causal,
         heads // k.shape[1] if heads else 1,
         heads // v.shape[1] if heads else 1,
-        options=tf32_options("matmul", q),
+        options=attention_options(q),
     )
     if len(batch) != 1:
         y = views.reshape_result(y, (*leading, queries, width))

@@ -1,13 +1,19 @@
 """Blocks of pairs on a GPU: attention and its kin in one pass, with no table in the workspace."""
 
+import itertools
 import random
 from dataclasses import replace
 
+import ml_dtypes
+import numpy as np
 import pytest
+import torch
 
 import tcdsl
 from tcdsl import Dynamic, Spec
 from tcdsl.driver.recipe import Recipe
+from tcdsl.runtime.cuda.nvrtc import compile_cuda
+from tcdsl.support.thresholds import Thresholds
 from tests.support.attentions import (
     arguments,
     assert_like_reference,
@@ -17,9 +23,11 @@ from tests.support.attentions import (
     variant,
     with_seed,
 )
+from tests.support.cuda.disassembly import count, disassembled, main_loop
+from tests.support.pairwise import FORMULAS, form, random_arguments
 from tests.support.paths import ROOT
 from tests.support.random_sizes import declared
-from tests.support.recipes import following
+from tests.support.recipes import following, prepared
 from tests.support.sweeps import sweep
 
 pytestmark = pytest.mark.filterwarnings("ignore::tcdsl.SourceWarning")  # `h / 2` may reach more heads than Q has
@@ -91,3 +99,140 @@ def test_attention_and_its_gradient_store_no_table(name):
     backward = tcdsl.compile(tcdsl.grad(function, wrt=["Q", "K", "V"]), *specs, specs[0], target="cuda:sm_90")
     assert "blocks of 64 j by 64 i" in backward.explain()
     assert backward.workspace_bytes < 3 * 8 * 4096 * 64 * 4
+
+
+ATTENTION = tcdsl.define("""
+def causal(num(H, L, E) Q, num(H, S, E) K, num(H, S, F) V) -> (float(H, L, F) O) {
+  Dot(h, i, j) +=! float(1) * Q(h, i, e) * K(h, j, e)
+  Score(h, i, j) = j <= i ? Dot(h, i, j) * 0.125 : -inf
+  Top(h, i) max=! detach(Score(h, i, j))
+  P(h, i, j) = exp(Score(h, i, j) - Top(h, i))
+  Total(h, i) +=! P(h, i, j)
+  Mixed(h, i, f) +=! P(h, i, j) * V(h, j, f)
+  O(h, i, f) = Mixed(h, i, f) / Total(h, i)
+}
+""").causal
+ALWAYS = Recipe(
+    Thresholds(pairs_always=True, pairs_min_points=1, pairs_min_side=4, gpu_pairs_blocks=((64, 64), (32, 32)))
+)
+# What each type and precision multiplies the weights in, and the error that this allows beside the largest result.
+ARITHMETICS = {
+    ("float32", "strict"): (None, 2e-6),
+    ("float32", "fast"): ("TF32\n", 2e-3),
+    ("float16", "strict"): ("TF32, as 2 products of parts", 2e-6),
+    ("float16", "fast"): ("TF32\n", 1e-3),
+    ("bfloat16", "strict"): ("TF32, as 2 products of parts", 2e-6),
+    ("bfloat16", "fast"): ("bfloat16", 8e-3),
+}
+
+
+def heads(dtype, rows=70, columns=75, depth=40, width=24):
+    values = np.random.default_rng(0)
+    shapes = (1, rows, depth), (1, columns, depth), (1, columns, width)
+    return [
+        values.standard_normal(shape).astype(ml_dtypes.bfloat16 if dtype == "bfloat16" else dtype) for shape in shapes
+    ]
+
+
+def by_pytorch(args):
+    q, k, v = (torch.tensor(x.astype(np.float64), requires_grad=True) for x in args)
+    return (q, k, v), torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True, scale=0.125)
+
+
+def assert_close(got, wanted, error):
+    wanted = wanted.detach().numpy()
+    np.testing.assert_allclose(got.astype(np.float64), wanted, rtol=0, atol=error * np.abs(wanted).max())
+
+
+@pytest.mark.parametrize("dtype, precision", sweep(ARITHMETICS, quick=[("float16", "strict"), ("bfloat16", "fast")]))
+def test_each_arithmetic(run, dtype, precision):
+    function, args = following(ATTENTION, ALWAYS), heads(dtype)
+    cores, error = ARITHMETICS[dtype, precision]
+    with tcdsl.options(precision=precision):
+        text = explained(function, *args, arch="sm_90")
+        assert f"with V staged; on tensor cores in {cores}" in text if cores else "tensor cores" not in text
+        assert_close(run(function, *args, arch="sm_90"), by_pytorch(args)[1], error)
+        args[2][0, 60, 3], args[1][0, 68, 0] = np.inf, np.nan
+        got, wanted = run(function, *args, arch="sm_90"), tcdsl.compile(function, *args, target="reference")(*args)
+    np.testing.assert_allclose(got, wanted, rtol=0, atol=4 * error)
+
+
+@pytest.mark.parametrize("dtype, precision", sweep(ARITHMETICS, quick=[("float32", "strict")]))
+def test_the_gradient_in_each_arithmetic(run, dtype, precision):
+    gradient, args = tcdsl.grad(following(ATTENTION, ALWAYS)), heads(dtype, 40, 36, 16, 8)
+    (inputs, output), seed = by_pytorch(args), np.random.default_rng(1).standard_normal((1, 40, 8), np.float32)
+    error = max(ARITHMETICS[dtype, precision][1], float(ml_dtypes.finfo(args[0].dtype).eps))
+    with tcdsl.options(precision=precision):
+        assert explained(gradient, *args, seed).count(BLOCKS) == 3
+        results = run(gradient, *args, seed)
+    for got, wanted in zip(results, torch.autograd.grad(output, inputs, torch.tensor(seed).double()), strict=True):
+        assert_close(got, wanted, error)
+
+
+@pytest.mark.parametrize(
+    "arch, dtype, depth, width",
+    sweep(
+        [
+            ("sm_75", "float16", 16, 16),
+            ("sm_75", "bfloat16", 16, 16),
+            ("sm_80", "float16", 9, 1),
+            ("sm_86", "float32", 136, 72),
+            ("sm_80", "float64", 16, 8),
+        ],
+        quick=[],
+    ),
+)
+def test_other_cards_depths_and_layouts(run, arch, dtype, depth, width):
+    function, args = following(ATTENTION, ALWAYS), heads(dtype, 33, 70, depth, width)
+    assert BLOCKS in explained(function, *args, arch=arch)
+    turned = [np.ascontiguousarray(x.swapaxes(1, 2)).swapaxes(1, 2) for x in args]
+    shifted = [np.concatenate([x.ravel()[:1], x[:, ::-1].ravel()])[1:].reshape(x.shape)[:, ::-1] for x in args]
+    for given in args, turned, shifted:
+        assert_close(run(function, *given, arch=arch), by_pytorch(args)[1], 2e-6)
+
+
+@pytest.mark.parametrize(
+    "name, kind", sweep(itertools.product(FORMULAS, ["forward", "grad", "jvp"]), quick=[("gaussian_sum", "forward")])
+)
+def test_formulas_of_pairs(run, name, kind):
+    function, inputs = form(name, kind, lambda plain: following(plain, ALWAYS), B=2, N=35, M=38, D=9)
+    args = random_arguments(inputs, 35, np.random.default_rng(0))
+    assert name != "gaussian_sum" or BLOCKS in explained(function, *args)
+    assert_like_reference(lambda *values: run(function, *values), function, args)
+
+
+def test_a_score_whose_scale_keeps_it_in_range(run):
+    """The scale is applied to the sum, which here overflows without it."""
+    source = """def f(float(L, E) Q, float(L, E) K, float(L) V, float t) -> (O) {
+      S(i, j) +=! Q(i, e) * t * K(j, e)
+      O(i) +=! tanh(S(i, j)) * V(j)
+    }"""
+    function, (q, k, v) = following(tcdsl.define(source).f, ALWAYS), heads("float32", 32, 32, 16, 1)
+    args = [q[0] * np.float32(1e19), k[0] * np.float32(1e19), v[0, :, 0], np.float32(3e-38)]
+    assert BLOCKS in explained(function, *args)
+    assert_like_reference(lambda *values: run(function, *values), function, args)
+
+
+@pytest.mark.parametrize(
+    "shapes",
+    [((32, 1, 64), (32, 8192, 64)), ((1, 64, 64), (1, 65536, 64)), ((2, 128, 64), (2, 128, 64))],
+    ids=["decoding", "too few blocks", "a small table"],
+)
+def test_separate_products_where_one_pass_would_leave_the_card_idle(shapes):
+    q, k = (Spec(shape, "float32") for shape in shapes)
+    assert BLOCKS not in explained(ATTENTION, q, k, k)
+
+
+@pytest.mark.parametrize(
+    "dtype, precision, depth",
+    sweep([(*each, n) for each in ARITHMETICS for n in (64, 128)], quick=[("bfloat16", "fast", 64)]),
+)
+def test_the_main_loop_is_arithmetic_with_few_barriers_and_no_spills(nvrtc, dtype, precision, depth):
+    with tcdsl.options(precision=precision):
+        module = prepared(ATTENTION, *specs_of(dtype, depth), target="cuda:sm_90").module()
+    lines = disassembled(compile_cuda(module.source, 90).cubin)[module.entries[0].symbol]
+    arithmetic = "HMMA" if ARITHMETICS[dtype, precision][0] else "FFMA"
+    loop = main_loop(lines, arithmetic)
+    assert count(loop, arithmetic) >= len(loop) / (10 if arithmetic == "HMMA" else 2)
+    assert 0 < count(loop, "BAR") <= 2
+    assert not [line for line in lines if line.startswith(("STL", "LDL"))]

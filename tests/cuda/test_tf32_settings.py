@@ -120,6 +120,17 @@ def test_a_precision_that_the_user_names_wins(monkeypatch):
         assert traced(both, *BOTH) == ["fast", "strict"]
 
 
+def test_half_attention_rounds_its_weights_where_pytorchs_does():
+    def precisions():
+        return traced(lambda x: ops.scaled_dot_product_attention(x, x, x), (1, 1, 8, 4), dtype=torch.bfloat16)
+
+    assert precisions() == ["fast"]
+    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
+        assert precisions() == ["strict"]
+    with tcdsl.options(precision="strict"):
+        assert precisions() == ["strict"]
+
+
 def test_nothing_else_follows_the_settings():
     cuda.matmul.allow_tf32 = True
     assert traced(both, *BOTH, device="cpu") == traced(both, *BOTH, dtype=torch.float64) == ["strict"] * 2

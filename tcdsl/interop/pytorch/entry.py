@@ -99,7 +99,7 @@ def constant(example: Tensor, rank: int, value: int, dtype: str) -> Tensor:
 
 
 def defaults_to_tf32(product: str) -> bool:
-    """Whether `tcdsl.ops` is to follow a setting of PyTorch's that allows TF32 for "conv" or for "matmul"."""
+    """Whether `tcdsl.ops` is to follow a setting of PyTorch's that lets one of `tf32.PRODUCTS` round."""
     if _is_dynamo_compiling():
         from tcdsl.interop.pytorch.dynamo import defaults_to_tf32_in_graph
 

@@ -9,13 +9,15 @@ import torch
 
 from tcdsl.driver.options import is_precision_chosen
 
-PRODUCTS = ("conv", "matmul")
+PRODUCTS = ("conv", "matmul", "half_attention")
 
 # From PyTorch 2.9. It reflects the older flags too, whose own getters raise once both kinds have been set.
 _fp32_precision = getattr(torch._C, "_get_fp32_precision_getter", None)
 
 
 def is_allowed(product: str) -> bool:
+    if product == "half_attention":  # whose fused kernels round the weights to the type of the values
+        return bool(torch.backends.cuda.flash_sdp_enabled() or torch.backends.cuda.mem_efficient_sdp_enabled())
     # Without cuDNN, PyTorch convolves by matrix products. `torch.export` switches it off only while it traces.
     if product == "conv" and not (torch.backends.cudnn.enabled or torch.compiler.is_exporting()):
         product = "matmul"
