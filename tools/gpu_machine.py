@@ -95,11 +95,12 @@ def run_until(deadline, arguments, **variables):
 
 def run_tests(deadline, arguments):
     """tests/cuda/conftest.py chooses those that use the GPU, long ones too, and puts the most important first."""
-    workers = min(8, len(os.sched_getaffinity(0)))  # each holds a context on the GPU
-    options = ["-m", "", "-rfEs", "--tb=short", f"-n{workers}", "--maxschedchunk=1"]
+    workers = min(12, len(os.sched_getaffinity(0)))  # each holds a context on the GPU
+    options = ["-m", "", "-rfEs", "--tb=short", f"-n{workers}", "--maxschedchunk=1", "--continue-on-collection-errors"]
     hangs = ["-o", "faulthandler_timeout=120", "-o", "faulthandler_exit_on_timeout=true"]  # it ends only that worker
     command = ["-m", "pytest", "tests/cuda", *options, *hangs, *arguments]
-    return run_until(deadline, command, TCDSL_TEST_GPU="1", TCDSL_TEST_NO_SKIPS="1")
+    threads = {"OMP_NUM_THREADS": "2", "TORCHINDUCTOR_COMPILE_THREADS": "1"}  # or each worker takes all cores
+    return run_until(deadline, command, TCDSL_TEST_GPU="1", TCDSL_TEST_NO_SKIPS="1", **threads)
 
 
 def run_benchmark(deadline, arguments):
@@ -120,7 +121,8 @@ def main():
     if options.command == "both" and options.arguments:
         parser.error("only `test` and `bench` take more words")
     deadline = time.monotonic() + 60 * options.minutes - SPARE
-    for number in (signal.SIGTERM, signal.SIGHUP):  # the stages have a process group of their own, which these miss
+    # The stages have a process group of their own, which these miss. Nor may they inherit an ignored SIGINT.
+    for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(number, signal.default_int_handler)
 
     unpack_kit()

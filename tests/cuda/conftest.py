@@ -1,16 +1,18 @@
 """Fixtures for the CUDA tests, which run on the simulator, or on a real GPU under `make test-gpu`."""
 
 import os
+import re
 
 import pytest
 
 from tcdsl.runtime.cuda.driver import open_device
 from tcdsl.schedule.gpu import contraction
 from tcdsl.support.errors import DeviceError
+from tests.support.cuda.order import breadth_first
 from tests.support.cuda.plans import Plans
 from tests.support.cuda.toolchain import ON_GPU, require_compiler, require_nvrtc
 
-# On a GPU, time may run out. The ways of launching come first, and files that are not listed come last.
+# On a GPU, time may run out, so tests go in rounds. In each, the files that are not listed here come last.
 BY_IMPORTANCE = [
     "launch",
     "launch_torch",
@@ -67,8 +69,7 @@ def gpu(request):
 @pytest.fixture
 def randn(gpu, request, monkeypatch):
     """Random CUDA tensors of a shape, with TF32 off. On the stand-in, they are CPU tensors that pass for such."""
-    import torch
-
+    torch = pytest.importorskip("torch")
     from tests.support.cuda.device_arrays import disown
     from tests.support.cuda.torch_tensors import pass_for_cuda
 
@@ -89,10 +90,11 @@ def randn(gpu, request, monkeypatch):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report(collector):
-    """PyTorch is too large to bring to a GPU machine that lacks it, so there the files that need it are skipped."""
+    """On a GPU machine, a file that needs an optional package which is not there is skipped."""
     report = yield
-    if ON_GPU and report.failed and "No module named 'torch'" in str(report.longrepr):
-        report.outcome, report.longrepr = "skipped", (str(collector.path), 1, "Skipped: PyTorch is not installed")
+    absent = ON_GPU and report.failed and re.search(r"No module named '(\w+)'", str(report.longrepr))
+    if absent:
+        report.outcome, report.longrepr = "skipped", (str(collector.path), 1, f"Skipped: {absent[1]} is not installed")
     return report
 
 
@@ -107,8 +109,7 @@ def pytest_collection_modifyitems(config, items):
         return
     wanted = {item: _uses(item, "gpu", "run") and not _uses(item, "stand_in") for item in items}
     config.hook.pytest_deselected(items=[item for item in items if not wanted[item]])
-    ranks = {f"test_{name}.py": rank for rank, name in enumerate(BY_IMPORTANCE)}
-    items[:] = sorted(filter(wanted.get, items), key=lambda item: ranks.get(item.path.name, len(ranks)))
+    items[:] = breadth_first(filter(wanted.get, items), [f"test_{name}.py" for name in BY_IMPORTANCE])
 
 
 def pytest_runtest_logreport(report):

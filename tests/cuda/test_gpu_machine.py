@@ -1,5 +1,6 @@
 """What `make gpu` relies on: packages in several folders, its checks and time limit, and the `run` fixture there."""
 
+import collections
 import importlib
 import os
 import subprocess
@@ -14,6 +15,7 @@ import pytest
 import tcdsl
 from tcdsl.driver.cuda import CudaCall
 from tcdsl.runtime.cuda import toolkit
+from tests.support.cuda.order import breadth_first
 from tests.support.cuda.real_gpu import run_on_gpu
 from tests.support.paths import ROOT
 
@@ -88,6 +90,22 @@ def test_a_stage_that_ignores_the_interrupt_is_killed_and_has_printed(gpu_machin
     assert gpu_machine.run_until(time.monotonic() + 2, ["-S", "-c", script]) is None
     assert capfd.readouterr().out == "so far\n"
     assert gpu_machine.run_until(time.monotonic() + 60, ["-S", "-c", "raise SystemExit(3)"]) == 3
+
+
+def test_every_file_and_then_every_test_comes_before_further_cases():
+    Item = collections.namedtuple("Item", ["path", "originalname", "case"])
+    names = ["af1", "af2", "ag1", "bf1", "bf2", "bf3", "cf1", "cg1"]
+    ordered = breadth_first([Item(Path(file), test, case) for file, test, case in names], ["c", "b"])
+    assert [f"{path}{test}{case}" for path, test, case in ordered] == [
+        "cf1",
+        "bf1",
+        "af1",
+        "cg1",
+        "ag1",
+        "bf2",
+        "af2",
+        "bf3",
+    ]
 
 
 def test_the_gpu_gets_arrays_with_their_gaps_and_misalignment(gpu, monkeypatch):
