@@ -218,7 +218,7 @@ def test_offsets_outside_the_edges_are_refused_quickly(offsets, run):
 
 def test_ctrl_c_stops_a_long_loop(gpu):
     def interrupt(number, frame):
-        if frame.f_code is LoadedModule.run.__code__:  # not in the stand-in driver, where no exception can pass
+        if frame.f_code is LoadedModule.enqueue.__code__:  # not in the stand-in driver, where no exception can pass
             signal.setitimer(signal.ITIMER_REAL, 0)
             raise KeyboardInterrupt
 
