@@ -27,8 +27,9 @@ from tcdsl.ir.tensor.nodes import Def
 from tcdsl.lower.algorithms.compound_reductions import expand_compound_reductions
 from tcdsl.lower.algorithms.disjoint_rows import free_disjoint_rows
 from tcdsl.lower.algorithms.estimates import estimates_for_cpu, estimates_for_gpu
-from tcdsl.lower.algorithms.factorise import factorise
-from tcdsl.lower.algorithms.integer_scatters import add_in_integers, add_launches_in_integers
+from tcdsl.lower.algorithms.factorise import Room, factorise
+from tcdsl.lower.algorithms.gpu_scatters import spread_atomics, sum_before_scattering
+from tcdsl.lower.algorithms.integer_scatters import add_in_integers, add_launches_in_integers, go_to_places_in_integers
 from tcdsl.lower.algorithms.long_scatters import widen_scatters
 from tcdsl.lower.algorithms.low_exponentials import use_low_exponentials
 from tcdsl.lower.algorithms.narrow.narrow_products import narrow_products
@@ -147,10 +148,9 @@ def nests_for_cpu(program: Concrete, cpu: Cpu, recipe: Recipe) -> GroupedProgram
     run, thresholds = recipe.run, recipe.thresholds
     nests = _normalise(program, ScanLimits.of_cpu(thresholds), recipe)
     nests = recipe.run_stretchwise(visit_winners, nests, thresholds)  # a table's gradient is 0 but at its winners
-    fused = _fuse(nests, cpu.costs.store_cost, recipe, is_roomy=True)
+    fused = _fuse(nests, cpu.costs.store_cost, recipe, room=Room.ALL)
     bounded = _algorithms_for_cpu(fused, program, cpu, recipe)
-    has_more_arrays = any(array is not nests.arrays.get(name) for name, array in fused.arrays.items())
-    if has_more_arrays and is_over_budget(bounded, program.saved, thresholds, _trial(cpu, thresholds)):
+    if _has_more_arrays(fused, nests) and is_over_budget(bounded, program.saved, thresholds, _trial(cpu, thresholds)):
         lean = _fuse(nests, cpu.costs.store_cost, recipe)
         bounded = bounded if lean.steps == fused.steps else _algorithms_for_cpu(lean, program, cpu, recipe)
     if not any(loops_in(bounded.steps)):  # panels and blocks have their memory planned already
@@ -177,14 +177,21 @@ def nests_for_gpu(program: Concrete, gpu: Gpu, recipe: Recipe) -> GroupedProgram
     run, each, thresholds = recipe.run, recipe.run_stretchwise, recipe.thresholds
     nests = _normalise(program, ScanLimits.of_gpu(gpu.threads, thresholds), recipe)
     nests = each(write_out_short_reductions, nests)  # as maps, they can be inlined
-    nests = _fuse(nests, gpu.costs.store_cost, recipe)
-    nests = _algorithms_for_gpu(nests, program, gpu, recipe)
-    grouped = run(grouping_stretchwise(form_block_groups), nests, gpu.multiprocessors, thresholds)  # in shared memory
+    fused = _fuse(nests, gpu.costs.store_cost, recipe, Room.PRODUCTS)
+    bounded, budget = _algorithms_for_gpu(fused, program, gpu, recipe), thresholds.with_gpu_panels()
+    if _has_more_arrays(fused, nests) and is_over_budget(bounded, program.saved, budget, _gpu_trial(gpu, budget)):
+        lean = _fuse(nests, gpu.costs.store_cost, recipe)
+        bounded = bounded if lean.steps == fused.steps else _algorithms_for_gpu(lean, program, gpu, recipe)
+    grouped = run(grouping_stretchwise(form_block_groups), bounded, gpu.multiprocessors, thresholds)  # in shared memory
     if program.is_deterministic:
         grouped = run(add_launches_in_integers, grouped, thresholds)
     if not any(loops_in(nests.steps)):  # panels and blocks have their memory planned already
         grouped = run(copy_with_channels_last, grouped, gpu.tensor_types(program.precision), thresholds)
     return recipe.show("grouped", grouped)
+
+
+def _has_more_arrays(fused: LoopedProgram, nests: LoopedProgram) -> bool:
+    return any(array is not nests.arrays.get(name) for name, array in fused.arrays.items())
 
 
 def _algorithms_for_cpu(nests: LoopedProgram, program: Concrete, cpu: Cpu, recipe: Recipe) -> LoopedProgram:
@@ -207,12 +214,17 @@ def _algorithms_for_cpu(nests: LoopedProgram, program: Concrete, cpu: Cpu, recip
     return bounded
 
 
+def _without_lookups(nests: LoopedProgram, recipe: Recipe) -> LoopedProgram:
+    each = recipe.run_stretchwise
+    spared = each(spare_lookups, nests, recipe.thresholds)  # the term at the place of a maximum is that maximum
+    return nests if spared.steps == nests.steps else each(remove_dead, each(fuse_epilogues, each(remove_dead, spared)))
+
+
 def _winners(nests: LoopedProgram, recipe: Recipe) -> LoopedProgram:
     each, thresholds = recipe.run_stretchwise, recipe.thresholds
-    spared = each(spare_lookups, nests, thresholds)  # the term at the place of a maximum is that maximum
-    if spared.steps != nests.steps:
-        nests = each(remove_dead, each(fuse_epilogues, each(remove_dead, spared)))
-    nests = each(keep_winners, nests, thresholds)  # the gradient of a maximum searches only once
+    nests = each(
+        keep_winners, _without_lookups(nests, recipe), thresholds
+    )  # the gradient of a maximum searches only once
     return each(go_to_places, nests, thresholds)  # a sum in which data picks one place goes straight there
 
 
@@ -235,6 +247,7 @@ def _trial(cpu: Cpu, thresholds: Thresholds) -> Trial:
 
 def _algorithms_for_gpu(nests: LoopedProgram, program: Concrete, gpu: Gpu, recipe: Recipe) -> LoopedProgram:
     """From fused nests to those that keep to the budget for the workspace."""
+    nests = _without_lookups(nests, recipe)
     if has_loops := any(loops_in(nests.steps)):  # these go first, or their passes would take blocks of pairs for loops
         nests = _loops_for_gpu(_sums_for_gpu(nests, program, recipe, in_workers=True), gpu, recipe)
 
@@ -255,13 +268,17 @@ def _algorithms_for_gpu(nests: LoopedProgram, program: Concrete, gpu: Gpu, recip
 
 
 def _sums_for_gpu(nests: LoopedProgram, program: Concrete, recipe: Recipe, in_workers: bool) -> LoopedProgram:
-    nests = recipe.run(stretchwise(estimates_for_gpu, in_workers), nests)
-    nests = recipe.run(stretchwise(remove_dead, in_workers), nests)
-    nests = recipe.run(stretchwise(total_rows_first, in_workers), nests, recipe.thresholds)
+    run, thresholds = recipe.run, recipe.thresholds
+    if not in_workers:  # the passes on loops would give its scatters to single threads
+        nests = run(stretchwise(go_to_places_in_integers, in_workers), nests, thresholds)  # data picks one place
+        nests = run(stretchwise(sum_before_scattering, in_workers), nests, thresholds)  # with tiles or teams
+    nests = run(stretchwise(remove_dead, in_workers), run(stretchwise(estimates_for_gpu, in_workers), nests))
+    nests = run(stretchwise(total_rows_first, in_workers), nests, thresholds)  # threads can then share each range
     if program.is_deterministic:
-        nests = recipe.run(stretchwise(free_disjoint_rows, in_workers), nests, recipe.thresholds)
-        nests = recipe.run(add_in_integers, nests, recipe.thresholds)  # whose atomics give the same sum in any order
-    return recipe.run(stretchwise(widen_scatters, in_workers), nests, recipe.thresholds, may_count=False)
+        nests = run(stretchwise(free_disjoint_rows, in_workers), nests, thresholds)  # these need no atomics
+        nests = run(add_in_integers, nests, thresholds)  # whose atomics give the same sum in any order
+    nests = run(stretchwise(widen_scatters, in_workers), nests, thresholds, may_count=False)
+    return run(spread_atomics, nests, thresholds)  # a small target gets copies
 
 
 def _bounded_for_gpu(nests: LoopedProgram, program: Concrete, gpu: Gpu, recipe: Recipe) -> LoopedProgram:
@@ -336,16 +353,16 @@ def _normalise(program: Concrete, scans: ScanLimits, recipe: Recipe) -> LoopedPr
     return run(write_out_taps, nests)  # a short sum over the last few turns becomes a map
 
 
-def _fuse(nests: LoopedProgram, store_cost: int, recipe: Recipe, is_roomy: bool = False) -> LoopedProgram:
-    """Decide which values are stored. If it `is_roomy`, those may dwarf the arrays that there are."""
+def _fuse(nests: LoopedProgram, store_cost: int, recipe: Recipe, room: Room = Room.NONE) -> LoopedProgram:
+    """Decide which values are stored."""
     each, thresholds = recipe.run_stretchwise, recipe.thresholds
     nests = each(remove_dead, recipe.show("unfused", nests))  # what is never read
     nests = each(remove_repeats, nests)  # what is computed twice
     nests = each(picks_to_maps, nests)  # zeros with one value in each row need no scatter
     nests = each(remove_dead, each(inline_maps, nests, store_cost))  # a cheap map moves into its readers
-    nests = each(factorise, nests, thresholds, is_roomy)  # a sum of products goes index by index
+    nests = each(factorise, nests, thresholds, room)  # a sum of products goes index by index
     nests = each(remove_dead, each(fuse_epilogues, nests))  # a map of a reduction's result moves into its store
-    if is_roomy:
+    if is_roomy := room is Room.ALL:
         nests = each(share_costly_values, nests, thresholds)  # what several sums compute at each point
     nests = each(precompute, nests, thresholds, is_roomy)  # a costly part that many points share gets an array
     return recipe.show("fused", each(remove_repeats, nests))

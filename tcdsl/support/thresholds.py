@@ -173,6 +173,14 @@ class Thresholds:
     gpu_row_steps: int = 64  # an estimate: a thread takes so many in the time of a launch that looks for longer ranges
     gpu_row_excess: int = 4  # times the typical length, from which a row may be worth a block
     gpu_rows_first_points: int = 1 << 16  # with fewer, a thread for each row is done in the time of a further launch
+    gpu_inner_sum_terms: int = 16  # of a scatter's point; fewer cost less than storing their total
+    gpu_inner_sum_points: int = 1 << 18
+    gpu_spread_cells: int = 1 << 15  # an estimate: atomics on so many elements keep all of the second-level cache busy
+    gpu_cell_points: int = 64  # the least that a share of a scatter should add to each of its cells, on average
+    gpu_place_terms: int = 256  # an estimate: a matrix product tests so many places in the time of going to one
+    gpu_roomy_terms: int = 32  # of an inner sum of any size; fewer are quicker to add again than to fetch
+    gpu_running_blocked_terms: int = 512  # an estimate: a thread takes so many in the time of the blocks' launches
+    gpu_chain_points: int = 256  # likewise, of a nest beside a loop, in the time of that nest's own launch
     gpu_in_order_points: int = 32  # an estimate: a thread adds so many in the time of a deterministic sum's launches
     # Times, as the bytes that the second-level cache moves meanwhile. Estimates, from counts of instructions.
     gpu_launch_bytes: int = 12 << 20

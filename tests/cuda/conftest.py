@@ -28,6 +28,7 @@ BY_IMPORTANCE = [
     "loops",
     "ragged",
     "deterministic_scatters",
+    "rewrites",
     "panels",
     "gpu_tuning",
     "random_plans",

@@ -17,8 +17,8 @@ TINY_GPU = Thresholds(
 )
 
 # What runs a GPU's loops, whatever their size.
-_NO_THREADS = replace(TINY_GPU, gpu_thread_points=0, gpu_many_thread_points=0)
-_THREADS = replace(TINY_GPU, gpu_thread_points=1 << 20, gpu_many_thread_points=1 << 20)
+_NO_THREADS = replace(TINY_GPU, gpu_thread_points=0, gpu_many_thread_points=0, gpu_chain_points=1 << 40)
+_THREADS = replace(TINY_GPU, gpu_thread_points=1 << 20, gpu_many_thread_points=1 << 20, gpu_chain_points=1 << 40)
 GPU_LOOP_FORMS = {
     "host": replace(_NO_THREADS, gpu_launch_work=0, loop_state_bytes=0),
     "threads": _THREADS,

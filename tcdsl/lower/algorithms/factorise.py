@@ -13,6 +13,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from enum import Enum
 
 from tcdsl.arith.affine import Affine, expr_of, indices_of
 from tcdsl.arith.extents import is_nonnegative
@@ -23,12 +24,20 @@ from tcdsl.ir.nests.cost import computed_nodes, cost, own_cost
 from tcdsl.ir.nests.nest import Nest
 from tcdsl.ir.nests.program import NestProgram
 from tcdsl.ir.nests.values import Total
-from tcdsl.ir.tensor.nodes import Binary, Const, Expr, Read, Select, Unary, rewrite
+from tcdsl.ir.tensor.nodes import Binary, Const, Expr, Read, Select, Unary, reads, rewrite
 from tcdsl.lower.common.parts import Part
 from tcdsl.lower.normalise.hoist import hoist_factors, product, scales_of
 from tcdsl.support.thresholds import Thresholds
 
 _MAX_GROWTH = 4  # the new array's size, in units of the largest one
+
+
+class Room(Enum):
+    """Which new arrays may dwarf those that there are, as later passes keep to the budget."""
+
+    NONE = "none"
+    PRODUCTS = "long inner sums that gather nothing"  # a GPU would sooner compute any other again than fetch it
+    ALL = "all"
 
 
 @dataclass(frozen=True)
@@ -45,13 +54,15 @@ class _Split:
         return self.inner.value, self.inner.summed
 
 
-def factorise(program: NestProgram, thresholds: Thresholds, is_roomy: bool = False) -> NestProgram:
-    """If it `is_roomy`, later passes keep to the budget, so an inner sum that spares the outer one can be any size."""
+def factorise(program: NestProgram, thresholds: Thresholds, room: Room = Room.NONE) -> NestProgram:
     arrays = dict(program.arrays)
     largest = max((array.typical_size for array in arrays.values()), default=0)
 
     def fits(split: _Split, nest: Nest) -> bool:
         has_more_to_sum = bool(nest.ordered) or not indices_of(split.outer).isdisjoint(nest.reduced)
+        is_long = nest.count(split.inner.summed) >= thresholds.gpu_roomy_terms
+        is_product = is_long and not any(reads(*read.subscripts) for read in reads(split.inner.value))
+        is_roomy = room is Room.ALL or (room is Room.PRODUCTS and is_product)
         return (is_roomy and has_more_to_sum) or split.inner.size <= _MAX_GROWTH * largest
 
     def best_split(nest: Nest) -> _Split | None:

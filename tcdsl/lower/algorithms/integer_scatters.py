@@ -24,13 +24,14 @@ from tcdsl.arith.extents import Extent, as_expr, most, typical_volume, volume
 from tcdsl.arith.fold import number
 from tcdsl.arith.integers import ceil_div
 from tcdsl.arith.logic import conjunction, conjuncts
-from tcdsl.ir.concrete.program import Abort, Array, Order, Repeat, Steps, row_major
+from tcdsl.ir.concrete.program import Abort, Array, Order, Repeat, Steps, expand, row_major
 from tcdsl.ir.nests.nest import Nest, assignment, whole_array
-from tcdsl.ir.nests.program import Group, GroupedProgram, LoopedProgram, fresh_name, new_temporary
+from tcdsl.ir.nests.program import Group, GroupedProgram, LoopedProgram, NestProgram, fresh_name, new_temporary
 from tcdsl.ir.nests.ragged import turns_of
 from tcdsl.ir.nests.values import Total, combined, converted
 from tcdsl.ir.tensor.nodes import Binary, Call, Cast, Const, Expr, Padded, Read, Reduction, Select, Var
 from tcdsl.ir.types import Type
+from tcdsl.lower.algorithms.winners.places import go_to_places
 from tcdsl.support.thresholds import Thresholds
 
 _REAL, _SCALE, _DIGIT = Type.FLOAT64, Type.INT32, Type.INT64
@@ -58,6 +59,15 @@ def add_launches_in_integers(program: GroupedProgram, thresholds: Thresholds) ->
                 yield from _fixed(step, arrays, thresholds) if isinstance(step, Nest) else [step]
 
     return replace(program, steps=tuple(changed(program.steps)), arrays=arrays)
+
+
+def go_to_places_in_integers(program: NestProgram, thresholds: Thresholds) -> NestProgram:
+    """`go_to_places` for a GPU. A scatter that it makes of a plain sum gives the same bits on every run too."""
+    scattered = {step.written for step in program.steps if isinstance(step, Nest) and step.ordered}
+    placed = go_to_places(program, replace(thresholds, winners_place_terms=thresholds.gpu_place_terms))
+    arrays = dict(placed.arrays)
+    steps = expand(placed.steps, lambda nest: [nest] if nest.written in scattered else _fixed(nest, arrays, thresholds))
+    return replace(placed, steps=steps, arrays=arrays)
 
 
 def _fixed(nest: Nest, arrays: dict[str, Array], thresholds: Thresholds) -> list[Nest]:

@@ -23,9 +23,12 @@ from tcdsl.ir.nests.values import combined
 from tcdsl.ir.tensor.nodes import Call, Expr, Index, Read, Reduction, Statement, substitute
 from tcdsl.ir.types import Type
 from tcdsl.lower.common.exactness import box_around
-from tcdsl.support.thresholds import LONG_SUM, Thresholds
+from tcdsl.support.thresholds import LONG_SUM, MAX_LOOK_BACK, Thresholds
 
 Written: TypeAlias = Iterator[Statement | Repeat[Statement]]
+
+_GPU_BLOCKS = MAX_LOOK_BACK + 1  # fewer would be written out as taps, and all go to one thread
+_SECTOR_TERMS = 8  # a shortened block has a multiple, so that it starts on a sector of the cache
 
 
 @dataclass(frozen=True)
@@ -33,20 +36,24 @@ class ScanLimits:
     """The thresholds for one machine."""
 
     min_terms: int
+    blocked_terms: int  # from which a scan with few channels is cut into blocks
     channels: int  # that keep it busy
     adjacent_channels: int  # the same, if they are neighbours in memory
     block_multiple: int  # blocks run in sets of this many
     thresholds: Thresholds
+    least_blocks: int = 1  # for which a scan's blocks may be made shorter
 
     @staticmethod
     def of_cpu(thresholds: Thresholds) -> ScanLimits:
+        terms = thresholds.running_min_terms, thresholds.running_min_blocked_terms
         channels = thresholds.running_channels, thresholds.running_adjacent_channels
-        return ScanLimits(thresholds.running_min_terms, *channels, thresholds.running_block_multiple, thresholds)
+        return ScanLimits(*terms, *channels, thresholds.running_block_multiple, thresholds)
 
     @staticmethod
     def of_gpu(threads: int, thresholds: Thresholds) -> ScanLimits:
         threads = thresholds.gpu_threads or threads
-        return ScanLimits(thresholds.gpu_running_min_terms, threads, threads, 1, thresholds)
+        blocked = min(thresholds.gpu_running_blocked_terms, thresholds.running_min_blocked_terms)
+        return ScanLimits(thresholds.gpu_running_min_terms, blocked, threads, threads, 1, thresholds, _GPU_BLOCKS)
 
     def for_block_totals(self) -> ScanLimits:
         """Their scan has so little work that it may leave more of the machine idle."""
@@ -94,7 +101,7 @@ class ScanWriter:
             stored = self._elements(scan, scan.axes)
             yield from _reduced(stored, scan, (*scan.axes, *scan.inner))
             scan = replace(scan, inner=(), terms=stored, guards=())
-        if is_narrow and typical_volume([length(scan.along)]) >= self.thresholds.running_min_blocked_terms:
+        if is_narrow and typical_volume([length(scan.along)]) >= self.limits.blocked_terms:
             yield from self._in_blocks(scan)
         else:
             is_short_sum = scan.is_float_sum and most(length(scan.along)) <= LONG_SUM
@@ -117,6 +124,9 @@ class ScanWriter:
         """The whole blocks come first, and the rest goes on from their total."""
         along, size, multiple = scan.along, self.thresholds.running_block_terms, self.limits.block_multiple
         start, stop = extent(along.start), extent(along.stop)
+        size = min(
+            size, max(1, typical_volume([stop - start]) // self.limits.least_blocks // _SECTOR_TERMS) * _SECTOR_TERMS
+        )
         count = maximum(stop - start, 0) // (size * multiple) * multiple
         first = stop - count * size if scan.is_reversed else start
         rest = _index(along.name, start, first) if scan.is_reversed else _index(along.name, first + count * size, stop)

@@ -54,7 +54,10 @@ class _BlockSearch(GroupSearch):
 
     def _is_light(self, position: int, index: str) -> bool:
         nest = self.steps[position]
-        return isinstance(nest, Nest) and index in nest.left and self.reuse(nest) < _MAX_REUSE
+        if not isinstance(nest, Nest):
+            return False
+        is_slow = nest.may_use_atomics and nest.count(nest.ordered) > self.thresholds.gpu_in_order_points  # in order
+        return index in nest.left and self.reuse(nest) < _MAX_REUSE and not is_slow
 
     def _pitch(self, rows: Rows) -> int:
         """The fewest bytes between two rows of a large array."""

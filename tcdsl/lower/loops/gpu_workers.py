@@ -19,7 +19,17 @@ from tcdsl.ir.nests.program import LoopedProgram
 from tcdsl.lower.loops.channels import Channel
 from tcdsl.lower.loops.endless import is_endless
 from tcdsl.lower.loops.turns import written_track
-from tcdsl.lower.loops.uses import Loop, Step, is_contraction, loops_in, nests_of, reads_of, work_of
+from tcdsl.lower.loops.uses import (
+    Loop,
+    Step,
+    is_contraction,
+    loops_in,
+    nests_of,
+    read_in,
+    reads_of,
+    work_of,
+    written_in,
+)
 from tcdsl.support.thresholds import Thresholds
 
 _WARP_RESULTS, _BLOCK_RESULTS = 32, 256  # one for each thread
@@ -60,7 +70,27 @@ class GpuChooser:
     def may_join(self, loop: Loop, step: Step) -> bool:
         """A loop's workers may be few, so a step that would dwarf it gets a launch of its own."""
         most = max(_MAX_JOINED * work_of([loop]), self.thresholds.gpu_launch_work)
-        return work_of([step]) <= most and self._ends(step)
+        is_held_up = isinstance(step, Nest) and self._would_be_held_up(loop, step)
+        return work_of([step]) <= most and self._ends(step) and not is_held_up
+
+    def _would_be_held_up(self, loop: Loop, nest: Nest) -> bool:
+        """Whether few threads would have long shares of a nest that no turn takes in, and that spares no memory."""
+        runs = list(typical_runs(loop))
+        threads = max((each.count(each.left) for each, _ in runs), default=1)
+        is_apart = nest.reduction is not None or nest.volume > _MAX_JOINED * threads * max(
+            (n for _, n in runs), default=1
+        )
+        is_few = threads < _WARP_RESULTS * self.multiprocessors
+        is_long = nest.volume > threads * self.thresholds.gpu_chain_points
+        return is_apart and is_few and is_long and not self._spares_memory(loop, nest)
+
+    def _spares_memory(self, loop: Loop, nest: Nest) -> bool:
+        """Whether it reads a temporary larger than any argument, or only histories that nothing else needs."""
+        arrays, own = self.program.arrays, written_in([loop])
+        read = {name for name in read_in([nest]) if name in arrays and arrays[name].role is Role.TEMPORARY}
+        others = read_in([x for x in nests_of(self.program.steps) if x.written not in (*own, nest.written)])
+        largest = max(arrays[name].typical_size for name in self.program.arguments)
+        return set() < read <= own - others or any(arrays[name].typical_size > largest for name in read)
 
     def _ends(self, step: Step) -> bool:
         return not any(is_endless(loop, self.thresholds) for loop in loops_in([step]))
@@ -79,7 +109,7 @@ class GpuChooser:
             nest
             for nest in nests_of(self.program.steps)
             for read in reads_of(nest)
-            if (track := tracks.get(read.tensor)) and indices_of(read.subscripts[track.axis]) & {*nest.left}
+            if (track := tracks.get(read.tensor)) and set() < indices_of(read.subscripts[track.axis]) <= {*nest.left}
         ]
         found: list[Channel] = []
         for channel in sorted(channels, key=lambda channel: channel.typical):
