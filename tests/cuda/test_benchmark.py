@@ -16,6 +16,7 @@ from benchmarks.gpu.table import Table
 from benchmarks.harness import Case
 from benchmarks.layers import Layer
 from benchmarks.matmul import Product
+from benchmarks.workload import Workload
 from tests.support.cuda.host_clock import imitate_torch_cuda
 from tests.support.cuda.torch_tensors import restore_tf32_defaults
 from tests.support.sweeps import sweep
@@ -88,6 +89,16 @@ def test_an_entry_of_each_kind_is_checked_and_timed(name):
     row = prepare(small(KINDS[name]), "cpu", 3)()
     assert row.ours > 0 and row.peers and not [note for note in row.notes if "left out" in note]
     assert (row.untuned is not None) == name.startswith("tuned")
+
+
+@pytest.mark.long
+@pytest.mark.filterwarnings("error:.*nothing was tuned")
+@pytest.mark.parametrize("name", [name for name in KINDS if not name.startswith("jit")])
+def test_an_entry_of_each_kind_on_the_stand_in(name, stand_in, randn, monkeypatch):
+    """JAX would stay on the CPU, and `torch.compile` cannot read tensors that only pass for CUDA's."""
+    monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+    monkeypatch.setattr(Workload, "jax_peers", lambda *_: {})
+    assert prepare(small(KINDS[name]), "cpu", 1)().ours > 0
 
 
 def made_up(ours, **peers):
