@@ -171,8 +171,7 @@ class _Digits:
     def of(nest: Nest) -> _Digits:
         terms = most(volume(nest.extents[index] for index in {*nest.ordered, *nest.ragged_left}))
         room = min(terms.bit_length(), _COUNT_BITS)
-        is_widened = isinstance(nest.addend, Cast) and nest.addend.operand.type is Type.FLOAT32
-        precision = 24 if is_widened or nest.target.type is Type.FLOAT32 else 53
+        precision = 24 if nest.target.type is Type.FLOAT32 else 53
         return _Digits(62 - room, ceil_div(precision + min(room, _ACCURATE_COUNT_BITS), 62 - room))
 
     def _weight(self, place: int) -> float:
