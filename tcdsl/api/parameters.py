@@ -10,6 +10,7 @@ import keyword
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from tcdsl.driver.options import DEFAULTS
 from tcdsl.ir.tensor.nodes import Parameter
 from tcdsl.support.errors import ArgumentError
 from tcdsl.support.spelling import counted, suggest
@@ -86,6 +87,8 @@ class Parameters:
         hint = suggest(name, (p.name for p in self._parameters), "parameters")
         if name == "target":
             hint = "choose a target with tcdsl.compile(f, ..., target=...)"
+        elif name in DEFAULTS:
+            hint = f'it is an option: pass options={{"{name}": ...}}, or use `with tcdsl.options({name}=...)`'
         return ArgumentError(f"{self._owner} has no parameter {name}", hint=hint)
 
     def _missing(self, missing: Sequence[Parameter]) -> ArgumentError:

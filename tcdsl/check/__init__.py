@@ -16,7 +16,7 @@ from tcdsl.parser import syntax
 from tcdsl.support.errors import Caution, ExtentWarning, warn_of_source
 from tcdsl.support.stack import with_deep_stack
 
-__all__ = ["ExtentWarning", "check", "check_quietly"]
+__all__ = ["ExtentWarning", "check", "check_quietly"]  # older pickles and warning filters name it here
 
 
 _bodies: weakref.WeakKeyDictionary[syntax.File, dict[str, syntax.Body]] = weakref.WeakKeyDictionary()

@@ -68,6 +68,8 @@ def check_target(target: object) -> str:
     family, colon, name = target.partition(":") if isinstance(target, str) else ("", "", "")
     if target != "reference" and (family not in ("cpu", "cuda") or (colon and not name)):
         hint = suggest(target, ("cpu", "cpu:<LLVM cpu name>", "cuda", "cuda:sm_90", "reference"), "targets")
+        if family.lower() == "gpu":  # the nearest spelling is cpu
+            hint = "did you mean cuda?"
         raise ArgumentError(f"{target!r} is not a target", hint=hint)
     return str(target)
 

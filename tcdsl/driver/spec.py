@@ -70,7 +70,8 @@ def _shape(shape: int | Dynamic | Iterable[int | Dynamic]) -> tuple[int | Dynami
         given = shape if isinstance(shape, Iterable) else (shape,)
         sizes = tuple([size if isinstance(size, Dynamic) else operator.index(size) for size in given])
     except TypeError:
-        raise ArgumentError(f"{shape!r} is not a shape", hint="give a tuple of integers") from None
+        hint = "give a tuple of integers, with tcdsl.Dynamic() for a size that may change"
+        raise ArgumentError(f"{shape!r} is not a shape", hint=hint) from None
     if any(isinstance(size, int) and size < 0 for size in sizes):
         raise ShapeError(f"the shape {sizes} has a negative size", hint="a size must be 0 or more")
     return sizes

@@ -19,7 +19,7 @@ from pathlib import Path
 from tcdsl.ir.dot_instructions import DOT_INSTRUCTIONS, DotInstruction
 from tcdsl.schedule.cost_tables import cpu_costs
 from tcdsl.schedule.machines import Cpu, Gpu
-from tcdsl.support.errors import DeviceError, Error
+from tcdsl.support.errors import ArgumentError, DeviceError
 
 _KIB = 1024
 
@@ -99,7 +99,7 @@ def cpu_target(name: str | None = None) -> Cpu:
         import difflib
 
         close = difflib.get_close_matches(name.lower(), _NAMED, n=1)
-        raise Error(
+        raise ArgumentError(
             f"unknown CPU {name!r}",
             note=f"known CPUs: {', '.join(sorted(_NAMED))}",
             hint=f"did you mean cpu:{close[0]}?" if close else 'the target "cpu" is this machine',
@@ -228,5 +228,8 @@ def gpu_target(name: str | None) -> Gpu:
     if name is None:
         return Gpu(80)
     if not re.fullmatch(r"sm_[1-9][0-9]{1,2}", name) or int(name[3:]) < 75:
-        raise Error(f"unknown GPU architecture {name!r}: give sm_75 or a later one, such as sm_80 or sm_90")
+        hint = "give sm_75 or a later one, such as sm_80 or sm_90"
+        if re.fullmatch("[0-9]", name):
+            hint = 'a target names no device: "cuda" runs on the GPU that holds the arguments'
+        raise ArgumentError(f"unknown GPU architecture {name!r}", hint=hint)
     return Gpu(int(name[3:]))

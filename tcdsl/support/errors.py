@@ -131,8 +131,6 @@ class SourceWarning(UserWarning):
 class ExtentWarning(SourceWarning):
     """An index runs over dimensions that may differ, and stops at the shortest."""
 
-    __module__ = "tcdsl.check"  # where pickles and warning filters name it
-
 
 Caution = tuple[str, str]  # a SourceWarning as the disk cache holds it: the name of its class, and its text
 

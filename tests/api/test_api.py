@@ -357,8 +357,23 @@ def test_compiling_needs_no_device(program):
 
 @pytest.mark.parametrize("name", ["cuda:", "gpu", "cpu:", "cpu:haswel", None])
 def test_unusable_targets(program, name):
-    with pytest.raises(tcdsl.Error, match=str(name).removeprefix("cpu:") or "cpu:"):
+    with pytest.raises(tcdsl.ArgumentError, match=str(name).removeprefix("cpu:") or "cpu:"):
         tcdsl.compile(program.flip, X, target=name)
+
+
+@pytest.mark.parametrize(
+    ("keywords", "hint"),
+    [
+        ({"target": "gpu"}, "did you mean cuda"),
+        ({"target": "cuda:0"}, "the GPU that holds the arguments"),
+        ({"target": "cuda:90"}, "such as sm_80 or sm_90"),
+        ({"precision": "fast"}, 'options={"precision"'),
+        ({"dynamic": False}, 'options={"dynamic"'),
+    ],
+)
+def test_habits_from_other_libraries_get_the_spelling_that_works(program, keywords, hint):
+    with pytest.raises(tcdsl.ArgumentError, match=hint):
+        tcdsl.compile(program.flip, X, **keywords)
 
 
 @pytest.mark.parametrize("args", [((-1,), "float32"), ((1.5,), "float32"), ((1,), "cfloat"), ((1,), None)])

@@ -66,7 +66,7 @@ def test_the_lexers_module_is_a_file_as_type_checkers_need():
     assert "highlight" in [module.name for module in pkgutil.iter_modules(tcdsl.__path__)]
 
 
-@pytest.mark.parametrize("kind", [tcdsl.Error, tcdsl.ShapeError, tcdsl.RecompileWarning])
+@pytest.mark.parametrize("kind", [tcdsl.Error, tcdsl.ShapeError, tcdsl.RecompileWarning, tcdsl.ExtentWarning])
 def test_tracebacks_and_new_pickles_name_an_error_by_its_public_path(kind):
     assert traceback.format_exception_only(kind("no")) == [f"tcdsl.{kind.__name__}: no\n"]
     assert pickle.dumps(kind, protocol=0).startswith(f"ctcdsl\n{kind.__name__}\n".encode())
