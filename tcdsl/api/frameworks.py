@@ -1,7 +1,7 @@
 """The frameworks that take over a call on their arrays, in order to differentiate and trace it, and their adapters.
 
-adapter_for([tensor, 2], out=None)   ->  the module tcdsl.interop.pytorch.entry
-adapter_for([ndarray, 2], out=None)  ->  None
+adapter_for(f, [tensor, 2], out=None)   ->  the module tcdsl.interop.pytorch.entry
+adapter_for(f, [ndarray, 2], out=None)  ->  None
 
 An adapter is imported when the first of its arrays is seen, so tcdsl never imports a framework before the user has.
 """
@@ -56,14 +56,14 @@ class Adapter(Protocol):
         """With the same shape, type and dimension order, but next to no memory."""
 
 
-def adapter_for(values: Sequence[Any], out: Any) -> Adapter | None:
+def adapter_for(routine: Routine, values: Sequence[Any], out: Any) -> Adapter | None:
     """That of a framework which has an array among a call's values, or in its `out=`."""
     adapter = _by_class(values)
     if adapter is not None:
         return adapter
     if out is not None:
         return _by_class(out if isinstance(out, tuple) else (out,))
-    return adapters.jax if kinds.is_call_for_xla(values) else None
+    return adapters.jax if kinds.is_call_for_xla(routine, values) else None
 
 
 def _by_class(values: Sequence[Any]) -> Adapter | None:

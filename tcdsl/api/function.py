@@ -86,7 +86,7 @@ class Function:
                 routine = routine.at_fast_precision()
                 key = dispatch.key_for(routine, key)
             return dispatch.call(routine, values, out, key)
-        adapter = adapter_for(values, out)
+        adapter = adapter_for(routine, values, out)
         return self._call_converting(values, out) if adapter is None else adapter.call(routine, values, out)
 
     def _call_converting(self, values: Sequence[Any], out: Any) -> Any:

@@ -173,7 +173,7 @@ def signature_for(
 def _signature_for(
     routine: Routine, values: Sequence[Any], target: str, takes_slices: bool
 ) -> tuple[Routine, CallSignature, list[Argument]]:
-    if adapter := adapter_for(values, None):
+    if adapter := adapter_for(routine, values, None):
         values = adapter.examples_of(routine, values)
     views = kinds.foreign_views(routine, values)[0]
     on_gpu = target is CPU_OR_THEIRS and any(isinstance(view, DeviceArray) for view in views)

@@ -53,11 +53,12 @@ def is_left_to_xla(value: object) -> bool:
     return is_traced(value) or is_on_jax_accelerator(value)
 
 
-def is_call_for_xla(values: Sequence[Any]) -> bool:
+def is_call_for_xla(routine: Routine, values: Sequence[Any]) -> bool:
     """Without a tracer. Beside another library's arrays, JAX's are read through DLPack."""
-    if "jax" not in sys.modules or not any(map(is_on_jax_accelerator, values)):
+    if "jax" not in sys.modules or routine.accumulates:
         return False
-    return all(is_jax(value) or not is_foreign(value) for value in values)
+    arrays = [x for parameter, x in zip(routine.definition.parameters, values, strict=True) if not parameter.static]
+    return any(map(is_on_jax_accelerator, arrays)) and all(is_jax(x) or not is_foreign(x) for x in arrays)
 
 
 def is_jax_constant(value: object) -> bool:

@@ -64,7 +64,7 @@ class LeadingDimensions:
     def call(self, function: Any, routine: Routine, values: Sequence[Any], out: Any) -> Any:
         """`function` runs the routine, and takes one leading dimension."""
         example = None
-        if out is None and kinds.is_foreign(values[self._inputs[0]]) and adapter_for(values, out) is None:
+        if out is None and kinds.is_foreign(values[self._inputs[0]]) and adapter_for(routine, values, out) is None:
             values, example = kinds.foreign_views(routine, values)  # JAX's `reshape` would copy
         merged, leading = self.merged(values)
         try:

@@ -55,7 +55,7 @@ def vjp(
 def _vjp(function: Function, values: Sequence[Any], out: Any) -> tuple[Any, Callable[..., Any]]:
     routine, forward_options = routine_of(function), chosen()
     definition = routine.definition
-    adapter = adapter_for(values, out)
+    adapter = adapter_for(routine, values, out)
     copy, placeholder = (adapter.copy, adapter.placeholder) if adapter else (_copy, _placeholder)
     if adapter:
         (arguments, num), example = adapter.converted(routine, values), None

@@ -14,6 +14,7 @@ from tcdsl.driver.live import retune
 from tcdsl.driver.recipe import Recipe
 from tcdsl.driver.records import write_record
 from tcdsl.driver.routine import PREPARED
+from tcdsl.runtime.cuda.driver import Device
 from tcdsl.runtime.store import TUNING
 from tcdsl.schedule.machines import Gpu
 from tcdsl.tuning.recording import recording
@@ -32,6 +33,8 @@ FORMULAS = tcdsl.define("""
 def centre(float(N) X) -> (Y, mean) { mean +=! X(i) / N   Y(i) = X(i) - mean }
 def divide(int(N) A, int(N) B) -> (Y) { Y(i) = A(i) / B(i) }
 def bins(float(N) X, int(N) P) -> (float(4) H) { H(P(i)) +=! X(i) }
+def count(float(N) X) -> (Y) { Y(i) = float(i) where i in 0:N }
+def add(float(N) X) -> (Y) { Y(i) += X(i) }
 def seven(int(1) X) -> (Y) { Y(i) = X(i) }
 def solve(float(N, N) L, float(N) B) -> (X) {
   X(i) = B(i)
@@ -106,6 +109,36 @@ def test_an_eager_call_gives_an_array_on_the_same_device(devices):
             close(y, 2 * x)
     with jax.disable_jit():
         close(scale(x, 2.0), 2 * x)
+
+
+def test_eager_calls_with_changing_sizes_share_their_code(devices, monkeypatch):
+    loads, load = [], Device.load_for_good
+    monkeypatch.setattr(Device, "load_for_good", lambda *args: loads.append(args[0]) or load(*args))
+    rows = last_def("def rows(float(N, M) X) -> (Y) { Y(i) +=! 3 * X(i, j) }")
+    with tcdsl.options(dynamic="auto"):
+        for size in 20, 21, 22, 40, 21, 20, 0, 1:
+            x = draw(size, 5)
+            close(rows(x), 3 * x.sum(1))
+    assert loads.count(loads[0]) == 2
+
+
+def test_a_call_that_reads_only_shapes_runs_where_its_arrays_are(devices):
+    y = FORMULAS.count(jax.device_put(draw(4), devices[-1]))
+    assert y.tolist() == [0, 1, 2, 3] and y.devices() == {devices[-1]}
+
+
+def test_a_static_scalar_does_not_move_a_call(devices):
+    y = scale(np.arange(4) + 1e-9, 2.0, jnp.asarray(2))
+    assert isinstance(y, np.ndarray) and y.tolist() == [2e-9, 4 + 2e-9]
+
+
+def test_eager_calls_that_cannot_run(devices):
+    x = draw(6) + 1
+    with pytest.raises(tcdsl.ArgumentError, match="Y, which has no starting values"):
+        FORMULAS.add(x)
+    x.delete()
+    with pytest.raises(tcdsl.ArgumentError, match="X has been deleted"):
+        scale(x, 2.0)
 
 
 def test_new_indices_of_64_bits_compile_nothing(devices, monkeypatch):

@@ -53,6 +53,10 @@ def unwrap(parameter: Parameter, value: Any) -> Any:
             message = f"{name} is another library's array on a GPU, in a call that JAX is tracing"
             raise DeviceError(message, hint="convert it with jax.numpy.from_dlpack")
         return view
+    if not kinds.is_traced(value) and value.is_deleted():
+        raise ArgumentError(
+            f"{name} has been deleted or donated", parameter.span, hint="pass one that holds its values"
+        )
     if parameter.static:
         if kinds.is_traced(value):
             raise ArgumentError(

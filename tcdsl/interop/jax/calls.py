@@ -14,7 +14,9 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from tcdsl.arith.sizes import shape_of
+from tcdsl.driver.bound import BoundCall
 from tcdsl.driver.bound import Call as Runnable
+from tcdsl.driver.prepared import PreparedCall
 from tcdsl.driver.routine import Routine
 from tcdsl.driver.signature import Layouts
 from tcdsl.ir.dtypes import dtype_of
@@ -51,6 +53,11 @@ class Slot:
 
 
 Argument: TypeAlias = Slot | int  # an int is a static scalar
+Code: TypeAlias = tuple[PreparedCall, tuple[int, ...]]  # with the values of its run-time sizes
+
+
+def code_of(runnable: Runnable) -> Code:
+    return runnable.prepared, tuple(runnable.symbols) if isinstance(runnable, BoundCall) else ()
 
 
 @dataclass(frozen=True, repr=False)
@@ -64,6 +71,7 @@ class Call:
     # The call that this one stands for, with more results or for each item of a batch. Its errors are the user's.
     parent: Call | None = None
     linear: frozenset[int] = frozenset()  # the positions of tangents
+    code: Code | None = None  # for a GPU, if `eager` has chosen it
 
     def __repr__(self) -> str:
         return self.routine.definition.name
@@ -93,11 +101,16 @@ class Call:
     def without_constants(self) -> Call:
         """The same kernel, with an operand for every array that it reads."""
         arguments = [x if isinstance(x, int) else replace(x, data=None) for x in self.arguments]
-        return plan(self.routine, self.num, arguments, self.is_narrow, self.parent and self.parent.without_constants())
+        call = plan(self.routine, self.num, arguments, self.is_narrow, self.parent and self.parent.without_constants())
+        return call.passing(*self.passed)
+
+    def passing(self, *positions: int) -> Call:
+        """With operands at these positions too."""
+        return replace(self, passed=tuple(sorted({*self.passed, *positions})))
 
     def runnable(self, on_gpu: bool = False) -> Runnable:
         """XLA compiles for each shape anyway, so only a Kernel with a Dynamic, or its derivative, leaves sizes open."""
-        routine, layouts = self.routine, _layouts(self.arguments)
+        routine, layouts = self.routine, layouts_of(self.arguments)
         if not routine.is_dynamic:
             return routine.prepare(routine.signature_of(layouts, self.num, on_gpu))
         found = routine.bind(layouts, self.num, on_gpu)
@@ -116,7 +129,7 @@ def plan(
     """It checks the shapes, and compiles nothing."""
     if all(parameter.type is not Type.NUM for parameter in routine.definition.parameters):
         num = Type.FLOAT64  # as in any other call of such a def
-    signature, definition = routine.signature_of(_layouts(arguments), num), routine.origin.bound(num)
+    signature, definition = routine.signature_of(layouts_of(arguments), num), routine.origin.bound(num)
     sizes: dict[str, Any] = dict(signature.sizes)
     strides: dict[str, Any] = dict(signature.strides)
     results = []
@@ -129,5 +142,5 @@ def plan(
     return Call(routine, num, tuple(arguments), tuple(passed), tuple(results), is_narrow, parent, linear)
 
 
-def _layouts(arguments: Sequence[Argument]) -> Layouts:
+def layouts_of(arguments: Sequence[Argument]) -> Layouts:
     return tuple([x if isinstance(x, int) else x.layout for x in arguments])

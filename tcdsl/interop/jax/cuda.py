@@ -18,11 +18,10 @@ import jax
 
 from tcdsl.codegen import abi
 from tcdsl.codegen.cuda import CudaModule
-from tcdsl.driver.bound import BoundCall
 from tcdsl.driver.cuda import CudaCall
 from tcdsl.driver.dispatch import check_runs_on_gpu
 from tcdsl.interop.jax import host, launches
-from tcdsl.interop.jax.calls import Call, Slot
+from tcdsl.interop.jax.calls import Call, Slot, code_of
 from tcdsl.interop.jax.handler import CustomCall, Entry, Handler, handler_llvm, key_of, linked
 from tcdsl.ir.dtypes import NDArray, dtype_of
 from tcdsl.runtime import jit
@@ -78,8 +77,7 @@ class _Ending(ctypes.Structure):
 def register(call: Call, is_shard: bool) -> CustomCall:
     """In a process without GPUs, which can only look at the lowering or export it, nothing is loaded."""
     check_runs_on_gpu(call.routine, "a GPU")
-    runnable = call.runnable(on_gpu=True)
-    prepared, symbols = runnable.prepared, list(runnable.symbols) if isinstance(runnable, BoundCall) else []
+    prepared, symbols = call.code or code_of(call.runnable(on_gpu=True))
     assert isinstance(prepared, CudaCall)
     prepared = prepared.at_sizes(symbols)
     placed, modules = _modules(prepared)
@@ -89,7 +87,7 @@ def register(call: Call, is_shard: bool) -> CustomCall:
     needed = evaluator([launch.scratch_bytes(module) for module in modules.values()], len(symbols))(*symbols)
     scratch_bytes = max(needed) + _SCRATCH_ALIGNMENT
     llvm = {source: launches.launches_llvm(module, symbols) for source, module in modules.items()}
-    key = key_of(prepared, is_shard, sorted(map(list, llvm.items())), symbols, scratch_bytes)
+    key = key_of(prepared, is_shard, sorted(map(list, llvm.items())), list(symbols), scratch_bytes)
     if placed and not handler().has(key):
         code = {source: linked(text, [launches.ENTRY]) for source, text in llvm.items()}
         items: list[_Details] = []

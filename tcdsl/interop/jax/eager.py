@@ -7,14 +7,16 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import jax
 import numpy as np
 
 from tcdsl.api import kinds
+from tcdsl.driver import dispatch
 from tcdsl.driver.live import enrol
 from tcdsl.interop.jax import handler, host
-from tcdsl.interop.jax.calls import Array, Call, Slot
+from tcdsl.interop.jax.calls import Array, Call, Code, Slot, code_of, layouts_of
 
 Bind = Callable[..., list[Array]]
 
@@ -37,18 +39,31 @@ def _compiled(bind: Bind, call: Call, operands: Sequence[Array]) -> list[Array]:
         # They become operands, or else each new seed or list of indices would have XLA compile again.
         values, call = call.spread(operands), call.without_constants()
         operands = [np.frombuffer(constants[n], np.uint8) if n in constants else values[n] for n in call.passed]
-    function, has_checks = _jitted(bind, call)
+    prepared, _ = code = _chosen(call)
+    function = _jitted(bind, call, code)
     with jax.disable_jit(False):
-        if not has_checks:
+        if not prepared.may_stop_midway:
             return function(*operands)
         with handler.own_errors():
             results: list[Array] = jax.block_until_ready(function(*operands))
             return results
 
 
+def _chosen(call: Call) -> Code:
+    """As for any other array, sizes that change become run-time ones. XLA compiles far sooner than NVRTC."""
+    layouts = layouts_of(call.arguments)
+    key = call.routine.handle, "xla", call.num, layouts
+    if (found := dispatch.recall(key)) is None:
+        found = call.routine.bind(layouts, call.num, on_gpu=True)
+        assert found is not None  # the arrays are dense
+        dispatch.remember(key, found)
+    return code_of(found)
+
+
 @functools.lru_cache(maxsize=1024)
-def _jitted(bind: Bind, call: Call) -> tuple[Bind, bool]:
-    return jax.jit(functools.partial(bind, call=call)), call.runnable(on_gpu=True).prepared.may_stop_midway
+def _jitted(bind: Bind, call: Call, code: Code) -> Bind:
+    function: Bind = jax.jit(functools.partial(bind, call=replace(call, code=code)))
+    return function
 
 
 class _Retuning:

@@ -50,6 +50,9 @@ def call(routine: Routine, values: Sequence[Any], out: Any) -> Any:
     else:
         has_constants = any(isinstance(x, Slot) and x.data is not None for x in arguments)
         planned = (plan if has_constants else _remembered_plan)(routine, num, arguments, is_narrow())
+        on_gpu = [n for n, x in enumerate(values) if kinds.is_on_jax_accelerator(x)]
+        if set(on_gpu).isdisjoint(planned.passed):  # only their shapes are read, but they say where the call runs
+            planned = planned.passing(*on_gpu[:1])
     results = apply(planned, [copy(x) if n in planned.passed else None for n, x in enumerate(values)])
     return results[0] if len(results) == 1 else tuple(results)
 

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import array
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, TypeAlias
 
@@ -36,6 +36,7 @@ Launches: TypeAlias = tuple[int, Iterator[_Launch]]
 
 # Nothing says when a CUDA graph is gone, so the modules that one has captured stay loaded.
 _captured: set[LoadedModule] = set()
+_loaded_for_good: dict[Hashable, list[int]] = {}
 
 
 def scratch_bytes(module: CudaModule) -> Extent:
@@ -99,8 +100,11 @@ def load_for_good(module: CudaModule, device: Device) -> list[int]:
     """The driver's handle of each entry, for machine code that launches them. They are never unloaded."""
     if not module.entries:
         return []
-    cubin = binary_for(module, device).cubin
-    return device.load_for_good(cubin, [(e.symbol, e.shared_bytes) for e in module.entries])
+    entries = tuple([(entry.symbol, entry.shared_bytes) for entry in module.entries])
+    key = device, module.source, entries  # code with run-time sizes is asked for again at each size
+    if key not in _loaded_for_good:
+        _loaded_for_good[key] = device.load_for_good(binary_for(module, device).cubin, entries)
+    return _loaded_for_good[key]
 
 
 def _failure(queue: Queue, address: int) -> tuple[int, Sequence[int]] | None:
