@@ -161,7 +161,21 @@ def foreign_views(routine: Routine, values: Sequence[Any]) -> tuple[list[Any], A
                 views[position] = np.asarray(views[position])
             elif example is None:
                 example = value
-    return _in_jax_types(routine, values, views) if is_jax(example) else views, example
+    if is_jax(example):
+        views = _in_jax_types(routine, values, views)
+    return _moved_to_jax_gpu(routine, values, views) if "jax" in sys.modules else views, example
+
+
+def _moved_to_jax_gpu(routine: Routine, values: Sequence[Any], views: list[Any]) -> list[Any]:
+    """NumPy's arrays follow JAX's to a GPU, as they do when XLA runs the call. The operators count on that."""
+    pairs = zip(values, views, strict=True)
+    place = next((x.place for value, x in pairs if isinstance(x, DeviceArray) and is_jax(value)), None)
+    if place is None:
+        return views
+    return [
+        place.upload(x) if type(x) is np.ndarray and x.ndim and type_of(x.dtype) and not parameter.static else x
+        for parameter, x in zip(routine.definition.parameters, views, strict=True)
+    ]
 
 
 def _in_jax_types(routine: Routine, values: Sequence[Any], views: Sequence[Any]) -> list[Any]:

@@ -130,10 +130,10 @@ def _update(running_mean: Array, running_var: Array, mean: Array, variance: Arra
         running_var.copy_(variance)
         return
     hint = "pass return_statistics=True to get the new values"
-    if kinds.is_jax(running_mean) or kinds.is_jax(running_var) or kinds.is_left_to_xla(mean):
+    if kinds.is_jax(running_mean) or kinds.is_jax(running_var) or kinds.is_traced(mean):
         raise ArgumentError("training updates running_mean and running_var in place, which JAX cannot", hint=hint)
     targets = views.as_array(running_mean, "running_mean"), views.as_array(running_var, "running_var")
     if not all(x.flags.writeable if isinstance(x, np.ndarray) else getattr(x, "writeable", False) for x in targets):
         message = "training updates running_mean and running_var in place, so they must be writable and of one kind"
         raise ArgumentError(message, hint=hint)
-    targets[0][...], targets[1][...] = mean, variance
+    targets[0][...], targets[1][...] = kinds.gpu_view(mean), kinds.gpu_view(variance)

@@ -9,18 +9,21 @@ import pytest
 
 import tcdsl
 from tcdsl import Dynamic, Spec, ops
+from tcdsl.api import kinds
 from tcdsl.driver.cuda import CudaCall
 from tcdsl.driver.live import retune
 from tcdsl.driver.recipe import Recipe
 from tcdsl.driver.records import write_record
 from tcdsl.driver.routine import PREPARED
 from tcdsl.runtime.cuda.driver import Device
+from tcdsl.runtime.device import foreign
 from tcdsl.runtime.store import TUNING
 from tcdsl.schedule.machines import Gpu
 from tcdsl.tuning.recording import recording
 from tests.cuda.test_gpu_tuning import NAME, PLAN, ROWS
 from tests.cuda.test_launch import large_module
 from tests.support.against_jax import close, draw, jax, jnp, layer, peak, pick, plain_layer, pulled, scale
+from tests.support.cuda.device_arrays import Interface
 from tests.support.cuda.toolchain import ON_GPU
 from tests.support.defs import last_def
 from tests.support.recipes import following
@@ -139,6 +142,20 @@ def test_eager_calls_that_cannot_run(devices):
     x.delete()
     with pytest.raises(tcdsl.ArgumentError, match="X has been deleted"):
         scale(x, 2.0)
+
+
+@pytest.mark.long
+def test_operators_beside_another_librarys_arrays(devices, monkeypatch):
+    """They go through DLPack, and so do the constants that stand in for a missing bias."""
+    if not ON_GPU:
+        view = kinds.from_foreign
+        monkeypatch.setattr(kinds, "from_foreign", lambda x, name: view(Interface.of(x) if kinds.is_jax(x) else x))
+        monkeypatch.setattr(foreign, "to_library", lambda array, _: jnp.asarray(np.asarray(array)))
+    x, weight = draw(3, 4), draw(4)
+    close(ops.layer_norm(x, (4,), Interface.of(weight)), jax.nn.standardize(x) * weight, 1e-4)
+    mean, variance = Interface.of(jnp.zeros(4)), Interface.of(jnp.ones(4))
+    close(ops.batch_norm(x, mean, variance, training=True), jax.nn.standardize(x, 0), 1e-4)
+    close((mean.get(), variance.get()), (0.1 * x.mean(0), 0.9 + 0.1 * x.var(0, ddof=1)))
 
 
 def test_new_indices_of_64_bits_compile_nothing(devices, monkeypatch):
