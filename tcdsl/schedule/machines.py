@@ -48,6 +48,11 @@ class Gpu:
         return 1024 * {75: 64, 80: 163, 87: 163, 90: 227, 100: 227, 103: 227}.get(self.arch, 99)
 
     @property
+    def portable_shared_bytes(self) -> int:
+        """What all cards have that take its machine code: that for sm_80 also runs on sm_86 and sm_89."""
+        return Gpu(86).shared_bytes if self.arch == 80 else self.shared_bytes
+
+    @property
     def multiprocessors(self) -> int:
         """How many a large card of this architecture has."""
         return {75: 40, 80: 108, 86: 84}.get(self.arch, 132)

@@ -1,6 +1,7 @@
 """TF32 at fast precision, and the layouts of the tensor cores' tiles, against NumPy and PyTorch."""
 
 import itertools
+import re
 
 import ml_dtypes
 import numpy as np
@@ -162,3 +163,9 @@ def test_a_moved_factor_is_summed_again_only_by_the_blocks_that_need_it(run, pla
         expected = (s[:, None, None].astype(np.float64) * a[:, :, None] * b).sum(1)
     np.testing.assert_array_equal(run(function, a, b, s, declared=signature), expected)
     assert plans[0].tensor_type and "__syncthreads_or" in tcdsl.compile(function, a, b, s, target="cuda").emit("cuda")
+
+
+def test_code_for_sm_80_fits_the_shared_memory_of_sm_86():
+    square = tcdsl.Spec((4096, 4096), "float16")
+    text = tcdsl.compile(last_def(MATMUL), square, square, target="cuda:sm_80").emit("cuda")
+    assert 48 * 1024 < int(re.search(r"(\d+) bytes of dynamic shared memory", text)[1]) <= 99 * 1024

@@ -174,11 +174,12 @@ def candidate_plans(context: GpuContext, form: Contraction, every: bool = False)
     width = functools.cache(functools.partial(_source_width, context))
     fetch = functools.cache(functools.partial(_best_fetch, context, form, width))
     tensor_type = tensor_type_of(context, form)
+    most_shared = context.gpu.shared_bytes if every else context.gpu.portable_shared_bytes
     timed: dict[ContractionPlan, float] = {}
     for type in dict.fromkeys([tensor_type, None] if every else [tensor_type]):
         for plan in _shapes(form, type):
             fetches = [fetch(s, plan.tiled, plan.tile[s.side], plan.depth, plan.threads, type) for s in form.sources]
-            found = list(_timed(context, form, plan, fetches))
+            found = list(_timed(context, form, plan, fetches, most_shared))
             timed.update(found if every else sorted(found, key=lambda pair: pair[1])[:1])
     return timed
 
@@ -336,7 +337,7 @@ def touched(element: Element, fast: Merged, slow: Merged, width: int, across: in
 
 
 def _timed(
-    context: GpuContext, form: Contraction, plan: ContractionPlan, fetches: list[_Fetch]
+    context: GpuContext, form: Contraction, plan: ContractionPlan, fetches: list[_Fetch], most_shared: int
 ) -> Iterator[tuple[ContractionPlan, float]]:
     """The plan with each number of stages that a multiprocessor can hold, with its best split and its cycles."""
     gpu, nest, costs = context.gpu, form.nest, context.gpu.costs
@@ -383,7 +384,7 @@ def _timed(
     fewest = typical(fewest_parts(form, steps * plan.depth, outputs))
     for stages in range(2, MAX_STAGES + 1) if any(copy.is_async for copy in copies) else [2]:
         staged = replace(plan, copies=copies, stages=stages)
-        if (shared := staged.shared_bytes(form)) > gpu.shared_bytes:
+        if (shared := staged.shared_bytes(form)) > most_shared:
             return
         room = (gpu.shared_bytes + _RESERVED_SHARED_BYTES) // (shared + _RESERVED_SHARED_BYTES)
         fit = max(1, min(_ALL_REGISTERS // block_registers, room, _MAX_RESIDENT_BLOCKS))
