@@ -28,8 +28,8 @@ def describe_pairs(part: KernelPart, loop: Repeat[Nest | Group[Nest]], shapes: s
         return
     choices = [chosen for _, chosen in part.section.plans if isinstance(chosen, tuple)]
     plan = choices[0][0]
-    results = dict.fromkeys(stem(nest.written) for nest in part.nests if nest.written not in part.private)
-    results.pop("doubt", None)
+    stored = [stem(nest.written) for nest in part.nests if nest.written not in part.private]
+    results = dict.fromkeys([name for name in stored if name not in ("doubt", "failed")] or stored)
     yield f"{', '.join(results)}: {describe_blocks(loop, f'one launch of {shapes}')}"
     yield f"  a thread has {plan.layout.own_rows} rows in registers; {plan.shared_bytes // 1024} KiB of shared memory"
     for product in filter(None, (product for _, product in choices)):

@@ -11,6 +11,7 @@ import torch
 
 import tcdsl
 from tcdsl import Dynamic, Spec
+from tcdsl.driver.cuda import CudaCall
 from tcdsl.driver.recipe import Recipe
 from tcdsl.runtime.cuda.nvrtc import compile_cuda
 from tcdsl.support.thresholds import Thresholds
@@ -96,6 +97,7 @@ def test_attention_and_its_gradient_store_no_table(name):
     assert forward.explain().count(BLOCKS) == 1
     assert "skipping those that a guard rules out" in forward.explain()
     assert forward.workspace_bytes < 1 << 20
+    assert forward.emit("cuda").count("__global__") <= 2 + 2 * (name == "alibi")
     backward = tcdsl.compile(tcdsl.grad(function, wrt=["Q", "K", "V"]), *specs, specs[0], target="cuda:sm_90")
     assert "blocks of 64 j by 64 i" in backward.explain()
     assert backward.workspace_bytes < 3 * 8 * 4096 * 64 * 4
@@ -236,3 +238,39 @@ def test_the_main_loop_is_arithmetic_with_few_barriers_and_no_spills(nvrtc, dtyp
     assert count(loop, arithmetic) >= len(loop) / (10 if arithmetic == "HMMA" else 2)
     assert 0 < count(loop, "BAR") <= 2
     assert not [line for line in lines if line.startswith(("STL", "LDL"))]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("shapes", [[(0, 40, 16)] * 3, [(1, 40, 16), (1, 40, 16), (1, 40, 0)]], ids=["heads", "values"])
+def test_empty_extents(run, shapes):
+    function, args = following(ATTENTION, ALWAYS), [np.ones(shape, np.float32) for shape in shapes]
+    gradient = tcdsl.grad(function)
+    assert_like_reference(lambda *values: run(function, *values), function, args)
+    assert_like_reference(lambda *values: run(gradient, *values), gradient, [*args, args[2]])
+
+
+@pytest.mark.parametrize("seed", sweep(range(400, 420), quick=[]))
+def test_the_gradient_on_spoiled_data(run, seed):
+    rng, source, plain, function = random_case(seed)
+    gradient = tcdsl.grad(function, wrt=["Q", "K", "V"], of=["O"])
+    args = with_seed(plain, arguments(source, rng, depths=DEPTHS), rng)
+    rng.choice([args[2], args[-1]]).flat[-1] = np.nan
+    assert_like_reference(lambda *values: run(gradient, *values), gradient, args)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("mask", [None, "bool", "float"])
+def test_the_operator_through_autograd(randn, monkeypatch, mask):
+    """With grouped heads, and rows that may see no key."""
+    q, k, v, seed = randn(1, 18, 230, 8), randn(1, 9, 255, 8), randn(1, 9, 255, 8), randn(1, 18, 230, 8)
+    keep, sources, module = randn(230, 255) < 0.5, set(), CudaCall.module
+    monkeypatch.setattr(CudaCall, "module", lambda *args, **kw: sources.add((m := module(*args, **kw)).source) or m)
+    keep[5] = False
+    given = {None: None, "bool": keep, "float": torch.where(keep, 0.5, -torch.inf)}[mask]
+    inputs = [x.requires_grad_() for x in (q, k, v)]
+    ours = tcdsl.ops.scaled_dot_product_attention(*inputs, given, is_causal=mask is None, enable_gqa=True)
+    right = torch.nn.functional.scaled_dot_product_attention(*inputs, given, is_causal=mask is None, enable_gqa=True)
+    torch.testing.assert_close(ours, right, rtol=0, atol=1e-5)
+    for got, wanted in zip(*(torch.autograd.grad(y, inputs, seed) for y in (ours, right)), strict=True):
+        torch.testing.assert_close(got, wanted, rtol=0, atol=2e-5)
+    assert sum("const int mate" in source for source in sources) == 2

@@ -14,7 +14,21 @@ from tcdsl.arith.affine import indices_of
 from tcdsl.arith.extents import Extent, most
 from tcdsl.ir.concrete.program import Array
 from tcdsl.ir.nests.nest import whole_array
-from tcdsl.ir.tensor.nodes import Binary, Call, Cast, Const, Expr, Padded, Read, Reduction, Select, Unary
+from tcdsl.ir.nests.program import fresh_name
+from tcdsl.ir.tensor.nodes import (
+    Binary,
+    Call,
+    Cast,
+    Const,
+    Expr,
+    Padded,
+    Read,
+    Reduction,
+    Select,
+    Unary,
+    Var,
+    substitute,
+)
 from tcdsl.ir.types import Type
 from tcdsl.lower.pairwise.region import Region
 
@@ -93,7 +107,7 @@ class _Magnitudes:
                 is_bounded = nest.reduction is Reduction.SUM
                 return self.of(nest.value, nest.extents) + math.log2(max(1, terms)) + 1 if is_bounded else math.inf
             case Read(name) | Padded(name):
-                cell, whole = whole_array(self.arrays[name])
+                cell, whole = self._whole(name)
                 inside = self._claimed(cell, whole, may_sink) if cell.type.is_float else cell.type.bits
                 return max(inside, self.of(value.default, extents, may_sink)) if isinstance(value, Padded) else inside
             case Binary("+" | "-" as op, left, right):
@@ -120,6 +134,12 @@ class _Magnitudes:
             case Call(function, operands) if function in _AT_MOST_AN_ARGUMENT:
                 return max(self.of(operand, extents) for operand in operands)
         return math.inf
+
+    def _whole(self, name: str) -> tuple[Expr, dict[str, Extent]]:
+        """All of an array, by indices that no check takes for the region's."""
+        cell, extents = whole_array(self.arrays[name])
+        names = {index: fresh_name(index, self.region.extents) for index in extents}
+        return substitute(cell, {i: Var(new) for i, new in names.items()}), {names[i]: n for i, n in extents.items()}
 
     def _claimed(self, value: Expr, extents: Mapping[str, Extent], may_sink: bool) -> int:
         value = fold.cast(value, value.type.arithmetic)

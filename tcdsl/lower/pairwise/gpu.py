@@ -1,7 +1,6 @@
 """The pass for a GPU: each sweep of a region becomes a launch, in which a thread block takes a block of rows.
 
 attention's seven nests      ->      the blocks, with diagonals and running statistics
-                                     a check of the columns' operands
                                      the blocks again, each of which ends at once unless it is in doubt
 """
 
@@ -136,5 +135,6 @@ def _written(
         skipping, find_running(sweep), may_multiply_by_zero=True, may_split=has_halves and not blocking.may_round
     )
     writer = RegionWriter(Frame(sweep, blocking, skipping.diagonals, arrays, loops), method)
-    steps = writer.steps()
-    return [*steps, *checked_by_each_block(writer.frame, writer.claims)] if writer.claims else steps
+    *fills, loop = writer.steps()
+    assert isinstance(loop, Repeat)
+    return [*fills, *(checked_by_each_block(writer.frame, loop, writer.claims) if writer.claims else [loop])]

@@ -26,6 +26,7 @@ from tcdsl.support.precision import Precision
 
 # A thread has 255 registers. These limits leave enough for operands and addresses, as the absence of spills shows.
 _MAX_HELD_WORDS, _ROOMY_WORDS = 160, 128  # the second is for four rows, which have twice the operands in flight
+_SCHEDULERS = 4  # of a multiprocessor, each of which needs a warp
 _RESERVED_BYTES = 1024  # of a multiprocessor's shared memory, for each block; also room for its flags and teams
 
 
@@ -124,7 +125,7 @@ def plan_pairs(program: FlatProgram, loop: FlatLoop, gpu: Gpu, precision: Precis
     plan = PairsPlan(Layout(rows, own_rows=4, mates=8, width=4), nests, products, held, is_rerun)
     if any(product.tensor_type for product in products.values()):
         plan = replace(plan, layout=Layout(rows, own_rows=2, mates=4, width=2))  # as the tensor cores leave totals
-    elif plan.held_words > _ROOMY_WORDS:
+    elif plan.held_words > _ROOMY_WORDS or plan.layout.threads < _SCHEDULERS * WARP:
         plan = replace(plan, layout=replace(plan.layout, own_rows=2))
     ahead = replace(plan, slots=2)
     may_overlap = gpu.arch >= 80 and any(source.line == COLUMN and source.is_a_copy for source in plan.sources)
