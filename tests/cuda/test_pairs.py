@@ -122,7 +122,7 @@ ARITHMETICS = {
     ("float32", "strict"): (None, 2e-6),
     ("float32", "fast"): ("TF32\n", 2e-3),
     ("float16", "strict"): ("TF32, as 2 products of parts", 2e-6),
-    ("float16", "fast"): ("TF32\n", 1e-3),
+    ("float16", "fast"): ("float16", 1e-3),
     ("bfloat16", "strict"): ("TF32, as 2 products of parts", 2e-6),
     ("bfloat16", "fast"): ("bfloat16", 8e-3),
 }
@@ -201,6 +201,50 @@ def test_formulas_of_pairs(run, name, kind):
     args = random_arguments(inputs, 35, np.random.default_rng(0))
     assert name != "gaussian_sum" or BLOCKS in explained(function, *args)
     assert_like_reference(lambda *values: run(function, *values), function, args)
+
+
+SCORES = "S(i, j) +=! Q(i, e) * K(j, e)"
+ODD_FORMS = {
+    "an operand for each block of columns": f"""{SCORES}
+      U(i, j) +=! W(i, j / 32, e) * K(j, e)
+      O(i) +=! exp(S(i, j) / 8) * U(i, j)""",
+    "a tropical product": "S(i, j) max=! Q(i, e) + K(j, e)  O(i, e) min=! S(i, j) - K(j, e)",
+    "integers": "S(i, j) +=! int(3 * Q(i, e)) * int(3 * K(j, e))  O(i, e) +=! S(i, j) % 5 * int(2 * K(j, e))",
+    "the nearest": "S(i, j) +=! abs(Q(i, e) - K(j, e))  O(i) argmin=! S(i, j)",
+    "guarded depths": "S(i, j) +=! Q(i, e) * K(j, e) where if e <= i  O(j, e) +=! S(i, j) * Q(i, e) where if e < j",
+    "half weights": """S(i, j) +=! float(half(Q(i, e))) * float(half(K(j, e)))
+      O(i, e) +=! float(half(int(S(i, j) > 100) + (i + j) % 3)) * float(half(K(j, e)))""",
+    "both ways at once": f"{SCORES}  A(i) +=! exp(S(i, j))  B(j) max=! S(i, j)  O +=! A(i) * B(j)",
+    "a loop afterwards": f"""{SCORES}  A(i) logsumexp=! S(i, j)
+      float(L) O
+      for t in 0:L {{ O(t) = A(t) + (O(t - 1) ?? 0) / 2 }}""",
+}
+
+
+@pytest.mark.parametrize("name", sweep(ODD_FORMS, quick=[]))
+def test_other_terms_and_reductions(run, name):
+    body = ODD_FORMS[name].replace("  O", "\n O").replace("  A", "\n A").replace("  B", "\n B")
+    source = f"def f(float(L, E) Q, float(M, E) K, float(L, 3, E) W) -> (O) {{\n {body} \n}}"
+    recipe = replace(ALWAYS, thresholds=replace(ALWAYS.thresholds, gpu_pairs_blocks=((32, 32),)))
+    function, values = following(tcdsl.define(source).f, recipe), np.random.default_rng(0)
+    args = [values.standard_normal(shape, np.float32) for shape in [(37, 12), (96, 12), (37, 3, 12)]]
+    assert BLOCKS in explained(function, *args)
+    assert_like_reference(lambda *values: run(function, *values), function, args)
+
+
+@pytest.mark.long
+def test_small_weights_are_not_rounded_to_float16(run):
+    source = """def f(half(L, E) Q, half(L, E) K, half(L, E) V) -> (float(L, E) O) {
+      S(i, j) +=! float(1) * Q(i, e) * K(j, e)
+      Top(i) max=! S(i, j)
+      O(i, e) +=! exp(S(i, j) - Top(i) - 30) * V(j, e)
+    }"""
+    function, args = following(tcdsl.define(source).f, ALWAYS), [x[0] for x in heads("float16", 32, 32, 16, 16)]
+    with tcdsl.options(precision="fast"):
+        assert "tensor cores in TF32" in explained(function, *args)
+        assert_close(
+            run(function, *args), torch.tensor(tcdsl.compile(function, *args, target="reference")(*args)), 2e-3
+        )
 
 
 def test_a_score_whose_scale_keeps_it_in_range(run):

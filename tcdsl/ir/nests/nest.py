@@ -45,6 +45,7 @@ class HeldBlock:
     row: str
     column: str
     half_type: Type | None  # of both factors of a table, here or in another sweep over the same pairs
+    has_unit_weights: bool = False  # whether this nest's factor of pairs is at most 1, and reaches that in each row
 
 
 @dataclass(frozen=True)

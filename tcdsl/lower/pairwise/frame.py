@@ -107,7 +107,7 @@ class Frame:
         extents = region.own_extents(nest) | {index: side for index, side in sides.items() if index in nest.extents}
         values |= {index: as_expr(0) for index, extent in extents.items() if extent == 1 and index not in values}
         if self.blocking.held and not self._held.isdisjoint(arrays_used([nest])):
-            nest = replace(nest, block=self.blocking.held)
+            nest = replace(nest, block=nest.block or self.blocking.held)
         return nest.reindex(extents, values)
 
     def row_extents(self, *values: Expr, own: Mapping[str, Extent] | None = None) -> dict[str, Extent]:

@@ -30,6 +30,7 @@ from tcdsl.support.precision import Precision
 from tcdsl.support.thresholds import Thresholds
 
 _MAX_PLAIN_DEPTH = 128  # with more terms for a pair, storing the table is a small part of two plain matrix products
+_MAX_DEPTH = 256  # beyond it, only tiles fit whose threads load too much for each multiply-add
 _PARTS_ARGUMENTS = 2  # the memory that a sweep's partial sums may take, in units of the arguments
 
 
@@ -83,7 +84,7 @@ class _Sweeps:
         thresholds = self.thresholds
         fewest_rows = min(rows for rows, _ in thresholds.gpu_pairs_blocks)
         is_busy = all(2 * self._workers(sweep, fewest_rows) >= self.card.multiprocessors for sweep in sweeps)
-        if not is_busy or region.pairs < thresholds.gpu_pairs_min_points:
+        if not is_busy or region.pairs < thresholds.gpu_pairs_min_points or depth_of(region) > _MAX_DEPTH:
             return False
         is_stored = any(member.nest.reduction is None for member in region.of_kind(Kind.DOWN))
         is_dear = has_exponentials(region) or (depth_of(region) <= _MAX_PLAIN_DEPTH and len(sweeps) == 1)

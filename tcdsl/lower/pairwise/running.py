@@ -53,6 +53,27 @@ def find_running(region: Region) -> Running | None:
     return Running(finder.is_scale, {name: r for name, r in ratios.items() if r}) if finder.is_scale else None
 
 
+def has_unit_weights(nest: Nest, region: Region) -> bool:
+    """Whether a factor is `exp(x - top)`, where `top` is the maximum of that very `x`. Some may be dropped."""
+
+    def is_a_weight(factor: Expr) -> bool:
+        match factor:
+            case Binary("*", weight, Cast(flag)) if flag.type is Type.BOOL:
+                return is_a_weight(weight)
+            case Call("exp", (Binary("-", x, Select(Binary("==", top, Const(bound)), _, same)),)) if top is same:
+                return bound == -math.inf and is_the_maximum(top, x)
+            case Call("exp", (Binary("-", x, top),)):
+                return is_the_maximum(top, x)
+        return False
+
+    def is_the_maximum(top: Expr, x: Expr) -> bool:
+        source = region.writers[top.tensor].nest if isinstance(top, Read) and top.tensor in region.writers else None
+        is_bare = source is not None and source.reduction is Reduction.MAX and isinstance(source.result, Total)
+        return source is not None and is_bare and source.value is x and source.taken is nest.taken
+
+    return isinstance(nest.value, Binary) and nest.value.op == "*" and any(map(is_a_weight, nest.value.operands))
+
+
 def so_far(statistic: Expr, region: Region, totals: Mapping[str, Expr], is_scale: bool) -> Expr:
     """Its value from the members' totals so far. Where these have no term yet, it is still safe to use."""
 

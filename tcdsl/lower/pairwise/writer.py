@@ -29,7 +29,7 @@ from tcdsl.lower.pairwise.frame import Frame
 from tcdsl.lower.pairwise.masks import masked
 from tcdsl.lower.pairwise.region import Kind, Member
 from tcdsl.lower.pairwise.rescaling import Rescaler
-from tcdsl.lower.pairwise.running import Running, finished_with, with_total
+from tcdsl.lower.pairwise.running import Running, finished_with, has_unit_weights, with_total
 from tcdsl.lower.pairwise.shares import Shares
 from tcdsl.lower.pairwise.skipping import Skipping
 from tcdsl.lower.pairwise.storage import Storage, terms_of, trips_of
@@ -73,6 +73,8 @@ class RegionWriter:
 
     def _sink(self, member: Member) -> Nest:
         nest, has_zeros = masked(member.nest, self.region, self.method.may_multiply_by_zero)
+        if (held := self.frame.blocking.held) and has_unit_weights(member.nest, self.region):
+            nest = replace(nest, block=replace(held, has_unit_weights=True))
         doubts = self.doubts.setdefault(nest.written, [])
         is_split = self.method.may_split and nest.is_float_sum and bool(self.region.own_extents(nest))
         if nest.estimate:

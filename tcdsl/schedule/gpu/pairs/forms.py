@@ -8,11 +8,11 @@ Besides the row and the column, a nest has one index of its *own* at most.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Set
 from dataclasses import dataclass, replace
 
 from tcdsl.arith.affine import expr_of, indices_of, variable
-from tcdsl.arith.extents import Extent, most
+from tcdsl.arith.extents import Extent, Size, Turn, most, turns_in
 from tcdsl.arith.fold import number
 from tcdsl.arith.integers import ceil_div
 from tcdsl.ir.nests.nest import FlatNest
@@ -101,7 +101,8 @@ class Product:
     terms: tuple[tuple[Expr, Expr], ...] = ()  # on those: the factors, or several pairs of their parts
 
 
-def as_product(nest: FlatNest, held: Collection[str]) -> Product | None:
+def as_product(nest: FlatNest, held: Collection[str], trips: Set[Turn]) -> Product | None:
+    """`trips` count the blocks of columns. A source of the rows is copied before those, so it cannot depend on them."""
     sides = [index for index in nest.left if index != ROW]
     if not (sides and nest.reduced):
         return None
@@ -112,7 +113,8 @@ def as_product(nest: FlatNest, held: Collection[str]) -> Product | None:
         if depth not in indices or {ROW, side} <= indices or node.type is Type.INDEX:
             return None
         line, run = (ROW, depth) if ROW in indices else (COLUMN, OWN)
-        if run != COLUMN and not (arrays and arrays.isdisjoint(held)):
+        is_moving = any(isinstance(part, Size) and not trips.isdisjoint(turns_in(part)) for part in walk(node))
+        if run == OWN and (not arrays.isdisjoint(held) or (line == ROW and is_moving)):
             return None
         type = node.type if node.type.bytes >= 4 else Type.FLOAT32  # which holds every narrower value
         return Source(node, line, run, nest.extents[line], nest.extents[run], type) if arrays else None

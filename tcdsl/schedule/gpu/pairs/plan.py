@@ -8,7 +8,7 @@ The threads that have the same rows are *mates*. They are neighbours in one warp
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 
 from tcdsl.arith.extents import most, widest
@@ -118,9 +118,10 @@ def plan_pairs(program: FlatProgram, loop: FlatLoop, gpu: Gpu, precision: Precis
     rows = max(most(nest.extents[nest.block.row]) for nest in marked if nest.block)
     rows = max(SPAN, power_of_two_above(rows))
     nests = {id(nest): in_block(nest, rows, names) for nest in marked}
-    products = {key: product for key, nest in nests.items() if (product := as_product(nest, names))}
+    inner = list(_loops_in(list(shared_out(loop))[-1]))
+    trips, is_rerun = {each.turn for each in inner}, any(each.rerun_if for each in inner)
+    products = {key: product for key, nest in nests.items() if (product := as_product(nest, names, trips))}
     held = {nest.written: nest for nest in nests.values() if nest.written in names}
-    is_rerun = any(isinstance(step, Repeat) and step.rerun_if for each in shared_out(loop) for step in each.body)
     products = {key: on_tensor_cores(each, gpu, precision, is_rerun) for key, each in products.items()}
     plan = PairsPlan(Layout(rows, own_rows=4, mates=8, width=4), nests, products, held, is_rerun)
     if any(product.tensor_type for product in products.values()):
@@ -130,6 +131,12 @@ def plan_pairs(program: FlatProgram, loop: FlatLoop, gpu: Gpu, precision: Precis
     ahead = replace(plan, slots=2)
     may_overlap = gpu.arch >= 80 and any(source.line == COLUMN and source.is_a_copy for source in plan.sources)
     return ahead if may_overlap and not is_rerun and ahead.resident(gpu) >= min(2, max(1, plan.resident(gpu))) else plan
+
+
+def _loops_in(loop: FlatLoop) -> Iterator[FlatLoop]:
+    for step in loop.body:
+        if isinstance(step, Repeat):
+            yield from (step, *_loops_in(step))
 
 
 def resident_blocks(gpu: Gpu, precision: Precision, loop: Repeat[Nest], arrays: Mapping[str, Array]) -> int:

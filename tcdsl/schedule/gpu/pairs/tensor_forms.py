@@ -1,8 +1,9 @@
 """Which products of a block of pairs go to the tensor cores, and in what type.
 
-    half Q * half K                        as they are
-    any other two, if fast                 rounded to TF32, or to bfloat16 where the table is a product of those
-    P * V after half Q * half K, if strict   high(P) * V + low(P) * V in TF32, where the parts hold 22 of P's 24 bits
+    half Q * half K                            as they are
+    exp(S - max S) * float16 V, if fast        in float16
+    any other two, if fast                     in TF32, or in bfloat16 where a table is a product of those
+    P * V after half Q * half K, if strict     high(P) * V + low(P) * V in TF32: the parts hold 22 of P's 24 bits
 
 A factor that is split turns an infinity into a NaN, so such a total has to be summed again unless it is finite.
 """
@@ -28,8 +29,14 @@ def on_tensor_cores(product: Product, gpu: Gpu, precision: Precision, is_rerun: 
         return product
     if type := half_factors(product.nest.value):
         return _in_type(product, type, [product.factors]) if gpu.arch >= 80 or type is Type.FLOAT16 else product
-    is_fast, half = precision is Precision.FAST, product.nest.block and product.nest.block.half_type
-    if gpu.arch < 80 or not (is_fast or half) or (is_rerun and product.depth == COLUMN):
+    block = product.nest.block
+    assert block is not None
+    is_fast, half = precision is Precision.FAST, block.half_type
+    if is_rerun and product.depth == COLUMN:
+        return product
+    if is_fast and block.has_unit_weights and widened_half(product.factors[1]) is Type.FLOAT16:
+        return _in_type(product, Type.FLOAT16, [product.factors])  # whose range other weights could leave
+    if gpu.arch < 80 or not (is_fast or half):
         return product
     if is_fast:
         return _in_type(product, Type.BFLOAT16 if half is Type.BFLOAT16 else Type.FLOAT32, [product.factors])
