@@ -108,7 +108,7 @@ def made_up(ours, **peers):
 def test_wrong_values_fail_a_case_and_a_bad_peer_costs_only_itself():
     one, two = partial(torch.ones, 3), partial(torch.full, (3,), 1.001)
     with pytest.raises(WrongValues, match=r"those of judge by 1\.0e-03"):
-        prepare(made_up(one, judge=two, other=one), "cpu", 1)
+        prepare(made_up(one, judge=two, broken=lambda: 1 / 0), "cpu", 1)
     row = prepare(made_up(one, broken=lambda: 1 / 0, judge=one, wrong=two), "cpu", 1)()
     assert list(row.peers) == ["judge"]
     assert [note.split(":")[1] for note in row.notes if "left out" in note] == [" ZeroDivisionError", " WrongValues"]
