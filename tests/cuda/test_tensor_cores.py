@@ -126,6 +126,17 @@ def test_only_a_large_convolution_gets_copies_with_channels_last(plans, batch, i
     assert all(copy.is_async and copy.width == 8 for copy in plans[-1].copies) == is_copied
 
 
+def test_copies_with_run_time_sizes(run, plans):
+    function = following(tcdsl.library("conv").conv1d, ALWAYS_COPIED)
+    (W,) = integers((16, 16, 3), dtype=np.float16)
+    signature = declared(function, tcdsl.Spec((tcdsl.Dynamic(2), 16, tcdsl.Dynamic(20)), "float16"), W)
+    for batch, length in (3, 37), (1, 3), (0, 9):
+        (I,) = integers((batch, 16, length), dtype=np.float16)
+        expected = torch.nn.functional.conv1d(torch.tensor(I).float(), torch.tensor(W).float())
+        np.testing.assert_array_equal(run(function, I, W, declared=signature), expected)
+    assert [copy.width for copy in plans[0].copies] == [8, 8]
+
+
 def test_a_copy_is_made_again_after_its_array_changes(run):
     function = last_def("""def f(half(C, N) X, half(C, C, 3) W) -> (half(C, N) Y, half(C, N) Z, half(C, N) T) {
       T(c, x) = X(c, x)
