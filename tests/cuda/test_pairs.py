@@ -2,6 +2,7 @@
 
 import itertools
 import random
+import re
 from dataclasses import replace
 
 import ml_dtypes
@@ -319,3 +320,23 @@ def test_the_operator_through_autograd(randn, monkeypatch, mask):
     for got, wanted in zip(*(torch.autograd.grad(y, inputs, seed) for y in (ours, right)), strict=True):
         torch.testing.assert_close(got, wanted, rtol=0, atol=2e-5)
     assert sum("const int mate" in source for source in sources) == 2
+
+
+@pytest.mark.parametrize("seed", sweep(range(500, 530), quick=[]))
+def test_a_random_variant_on_tensor_cores_at_all_lengths(run, seed):
+    rng = random.Random(seed)
+    scores = "float(half(Q(b, h, i, e))) * float(half(K(b, {}, j, e)))"
+    source = variant(rng).replace("double", "float")
+    head = next(head for head in ("h", "h / 2", "0") if f"K(b, {head}, j" in source)
+    source = re.sub(r"(?<=D\(b, h, i, j\) \+=! ).*(?= where)", scores.format(head), source)
+    function = in_small_blocks(tcdsl.define(source).f, rng)
+
+    def at(rows, columns):
+        return arguments(source, random.Random(seed), rows, columns, (9, 16))
+
+    sizes = {29: Dynamic(32), 31: Dynamic(32), 59: Dynamic(63)}
+    specs = [Spec(tuple(sizes.get(n, n) for n in x.shape), x.dtype.name) for x in at(29, 31)]
+    assert "O(b, h, j" in source or "tensor cores in float16" in explained(function, *specs)
+    signature = declared(function, *specs)
+    for args in at(1, 1), at(3, 0), at(7, 35), at(34, 4), spoiled(at(17, 17), rng):
+        assert_like_reference(lambda *values: run(function, *values, declared=signature), function, args)
