@@ -6,6 +6,7 @@ attention's seven nests      ->      the blocks, with diagonals and running stat
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
@@ -53,6 +54,16 @@ def block_pairs_for_gpu(
 
 
 @dataclass(frozen=True)
+class _Draft:
+    """A sweep in blocks of one shape, with the arrays and the names of loops that there would then be."""
+
+    steps: list[Step]
+    arrays: dict[str, Array]
+    loops: set[str]
+    resident: int
+
+
+@dataclass(frozen=True)
 class _Sweeps:
     arrays: dict[str, Array]
     loops: set[str]
@@ -91,26 +102,31 @@ class _Sweeps:
         return any(skipping.diagonals for skipping in skippings) or (is_dear and not is_stored)
 
     def _fitted(self, sweep: Region, skipping: Skipping, half_type: Type | None) -> list[Step]:
-        """In the first blocks of which a multiprocessor holds two, so that one can work while the other waits."""
+        """With the most rows that fit and fill the card, and if it can, so that two blocks share a multiprocessor."""
         shapes, held = self.thresholds.gpu_pairs_blocks, HeldBlock(sweep.row, sweep.column, half_type)
         filling = [shape for shape in shapes if self._workers(sweep, shape[0]) >= self.card.multiprocessors]
-        found: tuple[list[Step], dict[str, Array], set[str], int] | None = None
-        for rows, columns in filling + [shape for shape in reversed(shapes) if shape not in filling]:
-            if found and rows != found[3]:
-                break
-            arrays, loops = dict(self.arrays), set(self.loops)
-            blocking = Blocking(rows, rows, columns, (), None, held, self.is_fast)
-            steps = _written(sweep, blocking, skipping, arrays, loops)
-            resident = [self.card.resident(step, arrays) for step in steps if isinstance(step, Repeat)]
-            if min(resident) and (not found or resident[0] > 1):
-                found = steps, arrays, loops, rows
-                if resident[0] > 1:
-                    break
-        if not found:
-            raise MisfitError
-        self.arrays.update(found[1])
-        self.loops.update(found[2])
-        return found[0]
+        shapes = (*filling, *(shape for shape in reversed(shapes) if shape not in filling))
+        for rows, alike in itertools.groupby(shapes, lambda shape: shape[0]):
+            fitting: list[_Draft] = []
+            for _, columns in alike:
+                draft = self._draft(sweep, Blocking(rows, rows, columns, (), None, held, self.is_fast), skipping)
+                if draft.resident > 1:
+                    return self._adopted(draft)
+                fitting += [draft] if draft.resident else []
+            if fitting:
+                return self._adopted(fitting[0])
+        raise MisfitError
+
+    def _draft(self, sweep: Region, blocking: Blocking, skipping: Skipping) -> _Draft:
+        arrays, loops = dict(self.arrays), set(self.loops)
+        steps = _written(sweep, blocking, skipping, arrays, loops)
+        fast, *reruns = [self.card.resident(step, arrays) for step in steps if isinstance(step, Repeat)]
+        return _Draft(steps, arrays, loops, fast if all(reruns) else 0)
+
+    def _adopted(self, draft: _Draft) -> list[Step]:
+        self.arrays.update(draft.arrays)
+        self.loops.update(draft.loops)
+        return draft.steps
 
 
 def _suits_a_tile(member: Member, sweep: Region) -> bool:
