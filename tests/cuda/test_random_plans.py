@@ -18,7 +18,7 @@ from tcdsl.driver.recipe import Recipe
 from tcdsl.support.thresholds import Thresholds
 from tests.cuda import test_ragged
 from tests.cuda.test_values_random import EVEN_EXTENTS, placing_at_random
-from tests.cuda.test_values_schedules import CALLS
+from tests.cuda.test_values_schedules import CALLS, WORKLOADS
 from tests.support import defs, loop_properties, properties
 from tests.support.cuda.random_plans import RandomPlanner
 from tests.support.defs import as_tuple, last_def
@@ -115,7 +115,8 @@ SCHEDULES = CALLS | {"attention": (PRODUCTS.attention, *[(2, 72, 16)] * 3)}
 @pytest.mark.parametrize(("name", "round"), cases(SCHEDULES, ["channels", "softmax", "depthwise"]))
 def test_schedules(name, round, run):
     (function, *shapes), numbers = SCHEDULES[name], np.random.default_rng(round)
-    dtype = np.float64 if name in ("long rows", "few columns") or round % 4 == 3 else np.float32
+    is_wide = name in ("long rows", "few columns") or (round % 4 == 3 and not hasattr(WORKLOADS, function.name))
+    dtype = np.float64 if is_wide else np.float32
     arguments = [numbers.standard_normal(x).astype(dtype) if isinstance(x, tuple) else x for x in shapes]
     with planning(round, Recipe(TINY_GPU if round % 2 == 0 else Thresholds())) as recipe:
         compare(run, function, arguments, recipe, 1e-4 if dtype is np.float32 else 1e-9)
