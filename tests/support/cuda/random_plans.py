@@ -22,7 +22,7 @@ def edited(value, indices, chance):
         case int():
             return chance.choice(NUMBERS)
         case dict():
-            return {**value, chance.choice([*indices, "stranger"]): chance.choice(NUMBERS)}
+            return {**value, chance.choice([*indices, *indices, "stranger"]): chance.randrange(-1, 10)}
         case [str(), *_]:
             return chance.sample(*chance.choice([(value, len(value))] * 3 + [(indices, min(len(indices), 2))]))
         case [_, *_]:
@@ -48,11 +48,11 @@ class RandomPlanner:
         starts = [*map(encode, [space.default, *itertools.islice(space.alternatives(), 40)])]
         data = chance.choice([each for each in starts if each["kind"] == self.kind] or starts)
         indices = list(space.nests[0].extents)
-        for _ in range(chance.choice([2, 8, 30])):
-            if chance.random() < 0.6:
+        for left in reversed(range(chance.choice([5, 10, 30]))):
+            if left >= 4 and chance.random() < 0.7:  # the tuner's next step might undo a blind one, so those come last
                 other = encode(space.mutate(decode(data, space) or space.default, chance))
             else:
-                key = chance.choice([key for key in data if key != "kind"])
+                key = chance.choice([key for key in data if key != "kind"] + ["tile"] * 2 * ("tile" in data))
                 other = {**data, key: edited(data[key], indices, chance)}
             other = json.loads(json.dumps(other))
             data = other if decode(other, space) else data
