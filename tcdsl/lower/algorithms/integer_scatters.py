@@ -147,17 +147,18 @@ def _slots(nest: Nest, axes: Mapping[int, Expr], arrays: dict[str, Array], thres
         return _Slots(tuple(shape[axis] for axis in axes), list(axes))
     extents = {index: extent for index, extent in nest.extents.items() if index in moving}
     point = total(map(scaled, map(variable, extents), row_major(list(extents.values()))))
-    firsts = new_temporary(arrays, nest.written, Type.INT64, rows)
+    points = volume(extents.values())
+    firsts = new_temporary(arrays, nest.written, Type.INT32 if most(points) < 2**31 else Type.INT64, rows)
     first = Read(firsts.name, tuple(axes[axis] for axis in picked), firsts.type)
     guards = tuple(guard for guard in nest.guards if indices_of(expr_of(guard)) <= moving)
     condition = conjunction(test for test in conjuncts(nest.condition) if indices_of(test) <= moving)
     least = combined(Reduction.MIN, first, Total(first.type))
     ordered = tuple(index for index in nest.ordered if index in extents)
     steps = [
-        assignment(*whole_array(firsts), fold.cast(as_expr(volume(extents.values())), first.type)),
+        assignment(*whole_array(firsts), fold.cast(as_expr(points), first.type)),
         Nest(first, extents, Cast(expr_of(point), first.type), least, Reduction.MIN, (), guards, condition, ordered),
     ]
-    return _Slots((volume(extents.values()), *(shape[axis] for axis in others)), others, picked, firsts, steps)
+    return _Slots((points, *(shape[axis] for axis in others)), others, picked, firsts, steps)
 
 
 @dataclass(frozen=True)
