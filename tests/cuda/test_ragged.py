@@ -33,13 +33,18 @@ def batched(int(B, N) Start, int(B, N) Stop, num(B, E) V) -> (num(B, N) Y) {
   Y(b, i) +=! V(b, e) * V(b, e) where e in Start(b, i):Stop(b, i)
 }
 def total(int(N + 1) Start, num(E) V, num(N) W) -> (Y) { Y +=! V(e) * W(i) where e in Start(i):Start(i + 1) }
+def bags(int(N + 1) Start, num(E, D) V, int(N) P) -> (num(5, D) Y) {
+  Y(P(i), d) +=! V(e, d) where e in Start(i):Start(i + 1), if P(i) >= 0
+}
 """)
 RNG = np.random.default_rng(0)
 LENGTHS = RNG.permutation([1300, 600, 70, 0, 0, *RNG.integers(0, 5, 65)])
 START = np.cumsum([3, *LENGTHS]).astype(np.int32)
 ENTRIES = int(START[-1]) + 2
 # So few threads keep the card busy that a block looks at many rows.
-SMALL = Thresholds(gpu_threads=256, gpu_row_steps=2, gpu_rows_first_points=1, spread_min_points=1)
+SMALL = Thresholds(
+    gpu_threads=256, gpu_row_steps=2, gpu_rows_first_points=1, gpu_inner_sum_points=1, spread_min_points=1
+)
 
 
 def normal(*shape):
@@ -53,6 +58,7 @@ ARGUMENTS = {
     "in_place": (START, normal(ENTRIES)),
     "batched": (START[:-1].reshape(2, -1) // 2, START[1:].reshape(2, -1), normal(2, ENTRIES)),
     "total": (START, normal(ENTRIES), normal(len(LENGTHS))),
+    "bags": (START, normal(ENTRIES, 2), np.where(LENGTHS == 600, -1, RNG.integers(0, 5, 70)).astype(np.int32)),
 }
 
 
@@ -62,7 +68,7 @@ def check(run, function, args, **options):
         np.testing.assert_allclose(ours, theirs, rtol=1e-10, atol=1e-10)
 
 
-@pytest.mark.parametrize("name", sweep(ARGUMENTS, ["softmax"]))
+@pytest.mark.parametrize("name", sweep(ARGUMENTS, ["softmax", "bags"]))
 def test_rows_of_very_unequal_length(run, name):
     check(run, FORMULAS[name], ARGUMENTS[name])
 
@@ -97,9 +103,18 @@ def test_each_pass_over_the_entries_fills_the_card(rows, entries):
     assert ("is left to a block of 512 threads" in call.explain()) == (rows > 32)
 
 
+@pytest.mark.parametrize("rows", [32, 2000, 1_000_000])
+def test_threads_share_a_range_whose_total_is_scattered(rows):
+    specs = map(tcdsl.Spec, ((rows + 1,), (4_000_000, 1), (rows,)), ("int32", "float32", "int32"))
+    call = prepared(FORMULAS.bags, *specs, target="cuda:sm_90")
+    assert max(entry.grid[0] * entry.block[0] for entry in call.module().entries) >= 50_000
+    assert ("is left to a block of 512 threads" in call.explain()) == (rows > 32)
+
+
 @pytest.mark.long
 @pytest.mark.filterwarnings("ignore::tcdsl.support.errors.SourceWarning")
 @pytest.mark.parametrize("seed", SEEDS)
 def test_random_programs(run, seed):
     eager = {"gpu_row_steps": 1, "gpu_row_excess": 0, "gpu_rows_first_points": 1, "gpu_threads": 4 + seed % 2 * 999}
+    eager["gpu_inner_sum_points"] = 1
     loop_properties.check(seed, placing_at_random(seed, run), Recipe(replace(GPU_LOOP_FORMS["host"], **eager)))

@@ -30,18 +30,20 @@ def sum_before_scattering(program: NestProgram, thresholds: Thresholds) -> NestP
     largest = max((array.typical_size for array in arrays.values()), default=0)
 
     def expanded(nest: Nest) -> Iterator[Nest]:
-        is_long = nest.count(nest.reduced) >= thresholds.gpu_inner_sum_terms
+        # Any one range from data may be long.
+        is_long = nest.count(nest.reduced) >= thresholds.gpu_inner_sum_terms or bool(nest.ragged)
         is_large = nest.volume >= thresholds.gpu_inner_sum_points
-        fits = nest.count(nest.left) <= _MAX_GROWTH * largest
-        if not (nest.ordered and nest.addend and is_long and is_large and fits) or nest.ragged or reads(nest.switch):
+        fits = not nest.ragged_left and nest.count(nest.left) <= _MAX_GROWTH * largest
+        if not (nest.ordered and nest.addend and is_long and is_large and fits) or reads(nest.switch):
             yield nest
             return
         # The scatter makes the tests that hold for whole totals, so that the sum can be a plain matrix product.
+        # A sum over ranges keeps them too: the range of a row that is left out may be anything.
         nest, outer = nest.as_written(), nest.outer_condition
-        inner = conjunction(test for test in conjuncts(nest.condition) if not nest.is_outer(test))
+        inner = conjunction(test for test in conjuncts(nest.condition) if nest.ragged or not nest.is_outer(test))
         summed, total = set_apart(replace(nest, ordered=(), condition=conjunction([nest.switch, inner])), arrays)
         yield summed
-        yield replace(nest, extents=nest.left_extents, value=total, reduced=(), guards=(), condition=outer)
+        yield replace(nest, extents=nest.left_extents, value=total, reduced=(), guards=(), condition=outer, ragged={})
 
     return replace(program, steps=expand(program.steps, expanded), arrays=arrays)
 
