@@ -22,6 +22,7 @@ def scale(num(N) X, num a) -> (Y) { Y(i) = a * X(i) }
 def onto(float(N) X) -> (float(N) Y) { Y(i) += X(N - 1 - i) }
 def layer(float(N, K) X, float(K) W) -> (Y) { S(n) +=! X(n, k) * W(k)   Y(n) = tanh(S(n)) }
 def bins(num(N) X, int64(N) P) -> (num(4) H) { H(P(i)) +=! X(i) }
+def clamped_bins(float(N) X, int64(N) P) -> (float(4) H) { H(min(max(P(i), 0), 3)) +=! X(i) }
 def bins_onto(float(N) X, int64(N) P) -> (float(4) H) { H(P(i)) += X(i) }
 def peaks(float(N) X, int64(N) P) -> (float(4) H) { H(P(i)) max=! X(i) }
 def take(float(N) X, int64(M) P) -> (Y) { Y(i) = X(P(i)) }
@@ -166,6 +167,45 @@ def test_a_backward_pass_follows_the_setting_of_its_own_time(randn):
     y = program.take(x, places)
     with deterministic():
         assert torch.autograd.grad(y, x, seed)[0].tolist() == [0, 0, 0, 63]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("mode, padding", [("bilinear", "zeros"), ("nearest", "border"), ("bicubic", "reflection")])
+def test_grid_sample_has_a_deterministic_gradient(randn, mode, padding):
+    x, grid, seed = randn(2, 3, 4, 5).requires_grad_(), randn(2, 8, 9, 2).requires_grad_(), randn(2, 3, 8, 9)
+
+    def gradients(library):
+        return torch.autograd.grad(library.grid_sample(x, grid, mode, padding, False), (x, grid), seed)
+
+    with deterministic():
+        first, *others = [gradients(ops) for _ in range(3)]
+    assert all(other[0].tolist() == first[0].tolist() for other in others)
+    close(first, gradients(F))
+
+
+def test_a_deterministic_scatter_without_checks_can_be_captured(randn, stand_in, monkeypatch):
+    (x, places), stream = cancelling(randn(1)), stand_in.new_stream()
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda number: stream)
+    stand_in.capturing = {stream}
+    with deterministic():
+        y = program.clamped_bins(x, places)
+        with pytest.raises(tcdsl.DeviceError, match="cannot be captured"):
+            program.bins(x, places)
+    stand_in.capturing = set()
+    assert y.tolist() == [0, 0, 0, 63]
+
+
+@needs_real_gpu
+def test_a_cuda_graph_keeps_the_deterministic_kernel(randn):
+    (x, places), graph = cancelling(randn(1)), torch.cuda.CUDAGraph()
+    with deterministic():
+        program.clamped_bins(x, places)
+        with torch.cuda.graph(graph):
+            y = program.clamped_bins(x, places)
+    for factor in 2, 4:
+        x *= 2
+        graph.replay()
+        assert y.tolist() == [0, 0, 0, 63 * factor]
 
 
 def test_determinism_covers_tensors_that_visit_the_gpu(gpu):
