@@ -271,7 +271,7 @@ def _sums_for_gpu(nests: LoopedProgram, program: Concrete, recipe: Recipe, in_wo
     run, thresholds = recipe.run, recipe.thresholds
     if not in_workers:  # the passes on loops would give its scatters to single threads
         nests = run(stretchwise(go_to_places_in_integers, in_workers), nests, thresholds)  # data picks one place
-        nests = run(stretchwise(sum_before_scattering, in_workers), nests, thresholds)  # with tiles or teams
+    nests = run(sum_before_scattering, nests, thresholds)  # with tiles or teams
     nests = run(stretchwise(remove_dead, in_workers), run(stretchwise(estimates_for_gpu, in_workers), nests))
     nests = run(stretchwise(total_rows_first, in_workers), nests, thresholds)  # threads can then share each range
     if program.is_deterministic:

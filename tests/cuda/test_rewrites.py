@@ -1,5 +1,6 @@
 """Rewrites that spare a GPU work or waiting: their launches at large sizes, and their values at small ones."""
 
+import re
 from dataclasses import replace
 
 import numpy as np
@@ -24,6 +25,10 @@ def projected(num(N, M) X, int(N) P, num(M, D) W, int K) -> (num(K, D) Y) {
 }
 def linear_attention(num(T, D) Q, num(T, D) K, num(T, D) V) -> (Y) {
   Y(i, e) +=! Q(i, d) * K(k, d) * V(k, e) where if k <= i
+}
+def embedded(int(T, B) P, num(V, E) Table, num(E, D) W) -> (num(T, B, D) H) {
+  H(t, b, d) +=! Table(P(t, b), e) * W(e, d)
+  for t in 1:T { H(t, b, d) += tanh(H(t - 1, b, d)) }
 }
 def prefix(num(N, T) X) -> (num(N, T) Y) { Y(n, i) +=! X(n, k) where k in 0:i + 1 }
 """)
@@ -60,6 +65,7 @@ CALLS = {
     "peaks": (FORMULAS.peaks, with_specials(normal(90)), PLACES, 13),
     "projected": (FORMULAS.projected, with_specials(normal(90, 20)), PLACES, normal(20, 8), 7),
     "linear attention": (FORMULAS.linear_attention, normal(70, 6), normal(70, 6), normal(70, 6)),
+    "before a loop": (FORMULAS.embedded, PLACES.reshape(9, 10) + 2, normal(11, 6), normal(6, 8)),
     "prefix": (FORMULAS.prefix, normal(2, 601)),
     "filter": (LFILTER, normal(3, 50), normal(3), np.array([2, 0.5, -0.3], np.float32)),
     "pool": (MAX_POOL, with_specials(normal(1, 2, 1, 9, 8)), 1, 5, 4, 1, 3, 3, 1, 2, 2, 0, 1, 1, 1, 1, 1),
@@ -122,6 +128,13 @@ def test_only_the_recurrences_of_a_filter_are_left_to_few_threads():
 def test_a_max_pool_searches_once():
     call = lowered(MAX_POOL, (8, 256, 1, 20, 20), 1, 20, 20, 1, 13, 13, 1, 1, 1, 0, 6, 6, 1, 1, 1)
     assert (len(threads(call)), call.workspace_bytes) == (1, 0)
+
+
+def test_a_scattered_product_is_tiled_beside_a_loop():
+    shapes = (100, 64), (10_000, 512), (512, 512), (100, 64, 512)
+    specs = map(tcdsl.Spec, shapes, ("int32", "float32", "float32", "float32"))
+    explained = prepared(tcdsl.grad(FORMULAS.embedded), *specs, target="cuda:sm_90").explain()
+    assert re.search(r"d_Table'\d+: sum over d\n +a matrix product", explained)
 
 
 @pytest.mark.long

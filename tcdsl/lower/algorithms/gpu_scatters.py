@@ -6,16 +6,16 @@ H(P(i)) += X(i)                                    ->      T(i % 64, P(i)) += X(
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from tcdsl.arith import fold
 from tcdsl.arith.affine import indices_of
 from tcdsl.arith.extents import most
 from tcdsl.arith.logic import conjunction, conjuncts
-from tcdsl.ir.concrete.program import expand
+from tcdsl.ir.concrete.program import Steps
 from tcdsl.ir.nests.nest import Nest, assignment, whole_array
-from tcdsl.ir.nests.program import LoopedProgram, NestProgram, new_temporary
+from tcdsl.ir.nests.program import LoopedProgram, new_temporary
 from tcdsl.ir.nests.values import Total, combined
 from tcdsl.ir.tensor.nodes import Read, Var, reads
 from tcdsl.lower.algorithms.estimates import set_apart
@@ -25,7 +25,7 @@ _MAX_GROWTH = 4  # of the totals' array, over the largest that there is
 _MAX_SHARES = 64
 
 
-def sum_before_scattering(program: NestProgram, thresholds: Thresholds) -> NestProgram:
+def sum_before_scattering(program: LoopedProgram, thresholds: Thresholds) -> LoopedProgram:
     arrays = dict(program.arrays)
     largest = max((array.typical_size for array in arrays.values()), default=0)
 
@@ -45,11 +45,10 @@ def sum_before_scattering(program: NestProgram, thresholds: Thresholds) -> NestP
         yield summed
         yield replace(nest, extents=nest.left_extents, value=total, reduced=(), guards=(), condition=outer, ragged={})
 
-    return replace(program, steps=expand(program.steps, expanded), arrays=arrays)
+    return replace(program, steps=_outside_loops(program, expanded), arrays=arrays)
 
 
 def spread_atomics(program: LoopedProgram, thresholds: Thresholds) -> LoopedProgram:
-    """Outside loops, where one worker may run a scatter in order."""
     arrays = dict(program.arrays)
 
     def expanded(nest: Nest) -> list[Nest]:
@@ -79,5 +78,9 @@ def spread_atomics(program: LoopedProgram, thresholds: Thresholds) -> LoopedProg
         scatter = replace(nest, target=own, result=combined(way, own, addend))
         return [replace(clearing, condition=nest.switch), scatter, replace(merging, condition=nest.switch)]
 
-    steps = [new for step in program.steps for new in (expanded(step) if isinstance(step, Nest) else [step])]
-    return replace(program, steps=tuple(steps), arrays=arrays)
+    return replace(program, steps=_outside_loops(program, expanded), arrays=arrays)
+
+
+def _outside_loops(program: LoopedProgram, expanded: Callable[[Nest], Iterable[Nest]]) -> Steps[Nest]:
+    """Inside one, a worker may run a scatter in order."""
+    return tuple(new for step in program.steps for new in (expanded(step) if isinstance(step, Nest) else [step]))
