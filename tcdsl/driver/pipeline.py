@@ -186,7 +186,9 @@ def nests_for_gpu(program: Concrete, gpu: Gpu, recipe: Recipe) -> GroupedProgram
     if program.is_deterministic:
         grouped = run(add_launches_in_integers, grouped, thresholds)
     if not any(loops_in(nests.steps)):  # panels and blocks have their memory planned already
-        grouped = run(copy_with_channels_last, grouped, gpu.tensor_types(program.precision), thresholds)
+        copied = run(copy_with_channels_last, grouped, gpu.tensor_types(program.precision), thresholds)
+        if copied is grouped or not Budget(bounded, program.saved, budget).is_broken_by(grouped, copied):
+            grouped = copied
     return recipe.show("grouped", grouped)
 
 

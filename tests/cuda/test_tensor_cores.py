@@ -126,6 +126,18 @@ def test_only_a_large_convolution_gets_copies_with_channels_last(plans, batch, i
     assert all(copy.is_async and copy.width == 8 for copy in plans[-1].copies) == is_copied
 
 
+@pytest.mark.parametrize("width, is_copied", [(384, True), (496, False)])
+def test_copies_keep_to_the_budget(fast, width, is_copied):
+    function = last_def("""def f(float(B, C, N) X, float(D, C, 3) U, float(C, D, 3) V) -> (Y) {
+      T(b, d, x) +=! X(b, c, x + k) * U(d, c, k)
+      Y(b, c, x) +=! T(b, d, x + k) * V(c, d, k)
+    }""")
+    specs = [tcdsl.Spec(shape, "float32") for shape in ((256, 64, 1024), (width, 64, 3), (64, width, 3))]
+    kernel, unit = tcdsl.compile(function, *specs, target="cuda:sm_90"), 256 * 64 * 1024 * 4
+    assert kernel.workspace_bytes <= 8 * unit + 2**25
+    assert (kernel.workspace_bytes > 256 * width * 1022 * 4 + unit) == is_copied
+
+
 def test_copies_with_run_time_sizes(run, plans):
     function = following(tcdsl.library("conv").conv1d, ALWAYS_COPIED)
     (W,) = integers((16, 16, 3), dtype=np.float16)

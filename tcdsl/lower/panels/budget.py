@@ -150,6 +150,12 @@ class Budget:
         """Its temporaries as a share of the limit."""
         return _peak(program, probe) / max(1, self._limit(probe))
 
+    def is_broken_by(self, before: GroupedProgram, after: GroupedProgram) -> bool:
+        """Whether a rewrite takes the temporaries past the limit, at some probe."""
+        if not self.thresholds.panel_min_units:
+            return False
+        return any(self.excess(before, probe) <= 1 < self.excess(after, probe) for probe in self.probes)
+
     def _limit(self, probe: Probe) -> int:
         saved = sum(probe.bytes(self.program.arrays[name]) for name in self.saved)
         limit = self.thresholds.panel_min_units * self.unit(probe) + self.thresholds.panel_min_bytes
