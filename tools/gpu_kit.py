@@ -25,7 +25,7 @@ LIMIT = 10 << 20
 
 # What a machine that is set up for deep learning lacks as a rule. The second line is what pycuda needs.
 PACKAGES = [
-    *["islpy", "lark", "nvidia-cuda-crt", "platformdirs"],
+    *["islpy", "lark", "platformdirs"],
     *["pycuda", "mako", "pytools", "siphash24"],
 ]
 

@@ -30,7 +30,7 @@ import sys, tcdsl
 from tcdsl.runtime.cuda import driver, toolkit
 try:
     print(driver.open_device(0))
-    print("NVRTC {}.{}, with the headers of".format(*toolkit.nvrtc_version()), *toolkit.include_folders())
+    print("NVRTC {}.{}, with the headers of".format(*toolkit.nvrtc_version()), toolkit.include_folder())
 except tcdsl.DeviceError as error:
     sys.exit(str(error))
 """

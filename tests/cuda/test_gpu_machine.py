@@ -31,32 +31,29 @@ def gpu_machine(monkeypatch, tmp_path):
     return module
 
 
-def test_nvrtc_and_each_header_may_be_in_any_folder_of_the_path(nvrtc, tmp_path):
+def test_the_runtime_headers_are_enough_in_any_folder_of_the_path(nvrtc, tmp_path):
     """With -S, a virtual environment's packages are no longer the interpreter's own."""
-    runtime, crt = (tmp_path / name / "nvidia/cu13/include" for name in ("runtime", "crt"))
-    runtime.mkdir(parents=True), crt.mkdir(parents=True)
-    for folder in toolkit.include_folders():
-        for path in Path(folder).iterdir():
-            ((crt if path.name == "crt" else runtime) / path.name).symlink_to(path)
+    runtime = tmp_path / "nvidia/cu13/include"
+    runtime.mkdir(parents=True)
+    for path in Path(toolkit.include_folder()).iterdir():
+        if path.name != "crt":
+            (runtime / path.name).symlink_to(path)
     script = """
 from tcdsl.runtime.cuda import nvrtc, toolkit
-nvrtc.compile_cuda("#include <mma.h>", 80)
-print(*toolkit.include_folders())
+nvrtc._compile("#include <cuda_bf16.h>", 80)
+print(toolkit.include_folder())
 """
-    paths = os.pathsep.join(map(str, [tmp_path / "runtime", tmp_path / "crt", ROOT, *sys.path]))
-    environment = os.environ | {"PYTHONPATH": paths}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(str, [tmp_path, ROOT, *sys.path]))}
     done = subprocess.run([sys.executable, "-S", "-c", script], env=environment, capture_output=True, text=True)
-    assert (done.stdout.split(), done.stderr) == ([str(runtime), str(crt)], "")
+    assert (done.stdout.strip(), done.stderr) == (str(runtime), "")
 
 
-@pytest.mark.parametrize(("bindings", "has_crt_12", "chosen"), [(12, True, 12), (12, False, 13), (13, True, 13)])
+@pytest.mark.parametrize(("bindings", "has_headers_12", "chosen"), [(12, True, 12), (12, False, 13), (13, True, 13)])
 def test_of_two_releases_a_complete_one_that_suits_the_bindings_is_taken(
-    bindings, has_crt_12, chosen, tmp_path, monkeypatch
+    bindings, has_headers_12, chosen, tmp_path, monkeypatch
 ):
-    """A build of PyTorch for CUDA 12 brings all of that release but crt/mma.h."""
-    files = ["cu13/lib/libnvrtc.so.13", "cu13/include/cuda_fp16.h", "cu13/include/crt/mma.h"]
-    files += ["cuda_nvrtc/lib/libnvrtc.so.12", "cuda_runtime/include/cuda_fp16.h"]
-    for name in files + ["cuda_nvcc/include/crt/mma.h"] * has_crt_12:
+    files = ["cu13/lib/libnvrtc.so.13", "cu13/include/cuda_fp16.h", "cuda_nvrtc/lib/libnvrtc.so.12"]
+    for name in files + ["cuda_runtime/include/cuda_fp16.h"] * has_headers_12:
         (tmp_path / "nvidia" / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / "nvidia" / name).touch()
     loaded = []

@@ -143,7 +143,7 @@ def test_ptx_and_resources(nvrtc):
 
 
 def test_spills_and_shared_memory_are_counted(nvrtc):
-    source = """#include <mma.h>
+    source = """
     extern "C" __global__ void __launch_bounds__(1024, 2) crowded(float* x) {
         __shared__ float s[64];
         float kept[100];

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from tcdsl.runtime import disk_cache
-from tcdsl.runtime.cuda.toolkit import include_folders, load_nvrtc, nvrtc_version
+from tcdsl.runtime.cuda.toolkit import include_folder, load_nvrtc, nvrtc_version
 from tcdsl.support.errors import CompilerBug, DeviceError
 
 
@@ -51,7 +51,7 @@ def _compile(source: str, arch: int) -> bytes:
     if nvrtc_version() >= (12, 9):  # its own cache would drop the log, and start the driver, which no fork survives
         options.append("--no-cache")
     if re.search(r"^#include", source, re.MULTILINE):
-        options += [f"--include-path={folder}" for folder in include_folders()]
+        options.append(f"--include-path={include_folder()}")
     program = _checked(nvrtc.nvrtcCreateProgram(source.encode(), b"kernel.cu", 0, [], []))
     try:
         (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])

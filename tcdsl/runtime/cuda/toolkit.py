@@ -1,7 +1,7 @@
 """Where NVRTC and CUDA's headers are.
 
 load_nvrtc().nvrtcVersion()[1:]   ->  (13, 0)
-include_folders()                 ->  [".../site-packages/nvidia/cu13/include"]
+include_folder()                  ->  ".../site-packages/nvidia/cu13/include"
 
 NVIDIA's Python packages are looked for along `sys.path`, since cuda-pathfinder misses those in the folders of
 `PYTHONPATH` or of a `.pth` file. It is left to find a toolkit or a conda environment.
@@ -22,9 +22,9 @@ _INSTALL = 'pip install "tcdsl[nvrtc]" to compile, or "tcdsl[cuda]" to run as we
 # The folders in which the packages of each major release of CUDA put their files.
 _PACKAGES = {
     13: ("nvidia/cu13",),
-    12: ("nvidia/cuda_nvrtc", "nvidia/cuda_runtime", "nvidia/cuda_nvcc"),
+    12: ("nvidia/cuda_nvrtc", "nvidia/cuda_runtime"),
 }
-_HEADERS = ("cuda_fp16.h", "crt/mma.h")  # each comes in a package of its own; mma.h includes the second
+_HEADER = "cuda_fp16.h"  # under NVRTC, it and cuda_bf16.h include nothing from another package
 
 
 @functools.cache
@@ -48,26 +48,23 @@ def nvrtc_version() -> tuple[int, int]:
 
 
 @functools.cache
-def include_folders() -> list[str]:
+def include_folder() -> str:
     release, _ = nvrtc_version()
     from cuda.pathfinder import find_nvidia_header_directory
 
-    folders = []
-    for header in _HEADERS:
-        folder = _folder_with(release, "include", header) or find_nvidia_header_directory("cudart")
-        if not folder or not Path(folder, header).is_file():
-            hint = 'pip install "tcdsl[cuda12]"' if release == 12 else _INSTALL
-            raise DeviceError(f"CUDA {release}'s header {header} is not installed", hint=hint)
-        folders.append(str(folder))
-    return list(dict.fromkeys(folders))
+    folder = _folder_with(release, "include", _HEADER) or find_nvidia_header_directory("cudart")
+    if not folder or not Path(folder, _HEADER).is_file():
+        hint = 'pip install "tcdsl[cuda12]"' if release == 12 else _INSTALL
+        raise DeviceError(f"CUDA {release}'s header {_HEADER} is not installed", hint=hint)
+    return str(folder)
 
 
 def _load_packaged_library(preferred: int) -> None:
-    """PyTorch brings an NVRTC too, but not all the headers. So a release that has them goes first."""
+    """Another package may have brought an NVRTC without its headers. So a release that has them goes first."""
     found = {}
     for release in _PACKAGES:
         if folder := _folder_with(release, "lib", f"libnvrtc.so.{release}"):
-            has_headers = all(_folder_with(release, "include", header) for header in _HEADERS)
+            has_headers = _folder_with(release, "include", _HEADER) is not None
             found[has_headers, release == preferred] = folder / f"libnvrtc.so.{release}"
     if found:
         library = found[max(found)]

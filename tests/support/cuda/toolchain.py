@@ -16,7 +16,7 @@ from pathlib import Path
 
 import pytest
 
-from tcdsl.runtime.cuda.toolkit import include_folders
+from tcdsl.runtime.cuda.toolkit import include_folder
 from tcdsl.support.errors import DeviceError
 from tests.support.paths import ROOT
 
@@ -50,7 +50,7 @@ def require_packages(*names):
 
 def require_nvrtc():
     try:
-        include_folders()
+        include_folder()
     except DeviceError as error:
         missing(f"run `make cuda-tools`: {error}")
 
