@@ -36,6 +36,12 @@ class Entry:
         return " ".join(filter(None, [self.part, self.problem, self.result, self.format, self.type]))
 
     @property
+    def precision(self) -> str:
+        """Ours, as `tcdsl.ops` would choose it: PyTorch's attention on half tensors rounds its weights too."""
+        rounds = self.type == "tf32" or (self.part == "attention" and self.type != "float32")
+        return "fast" if rounds else "strict"
+
+    @property
     def group(self) -> str:
         """Those that share a geometric mean."""
         words = [self.part] if self.part == "tuned" else [self.part, self.kind, self.format, self.type]

@@ -76,10 +76,9 @@ def _tidy() -> None:
 @contextlib.contextmanager
 def _settings(entry: Entry) -> Iterator[None]:
     """Both sides have the same precision, and a kernel of ours is for exactly its sizes."""
-    is_fast = entry.type == "tf32"
-    allow_tf32(is_fast)
+    allow_tf32(entry.type == "tf32")
     torch.use_deterministic_algorithms(entry.part == "deterministic")
-    with tcdsl.options(dynamic=False, precision="fast" if is_fast else "strict"):
+    with tcdsl.options(dynamic=False, precision=entry.precision):
         yield
 
 

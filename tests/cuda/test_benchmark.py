@@ -6,6 +6,7 @@ from functools import partial
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 from benchmarks import attention, complex_numbers, dynamic_kernels, gpu, pooling, process_pool
 from benchmarks.formulas import WORKLOADS
@@ -17,6 +18,8 @@ from benchmarks.harness import Case
 from benchmarks.layers import Layer
 from benchmarks.matmul import Product
 from benchmarks.workload import Workload
+from tcdsl.driver.options import DEFAULTS, chosen
+from tcdsl.ops.tf32 import attention_options, tf32_options
 from tests.support.cuda.host_clock import imitate_torch_cuda
 from tests.support.cuda.torch_tensors import restore_tf32_defaults
 from tests.support.sweeps import sweep
@@ -99,6 +102,17 @@ def test_an_entry_of_each_kind_on_the_stand_in(name, stand_in, randn, monkeypatc
     monkeypatch.setattr(torch, "compile", lambda function, **_: function)
     monkeypatch.setattr(Workload, "jax_peers", lambda *_: {})
     assert prepare(small(KINDS[name]), "cpu", 1)().ours > 0
+
+
+@pytest.mark.parametrize("part", ["attention", "conv"])
+def test_a_case_has_the_precision_that_its_operator_has_by_default(part):
+    for entry in {entry.type: entry for entry in ENTRIES if entry.part == part}.values():
+        with FakeTensorMode():
+            x = torch.empty(1, device="cuda", dtype=getattr(torch, timer.stored_as(entry.type)))
+        with measuring._settings(entry):
+            measured = chosen()["precision"]
+        by_default = attention_options(x) if part == "attention" else tf32_options("conv", x)
+        assert measured == (by_default or DEFAULTS)["precision"]
 
 
 def made_up(ours, **peers):
