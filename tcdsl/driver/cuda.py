@@ -3,7 +3,7 @@
 CudaCall(origin, signature).emit("cuda")
 
 With no architecture named, each GPU runs code that is scheduled for it, and `emit` shows that of the latest one.
-Each architecture has its own tuning record.
+Each architecture has its own tuning record. So has the deterministic kernel, which until then follows the usual one's.
 """
 
 from __future__ import annotations
@@ -64,22 +64,26 @@ class CudaCall(PreparedCall):
         self._loaded: dict[tuple[int, bool], LoadedModule] = {}
         self._array_count = len(self.inputs) + len(self.outputs)
         self.may_stop_midway = bool(self.program.sites)
-        self._records: dict[Gpu, bytes | None] = {}  # those that have been looked for
+        self._records: dict[str, bytes | None] = {}  # by key, those that have been looked for
         enrol(self)
 
     def tuning_key(self, gpu: Gpu) -> str:
-        return next(tuning_keys(self.origin, self.signature, gpu))
+        return next(tuning_keys(self.origin, self.signature, gpu, self.program.is_deterministic))
 
     def tuning(self, gpu: Gpu) -> bytes | None:
-        if gpu not in self._records and not self.typical and not self.origin.recipe:
-            self._records.setdefault(gpu, find_record(self.origin, self.signature, gpu))
-        return self._records.get(gpu)
+        if self.typical or self.origin.recipe:
+            return None
+        return (self._record(gpu, True) if self.program.is_deterministic else None) or self._record(gpu, False)
+
+    def _record(self, gpu: Gpu, is_deterministic: bool) -> bytes | None:
+        if (key := next(tuning_keys(self.origin, self.signature, gpu, is_deterministic))) not in self._records:
+            self._records.setdefault(key, find_record(self.origin, self.signature, gpu, is_deterministic))
+        return self._records[key]
 
     def follow(self, key: str, record: bytes | None) -> None:
-        for gpu, own in list(self._records.items()):
-            if record != own and key == self.tuning_key(gpu):
-                self._records[gpu] = record
-                self._modules, self._loaded = {}, {}
+        if self._records.get(key, record) != record:
+            self._records[key] = record
+            self._modules, self._loaded = {}, {}
 
     def recipe(self, gpu: Gpu) -> Recipe:
         plans = read_record(self.tuning(gpu))
@@ -106,6 +110,13 @@ class CudaCall(PreparedCall):
     def deterministic(self) -> CudaCall:
         """The call whose scatters give the same bits on every run."""
         return type(self)(self.origin, self.signature, self._is_bounded, is_deterministic=True)
+
+    def launched_at(self, place: Place) -> CudaCall:
+        """This call, or the deterministic one if that would run there now."""
+        if not place.wants_determinism():
+            return self
+        entries = self.module_for(open_device(place.device)).entries
+        return self if all(entry.is_reproducible for entry in entries) else self.deterministic
 
     @cached_property
     @compiler_entry

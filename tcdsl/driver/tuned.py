@@ -27,19 +27,25 @@ def cpu_of(signature: CallSignature) -> Cpu:
     return cpu_target(signature.target.partition(":")[2] or None)
 
 
-def tuning_keys(origin: Origin, signature: CallSignature, gpu: Gpu | None = None) -> Iterator[str]:
+def tuning_keys(
+    origin: Origin, signature: CallSignature, gpu: Gpu | None = None, is_deterministic: bool = False
+) -> Iterator[str]:
     """Those that a record may be kept under, the present one first."""
     # Records outlive the compiler, so their key holds only what the user chose, and must never change.
     types = [parameter.type.value for parameter in origin.bound(signature.num).parameters]
     chosen = types, sorted(signature.sizes), sorted(signature.strides), (gpu or cpu_of(signature)).name
+    if is_deterministic:  # a GPU's kernel without floating atomics, which has other nests
+        return iter([digest(origin.source, *chosen, origin.precision.value, "deterministic")])
     if origin.precision is not Precision.STRICT:  # its nests may be others, and no release had it under a former text
         return iter([digest(origin.source, *chosen, origin.precision.value)])
     return (digest(text, *chosen) for text in origin.sources())
 
 
-def find_record(origin: Origin, signature: CallSignature, gpu: Gpu | None = None) -> bytes | None:
-    records = map(TUNING.read, tuning_keys(origin, signature, gpu)) if os.path.isdir(TUNING.folder) else ()
-    return next(filter(None, records), None)
+def find_record(
+    origin: Origin, signature: CallSignature, gpu: Gpu | None = None, is_deterministic: bool = False
+) -> bytes | None:
+    keys = tuning_keys(origin, signature, gpu, is_deterministic) if os.path.isdir(TUNING.folder) else iter(())
+    return next(filter(None, map(TUNING.read, keys)), None)
 
 
 def has_record(origin: Origin, signature: CallSignature) -> bool:
@@ -48,7 +54,9 @@ def has_record(origin: Origin, signature: CallSignature) -> bool:
     if family != "cuda":
         return family == "cpu" and bool(find_record(origin, signature))
     gpus = [gpu_target(name)] if name else map(Gpu, opened_archs())
-    return any(find_record(origin, signature, gpu) for gpu in gpus)
+    return any(
+        find_record(origin, signature, gpu, is_deterministic) for gpu in gpus for is_deterministic in (False, True)
+    )
 
 
 @dataclass(frozen=True)

@@ -30,15 +30,17 @@ def _subject(call: PreparedCall, arguments: Sequence[Argument], place: Place | N
     from tcdsl.tuning.gpu import GpuSubject
 
     assert isinstance(call, CudaCall)
-    places = (x.place for x in arguments if isinstance(x, DeviceArray))
-    return GpuSubject(call, arguments, place or next(places, Place(0)))
+    if place is None:
+        place = next((x.place for x in arguments if isinstance(x, DeviceArray)), Place(0))
+        call = call.launched_at(place)
+    return GpuSubject(call, arguments, place)
 
 
 class Session:
     def __init__(
         self, call: PreparedCall, arguments: Sequence[Argument], deadline: float, place: Place | None = None
     ) -> None:
-        """A CUDA kernel is tuned at `place`, or else where its arguments are, or else on the first GPU."""
+        """`place` is where this CUDA kernel ran. Without one, the kernel that these arguments would run is tuned."""
         self.call, self._deadline = call, deadline
         self.subject = _subject(call, arguments, place)
         self._search = search.Search(self.subject, deadline)

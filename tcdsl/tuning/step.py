@@ -12,6 +12,7 @@ from collections.abc import Iterable, Sequence
 from tcdsl.arith.sizes import shape_of
 from tcdsl.driver import work
 from tcdsl.driver.cuda import CudaCall
+from tcdsl.driver.prepared import PreparedCall
 from tcdsl.driver.routine import Routine
 from tcdsl.driver.signature import CallSignature
 from tcdsl.driver.tuned import tuning_keys
@@ -65,7 +66,7 @@ def _distinct(runs: Iterable[Run]) -> list[tuple[Run, KernelReport]]:
     for run in runs:
         origin, signature = run.call.origin, _own_signature(run)
         gpu = run.call.gpu if isinstance(run.call, CudaCall) else None
-        key = next(tuning_keys(origin, signature, gpu)) + " declared" * _is_declared(run)
+        key = next(tuning_keys(origin, signature, gpu, _is_deterministic(run))) + " declared" * _is_declared(run)
         line = KernelReport(origin.generic.name, run.numbers[0])
         _, line = found.setdefault(key, (run, line))
         line.calls += run.calls
@@ -87,6 +88,17 @@ def _routine(run: Run) -> Routine:
     return Routine(run.call.origin, run.signature.target)
 
 
+def _is_deterministic(run: Run) -> bool:
+    return isinstance(run.call, CudaCall) and run.call.program.is_deterministic
+
+
+def _at_own_sizes(run: Run) -> PreparedCall:
+    if not run.call.typical:
+        return run.call
+    call = _routine(run).prepare(_own_signature(run))
+    return call.deterministic if isinstance(call, CudaCall) and _is_deterministic(run) else call
+
+
 def _is_declared(run: Run) -> bool:
     """Are its run-time sizes the user's own choice? Else a shape with a record is given its own kernel."""
     chooser = run.call.origin.choosers.get((run.signature.target, run.signature.num))
@@ -96,7 +108,7 @@ def _is_declared(run: Run) -> bool:
 def _tune(run: Run, line: KernelReport, deadline: float) -> None:
     line.note = "interrupted"
     try:
-        call = _routine(run).prepare(_own_signature(run)) if run.call.typical else run.call
+        call = _at_own_sizes(run)
         session = Session(call, run.arguments(), deadline, run.place)
         try:
             session.run()

@@ -281,6 +281,40 @@ def test_a_step_in_pytorch(card, randn, grad):
     assert set(card.ran) - before
 
 
+BINS = "def bins(float(N) X, int64(N) I) -> (float(4) Y) { Y(I(n)) +=! X(n) }"
+
+
+@pytest.mark.parametrize("way", sweep(["alone", "in a step", "at run-time sizes"], ["at run-time sizes"]))
+def test_the_deterministic_kernel_is_tuned_apart_from_the_usual_one(card, randn, monkeypatch, way):
+    bins, x = last_def(BINS), randn(96)
+    places = x.new_tensor(np.arange(96) % 4).long()
+    usual = prepared(bins, x, places, target="cuda") if way != "at run-time sizes" else None
+    monkeypatch.setattr("tcdsl.interop.pytorch.cuda.TorchPlace.wants_determinism", lambda self: True)
+    card.speed = lambda n: 1e-3 if n else 4e-3
+    if way == "alone":
+        tcdsl.autotune(bins, x, places, seconds=7)
+    else:
+        if not usual:
+            bins(x[:90], places[:90])
+        with tcdsl.autotuning(seconds=7):
+            bins(x, places)
+    assert len(records()) == 1
+    np.testing.assert_allclose(bins(x, places).tolist(), x.reshape(-1, 4).sum(0).tolist(), atol=1e-5)
+    assert card.ran[-1] in card.sources[1:]
+    assert not (usual or prepared(bins, x, places, target="cuda")).tuning(Gpu(80))
+
+
+def test_the_deterministic_kernel_follows_the_usual_record_until_it_has_its_own(cache_folder):
+    call = prepared(last_def(ROWS), X, target="cuda")
+    twin, default = call.deterministic, call.emit("deterministic")
+    retune(call.tuning_key(Gpu(80)), write_record({NAME: PLAN}, {}))
+    assert twin.emit("cuda") != default
+    retune(twin.tuning_key(Gpu(80)), write_record({}, {}))
+    assert twin.emit("cuda") == default
+    for each in call, twin:
+        retune(each.tuning_key(Gpu(80)), None)
+
+
 def test_a_record_also_serves_unaligned_arguments(card):
     kernel, skewed = with_record({NAME: PLAN}), Place(0).upload(np.concatenate([[0], X.ravel()], dtype="f"))[1:]
     for x in (X, skewed.reshape(X.shape)):
