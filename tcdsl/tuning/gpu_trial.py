@@ -30,12 +30,20 @@ _MOST_SECONDS = 0.02  # of one timing, if a single call takes less
 _GARBAGE = 0xFFFFFFFF  # as a float, a NaN
 
 
+def _allocate(place: Place, size: int) -> tuple[int, Any]:
+    """PyTorch's own error is no MemoryError, and would end the tuning of a whole step."""
+    try:
+        return place.allocate(size)
+    except place.out_of_memory:
+        raise MemoryError(f"GPU {place.device} has no room for {size:,} more bytes, which tuning needs") from None
+
+
 class _Mirror:
     """Memory on the GPU in the layout of an array on the host, with its first element aligned."""
 
     def __init__(self, array: NDArray, place: Place) -> None:
         self.data, offset = extent(array)
-        start, self._owner = place.allocate(self.data.size + _ALIGNMENT)
+        start, self._owner = _allocate(place, self.data.size + _ALIGNMENT)
         self._start = start + -offset % _ALIGNMENT
         self.address = self._start + offset
 
@@ -79,7 +87,7 @@ class GpuTrial(BaseTrial[LoadedModule]):
         """All kernels share it, and every use has ended when the next begins."""
         if size > self._scratch_bytes:
             self._scratch, self._scratch_bytes = (0, None), 0
-            self._scratch, self._scratch_bytes = self._place.allocate(size + 3), size
+            self._scratch, self._scratch_bytes = _allocate(self._place, size + 3), size
         return self._scratch[0]
 
     def _run(self, kernel: LoadedModule) -> tuple[int, Sequence[int]] | None:

@@ -281,6 +281,16 @@ def test_a_step_in_pytorch(card, randn, grad):
     assert set(card.ran) - before
 
 
+def test_a_step_goes_on_when_pytorch_has_no_memory_for_the_copies(card, randn, monkeypatch):
+    def full(place, size):
+        raise pytest.importorskip("torch").OutOfMemoryError("CUDA out of memory")
+
+    with tcdsl.autotuning(seconds=7) as report:
+        last_def(ROWS)(randn(6, 64))
+        monkeypatch.setattr("tcdsl.interop.pytorch.cuda.TorchPlace.allocate", full)
+    assert [kernel.note for kernel in report.kernels] == ["failed: out of memory"]
+
+
 BINS = "def bins(float(N) X, int64(N) I) -> (float(4) Y) { Y(I(n)) +=! X(n) }"
 
 

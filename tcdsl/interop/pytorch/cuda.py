@@ -26,6 +26,7 @@ class VisitingPlace(Place):
 @dataclass(frozen=True)
 class TorchPlace(VisitingPlace):
     is_asynchronous = True
+    out_of_memory = torch.OutOfMemoryError
 
     def stream(self) -> int:
         # What PyTorch's own generated code calls; `torch.cuda.current_stream` takes microseconds.

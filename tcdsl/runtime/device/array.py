@@ -31,6 +31,7 @@ class Place:
 
     # May a call return, and drop its memory, before the GPU is done? Only an allocator that knows the stream allows it.
     is_asynchronous: ClassVar[bool] = False
+    out_of_memory: ClassVar[type[Exception]] = MemoryError  # what `allocate` raises
 
     def stream(self) -> int:
         return 0
