@@ -28,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> None:
     sized = options.open_sized(arguments)
     kernel = compile(sized.function, *sized.specs, target=arguments.target)
+    options.warn_if_tuned_for_another_gpu(sized, arguments.target)
     kind = arguments.emit or _DEFAULT_KINDS[kernel.target.partition(":")[0]]
     text = (kernel.explain() if kind == "explain" else kernel.emit(kind)).rstrip("\n")
     if arguments.output == "-":

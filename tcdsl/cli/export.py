@@ -35,6 +35,7 @@ def run(arguments: argparse.Namespace) -> None:
     sized = options.open_sized(arguments)
     name = sized.function.name if arguments.symbol is None else arguments.symbol
     files = export(sized.function, sized.specs, arguments.target, name, sized.dynamic)
+    options.warn_if_tuned_for_another_gpu(sized, arguments.target)
     contents = {os.path.join(folder, file): content for file, content in files.items()}
     os.makedirs(folder, exist_ok=True)
     with contextlib.ExitStack() as stack:  # the files belong together, so none is replaced until all are written

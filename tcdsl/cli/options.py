@@ -9,20 +9,24 @@ import argparse
 import os
 import re
 import sys
+import warnings
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from tcdsl.api.function import Function, routine_of
 from tcdsl.api.gradient import grad
+from tcdsl.api.kernel import prepare_call
 from tcdsl.api.program import Program, library, library_names, load, read
 from tcdsl.arith.extents import typical
 from tcdsl.arith.sizes import check_sizes, shape_of, size_names
 from tcdsl.driver.literals import to_integer
 from tcdsl.driver.spec import Dynamic, Spec
+from tcdsl.driver.tuned import tuned_gpus
 from tcdsl.ir.dtypes import STORED_TYPES
 from tcdsl.ir.tensor.leading import ELLIPSIS
 from tcdsl.ir.tensor.nodes import Def
 from tcdsl.ir.types import Type
+from tcdsl.runtime.targets import gpu_target
 from tcdsl.support.errors import ArgumentError, Error, ShapeError
 from tcdsl.support.precision import Precision
 from tcdsl.support.spelling import suggest
@@ -257,3 +261,13 @@ def _values(definition: Def, pairs: list[tuple[str, int]], optional: Container[s
 
 def describe(sizes: Mapping[str, int]) -> str:
     return ", ".join(f"{name}={value}" for name, value in sizes.items())
+
+
+def warn_if_tuned_for_another_gpu(sized: Sized, target: str) -> None:
+    """`tune` takes "cuda" for the GPU at hand, but a command that opens none takes it for sm_80."""
+    if target != "cuda" or sized.dynamic:
+        return
+    call, own = prepare_call(sized.function, tuple(sized.specs), {}, target), gpu_target(None)
+    if (tuned := tuned_gpus(call.origin, call.signature)) and own not in tuned:
+        targets = " or ".join(f"--target cuda:{gpu.name}" for gpu in tuned)
+        warnings.warn(f"this is untuned code for {own.name}: give {targets} for the tuned code", stacklevel=1)

@@ -20,6 +20,7 @@ from tcdsl.runtime.targets import cpu_target, gpu_target
 from tcdsl.schedule.machines import Cpu, Gpu
 from tcdsl.support.precision import Precision
 
+_ARCHS = range(75, 200)  # a record's key is a hash, so each has to be looked for
 _SIZES: dict[str, tuple[int, ...]] = {}  # by key, which is a hash of them, so each record is read once
 
 
@@ -57,6 +58,11 @@ def has_record(origin: Origin, signature: CallSignature) -> bool:
     return any(
         find_record(origin, signature, gpu, is_deterministic) for gpu in gpus for is_deterministic in (False, True)
     )
+
+
+def tuned_gpus(origin: Origin, signature: CallSignature) -> list[Gpu]:
+    """The architectures that have a record."""
+    return [gpu for gpu in map(Gpu, _ARCHS) if find_record(origin, signature, gpu)]
 
 
 @dataclass(frozen=True)

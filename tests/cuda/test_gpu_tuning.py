@@ -260,6 +260,21 @@ def test_the_commands_and_ctrl_c(card, capsys, tmp_path, monkeypatch):
     assert f"__launch_bounds__({plan['threads']}, 1) tcdsl_" in (tmp_path / "rows.cu").read_text()
 
 
+@pytest.mark.filterwarnings("default")
+@pytest.mark.parametrize("command", ["export", "emit-kernel"])
+def test_a_command_that_opens_no_gpu_says_if_another_architecture_is_tuned(cache_folder, capsys, tmp_path, command):
+    def complaint(target):
+        arguments = [str(tmp_path / "rows.tc"), "--size", "N=6,D=64", "--target", target, "-o", str(tmp_path / "out")]
+        assert main([command, *arguments]) == 0
+        return capsys.readouterr().err
+
+    (tmp_path / "rows.tc").write_text(ROWS)
+    assert not complaint("cuda")
+    TUNING.write(prepared(last_def(ROWS), X, target="cuda").tuning_key(Gpu(90)), write_record({NAME: PLAN}, {}))
+    assert "untuned code for sm_80: give --target cuda:sm_90 for the tuned code" in complaint("cuda")
+    assert not complaint("cuda:sm_80")
+
+
 @pytest.mark.parametrize("grad", [False, long(True)])
 def test_a_step_in_pytorch(card, randn, grad):
     rows, x = last_def(ROWS), randn(6, 64).requires_grad_(grad)
