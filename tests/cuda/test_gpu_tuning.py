@@ -390,6 +390,15 @@ PRODUCT = {
 }
 
 
+def test_plans_that_overfill_shared_memory_give_way_to_the_defaults_of_that_precision(cache_folder, monkeypatch):
+    specs = [tcdsl.Spec((256, 256), "float32")] * 2
+    monkeypatch.setattr("tcdsl.schedule.gpu.kernel.most", lambda size: 1 << 30)
+    with tcdsl.options(precision="fast"):
+        default = cuda_of(MATMUL, *specs)
+        assert with_record({"C(i:256, j:256; k:256) from A, B": PRODUCT}, MATMUL, *specs).emit("cuda") == default
+    assert "tf32" in default
+
+
 def test_the_search_varies_every_part_of_a_plan(card):
     """Only proposals are drawn, so nothing is compiled for them."""
     seen = {}

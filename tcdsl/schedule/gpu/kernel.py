@@ -37,7 +37,7 @@ def schedule_for_gpu(
     context = GpuContext(code, memory, gpu, thresholds, aligned, dense, planner, precision)
     sections = tuple(_section(context, program, step) for step in steps_with_memory(program, memory))
     if planner and most(memory.peak[Space.SHARED]) > gpu.shared_bytes:  # plans that fit alone may not together
-        return schedule_for_gpu(program, gpu, thresholds, aligned)
+        return schedule_for_gpu(program, gpu, thresholds, aligned, precision=precision)
     return LoopKernel(program.name, arguments, memory.peak[Space.WORKSPACE], 0, sections)
 
 
