@@ -257,11 +257,8 @@ def _algorithms_for_gpu(nests: LoopedProgram, program: Concrete, gpu: Gpu, recip
         nests = nests if has_loops else _sums_for_gpu(nests, program, recipe, in_workers=False)
         return _bounded_for_gpu(nests, program, gpu, recipe)
 
-    resident = functools.partial(resident_blocks, gpu, program.precision)
-    card, budget = (
-        Card(gpu.multiprocessors, resident),
-        recipe.thresholds.with_gpu_panels(),
-    )
+    card = Card(gpu.multiprocessors, functools.partial(resident_blocks, gpu, program.precision))
+    budget = recipe.thresholds.with_gpu_panels()
     blocked = recipe.run(block_pairs_for_gpu, nests, card, program.precision, recipe.thresholds)  # no table of scores
     bounded = finished(blocked)
     if blocked.steps != nests.steps and is_over_budget(bounded, program.saved, budget, _gpu_trial(gpu, budget)):

@@ -12,7 +12,7 @@ from tcdsl.arith.extents import Size
 from tcdsl.driver.recipe import Recipe
 from tcdsl.support.thresholds import Thresholds
 from tests.support.pairwise import FORMS, FORMULAS, form, random_arguments
-from tests.support.panels import ROWS, SET_G, SHAPES, TILES, assert_close, bound, random_case
+from tests.support.panels import LARGE_CASES, ROWS, TILES, assert_close, bound, random_case
 from tests.support.random_sizes import declared
 from tests.support.recipes import following, prepared
 from tests.support.sweeps import sweep
@@ -66,17 +66,7 @@ def test_an_element_equals_itself_where_tensor_cores_could_compute_its_table(run
         assert run(function, X, Z).tolist() == [1] * 64
 
 
-@pytest.mark.parametrize(
-    "name, N, M, D, kind",
-    sweep(
-        [
-            (*case, kind)
-            for case in [*SET_G, *((name, *shape) for name in FORMULAS for shape in SHAPES)]
-            for kind in FORMS
-        ],
-        [(*case, "grad") for case in SET_G],
-    ),
-)
+@pytest.mark.parametrize("name, N, M, D, kind", LARGE_CASES)
 def test_scratch_memory_is_at_most_eight_times_the_arguments(name, N, M, D, kind, request):
     is_over = (name, M, kind) == ("sinkhorn_loop", 2_000_003, "second")
     request.applymarker(pytest.mark.xfail(is_over, reason="single rows of its many tables take 1.1 times the bound"))

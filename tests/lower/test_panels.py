@@ -16,7 +16,7 @@ from tcdsl.driver.recipe import Recipe
 from tcdsl.runtime import launch
 from tcdsl.support.thresholds import Thresholds
 from tests.support.pairwise import FORMS, FORMULAS, form, random_arguments
-from tests.support.panels import ROWS, SET_G, SHAPES, TILES, assert_close, bound, random_case
+from tests.support.panels import LARGE_CASES, ROWS, TILES, assert_close, bound, random_case
 from tests.support.random_plans import small_random_plan
 from tests.support.recipes import following, prepared
 from tests.support.sweeps import sweep
@@ -44,17 +44,7 @@ OVER = {("sinkhorn", 2_000_003, "grad"), ("sinkhorn_loop", 2_000_003, "second"),
 OVER_REASON = "with millions of columns, single rows of many tables take up to 1.4 times the bound"
 
 
-@pytest.mark.parametrize(
-    "name, N, M, D, kind",
-    sweep(
-        [
-            (*case, kind)
-            for case in [*SET_G, *((name, *shape) for name in FORMULAS for shape in SHAPES)]
-            for kind in FORMS
-        ],
-        [(*case, "grad") for case in SET_G],
-    ),
-)
+@pytest.mark.parametrize("name, N, M, D, kind", LARGE_CASES)
 def test_scratch_memory_is_at_most_eight_times_the_arguments(name, N, M, D, kind, request):
     request.applymarker(pytest.mark.xfail((name, M, kind) in OVER, reason=OVER_REASON, strict=True))
     function, inputs = form(name, kind, N=N, M=M, D=D, B=4)

@@ -8,9 +8,10 @@ import numpy as np
 import tcdsl
 from tcdsl.api.function import routine_of
 from tcdsl.support.thresholds import Thresholds
-from tests.support.pairwise import bytes_of, outputs_of
+from tests.support.pairwise import FORMS, FORMULAS, bytes_of, outputs_of
 from tests.support.random_programs.tables import random_tables
 from tests.support.recipes import following
+from tests.support.sweeps import sweep
 from tests.support.thresholds import low_thresholds, with_panels
 
 # Any temporary that is larger than the arguments is cut. In the second, a whole row seldom fits.
@@ -32,6 +33,10 @@ SET_G = [
     ("gaussian_sum", 100_000, 100_000, 64),
 ]
 SHAPES = [(20_000, 20_001, 64), (1_000_003, 2_000_003, 3), (50, 3_000_000, 8), (3_000_000, 50, 8), (3000, 3001, 2)]
+LARGE_CASES = sweep(
+    [(*case, kind) for case in [*SET_G, *((name, *shape) for name in FORMULAS for shape in SHAPES)] for kind in FORMS],
+    [(*case, "grad") for case in SET_G],
+)
 
 
 def assert_close(found, expected, tolerance=1e-4, note=""):
