@@ -13,9 +13,11 @@ from tcdsl import Dynamic, Spec
 from tcdsl.cli import main
 from tcdsl.driver.recipe import Recipe
 from tcdsl.export import export as export_function
+from tcdsl.support.thresholds import Thresholds
 from tests.support.cuda.machine import READ_ONLY, SET, UNSET, Memory, twin_of
 from tests.support.cuda.toolchain import compiled, require_compiler, tool
 from tests.support.exporting import FORMULA_SHAPES, FORMULAS, as_words
+from tests.support.pairwise import FORMULAS as PAIRWISE
 from tests.support.recipes import following
 from tests.support.thresholds import GPU_LOOP_FORMS
 
@@ -251,6 +253,24 @@ def test_the_launcher_runs_loops(tmp_path, dynamic):
         np.testing.assert_allclose(arguments[-1], expected, rtol=1e-4, atol=1e-3)
     arguments[-2][3] = n
     assert gpu.call("solve", *arguments) == BOUNDS
+
+
+@pytest.mark.long
+def test_attention_in_one_pass(tmp_path):
+    recipe = Recipe(Thresholds(pairs_always=True, pairs_min_points=1, pairs_min_side=4))
+    specs = [Spec((Dynamic(40), 16), "float32")] * 3
+    for file, content in export_function(
+        following(PAIRWISE["causal"], recipe), specs, "cuda", "causal", ("N",)
+    ).items():
+        (tmp_path / file).write_bytes(content)
+    assert "const int mate" in (tmp_path / "causal.cu").read_text()
+    gpu, rng = Simulated(tmp_path, "causal"), np.random.default_rng(0)
+    for n, skew in (0, 0), (1, 0), (70, 0), (37, 4):
+        Q, K, V = rng.standard_normal((3, n, 16), np.float32)
+        Y = gpu.array(V, UNSET, skew)
+        assert gpu.call("causal", n, *(gpu.array(x, skew=skew) for x in (Q, K, V)), Y) == OK
+        weights = np.tril(np.exp(Q.astype(float) @ K.T))
+        np.testing.assert_allclose(Y, weights @ V / weights.sum(1, keepdims=True), rtol=0, atol=1e-5)
 
 
 @pytest.mark.skipif(not shutil.which("nvcc"), reason="nvcc is not installed")

@@ -216,13 +216,15 @@ ODD_FORMS = {
     "half weights": """S(i, j) +=! float(half(Q(i, e))) * float(half(K(j, e)))
       O(i, e) +=! float(half(int(S(i, j) > 100) + (i + j) % 3)) * float(half(K(j, e)))""",
     "both ways at once": f"{SCORES}  A(i) +=! exp(S(i, j))  B(j) max=! S(i, j)  O +=! A(i) * B(j)",
+    "a table of a row's results": f"""{SCORES}  A(i, e) +=! tanh(S(i, j)) * K(j, e)
+      O(i) +=! A(i, e) * K(j, e) * tanh(S(i, j))""",
     "a loop afterwards": f"""{SCORES}  A(i) logsumexp=! S(i, j)
       float(L) O
       for t in 0:L {{ O(t) = A(t) + (O(t - 1) ?? 0) / 2 }}""",
 }
 
 
-@pytest.mark.parametrize("name", sweep(ODD_FORMS, quick=[]))
+@pytest.mark.parametrize("name", sweep(ODD_FORMS, quick=["a table of a row's results"]))
 def test_other_terms_and_reductions(run, name):
     body = ODD_FORMS[name].replace("  O", "\n O").replace("  A", "\n A").replace("  B", "\n B")
     source = f"def f(float(L, E) Q, float(M, E) K, float(L, 3, E) W) -> (O) {{\n {body} \n}}"
@@ -246,6 +248,33 @@ def test_small_weights_are_not_rounded_to_float16(run):
         assert_close(
             run(function, *args), torch.tensor(tcdsl.compile(function, *args, target="reference")(*args)), 2e-3
         )
+
+
+@pytest.mark.long
+def test_a_maximum_is_found_again_with_the_sides_swapped(run):
+    source = """def f(float(L, E) Q, float(M, E) K, half(L, F) A, half(M, F) B) -> (O) {
+      S(i, j) +=! Q(i, e) * K(j, e)
+      T(i, j) +=! float(1) * A(i, f) * B(j, f)
+      O(i) max=! S(i, j) + T(i, j) / 64
+    }"""
+    gradient = tcdsl.grad(following(tcdsl.define(source).f, ALWAYS), wrt=["Q", "K"])
+    args = [x[0] for x in (*heads("float32", 32, 32, 64)[:2], *heads("float16", 32, 32, 16)[:2])]
+    args.append(np.random.default_rng(1).standard_normal(32, np.float32))
+    assert "32 j by 32 i" in explained(gradient, *args)
+    assert_like_reference(lambda *values: run(gradient, *values), gradient, args)
+
+
+@pytest.mark.long
+def test_exponentials_that_are_compared_have_the_same_bits(run):
+    source = """def f(float(L, E) Q, float(M, E) K) -> (O) {
+      S(i, j) +=! Q(i, e) * K(j, e)
+      Top(i) max=! S(i, j)
+      O(i) +=! exp(S(i, j)) >= exp(Top(i)) ? 1.0 : 0.0
+    }"""
+    function, args = following(tcdsl.define(source).f, ALWAYS), [x[0] for x in heads("float32", 32, 32, 16)[:2]]
+    with tcdsl.options(precision="fast"):
+        assert BLOCKS in explained(function, *args)
+        np.testing.assert_array_equal(run(function, *args), 1)
 
 
 @pytest.mark.long

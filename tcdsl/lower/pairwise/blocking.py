@@ -49,7 +49,8 @@ class Blocking:
     in_order: tuple[str, ...]  # the indices of the batch that one worker goes through
     slots: Extent | None  # of workers that share a table's blocks of rows; None if each block is a chunk
     held: HeldBlock | None = None  # if the worker is a GPU's thread block
-    may_round: bool = False  # there: products may round their factors, beside which float32 totals and quick exp do
+    may_round: bool = False  # there: products may round their factors, beside which float32 totals do
+    has_quick_exp: bool = False  # there: the terms take `low_exp` for `exp`
 
     def additions(self, member: Member, region: Region) -> Extent:
         """How many blocks, at most, add to one element of a share. A scatter adds its terms one by one."""

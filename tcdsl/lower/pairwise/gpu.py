@@ -16,6 +16,7 @@ from tcdsl.ir.concrete.program import Array, Repeat
 from tcdsl.ir.nests.nest import HeldBlock, Nest
 from tcdsl.ir.nests.program import LoopedProgram
 from tcdsl.ir.nests.values import half_factors
+from tcdsl.ir.tensor.nodes import COMPARISONS, Binary, Call, Const, walk
 from tcdsl.ir.types import Type
 from tcdsl.lower.loops.uses import Loop, Step
 from tcdsl.lower.pairwise.blocking import Blocking, visited_pairs
@@ -81,11 +82,11 @@ class _Sweeps:
         if not self.thresholds.pairs_always and not self._gains(region, sweeps, skippings):
             raise MisfitError
         half_type = next(filter(None, (half_factors(m.nest.value) for m in region.of_kind(Kind.PAIR))), None)
-        return [
-            step
-            for part in parts
-            for step in ([part] if isinstance(part, Nest) else self._fitted(part, skippings.pop(0), half_type))
-        ]
+        is_quick = self.is_fast and not _compares_exponentials(region)
+        steps: list[Step] = []
+        for part in parts:
+            steps += [part] if isinstance(part, Nest) else self._fitted(part, skippings.pop(0), half_type, is_quick)
+        return steps
 
     def _workers(self, sweep: Region, rows: int) -> int:
         return typical_volume(sweep.extents[index] for index in sweep.batch) * ceil_div(sweep.rows, rows)
@@ -101,7 +102,7 @@ class _Sweeps:
         is_dear = has_exponentials(region) or (depth_of(region) <= _MAX_PLAIN_DEPTH and len(sweeps) == 1)
         return any(skipping.diagonals for skipping in skippings) or (is_dear and not is_stored)
 
-    def _fitted(self, sweep: Region, skipping: Skipping, half_type: Type | None) -> list[Step]:
+    def _fitted(self, sweep: Region, skipping: Skipping, half_type: Type | None, has_quick_exp: bool) -> list[Step]:
         """With the most rows that fit and fill the card, and if it can, so that two blocks share a multiprocessor."""
         shapes, held = self.thresholds.gpu_pairs_blocks, HeldBlock(sweep.row, sweep.column, half_type)
         filling = [shape for shape in shapes if self._workers(sweep, shape[0]) >= self.card.multiprocessors]
@@ -109,7 +110,8 @@ class _Sweeps:
         for rows, alike in itertools.groupby(shapes, lambda shape: shape[0]):
             fitting: list[_Draft] = []
             for _, columns in alike:
-                draft = self._draft(sweep, Blocking(rows, rows, columns, (), None, held, self.is_fast), skipping)
+                blocking = Blocking(rows, rows, columns, (), None, held, self.is_fast, has_quick_exp)
+                draft = self._draft(sweep, blocking, skipping)
                 if draft.resident > 1:
                     return self._adopted(draft)
                 fitting += [draft] if draft.resident else []
@@ -127,6 +129,14 @@ class _Sweeps:
         self.arrays.update(draft.arrays)
         self.loops.update(draft.loops)
         return draft.steps
+
+
+def _compares_exponentials(region: Region) -> bool:
+    """With other than a constant. The other side may then be an `exp` of the same number, outside the terms."""
+    nodes = walk(*(root for member in region.members for root in member.nest.inputs))
+    tests = [node for node in nodes if isinstance(node, Binary) and node.op in COMPARISONS]
+    varying = [test for test in tests if not any(isinstance(side, Const) for side in test.operands)]
+    return any(isinstance(node, Call) and node.function == "exp" for node in walk(*varying))
 
 
 def _suits_a_tile(member: Member, sweep: Region) -> bool:

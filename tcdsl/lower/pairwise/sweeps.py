@@ -81,9 +81,9 @@ def _takes_one_trip(sweep: Region) -> bool:
 
 
 def _with(region: Region, members: Sequence[Member]) -> Region:
-    """The region of these members and of the tables that they need."""
+    """The region of these members and of the tables that they need. A table follows the results that it reads."""
     kept = list(members)
     for table in reversed(list(region.of_kind(Kind.PAIR))):
-        if table.nest.written in read_in([member.nest for member in kept]):
-            kept.insert(0, table)
+        if readers := [at for at, member in enumerate(kept) if table.nest.written in read_in([member.nest])]:
+            kept.insert(readers[0], table)
     return replace(region, members=tuple(kept))

@@ -153,7 +153,7 @@ class RegionWriter:
             replacements |= {part: self._stage(part, nest) for part in self._row_parts(nest, cells)}
         value, condition = (replace_outermost(root, replacements) for root in (nest.value, nest.condition))
         result = replace_outermost(nest.result, {**cells})
-        if self.frame.blocking.may_round:
+        if self.frame.blocking.has_quick_exp:
             value, result = rewrite(value, _quicker), rewrite(result, _quicker)
         elif self.rescaler and not self.frame.blocking.held:
             value = self.rescaler.cheaper(value)

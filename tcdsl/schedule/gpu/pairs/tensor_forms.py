@@ -40,6 +40,8 @@ def on_tensor_cores(product: Product, gpu: Gpu, precision: Precision, is_rerun: 
         return product
     if is_fast:
         return _in_type(product, Type.BFLOAT16 if half is Type.BFLOAT16 else Type.FLOAT32, [product.factors])
+    if product.depth != COLUMN and not any(map(widened_half, product.factors)):
+        return product  # a sweep with its sides swapped would add the three products of parts in another order
     parts = itertools.product(*(enumerate(_parts(factor)) for factor in product.factors))
     return _in_type(product, Type.FLOAT32, [(a, b) for (m, a), (n, b) in parts if m + n < 2][::-1])
 
