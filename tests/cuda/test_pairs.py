@@ -218,6 +218,7 @@ ODD_FORMS = {
     "both ways at once": f"{SCORES}  A(i) +=! exp(S(i, j))  B(j) max=! S(i, j)  O +=! A(i) * B(j)",
     "a table of a row's results": f"""{SCORES}  A(i, e) +=! tanh(S(i, j)) * K(j, e)
       O(i) +=! A(i, e) * K(j, e) * tanh(S(i, j))""",
+    "a guard on a row's result": f"{SCORES}  A(i) argmax=! S(i, j)  O(i) +=! S(i, j) where if j < A(i)",
     "a loop afterwards": f"""{SCORES}  A(i) logsumexp=! S(i, j)
       float(L) O
       for t in 0:L {{ O(t) = A(t) + (O(t - 1) ?? 0) / 2 }}""",

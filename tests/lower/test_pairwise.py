@@ -218,3 +218,15 @@ def test_an_exported_variant_holds_its_rerun(tmp_path):
         args = list(heads(length)[:3])
         args[2][1, -1, 0] = last
         assert_like_reference(run, tcdsl.load(VARIANTS).capped, args)
+
+
+def test_a_guard_waits_for_the_result_of_its_row():
+    source = """def f(float(L, E) Q, float(M, E) K) -> (O) {
+      S(i, j) +=! Q(i, e) * K(j, e)
+      Best(i) argmax=! S(i, j)
+      O(i) +=! S(i, j) where if j < Best(i)
+    }"""
+    function = following(tcdsl.define(source).f, Recipe(small_blocks(random.Random(0))))
+    q, k = np.random.default_rng(0).standard_normal((2, 37, 12), np.float32)
+    assert "pairs go in blocks" in tcdsl.compile(function, q, k).explain()
+    np.testing.assert_allclose(function(q, k), [row[: row.argmax()].sum() for row in q @ k.T], rtol=0, atol=1e-4)

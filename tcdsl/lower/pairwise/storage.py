@@ -34,7 +34,7 @@ def trips_of(region: Region) -> tuple[dict[str, int], dict[str, int]]:
     for member in region.members:
         nest, name = member.nest, member.nest.written
         if member.kind is not Kind.ROW:
-            taken[name] = first_with(*(nest.inputs if member.kind is Kind.PAIR else terms_of(nest)))
+            taken[name] = first_with(*(nest.inputs if member.kind is Kind.PAIR else (*terms_of(nest), nest.taken)))
         if member.kind in (Kind.ACROSS, Kind.ROW):
             results = [known[read.tensor] for read in reads(*nest.inputs) if read.tensor in known]
             known[name] = max([taken.get(name, 0), *results])
