@@ -99,9 +99,11 @@ class PairsPlan:
         return totals + sum(sorted(tables)[-2:])
 
     def resident(self, gpu: Gpu) -> int:
-        """How many such blocks a multiprocessor has the shared memory for; 0 if it would often spill registers."""
-        fitting = (gpu.shared_bytes + _RESERVED_BYTES) // (self.shared_bytes + 3 * _RESERVED_BYTES)
-        return fitting if self.held_words <= _MAX_HELD_WORDS or self.is_rerun else 0
+        """How many such blocks a multiprocessor holds; 0 if one would often spill, or not fit all cards that run it."""
+        needed = self.shared_bytes + 2 * _RESERVED_BYTES
+        if needed > gpu.portable_shared_bytes or (self.held_words > _MAX_HELD_WORDS and not self.is_rerun):
+            return 0
+        return (gpu.shared_bytes + _RESERVED_BYTES) // (needed + _RESERVED_BYTES)
 
 
 def tables_of(product: Product) -> list[Source]:
