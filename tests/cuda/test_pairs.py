@@ -266,12 +266,22 @@ def test_a_maximum_is_found_again_with_the_sides_swapped(run):
 
 
 @pytest.mark.long
-def test_exponentials_that_are_compared_have_the_same_bits(run):
-    source = """def f(float(L, E) Q, float(M, E) K) -> (O) {
+@pytest.mark.parametrize(
+    "count",
+    [
+        "O(i) +=! exp(S(i, j)) >= exp(Top(i)) ? 1.0 : 0.0",
+        "O(i) +=! exp(S(i, j)) - exp(Top(i)) >= 0 ? 1.0 : 0.0",
+        "O(i) +=! exp(S(i, j)) / exp(Top(i)) >= 1 ? 1.0 : 0.0",
+        "Most(i) max=! exp(S(i, j))\n O(i) = Most(L - 1 - i) == exp(Top(L - 1 - i)) ? 1.0 : 0.0 where i in 0:L",
+    ],
+    ids=["directly", "by a difference", "by a ratio", "after the blocks"],
+)
+def test_exponentials_that_are_compared_have_the_same_bits(run, count):
+    source = f"""def f(float(L, E) Q, float(M, E) K) -> (O) {{
       S(i, j) +=! Q(i, e) * K(j, e)
       Top(i) max=! S(i, j)
-      O(i) +=! exp(S(i, j)) >= exp(Top(i)) ? 1.0 : 0.0
-    }"""
+      {count}
+    }}"""
     function, args = following(tcdsl.define(source).f, ALWAYS), [x[0] for x in heads("float32", 32, 32, 16)[:2]]
     with tcdsl.options(precision="fast"):
         assert BLOCKS in explained(function, *args)
@@ -299,6 +309,15 @@ def test_a_score_whose_scale_keeps_it_in_range(run):
 def test_separate_products_where_one_pass_would_leave_the_card_idle(shapes):
     q, k = (Spec(shape, "float32") for shape in shapes)
     assert BLOCKS not in explained(ATTENTION, q, k, k)
+
+
+@pytest.mark.parametrize(
+    "dtype, depth", sweep([("float16", 256), ("float32", 256), ("float64", 128)], quick=[("float16", 256)])
+)
+def test_code_for_sm_80_fits_the_shared_memory_of_sm_86(dtype, depth):
+    module = prepared(ATTENTION, *specs_of(dtype, depth), target="cuda:sm_80").module()
+    assert max(entry.shared_bytes for entry in module.entries) <= 97 * 1024
+    assert dtype != "float16" or "const int mate" in module.source
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ from tcdsl.ir.concrete.program import Array, Repeat
 from tcdsl.ir.nests.nest import HeldBlock, Nest
 from tcdsl.ir.nests.program import LoopedProgram
 from tcdsl.ir.nests.values import half_factors
-from tcdsl.ir.tensor.nodes import COMPARISONS, Binary, Call, Const, walk
+from tcdsl.ir.tensor.nodes import COMPARISONS, Binary, Call, Const, Reduction, walk
 from tcdsl.ir.types import Type
 from tcdsl.lower.loops.uses import Loop, Step
 from tcdsl.lower.pairwise.blocking import Blocking, visited_pairs
@@ -132,11 +132,19 @@ class _Sweeps:
 
 
 def _compares_exponentials(region: Region) -> bool:
-    """With other than a constant. The other side may then be an `exp` of the same number, outside the terms."""
-    nodes = walk(*(root for member in region.members for root in member.nest.inputs))
-    tests = [node for node in nodes if isinstance(node, Binary) and node.op in COMPARISONS]
-    varying = [test for test in tests if not any(isinstance(side, Const) for side in test.operands)]
-    return any(isinstance(node, Call) and node.function == "exp" for node in walk(*varying))
+    """Or takes their extreme. They may then meet an `exp` of the same number that is computed outside the terms."""
+    nests = [member.nest for member in region.members]
+    nodes = walk(*(root for nest in nests for root in nest.inputs))
+    tests = [node for node in nodes if isinstance(node, Binary) and node.op in COMPARISONS and not _is_a_bound(node)]
+    extremes = [nest.value for nest in nests if nest.reduction in (Reduction.MAX, Reduction.MIN)]
+    return any(isinstance(node, Call) and node.function == "exp" for node in walk(*tests, *extremes))
+
+
+def _is_a_bound(test: Binary) -> bool:
+    """Whether it compares a constant with what is no difference or ratio, and so does not look for a tie."""
+    parts = walk(test, into=lambda node: () if isinstance(node, Call) and node.function == "exp" else node.operands)
+    is_relative = any(isinstance(part, Binary) and part.op in ("+", "-", "/") for part in parts)
+    return any(isinstance(side, Const) for side in test.operands) and not is_relative
 
 
 def _suits_a_tile(member: Member, sweep: Region) -> bool:
