@@ -18,7 +18,7 @@ DOUBLE = "def double_of(num(N) X) -> (Y) { Y(i) = 2 * X(i) }"
 
 def test_every_private_name_is_checked():
     text = "".join(path.read_text(encoding="utf-8") for path in PACKAGE.glob("*.py"))
-    used = set(re.findall(r"\btorch\.(_[a-zA-Z][\w.]*)", text))
+    used = set(re.findall(r"\btorch\.(_[a-zA-Z][\w.]*)", text)) - {"_C"}  # searched with a default for a newer name
     assert used == {name for name in requirements.NEEDED + requirements.NEEDED_FOR_CUDA if name.startswith("_")}
 
 

@@ -45,7 +45,8 @@ ROWS = {
 
 
 def op_info(name):
-    from torch.testing._internal.common_methods_invocations import op_db
+    with torch.backends.__allow_nonbracketed_mutation():  # or the import would stop later tests from setting flags
+        from torch.testing._internal.common_methods_invocations import op_db
 
     return next(op for op in op_db if op.name == f"nn.functional.{name}" and not op.variant_test_name)
 
