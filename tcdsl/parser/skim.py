@@ -28,8 +28,9 @@ from tcdsl.parser.text import (
 )
 from tcdsl.support.errors import Source, Span
 
-_DEF = re.compile(r"\bdef\s+(\w+)([^{}]*)\{?((?:(?!\bdef\b)[^{])*+)")
-_LOOP_HEAD = re.compile(r"\bfor\s++(\w++)\s++in\b(?:(?!\bfor\s++\w++\s++in\b)[^{}])*+\{")
+# Lazy repeats, as Python 3.11.2 gets a possessive one wrong if it holds a lookahead.
+_DEF = re.compile(r"\bdef\s+(\w+)([^{}]*)\{?([^{]*?)(?=\bdef\b|\{|\Z)")
+_LOOP_HEAD = re.compile(r"\bfor\s++(\w++)\s++in\b(?>[^{}]*?(?=\bfor\s++\w++\s++in\b|[{}]|\Z))\{")
 _REDUCTIONS = "|".join(reduction.value for reduction in Reduction if reduction.value.isalpha())
 _NAME = re.compile(r"(?<![\w.])[A-Za-z_]\w*")
 _BARE_NAME = re.compile(r"(?<![\w.])[A-Za-z_]\w*+(?!\s*\()")
